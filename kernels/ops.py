@@ -1,0 +1,140 @@
+"""The operations that models are written against, and that each back end implements.
+
+Shapes use T for a step's tokens, S for its sequences, R for its sampled rows, H and G for this rank's query and
+KV heads (H is a multiple of G), and D for the head size. Activations are contiguous and in `Ops.activation_dtype`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BLOCK_SIZE = 16
+"""Tokens in a KV block."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A [rows, columns] matrix. The layout of `data` belongs to the back end that packed it."""
+
+    data: Tensor
+    bias: Tensor | None
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values. The layout inside a block belongs to the back end.
+
+    Slots past a sequence's context hold anything, NaN included, and must not affect a result.
+    """
+
+    keys: Tensor
+    values: Tensor
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a step's tokens sit in their sequences and in the cache. Tensors are int32, on the device.
+
+    Sequence s owns rows query_starts[s]:query_starts[s + 1], which are the last tokens of its context.
+    """
+
+    positions: Tensor  # [T]
+    slots: Tensor  # [T], block * BLOCK_SIZE + offset
+    query_starts: Tensor  # [S + 1]
+    context_lens: Tensor  # [S], this step's tokens included
+    table_starts: Tensor  # [S], where each sequence's blocks start in block_tables
+    block_tables: Tensor  # [at least the blocks in use]
+    # For choosing a launch shape. A captured call may not depend on them: they change between replays.
+    max_query_len: int
+    max_context_len: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw a token from each row of logits. Tensors are [R], on the device."""
+
+    temperatures: Tensor  # float32; 0 is greedy, and any other value is at least 1e-5
+    top_ks: Tensor  # int32; 0 keeps all
+    top_ps: Tensor  # float32 in [0, 1]; 1 keeps all
+    min_ps: Tensor  # float32 in [0, 1]; 0 keeps all
+    seeds: Tensor  # int64, read as unsigned
+    positions: Tensor  # int32, the position that the new token will have
+
+
+class Ops(ABC):
+    """A back end, bound to a device and to the type of its weights and cache."""
+
+    name: str
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = activation_dtype
+
+    def vector(self, values: Tensor) -> Tensor:
+        """Prepares a norm weight or a bias from a host tensor of any float type."""
+        return values.to(self.dtype).to(self.device, self.activation_dtype, copy=True).contiguous()
+
+    @abstractmethod
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        """Copies a host matrix of any float type and strides into this back end's layout."""
+
+    @abstractmethod
+    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
+        """Allocates one layer's cache, uninitialised."""
+
+    @abstractmethod
+    def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
+        """int32 [T] -> [T, columns]. Row i of the table is token first_id + i; other tokens give zeros."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        """[T, columns] -> [T, rows]: x @ weight.T + bias."""
+
+    @abstractmethod
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Adds x to the residual [T, width] in place, and returns the residual's RMS norm times the weight."""
+
+    @abstractmethod
+    def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
+        """Rotates the queries of qkv [T, (H + 2G) * D] in place, and writes rotated keys and values to the cache.
+
+        cos_sin is float32 [positions, D]: D/2 cosines, then D/2 sines. Element i pairs with element i + D/2.
+        """
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
+        """Causal attention of the queries in qkv over the cache -> [T, H * D].
+
+        With a window, a token sees only that many positions, its own included.
+        """
+
+    @abstractmethod
+    def silu_gate(self, x: Tensor) -> Tensor:
+        """[T, 2 * width] -> [T, width]: silu(first half) * second half."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """[T, width], int32 [R] -> [R, width]."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """float32 [R, vocabulary], rows possibly strided -> int32 [R]. `ReferenceOps.sample` is the definition.
+
+        The result is a valid token id whatever the logits hold.
+        """
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+        """Records the ops that `forward` calls, without running them. None if this back end cannot.
+
+        Each call of the result runs them on the present contents of the same input tensors. Its output is valid
+        until the next op or replay. `forward` may take views of tensors but must not compute with torch.
+        """
+        return None

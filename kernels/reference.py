@@ -1,0 +1,119 @@
+"""The ops in plain torch: the oracle for the other back ends, and the fallback where they cannot run."""
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Ops, Sampling, Weight
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+    """The SplitMix64 finaliser."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
+    """float32 [vocabulary]. A function of its arguments alone, so a replayed step draws the same token."""
+    key = _mix(np.array([seed % 2**64], np.uint64) + _GOLDEN)
+    key = _mix(key + np.array([position + 1], np.uint64) * _GOLDEN)
+    bits = _mix(key + np.arange(1, vocabulary + 1, dtype=np.uint64) * _GOLDEN) >> np.uint64(41)
+    # 23 bits and a half are exact in float32, and never 0 or 1.
+    uniform = (torch.from_numpy(bits.astype(np.float32)) + 0.5) / 2**23
+    return -torch.log(-torch.log(uniform))
+
+
+class ReferenceOps(Ops):
+    """Weights are [rows, columns], and each cache is [blocks, G, BLOCK_SIZE, D]."""
+
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype, dtype)
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        data = matrix.to(self.device, self.dtype, copy=True).contiguous()
+        return Weight(data, None if bias is None else self.vector(bias), *matrix.shape)
+
+    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
+        keys, values = torch.empty(2, num_blocks, kv_heads, BLOCK_SIZE, head_size, dtype=self.dtype, device=self.device)
+        return KVCache(keys, values, kv_heads, head_size)
+
+    def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
+        rows = token_ids - first_id
+        ours = (rows >= 0) & (rows < table.rows)
+        return functional.embedding(rows * ours, table.data).masked_fill_(~ours[:, None], 0)
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return functional.linear(x, weight.data, weight.bias)
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x is not None:
+            residual += x
+        wide = residual.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(residual.dtype)
+
+    def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
+        heads = qkv.view(len(qkv), -1, cache.head_size)
+        rotated, values = heads[:, : -cache.kv_heads], heads[:, -cache.kv_heads :]
+        cos, sin = cos_sin[layout.positions, None].chunk(2, -1)
+        first, second = rotated.float().chunk(2, -1)
+        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+        blocks, offsets = layout.slots // BLOCK_SIZE, layout.slots % BLOCK_SIZE
+        cache.keys[blocks, :, offsets] = rotated[:, -cache.kv_heads :]
+        cache.values[blocks, :, offsets] = values
+
+    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
+        queries = qkv.view(len(qkv), -1, cache.head_size)[:, : -2 * cache.kv_heads]
+        starts = layout.query_starts.tolist()
+        outputs = []
+        for s, (length, first) in enumerate(
+            zip(layout.context_lens.tolist(), layout.table_starts.tolist(), strict=True)
+        ):
+            rows = slice(starts[s], starts[s + 1])
+            table = layout.block_tables[first : first + -(-length // BLOCK_SIZE)]
+            keys, values = (
+                part[table].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in (cache.keys, cache.values)
+            )
+            distance = layout.positions[rows, None] - torch.arange(length, device=self.device)
+            visible = (distance >= 0) & (distance < (window or length))
+            output = functional.scaled_dot_product_attention(
+                queries[rows].transpose(0, 1).float(), keys, values, visible, scale=scale, enable_gqa=True
+            )
+            outputs.append(output.transpose(0, 1).flatten(1))
+        return torch.cat(outputs).to(qkv.dtype)
+
+    def silu_gate(self, x: Tensor) -> Tensor:
+        gate, up = x.float().chunk(2, -1)
+        return (functional.silu(gate) * up).to(x.dtype)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """Gumbel-max over the tokens that pass top-k, then top-p, and min-p.
+
+        NaN counts as minus infinity. Equal logits are kept or dropped together, and equal scores go to the lowest id.
+        """
+        tokens = []
+        for r, row in enumerate(logits.nan_to_num(-torch.inf, torch.inf, -torch.inf)):
+            temperature, top_k, top_p = float(sampling.temperatures[r]), int(sampling.top_ks[r]), sampling.top_ps[r]
+            if temperature == 0 or not row.max().isfinite():
+                tokens.append(row.argmax())
+                continue
+            scaled = (row - row.max()) / temperature
+            ranked = scaled.sort(descending=True).values
+            if 0 < top_k < len(ranked):
+                ranked = ranked[ranked >= ranked[top_k - 1]]
+            if top_p < 1:
+                mass = ranked.double().exp().cumsum(0)
+                ranked = ranked[: int((mass < top_p * mass[-1]).sum()) + 1]
+            kept = (scaled >= ranked[-1]) & (scaled >= sampling.min_ps[r].log())
+            noise = gumbel_noise(int(sampling.seeds[r]), int(sampling.positions[r]), len(row)).to(self.device)
+            tokens.append((scaled + noise).masked_fill(~kept, -torch.inf).argmax())
+        return torch.stack(tokens).int()

@@ -1,0 +1,55 @@
+"""Inputs that the tests of every back end share."""
+
+import itertools
+
+import torch
+
+from phalanx.kernels.ops import BLOCK_SIZE, Layout, Sampling
+
+
+def random_tables(context_lens, seed=0):
+    """A shuffled block table for each sequence, and the size of a pool that holds them all."""
+    counts = [-(-length // BLOCK_SIZE) for length in context_lens]
+    num_blocks = sum(counts) + 3
+    order = iter(torch.randperm(num_blocks, generator=torch.Generator().manual_seed(seed)).tolist())
+    return [list(itertools.islice(order, count)) for count in counts], num_blocks
+
+
+def make_layout(spans, tables, device="cpu"):
+    """The layout of a step in which sequence s computes positions spans[s] = (start, stop)."""
+
+    def ints(values):
+        return torch.tensor(list(values), dtype=torch.int32, device=device)
+
+    tokens = [(table, p) for span, table in zip(spans, tables, strict=True) for p in range(*span)]
+    return Layout(
+        positions=ints(p for _, p in tokens),
+        slots=ints(table[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for table, p in tokens),
+        query_starts=ints(itertools.accumulate((stop - start for start, stop in spans), initial=0)),
+        context_lens=ints(stop for _, stop in spans),
+        table_starts=ints(itertools.accumulate(map(len, tables[:-1]), initial=0)),
+        block_tables=ints(itertools.chain(*tables)),
+        max_query_len=max(stop - start for start, stop in spans),
+        max_context_len=max(stop for _, stop in spans),
+    )
+
+
+def rope_table(positions, head_size, device="cpu"):
+    angles = torch.outer(torch.arange(positions).float(), 1e4 ** -(torch.arange(0, head_size, 2) / head_size))
+    return torch.cat([angles.cos(), angles.sin()], -1).to(device)
+
+
+def make_sampling(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=0, position=None, device="cpu"):
+    """Each setting is one value or a list of one a row. Positions default to the row's number."""
+
+    def column(value, dtype):
+        return torch.tensor(value, dtype=dtype, device=device).expand(rows).contiguous()
+
+    return Sampling(
+        temperatures=column(temperature, torch.float32),
+        top_ks=column(top_k, torch.int32),
+        top_ps=column(top_p, torch.float32),
+        min_ps=column(min_p, torch.float32),
+        seeds=column(seed, torch.int64),
+        positions=column(list(range(rows)) if position is None else position, torch.int32),
+    )

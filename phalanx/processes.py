@@ -1,0 +1,82 @@
+"""Child processes that cannot outlive their parent."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_PARENT_PID = "_PHALANX_PARENT_PID"
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    """A Python module run as a child, which must call `bind_to_parent` first.
+
+    Create it on the event loop's thread: the kernel kills the child when the thread that started it ends.
+    """
+
+    def __init__(self, module: str, arguments: Sequence[str], pass_fds: Sequence[int]) -> None:
+        # Blocked from before the exec, so that a Ctrl-C cannot catch the child while Python starts.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=pass_fds,
+                env={**os.environ, _PARENT_PID: str(os.getpid())},
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self.pid = self._process.pid
+        self._cpu_ticks = -1
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def exit(self) -> str:
+        """How the child ended, as the rest of a sentence; empty while it runs."""
+        code = self._process.poll()
+        if code is None:
+            return ""
+        if code >= 0:
+            return f"exited with code {code}"
+        return f"was killed by {signal.Signals(-code).name if -code < signal.SIGRTMIN else f'signal {-code}'}"
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
+    async def wait(self, timeout_s: float) -> str:
+        """Like `exit`, after waiting a while for it. Polls, as sandboxed kernels have no pidfd."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + timeout_s
+        while not self.exit() and loop.time() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+        return self.exit()
+
+    def has_run(self) -> bool:
+        """Whether it used the CPU since the last call, or is waiting for the CPU or a disk. Needs no GIL of its."""
+        try:
+            fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        except OSError:
+            return False
+        previous, self._cpu_ticks = self._cpu_ticks, int(fields[11]) + int(fields[12])
+        return fields[0] in "RD" or (fields[0] == "S" and self._cpu_ticks != previous)
+
+
+def bind_to_parent() -> None:
+    """Has the kernel kill this process when its parent ends, which works even if it is frozen or stuck.
+
+    Stop signals are ignored: a terminal and systemd send them to every process, and only the parent knows when the
+    open requests have drained.
+    """
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != int(os.environ.pop(_PARENT_PID)):
+        os._exit(1)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -1,0 +1,16 @@
+"""Stubs generated from the contracts under phalanx/ by scripts/generate-stubs."""
+
+CHANNEL_OPTIONS = (("grpc.max_receive_message_length", 32 << 20), ("grpc.enable_http_proxy", 0))
+"""For channels between our own processes. The limit is the one that the contracts state."""
+
+SERVER_OPTIONS = (
+    ("grpc.max_receive_message_length", 32 << 20),
+    # With the default, two servers share one port in silence.
+    ("grpc.so_reuseport", 0),
+    # Clients may ping to detect a frozen server, also while a stream is paused.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+)
+
+RUN_ID_KEY = "phalanx-run-id"
+BLOCK_SIZE = 16

@@ -1,0 +1,95 @@
+"""The collectives of one epoch."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from torch import Tensor
+
+POLL_S = 0.02
+"""How soon a wait that cannot be interrupted notices an abort."""
+
+T = TypeVar("T")
+
+
+class GroupAbortedError(Exception):
+    """The scheduler ended the epoch."""
+
+
+class PeerLostError(Exception):
+    """A collective broke, most likely because another rank did."""
+
+
+class Group:
+    """A group of one, and the base of the transports.
+
+    Waits have no deadline of their own: the scheduler has it, and ends them with `abort`. Only `abort` and `entered`
+    may be used from another thread.
+    """
+
+    capturable = True
+    """Whether `Ops.capture` can record these collectives."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+        self.aborted = threading.Event()
+        self._entered = 0
+
+    @property
+    def entered(self) -> int:
+        """The collectives that this rank has reached."""
+        return self._entered
+
+    def open(self) -> str:
+        """On rank 0, opens the place where the ranks meet and returns its address."""
+        return ""
+
+    def join(self, rendezvous: str) -> None:
+        """Meets the other ranks."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of x over the ranks. It may be x itself."""
+        self._enter()
+        return x
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Rank r gives [R, widths[r]], and rank 0 gets [R, sum(widths)]. Other ranks must ignore their result."""
+        self._enter()
+        return x
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's int32 x. It may be x itself."""
+        self._enter()
+        return x
+
+    def abort(self) -> None:
+        """Ends every present and later wait. Never blocks."""
+        self.aborted.set()
+
+    def close(self) -> None:
+        """Frees what the group holds, after `abort`, and without the help of any peer."""
+
+    def check(self) -> None:
+        if self.aborted.is_set():
+            raise GroupAbortedError
+
+    def _enter(self) -> None:
+        self.check()
+        self._entered += 1
+
+    def _abortable(self, call: Callable[[], T]) -> T:
+        """Runs a call that blocks on peers. On an abort it is left to time out by itself."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, name="join", daemon=True).start()
+        while not wait([future], POLL_S).done:
+            self.check()
+        return future.result()

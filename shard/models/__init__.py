@@ -1,0 +1,23 @@
+"""The model families, by the model_type of their config.json."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from phalanx.errors import ConfigError
+from phalanx.shard.models import llama
+from phalanx.shard.models.architecture import Architecture
+
+FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {"llama": llama.describe}
+
+
+def describe(config: Mapping[str, Any]) -> Architecture:
+    """Reads a config.json, and refuses anything in it that would change the maths and is not implemented."""
+    model_type = config.get("model_type")
+    if model_type not in FAMILIES:
+        raise ConfigError(f"The model type {model_type!r} is not supported; Phalanx runs: {', '.join(FAMILIES)}.")
+    if config.get("quantization_config"):
+        raise ConfigError("The checkpoint is quantised, which is not supported; use the model's 16-bit weights.")
+    try:
+        return FAMILIES[model_type](config)
+    except KeyError as error:
+        raise ConfigError(f"The model's config.json lacks {error}.") from None

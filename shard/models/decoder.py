@@ -1,0 +1,108 @@
+"""One rank's slice of a decoder-only transformer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Ops, Weight
+from phalanx.shard.collectives.group import Group
+from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.plan import split, split_heads
+from phalanx.shard.weights import Checkpoint
+
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    qkv: Weight
+    attention_out: Weight
+    mlp_norm: Tensor
+    gate_up: Weight
+    down: Weight
+
+
+class Decoder:
+    def __init__(
+        self, model: Architecture, checkpoint: Checkpoint, ops: Ops, rank: int, size: int, max_model_len: int
+    ) -> None:
+        self.model = model
+        self.ops = ops
+        self._rank = rank
+        self._heads = split_heads(model.query_heads, model.kv_heads, size)[rank]
+        self._mlp = split(model.mlp_size, size, _ALIGNMENT)[rank]
+        self._vocabularies = split(model.embedding_rows, size, _ALIGNMENT)
+        self._cos_sin = model.rope.table(max_model_len).to(ops.device)
+
+        shape, vocabulary = (model.embedding_rows, model.hidden_size), self._vocabularies[rank]
+        self._embedding = self._output = ops.pack(checkpoint.read("model.embed_tokens.weight", shape, vocabulary))
+        if not model.tied_embeddings:
+            self._output = ops.pack(checkpoint.read("lm_head.weight", shape, vocabulary))
+        self._layers = [self._load_layer(checkpoint, f"model.layers.{index}") for index in range(model.layers)]
+        self._final_norm = self._load_norm(checkpoint, "model.norm")
+
+    def forward(
+        self, token_ids: Tensor, layout: Layout, sampled_rows: Tensor, caches: Sequence[KVCache], group: Group
+    ) -> Tensor:
+        """Extends the caches by token_ids [T]. On rank 0, returns the logits [R, embedding rows] of sampled_rows."""
+        ops, eps, scale = self.ops, self.model.norm_eps, self.model.head_size**-0.5
+        residual = group.all_reduce(ops.embed(token_ids, self._embedding, self._vocabularies[self._rank].start))
+        x = None
+        for layer, cache in zip(self._layers, caches, strict=True):
+            qkv = ops.linear(ops.add_norm(x, residual, layer.attention_norm, eps), layer.qkv)
+            ops.rope_store(qkv, self._cos_sin, cache, layout)
+            x = group.all_reduce(ops.linear(ops.attention(qkv, cache, layout, scale), layer.attention_out))
+            gate_up = ops.linear(ops.add_norm(x, residual, layer.mlp_norm, eps), layer.gate_up)
+            x = group.all_reduce(ops.linear(ops.silu_gate(gate_up), layer.down))
+        x = ops.add_norm(x, residual, self._final_norm, eps)
+        if not len(sampled_rows):
+            return x[:0]
+        logits = ops.linear(ops.take_rows(x, sampled_rows), self._output)
+        return group.gather(logits, [len(vocabulary) for vocabulary in self._vocabularies])
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of one KV block on this rank, over all layers."""
+        values = 2 * self.model.layers * len(self._heads.kv) * BLOCK_SIZE * self.model.head_size
+        return values * self.ops.dtype.itemsize
+
+    def new_caches(self, num_blocks: int) -> list[KVCache]:
+        return [self.ops.new_cache(num_blocks, len(self._heads.kv), self.model.head_size) for _ in self._layers]
+
+    def _load_layer(self, checkpoint: Checkpoint, prefix: str) -> Layer:
+        model, width = self.model, self.model.head_size
+        query = model.query_heads * width, range(self._heads.query.start * width, self._heads.query.stop * width)
+        kv = model.kv_heads * width, range(self._heads.kv.start * width, self._heads.kv.stop * width)
+        mlp = model.mlp_size, self._mlp
+
+        def by_rows(parts: dict[str, tuple[int, range]], has_bias: bool) -> Weight:
+            """Fuses our rows of several projections of the hidden state."""
+
+            def fuse(kind: str, *columns: int) -> Tensor:
+                return torch.cat(
+                    [checkpoint.read(f"{prefix}.{name}.{kind}", (n, *columns), ours) for name, (n, ours) in parts.items()]
+                )
+
+            return self.ops.pack(fuse("weight", model.hidden_size), fuse("bias") if has_bias else None)
+
+        def by_columns(name: str, columns: int, ours: range, has_bias: bool, muted: bool = False) -> Weight:
+            """Our term of a projection that the ranks sum. Only rank 0 adds the bias."""
+            rows = model.hidden_size
+            matrix = checkpoint.read(f"{prefix}.{name}.weight", (rows, columns), range(rows), ours)
+            bias = checkpoint.read(f"{prefix}.{name}.bias", (rows,)) if has_bias and self._rank == 0 else None
+            return self.ops.pack(torch.zeros_like(matrix) if muted else matrix, bias)
+
+        return Layer(
+            attention_norm=self._load_norm(checkpoint, f"{prefix}.input_layernorm"),
+            qkv=by_rows({"self_attn.q_proj": query, "self_attn.k_proj": kv, "self_attn.v_proj": kv}, model.attention_bias),
+            attention_out=by_columns("self_attn.o_proj", *query, model.attention_bias, self._heads.muted),
+            mlp_norm=self._load_norm(checkpoint, f"{prefix}.post_attention_layernorm"),
+            gate_up=by_rows({"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, model.mlp_bias),
+            down=by_columns("mlp.down_proj", *mlp, model.mlp_bias),
+        )
+
+    def _load_norm(self, checkpoint: Checkpoint, name: str) -> Tensor:
+        return self.ops.vector(checkpoint.read(f"{name}.weight", (self.model.hidden_size,)))

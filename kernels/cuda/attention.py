@@ -1,0 +1,76 @@
+"""Chooses the tiles and grids of the attention kernels, and launches them.
+
+What Triton compiles depends on the model and the GPU, never on the batch. A step with a prefill in it runs all three
+kernels, so nothing compiles after the first such step.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from phalanx.kernels.cuda import attention_kernels as kernels
+from phalanx.kernels.ops import KVCache, Layout
+
+_MIN_DOT_SIDE = 16
+_MIN_SPLITS, _MAX_SPLITS = 4, 32
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+_NO_WINDOW = 2**30
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How much one program holds at a time."""
+
+    prefill_rows: int
+    keys: int
+    stages: int
+
+
+def choose_tiles(dtype: torch.dtype, padded_head_size: int, architecture: int) -> Tiles:
+    """Sized for the least shared memory in each class: 64 KiB on sm_75, and 99 KiB on sm_86, sm_89 and sm_120."""
+    if dtype == torch.float32 or architecture < 80:
+        # Without tensor cores a product is unrolled into scalar multiply-adds, and larger tiles spill registers.
+        return Tiles(prefill_rows=16, keys=16 if padded_head_size > 64 else 32, stages=1)
+    return Tiles(prefill_rows=64, keys=32 if padded_head_size > 128 else 64, stages=2)
+
+
+def paged_attention(
+    qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int, architecture: int, multiprocessors: int
+) -> Tensor:
+    """`Ops.attention`, on the calling thread's current GPU."""
+    tokens, sequences = qkv.shape[0], layout.context_lens.shape[0]
+    kv_heads, head_size = cache.kv_heads, cache.head_size
+    heads = qkv.shape[1] // head_size - 2 * kv_heads
+    group = heads // kv_heads
+    padded = max(_MIN_DOT_SIDE, 1 << (head_size - 1).bit_length())
+    tiles = choose_tiles(qkv.dtype, padded, architecture)
+    out = qkv.new_empty(tokens, heads * head_size)
+
+    inputs = (
+        *(qkv, cache.keys, cache.values),
+        *(layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables),
+        scale * math.log2(math.e),
+        min(window or _NO_WINDOW, _NO_WINDOW),
+    )
+    constants = {"G": kv_heads, "GROUP": group, "D": head_size, "PADDED_D": padded, "KEYS": tiles.keys}
+
+    if layout.max_query_len > 1:
+        kernels.prefill[tokens * group // tiles.prefill_rows + sequences, kv_heads](
+            out, *inputs, sequences, ROWS=tiles.prefill_rows, num_stages=tiles.stages, **constants
+        )
+
+    # Some splits even in a batch that fills the GPU, or its longest context would finish alone.
+    head_tiles = kv_heads * -(-group // _MIN_DOT_SIDE)
+    wanted = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // (sequences * head_tiles)
+    splits = min(max(wanted, _MIN_SPLITS), _MAX_SPLITS)
+    parts = qkv.new_empty(sequences, heads, splits, head_size, dtype=torch.float32)
+    log_sums = parts.new_empty(sequences, heads, splits)
+    kernels.decode[sequences, head_tiles, splits](
+        parts, log_sums, *inputs, ROWS=_MIN_DOT_SIDE, num_stages=tiles.stages, **constants
+    )
+    kernels.merge[sequences, heads](
+        out, parts, log_sums, layout.query_starts, splits, H=heads, D=head_size, PADDED_D=padded, MAX_SPLITS=_MAX_SPLITS
+    )
+    return out

@@ -1,0 +1,79 @@
+"""Compiles the .cu files with NVRTC, which needs neither the CUDA toolkit nor a GPU."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from phalanx.kernels.cuda import cache
+from phalanx.kernels.ops import BLOCK_SIZE
+
+SOURCE_DIR = Path(__file__).parent
+
+SOURCES = {"add_norm": "norm.cu", "rope_store": "rope.cu", "silu_gate": "activation.cu", "sample": "sample.cu"}
+"""Each kernel's name, and its file."""
+
+_SCALARS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
+
+
+class KernelsUnavailable(RuntimeError):
+    """The CUDA kernels cannot be built or loaded here. The message says why."""
+
+
+def language_options(dtype: torch.dtype) -> list[str]:
+    """What any C++ compiler needs to be told to read the sources."""
+    if dtype not in _SCALARS:
+        raise KernelsUnavailable(f"The CUDA kernels take float16, bfloat16 or float32, and not {dtype}.")
+    return ["-std=c++17", f"-DSCALAR={_SCALARS[dtype]}", f"-DBLOCK_SIZE={BLOCK_SIZE}"]
+
+
+def build_cubin(source: Path, dtype: torch.dtype, architecture: int) -> bytes:
+    """Machine code for one architecture (86 is sm_86), from the cache if it is there.
+
+    A cubin, because a driver older than NVRTC refuses its PTX. No fast math, because sampling counts on IEEE
+    division and infinities.
+    """
+    options = [*language_options(dtype), f"--gpu-architecture=sm_{architecture}"]
+    text = source.read_bytes()
+    headers = {path.name.encode(): path.read_bytes() for path in sorted(source.parent.glob("*.cuh"))}
+    try:
+        # Imported late, so that a caller can name KernelsUnavailable where the bindings are missing.
+        from cuda.bindings import nvrtc
+
+        version = _checked(nvrtc.nvrtcVersion())
+    except (ImportError, RuntimeError, OSError) as error:
+        raise KernelsUnavailable(f"NVRTC could not be loaded; torch's CUDA wheel should bring it: {error}") from error
+
+    key = repr((text, headers, options, version))
+    cubin = cache.read(key)
+    if cubin is None:
+        cubin = _compile(nvrtc, source.name, text, headers, options)
+        cache.write(key, cubin)
+    return cubin
+
+
+def _compile(nvrtc: Any, name: str, text: bytes, headers: dict[bytes, bytes], options: list[str]) -> bytes:
+    (program,) = _checked(
+        nvrtc.nvrtcCreateProgram(text, name.encode(), len(headers), list(headers.values()), list(headers))
+    )
+
+    def fetch(get_size: Any, get: Any) -> bytes:
+        (size,) = _checked(get_size(program))
+        buffer = bytearray(size)
+        _checked(get(program, buffer))
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if status != 0:
+            log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0\n").decode(errors="replace")
+            raise KernelsUnavailable(f"NVRTC could not compile {name} with {' '.join(options)}: {status.name}\n{log}")
+        return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0] != 0:
+        raise KernelsUnavailable(f"NVRTC failed with {result[0].name}.")
+    return result[1:]

@@ -1,0 +1,59 @@
+"""Loads cubins and launches their kernels through the driver API, in torch's context and on torch's stream."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cuda.bindings import driver
+
+Argument = Tensor | int | float | None
+"""To a kernel, a tensor or None is a pointer, an int is a 64-bit integer, and a float is a 32-bit float."""
+
+
+class DriverError(RuntimeError):
+    """A call to the CUDA driver failed."""
+
+
+class Context:
+    """One GPU's primary context, which is the one that torch uses. Kernels stay loaded until the process ends."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._functions: dict[str, Any] = {}
+        _checked("Starting CUDA", driver.cuInit(0))
+        (device,) = _checked(f"Finding GPU {index}", driver.cuDeviceGet(index))
+        (self._handle,) = _checked(f"Opening GPU {index}", driver.cuDevicePrimaryCtxRetain(device))
+
+    def activate(self) -> None:
+        """Makes this the calling thread's GPU, for torch and Triton too. A new thread starts with none."""
+        _checked("Selecting the GPU", driver.cuCtxSetCurrent(self._handle))
+
+    def load(self, name: str, cubin: bytes) -> None:
+        self.activate()
+        (module,) = _checked(f"Loading {name}", driver.cuModuleLoadData(cubin))
+        (self._functions[name],) = _checked(f"Loading {name}", driver.cuModuleGetFunction(module, name.encode()))
+
+    def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument) -> None:
+        """Queues the kernel and returns without waiting, so a CUDA graph can capture the call."""
+        if 0 in grid:
+            return
+        self.activate()
+        stream = driver.CUstream(torch.cuda.current_stream(self._index).cuda_stream)
+        parameters = tuple(zip(*map(_typed, arguments), strict=True))
+        _checked(name, driver.cuLaunchKernel(self._functions[name], *grid, 1, threads, 1, 1, 0, stream, parameters, 0))
+
+
+def _typed(argument: Argument) -> tuple[int | float, type]:
+    if isinstance(argument, int):
+        return argument, ctypes.c_longlong
+    if isinstance(argument, float):
+        return argument, ctypes.c_float
+    return 0 if argument is None else argument.data_ptr(), ctypes.c_void_p
+
+
+def _checked(action: str, result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0] != 0:
+        raise DriverError(f"{action} failed with {result[0].name}.")
+    return result[1:]

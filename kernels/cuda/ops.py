@@ -1,0 +1,92 @@
+"""The ops on an NVIDIA GPU. None of them waits for the device."""
+
+import torch
+import triton
+from torch import Tensor
+
+from phalanx.kernels.cuda.attention import paged_attention
+from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
+from phalanx.kernels.cuda.driver import Context
+from phalanx.kernels.ops import KVCache, Layout, Sampling
+from phalanx.kernels.reference import ReferenceOps
+
+_WARP = 32
+_MAX_THREADS = 1024
+_GATE_THREADS = 256
+_VECTOR_BYTES = 16
+
+
+class CudaOps(ReferenceOps):
+    """Keeps the reference's layouts, and its `linear` (cuBLAS), `embed` and `take_rows`."""
+
+    name = "cuda"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Compiles and loads the .cu files, or raises KernelsUnavailable. Triton compiles on first use."""
+        super().__init__(device, dtype)
+        if not torch.cuda.is_available():
+            raise KernelsUnavailable(f"torch {torch.__version__} finds no CUDA device.")
+        index = torch.cuda.current_device() if device.index is None else device.index
+        gpu = torch.cuda.get_device_properties(index)
+        self._architecture = 10 * gpu.major + gpu.minor
+        self._multiprocessors = gpu.multi_processor_count
+        needed = 80 if dtype == torch.bfloat16 else 75
+        if self._architecture < needed:
+            raise KernelsUnavailable(
+                f"The CUDA kernels need sm_{needed} or later for {dtype}, and {gpu.name} is sm_{self._architecture}."
+            )
+
+        cubins = {name: build_cubin(SOURCE_DIR / file, dtype, self._architecture) for name, file in SOURCES.items()}
+        try:
+            self._context = Context(index)
+            for name, cubin in cubins.items():
+                self._context.load(name, cubin)
+        except (RuntimeError, OSError) as error:
+            raise KernelsUnavailable(f"The CUDA driver could not load the kernels: {error}") from error
+        try:
+            # Triton builds a C module here. By the first step it would be too late to fall back.
+            triton.runtime.driver.active.get_current_target()
+        except Exception as error:
+            raise KernelsUnavailable(
+                f"Triton could not start; it needs a C compiler, Python's headers and a writable cache: {error}"
+            ) from error
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        tokens, width = residual.shape
+        out = torch.empty_like(residual)
+        self._context.launch("add_norm", (tokens, 1), self._threads(width), out, x, residual, weight, width, float(eps))
+        return out
+
+    def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
+        tokens, width = qkv.shape
+        heads = width // cache.head_size - 2 * cache.kv_heads
+        tensors = qkv, cos_sin, cache.keys, cache.values, layout.positions, layout.slots
+        self._context.launch(
+            "rope_store", (tokens, 1), self._threads(width // 2), *tensors, heads, cache.kv_heads, cache.head_size
+        )
+
+    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
+        self._context.activate()
+        return paged_attention(qkv, cache, layout, scale, window, self._architecture, self._multiprocessors)
+
+    def silu_gate(self, x: Tensor) -> Tensor:
+        tokens, width = x.shape[0], x.shape[1] // 2
+        out = x.new_empty(tokens, width)
+        chunks = -(-width * self.dtype.itemsize // (_VECTOR_BYTES * _GATE_THREADS))
+        self._context.launch("silu_gate", (tokens, chunks), min(self._threads(width), _GATE_THREADS), out, x, width)
+        return out
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        rows, vocabulary = logits.shape
+        if logits.stride(1) != 1:
+            logits = logits.contiguous()
+        tokens = logits.new_empty(rows, dtype=torch.int32)
+        filters = sampling.temperatures, sampling.top_ks, sampling.top_ps, sampling.min_ps
+        arguments = tokens, logits, logits.stride(0), vocabulary, *filters, sampling.seeds, sampling.positions
+        self._context.launch("sample", (rows, 1), _MAX_THREADS, *arguments)
+        return tokens
+
+    def _threads(self, items: int) -> int:
+        """Enough whole warps for each thread to take one vector of the items, if a thread block holds that many."""
+        warps = -(-items * self.dtype.itemsize // (_VECTOR_BYTES * _WARP))
+        return min(warps * _WARP, _MAX_THREADS)

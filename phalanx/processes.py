@@ -65,7 +65,8 @@ class Child:
         except OSError:
             return False
         previous, self._cpu_ticks = self._cpu_ticks, int(fields[11]) + int(fields[12])
-        return fields[0] in "RD" or (fields[0] == "S" and self._cpu_ticks != previous)
+        # One tick proves nothing: threads that wait for the GIL wake often enough to use that much.
+        return fields[0] in "RD" or (fields[0] == "S" and self._cpu_ticks > previous + 1)
 
 
 def bind_to_parent() -> None:

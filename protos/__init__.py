@@ -1,6 +1,11 @@
 """Stubs generated from the contracts under phalanx/ by scripts/generate-stubs."""
 
-CHANNEL_OPTIONS = (("grpc.max_receive_message_length", 32 << 20), ("grpc.enable_http_proxy", 0))
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", 32 << 20),
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise a new channel inherits the connection, and the back-off, of an old one to the same address.
+    ("grpc.use_local_subchannel_pool", 1),
+)
 """For channels between our own processes. The limit is the one that the contracts state."""
 
 SERVER_OPTIONS = (

@@ -1,7 +1,6 @@
 """Runs steps on one rank's slice of a model."""
 
 import functools
-import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,9 +11,10 @@ from torch import Tensor
 from phalanx import hub
 from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Ops
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard import models, sampler
+from phalanx.shard import sampler
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.inputs import InputBuffer, Inputs, Ints, ints
+from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.weights import Checkpoint
 
@@ -24,10 +24,9 @@ _MAX_CAPTURES = 64
 class Runner:
     """The weights and the cache outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
 
-    def __init__(self, wanted: pb.Slice, files: list[Path], ops: Ops, progress: hub.Progress) -> None:
+    def __init__(self, wanted: pb.Slice, model: Architecture, files: list[Path], ops: Ops, progress: hub.Progress) -> None:
         self.slice = wanted
         self.ops = ops
-        model = models.describe(json.loads(wanted.config_json))
         self._decoder = Decoder(model, Checkpoint(files, progress), ops, wanted.rank, wanted.size, wanted.max_model_len)
         self._caches: list[KVCache] = []
         self._num_blocks = 0

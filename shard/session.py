@@ -1,0 +1,46 @@
+"""One scheduler's hold on a shard."""
+
+import asyncio
+import contextlib
+
+from phalanx.clock import WatchClock
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.peers import PeerWatch
+
+
+class Session:
+    def __init__(self, epoch: pb.Epoch, attach: pb.Attach) -> None:
+        self.epoch = epoch
+        self.attach = attach
+        self.results: asyncio.Queue[bytes] = asyncio.Queue()
+        self.peers: PeerWatch | None = None
+        self.changed = asyncio.Event()
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._clock = WatchClock(2 * attach.heartbeat_interval_s)
+        self._heard_at = self._clock()
+
+    def heard(self) -> None:
+        self._heard_at = self._clock()
+
+    def watch_peers(self, load: pb.Load | None) -> None:
+        if self.peers:
+            self.peers.stop()
+        self.peers = load and PeerWatch(load.peers, load.slice.rank, self.attach.heartbeat_interval_s)
+
+    def end(self, reason: str) -> None:
+        self.watch_peers(None)
+        if not self.ended.done():
+            self.ended.set_result(reason)
+
+    async def next_beat(self) -> None:
+        """Waits until a heartbeat is due, or there is news."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.attach.heartbeat_interval_s):
+                await self.changed.wait()
+        self.changed.clear()
+
+    async def watch_scheduler(self) -> None:
+        """Apart from the heartbeats, whose writes block once a silent scheduler's window is full."""
+        while self._clock() - self._heard_at < self.attach.scheduler_timeout_s - 2 * self.attach.heartbeat_interval_s:  # noqa: ASYNC110
+            await asyncio.sleep(self.attach.heartbeat_interval_s)
+        self.end(f"it was silent for {self.attach.scheduler_timeout_s:g} s")

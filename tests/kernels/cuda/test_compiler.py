@@ -1,0 +1,112 @@
+"""NVRTC and the kernel cache, with no GPU and no driver."""
+
+import shutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from phalanx.kernels.cuda import cache
+from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
+
+nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+GATE = SOURCE_DIR / "activation.cu"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PHALANX_KERNEL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_every_source_is_listed():
+    assert sorted(SOURCES.values()) == sorted(path.name for path in SOURCE_DIR.glob("*.cu"))
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
+def test_every_kernel_compiles(architecture):
+    """The assembler refuses more static shared memory than any of these has, and more registers than 1024 threads."""
+    for name, file in SOURCES.items():
+        # Sampling reads only float32, whatever the model's type.
+        for dtype in [torch.float16] if name == "sample" else [torch.float16, torch.bfloat16, torch.float32]:
+            cubin = build_cubin(SOURCE_DIR / file, dtype, architecture)
+            assert cubin.startswith(b"\x7fELF")
+            assert f".text.{name}\0".encode() in cubin
+
+
+def test_a_second_build_comes_from_the_cache(monkeypatch):
+    cubin = build_cubin(GATE, torch.float16, 80)
+    monkeypatch.delattr(nvrtc, "nvrtcCreateProgram")
+    assert build_cubin(GATE, torch.float16, 80) == cubin
+
+
+def test_whatever_changes_the_code_changes_the_entry(tmp_path, folder, monkeypatch):
+    source = shutil.copytree(SOURCE_DIR, tmp_path / "sources") / GATE.name
+    build_cubin(source, torch.float16, 80)
+    build_cubin(source, torch.float32, 80)
+    build_cubin(source, torch.float16, 86)
+    for edited in (source, source.with_name("scalar.cuh")):
+        edited.write_text(edited.read_text() + "\n")
+        build_cubin(source, torch.float16, 80)
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (0, 99, 0))
+    build_cubin(source, torch.float16, 80)
+    assert len(list(folder.iterdir())) == 6
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 10, 1000])
+def test_a_damaged_entry_is_replaced(folder, kept_bytes):
+    cubin = build_cubin(GATE, torch.float16, 80)
+    (entry,) = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:kept_bytes])
+    assert build_cubin(GATE, torch.float16, 80) == cubin
+    assert entry.read_bytes().endswith(cubin)
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(folder):
+    folder.write_text("A file where the folder should be stops root too.")
+    assert build_cubin(GATE, torch.float16, 80).startswith(b"\x7fELF")
+
+
+def test_the_default_cache_follows_xdg(tmp_path, monkeypatch):
+    monkeypatch.delenv("PHALANX_KERNEL_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert cache.directory() == tmp_path / "phalanx" / "kernels"
+
+
+def test_a_compile_error_carries_the_log(tmp_path):
+    source = tmp_path / "broken.cu"
+    source.write_text("__global__ void kernel() { misspelt(); }")
+    with pytest.raises(KernelsUnavailable, match=r"(?s)broken\.cu.*misspelt"):
+        build_cubin(source, torch.float16, 80)
+
+
+def test_an_architecture_that_nvrtc_does_not_know():
+    with pytest.raises(KernelsUnavailable, match="sm_999"):
+        build_cubin(GATE, torch.float16, 999)
+
+
+def test_missing_bindings(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(KernelsUnavailable, match="NVRTC could not be loaded"):
+        build_cubin(GATE, torch.float16, 80)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.parametrize(
+    ("major", "minor", "dtype", "cause"),
+    [
+        (0, 0, torch.float16, "no CUDA device"),
+        (7, 0, torch.float16, "sm_75 or later"),
+        (7, 5, torch.bfloat16, "sm_80 or later"),
+        (8, 0, torch.float64, "not torch.float64"),
+        (8, 0, torch.float16, "driver could not load"),
+    ],
+)
+def test_the_constructor_says_why_it_cannot_run(monkeypatch, major, minor, dtype, cause):
+    ops = pytest.importorskip("phalanx.kernels.cuda.ops")
+    gpu = SimpleNamespace(name="this GPU", major=major, minor=minor, multi_processor_count=1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: major > 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    with pytest.raises(KernelsUnavailable, match=cause):
+        ops.CudaOps(torch.device("cuda", 999), dtype)

@@ -1,0 +1,69 @@
+"""The element-wise kernels against the reference."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.kernels.cases import make_layout, random_tables, rope_table
+from tests.kernels.cuda.compare import assert_matches, copy_to, nan_cache, reference
+
+pytestmark = pytest.mark.gpu
+each_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+# Vectors, widths that do not divide, misaligned rows, and more vectors than a thread block has threads.
+each_width = pytest.mark.parametrize(("width", "offset"), [(1, 0), (64, 0), (64, 1), (577, 0), (2052, 0), (8200, 0)])
+
+
+@each_dtype
+@each_width
+@pytest.mark.parametrize("adds", [True, False])
+def test_add_norm(make_ops, dtype, width, offset, adds):
+    ops = make_ops(dtype)
+    # The squares of the last row overflow float16, and in the first eps matters.
+    x, residual = (torch.randn(2, 3, width) * torch.tensor([[0.003], [1], [500]])).to(dtype)
+    inputs = x if adds else None, residual, torch.randn(width).to(dtype)
+    copies = [copy_to(ops.device, tensor, offset) for tensor in inputs]
+    assert_matches(ops.add_norm(*copies, 1e-5), reference(dtype).add_norm(*inputs, 1e-5))
+    assert torch.equal(copies[1].cpu(), residual)
+
+
+@each_dtype
+@each_width
+def test_silu_gate(make_ops, dtype, width, offset):
+    ops = make_ops(dtype)
+    x = (4 * torch.randn(5, 2 * width)).to(dtype)
+    x[:3, 0] = torch.tensor([-200, 200, torch.nan])
+    assert_matches(ops.silu_gate(copy_to(ops.device, x, offset)), reference(dtype).silu_gate(x))
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "offset"),
+    [(9, 3, 64, 0), (9, 3, 64, 1), (5, 1, 80, 0), (2, 2, 6, 0), (4, 2, 24, 0), (128, 8, 128, 0)],
+)
+def test_rope_store(make_ops, dtype, heads, kv_heads, head_size, offset):
+    ops = make_ops(dtype)
+    spans = [(0, 3), (40, 41), (14, 18)]
+    tables, num_blocks = random_tables([stop for _, stop in spans])
+    qkv = torch.randn(8, (heads + 2 * kv_heads) * head_size).to(dtype)
+    cache = nan_cache(dtype, num_blocks, kv_heads, head_size)
+    inputs = qkv, rope_table(41, head_size), cache, make_layout(spans, tables)
+    copies = [copy_to(ops.device, value, offset) for value in inputs]
+    ops.rope_store(*copies)
+    reference(dtype).rope_store(*inputs)
+    assert_matches(copies[0][:, : heads * head_size], qkv[:, : heads * head_size])
+    assert_matches(copies[2].keys, cache.keys)
+    torch.testing.assert_close(copies[2].values.cpu(), cache.values, rtol=0, atol=0, equal_nan=True)
+
+
+def test_no_rows_is_no_launch(make_ops):
+    ops = make_ops(torch.float32)
+    assert ops.silu_gate(torch.empty(0, 16, device=ops.device)).shape == (0, 8)
+
+
+def test_ops_run_on_a_thread_that_has_never_used_the_gpu(make_ops):
+    ops = make_ops(torch.float32)
+    x = torch.randn(2, 16)
+    with ThreadPoolExecutor(1) as thread:
+        actual = thread.submit(ops.silu_gate, x.to(ops.device)).result()
+    assert_matches(actual, reference(torch.float32).silu_gate(x))

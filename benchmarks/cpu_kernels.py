@@ -1,0 +1,158 @@
+"""Prints the speed of each CPU kernel at SmolLM2's shapes: `python benchmarks/cpu_kernels.py`.
+
+Each figure is the best of several replays of all of a model's layers, so weights and caches come from memory, as they
+do in a real step. Compare GB/s with the machine's read bandwidth and GFLOP/s with its float32 peak.
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.kernels.ops import BLOCK_SIZE, Layout, Sampling
+
+HEAD_SIZE = 64
+VOCABULARY = 49152
+
+
+@dataclass(frozen=True)
+class Model:
+    layers: int
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+
+    @property
+    def qkv(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * HEAD_SIZE
+
+
+MODELS = {"135M": Model(30, 576, 1536, 9, 3), "360M": Model(32, 960, 2560, 15, 5)}
+
+
+def make_layout(sequences: int, queries: int, context: int) -> Layout:
+    """Equal sequences whose blocks interleave, as those of requests that grow together do."""
+    blocks = -(-context // BLOCK_SIZE)
+    tables = torch.arange(blocks * sequences).view(blocks, sequences).T
+    positions = torch.arange(context - queries, context)
+    slots = tables[:, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+    return Layout(
+        positions=positions.repeat(sequences).int(),
+        slots=slots.flatten().int(),
+        query_starts=torch.arange(sequences + 1).int() * queries,
+        context_lens=torch.full((sequences,), context).int(),
+        table_starts=torch.arange(sequences).int() * blocks,
+        block_tables=tables.flatten().int(),
+        max_query_len=queries,
+        max_context_len=context,
+    )
+
+
+@dataclass(frozen=True)
+class Bench:
+    ops: CpuOps
+    model: Model
+    seconds: float
+
+    def report(self, name: str, calls: Iterable[Callable[[], object]], size: int, flops: int = 0) -> None:
+        """`size` is the bytes that the calls must read between them."""
+
+        def forward() -> Tensor:
+            for call in calls:
+                call()
+            return torch.empty(0)
+
+        replay = self.ops.capture(forward)
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < self.seconds:
+            start = time.perf_counter()
+            replay()
+            times.append(time.perf_counter() - start)
+        best = min(times)
+        rate = f"{flops / best / 1e9:7.1f} GFLOP/s" if flops else ""
+        print(f"{name:<42}{best * 1e3:9.3f} ms {size / best / 1e9:7.1f} GB/s {rate}", flush=True)
+
+    def linear(self) -> None:
+        ops, m = self.ops, self.model
+        shapes = [(m.qkv, m.hidden), (m.hidden, m.hidden), (2 * m.mlp, m.hidden), (m.hidden, m.mlp)]
+        matrices = [torch.randn(shape).to(ops.dtype) for shape in shapes] * m.layers
+        matrices.append(torch.randn(VOCABULARY, m.hidden).to(ops.dtype))
+        start = time.perf_counter()
+        weights = [ops.pack(matrix) for matrix in matrices]
+        print(f"{'pack':<42}{(time.perf_counter() - start) * 1e3:9.3f} ms")
+        for tokens in (1, 2, 4, 8, 16, 128, 512):
+            # A prefill needs the logits of its last token only.
+            used = weights if tokens <= 16 else weights[:-1]
+            inputs = {columns: torch.randn(tokens, columns) for _, columns in shapes}
+            calls = [partial(ops.linear, inputs[weight.columns], weight) for weight in used]
+            count = sum(weight.rows * weight.columns for weight in used)
+            self.report(f"linear, {tokens} tokens", calls, count * ops.dtype.itemsize, 2 * count * tokens)
+
+    def attention(self) -> None:
+        ops, m = self.ops, self.model
+        for sequences, queries, context in [(1, 1, 192), (1, 1, 2048), (16, 1, 192), (1, 128, 128), (1, 1024, 1024)]:
+            layout, qkv = make_layout(sequences, queries, context), torch.randn(sequences * queries, m.qkv)
+            caches = [ops.new_cache(len(layout.block_tables), m.kv_heads, HEAD_SIZE) for _ in range(m.layers)]
+            for cache in caches:
+                cache.keys.fill_(0.1)
+                cache.values.fill_(0.1)
+            shape = f"{sequences} x {queries} tokens of {context}"
+            no_turn = torch.tensor([1.0, 0.0]).repeat_interleave(HEAD_SIZE // 2).repeat(context, 1)
+            stores = [partial(ops.rope_store, qkv, no_turn, cache, layout) for cache in caches]
+            self.report(f"rope_store, {shape}", stores, m.layers * qkv.nbytes)
+            calls = [partial(ops.attention, qkv, cache, layout, HEAD_SIZE**-0.5) for cache in caches]
+            size = m.layers * sequences * context * 2 * m.kv_heads * HEAD_SIZE * ops.dtype.itemsize
+            flops = m.layers * int((layout.positions + 1).sum()) * m.heads * 4 * HEAD_SIZE
+            self.report(f"attention, {shape}", calls, size, flops)
+
+    def rowwise(self) -> None:
+        ops, m = self.ops, self.model
+        for tokens in (1, 16, 512):
+            x, residual = torch.randn(2, tokens, m.hidden)
+            norm, gated = torch.ones(m.hidden), torch.randn(tokens, 2 * m.mlp)
+            norms = [partial(ops.add_norm, x, residual, norm, 1e-5)] * 2 * m.layers
+            self.report(f"add_norm, {tokens} tokens", norms, len(norms) * 2 * x.nbytes)
+            gates = [partial(ops.silu_gate, gated)] * m.layers
+            self.report(f"silu_gate, {tokens} tokens", gates, len(gates) * gated.nbytes)
+
+    def sample(self) -> None:
+        logits, rows = 3 * torch.randn(16, VOCABULARY), torch.arange(16)
+        for name, temperature, top_k, top_p in [
+            ("greedy", 0.0, 0, 1.0),
+            ("temperature", 1.0, 0, 1.0),
+            ("top-k", 1.0, 50, 1.0),
+            ("top-p", 1.0, 0, 0.9),
+        ]:
+            temperatures, top_ks, top_ps, min_ps = (torch.full((16,), v) for v in (temperature, top_k, top_p, 0.0))
+            sampling = Sampling(temperatures, top_ks.int(), top_ps, min_ps, rows, rows.int())
+            self.report(f"sample, 16 rows, {name}", [partial(self.ops.sample, logits, sampling)], logits.nbytes)
+
+
+def main() -> None:
+    groups = ["linear", "attention", "rowwise", "sample"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kernels", nargs="+", choices=groups, default=groups)
+    parser.add_argument("--model", choices=MODELS, default="135M")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--portable", action="store_true", help="use the kernels that every processor can run")
+    parser.add_argument("--seconds", type=float, default=0.2, help="the least time spent on each figure")
+    args = parser.parse_args()
+
+    torch.set_num_threads(1)  # Idle OpenMP threads spin, on the cores being measured.
+    ops = CpuOps(getattr(torch, args.dtype), args.threads, portable=args.portable)
+    print(f"{args.model}, {args.dtype}, {ops.instruction_set}, {args.threads} threads, load {os.getloadavg()[0]:.2f}")
+    bench = Bench(ops, MODELS[args.model], args.seconds)
+    for group in args.kernels:
+        getattr(bench, group)()
+
+
+if __name__ == "__main__":
+    main()

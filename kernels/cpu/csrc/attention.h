@@ -1,0 +1,167 @@
+// Causal attention of the queries in qkv [tokens, heads + 2 * kv_heads, head_size] over a cache laid out as in
+// cache.h -> out [tokens, heads, head_size].
+//
+// A tile is up to six (token, head) pairs of one sequence that share a KV head. It walks the context in spans that
+// start at multiples of kSpan, with a running softmax. A score sums over the head in order, an output sums over
+// positions in order, and a position that only other rows of the tile can see adds an exact zero. So a token gets the
+// same bits in a decode as in any chunk of a prefill.
+//
+// A prefill is limited by multiply_adds, and a decode by memory bandwidth.
+#pragma once
+
+#include "cache.h"
+#include "tile.h"
+
+namespace phalanx {
+namespace {
+
+constexpr int64_t kSpan = 256;
+
+// One KV head of one sequence.
+template <class Element>
+struct Context {
+  const Cache<Element>& cache;
+  const int32_t* table;
+  int64_t head;
+
+  const Element* keys(uint64_t position) const { return cache.keys(table[position / kBlock], head, position % kBlock); }
+  const Element* values(uint64_t position) const {
+    return cache.values(table[position / kBlock], head, position % kBlock);
+  }
+};
+
+// One token's head.
+struct Query {
+  const float* in;
+  float* out;
+  int64_t begin, end;  // the positions it sees
+  float peak = std::numeric_limits<float>::lowest();
+  float mass = 0;  // the sum so far of e^(score - peak)
+};
+
+// Fills scores [Rows, kSpan] for the strips that overlap positions [begin, end). queries is [head_size, Rows].
+template <int Rows, class Element>
+__attribute__((noinline)) void score(const Context<Element>& context, const float* queries, int64_t begin, int64_t end,
+                                     float* scores) {
+  const int64_t head_size = context.cache.head_size;
+  for (int64_t position = begin / kStrip * kStrip; position < end; position += kStrip) {
+    const Element *keys = context.keys(position), *values = context.values(position);
+    const Element* next_keys = context.keys(std::min(position + kStrip, end - 1));
+    Tile<Rows, 1> tile;
+    tile.clear();
+    for (int64_t d = 0; d < head_size; d += 2) {
+      // Blocks are scattered, so the processor cannot guess what comes next.
+      __builtin_prefetch(next_keys + d * kStrip);
+      __builtin_prefetch(values + d * kStrip, 0, 2);
+      tile.add(queries + d * Rows, 1, keys + d * kStrip, 0);
+      tile.add(queries + (d + 1) * Rows, 1, keys + (d + 1) * kStrip, 0);
+    }
+    tile.store_to(scores + position % kSpan, kSpan);
+  }
+}
+
+// Turns a row's scores for positions [begin, end) of a span into weights, and rescales its sums to the new peak.
+inline void soften(Query& query, int64_t begin, int64_t end, float* scores, float* sums, int64_t padded_size) {
+  const int64_t span = begin / kSpan * kSpan;
+  const int64_t first = (begin - span) / kStrip * kStrip, last = ceil_div(end - span, kStrip) * kStrip;
+  // Overwritten, because an unused slot may have scored NaN.
+  for (int64_t i = first; i < std::min(query.begin - span, last); ++i) scores[i] = -kInfinity;
+  for (int64_t i = std::max(query.end - span, first); i < last; ++i) scores[i] = -kInfinity;
+
+  Vec low = splat(query.peak), high = low;
+  for (int64_t i = first; i < last; i += kStrip) {
+    low = larger(load(scores + i), low);
+    high = larger(load(scores + i + kLanes), high);
+  }
+  const float peak = largest_lane(larger(low, high));
+  Vec mass{};
+  for (int64_t i = first; i < last; i += kLanes) {
+    const Vec weights = exp_nonpositive(load(scores + i) - peak);
+    store(scores + i, weights);
+    mass += weights;
+  }
+  if (peak != query.peak) {
+    const Vec decay = exp_nonpositive(splat(query.peak - peak));
+    for (int64_t d = 0; d < padded_size; d += kLanes) store(sums + d, load(sums + d) * decay);
+    query.mass *= decay[0];
+    query.peak = peak;
+  }
+  query.mass += sum_lanes(mass);
+}
+
+// sums [Rows, padded_size] += weights [Rows, kSpan] @ the values at positions [begin, end).
+template <int Rows, class Element>
+__attribute__((noinline)) void mix(const Context<Element>& context, const float* weights, int64_t begin, int64_t end,
+                                   float* sums) {
+  const int64_t padded_size = context.cache.padded_size;
+  for (int64_t d = 0; d < padded_size; d += kStrip) {
+    Tile<Rows, 1> tile;
+    tile.load_from(sums + d, padded_size);
+    const float* weight = weights + begin % kSpan;
+    for (uint64_t position = begin; position < uint64_t(end);) {
+      const Element* strip = context.values(position) + d;
+      const uint64_t count = std::min(kBlock - position % kBlock, end - position);
+      _Pragma("GCC unroll 2") for (const float* stop = weight + count; weight < stop; ++weight, strip += padded_size) {
+        tile.add(weight, kSpan, strip, 0);
+      }
+      position += count;
+    }
+    tile.store_to(sums + d, padded_size);
+  }
+}
+
+// The rows are in order of position.
+template <int Rows, class Element>
+void attend(const Context<Element>& context, Query* rows, float scale) {
+  const int64_t head_size = context.cache.head_size, padded_size = context.cache.padded_size;
+  alignas(kCacheLine) float scores[Rows * kSpan];
+  float* queries = static_cast<float*>(__builtin_alloca(Rows * head_size * sizeof(float)));
+  float* sums = static_cast<float*>(__builtin_alloca_with_align(Rows * padded_size * sizeof(float), 8 * kCacheLine));
+  std::memset(sums, 0, Rows * padded_size * sizeof(float));
+  for (int r = 0; r < Rows; ++r) {
+    for (int64_t d = 0; d < head_size; ++d) queries[d * Rows + r] = rows[r].in[d] * scale;
+  }
+  for (int64_t begin = rows[0].begin, end; begin < rows[Rows - 1].end; begin = end) {
+    end = std::min((begin / kSpan + 1) * kSpan, rows[Rows - 1].end);
+    score<Rows>(context, queries, begin, end, scores);
+    for (int r = 0; r < Rows; ++r) soften(rows[r], begin, end, scores + r * kSpan, sums + r * padded_size, padded_size);
+    mix<Rows>(context, scores, begin, end, sums);
+  }
+  for (int r = 0; r < Rows; ++r) {
+    for (int64_t d = 0; d < head_size; d += kLanes) {
+      store(rows[r].out + d, load(sums + r * padded_size + d) / rows[r].mass, head_size - d);
+    }
+  }
+}
+
+template <class Element>
+void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Element* cache_data, int64_t kv_heads,
+               int64_t head_size, int64_t sequences, const int32_t* query_starts, const int32_t* context_lens,
+               const int32_t* table_starts, const int32_t* block_tables, float scale, int64_t window, float* out) {
+  const Cache<Element> cache{cache_data, kv_heads, head_size};
+  const int64_t group = heads / kv_heads;
+  // A chunk is one token and KV head, and computes the tiles that start in it, which may be none.
+  pool.for_each(kv_heads * tokens, [&](int64_t chunk) {
+    const int64_t kv_head = chunk / tokens, token = chunk % tokens;
+    const int64_t s = std::upper_bound(query_starts + 1, query_starts + sequences, token) - (query_starts + 1);
+    const int64_t first_token = query_starts[s], length = query_starts[s + 1] - first_token;
+    const Context<Element> context{cache, block_tables + table_starts[s], kv_head};
+    const int64_t first_pair = (token - first_token) * group, end_pair = std::min(first_pair + group, length * group);
+
+    for (int64_t pair = ceil_div(first_pair, kTileRows) * kTileRows; pair < end_pair; pair += kTileRows) {
+      const int64_t height = std::min<int64_t>(kTileRows, length * group - pair);
+      Query rows[kTileRows];
+      for (int64_t r = 0; r < height; ++r) {
+        const int64_t i = (pair + r) / group, t = first_token + i, head = kv_head * group + (pair + r) % group;
+        rows[r].in = qkv + (t * (heads + 2 * kv_heads) + head) * head_size;
+        rows[r].out = out + (t * heads + head) * head_size;
+        rows[r].end = context_lens[s] - length + i + 1;
+        rows[r].begin = window ? std::max<int64_t>(0, rows[r].end - window) : 0;
+      }
+      with_rows(height, [&](auto constant) { attend<decltype(constant)::value>(context, rows, scale); });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace phalanx

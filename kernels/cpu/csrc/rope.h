@@ -1,0 +1,46 @@
+// Rotates the queries and keys of qkv [tokens, heads + 2 * kv_heads, head_size] in place, and stores keys and values
+// at their slots, laid out as in cache.h. No sums. Limited by the scattered writes of the keys.
+#pragma once
+
+#include "cache.h"
+
+namespace phalanx {
+namespace {
+
+inline void rotate(float* head, const float* cos_sin, int64_t half) {
+  for (int64_t i = 0; i < half; i += kLanes) {
+    const int64_t left = half - i;
+    const Vec cos = load(cos_sin + i, left), sin = load(cos_sin + half + i, left);
+    const Vec first = load(head + i, left), second = load(head + half + i, left);
+    store(head + i, first * cos - second * sin, left);
+    store(head + half + i, second * cos + first * sin, left);
+  }
+}
+
+template <class Element>
+void rope_store(Pool& pool, float* qkv, int64_t tokens, int64_t heads, const float* cos_sin, const int32_t* positions,
+                const int32_t* slots, Element* cache_data, int64_t kv_heads, int64_t head_size) {
+  const Cache<Element> cache{cache_data, kv_heads, head_size};
+  const int64_t width = (heads + 2 * kv_heads) * head_size;
+  for_each_row(pool, tokens, width, [&](int64_t t) {
+    float* row = qkv + t * width;
+    for (int64_t h = 0; h < heads + kv_heads; ++h) {
+      rotate(row + h * head_size, cos_sin + positions[t] * head_size, head_size / 2);
+    }
+    const int64_t block = slots[t] / kBlock, offset = slots[t] % kBlock;
+    for (int64_t g = 0; g < kv_heads; ++g) {
+      const float *key = row + (heads + g) * head_size, *value = key + kv_heads * head_size;
+      Element* lane = cache.keys(block, g, offset) + place<Element>(offset % kStrip);
+      for (int64_t d = 0; d < head_size; ++d) narrow(key[d], lane[d * kStrip]);
+      Element* strip = cache.values(block, g, offset);
+      for (int64_t d = 0; d < cache.padded_size; d += kStrip, strip += kStrip) {
+        PHALANX_UNROLL for (int i = 0; i < kStrip; ++i) {
+          narrow(d + i < head_size ? value[d + i] : 0, strip[place<Element>(i)]);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace phalanx

@@ -1,0 +1,37 @@
+// Every kernel, by name. Compiled once for each instruction set, which is why kernels have internal linkage.
+#pragma once
+
+#include "attention.h"
+#include "gate.h"
+#include "linear.h"
+#include "norm.h"
+#include "rope.h"
+#include "rows.h"
+#include "sample.h"
+#include "weights.h"
+
+namespace phalanx {
+namespace {
+
+template <class Element>
+constexpr Kernel kTable[] = {
+    Binding<add_norm>::named("add_norm"),
+    Binding<attention<Element>>::named("attention"),
+    Binding<embed<Element>>::named("embed"),
+    Binding<linear<Element>>::named("linear"),
+    Binding<pack<Element>>::named("pack"),
+    Binding<rope_store<Element>>::named("rope_store"),
+    Binding<sample>::named("sample"),
+    Binding<silu_gate>::named("silu_gate"),
+    Binding<take_rows>::named("take_rows"),
+};
+
+const Kernel* find(std::string_view dtype, std::string_view name) {
+  if (dtype == "bfloat16") return find_in(kTable<BFloat16>, name);
+  if (dtype == "float16") return find_in(kTable<Float16>, name);
+  if (dtype == "float32") return find_in(kTable<float>, name);
+  return nullptr;
+}
+
+}  // namespace
+}  // namespace phalanx

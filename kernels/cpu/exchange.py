@@ -1,0 +1,64 @@
+"""Collectives between the CPU shards of one host, through an anonymous shared buffer. See csrc/exchange.h."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import phalanx.kernels.cpu._native as _native
+from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.kernels.cpu.stream import Aborted, check
+
+__all__ = ["Aborted", "Exchange"]
+
+
+class Exchange:
+    """One rank's end. Every rank must make the same calls, on tensors of the same sizes; each can be captured.
+
+    A wait has no deadline: whoever watches the group ends it with `abort`. A buffer serves one group once, so a new
+    epoch needs a new one.
+    """
+
+    def __init__(self, ops: CpuOps, fd: int, rank: int, size: int) -> None:
+        """Maps `fd`, which holds `buffer_bytes(size)` zeros and stays the caller's. A lone rank does not use it."""
+        if not 0 <= rank < size:
+            raise ValueError(f"There is no rank {rank} in a group of {size}.")
+        if size > 1 and (held := os.fstat(fd).st_size) < self.buffer_bytes(size):
+            raise ValueError(f"{size} ranks need a buffer of {self.buffer_bytes(size)} bytes, not {held}.")
+        self.rank = rank
+        self.size = size
+        self._stream = ops.stream
+        self._handle = _native.new_exchange(fd, rank, size)
+
+    @staticmethod
+    def buffer_bytes(size: int) -> int:
+        return _native.exchange_bytes(size)
+
+    @property
+    def entered(self) -> int:
+        """How many collectives this rank has entered. Any thread may read it, during a replay too."""
+        return _native.entered(self._handle)
+
+    def abort(self) -> None:
+        """Makes this rank's present wait and all its later collectives raise `Aborted`. Any thread may call it."""
+        _native.abort_exchange(self._handle)
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Sums a float32 tensor in place, in rank order, so every rank gets the same bits."""
+        check("x", x, torch.float32, *x.shape)
+        self._stream.call("all_reduce", self._handle, x, x.numel())
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """float32 [R, widths[rank]] -> [R, sum(widths)] on rank 0. Other ranks get their own x back."""
+        if len(widths) != self.size or min(widths) < 0:
+            raise ValueError(f"Each of the {self.size} ranks needs a width, and {list(widths)} is not that.")
+        rows, _ = check("x", x, torch.float32, None, widths[self.rank])
+        out = self._stream.empty(rows, sum(widths)) if self.rank == 0 and self.size > 1 else x
+        self._stream.call("gather", self._handle, x, rows, torch.tensor(widths, dtype=torch.int32, device="cpu"), out)
+        return out
+
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites an int32 tensor with rank 0's."""
+        check("x", x, torch.int32, *x.shape)
+        self._stream.call("broadcast", self._handle, x, x.numel())

@@ -1,0 +1,161 @@
+"""The ops on the native CPU kernels. Importing this raises ImportError if they were not built.
+
+Shapes and types are checked here. The values of indices (slots, positions, rows, block tables) are the caller's to
+check, because they change between replays.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, float32, int32
+
+import phalanx.kernels.cpu._native as _native
+from phalanx.kernels.cpu.memory import Slabs, reserve, round_up
+from phalanx.kernels.cpu.stream import Stream, check
+from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Ops, Sampling, Weight
+
+_STRIP = 16
+"""Weight rows and cached heads are padded to a multiple of this: the widest kStrip in csrc/element.h."""
+
+
+class CpuOps(Ops):
+    """Weights and the cache are in `dtype`; activations and sums are float32.
+
+    No output's bits depend on the rest of its batch, on how a prefill was chunked or on `threads`. They do depend on
+    the instruction set, and so do the layouts: `portable` forces the one that every processor has.
+    """
+
+    name = "cpu"
+
+    def __init__(self, dtype: torch.dtype, threads: int, *, portable: bool = False) -> None:
+        if dtype not in (torch.bfloat16, torch.float16, float32):
+            raise ValueError(f"The CPU kernels take bfloat16, float16 or float32, not {dtype}.")
+        if threads < 1:
+            raise ValueError(f"The CPU kernels need at least one thread, not {threads}.")
+        super().__init__(torch.device("cpu"), dtype, float32)
+        self.instruction_set = "portable" if portable else _native.best_instruction_set()
+        self.stream = Stream(self.instruction_set, dtype, threads)
+        self._slabs = Slabs()
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        if matrix.dim() != 2:
+            raise ValueError(f"A weight must be a matrix, not {list(matrix.shape)}.")
+        rows, columns = matrix.shape
+        data = self._slabs.empty(round_up(rows, _STRIP) * columns, self.dtype)
+        weight = Weight(data, None if bias is None else self.vector(bias), rows, columns)
+        self._check_weight(weight)
+        matrix = matrix.to(self.device, self.dtype)
+        self.stream.call("pack", matrix, rows, columns, *matrix.stride(), data)
+        return weight
+
+    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
+        if kv_heads < 1 or head_size < 2 or head_size % 2:
+            raise ValueError(f"A cache needs heads of an even size, not {kv_heads} of size {head_size}.")
+        keys, values = reserve((num_blocks, kv_heads, 2, BLOCK_SIZE * round_up(head_size, _STRIP)), self.dtype).unbind(
+            2
+        )
+        return KVCache(keys, values, kv_heads, head_size)
+
+    def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
+        (tokens,) = check("token_ids", token_ids, int32, None)
+        self._check_weight(table)
+        out = self.stream.empty(tokens, table.columns)
+        self.stream.call("embed", token_ids, tokens, table.data, table.rows, table.columns, first_id, out)
+        return out
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        tokens, _ = check("x", x, float32, None, weight.columns)
+        self._check_weight(weight)
+        out = self.stream.empty(tokens, weight.rows)
+        self.stream.call("linear", x, tokens, weight.data, weight.bias, weight.rows, weight.columns, out)
+        return out
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        tokens, width = check("residual", residual, float32, None, None)
+        if x is not None:
+            check("x", x, float32, tokens, width)
+        check("weight", weight, float32, width)
+        out = self.stream.empty(tokens, width)
+        self.stream.call("add_norm", x, residual, weight, tokens, width, eps, out)
+        return out
+
+    def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
+        tokens, heads = self._check_heads(qkv, cache)
+        check("cos_sin", cos_sin, float32, None, cache.head_size)
+        check("positions", layout.positions, int32, tokens)
+        check("slots", layout.slots, int32, tokens)
+        paged = cache.keys, cache.kv_heads, cache.head_size
+        self.stream.call("rope_store", qkv, tokens, heads, cos_sin, layout.positions, layout.slots, *paged)
+
+    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
+        tokens, heads = self._check_heads(qkv, cache)
+        (sequences,) = check("context_lens", layout.context_lens, int32, None)
+        check("query_starts", layout.query_starts, int32, sequences + 1)
+        check("table_starts", layout.table_starts, int32, sequences)
+        check("block_tables", layout.block_tables, int32, None)
+        if tokens and not sequences:
+            raise ValueError(f"The layout has no sequence for the {tokens} tokens.")
+        if window < 0:
+            raise ValueError(f"The window must be 0 or more, not {window}.")
+        paged = cache.keys, cache.kv_heads, cache.head_size
+        tables = layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables
+        out = self.stream.empty(tokens, heads * cache.head_size)
+        self.stream.call("attention", qkv, tokens, heads, *paged, sequences, *tables, scale, window, out)
+        return out
+
+    def silu_gate(self, x: Tensor) -> Tensor:
+        tokens, both = check("x", x, float32, None, None)
+        if both % 2:
+            raise ValueError(f"x must have two halves, not {both} columns.")
+        out = self.stream.empty(tokens, both // 2)
+        self.stream.call("silu_gate", x, tokens, both // 2, out)
+        return out
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        _, width = check("x", x, float32, None, None)
+        (count,) = check("rows", rows, int32, None)
+        out = self.stream.empty(count, width)
+        self.stream.call("take_rows", x, rows, count, width, out)
+        return out
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        _, vocabulary = check("Each row of logits", logits[:1], float32, None, None)
+        if not vocabulary:
+            raise ValueError("There is no token to sample: the logits have no columns.")
+        rows = len(logits)
+        columns = {
+            "temperatures": float32,
+            "top_ks": int32,
+            "top_ps": float32,
+            "min_ps": float32,
+            "seeds": torch.int64,
+            "positions": int32,
+        }
+        for name, dtype in columns.items():
+            check(name, getattr(sampling, name), dtype, rows)
+        settings = (getattr(sampling, name) for name in columns)
+        out = self.stream.empty(rows, dtype=int32)
+        self.stream.call("sample", logits, rows, vocabulary, logits.stride(0), *settings, out)
+        return out
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return self.stream.capture(forward)
+
+    def _check_weight(self, weight: Weight) -> None:
+        check("A packed weight", weight.data, self.dtype, round_up(weight.rows, _STRIP) * weight.columns)
+        if weight.bias is not None:
+            check("bias", weight.bias, float32, weight.rows)
+
+    def _check_heads(self, qkv: Tensor, cache: KVCache) -> tuple[int, int]:
+        """Returns the counts of tokens and of query heads."""
+        half = BLOCK_SIZE * round_up(cache.head_size, _STRIP)
+        if cache.keys.dtype != self.dtype or cache.keys.stride() != (cache.kv_heads * 2 * half, 2 * half, 1):
+            raise ValueError(f"The cache was not made by the {self.dtype} CPU kernels.")
+        tokens, width = check("qkv", qkv, float32, None, None)
+        groups, rest = divmod(width, cache.kv_heads * cache.head_size)
+        if rest or groups < 3:
+            raise ValueError(
+                f"qkv has {width} columns, which is not queries, keys and values "
+                f"for {cache.kv_heads} KV heads of size {cache.head_size}."
+            )
+        return tokens, (groups - 2) * cache.kv_heads

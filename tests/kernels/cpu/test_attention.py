@@ -1,0 +1,74 @@
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from phalanx.kernels.cpu.ops import CpuOps
+from tests.kernels.cases import make_layout, random_tables, rope_table
+
+
+def poisoned_cache(ops, num_blocks, kv_heads, head_size):
+    cache = ops.new_cache(num_blocks, kv_heads, head_size)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    return cache
+
+
+def step(ops, cache, sequences, spans, tables, window):
+    """Stores and attends to a span of each sequence's qkv."""
+    qkv = torch.cat([sequence[start:stop] for sequence, (start, stop) in zip(sequences, spans, strict=True)])
+    layout = make_layout(spans, tables)
+    ops.rope_store(qkv, rope_table(600, cache.head_size), cache, layout)
+    return ops.attention(qkv, cache, layout, cache.head_size**-0.5, window)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 2, 8), (7, 1, 80), (4, 2, 2), (4, 1, 128), (5, 1, 22)]
+)
+@pytest.mark.parametrize("window", [0, 1, 37])
+def test_mixed_batch_matches_reference(ops, reference, heads, kv_heads, head_size, window):
+    lengths, cached = [290, 17, 48, 3], [270, 16, 1, 2]
+    sequences = [torch.randn(length, (heads + 2 * kv_heads) * head_size) for length in lengths]
+    tables, num_blocks = random_tables(lengths)
+    ours = poisoned_cache(ops, num_blocks, kv_heads, head_size)
+    theirs = poisoned_cache(reference, num_blocks, kv_heads, head_size)
+    for spans in ([(0, stop) for stop in cached], list(zip(cached, lengths, strict=True))):
+        layout, cos_sin = make_layout(spans, tables), rope_table(300, head_size)
+        qkv = torch.cat([sequence[start:stop] for sequence, (start, stop) in zip(sequences, spans, strict=True)])
+        rotated = qkv.clone()
+        ops.rope_store(qkv, cos_sin, ours, layout)
+        reference.rope_store(rotated, cos_sin, theirs, layout)
+        assert_close(qkv, rotated)
+        for part in (theirs.keys, theirs.values):
+            part.copy_(part.to(ops.dtype))
+        assert_close(
+            ops.attention(qkv, ours, layout, 0.2, window), reference.attention(rotated, theirs, layout, 0.2, window)
+        )
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (1, 1), (7, 1)])
+@pytest.mark.parametrize("window", [0, 3, 100])
+def test_a_token_has_the_same_bits_however_it_is_reached(ops, portable, heads, kv_heads, window):
+    length, head_size = 530, 24
+    sequence, neighbour = 3 * torch.randn(2, length, (heads + 2 * kv_heads) * head_size)
+    alone = CpuOps(ops.dtype, 1, portable=portable)
+    tables, num_blocks = random_tables([length])
+    whole = step(alone, alone.new_cache(num_blocks, kv_heads, head_size), [sequence], [(0, length)], tables, window)
+
+    tables, num_blocks = random_tables([length, length], seed=1)
+    cache = poisoned_cache(ops, num_blocks, kv_heads, head_size)
+    cuts = [0, 1, 2, 15, 16, 17, 100, 251, *range(254, 260), 511, 514, 529, 530]
+    for i, (start, stop) in enumerate(itertools.pairwise(cuts)):
+        output = step(ops, cache, [neighbour, sequence], [(i, i + 1), (start, stop)], tables, window)
+        assert torch.equal(output[1:], whole[start:stop])
+
+
+def test_the_cache_rounds_as_torch_does(ops):
+    """A first token attends to itself alone, so its output is its stored value."""
+    ties = [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25]
+    edges = [65504, 65519, 65520, 2**-14, torch.inf, torch.nan]
+    values = torch.cat([torch.tensor(ties + edges), torch.randn(500) * torch.logspace(-9, 5, 500)])
+    qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
+    output = step(ops, ops.new_cache(1, 1, len(values)), [qkv], [(0, 1)], [[0]], 0)
+    assert_close(output[0], values.to(ops.dtype).float(), atol=0, rtol=0, equal_nan=True)

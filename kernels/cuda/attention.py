@@ -24,16 +24,22 @@ class Tiles:
     """How much one program holds at a time."""
 
     prefill_rows: int
-    keys: int
+    prefill_keys: int
+    decode_keys: int
     stages: int
 
 
 def choose_tiles(dtype: torch.dtype, padded_head_size: int, architecture: int) -> Tiles:
-    """Sized for the least shared memory in each class: 64 KiB on sm_75, and 99 KiB on sm_86, sm_89 and sm_120."""
+    """Sized to stay in registers, and in the 64 KiB of shared memory of sm_75 and the 99 KiB of sm_86 and sm_89."""
     if dtype == torch.float32 or architecture < 80:
-        # Without tensor cores a product is unrolled into scalar multiply-adds, and larger tiles spill registers.
-        return Tiles(prefill_rows=16, keys=16 if padded_head_size > 64 else 32, stages=1)
-    return Tiles(prefill_rows=64, keys=32 if padded_head_size > 128 else 64, stages=2)
+        # Without tensor cores a product is unrolled into scalar multiply-adds, which are slow to compile.
+        keys = 32 if padded_head_size <= 64 else 16
+        return Tiles(prefill_rows=16, prefill_keys=keys, decode_keys=keys, stages=1)
+    if padded_head_size > 128:
+        return Tiles(prefill_rows=32, prefill_keys=32, decode_keys=32, stages=2)
+    # The tensor cores of sm_90 read keys and values straight from shared memory.
+    roomy = padded_head_size <= 64 or architecture == 90
+    return Tiles(prefill_rows=64, prefill_keys=64 if roomy else 32, decode_keys=64, stages=2)
 
 
 def paged_attention(
@@ -54,11 +60,12 @@ def paged_attention(
         scale * math.log2(math.e),
         min(window or _NO_WINDOW, _NO_WINDOW),
     )
-    constants = {"G": kv_heads, "GROUP": group, "D": head_size, "PADDED_D": padded, "KEYS": tiles.keys}
+    every_kernel = {"D": head_size, "PADDED_D": padded, "num_stages": tiles.stages, "enable_fp_fusion": True}
+    constants = {"G": kv_heads, "GROUP": group, **every_kernel}
 
     if layout.max_query_len > 1:
         kernels.prefill[tokens * group // tiles.prefill_rows + sequences, kv_heads](
-            out, *inputs, sequences, ROWS=tiles.prefill_rows, num_stages=tiles.stages, **constants
+            out, *inputs, sequences, ROWS=tiles.prefill_rows, KEYS=tiles.prefill_keys, **constants
         )
 
     # Some splits even in a batch that fills the GPU, or its longest context would finish alone.
@@ -68,9 +75,9 @@ def paged_attention(
     parts = qkv.new_empty(sequences, heads, splits, head_size, dtype=torch.float32)
     log_sums = parts.new_empty(sequences, heads, splits)
     kernels.decode[sequences, head_tiles, splits](
-        parts, log_sums, *inputs, ROWS=_MIN_DOT_SIDE, num_stages=tiles.stages, **constants
+        parts, log_sums, *inputs, ROWS=_MIN_DOT_SIDE, KEYS=tiles.decode_keys, **constants
     )
     kernels.merge[sequences, heads](
-        out, parts, log_sums, layout.query_starts, splits, H=heads, D=head_size, PADDED_D=padded, MAX_SPLITS=_MAX_SPLITS
+        out, parts, log_sums, layout.query_starts, splits, H=heads, MAX_SPLITS=_MAX_SPLITS, **every_kernel
     )
     return out

@@ -55,5 +55,6 @@ def _typed(argument: Argument) -> tuple[int | float, type]:
 
 def _checked(action: str, result: tuple[Any, ...]) -> tuple[Any, ...]:
     if result[0] != 0:
-        raise DriverError(f"{action} failed with {result[0].name}.")
+        _, meaning = driver.cuGetErrorString(result[0])
+        raise DriverError(f"{action} failed with {result[0].name}: {(meaning or b'unknown error').decode()}.")
     return result[1:]

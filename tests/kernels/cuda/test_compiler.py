@@ -3,6 +3,7 @@
 import shutil
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -110,3 +111,16 @@ def test_the_constructor_says_why_it_cannot_run(monkeypatch, major, minor, dtype
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     with pytest.raises(KernelsUnavailable, match=cause):
         ops.CudaOps(torch.device("cuda", 999), dtype)
+
+
+def test_the_constructor_finds_out_that_triton_cannot_start(monkeypatch):
+    ops = pytest.importorskip("phalanx.kernels.cuda.ops")
+    gpu = SimpleNamespace(name="this GPU", major=8, minor=0, multi_processor_count=1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(ops, "build_cubin", mock.Mock())
+    monkeypatch.setattr(ops, "Context", mock.Mock())
+    triton_driver = mock.Mock(**{"get_current_target.side_effect": RuntimeError("no cc")})
+    monkeypatch.setattr(ops.triton.runtime.driver, "_active", triton_driver)
+    with pytest.raises(KernelsUnavailable, match=r"Triton could not start.*no cc"):
+        ops.CudaOps(torch.device("cuda", 0), torch.float16)

@@ -61,6 +61,12 @@ def test_no_rows_is_no_launch(make_ops):
     assert ops.silu_gate(torch.empty(0, 16, device=ops.device)).shape == (0, 8)
 
 
+def test_a_launch_that_the_driver_refuses_is_an_error(make_ops):
+    ops = make_ops(torch.float32)
+    with pytest.raises(RuntimeError, match=r"silu_gate failed with CUDA_ERROR_INVALID_VALUE: \w"):
+        ops._context.launch("silu_gate", (1, 2**16), 32, None, None, 0)
+
+
 def test_ops_run_on_a_thread_that_has_never_used_the_gpu(make_ops):
     ops = make_ops(torch.float32)
     x = torch.randn(2, 16)

@@ -23,6 +23,11 @@ char torch_stream;
 
 void use_host_kernels(void* library) { host_kernels = library; }
 
+Status cuGetErrorString(Status, const char** meaning) {
+  *meaning = "the emulator refused the call";
+  return SUCCESS;
+}
+
 Status cuInit(unsigned flags) { return flags ? INVALID_VALUE : SUCCESS; }
 
 Status cuDeviceGet(int* device, int ordinal) {

@@ -45,8 +45,8 @@ __attribute__((noinline)) void score(const Context<Element>& context, const floa
                                      float* scores) {
   const int64_t head_size = context.cache.head_size;
   for (int64_t position = begin / kStrip * kStrip; position < end; position += kStrip) {
-    const Element *keys = context.keys(position), *values = context.values(position);
-    const Element* next_keys = context.keys(std::min(position + kStrip, end - 1));
+    const Element *keys = context.keys(position), *values = keys + kBlock * context.cache.padded_size;
+    const Element* next_keys = context.keys(std::min(position + 2 * kStrip, end - 1));
     Tile<Rows, 1> tile;
     tile.clear();
     for (int64_t d = 0; d < head_size; d += 2) {
@@ -89,24 +89,28 @@ inline void soften(Query& query, int64_t begin, int64_t end, float* scores, floa
   query.mass += sum_lanes(mass);
 }
 
+// The strip of `mix` that starts at element d of the head.
+template <int Rows, class Element>
+__attribute__((noinline)) void mix_strip(const float* weights, const Element* const* values, int64_t count, int64_t d,
+                                         float* sums, int64_t padded_size) {
+  Tile<Rows, 1> tile;
+  tile.load_from(sums + d, padded_size);
+  for (int64_t i = 0; i < count; ++i) tile.add(weights + i, kSpan, values[i] + d * kBlock, 0);
+  tile.store_to(sums + d, padded_size);
+}
+
 // sums [Rows, padded_size] += weights [Rows, kSpan] @ the values at positions [begin, end).
 template <int Rows, class Element>
-__attribute__((noinline)) void mix(const Context<Element>& context, const float* weights, int64_t begin, int64_t end,
-                                   float* sums) {
-  const int64_t padded_size = context.cache.padded_size;
+void mix(const Context<Element>& context, const float* weights, int64_t begin, int64_t end, float* sums) {
+  const int64_t padded_size = context.cache.padded_size, span = begin / kSpan * kSpan;
+  // Looked up first so that the product is one flat loop. In a loop over blocks, GCC keeps the sums in memory.
+  const Element* values[kSpan];
+  for (int64_t i = (begin - span) / kBlock * kBlock; i < end - span; i += kBlock) {
+    const Element* block = context.values(span + i);
+    PHALANX_UNROLL for (int offset = 0; offset < kBlock; ++offset) values[i + offset] = block + offset * kStrip;
+  }
   for (int64_t d = 0; d < padded_size; d += kStrip) {
-    Tile<Rows, 1> tile;
-    tile.load_from(sums + d, padded_size);
-    const float* weight = weights + begin % kSpan;
-    for (uint64_t position = begin; position < uint64_t(end);) {
-      const Element* strip = context.values(position) + d;
-      const uint64_t count = std::min(kBlock - position % kBlock, end - position);
-      _Pragma("GCC unroll 2") for (const float* stop = weight + count; weight < stop; ++weight, strip += padded_size) {
-        tile.add(weight, kSpan, strip, 0);
-      }
-      position += count;
-    }
-    tile.store_to(sums + d, padded_size);
+    mix_strip<Rows>(weights + (begin - span), values + (begin - span), end - begin, d, sums, padded_size);
   }
 }
 

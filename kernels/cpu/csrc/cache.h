@@ -1,7 +1,8 @@
 // The layout of a layer's KV cache: [blocks][kv_heads][keys, values][kBlock * padded head size].
 //
 // Both halves are panels for tile.h. Keys are [kBlock / kStrip][head size][kStrip], with a token in each lane, and
-// values are [kBlock][padded head size]. So neither product in attention sums across lanes.
+// values are [padded head size / kStrip][kBlock][kStrip]. So neither product in attention sums across lanes, and each
+// uses all of a cache line at once.
 #pragma once
 
 #include "element.h"
@@ -21,8 +22,9 @@ struct Cache {
   Element* keys(int64_t block, int64_t head, uint64_t offset) const {
     return start(block, head) + offset / kStrip * kStrip * head_size;
   }
+  // The first strip of the value at `offset` in the block. The one that starts at element d is d * kBlock further on.
   Element* values(int64_t block, int64_t head, uint64_t offset) const {
-    return start(block, head) + (kBlock + offset) * padded_size;
+    return start(block, head) + kBlock * padded_size + offset * kStrip;
   }
 
  private:

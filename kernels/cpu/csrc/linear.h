@@ -10,7 +10,8 @@ namespace phalanx {
 namespace {
 
 // A band of x is multiplied by every panel before the next band is, so it should stay in the level 2 cache.
-constexpr int64_t kBandBytes = 192 << 10;
+constexpr int64_t kBandBytes = 128 << 10;
+constexpr int64_t kLeadBytes = 2048;
 
 // Prefetches from `ahead`, moving on by `ahead_step` bytes every two columns.
 template <int Rows, int Panels, class Element>
@@ -44,9 +45,9 @@ void linear(Pool& pool, const float* x, int64_t tokens, const Element* packed, c
     const int64_t width = std::min(chunk_rows, rows - row);
     const int64_t first_tile = band * tiles / bands, end_tile = (band + 1) * tiles / bands;
     const Element* panel = packed + row * columns;
-    // The band's tiles each fetch a share of the next panel. A lone tile fetches a little ahead of itself.
+    // The band's tiles each fetch a share of the next panel. A lone tile fetches kLeadBytes ahead of itself.
     const int64_t ahead_step = ceil_div(kPairBytes, end_tile - first_tile);
-    const char* ahead = reinterpret_cast<const char*>(panel) + (tiles == 1 ? 1024 : columns * kPairBytes / 2);
+    const char* ahead = reinterpret_cast<const char*>(panel) + (tiles == 1 ? kLeadBytes : columns * kPairBytes / 2);
 
     for (int64_t tile = first_tile; tile < end_tile; ++tile, ahead += columns / 2 * ahead_step) {
       const int64_t token = tile * short_tile + std::min(tile, long_tiles), height = short_tile + (tile < long_tiles);

@@ -33,7 +33,7 @@ void rope_store(Pool& pool, float* qkv, int64_t tokens, int64_t heads, const flo
       Element* lane = cache.keys(block, g, offset) + place<Element>(offset % kStrip);
       for (int64_t d = 0; d < head_size; ++d) narrow(key[d], lane[d * kStrip]);
       Element* strip = cache.values(block, g, offset);
-      for (int64_t d = 0; d < cache.padded_size; d += kStrip, strip += kStrip) {
+      for (int64_t d = 0; d < cache.padded_size; d += kStrip, strip += kBlock * kStrip) {
         PHALANX_UNROLL for (int i = 0; i < kStrip; ++i) {
           narrow(d + i < head_size ? value[d + i] : 0, strip[place<Element>(i)]);
         }

@@ -16,6 +16,20 @@ constexpr int kTileRows = 6;
 template <int Rows>
 constexpr int kTilePanels = Rows <= 2 ? 2 : 1;
 
+// low, high += *x * strip
+PHALANX_INLINE void add_product(const float* x, const Strip& strip, Vec& low, Vec& high) {
+  const Vec multiplier = splat(*x);
+#ifdef PHALANX_AVX2
+  // With no register to spare, GCC spills the sums if it is free to choose these instructions' forms and order.
+  asm volatile("vfmadd231ps %3, %2, %0\n\tvfmadd231ps %4, %2, %1"
+               : "+&x"(low), "+&x"(high)
+               : "x"(multiplier), "x"(strip.low), "x"(strip.high));
+#else
+  low = multiply_add(multiplier, strip.low, low);
+  high = multiply_add(multiplier, strip.high, high);
+#endif
+}
+
 // Every loop here must unroll, or the sums live in memory and run at a third of the speed.
 template <int Rows, int Panels>
 struct Tile {
@@ -51,9 +65,7 @@ struct Tile {
     PHALANX_UNROLL for (int p = 0; p < Panels; ++p) {
       const Strip wide = widen(strip + p * panel_stride);
       PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec multiplier = splat(x[r * row_stride]);
-        low[r][p] = multiply_add(multiplier, wide.low, low[r][p]);
-        high[r][p] = multiply_add(multiplier, wide.high, high[r][p]);
+        add_product(x + r * row_stride, wide, low[r][p], high[r][p]);
       }
     }
   }

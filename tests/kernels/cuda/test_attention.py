@@ -19,7 +19,9 @@ def ops(request, make_ops):
 
 def check(ops, spans, heads, kv_heads, head_size, window=0, scale=None):
     tables, num_blocks = random_tables([stop for _, stop in spans])
-    cache = nan_cache(ops.dtype, num_blocks, kv_heads, head_size)
+    # A masked read of a table gives block 0, so that one stays all NaN.
+    tables = [[block + 1 for block in table] for table in tables]
+    cache = nan_cache(ops.dtype, num_blocks + 1, kv_heads, head_size)
     slots = make_layout([(0, stop) for _, stop in spans], tables).slots
     for part in (cache.keys, cache.values):
         part[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = torch.randn(len(slots), kv_heads, head_size).to(ops.dtype)
@@ -28,6 +30,7 @@ def check(ops, spans, heads, kv_heads, head_size, window=0, scale=None):
     scale = scale or head_size**-0.5
     copies = copy_to(ops.device, qkv), copy_to(ops.device, cache), copy_to(ops.device, layout, offset=1)
     expected = reference(ops.dtype).attention(qkv, cache, layout, scale, window)
+    assert expected.isfinite().all()
     assert_matches(ops.attention(*copies, scale, window), expected)
 
 

@@ -60,13 +60,21 @@ class Child:
 
     def has_run(self) -> bool:
         """Whether it used the CPU since the last call, or is waiting for the CPU or a disk. Needs no GIL of its."""
+        previous = self._cpu_ticks
+        state, self._cpu_ticks = self._stat()
+        # One tick proves nothing: threads that wait for the GIL wake often enough to use that much.
+        return state in "RD" or (state == "S" and self._cpu_ticks > previous + 1)
+
+    def is_stopped(self) -> bool:
+        return self._stat()[0] in "Tt"
+
+    def _stat(self) -> tuple[str, int]:
+        """The main thread's state, and the clock ticks that all threads have used."""
         try:
             fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
         except OSError:
-            return False
-        previous, self._cpu_ticks = self._cpu_ticks, int(fields[11]) + int(fields[12])
-        # One tick proves nothing: threads that wait for the GIL wake often enough to use that much.
-        return fields[0] in "RD" or (fields[0] == "S" and self._cpu_ticks > previous + 1)
+            return "X", 0
+        return fields[0], int(fields[11]) + int(fields[12])
 
 
 def bind_to_parent() -> None:

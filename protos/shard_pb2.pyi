@@ -24,7 +24,6 @@ class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PHASE_LOADED: _ClassVar[Phase]
     PHASE_JOINING: _ClassVar[Phase]
     PHASE_READY: _ClassVar[Phase]
-    PHASE_COMPILING: _ClassVar[Phase]
     PHASE_ABORTING: _ClassVar[Phase]
 TRANSPORT_UNSPECIFIED: Transport
 TRANSPORT_NONE: Transport
@@ -39,7 +38,6 @@ PHASE_LOADING: Phase
 PHASE_LOADED: Phase
 PHASE_JOINING: Phase
 PHASE_READY: Phase
-PHASE_COMPILING: Phase
 PHASE_ABORTING: Phase
 
 class Epoch(_message.Message):
@@ -69,16 +67,18 @@ class ControlRequest(_message.Message):
     def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "abort_timeout_s")
+    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "abort_timeout_s", "attempt")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
     SCHEDULER_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     ABORT_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     version: str
     heartbeat_interval_s: float
     scheduler_timeout_s: float
     abort_timeout_s: float
-    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., abort_timeout_s: _Optional[float] = ...) -> None: ...
+    attempt: int
+    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., abort_timeout_s: _Optional[float] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ()
@@ -169,7 +169,7 @@ class ControlResponse(_message.Message):
     def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous")
+    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
@@ -181,6 +181,7 @@ class WorkerStatus(_message.Message):
     MAX_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
+    COMPILING_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     phase: Phase
     done: int
@@ -192,7 +193,8 @@ class WorkerStatus(_message.Message):
     max_blocks: int
     kernels: str
     rendezvous: str
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ...) -> None: ...
+    compiling: bool
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message", "traceback")

@@ -58,7 +58,9 @@ def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
     """The fastest kernels that work. `compiling` is told when a kernel's compilation starts and ends."""
     dtype = getattr(torch, wanted.dtype)
     if wanted.gpu:
-        return _open_gpu(torch.device("cuda", _gpu_uuids().index(wanted.gpu)), dtype, wanted.reference_kernels, compiling)
+        return _open_gpu(
+            torch.device("cuda", _gpu_uuids().index(wanted.gpu)), dtype, wanted.reference_kernels, compiling
+        )
     if wanted.reference_kernels:
         torch.set_num_threads(wanted.threads)
         return ReferenceOps(torch.device("cpu"), dtype)

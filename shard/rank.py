@@ -74,7 +74,9 @@ class Rank:
 
         wanted = load.slice
         model = models.describe(wanted.config_json)
-        files = find_weights(wanted.model, wanted.revision, wanted.folder, functools.partial(progress, pb.PHASE_DOWNLOADING))
+        files = find_weights(
+            wanted.model, wanted.revision, wanted.folder, functools.partial(progress, pb.PHASE_DOWNLOADING)
+        )
         ops = devices.open_ops(wanted, self._compiling)
         runner = Runner(wanted, model, files, ops, functools.partial(progress, pb.PHASE_LOADING))
         self._max_blocks = min(devices.cache_bytes(ops.device, load, runner.step_bytes) // runner.block_bytes, 2**26)
@@ -83,7 +85,5 @@ class Rank:
         return runner
 
     def _compiling(self, started: bool) -> None:
-        before, after = (pb.PHASE_READY, pb.PHASE_COMPILING) if started else (pb.PHASE_COMPILING, pb.PHASE_READY)
         with self._reporter.lock:
-            if self._reporter.status.phase == before:
-                self._reporter.update(self._reporter.status.epoch, phase=after)
+            self._reporter.status.compiling = started

@@ -24,7 +24,9 @@ _MAX_CAPTURES = 64
 class Runner:
     """The weights and the cache outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
 
-    def __init__(self, wanted: pb.Slice, model: Architecture, files: list[Path], ops: Ops, progress: hub.Progress) -> None:
+    def __init__(
+        self, wanted: pb.Slice, model: Architecture, files: list[Path], ops: Ops, progress: hub.Progress
+    ) -> None:
         self.slice = wanted
         self.ops = ops
         self._decoder = Decoder(model, Checkpoint(files, progress), ops, wanted.rank, wanted.size, wanted.max_model_len)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
@@ -35,6 +36,7 @@ class ShardService:
         self._is_child = is_child
         self._session: Session | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._condemned: WorkerProcess | None = None
         self._worker_id = 1
         self._worker = WorkerProcess(log_level, self._on_change, self._on_step)
         handlers = {
@@ -62,6 +64,8 @@ class ShardService:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, versions)
         if self._session and self._session.epoch.run_id != first.epoch.run_id:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "another scheduler is using it")
+        if self._session and self._session.attach.attempt > first.attach.attempt:
+            await context.abort(grpc.StatusCode.ABORTED, "a later attempt has attached")
         if self._session:
             self._session.end("it connected again")
         session = self._session = Session(first.epoch, first.attach)
@@ -98,13 +102,13 @@ class ShardService:
         while isinstance(request := await context.read(), pb.ControlRequest) and not session.ended.done():
             session.heard()
             command = request.WhichOneof("command")
-            if command == "abort" and request.epoch.number > session.epoch.number:
+            if request.epoch.run_id == session.epoch.run_id and request.epoch.number > session.epoch.number:
                 session.epoch = request.epoch
                 session.watch_peers(None)
                 self._abort(request.epoch)
-            elif request.epoch != session.epoch:
+            if request.epoch != session.epoch:
                 continue
-            elif command == "start":
+            if command == "start":
                 self._start_worker()
             elif command == "kill" and request.kill.worker_id == self._worker_id:
                 await self._worker.kill()
@@ -154,6 +158,7 @@ class ShardService:
             if worker.exit or worker.times_idle > times_idle:
                 return
         log.warning("Killing a worker that did not leave its group", pid=worker.pid)
+        self._condemned = worker
         await worker.kill()
 
     def _start_worker(self) -> None:
@@ -167,6 +172,10 @@ class ShardService:
 
     def _on_change(self) -> None:
         worker = self._worker
+        if worker.exit and worker is self._condemned:
+            # Replaced before the next scheduler hears of it: this death is not a fault of its group.
+            self._start_worker()
+            return
         if self._session:
             self._session.changed.set()
         elif worker.exit:
@@ -205,6 +214,7 @@ async def serve(listen: str, log_level: str, port_fd: int | None = None) -> None
     if port_fd is None:
         for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         log.info("Waiting for a scheduler", address=join_address(host, server.port))
     else:
         with contextlib.suppress(BrokenPipeError):

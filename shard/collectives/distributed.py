@@ -70,7 +70,9 @@ class DistributedGroup(Group):
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         parts = self._all_gather(functional.pad(x, (0, max(widths) - x.shape[1])))
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1) if not self.rank else x
+        return (
+            torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1) if not self.rank else x
+        )
 
     def broadcast(self, x: Tensor) -> Tensor:
         # A copy, because an abandoned collective may still write to its tensor.

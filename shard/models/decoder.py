@@ -83,7 +83,10 @@ class Decoder:
 
             def fuse(kind: str, *columns: int) -> Tensor:
                 return torch.cat(
-                    [checkpoint.read(f"{prefix}.{name}.{kind}", (n, *columns), ours) for name, (n, ours) in parts.items()]
+                    [
+                        checkpoint.read(f"{prefix}.{name}.{kind}", (n, *columns), ours)
+                        for name, (n, ours) in parts.items()
+                    ]
                 )
 
             return self.ops.pack(fuse("weight", model.hidden_size), fuse("bias") if has_bias else None)
@@ -97,7 +100,9 @@ class Decoder:
 
         return Layer(
             attention_norm=self._load_norm(checkpoint, f"{prefix}.input_layernorm"),
-            qkv=by_rows({"self_attn.q_proj": query, "self_attn.k_proj": kv, "self_attn.v_proj": kv}, model.attention_bias),
+            qkv=by_rows(
+                {"self_attn.q_proj": query, "self_attn.k_proj": kv, "self_attn.v_proj": kv}, model.attention_bias
+            ),
             attention_out=by_columns("self_attn.o_proj", *query, model.attention_bias, self._heads.muted),
             mlp_norm=self._load_norm(checkpoint, f"{prefix}.post_attention_layernorm"),
             gate_up=by_rows({"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, model.mlp_bias),

@@ -1,0 +1,59 @@
+"""The `phalanx` command. A command's module is imported only when it is used, so that each starts quickly."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from phalanx import __version__
+from phalanx.errors import PhalanxError
+
+COMMANDS = {
+    "serve": "run a scheduler and its shards on this machine",
+    "scheduler": "run a scheduler for shards that run elsewhere",
+    "shard": "run one shard, which learns its model and rank from a scheduler",
+    "generate": "complete a prompt on a running server",
+    "status": "show the state of a running server",
+    "bench": "measure speed, or the handling of faults",
+}
+"""Each has a module here with `add_arguments(parser)` and `run(arguments) -> exit code`."""
+
+_SERVICES = ("serve", "scheduler", "shard")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def main() -> NoReturn:
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
+    if name in _SERVICES:
+        # Held until the service can stop cleanly.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    # gRPC's own log is neither JSON nor for users, and nothing here forks without an exec.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    parser = Parser(prog="phalanx", description="An LLM inference server that survives the loss of a shard.")
+    parser.add_argument("--version", action="version", version=f"phalanx {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    epilog = "A flag --a-b can also be set as PHALANX_A_B."
+    parsers = {
+        command: commands.add_parser(command, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        for command, summary in COMMANDS.items()
+    }
+    try:
+        if name in COMMANDS:
+            importlib.import_module(f"{__name__}.{name}").add_arguments(parsers[name])
+        arguments = parser.parse_args()
+        sys.exit(importlib.import_module(f"{__name__}.{arguments.command}").run(arguments))
+    except PhalanxError as error:
+        sys.exit(f"phalanx {name}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader of our output has left; flushing it at exit would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)

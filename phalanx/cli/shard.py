@@ -1,0 +1,27 @@
+"""phalanx shard"""
+
+import argparse
+import asyncio
+from dataclasses import dataclass
+
+from phalanx import logs
+from phalanx.flags import add_flags, check_flags, flag, read_flags
+from phalanx.shard import service
+
+
+@dataclass(frozen=True)
+class ShardFlags:
+    listen: str = flag("127.0.0.1:50061", "the HOST:PORT to listen on")
+    log_level: str = flag("info", "the least that is logged", choices=logs.LEVELS)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ShardFlags)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    flags = ShardFlags(**read_flags(ShardFlags, arguments))
+    check_flags(flags)
+    logs.configure(flags.log_level)
+    asyncio.run(service.serve(flags.listen, flags.log_level))
+    return 0

@@ -1,0 +1,84 @@
+"""Flags that are declared once, as dataclass fields, for the command line and the environment."""
+
+import argparse
+import dataclasses
+import math
+import os
+import types
+import typing
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from phalanx.errors import ConfigError
+
+T = TypeVar("T")
+
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def flag(
+    default: T,
+    help: str,
+    *,
+    choices: Collection[str] = (),
+    minimum: float = 0,
+    maximum: float = math.inf,
+    short: str = "",
+) -> T:
+    """A field `a_b` or `a_b_s` (seconds) is the flag --a-b and the variable PHALANX_A_B."""
+    metadata = {"help": help, "choices": choices, "minimum": minimum, "maximum": maximum, "short": short}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def flag_name(field: dataclasses.Field[Any]) -> str:
+    return "--" + field.name.removesuffix("_s").replace("_", "-")
+
+
+def variable_name(field: dataclasses.Field[Any]) -> str:
+    return "PHALANX_" + field.name.removesuffix("_s").upper()
+
+
+def flag_fields(config: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(config) if field.metadata]
+
+
+def check_flags(config: Any) -> None:
+    for field in flag_fields(config):
+        value, rules = getattr(config, field.name), field.metadata
+        if rules["choices"] and value not in rules["choices"]:
+            raise ConfigError(f"{flag_name(field)} is {value!r}; choose from {', '.join(rules['choices'])}.")
+        if isinstance(value, int | float) and not (rules["minimum"] <= value <= rules["maximum"] and value < math.inf):
+            upper = f"to {rules['maximum']}" if rules["maximum"] < math.inf else "or more"
+            raise ConfigError(f"{flag_name(field)} is {value}; it must be {rules['minimum']} {upper}.")
+
+
+def add_flags(parser: argparse.ArgumentParser, config: type) -> None:
+    for field in flag_fields(config):
+        rules, kind = field.metadata, _kind(field)
+        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind is not bool:
+            metavar = "SECONDS" if field.name.endswith("_s") else {int: "N", float: "X"}.get(kind, "TEXT")
+            options = {"type": kind, "metavar": "|".join(rules["choices"]) or metavar}
+        default = "" if field.default in (None, "") else f" (default: {field.default})"
+        names = [flag_name(field), *filter(None, [rules["short"]])]
+        parser.add_argument(*names, dest=field.name, default=None, help=rules["help"] + default, **options)
+
+
+def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
+    """The values of the command's flags that were given; the command line wins over the environment."""
+    values = {}
+    for field in flag_fields(config):
+        if (value := getattr(arguments, field.name)) is not None:
+            values[field.name] = value
+        elif text := environ.get(variable_name(field), "").strip():
+            kind = _kind(field)
+            try:
+                values[field.name] = _BOOLEANS[text.lower()] if kind is bool else kind(text)
+            except (KeyError, ValueError):
+                wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
+                raise ConfigError(f"{variable_name(field)} is {text!r}; it must be {wanted}.") from None
+    return values
+
+
+def _kind(field: dataclasses.Field[Any]) -> Any:
+    return typing.get_args(field.type)[0] if isinstance(field.type, types.UnionType) else field.type

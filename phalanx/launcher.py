@@ -1,0 +1,75 @@
+"""Runs shards as children of the scheduler, for `phalanx serve`."""
+
+import asyncio
+import socket
+
+import psutil
+
+from phalanx.clock import WatchClock
+from phalanx.processes import Child
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.faults import Cause
+from phalanx.scheduler.link import Endpoint
+
+_POLL_S = 0.05
+
+
+class ChildShard(Endpoint):
+    """The service that `phalanx shard` runs, on a free loopback port. Each link gets a new one."""
+
+    is_remote = False
+
+    def __init__(self, config: Config) -> None:
+        super().__init__("")
+        self._config = config
+        self._child: Child | None = None
+
+    async def open(self) -> None:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                arguments = [str(theirs.fileno()), self._config.log_level]
+                self._child = Child("phalanx.shard.service", arguments, [theirs.fileno()])
+            ours.setblocking(False)
+            if not (port := await asyncio.get_running_loop().sock_recv(ours, 16)):
+                # It has ended, and `watch` will say how.
+                await asyncio.Future()
+        self.address = f"127.0.0.1:{port.decode()}"
+
+    async def watch(self) -> tuple[Cause, str]:
+        """Also covers the moments before the service's first heartbeat."""
+        clock = WatchClock(self._config.heartbeat_interval_s)
+        running_at = clock()
+        while True:
+            await asyncio.sleep(_POLL_S)
+            if not (child := self._child):
+                continue
+            if exit := child.exit():
+                return Cause.DISCONNECTED, f"its service (pid {child.pid}) {exit}"
+            if self.address or not child.is_stopped():
+                running_at = clock()
+            elif clock() - running_at > self._config.silence_limit_s:
+                return Cause.UNREACHABLE, f"its service (pid {child.pid}) froze while starting"
+
+    async def close(self, gently: bool) -> None:
+        """A service stops by itself once its link is closed. If it is killed, the kernel kills its worker."""
+        child, listening = self._child, bool(self.address)
+        self._child, self.address = None, ""
+        if not child or (gently and listening and await child.wait(0.5)):
+            return
+        try:
+            workers = [] if child.exit() else psutil.Process(child.pid).children()
+        except psutil.Error:
+            workers = []
+        child.kill()
+        await child.wait(self._config.abort_timeout_s)
+        clock = WatchClock(1)
+        while any(map(_is_running, workers)) and clock() < self._config.abort_timeout_s:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,67 @@
+"""The KV blocks of one epoch, and the prefix cache over them."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+def block_key(previous_key: bytes, packed_tokens: bytes) -> bytes:
+    """Names a full block's contents, with all that precedes it. A collision would leak one user's context."""
+    return hashlib.blake2b(previous_key + packed_tokens, digest_size=16).digest()
+
+
+class BlockPool:
+    """Blocks are counted references. One that nobody holds keeps its contents for as long as there are others."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders: dict[int, int] = {}
+        self._never_used = 0
+        self._blank: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        """Cached, and held by nobody; the least recently used first."""
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self._holders)
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._never_used < self.size:
+            block = self._never_used
+            self._never_used += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
+
+    def is_held(self, block: int) -> bool:
+        return block in self._holders
+
+    def share(self, block: int) -> None:
+        """Holds a block that `find` gave. It must not be written to."""
+        self._idle.pop(block, None)
+        self._holders[block] = self._holders.get(block, 0) + 1
+
+    def publish(self, block: int, key: bytes) -> None:
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Backwards, so that a prefix outlasts what follows it.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)

@@ -1,0 +1,69 @@
+"""The scheduler's settings. Each is a flag of `phalanx serve` and `phalanx scheduler`."""
+
+from dataclasses import dataclass
+
+from phalanx.flags import check_flags, flag
+from phalanx.logs import LEVELS
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str
+    revision: str | None = flag(None, "the hub branch, tag or commit")
+    tensor_parallel_size: int = flag(1, "the shards in the group", minimum=1, short="-tp")
+    standby: int = flag(0, "spare shards, already started, that take the place of a lost one")
+
+    host: str = flag("127.0.0.1", "the address that both ports listen on")
+    port: int = flag(8000, "the HTTP port; 0 takes a free one", maximum=65535)
+    grpc_port: int = flag(50051, "the gRPC port; 0 takes a free one", maximum=65535)
+    log_level: str = flag("info", "the least that is logged", choices=LEVELS)
+
+    device: str = flag("auto", "auto uses GPUs if each shard can have its own", choices=("auto", "cuda", "cpu"))
+    dtype: str = flag(
+        "auto",
+        "the type of the weights and the KV cache; auto is the checkpoint's 16-bit type, if the device has it",
+        choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
+    )
+    kernels: str = flag("auto", "reference runs plain torch in place of our kernels", choices=("auto", "reference"))
+    threads: int | None = flag(None, "threads of each CPU shard (default: its share of the cores)", minimum=1)
+
+    max_model_len: int | None = flag(
+        None, "the most tokens in a prompt and its output (default: the model's limit, or what fits)", minimum=2
+    )
+    max_num_seqs: int = flag(256, "the most requests that run at once", minimum=1)
+    max_num_batched_tokens: int | None = flag(
+        None, "the most tokens in a step (default: 512 on CPU, 4096 on GPU)", minimum=1
+    )
+    max_queued_requests: int = flag(4096, "the most requests that wait for their turn", minimum=1)
+    enable_prefix_caching: bool = flag(True, "reuse the KV blocks of earlier requests with the same start")
+    gpu_memory_utilization: float = flag(0.9, "the share of each GPU's memory to use", minimum=0.01, maximum=1)
+    kv_cache_memory_bytes: int | None = flag(
+        None, "each shard's KV cache (default: what is left of a GPU; on CPU up to 4 GiB a machine)", minimum=1
+    )
+    num_gpu_blocks_override: int | None = flag(None, "the KV cache in blocks of 16 tokens, on any device", minimum=1)
+
+    on_failure: str = flag("recover", "what follows the loss of a shard", choices=("recover", "exit"))
+    heartbeat_timeout_s: float = flag(2, "a frozen or unreachable shard is detected within this", minimum=0.5)
+    step_timeout_s: float = flag(10, "the least time that a step may make no progress", minimum=1)
+    start_timeout_s: float = flag(300, "the time that starting, loading or compiling may make no progress", minimum=1)
+    join_timeout_s: float = flag(60, "the time that joining the group may make no progress", minimum=1)
+    abort_timeout_s: float = flag(2, "the time that a shard has to leave its group before it is killed", minimum=0.1)
+    scheduler_timeout_s: float = flag(30, "shards give up on a silent scheduler within this", minimum=1)
+    recovery_timeout_s: float = flag(300, "the time that a request waits for a recovery before it fails")
+    max_restarts: int = flag(5, "restarts in a row that deliver nothing, before the process exits")
+    drain_delay_s: float = flag(0, "the time after SIGTERM in which new requests are still taken")
+    drain_timeout_s: float = flag(30, "the time after that which open requests have to finish")
+    crash_dir: str | None = flag(None, "where crash reports go (default: ~/.local/state/phalanx/crashes)")
+    crash_report_prompts: bool = flag(False, "put the text of prompts in crash reports")
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+
+    @property
+    def heartbeat_interval_s(self) -> float:
+        return min(self.heartbeat_timeout_s, self.scheduler_timeout_s) / 10
+
+    @property
+    def silence_limit_s(self) -> float:
+        """Short of the bound, since the last sign of life can arrive an interval after a freeze."""
+        return self.heartbeat_timeout_s - 2 * self.heartbeat_interval_s

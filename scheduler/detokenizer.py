@@ -1,0 +1,64 @@
+"""Tokens to text, as they come."""
+
+from collections.abc import Sequence
+
+from phalanx.scheduler.text import Text
+
+_INCOMPLETE = "\ufffd"
+_LONGEST_WINDOW = 64
+
+
+class Detokenizer:
+    """Gives whole characters only. A token's text can depend on those before it, so a short window is decoded."""
+
+    def __init__(self, text: Text, prompt: Sequence[int]) -> None:
+        self._text = text
+        self._window: list[int] = []
+        tail = [token_id for token_id in prompt[-8:] if token_id not in text.special_ids]
+        for length in range(1, len(tail) + 1):
+            if (decoded := self._decode(tail[-length:])) and _INCOMPLETE not in decoded:
+                self._window = tail[-length:]
+                break
+        self._context = len(self._window)
+        """Tokens of the window that are there only as context."""
+        self._given = len(self._decode(self._window))
+        """Characters of the window's text that have been given out."""
+
+    def add(self, token_id: int) -> str:
+        if token_id in self._text.special_ids:
+            return ""
+        self._window.append(token_id)
+        decoded = self._decode(self._window)
+        # A run of bytes that are not UTF-8 must not grow the window for ever.
+        whole = decoded if len(self._window) > _LONGEST_WINDOW else decoded.rstrip(_INCOMPLETE)
+        new, self._given = whole[self._given :], max(self._given, len(whole))
+        if whole == decoded:
+            del self._window[: self._context]
+            self._context = len(self._window)
+            self._given = len(self._decode(self._window))
+        return new
+
+    def _decode(self, token_ids: list[int]) -> str:
+        decoded: str = self._text.tokenizer.decode(token_ids, skip_special_tokens=False)
+        return decoded
+
+
+class StopStrings:
+    """Holds text back for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""
+        self.found = False
+
+    def add(self, new: str) -> str:
+        if not self._stops:
+            return new
+        text = self.held + new
+        if matches := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
+            self.found, self.held = True, ""
+            return text[: min(matches)]
+        starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        cut = next(starts, len(text))
+        self.held = text[cut:]
+        return text[:cut]

@@ -1,0 +1,179 @@
+"""Feeds the lifecycle and the engine, and does what they ask. All decisions are theirs."""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NoReturn
+
+from phalanx.clock import WatchClock
+from phalanx.errors import PhalanxError
+from phalanx.logs import log
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler import events
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.crash_report import CrashReports, timestamp
+from phalanx.scheduler.engine import Engine, Token
+from phalanx.scheduler.faults import Cause
+from phalanx.scheduler.lifecycle import Lifecycle
+from phalanx.scheduler.link import Endpoint, Link
+from phalanx.scheduler.progress import ProgressLog
+from phalanx.scheduler.request import Request
+from phalanx.scheduler.sequence import Sequence as OpenSequence
+from phalanx.scheduler.text import Text
+
+Outputs = asyncio.Queue[Token | PhalanxError]
+
+
+class Driver:
+    def __init__(
+        self, config: Config, endpoints: Sequence[Endpoint], set_ready: Callable[[bool], Awaitable[None]]
+    ) -> None:
+        run_id = secrets.token_hex(6)
+        self.config = config
+        self.engine = Engine(config)
+        self.lifecycle = Lifecycle(config, run_id, [endpoint.address for endpoint in endpoints], self.engine)
+        self.text: Text | None = None
+        self.ready = False
+        self.addresses: dict[str, str] = {}
+        """Where the APIs listen, for the log."""
+        self.timeline: deque[dict[str, Any]] = deque(maxlen=200)
+        self._endpoints = endpoints
+        self._set_ready = set_ready
+        self._clock = WatchClock(config.heartbeat_interval_s)
+        self._crash_reports = CrashReports(config, run_id)
+        self._links: dict[int, tuple[Link, asyncio.Task[None]]] = {}
+        self._closings: dict[int, asyncio.Task[None]] = {}
+        self._outputs: dict[OpenSequence, Outputs] = {}
+        self._tasks: set[asyncio.Future[None]] = set()
+        self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> int:
+        """Returns the process's exit code, once no shard of ours is left."""
+        self._spawn(self._tick())
+        try:
+            return await self._exit_code
+        finally:
+            for shard in list(self._links):
+                self._disconnect(shard, gently=True)
+            await asyncio.gather(*self._closings.values())
+            for task in self._tasks:
+                task.cancel()
+            self._crash_reports.wait(0.5)
+
+    def on_event(self, event: events.Event) -> None:
+        self._guarded(lambda: [self._perform(action) for action in self.lifecycle.on(event, self._clock())])
+
+    def submit(self, request: Request) -> tuple[OpenSequence, Outputs]:
+        """The caller must `release` the sequence, however it ends."""
+        sequence = self.engine.submit(request, self._clock())
+        outputs = self._outputs[sequence] = Outputs()
+        # Not at once, so that requests which arrive together share a step.
+        asyncio.get_running_loop().call_soon(self._guarded, lambda: None)
+        return sequence, outputs
+
+    def release(self, sequence: OpenSequence) -> None:
+        del self._outputs[sequence]
+        self._guarded(lambda: self.engine.cancel(sequence))
+
+    def _on_result(self, shard: int, result: pb.StepResponse) -> None:
+        for rank, member in enumerate(self.lifecycle.roster.members):
+            if member.index == shard:
+                self._guarded(lambda: self.engine.on_result(rank, result))  # noqa: B023
+
+    def _guarded(self, change: Callable[[], object]) -> None:
+        """Makes a change, then sends the steps and tokens that follow. A bug here ends the process, never hangs it."""
+        try:
+            change()
+            while step := self.engine.next_step():
+                payload = step.SerializeToString()
+                for member in self.lifecycle.roster.members:
+                    self._links[member.index][0].steps.put_nowait(payload)
+            for sequence, output in self.engine.outputs:
+                if outputs := self._outputs.get(sequence):
+                    outputs.put_nowait(output)
+            self.engine.outputs.clear()
+        except Exception as error:
+            self.crash(error)
+
+    def crash(self, error: BaseException) -> None:
+        if not self._exit_code.done():
+            self._exit_code.set_exception(error)
+
+    def _perform(self, action: events.Action) -> None:
+        match action:
+            case events.Send(shard, request):
+                self._links[shard][0].commands.put_nowait(request)
+            case events.Connect(shard, epoch):
+                link = Link(shard, self._endpoints[shard], self.config, epoch, self.on_event, self._on_result)
+                self._links[shard] = link, self._spawn(self._run_link(link, self._closings.get(shard)))
+            case events.Disconnect(shard):
+                self._disconnect(shard, gently=False)
+            case events.SetReady(ready):
+                self.ready = ready
+                self._spawn(self._set_ready(ready))
+            case events.Note(event, message, level, fields):
+                epoch_number = self.lifecycle.epoch.number
+                self.timeline.append({"time": timestamp(), "event": event, "epoch": epoch_number, **fields})
+                addresses = self.addresses if event == "serve" else {}
+                getattr(log, level)(message, **addresses, **fields, epoch=epoch_number, lifecycle=event)
+            case events.Report():
+                self._report(action)
+            case events.Exit(code):
+                self._exit_code.set_result(code)
+
+    def _report(self, report: events.Report) -> None:
+        fault = report.fault
+        if fault.cause == Cause.MISCONFIGURED and not self.lifecycle.has_served:
+            log.error(str(fault))
+            return
+        path = self._crash_reports.write(report, list(self.timeline), self._decode)
+        extras = {"guilty_request": report.details["guilty_request"], "exception": fault.traceback}
+        log.error(
+            f"{'The group failed' if self.lifecycle.has_served else 'The group could not start'}: {fault}",
+            cause=fault.cause.value,
+            rank=fault.rank,
+            epoch=report.details["epoch"],
+            outcome=report.outcome,
+            crash_report=str(path),
+            **{name: value for name, value in extras.items() if value},
+        )
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self.text.tokenizer.decode(token_ids, skip_special_tokens=False) if self.text else ""
+
+    async def _tick(self) -> NoReturn:
+        progress = ProgressLog(self.lifecycle)
+        while True:
+            self.on_event(events.Tick())
+            progress.update(self._clock())
+            await asyncio.sleep(self.config.heartbeat_interval_s / 2)
+
+    @staticmethod
+    async def _run_link(link: Link, closing: asyncio.Task[None] | None) -> None:
+        if closing:
+            await asyncio.shield(closing)
+        await link.run()
+
+    def _disconnect(self, shard: int, gently: bool) -> None:
+        link, task = self._links.pop(shard)
+        link.mute()
+        task.cancel()
+        earlier = self._closings.get(shard)
+
+        async def close() -> None:
+            await asyncio.wait([task, earlier or task])
+            await self._endpoints[shard].close(gently)
+
+        self._closings[shard] = self._spawn(close())
+
+    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        def done(task: asyncio.Future[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self.crash(error)
+
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+        return task

@@ -1,0 +1,146 @@
+"""Requests in, steps out, results in, tokens out. No I/O and no clock."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from phalanx.errors import OverloadedError, PhalanxError, QuarantinedError, UnavailableError
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.batcher import Batcher, Chunk
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.quarantine import Quarantine
+from phalanx.scheduler.request import Request
+from phalanx.scheduler.sequence import Sequence
+from phalanx.scheduler.steps import encode_step
+
+_STEPS_IN_FLIGHT = 2
+_GUILTY = "This request crashed the shards repeatedly, even when run alone, and will not be run again"
+
+
+class Token(NamedTuple):
+    token_id: int
+    logprobs: pb.Logprobs | None
+    finish_reason: str
+
+
+@dataclass
+class Step:
+    number: int
+    batch: list[Chunk]
+    results: dict[int, pb.StepResponse] = field(default_factory=dict)
+    """By rank."""
+
+
+class Engine:
+    def __init__(self, config: Config) -> None:
+        self.batcher = Batcher(config.max_num_seqs, config.enable_prefix_caching)
+        self.in_flight: deque[Step] = deque()
+        self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
+        """For the caller to take. A sequence's last is an error, or a token with a finish reason."""
+        self.refusal = "The server is still starting."
+        """Why no request is taken; empty while they are."""
+        self.generated_tokens = 0
+        self._config = config
+        self._quarantine = Quarantine()
+        self._epoch: pb.Epoch | None = None
+        self._max_step_tokens = 0
+        self._steps = 0
+        self._arrivals = 0
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [*self.batcher.running, *self.batcher.waiting]
+
+    @property
+    def is_isolating(self) -> bool:
+        """Whether the step in flight is a suspect's alone."""
+        suspect = self._quarantine.next_suspect()
+        return any(chunk.sequence is suspect for step in self.in_flight for chunk in step.batch)
+
+    def submit(self, request: Request, now: float) -> Sequence:
+        if self.refusal:
+            raise UnavailableError(self.refusal)
+        if self._quarantine.is_banned(request, now):
+            raise QuarantinedError(f"{_GUILTY}.")
+        if len(self.batcher.waiting) >= self._config.max_queued_requests:
+            waiting = len(self.batcher.waiting)
+            raise OverloadedError(f"{waiting:,} requests are waiting; try later, or raise --max-queued-requests.")
+        self._arrivals += 1
+        sequence = Sequence(request, self._arrivals, now)
+        self.batcher.add(sequence)
+        return sequence
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Frees its place and its blocks at once. Does nothing if it has ended."""
+        if not sequence.finished:
+            sequence.finished = True
+            self.batcher.remove(sequence)
+            self._quarantine.clear(sequence)
+
+    def fail(self, sequence: Sequence, error: PhalanxError) -> None:
+        self.cancel(sequence)
+        self.outputs.append((sequence, error))
+
+    def open_epoch(self, epoch: pb.Epoch, num_blocks: int, max_step_tokens: int) -> None:
+        self._epoch = epoch
+        self._max_step_tokens = max_step_tokens
+        self._steps = 0
+        self.batcher.reset(num_blocks)
+
+    def fence(self) -> list[Step]:
+        """Ends the epoch. Returns the steps that were in flight, none of whose tokens will ever count."""
+        abandoned = list(self.in_flight)
+        self._epoch = None
+        self.in_flight.clear()
+        self.batcher.reset(self.batcher.pool.size)
+        return abandoned
+
+    def blame(self, abandoned: list[Step], cause: str, now: float) -> Sequence | None:
+        """Holds a failure against the sequences that were in flight. Fails, and returns, one that is guilty."""
+        suspects = dict.fromkeys(c.sequence for step in abandoned for c in step.batch if not c.sequence.finished)
+        if guilty := self._quarantine.strike(suspects, now):
+            self.fail(guilty, QuarantinedError(f"{_GUILTY}: {cause}"))
+        return guilty
+
+    def next_step(self) -> pb.StepRequest | None:
+        """A step to send to every rank, if one is due."""
+        if self._epoch is None or len(self.in_flight) >= _STEPS_IN_FLIGHT:
+            return None
+        if suspect := self._quarantine.next_suspect():
+            batch = [] if self.in_flight else self.batcher.schedule_alone(suspect, self._max_step_tokens)
+        else:
+            batch = self.batcher.schedule(self._max_step_tokens)
+        if not batch:
+            return None
+        self._steps += 1
+        self.in_flight.append(Step(self._steps, batch))
+        return encode_step(self._epoch, self._steps, batch)
+
+    def on_result(self, rank: int, result: pb.StepResponse) -> None:
+        if self._epoch is None or result.epoch != self._epoch:
+            return
+        for step in self.in_flight:
+            if step.number == result.step:
+                step.results[rank] = result
+        # Rank 0's tokens alone prove nothing: a collective that was cut short gives it garbage, not an error.
+        while self.in_flight and len(self.in_flight[0].results) == self._config.tensor_parallel_size:
+            self._commit(self.in_flight.popleft())
+
+    def _commit(self, step: Step) -> None:
+        result = step.results[0]
+        all_logprobs = iter(result.logprobs)
+        sampled = (chunk.sequence for chunk in step.batch if chunk.samples)
+        for sequence, token_id in zip(sampled, result.token_ids, strict=True):
+            request = sequence.request
+            logprobs = None if request.sampling.logprobs is None else next(all_logprobs)
+            if sequence.finished:
+                continue
+            sequence.pending -= 1
+            sequence.tokens.append(token_id)
+            self.generated_tokens += 1
+            self._quarantine.clear(sequence)
+            full = len(sequence.tokens) >= request.max_len
+            finish_reason = "stop" if token_id in request.end_token_ids else "length" if full else ""
+            if finish_reason:
+                self.cancel(sequence)
+            self.outputs.append((sequence, Token(token_id, logprobs, finish_reason)))

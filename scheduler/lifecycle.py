@@ -1,0 +1,291 @@
+"""The life of the group, as one state machine with no I/O and no clock of its own.
+
+gathering -> loading -> joining -> serving
+    ^            any of these -> tearing down -> stopped
+    '--------------------------------'
+"""
+
+import enum
+from collections.abc import Iterator, Sequence
+
+from phalanx.errors import ConfigError, UnavailableError
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler import events, placement
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.crash_report import describe_steps
+from phalanx.scheduler.engine import Engine, Step
+from phalanx.scheduler.events import Action, Event, Exit, Note, Report, Send, SetReady
+from phalanx.scheduler.faults import LASTING, REQUEST_MAY_CAUSE, SYMPTOMS, Cause, Fault
+from phalanx.scheduler.model import Model
+from phalanx.scheduler.roster import Roster
+from phalanx.scheduler.teardown import Teardown
+from phalanx.scheduler.watchdog import Watchdog, find_partition
+
+EXIT_CANNOT_START = 1
+EXIT_GROUP_LOST = 3
+
+_PROVEN_AFTER_S = 10
+"""A group that lasts this long, or delivers a token, ends a run of failures."""
+_STANDBY_DELAY_S = 1
+"""Starting a worker takes seconds of CPU, which the streams that have just resumed need more."""
+
+
+class State(enum.Enum):
+    GATHERING = enum.auto()
+    LOADING = enum.auto()
+    JOINING = enum.auto()
+    SERVING = enum.auto()
+    TEARING_DOWN = enum.auto()
+    STOPPED = enum.auto()
+
+
+class Lifecycle:
+    def __init__(self, config: Config, run_id: str, addresses: Sequence[str], engine: Engine) -> None:
+        self.state = State.GATHERING
+        self.epoch = pb.Epoch(run_id=run_id, number=1)
+        self.roster = Roster(config, addresses)
+        self.model: Model | None = None
+        self.placement: placement.Placement | None = None
+        self.last_fault: Fault | None = None
+        self.has_served = False
+        self._config = config
+        self._engine = engine
+        self._watchdog = Watchdog()
+        self._entered_at = 0.0
+        self._next_heartbeat_at = 0.0
+        self._teardown: Teardown | None = None
+        self._abandoned: list[Step] = []
+        self._was_isolating = False
+        self._failures = 0
+        """In a row, and explained by no request."""
+        self._tokens_at_open = 0
+        self._down_since = 0.0
+        self._resume_at = 0.0
+        self._stop_at: float | None = None
+        self._hurry = False
+
+    @property
+    def summary(self) -> str:
+        """The state, as /status gives it."""
+        if self.state == State.STOPPED or (self._teardown and not self._will_recover(self._teardown.fault)):
+            return "stopping"
+        if self.state == State.SERVING:
+            return "serving" if self._stop_at is None else "draining"
+        return "recovering" if self.has_served else "starting"
+
+    def on(self, event: Event, now: float) -> list[Action]:
+        if self.state == State.STOPPED:
+            return []
+        actions = list(self._take(event, now))
+        before = None
+        while before != self.state:
+            before = self.state
+            actions += self._advance(now)
+        return actions
+
+    def _take(self, event: Event, now: float) -> Iterator[Action]:
+        match event:
+            case events.ModelFound(model):
+                self.model = model
+            case events.Heartbeat():
+                self.roster.shards[event.shard].hear(event, now)
+            case events.Lost():
+                self.roster.shards[event.shard].lost = event
+            case events.CannotStart(detail) if not self._teardown:
+                yield from self._fence(Fault(Cause.MISCONFIGURED, None, detail), now)
+            case events.Stop() if self._stop_at is None:
+                self._stop_at = now
+                yield SetReady(False)
+                yield Note("drain", "Stopping", fields={"open_requests": len(self._engine.sequences)})
+            case events.Stop():
+                self._hurry = True
+
+    def _advance(self, now: float) -> Iterator[Action]:
+        if self.state == State.STOPPED:
+            return
+        yield from self._send_heartbeats(now)
+        yield from self.roster.check_standbys(self.epoch, now)
+        self._limit_requests(now)
+        if self._teardown:
+            yield from self._teardown.advance(now, self._hurry)
+            if self._teardown.done:
+                yield from self._report(self._teardown, now)
+        elif fault := self._find_fault(now):
+            yield from self._fence(fault, now)
+        elif self._is_drained(now):
+            yield from self._fence(None, now)
+        else:
+            try:
+                yield from self._form(now)
+            except ConfigError as error:
+                yield from self._fence(Fault(Cause.MISCONFIGURED, None, str(error)), now)
+
+    def _enter(self, state: State, now: float) -> None:
+        self.state, self._entered_at = state, now
+
+    # Forming a group
+
+    def _form(self, now: float) -> Iterator[Action]:
+        members, config = self.roster.members, self._config
+
+        def all_in(phase: pb.Phase) -> bool:
+            return all(member.is_in(phase, self.epoch) for member in members)
+
+        if self.state == State.GATHERING and now >= self._resume_at:
+            # At first the shards keep the order they were given in, unless one does not answer.
+            if self.has_served or now > config.heartbeat_timeout_s:
+                yield from self.roster.promote(self.epoch, only_unconnected=not self.has_served)
+            if not self.model or not all_in(pb.PHASE_IDLE):
+                yield from self.roster.start(self.roster.shards, self.epoch, now)
+                return
+            if not self.placement:
+                self.placement = placement.place(config, self.model, members)
+                yield from (Note("placement", warning, "warning") for warning in self.placement.warnings)
+            loads = placement.plan_loads(config, self.model, self.placement, members)
+            self._enter(State.LOADING, now)
+            yield Note("load", "Loading the model", "debug")
+            for member, load in zip(members, loads, strict=True):
+                member.gpu = load.slice.gpu
+                yield Send(member.index, pb.ControlRequest(epoch=self.epoch, load=load))
+        elif self.state == State.LOADING and self.placement and all_in(pb.PHASE_LOADED):
+            if not self.placement.num_blocks:
+                self.placement = placement.size_cache(config, self.placement, members)
+                yield from (Note("placement", warning, "warning") for warning in self.placement.warnings)
+            self._enter(State.JOINING, now)
+            yield Note("join", "Joining the group", "debug")
+            join = pb.Join(rendezvous=members[0].beat.worker.rendezvous, num_blocks=self.placement.num_blocks)
+            yield from (Send(member.index, pb.ControlRequest(epoch=self.epoch, join=join)) for member in members)
+        elif self.state == State.JOINING and self.placement and all_in(pb.PHASE_READY):
+            yield from self._serve(self.placement, now)
+        elif self.state == State.SERVING and now - self._entered_at > _STANDBY_DELAY_S and self._stop_at is None:
+            yield from self.roster.start(self.roster.standbys, self.epoch, now)
+
+    def _serve(self, settled: placement.Placement, now: float) -> Iterator[Action]:
+        self._enter(State.SERVING, now)
+        self._engine.open_epoch(self.epoch, settled.num_blocks, settled.max_step_tokens)
+        self._tokens_at_open = self._engine.generated_tokens
+        if self.has_served:
+            fields = {"after_s": round(now - self._down_since, 2), "open_requests": len(self._engine.sequences)}
+            yield Note("serve", "Recovered", fields=fields)
+        else:
+            self._engine.refusal = ""
+            fields = {"after_s": round(now, 2), "kv_blocks": settled.num_blocks}
+            yield Note("serve", "Serving", fields={"device": settled.device, "dtype": settled.dtype, **fields})
+        self.has_served = True
+        yield SetReady(self._stop_at is None)
+
+    # Watching it
+
+    def _send_heartbeats(self, now: float) -> Iterator[Action]:
+        if now >= self._next_heartbeat_at:
+            self._next_heartbeat_at = now + self._config.heartbeat_interval_s
+            yield from (Send(s.index, pb.ControlRequest(epoch=self.epoch)) for s in self.roster.shards if s.connected)
+
+    def _find_fault(self, now: float) -> Fault | None:
+        members, limit_s = self.roster.members, self._config.silence_limit_s
+        faults = [fault for rank, m in enumerate(members) if (fault := m.fault(rank, [self.epoch], limit_s, now))]
+        if faults:
+            return min(faults, key=lambda fault: fault.cause in SYMPTOMS)
+        if self.state != State.GATHERING and (partition := find_partition(members, limit_s, now)):
+            return partition
+        return self._find_stall(now)
+
+    def _find_stall(self, now: float) -> Fault | None:
+        members, config = self.roster.members, self._config
+        compiling = any(member.beat.worker.compiling for member in members)
+        if self.state == State.SERVING:
+            step = self._engine.in_flight[0].number if self._engine.in_flight else None
+            stalled_s = self._watchdog.step_stalled_s(self.epoch.number, step, members, now)
+            if stalled_s > (
+                config.start_timeout_s if compiling else self._watchdog.step_limit_s(config.step_timeout_s)
+            ):
+                return Fault(Cause.STUCK, None, f"step {step} made no progress for {stalled_s:.1f} s")
+            return None
+
+        target = {State.GATHERING: pb.PHASE_IDLE, State.LOADING: pb.PHASE_LOADED}.get(self.state, pb.PHASE_READY)
+        joining = self.state == State.JOINING and not compiling
+        flag, limit_s = ("join", config.join_timeout_s) if joining else ("start", config.start_timeout_s)
+        if self._watchdog.stalled_s((self.epoch.number, self.state, now < self._resume_at), members, now) <= limit_s:
+            return None
+        late = [rank for rank, member in enumerate(members) if not member.is_in(target, self.epoch)]
+        doing = f"{members[late[0]].state} ({members[late[0]].address})" if late else "fetching the model's tokenizer"
+        # In a join every rank waits for the slowest, so being late proves nothing.
+        rank = late[0] if late and (len(late) == 1 or self.state != State.JOINING) else None
+        return Fault(Cause.TIMED_OUT, rank, f"no progress for {limit_s:g} s (--{flag}-timeout) while {doing}")
+
+    def _limit_requests(self, now: float) -> None:
+        if self._stop_at is not None and now >= self._stop_at + self._config.drain_delay_s:
+            self._engine.refusal = self._engine.refusal or "The server is stopping."
+        if self.state != State.SERVING and now - self._down_since > (limit_s := self._config.recovery_timeout_s):
+            for sequence in self._engine.sequences:
+                if now - sequence.arrived_at > limit_s:
+                    message = f"The shards did not recover within {limit_s:g} s of a fault: {self.last_fault}"
+                    self._engine.fail(sequence, UnavailableError(message))
+
+    def _is_drained(self, now: float) -> bool:
+        if self._stop_at is None:
+            return False
+        past_delay_s = now - self._stop_at - self._config.drain_delay_s
+        finished = not self._engine.sequences or past_delay_s >= self._config.drain_timeout_s
+        return self._hurry or not self.has_served or (past_delay_s >= 0 and finished)
+
+    # Ending it
+
+    def _fence(self, fault: Fault | None, now: float) -> Iterator[Action]:
+        if self.state == State.SERVING:
+            self._down_since = now
+            if self._engine.generated_tokens > self._tokens_at_open or now - self._entered_at > _PROVEN_AFTER_S:
+                self._failures = 0
+        old, self.epoch = self.epoch, pb.Epoch(run_id=self.epoch.run_id, number=self.epoch.number + 1)
+        self._was_isolating = self._engine.is_isolating
+        self._abandoned = self._engine.fence()
+        self._teardown = Teardown(self._config, self.roster, fault, old, self.epoch, repeated=self._failures > 0)
+        self.last_fault = fault or self.last_fault
+        self._enter(State.TEARING_DOWN, now)
+        yield SetReady(False)
+        yield Note("fence", "Ending the group", "info" if fault and self.has_served else "debug")
+        yield from self._teardown.abort(now)
+
+    def _will_recover(self, fault: Fault | None) -> bool:
+        if not fault or self._hurry or self._config.on_failure == "exit":
+            return False
+        return self.has_served or fault.cause not in LASTING
+
+    def _report(self, teardown: Teardown, now: float) -> Iterator[Action]:
+        fault, self._teardown = teardown.fault, None
+        yield Note("report", "The group is gone", "debug")
+        if not fault:
+            if cut := len(self._engine.sequences):
+                yield Note("cut", "Stopping before every request has finished", "warning", {"open_requests": cut})
+            yield from self._exit(0, "The server stopped before this request finished.")
+            return
+
+        self.last_fault = fault
+        suspicious = fault.cause in REQUEST_MAY_CAUSE and self._will_recover(fault)
+        guilty = self._engine.blame(self._abandoned, str(fault), now) if suspicious else None
+        self._failures = 0 if guilty else self._failures + (not (suspicious and self._was_isolating))
+        outcome = "recovering" if self._will_recover(fault) else "exiting"
+        if outcome == "recovering" and self._failures > self._config.max_restarts:
+            outcome = f"exiting after {self._failures} failures in a row (--max-restarts)"
+        details = {
+            "epoch": self.epoch.number - 1,
+            "guilty_request": guilty and guilty.request.id,
+            "shards": teardown.ranks,
+            "steps_in_flight": describe_steps(self._abandoned, self._config.crash_report_prompts),
+        }
+        self._abandoned = []
+        yield Report(fault, outcome, details)
+        if outcome == "recovering":
+            self._resume_at = now + (min(10, 2 ** (self._failures - 4)) if self._failures > 1 else 0)
+            self._enter(State.GATHERING, now)
+        else:
+            yield from self._exit(
+                EXIT_GROUP_LOST if self.has_served else EXIT_CANNOT_START, f"The shards failed: {fault}"
+            )
+
+    def _exit(self, code: int, reason: str) -> Iterator[Action]:
+        self.state = State.STOPPED
+        self._engine.refusal = reason
+        for sequence in self._engine.sequences:
+            self._engine.fail(sequence, UnavailableError(reason))
+        yield Exit(code)

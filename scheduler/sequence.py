@@ -1,0 +1,52 @@
+"""A request in progress."""
+
+from array import array
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.blocks import block_key
+from phalanx.scheduler.request import Request
+
+
+class Sequence:
+    """Prefill and decode are one thing here: computing the tokens from `scheduled` up to `wanted`."""
+
+    def __init__(self, request: Request, number: int, arrived_at: float) -> None:
+        self.request = request
+        self.number = number
+        """Its place in the order of arrival, which is its priority."""
+        self.arrived_at = arrived_at
+        self.tokens = array("i", request.prompt)
+        """The prompt and the delivered output: all that a recovery needs."""
+        self.cached_tokens: int | None = None
+        """What the prefix cache saved when it first ran."""
+        self.finished = False
+
+        self.pending = 0
+        """Tokens that steps in flight will add."""
+        self.sample_index = 0
+        """Where the newest of those is among its step's samples."""
+        self.scheduled = 0
+        """Tokens whose keys and values are in `blocks`, or will be once the steps in flight have run."""
+        self.blocks = array("i")
+        self.published = 0
+        """Blocks that have been offered to the prefix cache."""
+        self._keys: list[bytes] = []
+
+    @property
+    def wanted(self) -> int:
+        return len(self.tokens) + self.pending
+
+    def key(self, index: int) -> bytes:
+        """The prefix-cache key of a block whose tokens are all known."""
+        while len(self._keys) <= index:
+            start = len(self._keys) * BLOCK_SIZE
+            previous = self._keys[-1] if self._keys else b""
+            self._keys.append(block_key(previous, self.tokens[start : start + BLOCK_SIZE].tobytes()))
+        return self._keys[index]
+
+    def token_range(self, start: int, stop: int) -> "array[int]":
+        """A token that the previous step is still sampling is given as a reference to that sample."""
+        tokens = self.tokens[start:stop]
+        if stop > len(self.tokens):
+            tokens.append(-1 - self.sample_index)
+        return tokens

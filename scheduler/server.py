@@ -1,0 +1,79 @@
+"""Assembles and runs a scheduler process."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+from phalanx import rpc
+from phalanx.addresses import join_address, listen
+from phalanx.errors import ConfigError
+from phalanx.logs import log
+from phalanx.processes import STOP_SIGNALS
+from phalanx.protos import inference_pb2_grpc
+from phalanx.scheduler import events
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.driver import Driver
+from phalanx.scheduler.frontend import Frontend
+from phalanx.scheduler.grpc_api import SERVICE_NAME, InferenceService
+from phalanx.scheduler.http_api import HttpServer
+from phalanx.scheduler.link import Endpoint
+from phalanx.scheduler.model import Model
+from phalanx.scheduler.text import Text, load_model
+
+_LAST_WORDS_S = 0.1
+"""For final responses to reach their clients. An open health watch would hold a longer grace for all of it."""
+
+
+async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
+    """Takes over the process, and returns its exit code."""
+    loop = asyncio.get_running_loop()
+    http_socket = listen(config.host, config.port, "--port")
+    grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port")
+    driver = Driver(config, endpoints, grpc_server.set_ready)
+    frontend = Frontend(driver)
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(config, frontend), grpc_server.grpc)
+    await grpc_server.start()
+    http_server = HttpServer(frontend)
+    http = asyncio.create_task(http_server.serve([http_socket]))
+    driver.addresses = {
+        "grpc": join_address(config.host, grpc_server.port),
+        "http": join_address(config.host, http_socket.getsockname()[1]),
+    }
+    for number in STOP_SIGNALS:
+        loop.add_signal_handler(number, driver.on_event, events.Stop())
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    log.info("Starting", model=config.model, shards=config.tensor_parallel_size, **driver.addresses)
+
+    threading.Thread(target=_load_model, args=(driver, loop), name="model", daemon=True).start()
+    try:
+        return await driver.run()
+    finally:
+        http_server.should_exit = http_server.force_exit = True
+        frontend.close()
+        await asyncio.gather(grpc_server.grpc.stop(_LAST_WORDS_S), http)
+        for number in STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_IGN)
+
+
+def _load_model(driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
+    def found(model: Model, text: Text) -> None:
+        driver.text = text
+        driver.on_event(events.ModelFound(model))
+
+    # transformers imports torch if it can, which costs seconds and hundreds of megabytes.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # The loop is closed if the server was stopped meanwhile.
+    with contextlib.suppress(RuntimeError):
+        try:
+            loop.call_soon_threadsafe(found, *load_model(driver.config.model, driver.config.revision))
+        except ConfigError as error:
+            loop.call_soon_threadsafe(driver.on_event, events.CannotStart(str(error)))
+        except Exception as error:
+            loop.call_soon_threadsafe(driver.crash, error)

@@ -11,7 +11,11 @@ namespace {
 
 // A band of x is multiplied by every panel before the next band is, so it should stay in the level 2 cache.
 constexpr int64_t kBandBytes = 128 << 10;
-constexpr int64_t kLeadBytes = 2048;
+
+// One or two tokens take several panels at once: a core reads faster from three streams than from one.
+constexpr int kFewTokens = 2, kStreams = 3;
+// How far a stream is prefetched ahead of its use. Much more than this is slower than no prefetching.
+constexpr int64_t kLeadBytes = 768;
 
 // Prefetches from `ahead`, moving on by `ahead_step` bytes every two columns.
 template <int Rows, int Panels, class Element>
@@ -19,9 +23,12 @@ __attribute__((noinline)) void multiply_tile(const float* x, const Element* stri
                                              int64_t out_stride, const char* ahead, int64_t ahead_step) {
   Tile<Rows, Panels> tile;
   tile.clear();
-  const int64_t panel_stride = columns * kStrip;
+  const int64_t panel_stride = columns * kStrip, panel_bytes = panel_stride * sizeof(Element);
+  const char* const panel_end = reinterpret_cast<const char*>(strip) + panel_bytes;
   for (const float* end = x + columns / 2 * 2; x < end; x += 2, strip += 2 * kStrip, ahead += ahead_step) {
-    PHALANX_UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(ahead + p * panel_stride * sizeof(Element));
+    // At the end of its panel, each stream goes on in its panel of the next chunk.
+    const char* first = ahead < panel_end ? ahead : ahead + (Panels - 1) * panel_bytes;
+    PHALANX_UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(first + p * panel_bytes);
     tile.add(x, columns, strip, panel_stride);
     tile.add(x + 1, columns, strip + kStrip, panel_stride);
   }
@@ -30,44 +37,69 @@ __attribute__((noinline)) void multiply_tile(const float* x, const Element* stri
 }
 
 template <class Element>
+struct Product {
+  const float* x;
+  const Element* packed;
+  const float* bias;
+  int64_t rows, columns;
+  float* out;
+
+  // The outputs of Rows tokens from `token` and Panels panels from `row`. Prefetches from `lead` bytes into the panel.
+  template <int Rows, int Panels>
+  void compute(int64_t token, int64_t row, int64_t lead, int64_t lead_step) const {
+    constexpr int64_t kWidth = Panels * kStrip;
+    const int64_t width = std::min(kWidth, rows - row);
+    const Element* panel = packed + row * columns;
+    const bool direct = width == kWidth && !bias;
+    float *to = out + token * rows + row, staged[Rows * kWidth];
+    multiply_tile<Rows, Panels>(x + token * columns, panel, columns, direct ? to : staged, direct ? rows : kWidth,
+                                reinterpret_cast<const char*>(panel) + lead, lead_step);
+    if (direct) return;
+    for (int r = 0; r < Rows; ++r) {
+      for (int64_t i = 0; i < width; i += kLanes) {
+        const Vec sums = load(staged + r * kWidth + i);
+        store(to + r * rows + i, bias ? sums + load(bias + row + i, width - i) : sums, width - i);
+      }
+    }
+  }
+};
+
+template <class Element>
 void linear(Pool& pool, const float* x, int64_t tokens, const Element* packed, const float* bias, int64_t rows,
             int64_t columns, float* out) {
-  if (tokens == 0) return;
+  constexpr int64_t kPairBytes = 2 * kStrip * sizeof(Element);
+  const Product<Element> product{x, packed, bias, rows, columns, out};
+  const int64_t panels = ceil_div(rows, kStrip);
+
+  if (tokens <= kFewTokens) {
+    // The chunks are groups of kStreams panels, and then the panels left over.
+    const int64_t groups = panels / kStreams;
+    pool.for_each(groups + panels % kStreams, [&](int64_t chunk) {
+      with_rows<kFewTokens>(tokens, [&](auto height) {
+        constexpr int kRows = decltype(height)::value;
+        const int64_t row = (chunk + std::min(chunk, groups) * (kStreams - 1)) * kStrip;
+        if (chunk < groups) product.template compute<kRows, kStreams>(0, row, kLeadBytes, kPairBytes);
+        else product.template compute<kRows, 1>(0, row, kLeadBytes, kPairBytes);
+      });
+    });
+    return;
+  }
+
   const int64_t tiles = ceil_div(tokens, kTileRows);
   const int64_t bands = ceil_div(tiles, std::max<int64_t>(4, kBandBytes / (kTileRows * 4 * (columns + 1))));
-  const int64_t chunk_rows = kStrip * (tokens <= 2 ? kTilePanels<2> : 1), band_chunks = ceil_div(rows, chunk_rows);
   // Tiles are as even as can be, since a short one is slow: 16 tokens are 6 + 5 + 5.
   const int64_t short_tile = tokens / tiles, long_tiles = tokens % tiles;
-  constexpr int64_t kPairBytes = 2 * kStrip * sizeof(Element);
-
-  pool.for_each(bands * band_chunks, [&](int64_t chunk) {
-    const int64_t band = chunk / band_chunks, row = chunk % band_chunks * chunk_rows;
-    const int64_t width = std::min(chunk_rows, rows - row);
+  pool.for_each(bands * panels, [&](int64_t chunk) {
+    const int64_t band = chunk / panels, row = chunk % panels * kStrip;
     const int64_t first_tile = band * tiles / bands, end_tile = (band + 1) * tiles / bands;
-    const Element* panel = packed + row * columns;
-    // The band's tiles each fetch a share of the next panel. A lone tile fetches kLeadBytes ahead of itself.
-    const int64_t ahead_step = ceil_div(kPairBytes, end_tile - first_tile);
-    const char* ahead = reinterpret_cast<const char*>(panel) + (tiles == 1 ? kLeadBytes : columns * kPairBytes / 2);
-
-    for (int64_t tile = first_tile; tile < end_tile; ++tile, ahead += columns / 2 * ahead_step) {
-      const int64_t token = tile * short_tile + std::min(tile, long_tiles), height = short_tile + (tile < long_tiles);
-      float* to = out + token * rows + row;
-      float ragged[kTileRows * 2 * kStrip];
-      const bool direct = width == chunk_rows && !bias;
-      with_rows(height, [&](auto constant) {
-        constexpr int kRows = decltype(constant)::value;
-        const auto multiply = width > kStrip ? multiply_tile<kRows, kTilePanels<kRows>, Element>
-                                             : multiply_tile<kRows, 1, Element>;
-        multiply(x + token * columns, panel, columns, direct ? to : ragged, direct ? rows : chunk_rows, ahead,
-                 ahead_step);
+    // The band's tiles each fetch a share of the next panel.
+    const int64_t lead_step = ceil_div(kPairBytes, end_tile - first_tile);
+    int64_t lead = tiles == 1 ? kLeadBytes : columns * kPairBytes / 2;
+    for (int64_t tile = first_tile; tile < end_tile; ++tile, lead += columns / 2 * lead_step) {
+      const int64_t token = tile * short_tile + std::min(tile, long_tiles);
+      with_rows(short_tile + (tile < long_tiles), [&](auto height) {
+        product.template compute<decltype(height)::value, 1>(token, row, lead, lead_step);
       });
-      if (direct) continue;
-      for (int64_t r = 0; r < height; ++r) {
-        for (int64_t i = 0; i < width; i += kLanes) {
-          const Vec sums = load(ragged + r * chunk_rows + i);
-          store(to + r * rows + i, bias ? sums + load(bias + row + i, width - i) : sums, width - i);
-        }
-      }
     }
   });
 }

@@ -12,10 +12,6 @@ namespace {
 // Twelve sums, a strip, a multiplier and a mask fill the sixteen registers of AVX2.
 constexpr int kTileRows = 6;
 
-// With few rows, one panel has too few independent sums to hide the latency of a multiply_add.
-template <int Rows>
-constexpr int kTilePanels = Rows <= 2 ? 2 : 1;
-
 // low, high += *x * strip
 PHALANX_INLINE void add_product(const float* x, const Strip& strip, Vec& low, Vec& high) {
   const Vec multiplier = splat(*x);
@@ -71,7 +67,7 @@ struct Tile {
   }
 };
 
-// Calls body with `rows`, 1 to kTileRows, as a compile-time constant.
+// Calls body with `rows` as a compile-time constant, if it is from 1 to Rows.
 template <int Rows = kTileRows, class Body>
 PHALANX_INLINE void with_rows(int64_t rows, const Body& body) {
   if (rows == Rows) body(std::integral_constant<int, Rows>{});

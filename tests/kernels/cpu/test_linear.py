@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from phalanx.kernels.cpu.ops import CpuOps
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (15, 7), (16, 64), (49, 33), (100, 577)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (15, 7), (16, 64), (41, 33), (125, 577)])
 @pytest.mark.parametrize("biased", [False, True])
 def test_linear_matches_reference(ops, reference, rows, columns, biased):
     matrix = torch.randn(rows, columns).to(ops.dtype)

@@ -31,7 +31,7 @@ class Server:
         except RuntimeError:
             raise errors.ConfigError(f"Cannot listen on {join_address(host, port)}; change {flag}.") from None
         self._service_name = service_name
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection([service_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
 

@@ -1,9 +1,10 @@
 """Feeds the lifecycle and the engine, and does what they ask. All decisions are theirs."""
 
 import asyncio
+import contextlib
 import secrets
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from phalanx.clock import WatchClock
@@ -62,29 +63,38 @@ class Driver:
             self._crash_reports.wait(0.5)
 
     def on_event(self, event: events.Event) -> None:
-        self._guarded(lambda: [self._perform(action) for action in self.lifecycle.on(event, self._clock())])
+        with self._changing():
+            for action in self.lifecycle.on(event, self._clock()):
+                self._perform(action)
 
     def submit(self, request: Request) -> tuple[OpenSequence, Outputs]:
         """The caller must `release` the sequence, however it ends."""
         sequence = self.engine.submit(request, self._clock())
         outputs = self._outputs[sequence] = Outputs()
         # Not at once, so that requests which arrive together share a step.
-        asyncio.get_running_loop().call_soon(self._guarded, lambda: None)
+        asyncio.get_running_loop().call_soon(self._flush)
         return sequence, outputs
 
     def release(self, sequence: OpenSequence) -> None:
         del self._outputs[sequence]
-        self._guarded(lambda: self.engine.cancel(sequence))
+        with self._changing():
+            self.engine.cancel(sequence)
 
     def _on_result(self, shard: int, result: pb.StepResponse) -> None:
         for rank, member in enumerate(self.lifecycle.roster.members):
             if member.index == shard:
-                self._guarded(lambda: self.engine.on_result(rank, result))  # noqa: B023
+                with self._changing():
+                    self.engine.on_result(rank, result)
 
-    def _guarded(self, change: Callable[[], object]) -> None:
-        """Makes a change, then sends the steps and tokens that follow. A bug here ends the process, never hangs it."""
+    def _flush(self) -> None:
+        with self._changing():
+            pass
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Sends the steps and tokens that follow from a change. A bug here ends the process, and never hangs it."""
         try:
-            change()
+            yield
             while step := self.engine.next_step():
                 payload = step.SerializeToString()
                 for member in self.lifecycle.roster.members:

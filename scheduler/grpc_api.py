@@ -76,7 +76,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def _request(self, message: pb.GenerateRequest) -> Request:
         given = {field.name: value for field, value in message.sampling.ListFields()}
-        sampling = Sampling(**given | {name: tuple(given.get(name, ())) for name in ("stop", "stop_token_ids")})
+        given.update(stop=tuple(message.sampling.stop), stop_token_ids=tuple(message.sampling.stop_token_ids))
+        sampling = Sampling(**given)
         prompt = await self._encode(message, ("prompt", "token_ids", "messages"))
         return self._frontend.new_request(message.request_id, prompt, sampling)
 

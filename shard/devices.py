@@ -123,4 +123,6 @@ def is_sticky(error: BaseException) -> bool:
     """Whether an error left the CUDA context unusable. Decided without touching the device."""
     if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
         return False
-    return isinstance(error, torch.AcceleratorError) or any(sign in str(error) for sign in ("CUDA error", "CUDA_ERROR"))
+    return isinstance(error, torch.AcceleratorError) or any(
+        sign in str(error) for sign in ("CUDA error", "CUDA_ERROR", "Error [CUDA]")
+    )

@@ -180,7 +180,7 @@ class ShardService:
             self._session.changed.set()
         elif worker.exit:
             # After a pause, since a worker that cannot start would otherwise spin.
-            asyncio.get_running_loop().call_later(1, lambda: self._session or self._start_worker())
+            asyncio.get_running_loop().call_later(1, lambda: None if self._session else self._start_worker())
         self._spawn(self._server.set_ready(not worker.exit and worker.status.phase != pb.PHASE_STARTING))
 
     def _on_step(self, result: bytes) -> None:
@@ -196,8 +196,9 @@ class ShardService:
 async def _until_ended(session: Session, *parts: Coroutine[Any, Any, None]) -> None:
     """Runs the parts of a stream until one of them stops or the session ends. Either ends both."""
     tasks = [asyncio.create_task(part) for part in parts]
+    watched: list[asyncio.Future[Any]] = [session.ended, *tasks]
     try:
-        await asyncio.wait([session.ended, *tasks], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
     finally:
         session.end("its stream closed")
         for task in tasks:

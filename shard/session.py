@@ -25,7 +25,7 @@ class Session:
     def watch_peers(self, load: pb.Load | None) -> None:
         if self.peers:
             self.peers.stop()
-        self.peers = load and PeerWatch(load.peers, load.slice.rank, self.attach.heartbeat_interval_s)
+        self.peers = PeerWatch(load.peers, load.slice.rank, self.attach.heartbeat_interval_s) if load else None
 
     def end(self, reason: str) -> None:
         self.watch_peers(None)

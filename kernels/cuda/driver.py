@@ -4,9 +4,8 @@ import ctypes
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from cuda.bindings import driver
+from torch import Tensor
 
 Argument = Tensor | int | float | None
 """To a kernel, a tensor or None is a pointer, an int is a 64-bit integer, and a float is a 32-bit float."""

@@ -1,5 +1,6 @@
 """GPU ranks exchange activations over NCCL."""
 
+import functools
 import ipaddress
 import os
 import threading
@@ -8,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import TCPStore
 
 from phalanx.errors import ConfigError, first_line
-from phalanx.shard.collectives.distributed import NO_TIMEOUT, DistributedGroup
+from phalanx.shard.collectives.distributed import JOIN_TIMEOUT, NO_TIMEOUT, DistributedGroup
 from phalanx.shard.collectives.group import PeerLostError
 
 _ENVIRONMENT = {
@@ -19,6 +21,8 @@ _ENVIRONMENT = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    # The first collective waits for the connection while holding the lock that an abort needs.
+    "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(int(JOIN_TIMEOUT.total_seconds())),
 }
 
 
@@ -34,7 +38,7 @@ class NcclGroup(DistributedGroup):
     def join(self, rendezvous: str) -> None:
         super().join(rendezvous)
         try:
-            self._abortable(self._create_communicator)
+            self._abortable(functools.partial(self._create_communicator, self._backend))
         except distributed.DistError as error:
             raise PeerLostError(first_line(error)) from error
 
@@ -57,7 +61,7 @@ class NcclGroup(DistributedGroup):
             self._aborter.join()
         self._store = self._backend = None
 
-    def _connect(self, store: distributed.TCPStore, ip: str) -> Any:
+    def _connect(self, store: TCPStore, ip: str) -> Any:
         os.environ.update(_ENVIRONMENT)
         if ipaddress.ip_address(ip).is_loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -67,9 +71,12 @@ class NcclGroup(DistributedGroup):
         options._timeout = NO_TIMEOUT
         return distributed.ProcessGroupNCCL(store, self.rank, self.size, options)
 
-    def _create_communicator(self) -> None:
+    def _create_communicator(self, backend: Any) -> None:
         torch.cuda.set_device(self._device)
-        self._backend.eager_connect_single_device(self._device)
+        backend.eager_connect_single_device(self._device)
+        # An abort that came while the ranks exchanged ids found no communicator to end.
+        if self.aborted.is_set():
+            backend.abort()
 
     def _run(self, collective: str, *arguments: Any) -> None:
         try:

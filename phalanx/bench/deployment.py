@@ -1,0 +1,192 @@
+"""Real Phalanx processes, with their logs, and a record of what they leave behind."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import psutil
+
+from phalanx.client import Client
+from phalanx.errors import PhalanxError, UnavailableError
+from phalanx.status import read_status
+
+T = TypeVar("T")
+
+_MARKER = "_PHALANX_DEPLOYMENT"
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+def wait_for(condition: Callable[[], T | None], what: str, timeout_s: float = 120, every_s: float = 0.02) -> T:
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise PhalanxError(f"Gave up after {timeout_s:g} s of waiting for {what}.")
+        time.sleep(every_s)
+    return result
+
+
+class Process:
+    """One `phalanx` command, in a process group of its own."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log_path: Path) -> None:
+        self._log_path = log_path
+        self.started_at = time.time()
+        with log_path.open("wb") as log:
+            self.popen = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+            )
+        self.pid = self.popen.pid
+
+    def log(self, **having: object) -> list[dict[str, Any]]:
+        """The lines so far that have these values. One that is not JSON has the level "raw"."""
+        lines = []
+        for line in self._log_path.read_text(errors="replace").split("\n")[:-1]:
+            try:
+                lines.append({**json.loads(line)})
+            except (ValueError, TypeError):
+                lines.append({"level": "raw", "event": line})
+        return [line for line in lines if having.items() <= line.items()]
+
+    def complaints(self) -> list[dict[str, Any]]:
+        return [line for line in self.log() if line["level"] not in ("debug", "info")]
+
+    def wait_for(self, condition: Callable[[], T | None], what: str, timeout_s: float = 120) -> T:
+        """Fails at once, with the process's own words, if it exits first."""
+
+        def checked() -> T | None:
+            exited = self.popen.poll() is not None
+            if not (result := condition()) and exited:
+                said = "; ".join(line["event"] for line in self.complaints()) or "nothing"
+                raise PhalanxError(
+                    f"The server exited with code {self.popen.returncode} before {what}. It said: {said}"
+                )
+            return result
+
+        return wait_for(checked, what, timeout_s)
+
+    def logged(self, **having: object) -> dict[str, Any]:
+        return self.wait_for(lambda: self.log(**having), f"logging {having}")[0]
+
+    def wait(self, timeout_s: float = 120) -> int:
+        wait_for(lambda: self.popen.poll() is not None, "the process to exit", timeout_s, every_s=0.005)
+        return self.popen.returncode
+
+
+class Server(Process):
+    """`phalanx serve` or `phalanx scheduler`."""
+
+    _addresses: dict[str, Any] | None = None
+
+    def address(self, api: str) -> str:
+        self._addresses = self._addresses or self.logged(event="Starting")
+        return str(self._addresses[api])
+
+    def client(self) -> Client:
+        return Client(self.address("grpc"))
+
+    def status(self) -> dict[str, Any]:
+        return read_status(self.address("http"), timeout_s=30)
+
+    def wait_status(
+        self, holds: Callable[[dict[str, Any]], object], what: str, timeout_s: float = 600
+    ) -> dict[str, Any]:
+        def check() -> dict[str, Any] | None:
+            with contextlib.suppress(UnavailableError):
+                if holds(status := self.status()):
+                    return status
+            return None
+
+        return self.wait_for(check, what, timeout_s)
+
+    def wait_serving(self, epoch: int = 1, standbys: int = 0) -> dict[str, Any]:
+        def serving(status: dict[str, Any]) -> bool:
+            idle = sum(standby["state"] == "idle" for standby in status["standbys"])
+            return status["state"] == "serving" and status["epoch"] >= epoch and idle >= standbys
+
+        return self.wait_status(serving, f"serving epoch {epoch}")
+
+    def worker(self, rank: int) -> int:
+        return int(self.status()["shards"][rank]["pid"])
+
+
+class Deployment:
+    """Everything started through it, however indirectly, is found by a mark in its environment and ends with it."""
+
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="phalanx-bench-"))
+        self.crash_dir = self.folder / "crashes"
+        self._scratch = self.folder / "tmp"
+        self._scratch.mkdir()
+        self._mark = secrets.token_hex(8)
+        self._shared_before = set(_SHARED_MEMORY.glob("*"))
+        self._started: list[Process] = []
+        self.environment = {
+            **os.environ,
+            **(environment or {}),
+            _MARKER: self._mark,
+            "TMPDIR": str(self._scratch),
+            "PHALANX_CRASH_DIR": str(self.crash_dir),
+            "PHALANX_LOG_LEVEL": "debug",
+            "PHALANX_PORT": "0",
+            "PHALANX_GRPC_PORT": "0",
+        }
+
+    def serve(self, model: str | Path, *flags: object) -> Server:
+        return self._start(Server, ["serve", model, *flags])
+
+    def scheduler(self, model: str | Path, shards: Sequence[str], *flags: object) -> Server:
+        return self._start(Server, ["scheduler", model, "--shards", ",".join(shards), *flags])
+
+    def shard(self, listen: str = "127.0.0.1:0", prefix: Sequence[str] = ()) -> Process:
+        return self._start(Process, ["shard", "--listen", listen], prefix)
+
+    def processes(self) -> list[psutil.Process]:
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARKER) == self._mark:
+                    found.append(process)
+        return found
+
+    def leftovers(self) -> list[str]:
+        files = [*self._scratch.rglob("*"), *set(_SHARED_MEMORY.glob("*")) - self._shared_before]
+        return [f"process {process.pid}" for process in self.processes()] + [f"file {path}" for path in files]
+
+    def crash_reports(self) -> list[dict[str, Any]]:
+        reports = [json.loads(path.read_text()) for path in self.crash_dir.glob("crash-*.json")]
+        return sorted(reports, key=lambda report: report["epoch"])
+
+    def signal_all(self, number: signal.Signals) -> None:
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def close(self) -> None:
+        for process in self._started:
+            process.popen.kill()
+            process.popen.wait()
+        self.signal_all(signal.SIGKILL)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, kind: Callable[..., T], arguments: Sequence[object], prefix: Sequence[str] = ()) -> T:
+        command = [*prefix, sys.executable, "-P", "-m", "phalanx", *map(str, arguments)]
+        process: Any = kind(command, self.environment, self.folder / f"{secrets.token_hex(4)}.log")
+        self._started.append(process)
+        started: T = process
+        return started

@@ -1,0 +1,1 @@
+"""The suites of `phalanx bench faults`."""

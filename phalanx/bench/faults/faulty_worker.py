@@ -1,0 +1,104 @@
+"""A shard's worker that breaks on request. No production code imports it, and no port reaches it."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard import worker
+from phalanx.shard.reporter import Reporter
+
+if TYPE_CHECKING:
+    from phalanx.shard.rank import Rank
+
+FOLDER_VARIABLE = "PHALANX_FAULT_FOLDER"
+
+_SLOW_S = 4
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _hang_holding_the_gil() -> NoReturn:
+    # A call through PyDLL keeps the GIL. Locking a mutex twice, unlike a sleep, is not ended by a signal.
+    lock, mutex = ctypes.PyDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(64)
+    while True:
+        lock(mutex)
+
+
+def _work_holding_the_gil() -> None:
+    """As importing torch or compiling a kernel does: one call, which lasts longer than the heartbeat timeout."""
+    started = time.monotonic()
+    sum(range(5_000_000))
+    sum(range(int(5_000_000 * _SLOW_S / (time.monotonic() - started))))
+
+
+_FAULTS: dict[str, Callable[[], object]] = {
+    "kill": lambda: signal.raise_signal(signal.SIGKILL),
+    "segfault": lambda: signal.raise_signal(signal.SIGSEGV),
+    "freeze": lambda: signal.raise_signal(signal.SIGSTOP),
+    "exception": lambda: _raise(MemoryError("injected: out of memory")),
+    "device-error": lambda: _raise(RuntimeError("CUDA error: an illegal memory access was encountered (injected)")),
+    "hang": lambda: threading.Event().wait(),
+    "hang-gil": _hang_holding_the_gil,
+    "slow": _work_holding_the_gil,
+}
+
+
+def _new_rank(reporter: Reporter) -> "Rank":
+    folder = Path(os.environ[FOLDER_VARIABLE])
+
+    def reach(places: Collection[str], rank: int | None, token_ids: Collection[int] = ()) -> None:
+        for path in folder.glob("*.order"):
+            with contextlib.suppress(FileNotFoundError):
+                order = json.loads(path.read_text())
+                if order["at"] not in places or order["rank"] not in (None, rank):
+                    continue
+                if order["token_id"] is None:
+                    path.unlink()
+                elif order["token_id"] not in token_ids:
+                    continue
+                path.with_suffix(".time").write_text(str(time.time()))
+                reporter.status.compiling = order["fault"] == "compile"
+                reporter.send_status()
+                _FAULTS["slow" if reporter.status.compiling else order["fault"]]()
+                reporter.status.compiling = False
+
+    reach(["start"], None)
+    from phalanx.shard.inputs import ints
+    from phalanx.shard.rank import Rank
+
+    class FaultyRank(Rank):
+        rank: int | None = None
+
+        def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
+            self.rank = load.slice.rank
+            reach(["load"], self.rank)
+            super().load(epoch, load)
+
+        def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
+            reach(["join"], self.rank)
+            super().join(epoch, join)
+
+        def step(self, step: pb.StepRequest) -> None:
+            kind = "prefill" if ints(step.query_lens).max() > 1 else "decode"
+            reach(["step", kind], self.rank, ints(step.token_ids).tolist())
+            super().step(step)
+
+        def leave(self) -> None:
+            reach(["leave"], self.rank)
+            super().leave()
+
+    return FaultyRank(reporter)
+
+
+if __name__ == "__main__":
+    worker.main(_new_rank)

@@ -1,0 +1,138 @@
+"""Faults under `--on-failure recover`, as the open streams see them."""
+
+import os
+import random
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from phalanx.bench.deployment import Deployment, Server
+from phalanx.bench.faults.cluster import cluster
+from phalanx.bench.faults.injection import FaultyDeployment
+from phalanx.bench.faults.network import Network
+from phalanx.bench.faults.setting import Bench, Row, problems
+from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
+from phalanx.bench.faults.teardown import CUTS, INJECTED, SIGNALS, logged_at, strike
+
+_ONE_MACHINE = (*SIGNALS, *INJECTED, "kill-all", "freeze-all", "kill-in-recovery")
+_REMOTE = ("new-address", *CUTS)
+FAULTS = (*_ONE_MACHINE, *_REMOTE)
+
+_PAUSE_SIZES = ((16, 128), (16, 500), (16, 2000))
+
+
+def verdict(counts: dict[str, int], **checks: object) -> Row:
+    found = problems(all_finished=not counts["failed"], the_same_tokens=not counts.get("changed"), **checks)
+    return {**counts, "problems": found}
+
+
+class _Trials:
+    """Disturbs the same 16 streams again and again."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._calls = varied_calls(16, max_tokens=32)
+        server.wait_serving()
+        self._judge = undisturbed(server, self._calls)
+
+    def run(self, fault: str, rank: int | None, disturb: Callable[[], object]) -> Row:
+        epoch = self._server.wait_serving()["epoch"]
+        with Streams(self._server, self._calls, repeat=True) as streams:
+            streams.wait_for_tokens(4)
+            struck_at = time.time()
+            disturb()
+            self._server.wait_serving(epoch + 1)
+            seen = streams.finish()
+        pause_s = max(stream.longest_pause_s(struck_at) for stream in seen)
+        return {"fault": fault, "rank": rank, "longest_pause_s": pause_s, **verdict(self._judge(seen))}
+
+
+def table(bench: Bench) -> Iterator[Row]:
+    if faults := list(filter(bench.setting.wants, _ONE_MACHINE)):
+        yield from _on_one_machine(bench, faults)
+    if faults := list(filter(bench.setting.wants, _REMOTE)):
+        if bench.network:
+            yield from _across_hosts(bench, bench.network, faults)
+        else:
+            yield from ({"fault": fault, "skipped": "no network namespaces here"} for fault in faults)
+
+
+def _on_one_machine(bench: Bench, faults: list[str]) -> Iterator[Row]:
+    with FaultyDeployment() as deployment:
+        server = deployment.serve(bench.model, "-tp", bench.size)
+        trials = _Trials(server)
+
+        def disturb(fault: str, rank: int) -> None:
+            if fault.endswith("-all"):
+                for shard in server.status()["shards"]:
+                    os.kill(shard["pid"], SIGNALS[fault.removesuffix("-all")])
+            elif fault == "kill-in-recovery":
+                second = deployment.inject("kill", (rank + 1) % bench.size, at="join")
+                strike(deployment, server, "kill", rank)
+                deployment.struck_at(second)
+            else:
+                strike(deployment, server, fault, rank)
+
+        for fault in faults:
+            for rank in [None] if fault.endswith("-all") else list(range(bench.size)):
+                yield trials.run(fault, rank, lambda: disturb(fault, rank or 0))  # noqa: B023
+
+
+def _across_hosts(bench: Bench, network: Network, faults: list[str]) -> Iterator[Row]:
+    with Deployment() as deployment, cluster(deployment, network, bench.size) as shards:
+        server = deployment.scheduler(bench.model, shards.addresses)
+        trials = _Trials(server)
+
+        def disturb(fault: str, rank: int) -> None:
+            if fault == "new-address":
+                shards.shards[rank].popen.kill()
+                shards.start(rank)
+                return
+            epoch = server.status()["epoch"]
+            pair = shards.hosts[rank], network if fault == "cut" else shards.hosts[(rank + 1) % bench.size]
+            network.cut(*pair)
+            server.logged(lifecycle="report", epoch=epoch + 1)
+            network.mend(*pair)
+
+        for fault in faults:
+            for rank in range(bench.size):
+                yield trials.run(fault, rank, lambda: disturb(fault, rank))  # noqa: B023
+
+
+def pauses(bench: Bench) -> Iterator[Row]:
+    """The longest pause after a kill, against the tokens in flight."""
+    for standby in (0, 1):
+        with Deployment() as deployment:
+            server = deployment.serve(bench.model, "-tp", bench.size, "--standby", standby)
+            server.wait_serving()
+            if not standby:
+                yield {
+                    "case": "cold start",
+                    "longest_pause_s": logged_at(server.logged(lifecycle="serve")) - server.started_at,
+                }
+            for trial, (count, length) in enumerate([(4, 16)] * 4 + list(_PAUSE_SIZES if standby else ())):
+                server.wait_serving(standbys=standby)
+                case = "with a standby" if standby else "without"
+                yield {"case": case, "rank": trial % bench.size, **_pause(server, trial % bench.size, count, length)}
+
+
+def _pause(server: Server, rank: int, count: int, length: int) -> dict[str, Any]:
+    with server.client() as client:
+        vocabulary = range(client.model_info().vocab_size)
+    calls = [(random.choices(vocabulary, k=length), {"ignore_eos": True}) for _ in range(count)]
+    with Streams(server, calls) as streams:
+        streams.wait_for_tokens(2)
+        status = server.status()
+        tokens = sum(length + len(stream.token_ids) for stream in streams.all)
+        struck_at = time.time()
+        os.kill(status["shards"][rank]["pid"], signal.SIGKILL)
+        streams.wait_for_tokens(since=logged_at(server.logged(lifecycle="serve", epoch=status["epoch"] + 1)))
+        pauses_s = [stream.longest_pause_s(struck_at) for stream in streams.all]
+        return {
+            "streams": count,
+            "tokens_in_flight": tokens,
+            "shortest_pause_s": min(pauses_s),
+            "longest_pause_s": max(pauses_s),
+            "problems": problems(all_open=not any(stream.ended for stream in streams.all)),
+        }

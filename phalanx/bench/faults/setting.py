@@ -1,0 +1,42 @@
+"""What the fault suites are given, and what they give back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx.bench.faults.network import Network
+from phalanx.flags import flag
+
+Row = dict[str, Any]
+"""One line of a suite's table. "problems" lists what went wrong; times are reported, and never judged."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    suites: str = flag("teardown,recover", "some of teardown, recover, pause, soak, leaks and calm, with commas")
+    only: str = flag("", "run just these faults of teardown, recover and leaks, with commas")
+    tensor_parallel_size: int = flag(2, "the shards in the group", minimum=2, short="-tp")
+    runs: int | None = flag(None, "faults in the soak (default: 100), and runs of leaks (default: 200)", minimum=1)
+    duration_s: float = flag(600, "the length of calm")
+    jobs: int = flag(1, "runs of leaks at once", minimum=1)
+    seed: int = flag(0, "for the choice and timing of random faults")
+    output_json: str | None = flag(None, "a file for the results")
+
+    def wants(self, fault: str) -> bool:
+        return not self.only or fault in self.only.split(",")
+
+
+@dataclass(frozen=True)
+class Bench:
+    setting: Setting
+    model: str
+    """A folder: the private network cannot reach the hub."""
+    network: Network | None
+
+    @property
+    def size(self) -> int:
+        return self.setting.tensor_parallel_size
+
+
+def problems(**checks: object) -> list[str]:
+    """The names of the checks that do not hold."""
+    return [f"not {name.replace('_', ' ')}" for name, holds in checks.items() if not holds]

@@ -1,0 +1,99 @@
+"""`phalanx bench latency` and `phalanx bench throughput`."""
+
+import asyncio
+import itertools
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx.bench.results import percentiles
+from phalanx.client import AsyncClient
+from phalanx.errors import ConfigError
+from phalanx.flags import flag
+
+
+@dataclass(frozen=True)
+class Workload:
+    input_len: int = flag(128, "tokens in each prompt", minimum=1)
+    output_len: int = flag(128, "tokens in each completion", minimum=1)
+    address: str | None = flag(None, "the gRPC HOST:PORT of a running server (default: start one)")
+    output_json: str | None = flag(None, "a file for the results")
+
+
+@dataclass(frozen=True)
+class Latency(Workload):
+    batch_size: int = flag(1, "requests that are sent together", minimum=1)
+    num_iters: int = flag(5, "batches to time", minimum=1)
+    num_iters_warmup: int = flag(1, "batches to run first")
+
+
+@dataclass(frozen=True)
+class Throughput(Workload):
+    batch_size: int = flag(16, "requests that are kept open", minimum=1)
+    num_prompts: int | None = flag(None, "requests in all (default: 4 times --batch-size)", minimum=1)
+
+
+async def measure(workload: Latency | Throughput, address: str) -> dict[str, Any]:
+    async with AsyncClient(address) as client:
+        info = await client.model_info()
+        if (length := workload.input_len + workload.output_len) > info.max_model_len:
+            raise ConfigError(f"--input-len and --output-len make {length:,}; the server takes {info.max_model_len:,}.")
+
+        async def request(output_len: int) -> list[float]:
+            """When it was sent, and when each token came."""
+            # New tokens every time, in every run, or the prefix cache would do the work.
+            prompt = random.choices(range(info.vocab_size), k=workload.input_len)
+            times = [time.perf_counter()]
+            async for part in client.stream(prompt, max_tokens=output_len, temperature=0, ignore_eos=True):
+                times += [time.perf_counter()] * len(part.token_ids)
+            return times
+
+        async def in_turn(count: int) -> list[list[float]]:
+            """Keeps a batch of requests open until `count` are done."""
+            room = asyncio.Semaphore(workload.batch_size)
+
+            async def one() -> list[float]:
+                async with room:
+                    return await request(workload.output_len)
+
+            return await asyncio.gather(*(one() for _ in range(count)))
+
+        if isinstance(workload, Latency):
+            batches = [
+                await in_turn(workload.batch_size) for _ in range(workload.num_iters_warmup + workload.num_iters)
+            ]
+            batches = batches[workload.num_iters_warmup :]
+        else:
+            await request(output_len=1)
+            batches = [await in_turn(workload.num_prompts or 4 * workload.batch_size)]
+
+    spans = [max(times[-1] for times in batch) - min(times[0] for times in batch) for batch in batches]
+    requests = list(itertools.chain(*batches))
+    results = {
+        "server": {name: getattr(info, name) for name in ("model", "tensor_parallel_size", "device", "dtype")},
+        "requests": len(requests),
+        "output_tokens": (output_tokens := sum(len(times) - 1 for times in requests)),
+        "requests_per_s": len(requests) / sum(spans),
+        "output_tokens_per_s": output_tokens / sum(spans),
+        "total_tokens_per_s": (output_tokens + len(requests) * workload.input_len) / sum(spans),
+        "request_latency_s": percentiles([times[-1] - times[0] for times in requests]),
+        "time_to_first_token_s": percentiles([times[1] - times[0] for times in requests]),
+        "inter_token_latency_s": percentiles([b - a for times in requests for a, b in itertools.pairwise(times[1:])]),
+    }
+    return results | ({"batch_latency_s": percentiles(spans)} if isinstance(workload, Latency) else {})
+
+
+def render(results: dict[str, Any]) -> str:
+    lines = [
+        "{model}: {tensor_parallel_size} x {device}, {dtype}".format(**results["server"]),
+        "{requests} requests: {requests_per_s:.2f} a second, {output_tokens_per_s:.1f} output tokens a second "
+        "({total_tokens_per_s:.1f} with prompts)".format(**results),
+        "",
+        f"{'milliseconds':<22}" + "".join(f"{name:>10}" for name in results["request_latency_s"]),
+    ]
+    for name, values in results.items():
+        if isinstance(values, dict) and "p50" in values:
+            label = name.removesuffix("_s").replace("_", " ")
+            lines.append(f"{label:<22}" + "".join(f"{1000 * value:>10.1f}" for value in values.values()))
+    return "\n".join(lines)

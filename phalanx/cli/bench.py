@@ -1,0 +1,59 @@
+"""phalanx bench"""
+
+import argparse
+import asyncio
+import dataclasses
+import signal
+import sys
+
+from phalanx.bench import speed
+from phalanx.bench.deployment import Deployment
+from phalanx.bench.faults import suites
+from phalanx.bench.faults.setting import Setting
+from phalanx.bench.results import check_writable, write_results
+from phalanx.flags import add_flags, check_flags, flag_fields, read_flags, variable_name
+from phalanx.scheduler.config import Config
+
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_BENCHMARKS = {
+    "latency": (speed.Latency, "time one batch of requests at a time"),
+    "throughput": (speed.Throughput, "keep a number of requests open, and count tokens a second"),
+    "faults": (Setting, "break real shards under load, and time what follows"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(dest="benchmark", metavar="BENCHMARK", required=True)
+    for name, (flags, summary) in _BENCHMARKS.items():
+        benchmark = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        benchmark.add_argument("model", nargs="?", metavar="MODEL", help=f"default: {_DEFAULT_MODEL}")
+        benchmark.add_argument("--model", dest="named_model", metavar="MODEL", help="the same")
+        add_flags(benchmark, flags)
+        if name != "faults":
+            add_flags(benchmark, Config)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # So that the servers we start are stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    model = arguments.model or arguments.named_model or _DEFAULT_MODEL
+    kind, _ = _BENCHMARKS[arguments.benchmark]
+    flags = kind(**read_flags(kind, arguments))
+    check_flags(flags)
+    check_writable(flags.output_json)
+    if isinstance(flags, Setting):
+        return suites.run(flags, model)
+
+    server_flags = read_flags(Config, arguments)
+    Config(model, **server_flags)
+    variables = {variable_name(f): str(server_flags[f.name]) for f in flag_fields(Config) if f.name in server_flags}
+    with Deployment(variables) as deployment:
+        if not (address := flags.address):
+            print(f"Starting a server for {model}", file=sys.stderr)
+            server = deployment.serve(model)
+            server.wait_status(lambda status: status["state"] == "serving", "serving", timeout_s=float("inf"))
+            address = server.address("grpc")
+        results = asyncio.run(speed.measure(flags, address))
+    print(speed.render(results))
+    write_results(flags.output_json, arguments.benchmark, dataclasses.asdict(flags) | server_flags, results)
+    return 0

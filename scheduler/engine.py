@@ -53,9 +53,8 @@ class Engine:
 
     @property
     def is_isolating(self) -> bool:
-        """Whether the step in flight is a suspect's alone."""
-        suspect = self._quarantine.next_suspect()
-        return any(chunk.sequence is suspect for step in self.in_flight for chunk in step.batch)
+        """Whether there is a suspect, which runs alone before anything else does."""
+        return self._quarantine.next_suspect() is not None
 
     def submit(self, request: Request, now: float) -> Sequence:
         if self.refusal:
@@ -68,6 +67,7 @@ class Engine:
         self._arrivals += 1
         sequence = Sequence(request, self._arrivals, now)
         self.batcher.add(sequence)
+        self._quarantine.arrive(sequence)
         return sequence
 
     def cancel(self, sequence: Sequence) -> None:
@@ -75,7 +75,7 @@ class Engine:
         if not sequence.finished:
             sequence.finished = True
             self.batcher.remove(sequence)
-            self._quarantine.clear(sequence)
+            self._quarantine.leave(sequence)
 
     def fail(self, sequence: Sequence, error: PhalanxError) -> None:
         self.cancel(sequence)

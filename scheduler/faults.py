@@ -28,7 +28,7 @@ class Cause(enum.StrEnum):
 
 
 SYMPTOMS = frozenset({Cause.PEER_LOST, Cause.PARTITIONED, Cause.STUCK})
-"""What one rank's fault looks like from the others. Any other fault found in the teardown takes the blame."""
+"""What one rank's fault looks like from the others. A fault found in the teardown that explains it takes the blame."""
 
 LASTING = frozenset({Cause.TIMED_OUT, Cause.EXCEPTION, Cause.DEVICE_ERROR, Cause.REFUSED, Cause.MISCONFIGURED})
 """What a second try would not cure, if the group has never served."""

@@ -13,10 +13,12 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler import events, placement
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.crash_report import describe_steps
+from phalanx.scheduler.drain import Drain
 from phalanx.scheduler.engine import Engine, Step
 from phalanx.scheduler.events import Action, Event, Exit, Note, Report, Send, SetReady
 from phalanx.scheduler.faults import LASTING, REQUEST_MAY_CAUSE, SYMPTOMS, Cause, Fault
 from phalanx.scheduler.model import Model
+from phalanx.scheduler.restarts import Restarts
 from phalanx.scheduler.roster import Roster
 from phalanx.scheduler.teardown import Teardown
 from phalanx.scheduler.watchdog import Watchdog, find_partition
@@ -24,8 +26,6 @@ from phalanx.scheduler.watchdog import Watchdog, find_partition
 EXIT_CANNOT_START = 1
 EXIT_GROUP_LOST = 3
 
-_PROVEN_AFTER_S = 10
-"""A group that lasts this long, or delivers a token, ends a run of failures."""
 _STANDBY_DELAY_S = 1
 """Starting a worker takes seconds of CPU, which the streams that have just resumed need more."""
 
@@ -39,6 +39,9 @@ class State(enum.Enum):
     STOPPED = enum.auto()
 
 
+_AWAITED = {State.GATHERING: pb.PHASE_IDLE, State.LOADING: pb.PHASE_LOADED, State.JOINING: pb.PHASE_READY}
+
+
 class Lifecycle:
     def __init__(self, config: Config, run_id: str, addresses: Sequence[str], engine: Engine) -> None:
         self.state = State.GATHERING
@@ -50,19 +53,17 @@ class Lifecycle:
         self.has_served = False
         self._config = config
         self._engine = engine
-        self._watchdog = Watchdog()
+        self._watchdog = Watchdog(config)
+        self._drain = Drain(config)
+        self._restarts = Restarts(config.max_restarts)
         self._entered_at = 0.0
         self._next_heartbeat_at = 0.0
         self._teardown: Teardown | None = None
         self._abandoned: list[Step] = []
-        self._was_isolating = False
-        self._failures = 0
-        """In a row, and explained by no request."""
+        self._cannot_start: Fault | None = None
         self._tokens_at_open = 0
         self._down_since = 0.0
         self._resume_at = 0.0
-        self._stop_at: float | None = None
-        self._hurry = False
 
     @property
     def summary(self) -> str:
@@ -70,7 +71,7 @@ class Lifecycle:
         if self.state == State.STOPPED or (self._teardown and not self._will_recover(self._teardown.fault)):
             return "stopping"
         if self.state == State.SERVING:
-            return "serving" if self._stop_at is None else "draining"
+            return "draining" if self._drain.has_begun else "serving"
         return "recovering" if self.has_served else "starting"
 
     def on(self, event: Event, now: float) -> list[Action]:
@@ -91,14 +92,13 @@ class Lifecycle:
                 self.roster.shards[event.shard].hear(event, now)
             case events.Lost():
                 self.roster.shards[event.shard].lost = event
-            case events.CannotStart(detail) if not self._teardown:
-                yield from self._fence(Fault(Cause.MISCONFIGURED, None, detail), now)
-            case events.Stop() if self._stop_at is None:
-                self._stop_at = now
-                yield SetReady(False)
-                yield Note("drain", "Stopping", fields={"open_requests": len(self._engine.sequences)})
+            case events.CannotStart(detail):
+                self._cannot_start = Fault(Cause.MISCONFIGURED, None, detail)
             case events.Stop():
-                self._hurry = True
+                self._drain.signal(now)
+                if not self._drain.hurry:
+                    yield SetReady(False)
+                    yield Note("drain", "Stopping", fields={"open_requests": len(self._engine.sequences)})
 
     def _advance(self, now: float) -> Iterator[Action]:
         if self.state == State.STOPPED:
@@ -107,7 +107,7 @@ class Lifecycle:
         yield from self.roster.check_standbys(self.epoch, now)
         self._limit_requests(now)
         if self._teardown:
-            yield from self._teardown.advance(now, self._hurry)
+            yield from self._teardown.advance(now, self._drain.hurry)
             if self._teardown.done:
                 yield from self._report(self._teardown, now)
         elif fault := self._find_fault(now):
@@ -157,7 +157,7 @@ class Lifecycle:
             yield from (Send(member.index, pb.ControlRequest(epoch=self.epoch, join=join)) for member in members)
         elif self.state == State.JOINING and self.placement and all_in(pb.PHASE_READY):
             yield from self._serve(self.placement, now)
-        elif self.state == State.SERVING and now - self._entered_at > _STANDBY_DELAY_S and self._stop_at is None:
+        elif self.state == State.SERVING and now - self._entered_at > _STANDBY_DELAY_S and not self._drain.has_begun:
             yield from self.roster.start(self.roster.standbys, self.epoch, now)
 
     def _serve(self, settled: placement.Placement, now: float) -> Iterator[Action]:
@@ -172,7 +172,7 @@ class Lifecycle:
             fields = {"after_s": round(now, 2), "kv_blocks": settled.num_blocks}
             yield Note("serve", "Serving", fields={"device": settled.device, "dtype": settled.dtype, **fields})
         self.has_served = True
-        yield SetReady(self._stop_at is None)
+        yield SetReady(not self._drain.has_begun)
 
     # Watching it
 
@@ -182,6 +182,8 @@ class Lifecycle:
             yield from (Send(s.index, pb.ControlRequest(epoch=self.epoch)) for s in self.roster.shards if s.connected)
 
     def _find_fault(self, now: float) -> Fault | None:
+        if self._cannot_start:
+            return self._cannot_start
         members, limit_s = self.roster.members, self._config.silence_limit_s
         faults = [fault for rank, m in enumerate(members) if (fault := m.fault(rank, [self.epoch], limit_s, now))]
         if faults:
@@ -191,55 +193,34 @@ class Lifecycle:
         return self._find_stall(now)
 
     def _find_stall(self, now: float) -> Fault | None:
-        members, config = self.roster.members, self._config
-        compiling = any(member.beat.worker.compiling for member in members)
         if self.state == State.SERVING:
             step = self._engine.in_flight[0].number if self._engine.in_flight else None
-            stalled_s = self._watchdog.step_stalled_s(self.epoch.number, step, members, now)
-            if stalled_s > (
-                config.start_timeout_s if compiling else self._watchdog.step_limit_s(config.step_timeout_s)
-            ):
-                return Fault(Cause.STUCK, None, f"step {step} made no progress for {stalled_s:.1f} s")
+            return self._watchdog.find_stuck_step(self.epoch, step, self.roster.members, now)
+        if now < self._resume_at:
             return None
-
-        target = {State.GATHERING: pb.PHASE_IDLE, State.LOADING: pb.PHASE_LOADED}.get(self.state, pb.PHASE_READY)
-        joining = self.state == State.JOINING and not compiling
-        flag, limit_s = ("join", config.join_timeout_s) if joining else ("start", config.start_timeout_s)
-        if self._watchdog.stalled_s((self.epoch.number, self.state, now < self._resume_at), members, now) <= limit_s:
-            return None
-        late = [rank for rank, member in enumerate(members) if not member.is_in(target, self.epoch)]
-        doing = f"{members[late[0]].state} ({members[late[0]].address})" if late else "fetching the model's tokenizer"
-        # In a join every rank waits for the slowest, so being late proves nothing.
-        rank = late[0] if late and (len(late) == 1 or self.state != State.JOINING) else None
-        return Fault(Cause.TIMED_OUT, rank, f"no progress for {limit_s:g} s (--{flag}-timeout) while {doing}")
+        return self._watchdog.find_late_rank(self.epoch, _AWAITED[self.state], self.roster.members, now)
 
     def _limit_requests(self, now: float) -> None:
-        if self._stop_at is not None and now >= self._stop_at + self._config.drain_delay_s:
+        if self._drain.refuses_requests(now):
             self._engine.refusal = self._engine.refusal or "The server is stopping."
-        if self.state != State.SERVING and now - self._down_since > (limit_s := self._config.recovery_timeout_s):
+        if self.summary == "recovering" and now - self._down_since > (limit_s := self._config.recovery_timeout_s):
             for sequence in self._engine.sequences:
                 if now - sequence.arrived_at > limit_s:
                     message = f"The shards did not recover within {limit_s:g} s of a fault: {self.last_fault}"
                     self._engine.fail(sequence, UnavailableError(message))
 
     def _is_drained(self, now: float) -> bool:
-        if self._stop_at is None:
-            return False
-        past_delay_s = now - self._stop_at - self._config.drain_delay_s
-        finished = not self._engine.sequences or past_delay_s >= self._config.drain_timeout_s
-        return self._hurry or not self.has_served or (past_delay_s >= 0 and finished)
+        return self._drain.has_begun and (not self.has_served or self._drain.is_over(bool(self._engine.sequences), now))
 
     # Ending it
 
     def _fence(self, fault: Fault | None, now: float) -> Iterator[Action]:
         if self.state == State.SERVING:
             self._down_since = now
-            if self._engine.generated_tokens > self._tokens_at_open or now - self._entered_at > _PROVEN_AFTER_S:
-                self._failures = 0
+            self._restarts.served(now - self._entered_at, self._engine.generated_tokens - self._tokens_at_open)
         old, self.epoch = self.epoch, pb.Epoch(run_id=self.epoch.run_id, number=self.epoch.number + 1)
-        self._was_isolating = self._engine.is_isolating
         self._abandoned = self._engine.fence()
-        self._teardown = Teardown(self._config, self.roster, fault, old, self.epoch, repeated=self._failures > 0)
+        self._teardown = Teardown(self._config, self.roster, fault, old, self.epoch, self._restarts.failures > 0)
         self.last_fault = fault or self.last_fault
         self._enter(State.TEARING_DOWN, now)
         yield SetReady(False)
@@ -247,7 +228,7 @@ class Lifecycle:
         yield from self._teardown.abort(now)
 
     def _will_recover(self, fault: Fault | None) -> bool:
-        if not fault or self._hurry or self._config.on_failure == "exit":
+        if not fault or self._drain.hurry or self._config.on_failure == "exit":
             return False
         return self.has_served or fault.cause not in LASTING
 
@@ -263,10 +244,11 @@ class Lifecycle:
         self.last_fault = fault
         suspicious = fault.cause in REQUEST_MAY_CAUSE and self._will_recover(fault)
         guilty = self._engine.blame(self._abandoned, str(fault), now) if suspicious else None
-        self._failures = 0 if guilty else self._failures + (not (suspicious and self._was_isolating))
+        suspected = suspicious and bool(self._abandoned) and self._engine.is_isolating
+        self._restarts.failed(suspected, convicted=guilty is not None)
         outcome = "recovering" if self._will_recover(fault) else "exiting"
-        if outcome == "recovering" and self._failures > self._config.max_restarts:
-            outcome = f"exiting after {self._failures} failures in a row (--max-restarts)"
+        if outcome == "recovering" and self._restarts.exhausted:
+            outcome = f"exiting after {self._restarts.failures} failures in a row (--max-restarts)"
         details = {
             "epoch": self.epoch.number - 1,
             "guilty_request": guilty and guilty.request.id,
@@ -276,7 +258,7 @@ class Lifecycle:
         self._abandoned = []
         yield Report(fault, outcome, details)
         if outcome == "recovering":
-            self._resume_at = now + (min(10, 2 ** (self._failures - 4)) if self._failures > 1 else 0)
+            self._resume_at = now + self._restarts.backoff_s
             self._enter(State.GATHERING, now)
         else:
             yield from self._exit(

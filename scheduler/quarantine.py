@@ -22,7 +22,10 @@ class Quarantine:
 
     def __init__(self) -> None:
         self._strikes: dict[Sequence, int] = {}
+        self._struck_at = 0.0
         self._banned_until: dict[bytes, float] = {}
+        self._cancelled: dict[bytes, tuple[int, float]] = {}
+        """The strikes of requests that left, and until when a retry inherits them."""
 
     def next_suspect(self) -> Sequence | None:
         """The sequence that must run alone before anything else runs."""
@@ -31,7 +34,8 @@ class Quarantine:
 
     def strike(self, in_flight: Iterable[Sequence], now: float) -> Sequence | None:
         """Returns the sequence that is now taken to be guilty, if any."""
-        guilty = None
+        guilty, self._struck_at = None, now
+        self._cancelled = {key: kept for key, kept in self._cancelled.items() if kept[1] > now}
         for sequence in in_flight:
             self._strikes[sequence] = self._strikes.get(sequence, 0) + 1
             if self._strikes[sequence] >= STRIKES_TO_CONVICT:
@@ -42,6 +46,19 @@ class Quarantine:
 
     def clear(self, sequence: Sequence) -> None:
         self._strikes.pop(sequence, None)
+
+    def leave(self, sequence: Sequence) -> None:
+        """A client whose deadline is shorter than four teardowns must not start each retry with a clean record."""
+        if strikes := self._strikes.pop(sequence, 0):
+            self._cancelled[_fingerprint(sequence.request)] = strikes, self._struck_at + BAN_S
+
+    def arrive(self, sequence: Sequence) -> None:
+        if self._cancelled:
+            strikes, until = self._cancelled.pop(_fingerprint(sequence.request), (0, 0))
+            if until > sequence.arrived_at:
+                self._strikes[sequence] = strikes
+            elif sequence.arrived_at > self._struck_at + BAN_S:
+                self._cancelled.clear()
 
     def is_banned(self, request: Request, now: float) -> bool:
         """A client that retries a guilty request must not cost four more teardowns."""

@@ -57,7 +57,7 @@ class Teardown:
         if self._doomed is None:
             yield from self._collect(now, hurry)
         if self._doomed is not None:
-            dying = [shard for shard in self._doomed if shard.connected and not shard.beat.exit]
+            dying = [shard for shard in self._doomed if shard.connected and not (shard.beat.exit or shard.has_worker)]
             if hurry or now >= self._deadline or all(shard.lost for shard in dying):
                 for shard in dying:
                     yield from self._roster.drop(shard)
@@ -67,7 +67,7 @@ class Teardown:
         members = self._roster.members
         faults = [m.fault(rank, self._epochs, self._config.silence_limit_s, now) for rank, m in enumerate(members)]
         if self.fault and self.fault.cause in SYMPTOMS:
-            self.fault = next((fault for fault in faults if fault and fault.cause not in SYMPTOMS), self.fault)
+            self.fault = next((fault for fault in faults if fault and self._explains(fault, self.fault)), self.fault)
         gone = [rank for rank, fault in enumerate(faults) if self._is_gone(members[rank], fault)]
         silent = [rank for rank, member in enumerate(members) if rank not in gone and not self._confirms(member)]
         if silent and now < self._deadline and not hurry:
@@ -88,6 +88,11 @@ class Teardown:
         for shard in self._doomed:
             shard.written_off, shard.retry_at = shard.beat.worker_id, 0
             yield from self._roster.remove_worker(shard, self._epoch, now)
+
+    def _explains(self, fault: Fault, symptom: Fault) -> bool:
+        """A rank that was waiting for the laggard did not cause the stall, even if its own abort then kills it."""
+        was_waiting = symptom.cause == Cause.STUCK and self._laggard not in (None, fault.rank)
+        return fault.cause not in SYMPTOMS and not was_waiting
 
     @staticmethod
     def _is_gone(member: ShardView, fault: Fault | None) -> bool:

@@ -1,0 +1,34 @@
+"""How soon, and how often, a failed group is formed again."""
+
+_PROVEN_AFTER_S = 10
+_BACKOFFS_S = (0.25, 0.5, 1, 2, 4, 8, 10)
+
+
+class Restarts:
+    def __init__(self, budget: int) -> None:
+        self.failures = 0
+        """In a row, and explained by no request."""
+        self._budget = budget
+
+    @property
+    def exhausted(self) -> bool:
+        return self.failures > self._budget
+
+    @property
+    def backoff_s(self) -> float:
+        """The first restart is at once, since most faults are single and clients are waiting."""
+        if self.failures < 2:
+            return 0
+        return _BACKOFFS_S[min(self.failures - 2, len(_BACKOFFS_S) - 1)]
+
+    def served(self, duration_s: float, tokens: int) -> None:
+        """A group that lasted, or delivered anything, ends a run of failures."""
+        if tokens or duration_s > _PROVEN_AFTER_S:
+            self.failures = 0
+
+    def failed(self, suspected: bool, convicted: bool) -> None:
+        """Finding a guilty request takes several failures, which must not add up to an exit."""
+        if convicted:
+            self.failures = 0
+        elif not suspected:
+            self.failures += 1

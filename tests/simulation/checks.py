@@ -1,0 +1,129 @@
+"""What must hold of every schedule once it has ended. World checks the rest as it goes."""
+
+import re
+
+from phalanx.errors import QuarantinedError, UnavailableError
+from phalanx.scheduler import events
+from phalanx.scheduler.faults import Cause
+from phalanx.scheduler.lifecycle import EXIT_CANNOT_START, EXIT_GROUP_LOST
+from tests.simulation.model import alone
+
+_TEARDOWN = ("fence", "abort", "collect", "kill", "report")
+_CAUSES = {
+    "kill": Cause.EXITED,
+    "kill_service": Cause.DISCONNECTED,
+    "freeze_worker": Cause.FROZEN,
+    "freeze_shard": Cause.UNREACHABLE,
+    "cut": Cause.UNREACHABLE,
+    "partition": Cause.PARTITIONED,
+    "exception": Cause.EXCEPTION,
+    "device_error": Cause.DEVICE_ERROR,
+}
+
+
+def check(schedule):
+    world = schedule.world
+    _check_streams(world)
+    _check_teardowns(world)
+    _check_readiness(world)
+    _check_exit(schedule)
+    if schedule.plot == "calm" and world.config.drain_timeout_s > 1:
+        assert all(getattr(action, "level", "") != "warning" for _, action in world.log), "a calm run warned"
+    if schedule.plot == "single":
+        _check_blame(world)
+    if schedule.plot == "defect":
+        _check_backoff(world)
+
+
+def _check_streams(world):
+    for call in world.calls:
+        assert call.end, "a request never ended"
+        expected = alone(call.request)
+        whole = call.end in ("stop", "length")
+        assert call.tokens == (expected if whole else expected[: len(call.tokens)]), "a stream has wrong tokens"
+        guilty = call.request.seed in world.cluster.poisons
+        assert isinstance(call.end, QuarantinedError) <= guilty, "an innocent request was quarantined"
+        assert isinstance(call.end, QuarantinedError) >= guilty, "a guilty request was not quarantined"
+    named = [report.details["guilty_request"] for report in world.reports]
+    convicted = [call.request.id for call in world.calls if isinstance(call.end, QuarantinedError)]
+    assert sorted(filter(None, named)) == sorted(convicted), "the reports do not name the guilty requests"
+
+
+def _check_teardowns(world):
+    names = [getattr(action, "event", type(action).__name__) for _, action in world.log]
+    steps = " ".join(name for name in names if name in (*_TEARDOWN, "Report", "load", "join", "serve", "Exit"))
+    forming, teardown = "(load (join (serve )?)?)?", " ".join(_TEARDOWN)
+    pattern = f"({forming}{teardown} Report )*({forming}{teardown} )?Exit"
+    assert re.fullmatch(pattern, steps), f"the teardown is out of order: {steps}"
+    injuries = world.cluster.injuries
+    for count, fenced_at in enumerate(world.times("fence")[: len(world.reports)]):
+        assert sum(injury.time <= fenced_at for injury in injuries) > count, "a teardown had no fault"
+
+
+def _check_readiness(world):
+    ready = serving = stopping = False
+    for _, action in world.log:
+        if isinstance(action, events.SetReady):
+            ready = action.ready
+        elif isinstance(action, events.Note):
+            serving = action.event == "serve" or (serving and action.event != "fence")
+            stopping |= action.event == "drain"
+        assert not ready or (serving and not stopping), "the server was ready without a group, or while stopping"
+
+
+def _check_exit(schedule):
+    world = schedule.world
+    if world.exit_code == 0:
+        assert world.times("drain"), "the server stopped unasked"
+    else:
+        assert world.exit_code == (EXIT_GROUP_LOST if world.times("serve") else EXIT_CANNOT_START)
+        assert world.reports[-1].outcome.startswith("exiting")
+        may_give_up = world.config.on_failure == "exit" or schedule.plot == "defect" or schedule.signals > 1
+        assert may_give_up or not world.times("serve"), "the server gave up"
+    if world.config.on_failure == "exit":
+        assert len(world.reports) == bool(world.exit_code), "a fault did not end the server"
+    if world.exit_code == 0 and not schedule.signals:
+        assert not any(isinstance(call.end, UnavailableError) and call.sequence for call in world.calls), (
+            "a request was lost"
+        )
+
+
+def _check_blame(world):
+    config, injuries = world.config, world.cluster.injuries
+    if not injuries or injuries[0].rank is None:
+        assert not world.reports, "a standby's fault cost the group"
+        return
+    (injury,) = injuries
+    if injury.kind == "partition" and not world.reports:
+        assert config.tensor_parallel_size == 1 or injury.state in ("GATHERING", "LOADING"), (
+            "a partition went unnoticed"
+        )
+        return
+    assert len(world.reports) == 1, f"one fault had {len(world.reports)} reports"
+    fault = world.reports[0].fault
+    hang = (Cause.STUCK, config.step_timeout_s) if injury.job == "step" else (Cause.TIMED_OUT, config.start_timeout_s)
+    cause = _CAUSES.get(injury.kind, hang[0])
+    assert (fault.cause, fault.rank) == (cause, None if injury.kind == "partition" else injury.rank), (
+        f"{injury} was blamed on {fault}"
+    )
+    if not world.cluster.aborts_wait:
+        replaced = {shard["rank"] for shard in world.reports[0].details["shards"] if shard["replaced"]}
+        assert replaced <= {injury.rank}, "a survivor lost its weights"
+    # World ticks half as often as the driver, and a lost heartbeat costs an interval.
+    slack_s = world.cluster.lateness_s + 2 * config.heartbeat_interval_s
+    bound_s = {
+        Cause.EXITED: world.cluster.reap_s,
+        Cause.FROZEN: config.heartbeat_timeout_s,
+        Cause.UNREACHABLE: config.silence_limit_s,
+        Cause.PARTITIONED: config.heartbeat_timeout_s,
+        hang[0]: hang[1] + 2 * config.heartbeat_interval_s,
+    }.get(cause, 0)
+    assert world.times("fence")[0] - injury.time <= bound_s + slack_s, f"{injury} was noticed late"
+
+
+def _check_backoff(world):
+    assert world.exit_code == EXIT_GROUP_LOST
+    assert len(world.reports) == world.config.max_restarts + 1, "the restart budget was not kept"
+    loads = world.times("load")
+    for reported_at, least_s in zip(world.times("report")[:-1], (0, 0.25, 0.5, 1, 2), strict=False):
+        assert not any(reported_at <= time < reported_at + least_s for time in loads), "a restart did not back off"

@@ -1,0 +1,152 @@
+"""The machines that shards run on, and the faults that they suffer."""
+
+from typing import NamedTuple
+
+from phalanx.protos import shard_pb2 as pb
+from tests.simulation.service import Service
+from tests.simulation.worker import Group
+
+TRAPS = ("hang", "exception", "device_error")
+"""Faults of the compute thread, which wait for its next job."""
+
+
+class Poison(NamedTuple):
+    """What a request does to a rank once its context is this long."""
+
+    kind: str
+    rank: int
+    length: int
+
+
+class Injury(NamedTuple):
+    time: float
+    kind: str
+    rank: int | None
+    """None for a standby."""
+    job: str
+    state: str
+    """The lifecycle's."""
+
+
+class Cluster:
+    def __init__(self, clock, config, lifecycle, remote=False, lateness_s=0, loss=0, on_break="raise", reap_s=0.005):
+        self.clock = clock
+        self.config = config
+        self.remote = remote
+        self.lateness_s = lateness_s
+        self.reap_s = reap_s
+        self.step_s = 0.02
+        self.aborts_wait = False
+        """As NCCL's can, for a peer that hangs."""
+        self.max_blocks = 256
+        self.poisons = {}
+        """By a request's seed."""
+        self.injuries = []
+        self.garbage_results = self.stale_results = 0
+        self._lifecycle = lifecycle
+        self._loss = loss
+        self._on_break = on_break
+        self._groups = {}
+        self.hosts = [Host(self, shard.index, shard.address) for shard in lifecycle.roster.shards]
+        self._by_address = {host.address: host for host in self.hosts}
+
+    def group(self, epoch, size):
+        return self._groups.setdefault(epoch.number, Group(size, self._on_break))
+
+    def is_heard(self, host):
+        return self._lifecycle.roster.shards[host.index].connected
+
+    def loses(self):
+        return self.clock.rng.random() < self._loss
+
+    def reachable(self, host, addresses):
+        """The ranks, with their hosts, that a shard will watch: one that never answered does not count."""
+        peers = enumerate(map(self._by_address.get, addresses if self.remote else ()))
+        return [(rank, peer) for rank, peer in peers if peer is not host and host.reaches(peer)]
+
+    def record(self, kind, host, job=""):
+        members = [member.index for member in self._lifecycle.roster.members]
+        rank = members.index(host.index) if host.index in members else None
+        self.injuries.append(Injury(self.clock.now, kind, rank, job, self._lifecycle.state.name))
+
+
+class Host:
+    def __init__(self, cluster, index, address):
+        self.cluster = cluster
+        self.clock = cluster.clock
+        self.index = index
+        self.address = address
+        self.machine = pb.Machine(host_id=address if cluster.remote else "here", cores=2, native_cpu_kernels=True)
+        self.load_parts = 1
+        self.compile_s = 0
+        self.cut = self.partitioned = False
+        self.traps = {}
+        """By job; each springs once."""
+        self.defects = {}
+        """By job; each strikes every worker for ever."""
+        self.service = Service(self) if cluster.remote else None
+
+    @property
+    def is_out_of_reach(self):
+        return self.cut or self.partitioned or self.service.frozen or not self.service.alive
+
+    @property
+    def is_sound(self):
+        worker = self.service.worker
+        return not self.is_out_of_reach and worker.alive and not (worker.frozen or worker.hung)
+
+    def reaches(self, peer):
+        return not (self.is_out_of_reach or peer.is_out_of_reach)
+
+    def start_service(self):
+        self.service = Service(self)
+
+    def spring(self, job):
+        kind = self.defects.get(job) or self.traps.get(job)
+        if kind:
+            self.traps = {}
+            self.cluster.record(kind, self, job)
+        return kind
+
+    def pause(self, lasting_s):
+        """Too short to be a fault."""
+        if self.cluster.is_heard(self) and self.is_sound:
+            self._freeze([self.service.worker, self.service][: self.clock.rng.randint(1, 2)], lasting_s)
+
+    def inject(self, kind, lasting_s=1000):
+        service = self.service
+        if kind in TRAPS:
+            self.traps = dict.fromkeys(("load", "join", "step", "leave"), kind)
+        elif kind == "lost_result":
+            self.traps = {"wire": kind}
+        elif self.cluster.is_heard(self) and service.link and self.is_sound:
+            self.cluster.record(kind, self)
+            getattr(self, f"_{kind}")(service, lasting_s)
+
+    def _kill(self, service, lasting_s):
+        service.worker.die("was killed by SIGKILL")
+
+    def _kill_service(self, service, lasting_s):
+        service.die()
+        if self.cluster.remote:
+            self.clock.after(min(lasting_s, 0.5), self.start_service)
+
+    def _freeze_worker(self, service, lasting_s):
+        self._freeze([service.worker], lasting_s)
+
+    def _freeze_shard(self, service, lasting_s):
+        self._freeze([service, service.worker], lasting_s)
+
+    def _cut(self, service, lasting_s):
+        self.cut = True
+        self._freeze(service.link.streams, lasting_s)
+        self.clock.after(lasting_s, setattr, self, "cut", False)
+
+    def _partition(self, service, lasting_s):
+        self.partitioned = True
+        self.clock.after(lasting_s, setattr, self, "partitioned", False)
+
+    def _freeze(self, processes, lasting_s):
+        for process in processes:
+            process.frozen = True
+            self.clock.after(lasting_s, process.wake)

@@ -1,0 +1,94 @@
+"""A model whose every token depends on all that it reads through the block tables, and requests to feed it."""
+
+from array import array
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.request import Limits, Sampling, new_request
+
+VOCAB_SIZE = 1000
+EOS_TOKEN_IDS = frozenset(range(0, VOCAB_SIZE, 40))
+
+
+def _sample(context, seed, history):
+    return hash((*context, seed, *history)) % VOCAB_SIZE
+
+
+def alone(request):
+    """The tokens that a request must get, worked out with no blocks, batches or steps."""
+    tokens, context = list(request.prompt), [0]
+    while True:
+        for token in tokens[len(context) - 1 :]:
+            context.append(hash((context[-1], token)))
+        tokens.append(_sample(context[1:], request.seed, tokens if request.sampling.has_penalties else ()))
+        if tokens[-1] in request.end_token_ids or len(tokens) == request.max_len:
+            return tokens[len(request.prompt) :]
+
+
+def make_request(name, prompt=(1, 2, 3), max_model_len=4096, **sampling):
+    sampling = Sampling(**{"max_tokens": 8, "seed": 0, "ignore_eos": True} | sampling)
+    return new_request(str(name), list(prompt), sampling, Limits(max_model_len, VOCAB_SIZE, EOS_TOKEN_IDS))
+
+
+def random_request(rng, name, max_model_len, max_tokens):
+    """Prompts are made of few distinct blocks, so they share prefixes, and equal blocks follow different ones."""
+    prompt = [token for _ in range(rng.randrange(4)) for token in [rng.choice((1, 1, 1, 2))] * BLOCK_SIZE]
+    prompt += rng.choices((1, 2, 3), k=rng.choice((0, 1, rng.randrange(BLOCK_SIZE))))
+    return make_request(
+        name,
+        prompt[: max_model_len - 1] or [1],
+        max_model_len,
+        max_tokens=rng.randint(1, max_tokens),
+        seed=rng.randrange(3),
+        ignore_eos=rng.random() < 0.5,
+        presence_penalty=rng.choice((0, 0, 1)),
+        logprobs=rng.choice((None, None, 0)),
+    )
+
+
+def chunks(step):
+    """Each sequence's start, stop and block table."""
+    tables, offset = array("i", step.block_tables), 0
+    for new, stop in zip(array("i", step.query_lens), array("i", step.context_lens), strict=True):
+        blocks = -(-stop // BLOCK_SIZE)
+        yield stop - new, stop, tables[offset : offset + blocks]
+        offset += blocks
+    assert offset == len(tables)
+
+
+class PagedModel:
+    """Knows only what the StepRequests of one epoch tell it."""
+
+    def __init__(self, num_blocks):
+        self._cache = [[-1] * BLOCK_SIZE for _ in range(num_blocks)]
+        self._samples = []
+
+    def step(self, step):
+        tokens, batch = iter(self._resolve(step.token_ids)), list(chunks(step))
+        for start, stop, table in batch:
+            entry = self._cache[table[(start - 1) // BLOCK_SIZE]][(start - 1) % BLOCK_SIZE] if start else 0
+            for position in range(start, stop):
+                entry = hash((entry, next(tokens)))
+                self._cache[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = entry
+        histories = {penalties.sample: self._resolve(penalties.token_ids) for penalties in step.penalties}
+        self._samples = []
+        for sample, (index, seed) in enumerate(zip(array("i", step.sampled), array("Q", step.seeds), strict=True)):
+            _, stop, table = batch[index]
+            context = [entry for block in table for entry in self._cache[block]][:stop]
+            self._samples.append(_sample(context, seed, histories.get(sample, ())))
+        return response(step, self._samples)
+
+    def _resolve(self, packed):
+        return [token if token >= 0 else self._samples[-1 - token] for token in array("i", packed)]
+
+
+def response(step, token_ids):
+    """A log-probability is its token negated, which shows whose it is."""
+    asked = zip(token_ids, array("i", step.logprobs), strict=True)
+    logprobs = [pb.Logprobs(logprob=-token) for token, wanted in asked if wanted >= 0]
+    return pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids, logprobs=logprobs)
+
+
+def garbage(step):
+    """What a collective that was cut short leaves: well formed, and wrong."""
+    return response(step, [VOCAB_SIZE] * len(array("i", step.sampled)))

@@ -1,0 +1,181 @@
+"""A model of shard/service.py, and of the scheduler's link to it."""
+
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler import events
+from phalanx.scheduler.faults import Cause
+from tests.simulation.clock import Process, Stream
+from tests.simulation.model import garbage
+from tests.simulation.worker import Worker
+
+
+class Link:
+    """Four streams, each in order but not in step with the others."""
+
+    def __init__(self, host, epoch, on_event, on_result):
+        self.epoch = epoch
+        self.service = None
+        self.streams = [Stream(host.clock, host.cluster.lateness_s) for _ in range(4)]
+        self._commands, self._heartbeats, self._steps, self._results = self.streams
+        self._host = host
+        self._on_event = on_event
+        self._on_result = on_result
+        self._open = True
+        self._lost_last = False
+        host.clock.after(0.02, self._attach)
+
+    def _attach(self):
+        service = self._host.service
+        if not self._open:
+            return
+        if service.alive and not service.frozen and not self._host.cut:
+            self.service = service
+            service.attach(self)
+        elif self._host.cluster.remote or (service.alive and not service.frozen):
+            self._host.clock.after(0.1, self._attach)
+        else:
+            self.sever()
+
+    def command(self, request):
+        if request.WhichOneof("command") in ("abort", "start"):
+            # Losing one is no fault: the next heartbeat repeats an Abort, and a Start is sent again.
+            self._lost_last = not self._lost_last and self._host.cluster.loses()
+            if self._lost_last:
+                return
+        self._commands.send(self.service.do, self.service.obey, self, request)
+
+    def step(self, step):
+        self._steps.send(self.service.do, self.service.take_step, self, step)
+
+    def heartbeat(self, response):
+        self._heartbeats.send(self._on_event, events.Heartbeat(self._host.index, self._host.address, response))
+
+    def result(self, result):
+        self._results.send(self._on_result, self._host.index, result)
+
+    def sever(self):
+        self._heartbeats.send(self._on_event, events.Lost(self._host.index, Cause.DISCONNECTED, "the connection broke"))
+
+    def close(self):
+        self._open = False
+        for stream in self.streams:
+            stream.alive = False
+        if self.service and not self._host.cut:
+            self.service.after(0.001, self.service.detach, self)
+
+
+class Service(Process):
+    def __init__(self, host):
+        super().__init__(host.clock)
+        self.host = host
+        self.link = None
+        self.worker = Worker(self)
+        self._worker_id = 1
+        self._epoch = pb.Epoch()
+        self._condemned = None
+        self._news = False
+        self._was_running = True
+        self._lost_last = False
+        self._peers = []
+
+    def die(self):
+        self.alive = False
+        self.worker.die("was killed by SIGKILL")
+        if self.link:
+            self.link.sever()
+
+    def attach(self, link):
+        self.link = link
+        self._abort(link.epoch)
+        self._hold_deadline()
+        self._beat_regularly(link)
+
+    def detach(self, link):
+        if link is self.link:
+            self.link = None
+            self._abort(pb.Epoch())
+            self._hold_deadline()
+            self._start_worker()
+
+    def obey(self, link, request):
+        if link is not self.link:
+            return
+        if request.epoch.number > self._epoch.number:
+            self._abort(request.epoch)
+        command = request.WhichOneof("command") if request.epoch == self._epoch else None
+        if command == "start":
+            self._start_worker()
+        elif command == "kill" and request.kill.worker_id == self._worker_id:
+            self.worker.die("was killed by SIGKILL")
+        elif command in ("load", "join"):
+            if command == "load":
+                self._peers = self.host.cluster.reachable(self.host, request.load.peers)
+            self.worker.do(self.worker.obey, request)
+
+    def take_step(self, link, step):
+        if link is self.link:
+            self.worker.do(self.worker.take_step, step)
+
+    def on_step(self, result, step):
+        if self.link and not self.host.spring("wire"):
+            self.link.result(result)
+            if self.host.cluster.loses():
+                self.link.result(self._stale(garbage(step)))
+
+    def _stale(self, result):
+        """As from an earlier epoch or run, and with the number of a step that is in flight now."""
+        if self.clock.rng.random() < 0.5:
+            result.epoch.number -= 1
+        else:
+            result.epoch.run_id = "earlier"
+        self.host.cluster.stale_results += 1
+        return result
+
+    def on_change(self):
+        if self.worker.exit and self.worker is self._condemned:
+            self._start_worker()
+        elif not self._news:
+            self._news = True
+            self.after(0.0005, self._beat)
+
+    def _abort(self, epoch):
+        self._epoch, self._peers = epoch, []
+        self.worker.do(self.worker.abort, epoch)
+
+    def _hold_deadline(self):
+        def expire(worker, times_idle):
+            if worker.alive and worker.times_idle == times_idle:
+                self._condemned = worker
+                worker.die("was killed by SIGKILL")
+
+        if self.worker.status.phase not in (pb.PHASE_STARTING, pb.PHASE_IDLE):
+            self.after(self.host.cluster.config.abort_timeout_s, expire, self.worker, self.worker.times_idle)
+
+    def _start_worker(self):
+        if self.worker.exit:
+            self._worker_id += 1
+            self.worker = Worker(self)
+            self._was_running = True
+            self._abort(self._epoch)
+            self.on_change()
+
+    def _beat_regularly(self, link):
+        if link is self.link:
+            self._lost_last = not self._lost_last and self.host.cluster.loses()
+            if not self._lost_last:
+                self._beat()
+            self.after(self.host.cluster.config.heartbeat_interval_s, self._beat_regularly, link)
+
+    def _beat(self):
+        worker, self._news = self.worker, False
+        # A worker counts as responsive if it ran at any time since the last heartbeat.
+        responsive, self._was_running = self._was_running, not worker.frozen
+        if self.link:
+            response = pb.ControlResponse(
+                worker_id=self._worker_id,
+                pid=100 * self.host.index + self._worker_id,
+                exit=worker.exit,
+                responsive=(responsive or not worker.frozen) and not worker.exit,
+                worker=worker.status,
+                unreachable_ranks=[rank for rank, peer in self._peers if not self.host.reaches(peer)],
+            )
+            self.link.heartbeat(response)

@@ -1,0 +1,156 @@
+"""The real Lifecycle and Engine, driven as scheduler/driver.py drives them, over simulated shards."""
+
+from dataclasses import dataclass, field
+
+from phalanx.errors import PhalanxError
+from phalanx.scheduler import events
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.engine import Engine, Token
+from phalanx.scheduler.lifecycle import Lifecycle
+from phalanx.scheduler.model import Model
+from phalanx.scheduler.request import Request
+from phalanx.scheduler.sequence import Sequence
+from tests.simulation.clock import Clock
+from tests.simulation.cluster import Cluster
+from tests.simulation.model import EOS_TOKEN_IDS, VOCAB_SIZE
+from tests.simulation.service import Link
+
+MODEL = Model("fake", "", "", "{}", "llama", "bfloat16", 4096, VOCAB_SIZE, EOS_TOKEN_IDS)
+
+
+@dataclass
+class Call:
+    """A request, as its client sees it."""
+
+    request: Request
+    sequence: Sequence | None = None
+    tokens: list[int] = field(default_factory=list)
+    end: str | PhalanxError | None = None
+    ended_at: float | None = None
+
+
+class World:
+    def __init__(self, seed=0, network=None, model_after_s=0.05, **flags):
+        self.config = config = Config("fake", **{"tensor_parallel_size": 2} | flags)
+        self.clock = Clock(seed)
+        self.engine = Engine(config)
+        addresses = [f"host{index}:1" for index in range(config.tensor_parallel_size + config.standby)]
+        self.lifecycle = Lifecycle(config, "run", addresses, self.engine)
+        self.cluster = Cluster(self.clock, config, self.lifecycle, **network or {})
+        self.hosts = self.cluster.hosts
+        self.ready = False
+        self.exit_code = None
+        self.log = []
+        """The time of each action that an operator could see, and the action."""
+        self.calls = []
+        self.on_note = lambda note: None
+        self._calls = {}
+        self._links = {}
+        self.clock.after(0, self._tick)
+        self.clock.after(model_after_s, self.on_event, events.ModelFound(MODEL))
+
+    @property
+    def reports(self):
+        return [action for _, action in self.log if isinstance(action, events.Report)]
+
+    def times(self, event):
+        return [time for time, action in self.log if isinstance(action, events.Note) and action.event == event]
+
+    def run_until(self, condition=lambda: False, limit_s=120):
+        """Or until the scheduler exits."""
+        deadline = self.clock.now + limit_s
+        while self.exit_code is None and not condition():
+            assert self.clock.now < deadline, f"no end in sight, in state {self.lifecycle.state.name}"
+            self.clock.advance()
+        return self
+
+    def run_for(self, duration_s):
+        until = self.clock.now + duration_s
+        self.clock.at(until, lambda: None)
+        return self.run_until(lambda: self.clock.now >= until, duration_s + 1)
+
+    def serve(self):
+        return self.run_until(lambda: self.ready)
+
+    def signal(self):
+        self.on_event(events.Stop())
+
+    def submit(self, request):
+        call = Call(request)
+        self.calls.append(call)
+        try:
+            call.sequence = self.engine.submit(request, self.clock.now)
+        except PhalanxError as error:
+            self._end(call, error)
+        else:
+            self._calls[call.sequence] = call
+            self.clock.after(0, self._flush)
+        return call
+
+    def cancel(self, call):
+        if not call.end:
+            self._end(call, "cancelled")
+        if call.sequence:
+            self.engine.cancel(call.sequence)
+            self._flush()
+
+    def on_event(self, event):
+        if isinstance(event, events.Lost):
+            for stream in self._links[event.shard].streams:
+                stream.alive = False
+        for action in self.lifecycle.on(event, self.clock.now):
+            self._perform(action)
+        self._flush()
+
+    def _on_result(self, shard, result):
+        for rank, member in enumerate(self.lifecycle.roster.members):
+            if member.index == shard:
+                self.engine.on_result(rank, result)
+                self._flush()
+
+    def _tick(self):
+        self.on_event(events.Tick())
+        self.clock.after(self.config.heartbeat_interval_s, self._tick)
+
+    def _flush(self):
+        while step := self.engine.next_step():
+            for member in self.lifecycle.roster.members:
+                self._links[member.index].step(step)
+        for sequence, output in self.engine.outputs:
+            call = self._calls[sequence]
+            assert not call.end, "a request had output after its end"
+            if isinstance(output, Token):
+                assert self.lifecycle.state.name == "SERVING", "a token was sent after the fence"
+                call.tokens.append(output.token_id)
+                if output.finish_reason:
+                    self._end(call, output.finish_reason)
+            else:
+                assert not self.ready, "a request failed while the server was ready"
+                self._end(call, output)
+        self.engine.outputs.clear()
+
+    def _end(self, call, end):
+        call.end, call.ended_at = end, self.clock.now
+
+    def _perform(self, action):
+        assert self.exit_code is None, "an action followed the exit"
+        match action:
+            case events.Send(shard, request):
+                self._links[shard].command(request)
+                return
+            case events.Connect(shard, epoch):
+                assert shard not in self._links, "a shard has two links"
+                if not self.cluster.remote:
+                    self.hosts[shard].start_service()
+                self._links[shard] = Link(self.hosts[shard], epoch, self.on_event, self._on_result)
+            case events.Disconnect(shard):
+                self._links.pop(shard).close()
+                if not self.cluster.remote:
+                    self.hosts[shard].service.die()
+            case events.SetReady(ready):
+                self.ready = ready
+            case events.Note():
+                self.on_note(action)
+            case events.Exit(code):
+                self.exit_code = code
+        self.log.append((self.clock.now, action))

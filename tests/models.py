@@ -1,0 +1,48 @@
+"""The models that tests serve."""
+
+import functools
+from pathlib import Path
+
+from phalanx.hub import fetch
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def real_folder():
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "model.safetensors"):
+        fetch(REAL, None, name)
+    return fetch(REAL, None, "config.json").parent
+
+
+def save_tiny_llama(folder, max_shard_size="1GB", **overrides):
+    """A random Llama with a byte-level tokenizer: for tests of processes, where a real model only costs time."""
+    import torch
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+
+    settings = {
+        "vocab_size": 400,
+        "hidden_size": 96,
+        "intermediate_size": 200,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "max_position_embeddings": 32768,
+        "initializer_range": 0.15,
+        "eos_token_id": 256,
+    }
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**settings | overrides)).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias") or "norm" in name:
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+    model.save_pretrained(Path(folder), max_shard_size=max_shard_size)
+    return model

@@ -1,0 +1,117 @@
+from array import array
+
+import pytest
+import torch
+
+from phalanx.errors import ConfigError
+from phalanx.kernels import ops
+from phalanx.kernels.reference import ReferenceOps
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard import devices, models, sampler
+from phalanx.shard.inputs import InputBuffer, ints
+from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.weights import Checkpoint
+
+CPU = torch.device("cpu")
+
+
+def packed(*values, kind="i"):
+    return array(kind, values).tobytes()
+
+
+def test_the_contract_and_the_kernels_agree_on_a_block():
+    assert BLOCK_SIZE == ops.BLOCK_SIZE
+
+
+def test_ranks_read_only_their_own_slices(tiny):
+    class Counting(Checkpoint):
+        values = 0
+
+        def read(self, *arguments):
+            part = super().read(*arguments)
+            self.values += part.numel() if part.dim() == 2 else 0
+            return part
+
+    def values_read(rank, size):
+        checkpoint = Counting([tiny / "model.safetensors"], lambda done, total: None)
+        model = models.describe((tiny / "config.json").read_text())
+        Decoder(model, checkpoint, ReferenceOps(CPU, torch.float32), rank, size, 64)
+        return checkpoint.values
+
+    thirds, whole = [values_read(rank, 3) for rank in range(3)], values_read(0, 1)
+    assert sum(thirds) == whole
+    assert max(thirds) < 0.4 * whole
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"token_ids": packed(1, 100)},
+        {"token_ids": packed(1)},
+        {"block_tables": packed(0, 4)},
+        {"block_tables": packed(-1, 0)},
+        {"block_tables": packed(0)},
+        {"context_lens": packed(33), "block_tables": packed(0, 1, 2)},
+        {"context_lens": packed(1), "block_tables": packed(0)},
+    ],
+)
+def test_no_bad_index_reaches_a_kernel(wrong):
+    buffer = InputBuffer(pb.Slice(max_num_seqs=2, max_num_batched_tokens=8, max_model_len=32, vocab_size=100), 4, CPU)
+    good = {
+        "token_ids": packed(1, -2),
+        "query_lens": packed(2),
+        "context_lens": packed(17),
+        "block_tables": packed(3, 1),
+    }
+    previous = ints(packed(8, 9))
+    inputs = buffer.fill(pb.StepRequest(**good), previous)
+    assert (inputs.token_ids.tolist(), inputs.layout.slots.tolist()) == ([1, 9], [63, 16])
+    with pytest.raises(ValueError, match="out of range"):
+        buffer.fill(pb.StepRequest(**good | wrong), previous)
+
+
+def test_presence_and_frequency_count_the_output_alone():
+    class Spy(ReferenceOps):
+        def sample(self, logits, sampling):
+            return logits
+
+    # The prompt is [0], and the output is [1, 2, 2], the last from the step before.
+    penalties = pb.Penalties(presence=0.5, frequency=0.25, repetition=2, token_ids=packed(0, 1, 2, -1), prompt_len=1)
+    logits = torch.tensor([[4.0, -4.0, 4.0, 4.0]])
+    step = pb.StepRequest(penalties=[penalties])
+    assert sampler.sample(Spy(CPU, torch.float32), logits, step, ints(packed(2))).tolist() == [[2, -8.75, 1, 4]]
+    assert logits.tolist() == [[4, -4, 4, 4]]
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ('"rope_scaling": {"type": "yarn"}', "'yarn' is not supported"),
+        ('"hidden_act": "gelu"', "'gelu' is not supported"),
+        ('"partial_rotary_factor": 0.5', "part of each head"),
+        ('"quantization_config": {"bits": 4}', "quantised"),
+        ('"vocab_size": 8', "lacks 'num_hidden_layers'"),
+    ],
+)
+def test_what_would_change_the_maths_is_refused(extra, cause):
+    with pytest.raises(ConfigError, match=cause):
+        models.describe(
+            '{"model_type": "llama", "num_attention_heads": 2, "hidden_size": 8, '
+            + ("" if "vocab" in extra else '"num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 8, ')
+            + f"{extra}}}"
+        )
+
+
+@pytest.mark.parametrize(
+    ("error", "sticky"),
+    [
+        (RuntimeError("CUDA error: device-side assert triggered"), True),
+        (RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered"), True),
+        (torch.OutOfMemoryError("CUDA out of memory"), False),
+        (RuntimeError("CUDA error: out of memory"), False),
+        (ValueError("a bug"), False),
+    ],
+)
+def test_only_errors_that_poison_the_context_are_sticky(error, sticky):
+    assert devices.is_sticky(error) == sticky

@@ -143,6 +143,7 @@ class Driver:
             f"{'The group failed' if self.lifecycle.has_served else 'The group could not start'}: {fault}",
             cause=fault.cause.value,
             rank=fault.rank,
+            phase=None if fault.rank is None else report.details["shards"][fault.rank]["phase"],
             epoch=report.details["epoch"],
             outcome=report.outcome,
             crash_report=str(path),

@@ -79,7 +79,12 @@ class ShardView:
     def state(self) -> str:
         if self.lost or not self.connected:
             return "connecting" if self.linked and not self.lost else "lost"
-        return "exited" if self.beat.exit else pb.Phase.Name(self.beat.worker.phase).removeprefix("PHASE_").lower()
+        return "exited" if self.beat.exit else self.phase
+
+    @property
+    def phase(self) -> str:
+        """What its worker was last heard to be doing."""
+        return pb.Phase.Name(self.beat.worker.phase or pb.PHASE_STARTING).removeprefix("PHASE_").lower()
 
     def describe(self) -> dict[str, Any]:
         status = self.beat.worker

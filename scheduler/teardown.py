@@ -27,6 +27,7 @@ class Teardown:
             {
                 "rank": rank,
                 **member.describe(),
+                "phase": member.phase,
                 "collectives": member.beat.worker.collectives,
                 "finished_step": member.beat.worker.finished_step,
                 "versions": dict(member.beat.worker.machine.versions),

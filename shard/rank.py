@@ -26,7 +26,7 @@ class Rank:
         # A new scheduler may mean new files under the old name.
         if not self._runner or self._runner.slice != load.slice or self._run_id != epoch.run_id:
             self._runner = None
-            self._runner = self._new_runner(epoch, load)
+            self._runner = self._new_runner(load)
             self._run_id = epoch.run_id
         group = new_group(load.transport, self._runner.ops, load.slice.rank, load.peers)
         with self._reporter.lock:
@@ -68,22 +68,21 @@ class Rank:
             return pb.Failure.KIND_DEVICE
         return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION
 
-    def _new_runner(self, epoch: pb.Epoch, load: pb.Load) -> Runner:
+    def _new_runner(self, load: pb.Load) -> Runner:
         def progress(phase: pb.Phase, done: int, total: int) -> None:
-            self._reporter.update(epoch, urgent=False, phase=phase, done=done, total=total)
+            # Whatever the epoch: a load that outlives its own is what the next one is waiting for.
+            with self._reporter.lock:
+                if (status := self._reporter.status).phase in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING):
+                    status.phase, status.done, status.total = phase, done, total
 
         wanted = load.slice
         model = models.describe(wanted.config_json)
         files = find_weights(
             wanted.model, wanted.revision, wanted.folder, functools.partial(progress, pb.PHASE_DOWNLOADING)
         )
-        ops = devices.open_ops(wanted, self._compiling)
+        ops = devices.open_ops(wanted, self._reporter.set_compiling)
         runner = Runner(wanted, model, files, ops, functools.partial(progress, pb.PHASE_LOADING))
         self._max_blocks = min(devices.cache_bytes(ops.device, load, runner.step_bytes) // runner.block_bytes, 2**26)
         if not self._max_blocks:
             raise ConfigError(f"One KV block takes {runner.block_bytes:,} bytes; raise --kv-cache-memory-bytes.")
         return runner
-
-    def _compiling(self, started: bool) -> None:
-        with self._reporter.lock:
-            self._reporter.status.compiling = started

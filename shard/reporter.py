@@ -36,6 +36,12 @@ class Reporter:
                 if urgent:
                     self.send_status()
 
+    def set_compiling(self, compiling: bool) -> None:
+        with self.lock:
+            self.status.compiling = compiling
+            # Now, since the compiler may hold the GIL that heartbeats need.
+            self.send_status()
+
     def send_status(self) -> None:
         with self.lock:
             self._send(Kind.CONTROL, self.status.SerializeToString())

@@ -67,10 +67,9 @@ def _new_rank(reporter: Reporter) -> "Rank":
                 elif order["token_id"] not in token_ids:
                     continue
                 path.with_suffix(".time").write_text(str(time.time()))
-                reporter.status.compiling = order["fault"] == "compile"
-                reporter.send_status()
-                _FAULTS["slow" if reporter.status.compiling else order["fault"]]()
-                reporter.status.compiling = False
+                reporter.set_compiling(compiling := order["fault"] == "compile")
+                _FAULTS["slow" if compiling else order["fault"]]()
+                reporter.set_compiling(False)
 
     reach(["start"], None)
     from phalanx.shard.inputs import ints

@@ -1,0 +1,86 @@
+"""`phalanx bench faults` on a tiny model. It checks blame, events, tokens and leftovers itself, and never times."""
+
+import json
+import os
+
+import pytest
+
+from phalanx.bench.faults.streams import Stream, undisturbed, varied_calls
+from tests.commands import phalanx
+
+QUICKER = {"PHALANX_STEP_TIMEOUT": "3", "PHALANX_SCHEDULER_TIMEOUT": "5", "PHALANX_DEVICE": "cpu"}
+
+
+@pytest.fixture
+def bench(tiny, tmp_path):
+    def run(suite, *flags):
+        output = tmp_path / "results.json"
+        result = phalanx(
+            "bench", "faults", tiny, "--suites", suite, *flags, "--output-json", output, env=os.environ | QUICKER
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        rows = json.loads(output.read_text())["results"][suite]
+        if skipped := [row["skipped"] for row in rows if "skipped" in row]:
+            pytest.skip(skipped[0])
+        return rows
+
+    return run
+
+
+def test_every_fault_at_every_rank_ends_the_group(bench):
+    causes = {
+        "kill": "exited",
+        "freeze": "frozen",
+        "exception": "exception",
+        "device-error": "device_error",
+        "hang": "stuck",
+    }
+    rows = bench("teardown", "--only", ",".join(causes))
+    assert [(row["fault"], row["rank"], row["cause"]) for row in rows] == [
+        (fault, rank, cause) for fault, cause in causes.items() for rank in (0, 1)
+    ]
+
+
+def test_a_lost_scheduler_takes_its_shards_with_it(bench):
+    assert [row["left_behind"] for row in bench("teardown", "--only", "kill-scheduler,freeze-scheduler")] == [[], []]
+
+
+def test_a_cut_network_ends_the_group(bench):
+    rows = bench("teardown", "--only", "cut,cut-peers")
+    assert [row["cause"] for row in rows] == ["unreachable", "unreachable", "partitioned"]
+
+
+def test_streams_survive_every_fault(bench):
+    rows = bench("recover", "--only", "freeze,hang-gil,device-error,kill-all,freeze-all,kill-in-recovery")
+    assert [(row["failed"], row["changed"]) for row in rows] == [(0, 0)] * 10
+
+
+def test_streams_survive_cuts_and_shards_that_come_back_on_a_new_address(bench):
+    rows = bench("recover", "--only", "new-address,cut,cut-peers")
+    assert [(row["failed"], row["changed"]) for row in rows] == [(0, 0)] * 6
+
+
+def test_a_soak_leaks_no_thread_or_descriptor(bench):
+    first, *_, last, summary = bench("soak", "--runs", 10)
+    assert sum(summary["faults"].values()) == 10
+    for process in ("scheduler", "service", "worker"):
+        # A standby's link, and gRPC's threads, come and go.
+        assert last[process]["fds"] <= first[process]["fds"] + 3
+        assert last[process]["threads"] <= first[process]["threads"] + 3
+
+
+def test_random_endings_leave_nothing(bench):
+    assert [row["left_behind"] for row in bench("leaks", "--runs", 6, "--seed", 1)] == [[]] * 6
+
+
+def test_neither_busy_cores_nor_a_pause_causes_a_teardown(bench):
+    assert [row["teardowns"] for row in bench("calm", "--duration", 4)] == [0, 0]
+
+
+def test_the_judge_notices_a_lost_or_changed_stream(deployment, tiny):
+    server, (call,) = deployment.serve(tiny), varied_calls(1, max_tokens=4)
+    server.wait_serving()
+    lost, changed = Stream(call), Stream(call)
+    changed.finish_reason = "length"
+    assert undisturbed(server, [call])([lost, changed]) == {"requests": 2, "failed": 1, "changed": 1}
+    assert len(deployment.leftovers()) == 3

@@ -1,0 +1,86 @@
+"""Shards that run as services of their own."""
+
+import os
+import signal
+import socket
+
+import grpc
+import pytest
+
+from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
+from phalanx.protos import shard_pb2 as pb
+from phalanx.protos.shard_pb2_grpc import ShardServiceStub
+from tests.commands import shard_address
+
+CALLS = varied_calls(5, max_tokens=200)
+
+
+def test_a_shard_has_one_scheduler_at_a_time_and_outlives_it(deployment, tiny):
+    shards = [deployment.shard(), deployment.shard()]
+    addresses = list(map(shard_address, shards))
+    first = deployment.scheduler(tiny, addresses, "--step-timeout", 100)
+    first.wait_serving()
+    judge, workers = undisturbed(first, CALLS), [first.worker(0), first.worker(1)]
+
+    intruder = deployment.scheduler(tiny, addresses)
+    assert intruder.wait() == 1
+    assert "another scheduler is using it" in intruder.complaints()[0]["event"]
+    with grpc.insecure_channel(addresses[0]) as channel, pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
+        next(ShardServiceStub(channel).Step(iter([pb.StepRequest()])))
+    assert (first.status()["epoch"], first.complaints()) == (1, [])
+
+    stuck = deployment.inject("hang", 1)
+    with Streams(first, CALLS):
+        deployment.struck_at(stuck)
+        first.popen.kill()
+    second = deployment.scheduler(tiny, addresses, "--on-failure", "exit", "--scheduler-timeout", 4)
+    second.wait_serving()
+    assert second.worker(0) == workers[0]
+    assert second.worker(1) != workers[1]
+    with Streams(second, CALLS) as streams:
+        assert judge(streams.finish()) == {"requests": 5, "failed": 0, "changed": 0}
+
+    second.popen.send_signal(signal.SIGSTOP)
+    for shard in shards:
+        shard.logged(reason="it was silent for 4 s")
+    second.popen.send_signal(signal.SIGCONT)
+    assert second.wait() == 3
+    for shard in shards:
+        shard.popen.terminate()
+    assert [shard.wait() for shard in shards] == [0, 0]
+    assert shards[0].complaints() == deployment.leftovers() == []
+
+
+def test_a_shard_of_another_version_is_refused(deployment):
+    attach = pb.ControlRequest(epoch={"run_id": "run"}, attach={"version": "0.0.0", "heartbeat_interval_s": 1})
+    with grpc.insecure_channel(shard_address(deployment.shard())) as channel, pytest.raises(grpc.RpcError) as caught:
+        next(ShardServiceStub(channel).Control(iter([attach])))
+    assert caught.value.code() == grpc.StatusCode.FAILED_PRECONDITION
+    assert "the scheduler 0.0.0" in caught.value.details()
+
+
+def test_any_start_order_standbys_and_a_shard_that_wakes_late(deployment, tiny):
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        addresses = [f"127.0.0.1:{free.getsockname()[1]}" for free in (a, b)]
+    # Gloo, whose abandoned collectives can still write when their peer wakes.
+    standby = shard_address(deployment.shard())
+    server = deployment.scheduler(tiny, [*addresses, standby], "-tp", 2, "--kernels", "reference")
+    server.logged(event="Rank 1 is connecting")
+    shards = {address: deployment.shard(address) for address in addresses}
+    members = server.wait_serving(standbys=1)["shards"]
+    calls = varied_calls(1, max_tokens=300)
+    judge = undisturbed(server, calls)
+
+    rank = next(shard["rank"] for shard in members if shard["address"] in shards)
+    sleeper = shards[members[rank]["address"]]
+    with Streams(server, calls, repeat=True) as streams:
+        streams.wait_for_tokens(2)
+        os.killpg(sleeper.pid, signal.SIGSTOP)
+        assert server.wait_serving(2)["shards"][rank]["address"] != members[rank]["address"]
+        os.killpg(sleeper.pid, signal.SIGCONT)
+        status = server.wait_serving(standbys=1)
+        seen = streams.finish()
+    assert (status["epoch"], status["standbys"][0]["address"]) == (2, members[rank]["address"])
+    # The reference kernels are not batch-invariant, so the tokens may differ.
+    assert judge(seen)["failed"] == 0
+    assert {len(stream.token_ids) for stream in seen} == {300}

@@ -1,0 +1,95 @@
+"""Signals to the top process."""
+
+import os
+import signal
+
+import pytest
+
+from phalanx.bench.deployment import wait_for
+from phalanx.bench.faults.streams import Streams
+from phalanx.bench.faults.teardown import SEQUENCE, teardown_events
+from phalanx.errors import UnavailableError
+from tests.commands import DOWN, UP, liveness, readiness
+
+ENDLESS = [("Hi", {"ignore_eos": True})]
+
+
+def assert_clean(deployment, server):
+    assert server.wait() == 0
+    assert teardown_events(server) == SEQUENCE
+    assert server.complaints() == deployment.leftovers() == deployment.crash_reports() == []
+
+
+@pytest.mark.parametrize("how", ["sigterm", "ctrl-c", "sigterm-to-all"])
+def test_a_signal_lets_open_streams_finish(deployment, tiny, how):
+    server = deployment.serve(tiny, "-tp", 2, "--drain-timeout", 200)
+    server.wait_serving()
+    # Holds the stream open while the drain is looked at.
+    held = deployment.inject("compile", 0, at="decode")
+    with Streams(server, [("Hi", {"max_tokens": 50, "ignore_eos": True})]) as streams, server.client() as client:
+        deployment.struck_at(held)
+        if how == "sigterm":
+            server.popen.terminate()
+        else:
+            os.killpg(server.pid, signal.SIGINT if how == "ctrl-c" else signal.SIGTERM)
+        server.logged(lifecycle="drain")
+        assert (server.status()["state"], readiness(server), liveness(server)) == ("draining", DOWN, UP)
+        with pytest.raises(UnavailableError, match="stopping"):
+            client.generate("Hi")
+        (stream,) = streams.finish()
+    assert (len(stream.token_ids), stream.finish_reason) == (50, "length")
+    assert_clean(deployment, server)
+
+
+def test_the_drain_delay_still_serves_and_a_second_signal_stops_at_once(deployment, tiny):
+    server = deployment.serve(tiny, "--drain-delay", 600, "--standby", 1)
+    server.wait_serving()
+    server.popen.terminate()
+    server.logged(lifecycle="drain")
+    assert readiness(server) == DOWN
+    with Streams(server, ENDLESS) as streams:
+        streams.wait_for_tokens(2)
+        server.popen.terminate()
+        assert "stopped before this request finished" in str(streams.finish()[0].error)
+    assert server.wait() == 0
+    assert deployment.leftovers() == []
+
+
+def test_the_drain_timeout_cuts_what_is_left(deployment, tiny):
+    server = deployment.serve(tiny, "--drain-timeout", 0.2)
+    server.wait_serving()
+    with Streams(server, ENDLESS) as streams:
+        streams.wait_for_tokens()
+        server.popen.terminate()
+        assert isinstance(streams.finish()[0].error, UnavailableError)
+    assert server.wait() == 0
+    assert [line["lifecycle"] for line in server.complaints()] == ["cut"]
+
+
+@pytest.mark.parametrize("state", ["connecting", "starting"])
+def test_ctrl_c_while_starting(deployment, tiny, state):
+    deployment.inject("hang", None, at="start")
+    server = deployment.serve(tiny, "-tp", 2)
+    server.logged(event=f"Rank 0 is {state}")
+    os.killpg(server.pid, signal.SIGINT)
+    assert_clean(deployment, server)
+
+
+def test_after_sigkill_no_child_remains_and_the_ports_are_free(deployment, tiny):
+    ports = []
+    for moment in ("loading", "idle", "mid-step"):
+        stuck = (
+            deployment.inject("hang-gil", 1, at="load" if moment == "loading" else "decode")
+            if moment != "idle"
+            else None
+        )
+        server = deployment.serve(tiny, "-tp", 2, *ports)
+        ports = ["--port", server.address("http").split(":")[1], "--grpc-port", server.address("grpc").split(":")[1]]
+        if moment != "loading":
+            server.wait_serving()
+        with Streams(server, ENDLESS if moment == "mid-step" else []):
+            if stuck:
+                deployment.struck_at(stuck)
+            server.popen.kill()
+            server.wait()
+        wait_for(lambda: not deployment.leftovers(), "the children to end", timeout_s=20)

@@ -248,7 +248,7 @@ class Lifecycle:
         self._restarts.failed(suspected, convicted=guilty is not None)
         outcome = "recovering" if self._will_recover(fault) else "exiting"
         if outcome == "recovering" and self._restarts.exhausted:
-            outcome = f"exiting after {self._restarts.failures} failures in a row (--max-restarts)"
+            outcome = f"exiting after {self._restarts.exhausted}"
         details = {
             "epoch": self.epoch.number - 1,
             "guilty_request": guilty and guilty.request.id,

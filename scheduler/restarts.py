@@ -2,17 +2,23 @@
 
 _PROVEN_AFTER_S = 10
 _BACKOFFS_S = (0.25, 0.5, 1, 2, 4, 8, 10)
+_CONVICTIONS_IN_A_ROW = 8
+"""Shards that crash on every request they are given are at fault themselves."""
 
 
 class Restarts:
     def __init__(self, budget: int) -> None:
         self.failures = 0
         """In a row, and explained by no request."""
+        self._convictions = 0
         self._budget = budget
 
     @property
-    def exhausted(self) -> bool:
-        return self.failures > self._budget
+    def exhausted(self) -> str:
+        """What has used the budget up; empty if nothing has."""
+        if self._convictions >= _CONVICTIONS_IN_A_ROW:
+            return f"{self._convictions} different requests in a row crashed the shards"
+        return f"{self.failures} failures in a row (--max-restarts)" if self.failures > self._budget else ""
 
     @property
     def backoff_s(self) -> float:
@@ -24,11 +30,12 @@ class Restarts:
     def served(self, duration_s: float, tokens: int) -> None:
         """A group that lasted, or delivered anything, ends a run of failures."""
         if tokens or duration_s > _PROVEN_AFTER_S:
-            self.failures = 0
+            self.failures = self._convictions = 0
 
     def failed(self, suspected: bool, convicted: bool) -> None:
         """Finding a guilty request takes several failures, which must not add up to an exit."""
         if convicted:
             self.failures = 0
+            self._convictions += 1
         elif not suspected:
             self.failures += 1

@@ -9,6 +9,8 @@ from typing import Any
 
 from phalanx.errors import ConfigError, first_line
 
+CONFIG = "config.json"
+
 Progress = Callable[[int, int], None]
 """Told how much is done, and of how much."""
 
@@ -47,10 +49,13 @@ def fetch(model: str, revision: str | None, name: str, progress: Progress = lamb
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         reason = "it is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
     except errors.LocalEntryNotFoundError as error:
-        known = huggingface_hub.try_to_load_from_cache(model, name, revision=revision)
-        if known is not None:  # The cache remembers that the model has no such file.
+        cause = error.__cause__ or error
+        # A mirror may answer with a bare 404. Offline, the cache is all of the model that there is.
+        not_found = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+        remembered = huggingface_hub.try_to_load_from_cache(model, name, revision=revision) is not None
+        if name != CONFIG and (not_found or remembered or isinstance(cause, errors.OfflineModeIsEnabled)):
             return None
-        reason = f"it is not a folder, {name} is not cached, and the hub says: {first_line(error.__cause__ or error)}"
+        reason = f"it is not a folder, {name} is not cached, and the hub says: {first_line(cause)}"
     except Exception as error:
         reason = first_line(error)
     raise ConfigError(f"Cannot get the model {model!r}: {reason.rstrip('.')}.")

@@ -48,7 +48,7 @@ class Text:
 
 def load_model(name: str, revision: str | None) -> tuple[Model, Text]:
     """Fetches everything but the weights. It blocks, for seconds."""
-    if (config_path := hub.fetch(name, revision, "config.json")) is None:
+    if (config_path := hub.fetch(name, revision, hub.CONFIG)) is None:
         raise ConfigError(f"The model {name!r} has no config.json.")
     # A hub snapshot is named for its commit, which pins every shard to the same files.
     name, revision = (str(config_path.parent), None) if os.path.isdir(name) else (name, config_path.parent.name)

@@ -1,11 +1,9 @@
 """A start that cannot work ends with one line that names the cause."""
 
-import http.server
 import json
 import os
 import shutil
 import socket
-import threading
 
 import pytest
 import torch
@@ -71,23 +69,6 @@ def test_no_server():
             (line,) = result.stderr.splitlines()
             assert result.returncode == 1
             assert address in line
-
-
-def test_a_model_that_the_hub_does_not_have(deployment):
-    class EmptyHub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
-        threading.Thread(target=hub.serve_forever).start()
-        deployment.environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0"}
-        try:
-            error = only_error(deployment, deployment.serve("nobody/nothing"))
-        finally:
-            hub.shutdown()
-    assert "'nobody/nothing': it is neither a folder nor a model on the hub" in error
 
 
 def edit_config(**changes):

@@ -9,7 +9,7 @@ from phalanx.bench.faults import endurance, network, recover, teardown
 from phalanx.bench.faults.setting import Bench, Row, Setting
 from phalanx.bench.results import write_results
 from phalanx.errors import ConfigError
-from phalanx.hub import fetch
+from phalanx.hub import CONFIG, fetch
 
 SUITES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "teardown": teardown.table,
@@ -63,7 +63,7 @@ def _download(model: str) -> str:
         return model
     with Deployment() as deployment:
         deployment.serve(model).wait_status(lambda status: status["state"] == "serving", "serving", float("inf"))
-    config = fetch(model, None, "config.json")
+    config = fetch(model, None, CONFIG)
     assert config
     return str(config.parent)
 

@@ -145,7 +145,7 @@ def leaks(bench: Bench) -> Iterator[Row]:
     with Deployment() as deployment:
         server = deployment.serve(bench.model, "-tp", bench.size)
         server.wait_serving()
-        span_s = 1.5 * (time.time() - server.started_at) * bench.setting.jobs
+        span_s = 1.25 * (time.time() - server.started_at) * bench.setting.jobs
     rng, faults = random.Random(bench.setting.seed), list(filter(bench.setting.wants, RANDOM_FAULTS))
     plans = [
         (rng.choice(faults), rng.randrange(bench.size), rng.uniform(0, span_s))

@@ -122,8 +122,7 @@ class Driver:
             case events.SetReady(ready):
                 self.ready = ready
                 self._spawn(self._set_ready(ready))
-            case events.Note(event, message, level, fields):
-                epoch_number = self.lifecycle.epoch.number
+            case events.Note(event, message, level, fields, epoch_number):
                 self.timeline.append({"time": timestamp(), "event": event, "epoch": epoch_number, **fields})
                 addresses = self.addresses if event == "serve" else {}
                 getattr(log, level)(message, **addresses, **fields, epoch=epoch_number, lifecycle=event)

@@ -83,6 +83,7 @@ class Note:
     message: str
     level: str = "info"
     fields: dict[str, Any] = field(default_factory=dict)
+    epoch: int = 0
 
 
 @dataclass(frozen=True)

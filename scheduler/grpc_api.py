@@ -1,5 +1,6 @@
 """phalanx.v1.InferenceService."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
@@ -23,21 +24,21 @@ _LONGEST_DETAILS = 1_000
 """A status travels in a header, and clients drop a call whose headers pass 8 KiB."""
 
 
-@contextlib.asynccontextmanager
-async def _statuses(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except PhalanxError as error:
-        await context.abort(STATUS_CODES[type(error)], str(error)[:_LONGEST_DETAILS])
-
-
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     def __init__(self, config: Config, frontend: Frontend) -> None:
         self._config = config
         self._frontend = frontend
+        self._open_calls = 0
+
+    async def wait_for_calls(self, timeout_s: float) -> None:
+        """A request is over for the engine before its last tokens have been written to its client."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self._open_calls:  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with _statuses(context):
+        async with self._call(context):
             request = await self._request(message)
             whole, texts = pb.GenerateResponse(), []
             async for delta in self._frontend.generate(request):
@@ -47,19 +48,19 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         return whole
 
     async def GenerateStream(self, message: pb.GenerateRequest, context: Context) -> None:
-        async with _statuses(context):
+        async with self._call(context):
             request = await self._request(message)
             async with contextlib.aclosing(self._frontend.generate(request)) as deltas:
                 async for delta in deltas:
                     await context.write(_response(request, delta))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _statuses(context):
+        async with self._call(context):
             token_ids = await self._encode(message, ("prompt", "messages"))
         return pb.TokenizeResponse(token_ids=token_ids)
 
     async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        async with _statuses(context):
+        async with self._call(context):
             model, placement, text = self._frontend.served()
         return pb.GetModelInfoResponse(
             model=self._config.model,
@@ -73,6 +74,16 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             device=placement.device,
             version=__version__,
         )
+
+    @contextlib.asynccontextmanager
+    async def _call(self, context: Context) -> AsyncIterator[None]:
+        self._open_calls += 1
+        try:
+            yield
+        except PhalanxError as error:
+            await context.abort(STATUS_CODES[type(error)], str(error)[:_LONGEST_DETAILS])
+        finally:
+            self._open_calls -= 1
 
     async def _request(self, message: pb.GenerateRequest) -> Request:
         given = {field.name: value for field, value in message.sampling.ListFields()}

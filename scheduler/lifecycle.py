@@ -7,6 +7,7 @@ gathering -> loading -> joining -> serving
 
 import enum
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from phalanx.errors import ConfigError, UnavailableError
 from phalanx.protos import shard_pb2 as pb
@@ -77,12 +78,15 @@ class Lifecycle:
     def on(self, event: Event, now: float) -> list[Action]:
         if self.state == State.STOPPED:
             return []
-        actions = list(self._take(event, now))
+        # Stamped as they are made, since one event can take the machine into another epoch.
+        return [replace(a, epoch=self.epoch.number) if isinstance(a, Note) else a for a in self._settle(event, now)]
+
+    def _settle(self, event: Event, now: float) -> Iterator[Action]:
+        yield from self._take(event, now)
         before = None
         while before != self.state:
             before = self.state
-            actions += self._advance(now)
-        return actions
+            yield from self._advance(now)
 
     def _take(self, event: Event, now: float) -> Iterator[Action]:
         match event:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.events import Action, Connect, Disconnect, Note, Send
-from phalanx.scheduler.faults import Cause
+from phalanx.scheduler.faults import Cause, Fault
 from phalanx.scheduler.shards import ShardView
 
 _START_RETRY_S = 1
@@ -63,6 +63,9 @@ class Roster:
             if shard.is_in(pb.PHASE_IDLE, epoch):
                 self._complaints.pop(shard, None)
             fault = shard.fault(None, [epoch], self._config.silence_limit_s, now)
+            late = shard.state == "starting" and now - shard.worker_since > self._config.start_timeout_s
+            if not fault and late and shard.has_worker:
+                fault = Fault(Cause.TIMED_OUT, None, f"its worker (pid {shard.beat.pid}) did not start in time")
             if not fault:
                 # The kill may have been lost with the shard's place in the group.
                 if shard.connected and not shard.has_worker and not shard.beat.exit and now >= shard.retry_at:

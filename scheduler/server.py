@@ -24,6 +24,7 @@ from phalanx.scheduler.link import Endpoint
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.text import Text, load_model
 
+_SLOW_READERS_S = 2
 _LAST_WORDS_S = 0.1
 """For final responses to reach their clients. An open health watch would hold a longer grace for all of it."""
 
@@ -35,7 +36,8 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port")
     driver = Driver(config, endpoints, grpc_server.set_ready)
     frontend = Frontend(driver)
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(config, frontend), grpc_server.grpc)
+    service = InferenceService(config, frontend)
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(service, grpc_server.grpc)
     await grpc_server.start()
     http_server = HttpServer(frontend)
     http = asyncio.create_task(http_server.serve([http_socket]))
@@ -52,6 +54,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     try:
         return await driver.run()
     finally:
+        await service.wait_for_calls(_SLOW_READERS_S)
         http_server.should_exit = http_server.force_exit = True
         frontend.close()
         await asyncio.gather(grpc_server.grpc.stop(_LAST_WORDS_S), http)

@@ -21,6 +21,7 @@ class ShardView:
     """The latest heartbeat of the present link. Its worker_id is 0 until there is one."""
     heard_at: float = 0
     alive_at: float = 0
+    worker_since: float = 0
     reached_at: dict[int, float] = field(default_factory=dict)
     """For each rank that it cannot reach, when it last could."""
     written_off: int = 0
@@ -41,7 +42,9 @@ class ShardView:
         if not self.connected:
             self.heard_at = now
             self.written_off = beat.worker_id if beat.exit else 0
-        if beat.responsive or beat.worker_id != self.beat.worker_id:
+        if beat.worker_id != self.beat.worker_id:
+            self.worker_since = self.alive_at = now
+        if beat.responsive:
             self.alive_at = now
         self.reached_at = {rank: self.reached_at.get(rank, self.heard_at) for rank in beat.unreachable_ranks}
         self.address, self.beat, self.heard_at = heartbeat.address, beat, now

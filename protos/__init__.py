@@ -1,4 +1,4 @@
-"""Stubs generated from the contracts under phalanx/ by scripts/generate-stubs."""
+"""The contracts (under phalanx/), their stubs (from scripts/generate-stubs), and the constants that they state."""
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", 32 << 20),
@@ -19,3 +19,5 @@ SERVER_OPTIONS = (
 
 RUN_ID_KEY = "phalanx-run-id"
 BLOCK_SIZE = 16
+MAX_BLOCKS = 2**26
+"""So that the index of any slot fits an int32."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from phalanx.flags import check_flags, flag
 from phalanx.logs import LEVELS
+from phalanx.protos import MAX_BLOCKS
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Config:
     kv_cache_memory_bytes: int | None = flag(
         None, "each shard's KV cache (default: what is left of a GPU; on CPU up to 4 GiB a machine)", minimum=1
     )
-    num_gpu_blocks_override: int | None = flag(None, "the KV cache in blocks of 16 tokens, on any device", minimum=1)
+    num_gpu_blocks_override: int | None = flag(
+        None, "the KV cache in blocks of 16 tokens, on any device", minimum=1, maximum=MAX_BLOCKS
+    )
 
     on_failure: str = flag("recover", "what follows the loss of a shard", choices=("recover", "exit"))
     heartbeat_timeout_s: float = flag(2, "a frozen or unreachable shard is detected within this", minimum=0.5)

@@ -98,7 +98,7 @@ def new_request(request_id: str, prompt: Sequence[int], sampling: Sampling, limi
         id=request_id or secrets.token_hex(8),
         prompt=prompt,
         sampling=sampling,
-        seed=secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64,
+        seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
         max_len=min(limits.max_model_len, len(prompt) + (sampling.max_tokens or limits.max_model_len)),
         end_token_ids=frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else limits.eos_token_ids),
     )

@@ -42,7 +42,7 @@ def encode_step(epoch: pb.Epoch, number: int, batch: list[Chunk]) -> pb.StepRequ
         top_ks=array("i", [max(s.top_k, 0) for s in settings]).tobytes(),
         top_ps=array("f", [s.top_p for s in settings]).tobytes(),
         min_ps=array("f", [s.min_p for s in settings]).tobytes(),
-        seeds=array("Q", [request.seed for request in requests]).tobytes(),
+        seeds=array("Q", [request.seed % 2**64 for request in requests]).tobytes(),
         logprobs=array("i", [-1 if s.logprobs is None else s.logprobs for s in settings]).tobytes(),
         penalties=penalties,
     )

@@ -3,6 +3,7 @@
 import functools
 
 from phalanx.errors import ConfigError
+from phalanx.protos import MAX_BLOCKS
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import devices, models
 from phalanx.shard.collectives import new_group
@@ -82,7 +83,9 @@ class Rank:
         )
         ops = devices.open_ops(wanted, self._reporter.set_compiling)
         runner = Runner(wanted, model, files, ops, functools.partial(progress, pb.PHASE_LOADING))
-        self._max_blocks = min(devices.cache_bytes(ops.device, load, runner.step_bytes) // runner.block_bytes, 2**26)
+        self._max_blocks = min(
+            devices.cache_bytes(ops.device, load, runner.step_bytes) // runner.block_bytes, MAX_BLOCKS
+        )
         if not self._max_blocks:
             raise ConfigError(f"One KV block takes {runner.block_bytes:,} bytes; raise --kv-cache-memory-bytes.")
         return runner

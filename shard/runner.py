@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from phalanx import hub
+from phalanx.errors import ConfigError, first_line
 from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Ops
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import sampler
@@ -52,7 +53,13 @@ class Runner:
         """Takes a group that has met, and proves it with a prefill and a decode, which also compile the kernels."""
         if num_blocks != self._num_blocks:
             self._caches, self._num_blocks = [], 0
-            self._caches = self._decoder.new_caches(num_blocks)
+            try:
+                self._caches = self._decoder.new_caches(num_blocks)
+            except (OSError, MemoryError, RuntimeError) as error:
+                raise ConfigError(
+                    f"Cannot allocate a KV cache of {num_blocks * self.block_bytes / 2**30:,.1f} GiB "
+                    f"({first_line(error)}); lower --kv-cache-memory-bytes or --gpu-memory-utilization."
+                ) from error
             self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device)
             self._num_blocks = num_blocks
         self._group = group

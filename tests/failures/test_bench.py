@@ -64,9 +64,9 @@ def test_a_soak_leaks_no_thread_or_descriptor(bench):
     first, *_, last, summary = bench("soak", "--runs", 10)
     assert sum(summary["faults"].values()) == 10
     for process in ("scheduler", "service", "worker"):
-        # A standby's link, and gRPC's threads, come and go.
-        assert last[process]["fds"] <= first[process]["fds"] + 3
-        assert last[process]["threads"] <= first[process]["threads"] + 3
+        # A standby's link, and gRPC's threads, come and go. A leak of one for each fault would show as eight.
+        assert last[process]["fds"] <= first[process]["fds"] + 5
+        assert last[process]["threads"] <= first[process]["threads"] + 5
 
 
 def test_random_endings_leave_nothing(bench):

@@ -105,6 +105,12 @@ def test_a_fault_while_the_group_forms_names_the_rank_and_the_phase(deployment, 
     assert line["phase"] == phase
 
 
+def test_running_out_of_memory_at_the_first_start_is_not_retried(deployment, tiny):
+    deployment.inject("exception", 0, at="load")
+    line = ended(deployment, deployment.serve(tiny), 1)
+    assert "could not start: rank 0: MemoryError: injected: out of memory" in line["event"]
+
+
 def test_a_second_fault_in_the_teardown_does_not_hide_the_first(deployment, tiny):
     server = serve(deployment, tiny)
     server.wait_serving()

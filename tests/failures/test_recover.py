@@ -40,7 +40,7 @@ def test_an_unseeded_stream_keeps_its_draws_and_old_blocks_are_not_served(deploy
         disturbed = client.generate("Hi", max_tokens=100, ignore_eos=True)
         (report,) = server.wait_for(deployment.crash_reports, "a crash report")
         seed = report["steps_in_flight"][0]["batch"][0]["sampling"]["seed"]
-        again = client.generate("Hi", max_tokens=100, ignore_eos=True, seed=(seed + 2**63) % 2**64 - 2**63)
+        again = client.generate("Hi", max_tokens=100, ignore_eos=True, seed=seed)
         assert disturbed.token_ids == again.token_ids
         assert client.generate([9] * 40, max_tokens=1).usage.cached_tokens == 0
     assert [server.worker(0), server.worker(1)] == workers

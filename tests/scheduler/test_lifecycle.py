@@ -102,6 +102,16 @@ def test_a_used_standby_is_replaced_and_used_again():
     assert len(world.times("promote")) == 2
 
 
+def test_a_standby_that_never_finishes_starting_is_replaced():
+    world = World(standby=1, start_timeout_s=5)
+    world.hosts[2].defects = {"start": "hang"}
+    world.serve().run_for(1).hosts[2].defects = {}
+    (standby,) = world.lifecycle.roster.standbys
+    assert standby.state == "starting"
+    world.run_for(8)
+    assert (standby.state, standby.beat.worker_id, world.reports) == ("idle", 2, [])
+
+
 def test_a_lost_standby_is_replaced():
     world = World(standby=1).serve()
     world.run_for(1).hosts[2].inject("freeze_worker")

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 
+import psutil
 import pytest
 import torch
 
@@ -106,3 +107,12 @@ def test_more_shards_than_gpus(deployment, tiny):
 def test_a_cache_too_small_for_the_context(deployment, tiny):
     server = deployment.serve(tiny, "--max-model-len", 4096, "--kv-cache-memory-bytes", 100_000)
     assert "lower --max-model-len, or raise --kv-cache-memory-bytes" in only_error(deployment, server)
+
+
+def test_a_cache_too_large_for_the_machine(deployment, tiny):
+    server = deployment.serve(tiny, "--num-gpu-blocks-override", 2**26)
+    # Whether the kernel overcommits or not.
+    psutil.Process(server.wait_for(lambda: server.log(event="Rank 0 is starting"), "a worker")[0]["pid"]).rlimit(
+        psutil.RLIMIT_AS, (64 << 30,) * 2
+    )
+    assert "Cannot allocate a KV cache" in only_error(deployment, server)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from phalanx.bench.deployment import Deployment
-from phalanx.bench.faults import endurance, network, recover, teardown
+from phalanx.bench.faults import endurance, leaks, network, recover, teardown
 from phalanx.bench.faults.setting import Bench, Row, Setting
 from phalanx.bench.results import write_results
 from phalanx.errors import ConfigError
@@ -16,7 +16,7 @@ SUITES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "recover": recover.table,
     "pause": recover.pauses,
     "soak": endurance.soak,
-    "leaks": teardown.leaks,
+    "leaks": leaks.table,
     "calm": endurance.calm,
 }
 _FOLDER_VARIABLE = "_PHALANX_MODEL_FOLDER"
@@ -27,7 +27,7 @@ def run(setting: Setting, model: str) -> int:
     names = setting.suites.split(",")
     _check_names("--suites", names, list(SUITES))
     if setting.only:
-        known = {"teardown": teardown.FAULTS, "recover": recover.FAULTS, "leaks": teardown.RANDOM_FAULTS}
+        known = {"teardown": teardown.FAULTS, "recover": recover.FAULTS, "leaks": leaks.FAULTS}
         _check_names("--only", setting.only.split(","), [fault for name in names for fault in known.get(name, ())])
     # Kept in the environment, since isolating starts this command again.
     folder = os.environ[_FOLDER_VARIABLE] = os.environ.get(_FOLDER_VARIABLE) or _download(model)

@@ -45,7 +45,9 @@ class ChildShard(Endpoint):
             if not (child := self._child):
                 continue
             if exit := child.exit():
-                return Cause.DISCONNECTED, f"its service (pid {child.pid}) {exit}"
+                # A service exits cleanly only when its hold on the scheduler ends.
+                why = " because it lost the scheduler, which may have been paused" if child.succeeded else ""
+                return Cause.DISCONNECTED, f"its service (pid {child.pid}) {exit}{why}"
             if self.address or not child.is_stopped():
                 running_at = clock()
             elif clock() - running_at > self._config.silence_limit_s:

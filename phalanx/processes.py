@@ -47,6 +47,10 @@ class Child:
             return f"exited with code {code}"
         return f"was killed by {signal.Signals(-code).name if -code < signal.SIGRTMIN else f'signal {-code}'}"
 
+    @property
+    def succeeded(self) -> bool:
+        return self._process.poll() == 0
+
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
 

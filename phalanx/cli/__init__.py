@@ -1,6 +1,8 @@
 """The `phalanx` command. A command's module is imported only when it is used, so that each starts quickly."""
 
 import argparse
+import atexit
+import contextlib
 import importlib
 import os
 import signal
@@ -30,9 +32,23 @@ class Parser(argparse.ArgumentParser):
 
 def main() -> NoReturn:
     name = sys.argv[1] if len(sys.argv) > 1 else ""
+    code = 1
     if name in _SERVICES:
         # Held until the service can stop cleanly.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        # Registered first, so it runs last: after profilers and the log have written, and before the finalisers.
+        atexit.register(lambda: _exit_without_finalisers(code))
+    sys.exit(code := _run(name))
+
+
+def _exit_without_finalisers(code: int) -> NoReturn:
+    """gRPC's can wait for ever for a thread that the interpreter has already stopped."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+def _run(name: str) -> int:
     # gRPC's own log is neither JSON nor for users, and nothing here forks without an exec.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -48,12 +64,15 @@ def main() -> NoReturn:
         if name in COMMANDS:
             importlib.import_module(f"{__name__}.{name}").add_arguments(parsers[name])
         arguments = parser.parse_args()
-        sys.exit(importlib.import_module(f"{__name__}.{arguments.command}").run(arguments))
+        return int(importlib.import_module(f"{__name__}.{arguments.command}").run(arguments))
+    except SystemExit as stop:
+        return int(stop.code or 0)
     except PhalanxError as error:
-        sys.exit(f"phalanx {name}: {error}")
+        print(f"phalanx {name}: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        return 128 + signal.SIGINT
     except BrokenPipeError:
         # The reader of our output has left; flushing it at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        return 128 + signal.SIGPIPE

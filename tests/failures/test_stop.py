@@ -1,7 +1,10 @@
 """Signals to the top process."""
 
 import os
+import pstats
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -93,3 +96,19 @@ def test_after_sigkill_no_child_remains_and_the_ports_are_free(deployment, tiny)
             server.popen.kill()
             server.wait()
         wait_for(lambda: not deployment.leftovers(), "the children to end", timeout_s=20)
+
+
+def test_a_profiler_returns_and_no_finaliser_can_hang_the_exit(deployment, tmp_path):
+    script = tmp_path / "run.py"
+    script.write_text(
+        "import sys, time\n"
+        "class Stuck:\n"
+        "    def __del__(self, sleep=time.sleep): sleep(600)\n"
+        "sys.stuck = Stuck()\n"
+        "from phalanx.cli import main\n"
+        "main()\n"
+    )
+    command = [sys.executable, "-m", "cProfile", "-o", tmp_path / "profile", script, "serve", tmp_path / "missing"]
+    assert subprocess.run(command, env=deployment.environment, timeout=120).returncode == 1
+    assert pstats.Stats(str(tmp_path / "profile")).total_calls > 0
+    assert deployment.leftovers() == []

@@ -97,6 +97,9 @@ class Streams:
                     stream.finish_reason = part.finish_reason
             except PhalanxError as error:
                 stream.error = error
+            except ValueError as error:
+                # gRPC's answer when the streams were closed before this one began.
+                stream.error = PhalanxError(str(error))
             if stream.error or not self._repeat:
                 return
             self.all.append(stream := Stream(stream.call))

@@ -78,7 +78,6 @@ class ShardService:
                 session, self._listen(session, context), self._beat(session, context), session.watch_scheduler()
             )
         finally:
-            session.end("its stream closed")
             if self._session is session:
                 self._detach(session)
         await context.abort(grpc.StatusCode.UNAVAILABLE, f"it let go of the scheduler: {session.ended.result()}")

@@ -108,12 +108,12 @@ class Server(Process):
 
         return self.wait_for(check, what, timeout_s)
 
-    def wait_serving(self, epoch: int = 1, standbys: int = 0) -> dict[str, Any]:
+    def wait_serving(self, epoch: int = 1, standbys: int = 0, timeout_s: float = 600) -> dict[str, Any]:
         def serving(status: dict[str, Any]) -> bool:
             idle = sum(standby["state"] == "idle" for standby in status["standbys"])
             return status["state"] == "serving" and status["epoch"] >= epoch and idle >= standbys
 
-        return self.wait_status(serving, f"serving epoch {epoch}")
+        return self.wait_status(serving, f"serving epoch {epoch}", timeout_s)
 
     def worker(self, rank: int) -> int:
         return int(self.status()["shards"][rank]["pid"])

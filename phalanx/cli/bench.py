@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         if not (address := flags.address):
             print(f"Starting a server for {model}", file=sys.stderr)
             server = deployment.serve(model)
-            server.wait_status(lambda status: status["state"] == "serving", "serving", timeout_s=float("inf"))
+            server.wait_serving(timeout_s=float("inf"))
             address = server.address("grpc")
         results = asyncio.run(speed.measure(flags, address))
     print(speed.render(results))

@@ -62,7 +62,7 @@ def _download(model: str) -> str:
     if os.path.isdir(model):
         return model
     with Deployment() as deployment:
-        deployment.serve(model).wait_status(lambda status: status["state"] == "serving", "serving", float("inf"))
+        deployment.serve(model).wait_serving(timeout_s=float("inf"))
     config = fetch(model, None, CONFIG)
     assert config
     return str(config.parent)

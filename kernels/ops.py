@@ -72,6 +72,10 @@ class Ops(ABC):
     """A back end, bound to a device and to the type of its weights and cache."""
 
     name: str
+    deterministic = False
+    """Whether each row of each result is independent of the rest of its batch. Collectives must then keep it so."""
+    graph_safe = False
+    """Whether a CUDA graph can record the ops of a step in which every sequence has one token."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.device = device

@@ -26,6 +26,8 @@ class Config:
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
     kernels: str = flag("auto", "reference runs plain torch in place of our kernels", choices=("auto", "reference"))
+    enforce_eager: bool = flag(False, "launch each kernel of a decode step, in place of replaying a CUDA graph")
+    deterministic: bool = flag(False, "on GPUs, make a request's tokens independent of its batch; CPU shards always do")
     threads: int | None = flag(None, "threads of each CPU shard (default: its share of the cores)", minimum=1)
 
     max_model_len: int | None = flag(

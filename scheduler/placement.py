@@ -85,6 +85,8 @@ def plan_loads(config: Config, model: Model, placement: Placement, members: Sequ
             max_num_batched_tokens=placement.max_step_tokens,
             max_num_seqs=config.max_num_seqs,
             vocab_size=model.vocab_size,
+            enforce_eager=config.enforce_eager,
+            deterministic=config.deterministic,
         )
         load = pb.Load(
             slice=wanted,

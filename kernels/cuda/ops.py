@@ -20,10 +20,12 @@ class CudaOps(ReferenceOps):
     """Keeps the reference's layouts, and its `linear` (cuBLAS), `embed` and `take_rows`."""
 
     name = "cuda"
+    graph_safe = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool = False) -> None:
         """Compiles and loads the .cu files, or raises KernelsUnavailable. Triton compiles on first use."""
         super().__init__(device, dtype)
+        self.deterministic = deterministic
         if not torch.cuda.is_available():
             raise KernelsUnavailable(f"torch {torch.__version__} finds no CUDA device.")
         index = torch.cuda.current_device() if device.index is None else device.index

@@ -29,7 +29,7 @@ class Group:
     """
 
     capturable = True
-    """Whether `Ops.capture` can record these collectives."""
+    """Whether `Ops.capture`, or on a GPU a CUDA graph, can record these collectives."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
@@ -63,6 +63,11 @@ class Group:
         """Rank 0's int32 x. It may be x itself."""
         self._enter()
         return x
+
+    def replay(self, launch: Callable[[], None]) -> None:
+        """Launches a CUDA graph that recorded collectives of this group."""
+        self._enter()
+        launch()
 
     def abort(self) -> None:
         """Ends every present and later wait. Never blocks."""

@@ -21,5 +21,5 @@ def new_group(transport: int, ops: Ops, rank: int, peers: Sequence[str]) -> Grou
         case pb.TRANSPORT_GLOO:
             return GlooGroup(rank, peers)
         case pb.TRANSPORT_NCCL:
-            return NcclGroup(ops.device, rank, peers)
+            return NcclGroup(ops.device, rank, peers, ops.deterministic)
     return Group()

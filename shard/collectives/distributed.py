@@ -1,26 +1,20 @@
-"""What the torch.distributed transports share: the rendezvous store, and collectives built on a back end."""
+"""What Gloo and NCCL share: this rank's address, and collectives built on an all-gather."""
 
 import contextlib
 import ipaddress
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import TCPStore
 from torch.nn import functional
 
-from phalanx.addresses import join_address, listen, resolve, split_address
-from phalanx.errors import first_line
+from phalanx.addresses import resolve, split_address
 from phalanx.shard.collectives.group import Group, PeerLostError
 
 JOIN_TIMEOUT = timedelta(minutes=2)
-"""Ends the thread of a join that was aborted."""
-
-NO_TIMEOUT = timedelta(days=1)
-"""For collectives, whose deadline is the scheduler's."""
+"""Ends a join that nothing else does."""
 
 
 def own_ip(peers: Sequence[str], rank: int) -> str:
@@ -41,32 +35,16 @@ def own_ip(peers: Sequence[str], rank: int) -> str:
 class DistributedGroup(Group):
     """Back ends are built directly, so that there is no global process group to outlive an epoch."""
 
-    capturable = False
-
     def __init__(self, rank: int, peers: Sequence[str]) -> None:
         super().__init__(rank, len(peers))
         self._peers = list(peers)
-        self._store: TCPStore | None = None
-        self._backend: Any = None
 
-    def open(self) -> str:
-        # Given only a port, the store would listen on every interface.
-        listener = listen(self._own_ip(), 0, "--listen")
-        ip, port = listener.getsockname()[:2]
-        self._store = TCPStore(
-            ip, port, is_master=True, timeout=JOIN_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return join_address(ip, port)
-
-    def join(self, rendezvous: str) -> None:
-        def connect() -> Any:
-            store = self._store or TCPStore(*split_address(rendezvous), timeout=JOIN_TIMEOUT)
-            return self._connect(store, self._own_ip())
-
-        try:
-            self._backend = self._abortable(connect)
-        except RuntimeError as error:
-            raise PeerLostError(first_line(error)) from error
+    def all_reduce(self, x: Tensor) -> Tensor:
+        # In rank order. A back end's own order depends on an element's place in the tensor, and so on the batch.
+        total, *rest = self._all_gather(x)
+        for part in rest:
+            total += part
+        return total
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         parts = self._all_gather(functional.pad(x, (0, max(widths) - x.shape[1])))
@@ -74,29 +52,12 @@ class DistributedGroup(Group):
             torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1) if not self.rank else x
         )
 
-    def broadcast(self, x: Tensor) -> Tensor:
-        # A copy, because an abandoned collective may still write to its tensor.
-        x = x.clone()
-        self._run("broadcast", x, 0)
-        return x
-
-    def _all_gather(self, x: Tensor) -> list[Tensor]:
-        parts = list(x.new_empty(self.size, *x.shape))
-        self._run("allgather", parts, x)
-        return parts
-
-    def _run(self, collective: str, *arguments: Any) -> None:
-        self._enter()
-        self._wait(getattr(self._backend, collective)(*arguments))
-
     def _own_ip(self) -> str:
         try:
             return own_ip(self._peers, self.rank)
         except OSError as error:
             raise PeerLostError(f"cannot resolve or route to {', '.join(self._peers)}: {error}") from error
 
-    def _connect(self, store: TCPStore, ip: str) -> Any:
-        raise NotImplementedError
-
-    def _wait(self, work: Any) -> None:
+    def _all_gather(self, x: Tensor) -> list[Tensor]:
+        """Each rank's x, in new memory."""
         raise NotImplementedError

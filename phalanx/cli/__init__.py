@@ -19,6 +19,7 @@ COMMANDS = {
     "generate": "complete a prompt on a running server",
     "status": "show the state of a running server",
     "bench": "measure speed, or the handling of faults",
+    "doctor": "check this machine's driver, GPUs, kernels and collectives",
 }
 """Each has a module here with `add_arguments(parser)` and `run(arguments) -> exit code`."""
 

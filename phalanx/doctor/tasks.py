@@ -1,0 +1,86 @@
+"""What a probe can be asked to do with torch. Arguments and results are JSON."""
+
+import contextlib
+import os
+import resource
+import shutil
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from phalanx.doctor import driver, trials
+from phalanx.doctor.facts import Gpu, Host, Torch
+from phalanx.kernels.ops import Ops
+from phalanx.kernels.reference import ReferenceOps
+from phalanx.shard import devices
+from phalanx.shard.collectives import new_group
+from phalanx.shard.collectives.group import Group
+
+
+class Tasks:
+    def __init__(self) -> None:
+        self._ops: Ops = ReferenceOps(torch.device("cpu"), torch.float32)
+        self._group = Group()
+        torch.set_num_threads(1)
+
+    def describe_torch(self) -> dict[str, Any]:
+        gpus, nccl = [], ""
+        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+            gpu = torch.cuda.get_device_properties(index)
+            gpus.append(Gpu(gpu.name, 10 * gpu.major + gpu.minor, gpu.total_memory, driver.held_bytes(str(gpu.uuid))))
+        if gpus and torch.distributed.is_nccl_available():
+            nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        architectures = torch.cuda.get_arch_list() if gpus else []
+        return asdict(Torch(str(torch.__version__), torch.version.cuda or "", architectures, nccl, gpus))
+
+    def describe_host(self) -> dict[str, Any]:
+        instruction_set, shm_free_bytes = "", 0
+        with contextlib.suppress(ImportError):
+            from phalanx.kernels.cpu.ops import CpuOps
+
+            instruction_set = CpuOps(torch.bfloat16, 1).instruction_set
+        with contextlib.suppress(OSError):
+            shm_free_bytes = shutil.disk_usage("/dev/shm").free
+        limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        memlock_bytes = None if limit == resource.RLIM_INFINITY else limit
+        infiniband = os.path.isdir("/dev/infiniband")
+        return asdict(Host(devices._cores(), instruction_set, shm_free_bytes, memlock_bytes, infiniband))
+
+    def open_gpu(self, rank: int, dtype: str) -> None:
+        device = torch.device("cuda", rank)
+        torch.cuda.set_device(device)
+        devices.check(device)
+        self._ops = ReferenceOps(device, getattr(torch, dtype))
+
+    def load_kernels(self, threads: int) -> None:
+        """Not through `devices.open_ops`, which would hide a failure by falling back."""
+        if self._ops.device.type == "cuda":
+            from phalanx.kernels.cuda.ops import CudaOps
+
+            self._ops = CudaOps(self._ops.device, self._ops.dtype)
+        else:
+            from phalanx.kernels.cpu.ops import CpuOps
+
+            self._ops = CpuOps(torch.bfloat16, threads)
+
+    def compare_rowwise(self) -> list[str]:
+        return trials.compare(self._ops, trials.rowwise)
+
+    def compare_attention(self) -> list[str]:
+        return trials.compare(self._ops, trials.attention)
+
+    def open_group(self, rank: int, size: int, transport: int) -> str:
+        self._group = new_group(transport, self._ops, rank, ["127.0.0.1:0"] * size)
+        return self._group.open() if rank == 0 else ""
+
+    def join(self, rendezvous: str) -> None:
+        self._group.join(rendezvous)
+
+    def all_reduce(self, size_bytes: int, repeats: int) -> float:
+        return trials.all_reduce_s(self._ops, self._group, size_bytes, repeats)
+
+    def leave(self) -> None:
+        self._group.abort()
+        self._group.close()
+        devices.check(self._ops.device)

@@ -1,0 +1,139 @@
+"""Phalanx and transformers on one GPU, with random weights in the shape of Llama-3-8B, against the card's own limits.
+
+    python benchmarks/gpu.py --output-json gpu.json
+    python benchmarks/gpu.py --shape tiny --device cpu      # a rehearsal, whose figures mean nothing
+
+It needs no network, and 16 GB in $TMPDIR. docs/gpu.md has the method.
+"""
+
+import argparse
+import dataclasses
+import gc
+import shutil
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from gpu_bench import card, engines, report
+from gpu_bench.shape import SHAPES, Shape, save_checkpoint
+
+from phalanx.bench.results import check_writable, write_results
+from phalanx.errors import ConfigError
+
+MODES = {"default": [], "deterministic": ["--deterministic"], "enforce-eager": ["--enforce-eager"]}
+ENGINES = ("default", "transformers", "deterministic", "enforce-eager")
+"""What matters most goes first, in case the time runs out."""
+
+Part = Callable[[], Iterable[tuple[str, Any]]]
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
+    parser.add_argument("--layers", type=int, help="fewer layers, for a card with less than 24 GB")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--time-limit", type=int, default=540, metavar="SECONDS", help="then it reports what it has")
+    parser.add_argument("--output-json")
+    arguments = parser.parse_args()
+    if arguments.time_limit < 1 or (arguments.layers is not None and arguments.layers < 1):
+        parser.error("--layers and --time-limit must be 1 or more")
+    return arguments
+
+
+def check_room(shape: Shape, device: torch.device) -> None:
+    needed = 2 * (shape.layer_weights + 2 * shape.vocabulary * shape.hidden)
+    weights = f"The weights take {needed / 1e9:.1f} GB"
+    if (free := shutil.disk_usage(tempfile.gettempdir()).free) < 1.05 * needed:
+        raise ConfigError(f"{weights}, and {tempfile.gettempdir()} has {free / 1e9:.1f} GB free; set TMPDIR.")
+    if device.type == "cuda" and (free := torch.cuda.mem_get_info(device)[0]) < 1.3 * needed:
+        raise ConfigError(f"{weights}, and the GPU has {free / 1e9:.1f} GB free for them and a cache; lower --layers.")
+
+
+def measure(parts: dict[str, Part], time_limit_s: int) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """The figures, and the parts that failed. A GPU may be hard to come by, so one failure does not end the run."""
+
+    def stop(number: int, _: object) -> NoReturn:
+        raise KeyboardInterrupt("out of time" if number == signal.SIGALRM else "terminated")
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.signal(signal.SIGTERM, stop)
+    signal.alarm(time_limit_s)
+    results: dict[str, dict[str, Any]] = {}
+    failed, started = [], time.monotonic()
+    try:
+        for name, part in parts.items():
+            results[name] = {}
+            try:
+                for key, value in part():
+                    results[name][key] = value
+                    print(f"{time.monotonic() - started:4.0f} s  {name}: {key} = {value}", flush=True)
+            except Exception:
+                traceback.print_exc()
+                failed.append(name)
+            # The next server needs the memory.
+            gc.collect()
+            torch.cuda.empty_cache()
+    except (KeyboardInterrupt, RuntimeError) as error:
+        print(f"Stopped: {error}", file=sys.stderr)
+        failed += list(parts)[max(len(results) - 1, 0) :]
+    signal.alarm(0)
+    return results, list(dict.fromkeys(failed))
+
+
+def main() -> int:
+    arguments = parse()
+    check_writable(arguments.output_json)
+    device, dtype, name = torch.device("cpu"), "bfloat16", "the CPU"
+    if arguments.device == "cuda":
+        if not torch.cuda.is_available():
+            raise ConfigError(
+                "torch finds no GPU; `phalanx doctor` says why. To rehearse, add --shape tiny --device cpu."
+            )
+        device, name = torch.device("cuda", 0), torch.cuda.get_device_name(0)
+        dtype = "bfloat16" if torch.cuda.get_device_capability(0) >= (8, 0) else "float16"
+    shape = SHAPES[arguments.shape]
+    shape = dataclasses.replace(shape, layers=arguments.layers or shape.layers)
+    check_room(shape, device)
+    print(f"{arguments.shape} with {shape.layers} layers, {dtype}, on {name}, torch {torch.__version__}", flush=True)
+
+    with tempfile.TemporaryDirectory(prefix="phalanx-gpu-") as folder:
+        model = Path(folder)
+
+        def checkpoint() -> Iterable[tuple[str, Any]]:
+            save_checkpoint(model, shape, device, dtype)
+            yield "bytes", sum(path.stat().st_size for path in model.iterdir())
+
+        def engine(which: str) -> Part:
+            if which in MODES:
+                return lambda: engines.phalanx(model, shape, device, dtype, MODES[which])
+            return lambda: engines.transformers(model, shape, device, dtype)
+
+        parts: dict[str, Part] = {
+            "limits": lambda: card.limits(shape, device, dtype).items(),
+            "attention": lambda: card.decode_attention(shape, device, dtype).items(),
+            "checkpoint": checkpoint,
+            **{which: engine(which) for which in arguments.engines},
+        }
+        results, failed = measure(parts, arguments.time_limit)
+
+    print("\n" + report.render(results, shape, judged="H100" in name and shape == SHAPES["llama-3-8b"]))
+    settings = {"device": name, "dtype": dtype, "torch": str(torch.__version__), **dataclasses.asdict(shape)}
+    everything = {**results, "shares": report.shares(results, shape), "failed": failed}
+    write_results(arguments.output_json, "gpu", settings, everything)
+    if failed:
+        print(f"\nFailed or not finished: {', '.join(failed)}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except ConfigError as error:
+        sys.exit(str(error))

@@ -19,5 +19,6 @@ SERVER_OPTIONS = (
 
 RUN_ID_KEY = "phalanx-run-id"
 BLOCK_SIZE = 16
+MAX_LOGPROBS = 20
 MAX_BLOCKS = 2**26
 """So that the index of any slot fits an int32."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from phalanx.errors import ConfigError
 from phalanx.flags import check_flags, flag
 from phalanx.logs import LEVELS
 from phalanx.protos import MAX_BLOCKS
@@ -63,6 +64,8 @@ class Config:
 
     def __post_init__(self) -> None:
         check_flags(self)
+        if self.deterministic and self.kernels == "reference":
+            raise ConfigError("The reference kernels are not deterministic; drop --deterministic or --kernels.")
 
     @property
     def heartbeat_interval_s(self) -> float:

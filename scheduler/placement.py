@@ -40,6 +40,8 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         warnings.append(f"{_too_few_gpus(members)}, so all run on CPU; lower --tensor-parallel-size to use GPUs")
     reference_kernels = config.kernels == "reference"
     if not (on_gpu or reference_kernels or all(machine.native_cpu_kernels for machine in machines)):
+        if config.deterministic:
+            raise ConfigError("--deterministic needs the native CPU kernels; install g++, and then Phalanx again.")
         warnings.append("The native CPU kernels are not built, so plain torch is used, which is much slower")
         reference_kernels = True
 

@@ -1,4 +1,4 @@
-"""This machine's devices: what it has, which kernels run on them, and how much memory is left."""
+"""This machine's devices: what it has, which kernels run on them, and what their errors mean."""
 
 import contextlib
 import importlib
@@ -17,9 +17,6 @@ from phalanx.kernels.reference import ReferenceOps
 from phalanx.logs import log
 from phalanx.protos import shard_pb2 as pb
 
-_CPU_CACHE_BYTES = 4 << 30
-_CGROUP = Path("/sys/fs/cgroup")
-
 
 def _gpu_uuids() -> list[str]:
     """Makes no CUDA context, so a standby holds no memory on any GPU."""
@@ -30,7 +27,7 @@ def _gpu_uuids() -> list[str]:
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0))
     with contextlib.suppress(OSError, ValueError):
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
     return min(cores, psutil.cpu_count(logical=False) or cores)
 
@@ -58,9 +55,7 @@ def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
     """The fastest kernels that work. `compiling` is told when a kernel's compilation starts and ends."""
     dtype = getattr(torch, wanted.dtype)
     if wanted.gpu:
-        return _open_gpu(
-            torch.device("cuda", _gpu_uuids().index(wanted.gpu)), dtype, wanted.reference_kernels, compiling
-        )
+        return _open_gpu(torch.device("cuda", _gpu_uuids().index(wanted.gpu)), dtype, wanted, compiling)
     if wanted.reference_kernels:
         torch.set_num_threads(wanted.threads)
         return ReferenceOps(torch.device("cpu"), dtype)
@@ -71,9 +66,9 @@ def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
     return CpuOps(dtype, wanted.threads)
 
 
-def _open_gpu(device: torch.device, dtype: torch.dtype, reference: bool, compiling: Callable[[bool], None]) -> Ops:
+def _open_gpu(device: torch.device, dtype: torch.dtype, wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
     torch.cuda.set_device(device)
-    if reference:
+    if wanted.reference_kernels:
         return ReferenceOps(device, dtype)
     try:
         import triton
@@ -86,32 +81,13 @@ def _open_gpu(device: torch.device, dtype: torch.dtype, reference: bool, compili
         triton.knobs.runtime.jit_cache_hook = lambda **_: compiling(True)
         triton.knobs.runtime.jit_post_compile_hook = lambda **_: compiling(False)
         try:
-            return CudaOps(device, dtype)
+            return CudaOps(device, dtype, wanted.deterministic)
         except KernelsUnavailable as error:
             reason = str(error)
+    if wanted.deterministic:
+        raise ConfigError(f"--deterministic needs the CUDA kernels, which cannot run: {reason}")
     log.warning("The CUDA kernels cannot run, so plain torch is used, which is much slower", reason=reason)
     return ReferenceOps(device, dtype)
-
-
-def cache_bytes(device: torch.device, load: pb.Load, step_bytes: int) -> int:
-    """The memory for this rank's KV cache, once the weights are loaded. A step needs up to `step_bytes` more."""
-    if load.kv_cache_bytes:
-        return load.kv_cache_bytes
-    if device.type == "cpu":
-        available = psutil.virtual_memory().available
-        with contextlib.suppress(OSError, ValueError):
-            available = min(available, int((_CGROUP / "memory.max").read_text()))
-        return min(_CPU_CACHE_BYTES, available // 2) // max(load.local_ranks, 1)
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    # The last GiB is for the workspaces of NCCL and cuBLAS.
-    ours = min(free, int(total * load.gpu_memory_utilization) - torch.cuda.memory_reserved(device))
-    if (left := ours - step_bytes - (1 << 30)) <= 0:
-        raise ConfigError(
-            f"The weights leave no room for a KV cache on {device} ({free / 2**30:.1f} GiB is free); raise "
-            "--tensor-parallel-size or --gpu-memory-utilization, or lower --max-num-batched-tokens."
-        )
-    return left
 
 
 def check(device: torch.device) -> None:
@@ -119,9 +95,14 @@ def check(device: torch.device) -> None:
     torch.ones(1, device=device).item()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "Cannot allocate memory"
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def is_sticky(error: BaseException) -> bool:
     """Whether an error left the CUDA context unusable. Decided without touching the device."""
-    if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+    if is_out_of_memory(error):
         return False
     return isinstance(error, torch.AcceleratorError) or any(
         sign in str(error) for sign in ("CUDA error", "CUDA_ERROR", "Error [CUDA]")

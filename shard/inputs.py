@@ -9,6 +9,7 @@ from torch import Tensor
 
 from phalanx.kernels.ops import BLOCK_SIZE, Layout
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.staging import Staging
 
 Ints = npt.NDArray[np.int32]
 
@@ -17,12 +18,16 @@ def ints(packed: bytes) -> Ints:
     return np.frombuffer(packed, "<i4")
 
 
-def resolve_tokens(packed: bytes, previous: Ints) -> Ints:
-    """Puts the previous step's samples in the places that refer to them."""
-    token_ids = ints(packed).copy()
-    pending = token_ids < 0
-    token_ids[pending] = previous[-1 - token_ids[pending]]
-    return token_ids
+def resolve_tokens(token_ids: Ints, previous: Tensor, vocab_size: int, staging: Staging) -> Tensor:
+    """Puts the previous step's samples in the places that refer to them, on the device: they may not exist yet."""
+    lowest = token_ids.min()
+    if not -len(previous) <= lowest <= token_ids.max() < vocab_size:
+        raise ValueError("A step has a token id out of range.")
+    known = staging.upload(token_ids)
+    if lowest >= 0:
+        return known
+    sources = np.where(token_ids < 0, -1 - token_ids, len(previous) + np.arange(len(token_ids)))
+    return torch.cat([previous, known]).index_select(0, staging.upload(sources))
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,10 @@ class Inputs:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Inputs of one shape are at the same addresses, so one capture serves them all."""
+        """Inputs of one shape are at the same addresses, so one capture serves them all.
+
+        Those of token_ids and layout do not depend on R.
+        """
         return len(self.token_ids), len(self.layout.context_lens), len(self.sampled_rows)
 
 
@@ -41,36 +49,48 @@ class InputBuffer:
     """One buffer on the device that every step's inputs are copied into."""
 
     def __init__(self, limits: pb.Slice, num_blocks: int, device: torch.device) -> None:
+        """The cache must have one block more than `num_blocks`, for padding to write to."""
         self._limits = limits
         self._num_blocks = num_blocks
         tables = limits.max_num_seqs * -(-limits.max_model_len // BLOCK_SIZE)
-        size = 3 * limits.max_num_batched_tokens + 4 * limits.max_num_seqs + 1 + tables
-        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
+        size = 2 * limits.max_num_batched_tokens + 3 * limits.max_num_seqs + 1 + tables
+        self._layout = torch.zeros(size, dtype=torch.int32, device=device)
+        self._token_ids = self._layout.new_zeros(limits.max_num_batched_tokens)
+        self._sampled_rows = self._layout.new_zeros(limits.max_num_seqs)
 
-    def fill(self, step: pb.StepRequest, previous: Ints) -> Inputs:
-        token_ids = resolve_tokens(step.token_ids, previous)
+    def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, padding: int = 0) -> Inputs:
+        """Padding is sequences of one token, which follow the step's own."""
+        token_ids, sampled = ints(step.token_ids), ints(step.sampled)
         query_lens, context_lens, tables = ints(step.query_lens), ints(step.context_lens), ints(step.block_tables)
-        table_lens = -(-context_lens // BLOCK_SIZE)
         # Kernels trust these, and on a GPU one bad index costs the process.
         if not (
             0 < len(query_lens) == len(context_lens) <= self._limits.max_num_seqs
             and len(token_ids) == query_lens.sum() <= self._limits.max_num_batched_tokens
             and ((query_lens > 0) & (query_lens <= context_lens) & (context_lens <= self._limits.max_model_len)).all()
-            and len(tables) == table_lens.sum()
+            and len(tables) == (-(-context_lens // BLOCK_SIZE)).sum()
             and 0 <= tables.min() <= tables.max() < self._num_blocks
-            and token_ids.max() < self._limits.vocab_size
+            and len(sampled) <= len(query_lens)
+            and ((sampled >= 0) & (sampled < len(query_lens))).all()
         ):
-            raise ValueError(f"Step {step.step} has a length, a block or a token id out of range.")
+            raise ValueError(f"Step {step.step} has a length, a block or a sample out of range.")
+        if padding:
+            token_ids, query_lens, context_lens, tables = (
+                np.append(part, np.full(padding, value, np.int32))
+                for part, value in ((token_ids, 0), (query_lens, 1), (context_lens, 1), (tables, self._num_blocks))
+            )
 
-        query_ends = query_lens.cumsum()
+        query_ends, table_lens = query_lens.cumsum(), -(-context_lens // BLOCK_SIZE)
         table_starts = table_lens.cumsum() - table_lens
         positions = np.arange(len(token_ids)) + (context_lens - query_ends).repeat(query_lens)
         slots = tables[table_starts.repeat(query_lens) + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-        sampled_rows = query_ends[ints(step.sampled)] - 1
-        parts = [token_ids, sampled_rows, positions, slots, np.append(0, query_ends), context_lens, table_starts]
-        packed = torch.from_numpy(np.concatenate([*parts, tables], dtype=np.int32))
-        self._buffer[: len(packed)] = packed
+        parts = [positions, slots, np.append(0, query_ends), context_lens, table_starts]
+        packed = staging.pin(np.concatenate([*parts, tables], dtype=np.int32))
+        self._layout[: len(packed)].copy_(packed, non_blocking=True)
         sizes = [len(part) for part in parts]
-        ids, rows, *views = self._buffer.split([*sizes, len(self._buffer) - sum(sizes)])
+        views = self._layout.split([*sizes, len(self._layout) - sum(sizes)])
         layout = Layout(*views, max_query_len=int(query_lens.max()), max_context_len=int(context_lens.max()))  # type: ignore[misc]
+        ids = self._token_ids[: len(token_ids)]
+        ids.copy_(resolve_tokens(token_ids, previous, self._limits.vocab_size, staging))
+        rows = self._sampled_rows[: len(sampled)]
+        rows.copy_(staging.pin((query_ends[sampled] - 1).astype(np.int32)), non_blocking=True)
         return Inputs(ids, layout, rows)

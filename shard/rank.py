@@ -1,15 +1,16 @@
 """What a worker's compute thread does: load a slice, join a group, step, and leave."""
 
 import functools
+from collections import deque
 
 from phalanx.errors import ConfigError
 from phalanx.protos import MAX_BLOCKS
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard import devices, models
+from phalanx.shard import devices, memory, models
 from phalanx.shard.collectives import new_group
 from phalanx.shard.collectives.group import Group, PeerLostError
 from phalanx.shard.reporter import Reporter
-from phalanx.shard.runner import Runner
+from phalanx.shard.runner import MAX_LAUNCHED, Launched, Runner
 from phalanx.shard.weights import find_weights
 
 
@@ -22,12 +23,14 @@ class Rank:
         self._runner: Runner | None = None
         self._run_id = ""
         self._max_blocks = 0
+        self.launched: deque[Launched] = deque()
+        """The steps that have not been answered. While there are any, `answer` must be called."""
 
     def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
         # A new scheduler may mean new files under the old name.
         if not self._runner or self._runner.slice != load.slice or self._run_id != epoch.run_id:
             self._runner = None
-            self._runner = self._new_runner(load)
+            self._runner = self._new_runner(load, is_replacement=epoch.number > 1)
             self._run_id = epoch.run_id
         group = new_group(load.transport, self._runner.ops, load.slice.rank, load.peers)
         with self._reporter.lock:
@@ -46,20 +49,33 @@ class Rank:
     def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
         assert self._runner and self.group
         self.group.join(join.rendezvous)
-        self._runner.join(self.group, join.num_blocks)
+        with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
+            self._runner.join(self.group, join.num_blocks)
         self._reporter.update(epoch, phase=pb.PHASE_READY)
 
     def step(self, step: pb.StepRequest) -> None:
+        """Returns once the step is queued, so that the next can be queued behind it and the device never idles."""
         assert self._runner
-        self._reporter.send_step(self._runner.step(step))
+        if len(self.launched) == MAX_LAUNCHED:
+            self.launched[0].wait()
+        self.answer()
+        self.launched.append(self._runner.launch(step))
+        self.answer()
+
+    def answer(self) -> None:
+        while self.launched and (response := self.launched[0].read()) is not None:
+            self.launched.popleft()
+            self._reporter.send_step(response)
 
     def leave(self) -> None:
         """Drops an aborted group. Returning means that the device is idle and works."""
         if self._runner and self.group:
-            # Captures go first: they hold the group's buffers.
+            self.launched.clear()
+            # Captures go first: they hold the group's buffers, and NCCL's abort waits for them.
             self._runner.leave()
             self.group.close()
             devices.check(self._runner.ops.device)
+            memory.release(self._runner.ops.device)
         with self._reporter.lock:
             self.group = None
 
@@ -69,7 +85,7 @@ class Rank:
             return pb.Failure.KIND_DEVICE
         return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION
 
-    def _new_runner(self, load: pb.Load) -> Runner:
+    def _new_runner(self, load: pb.Load, is_replacement: bool) -> Runner:
         def progress(phase: pb.Phase, done: int, total: int) -> None:
             # Whatever the epoch: a load that outlives its own is what the next one is waiting for.
             with self._reporter.lock:
@@ -81,11 +97,14 @@ class Rank:
         files = find_weights(
             wanted.model, wanted.revision, wanted.folder, functools.partial(progress, pb.PHASE_DOWNLOADING)
         )
-        ops = devices.open_ops(wanted, self._reporter.set_compiling)
-        runner = Runner(wanted, model, files, ops, functools.partial(progress, pb.PHASE_LOADING))
-        self._max_blocks = min(
-            devices.cache_bytes(ops.device, load, runner.step_bytes) // runner.block_bytes, MAX_BLOCKS
-        )
+        remedy = "raise --tensor-parallel-size, or stop what else uses the device"
+        with memory.explaining_shortage("the weights", remedy):
+            ops = devices.open_ops(wanted, self._reporter.set_compiling)
+            if is_replacement:
+                memory.wait_for_release(ops.device, load.gpu_memory_utilization)
+            runner = Runner(wanted, model, files, ops, functools.partial(progress, pb.PHASE_LOADING))
+        block_bytes = runner.decoder.block_bytes
+        self._max_blocks = min(memory.cache_bytes(runner, load) // block_bytes, MAX_BLOCKS)
         if not self._max_blocks:
-            raise ConfigError(f"One KV block takes {runner.block_bytes:,} bytes; raise --kv-cache-memory-bytes.")
+            raise ConfigError(f"One KV block takes {block_bytes:,} bytes; raise --kv-cache-memory-bytes.")
         return runner

@@ -1,25 +1,66 @@
 """Runs steps on one rank's slice of a model."""
 
 import functools
+import itertools
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from phalanx import hub
 from phalanx.errors import ConfigError, first_line
-from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Ops
+from phalanx.kernels.ops import KVCache, Ops
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import sampler
 from phalanx.shard.collectives.group import Group
-from phalanx.shard.inputs import InputBuffer, Inputs, Ints, ints
+from phalanx.shard.graphs import Graphs, graph_batches
+from phalanx.shard.inputs import InputBuffer, Inputs, ints
+from phalanx.shard.logprobs import Logprobs
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.staging import Staging
+from phalanx.shard.trials import trial_step
 from phalanx.shard.weights import Checkpoint
 
+MAX_LAUNCHED = 2
+"""The steps that may have been launched and not yet read."""
+
 _MAX_CAPTURES = 64
+_POLL_S = 0.001
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A step that the device may still be running."""
+
+    step: pb.StepRequest
+    group: Group
+    staging: Staging
+    token_ids: Tensor | None = None
+    logprobs: Logprobs | None = None
+
+    def read(self) -> pb.StepResponse | None:
+        """None until the device has finished it."""
+        done = self.staging.is_done()
+        # Second, because an aborted collective ends with garbage, not an error.
+        self.group.check()
+        if not done:
+            return None
+        return pb.StepResponse(
+            epoch=self.step.epoch,
+            step=self.step.step,
+            token_ids=[] if self.token_ids is None else self.token_ids.tolist(),
+            logprobs=self.logprobs.read() if self.logprobs else [],
+        )
+
+    def wait(self) -> pb.StepResponse:
+        """Polls, so that an abort ends the wait even if a kernel never does."""
+        while (response := self.read()) is None:
+            time.sleep(_POLL_S)
+        return response
 
 
 class Runner:
@@ -28,74 +69,87 @@ class Runner:
     def __init__(
         self, wanted: pb.Slice, model: Architecture, files: list[Path], ops: Ops, progress: hub.Progress
     ) -> None:
+        if ops.device.type == "cuda":
+            # The default stream cannot be captured. With one stream for everything, nothing needs ordering.
+            torch.cuda.set_stream(torch.cuda.Stream(ops.device))
         self.slice = wanted
         self.ops = ops
-        self._decoder = Decoder(model, Checkpoint(files, progress), ops, wanted.rank, wanted.size, wanted.max_model_len)
+        self.decoder = Decoder(model, Checkpoint(files, progress), ops, wanted.rank, wanted.size, wanted.max_model_len)
+        self.graph_batches = graph_batches(wanted) if ops.graph_safe and not wanted.enforce_eager else []
         self._caches: list[KVCache] = []
         self._num_blocks = 0
+        self._inputs: InputBuffer | None = None
+        self._stagings = itertools.cycle([Staging(ops.device) for _ in range(MAX_LAUNCHED)])
         self._group = Group()
-        self._inputs = InputBuffer(wanted, 0, ops.device)
+        self._graphs: Graphs | None = None
         self._captures: dict[tuple[int, int, int], Callable[[], Tensor] | None] = {}
-        self._previous: Ints = np.empty(0, np.int32)
-
-    @property
-    def block_bytes(self) -> int:
-        return self._decoder.block_bytes
-
-    @property
-    def step_bytes(self) -> int:
-        """An upper estimate of the activations and logits of the largest step."""
-        model, limits = self._decoder.model, self.slice
-        widths = 8 * model.hidden_size + 4 * model.mlp_size // limits.size
-        return limits.max_num_batched_tokens * widths * 4 + limits.max_num_seqs * model.embedding_rows * 16
+        self._previous = self._no_tokens = torch.zeros(0, dtype=torch.int32, device=ops.device)
 
     def join(self, group: Group, num_blocks: int) -> None:
         """Takes a group that has met, and proves it with a prefill and a decode, which also compile the kernels."""
-        if num_blocks != self._num_blocks:
-            self._caches, self._num_blocks = [], 0
-            try:
-                self._caches = self._decoder.new_caches(num_blocks)
-            except (OSError, MemoryError, RuntimeError) as error:
-                raise ConfigError(
-                    f"Cannot allocate a KV cache of {num_blocks * self.block_bytes / 2**30:,.1f} GiB "
-                    f"({first_line(error)}); lower --kv-cache-memory-bytes or --gpu-memory-utilization."
-                ) from error
-            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device)
-            self._num_blocks = num_blocks
+        self.allocate(num_blocks)
         self._group = group
+        if self.graph_batches and group.capturable:
+            shape = self.graph_batches[-1], self.decoder.model.hidden_size
+            self._graphs = Graphs(group, torch.empty(shape, dtype=self.ops.activation_dtype, device=self.ops.device))
         length = min(2, self.slice.max_num_batched_tokens, self.slice.max_model_len - 1)
-        self.step(_trial_step(length, length))
-        self.step(_trial_step(1, length + 1))
+        self.launch(trial_step([length], [length])).wait()
+        self.launch(trial_step([1], [length + 1])).wait()
+
+    def allocate(self, num_blocks: int) -> None:
+        """Replaces the KV cache, unless it has this size."""
+        if num_blocks == self._num_blocks:
+            return
+        self._caches, self._num_blocks = [], 0
+        try:
+            self._caches = self.decoder.new_caches(num_blocks + 1)
+            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device)
+        except (OSError, MemoryError, RuntimeError) as error:
+            raise ConfigError(
+                f"Cannot allocate a KV cache of {num_blocks * self.decoder.block_bytes / 2**30:,.1f} GiB "
+                f"({first_line(error)}); lower --kv-cache-memory-bytes or --gpu-memory-utilization."
+            ) from error
+        self._num_blocks = num_blocks
 
     def leave(self) -> None:
+        if self._graphs:
+            self._graphs.destroy()
         self._captures.clear()
-        self._group = Group()
+        self._group, self._graphs, self._previous = Group(), None, self._no_tokens
 
-    def step(self, step: pb.StepRequest) -> pb.StepResponse:
-        response = pb.StepResponse(epoch=step.epoch, step=step.step)
-        logits = self._forward(self._inputs.fill(step, self._previous))
-        if self._group.rank == 0 and step.sampled:
+    def launch(self, step: pb.StepRequest) -> Launched:
+        """Queues a step on the device. Steps must be read in order, and no more than MAX_LAUNCHED be unread."""
+        staging = next(self._stagings)
+        staging.reset()
+        logits = self._forward(step, staging)
+        tokens, token_ids, logprobs = self._no_tokens, None, None
+        if step.sampled and self._group.rank == 0:
             logits = logits[:, : self.slice.vocab_size].float()
-            tokens = sampler.sample(self.ops, logits, step, self._previous)
-        else:
-            tokens = torch.zeros(len(ints(step.sampled)), dtype=torch.int32, device=self.ops.device)
-        if step.sampled:
-            tokens = self._group.broadcast(tokens)
-        elif self.ops.device.type == "cuda":
-            # Reading no tokens would not wait, and the answer must mean that the step has run.
-            torch.cuda.synchronize(self.ops.device)
-        self._previous = tokens.cpu().numpy().copy()
-        # An aborted collective returns garbage, not an error.
-        self._group.check()
-        if self._group.rank == 0:
-            response.token_ids.extend(self._previous.tolist())
-            response.logprobs.extend(sampler.logprobs(logits, self._previous, step))
-        return response
+            tokens = sampler.sample(self.ops, logits, step, self._previous, staging)
+            token_ids = staging.download(tokens)
+            if ((wanted := ints(step.logprobs)) >= 0).any():
+                logprobs = Logprobs(logits, tokens, wanted, staging)
+        elif step.sampled:
+            tokens = tokens.new_zeros(len(ints(step.sampled)))
+        self._previous = self._group.broadcast(tokens) if step.sampled else tokens
+        staging.seal()
+        return Launched(step, self._group, staging, token_ids, logprobs)
 
-    def _forward(self, inputs: Inputs) -> Tensor:
-        forward = functools.partial(
-            self._decoder.forward, inputs.token_ids, inputs.layout, inputs.sampled_rows, self._caches, self._group
-        )
+    def _forward(self, step: pb.StepRequest, staging: Staging) -> Tensor:
+        """On rank 0, the logits of the step's samples."""
+        assert self._inputs
+        sequences = len(ints(step.query_lens))
+        if self._graphs and len(ints(step.token_ids)) == sequences <= self.graph_batches[-1]:
+            batch = next(batch for batch in self.graph_batches if batch >= sequences)
+            inputs = self._inputs.fill(step, self._previous, staging, padding=batch - sequences)
+            # The logits stay outside: they are two launches, and would be most of each graph's memory.
+            return self._logits(inputs, self._graphs.run(batch, functools.partial(self._hidden, inputs)))
+
+        inputs = self._inputs.fill(step, self._previous, staging)
+
+        def forward() -> Tensor:
+            return self._logits(inputs, self._hidden(inputs))
+
         if not self._group.capturable:
             return forward()
         # Popped and put back, so that the first key is the least recently used.
@@ -105,22 +159,8 @@ class Runner:
             del self._captures[next(iter(self._captures))]
         return (replay or forward)()
 
+    def _hidden(self, inputs: Inputs) -> Tensor:
+        return self.decoder.forward(inputs.token_ids, inputs.layout, self._caches, self._group)
 
-def _trial_step(query_len: int, context_len: int) -> pb.StepRequest:
-    def packed(*values: float, dtype: str = "<i4") -> bytes:
-        return np.array(values, dtype).tobytes()
-
-    assert context_len <= BLOCK_SIZE
-    return pb.StepRequest(
-        token_ids=packed(*[0] * query_len),
-        query_lens=packed(query_len),
-        context_lens=packed(context_len),
-        block_tables=packed(0),
-        sampled=packed(0),
-        temperatures=packed(1, dtype="<f4"),
-        top_ks=packed(0),
-        top_ps=packed(1, dtype="<f4"),
-        min_ps=packed(0, dtype="<f4"),
-        seeds=packed(0, dtype="<u8"),
-        logprobs=packed(-1),
-    )
+    def _logits(self, inputs: Inputs, hidden: Tensor) -> Tensor:
+        return self.decoder.logits(hidden, inputs.sampled_rows, self._group) if len(inputs.sampled_rows) else hidden[:0]

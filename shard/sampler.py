@@ -1,4 +1,6 @@
-"""From logits to tokens, on rank 0."""
+"""From logits to tokens, on rank 0. Nothing here waits for the device."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -6,18 +8,21 @@ from torch import Tensor
 
 from phalanx.kernels.ops import Ops, Sampling
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.inputs import Ints, ints, resolve_tokens
+from phalanx.shard.inputs import ints, resolve_tokens
+from phalanx.shard.staging import Staging
 
 
-def sample(ops: Ops, logits: Tensor, step: pb.StepRequest, previous: Ints) -> Tensor:
+def sample(ops: Ops, logits: Tensor, step: pb.StepRequest, previous: Tensor, staging: Staging) -> Tensor:
     """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
     if step.penalties:
-        logits = logits.clone()
-        for penalties in step.penalties:
-            _penalise(logits[penalties.sample], penalties, previous)
+        logits = logits.clone(memory_format=torch.contiguous_format)
+        _penalise(logits, step.penalties, previous, staging)
 
     def column(packed: bytes, dtype: str) -> Tensor:
-        return torch.from_numpy(np.frombuffer(packed, dtype).copy()).to(ops.device)
+        values = np.frombuffer(packed, dtype)
+        if len(values) != len(logits):
+            raise ValueError(f"Step {step.step} has {len(values)} settings for {len(logits)} samples.")
+        return staging.upload(values)
 
     sampling = Sampling(
         temperatures=column(step.temperatures, "<f4"),
@@ -25,34 +30,26 @@ def sample(ops: Ops, logits: Tensor, step: pb.StepRequest, previous: Ints) -> Te
         top_ps=column(step.top_ps, "<f4"),
         min_ps=column(step.min_ps, "<f4"),
         seeds=column(step.seeds, "<i8"),
-        positions=torch.from_numpy(ints(step.context_lens)[ints(step.sampled)]).to(ops.device),
+        positions=staging.upload(ints(step.context_lens)[ints(step.sampled)]),
     )
     return ops.sample(logits, sampling)
 
 
-def _penalise(logits: Tensor, penalties: pb.Penalties, previous: Ints) -> None:
-    token_ids = resolve_tokens(penalties.token_ids, previous)
-    if penalties.repetition != 1:
-        seen = torch.from_numpy(np.unique(token_ids)).to(logits.device)
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / penalties.repetition, values * penalties.repetition)
-    generated, counts = np.unique(token_ids[penalties.prompt_len :], return_counts=True)
-    amounts = torch.from_numpy(penalties.presence + penalties.frequency * counts).to(logits)
-    logits[torch.from_numpy(generated).to(logits.device)] -= amounts
+def _penalise(logits: Tensor, penalties: Sequence[pb.Penalties], previous: Tensor, staging: Staging) -> None:
+    """Works on every token of every sequence at once. Repeats of a token write the same value to one place."""
+    rows, vocab_size = logits.shape
+    if any(entry.sample >= rows for entry in penalties):
+        raise ValueError("A step has penalties for a sample out of range.")
+    tokens = [ints(entry.token_ids) for entry in penalties]
+    owners = staging.upload(np.arange(len(tokens), dtype=np.int32).repeat([len(part) for part in tokens]))
+    is_output = np.concatenate([np.arange(len(t)) >= e.prompt_len for t, e in zip(tokens, penalties, strict=True)])
+    starts = staging.upload(np.array([entry.sample * vocab_size for entry in penalties], np.int64))
+    settings = staging.upload(np.array([(e.repetition, e.presence, e.frequency) for e in penalties], np.float32))
 
-
-def logprobs(logits: Tensor, token_ids: Ints, step: pb.StepRequest) -> list[pb.Logprobs]:
-    """For the samples that ask for them. Row by row, so that no sum depends on the batch."""
-    wanted = ints(step.logprobs)
-    results = []
-    for row in np.flatnonzero(wanted >= 0):
-        values = logits[row].log_softmax(-1)
-        top = values.topk(min(int(wanted[row]), len(values)))
-        results.append(
-            pb.Logprobs(
-                logprob=float(values[token_ids[row]]),
-                top_token_ids=top.indices.tolist(),
-                top_logprobs=top.values.tolist(),
-            )
-        )
-    return results
+    places = starts.index_select(0, owners) + resolve_tokens(np.concatenate(tokens), previous, vocab_size, staging)
+    repetition, presence, frequency = settings.index_select(0, owners).unbind(1)
+    flat = logits.view(-1)
+    counts = torch.zeros_like(flat).index_add_(0, places, staging.upload(is_output).float()).gather(0, places)
+    values = flat.gather(0, places)
+    values = torch.where(values > 0, values / repetition, values * repetition)
+    flat.scatter_(0, places, values - (presence * (counts > 0) + frequency * counts))

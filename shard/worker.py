@@ -4,6 +4,7 @@ The main thread computes. Two more, which never touch the device, read commands 
 """
 
 import faulthandler
+import gc
 import os
 import queue
 import signal
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from phalanx.shard.rank import Rank
 
 _EXIT_BROKEN = 70
+_DEVICE_POLL_S = 0.0002
 
 
 def _new_rank(reporter: Reporter) -> "Rank":
@@ -45,15 +47,25 @@ class Worker:
     def run(self, new_rank: Callable[[Reporter], "Rank"]) -> NoReturn:
         threading.Thread(target=self._read, name="commands", daemon=True).start()
         threading.Thread(target=self._reporter.beat, args=(self._collectives,), name="heartbeat", daemon=True).start()
+        # What torch's import makes lives for ever, and collecting it again would stall a step.
+        gc.disable()
         try:
             rank = new_rank(self._reporter)
         except Exception as error:
             self._die(error)
+        gc.freeze()
+        gc.enable()
         with self._reporter.lock:
             self._rank = rank
             self._reporter.update(self._reporter.status.epoch, phase=pb.PHASE_IDLE, machine=rank.machine)
         while True:
-            self._run_job(rank, *self._jobs.get())
+            self._run_job(rank, *self._next_job(rank))
+
+    def _next_job(self, rank: "Rank") -> tuple[pb.Epoch | None, Callable[["Rank"], None]]:
+        try:
+            return self._jobs.get(timeout=_DEVICE_POLL_S if rank.launched else None)
+        except queue.Empty:
+            return rank.launched[0].step.epoch, type(rank).answer
 
     def _run_job(self, rank: "Rank", epoch: pb.Epoch | None, job: Callable[["Rank"], None]) -> None:
         """A job with no epoch always runs, and the worker cannot survive its failure."""

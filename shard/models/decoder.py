@@ -44,10 +44,8 @@ class Decoder:
         self._layers = [self._load_layer(checkpoint, f"model.layers.{index}") for index in range(model.layers)]
         self._final_norm = self._load_norm(checkpoint, "model.norm")
 
-    def forward(
-        self, token_ids: Tensor, layout: Layout, sampled_rows: Tensor, caches: Sequence[KVCache], group: Group
-    ) -> Tensor:
-        """Extends the caches by token_ids [T]. On rank 0, returns the logits [R, embedding rows] of sampled_rows."""
+    def forward(self, token_ids: Tensor, layout: Layout, caches: Sequence[KVCache], group: Group) -> Tensor:
+        """Extends the caches by token_ids [T], and returns the last hidden states [T, hidden size]."""
         ops, eps, scale = self.ops, self.model.norm_eps, self.model.head_size**-0.5
         residual = group.all_reduce(ops.embed(token_ids, self._embedding, self._vocabularies[self._rank].start))
         x = None
@@ -57,10 +55,11 @@ class Decoder:
             x = group.all_reduce(ops.linear(ops.attention(qkv, cache, layout, scale), layer.attention_out))
             gate_up = ops.linear(ops.add_norm(x, residual, layer.mlp_norm, eps), layer.gate_up)
             x = group.all_reduce(ops.linear(ops.silu_gate(gate_up), layer.down))
-        x = ops.add_norm(x, residual, self._final_norm, eps)
-        if not len(sampled_rows):
-            return x[:0]
-        logits = ops.linear(ops.take_rows(x, sampled_rows), self._output)
+        return ops.add_norm(x, residual, self._final_norm, eps)
+
+    def logits(self, hidden: Tensor, rows: Tensor, group: Group) -> Tensor:
+        """On rank 0, the logits [R, embedding rows] of some rows of the hidden states."""
+        logits = self.ops.linear(self.ops.take_rows(hidden, rows), self._output)
         return group.gather(logits, [len(vocabulary) for vocabulary in self._vocabularies])
 
     @property

@@ -1,5 +1,3 @@
-from array import array
-
 import pytest
 import torch
 
@@ -9,15 +7,13 @@ from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import devices, models, sampler
-from phalanx.shard.inputs import InputBuffer, ints
+from phalanx.shard.inputs import InputBuffer
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.staging import Staging
 from phalanx.shard.weights import Checkpoint
+from tests.shard.stand_ins import greedy_step, packed
 
 CPU = torch.device("cpu")
-
-
-def packed(*values, kind="i"):
-    return array(kind, values).tobytes()
 
 
 def test_the_contract_and_the_kernels_agree_on_a_block():
@@ -49,6 +45,9 @@ def test_ranks_read_only_their_own_slices(tiny):
     [
         {"token_ids": packed(1, 100)},
         {"token_ids": packed(1)},
+        {"token_ids": packed(1, -3)},
+        {"sampled": packed(1)},
+        {"sampled": packed(-1)},
         {"block_tables": packed(0, 4)},
         {"block_tables": packed(-1, 0)},
         {"block_tables": packed(0)},
@@ -64,11 +63,11 @@ def test_no_bad_index_reaches_a_kernel(wrong):
         "context_lens": packed(17),
         "block_tables": packed(3, 1),
     }
-    previous = ints(packed(8, 9))
-    inputs = buffer.fill(pb.StepRequest(**good), previous)
+    previous, staging = torch.tensor([8, 9], dtype=torch.int32), Staging(CPU)
+    inputs = buffer.fill(pb.StepRequest(**good), previous, staging)
     assert (inputs.token_ids.tolist(), inputs.layout.slots.tolist()) == ([1, 9], [63, 16])
     with pytest.raises(ValueError, match="out of range"):
-        buffer.fill(pb.StepRequest(**good | wrong), previous)
+        buffer.fill(pb.StepRequest(**good | wrong), previous, staging)
 
 
 def test_presence_and_frequency_count_the_output_alone():
@@ -77,11 +76,14 @@ def test_presence_and_frequency_count_the_output_alone():
             return logits
 
     # The prompt is [0], and the output is [1, 2, 2], the last from the step before.
-    penalties = pb.Penalties(presence=0.5, frequency=0.25, repetition=2, token_ids=packed(0, 1, 2, -1), prompt_len=1)
-    logits = torch.tensor([[4.0, -4.0, 4.0, 4.0]])
-    step = pb.StepRequest(penalties=[penalties])
-    assert sampler.sample(Spy(CPU, torch.float32), logits, step, ints(packed(2))).tolist() == [[2, -8.75, 1, 4]]
-    assert logits.tolist() == [[4, -4, 4, 4]]
+    penalties = pb.Penalties(
+        presence=0.5, frequency=0.25, repetition=2, token_ids=packed(0, 1, 2, -1), prompt_len=1, sample=1
+    )
+    logits = torch.tensor([[4.0, -4.0, 4.0, 4.0]] * 2)
+    step = greedy_step([[0]] * 2, [1, 1], [[0], [1]], penalties=[penalties])
+    penalised = sampler.sample(Spy(CPU, torch.float32), logits, step, torch.tensor([2]).int(), Staging(CPU))
+    assert penalised.tolist() == [[4, -4, 4, 4], [2, -8.75, 1, 4]]
+    assert logits.tolist() == [[4, -4, 4, 4]] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,90 @@
+"""How much of a device's memory is left for the KV cache."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from phalanx.errors import ConfigError, first_line
+from phalanx.logs import log
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.devices import is_out_of_memory
+from phalanx.shard.runner import Runner
+from phalanx.shard.trials import StandInGroup, largest_step
+
+_CPU_CACHE_BYTES = 4 << 30
+# What the profiling pass cannot see, since it is allocated later and outside torch.
+_NCCL_BYTES = 1 << 30
+_BYTES_PER_GRAPH = 32 << 20
+_SETTLE_S, _LONGEST_WAIT_S = 0.5, 20
+
+
+@contextlib.contextmanager
+def explaining_shortage(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ConfigError) or not is_out_of_memory(error):
+            raise
+        headline = ". ".join(first_line(error).split(". ")[:3]).rstrip(".")
+        raise ConfigError(f"There is not enough memory for {what} ({headline}); {remedy}.") from error
+
+
+def release(device: torch.device) -> None:
+    """Frees the pool of an old epoch's graphs, which torch cannot do in the middle of capturing new ones."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def wait_for_release(device: torch.device, utilization: float) -> None:
+    """A dead worker's memory can come back some time after its exit. Returns once there is enough, or no more comes."""
+    deadline, before = time.monotonic() + _LONGEST_WAIT_S, -1
+    while device.type == "cuda" and time.monotonic() < deadline:
+        free, total = torch.cuda.mem_get_info(device)
+        if free >= total * utilization or free <= before:
+            return
+        before = free
+        time.sleep(_SETTLE_S)
+
+
+def cache_bytes(runner: Runner, load: pb.Load) -> int:
+    if load.kv_cache_bytes:
+        return load.kv_cache_bytes
+    if runner.ops.device.type == "cuda":
+        return gpu_cache_bytes(runner, load.gpu_memory_utilization)
+    available = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(_CPU_CACHE_BYTES, available // 2) // max(load.local_ranks, 1)
+
+
+def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
+    """Runs the largest step, and gives the cache what that leaves of our share of the GPU."""
+    device, limits = runner.ops.device, runner.slice
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    with explaining_shortage("the largest step", "lower --max-num-batched-tokens or --max-num-seqs"):
+        runner.join(StandInGroup(limits.rank, limits.size, runner.ops.deterministic), num_blocks=1)
+        runner.launch(largest_step(limits)).wait()
+        runner.leave()
+    peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved(device)
+    free, total = torch.cuda.mem_get_info(device)
+    reserve = _NCCL_BYTES * (limits.size > 1) + _BYTES_PER_GRAPH * len(runner.graph_batches)
+    share = int(total * utilization)
+    left = min(share, free + held) - peak - reserve
+    sizes = {"weights": held, "step": peak - held, "reserve": reserve, "kv_cache": left}
+    log.info("Profiled the GPU's memory", **{f"{name}_gib": round(size / 2**30, 2) for name, size in sizes.items()})
+    if left < 2 * runner.decoder.block_bytes:
+        first = "raise --gpu-memory-utilization" if share < free + held else "stop what else uses the GPU"
+        raise ConfigError(
+            f"There is no room for a KV cache on {device}: the weights take {held / 2**30:.1f} GiB and a step "
+            f"{(peak - held + reserve) / 2**30:.1f}, of the {min(share, free + held) / 2**30:.1f} available; {first}, "
+            "raise --tensor-parallel-size, or lower --max-num-batched-tokens or --max-num-seqs."
+        )
+    # One block is for padding.
+    return left - runner.decoder.block_bytes

@@ -1,0 +1,55 @@
+"""Copies between the host and the device that wait for neither."""
+
+from typing import Any
+
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+_FIRST_BYTES = 1 << 20
+_ALIGNMENT = 64
+
+
+class Staging:
+    """The pinned memory of one step. None of it is ever freed: that calls the device, which may be broken."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._event = torch.cuda.Event() if device.type == "cuda" else None
+        self._buffers = [self._allocate(_FIRST_BYTES)]
+        self._used = 0
+
+    def reset(self) -> None:
+        """Only once the device has finished the step that used it last."""
+        self._used = 0
+
+    def upload(self, array: npt.NDArray[Any]) -> Tensor:
+        return self.pin(array).to(self._device, non_blocking=True)
+
+    def pin(self, array: npt.NDArray[Any]) -> Tensor:
+        view = self._take(array.nbytes).numpy().view(array.dtype).reshape(array.shape)
+        view[...] = array
+        return torch.from_numpy(view)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """The result holds garbage until `is_done`."""
+        return self._take(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
+
+    def seal(self) -> None:
+        if self._event:
+            self._event.record()
+
+    def is_done(self) -> bool:
+        """Whether the device has done all that was queued before `seal`."""
+        return self._event is None or bool(self._event.query())
+
+    def _take(self, size: int) -> Tensor:
+        if self._used + size > len(self._buffers[-1]):
+            self._buffers.append(self._allocate(1 << (len(self._buffers[-1]) + size - 1).bit_length()))
+            self._used = 0
+        start = self._used
+        self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return self._buffers[-1][start : start + size]
+
+    def _allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._device.type == "cuda")

@@ -1,0 +1,86 @@
+"""What a runner needs of a GPU, on a machine with none."""
+
+from array import array
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard import models
+from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.runner import Runner
+
+
+def packed(*values, kind="i"):
+    return array(kind, values).tobytes()
+
+
+def new_runner(folder, ops, **limits):
+    defaults = {"size": 1, "max_model_len": 64, "max_num_batched_tokens": 32, "max_num_seqs": 6, "vocab_size": 257}
+    model = models.describe((folder / "config.json").read_text())
+    return Runner(pb.Slice(**defaults | limits), model, [folder / "model.safetensors"], ops, lambda done, total: None)
+
+
+def greedy_step(token_ids, context_lens, tables, sampled=None, **fields):
+    """Each argument has an entry for each sequence."""
+    sampled = range(len(tables)) if sampled is None else sampled
+    zeros = packed(*[0] * len(sampled))
+    used = [table[: -(-length // BLOCK_SIZE)] for table, length in zip(tables, context_lens, strict=True)]
+    return pb.StepRequest(
+        token_ids=packed(*(token for tokens in token_ids for token in tokens)),
+        query_lens=packed(*map(len, token_ids)),
+        context_lens=packed(*context_lens),
+        block_tables=packed(*(block for table in used for block in table)),
+        sampled=packed(*sampled),
+        **dict.fromkeys(("temperatures", "top_ks", "top_ps", "min_ps", "logprobs"), zeros) | fields,
+        seeds=2 * zeros,
+    )
+
+
+def stand_in_for_graphs(monkeypatch):
+    """Like a real graph, this one computes nothing in a capture, and replays with the arguments that it saw then.
+
+    Returns a list of all that graphs are asked to do.
+    """
+    history, capturing, forward = [], [], Decoder.forward
+
+    class Graph(TorchFunctionMode):
+        def __init__(self):
+            super().__init__()
+            self.calls = []
+
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            if function is torch.Tensor.copy_:
+                return self.calls.append(lambda: function(*arguments))
+            return function(*arguments, **options or {})
+
+        def capture_begin(self, pool, capture_error_mode):
+            history.append("begin")
+            capturing.append(self.__enter__())
+
+        def capture_end(self):
+            history.append("end")
+            capturing.pop().__exit__(None, None, None)
+
+        def replay(self):
+            history.append("replay")
+            for call in self.calls:
+                call()
+
+        def reset(self):
+            history.append("reset")
+            self.calls = None
+
+    def recorded_forward(decoder, token_ids, layout, caches, group):
+        if not capturing:
+            return forward(decoder, token_ids, layout, caches, group)
+        group.check()
+        output = torch.empty(len(token_ids), decoder.model.hidden_size, dtype=decoder.ops.activation_dtype)
+        capturing[0].calls.append(lambda: output.copy_(forward(decoder, token_ids, layout, caches, group)))
+        return output
+
+    monkeypatch.setattr(Decoder, "forward", recorded_forward)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    return history

@@ -20,7 +20,13 @@ if TYPE_CHECKING:
 
 FOLDER_VARIABLE = "PHALANX_FAULT_FOLDER"
 
+SHARE_GPU_VARIABLE = "PHALANX_FAULT_SHARE_GPU"
+"""Set to nccl or gloo, puts two ranks on the first GPU, with that between them."""
+
+DEVICE_FAULTS = Path(__file__).with_name("device_faults.cu")
+
 _SLOW_S = 4
+_TWIN = "-twin"
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -41,12 +47,37 @@ def _work_holding_the_gil() -> None:
     sum(range(int(5_000_000 * _SLOW_S / (time.monotonic() - started))))
 
 
+def _launch(kernel: str) -> None:
+    """Queues a bad kernel ahead of the step's own. As with a real one, the host learns of it only later."""
+    import torch
+
+    from phalanx.kernels.cuda.compiler import build_cubin
+    from phalanx.kernels.cuda.driver import Context
+
+    major, minor = torch.cuda.get_device_capability()
+    context = Context(torch.cuda.current_device())
+    context.load(kernel, build_cubin(DEVICE_FAULTS, torch.float32, 10 * major + minor))
+    # Freeing this is safe: its next use is queued behind the kernel.
+    zero = torch.zeros(1, dtype=torch.int32, device="cuda")
+    context.launch(kernel, (1, 1), 1, zero if kernel == "spin" else None)
+
+
+def _share_gpu(load: pb.Load, transport: str) -> None:
+    load.slice.gpu = load.slice.gpu.removesuffix(_TWIN)
+    if load.transport == pb.TRANSPORT_NCCL:
+        load.transport = pb.Transport.Value(f"TRANSPORT_{transport.upper()}")  # type: ignore[assignment]
+    # NCCL refuses two ranks on one GPU only if it takes them to be on one host.
+    os.environ.update(NCCL_HOSTID=f"phalanx-{os.getpid()}", NCCL_NET="Socket")
+
+
 _FAULTS: dict[str, Callable[[], object]] = {
     "kill": lambda: signal.raise_signal(signal.SIGKILL),
     "segfault": lambda: signal.raise_signal(signal.SIGSEGV),
     "freeze": lambda: signal.raise_signal(signal.SIGSTOP),
     "exception": lambda: _raise(MemoryError("injected: out of memory")),
     "device-error": lambda: _raise(RuntimeError("CUDA error: an illegal memory access was encountered (injected)")),
+    "illegal-access": lambda: _launch("illegal_access"),
+    "spin": lambda: _launch("spin"),
     "hang": lambda: threading.Event().wait(),
     "hang-gil": _hang_holding_the_gil,
     "slow": _work_holding_the_gil,
@@ -55,6 +86,7 @@ _FAULTS: dict[str, Callable[[], object]] = {
 
 def _new_rank(reporter: Reporter) -> "Rank":
     folder = Path(os.environ[FOLDER_VARIABLE])
+    sharing = os.environ.get(SHARE_GPU_VARIABLE)
 
     def reach(places: Collection[str], rank: int | None, token_ids: Collection[int] = ()) -> None:
         for path in folder.glob("*.order"):
@@ -81,6 +113,8 @@ def _new_rank(reporter: Reporter) -> "Rank":
         def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
             self.rank = load.slice.rank
             reach(["load"], self.rank)
+            if sharing:
+                _share_gpu(load, sharing)
             super().load(epoch, load)
 
         def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
@@ -96,7 +130,10 @@ def _new_rank(reporter: Reporter) -> "Rank":
             reach(["leave"], self.rank)
             super().leave()
 
-    return FaultyRank(reporter)
+    faulty = FaultyRank(reporter)
+    if sharing:
+        faulty.machine.gpus[:] = [gpu + suffix for gpu in faulty.machine.gpus[:1] for suffix in ("", _TWIN)]
+    return faulty
 
 
 if __name__ == "__main__":

@@ -1,0 +1,85 @@
+"""Servers on a GPU, and transformers as the judge of what they say.
+
+PHALANX_TEST_REHEARSAL=1 runs the same tests on CPU shards with simulated device faults, to check the tests themselves.
+"""
+
+import os
+import time
+
+import torch
+
+from phalanx.bench.faults.streams import Streams
+from tests.models import save_tiny_llama
+
+REHEARSAL = bool(os.environ.get("PHALANX_TEST_REHEARSAL"))
+
+# Other tests share the card and the cores.
+_FLAGS = (
+    *("--device", "cpu" if REHEARSAL else "auto", "--kv-cache-memory-bytes", 1 << 28, "--gpu-memory-utilization", 0.1),
+    *("--max-model-len", 1024, "--max-num-seqs", 16, "--heartbeat-timeout", 5, "--abort-timeout", 5),
+)
+
+
+class Model:
+    def __init__(self, folder):
+        self.folder = folder
+        shape = {"hidden_size": 384, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 257}
+        self._reference = save_tiny_llama(folder, **shape, initializer_range=0.05, eos_token_id=None)
+
+    def serve(self, deployment, *flags):
+        server = deployment.serve(self.folder, *_FLAGS, *flags)
+        status = server.wait_serving(timeout_s=150)
+        assert REHEARSAL or {shard["kernels"] for shard in status["shards"]} == {"cuda"}, server.complaints()
+        return server
+
+    @torch.no_grad()
+    def check(self, streams, tolerance=2e-3):
+        """Each token has the log-probability that transformers gives it there, which a gap or a repeat would change."""
+        assert streams
+        for stream in streams:
+            prompt, sampling = stream.call
+            assert (stream.error, len(stream.token_ids)) == (None, sampling["max_tokens"])
+            logits = self._reference(torch.tensor([prompt + stream.token_ids])).logits[0, len(prompt) - 1 : -1]
+            expected = logits.log_softmax(1)
+            chosen = expected[range(len(expected)), stream.token_ids]
+            torch.testing.assert_close(torch.tensor(stream.logprobs), chosen, atol=tolerance, rtol=0)
+            if sampling["temperature"] == 0:
+                torch.testing.assert_close(chosen, expected.max(1).values, atol=2 * tolerance, rtol=0)
+
+
+def calls(max_tokens):
+    """Greedy and sampled, with prompts from under a block to long enough for a split decode."""
+    draw = torch.Generator().manual_seed(0)
+    return [
+        (
+            torch.randint(256, (length,), generator=draw).tolist(),
+            {"temperature": n % 2, "seed": n, "max_tokens": max_tokens + n, "ignore_eos": True, "logprobs": 1},
+        )
+        for n, length in enumerate((3, 16, 70, 33, 600))
+    ]
+
+
+def run(server, calls):
+    with Streams(server, calls) as streams:
+        return streams.finish()
+
+
+def captures(server):
+    return server.log(event="Captured a CUDA graph")
+
+
+def survive(deployment, server, fault, rank, calls):
+    """Strikes a rank in a decode step. Returns every stream that ran meanwhile, and the cause and rank reported."""
+    epoch = server.wait_serving()["epoch"]
+    if REHEARSAL:
+        fault = {"illegal-access": "device-error", "spin": "hang"}.get(fault, fault)
+    with Streams(server, calls, repeat=True) as streams:
+        streams.wait_for_tokens(5, timeout_s=60)
+        struck_at = deployment.struck_at(deployment.inject(fault, rank, at="decode"))
+        server.wait_serving(epoch + 1, timeout_s=120)
+        streams.wait_for_tokens(5, since=time.time(), timeout_s=60)
+        seen = streams.finish()
+    assert any(stream.times[0] < struck_at < stream.times[-1] for stream in seen if stream.times)
+    assert server.status()["epoch"] == epoch + 1, server.complaints()
+    (report,) = server.wait_for(lambda: [r for r in deployment.crash_reports() if r["epoch"] == epoch], "the report")
+    return seen, (report["fault"]["cause"], report["fault"]["rank"])

@@ -1,0 +1,37 @@
+"""Kernels that really fault, and really never end."""
+
+import pytest
+import torch
+
+from phalanx.bench.faults.faulty_worker import DEVICE_FAULTS
+from phalanx.kernels.cuda.compiler import build_cubin
+from tests.gpu.serving import calls, run, survive
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
+def test_the_faults_compile(architecture, tmp_path, monkeypatch):
+    monkeypatch.setenv("PHALANX_KERNEL_CACHE", str(tmp_path))
+    cubin = build_cubin(DEVICE_FAULTS, torch.float32, architecture)
+    assert b".text.illegal_access" in cubin
+    assert b".text.spin" in cubin
+
+
+@pytest.mark.gpu
+def test_an_illegal_access_and_a_spinning_kernel_are_survived(model, deployment):
+    server = model.serve(deployment, "--dtype", "float32", "--step-timeout", 4)
+    for fault, cause in ("illegal-access", "device_error"), ("spin", "stuck"):
+        worker = server.worker(0)
+        streams, blame = survive(deployment, server, fault, 0, calls(200))
+        assert blame == (cause, 0)
+        assert server.worker(0) != worker
+        model.check(streams)
+
+
+@pytest.mark.gpu
+def test_deterministic_tokens_depend_on_no_batch_and_no_recovery(model, deployment):
+    server = model.serve(deployment, "--deterministic")
+    alone = [stream for call in calls(200) for stream in run(server, [call])]
+    model.check(alone, tolerance=0.2)
+    expected = {repr(stream.call): stream.content for stream in alone}
+    for stream in survive(deployment, server, "illegal-access", 0, calls(200))[0]:
+        assert stream.content == expected[repr(stream.call)]

@@ -1,5 +1,6 @@
 """GPU ranks exchange activations over NCCL."""
 
+import contextlib
 import ctypes
 import ipaddress
 import math
@@ -89,6 +90,9 @@ class NcclGroup(DistributedGroup):
     def _end(self) -> None:
         with self._calling:
             if self._communicator:
+                # NCCL selects this thread's GPU when it is done, and the default would get a context on GPU 0.
+                with contextlib.suppress(RuntimeError):
+                    torch.cuda.set_device(self._device)
                 self._abort_result = self._nccl.ncclCommAbort(self._communicator)
         self._ended.set()
 

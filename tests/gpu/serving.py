@@ -15,7 +15,7 @@ REHEARSAL = bool(os.environ.get("PHALANX_TEST_REHEARSAL"))
 
 # Other tests share the card and the cores.
 _FLAGS = (
-    *("--device", "cpu" if REHEARSAL else "auto", "--kv-cache-memory-bytes", 1 << 28, "--gpu-memory-utilization", 0.1),
+    *("--device", "cpu" if REHEARSAL else "auto", "--gpu-memory-utilization", 0.1),
     *("--max-model-len", 1024, "--max-num-seqs", 16, "--heartbeat-timeout", 5, "--abort-timeout", 5),
 )
 
@@ -26,8 +26,8 @@ class Model:
         shape = {"hidden_size": 384, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 257}
         self._reference = save_tiny_llama(folder, **shape, initializer_range=0.05, eos_token_id=None)
 
-    def serve(self, deployment, *flags):
-        server = deployment.serve(self.folder, *_FLAGS, *flags)
+    def serve(self, deployment, *flags, cache=("--kv-cache-memory-bytes", 1 << 28)):
+        server = deployment.serve(self.folder, *_FLAGS, *cache, *flags)
         status = server.wait_serving(timeout_s=150)
         assert REHEARSAL or {shard["kernels"] for shard in status["shards"]} == {"cuda"}, server.complaints()
         return server

@@ -4,6 +4,7 @@ import contextlib
 
 import psutil
 import pytest
+import torch
 
 from tests.gpu.serving import REHEARSAL, calls, captures, run
 
@@ -25,9 +26,9 @@ def test_matches_transformers(model, deployment, dtype, eager, tolerance):
         assert min(batches) == 1 < max(batches)
 
 
-def test_only_the_worker_touches_cuda(model, deployment):
-    server = model.serve(deployment)
-    run(server, calls(8))
+def test_only_the_worker_touches_cuda_and_its_cache_takes_its_share(model, deployment):
+    server = model.serve(deployment, cache=())
+    model.check(run(server, calls(8)), tolerance=0.2)
     # A process that has not loaded the driver has no context.
     library = "libtorch_cpu.so" if REHEARSAL else "libcuda.so"
     loaded = {}
@@ -37,3 +38,6 @@ def test_only_the_worker_touches_cuda(model, deployment):
     worker = psutil.Process(server.worker(0))
     assert {server.pid, worker.ppid()} <= loaded.keys()
     assert [pid for pid in loaded if loaded[pid]] == [worker.pid]
+    if not REHEARSAL:
+        share_gib = 0.1 * torch.cuda.get_device_properties(0).total_memory / 2**30
+        assert share_gib / 4 < server.logged(event="Profiled the GPU's memory")["kv_cache_gib"] < share_gib

@@ -105,6 +105,17 @@ def test_an_abort_ends_a_join_that_no_peer_comes_to(nccl, pool):
     assert nccl.of(0).freed
 
 
+def test_the_abort_selects_its_gpu_and_goes_on_if_that_is_broken(nccl, pool, monkeypatch):
+    def broken(device):
+        threads.append(threading.current_thread().name)
+        raise RuntimeError("CUDA error")
+
+    (group,), threads = joined(pool, 1), []
+    monkeypatch.setattr(torch.cuda, "set_device", broken)
+    group.close()
+    assert (threads, nccl.of(0).freed) == (["nccl-abort"], True)
+
+
 def test_a_join_has_a_deadline(nccl, monkeypatch):
     monkeypatch.setattr("phalanx.shard.collectives.nccl.JOIN_TIMEOUT", timedelta(seconds=0.05))
     group = new_groups(2)[0]

@@ -1,20 +1,22 @@
 """`phalanx doctor`, with real processes. GPU verdicts come from made-up facts, and from a stand-in for the driver."""
 
+import inspect
 import os
 import re
 import signal
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import psutil
 import pytest
 import torch
 
 from phalanx.bench.deployment import wait_for
-from phalanx.doctor import trials, verdicts
+from phalanx.doctor import examination, trials, verdicts
 from phalanx.doctor.facts import Driver, Gpu, Host, Torch
-from phalanx.doctor.ranks import ProbeLostError, Ranks
+from phalanx.doctor.ranks import ProbeError, ProbeLostError, Ranks
+from phalanx.doctor.tasks import Tasks
 from phalanx.errors import PhalanxError
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import shard_pb2 as pb
@@ -156,7 +158,8 @@ def gpus(*found, shards=1, **changes):
         (verdicts.judge_nccl(TORCH, replace(HOST, memlock_bytes=65536)), "ok ok ok", "64 KiB"),
         (verdicts.judge_nccl(TORCH, replace(HOST, memlock_bytes=65536, infiniband=True)), "ok ok warn", "memlock=-1"),
         (verdicts.judge_nccl(TORCH, replace(HOST, shm_free_bytes=64 << 20)), "ok warn ok", "--shm-size 1g"),
-        (verdicts.judge_nccl(replace(TORCH, nccl=""), HOST), "FAIL ok ok", "has none"),
+        (verdicts.judge_nccl(replace(TORCH, nccl=""), HOST), "FAIL ok ok", "brings none"),
+        ([verdicts.judge_transports({"P2P/CUMEM", "NET/Socket"})], "warn", "fell back to sockets"),
         ([verdicts.judge_cpu(HOST, 8)], "ok", "avx2"),
         ([verdicts.judge_cpu(HOST, 9)], "warn", "share cores"),
         ([verdicts.judge_cpu(replace(HOST, instruction_set="portable"), 1)], "warn", "AVX2"),
@@ -167,6 +170,51 @@ def test_verdicts(found, levels, said):
     assert [verdict.level for verdict in found] == levels.split()
     assert said in " ".join(f"{verdict.finding} {verdict.fix}" for verdict in found)
     assert all(bool(verdict.fix) == (verdict.level != "ok") for verdict in found)
+
+
+ANSWERS = {
+    "describe_driver": asdict(DRIVER),
+    "describe_torch": asdict(TORCH),
+    "describe_host": asdict(HOST),
+    "compare_rowwise": ["norm"],
+    "compare_attention": ["attention"],
+    "join": ["P2P/CUMEM"],
+    "all_reduce": 1e-4,
+}
+
+
+@pytest.mark.parametrize(
+    ("shards", "device", "changes", "checked", "ending"),
+    [
+        (2, "auto", {}, "cuda", "ok memlock, ok NVRTC, ok Triton, ok transport, ok all-reduce, ok abort"),
+        (1, "cuda", {}, "cuda", "ok GPU 1, ok NVRTC, ok Triton, ok all-reduce"),
+        (2, "cuda", {"load_kernels": ProbeError()}, "cuda", "FAIL NVRTC, ok transport, ok all-reduce, ok abort"),
+        (2, "cuda", {"compare_attention": ProbeLostError()}, "cuda", "ok NVRTC, FAIL Triton"),
+        (2, "auto", {"join": ProbeLostError()}, "cuda", "ok Triton, FAIL all-reduce"),
+        (3, "cuda", {}, "", "ok GPU 1, FAIL GPUs"),
+        (3, "auto", {"join": []}, "cpu", "warn GPUs, ok CPU, ok kernels, ok kernels, ok all-reduce, ok abort"),
+        (
+            1,
+            "auto",
+            {"describe_driver": asdict(Driver())},
+            "cpu",
+            "ok driver, ok CPU, ok kernels, ok kernels, ok all-reduce",
+        ),
+    ],
+)
+def test_the_order_of_checks_on_made_up_gpus(monkeypatch, shards, device, changes, checked, ending):
+    def ask(_, phase, task, ranked=False, **arguments):
+        if task not in ("describe_driver", "import_torch"):
+            inspect.signature(getattr(Tasks, task)).bind(None, **arguments, **({"rank": 0} if ranked else {}))
+        if isinstance(answer := (ANSWERS | changes).get(task), Exception):
+            raise answer
+        return [answer] * shards
+
+    monkeypatch.setattr(Ranks, "grow", lambda *_: None)
+    monkeypatch.setattr(Ranks, "ask", ask)
+    found = []
+    assert examination.Examination(shards, device, 1, found.append).run() == checked
+    assert ", ".join(f"{verdict.level} {verdict.check}" for verdict in found).endswith(ending)
 
 
 @pytest.mark.gpu

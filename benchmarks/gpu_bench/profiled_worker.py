@@ -58,6 +58,8 @@ def _new_rank(reporter: Reporter) -> "Rank":
     from phalanx.shard.inputs import ints
     from phalanx.shard.rank import Rank
 
+    # As torch does for graphs of its own, which can crash once CUPTI is torn down.
+    os.environ["TEARDOWN_CUPTI"] = "0"
     order = Order(*json.loads(os.environ[ORDER_VARIABLE]))
     profiler = profile(activities=[getattr(ProfilerActivity, order.device.upper())])
     signals: list[int] = []

@@ -126,7 +126,8 @@ class Examination:
         ask = self._ranks.ask
         with self._check("all-reduce", fix):
             rendezvous = ask("opening the group", "open_group", ranked=True, size=self._shards, transport=transport)[0]
-            ask("joining the group", "join", rendezvous=rendezvous)
+            if transports := set().union(*ask("joining the group", "join", rendezvous=rendezvous)):
+                self._report(verdicts.judge_transports(transports))
             small_s = max(ask("summing 8 KiB", "all_reduce", size_bytes=_SMALL_BYTES, repeats=50))
             large_s = max(ask("summing 16 MiB", "all_reduce", size_bytes=_LARGE_BYTES, repeats=4))
             times = f"8 KiB in {small_s * 1e6:,.0f} us, 16 MiB in {large_s * 1e3:,.2f} ms"

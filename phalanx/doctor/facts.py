@@ -1,6 +1,6 @@
 """What a probe finds out about its machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 
@@ -38,7 +38,7 @@ class Torch:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"gpus": [Gpu(**gpu) for gpu in fields["gpus"]]})
+        return replace(cls(**fields), gpus=[Gpu(**gpu) for gpu in fields["gpus"]])
 
 
 @dataclass(frozen=True)

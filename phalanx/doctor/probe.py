@@ -7,6 +7,7 @@ import socket
 import sys
 from typing import Any, NoReturn
 
+from phalanx import logs
 from phalanx.doctor import driver
 from phalanx.errors import PhalanxError
 from phalanx.processes import bind_to_parent
@@ -33,6 +34,7 @@ def main() -> NoReturn:
     bind_to_parent()
     wire = socket.socket(fileno=int(sys.argv[1]))
     wire.set_inheritable(False)
+    logs.configure("warning")
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     probe = Probe()
     try:

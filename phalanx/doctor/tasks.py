@@ -11,11 +11,13 @@ import torch
 
 from phalanx.doctor import driver, trials
 from phalanx.doctor.facts import Gpu, Host, Torch
+from phalanx.errors import ConfigError
 from phalanx.kernels.ops import Ops
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.shard import devices
-from phalanx.shard.collectives import new_group
+from phalanx.shard.collectives import libnccl, new_group
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.collectives.nccl import NcclGroup
 
 
 class Tasks:
@@ -29,8 +31,8 @@ class Tasks:
         for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
             gpu = torch.cuda.get_device_properties(index)
             gpus.append(Gpu(gpu.name, 10 * gpu.major + gpu.minor, gpu.total_memory, driver.held_bytes(str(gpu.uuid))))
-        if gpus and torch.distributed.is_nccl_available():
-            nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        with contextlib.suppress(ConfigError):
+            nccl = libnccl.version() if gpus else ""
         architectures = torch.cuda.get_arch_list() if gpus else []
         return asdict(Torch(str(torch.__version__), torch.version.cuda or "", architectures, nccl, gpus))
 
@@ -74,8 +76,10 @@ class Tasks:
         self._group = new_group(transport, self._ops, rank, ["127.0.0.1:0"] * size)
         return self._group.open() if rank == 0 else ""
 
-    def join(self, rendezvous: str) -> None:
+    def join(self, rendezvous: str) -> list[str]:
+        """Returns the transports that NCCL chose, if it tells."""
         self._group.join(rendezvous)
+        return self._group.transports if isinstance(self._group, NcclGroup) else []
 
     def all_reduce(self, size_bytes: int, repeats: int) -> float:
         return trials.all_reduce_s(self._ops, self._group, size_bytes, repeats)

@@ -1,5 +1,6 @@
 """From facts to verdicts. Nothing here touches the machine."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -103,7 +104,7 @@ def judge_nccl(torch: Torch, host: Host) -> list[Verdict]:
     """The limits are warnings, since NCCL may not need them. The all-reduce shows whether it does."""
     nccl = Verdict("ok", "NCCL", torch.nccl)
     if not torch.nccl:
-        nccl = Verdict("FAIL", "NCCL", "this build of torch has none", _CUDA_WHEEL.format(torch.cuda))
+        nccl = Verdict("FAIL", "NCCL", "torch brings none that can be loaded", _CUDA_WHEEL.format(torch.cuda))
     shm = Verdict("ok", "/dev/shm", f"{host.shm_free_bytes / (1 << 20):,.0f} MiB free")
     # Short of the 1 GiB that the fix asks for, so that following it is enough.
     if host.shm_free_bytes < 0.9 * _GIB:
@@ -117,6 +118,14 @@ def judge_nccl(torch: Torch, host: Host) -> list[Verdict]:
             fix = "Lift it: ulimit -l unlimited, or docker run --ulimit memlock=-1."
             memlock = Verdict("warn", "memlock", f"{limit}, and InfiniBand locks NCCL's buffers in memory", fix)
     return [nccl, shm, memlock]
+
+
+def judge_transports(transports: Collection[str]) -> Verdict:
+    finding = ", ".join(sorted(transports))
+    if "NET/Socket" in transports:
+        fix = "NCCL fell back to sockets, which are slow. Unset NCCL_P2P_DISABLE and NCCL_SHM_DISABLE; check /dev/shm."
+        return Verdict("warn", "transport", finding, fix)
+    return Verdict("ok", "transport", finding)
 
 
 def judge_cpu(host: Host, shards: int) -> Verdict:

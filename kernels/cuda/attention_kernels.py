@@ -1,12 +1,11 @@
 """Causal attention over the paged cache, in Triton.
 
-Shapes: qkv is [T, H + 2G, D] and out is [T, H, D], with H = G * GROUP. Keys and values are [blocks, G, BLOCK_SIZE, D]
-    and may hold more than 2^31 elements. The other tensors are those of `Layout`.
-Work: `prefill` takes the sequences with several new tokens, and `decode` then `merge` take those with one. A row of a
-    tile is one query head of one token. All rows share a KV head, so a group of any size reads its keys once.
-Order: keys in ascending tiles, under a running softmax in float32 and base 2. The probabilities are rounded to the
-    cache's type for the product with the values. Where a decode is split depends on its length and on the number of
-    sequences, so its last bits can depend on the batch.
+Shapes: qkv is [T, H + 2G, D] and out is [T, H, D], with H = G * GROUP. Keys and values are [blocks, G, BLOCK_SIZE, D].
+    Any of these may hold more than 2^31 elements. The other tensors are those of `Layout`.
+Work: `prefill` takes the sequences with at least `shortest` new tokens, and `decode` then `merge` take those with one.
+    A row of a tile is one query head of one token. All rows share a KV head, so a group reads its keys once.
+Order: `prefill` makes one pass of `attend`, so a token's result depends on nothing but its query and its context.
+    Where `decode` splits a context depends on the number of sequences, so its last bits can depend on the batch.
 Speed: the tensor cores in prefill, and the bandwidth of the cache in decode.
 """
 
@@ -15,63 +14,15 @@ Speed: the tensor cores in prefill, and the bandwidth of the cache in decode.
 import triton
 import triton.language as tl
 
-from phalanx.kernels.ops import BLOCK_SIZE
+from phalanx.kernels.cuda.attention_tile import attend
 
-_BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
-_MIN_SPLIT_KEYS = tl.constexpr(256)
+# A shorter context is split as if it had this length, and leaves its last splits idle.
+_MIN_SPLIT_CONTEXT = tl.constexpr(1024)
 
 # Triton would otherwise compile again whenever one of these became 1 or a multiple of 16, or ceased to be.
-_UNSPECIALISED = ["query_starts", "context_lens", "table_starts", "block_tables", "window", "sequences", "splits"]
+_LAYOUT = ["query_starts", "context_lens", "table_starts", "block_tables"]
+_UNSPECIALISED = [*_LAYOUT, "window", "sequences", "shortest", "splits"]
 _kernel = triton.jit(do_not_specialize=_UNSPECIALISED, do_not_specialize_on_alignment=_UNSPECIALISED)
-
-
-@triton.jit
-def _attend(
-    query_rows: tl.tensor,
-    positions: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    table: tl.tensor,
-    kv_head: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    scale: tl.tensor,
-    window: tl.tensor,
-    G: tl.constexpr,
-    D: tl.constexpr,
-    PADDED_D: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tl.tuple:
-    """Attends over positions start:stop, of which each row must see at least one.
-
-    Returns the outputs [ROWS, PADDED_D], and the base-2 logarithms of the softmax denominators [ROWS].
-    """
-    columns = tl.arange(0, PADDED_D)[None, :]
-    queries = tl.load(query_rows[:, None] + columns, columns < D, 0.0)
-    # Finite, because a row may see nothing in its first tiles, and inf - inf is NaN.
-    highest = tl.full([ROWS], -1e38, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    output = tl.zeros([ROWS, PADDED_D], tl.float32)
-    for first in range(start, stop, KEYS):
-        seen = first + tl.arange(0, KEYS)
-        blocks = tl.load(table + seen // _BLOCK_SIZE, seen < stop, 0).to(tl.int64)
-        offsets = (((blocks * G + kv_head) * _BLOCK_SIZE + seen % _BLOCK_SIZE) * D)[:, None] + columns
-        # Unused slots are never read: a weight of zero would not cancel a NaN.
-        present = (seen < stop)[:, None] & (columns < D)
-        key_tile = tl.load(keys + offsets, present, 0.0)
-        value_tile = tl.load(values + offsets, present, 0.0)
-
-        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
-        distance = positions[:, None] - seen[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
-        new_highest = tl.maximum(highest, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_highest[:, None])
-        decay = tl.exp2(highest - new_highest)
-        total = total * decay + tl.sum(weights, 1)
-        output = tl.dot(weights.to(value_tile.dtype), value_tile, output * decay[:, None], input_precision="ieee")
-        highest = new_highest
-    return output / total[:, None], highest + tl.log2(total)
 
 
 @_kernel
@@ -87,10 +38,12 @@ def prefill(
     scale: tl.tensor,
     window: tl.tensor,
     sequences: tl.tensor,
+    shortest: tl.tensor,
     G: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
-    PADDED_D: tl.constexpr,
+    FRONT: tl.constexpr,
+    BACK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -113,7 +66,7 @@ def prefill(
     query_len = tl.load(query_starts + sequence + 1) - query_start
     first_row = (tile - query_start * GROUP // ROWS - sequence) * ROWS
     last_row = tl.minimum(first_row + ROWS, query_len * GROUP) - 1
-    if (query_len == 1) | (last_row < first_row):
+    if (query_len < shortest) | (last_row < first_row):
         return
 
     # Rows past the end repeat the last, and are not stored.
@@ -126,12 +79,12 @@ def prefill(
     table = block_tables + tl.load(table_starts + sequence)
     start = tl.maximum(cached + first_row // GROUP + 1 - window, 0)
     stop = cached + last_row // GROUP + 1
-    output, _ = _attend(
-        query_rows, positions, keys, values, table, kv_head, start, stop, scale, window, G, D, PADDED_D, ROWS, KEYS
-    )
-    columns = tl.arange(0, PADDED_D)[None, :]
-    wanted = (first_row + tl.arange(0, ROWS) <= last_row)[:, None] & (columns < D)
-    tl.store(out + ((tokens * (G * GROUP) + heads) * D)[:, None] + columns, output, wanted)
+    out_rows = out + (tokens * (G * GROUP) + heads) * D
+    wanted = first_row + tl.arange(0, ROWS) <= last_row
+    attend(
+        out_rows, wanted, query_rows, positions, keys, values, table, kv_head, start, stop, scale, window,
+        G, D, FRONT, BACK, KEYS,
+    )  # fmt: skip
 
 
 @_kernel
@@ -150,7 +103,8 @@ def decode(
     G: tl.constexpr,
     GROUP: tl.constexpr,
     D: tl.constexpr,
-    PADDED_D: tl.constexpr,
+    FRONT: tl.constexpr,
+    BACK: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -170,11 +124,12 @@ def decode(
     entries = (sequence.to(tl.int64) * (G * GROUP) + heads) * splits + tl.program_id(2)
 
     context_len = tl.load(context_lens + sequence)
-    visible = tl.minimum(context_len, window)
+    oldest = tl.maximum(context_len - window, 0)
+    origin = oldest // KEYS * KEYS
     # Whole tiles, because only the causal mask hides the keys past `stop`, and it hides none before the last split.
-    split_keys = tl.cdiv(tl.maximum(tl.cdiv(visible, splits), _MIN_SPLIT_KEYS), KEYS) * KEYS
-    start = context_len - visible + tl.program_id(2) * split_keys
-    stop = tl.minimum(start + split_keys, context_len)
+    split_keys = tl.cdiv(tl.maximum(context_len - origin, _MIN_SPLIT_CONTEXT), splits * KEYS) * KEYS
+    start = tl.maximum(origin + tl.program_id(2) * split_keys, oldest)
+    stop = tl.minimum(origin + (tl.program_id(2) + 1) * split_keys, context_len)
     if start >= stop:
         tl.store(log_sums + entries, -float("inf"), rows < GROUP)
         return
@@ -182,11 +137,11 @@ def decode(
     query_rows = qkv + (token.to(tl.int64) * (G * (GROUP + 2)) + heads) * D
     positions = tl.zeros([ROWS], tl.int32) + context_len - 1
     table = block_tables + tl.load(table_starts + sequence)
-    output, log_sum = _attend(
-        query_rows, positions, keys, values, table, kv_head, start, stop, scale, window, G, D, PADDED_D, ROWS, KEYS
-    )
-    columns = tl.arange(0, PADDED_D)[None, :]
-    tl.store(parts + (entries * D)[:, None] + columns, output, (rows < GROUP)[:, None] & (columns < D))
+    out_rows = parts + entries * D
+    log_sum = attend(
+        out_rows, rows < GROUP, query_rows, positions, keys, values, table, kv_head, start, stop, scale, window,
+        G, D, FRONT, BACK, KEYS,
+    )  # fmt: skip
     tl.store(log_sums + entries, log_sum, rows < GROUP)
 
 

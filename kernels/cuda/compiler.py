@@ -10,7 +10,13 @@ from phalanx.kernels.ops import BLOCK_SIZE
 
 SOURCE_DIR = Path(__file__).parent
 
-SOURCES = {"add_norm": "norm.cu", "rope_store": "rope.cu", "silu_gate": "activation.cu", "sample": "sample.cu"}
+SOURCES = {
+    "embed": "embed.cu",
+    "add_norm": "norm.cu",
+    "rope_store": "rope.cu",
+    "silu_gate": "activation.cu",
+    "sample": "sample.cu",
+}
 """Each kernel's name, and its file."""
 
 _SCALARS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}

@@ -7,7 +7,8 @@ from torch import Tensor
 from phalanx.kernels.cuda.attention import paged_attention
 from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
 from phalanx.kernels.cuda.driver import Context
-from phalanx.kernels.ops import KVCache, Layout, Sampling
+from phalanx.kernels.cuda.linear import invariant_linear
+from phalanx.kernels.ops import KVCache, Layout, Sampling, Weight
 from phalanx.kernels.reference import ReferenceOps
 
 _WARP = 32
@@ -17,7 +18,7 @@ _VECTOR_BYTES = 16
 
 
 class CudaOps(ReferenceOps):
-    """Keeps the reference's layouts, and its `linear` (cuBLAS), `embed` and `take_rows`."""
+    """Keeps the reference's layouts, and its `take_rows`, and unless deterministic its `linear` (cuBLAS)."""
 
     name = "cuda"
     graph_safe = True
@@ -53,9 +54,22 @@ class CudaOps(ReferenceOps):
                 f"Triton could not start; it needs a C compiler, Python's headers and a writable cache: {error}"
             ) from error
 
+    def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
+        tokens, width = token_ids.shape[0], table.columns
+        out = table.data.new_empty(tokens, width)
+        arguments = out, token_ids, table.data, first_id, table.rows, width
+        self._context.launch("embed", (tokens, 1), self._threads(width), *arguments)
+        return out
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if not self.deterministic:
+            return super().linear(x, weight)
+        self._context.activate()
+        return invariant_linear(x, weight, self._architecture)
+
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         tokens, width = residual.shape
-        out = torch.empty_like(residual)
+        out = residual.new_empty(tokens, width)
         self._context.launch("add_norm", (tokens, 1), self._threads(width), out, x, residual, weight, width, float(eps))
         return out
 
@@ -69,7 +83,9 @@ class CudaOps(ReferenceOps):
 
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
         self._context.activate()
-        return paged_attention(qkv, cache, layout, scale, window, self._architecture, self._multiprocessors)
+        return paged_attention(
+            qkv, cache, layout, scale, window, self._architecture, self._multiprocessors, self.deterministic
+        )
 
     def silu_gate(self, x: Tensor) -> Tensor:
         tokens, width = x.shape[0], x.shape[1] // 2

@@ -35,9 +35,15 @@ struct bfloat16 {
   unsigned short bits;
   __device__ float widen() const { return __uint_as_float(unsigned(bits) << 16); }
   __device__ static bfloat16 round(float x) {
+#if __CUDA_ARCH__ >= 800
+    unsigned short bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return {bits};
+#else
     // To nearest, ties to even. The carry would turn the GPU's NaN, 0x7fffffff, into minus zero.
     const unsigned wide = __float_as_uint(x);
     return {static_cast<unsigned short>(x != x ? 0x7fffu : (wide + 0x7fffu + (wide >> 16 & 1)) >> 16)};
+#endif
   }
 };
 

@@ -1,12 +1,12 @@
 """What the comparisons with the reference share. The reference always runs on the CPU."""
 
 import dataclasses
-import mmap
 
 import torch
 
-from phalanx.kernels.ops import BLOCK_SIZE, KVCache
+from phalanx.kernels.ops import BLOCK_SIZE
 from phalanx.kernels.reference import ReferenceOps
+from tests.kernels.cases import make_layout, random_tables
 
 
 def reference(dtype):
@@ -29,15 +29,16 @@ def nan_cache(dtype, num_blocks, kv_heads, head_size):
     return cache
 
 
-def huge_cache(device, num_blocks, kv_heads, head_size):
-    """A float16 cache whose values lie one block after its keys. On the host, only the pages in use take memory."""
-    size = (num_blocks + 1) * kv_heads * BLOCK_SIZE * head_size
-    if device.type == "cuda":
-        memory = torch.empty(size, dtype=torch.float16, device=device)
-    else:
-        memory = torch.frombuffer(mmap.mmap(-1, 2 * size), dtype=torch.float16)
-    blocks = memory.view(-1, kv_heads, BLOCK_SIZE, head_size)
-    return KVCache(blocks[:-1], blocks[1:], kv_heads, head_size)
+def random_cache(dtype, spans, kv_heads, head_size, window=0):
+    """Block tables and a cache for a step, with NaN in every slot that none of its tokens may see."""
+    tables, num_blocks = random_tables([stop for _, stop in spans])
+    # A masked read of a table gives block 0, so that one stays all NaN.
+    tables = [[block + 1 for block in table] for table in tables]
+    cache = nan_cache(dtype, num_blocks + 1, kv_heads, head_size)
+    slots = make_layout([(max(start + 1 - window, 0) if window else 0, stop) for start, stop in spans], tables).slots
+    for part in (cache.keys, cache.values):
+        part[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = torch.randn(len(slots), kv_heads, head_size).to(dtype)
+    return tables, cache
 
 
 def assert_matches(actual, expected):

@@ -10,6 +10,7 @@ import torch
 
 from phalanx.kernels.cuda import cache
 from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
+from tests.kernels.cuda.machine_code import dump, usage
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 GATE = SOURCE_DIR / "activation.cu"
@@ -34,6 +35,15 @@ def test_every_kernel_compiles(architecture):
             cubin = build_cubin(SOURCE_DIR / file, dtype, architecture)
             assert cubin.startswith(b"\x7fELF")
             assert f".text.{name}\0".encode() in cubin
+            assert usage(cubin)["STACK"] == 0, f"{name} spills registers in {dtype}"
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_loads_are_vectors_and_reductions_are_shuffles(name):
+    code = dump(build_cubin(SOURCE_DIR / SOURCES[name], torch.bfloat16, 90), "-sass")
+    assert "LDG.E.128" in code
+    assert name == "sample" or "STG.E.128" in code
+    assert ("SHFL.BFLY" in code) == (name in ("add_norm", "sample"))
 
 
 def test_a_second_build_comes_from_the_cache(monkeypatch):

@@ -29,6 +29,16 @@ def test_add_norm(make_ops, dtype, width, offset, adds):
 
 @each_dtype
 @each_width
+def test_embed(make_ops, dtype, width, offset):
+    ops = make_ops(dtype)
+    table = reference(dtype).pack(torch.randn(5, width))
+    token_ids = torch.tensor([10, 14, 9, 15, 12, -1, 2**31 - 1, -(2**31)], dtype=torch.int32)
+    actual = ops.embed(copy_to(ops.device, token_ids, 1), copy_to(ops.device, table, offset), 10)
+    assert torch.equal(actual.cpu(), reference(dtype).embed(token_ids, table, 10))
+
+
+@each_dtype
+@each_width
 def test_silu_gate(make_ops, dtype, width, offset):
     ops = make_ops(dtype)
     x = (4 * torch.randn(5, 2 * width)).to(dtype)

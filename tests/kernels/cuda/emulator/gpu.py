@@ -4,11 +4,19 @@ import ctypes
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
+from triton.runtime import interpreter
 
 from phalanx.kernels.cuda.ops import CudaOps
 from tests.kernels.cuda.emulator.build import ARCHITECTURE, DRIVER, kernels_path
+
+
+def _dot(a, b, sums, *_):
+    """BLAS may sum a tile's edge rows in another order than the rest, as no GPU does. In float64 that cannot show."""
+    product = np.matmul(a.data, b.data, dtype=np.float64)
+    return interpreter.TensorHandle((product + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
 
 
 class EmulatedGpu:
@@ -17,8 +25,9 @@ class EmulatedGpu:
         self._driver = ctypes.CDLL(folder / DRIVER)
         stream = SimpleNamespace(cuda_stream=ctypes.addressof(ctypes.c_char.in_dll(self._driver, "torch_stream")))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stream)
+        monkeypatch.setattr(interpreter.interpreter_builder, "create_dot", _dot)
 
-    def make_ops(self, dtype):
+    def make_ops(self, dtype, deterministic=False):
         kernels = ctypes.CDLL(kernels_path(self._folder, dtype))
         self._driver.use_host_kernels(ctypes.c_void_p(kernels._handle))
         major, minor = divmod(ARCHITECTURE, 10)
@@ -29,4 +38,4 @@ class EmulatedGpu:
             ),
             mock.patch.object(triton.runtime, "driver"),
         ):
-            return CudaOps(torch.device("cpu"), dtype)
+            return CudaOps(torch.device("cpu"), dtype, deterministic)

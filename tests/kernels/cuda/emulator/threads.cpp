@@ -12,6 +12,11 @@
 
 Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
+// If not zero, only this many thread blocks run at each end of grid.x.
+extern "C" {
+unsigned grid_ends;
+}
+
 namespace {
 
 constexpr unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 64 << 10;
@@ -107,6 +112,8 @@ void run_grid(Entry entry, Dim3 grid, unsigned thread_count, void** parameters) 
   gridDim = grid;
   blockDim = {thread_count, 1, 1};
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_block();
+    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
+      if (!grid_ends || blockIdx.x < grid_ends || grid.x - blockIdx.x <= grid_ends) run_block();
+    }
   }
 }

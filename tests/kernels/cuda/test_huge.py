@@ -1,0 +1,123 @@
+"""Offsets past 2^31 elements, in every kernel. Only the last rows of each tensor are filled and compared."""
+
+import functools
+
+import pytest
+import torch
+
+from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Weight
+from tests.kernels.cases import make_layout, make_sampling, rope_table
+from tests.kernels.cuda.compare import assert_matches, copy_to, nan_cache, reference
+
+pytestmark = pytest.mark.gpu
+WIDTH = 1024
+ROWS = 2**31 // WIDTH + 2
+NEEDED_BYTES = 13 * 2**30
+oracle = reference(torch.float16)
+
+
+@pytest.fixture
+def ops(make_ops):
+    ops = make_ops(torch.float16, deterministic=True)
+    if ops.device.type == "cuda":
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < NEEDED_BYTES:
+            pytest.skip(f"needs {NEEDED_BYTES >> 30} GiB of free GPU memory")
+        yield ops
+        torch.cuda.empty_cache()
+    else:
+        from tests.kernels.cuda.emulator.huge import only_grid_ends
+
+        with only_grid_ends(4):
+            yield ops
+
+
+def ending_with(ops, last, rows=ROWS):
+    """Zeros, and then the rows of `last`."""
+    like = last.to(ops.device)
+    tensor = like.new_empty(rows, *last.shape[1:])
+    if tensor.is_cuda:
+        tensor.zero_()
+    tensor[-len(last) :] = like
+    return tensor
+
+
+def test_embed(ops):
+    last = torch.randn(2, WIDTH).half()
+    token_ids = ending_with(ops, torch.tensor([ROWS - 2, ROWS - 1], dtype=torch.int32))
+    out = ops.embed(token_ids, Weight(ending_with(ops, last), None, ROWS, WIDTH), 0)
+    assert torch.equal(out[-2:].cpu(), last)
+
+
+def test_add_norm(ops):
+    x, residual = torch.randn(2, 2, WIDTH).half()
+    weight = torch.randn(WIDTH).half()
+    out = ops.add_norm(ending_with(ops, x), ending_with(ops, residual), weight.to(ops.device), 1e-5)
+    assert_matches(out[-2:], oracle.add_norm(x, residual, weight, 1e-5))
+
+
+def test_silu_gate(ops):
+    x = torch.randn(2, 2 * WIDTH).half()
+    assert_matches(ops.silu_gate(ending_with(ops, x))[-2:], oracle.silu_gate(x))
+
+
+def test_sample(ops):
+    logits = torch.randn(2, 300)
+    strided = logits.to(ops.device).new_empty(2**31 + 301).as_strided((2, 300), (2**31 + 1, 1)).copy_(logits)
+    sampling = make_sampling(2, top_p=0.9)
+    assert ops.sample(strided, copy_to(ops.device, sampling)).tolist() == oracle.sample(logits, sampling).tolist()
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(ROWS, 2), (2, ROWS)], ids=["x", "weight"])
+def test_linear_inputs(ops, tokens, rows):
+    x, matrix = (torch.randn(2, 2, WIDTH) / 4).half()
+    out = ops.linear(ending_with(ops, x, tokens), Weight(ending_with(ops, matrix, rows), None, rows, WIDTH))
+    assert_matches(out[-2:, -2:], oracle.linear(x, oracle.pack(matrix)))
+
+
+def test_linear_output(ops):
+    x, matrix = torch.randn(2, 2, 16).half()
+    out = ops.linear(ending_with(ops, x), Weight(ending_with(ops, matrix, WIDTH), None, WIDTH, 16))
+    assert_matches(out[-2:, -2:], oracle.linear(x, oracle.pack(matrix)))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_cache(ops, deterministic):
+    ops.deterministic = deterministic
+    first_far = 2**31 // (2 * BLOCK_SIZE * 64)
+    blocks = torch.empty(0, device=ops.device).half().new_empty(first_far + 6, 2, BLOCK_SIZE, 64)
+    # The values lie one block after the keys, to halve the memory.
+    caches = KVCache(blocks[:-1], blocks[1:], 2, 64), nan_cache(torch.float16, 3, 2, 64)
+    spans, cos_sin = [(0, 7), (0, 1)], rope_table(7, 64)
+    far, near = make_layout(spans, [[first_far + 4], [first_far]], ops.device), make_layout(spans, [[0], [2]])
+    qkv = torch.randn(8, 8 * 64).half()
+    copy = copy_to(ops.device, qkv)
+    ops.rope_store(copy, cos_sin.to(ops.device), caches[0], far)
+    oracle.rope_store(qkv, cos_sin, caches[1], near)
+    assert_matches(ops.attention(copy, caches[0], far, 0.125), oracle.attention(qkv, caches[1], near, 0.125))
+
+
+def test_queries_and_their_outputs(ops):
+    """A prefill and a decode behind one long prompt, which a window and a table of one repeated block make cheap."""
+    ops.deterministic = False
+    heads, head_size = WIDTH // 64, 64
+    near, cos_sin = make_layout([(0, 2), (0, 1)], [[1], [2]]), rope_table(2, head_size)
+    filler = 2**31 // WIDTH
+    blocks = filler // BLOCK_SIZE
+    ints = functools.partial(torch.tensor, dtype=torch.int32, device=ops.device)
+    far = Layout(
+        positions=ending_with(ops, near.positions, filler + 3),
+        slots=ending_with(ops, near.slots, filler + 3),
+        query_starts=ints([0, filler, filler + 2, filler + 3]),
+        context_lens=ints([filler, 2, 1]),
+        table_starts=ints([0, blocks, blocks + 1]),
+        block_tables=ending_with(ops, near.block_tables, blocks + 2),
+        max_query_len=filler,
+        max_context_len=filler,
+    )
+    qkv, cache = torch.randn(3, (heads + 2) * head_size).half(), nan_cache(torch.float16, 3, 1, head_size)
+    cache.keys[0] = cache.values[0] = 0
+    huge, copy = ending_with(ops, qkv, filler + 3), copy_to(ops.device, cache)
+    ops.rope_store(huge, cos_sin.to(ops.device), copy, far)
+    oracle.rope_store(qkv, cos_sin, cache, near)
+    assert_matches(ops.attention(huge, copy, far, 0.125, 4)[-3:], oracle.attention(qkv, cache, near, 0.125, 4))

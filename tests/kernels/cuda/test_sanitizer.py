@@ -1,0 +1,65 @@
+"""Reruns some tests of every kernel under NVIDIA's compute-sanitizer."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+HERE = Path(__file__).parent
+SHARED_MEMORY_TESTS = [
+    "test_ops.py::test_add_norm[True-577-0-torch.float16]",
+    "test_ops.py::test_add_norm[True-8200-0-torch.float16]",
+    "test_sample.py::test_the_cut_off_tells_neighbouring_floats_apart_and_keeps_ties",
+]
+TESTS = {
+    "memcheck": [
+        *SHARED_MEMORY_TESTS,
+        "test_ops.py::test_embed",
+        "test_ops.py::test_silu_gate",
+        "test_ops.py::test_rope_store",
+        "test_sample.py::test_a_large_vocabulary_with_settings_for_each_row",
+        "test_attention.py::test_prefill_and_decode_in_one_batch[torch.float16-5-1-80]",
+        "test_attention.py::test_prefill_and_decode_in_one_batch[torch.float16-2-2-128]",
+        "test_attention.py::test_long_decodes_are_split_and_merged",
+        "test_deterministic.py::test_linear[torch.float16-70-75-203-True]",
+    ],
+    # Triton places its own barriers, so only the .cu files can have races of our making.
+    "racecheck": SHARED_MEMORY_TESTS,
+}
+
+
+def pytest_command(tool, *options):
+    tests = [f"{HERE}/{test}" for test in TESTS[tool]]
+    return [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *options, *tests]
+
+
+def test_the_chosen_tests_exist():
+    collected = subprocess.run(pytest_command("memcheck", "--collect-only"), capture_output=True, text=True)
+    assert collected.returncode == 0, collected.stdout + collected.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU; the emulator has AddressSanitizer")
+@pytest.mark.parametrize("tool", TESTS)
+def test_compute_sanitizer_finds_nothing(tool):
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    if not sanitizer:
+        pytest.skip(f"compute-sanitizer is not on PATH or in {toolkit}; it comes with the CUDA toolkit")
+    # The bindings probe the driver for functions that it may lack, and imports can outlast the tool's patience.
+    options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", "--launch-timeout", "0"]
+    # With torch's allocator, an overrun would land in another tensor of the same allocation and go unseen.
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = [sanitizer, *options, *pytest_command(tool)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
+    report = result.stdout + result.stderr
+    if "Device not supported" in report:
+        pytest.skip(f"{sanitizer} does not support this GPU, or may not debug it here")
+    assert result.returncode == 0, report
+    assert re.search(r"SUMMARY: 0 (errors|hazards)", report), report
+    assert " passed" in report

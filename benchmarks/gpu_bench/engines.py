@@ -53,7 +53,7 @@ def phalanx(model: Path, shape: Shape, device: torch.device, dtype: str, flags: 
             yield "prefill_tokens_per_s", shape.prefill_len / prefill["time_to_first_token_s"]["p50"]
             # Last, since a profiler may slow a process for the rest of its life.
             os.kill(server.worker(0), signal.SIGUSR2)
-            measure(shape.batch, shape.input_len, shape.output_len, rounds=1, warm_up=0)
+            measure(shape.batch, shape.input_len, 2 * shape.output_len, rounds=1, warm_up=0)
             if not Path(order.path).exists():
                 raise RuntimeError(f"The server never ran {3 * order.steps} decode steps of {shape.batch} requests.")
             yield "idle", profiled_worker.summarise(**json.loads(Path(order.path).read_text()))

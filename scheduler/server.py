@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -72,6 +73,8 @@ def _load_model(driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # The import makes little garbage, and looking for it takes a fifth of the time.
+    gc.disable()
     # The loop is closed if the server was stopped meanwhile.
     with contextlib.suppress(RuntimeError):
         try:
@@ -80,3 +83,6 @@ def _load_model(driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
             loop.call_soon_threadsafe(driver.on_event, events.CannotStart(str(error)))
         except Exception as error:
             loop.call_soon_threadsafe(driver.crash, error)
+        finally:
+            gc.freeze()
+            gc.enable()

@@ -7,9 +7,10 @@ import urllib.error
 import urllib.request
 
 import grpc
+import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from phalanx.bench.deployment import Deployment
+from phalanx.bench.deployment import Deployment, wait_for
 
 
 def phalanx(*arguments, **options):
@@ -24,6 +25,33 @@ def serving(model, *flags):
         server = deployment.serve(model, "--device", "cpu", *flags)
         server.wait_serving()
         yield server
+
+
+class Shards:
+    """Shards that serve one scheduler after another, so that a test with flags of its own need not import torch."""
+
+    def __init__(self, deployment):
+        self._deployment = deployment
+        self._started = []
+
+    def addresses(self, count):
+        self._started += [self._deployment.shard() for _ in range(count - len(self._started))]
+        return [shard_address(shard) for shard in self._started[:count]]
+
+    @contextlib.contextmanager
+    def serving(self, model, count, *flags):
+        """Like `serving`. No shard may complain meanwhile."""
+        before = self._complaints()
+        with Deployment() as deployment:
+            server = deployment.scheduler(model, self.addresses(count), "--device", "cpu", *flags)
+            server.wait_serving()
+            yield server
+            server.popen.terminate()
+            assert server.wait() == 0, server.complaints()
+        assert self._complaints() == before, self._complaints()
+
+    def _complaints(self):
+        return [line for shard in self._started for line in shard.complaints()]
 
 
 def grpc_health(address, service=""):
@@ -50,6 +78,13 @@ def liveness(server):
 
 
 UP, DOWN = ("SERVING", 200), ("NOT_SERVING", 503)
+
+
+def thaw(pid):
+    """An injected freeze is announced just before it begins, and a SIGCONT in between would be lost."""
+    process = psutil.Process(pid)
+    wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the freeze")
+    process.resume()
 
 
 def shard_address(shard):

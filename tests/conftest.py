@@ -1,7 +1,14 @@
+import os
+
 import pytest
 
+from phalanx.bench.deployment import Deployment
 from phalanx.bench.faults.injection import FaultyDeployment
+from tests.commands import Shards
 from tests.models import save_tiny_llama
+
+# Or each of the hundreds of processes that the tests start would compile the package anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")
@@ -9,6 +16,12 @@ def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     save_tiny_llama(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def shards():
+    with Deployment() as deployment:
+        yield Shards(deployment)
 
 
 @pytest.fixture

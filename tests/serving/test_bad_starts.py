@@ -92,10 +92,10 @@ def edit_config(**changes):
         (edit_config(intermediate_size=192), "config.json calls for [192, 96]"),
     ],
 )
-def test_a_bad_model(deployment, tiny, tmp_path, damage, cause):
+def test_a_bad_model(deployment, shards, tiny, tmp_path, damage, cause):
     folder = shutil.copytree(tiny, tmp_path / "model")
     damage(folder)
-    assert cause in only_error(deployment, deployment.serve(folder))
+    assert cause in only_error(deployment, deployment.scheduler(folder, shards.addresses(1)))
 
 
 def test_more_shards_than_gpus(deployment, tiny):
@@ -104,8 +104,10 @@ def test_more_shards_than_gpus(deployment, tiny):
     assert f"shards: {gpus + 1}, GPUs: {gpus}" in error
 
 
-def test_a_cache_too_small_for_the_context(deployment, tiny):
-    server = deployment.serve(tiny, "--max-model-len", 4096, "--kv-cache-memory-bytes", 100_000)
+def test_a_cache_too_small_for_the_context(deployment, shards, tiny):
+    server = deployment.scheduler(
+        tiny, shards.addresses(1), "--max-model-len", 4096, "--kv-cache-memory-bytes", 100_000
+    )
     assert "lower --max-model-len, or raise --kv-cache-memory-bytes" in only_error(deployment, server)
 
 

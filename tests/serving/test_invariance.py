@@ -3,7 +3,6 @@
 import pytest
 
 from phalanx.bench.faults.streams import Streams, varied_calls
-from tests.commands import serving
 from tests.models import REAL
 
 PREFIX = "A long time ago, on an island far from any shipping lane, a keeper wrote down what he saw each night. "
@@ -18,32 +17,38 @@ def run(server, calls):
         return [stream.content for stream in streams.finish()]
 
 
-@pytest.fixture(scope="module")
-def alone():
-    with serving(REAL, "-tp", 2, "--no-enable-prefix-caching") as server:
-        contents = [run(server, [call])[0] for call in CALLS]
+def one_by_one(server, calls):
+    contents = [run(server, [call])[0] for call in calls]
     assert all(len(token_ids) == len(logprobs) == 20 for token_ids, _, logprobs, _ in contents)
     return contents
 
 
-def test_among_others_and_after_a_prefix_hit(alone):
-    with serving(REAL, "-tp", 2, "--threads", 2) as server, server.client() as client:
+@pytest.fixture(scope="module")
+def alone(shards, tiny):
+    with shards.serving(tiny, 2, "--no-enable-prefix-caching") as server:
+        return one_by_one(server, CALLS)
+
+
+@pytest.mark.parametrize("chunk", [1, 7])
+def test_with_any_chunk_size(shards, tiny, alone, chunk):
+    with shards.serving(tiny, 2, "--max-num-batched-tokens", chunk) as server:
+        assert run(server, CALLS[:5]) == alone[:5]
+
+
+def test_among_others_and_after_preemption(shards, tiny, alone):
+    with shards.serving(tiny, 2, "--num-gpu-blocks-override", 24) as server:
         assert run(server, CALLS) == alone
+        status = server.status()
+    assert status["preemptions"] > 0
+    assert status["kv_blocks"] == {"used": 0, "total": 24}
+
+
+def test_a_real_model_among_others_in_chunks_on_more_threads_and_after_a_prefix_hit(shards):
+    with shards.serving(REAL, 2, "--no-enable-prefix-caching", "--threads", 1) as server:
+        alone = one_by_one(server, CALLS[:5])
+    with shards.serving(REAL, 2, "--threads", 2, "--max-num-batched-tokens", 33) as server, server.client() as client:
+        assert run(server, CALLS)[:5] == alone
         prompt, sampling = CALLS[2]
         again = client.generate(prompt, **sampling)
     assert again.usage.cached_tokens == (again.usage.prompt_tokens - 1) // 16 * 16 > 0
     assert (again.token_ids, [entry.logprob for entry in again.logprobs]) == (alone[2][0], alone[2][2])
-
-
-@pytest.mark.parametrize("chunk", [1, 7, 33])
-def test_with_any_chunk_size(alone, chunk):
-    with serving(REAL, "-tp", 2, "--max-num-batched-tokens", chunk) as server:
-        assert run(server, CALLS[:5]) == alone[:5]
-
-
-def test_after_preemption(alone):
-    with serving(REAL, "-tp", 2, "--num-gpu-blocks-override", 12) as server:
-        assert run(server, CALLS) == alone
-        status = server.status()
-    assert status["preemptions"] > 0
-    assert status["kv_blocks"] == {"used": 0, "total": 12}

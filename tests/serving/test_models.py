@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from tests.commands import serving
 from tests.models import save_tiny_llama
 
 TOKENIZER_SIZE = 257
@@ -12,22 +11,23 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 
 
 @pytest.mark.parametrize(
-    ("flags", "features"),
+    ("count", "flags", "features"),
     [
-        (["-tp", 4], {"attention_bias": True, "mlp_bias": True, "max_shard_size": "200KB", "head_dim": 24}),
-        (["-tp", 3], {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}),
+        (4, [], {"attention_bias": True, "mlp_bias": True, "max_shard_size": "200KB", "head_dim": 24}),
+        (3, [], {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}),
         (
-            ["-tp", 2, "--kernels", "reference"],
+            2,
+            ["--kernels", "reference"],
             {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}},
         ),
-        (["--kernels", "reference"], {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
+        (1, ["--kernels", "reference"], {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}),
     ],
     ids=["more-shards-than-kv-heads", "more-shards-than-heads", "gloo", "alone"],
 )
-def test_logprobs_match_transformers(tmp_path, flags, features):
+def test_logprobs_match_transformers(shards, tmp_path, count, flags, features):
     model = save_tiny_llama(tmp_path, **features)
     with (
-        serving(tmp_path, "--dtype", "float32", "--max-num-batched-tokens", 48, *flags) as server,
+        shards.serving(tmp_path, count, "--dtype", "float32", "--max-num-batched-tokens", 48, *flags) as server,
         server.client() as client,
     ):
         response = client.generate(PROMPT, max_tokens=40, temperature=50, seed=0, logprobs=0, ignore_eos=True)

@@ -9,7 +9,7 @@ import pytest
 
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
 from phalanx.errors import DeadlineError, OverloadedError, QuarantinedError, UnavailableError
-from tests.commands import DOWN, UP, liveness, readiness
+from tests.commands import DOWN, UP, liveness, readiness, thaw
 from tests.models import REAL
 
 
@@ -30,9 +30,11 @@ def test_sixteen_streams_of_a_real_model_survive_the_loss_of_each_rank(deploymen
     assert [line["rank"] for line in server.complaints()] == [0, 1]
 
 
-def test_an_unseeded_stream_keeps_its_draws_and_old_blocks_are_not_served(deployment, tiny):
-    server = deployment.serve(tiny, "-tp", 2)
+def test_a_recovery_keeps_unseeded_draws_and_loaded_weights_but_no_old_blocks(deployment, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    server = deployment.serve(folder, "-tp", 2)
     server.wait_serving()
+    (folder / "model.safetensors").unlink()
     with server.client() as client:
         assert [client.generate([9] * 40, max_tokens=1).usage.cached_tokens for _ in range(2)] == [0, 32]
         workers = [server.worker(0), server.worker(1)]
@@ -44,17 +46,27 @@ def test_an_unseeded_stream_keeps_its_draws_and_old_blocks_are_not_served(deploy
         assert disturbed.token_ids == again.token_ids
         assert client.generate([9] * 40, max_tokens=1).usage.cached_tokens == 0
     assert [server.worker(0), server.worker(1)] == workers
-
-
-def test_survivors_do_not_read_their_weights_again(deployment, tiny, tmp_path):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    server = deployment.serve(folder, "-tp", 2)
-    server.wait_serving()
-    (folder / "model.safetensors").unlink()
-    deployment.inject("exception", 1)
-    with server.client() as client:
-        assert len(client.generate("Hi", max_tokens=5, ignore_eos=True).token_ids) == 5
     assert server.status()["epoch"] == 2
+
+
+def test_a_fault_in_any_phase_names_its_rank_and_stacks_need_no_working_interpreter(deployment, tiny):
+    # Over Gloo, the peer of a dead rank has an error of its own to report.
+    server = deployment.serve(tiny, "-tp", 2, "--kernels", "reference")
+    server.wait_serving()
+    with server.client() as client:
+        for faults in (
+            [("segfault", "decode"), ("kill", "load")],
+            [("hang-gil", "decode"), ("freeze", "join")],
+        ):
+            for fault, at in faults:
+                deployment.inject(fault, 1, at=at)
+            assert len(client.generate(faults[0][0], max_tokens=4, ignore_eos=True).token_ids) == 4
+    lines, reports = server.complaints(), deployment.crash_reports()
+    assert [(line["rank"], line["cause"]) for line in lines] == [(1, "exited")] * 2 + [(1, "frozen")] * 2
+    assert [line["phase"] for line in lines[1::2]] == ["loading", "joining"]
+    assert "SIGSEGV" in lines[0]["event"]
+    assert "in reach" in reports[0]["shards"][1]["stacks"]
+    assert "_hang_holding_the_gil" in reports[2]["shards"][1]["stacks"]
 
 
 def test_requests_wait_for_a_recovery_within_bounds(deployment, tiny):
@@ -75,14 +87,17 @@ def test_requests_wait_for_a_recovery_within_bounds(deployment, tiny):
 
 
 def test_requests_that_arrive_in_a_recovery_are_served_and_a_drain_waits_for_it(deployment, tiny):
-    server = deployment.serve(tiny, "--drain-timeout", 200)
+    server = deployment.serve(tiny, "--drain-timeout", 200, "--heartbeat-timeout", 200)
     server.wait_serving()
-    slow = deployment.inject("slow", None, at="start")
+    held = deployment.inject("freeze", 0, at="join")
     os.kill(server.worker(0), signal.SIGKILL)
-    deployment.struck_at(slow)
+    deployment.struck_at(held)
     with Streams(server, varied_calls(3, max_tokens=4)) as streams:
         server.wait_status(lambda status: status["requests"]["waiting"] == 3, "the requests")
         server.popen.terminate()
+        server.logged(lifecycle="drain")
+        assert server.status()["state"] == "recovering"
+        thaw(server.worker(0))
         assert [len(stream.token_ids) for stream in streams.finish()] == [4] * 3
     assert server.wait() == 0
 

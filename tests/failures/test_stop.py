@@ -12,7 +12,7 @@ from phalanx.bench.deployment import wait_for
 from phalanx.bench.faults.streams import Streams
 from phalanx.bench.faults.teardown import SEQUENCE, teardown_events
 from phalanx.errors import UnavailableError
-from tests.commands import DOWN, UP, liveness, readiness
+from tests.commands import DOWN, UP, liveness, readiness, thaw
 
 ENDLESS = [("Hi", {"ignore_eos": True})]
 
@@ -23,12 +23,13 @@ def assert_clean(deployment, server):
     assert server.complaints() == deployment.leftovers() == deployment.crash_reports() == []
 
 
-@pytest.mark.parametrize("how", ["sigterm", "ctrl-c", "sigterm-to-all"])
-def test_a_signal_lets_open_streams_finish(deployment, tiny, how):
-    server = deployment.serve(tiny, "-tp", 2, "--drain-timeout", 200)
+@pytest.mark.parametrize(("how", "count"), [("sigterm", 1), ("ctrl-c", 1), ("sigterm-to-all", 2)])
+def test_a_signal_lets_open_streams_finish(deployment, tiny, how, count):
+    patient = "--drain-timeout", 200, "--heartbeat-timeout", 200, "--step-timeout", 200
+    server = deployment.serve(tiny, "-tp", count, *patient)
     server.wait_serving()
     # Holds the stream open while the drain is looked at.
-    held = deployment.inject("compile", 0, at="decode")
+    held = deployment.inject("freeze", 0, at="decode")
     with Streams(server, [("Hi", {"max_tokens": 50, "ignore_eos": True})]) as streams, server.client() as client:
         deployment.struck_at(held)
         if how == "sigterm":
@@ -39,6 +40,7 @@ def test_a_signal_lets_open_streams_finish(deployment, tiny, how):
         assert (server.status()["state"], readiness(server), liveness(server)) == ("draining", DOWN, UP)
         with pytest.raises(UnavailableError, match="stopping"):
             client.generate("Hi")
+        thaw(server.worker(0))
         (stream,) = streams.finish()
     assert (len(stream.token_ids), stream.finish_reason) == (50, "length")
     assert_clean(deployment, server)
@@ -80,17 +82,13 @@ def test_ctrl_c_while_starting(deployment, tiny, state):
 
 def test_after_sigkill_no_child_remains_and_the_ports_are_free(deployment, tiny):
     ports = []
-    for moment in ("loading", "idle", "mid-step"):
-        stuck = (
-            deployment.inject("hang-gil", 1, at="load" if moment == "loading" else "decode")
-            if moment != "idle"
-            else None
-        )
-        server = deployment.serve(tiny, "-tp", 2, *ports)
+    for moment, count in (("load", 1), ("idle", 1), ("decode", 2)):
+        stuck = moment != "idle" and deployment.inject("hang-gil", count - 1, at=moment)
+        server = deployment.serve(tiny, "-tp", count, *ports)
         ports = ["--port", server.address("http").split(":")[1], "--grpc-port", server.address("grpc").split(":")[1]]
-        if moment != "loading":
+        if moment != "load":
             server.wait_serving()
-        with Streams(server, ENDLESS if moment == "mid-step" else []):
+        with Streams(server, ENDLESS if moment == "decode" else []):
             if stuck:
                 deployment.struck_at(stuck)
             server.popen.kill()

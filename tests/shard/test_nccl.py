@@ -95,6 +95,19 @@ def test_deterministic_sums_are_in_rank_order_in_any_batch(pool, transport, dete
         group.close()
 
 
+def test_gloo_gathers_and_broadcasts_and_leaves_its_input_alone(pool):
+    def run(group):
+        tokens = torch.tensor([7 + group.rank], dtype=torch.int32)
+        gathered = group.gather(torch.full((1, 2 - group.rank), group.rank + 1.0), [2, 1])
+        results = group.broadcast(tokens).tolist(), tokens.tolist(), gathered.tolist()
+        return results[: 3 - group.rank]
+
+    groups = joined(pool, 2, False, pb.TRANSPORT_GLOO)
+    assert list(pool.map(run, groups)) == [([7], [7], [[1, 1, 2]]), ([7], [8])]
+    for group in groups:
+        group.close()
+
+
 def test_an_abort_ends_a_join_that_no_peer_comes_to(nccl, pool):
     group = new_groups(2)[0]
     join = pool.submit(group.join, group.open())

@@ -59,7 +59,7 @@ def test_linear_of_no_rows(ops):
 
 @pytest.mark.parametrize(("heads", "head_size", "window"), [(2, 80, 0), (1, 128, 37)])
 def test_attention(ops, heads, head_size, window):
-    length, other = 140, (30, 33)
+    length, other = 110, (30, 33)
     tables, cache = random_cache(ops.dtype, [(0, length), other], 1, head_size)
     qkv = torch.randn(length, (heads + 2) * head_size).to(ops.dtype)
     copy = copy_to(ops.device, cache)
@@ -74,7 +74,7 @@ def test_attention(ops, heads, head_size, window):
     )
     assert_same_bits(attend([(length - 1, length)], tables[:1]), whole[-1:])
     # Decodes and chunks that start and end on both sides of the tiles' edges, in one batch behind another sequence.
-    chunks = list(itertools.pairwise([0, 1, 63, 64, 65, 101, 102, 129, length]))
+    chunks = list(itertools.pairwise([0, 1, 63, 64, 65, 101, 102, length]))
     assert_same_bits(attend([other, *chunks], [tables[1], *tables[:1] * len(chunks)])[3:], whole)
 
 

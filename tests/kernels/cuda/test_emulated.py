@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernels.cuda.emulator.build import build, fill_kernel_cache, sanitizer_environment
+from tests.kernels.cuda.test_sanitizer import TESTS as SANITIZED
 
 
 @pytest.mark.timeout(900)
@@ -32,8 +33,11 @@ def test_the_gpu_tests_pass_on_the_emulator(tmp_path, monkeypatch):
         "OMP_NUM_THREADS": "1",
     }
     # Capturing at the level of file descriptors would swallow a sanitizer's report.
-    options = ["-m", "gpu", "-q", "--capture=sys", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/run"]
+    options = ["-m", "gpu", "-v", "--capture=sys", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/run"]
     command = [sys.executable, "-m", "pytest", *options, Path(__file__).parent]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=840)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert " passed" in result.stdout
+    # Nothing else would notice, short of a GPU, that one of these had been renamed.
+    passed = [line for line in result.stdout.splitlines() if " PASSED" in line]
+    for test in SANITIZED["memcheck"]:
+        assert any(test in line for line in passed), test

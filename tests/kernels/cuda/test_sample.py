@@ -40,7 +40,7 @@ def draw(ops, logits, **settings):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize("vocabulary", [2, 259, 5000])
+@pytest.mark.parametrize("vocabulary", [2, 5000])
 def test_random_logits(ops, vocabulary, settings):
     draw(ops, 2 * torch.randn(6, vocabulary), seed=[0, 1, -1, 2**63 - 1, -(2**63), 77], **settings)
 

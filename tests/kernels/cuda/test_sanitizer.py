@@ -33,16 +33,6 @@ TESTS = {
 }
 
 
-def pytest_command(tool, *options):
-    tests = [f"{HERE}/{test}" for test in TESTS[tool]]
-    return [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *options, *tests]
-
-
-def test_the_chosen_tests_exist():
-    collected = subprocess.run(pytest_command("memcheck", "--collect-only"), capture_output=True, text=True)
-    assert collected.returncode == 0, collected.stdout + collected.stderr
-
-
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU; the emulator has AddressSanitizer")
 @pytest.mark.parametrize("tool", TESTS)
@@ -55,7 +45,8 @@ def test_compute_sanitizer_finds_nothing(tool):
     options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", "--launch-timeout", "0"]
     # With torch's allocator, an overrun would land in another tensor of the same allocation and go unseen.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = [sanitizer, *options, *pytest_command(tool)]
+    tests = [f"{HERE}/{test}" for test in TESTS[tool]]
+    command = [sanitizer, *options, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=280)
     report = result.stdout + result.stderr
     if "Device not supported" in report:

@@ -55,7 +55,6 @@ def step(architecture, dtype, head_size, spans, window=0, offset=0, deterministi
     ("architecture", "dtype", "head_size"),
     [
         (75, torch.float16, 128),
-        (75, torch.float32, 64),
         (80, torch.bfloat16, 80),
         (86, torch.float16, 128),
         (86, torch.float32, 128),

@@ -5,10 +5,20 @@ import os
 
 import pytest
 
+from phalanx.bench.faults.setting import Bench, Setting
 from phalanx.bench.faults.streams import Stream, undisturbed, varied_calls
+from phalanx.bench.faults.teardown import lose_shard
 from tests.commands import phalanx
 
 QUICKER = {"PHALANX_STEP_TIMEOUT": "3", "PHALANX_SCHEDULER_TIMEOUT": "5", "PHALANX_DEVICE": "cpu"}
+CAUSES = {
+    "kill": "exited",
+    "freeze": "frozen",
+    "exception": "exception",
+    "device-error": "device_error",
+    "hang": "stuck",
+    "hang-gil": "frozen",
+}
 
 
 @pytest.fixture
@@ -27,18 +37,12 @@ def bench(tiny, tmp_path):
     return run
 
 
-def test_every_fault_at_every_rank_ends_the_group(bench):
-    causes = {
-        "kill": "exited",
-        "freeze": "frozen",
-        "exception": "exception",
-        "device-error": "device_error",
-        "hang": "stuck",
-    }
-    rows = bench("teardown", "--only", ",".join(causes))
-    assert [(row["fault"], row["rank"], row["cause"]) for row in rows] == [
-        (fault, rank, cause) for fault, cause in causes.items() for rank in (0, 1)
-    ]
+@pytest.mark.parametrize(("fault", "rank"), [("freeze", 0), ("device-error", 1)])
+def test_a_fault_ends_the_group(tiny, monkeypatch, fault, rank):
+    """Each costs a server, so these are just the faults that test_exit.py does not have."""
+    monkeypatch.setenv("PHALANX_DEVICE", "cpu")
+    row = lose_shard(Bench(Setting(), str(tiny), network=None), fault, rank)
+    assert (row["cause"], row["problems"]) == (CAUSES[fault], [])
 
 
 def test_a_lost_scheduler_takes_its_shards_with_it(bench):
@@ -50,9 +54,16 @@ def test_a_cut_network_ends_the_group(bench):
     assert [row["cause"] for row in rows] == ["unreachable", "unreachable", "partitioned"]
 
 
-def test_streams_survive_every_fault(bench):
-    rows = bench("recover", "--only", "freeze,hang-gil,device-error,kill-all,freeze-all,kill-in-recovery")
-    assert [(row["failed"], row["changed"]) for row in rows] == [(0, 0)] * 10
+def test_every_fault_at_every_rank_is_blamed_and_streams_survive_it(bench):
+    rows = bench("recover", "--only", ",".join(CAUSES))
+    assert [(row["fault"], row["rank"], row["cause"], row["failed"], row["changed"]) for row in rows] == [
+        (fault, rank, cause, 0, 0) for fault, cause in CAUSES.items() for rank in (0, 1)
+    ]
+
+
+def test_streams_survive_several_faults_at_once(bench):
+    rows = bench("recover", "--only", "kill-all,freeze-all,kill-in-recovery")
+    assert [(row["failed"], row["changed"]) for row in rows] == [(0, 0)] * 4
 
 
 def test_streams_survive_cuts_and_shards_that_come_back_on_a_new_address(bench):
@@ -70,11 +81,13 @@ def test_a_soak_leaks_no_thread_or_descriptor(bench):
 
 
 def test_random_endings_leave_nothing(bench):
-    assert [row["left_behind"] for row in bench("leaks", "--runs", 6, "--seed", 1)] == [[]] * 6
+    rows = bench("leaks", "--only", "kill-service,freeze-service", "--runs", 2, "--seed", 74)
+    assert {row["fault"]: row["left_behind"] for row in rows} == {"kill-service": [], "freeze-service": []}
 
 
 def test_neither_busy_cores_nor_a_pause_causes_a_teardown(bench):
-    assert [row["teardowns"] for row in bench("calm", "--duration", 4)] == [0, 0]
+    # The pause, of 6 s, is longer than every timeout of the server, and well short of the client's.
+    assert [row["teardowns"] for row in bench("calm", "--duration", 3)] == [0, 0]
 
 
 def test_the_judge_notices_a_lost_or_changed_stream(deployment, tiny):

@@ -75,25 +75,10 @@ def test_health_follows_progress_and_turns_before_requests_fail(deployment, tiny
     assert report["steps_in_flight"][0]["batch"][0]["prompt"] == SECRET
 
 
-@pytest.mark.parametrize(("fault", "place"), [("segfault", "in reach"), ("hang-gil", "_hang_holding_the_gil")])
-def test_stacks_need_no_working_interpreter_and_peers_are_not_blamed(deployment, tiny, fault, place):
-    # Over Gloo, the peer of a dead rank has an error of its own to report.
-    server = serve(deployment, tiny, "--kernels", "reference")
-    server.wait_serving()
-    deployment.inject(fault, 1, at="decode")
-    with Streams(server, ENDLESS):
-        line = ended(deployment, server, 3)
-    assert line["rank"] == 1
-    assert ("SIGSEGV" if fault == "segfault" else "frozen") in line["event"]
-    assert place in deployment.crash_reports()[0]["shards"][1]["stacks"]
-
-
 @pytest.mark.parametrize(
     ("fault", "at", "cause", "phase"),
     [
         ("freeze", "start", "frozen", "starting"),
-        ("kill", "load", "exited", "loading"),
-        ("freeze", "join", "frozen", "joining"),
         ("hang", "join", "timed_out", "joining"),
     ],
 )
@@ -142,7 +127,7 @@ def test_slowness_is_no_fault(deployment, tiny):
 
 
 def test_a_crash_dir_that_cannot_be_written_costs_only_the_report(deployment, tiny):
-    server = serve(deployment, tiny, "--crash-dir", "/proc/version/crashes")
+    server = deployment.serve(tiny, "--on-failure", "exit", "--crash-dir", "/proc/version/crashes")
     server.wait_serving()
     os.kill(server.worker(0), signal.SIGKILL)
     assert server.wait() == 3

@@ -86,11 +86,12 @@ def calm(bench: Bench) -> Iterator[Row]:
 
         with Streams(server, calls, repeat=True) as streams:
             streams.wait_for_tokens(2)
+            pause_s = min(_PAUSE_S, 2 * bench.setting.duration_s)
             deployment.signal_all(signal.SIGSTOP)
-            time.sleep(_PAUSE_S)
+            time.sleep(pause_s)
             deployment.signal_all(signal.SIGCONT)
             time.sleep(3)
-            yield _calm_row(f"every process paused for {_PAUSE_S} s", server, judge(streams.finish()))
+            yield _calm_row(f"every process paused for {pause_s:g} s", server, judge(streams.finish()))
 
 
 def _calm_row(case: str, server: Server, counts: dict[str, int]) -> Row:

@@ -13,7 +13,7 @@ from phalanx.bench.faults.injection import FaultyDeployment
 from phalanx.bench.faults.network import Network
 from phalanx.bench.faults.setting import Bench, Row, problems
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
-from phalanx.bench.faults.teardown import CUTS, INJECTED, SIGNALS, logged_at, strike
+from phalanx.bench.faults.teardown import CUTS, INJECTED, SEQUENCE, SIGNALS, logged_at, strike, teardown_events
 
 _ONE_MACHINE = (*SIGNALS, *INJECTED, "kill-all", "freeze-all", "kill-in-recovery")
 _REMOTE = ("new-address", *CUTS)
@@ -38,6 +38,7 @@ class _Trials:
 
     def run(self, fault: str, rank: int | None, disturb: Callable[[], object]) -> Row:
         epoch = self._server.wait_serving()["epoch"]
+        errors_before, events_before = len(self._errors()), len(teardown_events(self._server))
         with Streams(self._server, self._calls, repeat=True) as streams:
             streams.wait_for_tokens(4)
             struck_at = time.time()
@@ -45,7 +46,16 @@ class _Trials:
             self._server.wait_serving(epoch + 1)
             seen = streams.finish()
         pause_s = max(stream.longest_pause_s(struck_at) for stream in seen)
-        return {"fault": fault, "rank": rank, "longest_pause_s": pause_s, **verdict(self._judge(seen))}
+        errors = self._errors()[errors_before:]
+        checked = verdict(
+            self._judge(seen),
+            the_usual_events=teardown_events(self._server)[events_before:] == SEQUENCE * len(errors),
+            blaming_the_rank=rank is None or errors[0].get("rank") == (None if fault == "cut-peers" else rank),
+        )
+        return {"fault": fault, "rank": rank, "cause": errors[0].get("cause"), "longest_pause_s": pause_s, **checked}
+
+    def _errors(self) -> list[dict[str, Any]]:
+        return [line for line in self._server.complaints() if "outcome" in line]
 
 
 def table(bench: Bench) -> Iterator[Row]:

@@ -52,10 +52,10 @@ def table(bench: Bench) -> Iterator[Row]:
         else:
             # With two ranks there is only one link between peers to cut.
             ranks = range(1 if (fault, bench.size) == ("cut-peers", 2) else bench.size)
-            yield from (_lose_shard(bench, fault, rank) for rank in ranks)
+            yield from (lose_shard(bench, fault, rank) for rank in ranks)
 
 
-def _lose_shard(bench: Bench, fault: str, rank: int) -> Row:
+def lose_shard(bench: Bench, fault: str, rank: int) -> Row:
     with contextlib.ExitStack() as stack:
         deployment, shards = stack.enter_context(FaultyDeployment()), None
         if fault in CUTS and bench.network:

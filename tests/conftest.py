@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 from phalanx.bench.deployment import Deployment
 from phalanx.bench.faults.injection import FaultyDeployment
@@ -9,6 +10,8 @@ from tests.models import save_tiny_llama
 
 # Or each of the hundreds of processes that the tests start would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# OpenMP's threads spin for each other, which costs many times the work itself when other tests hold the cores.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

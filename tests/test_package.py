@@ -1,5 +1,6 @@
 """The package as others get it."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -33,8 +34,13 @@ def test_the_stubs_are_those_of_the_contracts(tmp_path, stub, folder):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_elsewhere_it_serves(deployment, tiny, tmp_path, monkeypatch, source):
+@pytest.mark.parametrize(("source", "count"), [("wheel", 2), ("git", 1)])
+def test_installed_elsewhere_it_serves(deployment, tiny, tmp_path, monkeypatch, source, count):
+    # Optimising is most of a build, and every other test runs the optimised kernels.
+    compiler = tmp_path / "quick-c++"
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "g++")} "$@" -O0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
     wanted = f"git+file://{ROOT}"
     if source == "wheel":
         run("git", "clone", "--quiet", ROOT, tmp_path / "clone")
@@ -48,7 +54,7 @@ def test_installed_elsewhere_it_serves(deployment, tiny, tmp_path, monkeypatch, 
 
     monkeypatch.chdir(tmp_path)
     deployment.environment["PYTHONPATH"] = str(site)
-    server = deployment.serve(tiny, "-tp", 2)
+    server = deployment.serve(tiny, "-tp", count)
     server.wait_serving()
     with server.client() as client:
         assert len(client.generate("Hi", max_tokens=3, ignore_eos=True).token_ids) == 3

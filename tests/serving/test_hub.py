@@ -49,13 +49,13 @@ def hub(deployment, tmp_path):
         server.shutdown()
 
 
-@pytest.mark.parametrize("file_size", ["1GB", "600KB"])
-def test_a_model_is_downloaded_with_progress_and_then_works_offline(deployment, hub, file_size):
+@pytest.mark.parametrize(("file_size", "count"), [("1GB", 1), ("600KB", 2)])
+def test_a_model_is_downloaded_with_progress_and_then_works_offline(deployment, hub, file_size, count):
     save_tiny_llama(hub.folder, max_shard_size=file_size)
     (hub.folder / "generation_config.json").unlink()
     for offline in ("0", "1"):
         deployment.environment["HF_HUB_OFFLINE"] = offline
-        server = deployment.serve("owner/model", "-tp", 2)
+        server = deployment.serve("owner/model", "-tp", count if offline == "0" else 1)
         server.wait_serving()
         server.popen.terminate()
         assert (server.wait(), server.complaints(), deployment.leftovers()) == (0, [], [])

@@ -5,25 +5,25 @@
             print(part.text, end="")
 
 A prompt is text, token ids, or chat messages such as {"role": "user", "content": "Hello"}. Keyword arguments are the
-fields of SamplingParams, and results are the messages, in inference.proto. Failures raise `phalanx.errors`.
+fields of SamplingParams and ChatOptions, and results are the messages, in inference.proto. Messages, tools and
+tool_choice may be in OpenAI's shapes, and JSON may be a dict. Failures raise `phalanx.errors`.
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from typing import Any, Self
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
+from phalanx.client_messages import Prompt, detokenize_request, generate_request, tokenize_request
+from phalanx.errors import PhalanxError, UnavailableError
 from phalanx.protos import CHANNEL_OPTIONS
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos.inference_pb2_grpc import InferenceServiceStub
 from phalanx.rpc import STATUS_CODES
 
-__all__ = ["AsyncClient", "Client"]
-
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+__all__ = ["AsyncClient", "Client", "Prompt"]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _OPTIONS = (
@@ -43,40 +43,49 @@ _CUT_SHORT = "The stream ended before the completion did."
 class Client:
     """Safe to share between threads."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None) -> None:
         self.address = address
+        self._metadata = _metadata(api_key)
         self._channel = grpc.insecure_channel(address, _OPTIONS)
         self._stub = InferenceServiceStub(self._channel)
 
     def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
     ) -> pb.GenerateResponse:
+        request = generate_request(prompt, request_id, sampling)
         with _errors(self.address):
-            response: pb.GenerateResponse = self._stub.Generate(_request(prompt, request_id, sampling), timeout_s)
+            response: pb.GenerateResponse = self._stub.Generate(request, timeout_s, self._metadata)
         return response
 
     def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
     ) -> Generator[pb.GenerateResponse]:
         """Each response holds what is new. Closing the generator cancels the request."""
-        call, finished = self._stub.GenerateStream(_request(prompt, request_id, sampling), timeout_s), False
+        request = generate_request(prompt, request_id, sampling)
+        call, unfinished = self._stub.GenerateStream(request, timeout_s, self._metadata), request.sampling.n or 1
         try:
             with _errors(self.address):
                 for response in call:
-                    finished = bool(response.finish_reason)
+                    unfinished -= bool(response.finish_reason)
                     yield response
         finally:
             call.cancel()
-        if not finished:
+        if unfinished:
             raise UnavailableError(_CUT_SHORT)
 
-    def tokenize(self, prompt: str | Sequence[Mapping[str, str]], *, timeout_s: float | None = None) -> list[int]:
+    def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
         with _errors(self.address):
-            return list(self._stub.Tokenize(_message(pb.TokenizeRequest, **_input(prompt)), timeout_s).token_ids)
+            return list(self._stub.Tokenize(tokenize_request(prompt, options), timeout_s, self._metadata).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> pb.DetokenizeResponse:
+        request = detokenize_request(token_ids)
+        with _errors(self.address):
+            response: pb.DetokenizeResponse = self._stub.Detokenize(request, timeout_s, self._metadata)
+        return response
 
     def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
         with _errors(self.address):
-            info: pb.GetModelInfoResponse = self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout_s)
+            info: pb.GetModelInfoResponse = self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout_s, self._metadata)
         return info
 
     def wait_until_ready(self, timeout_s: float = 300) -> None:
@@ -100,41 +109,55 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Make it on the loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None) -> None:
         self.address = address
+        self._metadata = _metadata(api_key)
         self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
         self._stub = InferenceServiceStub(self._channel)
 
     async def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
     ) -> pb.GenerateResponse:
-        request = _request(prompt, request_id, sampling)
+        request = generate_request(prompt, request_id, sampling)
         with _errors(self.address):
-            response: pb.GenerateResponse = await self._stub.Generate(request, timeout=timeout_s)
+            response: pb.GenerateResponse = await self._stub.Generate(
+                request, timeout=timeout_s, metadata=self._metadata
+            )
         return response
 
     async def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
     ) -> AsyncGenerator[pb.GenerateResponse]:
-        call, finished = self._stub.GenerateStream(_request(prompt, request_id, sampling), timeout=timeout_s), False
+        request = generate_request(prompt, request_id, sampling)
+        call = self._stub.GenerateStream(request, timeout=timeout_s, metadata=self._metadata)
+        unfinished = request.sampling.n or 1
         try:
             with _errors(self.address):
                 async for response in call:
-                    finished = bool(response.finish_reason)
+                    unfinished -= bool(response.finish_reason)
                     yield response
         finally:
             call.cancel()
-        if not finished:
+        if unfinished:
             raise UnavailableError(_CUT_SHORT)
 
-    async def tokenize(self, prompt: str | Sequence[Mapping[str, str]], *, timeout_s: float | None = None) -> list[int]:
+    async def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
+        request = tokenize_request(prompt, options)
         with _errors(self.address):
-            response = await self._stub.Tokenize(_message(pb.TokenizeRequest, **_input(prompt)), timeout=timeout_s)
+            response = await self._stub.Tokenize(request, timeout=timeout_s, metadata=self._metadata)
         return list(response.token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> pb.DetokenizeResponse:
+        call = self._stub.Detokenize(detokenize_request(token_ids), timeout=timeout_s, metadata=self._metadata)
+        with _errors(self.address):
+            response: pb.DetokenizeResponse = await call
+        return response
 
     async def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
         with _errors(self.address):
-            info: pb.GetModelInfoResponse = await self._stub.GetModelInfo(pb.GetModelInfoRequest(), timeout=timeout_s)
+            info: pb.GetModelInfoResponse = await self._stub.GetModelInfo(
+                pb.GetModelInfoRequest(), timeout=timeout_s, metadata=self._metadata
+            )
         return info
 
     async def wait_until_ready(self, timeout_s: float = 300) -> None:
@@ -159,26 +182,8 @@ def _watch(channel: Any, timeout_s: float) -> Any:
     return stub.Watch(health_pb2.HealthCheckRequest(), timeout=timeout_s, wait_for_ready=True)
 
 
-def _input(prompt: Prompt) -> dict[str, Any]:
-    if isinstance(prompt, str):
-        return {"prompt": prompt}
-    return {"messages" if len(prompt) and isinstance(prompt[0], Mapping) else "token_ids": prompt}
-
-
-def _request(prompt: Prompt, request_id: str, sampling: dict[str, Any]) -> Any:
-    if isinstance(sampling.get("stop"), str):
-        sampling["stop"] = [sampling["stop"]]
-    params = pb.SamplingParams()
-    for name, value in sampling.items():
-        params.MergeFrom(_message(pb.SamplingParams, **{name: value}))
-    return _message(pb.GenerateRequest, **_input(prompt), sampling=params, request_id=request_id)
-
-
-def _message(kind: Any, **fields: Any) -> Any:
-    try:
-        return kind(**fields)
-    except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"Cannot send {next(iter(fields))}: {error}") from None
+def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
 
 
 @contextlib.contextmanager

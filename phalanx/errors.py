@@ -25,6 +25,10 @@ class QuarantinedError(PhalanxError):
     """The request crashed the shards repeatedly, even when run alone."""
 
 
+class UnauthenticatedError(PhalanxError):
+    """The API key is missing or wrong."""
+
+
 class DeadlineError(PhalanxError):
     """The caller's deadline passed."""
 

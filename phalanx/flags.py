@@ -45,7 +45,7 @@ def flag_fields(config: Any) -> list[dataclasses.Field[Any]]:
 def check_flags(config: Any) -> None:
     for field in flag_fields(config):
         value, rules = getattr(config, field.name), field.metadata
-        if rules["choices"] and value not in rules["choices"]:
+        if rules["choices"] and value is not None and value not in rules["choices"]:
             raise ConfigError(f"{flag_name(field)} is {value!r}; choose from {', '.join(rules['choices'])}.")
         if isinstance(value, int | float) and not (rules["minimum"] <= value <= rules["maximum"] and value < math.inf):
             upper = f"to {rules['maximum']}" if rules["maximum"] < math.inf else "or more"
@@ -56,10 +56,12 @@ def add_flags(parser: argparse.ArgumentParser, config: type) -> None:
     for field in flag_fields(config):
         rules, kind = field.metadata, _kind(field)
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        if kind is not bool:
+        if kind is tuple:
+            options = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
+        elif kind is not bool:
             metavar = "SECONDS" if field.name.endswith("_s") else {int: "N", float: "X"}.get(kind, "TEXT")
             options = {"type": kind, "metavar": "|".join(rules["choices"]) or metavar}
-        default = "" if field.default in (None, "") else f" (default: {field.default})"
+        default = "" if field.default in (None, "", ()) else f" (default: {field.default})"
         names = [flag_name(field), *filter(None, [rules["short"]])]
         parser.add_argument(*names, dest=field.name, default=None, help=rules["help"] + default, **options)
 
@@ -68,12 +70,13 @@ def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str
     """The values of the command's flags that were given; the command line wins over the environment."""
     values = {}
     for field in flag_fields(config):
+        kind = _kind(field)
         if (value := getattr(arguments, field.name)) is not None:
-            values[field.name] = value
+            values[field.name] = tuple(value) if kind is tuple else value
         elif text := environ.get(variable_name(field), "").strip():
-            kind = _kind(field)
             try:
-                values[field.name] = _BOOLEANS[text.lower()] if kind is bool else kind(text)
+                value = _BOOLEANS[text.lower()] if kind is bool else text.split() if kind is tuple else text
+                values[field.name] = kind(value)
             except (KeyError, ValueError):
                 wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
                 raise ConfigError(f"{variable_name(field)} is {text!r}; it must be {wanted}.") from None
@@ -81,4 +84,6 @@ def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str
 
 
 def _kind(field: dataclasses.Field[Any]) -> Any:
-    return typing.get_args(field.type)[0] if isinstance(field.type, types.UnionType) else field.type
+    if isinstance(field.type, types.UnionType):
+        return typing.get_args(field.type)[0]
+    return typing.get_origin(field.type) or field.type

@@ -1,10 +1,15 @@
 """What every gRPC endpoint of ours shares: addresses, the status of each error, health and reflection."""
 
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any
+
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from phalanx import errors
+from phalanx.access import check_key
 from phalanx.addresses import join_address, listen
 from phalanx.protos import SERVER_OPTIONS
 
@@ -13,34 +18,70 @@ STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.QuarantinedError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
     errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 LIVENESS = "liveness"
 
+_LONGEST_DETAILS = 600
+"""A status travels in a header, escaped, and clients drop a call whose headers pass 8 KiB."""
+
+
+@contextlib.asynccontextmanager
+async def with_statuses(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
+    """Ends a call with the status of the error that it raises."""
+    try:
+        yield
+    except errors.PhalanxError as error:
+        await context.abort(STATUS_CODES[type(error)], str(error)[:_LONGEST_DETAILS])
+
+
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    """Before a message is read. Health needs no key, since balancers and orchestrators have none."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        try:
+            if not details.method.startswith(f"/{health.SERVICE_NAME}/") and not details.method.endswith(
+                "/HealthCheck"
+            ):
+                check_key(dict(details.invocation_metadata or ()).get("authorization"), self._keys)
+        except errors.UnauthenticatedError as error:
+            reason = str(error)
+
+            async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(details)
+
 
 class Server:
-    """A bound gRPC server with standard health and reflection. Add the service to `grpc`, then `start`."""
+    """A bound gRPC server with standard health and reflection. Add services to `grpc`, then `start`."""
 
-    def __init__(self, host: str, port: int, service_name: str, flag: str) -> None:
+    def __init__(self, host: str, port: int, service_name: str, flag: str, keys: Sequence[str] = ()) -> None:
         # gRPC does not say why a bind failed, and is content if one of a name's addresses binds.
         with listen(host, port, flag) as trial:
             bound_host = trial.getsockname()[0]
-        self.grpc = grpc.aio.server(options=SERVER_OPTIONS)
+        self.grpc = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[_KeyCheck(keys)] if keys else [])
         try:
             self.port = self.grpc.add_insecure_port(join_address(bound_host, port))
         except RuntimeError:
             raise errors.ConfigError(f"Cannot listen on {join_address(host, port)}; change {flag}.") from None
-        self._service_name = service_name
+        self.service_names = [service_name]
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-        reflection.enable_server_reflection([service_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc)
 
     async def start(self) -> None:
+        names = [*self.service_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.grpc)
         await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await self.set_ready(False)
         await self.grpc.start()
 
     async def set_ready(self, ready: bool) -> None:
         status = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
-        for name in ("", self._service_name):
+        for name in ("", *self.service_names):
             await self._health.set(name, status)

@@ -32,6 +32,7 @@ class InferenceServiceStub(object):
     INVALID_ARGUMENT    the request is wrong, and the message says how. Do not retry.
     UNAVAILABLE         the server is starting, stopping or has lost its shards. Retry, ideally on another replica.
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
+    UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
 
     Cancelling a call, or letting its deadline pass, stops the generation and frees its memory.
@@ -58,6 +59,11 @@ class InferenceServiceStub(object):
                 request_serializer=phalanx_dot_protos_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=phalanx_dot_protos_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/phalanx.v1.InferenceService/Detokenize',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/phalanx.v1.InferenceService/GetModelInfo',
                 request_serializer=phalanx_dot_protos_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -72,6 +78,7 @@ class InferenceServiceServicer(object):
     INVALID_ARGUMENT    the request is wrong, and the message says how. Do not retry.
     UNAVAILABLE         the server is starting, stopping or has lost its shards. Retry, ideally on another replica.
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
+    UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
 
     Cancelling a call, or letting its deadline pass, stops the generation and frees its memory.
@@ -95,6 +102,13 @@ class InferenceServiceServicer(object):
 
     def Tokenize(self, request, context):
         """Returns the token ids that Generate would use for the same input. They may exceed the context length.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Returns the text of tokens, special ones included.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,6 +139,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=phalanx_dot_protos_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=phalanx_dot_protos_dot_inference__pb2.TokenizeResponse.SerializeToString,
             ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
                     request_deserializer=phalanx_dot_protos_dot_inference__pb2.GetModelInfoRequest.FromString,
@@ -145,6 +164,7 @@ class InferenceService(object):
     INVALID_ARGUMENT    the request is wrong, and the message says how. Do not retry.
     UNAVAILABLE         the server is starting, stopping or has lost its shards. Retry, ideally on another replica.
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
+    UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
 
     Cancelling a call, or letting its deadline pass, stops the generation and frees its memory.
@@ -221,6 +241,33 @@ class InferenceService(object):
             '/phalanx.v1.InferenceService/Tokenize',
             phalanx_dot_protos_dot_inference__pb2.TokenizeRequest.SerializeToString,
             phalanx_dot_protos_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.InferenceService/Detokenize',
+            phalanx_dot_protos_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

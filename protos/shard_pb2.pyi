@@ -246,7 +246,7 @@ class Machine(_message.Message):
     def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties")
+    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "bias_samples", "bias_token_ids", "bias_values", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -261,6 +261,14 @@ class StepRequest(_message.Message):
     SEEDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PENALTIES_FIELD_NUMBER: _ClassVar[int]
+    BIAS_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    BIAS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BIAS_VALUES_FIELD_NUMBER: _ClassVar[int]
+    SCORED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SCORED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_MASKS_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
     token_ids: bytes
@@ -275,7 +283,23 @@ class StepRequest(_message.Message):
     seeds: bytes
     logprobs: bytes
     penalties: _containers.RepeatedCompositeFieldContainer[Penalties]
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Iterable[_Union[Penalties, _Mapping]]] = ...) -> None: ...
+    bias_samples: bytes
+    bias_token_ids: bytes
+    bias_values: bytes
+    scored_rows: bytes
+    scored_token_ids: bytes
+    scored_logprobs: bytes
+    awaits_masks: bool
+    masks: Masks
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Iterable[_Union[Penalties, _Mapping]]] = ..., bias_samples: _Optional[bytes] = ..., bias_token_ids: _Optional[bytes] = ..., bias_values: _Optional[bytes] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ...) -> None: ...
+
+class Masks(_message.Message):
+    __slots__ = ("samples", "bits")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    BITS_FIELD_NUMBER: _ClassVar[int]
+    samples: bytes
+    bits: bytes
+    def __init__(self, samples: _Optional[bytes] = ..., bits: _Optional[bytes] = ...) -> None: ...
 
 class Penalties(_message.Message):
     __slots__ = ("sample", "presence", "frequency", "repetition", "token_ids", "prompt_len")
@@ -294,23 +318,27 @@ class Penalties(_message.Message):
     def __init__(self, sample: _Optional[int] = ..., presence: _Optional[float] = ..., frequency: _Optional[float] = ..., repetition: _Optional[float] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "logprobs")
+    __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
+    scores: _containers.RepeatedCompositeFieldContainer[Logprobs]
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
-    __slots__ = ("logprob", "top_token_ids", "top_logprobs")
+    __slots__ = ("logprob", "top_token_ids", "top_logprobs", "rank")
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     logprob: float
     top_token_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, logprob: _Optional[float] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    rank: int
+    def __init__(self, logprob: _Optional[float] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., rank: _Optional[int] = ...) -> None: ...

@@ -28,6 +28,7 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     samples: bool
+    scored: range
 
 
 class Batcher:
@@ -62,7 +63,7 @@ class Batcher:
         preemptions = self.preemptions
         # Preemption only ever shortens the list from its end, which has not been scheduled yet.
         for sequence in self.running:
-            if max_tokens and sequence.wanted < sequence.request.max_len and self._grow(sequence):
+            if max_tokens and sequence.can_run and self._grow(sequence):
                 batch.append(self._take(sequence, max_tokens))
                 max_tokens -= batch[-1].stop - batch[-1].start
         while max_tokens and self.waiting and preemptions == self.preemptions and self._admit(self.waiting[0]):
@@ -79,13 +80,20 @@ class Batcher:
                 self._preempt()
         return [self._take(sequence, max_tokens)]
 
+    @staticmethod
+    def take_back(sequence: Sequence) -> None:
+        """Forgets the sample that is its only one in flight. Its last token will be computed again."""
+        sequence.pending = 0
+        sequence.scheduled = min(sequence.scheduled, len(sequence.tokens) - 1)
+
     def _admit(self, sequence: Sequence) -> bool:
         """Gives it blocks for all of its tokens at once, so that a long prefill is not begun only to be preempted."""
         if len(self.running) >= self._max_seqs or sequence.pending:
             return False
         hits: list[int] = []
         # The last token is always computed, since its logits are needed.
-        for index in range((len(sequence.tokens) - 1) // BLOCK_SIZE if self._prefix_caching else 0):
+        reusable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        for index in range(reusable // BLOCK_SIZE if self._prefix_caching else 0):
             if (block := self.pool.find(sequence.key(index))) is None:
                 break
             hits.append(block)
@@ -113,7 +121,9 @@ class Batcher:
 
     def _take(self, sequence: Sequence, max_tokens: int) -> Chunk:
         start, stop = sequence.scheduled, min(sequence.wanted, sequence.scheduled + max_tokens)
-        chunk = Chunk(sequence, start, stop, samples=stop == sequence.wanted)
+        unscored = sequence.unscored
+        scored = range(max(start, unscored.start), min(stop, unscored.stop))
+        chunk = Chunk(sequence, start, stop, stop == sequence.wanted, scored)
         sequence.scheduled = stop
         sequence.pending += chunk.samples
         self._publish(sequence)

@@ -12,12 +12,25 @@ from phalanx.protos import MAX_BLOCKS
 class Config:
     model: str
     revision: str | None = flag(None, "the hub branch, tag or commit")
+    served_model_name: tuple[str, ...] = flag((), "the names that requests may give the model (default: MODEL)")
+    tokenizer: str | None = flag(None, "the hub name or folder of the tokenizer (default: the model's)")
+    trust_remote_code: bool = flag(False, "let a tokenizer run the code that comes with it")
+    chat_template: str | None = flag(None, "a Jinja file, or the template itself (default: the tokenizer's)")
+    tool_call_parser: str | None = flag(
+        None, "how the model writes tool calls (default: as its chat template shows)", choices=("hermes", "llama3_json")
+    )
+    generation_config: str = flag(
+        "auto", "auto takes sampling defaults from the model, and vllm uses neutral ones", choices=("auto", "vllm")
+    )
+    seed: int | None = flag(None, "makes the seeds of requests that have none repeatable")
     tensor_parallel_size: int = flag(1, "the shards in the group", minimum=1, short="-tp")
     standby: int = flag(0, "spare shards, already started, that take the place of a lost one")
 
     host: str = flag("127.0.0.1", "the address that both ports listen on")
     port: int = flag(8000, "the HTTP port; 0 takes a free one", maximum=65535)
     grpc_port: int = flag(50051, "the gRPC port; 0 takes a free one", maximum=65535)
+    api_key: tuple[str, ...] = flag((), "the keys, one of which every call but a health check must have")
+    send_timeout_s: float = flag(300, "the time that a client may leave its stream unread", minimum=1)
     log_level: str = flag("info", "the least that is logged", choices=LEVELS)
 
     device: str = flag("auto", "auto uses GPUs if each shard can have its own", choices=("auto", "cuda", "cpu"))
@@ -62,10 +75,24 @@ class Config:
     crash_dir: str | None = flag(None, "where crash reports go (default: ~/.local/state/phalanx/crashes)")
     crash_report_prompts: bool = flag(False, "put the text of prompts in crash reports")
 
+    # vLLM's flags for what Phalanx always does.
+    enable_chunked_prefill: bool = flag(True, "always on")
+    enable_auto_tool_choice: bool = flag(True, "always on")
+    disable_log_requests: bool = flag(True, "always on: prompts are not logged")
+
     def __post_init__(self) -> None:
         check_flags(self)
+        for name in ("enable_chunked_prefill", "enable_auto_tool_choice", "disable_log_requests"):
+            if not getattr(self, name):
+                raise ConfigError(f"--{name.replace('_', '-')} cannot be turned off.")
+        if not all(key.isascii() and key.isprintable() and key and key == key.strip() for key in self.api_key):
+            raise ConfigError("--api-key must be printable ASCII, not empty and with no space at either end.")
         if self.deterministic and self.kernels == "reference":
             raise ConfigError("The reference kernels are not deterministic; drop --deterministic or --kernels.")
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
 
     @property
     def heartbeat_interval_s(self) -> float:

@@ -29,6 +29,9 @@ def timestamp() -> str:
 
 
 def describe_steps(steps: Sequence[Step], with_prompts: bool) -> list[dict[str, Any]]:
+    # These are the user's text too.
+    withheld = {} if with_prompts else {"stop": None, "constraint": None}
+
     def describe(chunk: Chunk) -> dict[str, Any]:
         request = chunk.sequence.request
         described = {
@@ -36,8 +39,7 @@ def describe_steps(steps: Sequence[Step], with_prompts: bool) -> list[dict[str, 
             "prompt_tokens": len(request.prompt),
             "output_tokens": len(chunk.sequence.tokens) - len(request.prompt),
             "positions": [chunk.start, chunk.stop],
-            # Stop strings are the user's text too.
-            "sampling": vars(request.sampling) | {"seed": request.seed} | ({} if with_prompts else {"stop": None}),
+            "sampling": dataclasses.asdict(request.sampling) | {"seed": request.seed} | withheld,
         }
         return described | ({"prompt_token_ids": list(request.prompt)} if with_prompts else {})
 
@@ -67,7 +69,7 @@ class CrashReports:
             "outcome": report.outcome,
             **report.details,
             "timeline": timeline,
-            "config": dataclasses.asdict(self._config),
+            "config": dataclasses.asdict(self._config) | {"api_key": None},
             "versions": {"phalanx": __version__, "python": platform.python_version(), "grpcio": grpc.__version__},
         }
         name = f"crash-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{self._run_id}-{report.details['epoch']}.json"

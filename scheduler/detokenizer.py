@@ -1,6 +1,6 @@
 """Tokens to text, as they come."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from phalanx.scheduler.text import Text
 
@@ -11,8 +11,9 @@ _LONGEST_WINDOW = 64
 class Detokenizer:
     """Gives whole characters only. A token's text can depend on those before it, so a short window is decoded."""
 
-    def __init__(self, text: Text, prompt: Sequence[int]) -> None:
+    def __init__(self, text: Text, prompt: Sequence[int], hidden: Container[int]) -> None:
         self._text = text
+        self._hidden = hidden
         self._window: list[int] = []
         tail = [token_id for token_id in prompt[-8:] if token_id not in text.special_ids]
         for length in range(1, len(tail) + 1):
@@ -25,7 +26,7 @@ class Detokenizer:
         """Characters of the window's text that have been given out."""
 
     def add(self, token_id: int) -> str:
-        if token_id in self._text.special_ids:
+        if token_id in self._hidden:
             return ""
         self._window.append(token_id)
         decoded = self._decode(self._window)
@@ -46,18 +47,19 @@ class Detokenizer:
 class StopStrings:
     """Holds text back for as long as it could be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keep: bool = False) -> None:
         self._stops = stops
+        self._keep = keep
         self.held = ""
-        self.found = False
+        self.found: str | None = None
 
     def add(self, new: str) -> str:
         if not self._stops:
             return new
         text = self.held + new
-        if matches := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.found, self.held = True, ""
-            return text[: min(matches)]
+        if matches := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
+            (start, self.found), self.held = min(matches), ""
+            return text[: start + self._keep * len(self.found)]
         starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
         cut = next(starts, len(text))
         self.held = text[cut:]

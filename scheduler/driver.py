@@ -23,7 +23,10 @@ from phalanx.scheduler.request import Request
 from phalanx.scheduler.sequence import Sequence as OpenSequence
 from phalanx.scheduler.text import Text
 
-Outputs = asyncio.Queue[Token | PhalanxError]
+Listener = Callable[[Token | PhalanxError], None]
+
+_MASK_WAIT_S = 0.02
+"""How long a step is held up for a grammar's mask."""
 
 
 class Driver:
@@ -45,7 +48,8 @@ class Driver:
         self._crash_reports = CrashReports(config, run_id)
         self._links: dict[int, tuple[Link, asyncio.Task[None]]] = {}
         self._closings: dict[int, asyncio.Task[None]] = {}
-        self._outputs: dict[OpenSequence, Outputs] = {}
+        self._listeners: dict[OpenSequence, Listener] = {}
+        self._mask_deadline: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Future[None]] = set()
         self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
@@ -67,18 +71,23 @@ class Driver:
             for action in self.lifecycle.on(event, self._clock()):
                 self._perform(action)
 
-    def submit(self, request: Request) -> tuple[OpenSequence, Outputs]:
+    def submit(self, request: Request, listener: Listener) -> OpenSequence:
         """The caller must `release` the sequence, however it ends."""
         sequence = self.engine.submit(request, self._clock())
-        outputs = self._outputs[sequence] = Outputs()
+        self._listeners[sequence] = listener
         # Not at once, so that requests which arrive together share a step.
         asyncio.get_running_loop().call_soon(self._flush)
-        return sequence, outputs
+        return sequence
 
-    def release(self, sequence: OpenSequence) -> None:
-        del self._outputs[sequence]
+    def release(self, sequences: Sequence[OpenSequence]) -> None:
         with self._changing():
-            self.engine.cancel(sequence)
+            for sequence in sequences:
+                del self._listeners[sequence]
+                self.engine.cancel(sequence)
+
+    def set_mask(self, sequence: OpenSequence, mask: bytes, was_slow: bool) -> None:
+        with self._changing():
+            sequence.mask, sequence.slow_grammar = mask, was_slow
 
     def _on_result(self, shard: int, result: pb.StepResponse) -> None:
         for rank, member in enumerate(self.lifecycle.roster.members):
@@ -95,16 +104,38 @@ class Driver:
         """Sends the steps and tokens that follow from a change. A bug here ends the process, and never hangs it."""
         try:
             yield
+            self._send_masks()
             while step := self.engine.next_step():
                 payload = step.SerializeToString()
                 for member in self.lifecycle.roster.members:
                     self._links[member.index][0].steps.put_nowait(payload)
-            for sequence, output in self.engine.outputs:
-                if outputs := self._outputs.get(sequence):
-                    outputs.put_nowait(output)
-            self.engine.outputs.clear()
+                self._send_masks()
+            if outputs := self.engine.outputs:
+                self.engine.outputs = []
+                # Behind the writing of the steps, so that the shards work while tokens become text.
+                asyncio.get_running_loop().call_soon(self._deliver, outputs)
         except Exception as error:
             self.crash(error)
+
+    def _send_masks(self, give_up: bool = False) -> None:
+        if masks := self.engine.next_masks(give_up):
+            self._links[self.lifecycle.roster.members[0].index][0].steps.put_nowait(masks.SerializeToString())
+        if self.engine.step_awaiting_masks:
+            self._mask_deadline = self._mask_deadline or asyncio.get_running_loop().call_later(
+                _MASK_WAIT_S, self._stop_waiting
+            )
+        elif self._mask_deadline:
+            self._mask_deadline.cancel()
+            self._mask_deadline = None
+
+    def _stop_waiting(self) -> None:
+        with self._changing():
+            self._send_masks(give_up=True)
+
+    def _deliver(self, outputs: list[tuple[OpenSequence, Token | PhalanxError]]) -> None:
+        for sequence, output in outputs:
+            if listener := self._listeners.get(sequence):
+                listener(output)
 
     def crash(self, error: BaseException) -> None:
         if not self._exit_code.done():
@@ -150,7 +181,7 @@ class Driver:
         )
 
     def _decode(self, token_ids: list[int]) -> str:
-        return self.text.tokenizer.decode(token_ids, skip_special_tokens=False) if self.text else ""
+        return self.text.decode(token_ids) if self.text else ""
 
     async def _tick(self) -> NoReturn:
         progress = ProgressLog(self.lifecycle)

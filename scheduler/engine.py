@@ -1,5 +1,6 @@
 """Requests in, steps out, results in, tokens out. No I/O and no clock."""
 
+from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +30,20 @@ class Step:
     batch: list[Chunk]
     results: dict[int, pb.StepResponse] = field(default_factory=dict)
     """By rank."""
+    awaits_masks: bool = False
+    void: set[Sequence] = field(default_factory=set)
+    """Those whose masks came too late, and whose samples do not count."""
+
+    @property
+    def sampled(self) -> list[Sequence]:
+        return [chunk.sequence for chunk in self.batch if chunk.samples]
+
+
+def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
+    """A part of a message keeps all of it in memory."""
+    copy = pb.Logprobs()
+    copy.CopyFrom(logprobs)
+    return copy
 
 
 class Engine:
@@ -106,15 +121,42 @@ class Engine:
         """A step to send to every rank, if one is due."""
         if self._epoch is None or len(self.in_flight) >= _STEPS_IN_FLIGHT:
             return None
+        if self.step_awaiting_masks:
+            return None
         if suspect := self._quarantine.next_suspect():
-            batch = [] if self.in_flight else self.batcher.schedule_alone(suspect, self._max_step_tokens)
+            batch = (
+                []
+                if self.in_flight or not suspect.can_run
+                else self.batcher.schedule_alone(suspect, self._max_step_tokens)
+            )
         else:
             batch = self.batcher.schedule(self._max_step_tokens)
         if not batch:
             return None
         self._steps += 1
-        self.in_flight.append(Step(self._steps, batch))
-        return encode_step(self._epoch, self._steps, batch)
+        step = encode_step(self._epoch, self._steps, batch)
+        self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks))
+        return step
+
+    @property
+    def step_awaiting_masks(self) -> Step | None:
+        """The oldest step, if its masks are all that holds it up."""
+        return self.in_flight[0] if self.in_flight and self.in_flight[0].awaits_masks else None
+
+    def next_masks(self, give_up: bool = False) -> pb.StepRequest | None:
+        """Masks to send to rank 0, if all are ready. Giving up on the rest lets the step go on without them."""
+        if not (step := self.step_awaiting_masks):
+            return None
+        guided = {i: s for i, s in enumerate(step.sampled) if s.request.sampling.constraint and not s.finished}
+        masks = {index: sequence.mask for index, sequence in guided.items() if sequence.mask is not None}
+        if len(masks) < len(guided) and not give_up:
+            return None
+        step.awaits_masks, step.void = False, {sequence for sequence in guided.values() if sequence.mask is None}
+        for sequence in step.void:
+            sequence.slow_grammar = True
+            self.batcher.take_back(sequence)
+        ready = pb.Masks(samples=array("i", masks).tobytes(), bits=b"".join(masks.values()))
+        return pb.StepRequest(epoch=self._epoch, step=step.number, masks=ready)
 
     def on_result(self, rank: int, result: pb.StepResponse) -> None:
         if self._epoch is None or result.epoch != self._epoch:
@@ -128,14 +170,19 @@ class Engine:
 
     def _commit(self, step: Step) -> None:
         result = step.results[0]
-        all_logprobs = iter(result.logprobs)
-        sampled = (chunk.sequence for chunk in step.batch if chunk.samples)
-        for sequence, token_id in zip(sampled, result.token_ids, strict=True):
+        all_logprobs, scores = iter(result.logprobs), iter(result.scores)
+        for chunk in step.batch:
+            for position, score in zip(chunk.scored, scores, strict=False):
+                # After a preemption, two steps in flight can score the same position.
+                if position == len(chunk.sequence.scores):
+                    chunk.sequence.scores.append(_detached(score))
+        for sequence, token_id in zip(step.sampled, result.token_ids, strict=True):
             request = sequence.request
-            logprobs = None if request.sampling.logprobs is None else next(all_logprobs)
-            if sequence.finished:
+            logprobs = None if request.sampling.logprobs is None else _detached(next(all_logprobs))
+            if sequence.finished or sequence in step.void:
                 continue
             sequence.pending -= 1
+            sequence.mask = None
             sequence.tokens.append(token_id)
             self.generated_tokens += 1
             self._quarantine.clear(sequence)

@@ -1,126 +1,219 @@
-"""What every API calls: text in, text out."""
+"""What every API calls: prompts in, text out.
+
+call = await frontend.prepare(request_id, prompts, frontend.sampling(given))
+async with frontend.generate(call) as deltas:
+    async for delta in deltas: ...
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+import contextlib
+import functools
+import random
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
-from phalanx import __version__
-from phalanx.errors import PhalanxError, UnavailableError
-from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.detokenizer import Detokenizer, StopStrings
+from phalanx.errors import DeadlineError, InvalidRequestError, OverloadedError, UnavailableError
+from phalanx.scheduler import tools
+from phalanx.scheduler.completion import Completion
+from phalanx.scheduler.conversation import Conversation
 from phalanx.scheduler.driver import Driver
+from phalanx.scheduler.generation import Generation
+from phalanx.scheduler.grammars.guides import Grammars, Guide
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.placement import Placement
-from phalanx.scheduler.request import Limits, Request, Sampling, new_request
+from phalanx.scheduler.request import Limits, Request, Sampling, check_token_ids, new_request, require
+from phalanx.scheduler.status import describe
 from phalanx.scheduler.text import Text
+from phalanx.scheduler.tools.readers import CallReader
+
+T = TypeVar("T")
+
+Prompt = str | Sequence[int] | Conversation
 
 _INLINE_CHARACTERS = 2_000
 _LONG_CHARACTERS = 200_000
+_WAITING_CHARACTERS = 128 << 20
+_MAX_DETOKENIZED = 1 << 20
 
 
-@dataclass
-class Delta:
-    """What is new in a completion."""
+class Served(NamedTuple):
+    model: Model
+    placement: Placement
+    text: Text
 
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[pb.Logprobs] = field(default_factory=list)
-    finish_reason: str = ""
-    completion_tokens: int = 0
-    """So far, in all."""
-    cached_tokens: int = 0
+
+@dataclass(frozen=True)
+class Call:
+    """Checked, and ready to run."""
+
+    id: str
+    requests: list[Request]
+    """n for each prompt in turn."""
+    new_reader: Callable[[], CallReader] | None
 
 
 class Frontend:
     def __init__(self, driver: Driver) -> None:
+        self.config = driver.config
         self._driver = driver
         # Huge prompts queue apart, so that they delay only each other.
         self._tokenizers = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize-long")
+        self._waiting_characters = [0, 0]
+        self._open = 0
+        """Completions, from before they are tokenised until they have been read."""
+        self._idle = asyncio.Event()
+        self._seeds = None if self.config.seed is None else random.Random(self.config.seed)
+        self._grammars: Grammars | None = None
 
     @property
     def ready(self) -> bool:
         return self._driver.ready
 
-    def served(self) -> tuple[Model, Placement, Text]:
+    def status(self) -> dict[str, Any]:
+        return describe(self._driver)
+
+    def served(self) -> Served:
         lifecycle, text = self._driver.lifecycle, self._driver.text
         if not (lifecycle.has_served and lifecycle.model and lifecycle.placement and text):
             raise UnavailableError(self._driver.engine.refusal)
-        return lifecycle.model, lifecycle.placement, text
+        return Served(lifecycle.model, lifecycle.placement, text)
 
-    async def encode(self, prompt: str) -> list[int]:
-        _, _, text = self.served()
-        return await self._tokenize(len(prompt), lambda: text.encode(prompt))
+    def sampling(self, given: Mapping[str, Any], model_defaults: bool = True) -> Sampling:
+        """From the fields of `Sampling` that a caller has set."""
+        defaults = self.served().model.sampling_defaults if model_defaults else {}
+        if given.get("min_tokens", 0) > defaults.get("max_tokens", 0):
+            defaults = {name: value for name, value in defaults.items() if name != "max_tokens"}
+        return Sampling(**{**defaults, **given})
 
-    async def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        _, _, text = self.served()
-        # Never inline: a template is compiled on its first use.
-        size = _INLINE_CHARACTERS + sum(len(message["content"]) + 32 for message in messages)
-        return await self._tokenize(size, lambda: text.encode_chat(messages))
+    async def tokenize(self, prompt: str | Conversation, add_special_tokens: bool | None = None) -> list[int]:
+        """The result may be longer than the context."""
+        self.served()
+        return list(await self.off_loop(_size(prompt), lambda: self._encode(prompt, add_special_tokens, None)))
 
-    def new_request(self, request_id: str, prompt: Sequence[int], sampling: Sampling) -> Request:
-        model, placement, _ = self.served()
-        limits = Limits(placement.max_model_len, model.vocab_size, model.eos_token_ids)
-        return new_request(request_id, prompt, sampling, limits)
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        model, _, text = self.served()
+        count = len(token_ids)
+        require(count <= _MAX_DETOKENIZED, "The number of tokens", count, f"at most {_MAX_DETOKENIZED:,}")
+        check_token_ids("the request", token_ids, model.vocab_size)
+        return await self.off_loop(count, lambda: text.decode(token_ids))
 
-    async def generate(self, request: Request) -> AsyncGenerator[Delta]:
-        """The last delta has a finish reason. Closing the generator cancels the request."""
-        _, _, text = self.served()
-        detokenizer, stops = Detokenizer(text, request.prompt), StopStrings(request.sampling.stop)
-        sequence, outputs = self._driver.submit(request)
+    async def prepare(
+        self, request_id: str, prompts: Sequence[Prompt], sampling: Sampling, add_special_tokens: bool | None = None
+    ) -> Call:
+        """Only a single prompt may be a conversation. An empty id is replaced with a random one."""
+        limits, count, most = self._limits, len(prompts) * sampling.n, self.config.max_queued_requests
+        require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
+        request_id, new_reader = request_id or secrets.token_hex(8), None
+
+        def work() -> list[Request]:
+            encoded = (self._encode(prompt, add_special_tokens, sampling) for prompt in prompts)
+            firsts = (new_request(request_id, prompt, sampling, limits, self._seeds) for prompt in encoded)
+            return [replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n)]
+
+        with self._opening(count):
+            if isinstance(prompts[0], Conversation):
+                plan = functools.partial(tools.plan_calls, prompts[0], sampling, self._tool_format)
+                sampling, new_reader = await self.off_loop(_INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
+            requests = await self.off_loop(sum(map(_size, prompts)) + 50 * count, work)
+            if sampling.constraint:
+                with contextlib.closing(Guide(self._started_grammars(), sampling.constraint)) as trial:
+                    await trial.advance([])
+        return Call(request_id, requests, new_reader)
+
+    @contextlib.asynccontextmanager
+    async def generate(self, call: Call) -> AsyncIterator[Generation]:
+        """Entering queues the call, or raises. Leaving cancels what is left of it. Read it in the same task."""
+        text, loop, limit_s = self.served().text, asyncio.get_running_loop(), self.config.send_timeout_s
+        stalled = asyncio.timeout(None)
+
+        def on_read(is_waiting: bool) -> None:
+            stalled.reschedule(None if is_waiting else loop.time() + limit_s)
+
+        generation = Generation(self._driver, self._started_grammars(), on_read)
         try:
-            delta = Delta()
-            while not delta.finish_reason:
-                output = await outputs.get()
-                if isinstance(output, PhalanxError):
-                    if delta.token_ids:
-                        yield delta
-                    raise output
-                delta.token_ids.append(output.token_id)
-                delta.completion_tokens += 1
-                delta.cached_tokens = sequence.cached_tokens or 0
-                if output.logprobs is not None:
-                    delta.logprobs.append(output.logprobs)
-                if output.finish_reason != "stop":
-                    delta.text += stops.add(detokenizer.add(output.token_id))
-                delta.finish_reason = "stop" if stops.found else output.finish_reason
-                # A reader that has fallen behind gets all that it missed in one delta.
-                if not delta.finish_reason and outputs.empty():
-                    yield delta
-                    delta = Delta(completion_tokens=delta.completion_tokens)
-        finally:
-            self._driver.release(sequence)
-        delta.text += stops.held
-        yield delta
+            with self._opening(len(call.requests)), contextlib.closing(generation):
+                for index, request in enumerate(call.requests):
+                    generation.start(Completion(index, request, text, call.new_reader))
+                async with stalled:
+                    yield generation
+        except TimeoutError:
+            if not stalled.expired():
+                raise
+            raise DeadlineError(f"The client read nothing for {limit_s:g} s (--send-timeout).") from None
 
-    def status(self) -> dict[str, Any]:
-        lifecycle, engine = self._driver.lifecycle, self._driver.engine
-        fault, placement, pool = lifecycle.last_fault, lifecycle.placement, engine.batcher.pool
-        return {
-            "state": lifecycle.summary,
-            "epoch": lifecycle.epoch.number,
-            "model": self._driver.config.model,
-            "version": __version__,
-            "device": placement and placement.device,
-            "dtype": placement and placement.dtype,
-            "shards": [
-                {"rank": rank, **member.describe(), "kernels": member.beat.worker.kernels or None}
-                for rank, member in enumerate(lifecycle.roster.members)
-            ],
-            "standbys": [standby.describe() for standby in lifecycle.roster.standbys],
-            "requests": {"running": len(engine.batcher.running), "waiting": len(engine.batcher.waiting)},
-            "kv_blocks": {"used": pool.size - pool.free, "total": pool.size},
-            "generated_tokens": engine.generated_tokens,
-            "preemptions": engine.batcher.preemptions,
-            "last_fault": fault and {"cause": fault.cause, "rank": fault.rank, "detail": fault.detail},
-        }
-
-    def close(self) -> None:
-        for executor in self._tokenizers:
-            executor.shutdown(wait=False, cancel_futures=True)
-
-    async def _tokenize(self, characters: int, work: Callable[[], list[int]]) -> list[int]:
+    async def off_loop(self, characters: int, work: Callable[[], T]) -> T:
+        """Does work on this much text, in a thread unless it is quick."""
         if characters < _INLINE_CHARACTERS:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self._tokenizers[characters > _LONG_CHARACTERS], work)
+        lane = int(characters > _LONG_CHARACTERS)
+        if self._waiting_characters[lane] > _WAITING_CHARACTERS:
+            raise OverloadedError("Too much text is waiting to be tokenised; try later.")
+        self._waiting_characters[lane] += characters
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._tokenizers[lane], work)
+        finally:
+            self._waiting_characters[lane] -= characters
+
+    async def close(self, timeout_s: float) -> None:
+        """Waits for readers first: a request is over for the engine before its last tokens have been sent."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self._open:
+                    self._idle.clear()
+                    await self._idle.wait()
+        for executor in self._tokenizers:
+            executor.shutdown(wait=False, cancel_futures=True)
+        if self._grammars:
+            await self._grammars.close()
+
+    @functools.cached_property
+    def _limits(self) -> Limits:
+        model, placement, _ = self.served()
+        return Limits(placement.max_model_len, model.vocab_size, model.eos_token_ids)
+
+    @functools.cached_property
+    def _tool_format(self) -> str | None:
+        return self.config.tool_call_parser or tools.detect_format(self.served().text.pretrained.chat_template)
+
+    def _started_grammars(self) -> Grammars:
+        self._grammars = self._grammars or Grammars(self.served().text, self._limits)
+        return self._grammars
+
+    @contextlib.contextmanager
+    def _opening(self, count: int) -> Iterator[None]:
+        """Bounds what the engine's queue does not: calls that are being prepared, or are finished and unread."""
+        if self._open + count > 2 * (self.config.max_queued_requests + self.config.max_num_seqs):
+            raise OverloadedError(f"{self._open:,} requests are open; try later, or raise --max-queued-requests.")
+        self._open += count
+        try:
+            yield
+        finally:
+            self._open -= count
+            self._idle.set()
+
+    def _encode(self, prompt: Prompt, add_special_tokens: bool | None, to_run: Sampling | None) -> Sequence[int]:
+        text, is_chat = self.served().text, isinstance(prompt, Conversation)
+        if isinstance(prompt, Conversation):
+            prompt = text.render(prompt)
+        if not isinstance(prompt, str):
+            return prompt
+        if to_run and not prompt:
+            raise InvalidRequestError("The prompt is empty.")
+        # Tokenising takes hundreds of bytes for each character, so what cannot fit is not tokenised.
+        if to_run and len(prompt) > (most := self._limits.max_model_len * text.longest_token + _LONG_CHARACTERS):
+            if not to_run.truncate_prompt_tokens:
+                raise self._limits.too_long(
+                    f"{len(prompt):,} characters, over {len(prompt) // text.longest_token:,} tokens,"
+                )
+            prompt = prompt[-most:]
+        return text.encode(prompt, not is_chat if add_special_tokens is None else add_special_tokens)
+
+
+def _size(prompt: Prompt) -> int:
+    if isinstance(prompt, Conversation):
+        # Never inline: a template is compiled on its first use.
+        return _INLINE_CHARACTERS + 32 * len(prompt.messages) + prompt.characters
+    return len(prompt)

@@ -1,6 +1,8 @@
 """What the scheduler knows about the model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,3 +18,5 @@ class Model:
     vocab_size: int
     """The tokens that both the embedding and the tokenizer have."""
     eos_token_ids: frozenset[int]
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Sampling`, from generation_config.json."""

@@ -1,19 +1,46 @@
 """The one request type that every API makes, and its validation."""
 
 import math
+import random
 import secrets
-from collections.abc import Sequence
+from array import array
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from phalanx.errors import InvalidRequestError
+from phalanx.protos import MAX_LOGPROBS
 
+MAX_N = 128
 _GREEDY_BELOW = 1e-5
+_MAX_LISTED_TOKENS = 1024
+_MAX_CONSTRAINT = 1 << 20
 
 
-def _require(holds: bool, name: str, value: object, rule: str) -> None:
+def require(holds: bool, name: str, value: object, rule: str) -> None:
     if not holds:
         shown = f"{value:g}" if isinstance(value, float) else value
         raise InvalidRequestError(f"{name} is {shown}; it must be {rule}.")
+
+
+def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
+        require(0 <= extreme < vocab_size, f"A token id in {name}", extreme, f"from 0 to {vocab_size - 1}")
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What the output must match. The text of a choice is a JSON list, and a grammar is in Lark or GBNF."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar", "lark"]
+    text: str
+
+    def __post_init__(self) -> None:
+        size = len(self.text)
+        require(size <= _MAX_CONSTRAINT, f"The length of the {self.kind}", size, f"at most {_MAX_CONSTRAINT:,}")
+
+
+JSON_OBJECT = Constraint("json_schema", '{"type": "object"}')
 
 
 @dataclass(frozen=True)
@@ -27,28 +54,47 @@ class Sampling:
     min_p: float = 0
     seed: int | None = None
     ignore_eos: bool = False
-    stop: tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float = 1
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    n: int = 1
+    min_tokens: int = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    constraint: Constraint | None = None
 
     def __post_init__(self) -> None:
         # NaN fails every one of these comparisons.
-        _require(self.max_tokens is None or self.max_tokens >= 1, "max_tokens", self.max_tokens, "at least 1")
-        _require(0 <= self.temperature < math.inf, "temperature", self.temperature, "finite, and 0 or more")
-        _require(self.top_k >= -1, "top_k", self.top_k, "positive, or 0 or -1 to keep all")
-        _require(0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1")
-        _require(0 <= self.min_p <= 1, "min_p", self.min_p, "from 0 to 1")
-        _require(abs(self.presence_penalty) <= 2, "presence_penalty", self.presence_penalty, "from -2 to 2")
-        _require(abs(self.frequency_penalty) <= 2, "frequency_penalty", self.frequency_penalty, "from -2 to 2")
+        require(self.max_tokens is None or self.max_tokens >= 1, "max_tokens", self.max_tokens, "at least 1")
+        most = self.max_tokens or math.inf
+        require(0 <= self.min_tokens <= most, "min_tokens", self.min_tokens, "from 0 to max_tokens")
+        require(1 <= self.n <= MAX_N, "n", self.n, f"from 1 to {MAX_N}")
+        require(0 <= self.temperature < math.inf, "temperature", self.temperature, "finite, and 0 or more")
+        require(self.top_k >= -1, "top_k", self.top_k, "positive, or 0 or -1 to keep all")
+        require(0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1")
+        require(0 <= self.min_p <= 1, "min_p", self.min_p, "from 0 to 1")
+        require(-(2**63) <= (self.seed or 0) < 2**63, "seed", self.seed, "a signed 64-bit integer")
+        require(abs(self.presence_penalty) <= 2, "presence_penalty", self.presence_penalty, "from -2 to 2")
+        require(abs(self.frequency_penalty) <= 2, "frequency_penalty", self.frequency_penalty, "from -2 to 2")
         penalty = self.repetition_penalty
-        _require(0 < penalty < math.inf, "repetition_penalty", penalty, "finite and above 0")
-        _require(0 <= (self.logprobs or 0) <= 20, "logprobs", self.logprobs, "from 0 to 20")
-        _require(len(self.stop) <= 64, "The number of stop strings", len(self.stop), "at most 64")
+        require(0 < penalty < math.inf, "repetition_penalty", penalty, "finite and above 0")
+        for name, count in (("logprobs", self.logprobs), ("prompt_logprobs", self.prompt_logprobs)):
+            require(0 <= (count or 0) <= MAX_LOGPROBS, name, count, f"from 0 to {MAX_LOGPROBS}")
+        kept = self.truncate_prompt_tokens
+        require(kept is None or kept == -1 or kept >= 1, "truncate_prompt_tokens", kept, "positive, or -1")
+        require(len(self.stop) <= 64, "The number of stop strings", len(self.stop), "at most 64")
         for stop in self.stop:
-            _require(1 <= len(stop) <= 1024, "The length of a stop string", len(stop), "from 1 to 1,024")
+            require(1 <= len(stop) <= 1024, "The length of a stop string", len(stop), "from 1 to 1,024")
+        biased = len(self.logit_bias)
+        require(biased <= _MAX_LISTED_TOKENS, "The size of logit_bias", biased, f"at most {_MAX_LISTED_TOKENS:,}")
+        for bias in self.logit_bias.values():
+            require(abs(bias) <= 100, "A value of logit_bias", bias, "from -100 to 100")
 
     @property
     def is_greedy(self) -> bool:
@@ -67,10 +113,16 @@ class Limits:
     vocab_size: int
     eos_token_ids: frozenset[int]
 
+    def too_long(self, tokens: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"The prompt has {tokens} and this model takes {self.max_model_len:,}, at least one of "
+            "them for the output; shorten it or raise --max-model-len."
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """Valid, and with every default settled, so that running it again gives the same tokens."""
+    """One completion. Valid, and with every default settled, so that running it again gives the same tokens."""
 
     id: str
     prompt: Sequence[int] = field(repr=False)
@@ -81,24 +133,28 @@ class Request:
     end_token_ids: frozenset[int]
 
 
-def new_request(request_id: str, prompt: Sequence[int], sampling: Sampling, limits: Limits) -> Request:
-    _require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
+def new_request(
+    request_id: str, prompt: Sequence[int], sampling: Sampling, limits: Limits, seeds: random.Random | None = None
+) -> Request:
+    require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
+    if kept := sampling.truncate_prompt_tokens:
+        prompt = prompt[-kept:] if kept > 0 else prompt[-max(1, limits.max_model_len - (sampling.max_tokens or 1)) :]
     if not prompt:
         raise InvalidRequestError("The prompt has no tokens.")
     if len(prompt) >= limits.max_model_len:
-        raise InvalidRequestError(
-            f"The prompt has {len(prompt):,} tokens and this model takes {limits.max_model_len:,}, at least one of "
-            "them for the output; shorten it or raise --max-model-len."
-        )
-    for name, token_ids in (("the prompt", prompt), ("stop_token_ids", sampling.stop_token_ids)):
-        for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
-            rule = f"from 0 to {limits.vocab_size - 1}"
-            _require(0 <= extreme < limits.vocab_size, f"A token id in {name}", extreme, rule)
+        raise limits.too_long(f"{len(prompt):,} tokens")
+    stops = len(sampling.stop_token_ids)
+    require(stops <= limits.vocab_size, "The number of stop_token_ids", stops, "at most the vocabulary's size")
+    check_token_ids("the prompt", prompt, limits.vocab_size)
+    check_token_ids("stop_token_ids", sampling.stop_token_ids, limits.vocab_size)
+    check_token_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
+    # A grammar that is complete allows nothing but an end token.
+    eos_token_ids = () if sampling.ignore_eos and not sampling.constraint else limits.eos_token_ids
     return Request(
         id=request_id or secrets.token_hex(8),
-        prompt=prompt,
+        prompt=array("i", prompt),
         sampling=sampling,
-        seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
+        seed=(seeds or secrets.SystemRandom()).getrandbits(62) if sampling.seed is None else sampling.seed,
         max_len=min(limits.max_model_len, len(prompt) + (sampling.max_tokens or limits.max_model_len)),
-        end_token_ids=frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else limits.eos_token_ids),
+        end_token_ids=frozenset(sampling.stop_token_ids).union(eos_token_ids),
     )

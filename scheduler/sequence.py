@@ -3,6 +3,7 @@
 from array import array
 
 from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.blocks import block_key
 from phalanx.scheduler.request import Request
 
@@ -20,6 +21,13 @@ class Sequence:
         self.cached_tokens: int | None = None
         """What the prefix cache saved when it first ran."""
         self.finished = False
+        self.scores: list[pb.Logprobs] = []
+        """Those of the prompt's tokens, from its second on."""
+
+        self.mask: bytes | None = None
+        """What its grammar allows after `tokens`, once that is known."""
+        self.slow_grammar = False
+        """If so, no step waits for its mask: it sits steps out until the mask is there."""
 
         self.pending = 0
         """Tokens that steps in flight will add."""
@@ -35,6 +43,17 @@ class Sequence:
     @property
     def wanted(self) -> int:
         return len(self.tokens) + self.pending
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed for the prompt's log-probabilities."""
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return range(len(self.scores), len(self.request.prompt) - 1 if wanted else 0)
+
+    @property
+    def can_run(self) -> bool:
+        held_up = self.slow_grammar and (self.pending or self.mask is None)
+        return self.wanted < self.request.max_len and not held_up
 
     def key(self, index: int) -> bytes:
         """The prefix-cache key of a block whose tokens are all known."""

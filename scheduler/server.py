@@ -22,8 +22,9 @@ from phalanx.scheduler.frontend import Frontend
 from phalanx.scheduler.grpc_api import SERVICE_NAME, InferenceService
 from phalanx.scheduler.http_api import HttpServer
 from phalanx.scheduler.link import Endpoint
+from phalanx.scheduler.loading import load_model
 from phalanx.scheduler.model import Model
-from phalanx.scheduler.text import Text, load_model
+from phalanx.scheduler.text import Text
 
 _SLOW_READERS_S = 2
 _LAST_WORDS_S = 0.1
@@ -34,11 +35,10 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     """Takes over the process, and returns its exit code."""
     loop = asyncio.get_running_loop()
     http_socket = listen(config.host, config.port, "--port")
-    grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port")
+    grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port", config.api_key)
     driver = Driver(config, endpoints, grpc_server.set_ready)
     frontend = Frontend(driver)
-    service = InferenceService(config, frontend)
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(service, grpc_server.grpc)
+    inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontend), grpc_server.grpc)
     await grpc_server.start()
     http_server = HttpServer(frontend)
     http = asyncio.create_task(http_server.serve([http_socket]))
@@ -55,9 +55,8 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     try:
         return await driver.run()
     finally:
-        await service.wait_for_calls(_SLOW_READERS_S)
+        await frontend.close(_SLOW_READERS_S)
         http_server.should_exit = http_server.force_exit = True
-        frontend.close()
         await asyncio.gather(grpc_server.grpc.stop(_LAST_WORDS_S), http)
         for number in STOP_SIGNALS:
             loop.remove_signal_handler(number)
@@ -78,7 +77,7 @@ def _load_model(driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
     # The loop is closed if the server was stopped meanwhile.
     with contextlib.suppress(RuntimeError):
         try:
-            loop.call_soon_threadsafe(found, *load_model(driver.config.model, driver.config.revision))
+            loop.call_soon_threadsafe(found, *load_model(driver.config))
         except ConfigError as error:
             loop.call_soon_threadsafe(driver.on_event, events.CannotStart(str(error)))
         except Exception as error:

@@ -18,6 +18,14 @@ def ints(packed: bytes) -> Ints:
     return np.frombuffer(packed, "<i4")
 
 
+def indices(packed: bytes, limit: int) -> Ints:
+    """Kernels trust what they are given, and on a GPU one bad index costs the process."""
+    values = ints(packed)
+    if len(values) and not 0 <= values.min() <= values.max() < limit:
+        raise ValueError("A step has an index out of range.")
+    return values
+
+
 def resolve_tokens(token_ids: Ints, previous: Tensor, vocab_size: int, staging: Staging) -> Tensor:
     """Puts the previous step's samples in the places that refer to them, on the device: they may not exist yet."""
     lowest = token_ids.min()
@@ -60,19 +68,16 @@ class InputBuffer:
 
     def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, padding: int = 0) -> Inputs:
         """Padding is sequences of one token, which follow the step's own."""
-        token_ids, sampled = ints(step.token_ids), ints(step.sampled)
-        query_lens, context_lens, tables = ints(step.query_lens), ints(step.context_lens), ints(step.block_tables)
-        # Kernels trust these, and on a GPU one bad index costs the process.
+        token_ids, query_lens, context_lens = ints(step.token_ids), ints(step.query_lens), ints(step.context_lens)
+        tables, sampled = indices(step.block_tables, self._num_blocks), indices(step.sampled, len(query_lens))
         if not (
             0 < len(query_lens) == len(context_lens) <= self._limits.max_num_seqs
             and len(token_ids) == query_lens.sum() <= self._limits.max_num_batched_tokens
             and ((query_lens > 0) & (query_lens <= context_lens) & (context_lens <= self._limits.max_model_len)).all()
             and len(tables) == (-(-context_lens // BLOCK_SIZE)).sum()
-            and 0 <= tables.min() <= tables.max() < self._num_blocks
             and len(sampled) <= len(query_lens)
-            and ((sampled >= 0) & (sampled < len(query_lens))).all()
         ):
-            raise ValueError(f"Step {step.step} has a length, a block or a sample out of range.")
+            raise ValueError(f"Step {step.step} has a length out of range.")
         if padding:
             token_ids, query_lens, context_lens, tables = (
                 np.append(part, np.full(padding, value, np.int32))

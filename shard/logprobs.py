@@ -20,11 +20,12 @@ class Logprobs:
         # Always as many, so that the order of ties does not depend on what the other rows want.
         top = values.topk(min(MAX_LOGPROBS if self._wanted.any() else 0, values.shape[1]))
         chosen = values.gather(1, token_ids.index_select(0, rows).long()[:, None])
-        self._columns = [staging.download(column) for column in (chosen, top.indices, top.values)]
+        ranks = (values > chosen).sum(-1) + 1
+        self._columns = [staging.download(column) for column in (chosen, ranks, top.indices, top.values)]
 
     def read(self) -> list[pb.Logprobs]:
         rows = zip(self._wanted, *(column.tolist() for column in self._columns), strict=True)
         return [
-            pb.Logprobs(logprob=logprob, top_token_ids=top_ids[:count], top_logprobs=top_values[:count])
-            for count, (logprob,), top_ids, top_values in rows
+            pb.Logprobs(logprob=logprob, rank=rank, top_token_ids=top_ids[:count], top_logprobs=top_values[:count])
+            for count, (logprob,), rank, top_ids, top_values in rows
         ]

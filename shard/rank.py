@@ -9,8 +9,9 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import devices, memory, models
 from phalanx.shard.collectives import new_group
 from phalanx.shard.collectives.group import Group, PeerLostError
+from phalanx.shard.launched import Launched
 from phalanx.shard.reporter import Reporter
-from phalanx.shard.runner import MAX_LAUNCHED, Launched, Runner
+from phalanx.shard.runner import MAX_LAUNCHED, Runner
 from phalanx.shard.weights import find_weights
 
 
@@ -60,6 +61,12 @@ class Rank:
             self.launched[0].wait()
         self.answer()
         self.launched.append(self._runner.launch(step))
+        self.answer()
+
+    def sample(self, masks: pb.Masks) -> None:
+        """Finishes the last step, which awaits its masks."""
+        assert self._runner
+        self._runner.sample(self.launched[-1], masks)
         self.answer()
 
     def answer(self) -> None:

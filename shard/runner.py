@@ -2,9 +2,7 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -17,7 +15,8 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import sampler
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.graphs import Graphs, graph_batches
-from phalanx.shard.inputs import InputBuffer, Inputs, ints
+from phalanx.shard.inputs import InputBuffer, Inputs, indices, ints
+from phalanx.shard.launched import Launched
 from phalanx.shard.logprobs import Logprobs
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.decoder import Decoder
@@ -29,38 +28,7 @@ MAX_LAUNCHED = 2
 """The steps that may have been launched and not yet read."""
 
 _MAX_CAPTURES = 64
-_POLL_S = 0.001
-
-
-@dataclass(frozen=True)
-class Launched:
-    """A step that the device may still be running."""
-
-    step: pb.StepRequest
-    group: Group
-    staging: Staging
-    token_ids: Tensor | None = None
-    logprobs: Logprobs | None = None
-
-    def read(self) -> pb.StepResponse | None:
-        """None until the device has finished it."""
-        done = self.staging.is_done()
-        # Second, because an aborted collective ends with garbage, not an error.
-        self.group.check()
-        if not done:
-            return None
-        return pb.StepResponse(
-            epoch=self.step.epoch,
-            step=self.step.step,
-            token_ids=[] if self.token_ids is None else self.token_ids.tolist(),
-            logprobs=self.logprobs.read() if self.logprobs else [],
-        )
-
-    def wait(self) -> pb.StepResponse:
-        """Polls, so that an abort ends the wait even if a kernel never does."""
-        while (response := self.read()) is None:
-            time.sleep(_POLL_S)
-        return response
+_SCORED_AT_ONCE = 64
 
 
 class Runner:
@@ -118,26 +86,41 @@ class Runner:
         self._group, self._graphs, self._previous = Group(), None, self._no_tokens
 
     def launch(self, step: pb.StepRequest) -> Launched:
-        """Queues a step on the device. Steps must be read in order, and no more than MAX_LAUNCHED be unread."""
-        staging = next(self._stagings)
-        staging.reset()
-        logits = self._forward(step, staging)
-        tokens, token_ids, logprobs = self._no_tokens, None, None
+        """Queues a step on the device. Steps must be read in order, and no more than MAX_LAUNCHED be unread.
+
+        If the result awaits masks, `sample` must be called before the next launch.
+        """
+        launched = Launched(step, self._group, next(self._stagings))
+        launched.staging.reset()
+        launched.logits = self._forward(launched)
+        if self._group.rank or not step.awaits_masks:
+            self.sample(launched, pb.Masks())
+        return launched
+
+    def sample(self, launched: Launched, masks: pb.Masks) -> None:
+        step, staging, logits, tokens = launched.step, launched.staging, launched.logits, self._no_tokens
+        assert logits is not None
         if step.sampled and self._group.rank == 0:
             logits = logits[:, : self.slice.vocab_size].float()
-            tokens = sampler.sample(self.ops, logits, step, self._previous, staging)
-            token_ids = staging.download(tokens)
+            tokens = sampler.sample(self.ops, logits, step, masks, self._previous, staging)
+            launched.token_ids = staging.download(tokens)
             if ((wanted := ints(step.logprobs)) >= 0).any():
-                logprobs = Logprobs(logits, tokens, wanted, staging)
+                launched.logprobs = Logprobs(logits, tokens, wanted, staging)
         elif step.sampled:
             tokens = tokens.new_zeros(len(ints(step.sampled)))
         self._previous = self._group.broadcast(tokens) if step.sampled else tokens
         staging.seal()
-        return Launched(step, self._group, staging, token_ids, logprobs)
+        launched.logits = None
 
-    def _forward(self, step: pb.StepRequest, staging: Staging) -> Tensor:
+    def _forward(self, launched: Launched) -> Tensor:
         """On rank 0, the logits of the step's samples."""
         assert self._inputs
+        step, staging = launched.step, launched.staging
+        if step.scored_rows:
+            inputs = self._inputs.fill(step, self._previous, staging)
+            self._score(launched, hidden := self._hidden(inputs))
+            return self._logits(inputs, hidden)
+
         sequences = len(ints(step.query_lens))
         if self._graphs and len(ints(step.token_ids)) == sequences <= self.graph_batches[-1]:
             batch = next(batch for batch in self.graph_batches if batch >= sequences)
@@ -158,6 +141,17 @@ class Runner:
         if len(self._captures) > _MAX_CAPTURES:
             del self._captures[next(iter(self._captures))]
         return (replay or forward)()
+
+    def _score(self, launched: Launched, hidden: Tensor) -> None:
+        """A few rows at a time: the logits of a whole prefill would take gigabytes."""
+        step, staging = launched.step, launched.staging
+        rows, token_ids = indices(step.scored_rows, len(hidden)), indices(step.scored_token_ids, self.slice.vocab_size)
+        for start in range(0, len(rows), _SCORED_AT_ONCE):
+            part = slice(start, start + _SCORED_AT_ONCE)
+            logits = self.decoder.logits(hidden, staging.upload(rows[part]), self._group)
+            if self._group.rank == 0:
+                logits, wanted = logits[:, : self.slice.vocab_size].float(), ints(step.scored_logprobs)[part]
+                launched.scores.append(Logprobs(logits, staging.upload(token_ids[part]), wanted, staging))
 
     def _hidden(self, inputs: Inputs) -> Tensor:
         return self.decoder.forward(inputs.token_ids, inputs.layout, self._caches, self._group)

@@ -8,15 +8,22 @@ from torch import Tensor
 
 from phalanx.kernels.ops import Ops, Sampling
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.inputs import ints, resolve_tokens
+from phalanx.shard.inputs import indices, ints, resolve_tokens
 from phalanx.shard.staging import Staging
 
 
-def sample(ops: Ops, logits: Tensor, step: pb.StepRequest, previous: Tensor, staging: Staging) -> Tensor:
+def sample(
+    ops: Ops, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
+) -> Tensor:
     """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
-    if step.penalties:
+    if step.bias_samples or step.penalties or masks.samples:
         logits = logits.clone(memory_format=torch.contiguous_format)
+    if step.bias_samples:
+        _bias(logits, step, staging)
+    if step.penalties:
         _penalise(logits, step.penalties, previous, staging)
+    if masks.samples:
+        _mask(logits, masks, staging)
 
     def column(packed: bytes, dtype: str) -> Tensor:
         values = np.frombuffer(packed, dtype)
@@ -33,6 +40,21 @@ def sample(ops: Ops, logits: Tensor, step: pb.StepRequest, previous: Tensor, sta
         positions=staging.upload(ints(step.context_lens)[ints(step.sampled)]),
     )
     return ops.sample(logits, sampling)
+
+
+def _bias(logits: Tensor, step: pb.StepRequest, staging: Staging) -> None:
+    rows, vocab_size = logits.shape
+    places = indices(step.bias_samples, rows).astype(np.int64) * vocab_size + indices(step.bias_token_ids, vocab_size)
+    logits.view(-1).index_add_(0, staging.upload(places), staging.upload(np.frombuffer(step.bias_values, "<f4")))
+
+
+def _mask(logits: Tensor, masks: pb.Masks, staging: Staging) -> None:
+    rows = staging.upload(indices(masks.samples, len(logits)).astype(np.int64))
+    bits = staging.upload(np.frombuffer(masks.bits, np.uint8).reshape(len(rows), -1, 1))
+    forbidden = (bits & staging.upload(1 << np.arange(8, dtype=np.uint8))).flatten(1)[:, : logits.shape[1]] == 0
+    # What the grammar allows must beat what it forbids, even if a bias or a penalty has ruled it out.
+    allowed = logits.index_select(0, rows).nan_to_num_(torch.finfo(logits.dtype).min)
+    logits.index_copy_(0, rows, allowed.masked_fill_(forbidden, -torch.inf))
 
 
 def _penalise(logits: Tensor, penalties: Sequence[pb.Penalties], previous: Tensor, staging: Staging) -> None:

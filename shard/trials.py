@@ -38,7 +38,9 @@ def largest_step(limits: pb.Slice) -> pb.StepRequest:
     """The most tokens and the most samples that the scheduler can send at once."""
     tokens = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
     lengths = [len(part) for part in split(tokens, min(tokens, limits.max_num_seqs))]
-    return trial_step(lengths, lengths)
+    step = trial_step(lengths, lengths)
+    step.scored_rows = step.scored_token_ids = step.scored_logprobs = bytes(4 * min(tokens, 256))
+    return step
 
 
 class StandInGroup(Group):

@@ -104,7 +104,9 @@ class Worker:
         os._exit(0)
 
     def _queue_step(self, step: pb.StepRequest) -> None:
-        self._jobs.put((step.epoch, lambda rank: rank.step(step)))
+        self._jobs.put(
+            (step.epoch, lambda rank: rank.sample(step.masks) if step.HasField("masks") else rank.step(step))
+        )
 
     def _obey(self, request: pb.ControlRequest) -> None:
         match request.WhichOneof("command"):

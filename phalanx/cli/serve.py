@@ -17,11 +17,14 @@ from phalanx.scheduler.link import Endpoint
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face model name, or a folder")
+    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
     add_flags(parser, Config)
 
 
 def read_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    if not (model := arguments.model or os.environ.get("PHALANX_MODEL")):
+    if arguments.model and arguments.model_flag not in (None, arguments.model):
+        raise ConfigError(f"The model is given as both {arguments.model!r} and {arguments.model_flag!r}; keep one.")
+    if not (model := arguments.model or arguments.model_flag or os.environ.get("PHALANX_MODEL")):
         raise ConfigError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
     return {"model": model, **read_flags(Config, arguments)}
 

@@ -32,7 +32,7 @@ def test_text_comes_out_whole_and_in_whole_characters(byte_level, kind):
     text, rng = byte_level if kind == "byte-level" else Text(sentencepiece_like()), random.Random(0)
     for _ in range(300):
         prompt, output = ("".join(rng.choices(PIECES, k=rng.randint(1, 12))) for _ in range(2))
-        detokenizer, given = Detokenizer(text, text.encode("x" + prompt)), ""
+        detokenizer, given = Detokenizer(text, text.encode("x" + prompt), text.special_ids), ""
         for token_id in text.encode(output):
             given += detokenizer.add(min(text.special_ids)) if rng.random() < 0.1 else ""
             given += detokenizer.add(token_id)
@@ -44,13 +44,13 @@ def test_any_tokens_give_what_decoding_them_at_once_gives(byte_level):
     rng = random.Random(1)
     for _ in range(300):
         token_ids = [rng.randrange(rng.choice([300, 49152])) for _ in range(30)]
-        detokenizer = Detokenizer(byte_level, byte_level.encode("Hi"))
+        detokenizer = Detokenizer(byte_level, byte_level.encode("Hi"), byte_level.special_ids)
         whole = byte_level.tokenizer.decode(token_ids, skip_special_tokens=True)
         assert "".join(map(detokenizer.add, token_ids)) == whole.rstrip("\ufffd")
 
 
 def test_endless_invalid_bytes_are_not_held_for_ever(byte_level):
-    detokenizer = Detokenizer(byte_level, [100])
+    detokenizer = Detokenizer(byte_level, [100], ())
     invalid = byte_level.tokenizer.token_to_id("¢")
     assert len("".join(detokenizer.add(invalid) for _ in range(500))) > 400
 
@@ -66,5 +66,5 @@ def test_stop_strings_cut_at_the_first_match_and_leak_nothing():
             if matcher.found:
                 break
         matches = [seen.index(stop) for stop in stops if stop in seen]
-        assert matcher.found == bool(matches)
+        assert (matcher.found in stops) == bool(matches)
         assert given + matcher.held == seen[: min(matches, default=None)]

@@ -81,7 +81,7 @@ def test_presence_and_frequency_count_the_output_alone():
     )
     logits = torch.tensor([[4.0, -4.0, 4.0, 4.0]] * 2)
     step = greedy_step([[0]] * 2, [1, 1], [[0], [1]], penalties=[penalties])
-    penalised = sampler.sample(Spy(CPU, torch.float32), logits, step, torch.tensor([2]).int(), Staging(CPU))
+    penalised = sampler.sample(Spy(CPU, torch.float32), logits, step, pb.Masks(), torch.tensor([2]).int(), Staging(CPU))
     assert penalised.tolist() == [[4, -4, 4, 4], [2, -8.75, 1, 4]]
     assert logits.tolist() == [[4, -4, 4, 4]] * 2
 

@@ -1,0 +1,15 @@
+"""API keys."""
+
+import hmac
+from collections.abc import Sequence
+
+from phalanx.errors import UnauthenticatedError
+
+
+def check_key(authorization: str | None, keys: Sequence[str]) -> None:
+    """Takes the value of an Authorization header. With no keys, anyone may call."""
+    scheme, _, given = (authorization or "").partition(" ")
+    offered = given.strip().encode(errors="replace")
+    if keys and not (scheme.lower() == "bearer" and any(hmac.compare_digest(offered, key.encode()) for key in keys)):
+        problem = "is wrong" if given else "is missing"
+        raise UnauthenticatedError(f"The API key {problem}; send it as 'Authorization: Bearer KEY'.")

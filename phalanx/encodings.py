@@ -1,0 +1,7 @@
+"""Text files, as people save them."""
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or UTF-16 with its mark, with any system's line ends. Raises UnicodeDecodeError."""
+    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,119 @@
+"""A chat, and the tools that its reply may call."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from phalanx.errors import InvalidRequestError
+from phalanx.scheduler.request import require
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_MESSAGES, MAX_TOOLS = 65_536, 128
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+
+
+def parse_object(text: str, name: str) -> dict[str, Any]:
+    """An empty text is an empty object."""
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError(f"{name} must be a JSON object.")
+    return value
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """inference.proto's ChatOptions says what each field means."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "required", "none"] = "auto"
+    tool_name: str = ""
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        count = len(self.messages)
+        require(1 <= count <= MAX_MESSAGES, "The number of messages", count, f"from 1 to {MAX_MESSAGES:,}")
+        for index, message in enumerate(self.messages):
+            if (role := message.role) not in _ROLES:
+                raise InvalidRequestError(f"messages[{index}] has the role {role[:40]!r}; use {', '.join(_ROLES)}.")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise InvalidRequestError("Set only one of add_generation_prompt and continue_final_message.")
+        choice = self.tool_choice
+        require(choice in ("auto", "required", "none"), "tool_choice", repr(choice[:40]), "auto, required or none")
+        require(len(self.tools) <= MAX_TOOLS, "The number of tools", len(self.tools), f"at most {MAX_TOOLS}")
+        names = [tool.name for tool in self.tools]
+        for name in names:
+            rule = "1 to 128 letters, digits and characters of _.:/-"
+            require(bool(_TOOL_NAME.fullmatch(name)), "A tool's name", repr(name[:140]), rule)
+            require(names.count(name) == 1, "A tool's name", repr(name), "unique")
+        if self.tool_name and (self.tool_name not in names or choice == "none"):
+            raise InvalidRequestError(f"The chosen tool {self.tool_name[:140]!r} is not among those it may call.")
+        if choice == "required" and not names:
+            raise InvalidRequestError("tool_choice is required, and there are no tools.")
+
+    @property
+    def characters(self) -> int:
+        """Of the messages."""
+        return sum(len(m.content) + sum(len(call.arguments) for call in m.tool_calls) for m in self.messages)
+
+    def template_arguments(self) -> dict[str, Any]:
+        """For transformers' apply_chat_template."""
+        tools = [
+            {"type": "function", "function": {key: value for key, value in vars(tool).items() if value}}
+            for tool in self.tools
+        ]
+        opens_turn = self.add_generation_prompt
+        return {
+            "conversation": [_for_template(message, f"messages[{i}]") for i, message in enumerate(self.messages)],
+            "tools": tools or None,
+            "add_generation_prompt": not self.continue_final_message if opens_turn is None else opens_turn,
+            "continue_final_message": self.continue_final_message,
+        }
+
+
+def _for_template(message: Message, where: str) -> dict[str, Any]:
+    """Templates test whether a key is there, and write the arguments as JSON themselves."""
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {
+                "name": call.name,
+                "arguments": parse_object(call.arguments, f"{where}.tool_calls[{index}].arguments"),
+            },
+        }
+        for index, call in enumerate(message.tool_calls)
+    ]
+    optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
+    return {"role": message.role, "content": message.content} | {key: v for key, v in optional.items() if v}

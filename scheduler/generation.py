@@ -1,0 +1,102 @@
+"""The completions of one call, while they run."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Self
+
+from phalanx.errors import PhalanxError
+from phalanx.scheduler.completion import Completion, Delta
+from phalanx.scheduler.driver import Driver
+from phalanx.scheduler.engine import Token
+from phalanx.scheduler.grammars.guides import Grammars, Guide
+from phalanx.scheduler.sequence import Sequence
+
+
+class Generation:
+    """An iterator of deltas, which ends once every completion has had one with a finish reason.
+
+    Tokens become text as they come, read or not. A reader that has fallen behind gets all that it missed in one delta.
+    """
+
+    def __init__(self, driver: Driver, grammars: Grammars, on_read: Callable[[bool], None]) -> None:
+        """`on_read` is told when the reader comes for a delta, and when it leaves with one."""
+        self._driver = driver
+        self._grammars = grammars
+        self._on_read = on_read
+        self._running: dict[int, Sequence] = {}
+        self._guided: dict[int, tuple[asyncio.Task[None], asyncio.Queue[int]]] = {}
+        self._unread: dict[int, Delta] = {}
+        self._error: Exception | None = None
+        self._news = asyncio.Event()
+
+    def start(self, completion: Completion) -> None:
+        request, index = completion.request, completion.index
+        sequence = self._running[index] = self._driver.submit(request, functools.partial(self._on_output, completion))
+        if constraint := request.sampling.constraint:
+            tokens: asyncio.Queue[int] = asyncio.Queue()
+            following = self._follow(sequence, Guide(self._grammars, constraint), tokens)
+            self._guided[index] = asyncio.create_task(following), tokens
+
+    def close(self) -> None:
+        """Cancels what is still running."""
+        self._end(list(self._running))
+        self._news.set()
+
+    async def whole(self) -> list[Delta]:
+        """Each completion in one delta, by index."""
+        while self._running:
+            self._news.clear()
+            await self._news.wait()
+        if self._error:
+            raise self._error
+        return sorted(self._unread.values(), key=lambda delta: delta.index)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        self._on_read(True)
+        while self._running and not self._unread:
+            self._news.clear()
+            await self._news.wait()
+        if not self._unread:
+            raise self._error or StopAsyncIteration
+        self._on_read(False)
+        return self._unread.pop(next(iter(self._unread)))
+
+    def _on_output(self, completion: Completion, output: Token | PhalanxError) -> None:
+        index = completion.index
+        if isinstance(output, PhalanxError):
+            return self._fail(output)
+        try:
+            delta = completion.add(output, self._running[index])
+        except Exception as error:
+            return self._fail(error)
+        if (earlier := self._unread.setdefault(index, delta)) is not delta:
+            earlier.extend(delta)
+        if delta.finish_reason:
+            self._end([index])
+        elif index in self._guided:
+            self._guided[index][1].put_nowait(output.token_id)
+        self._news.set()
+
+    async def _follow(self, sequence: Sequence, guide: Guide, tokens: asyncio.Queue[int]) -> None:
+        with contextlib.closing(guide):
+            try:
+                self._driver.set_mask(sequence, *await guide.advance([]))
+                while True:
+                    self._driver.set_mask(sequence, *await guide.advance([await tokens.get()]))
+            except Exception as error:
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._error = error
+        self.close()
+
+    def _end(self, indices: list[int]) -> None:
+        self._driver.release([self._running.pop(index) for index in indices])
+        for index in indices:
+            if index in self._guided:
+                self._guided.pop(index)[0].cancel()

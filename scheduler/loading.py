@@ -1,0 +1,116 @@
+"""Loads what the scheduler needs of a model: its configs and its tokenizer."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from phalanx import hub
+from phalanx.encodings import decode_text
+from phalanx.errors import ConfigError, InvalidRequestError, first_line
+from phalanx.protos import inference_pb2
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.conversation import Conversation, Message
+from phalanx.scheduler.model import Model
+from phalanx.scheduler.request import Sampling
+from phalanx.scheduler.text import Text
+
+_SAMPLING_DEFAULTS = {
+    "max_new_tokens": "max_tokens",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+}
+
+
+def load_model(settings: Config) -> tuple[Model, Text]:
+    """Fetches everything but the weights. It blocks, for seconds."""
+    name, revision = settings.model, settings.revision
+    if (config_path := hub.fetch(name, revision, hub.CONFIG)) is None:
+        raise ConfigError(f"The model {name!r} has no config.json.")
+    # A hub snapshot is named for its commit, which pins every shard to the same files.
+    name, revision = (str(config_path.parent), None) if os.path.isdir(name) else (name, config_path.parent.name)
+    config = _read_json(config_path)
+    if not isinstance(config.get("vocab_size"), int):
+        raise ConfigError(
+            f"{config_path} has no vocab_size; it is not the config of a language model that Phalanx runs."
+        )
+    generation_path = hub.fetch(name, revision, "generation_config.json")
+    generation = _read_json(generation_path) if generation_path else {}
+    text = _load_text(settings, *((settings.tokenizer, None) if settings.tokenizer else (name, revision)))
+
+    eos_token_ids: set[int] = set()
+    for found in (config.get("eos_token_id"), generation.get("eos_token_id"), text.eos_token_id):
+        eos_token_ids.update([found] if isinstance(found, int) else found or [])
+    vocab_size = min(config["vocab_size"], text.vocab_size)
+    model = Model(
+        name=name,
+        revision=revision or "",
+        folder=str(config_path.parent),
+        config_json=json.dumps(config),
+        model_type=str(config.get("model_type")),
+        checkpoint_dtype=str(config.get("dtype") or config.get("torch_dtype")),
+        max_positions=config.get("max_position_embeddings", 2048),
+        vocab_size=vocab_size,
+        eos_token_ids=frozenset(token_id for token_id in eos_token_ids if 0 <= token_id < vocab_size),
+        sampling_defaults=_sampling_defaults(generation) if settings.generation_config == "auto" else {},
+    )
+    return model, text
+
+
+def _load_text(settings: Config, name: str, revision: str | None) -> Text:
+    from jinja2 import TemplateSyntaxError
+    from transformers import AutoTokenizer
+
+    template = _read_template(settings.chat_template)
+    try:
+        trusted = settings.trust_remote_code
+        pretrained: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusted)
+        pretrained.chat_template = template or pretrained.chat_template
+        text = Text(pretrained)
+    except Exception as error:
+        raise ConfigError(f"Cannot load the tokenizer of {name!r}: {first_line(error)}") from None
+    # Given no files, transformers makes a tokenizer of the special tokens alone.
+    if text.tokenizer.get_vocab_size() <= len(text.special_ids):
+        raise ConfigError(f"The model {name!r} has no tokenizer; it needs tokenizer.json.")
+    try:
+        if template:
+            text.render(Conversation([Message("user", "Hello")]))
+    except InvalidRequestError as error:
+        if isinstance(cause := error.__cause__, TemplateSyntaxError):
+            raise ConfigError(f"--chat-template has an error on line {cause.lineno}: {cause.message}") from None
+    return text
+
+
+def _read_template(given: str | None) -> str | None:
+    """It is a file, or else the template itself."""
+    if not given or (not os.path.isfile(given) and ("{{" in given or "{%" in given)):
+        return given
+    try:
+        if not (template := decode_text(Path(given).read_bytes())).strip():
+            raise ValueError("it is empty")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read --chat-template {given}: {getattr(error, 'strerror', error)}.") from None
+    return template
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {ours: generation[key] for key, ours in _SAMPLING_DEFAULTS.items() if generation.get(key) is not None}
+    try:
+        Sampling(**defaults)
+        inference_pb2.SamplingParams(**defaults)
+    except (InvalidRequestError, TypeError, ValueError) as error:
+        raise ConfigError(f"generation_config.json is wrong ({error}); use --generation-config vllm.") from None
+    return defaults
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} does not hold a JSON object.")
+    return content

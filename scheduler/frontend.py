@@ -36,7 +36,7 @@ Prompt = str | Sequence[int] | Conversation
 _INLINE_CHARACTERS = 2_000
 _LONG_CHARACTERS = 200_000
 _WAITING_CHARACTERS = 128 << 20
-_MAX_DETOKENIZED = 1 << 20
+_MAX_DETOKENIZED = _MAX_SCORED = 1 << 20
 
 
 class Served(NamedTuple):
@@ -118,6 +118,14 @@ class Frontend:
                 plan = functools.partial(tools.plan_calls, prompts[0], sampling, self._tool_format)
                 sampling, new_reader = await self.off_loop(_INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
             requests = await self.off_loop(sum(map(_size, prompts)) + 50 * count, work)
+            if sampling.prompt_logprobs is not None:
+                scored = sum(len(request.prompt) for request in requests)
+                require(
+                    scored <= _MAX_SCORED,
+                    "With prompt_logprobs, prompt tokens times n",
+                    scored,
+                    f"at most {_MAX_SCORED:,}",
+                )
             if sampling.constraint:
                 with contextlib.closing(Guide(self._started_grammars(), sampling.constraint)) as trial:
                     await trial.advance([])

@@ -9,6 +9,7 @@ from phalanx import __version__
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos import inference_pb2_grpc
 from phalanx.rpc import with_statuses
+from phalanx.scheduler.completion import Delta
 from phalanx.scheduler.frontend import Call, Frontend
 from phalanx.scheduler.grpc_messages import read_prompt, read_sampling, write_response
 
@@ -23,14 +24,14 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with with_statuses(context), self._frontend.generate(await self._prepare(message)) as generation:
-            first, *others = map(write_response, await generation.whole())
+            first, *others = [await self._write(delta) for delta in await generation.whole()]
             first.others.extend(others)
         return first
 
     async def GenerateStream(self, message: pb.GenerateRequest, context: Context) -> None:
         async with with_statuses(context), self._frontend.generate(await self._prepare(message)) as generation:
             async for delta in generation:
-                await context.write(write_response(delta))
+                await context.write(await self._write(delta))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with with_statuses(context):
@@ -67,6 +68,10 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         sampling = self._frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults)
         prompt = await self._read_prompt(message, ("prompt", "token_ids", "messages"))
         return await self._frontend.prepare(message.request_id, [prompt], sampling, _add_special_tokens(message))
+
+    async def _write(self, delta: Delta) -> pb.GenerateResponse:
+        size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
+        return await self._frontend.off_loop(size, lambda: write_response(delta))
 
     async def _read_prompt(self, message: Any, inputs: tuple[str, ...]) -> Any:
         size = message.chat.ByteSize() + 32 * len(message.messages)

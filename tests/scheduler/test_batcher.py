@@ -7,11 +7,11 @@ import pytest
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler import batcher, sequence
+from phalanx.scheduler import batcher, engine, sequence
 from phalanx.scheduler.blocks import block_key
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import Engine
-from tests.simulation.model import PagedModel, alone, chunks, random_request
+from tests.simulation.model import PagedModel, alone, chunks, mask_after, random_request, scores_alone
 
 
 class Trial:
@@ -23,6 +23,7 @@ class Trial:
         self._max_seqs = rng.choice((1, 2, 3, 16))
         self._engine = Engine(Config("fake", max_num_seqs=self._max_seqs, enable_prefix_caching=rng.random() < 0.8))
         self._engine.refusal = ""
+        self._grammars = seed % 2
         self._epochs = 0
         self._streams = {}
         self._cancelled = set()
@@ -34,7 +35,7 @@ class Trial:
             draw = rng.random()
             if arrivals and (draw < 0.2 or not engine.sequences):
                 arrivals -= 1
-                request = random_request(rng, arrivals, self._num_blocks * BLOCK_SIZE, max_tokens=30)
+                request = random_request(rng, arrivals, self._num_blocks * BLOCK_SIZE, 30, self._grammars)
                 self._streams[engine.submit(request, 0)] = []
             elif draw > 0.99:
                 self._cancel(rng.choice(engine.sequences))
@@ -44,14 +45,18 @@ class Trial:
                     engine.blame(engine.fence(), "a fault", 0)
                     self._open_epoch()
                     self._send()
+            late = self._compute_masks()
             self._send()
-            assert self._sent or not engine.sequences, "requests are open and no step is due"
+            assert self._sent or late or not engine.sequences, "requests are open and no step is due"
             if self._sent and rng.random() < 0.8:
                 self._answer()
             self._check_pool()
         for open_sequence, tokens in self._streams.items():
             expected = alone(open_sequence.request)
             assert tokens == (expected[: len(tokens)] if open_sequence in self._cancelled else expected), "wrong tokens"
+            if tokens:
+                scores = [score.rank for score in open_sequence.scores]
+                assert scores == scores_alone(open_sequence.request), "wrong scores"
             self.seen["prefix hits"] += bool(open_sequence.cached_tokens)
         self.seen["preemptions"] = engine.batcher.preemptions
         return self
@@ -60,6 +65,21 @@ class Trial:
         self._epochs += 1
         self._engine.open_epoch(pb.Epoch(run_id="run", number=self._epochs), self._num_blocks, self._max_tokens)
         self._model, self._sent, self._idle_steps = PagedModel(self._num_blocks), deque(), 0
+        self._masks = {}
+
+    def _compute_masks(self):
+        """Returns whether some are left for later."""
+        unknown = [each for each in self._engine.sequences if each.request.sampling.constraint and not each.mask]
+        for each in unknown:
+            if self._rng.random() < 0.6:
+                each.mask, each.slow_grammar = mask_after(each.tokens), self._rng.random() < 0.2
+        return not all(each.mask for each in unknown)
+
+    def _send_masks(self, give_up=False):
+        if message := self._engine.next_masks(give_up):
+            assert message.step == self._sent[-1].step, "a step has overtaken the masks of the last"
+            self._masks[message.step] = message.masks
+            self.seen["late masks"] += bool(self._engine.in_flight[0].void)
 
     def _cancel(self, victim):
         self.seen["cancels in flight"] += bool(victim.pending)
@@ -68,6 +88,7 @@ class Trial:
         self._check_pool()
 
     def _send(self):
+        self._send_masks()
         while step := self._engine.next_step():
             self._sent.append(step)
             self.seen["steps sent ahead"] += len(self._sent) == 2
@@ -76,7 +97,9 @@ class Trial:
 
     def _answer(self):
         oldest = min(self._engine.sequences, key=lambda each: each.number, default=None)
-        self._engine.on_result(0, self._model.step(self._sent.popleft()))
+        self._send_masks(give_up=True)
+        step = self._sent.popleft()
+        self._engine.on_result(0, self._model.step(step, self._masks.pop(step.step) if step.awaits_masks else None))
         self._idle_steps += 1
         for each, token in self._engine.outputs:
             assert each not in self._cancelled
@@ -119,7 +142,7 @@ def test_each_request_gets_the_tokens_that_it_would_alone():
         except Exception as error:
             error.add_note(f"In trial {seed}")
             raise
-    for name in ("preemptions", "prefix hits", "cancels in flight", "steps sent ahead", "steps alone"):
+    for name in ("preemptions", "prefix hits", "cancels in flight", "steps sent ahead", "steps alone", "late masks"):
         assert seen[name] >= 50, name
 
 
@@ -129,6 +152,8 @@ def test_each_request_gets_the_tokens_that_it_would_alone():
         (sequence, "block_key", lambda previous, tokens: block_key(b"", tokens), "wrong tokens|shared block"),
         (sequence.Sequence, "sample_index", property(lambda self: 0, lambda self, index: None), "wrong tokens"),
         (batcher.BlockPool, "release", lambda self, blocks: None, "leaked|no step is due"),
+        (sequence.Sequence, "unscored", property(lambda self: range(0)), "wrong scores"),
+        (engine.Step, "void", property(lambda self: (), lambda self, late: None), "wrong tokens|no step is due"),
     ],
 )
 def test_the_trials_catch_a_planted_bug(owner, name, planted, symptom, monkeypatch):

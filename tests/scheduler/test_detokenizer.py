@@ -4,7 +4,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from phalanx.scheduler.completion import Completion
 from phalanx.scheduler.detokenizer import Detokenizer, StopStrings
+from phalanx.scheduler.engine import Token
+from phalanx.scheduler.request import Limits, Sampling, new_request
+from phalanx.scheduler.sequence import Sequence
 from phalanx.scheduler.text import Text
 from tests.models import REAL
 
@@ -47,6 +51,26 @@ def test_any_tokens_give_what_decoding_them_at_once_gives(byte_level):
         detokenizer = Detokenizer(byte_level, byte_level.encode("Hi"), byte_level.special_ids)
         whole = byte_level.tokenizer.decode(token_ids, skip_special_tokens=True)
         assert "".join(map(detokenizer.add, token_ids)) == whole.rstrip("\ufffd")
+
+
+def test_a_stream_of_any_tokens_is_their_text_up_to_the_first_stop(byte_level):
+    rng, limits = random.Random(3), Limits(99, 49152, frozenset())
+    for _ in range(500):
+        token_ids = [rng.randrange(rng.choice([300, 49152])) for _ in range(20)]
+        skip, keep = rng.random() < 0.5, rng.random() < 0.5
+        whole = byte_level.tokenizer.decode(token_ids, skip_special_tokens=skip).rstrip("\ufffd")
+        start = rng.randrange(len(whole))
+        stop = whole[start : start + rng.randint(1, 12)] + rng.choice(("", "", "never"))
+        sampling = Sampling(stop=[stop], skip_special_tokens=skip, include_stop_str_in_output=keep)
+        request = new_request("", byte_level.encode("Hi"), sampling, limits)
+        completion, sequence, streamed = Completion(0, request, byte_level, None), Sequence(request, 0, 0), ""
+        for count, token_id in enumerate(token_ids, start=1):
+            delta = completion.add(Token(token_id, None, "length" if count == 20 else ""), sequence)
+            streamed += delta.text
+            if delta.finish_reason:
+                break
+        before, found, _ = whole.partition(stop)
+        assert (streamed, delta.stop_reason) == (before + found * keep, found or None)
 
 
 def test_endless_invalid_bytes_are_not_held_for_ever(byte_level):

@@ -1,10 +1,11 @@
 """A model whose every token depends on all that it reads through the block tables, and requests to feed it."""
 
+import itertools
 from array import array
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.request import Limits, Sampling, new_request
+from phalanx.scheduler.request import JSON_OBJECT, Limits, Sampling, new_request
 
 VOCAB_SIZE = 1000
 EOS_TOKEN_IDS = frozenset(range(0, VOCAB_SIZE, 40))
@@ -14,13 +15,28 @@ def _sample(context, seed, history):
     return hash((*context, seed, *history)) % VOCAB_SIZE
 
 
+def mask_after(tokens):
+    """What a grammar allows. It differs at every position, and changes the token."""
+    return hash(tuple(tokens)).to_bytes(8, signed=True)
+
+
+def _masked(token, mask):
+    return (token + int.from_bytes(mask)) % VOCAB_SIZE
+
+
+def scores_alone(request):
+    entries = list(itertools.accumulate(request.prompt, lambda entry, token: hash((entry, token)), initial=0))
+    return [] if request.sampling.prompt_logprobs is None else [entry % VOCAB_SIZE for entry in entries[2:]]
+
+
 def alone(request):
     """The tokens that a request must get, worked out with no blocks, batches or steps."""
     tokens, context = list(request.prompt), [0]
     while True:
         for token in tokens[len(context) - 1 :]:
             context.append(hash((context[-1], token)))
-        tokens.append(_sample(context[1:], request.seed, tokens if request.sampling.has_penalties else ()))
+        token = _sample(context[1:], request.seed, tokens if request.sampling.has_penalties else ())
+        tokens.append(_masked(token, mask_after(tokens)) if request.sampling.constraint else token)
         if tokens[-1] in request.end_token_ids or len(tokens) == request.max_len:
             return tokens[len(request.prompt) :]
 
@@ -30,7 +46,7 @@ def make_request(name, prompt=(1, 2, 3), max_model_len=4096, **sampling):
     return new_request(str(name), list(prompt), sampling, Limits(max_model_len, VOCAB_SIZE, EOS_TOKEN_IDS))
 
 
-def random_request(rng, name, max_model_len, max_tokens):
+def random_request(rng, name, max_model_len, max_tokens, grammars=False):
     """Prompts are made of few distinct blocks, so they share prefixes, and equal blocks follow different ones."""
     prompt = [token for _ in range(rng.randrange(4)) for token in [rng.choice((1, 1, 1, 2))] * BLOCK_SIZE]
     prompt += rng.choices((1, 2, 3), k=rng.choice((0, 1, rng.randrange(BLOCK_SIZE))))
@@ -43,6 +59,8 @@ def random_request(rng, name, max_model_len, max_tokens):
         ignore_eos=rng.random() < 0.5,
         presence_penalty=rng.choice((0, 0, 1)),
         logprobs=rng.choice((None, None, 0)),
+        prompt_logprobs=rng.choice((None, None, None, 0)),
+        constraint=rng.choice((None, JSON_OBJECT)) if grammars else None,
     )
 
 
@@ -63,30 +81,35 @@ class PagedModel:
         self._cache = [[-1] * BLOCK_SIZE for _ in range(num_blocks)]
         self._samples = []
 
-    def step(self, step):
-        tokens, batch = iter(self._resolve(step.token_ids)), list(chunks(step))
+    def step(self, step, masks=None):
+        tokens, batch, rows = iter(self._resolve(step.token_ids)), list(chunks(step)), []
         for start, stop, table in batch:
             entry = self._cache[table[(start - 1) // BLOCK_SIZE]][(start - 1) % BLOCK_SIZE] if start else 0
             for position in range(start, stop):
                 entry = hash((entry, next(tokens)))
                 self._cache[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = entry
+                rows.append(entry)
         histories = {penalties.sample: self._resolve(penalties.token_ids) for penalties in step.penalties}
         self._samples = []
         for sample, (index, seed) in enumerate(zip(array("i", step.sampled), array("Q", step.seeds), strict=True)):
             _, stop, table = batch[index]
             context = [entry for block in table for entry in self._cache[block]][:stop]
             self._samples.append(_sample(context, seed, histories.get(sample, ())))
-        return response(step, self._samples)
+        for index, sample in enumerate(array("i", masks.samples) if masks else ()):
+            self._samples[sample] = _masked(self._samples[sample], masks.bits[8 * index : 8 * index + 8])
+        scored = zip(array("i", step.scored_rows), array("i", step.scored_token_ids), strict=True)
+        return response(step, self._samples, [hash((rows[row], token)) % VOCAB_SIZE for row, token in scored])
 
     def _resolve(self, packed):
         return [token if token >= 0 else self._samples[-1 - token] for token in array("i", packed)]
 
 
-def response(step, token_ids):
+def response(step, token_ids, scores=()):
     """A log-probability is its token negated, which shows whose it is."""
     asked = zip(token_ids, array("i", step.logprobs), strict=True)
     logprobs = [pb.Logprobs(logprob=-token) for token, wanted in asked if wanted >= 0]
-    return pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids, logprobs=logprobs)
+    scores = [pb.Logprobs(rank=score) for score in scores]
+    return pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids, logprobs=logprobs, scores=scores)
 
 
 def garbage(step):

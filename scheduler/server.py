@@ -20,7 +20,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.driver import Driver
 from phalanx.scheduler.frontend import Frontend
 from phalanx.scheduler.grpc_api import SERVICE_NAME, InferenceService
-from phalanx.scheduler.http_api import HttpServer
+from phalanx.scheduler.http.server import HttpServer
 from phalanx.scheduler.link import Endpoint
 from phalanx.scheduler.loading import load_model
 from phalanx.scheduler.model import Model

@@ -1,6 +1,7 @@
 """Real Phalanx processes, with their logs, and a record of what they leave behind."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -85,17 +86,22 @@ class Process:
 class Server(Process):
     """`phalanx serve` or `phalanx scheduler`."""
 
-    _addresses: dict[str, Any] | None = None
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log_path: Path) -> None:
+        super().__init__(command, environment, log_path)
+        self._addresses: dict[str, Any] | None = None
+        words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        keys = [value for name, value in itertools.pairwise(words) if name == "--api-key"]
+        self.api_key = next(iter(keys or environment.get("PHALANX_API_KEY", "").split()), None)
 
     def address(self, api: str) -> str:
         self._addresses = self._addresses or self.logged(event="Starting")
         return str(self._addresses[api])
 
     def client(self) -> Client:
-        return Client(self.address("grpc"))
+        return Client(self.address("grpc"), api_key=self.api_key)
 
     def status(self) -> dict[str, Any]:
-        return read_status(self.address("http"), timeout_s=30)
+        return read_status(self.address("http"), timeout_s=30, api_key=self.api_key)
 
     def wait_status(
         self, holds: Callable[[dict[str, Any]], object], what: str, timeout_s: float = 600

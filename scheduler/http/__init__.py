@@ -1,0 +1,1 @@
+"""The HTTP port: health, status, and the OpenAI API."""

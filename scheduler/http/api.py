@@ -1,0 +1,142 @@
+"""The routes of the OpenAI API, and those that vLLM adds to it."""
+
+import functools
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from phalanx import __version__
+from phalanx.errors import PhalanxError
+from phalanx.scheduler.frontend import Call, Frontend
+from phalanx.scheduler.http.bodies import Bodies
+from phalanx.scheduler.http.delivery import Delivery, while_connected
+from phalanx.scheduler.http.encoding import encode_large
+from phalanx.scheduler.http.errors import UnknownModelError, error_response
+from phalanx.scheduler.http.logprobs import Pieces, Scores
+from phalanx.scheduler.http.openapi import describe
+from phalanx.scheduler.http.replies import ChatReply, CompletionReply
+from phalanx.scheduler.http.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeRequest,
+)
+
+
+def build_api(frontend: Frontend) -> FastAPI:
+    """The routes read their own bodies: FastAPI would parse one of any size, on the event loop."""
+    app, routes = FastAPI(title="Phalanx", version=__version__, redoc_url=None), _Routes(frontend)
+    app.post("/v1/completions")(routes.completions)
+    app.post("/v1/chat/completions")(routes.chat_completions)
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{model:path}")(routes.model)
+    app.post("/tokenize")(routes.tokenize)
+    app.post("/detokenize")(routes.detokenize)
+    app.get("/version")(routes.version)
+    for kind in (PhalanxError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _on_error)
+    app.openapi = functools.cache(functools.partial(describe, app.openapi))  # type: ignore[method-assign]
+    return app
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error.detail = f"{error.detail}: {request.method} {request.scope['path']}. /docs lists the routes."
+    return error_response(error)
+
+
+class _Routes:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._bodies = Bodies(frontend)
+        self._created = int(time.time())
+
+    async def completions(self, request: Request) -> Response:
+        """Continues each prompt. With `stream`, the response is server-sent events."""
+        async with self._bodies.read(request, CompletionRequest) as body:
+            name, call = self._name(body.model), await self._prepare(request, body)
+        reply = CompletionReply(call, body, name, self._scores(body), self._frontend.served().text)
+        return Delivery(self._frontend, call, reply)
+
+    async def chat_completions(self, request: Request) -> Response:
+        """Answers a conversation. With `stream`, the response is server-sent events."""
+        async with self._bodies.read(request, ChatRequest) as body:
+            name, call = self._name(body.model), await self._prepare(request, body)
+        return Delivery(self._frontend, call, ChatReply(call, body, name, self._scores(body)))
+
+    async def models(self) -> Response:
+        """Lists each name of the one model."""
+        return _json({"object": "list", "data": [self._card(name) for name in self._frontend.config.model_names]})
+
+    async def model(self, model: str) -> Response:
+        """Describes the model."""
+        return _json(self._card(self._name(model)))
+
+    async def tokenize(self, request: Request) -> Response:
+        """Gives the tokens that a prompt or a conversation would be run as."""
+        frontend = self._frontend
+        async with self._bodies.read(request, TokenizeRequest) as body, while_connected(request.receive):
+            self._name(body.model)
+            prompt = await frontend.off_loop(_cost(request), body.input)
+            tokens = await frontend.tokenize(prompt, body.add_special_tokens)
+            _, placement, text = frontend.served()
+
+            def write() -> Response:
+                names = [text.tokenizer.id_to_token(i) for i in tokens] if body.return_token_strs else None
+                lengths = {"count": len(tokens), "max_model_len": placement.max_model_len}
+                return _json({**lengths, "tokens": tokens, "token_strs": names})
+
+            return await frontend.off_loop(len(tokens), write)
+
+    async def detokenize(self, request: Request) -> Response:
+        """Gives the text of tokens, special ones included."""
+        async with self._bodies.read(request, DetokenizeRequest) as body:
+            self._name(body.model)
+            return _json({"prompt": await self._frontend.detokenize(body.tokens)})
+
+    async def version(self) -> Response:
+        """Gives the version of Phalanx."""
+        return _json({"version": __version__})
+
+    async def _prepare(self, request: Request, body: GenerationRequest) -> Call:
+        frontend, request_id = self._frontend, request.headers.get("x-request-id") or body.request_id or ""
+        async with while_connected(request.receive):
+            prompts, given = await frontend.off_loop(_cost(request), lambda: (body.prompts(), body.sampling()))
+            return await frontend.prepare(request_id, prompts, frontend.sampling(given), body.add_special_tokens)
+
+    def _name(self, asked: str | None) -> str:
+        names = self._frontend.config.model_names
+        if asked and asked not in names:
+            raise UnknownModelError(f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.")
+        return asked or names[0]
+
+    def _card(self, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "phalanx",
+            "root": self._frontend.config.model,
+            "parent": None,
+            "max_model_len": self._frontend.served().placement.max_model_len,
+        }
+
+    def _scores(self, body: GenerationRequest) -> Scores:
+        return Scores(self._pieces, bool(body.return_tokens_as_token_ids))
+
+    @functools.cached_property
+    def _pieces(self) -> Pieces:
+        return Pieces(self._frontend.served().text)
+
+
+def _cost(request: Request) -> int:
+    cost: int = request.state.cost
+    return cost
+
+
+def _json(value: dict[str, Any]) -> Response:
+    return Response(encode_large(value), media_type="application/json")

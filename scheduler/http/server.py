@@ -1,0 +1,93 @@
+"""The server, and what it answers from launch: readiness, liveness and status."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+import uvicorn
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from phalanx.access import check_key
+from phalanx.errors import UnauthenticatedError
+from phalanx.scheduler.frontend import Frontend
+from phalanx.scheduler.http.connection import connection_class
+from phalanx.scheduler.http.errors import error_response
+
+_OPEN_PATHS = ("/health", "/live", "/docs", "/openapi.json")
+_KEEP_ALIVE_S = 75
+"""Longer than balancers and clients keep an idle connection, so that we never close one that they are about to use."""
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, frontend: Frontend) -> None:
+        config = uvicorn.Config(
+            _Gate(frontend),
+            http=connection_class(frontend.config),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the lifecycle's: this port must answer throughout a drain."""
+        yield
+
+
+class _Gate:
+    """Checks the key and answers probes. The rest goes to the API, which is built on first use to spare a start."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._api: ASGIApp | None = None
+        self._building = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, path = Headers(scope=scope), scope["path"].rstrip("/")
+        if request_id := headers.get("x-request-id"):
+            send = _echoing(request_id, send)
+        try:
+            if path not in _OPEN_PATHS:
+                check_key(headers.get("authorization"), self._frontend.config.api_key)
+        except UnauthenticatedError as error:
+            return await error_response(error)(scope, receive, send)
+        app = self._probe(scope["method"], path) or self._api or await self._built_api()
+        await app(scope, receive, send)
+
+    def _probe(self, method: str, path: str) -> Response | None:
+        match method, path:
+            case "GET" | "HEAD", "/health":
+                return JSONResponse({"ready": self._frontend.ready}, 200 if self._frontend.ready else 503)
+            case "GET" | "HEAD", "/live":
+                return JSONResponse({"live": True})
+            case "GET" | "HEAD", "/status":
+                return JSONResponse(self._frontend.status())
+            case _, "/health" | "/live" | "/status":
+                return Response(status_code=405, headers={"allow": "GET, HEAD"})
+        return None
+
+    async def _built_api(self) -> ASGIApp:
+        def build() -> ASGIApp:
+            from phalanx.scheduler.http.api import build_api
+
+            return build_api(self._frontend)
+
+        async with self._building:
+            self._api = self._api or await asyncio.to_thread(build)
+        return self._api
+
+
+def _echoing(request_id: str, send: Send) -> Send:
+    async def send_with_id(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            others = (header for header in message["headers"] if header[0] != b"x-request-id")
+            message["headers"] = [*others, (b"x-request-id", request_id.encode("latin-1"))]
+        await send(message)
+
+    return send_with_id

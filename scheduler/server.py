@@ -25,6 +25,7 @@ from phalanx.scheduler.link import Endpoint
 from phalanx.scheduler.loading import load_model
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.text import Text
+from phalanx.scheduler.vllm_grpc import add_vllm_service
 
 _SLOW_READERS_S = 2
 _LAST_WORDS_S = 0.1
@@ -39,6 +40,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     driver = Driver(config, endpoints, grpc_server.set_ready)
     frontend = Frontend(driver)
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontend), grpc_server.grpc)
+    add_vllm_service(grpc_server, frontend, driver.engine)
     await grpc_server.start()
     http_server = HttpServer(frontend)
     http = asyncio.create_task(http_server.serve([http_socket]))

@@ -395,10 +395,10 @@ def test_the_gateway_gets_json_that_fits_a_schema(gateway):
 
 
 def test_a_stream_through_the_gateway_survives_a_recovery(faulty, server, gateway):
-    options, epoch = {"regex": "[a-z]{300}", "temperature": 0}, server.status()["epoch"]
-    stream = filter(None, pieces(chat(gateway, stream=True, **options)))
-    start = next(stream)
+    options, epoch = {"regex": "[a-z]{30}", "temperature": 0}, server.status()["epoch"]
+    # The first token comes from the prefill, so this strikes in mid-stream.
     faulty.inject("exception", 1, at="decode")
-    text = start + "".join(stream)
+    text = "".join(pieces(chat(gateway, stream=True, **options)))
     assert server.status()["epoch"] == epoch + 1
+    assert len(text) == 30
     assert text == chat(gateway, **options).choices[0].message.content

@@ -17,7 +17,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from phalanx.client_messages import Prompt, detokenize_request, generate_request, tokenize_request
-from phalanx.errors import PhalanxError, UnavailableError
+from phalanx.errors import PhalanxError, UnauthenticatedError, UnavailableError
 from phalanx.protos import CHANNEL_OPTIONS
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos.inference_pb2_grpc import InferenceServiceStub
@@ -183,6 +183,8 @@ def _watch(channel: Any, timeout_s: float) -> Any:
 
 
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise UnauthenticatedError("The API key must be printable ASCII.")
     return (("authorization", f"Bearer {api_key}"),) if api_key else ()
 
 

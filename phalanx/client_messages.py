@@ -95,5 +95,5 @@ def _message(message: Mapping[str, Any], where: str) -> dict[str, Any]:
 def _sending(name: str) -> Iterator[None]:
     try:
         yield
-    except (TypeError, ValueError, KeyError, AttributeError) as error:
+    except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"Cannot send {name}: {error}") from None

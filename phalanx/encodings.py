@@ -1,7 +1,7 @@
 """Text files, as people save them."""
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
     """UTF-8, or UTF-16 with its mark, with any system's line ends. Raises UnicodeDecodeError."""
-    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig", errors)
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,13 +1,16 @@
 """Child processes that cannot outlive their parent."""
 
 import asyncio
+import atexit
+import contextlib
 import ctypes
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PARENT_PID = "_PHALANX_PARENT_PID"
@@ -20,15 +23,22 @@ class Child:
     Create it on the event loop's thread: the kernel kills the child when the thread that started it ends.
     """
 
-    def __init__(self, module: str, arguments: Sequence[str], pass_fds: Sequence[int]) -> None:
+    def __init__(
+        self,
+        module: str,
+        arguments: Sequence[str],
+        pass_fds: Sequence[int],
+        environment: Mapping[str, str] = os.environ,
+        **popen_options: Any,
+    ) -> None:
         # Blocked from before the exec, so that a Ctrl-C cannot catch the child while Python starts.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *arguments],
-                stdin=subprocess.DEVNULL,
                 pass_fds=pass_fds,
-                env={**os.environ, _PARENT_PID: str(os.getpid())},
+                env={**environment, _PARENT_PID: str(os.getpid())},
+                **{"stdin": subprocess.DEVNULL, **popen_options},
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -93,3 +103,17 @@ def bind_to_parent() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def exit_without_finalisers(code: Callable[[], int]) -> None:
+    """Has the interpreter's exit skip them: gRPC's can wait for ever for a thread that has already been stopped.
+
+    Call it first, so that it acts last: after profilers and the log have written.
+    """
+
+    def leave() -> None:
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(code())
+
+    atexit.register(leave)

@@ -1,8 +1,6 @@
 """The `phalanx` command. A command's module is imported only when it is used, so that each starts quickly."""
 
 import argparse
-import atexit
-import contextlib
 import importlib
 import os
 import signal
@@ -16,7 +14,8 @@ COMMANDS = {
     "serve": "run a scheduler and its shards on this machine",
     "scheduler": "run a scheduler for shards that run elsewhere",
     "shard": "run one shard, which learns its model and rank from a scheduler",
-    "generate": "complete a prompt on a running server",
+    "generate": "complete a prompt, or a file of prompts, on a running server",
+    "chat": "talk to the model of a running server",
     "status": "show the state of a running server",
     "bench": "measure speed, or the handling of faults",
     "doctor": "check this machine's driver, GPUs, kernels and collectives",
@@ -37,16 +36,10 @@ def main() -> NoReturn:
     if name in _SERVICES:
         # Held until the service can stop cleanly.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
-        # Registered first, so it runs last: after profilers and the log have written, and before the finalisers.
-        atexit.register(lambda: _exit_without_finalisers(code))
+        from phalanx.processes import exit_without_finalisers
+
+        exit_without_finalisers(lambda: code)
     sys.exit(code := _run(name))
-
-
-def _exit_without_finalisers(code: int) -> NoReturn:
-    """gRPC's can wait for ever for a thread that the interpreter has already stopped."""
-    with contextlib.suppress(AttributeError, OSError, ValueError):
-        sys.stdout.flush()
-    os._exit(code)
 
 
 def _run(name: str) -> int:

@@ -2,37 +2,45 @@
 
 import argparse
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-from phalanx.client import DEFAULT_ADDRESS, Client, Prompt
+from phalanx.cli.requests import RequestFlags, read_options
+from phalanx.client import Client, Prompt
 from phalanx.errors import InvalidRequestError
-from phalanx.flags import add_flags, flag, read_flags
+from phalanx.flags import add_flags, flag
 
 
 @dataclass(frozen=True)
-class GenerateFlags:
-    address: str = flag(DEFAULT_ADDRESS, "the server's gRPC HOST:PORT")
+class GenerateFlags(RequestFlags):
     chat: bool = flag(False, "send the prompt as a user's turn, through the chat template")
-    timeout_s: float | None = flag(None, "give up after this long")
     max_tokens: int = flag(256, "the most tokens to generate")
     temperature: float | None = flag(None, "0 always takes the likeliest token (default: 1)")
-    top_k: int | None = flag(None, "keep this many of the likeliest tokens")
-    top_p: float | None = flag(None, "keep the likeliest tokens up to this probability")
-    seed: int | None = flag(None, "makes the output repeatable")
-    stop: str | None = flag(None, "end before this string")
-    ignore_eos: bool = flag(False, "carry on past the model's end token")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", metavar="PROMPT", help="the text to complete, or - to read it from standard input")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "prompt", nargs="?", metavar="PROMPT", help="the text to complete, or - to read it from standard input"
+    )
+    source.add_argument(
+        "-i", "--input-file", metavar="FILE", help="prompts, one a line, as text or JSON; - is standard input"
+    )
+    parser.add_argument("-o", "--output-file", metavar="FILE", help="their results (default: standard output)")
+    parser.add_argument("--input-format", choices=("auto", "text", "json"), default="auto", help="(default: auto)")
     add_flags(parser, GenerateFlags)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = asdict(GenerateFlags(**read_flags(GenerateFlags, arguments)))
+    options = read_options(GenerateFlags, arguments)
+    if arguments.input_file is not None:
+        from phalanx.cli.generate_file import run_file
+
+        return run_file(arguments.input_file, arguments.input_format, arguments.output_file, options)
+    if arguments.output_file:
+        raise InvalidRequestError("--output-file needs --input-file.")
     text = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
     prompt: Prompt = [{"role": "user", "content": text}] if options.pop("chat") and text else text
-    with Client(options.pop("address")) as client:
+    with Client(options.pop("address"), api_key=options.pop("api_key")) as client:
         printed = False
         try:
             for response in client.stream(prompt, **options):

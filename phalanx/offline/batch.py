@@ -1,0 +1,107 @@
+"""Makes many calls to a server, with a bounded number open."""
+
+import functools
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from phalanx.client import Client, _errors
+from phalanx.errors import OverloadedError, PhalanxError
+
+_RETRY_S = 0.2
+_OVERLOADED_S = 300
+_END = object()
+
+
+def call_all(
+    address: str,
+    api_key: str | None,
+    method: str,
+    requests: Iterable[tuple[int, Any]],
+    window: int,
+    timeout_s: float | None = None,
+) -> Generator[tuple[int, Any]]:
+    """Yields each request's number with its response or PhalanxError, as they finish. Closing it cancels the rest.
+
+    A thread makes the calls, because a KeyboardInterrupt inside gRPC can leave a channel that never closes. The channel
+    lasts only as long as the batch, so that a later fork of the caller inherits none.
+    """
+    batch = _Batch(method, iter(requests), window, timeout_s)
+    thread = threading.Thread(target=batch.run, args=(address, api_key), name="phalanx-batch", daemon=True)
+    try:
+        thread.start()
+        while True:
+            try:
+                # A signal that another thread takes does not end a wait.
+                result = batch.results.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            if result is _END:
+                return
+            if isinstance(result, Exception):
+                raise result
+            yield result
+    finally:
+        batch.cancel()
+        if thread.is_alive():
+            thread.join(10)
+
+
+class _Batch:
+    def __init__(self, method: str, requests: Iterator[tuple[int, Any]], window: int, timeout_s: float | None) -> None:
+        self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._method, self._requests, self._window, self._timeout_s = method, requests, window, timeout_s
+        self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._finished.put(_END)
+
+    def run(self, address: str, api_key: str | None) -> None:
+        try:
+            with Client(address, api_key=api_key) as client:
+                self._call(client)
+        except Exception as error:
+            self.results.put(error)
+        self.results.put(_END)
+
+    def _call(self, client: Client) -> None:
+        """A full queue narrows the window, and each response widens it again."""
+        method = getattr(client._stub, self._method)
+        refused: deque[tuple[int, Any]] = deque()
+        open_calls, limit, progress_at = 0, self._window, time.monotonic()
+        while not self._cancelled:
+            if open_calls < limit and (item := refused.popleft() if refused else next(self._requests, None)):
+                call = method.future(item[1], self._timeout_s, client._metadata)
+                call.add_done_callback(functools.partial(self._on_done, item))
+                open_calls += 1
+                continue
+            if not open_calls or (finished := self._finished.get()) is _END:
+                return
+            (item, call), open_calls = finished, open_calls - 1
+            outcome = _outcome(client, call)
+            # A message that is too large has the same status as a full queue.
+            is_full = isinstance(outcome, OverloadedError) and "larger than max" not in str(outcome)
+            if is_full and time.monotonic() - progress_at < (self._timeout_s or _OVERLOADED_S):
+                refused.append(item)
+                limit = max(open_calls, 1)
+                time.sleep(0 if open_calls else _RETRY_S)
+                continue
+            if not is_full:
+                limit, progress_at = min(limit + 1, self._window), time.monotonic()
+            self.results.put((item[0], outcome))
+
+    def _on_done(self, item: tuple[int, Any], call: Any) -> None:
+        self._finished.put((item, call))
+
+
+def _outcome(client: Client, call: Any) -> Any:
+    try:
+        with _errors(client.address):
+            return call.result()
+    except PhalanxError as error:
+        return error

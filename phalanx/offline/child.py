@@ -1,0 +1,37 @@
+"""The scheduler of an `LLM`: `phalanx serve`, with its settings on standard input, where no other user sees the key."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+
+from phalanx.processes import STOP_SIGNALS, bind_to_parent, exit_without_finalisers
+
+
+def main() -> None:
+    bind_to_parent()
+    # Held until the scheduler can stop cleanly.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+    # gRPC reads those as it is imported.
+    from phalanx import logs
+    from phalanx.launcher import ChildShard
+    from phalanx.scheduler import server
+    from phalanx.scheduler.config import Config
+
+    code = 1
+    exit_without_finalisers(lambda: code)
+    settings = json.load(sys.stdin)
+    for name in settings:
+        settings[name] = tuple(settings[name]) if isinstance(settings[name], list) else settings[name]
+    config = Config(**settings)
+    logs.configure(config.log_level)
+    shards = [ChildShard(config) for _ in range(config.tensor_parallel_size + config.standby)]
+    code = asyncio.run(server.run(config, shards))
+
+
+if __name__ == "__main__":
+    main()

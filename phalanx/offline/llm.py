@@ -1,0 +1,214 @@
+"""vLLM's offline interface, as a client of a server of its own."""
+
+import contextlib
+import itertools
+import os
+import random
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from phalanx.client_messages import detokenize_request, generate_request, tokenize_request
+from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError, first_line
+from phalanx.messages import text_of
+from phalanx.offline.batch import call_all
+from phalanx.offline.outputs import RequestOutput, request_output, scored_token_ids
+from phalanx.offline.params import SamplingParams
+from phalanx.offline.private_server import PrivateServer
+from phalanx.offline.progress import UseTqdm, progress_bar
+from phalanx.offline.prompts import PromptType, check_conversation, list_conversations, list_prompts, read_prompt
+from phalanx.offline.refusals import ANY, BadArgumentError, about_prompt, refuse_others
+from phalanx.offline.settings import make_config, with_keywords
+from phalanx.protos import inference_pb2 as pb
+from phalanx.scheduler.request import Limits, new_request
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Messages = Sequence[Mapping[str, Any]]
+
+_HARMLESS = {
+    **dict.fromkeys(("lora_request", "prompt_adapter_request", "guided_options_request"), (None,)),
+    **dict.fromkeys(("mm_processor_kwargs", "tokenization_kwargs"), ({},)),
+    "chat_template_content_format": ("auto", "string"),
+    "priority": ANY,
+}
+
+
+class LLM:
+    """A model, run by child processes. Keywords are the flags of `phalanx serve`; docs/offline.md has the rest."""
+
+    def __init__(self, model: str | os.PathLike[str], *, seed: int | None = 0, **settings: Any) -> None:
+        self._config = make_config({"model": model, "seed": seed, **settings})
+        # Drawn here, because the order in which requests reach the server varies.
+        self._seeds = random.Random(self._config.seed)
+        self._request_ids = itertools.count()
+        self._tokenizer: Any = None
+        self._server = PrivateServer(self._config)
+        self._stop = weakref.finalize(self, self._server.stop)
+        try:
+            self._server.start()
+            (self._info,) = self._call("GetModelInfo", [pb.GetModelInfoRequest()])
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: UseTqdm = True,
+        **others: Any,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. Every prompt is checked before any is run."""
+        refuse_others(others, _HARMLESS)
+        listed = list_prompts(prompts)
+        params, texts, token_ids = self._list_params(sampling_params, len(listed)), [], []
+        for index, prompt in enumerate(listed):
+            with about_prompt(index):
+                text, ids = read_prompt(prompt)
+            texts.append(text)
+            token_ids.append(ids)
+        unknown = [text if ids is None else None for text, ids in zip(texts, token_ids, strict=True)]
+        found = self._tokenize(unknown, {}, use_tqdm)
+        return self._run(texts, [ids or new for ids, new in zip(token_ids, found, strict=True)], params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Iterable[Messages],
+        sampling_params: Params = None,
+        use_tqdm: UseTqdm = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **others: Any,
+    ) -> list[RequestOutput]:
+        """`generate` for one conversation or many. Tools are shown to the model, and its calls stay in the text."""
+        refuse_others(others, _HARMLESS)
+        conversations = list_conversations(messages)
+        params = self._list_params(sampling_params, len(conversations))
+        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        variables, texts = dict(chat_template_kwargs or {}), []
+        for index, conversation in enumerate(conversations):
+            with about_prompt(index):
+                check_conversation(conversation)
+                # A server runs no template that comes with a request.
+                if chat_template:
+                    texts.append(self._render(conversation, chat_template, {"tools": tools, **options, **variables}))
+        if chat_template:
+            token_ids = self._tokenize(texts, {"add_special_tokens": False}, use_tqdm)
+        else:
+            arguments = {"tools": tools, "template_variables": variables, **options}
+            token_ids = self._tokenize(conversations, arguments, use_tqdm)
+            texts = [response.text for response in self._call("Detokenize", map(detokenize_request, token_ids))]
+        return self._run(texts, token_ids, params, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those of the model's generation_config.json, which apply when a call gives none."""
+        given = {field.name: value for field, value in self._info.default_sampling.ListFields()}
+        # 0.7 has travelled as a float32.
+        return SamplingParams(**{k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in given.items()})
+
+    def get_tokenizer(self) -> Any:
+        """A transformers tokenizer like the server's. The first call imports transformers."""
+        if self._tokenizer is None:
+            from phalanx.scheduler.loading import load_model
+
+            self._tokenizer = load_model(self._config)[1].pretrained
+        return self._tokenizer
+
+    def close(self) -> None:
+        """Ends the processes, and frees their devices. Garbage collection and the caller's exit do the same."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _list_params(self, given: Any, count: int) -> list[SamplingParams]:
+        given = self.get_default_sampling_params() if given is None else given
+        listed = list(given) if isinstance(given, list | tuple) else [given] * count
+        if not all(isinstance(params, SamplingParams) for params in listed):
+            raise BadArgumentError("sampling_params must be a phalanx.SamplingParams, or a list of them.")
+        if len(listed) != count:
+            raise BadArgumentError(f"There are {count:,} prompts and {len(listed):,} sampling_params.")
+        return listed
+
+    def _render(self, conversation: Messages, template: str, options: Mapping[str, Any]) -> str:
+        apply = self.get_tokenizer().apply_chat_template
+        turns = [{**m, "content": text_of(m.get("content"), f"messages[{i}]")} for i, m in enumerate(conversation)]
+        try:
+            return str(apply(turns, chat_template=template, tokenize=False, **options))
+        except Exception as error:
+            raise InvalidRequestError(f"chat_template fails: {first_line(error)}") from error
+
+    def _tokenize(self, prompts: Sequence[Any], options: Mapping[str, Any], use_tqdm: UseTqdm) -> list[list[int]]:
+        """A prompt that is None has no tokens."""
+
+        def requests() -> Iterator[pb.TokenizeRequest | None]:
+            for index, prompt in enumerate(prompts):
+                with about_prompt(index):
+                    request = None if prompt is None else tokenize_request(prompt, options)
+                yield request
+
+        with contextlib.closing(progress_bar(use_tqdm, len(prompts), "Adding requests", delay=1, leave=False)) as bar:
+            responses = self._call("Tokenize", requests(), bar)
+        return [list(response.token_ids) if response else [] for response in responses]
+
+    def _run(
+        self, texts: Sequence[str | None], prompts: list[list[int]], params: Sequence[SamplingParams], use_tqdm: UseTqdm
+    ) -> list[RequestOutput]:
+        limits, previous = Limits(self._info.max_model_len, self._info.vocab_size, frozenset()), None
+        requests = []
+        for index, own in enumerate(params):
+            with about_prompt(index):
+                if own is not previous:
+                    previous, sampling, template = own, own.checked(), generate_request("", "", own.options())
+                try:
+                    checked = new_request(str(next(self._request_ids)), prompts[index], sampling, limits, self._seeds)
+                except InvalidRequestError as error:
+                    raise InvalidRequestError(with_keywords(str(error))) from None
+            prompts[index] = list(checked.prompt)
+            requests.append((checked, template.sampling))
+
+        def messages() -> Iterator[pb.GenerateRequest]:
+            for checked, shared in requests:
+                message = pb.GenerateRequest(token_ids=checked.prompt, request_id=checked.id, sampling=shared)
+                message.sampling.seed = checked.seed
+                yield message
+
+        with contextlib.closing(progress_bar(use_tqdm, len(prompts), "Processed prompts")) as bar:
+            responses = self._call("Generate", messages(), bar)
+        scored = list(set(itertools.chain.from_iterable(map(scored_token_ids, responses, prompts))))
+        pieces = self._call("Detokenize", [detokenize_request(scored)])[0].pieces if scored else []
+        named = dict(zip(scored, pieces, strict=True))
+        return list(map(request_output, responses, texts, prompts, params, itertools.repeat(named)))
+
+    def _call(self, method: str, requests: Iterable[Any], bar: Any = None) -> list[Any]:
+        """The responses in order, with None for a request that is None. The first error ends them all."""
+        self._server.check()
+        responses: list[Any] = []
+
+        def numbered() -> Iterator[tuple[int, Any]]:
+            for index, request in enumerate(requests):
+                responses.append(None)
+                if request is not None:
+                    yield index, request
+
+        window = self._config.max_num_seqs + min(self._config.max_num_seqs, 256)
+        outcomes = call_all(self._server.address, self._config.api_key[0], method, numbered(), window)
+        with contextlib.closing(outcomes):
+            for index, outcome in outcomes:
+                if isinstance(outcome, UnavailableError):
+                    raise self._server.explain(outcome) from None
+                if isinstance(outcome, PhalanxError):
+                    kind = BadArgumentError if isinstance(outcome, InvalidRequestError) else type(outcome)
+                    raise kind(f"Prompt {index}: {with_keywords(str(outcome))}") from None
+                responses[index] = outcome
+                if bar is not None:
+                    bar.update(1)
+        return responses

@@ -1,0 +1,133 @@
+"""vLLM's SamplingParams."""
+
+import copy
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+from phalanx.client_messages import generate_request
+from phalanx.errors import InvalidRequestError
+from phalanx.offline.refusals import ANY, BadArgumentError, refuse_others
+from phalanx.scheduler.request import Sampling
+
+_CONSTRAINTS = {"json": "json_schema", **{name: name for name in ("regex", "choice", "grammar", "json_object")}}
+_HARMLESS_IN_CONSTRAINTS: dict[str, Collection[Any]] = {
+    "backend": ANY,
+    "disable_fallback": ANY,
+    **dict.fromkeys(("disable_any_whitespace", "disable_additional_properties"), (False,)),
+    **dict.fromkeys(("whitespace_pattern", "structural_tag"), (None,)),
+}
+_HARMLESS: dict[str, Collection[Any]] = {
+    **dict.fromkeys(("output_kind", "skip_clone", "skip_reading_prefix_cache", "stream_interval"), ANY),
+    **dict.fromkeys(("bad_words", "logits_processors", "allowed_token_ids", "logprob_token_ids"), ([], ())),
+    **dict.fromkeys(("use_beam_search", "flat_logprobs"), (False,)),
+    # Only slow tokenizers heed it.
+    "spaces_between_special_tokens": ANY,
+    "extra_args": ({},),
+}
+
+
+@dataclass(init=False)
+class StructuredOutputsParams:
+    """What the output must match. Set one field."""
+
+    json: Any = None
+    """A JSON schema: text, a dict or a pydantic model."""
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    def __init__(self, json: Any = None, **given: Any) -> None:
+        self.json = json
+        for name in _CONSTRAINTS.keys() & given:
+            setattr(self, name, given.pop(name))
+        refuse_others(given, _HARMLESS_IN_CONSTRAINTS, _CONSTRAINTS)
+        self.options()
+
+    def options(self) -> dict[str, Any]:
+        """As phalanx.client takes them."""
+        given = {
+            ours: value for name, ours in _CONSTRAINTS.items() if (value := getattr(self, name)) not in (None, False)
+        }
+        if len(given) != 1:
+            raise BadArgumentError(f"Set exactly one of {', '.join(_CONSTRAINTS)}.")
+        if hasattr(self.json, "model_json_schema"):
+            return {"json_schema": self.json.model_json_schema()}
+        return given
+
+
+GuidedDecodingParams = StructuredOutputsParams
+
+
+@dataclass(init=False)
+class SamplingParams:
+    """inference.proto says what each field means. None stands for the default, and in max_tokens for no limit."""
+
+    n: int = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None
+    logit_bias: dict[int, float] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    """The older name."""
+
+    def __init__(self, n: int = 1, **given: Any) -> None:
+        given["n"], fields = n, {field.name: field.default for field in dataclasses.fields(self)}
+        for name, default in fields.items():
+            value = given.pop(name, default)
+            setattr(self, name, default if value is None and name != "max_tokens" else value)
+        refuse_others(given, {**_HARMLESS, "best_of": (self.n,)}, fields)
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        self.stop_token_ids = self.stop_token_ids or []
+        self.checked()
+
+    @classmethod
+    def from_optional(cls, **given: Any) -> Self:
+        return cls(**given)
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+    def options(self) -> dict[str, Any]:
+        """As phalanx.client takes them."""
+        if self.structured_outputs and self.guided_decoding:
+            raise BadArgumentError("Set only one of structured_outputs and guided_decoding.")
+        constraint: Any = self.structured_outputs or self.guided_decoding
+        if isinstance(constraint, dict):
+            constraint = StructuredOutputsParams(**constraint)
+        if constraint and not isinstance(constraint, StructuredOutputsParams):
+            raise BadArgumentError("structured_outputs must be a phalanx.StructuredOutputsParams.")
+        return self._sampling() | (constraint.options() if constraint else {})
+
+    def checked(self) -> Sampling:
+        """By the server's own rules. Fields can be assigned, so it is asked again before each use."""
+        try:
+            generate_request("", "", self.options())
+            return Sampling(**self._sampling())
+        except InvalidRequestError as error:
+            raise BadArgumentError(str(error)) from None
+
+    def _sampling(self) -> dict[str, Any]:
+        given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Sampling)}
+        given["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
+        given["seed"] = None if self.seed == -1 else self.seed
+        return {name: value for name, value in given.items() if value is not None}

@@ -1,0 +1,61 @@
+"""The shapes in which vLLM takes prompts and conversations."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from phalanx.errors import InvalidRequestError
+from phalanx.offline.refusals import BadArgumentError, refuse_others
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt
+
+_HARMLESS = dict.fromkeys(("multi_modal_data", "mm_processor_kwargs", "prompt_embeds", "cache_salt"), ({},))
+
+
+def list_prompts(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = _listed(prompts)
+    return [listed] if listed and isinstance(listed[0], numbers.Integral) else listed
+
+
+def list_conversations(messages: Any) -> list[Any]:
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        raise BadArgumentError("messages must be a list of messages, or a list of such lists.")
+    listed = list(messages)
+    return [listed] if listed and isinstance(listed[0], Mapping) else listed
+
+
+def read_prompt(prompt: Any) -> tuple[str | None, list[int] | None]:
+    """Its text and its tokens, of which at least one is known."""
+    text, token_ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
+    if isinstance(prompt, Mapping):
+        rest = dict(prompt)
+        text, token_ids = rest.pop("prompt", None), rest.pop("prompt_token_ids", None)
+        refuse_others(rest, _HARMLESS, ("prompt", "prompt_token_ids"))
+    if token_ids is None and isinstance(text, str):
+        return text, None
+    if isinstance(token_ids, Iterable) and not isinstance(token_ids, bytes):
+        token_ids = _listed(token_ids)
+        if all(isinstance(token_id, int | numbers.Integral) for token_id in token_ids):
+            return text, list(map(int, token_ids))
+    raise InvalidRequestError(f"It is {prompt!r:.80}; give text, token ids, or a dict with prompt or prompt_token_ids.")
+
+
+def check_conversation(messages: Any) -> None:
+    if not (isinstance(messages, list | tuple) and messages and all(isinstance(m, Mapping) for m in messages)):
+        raise InvalidRequestError(f"It is {messages!r:.80}; give a list of dicts with role and content.")
+
+
+def _listed(values: Any) -> list[Any]:
+    """An array or a tensor gives plain numbers."""
+    return list(values.tolist() if hasattr(values, "tolist") and getattr(values, "ndim", 1) else values)

@@ -14,6 +14,8 @@ Entry = tuple[int, Any]
 
 _JSON_START = re.compile(r"""\A\s*\[\s*["{]|^[ \t\ufeff]*\{\s*["'][\w ]+["']\s*:""", re.MULTILINE)
 _BETWEEN = re.compile(r"[\s,\]\ufeff\x1a]*")
+_SPACE = re.compile(r"\s*")
+_OPENS_BLOCK = re.compile(r"[{\[][ \t]*\n")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "It is not UTF-8; save the file as UTF-8."
 _DECODER = json.JSONDecoder()
@@ -46,18 +48,16 @@ def _text_entries(text: str) -> Iterator[Entry]:
 def _json_entries(text: str) -> Iterator[Entry]:
     """Values on one line or several, with or without an array around them."""
     line, counted, end = 1, 0, 0
-    while (start := _BETWEEN.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+    while (start := _after(_BETWEEN, text, end)) < len(text):
         line, counted = line + text.count("\n", counted, start), start
+        if text[start] == "[" and _holds_prompts(text, start):
+            end = start + 1
+            continue
         try:
             value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            value = InvalidRequestError(
-                f"It is not JSON: {getattr(error, 'msg', error).__str__().removesuffix(' at')}."
-            )
-            end = _next_value(text, start)
-        if text[start] == "[" and not _is_one_prompt(text, start):
-            end = start + 1
-            continue
+            reason = str(getattr(error, "msg", error)).removesuffix(" starting at").removesuffix(" at")
+            value, end = InvalidRequestError(f"It is not JSON: {reason}."), _next_value(text, start)
         yield line, InvalidRequestError(_NOT_UTF8) if _UNDECODED.search(text, start, end) else value
         # Each error counts the lines before it, which would take minutes in a large file that is all errors.
         if isinstance(value, InvalidRequestError) and start > 1 << 16:
@@ -65,20 +65,26 @@ def _json_entries(text: str) -> Iterator[Entry]:
             text, counted, end = text[end:], 0, 0
 
 
-def _is_one_prompt(text: str, start: int) -> bool:
-    """Whether the array at `start` holds token ids or messages, and not prompts."""
+def _holds_prompts(text: str, start: int) -> bool:
+    """The array at `start` may instead be one prompt, of token ids or of messages."""
     try:
-        first, _ = _DECODER.raw_decode(text, re.compile(r"\[\s*").match(text, start).end())  # type: ignore[union-attr]
+        first, _ = _DECODER.raw_decode(text, _after(_SPACE, text, start + 1))
     except RecursionError:
-        return True
-    except ValueError:
         return False
-    return isinstance(first, int) or (isinstance(first, dict) and {"role", "content"} <= first.keys())
+    except ValueError:
+        return not text[:start].strip()
+    return not (isinstance(first, int) or (isinstance(first, dict) and {"role", "content"} <= first.keys()))
 
 
 def _next_value(text: str, start: int) -> int:
     """The next line that is not the inside or the end of the broken value at `start`."""
-    indent = len(re.compile(r"[ \t]*").match(text, text.rfind("\n", 0, start) + 1)[0])  # type: ignore[index]
-    ends_its_line = re.compile(r"[{\[][ \t]*\n").match(text, start)
-    found = re.compile(rf"\n[ \t]{{0,{indent}}}[^\s}}\]]" if ends_its_line else r"\n").search(text, start)
+    margin = text.rfind("\n", 0, start) + 1
+    indent = _after(_SPACE, text, margin) - margin
+    pattern = rf"\n[ \t]{{0,{indent}}}[^\s}}\]]" if _OPENS_BLOCK.match(text, start) else r"\n"
+    found = re.compile(pattern).search(text, start)
     return found.start() if found else len(text)
+
+
+def _after(pattern: re.Pattern[str], text: str, start: int) -> int:
+    found = pattern.match(text, start)
+    return found.end() if found else start

@@ -109,7 +109,8 @@ class LLM:
         """Those of the model's generation_config.json, which apply when a call gives none."""
         given = {field.name: value for field, value in self._info.default_sampling.ListFields()}
         # 0.7 has travelled as a float32.
-        return SamplingParams(**{k: float(f"{v:.7g}") if isinstance(v, float) else v for k, v in given.items()})
+        given |= {name: float(f"{value:.7g}") for name, value in given.items() if isinstance(value, float)}
+        return SamplingParams(**given)
 
     def get_tokenizer(self) -> Any:
         """A transformers tokenizer like the server's. The first call imports transformers."""

@@ -18,7 +18,9 @@ class TokensPrompt(TypedDict):
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt
 
-_HARMLESS = dict.fromkeys(("multi_modal_data", "mm_processor_kwargs", "prompt_embeds", "cache_salt"), ({},))
+_HARMLESS: dict[str, Any] = dict.fromkeys(
+    ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds", "cache_salt"), ({},)
+)
 
 
 def list_prompts(prompts: Any) -> list[Any]:
@@ -58,4 +60,4 @@ def check_conversation(messages: Any) -> None:
 
 def _listed(values: Any) -> list[Any]:
     """An array or a tensor gives plain numbers."""
-    return list(values.tolist() if hasattr(values, "tolist") and getattr(values, "ndim", 1) else values)
+    return list(values.tolist() if hasattr(values, "tolist") and getattr(values, "ndim", None) != 0 else values)

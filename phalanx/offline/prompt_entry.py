@@ -1,5 +1,6 @@
 """Makes a request from one entry of a file of prompts."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,7 +43,8 @@ def own_fields(entry: Any) -> dict[str, Any]:
 def make_request(entry: Any, defaults: Mapping[str, Any], chat: bool) -> pb.GenerateRequest:
     fields = _flatten(entry) if isinstance(entry, dict) else {"prompt": entry}
     if len(inputs := [name for name in _INPUTS if name in fields]) != 1:
-        found = " and ".join(inputs) or f"only {', '.join(entry) or 'nothing'!s:.200}"
+        others = ", ".join(own_fields(entry))[:200]
+        found = " and ".join(inputs) or (f"no prompt, only {others}" if others else "no prompt")
         raise InvalidRequestError(f"It has {found}; give one of {', '.join(_INPUTS)}.")
     if not isinstance(prompt := fields.pop(inputs[0]), str | list):
         raise InvalidRequestError(f"The prompt is {prompt!r:.80}; give text, token ids or messages.")
@@ -63,7 +65,15 @@ def _flatten(entry: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(inner := entry.get(wrapper) or {}, dict):
             raise InvalidRequestError(f"{wrapper} must be an object.")
         fields |= inner
-    return {name: value for name, value in fields.items() if value is not None and name != "metadata"}
+    plain = {name: _number(value) for name, value in fields.items() if name != "metadata"}
+    return {name: value for name, value in plain.items() if value is not None}
+
+
+def _number(value: Any) -> Any:
+    """A table with gaps is saved with 12.0 for 12, and NaN for a gap."""
+    if not isinstance(value, float):
+        return value
+    return None if math.isnan(value) else int(value) if value.is_integer() else value
 
 
 def _options(fields: dict[str, Any]) -> dict[str, Any]:

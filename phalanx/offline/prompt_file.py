@@ -16,8 +16,8 @@ _JSON_START = re.compile(r"""\A\s*\[\s*["{]|^[ \t\ufeff]*\{\s*["'][\w ]+["']\s*:
 _BETWEEN = re.compile(r"[\s,\]\ufeff\x1a]*")
 _SPACE = re.compile(r"\s*")
 _OPENS_BLOCK = re.compile(r"[{\[][ \t]*\n")
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_NOT_UTF8 = "It is not UTF-8; save the file as UTF-8."
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_NOT_UTF8 = "It has bytes that are not text; save the file as UTF-8."
 _DECODER = json.JSONDecoder()
 
 
@@ -26,7 +26,7 @@ def read_entries(data: bytes, name: str, form: str = "auto") -> list[Entry]:
         text = decode_text(data, "surrogateescape")
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"{name} is broken UTF-16 (at byte {error.start}); save it as UTF-8.") from None
-    if "\0" in text:
+    if text.count("\0") > len(text) / 20:
         raise InvalidRequestError(f"{name} is binary, or UTF-16 without its mark; save it as UTF-8 text.")
     if form == "auto":
         suffix = PurePath(name).suffix.lower()
@@ -56,8 +56,10 @@ def _json_entries(text: str) -> Iterator[Entry]:
         try:
             value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            reason = str(getattr(error, "msg", error)).removesuffix(" starting at").removesuffix(" at")
-            value, end = InvalidRequestError(f"It is not JSON: {reason}."), _next_value(text, start)
+            reason = str(getattr(error, "msg", error)).removesuffix(" at")
+            at = getattr(error, "pos", start)
+            value = InvalidRequestError(f"It is not JSON: {reason} at {text[at : at + 20]!r}.")
+            end = _next_value(text, start)
         yield line, InvalidRequestError(_NOT_UTF8) if _UNDECODED.search(text, start, end) else value
         # Each error counts the lines before it, which would take minutes in a large file that is all errors.
         if isinstance(value, InvalidRequestError) and start > 1 << 16:

@@ -69,6 +69,7 @@ def test_lines_are_counted_in_broken_arrays_and_long_files():
     assert read(text) == [(2, {"prompt": "a", "n": 1}), (6, "error"), (10, {"prompt": "c", "n": 1})]
     assert [line for line, _ in read("{'prompt': 'a'}\n" * 10_000)] == list(range(1, 10_001))
     assert read(b"a\n\xe9\nb") == [(1, "a"), (2, "error"), (3, "b")]
+    assert read("A long first line\nwith \0 in the second") == [(1, "A long first line"), (2, "error")]
     assert read(LINES[1], form="text") == [(1, LINES[1])]
 
 
@@ -92,10 +93,16 @@ def test_a_line_of_an_openai_batch():
     assert own_fields(entry) == {"custom_id": "a"}
 
 
+def test_numbers_from_a_table_with_gaps():
+    entry = json.loads('{"prompt": "a", "max_tokens": 12.0, "seed": NaN, "top_k": null}')
+    assert make_request(entry, {"seed": 5}, chat=False) == generate_request("a", "", {"max_tokens": 12, "seed": 5})
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
         ({"question": "a"}, "only question"),
+        ({"prompt": None}, "no prompt;"),
         ({"prompt": "a", "messages": HELLO}, "prompt and messages"),
         ({"prompt": ["a", "b"]}, "list of strings"),
         ({"prompt": "a", "max_tokens": "many"}, "max_tokens"),

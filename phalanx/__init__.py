@@ -1,35 +1,23 @@
 """Phalanx: a tensor-parallel LLM inference server that survives the loss of a shard."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from phalanx.offline.llm import LLM
-    from phalanx.offline.outputs import CompletionOutput, Logprob, RequestOutput
-    from phalanx.offline.params import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
-    from phalanx.offline.prompts import TextPrompt, TokensPrompt
 
 __version__ = "0.1.0"
-__all__ = [
-    "LLM",
-    "CompletionOutput",
-    "GuidedDecodingParams",
-    "Logprob",
-    "RequestOutput",
-    "SamplingParams",
-    "StructuredOutputsParams",
-    "TextPrompt",
-    "TokensPrompt",
-]
+
+_MODULES = {
+    "LLM": "llm",
+    **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "outputs"),
+    **dict.fromkeys(("GuidedDecodingParams", "SamplingParams", "StructuredOutputsParams"), "params"),
+    **dict.fromkeys(("TextPrompt", "TokensPrompt"), "prompts"),
+}
+__all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Imports on first use, since every Phalanx process imports this module."""
-    if name in __all__:
-        for part in ("params", "prompts", "outputs", "llm"):
-            if found := getattr(importlib.import_module(f"{__name__}.offline.{part}"), name, None):
-                return found
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.offline.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -11,11 +11,14 @@ from phalanx.scheduler.request import require
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES, MAX_TOOLS = 65_536, 128
+_MAX_JSON = 1 << 20
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
 
 def parse_object(text: str, name: str) -> dict[str, Any]:
     """An empty text is an empty object."""
+    # Parsing holds the GIL.
+    require(len(text) <= _MAX_JSON, f"The length of {name}", len(text), f"at most {_MAX_JSON:,}")
     try:
         value = json.loads(text or "{}")
     except (ValueError, RecursionError) as error:

@@ -6,8 +6,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from phalanx.errors import InvalidRequestError, first_line
+from phalanx.errors import InvalidRequestError, OverloadedError, first_line
+from phalanx.resources import available_memory
 from phalanx.scheduler.conversation import Conversation
+
+_MEMORY_PER_BYTE = 200
+"""About the peak of tokenising English."""
 
 
 class Text:
@@ -31,9 +35,11 @@ class Text:
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
         try:
-            prompt.encode()
+            size = len(prompt.encode())
         except UnicodeEncodeError as error:
             raise InvalidRequestError(f"The prompt has half of a surrogate pair, at {error.start:,}.") from None
+        if size > 1 << 20 and size * _MEMORY_PER_BYTE > available_memory():
+            raise OverloadedError(f"The server has too little memory to tokenise {size:,} bytes; send less at once.")
         # Unlike encode, this releases the GIL.
         token_ids: list[int] = self.tokenizer.encode_batch_fast([prompt], add_special_tokens=add_special_tokens)[0].ids
         return token_ids

@@ -3,14 +3,13 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
-import psutil
 import torch
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.logs import log
 from phalanx.protos import shard_pb2 as pb
+from phalanx.resources import available_memory
 from phalanx.shard.devices import is_out_of_memory
 from phalanx.shard.runner import Runner
 from phalanx.shard.trials import StandInGroup, largest_step
@@ -55,10 +54,7 @@ def cache_bytes(runner: Runner, load: pb.Load) -> int:
         return load.kv_cache_bytes
     if runner.ops.device.type == "cuda":
         return gpu_cache_bytes(runner, load.gpu_memory_utilization)
-    available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(_CPU_CACHE_BYTES, available // 2) // max(load.local_ranks, 1)
+    return min(_CPU_CACHE_BYTES, available_memory() // 2) // max(load.local_ranks, 1)
 
 
 def gpu_cache_bytes(runner: Runner, utilization: float) -> int:

@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from phalanx.errors import OverloadedError
 from phalanx.scheduler.completion import Completion
 from phalanx.scheduler.detokenizer import Detokenizer, StopStrings
 from phalanx.scheduler.engine import Token
@@ -71,6 +72,12 @@ def test_a_stream_of_any_tokens_is_their_text_up_to_the_first_stop(byte_level):
                 break
         before, found, _ = whole.partition(stop)
         assert (streamed, delta.stop_reason) == (before + found * keep, found or None)
+
+
+def test_a_text_is_not_tokenised_if_that_would_use_up_the_memory(byte_level, monkeypatch):
+    monkeypatch.setattr("phalanx.scheduler.text.available_memory", lambda: 1 << 30)
+    with pytest.raises(OverloadedError, match="8,000,000 bytes"):
+        byte_level.encode("é" * 4_000_000)
 
 
 def test_endless_invalid_bytes_are_not_held_for_ever(byte_level):

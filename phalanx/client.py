@@ -28,10 +28,10 @@ __all__ = ["AsyncClient", "Client", "Prompt"]
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _OPTIONS = (
     *CHANNEL_OPTIONS,
-    # A frozen server ends a call after 20 s, while one that is only recovering answers the pings.
+    # A frozen server ends a call within 30 s, while one that is only recovering answers the pings.
     ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),

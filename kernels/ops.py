@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from phalanx.kernels.quantized import Quantized
+
 BLOCK_SIZE = 16
 """Tokens in a KV block."""
 
@@ -45,7 +47,7 @@ class Layout:
     Sequence s owns rows query_starts[s]:query_starts[s + 1], which are the last tokens of its context.
     """
 
-    positions: Tensor  # [T]
+    positions: Tensor  # [T], read by rope_store alone
     slots: Tensor  # [T], block * BLOCK_SIZE + offset
     query_starts: Tensor  # [S + 1]
     context_lens: Tensor  # [S], this step's tokens included
@@ -90,6 +92,10 @@ class Ops(ABC):
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         """Copies a host matrix of any float type and strides into this back end's layout."""
 
+    def pack_quantized(self, matrix: Quantized, bias: Tensor | None = None) -> Weight:
+        """For `linear` only. A back end with kernels for it keeps it packed, in a subclass of Weight."""
+        return self.pack(matrix.dense(), bias)
+
     @abstractmethod
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         """Allocates one layer's cache, uninitialised."""
@@ -106,11 +112,20 @@ class Ops(ABC):
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds x to the residual [T, width] in place, and returns the residual's RMS norm times the weight."""
 
+    def add_layer_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Like `add_norm`, but the norm subtracts the mean, and the bias is added last."""
+        raise NotImplementedError
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, head_size: int, eps: float) -> None:
+        """Replaces each of the first N heads of qkv with its RMS norm times its part of weights [N * D]."""
+        raise NotImplementedError
+
     @abstractmethod
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         """Rotates the queries of qkv [T, (H + 2G) * D] in place, and writes rotated keys and values to the cache.
 
-        cos_sin is float32 [positions, D]: D/2 cosines, then D/2 sines. Element i pairs with element i + D/2.
+        cos_sin is float32 [rows, D], of which layout.positions picks one for each token: D/2 cosines, then D/2 sines.
+        Element i pairs with element i + D/2.
         """
 
     @abstractmethod
@@ -123,6 +138,10 @@ class Ops(ABC):
     @abstractmethod
     def silu_gate(self, x: Tensor) -> Tensor:
         """[T, 2 * width] -> [T, width]: silu(first half) * second half."""
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """[T, width] -> [T, width], by the tanh approximation."""
+        raise NotImplementedError
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:

@@ -58,6 +58,17 @@ class ReferenceOps(Ops):
         wide = residual.float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(residual.dtype)
 
+    def add_layer_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        if x is not None:
+            residual += x
+        return functional.layer_norm(residual.float(), weight.shape, weight.float(), bias.float(), eps).to(
+            residual.dtype
+        )
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, head_size: int, eps: float) -> None:
+        heads = qkv[:, : len(weights)].unflatten(1, (-1, head_size))
+        heads.copy_(functional.rms_norm(heads.float(), [head_size], eps=eps) * weights.view(-1, head_size))
+
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         heads = qkv.view(len(qkv), -1, cache.head_size)
         rotated, values = heads[:, : -cache.kv_heads], heads[:, -cache.kv_heads :]
@@ -80,7 +91,8 @@ class ReferenceOps(Ops):
             keys, values = (
                 part[table].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in (cache.keys, cache.values)
             )
-            distance = layout.positions[rows, None] - torch.arange(length, device=self.device)
+            positions = torch.arange(length, device=self.device)
+            distance = positions[starts[s] - starts[s + 1] :, None] - positions
             visible = (distance >= 0) & (distance < (window or length))
             output = functional.scaled_dot_product_attention(
                 queries[rows].transpose(0, 1).float(), keys, values, visible, scale=scale, enable_gqa=True
@@ -91,6 +103,9 @@ class ReferenceOps(Ops):
     def silu_gate(self, x: Tensor) -> Tensor:
         gate, up = x.float().chunk(2, -1)
         return (functional.silu(gate) * up).to(x.dtype)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x.float(), approximate="tanh").to(x.dtype)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)

@@ -39,6 +39,15 @@ class Config:
         "the type of the weights and the KV cache; auto is the checkpoint's 16-bit type, if the device has it",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
+    quantization: str | None = flag(
+        None,
+        "int8 quantises 16-bit weights while loading; awq and gptq are found without this flag",
+        choices=("int8", "awq", "awq_marlin", "gptq", "gptq_marlin"),
+        short="-q",
+    )
+    load_format: str = flag(
+        "auto", "auto prefers safetensors to pt; dummy makes up weights", choices=("auto", "safetensors", "pt", "dummy")
+    )
     kernels: str = flag("auto", "reference runs plain torch in place of our kernels", choices=("auto", "reference"))
     enforce_eager: bool = flag(False, "launch each kernel of a decode step, in place of replaying a CUDA graph")
     deterministic: bool = flag(False, "on GPUs, make a request's tokens independent of its batch; CPU shards always do")

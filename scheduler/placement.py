@@ -89,6 +89,8 @@ def plan_loads(config: Config, model: Model, placement: Placement, members: Sequ
             vocab_size=model.vocab_size,
             enforce_eager=config.enforce_eager,
             deterministic=config.deterministic,
+            quantization=config.quantization,
+            load_format=config.load_format,
         )
         load = pb.Load(
             slice=wanted,

@@ -45,6 +45,9 @@ def _list_files(find: Callable[[str], Path | None]) -> list[Path] | str:
 class Checkpoint:
     """Files are mapped, so only the pages of the slices that are read come from disk."""
 
+    is_dummy = False
+    """Whether it makes up every float tensor that it is asked for."""
+
     def __init__(self, files: list[Path], progress: hub.Progress) -> None:
         self._progress = progress
         self._read: set[str] = set()
@@ -56,15 +59,18 @@ class Checkpoint:
                 raise ConfigError(f"{path} is damaged or incomplete ({error}); download it again.") from None
             self._files.update(dict.fromkeys(file.keys(), file))
 
-    def read(self, name: str, shape: tuple[int, ...], *ranges: range) -> Tensor:
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, shape: tuple[int, ...], *ranges: range, integers: bool = False) -> Tensor:
         """Part of a tensor that must have `shape`, with a range for each leading dimension. It may be a view."""
         if name not in self._files:
             raise ConfigError(f"The checkpoint lacks {name}, which its config.json calls for.")
         stored = self._files[name].get_slice(name)
         if tuple(stored.get_shape()) != shape:
             raise ConfigError(f"{name} has shape {stored.get_shape()}, and config.json calls for {list(shape)}.")
-        if stored.get_dtype() not in _FLOAT_TYPES:
-            raise ConfigError(f"{name} is stored as {stored.get_dtype()}; quantised weights are not supported.")
+        if stored.get_dtype() not in (("I32", "I64") if integers else _FLOAT_TYPES):
+            raise ConfigError(f"{name} is stored as {stored.get_dtype()}, which its config.json does not call for.")
         self._read.add(name)
         self._progress(len(self._read), len(self._files))
         part: Tensor = stored[tuple(slice(r.start, r.stop) for r in ranges) or slice(None)]

@@ -1,0 +1,60 @@
+"""Quantised matrices on the host, in the one form that every back end packs from."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+GROUP_SIZES = (128, 64, 32)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Stored column k of row r is (codes[r, k] - zeros[r, g]) * scales[r, g], where g is k // group_size.
+
+    It multiplies input k, or with `sources` input sources[k]. Sources put scattered groups together, and pad short ones
+    with columns whose value is zero.
+    """
+
+    codes: Tensor  # uint8 [rows, groups * group_size], each below 2**bits
+    zeros: Tensor  # uint8 [rows, groups]
+    scales: Tensor  # float16 [rows, groups]
+    bits: int  # 4 or 8
+    columns: int  # the width of the input
+    sources: Tensor | None = None  # int32 [groups * group_size]
+
+    @property
+    def rows(self) -> int:
+        return len(self.codes)
+
+    @property
+    def group_size(self) -> int:
+        """One of GROUP_SIZES."""
+        return self.codes.shape[1] // self.scales.shape[1]
+
+    def dense(self) -> Tensor:
+        """float32 [rows, columns]."""
+        codes = self.codes.unflatten(1, (-1, self.group_size)).float()
+        values: Tensor = codes.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)
+        if self.sources is None:
+            return values
+        return values.new_zeros(self.rows, self.columns).index_add_(1, self.sources.long(), values)
+
+
+def regroup(codes: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor, bits: int) -> Quantized:
+    """From groups of any size and order: column k of codes has column groups[k] of zeros and scales."""
+    present, counts = groups.unique(return_counts=True)
+    size = min(GROUP_SIZES, key=lambda size: int((-counts % size).sum()))
+    padded = counts + -counts % size
+    owners = present.repeat_interleave(padded // size)
+    zeros, scales, columns = zeros[:, owners], scales[:, owners].half(), len(groups)
+    if padded.sum() == columns and bool((groups.diff() >= 0).all()):
+        return Quantized(codes.contiguous(), zeros.contiguous(), scales.contiguous(), bits, columns)
+
+    order = groups.argsort(stable=True)
+    gaps = padded - counts
+    places = torch.arange(columns) + (gaps.cumsum(0) - gaps).repeat_interleave(counts)
+    stored = zeros.repeat_interleave(size, 1)
+    stored[:, places] = codes[:, order]
+    sources = torch.zeros(stored.shape[1], dtype=torch.int32).index_copy_(0, places, order.int())
+    return Quantized(stored.contiguous(), zeros.contiguous(), scales.contiguous(), bits, columns, sources)

@@ -1,0 +1,55 @@
+"""How a model's weights are quantised, or are to be."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Scheme:
+    format: str
+    """awq, gptq or gptq_v2 for what a checkpoint holds, and int8 for what is made while loading."""
+    bits: int
+    group_size: int
+    """The inputs that share a scale; -1 is all of them."""
+
+
+def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
+    """From a config.json and --quantization."""
+    settings, requested = config.get("quantization_config"), requested.removesuffix("_marlin")
+    if not settings:
+        if requested not in ("", "int8"):
+            raise ConfigError(
+                f"--quantization is {requested}, and the checkpoint is not quantised; drop it or use int8."
+            )
+        return Scheme("int8", 8, 128) if requested else None
+    method = str(settings.get("quant_method")).lower() if isinstance(settings, Mapping) else None
+    if method not in ("awq", "gptq"):
+        raise ConfigError(
+            f"The checkpoint is quantised with {method}, which is not supported; Phalanx has awq and gptq."
+        )
+    if requested not in ("", method):
+        raise ConfigError(f"--quantization is {requested}, and the checkpoint is {method}; drop the flag.")
+
+    def setting(names: tuple[str, ...], default: Any, allowed: Any) -> Any:
+        name = next((name for name in names if settings.get(name) is not None), names[0])
+        value = default if settings.get(name) is None else settings[name]
+        if (value := value.lower() if isinstance(value, str) else value) not in allowed:
+            raise ConfigError(f"The checkpoint is {method} with {name} {value!r}, which is not supported.")
+        return value
+
+    group_size = setting(("group_size", "q_group_size"), 128, (-1, *range(32, 1025, 32)))
+    if method == "awq":
+        setting(("version", "format"), "gemm", ("gemm",))
+        setting(("zero_point",), True, (True,))
+        if str(settings.get("backend")).lower() == "llm-awq":
+            raise ConfigError("The checkpoint is in llm-awq's own layout, which is not supported; use AutoAWQ's.")
+        return Scheme("awq", setting(("bits", "w_bit"), 4, (4,)), group_size)
+    # Bits that vary by layer, adapters, rotated weights and other packings.
+    for name in ("dynamic", "adapter", "rotation", "is_marlin_format"):
+        setting((name,), None, (None, False, {}))
+    setting(("pack_dtype",), "int32", ("int32",))
+    layout = setting(("checkpoint_format", "format"), "gptq", ("gptq", "gptq_v2"))
+    return Scheme(layout, setting(("bits",), None, (4, 8)), group_size)

@@ -12,7 +12,7 @@ from phalanx.shard.collectives.group import Group, PeerLostError
 from phalanx.shard.launched import Launched
 from phalanx.shard.reporter import Reporter
 from phalanx.shard.runner import MAX_LAUNCHED, Runner
-from phalanx.shard.weights import find_weights
+from phalanx.shard.weights import Checkpoint, find_weights
 
 
 class Rank:
@@ -109,7 +109,7 @@ class Rank:
             ops = devices.open_ops(wanted, self._reporter.set_compiling)
             if is_replacement:
                 memory.wait_for_release(ops.device, load.gpu_memory_utilization)
-            runner = Runner(wanted, model, files, ops, functools.partial(progress, pb.PHASE_LOADING))
+            runner = Runner(wanted, model, Checkpoint(files, functools.partial(progress, pb.PHASE_LOADING)), ops)
         block_bytes = runner.decoder.block_bytes
         self._max_blocks = min(memory.cache_bytes(runner, load) // block_bytes, MAX_BLOCKS)
         if not self._max_blocks:

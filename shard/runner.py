@@ -2,13 +2,12 @@
 
 import functools
 import itertools
+import json
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from phalanx import hub
 from phalanx.errors import ConfigError, first_line
 from phalanx.kernels.ops import KVCache, Ops
 from phalanx.protos import shard_pb2 as pb
@@ -20,6 +19,7 @@ from phalanx.shard.launched import Launched
 from phalanx.shard.logprobs import Logprobs
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.quantization.scheme import read_scheme
 from phalanx.shard.staging import Staging
 from phalanx.shard.trials import trial_step
 from phalanx.shard.weights import Checkpoint
@@ -34,15 +34,14 @@ _SCORED_AT_ONCE = 64
 class Runner:
     """The weights and the cache outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
 
-    def __init__(
-        self, wanted: pb.Slice, model: Architecture, files: list[Path], ops: Ops, progress: hub.Progress
-    ) -> None:
+    def __init__(self, wanted: pb.Slice, model: Architecture, checkpoint: Checkpoint, ops: Ops) -> None:
         if ops.device.type == "cuda":
             # The default stream cannot be captured. With one stream for everything, nothing needs ordering.
             torch.cuda.set_stream(torch.cuda.Stream(ops.device))
         self.slice = wanted
         self.ops = ops
-        self.decoder = Decoder(model, Checkpoint(files, progress), ops, wanted.rank, wanted.size, wanted.max_model_len)
+        scheme = read_scheme(json.loads(wanted.config_json or "{}"), wanted.quantization)
+        self.decoder = Decoder(model, checkpoint, ops, wanted.rank, wanted.size, wanted.max_model_len, scheme)
         self.graph_batches = graph_batches(wanted) if ops.graph_safe and not wanted.enforce_eager else []
         self._caches: list[KVCache] = []
         self._num_blocks = 0

@@ -17,8 +17,6 @@ def describe(config_json: str) -> Architecture:
     model_type = config.get("model_type")
     if model_type not in FAMILIES:
         raise ConfigError(f"The model type {model_type!r} is not supported; Phalanx runs: {', '.join(FAMILIES)}.")
-    if config.get("quantization_config"):
-        raise ConfigError("The checkpoint is quantised, which is not supported; use the model's 16-bit weights.")
     try:
         return FAMILIES[model_type](config)
     except KeyError as error:

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Ops, Weight
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.matrices import Indices, Matrices
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.plan import split, split_heads
+from phalanx.shard.quantization.scheme import Scheme
 from phalanx.shard.weights import Checkpoint
 
 _ALIGNMENT = 16
@@ -27,19 +29,29 @@ class Layer:
 
 class Decoder:
     def __init__(
-        self, model: Architecture, checkpoint: Checkpoint, ops: Ops, rank: int, size: int, max_model_len: int
+        self,
+        model: Architecture,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        rank: int,
+        size: int,
+        max_model_len: int,
+        scheme: Scheme | None = None,
     ) -> None:
         self.model = model
         self.ops = ops
         self._rank = rank
         self._heads = split_heads(model.query_heads, model.kv_heads, size)[rank]
-        self._mlp = split(model.mlp_size, size, _ALIGNMENT)[rank]
+        self._size = size
+        self._matrices = Matrices(checkpoint, scheme, ops)
         self._vocabularies = split(model.embedding_rows, size, _ALIGNMENT)
         self._cos_sin = model.rope.table(max_model_len).to(ops.device)
 
         shape, vocabulary = (model.embedding_rows, model.hidden_size), self._vocabularies[rank]
         self._embedding = self._output = ops.pack(checkpoint.read("model.embed_tokens.weight", shape, vocabulary))
-        if not model.tied_embeddings:
+        if scheme and checkpoint.has("lm_head.qweight"):
+            self._output = self._matrices.pack([self._matrices.read("lm_head", shape, vocabulary, range(shape[1]))])
+        elif not model.tied_embeddings:
             self._output = ops.pack(checkpoint.read("lm_head.weight", shape, vocabulary))
         self._layers = [self._load_layer(checkpoint, f"model.layers.{index}") for index in range(model.layers)]
         self._final_norm = self._load_norm(checkpoint, "model.norm")
@@ -75,27 +87,21 @@ class Decoder:
         model, width = self.model, self.model.head_size
         query = model.query_heads * width, range(self._heads.query.start * width, self._heads.query.stop * width)
         kv = model.kv_heads * width, range(self._heads.kv.start * width, self._heads.kv.stop * width)
-        mlp = model.mlp_size, self._mlp
+        matrices, hidden = self._matrices, range(model.hidden_size)
+        mlp = model.mlp_size, matrices.split_inputs(f"{prefix}.mlp.down_proj", model.mlp_size, self._size)[self._rank]
 
-        def by_rows(parts: dict[str, tuple[int, range]], has_bias: bool) -> Weight:
+        def by_rows(parts: dict[str, tuple[int, Indices]], has_bias: bool) -> Weight:
             """Fuses our rows of several projections of the hidden state."""
+            named = [(f"{prefix}.{name}", n, ours) for name, (n, ours) in parts.items()]
+            biases = [matrices.read_dense(f"{name}.bias", (n,), ours) for name, n, ours in named if has_bias]
+            read = [matrices.read(name, (n, len(hidden)), ours, hidden) for name, n, ours in named]
+            return matrices.pack(read, torch.cat(biases) if has_bias else None)
 
-            def fuse(kind: str, *columns: int) -> Tensor:
-                return torch.cat(
-                    [
-                        checkpoint.read(f"{prefix}.{name}.{kind}", (n, *columns), ours)
-                        for name, (n, ours) in parts.items()
-                    ]
-                )
-
-            return self.ops.pack(fuse("weight", model.hidden_size), fuse("bias") if has_bias else None)
-
-        def by_columns(name: str, columns: int, ours: range, has_bias: bool, muted: bool = False) -> Weight:
+        def by_columns(name: str, columns: int, ours: Indices, has_bias: bool, muted: bool = False) -> Weight:
             """Our term of a projection that the ranks sum. Only rank 0 adds the bias."""
-            rows = model.hidden_size
-            matrix = checkpoint.read(f"{prefix}.{name}.weight", (rows, columns), range(rows), ours)
-            bias = checkpoint.read(f"{prefix}.{name}.bias", (rows,)) if has_bias and self._rank == 0 else None
-            return self.ops.pack(torch.zeros_like(matrix) if muted else matrix, bias)
+            matrix = matrices.read(f"{prefix}.{name}", (len(hidden), columns), hidden, ours)
+            bias = checkpoint.read(f"{prefix}.{name}.bias", (len(hidden),)) if has_bias and self._rank == 0 else None
+            return matrices.pack([matrix], bias, muted)
 
         return Layer(
             attention_norm=self._load_norm(checkpoint, f"{prefix}.input_layernorm"),

@@ -10,6 +10,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import models
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.runner import Runner
+from phalanx.shard.weights import Checkpoint
 
 
 def packed(*values, kind="i"):
@@ -18,8 +19,9 @@ def packed(*values, kind="i"):
 
 def new_runner(folder, ops, **limits):
     defaults = {"size": 1, "max_model_len": 64, "max_num_batched_tokens": 32, "max_num_seqs": 6, "vocab_size": 257}
-    model = models.describe((folder / "config.json").read_text())
-    return Runner(pb.Slice(**defaults | limits), model, [folder / "model.safetensors"], ops, lambda done, total: None)
+    wanted = pb.Slice(**defaults | limits, config_json=(folder / "config.json").read_text())
+    checkpoint = Checkpoint([folder / "model.safetensors"], lambda done, total: None)
+    return Runner(wanted, models.describe(wanted.config_json), checkpoint, ops)
 
 
 def greedy_step(token_ids, context_lens, tables, sampled=None, **fields):

@@ -92,7 +92,6 @@ def test_presence_and_frequency_count_the_output_alone():
         ('"rope_scaling": {"type": "yarn"}', "'yarn' is not supported"),
         ('"hidden_act": "gelu"', "'gelu' is not supported"),
         ('"partial_rotary_factor": 0.5', "part of each head"),
-        ('"quantization_config": {"bits": 4}', "quantised"),
         ('"vocab_size": 8', "lacks 'num_hidden_layers'"),
     ],
 )

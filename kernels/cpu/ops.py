@@ -71,13 +71,24 @@ class CpuOps(Ops):
         return out
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        tokens, width = check("residual", residual, float32, None, None)
-        if x is not None:
-            check("x", x, float32, tokens, width)
-        check("weight", weight, float32, width)
+        tokens, width = self._check_norm(x, residual, weight)
         out = self.stream.empty(tokens, width)
         self.stream.call("add_norm", x, residual, weight, tokens, width, eps, out)
         return out
+
+    def add_layer_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        tokens, width = self._check_norm(x, residual, weight)
+        check("bias", bias, float32, width)
+        out = self.stream.empty(tokens, width)
+        self.stream.call("add_layer_norm", x, residual, weight, bias, tokens, width, eps, out)
+        return out
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, head_size: int, eps: float) -> None:
+        tokens, width = check("qkv", qkv, float32, None, None)
+        (normed,) = check("weights", weights, float32, None)
+        if head_size < 1 or normed % head_size or normed > width:
+            raise ValueError(f"{normed} weights are not whole heads of size {head_size} within {width} columns.")
+        self.stream.call("norm_heads", qkv, weights, tokens, width, normed // head_size, head_size, eps)
 
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         tokens, heads = self._check_heads(qkv, cache)
@@ -109,6 +120,12 @@ class CpuOps(Ops):
             raise ValueError(f"x must have two halves, not {both} columns.")
         out = self.stream.empty(tokens, both // 2)
         self.stream.call("silu_gate", x, tokens, both // 2, out)
+        return out
+
+    def gelu(self, x: Tensor) -> Tensor:
+        tokens, width = check("x", x, float32, None, None)
+        out = self.stream.empty(tokens, width)
+        self.stream.call("gelu", x, tokens, width, out)
         return out
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -145,6 +162,13 @@ class CpuOps(Ops):
         check("A packed weight", weight.data, self.dtype, round_up(weight.rows, _STRIP) * weight.columns)
         if weight.bias is not None:
             check("bias", weight.bias, float32, weight.rows)
+
+    def _check_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor) -> tuple[int, int]:
+        tokens, width = check("residual", residual, float32, None, None)
+        if x is not None:
+            check("x", x, float32, tokens, width)
+        check("weight", weight, float32, width)
+        return tokens, width
 
     def _check_heads(self, qkv: Tensor, cache: KVCache) -> tuple[int, int]:
         """Returns the counts of tokens and of query heads."""

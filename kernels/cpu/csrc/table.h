@@ -1,8 +1,8 @@
 // Every kernel, by name. Compiled once for each instruction set, which is why kernels have internal linkage.
 #pragma once
 
+#include "activation.h"
 #include "attention.h"
-#include "gate.h"
 #include "linear.h"
 #include "norm.h"
 #include "rope.h"
@@ -15,10 +15,13 @@ namespace {
 
 template <class Element>
 constexpr Kernel kTable[] = {
+    Binding<add_layer_norm>::named("add_layer_norm"),
     Binding<add_norm>::named("add_norm"),
     Binding<attention<Element>>::named("attention"),
     Binding<embed<Element>>::named("embed"),
+    Binding<gelu>::named("gelu"),
     Binding<linear<Element>>::named("linear"),
+    Binding<norm_heads>::named("norm_heads"),
     Binding<pack<Element>>::named("pack"),
     Binding<rope_store<Element>>::named("rope_store"),
     Binding<sample>::named("sample"),

@@ -86,6 +86,11 @@ class Batcher:
         sequence.pending = 0
         sequence.scheduled = min(sequence.scheduled, len(sequence.tokens) - 1)
 
+    def lengthen_rope(self, sequence: Sequence) -> None:
+        """It will be prefilled again, with the frequencies of a long sequence. None of its steps may be in flight."""
+        self._requeue(sequence)
+        sequence.lengthen_rope()
+
     def _admit(self, sequence: Sequence) -> bool:
         """Gives it blocks for all of its tokens at once, so that a long prefill is not begun only to be preempted."""
         if len(self.running) >= self._max_seqs or sequence.pending:

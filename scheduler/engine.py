@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from phalanx.context import RopeSwitch
 from phalanx.errors import OverloadedError, PhalanxError, QuarantinedError, UnavailableError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.batcher import Batcher, Chunk
@@ -55,6 +56,8 @@ class Engine:
         self.refusal = "The server is still starting."
         """Why no request is taken; empty while they are."""
         self.generated_tokens = 0
+        self.rope_switch: RopeSwitch | None = None
+        """The model's, which must be set before any request is taken."""
         self._config = config
         self._quarantine = Quarantine()
         self._epoch: pb.Epoch | None = None
@@ -80,7 +83,7 @@ class Engine:
             waiting = len(self.batcher.waiting)
             raise OverloadedError(f"{waiting:,} requests are waiting; try later, or raise --max-queued-requests.")
         self._arrivals += 1
-        sequence = Sequence(request, self._arrivals, now)
+        sequence = Sequence(request, self._arrivals, now, self.rope_switch)
         self.batcher.add(sequence)
         self._quarantine.arrive(sequence)
         return sequence
@@ -190,4 +193,6 @@ class Engine:
             finish_reason = "stop" if token_id in request.end_token_ids else "length" if full else ""
             if finish_reason:
                 self.cancel(sequence)
+            elif sequence.has_outgrown_rope:
+                self.batcher.lengthen_rope(sequence)
             self.outputs.append((sequence, Token(token_id, logprobs, finish_reason)))

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from phalanx.context import RopeSwitch
+
 
 @dataclass(frozen=True)
 class Model:
@@ -20,3 +22,4 @@ class Model:
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Fields of `Sampling`, from generation_config.json."""
+    rope_switch: RopeSwitch | None = None

@@ -2,6 +2,7 @@
 
 from array import array
 
+from phalanx.context import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.blocks import block_key
@@ -11,7 +12,7 @@ from phalanx.scheduler.request import Request
 class Sequence:
     """Prefill and decode are one thing here: computing the tokens from `scheduled` up to `wanted`."""
 
-    def __init__(self, request: Request, number: int, arrived_at: float) -> None:
+    def __init__(self, request: Request, number: int, arrived_at: float, rope_switch: RopeSwitch | None = None) -> None:
         self.request = request
         self.number = number
         """Its place in the order of arrival, which is its priority."""
@@ -40,6 +41,15 @@ class Sequence:
         """Blocks that have been offered to the prefix cache."""
         self._keys: list[bytes] = []
 
+        self.rope_switch = rope_switch
+        self.rope_len = 0
+        """The least length that RoPE takes it to have, or 0 if it is short. Its keys and values depend on this."""
+        self._run_limit = request.max_len
+        if rope_switch and len(self.tokens) > rope_switch.length:
+            self.rope_len = rope_switch.length + 1 if rope_switch.recomputes else len(self.tokens)
+        elif rope_switch and rope_switch.recomputes:
+            self._run_limit = min(request.max_len, rope_switch.length + 1)
+
     @property
     def wanted(self) -> int:
         return len(self.tokens) + self.pending
@@ -53,13 +63,21 @@ class Sequence:
     @property
     def can_run(self) -> bool:
         held_up = self.slow_grammar and (self.pending or self.mask is None)
-        return self.wanted < self.request.max_len and not held_up
+        return self.wanted < self._run_limit and not held_up
+
+    @property
+    def has_outgrown_rope(self) -> bool:
+        """If so, it goes no further until its blocks have been released and `lengthen_rope` called."""
+        return len(self.tokens) == self._run_limit < self.request.max_len
+
+    def lengthen_rope(self) -> None:
+        self.rope_len, self._run_limit, self._keys = self._run_limit, self.request.max_len, []
 
     def key(self, index: int) -> bytes:
         """The prefix-cache key of a block whose tokens are all known."""
         while len(self._keys) <= index:
             start = len(self._keys) * BLOCK_SIZE
-            previous = self._keys[-1] if self._keys else b""
+            previous = self._keys[-1] if self._keys else self.rope_len.to_bytes(4, "little")
             self._keys.append(block_key(previous, self.tokens[start : start + BLOCK_SIZE].tobytes()))
         return self._keys[index]
 

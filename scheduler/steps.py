@@ -47,12 +47,14 @@ def encode_step(epoch: pb.Epoch, number: int, batch: list[Chunk]) -> pb.StepRequ
         sampled.append(index)
     requests = [batch[index].sequence.request for index in sampled]
     settings = [request.sampling for request in requests]
+    rope_lens = [chunk.sequence.rope_len for chunk in batch] if batch[0].sequence.rope_switch else []
     return pb.StepRequest(
         epoch=epoch,
         step=number,
         token_ids=token_ids.tobytes(),
         query_lens=array("i", [chunk.stop - chunk.start for chunk in batch]).tobytes(),
         context_lens=array("i", [chunk.stop for chunk in batch]).tobytes(),
+        rope_lens=array("i", rope_lens).tobytes(),
         block_tables=block_tables.tobytes(),
         sampled=sampled.tobytes(),
         temperatures=array("f", [0 if s.is_greedy else min(s.temperature, _HOTTEST) for s in settings]).tobytes(),

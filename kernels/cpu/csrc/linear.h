@@ -17,6 +17,32 @@ constexpr int kFewTokens = 2, kStreams = 3;
 // How far a stream is prefetched ahead of its use. Much more than this is slower than no prefetching.
 constexpr int64_t kLeadBytes = 768;
 
+// Tokens in tiles, and tiles in bands. Tiles are as even as can be, since a short one is slow: 16 tokens are 6 + 5 + 5.
+struct Bands {
+  int64_t tiles, count, short_tile, long_tiles;
+
+  Bands(int64_t tokens, int64_t columns)
+      : tiles(ceil_div(tokens, kTileRows)),
+        count(ceil_div(tiles, std::max<int64_t>(4, kBandBytes / (kTileRows * 4 * (columns + 1))))),
+        short_tile(tokens / tiles),
+        long_tiles(tokens % tiles) {}
+
+  int64_t first_tile(int64_t band) const { return band * tiles / count; }
+  int64_t first_token(int64_t tile) const { return tile * short_tile + std::min(tile, long_tiles); }
+  int64_t height(int64_t tile) const { return short_tile + (tile < long_tiles); }
+};
+
+// out [height, width] = sums + bias, if there is one.
+PHALANX_INLINE void finish(const float* sums, int64_t sums_stride, int height, int64_t width, const float* bias,
+                           float* out, int64_t out_stride) {
+  for (int r = 0; r < height; ++r) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec sum = load(sums + r * sums_stride + i);
+      store(out + r * out_stride + i, bias ? sum + load(bias + i, width - i) : sum, width - i);
+    }
+  }
+}
+
 // Prefetches from `ahead`, moving on by `ahead_step` bytes every two columns.
 template <int Rows, int Panels, class Element>
 __attribute__((noinline)) void multiply_tile(const float* x, const Element* strip, int64_t columns, float* out,
@@ -54,13 +80,7 @@ struct Product {
     float *to = out + token * rows + row, staged[Rows * kWidth];
     multiply_tile<Rows, Panels>(x + token * columns, panel, columns, direct ? to : staged, direct ? rows : kWidth,
                                 reinterpret_cast<const char*>(panel) + lead, lead_step);
-    if (direct) return;
-    for (int r = 0; r < Rows; ++r) {
-      for (int64_t i = 0; i < width; i += kLanes) {
-        const Vec sums = load(staged + r * kWidth + i);
-        store(to + r * rows + i, bias ? sums + load(bias + row + i, width - i) : sums, width - i);
-      }
-    }
+    if (!direct) finish(staged, kWidth, Rows, width, bias ? bias + row : nullptr, to, rows);
   }
 };
 
@@ -85,20 +105,16 @@ void linear(Pool& pool, const float* x, int64_t tokens, const Element* packed, c
     return;
   }
 
-  const int64_t tiles = ceil_div(tokens, kTileRows);
-  const int64_t bands = ceil_div(tiles, std::max<int64_t>(4, kBandBytes / (kTileRows * 4 * (columns + 1))));
-  // Tiles are as even as can be, since a short one is slow: 16 tokens are 6 + 5 + 5.
-  const int64_t short_tile = tokens / tiles, long_tiles = tokens % tiles;
-  pool.for_each(bands * panels, [&](int64_t chunk) {
+  const Bands bands(tokens, columns);
+  pool.for_each(bands.count * panels, [&](int64_t chunk) {
     const int64_t band = chunk / panels, row = chunk % panels * kStrip;
-    const int64_t first_tile = band * tiles / bands, end_tile = (band + 1) * tiles / bands;
+    const int64_t first_tile = bands.first_tile(band), end_tile = bands.first_tile(band + 1);
     // The band's tiles each fetch a share of the next panel.
     const int64_t lead_step = ceil_div(kPairBytes, end_tile - first_tile);
-    int64_t lead = tiles == 1 ? kLeadBytes : columns * kPairBytes / 2;
+    int64_t lead = bands.tiles == 1 ? kLeadBytes : columns * kPairBytes / 2;
     for (int64_t tile = first_tile; tile < end_tile; ++tile, lead += columns / 2 * lead_step) {
-      const int64_t token = tile * short_tile + std::min(tile, long_tiles);
-      with_rows(short_tile + (tile < long_tiles), [&](auto height) {
-        product.template compute<decltype(height)::value, 1>(token, row, lead, lead_step);
+      with_rows(bands.height(tile), [&](auto height) {
+        product.template compute<decltype(height)::value, 1>(bands.first_token(tile), row, lead, lead_step);
       });
     }
   });

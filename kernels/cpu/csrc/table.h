@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "norm.h"
+#include "quantized.h"
 #include "rope.h"
 #include "rows.h"
 #include "sample.h"
@@ -21,8 +22,12 @@ constexpr Kernel kTable[] = {
     Binding<embed<Element>>::named("embed"),
     Binding<gelu>::named("gelu"),
     Binding<linear<Element>>::named("linear"),
+    Binding<linear_codes<4>>::named("linear_int4"),
+    Binding<linear_codes<8>>::named("linear_int8"),
     Binding<norm_heads>::named("norm_heads"),
     Binding<pack<Element>>::named("pack"),
+    Binding<pack_codes<4>>::named("pack_int4"),
+    Binding<pack_codes<8>>::named("pack_int8"),
     Binding<rope_store<Element>>::named("rope_store"),
     Binding<sample>::named("sample"),
     Binding<silu_gate>::named("silu_gate"),

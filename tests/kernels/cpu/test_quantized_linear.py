@@ -1,0 +1,106 @@
+import dataclasses
+
+import pytest
+import torch
+
+from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.kernels.quantized import GROUP_SIZES, Quantized, regroup
+
+
+def random_matrix(rows, groups, group_size, bits):
+    codes = torch.randint(2**bits, (rows, groups * group_size), dtype=torch.uint8)
+    zeros = torch.randint(2**bits, (rows, groups), dtype=torch.uint8)
+    return Quantized(codes, zeros, (torch.randn(rows, groups) / 2**bits).half(), bits, groups * group_size)
+
+
+def scattered_matrix(rows, bits):
+    """Groups of uneven sizes in no order, so it has sources and padding."""
+    matrix = random_matrix(rows, 5, 64, bits)
+    return regroup(matrix.codes[:, :301], matrix.zeros, matrix.scales, torch.randint(5, (301,)), bits)
+
+
+def assert_within_rounding(out, x, matrix, bias=None):
+    """Within a few float32 roundings of the sum of the terms' sizes. Inputs rounded to 16-bit integers would fail."""
+    dense, x = matrix.dense().double(), x.double()
+    expected, size = x @ dense.T, x.abs() @ dense.abs().T
+    if bias is not None:
+        expected, size = expected + bias, size + bias.abs()
+    assert out.shape == expected.shape
+    assert ((out - expected).abs() <= 2**-20 * size).all()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("group_size", GROUP_SIZES)
+@pytest.mark.parametrize(("rows", "groups", "biased"), [(0, 1, True), (1, 1, False), (48, 9, False), (125, 3, True)])
+def test_matches_the_dequantised_matrix(float_ops, bits, group_size, rows, groups, biased):
+    matrix, bias = random_matrix(rows, groups, group_size, bits), torch.randn(rows) if biased else None
+    weight = float_ops.pack_quantized(matrix, bias)
+    for tokens in (0, 1, 2, 3, 4, 5, 6, 7, 16, 100):
+        x = torch.randn(tokens, matrix.columns)
+        assert_within_rounding(float_ops.linear(x, weight), x, matrix, bias)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_code_is_read_back_exactly_from_a_strided_matrix(ops, bits):
+    whole = random_matrix(90, 4, 32, bits)
+    matrix = Quantized(whole.codes[::2, 32:], whole.zeros[::2, 1:], whole.scales[::2, 1:], bits, 96)
+    assert torch.equal(ops.linear(torch.eye(96), ops.pack_quantized(matrix)).T, matrix.dense())
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_sources_pick_the_inputs(float_ops, bits):
+    matrix = scattered_matrix(37, bits)
+    assert len(matrix.sources) > matrix.columns
+    x = torch.randn(9, matrix.columns)
+    assert_within_rounding(float_ops.linear(x, float_ops.pack_quantized(matrix)), x, matrix)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(float_ops, portable, bits):
+    alone, bias = CpuOps(torch.float32, 1, portable=portable), torch.randn(83)
+    for matrix in (random_matrix(83, 19, 64, bits), scattered_matrix(83, bits)):
+        x = torch.randn(101, matrix.columns)
+        whole, weight = alone.linear(x, alone.pack_quantized(matrix, bias)), float_ops.pack_quantized(matrix, bias)
+        for size in (1, 2, 3, 4, 5, 16, 101):
+            assert torch.equal(torch.cat([float_ops.linear(part, weight) for part in x.split(size)]), whole)
+
+
+def test_a_replay_follows_its_input(float_ops):
+    first = float_ops.pack_quantized(scattered_matrix(64, 4))
+    second = float_ops.pack_quantized(random_matrix(70, 2, 32, 8))
+    x = torch.empty(3, first.columns)
+
+    def forward():
+        return float_ops.linear(float_ops.linear(x, first), second)
+
+    replay = float_ops.capture(forward)
+    for _ in range(2):
+        x.normal_()
+        assert torch.equal(replay(), forward())
+
+
+@pytest.mark.parametrize(("bits", "bits_a_weight"), [(4, 4.25), (8, 8.25)])
+def test_weights_stay_packed(float_ops, bits, bits_a_weight):
+    assert float_ops.pack_quantized(random_matrix(32, 2, 128, bits)).data.nbytes * 8 == 32 * 256 * bits_a_weight
+
+
+def test_a_bad_matrix_never_reaches_a_kernel():
+    ops, matrix = CpuOps(torch.float32, 1), random_matrix(3, 2, 32, 4)
+    sources = torch.arange(64, dtype=torch.int32)
+    for message, changes in [
+        ("4 or 8 bits", {"bits": 3}),
+        ("codes must be", {"codes": matrix.codes.int()}),
+        ("scales must be", {"scales": matrix.scales.float()}),
+        ("zeros must be", {"zeros": matrix.zeros[:2]}),
+        ("not 2 groups", {"codes": matrix.codes[:, :32]}),
+        ("need sources", {"columns": 60}),
+        ("sources must be a", {"sources": sources[:60]}),
+        ("among the 64 columns", {"sources": sources + 1}),
+        ("among the 64 columns", {"sources": sources - 1}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ops.pack_quantized(dataclasses.replace(matrix, **changes))
+    with pytest.raises(ValueError, match="bias must be"):
+        ops.pack_quantized(matrix, torch.zeros(4))
+    with pytest.raises(ValueError, match="packed weight"):
+        ops.embed(sources, ops.pack_quantized(matrix), 0)

@@ -1,6 +1,7 @@
 """Files of a model, from a folder or the Hugging Face hub."""
 
 import io
+import json
 import os
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 from phalanx.errors import ConfigError, first_line
 
 CONFIG = "config.json"
+_LFS_POINTER = b"version https://git-lfs"
 
 Progress = Callable[[int, int], None]
 """Told how much is done, and of how much."""
@@ -19,7 +21,7 @@ def fetch(model: str, revision: str | None, name: str, progress: Progress = lamb
     """The local path of one of the model's files, downloaded if need be. None if the model has no such file."""
     if os.path.isdir(model):
         path = Path(model, name).absolute()
-        return path if path.is_file() else None
+        return _refuse_pointer(path) if path.is_file() else None
     if model.startswith(("/", ".", "~")) or os.path.exists(model):
         raise ConfigError(f"The model {model!r} is not a folder; give the one that holds config.json, or a hub name.")
 
@@ -39,7 +41,7 @@ def fetch(model: str, revision: str | None, name: str, progress: Progress = lamb
     # tqdm's own lock is a named semaphore, which a killed process would leave behind.
     Reporter.set_lock(threading.RLock())
     try:
-        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision, tqdm_class=Reporter))
+        path = Path(huggingface_hub.hf_hub_download(model, name, revision=revision, tqdm_class=Reporter))
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.GatedRepoError:
@@ -58,4 +60,39 @@ def fetch(model: str, revision: str | None, name: str, progress: Progress = lamb
         reason = f"it is not a folder, {name} is not cached, and the hub says: {first_line(cause)}"
     except Exception as error:
         reason = first_line(error)
+    else:
+        return _refuse_pointer(path)
     raise ConfigError(f"Cannot get the model {model!r}: {reason.rstrip('.')}.")
+
+
+def list_files(model: str, revision: str | None) -> list[str]:
+    """The names of the model's files. Empty if they cannot be listed, as offline or on some mirrors."""
+    try:
+        if os.path.isdir(model):
+            return sorted(path.name for path in Path(model).iterdir() if path.is_file())
+        import huggingface_hub
+
+        return sorted(huggingface_hub.list_repo_files(model, revision=revision))
+    except Exception:
+        return []
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"Cannot read {path}: {error}.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} does not hold a JSON object.")
+    return content
+
+
+def _refuse_pointer(path: Path) -> Path:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    if start == _LFS_POINTER:
+        raise ConfigError(f"{path} is a Git LFS pointer, and not the file itself; run `git lfs pull` there.")
+    return path

@@ -152,6 +152,7 @@ class Lifecycle:
                 member.gpu = load.slice.gpu
                 yield Send(member.index, pb.ControlRequest(epoch=self.epoch, load=load))
         elif self.state == State.LOADING and self.placement and all_in(pb.PHASE_LOADED):
+            self.placement = placement.agree_on_weights(self.placement, members)
             if not self.placement.num_blocks:
                 self.placement = placement.size_cache(config, self.placement, members)
                 yield from (Note("placement", warning, "warning") for warning in self.placement.warnings)

@@ -5,16 +5,18 @@ import os
 from pathlib import Path
 from typing import Any
 
-from phalanx import hub
+from phalanx import context, hub
 from phalanx.encodings import decode_text
-from phalanx.errors import ConfigError, InvalidRequestError, first_line
+from phalanx.errors import ConfigError, InvalidRequestError
 from phalanx.protos import inference_pb2
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.conversation import Conversation, Message
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Sampling
 from phalanx.scheduler.text import Text
+from phalanx.scheduler.tokenizer_files import load_tokenizer
 
+_QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _SAMPLING_DEFAULTS = {
     "max_new_tokens": "max_tokens",
     "temperature": "temperature",
@@ -32,18 +34,23 @@ def load_model(settings: Config) -> tuple[Model, Text]:
         raise ConfigError(f"The model {name!r} has no config.json.")
     # A hub snapshot is named for its commit, which pins every shard to the same files.
     name, revision = (str(config_path.parent), None) if os.path.isdir(name) else (name, config_path.parent.name)
-    config = _read_json(config_path)
+    config = hub.read_json(config_path)
     if not isinstance(config.get("vocab_size"), int):
         raise ConfigError(
             f"{config_path} has no vocab_size; it is not the config of a language model that Phalanx runs."
         )
+    if quantization := _find_quantization(name, revision, config.get("quantization_config")):
+        config["quantization_config"] = quantization
     generation_path = hub.fetch(name, revision, "generation_config.json")
-    generation = _read_json(generation_path) if generation_path else {}
+    generation = hub.read_json(generation_path) if generation_path else {}
     text = _load_text(settings, *((settings.tokenizer, None) if settings.tokenizer else (name, revision)))
 
     eos_token_ids: set[int] = set()
     for found in (config.get("eos_token_id"), generation.get("eos_token_id"), text.eos_token_id):
-        eos_token_ids.update([found] if isinstance(found, int) else found or [])
+        listed = found if isinstance(found, list) else [] if found is None else [found]
+        if not all(isinstance(token_id, int) for token_id in listed):
+            raise ConfigError(f"The model's eos_token_id is {found!r}; it must be a token id or a list of them.")
+        eos_token_ids.update(listed)
     vocab_size = min(config["vocab_size"], text.vocab_size)
     model = Model(
         name=name,
@@ -52,7 +59,8 @@ def load_model(settings: Config) -> tuple[Model, Text]:
         config_json=json.dumps(config),
         model_type=str(config.get("model_type")),
         checkpoint_dtype=str(config.get("dtype") or config.get("torch_dtype")),
-        max_positions=config.get("max_position_embeddings", 2048),
+        max_positions=context.max_positions(config),
+        rope_switch=context.rope_switch(config),
         vocab_size=vocab_size,
         eos_token_ids=frozenset(token_id for token_id in eos_token_ids if 0 <= token_id < vocab_size),
         sampling_defaults=_sampling_defaults(generation) if settings.generation_config == "auto" else {},
@@ -60,21 +68,26 @@ def load_model(settings: Config) -> tuple[Model, Text]:
     return model, text
 
 
+def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
+    """AutoGPTQ and AutoAWQ write a file of their own, and their older checkpoints say nothing in config.json."""
+    for file, method in _QUANTIZER_FILES.items():
+        if in_config and not (isinstance(in_config, dict) and in_config.get("quant_method", method) == method):
+            continue
+        if path := hub.fetch(name, revision, file):
+            return {"quant_method": method} | hub.read_json(path) | (in_config or {})
+    return in_config
+
+
 def _load_text(settings: Config, name: str, revision: str | None) -> Text:
     from jinja2 import TemplateSyntaxError
-    from transformers import AutoTokenizer
 
     template = _read_template(settings.chat_template)
-    try:
-        trusted = settings.trust_remote_code
-        pretrained: Any = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trusted)
-        pretrained.chat_template = template or pretrained.chat_template
-        text = Text(pretrained)
-    except Exception as error:
-        raise ConfigError(f"Cannot load the tokenizer of {name!r}: {first_line(error)}") from None
+    pretrained = load_tokenizer(name, revision, settings.trust_remote_code)
+    pretrained.chat_template = template or pretrained.chat_template
+    text = Text(pretrained)
     # Given no files, transformers makes a tokenizer of the special tokens alone.
     if text.tokenizer.get_vocab_size() <= len(text.special_ids):
-        raise ConfigError(f"The model {name!r} has no tokenizer; it needs tokenizer.json.")
+        raise ConfigError(f"The model {name!r} has no tokenizer; it needs tokenizer.json or tokenizer.model.")
     try:
         if template:
             text.render(Conversation([Message("user", "Hello")]))
@@ -104,13 +117,3 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     except (InvalidRequestError, TypeError, ValueError) as error:
         raise ConfigError(f"generation_config.json is wrong ({error}); use --generation-config vllm.") from None
     return defaults
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot read {path}: {error}.") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} does not hold a JSON object.")
-    return content

@@ -24,6 +24,8 @@ class Placement:
     warnings: tuple[str, ...] = ()
     num_blocks: int = 0
     """0 until the first group has loaded."""
+    weights_id: str = ""
+    """The fingerprint of the first group's checkpoint."""
 
     @property
     def max_model_len(self) -> int:
@@ -102,6 +104,22 @@ def plan_loads(config: Config, model: Model, placement: Placement, members: Sequ
         )
         loads.append(load)
     return loads
+
+
+def agree_on_weights(placement: Placement, members: Sequence[ShardView]) -> Placement:
+    """Slices of different checkpoints make nonsense, and so does a change in the middle of a request."""
+    ranks: dict[str, list[str]] = {}
+    for rank, member in enumerate(members):
+        ranks.setdefault(member.beat.worker.weights_id, []).append(f"rank {rank} ({member.address})")
+    holders = {found: f"{found} on {', '.join(names)}" for found, names in ranks.items()}
+    if placement.weights_id and (others := [text for found, text in holders.items() if found != placement.weights_id]):
+        raise ConfigError(
+            f"The server began with the weights {placement.weights_id}, and now finds {'; '.join(others)}. "
+            "Put the old files back, or restart the server."
+        )
+    if len(holders) > 1:
+        raise ConfigError(f"The shards hold different weights: {'; '.join(holders.values())}. Give all the same files.")
+    return replace(placement, weights_id=next(iter(holders)))
 
 
 def size_cache(config: Config, placement: Placement, members: Sequence[ShardView]) -> Placement:

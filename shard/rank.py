@@ -1,6 +1,7 @@
 """What a worker's compute thread does: load a slice, join a group, step, and leave."""
 
 import functools
+import json
 from collections import deque
 
 from phalanx.errors import ConfigError
@@ -10,9 +11,11 @@ from phalanx.shard import devices, memory, models
 from phalanx.shard.collectives import new_group
 from phalanx.shard.collectives.group import Group, PeerLostError
 from phalanx.shard.launched import Launched
+from phalanx.shard.quantization.scheme import read_scheme
 from phalanx.shard.reporter import Reporter
 from phalanx.shard.runner import MAX_LAUNCHED, Runner
-from phalanx.shard.weights import Checkpoint, find_weights
+from phalanx.shard.weight_files import find_weights
+from phalanx.shard.weights import Checkpoint, DummyCheckpoint
 
 
 class Rank:
@@ -24,10 +27,16 @@ class Rank:
         self._runner: Runner | None = None
         self._run_id = ""
         self._max_blocks = 0
+        self._weights_id = ""
+        self._on_trial: Checkpoint | None = None
+        """The runner's checkpoint, until a scheduler has accepted it."""
         self.launched: deque[Launched] = deque()
         """The steps that have not been answered. While there are any, `answer` must be called."""
 
     def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
+        # Weights that were refused are loaded again once their files have been put right.
+        if self._on_trial and self._on_trial.has_changed():
+            self._runner = self._on_trial = None
         # A new scheduler may mean new files under the old name.
         if not self._runner or self._runner.slice != load.slice or self._run_id != epoch.run_id:
             self._runner = None
@@ -44,11 +53,13 @@ class Rank:
             phase=pb.PHASE_LOADED,
             max_blocks=self._max_blocks,
             kernels=self._runner.ops.name,
+            weights_id=self._weights_id,
             rendezvous=group.open() if group.rank == 0 else "",
         )
 
     def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
         assert self._runner and self.group
+        self._on_trial = None
         self.group.join(join.rendezvous)
         with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
             self._runner.join(self.group, join.num_blocks)
@@ -101,15 +112,23 @@ class Rank:
 
         wanted = load.slice
         model = models.describe(wanted.config_json)
-        files = find_weights(
-            wanted.model, wanted.revision, wanted.folder, functools.partial(progress, pb.PHASE_DOWNLOADING)
-        )
+        # What the config alone rules out is refused before any download.
+        read_scheme(json.loads(wanted.config_json), wanted.quantization)
+        downloading, loading = (functools.partial(progress, p) for p in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING))
+        if wanted.load_format == "dummy":
+            checkpoint: Checkpoint = DummyCheckpoint(loading)
+        else:
+            files = find_weights(wanted.model, wanted.revision, wanted.folder, wanted.load_format, downloading)
+            checkpoint = Checkpoint(files, loading)
+        self._weights_id, self._on_trial = checkpoint.fingerprint(), checkpoint
         remedy = "raise --tensor-parallel-size, or stop what else uses the device"
         with memory.explaining_shortage("the weights", remedy):
             ops = devices.open_ops(wanted, self._reporter.set_compiling)
             if is_replacement:
                 memory.wait_for_release(ops.device, load.gpu_memory_utilization)
-            runner = Runner(wanted, model, Checkpoint(files, functools.partial(progress, pb.PHASE_LOADING)), ops)
+            runner = Runner(wanted, model, checkpoint, ops)
+        if wanted.rank == 0:
+            checkpoint.refuse_unread()
         block_bytes = runner.decoder.block_bytes
         self._max_blocks = min(memory.cache_bytes(runner, load) // block_bytes, MAX_BLOCKS)
         if not self._max_blocks:

@@ -1,49 +1,25 @@
-"""Reads slices of a safetensors checkpoint."""
+"""Reads slices of a checkpoint."""
 
-import json
-from collections.abc import Callable
+import hashlib
+import re
+import zlib
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 
 from phalanx import hub
 from phalanx.errors import ConfigError
+from phalanx.shard.weight_formats import File, Stored, list_tensors
 
-_INDEX = "model.safetensors.index.json"
-_SINGLE = "model.safetensors"
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-
-
-def find_weights(model: str, revision: str, folder: str, progress: hub.Progress) -> list[Path]:
-    """The checkpoint's files: from `folder` if they are all there, and otherwise from the model's own source."""
-    files = _list_files(lambda name: path if (path := Path(folder, name)).is_file() else None)
-    if isinstance(files, str):
-        files = _list_files(lambda name: hub.fetch(model, revision or None, name, progress))
-    if isinstance(files, str):
-        raise ConfigError(f"The model {model!r} has no {files}; Phalanx reads safetensors checkpoints.")
-    return files
-
-
-def _list_files(find: Callable[[str], Path | None]) -> list[Path] | str:
-    """The files, or the name of one that is missing."""
-    names = [_SINGLE]
-    if index := find(_INDEX):
-        try:
-            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise ConfigError(f"{index} is not a safetensors index; download it again.") from None
-    files = []
-    for name in names:
-        if not (path := find(name)):
-            return name
-        files.append(path)
-    return files
+_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_WINDOW_BYTES = 4 << 20
+_HARMLESS = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.attn\.(masked_)?bias$|^v_head\.")
+"""Tables and masks that follow from the config, and the value head that reinforcement learning leaves."""
 
 
 class Checkpoint:
-    """Files are mapped, so only the pages of the slices that are read come from disk."""
+    """Only the pages of a slice come from disk, and they stay in the process no longer than the slice does."""
 
     is_dummy = False
     """Whether it makes up every float tensor that it is asked for."""
@@ -51,27 +27,90 @@ class Checkpoint:
     def __init__(self, files: list[Path], progress: hub.Progress) -> None:
         self._progress = progress
         self._read: set[str] = set()
-        self._files: dict[str, Any] = {}
-        for path in files:
-            try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise ConfigError(f"{path} is damaged or incomplete ({error}); download it again.") from None
-            self._files.update(dict.fromkeys(file.keys(), file))
+        self._files = [File(path) for path in files]
+        self._tensors: dict[str, Stored] = {}
+        for file in self._files:
+            for name, stored in list_tensors(file).items():
+                first = self._tensors.setdefault(name, stored)
+                if first is not stored and first.sample() != stored.sample():
+                    raise ConfigError(f"{first.file.path} and {file.path} hold different values of {name}.")
 
     def has(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
     def read(self, name: str, shape: tuple[int, ...], *ranges: range, integers: bool = False) -> Tensor:
         """Part of a tensor that must have `shape`, with a range for each leading dimension. It may be a view."""
-        if name not in self._files:
+        if name not in self._tensors:
             raise ConfigError(f"The checkpoint lacks {name}, which its config.json calls for.")
-        stored = self._files[name].get_slice(name)
-        if tuple(stored.get_shape()) != shape:
-            raise ConfigError(f"{name} has shape {stored.get_shape()}, and config.json calls for {list(shape)}.")
-        if stored.get_dtype() not in (("I32", "I64") if integers else _FLOAT_TYPES):
-            raise ConfigError(f"{name} is stored as {stored.get_dtype()}, which its config.json does not call for.")
+        stored = self._tensors[name]
+        layout = stored.layout
+        if layout.shape != shape:
+            raise ConfigError(f"{name} has shape {list(layout.shape)}, and config.json calls for {list(shape)}.")
+        if layout.dtype not in ((torch.int32, torch.int64) if integers else _FLOAT_TYPES):
+            raise ConfigError(f"{name} is stored as {layout.dtype}, which its config.json does not call for.")
         self._read.add(name)
-        self._progress(len(self._read), len(self._files))
-        part: Tensor = stored[tuple(slice(r.start, r.stop) for r in ranges) or slice(None)]
-        return part
+        self._progress(len(self._read), len(self._tensors))
+
+        index = tuple(slice(r.start, r.stop) for r in ranges)
+        part = stored.view()[index]
+        if len(shape) > 1 and part.is_contiguous() and stored.offset % layout.itemsize == 0:
+            return part
+        # Columns bring their whole rows into memory, so a window of rows is mapped at a time.
+        copy = torch.empty(part.shape, dtype=part.dtype)
+        step = max(1, _WINDOW_BYTES // max(1, layout.stride(0) * layout.itemsize))
+        for start in range(0, len(copy), step):
+            copy[start : start + step] = stored.view()[index][start : start + step]
+        return copy
+
+    def fingerprint(self) -> str:
+        """Of each tensor's name, type, shape and a sample of its values, however they are spread over files."""
+        digest = hashlib.sha256()
+        for name, stored in sorted(self._tensors.items()):
+            digest.update(f"{name} {stored.layout.dtype} {list(stored.layout.shape)}".encode() + stored.sample())
+        return digest.hexdigest()[:16]
+
+    def has_changed(self) -> bool:
+        return any(file.has_changed() for file in self._files)
+
+    def refuse_unread(self) -> None:
+        """For rank 0 once it has loaded, since that reads a part of every tensor that the model uses."""
+        if names := [name for name in sorted(self._tensors.keys() - self._read) if not self._is_harmless(name)]:
+            listed = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+            raise ConfigError(f"The checkpoint has {listed}, which its config.json does not call for.")
+
+    def _is_harmless(self, name: str) -> bool:
+        stored = self._tensors[name]
+        if _HARMLESS.search(name):
+            return True
+        if name.endswith(".bias"):
+            # GPTQ writes one for each matrix.
+            return not stored.view().any()
+        if name in ("lm_head.weight", "output.weight"):
+            return any(_is_copy(stored, self._tensors[other]) for other in self._read)
+        return False
+
+
+def _is_copy(first: Stored, second: Stored) -> bool:
+    """Judged by a few rows, and in either's precision."""
+    if first.layout.shape != second.layout.shape:
+        return False
+    rows = range(0, len(first.layout), len(first.layout) // 16 + 1)
+    return all(torch.allclose(first.view()[i].float(), second.view()[i].float(), 2**-7, 1e-6) for i in rows)
+
+
+class DummyCheckpoint(Checkpoint):
+    """Each value depends only on its tensor's name and its place there, so all ranks and all epochs agree."""
+
+    is_dummy = True
+
+    def __init__(self, progress: hub.Progress) -> None:
+        super().__init__([], progress)
+
+    def read(self, name: str, shape: tuple[int, ...], *ranges: range, integers: bool = False) -> Tensor:
+        self._read.add(name)
+        self._progress(len(self._read), 0)
+        # Each row is the one before, moved along by a place: a rank draws a vector, and not the whole matrix.
+        noise = torch.rand(sum(shape), generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))) * 2 - 1
+        is_norm = len(shape) == 1 and not name.endswith(".bias")
+        values: Tensor = (noise * shape[-1] ** -0.5 + is_norm).bfloat16()
+        return values.as_strided(shape, [1] * len(shape))[tuple(slice(r.start, r.stop) for r in ranges)].contiguous()

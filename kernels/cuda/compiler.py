@@ -13,8 +13,11 @@ SOURCE_DIR = Path(__file__).parent
 SOURCES = {
     "embed": "embed.cu",
     "add_norm": "norm.cu",
+    "add_layer_norm": "layer_norm.cu",
+    "norm_heads": "head_norm.cu",
     "rope_store": "rope.cu",
     "silu_gate": "activation.cu",
+    "gelu": "gelu.cu",
     "sample": "sample.cu",
 }
 """Each kernel's name, and its file."""

@@ -8,17 +8,21 @@ from phalanx.kernels.cuda.attention import paged_attention
 from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
 from phalanx.kernels.cuda.driver import Context
 from phalanx.kernels.cuda.linear import invariant_linear
+from phalanx.kernels.cuda.quantized_linear import QuantizedLinear
+from phalanx.kernels.cuda.quantized_weight import PackedWeight
 from phalanx.kernels.ops import KVCache, Layout, Sampling, Weight
+from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.reference import ReferenceOps
 
 _WARP = 32
 _MAX_THREADS = 1024
-_GATE_THREADS = 256
+_ACTIVATION_THREADS = 256
+_HEADS_PER_BLOCK = 8
 _VECTOR_BYTES = 16
 
 
 class CudaOps(ReferenceOps):
-    """Keeps the reference's layouts, and its `take_rows`, and unless deterministic its `linear` (cuBLAS)."""
+    """Keeps the reference's layouts, and its `take_rows`, and unless deterministic its dense `linear` (cuBLAS)."""
 
     name = "cuda"
     graph_safe = True
@@ -38,6 +42,7 @@ class CudaOps(ReferenceOps):
             raise KernelsUnavailable(
                 f"The CUDA kernels need sm_{needed} or later for {dtype}, and {gpu.name} is sm_{self._architecture}."
             )
+        self._quantized = QuantizedLinear(dtype, self._architecture, self._multiprocessors, deterministic)
 
         cubins = {name: build_cubin(SOURCE_DIR / file, dtype, self._architecture) for name, file in SOURCES.items()}
         try:
@@ -54,6 +59,10 @@ class CudaOps(ReferenceOps):
                 f"Triton could not start; it needs a C compiler, Python's headers and a writable cache: {error}"
             ) from error
 
+    def pack_quantized(self, matrix: Quantized, bias: Tensor | None = None) -> Weight:
+        self._context.activate()
+        return self._quantized.prepare(matrix, None if bias is None else self.vector(bias), self.device)
+
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         tokens, width = token_ids.shape[0], table.columns
         out = table.data.new_empty(tokens, width)
@@ -62,6 +71,9 @@ class CudaOps(ReferenceOps):
         return out
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if isinstance(weight, PackedWeight):
+            self._context.activate()
+            return self._quantized.multiply(x, weight)
         if not self.deterministic:
             return super().linear(x, weight)
         self._context.activate()
@@ -72,6 +84,21 @@ class CudaOps(ReferenceOps):
         out = residual.new_empty(tokens, width)
         self._context.launch("add_norm", (tokens, 1), self._threads(width), out, x, residual, weight, width, float(eps))
         return out
+
+    def add_layer_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        tokens, width = residual.shape
+        out = residual.new_empty(tokens, width)
+        arguments = out, x, residual, weight, bias, width, float(eps)
+        self._context.launch("add_layer_norm", (tokens, 1), self._threads(width), *arguments)
+        return out
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, head_size: int, eps: float) -> None:
+        tokens, width = qkv.shape
+        heads = len(weights) // head_size
+        arguments = qkv, weights, width, heads, head_size, float(eps)
+        self._context.launch(
+            "norm_heads", (tokens, -(-heads // _HEADS_PER_BLOCK)), _HEADS_PER_BLOCK * _WARP, *arguments
+        )
 
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         tokens, width = qkv.shape
@@ -88,11 +115,10 @@ class CudaOps(ReferenceOps):
         )
 
     def silu_gate(self, x: Tensor) -> Tensor:
-        tokens, width = x.shape[0], x.shape[1] // 2
-        out = x.new_empty(tokens, width)
-        chunks = -(-width * self.dtype.itemsize // (_VECTOR_BYTES * _GATE_THREADS))
-        self._context.launch("silu_gate", (tokens, chunks), min(self._threads(width), _GATE_THREADS), out, x, width)
-        return out
+        return self._activation("silu_gate", x, x.shape[1] // 2)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._activation("gelu", x, x.shape[1])
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         rows, vocabulary = logits.shape
@@ -103,6 +129,13 @@ class CudaOps(ReferenceOps):
         arguments = tokens, logits, logits.stride(0), vocabulary, *filters, sampling.seeds, sampling.positions
         self._context.launch("sample", (rows, 1), _MAX_THREADS, *arguments)
         return tokens
+
+    def _activation(self, name: str, x: Tensor, width: int) -> Tensor:
+        tokens = x.shape[0]
+        out = x.new_empty(tokens, width)
+        chunks = -(-width * self.dtype.itemsize // (_VECTOR_BYTES * _ACTIVATION_THREADS))
+        self._context.launch(name, (tokens, chunks), min(self._threads(width), _ACTIVATION_THREADS), out, x, width)
+        return out
 
     def _threads(self, items: int) -> int:
         """Enough whole warps for each thread to take one vector of the items, if a thread block holds that many."""

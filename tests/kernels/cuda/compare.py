@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from phalanx.kernels.ops import BLOCK_SIZE
+from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.reference import ReferenceOps
 from tests.kernels.cases import make_layout, random_tables
 
@@ -39,6 +40,13 @@ def random_cache(dtype, spans, kv_heads, head_size, window=0):
     for part in (cache.keys, cache.values):
         part[slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = torch.randn(len(slots), kv_heads, head_size).to(dtype)
     return tables, cache
+
+
+def random_quantized(rows, columns, bits=4, group_size=128):
+    """Scaled so that a product with unit inputs is about one."""
+    codes, zeros = (torch.randint(2**bits, (rows, n), dtype=torch.uint8) for n in (columns, columns // group_size))
+    scales = (torch.rand(zeros.shape) + 1) / (2**bits * columns**0.5)
+    return Quantized(codes, zeros, scales.half(), bits, columns)
 
 
 def assert_matches(actual, expected):

@@ -43,7 +43,7 @@ def test_loads_are_vectors_and_reductions_are_shuffles(name):
     code = dump(build_cubin(SOURCE_DIR / SOURCES[name], torch.bfloat16, 90), "-sass")
     assert "LDG.E.128" in code
     assert name == "sample" or "STG.E.128" in code
-    assert ("SHFL.BFLY" in code) == (name in ("add_norm", "sample"))
+    assert ("SHFL.BFLY" in code) == (name in ("add_norm", "add_layer_norm", "norm_heads", "sample"))
 
 
 def test_a_second_build_comes_from_the_cache(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.kernels.cases import make_layout, make_sampling
-from tests.kernels.cuda.compare import assert_matches, copy_to, random_cache, reference
+from tests.kernels.cuda.compare import assert_matches, copy_to, random_cache, random_quantized, reference
 
 pytestmark = pytest.mark.gpu
 # Triton's interpreter has no bfloat16.
@@ -50,6 +50,14 @@ def check_linear(ops, tokens, rows, columns, has_bias):
         assert_same_bits(ops.linear(copy_to(ops.device, x[part]), copy), whole[part])
 
 
+def test_quantized_linear(ops):
+    """Wide enough that a small batch would otherwise be split."""
+    x, weight = torch.randn(70, 512).to(ops.dtype), ops.pack_quantized(random_quantized(40, 512), torch.randn(40))
+    whole = ops.linear(copy_to(ops.device, x), weight)
+    for part in (slice(-1, None), slice(1, 18)):
+        assert_same_bits(ops.linear(copy_to(ops.device, x[part]), weight), whole[part])
+
+
 def test_linear_of_no_rows(ops):
     assert ops.linear(torch.empty(0, 16, dtype=ops.dtype, device=ops.device), ops.pack(torch.ones(3, 16))).shape == (
         0,
@@ -84,7 +92,10 @@ def test_norm(ops, width):
     weight = ops.vector(torch.randn(width))
 
     def norm(rows):
-        return ops.add_norm(copy_to(ops.device, x[rows]), copy_to(ops.device, residual[rows]), weight, 1e-5)
+        addend, total = copy_to(ops.device, x[rows]), copy_to(ops.device, residual[rows])
+        outputs = ops.add_norm(addend, total, weight, 1e-5), ops.add_layer_norm(addend, total, weight, weight, 1e-5)
+        ops.norm_heads(total, weight, width, 1e-5)
+        return torch.cat([*outputs, total], 1)
 
     assert_same_bits(torch.cat([norm([row]) for row in range(5)]), norm(slice(None)))
 

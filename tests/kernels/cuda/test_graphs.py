@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.cases import make_layout, make_sampling, rope_table
-from tests.kernels.cuda.compare import copy_to, random_cache
+from tests.kernels.cuda.compare import copy_to, random_cache, random_quantized
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("deterministic", [False, True])]
 HEAD_SIZE, WIDTH = 16, 32
@@ -21,11 +21,15 @@ def decodes(ops, positions, tables):
 
 def every_op(ops, cache):
     square, wide = (ops.pack(torch.randn(rows, WIDTH) / 4) for rows in (WIDTH, 2 * WIDTH))
+    sources = torch.arange(512, dtype=torch.int32) % WIDTH
+    packed = ops.pack_quantized(dataclasses.replace(random_quantized(WIDTH, 512), columns=WIDTH, sources=sources))
     gain, cos_sin = ops.vector(torch.randn(WIDTH)), rope_table(300, HEAD_SIZE, ops.device)
     cache, sampling = copy_to(ops.device, cache), make_sampling(2, top_k=9, top_p=0.9, device=ops.device)
 
     def step(token_ids, layout):
-        qkv = ops.linear(ops.add_norm(None, ops.embed(token_ids, square, 0), gain, 1e-5), wide)
+        x = ops.add_norm(None, ops.embed(token_ids, square, 0), gain, 1e-5)
+        qkv = ops.linear(ops.add_layer_norm(None, ops.gelu(ops.linear(x, packed)), gain, gain, 1e-5), wide)
+        ops.norm_heads(qkv, gain, HEAD_SIZE, 1e-5)
         ops.rope_store(qkv, cos_sin, cache, layout)
         logits = ops.silu_gate(ops.linear(ops.attention(qkv, cache, layout, 0.25), wide)).float()
         return logits, ops.sample(logits, sampling)
@@ -46,9 +50,13 @@ def test_no_op_reads_a_tensor_on_the_host(make_ops, monkeypatch, deterministic):
         lambda kernel, _: lambda *_, **__: launches.append(kernel.__name__),
     )
     tables, cache = random_cache(ops.dtype, [(0, 300)] * 2, 1, HEAD_SIZE)
-    every_op(ops, cache)(*decodes(ops, [3, 299], tables))
-    middle = "product rope_store prefill product" if deterministic else "rope_store decode merge"
-    assert launches == ["embed", "add_norm", *middle.split(), "silu_gate", "sample"]
+    step = every_op(ops, cache)
+    launches.clear()
+    step(*decodes(ops, [3, 299], tables))
+    middle = "add_parts gelu add_layer_norm norm_heads rope_store decode merge"
+    if deterministic:
+        middle = "gelu add_layer_norm product norm_heads rope_store prefill product"
+    assert launches == ["embed", "add_norm", "packed_product", *middle.split(), "silu_gate", "sample"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU: the emulator has no graphs")

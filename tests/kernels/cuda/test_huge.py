@@ -1,5 +1,6 @@
 """Offsets past 2^31 elements, in every kernel. Only the last rows of each tensor are filled and compared."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Weight
 from tests.kernels.cases import make_layout, make_sampling, rope_table
-from tests.kernels.cuda.compare import assert_matches, copy_to, nan_cache, reference
+from tests.kernels.cuda.compare import assert_matches, copy_to, nan_cache, random_quantized, reference
 
 pytestmark = pytest.mark.gpu
 WIDTH = 1024
@@ -56,6 +57,26 @@ def test_add_norm(ops):
     assert_matches(out[-2:], oracle.add_norm(x, residual, weight, 1e-5))
 
 
+def test_add_layer_norm(ops):
+    x, residual = torch.randn(2, 2, WIDTH).half()
+    vectors = torch.randn(2, WIDTH).half()
+    out = ops.add_layer_norm(ending_with(ops, x), ending_with(ops, residual), *vectors.to(ops.device), 1e-5)
+    assert_matches(out[-2:], oracle.add_layer_norm(x, residual, *vectors, 1e-5))
+
+
+def test_norm_heads(ops):
+    qkv, weights = torch.randn(2, WIDTH).half(), torch.randn(WIDTH // 2).half()
+    huge = ending_with(ops, qkv)
+    ops.norm_heads(huge, weights.to(ops.device), 128, 1e-5)
+    oracle.norm_heads(qkv, weights, 128, 1e-5)
+    assert_matches(huge[-2:], qkv)
+
+
+def test_gelu(ops):
+    x = torch.randn(2, WIDTH).half()
+    assert_matches(ops.gelu(ending_with(ops, x))[-2:], oracle.gelu(x))
+
+
 def test_silu_gate(ops):
     x = torch.randn(2, 2 * WIDTH).half()
     assert_matches(ops.silu_gate(ending_with(ops, x))[-2:], oracle.silu_gate(x))
@@ -79,6 +100,27 @@ def test_linear_output(ops):
     x, matrix = torch.randn(2, 2, 16).half()
     out = ops.linear(ending_with(ops, x), Weight(ending_with(ops, matrix, WIDTH), None, WIDTH, 16))
     assert_matches(out[-2:, -2:], oracle.linear(x, oracle.pack(matrix)))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(2, WIDTH), (WIDTH, 128)], ids=["x", "out"])
+def test_quantized_linear(ops, rows, columns):
+    x, matrix = torch.randn(2, columns).half(), random_quantized(rows, columns)
+    out = ops.linear(ending_with(ops, x), ops.pack_quantized(matrix))
+    assert_matches(out[-2:, -2:], oracle.linear(x, oracle.pack_quantized(matrix))[:, -2:])
+
+
+def test_quantized_weights(ops):
+    """The second step of a weight with this many rows lies 2^31 words after the first."""
+    x, matrix = torch.randn(2, 128).half(), random_quantized(2, 128)
+    weight = ops.pack_quantized(matrix)
+    steps, rows, words = weight.data.shape
+    if steps != 2:
+        pytest.skip("without tensor cores a step is shorter, and the weight would not fit")
+    far = weight.data.new_empty(2**31 + rows * words).as_strided((2, rows, words), (2**31, words, 1))
+    far.copy_(weight.data)
+    far = far.as_strided((steps, 2**31 // words, words), (0, 0, 0))
+    out = ops.linear(x.to(ops.device), dataclasses.replace(weight, data=far))
+    assert_matches(out, oracle.linear(x, oracle.pack_quantized(matrix)))
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -29,6 +29,49 @@ def test_add_norm(make_ops, dtype, width, offset, adds):
 
 @each_dtype
 @each_width
+@pytest.mark.parametrize("adds", [True, False])
+def test_add_layer_norm(make_ops, dtype, width, offset, adds):
+    ops = make_ops(dtype)
+    # In the first row eps matters, the second has a mean, and the squares of the last overflow float16.
+    x, residual = (torch.randn(2, 3, width) * torch.tensor([[0.003], [1], [500]]) + torch.tensor([[0], [5], [0]])).to(
+        dtype
+    )
+    inputs = x if adds else None, residual, *torch.randn(2, width).to(dtype)
+    copies = [copy_to(ops.device, tensor, offset) for tensor in inputs]
+    assert_matches(ops.add_layer_norm(*copies, 1e-5), reference(dtype).add_layer_norm(*inputs, 1e-5))
+    assert torch.equal(copies[1].cpu(), residual)
+
+
+def test_a_large_mean_does_not_cancel_the_variance(make_ops):
+    ops = make_ops(torch.float32)
+    signs = torch.tensor([[1.0, -1.0] * 32], device=ops.device)
+    out = ops.add_layer_norm(None, signs + 2**14, ops.vector(torch.ones(64)), ops.vector(torch.zeros(64)), 0)
+    assert_matches(out, signs.cpu())
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "head_size", "offset"), [(11, 128, 0), (8, 64, 1), (3, 6, 0), (2, 264, 0)])
+def test_norm_heads(make_ops, dtype, heads, head_size, offset):
+    ops = make_ops(dtype)
+    qkv = (torch.randn(3, (heads + 2) * head_size) * torch.tensor([[0.003], [1], [500]])).to(dtype)
+    weights = torch.randn(heads * head_size).to(dtype)
+    copy = copy_to(ops.device, qkv, offset)
+    ops.norm_heads(copy, copy_to(ops.device, weights, offset), head_size, 1e-5)
+    reference(dtype).norm_heads(qkv, weights, head_size, 1e-5)
+    assert_matches(copy, qkv)
+
+
+@each_dtype
+@each_width
+def test_gelu(make_ops, dtype, width, offset):
+    ops = make_ops(dtype)
+    x = (3 * torch.randn(5, width)).to(dtype)
+    x[:3, 0] = torch.tensor([-60000, 60000, torch.nan])
+    assert_matches(ops.gelu(copy_to(ops.device, x, offset)), reference(dtype).gelu(x))
+
+
+@each_dtype
+@each_width
 def test_embed(make_ops, dtype, width, offset):
     ops = make_ops(dtype)
     table = reference(dtype).pack(torch.randn(5, width))

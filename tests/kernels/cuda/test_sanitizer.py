@@ -14,6 +14,7 @@ HERE = Path(__file__).parent
 SHARED_MEMORY_TESTS = [
     "test_ops.py::test_add_norm[True-577-0-torch.float16]",
     "test_ops.py::test_add_norm[True-8200-0-torch.float16]",
+    "test_ops.py::test_add_layer_norm[True-577-0-torch.float16]",
     "test_sample.py::test_the_cut_off_tells_neighbouring_floats_apart_and_keeps_ties",
 ]
 TESTS = {
@@ -21,7 +22,10 @@ TESTS = {
         *SHARED_MEMORY_TESTS,
         "test_ops.py::test_embed",
         "test_ops.py::test_silu_gate",
+        "test_ops.py::test_gelu",
+        "test_ops.py::test_norm_heads",
         "test_ops.py::test_rope_store",
+        "test_quantized.py::test_each_tile_on_a_ragged_shape[torch.float16-3]",
         "test_sample.py::test_a_large_vocabulary_with_settings_for_each_row",
         "test_attention.py::test_prefill_and_decode_in_one_batch[torch.float16-5-1-80]",
         "test_attention.py::test_prefill_and_decode_in_one_batch[torch.float16-2-2-128]",

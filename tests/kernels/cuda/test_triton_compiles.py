@@ -1,4 +1,4 @@
-"""Triton compiles what attention and the invariant product launch, for each architecture, with no GPU and no driver."""
+"""Triton compiles what attention and the products launch, for each architecture, with no GPU and no driver."""
 
 import functools
 import re
@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from tests.kernels.cases import make_layout, random_tables
-from tests.kernels.cuda.compare import copy_to, reference
-from tests.kernels.cuda.machine_code import usage
+from tests.kernels.cuda.compare import copy_to, random_quantized, reference
+from tests.kernels.cuda.machine_code import dump, usage
 
 triton = pytest.importorskip("triton")
 attention = pytest.importorskip("phalanx.kernels.cuda.attention")
 linear = pytest.importorskip("phalanx.kernels.cuda.linear")
+quantized = pytest.importorskip("phalanx.kernels.cuda.quantized_linear")
 
 SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
@@ -33,7 +34,8 @@ def compiled(monkeypatch, architecture):
         kernel = run(*arguments, warmup=True, **options)
         kernels[kernel.hash] = kernel
 
-    for function in (attention.kernels.prefill, attention.kernels.decode, attention.kernels.merge, linear.product):
+    products = linear.product, quantized.kernels.packed_product, quantized.kernels.add_parts
+    for function in (attention.kernels.prefill, attention.kernels.decode, attention.kernels.merge, *products):
         monkeypatch.setattr(function, "device_caches", defaultdict(function.create_binder))
         monkeypatch.setattr(function, "run", functools.partial(compile_only, function.run))
     return kernels
@@ -102,3 +104,44 @@ def test_nothing_compiles_after_the_first_prefill(compiled, architecture, determ
             run([(0, 2)] * sequences, window, offset)
     assert set(compiled) == first
     assert len(first) == (3 if deterministic else 5)
+
+
+def main_loop(cubin):
+    """The opcodes between the longest backward branch and its target."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)(.*?);", dump(cubin, "-sass"))
+    jumps = [(int(rest.split()[-1], 16), int(at, 16)) for at, opcode, rest in lines if opcode in ("BRA", "BRA.U")]
+    start, stop = max(jumps, key=lambda jump: jump[1] - jump[0])
+    return [opcode for at, opcode, _ in lines if start <= int(at, 16) <= stop]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "bits", "group_size", "deterministic"),
+    [
+        (75, torch.float16, 4, 128, False),
+        (80, torch.float16, 4, 128, False),
+        (86, torch.float32, 8, 64, False),
+        (89, torch.bfloat16, 8, 32, True),
+        (90, torch.float16, 4, 128, False),
+        (120, torch.bfloat16, 4, 64, True),
+    ],
+    ids=str,
+)
+def test_packing_compiles_all_that_a_weight_needs(compiled, architecture, dtype, bits, group_size, deterministic):
+    product = quantized.QuantizedLinear(dtype, architecture, 132, deterministic)
+    bias = torch.zeros(256, dtype=dtype)
+    weight = product.prepare(random_quantized(256, 4096, bits, group_size), bias, torch.device("cpu"))
+    packed = set(compiled)
+    for tokens in (1, 2, 16, 33, 128, 129, 1024, 20_000):
+        product.multiply(torch.empty(tokens, 4096, dtype=dtype), weight)
+    assert set(compiled) == packed
+
+    for kernel in compiled.values():
+        assert usage(kernel.asm["cubin"])["STACK"] == 0, f"{kernel.name} spills registers"
+        assert kernel.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024
+        if kernel.name == "add_parts" or architecture < 80:
+            continue
+        loop = " ".join(main_loop(kernel.asm["cubin"]))
+        assert (("HGMMA" if architecture == 90 else "HMMA") in loop) == (dtype != torch.float32)
+        if dtype != torch.float32:
+            assert re.search(r"LDGSTS\S*\.128", loop), "the next tiles should be copied 16 bytes at a time"
+            assert not re.search(r"\b(STS|SHFL|LDG\b|I2F)", loop), "a thread should unpack only its own words, by masks"

@@ -1,12 +1,14 @@
 """Makes CudaOps believe that CPU tensors are on a GPU. Only for a process that test_emulated.py has started."""
 
 import ctypes
+import re
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from triton.runtime import interpreter
 
 from phalanx.kernels.cuda.ops import CudaOps
@@ -19,6 +21,18 @@ def _dot(a, b, sums, *_):
     return interpreter.TensorHandle((product + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
 
 
+def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
+    """The interpreter runs no PTX. This reads a `lop3` by its truth table, and a `mov` that splits the result."""
+    pattern = r"\{ \.reg \.b32 (\w+); lop3\.b32 \1, \$2, \$3, \$4, (\w+); mov\.b32 \{\$0, \$1\}, \1; \}"
+    table = int(re.fullmatch(pattern, asm.value)[2], 0)
+    assert (constraints, dtype, pack) == ("=h,=h,r,r,r", (tl.float16, tl.float16), 1)
+    a, b, c = (argument.handle.data for argument in args)
+    terms = [(a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8) if table >> i & 1]
+    halves = np.bitwise_or.reduce(terms)[..., None].view(np.float16)
+    shape = tl.block_type(tl.float16, list(a.shape))
+    return [tl.tensor(interpreter.TensorHandle(halves[..., i].copy(), tl.float16), shape) for i in range(2)]
+
+
 class EmulatedGpu:
     def __init__(self, folder, monkeypatch):
         self._folder = folder
@@ -26,6 +40,7 @@ class EmulatedGpu:
         stream = SimpleNamespace(cuda_stream=ctypes.addressof(ctypes.c_char.in_dll(self._driver, "torch_stream")))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stream)
         monkeypatch.setattr(interpreter.interpreter_builder, "create_dot", _dot)
+        monkeypatch.setattr(tl, "inline_asm_elementwise", _inline_asm)
 
     def make_ops(self, dtype, deterministic=False):
         kernels = ctypes.CDLL(kernels_path(self._folder, dtype))

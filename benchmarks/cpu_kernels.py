@@ -16,8 +16,10 @@ from torch import Tensor
 
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.ops import BLOCK_SIZE, Layout, Sampling
+from phalanx.kernels.quantized import Quantized
 
 HEAD_SIZE = 64
+GROUP_SIZE = 64
 VOCABULARY = 49152
 
 
@@ -55,6 +57,12 @@ def make_layout(sequences: int, queries: int, context: int) -> Layout:
     )
 
 
+def make_quantized(rows: int, columns: int, bits: int) -> Quantized:
+    codes = torch.randint(2**bits, (rows, columns), dtype=torch.uint8)
+    zeros = torch.randint(2**bits, (rows, columns // GROUP_SIZE), dtype=torch.uint8)
+    return Quantized(codes, zeros, torch.rand(zeros.shape).half(), bits, columns)
+
+
 @dataclass(frozen=True)
 class Bench:
     ops: CpuOps
@@ -79,21 +87,29 @@ class Bench:
         rate = f"{flops / best / 1e9:7.1f} GFLOP/s" if flops else ""
         print(f"{name:<42}{best * 1e3:9.3f} ms {size / best / 1e9:7.1f} GB/s {rate}", flush=True)
 
-    def linear(self) -> None:
-        ops, m = self.ops, self.model
+    def linear(self, bits: int | None = None) -> None:
+        """With `bits` the layers are quantised, and as in a real model the output matrix is not."""
+        ops, m, suffix = self.ops, self.model, f", int{bits}" if bits else ""
         shapes = [(m.qkv, m.hidden), (m.hidden, m.hidden), (2 * m.mlp, m.hidden), (m.hidden, m.mlp)]
-        matrices = [torch.randn(shape).to(ops.dtype) for shape in shapes] * m.layers
-        matrices.append(torch.randn(VOCABULARY, m.hidden).to(ops.dtype))
+        layer = [make_quantized(*shape, bits) if bits else torch.randn(shape).to(ops.dtype) for shape in shapes]
+        matrices = [*layer * m.layers, torch.randn(VOCABULARY, m.hidden).to(ops.dtype)]
         start = time.perf_counter()
-        weights = [ops.pack(matrix) for matrix in matrices]
-        print(f"{'pack':<42}{(time.perf_counter() - start) * 1e3:9.3f} ms")
+        weights = [ops.pack(w) if isinstance(w, Tensor) else ops.pack_quantized(w) for w in matrices]
+        print(f"{'pack' + suffix:<42}{(time.perf_counter() - start) * 1e3:9.3f} ms")
         for tokens in (1, 2, 4, 8, 16, 128, 512):
             # A prefill needs the logits of its last token only.
             used = weights if tokens <= 16 else weights[:-1]
             inputs = {columns: torch.randn(tokens, columns) for _, columns in shapes}
             calls = [partial(ops.linear, inputs[weight.columns], weight) for weight in used]
             count = sum(weight.rows * weight.columns for weight in used)
-            self.report(f"linear, {tokens} tokens", calls, count * ops.dtype.itemsize, 2 * count * tokens)
+            size = sum(weight.data.nbytes for weight in used)
+            self.report(f"linear{suffix}, {tokens} tokens", calls, size, 2 * count * tokens)
+
+    def int8(self) -> None:
+        self.linear(8)
+
+    def int4(self) -> None:
+        self.linear(4)
 
     def attention(self) -> None:
         ops, m = self.ops, self.model
@@ -136,7 +152,7 @@ class Bench:
 
 
 def main() -> None:
-    groups = ["linear", "attention", "rowwise", "sample"]
+    groups = ["linear", "int8", "int4", "attention", "rowwise", "sample"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", nargs="+", choices=groups, default=groups)
     parser.add_argument("--model", choices=MODELS, default="135M")

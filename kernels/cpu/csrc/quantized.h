@@ -32,6 +32,12 @@ void arrange(const float* x, const int32_t* sources, int64_t groups, int64_t gro
   }
 }
 
+// Hides where a pointer points. GCC would otherwise keep words and offsets for later, and spill to make room for them.
+template <class T>
+PHALANX_INLINE void conceal(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
+
 template <int Width>
 struct QuantizedProduct {
   using Code = Codes<Width>;
@@ -46,7 +52,8 @@ struct QuantizedProduct {
   // Adds to totals [Rows, Panels, kStrip], for panels that are `apart` bytes apart.
   template <int Rows, int Panels>
   __attribute__((noinline)) void multiply(const float* x, const char* from, int64_t apart, float* totals) const {
-    const float* input_sums = x + groups * group_size;
+    const float *input_sums = x + groups * group_size, *inputs[Rows];
+    PHALANX_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = x + r * stride;
     for (int64_t g = 0; g < groups; ++g) {
       const char* const header = from;
       Tile<Rows, Panels> tile;
@@ -59,19 +66,19 @@ struct QuantizedProduct {
         }
       }
       from += sizeof(Header);
-      for (const float* end = x + group_size; x < end; x += Code::kPerWord, from += 2 * sizeof(Bits)) {
+      for (const float* end = inputs[0] + group_size; inputs[0] < end; from += 2 * sizeof(Bits)) {
         PHALANX_UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(from + p * apart + kLeadBytes);
         PHALANX_UNROLL for (int j = 0; j < Code::kPerWord; ++j) {
-          // Makes the compiler read the words again. It would spill sums to keep them in registers.
-          if constexpr (Rows > 1) asm volatile("" : "+r"(from));
+          if constexpr (Rows > 1) conceal(from);
           PHALANX_UNROLL for (int p = 0; p < Panels; ++p) {
             const char* words = from + p * apart;
             const Strip codes{Code::widen(read<Bits>(words), j), Code::widen(read<Bits>(words + sizeof(Bits)), j)};
             PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
-              add_product(x + r * stride + j, codes, tile.low[r][p], tile.high[r][p]);
+              add_product(inputs[r] + j, codes, tile.low[r][p], tile.high[r][p]);
             }
           }
         }
+        PHALANX_UNROLL for (int r = 0; r < Rows; ++r) conceal(inputs[r] += Code::kPerWord);
       }
       PHALANX_UNROLL for (int p = 0; p < Panels; ++p) {
         const Strip scales = widen(reinterpret_cast<const Header*>(header + p * apart)->scales);

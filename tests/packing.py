@@ -2,9 +2,14 @@
 
 import json
 import shutil
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
+
+from phalanx.kernels.cpu.memory import Slabs
+from phalanx.kernels.cpu.ops import CpuOps
+from tests.shard.stand_ins import new_runner
 
 
 def _words(codes, bits, order=None):
@@ -60,3 +65,10 @@ def save_packed(source, folder, format, group_size, shuffled=False, bits=4):
     config = json.loads((source / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return dense
+
+
+def weight_bytes(folder, quantization=""):
+    """The memory that one CPU shard takes for the model's matrices."""
+    with mock.patch.object(Slabs, "empty", autospec=True, side_effect=Slabs.empty) as empty:
+        new_runner(folder, CpuOps(torch.bfloat16, 1), quantization=quantization)
+    return sum(count * dtype.itemsize for (_, count, dtype), _ in empty.call_args_list)

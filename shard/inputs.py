@@ -9,6 +9,7 @@ from torch import Tensor
 
 from phalanx.kernels.ops import BLOCK_SIZE, Layout
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.staging import Staging
 
 Ints = npt.NDArray[np.int32]
@@ -56,10 +57,11 @@ class Inputs:
 class InputBuffer:
     """One buffer on the device that every step's inputs are copied into."""
 
-    def __init__(self, limits: pb.Slice, num_blocks: int, device: torch.device) -> None:
+    def __init__(self, limits: pb.Slice, num_blocks: int, device: torch.device, rope: RopeTable | None = None) -> None:
         """The cache must have one block more than `num_blocks`, for padding to write to."""
         self._limits = limits
         self._num_blocks = num_blocks
+        self._rope = rope
         tables = limits.max_num_seqs * -(-limits.max_model_len // BLOCK_SIZE)
         size = 2 * limits.max_num_batched_tokens + 3 * limits.max_num_seqs + 1 + tables
         self._layout = torch.zeros(size, dtype=torch.int32, device=device)
@@ -76,6 +78,7 @@ class InputBuffer:
             and ((query_lens > 0) & (query_lens <= context_lens) & (context_lens <= self._limits.max_model_len)).all()
             and len(tables) == (-(-context_lens // BLOCK_SIZE)).sum()
             and len(sampled) <= len(query_lens)
+            and len(step.rope_lens) in (0, len(step.query_lens))
         ):
             raise ValueError(f"Step {step.step} has a length out of range.")
         if padding:
@@ -88,6 +91,10 @@ class InputBuffer:
         table_starts = table_lens.cumsum() - table_lens
         positions = np.arange(len(token_ids)) + (context_lens - query_ends).repeat(query_lens)
         slots = tables[table_starts.repeat(query_lens) + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        if self._rope and self._rope.varies:
+            least_lens = np.zeros_like(query_lens)
+            least_lens[: len(step.rope_lens) // 4] = ints(step.rope_lens)
+            positions = self._rope.place(positions, least_lens.repeat(query_lens), staging)
         parts = [positions, slots, np.append(0, query_ends), context_lens, table_starts]
         packed = staging.pin(np.concatenate([*parts, tables], dtype=np.int32))
         self._layout[: len(packed)].copy_(packed, non_blocking=True)

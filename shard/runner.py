@@ -41,7 +41,16 @@ class Runner:
         self.slice = wanted
         self.ops = ops
         scheme = read_scheme(json.loads(wanted.config_json or "{}"), wanted.quantization)
-        self.decoder = Decoder(model, checkpoint, ops, wanted.rank, wanted.size, wanted.max_model_len, scheme)
+        self.decoder = Decoder(
+            model,
+            checkpoint,
+            ops,
+            wanted.rank,
+            wanted.size,
+            wanted.max_model_len,
+            scheme,
+            wanted.max_num_batched_tokens,
+        )
         self.graph_batches = graph_batches(wanted) if ops.graph_safe and not wanted.enforce_eager else []
         self._caches: list[KVCache] = []
         self._num_blocks = 0
@@ -70,7 +79,7 @@ class Runner:
         self._caches, self._num_blocks = [], 0
         try:
             self._caches = self.decoder.new_caches(num_blocks + 1)
-            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device)
+            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device, self.decoder.rope)
         except (OSError, MemoryError, RuntimeError) as error:
             raise ConfigError(
                 f"Cannot allocate a KV cache of {num_blocks * self.decoder.block_bytes / 2**30:,.1f} GiB "

@@ -17,9 +17,13 @@ def real_folder():
 
 def save_tiny_llama(folder, max_shard_size="1GB", **overrides):
     """A random Llama with a byte-level tokenizer: for tests of processes, where a real model only costs time."""
+    return save_tiny(folder, "llama", max_shard_size, **overrides)
+
+
+def save_tiny(folder, model_type, max_shard_size="1GB", **overrides):
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
@@ -38,11 +42,16 @@ def save_tiny_llama(folder, max_shard_size="1GB", **overrides):
         "initializer_range": 0.15,
         "eos_token_id": 256,
     }
+    if model_type == "phi3":
+        settings["pad_token_id"] = None
+    if model_type == "gpt2":
+        settings |= {"bos_token_id": 256, "max_position_embeddings": 128}
+        del settings["intermediate_size"], settings["num_key_value_heads"]
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**settings | overrides)).eval()
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | overrides)).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if name.endswith("bias") or "norm" in name:
+            if name.endswith("bias") or "norm" in name or "ln_" in name:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
     model.save_pretrained(Path(folder), max_shard_size=max_shard_size)
     return model

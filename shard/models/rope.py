@@ -1,42 +1,130 @@
 """Rotary position embeddings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+import numpy.typing as npt
 
+from phalanx.context import RopeSwitch, rope_settings, rope_switch
 from phalanx.errors import ConfigError
+
+Floats = npt.NDArray[np.floating[Any]]
+Ints = npt.NDArray[np.integer[Any]]
+
+_ORIGINAL = "original_max_position_embeddings"
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_SETTINGS = {
+    *("rope_type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor", _ORIGINAL),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
+}
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: Tensor  # float32 [head_size / 2]
+    head_size: int
+    frequencies: Floats
+    """One for each pair that turns, which need not be all of a head."""
+    magnitude: float = 1.0
+    switch: RopeSwitch | None = None
+    long_frequencies: Callable[[Ints], Floats] | None = None
+    """Lengths [T, 1] past the switch -> [T, pairs] or [pairs]."""
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], head_size: int) -> "Rope":
-        """Takes the keys of transformers 4 (rope_theta, rope_scaling) and 5 (rope_parameters)."""
-        settings = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
-        if settings.get("partial_rotary_factor", 1) != 1:
-            raise ConfigError("The model rotates only part of each head, which is not supported.")
-        frequencies = 1 / settings.get("rope_theta", 10_000) ** (torch.arange(0, head_size, 2).float() / head_size)
-        match settings.get("rope_type") or settings.get("type") or "default":
-            case "default":
-                return cls(frequencies)
+    def none(cls, head_size: int) -> "Rope":
+        return cls(head_size, np.zeros(0))
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], head_size: int, may_be_partial: bool = False) -> "Rope":
+        settings = rope_settings(config)
+        if (kind := settings["rope_type"]) not in _KINDS:
+            raise ConfigError(f"The RoPE scaling {kind!r} is not supported; Phalanx has {', '.join(_KINDS[1:])}.")
+        if unknown := sorted(settings.keys() - _SETTINGS):
+            raise ConfigError(f"The model's RoPE settings have {', '.join(unknown)}, which is not supported.")
+        width = int(head_size * (part := settings["partial_rotary_factor"]))
+        if part != 1 and not (may_be_partial and 0 < width <= head_size and width % 2 == 0):
+            raise ConfigError(
+                f"The model rotates part of each head (partial_rotary_factor {part}), which is not supported."
+            )
+
+        theta, factor, original = settings["rope_theta"], settings.get("factor", 1), settings[_ORIGINAL]
+        exponents = -np.arange(0, width, 2) / width
+        plain = theta**exponents
+        match kind:
             case "linear":
-                return cls(frequencies / settings["factor"])
+                return cls(head_size, plain / factor)
             case "llama3":
                 # Waves that turn often within the original context stay as they are, and slow ones are stretched.
-                turns = settings["original_max_position_embeddings"] * frequencies / (2 * math.pi)
                 low, high = settings["low_freq_factor"], settings["high_freq_factor"]
-                kept = ((turns - low) / (high - low)).clamp(0, 1)
-                return cls(torch.lerp(frequencies / settings["factor"], frequencies, kept))
-            case other:
-                raise ConfigError(f"The RoPE scaling {other!r} is not supported; Phalanx has linear and llama3.")
+                kept = (original * plain / (2 * math.pi) - low) / ((high - low) or 1e-9)
+                return cls(head_size, _stretch(plain, factor, 1 - kept))
+            case "yarn":
+                return cls(head_size, _stretch(plain, factor, _yarn_ramp(settings, width)), _yarn_magnitude(settings))
+            case "dynamic":
+                power = width / (width - 2)
 
-    def table(self, positions: int) -> Tensor:
-        """float32 [positions, head_size]: cosines, then sines."""
-        angles = torch.outer(torch.arange(positions).float(), self.frequencies)
-        return torch.cat([angles.cos(), angles.sin()], -1)
+                def grown(lengths: Ints) -> Floats:
+                    return np.asarray((theta * (1 + factor * (lengths / original - 1)) ** power) ** exponents)
+
+                return cls(head_size, plain, 1.0, rope_switch(config), grown)
+            case "longrope":
+                short, long = (plain / _divisors(settings, key, len(plain)) for key in ("short_factor", "long_factor"))
+                magnitude = settings.get("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
+                return cls(head_size, short, float(magnitude), rope_switch(config), lambda lengths: long)
+        return cls(head_size, plain)
+
+    def cos_sin(self, positions: Ints, lengths: Ints | None = None) -> Floats:
+        """float32 [T, head_size]: cosines, then sines. With lengths, for sequences that are past the switch."""
+        frequencies, pairs = self.frequencies, len(self.frequencies)
+        if self.long_frequencies and lengths is not None:
+            frequencies = self.long_frequencies(lengths[:, None])
+        # Angles are rounded to float32, as they were in training.
+        angles = positions[:, None].astype(np.float32) * frequencies.astype(np.float32)
+        table = np.zeros((len(positions), 2, self.head_size // 2), np.float32)
+        table[:, 0] = 1
+        table[:, 0, :pairs], table[:, 1, :pairs] = np.cos(angles) * self.magnitude, np.sin(angles) * self.magnitude
+        return table.reshape(len(positions), self.head_size)
+
+    @property
+    def head_order(self) -> list[int]:
+        """Kernels pair element i with i + head_size / 2. This order of a query or key puts the model's pairs there."""
+        pairs, half = len(self.frequencies), self.head_size // 2
+        return [
+            *range(pairs),
+            *range(2 * pairs, half + pairs),
+            *range(pairs, 2 * pairs),
+            *range(half + pairs, 2 * half),
+        ]
+
+
+def _stretch(frequencies: Floats, factor: float, share: Floats) -> Floats:
+    return frequencies * (1 + share.clip(0, 1) * (1 / factor - 1))
+
+
+def _yarn_ramp(settings: Mapping[str, Any], width: int) -> Floats:
+    """Rises from 0 to 1 between the pairs that turn beta_fast and beta_slow times in the original context."""
+    first, last = (
+        width / 2 * math.log(settings[_ORIGINAL] / (2 * math.pi * turns), settings["rope_theta"])
+        for turns in (settings.get("beta_fast") or 32, settings.get("beta_slow") or 1)
+    )
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
+    return np.asarray((np.arange(width // 2) - first) / ((last - first) or 0.001))
+
+
+def _yarn_magnitude(settings: Mapping[str, Any]) -> float:
+    growth = 0.1 * math.log(max(settings["factor"], 1))
+    above, below = settings.get("mscale"), settings.get("mscale_all_dim")
+    derived = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
+    return float(settings.get("attention_factor", derived))
+
+
+def _divisors(settings: Mapping[str, Any], name: str, pairs: int) -> Floats:
+    divisors = np.array(settings[name], float)
+    if divisors.shape != (pairs,) or not (divisors > 0).all():
+        raise ConfigError(f"The model's {name} must be {pairs} positive numbers, one for each pair that RoPE turns.")
+    return divisors

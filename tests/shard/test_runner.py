@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from phalanx.errors import ConfigError
 from phalanx.kernels import ops
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import BLOCK_SIZE
@@ -47,6 +46,7 @@ def test_ranks_read_only_their_own_slices(tiny):
         {"token_ids": packed(1)},
         {"token_ids": packed(1, -3)},
         {"sampled": packed(1)},
+        {"rope_lens": packed(0, 0)},
         {"sampled": packed(-1)},
         {"block_tables": packed(0, 4)},
         {"block_tables": packed(-1, 0)},
@@ -84,24 +84,6 @@ def test_presence_and_frequency_count_the_output_alone():
     penalised = sampler.sample(Spy(CPU, torch.float32), logits, step, pb.Masks(), torch.tensor([2]).int(), Staging(CPU))
     assert penalised.tolist() == [[4, -4, 4, 4], [2, -8.75, 1, 4]]
     assert logits.tolist() == [[4, -4, 4, 4]] * 2
-
-
-@pytest.mark.parametrize(
-    ("extra", "cause"),
-    [
-        ('"rope_scaling": {"type": "yarn"}', "'yarn' is not supported"),
-        ('"hidden_act": "gelu"', "'gelu' is not supported"),
-        ('"partial_rotary_factor": 0.5', "part of each head"),
-        ('"vocab_size": 8', "lacks 'num_hidden_layers'"),
-    ],
-)
-def test_what_would_change_the_maths_is_refused(extra, cause):
-    with pytest.raises(ConfigError, match=cause):
-        models.describe(
-            '{"model_type": "llama", "num_attention_heads": 2, "hidden_size": 8, '
-            + ("" if "vocab" in extra else '"num_hidden_layers": 1, "intermediate_size": 8, "vocab_size": 8, ')
-            + f"{extra}}}"
-        )
 
 
 @pytest.mark.parametrize(

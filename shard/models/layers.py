@@ -1,0 +1,146 @@
+"""Reads one rank's share of a model's modules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from phalanx.kernels.ops import Ops, Weight
+from phalanx.shard.matrices import ALIGNMENT, Indices, Matrices, as_tensor
+from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.plan import split, split_heads
+from phalanx.shard.quantization.scheme import Scheme
+from phalanx.shard.weights import Checkpoint
+
+Part = tuple[str, int, Indices]
+"""A module, its outputs, and those that we want."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None
+    """Only a layer norm has one."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Weight
+    head_norms: Tensor | None
+    scale: float
+    window: int
+    attention_out: Weight
+    mlp_norm: Norm
+    up: Weight
+    down: Weight
+
+
+class Reader:
+    def __init__(
+        self, model: Architecture, checkpoint: Checkpoint, scheme: Scheme | None, ops: Ops, rank: int, size: int
+    ) -> None:
+        self.heads = split_heads(model.query_heads, model.kv_heads, size)[rank]
+        self.vocabularies = split(model.embedding_rows, size, ALIGNMENT)
+        self._model, self._checkpoint, self._ops, self._rank, self._size = model, checkpoint, ops, rank, size
+        self._matrices = Matrices(checkpoint, scheme, ops)
+        self._hidden = range(model.hidden_size)
+        # A model that was saved without its head, as GPT-2 was, has no prefix.
+        base, first = model.names.base, f"{model.names.embedding}.weight"
+        self._base = "" if checkpoint.has(first) and not checkpoint.has(base + first) else base
+
+    def embedding(self) -> Weight:
+        model = self._model
+        return self._dense(self._base + model.names.embedding, model.embedding_rows, self.vocabularies[self._rank])
+
+    def positions(self) -> Weight | None:
+        """Every rank holds them all."""
+        rows = self._model.learned_positions
+        return self._dense(self._base + self._model.names.positions, rows, range(rows)) if rows else None
+
+    def output(self) -> Weight | None:
+        """None if it is the embedding. It is quantised only if the checkpoint has it so."""
+        part = self._model.names.output, self._model.embedding_rows, self.vocabularies[self._rank]
+        if self._checkpoint.has(f"{part[0]}.qweight"):
+            return self._by_rows([part], has_bias=False)
+        return None if self._model.tied_embeddings else self._dense(*part)
+
+    def final_norm(self) -> Norm:
+        return self._norm(self._base + self._model.names.final_norm)
+
+    def layer(self, index: int) -> Layer:
+        model, names = self._model, self._model.names
+        prefix = f"{self._base}{names.layers}.{index}."
+        neurons = self._matrices.split_inputs(prefix + names.down, model.mlp_size, self._size)[self._rank]
+        up = _in_turn([prefix + name for name in names.up], [(model.mlp_size, neurons)] * (2 if model.gated else 1))
+        attended = model.query_heads * model.head_size, self._elements(self.heads.query)
+        return Layer(
+            attention_norm=self._norm(prefix + names.attention_norm),
+            qkv=self._by_rows(self._qkv([prefix + name for name in names.qkv]), model.qkv_bias),
+            head_norms=self._head_norms([prefix + name for name in names.head_norms]) if names.head_norms else None,
+            scale=model.scales[index] if model.scales else model.head_size**-0.5,
+            window=model.windows[index] if model.windows else 0,
+            attention_out=self._by_columns(
+                prefix + names.attention_out, *attended, model.attention_out_bias, self.heads.muted
+            ),
+            mlp_norm=self._norm(prefix + names.mlp_norm),
+            up=self._by_rows(up, model.mlp_bias),
+            down=self._by_columns(prefix + names.down, model.mlp_size, neurons, model.mlp_bias),
+        )
+
+    def _qkv(self, names: Sequence[str]) -> list[Part]:
+        model, width = self._model, self._model.head_size
+        query, kv = self._elements(self.heads.query), self._elements(self.heads.kv)
+        rows: list[Indices] = [query, kv, kv]
+        if (order := model.rope.head_order) != sorted(order):
+            rows[:2] = [as_tensor(part).view(-1, width)[:, order].flatten() for part in rows[:2]]
+        counts = [heads * width for heads in (model.query_heads, model.kv_heads, model.kv_heads)]
+        if not model.interleaved_qkv:
+            return _in_turn(names, list(zip(counts, rows, strict=True)))
+        places = torch.arange(sum(counts)).view(model.kv_heads, -1).split([n // model.kv_heads for n in counts], 1)
+        ours = [stored.flatten()[as_tensor(part)] for stored, part in zip(places, rows, strict=True)]
+        return [(names[0], sum(counts), torch.cat(ours))]
+
+    def _elements(self, heads: range) -> range:
+        return range(heads.start * self._model.head_size, heads.stop * self._model.head_size)
+
+    def _by_rows(self, parts: Sequence[Part], has_bias: bool) -> Weight:
+        """Fuses our rows of several projections of the hidden state."""
+        matrices, hidden = self._matrices, self._hidden
+        read = [matrices.read(name, (n, len(hidden)), ours, hidden, self._model.transposed) for name, n, ours in parts]
+        biases = [matrices.read_dense(f"{name}.bias", (n,), ours) for name, n, ours in parts if has_bias]
+        return matrices.pack(read, torch.cat(biases) if has_bias else None)
+
+    def _by_columns(self, name: str, columns: int, ours: Indices, has_bias: bool, muted: bool = False) -> Weight:
+        """Our term of a projection that the ranks sum. Only rank 0 adds the bias."""
+        rows = len(self._hidden)
+        matrix = self._matrices.read(name, (rows, columns), self._hidden, ours, self._model.transposed)
+        bias = self._checkpoint.read(f"{name}.bias", (rows,)) if has_bias and self._rank == 0 else None
+        return self._matrices.pack([matrix], bias, muted)
+
+    def _dense(self, name: str, rows: int, ours: range) -> Weight:
+        return self._ops.pack(self._checkpoint.read(f"{name}.weight", (rows, len(self._hidden)), ours))
+
+    def _norm(self, name: str) -> Norm:
+        def read(kind: str) -> Tensor:
+            return self._ops.vector(self._checkpoint.read(f"{name}.{kind}", (len(self._hidden),)))
+
+        return Norm(read("weight"), read("bias") if self._model.layer_norm else None)
+
+    def _head_norms(self, names: Sequence[str]) -> Tensor:
+        query, key = (self._checkpoint.read(f"{name}.weight", (self._model.head_size,)) for name in names)
+        return self._ops.vector(torch.cat([query.repeat(len(self.heads.query)), key.repeat(len(self.heads.kv))]))
+
+
+def _in_turn(names: Sequence[str], sections: Sequence[tuple[int, Indices]]) -> list[Part]:
+    """Finds sections (their rows, and ours) in a module each, or else one after another in a single module."""
+    if len(names) > 1:
+        return [(name, *section) for name, section in zip(names, sections, strict=True)]
+    parts: list[Part] = []
+    total, start = sum(rows for rows, _ in sections), 0
+    for rows, ours in sections:
+        moved = range(start + ours.start, start + ours.stop) if isinstance(ours, range) else start + ours
+        parts.append((names[0], total, moved))
+        start += rows
+    return parts

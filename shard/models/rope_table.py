@@ -1,0 +1,32 @@
+"""RoPE's cosines and sines on the device."""
+
+import numpy as np
+import torch
+
+from phalanx.shard.models.rope import Ints, Rope
+from phalanx.shard.staging import Staging
+
+
+class RopeTable:
+    """A row for each position. If RoPE depends on a sequence's length, long ones get rows after those, step by step.
+
+    The table never moves, so captures and graphs stay valid.
+    """
+
+    def __init__(self, rope: Rope, max_model_len: int, max_step_tokens: int, device: torch.device) -> None:
+        self._rope = rope
+        self._fixed = min(max_model_len, rope.switch.length) if rope.switch else max_model_len
+        self.varies = self._fixed < max_model_len
+        self.cos_sin = torch.zeros(self._fixed + self.varies * max_step_tokens, rope.head_size, device=device)
+        self.cos_sin[: self._fixed] = torch.from_numpy(rope.cos_sin(np.arange(self._fixed)))
+
+    def place(self, positions: Ints, least_lens: Ints, staging: Staging) -> Ints:
+        """Writes the rows that a step's tokens lack, and returns each token's row."""
+        lengths = np.maximum(least_lens, positions + 1)
+        if not len(long := np.flatnonzero(lengths > self._fixed)):
+            return positions
+        values = staging.pin(self._rope.cos_sin(positions[long], lengths[long]))
+        self.cos_sin[self._fixed : self._fixed + len(long)].copy_(values, non_blocking=True)
+        rows = positions.copy()
+        rows[long] = self._fixed + np.arange(len(long))
+        return rows

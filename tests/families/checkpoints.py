@@ -1,0 +1,63 @@
+"""Turns what transformers saves into the forms in which models are published."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+_INTERNLM2 = {
+    "embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attention.wqkv",
+    "self_attn.o_proj": "attention.wo",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+}
+
+
+def edit_config(folder, *dropped, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    config = {name: value for name, value in config.items() if name not in dropped} | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
+def as_transformers_4(folder, kind=None):
+    rope = edit_config(folder)["rope_parameters"]
+    own = {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    rope["type"] = kind or rope["rope_type"]
+    if rope.pop("rope_type") == "longrope":
+        own["original_max_position_embeddings"] = rope.pop("original_max_position_embeddings")
+    edit_config(
+        folder, "rope_parameters", "layer_types", rope_scaling=None if rope["type"] == "default" else rope, **own
+    )
+
+
+def as_first_phi3(folder):
+    as_transformers_4(folder, "su")
+
+
+def as_mistral(folder):
+    edit_config(folder, model_type="mistral", architectures=["MistralForCausalLM"])
+
+
+def without_prefix(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({name.removeprefix("transformer."): part for name, part in tensors.items()}, folder / "model.safetensors")
+
+
+def as_internlm2(folder):
+    """From a Llama. InternLM2 reads wqkv as [KV heads, the group's query heads + key + value, head size]."""
+    as_transformers_4(folder)
+    config, tensors = edit_config(folder), load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if "q_proj" in name]:
+        parts = [tensors.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
+        tensors[name] = torch.cat([p.unflatten(0, (config["num_key_value_heads"], -1)) for p in parts], 1).flatten(0, 1)
+    for old, new in _INTERNLM2.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    own = {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"], "bias": config["attention_bias"]}
+    edit_config(folder, "attention_bias", "mlp_bias", "head_dim", **own)

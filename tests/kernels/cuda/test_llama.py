@@ -1,10 +1,13 @@
-"""A small random Llama, run by the shard's own runner on CudaOps, generates what transformers does."""
+"""Small random models, run by the shard's own runner on CudaOps, generate what transformers does."""
+
+from unittest import mock
 
 import pytest
 import torch
 
 from phalanx.shard.collectives.group import Group
 from tests.kernels.cases import random_tables
+from tests.packing import save_packed
 from tests.shard.stand_ins import greedy_step, new_runner, stand_in_for_graphs
 
 pytestmark = pytest.mark.gpu
@@ -38,9 +41,48 @@ def test_generation_matches_transformers(make_ops, tmp_path, monkeypatch, dtype,
     )
     LlamaForCausalLM(config).to(ops.dtype).save_pretrained(tmp_path)
     oracle = LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    check_generation(ops, tmp_path, oracle, monkeypatch, tolerance, eager)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("qwen3", {"intermediate_size": 40, "num_key_value_heads": 1, "head_dim": 32}),
+        ("gpt2", {"n_positions": MAX_MODEL_LEN}),
+    ],
+    ids=["qwen3", "gpt2"],
+)
+def test_the_families_with_ops_of_their_own(make_ops, tmp_path, monkeypatch, family, sizes):
+    model = one_layer(family, hidden_size=32, **sizes)
+    model.save_pretrained(tmp_path)
+    check_generation(make_ops(torch.float32), tmp_path, model, monkeypatch, 1e-4)
+
+
+def test_an_awq_model(make_ops, tmp_path, monkeypatch):
+    ops = make_ops(torch.float16)
+    model = one_layer("qwen2", hidden_size=64, intermediate_size=96, num_key_value_heads=1)
+    model.half().save_pretrained(tmp_path / "dense")
+    model.float().load_state_dict(save_packed(tmp_path / "dense", tmp_path / "awq", "awq", 32))
+    with mock.patch.object(ops, "pack_quantized", wraps=ops.pack_quantized) as pack_quantized:
+        check_generation(ops, tmp_path / "awq", model, monkeypatch, 0.03)
+    assert pack_quantized.call_count == 4
+
+
+def one_layer(family, **sizes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    # Norms start as ones and biases as zeros, which would hide a kernel that ignored them.
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def check_generation(ops, folder, oracle, monkeypatch, tolerance, eager=False):
     if ops.device.type == "cpu":
         stand_in_for_graphs(monkeypatch)
-    runner = new_runner(tmp_path, ops, max_model_len=MAX_MODEL_LEN, vocab_size=VOCABULARY, enforce_eager=eager)
+    runner = new_runner(folder, ops, max_model_len=MAX_MODEL_LEN, vocab_size=VOCABULARY, enforce_eager=eager)
     tables, num_blocks = random_tables([MAX_MODEL_LEN] * 3)
     runner.join(Group(), num_blocks)
 

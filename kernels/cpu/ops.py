@@ -5,29 +5,19 @@ check, because they change between replays.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
-from torch import Tensor, float32, int32, uint8
+from torch import Tensor, float32, int32
 
 import phalanx.kernels.cpu._native as _native
 from phalanx.kernels.cpu.memory import Slabs, reserve, round_up
+from phalanx.kernels.cpu.quantized import HEADER_BYTES, QuantizedWeight, checked
 from phalanx.kernels.cpu.stream import Stream, check
 from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Ops, Sampling, Weight
-from phalanx.kernels.quantized import GROUP_SIZES, Quantized
+from phalanx.kernels.quantized import Quantized
 
 _STRIP = 16
 """Weight rows and cached heads are padded to a multiple of this: the widest kStrip in csrc/element.h."""
-
-
-@dataclass(frozen=True)
-class _Codes(Weight):
-    """A quantised matrix, laid out as in csrc/codes.h."""
-
-    bits: int
-    groups: int
-    group_size: int
-    sources: Tensor | None
 
 
 class CpuOps(Ops):
@@ -61,26 +51,13 @@ class CpuOps(Ops):
         return weight
 
     def pack_quantized(self, matrix: Quantized, bias: Tensor | None = None) -> Weight:
-        codes, zeros, scales = (part.contiguous() for part in (matrix.codes, matrix.zeros, matrix.scales))
-        rows, stored = check("codes", codes, uint8, None, None)
-        _, groups = check("scales", scales, torch.float16, rows, None)
-        check("zeros", zeros, uint8, rows, groups)
-        if matrix.bits not in (4, 8):
-            raise ValueError(f"The CPU kernels take codes of 4 or 8 bits, not {matrix.bits}.")
-        if not groups or stored % groups or matrix.group_size not in GROUP_SIZES:
-            raise ValueError(f"{stored} columns are not {groups} groups of one of the sizes {GROUP_SIZES}.")
-        sources = None if matrix.sources is None else matrix.sources.clone(memory_format=torch.contiguous_format)
-        if sources is not None:
-            check("sources", sources, int32, stored)
-            if sources.min() < 0 or sources.max() >= matrix.columns:
-                raise ValueError(f"The sources must be among the {matrix.columns} columns of the input.")
-        elif stored != matrix.columns:
-            raise ValueError(f"{stored} stored columns need sources to take an input of {matrix.columns}.")
+        matrix = checked(matrix)
+        (rows, groups), bits, group_size = matrix.scales.shape, matrix.bits, matrix.group_size
         if bias is not None:
             check("bias", bias := self.vector(bias), float32, rows)
-        data = self._slabs.empty(round_up(rows, _STRIP) * (stored * matrix.bits // 8 + 4 * groups), uint8)
-        self.stream.call(f"pack_int{matrix.bits}", codes, zeros, scales, rows, groups, matrix.group_size, data)
-        return _Codes(data, bias, rows, matrix.columns, matrix.bits, groups, matrix.group_size, sources)
+        data = self._slabs.empty(round_up(rows, _STRIP) * groups * (HEADER_BYTES + group_size * bits // 8), torch.uint8)
+        self.stream.call(f"pack_int{bits}", matrix.codes, matrix.zeros, matrix.scales, rows, groups, group_size, data)
+        return QuantizedWeight(data, bias, rows, matrix.columns, bits, groups, group_size, matrix.sources)
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         if kv_heads < 1 or head_size < 2 or head_size % 2:
@@ -100,7 +77,7 @@ class CpuOps(Ops):
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         tokens, _ = check("x", x, float32, None, weight.columns)
         out = self.stream.empty(tokens, weight.rows)
-        if isinstance(weight, _Codes):
+        if isinstance(weight, QuantizedWeight):
             arranged = self.stream.empty(tokens, weight.groups * (weight.group_size + 1))
             packed = weight.data, weight.bias, weight.rows, weight.groups, weight.group_size
             kernel = f"linear_int{weight.bits}"

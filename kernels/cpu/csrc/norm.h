@@ -59,7 +59,8 @@ void add_layer_norm(Pool& pool, const float* x, float* residual, const float* we
     const float scale = 1 / std::sqrt(sum_lanes(squares) / width + eps);
     for (int64_t i = 0; i < width; i += kLanes) {
       const Vec normed = (load(row + i, width - i) - mean) * scale;
-      store(out + t * width + i, multiply_add(normed, load(weight + i, width - i), load(bias + i, width - i)), width - i);
+      const Vec result = multiply_add(normed, load(weight + i, width - i), load(bias + i, width - i));
+      store(out + t * width + i, result, width - i);
     }
   });
 }

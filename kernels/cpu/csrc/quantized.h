@@ -33,6 +33,7 @@ void arrange(const float* x, const int32_t* sources, int64_t groups, int64_t gro
 }
 
 // Hides where a pointer points. GCC would otherwise keep words and offsets for later, and spill to make room for them.
+// Small changes to the loop that uses it can cost a quarter of a prefill's speed, so measure each.
 template <class T>
 PHALANX_INLINE void conceal(T*& pointer) {
   asm volatile("" : "+r"(pointer));

@@ -20,7 +20,7 @@ def scattered_matrix(rows, bits):
 
 
 def assert_within_rounding(out, x, matrix, bias=None):
-    """Within a few float32 roundings of the sum of the terms' sizes. Inputs rounded to 16-bit integers would fail."""
+    """Within a few float32 roundings of the sum of the terms' sizes."""
     dense, x = matrix.dense().double(), x.double()
     expected, size = x @ dense.T, x.abs() @ dense.abs().T
     if bias is not None:

@@ -39,8 +39,8 @@ def test_every_weight_is_unpacked_exactly(ops, bits, group_size):
 
 @pytest.mark.parametrize("tokens", [0, 3, 35, 131])
 def test_each_tile_on_a_ragged_shape(ops, tokens):
-    """Few tokens split these columns unevenly, and many do not split them."""
-    columns = 96 if ops.dtype == torch.float32 and tokens > 3 else 800
+    """The wide weight is split unevenly, and the narrow one is not split. Both end in half a step."""
+    columns = 96 if tokens > 3 else 800
     check(ops, tokens, random_quantized(131, columns, 4, 32), torch.randn(131))
 
 

@@ -1,5 +1,6 @@
 """Reads slices of a checkpoint."""
 
+import ctypes
 import hashlib
 import re
 import zlib
@@ -14,6 +15,7 @@ from phalanx.shard.weight_formats import File, Stored, list_tensors
 
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _WINDOW_BYTES = 4 << 20
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)
 _HARMLESS = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.attn\.(masked_)?bias$|^v_head\.")
 """Tables and masks that follow from the config, and the value head that reinforcement learning leaves."""
 
@@ -27,6 +29,7 @@ class Checkpoint:
     def __init__(self, files: list[Path], progress: hub.Progress) -> None:
         self._progress = progress
         self._read: set[str] = set()
+        self._bytes_read = self._trimmed_at = 0
         self._files = [File(path) for path in files]
         self._tensors: dict[str, Stored] = {}
         for file in self._files:
@@ -53,11 +56,18 @@ class Checkpoint:
 
         index = tuple(slice(r.start, r.stop) for r in ranges)
         part = stored.view()[index]
-        if len(shape) > 1 and part.is_contiguous() and stored.offset % layout.itemsize == 0:
+        # What may be wasted grows with what is held, so a large model is seldom trimmed and has few copies made.
+        spare = max(_WINDOW_BYTES, self._bytes_read // 16)
+        if self._bytes_read - self._trimmed_at > spare:
+            # glibc keeps the freed temporaries of earlier matrices, in holes that would add up to 0.4 of the slice.
+            _trim_heap(0)
+            self._trimmed_at = self._bytes_read
+        self._bytes_read += part.nbytes
+        if stored.offset % layout.itemsize == 0 and (part.is_contiguous() or layout.nbytes <= spare):
             return part
         # Columns bring their whole rows into memory, so a window of rows is mapped at a time.
         copy = torch.empty(part.shape, dtype=part.dtype)
-        step = max(1, _WINDOW_BYTES // max(1, layout.stride(0) * layout.itemsize))
+        step = max(1, spare // max(1, layout.stride(0) * layout.itemsize))
         for start in range(0, len(copy), step):
             copy[start : start + step] = stored.view()[index][start : start + step]
         return copy

@@ -88,6 +88,7 @@ def edit_config(**changes):
         (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: os.truncate(folder / "model.safetensors", 50_000), "damaged or incomplete"),
+        (edit_config(num_hidden_layers=2), "has model.layers.2.input_layernorm.weight, "),
         (edit_config(model_type="mamba"), "'mamba' is not supported"),
         (edit_config(intermediate_size=192), "config.json calls for [192, 96]"),
     ],

@@ -6,6 +6,8 @@ from pathlib import Path
 from phalanx.hub import fetch
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
 
 
 @functools.cache

@@ -10,7 +10,7 @@ def prompt_of(length, stride=7):
 
 
 @torch.no_grad()
-def generated_logprobs(model, prompt, token_ids):
+def generated_logprobs(model, prompt, token_ids, vocab_size=VOCAB_SIZE):
     """[tokens, vocabulary], from a `generate` that is made to choose our tokens."""
     # Dynamic scaling keeps the frequencies of the last call, until it sees a short sequence.
     model(torch.tensor([[0]]))
@@ -24,7 +24,7 @@ def generated_logprobs(model, prompt, token_ids):
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return torch.cat(output.logits)[:, :VOCAB_SIZE].log_softmax(-1)
+    return torch.cat(output.logits)[:, :vocab_size].log_softmax(-1)
 
 
 @torch.no_grad()

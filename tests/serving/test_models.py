@@ -1,9 +1,14 @@
-"""Small random Llamas, with the features and shard counts that the real model does not reach."""
+"""Models through real servers. tests/families has every family and feature, in one process."""
 
 import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.models import save_tiny_llama
+from tests.families.cases import ORIGINAL, save_case
+from tests.families.expected import generated_logprobs
+from tests.models import GPT2, LARGER, save_tiny_llama
+from tests.packing import save_packed
 
 TOKENIZER_SIZE = 257
 PROMPT = [(7 * n) % 256 for n in range(70)]
@@ -46,3 +51,48 @@ def test_logprobs_match_transformers(shards, tmp_path, count, flags, features):
     options = {"repetition_penalty": 1.7, "suppress_tokens": list(range(TOKENIZER_SIZE, 400))}
     theirs = model.generate(torch.tensor([PROMPT]), max_new_tokens=20, do_sample=False, **options)
     assert penalised.token_ids == theirs[0, len(PROMPT) :].tolist()
+
+
+def assert_generates_like(model, client, prompt, vocab_size=TOKENIZER_SIZE):
+    response = client.generate(prompt, max_tokens=12, temperature=1, seed=0, logprobs=0, ignore_eos=True)
+    expected = generated_logprobs(model, prompt, list(response.token_ids), vocab_size)
+    ours = torch.tensor([entry.logprob for entry in response.logprobs])
+    torch.testing.assert_close(ours, expected[range(12), list(response.token_ids)], atol=5e-4, rtol=0)
+    return response.usage.cached_tokens
+
+
+@pytest.mark.parametrize(("case", "shared_when_long"), [("internlm2", 0), ("phi3-longrope", 48)])
+def test_the_prefix_cache_keeps_short_and_long_rope_apart(shards, tmp_path, case, shared_when_long):
+    model, publish = save_case(tmp_path, case)
+    publish(tmp_path)
+    with shards.serving(tmp_path, 2, "--dtype", "float32") as server, server.client() as client:
+        cached = [assert_generates_like(model, client, PROMPT[:length]) for length in (50, 60, 60, 18, ORIGINAL - 4)]
+    assert cached == [0, shared_when_long, 48, 0, 16]
+
+
+def test_an_awq_model_matches_its_dequantised_self(shards, tmp_path):
+    model, _ = save_case(tmp_path / "dense", "qwen2-later-windows", intermediate_size=224)
+    model.load_state_dict(save_packed(tmp_path / "dense", tmp_path / "awq", "awq", 32))
+    with shards.serving(tmp_path / "awq", 2, "--dtype", "float32") as server, server.client() as client:
+        # Qwen's tokenizer class adds an end token of its own.
+        assert_generates_like(model, client, PROMPT, len(AutoTokenizer.from_pretrained(tmp_path / "awq")))
+
+
+@pytest.mark.parametrize(("name", "count"), [(GPT2, 2), (LARGER, 3)])
+def test_greedy_tokens_of_real_weights_equal_transformers(shards, name, count):
+    if name == LARGER and not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
+        pytest.skip(f"{name} is not cached, and is too large to download for a test")
+    prompts = ["The capital of France is", "def fibonacci(n):", "In 1969, people first walked on"]
+    with shards.serving(name, count, "--dtype", "float32") as server, server.client() as client:
+        responses = [client.generate(p, max_tokens=16, temperature=0, logprobs=0, ignore_eos=True) for p in prompts]
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(name),
+    )
+    for prompt, response in zip(prompts, responses, strict=True):
+        with torch.no_grad():
+            ids = torch.tensor([[*tokenizer.encode(prompt), *response.token_ids[:-1]]])
+            expected = model(ids, logits_to_keep=16).logits[0].log_softmax(-1).max(-1)
+        assert response.token_ids == expected.indices.tolist()
+        assert response.text == tokenizer.decode(expected.indices, skip_special_tokens=True)
+        assert [entry.logprob for entry in response.logprobs] == pytest.approx(expected.values.tolist(), abs=5e-4)

@@ -24,8 +24,8 @@ def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, Mapping):
         raise ConfigError(f"The model's config.json has {given!r} for its RoPE scaling, which must be an object.")
-    settings = {"rope_theta": 10_000, "partial_rotary_factor": 1}
-    settings = {name: config.get(name) or default for name, default in settings.items()}
+    defaults = {"rope_theta": 10_000, "partial_rotary_factor": 1}
+    settings: dict[str, Any] = {name: config.get(name) or default for name, default in defaults.items()}
     settings |= {name: value for name, value in given.items() if value is not None}
     older = settings.pop("type", "default")
     kind = settings.get("rope_type", older)

@@ -101,7 +101,7 @@ class Rope:
 
 
 def _stretch(frequencies: Floats, factor: float, share: Floats) -> Floats:
-    return frequencies * (1 + share.clip(0, 1) * (1 / factor - 1))
+    return np.asarray(frequencies * (1 + share.clip(0, 1) * (1 / factor - 1)))
 
 
 def _yarn_ramp(settings: Mapping[str, Any], width: int) -> Floats:

@@ -1,13 +1,17 @@
-"""All shards of a server, in all its epochs, hold the same weights."""
+"""Whole servers: which weights their shards load, and that all hold the same in every epoch."""
 
+import json
 import math
 import os
 import shutil
 import signal
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.commands import shard_address
+from tests.models import save_tiny_llama
+from tests.packing import save_packed
 
 
 def tokens(server):
@@ -54,3 +58,20 @@ def test_dummy_weights_need_no_file_and_do_not_depend_on_the_split(shards, tiny,
         with shards.serving(folder, count, "--load-format", "dummy") as server:
             outputs.append(tokens(server))
     assert outputs[0] == outputs[1]
+
+
+def test_an_old_gptq_checkpoint_serves_as_it_was_published(shards, tmp_path):
+    save_tiny_llama(tmp_path / "dense", intermediate_size=192)
+    save_packed(tmp_path / "dense", folder := tmp_path / "packed", "gptq", 32, shuffled=True)
+    with shards.serving(folder, 2) as server:
+        expected = tokens(server)
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32, "desc_act": True}))
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        tensors[name.replace("scales", "bias")] = torch.zeros_like(tensors[name][0])
+    torch.save(tensors, folder / "gptq_model-4bit-32g.bin")
+    (folder / "model.safetensors").unlink()
+    with shards.serving(folder, 2) as server:
+        assert tokens(server) == expected

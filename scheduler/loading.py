@@ -35,10 +35,12 @@ def load_model(settings: Config) -> tuple[Model, Text]:
     # A hub snapshot is named for its commit, which pins every shard to the same files.
     name, revision = (str(config_path.parent), None) if os.path.isdir(name) else (name, config_path.parent.name)
     config = hub.read_json(config_path)
-    if not isinstance(config.get("vocab_size"), int):
+    if (rows := config.get("vocab_size")) is None:
         raise ConfigError(
             f"{config_path} has no vocab_size; it is not the config of a language model that Phalanx runs."
         )
+    if not isinstance(rows, int) or rows < 1:
+        raise ConfigError(f"{config_path} has vocab_size {rows!r}; it must be a positive integer.")
     if quantization := _find_quantization(name, revision, config.get("quantization_config")):
         config["quantization_config"] = quantization
     generation_path = hub.fetch(name, revision, "generation_config.json")
@@ -51,7 +53,7 @@ def load_model(settings: Config) -> tuple[Model, Text]:
         if not all(isinstance(token_id, int) for token_id in listed):
             raise ConfigError(f"The model's eos_token_id is {found!r}; it must be a token id or a list of them.")
         eos_token_ids.update(listed)
-    vocab_size = min(config["vocab_size"], text.vocab_size)
+    vocab_size = min(rows, text.vocab_size)
     model = Model(
         name=name,
         revision=revision or "",

@@ -66,9 +66,8 @@ def main() -> None:
         print("| Weights | Perplexity | MiB | Decoded tokens a second |\n|---|---|---|---|")
         for name, client in clients.items():
             memory = f"{sizes[name] / 2**20:.0f} ({sizes[name] / sizes['bfloat16']:.2f})"
-            print(
-                f"| {name} | {perplexity(client):.2f} | {memory} | {rates[name]:.0f} ({rates[name] / rates['bfloat16']:.2f}) |"
-            )
+            speed = f"{rates[name]:.0f} ({rates[name] / rates['bfloat16']:.2f})"
+            print(f"| {name} | {perplexity(client):.2f} | {memory} | {speed} |")
 
 
 if __name__ == "__main__":

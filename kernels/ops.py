@@ -112,13 +112,13 @@ class Ops(ABC):
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Adds x to the residual [T, width] in place, and returns the residual's RMS norm times the weight."""
 
+    @abstractmethod
     def add_layer_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         """Like `add_norm`, but the norm subtracts the mean, and the bias is added last."""
-        raise NotImplementedError
 
+    @abstractmethod
     def norm_heads(self, qkv: Tensor, weights: Tensor, head_size: int, eps: float) -> None:
         """Replaces each of the first N heads of qkv with its RMS norm times its part of weights [N * D]."""
-        raise NotImplementedError
 
     @abstractmethod
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
@@ -139,9 +139,9 @@ class Ops(ABC):
     def silu_gate(self, x: Tensor) -> Tensor:
         """[T, 2 * width] -> [T, width]: silu(first half) * second half."""
 
+    @abstractmethod
     def gelu(self, x: Tensor) -> Tensor:
         """[T, width] -> [T, width], by the tanh approximation."""
-        raise NotImplementedError
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:

@@ -92,6 +92,7 @@ class Lifecycle:
         match event:
             case events.ModelFound(model):
                 self.model = model
+                self._engine.rope_switch = model.rope_switch
             case events.Heartbeat():
                 self.roster.shards[event.shard].hear(event, now)
             case events.Lost():

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from phalanx.kernels.quantized import GROUP_SIZES, Quantized, regroup
 
-_VALUES_AT_ONCE = 1 << 20
+_VALUES_AT_ONCE = 1 << 17
 
 
 def group_size_for(columns: int) -> int:

@@ -44,7 +44,7 @@ def save(folder, form, hidden, layers):
 
 def test_the_peak_of_a_load(tmp_path):
     cases, slices = [], {}
-    for form, layers in {"dense": 12, "bin": 12, "awq": 32, "gptq": 32}.items():
+    for form, layers in {"dense": 12, "bin": 12, "awq": 32, "gptq": 32, "int8": 20}.items():
         save(small := tmp_path / f"small-{form}", form, 512, 1)
         whole = save(tmp_path / form, form, 1024, layers)
         cases += [(str(small), str(tmp_path / form), "int8" * (form == "int8"), size) for size in SIZES]

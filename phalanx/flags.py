@@ -4,11 +4,14 @@ import argparse
 import dataclasses
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
+from phalanx.encodings import decode_text
 from phalanx.errors import ConfigError
 
 T = TypeVar("T")
@@ -24,10 +27,14 @@ def flag(
     minimum: float = 0,
     maximum: float = math.inf,
     short: str = "",
+    secret: bool = False,
 ) -> T:
-    """A field `a_b` or `a_b_s` (seconds) is the flag --a-b and the variable PHALANX_A_B."""
+    """A field `a_b` or `a_b_s` (seconds) is the flag --a-b and the variable PHALANX_A_B.
+
+    A secret can also be read from --a-b-file or PHALANX_A_B_FILE.
+    """
     metadata = {"help": help, "choices": choices, "minimum": minimum, "maximum": maximum, "short": short}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"secret": secret}, repr=not secret)
 
 
 def flag_name(field: dataclasses.Field[Any]) -> str:
@@ -42,11 +49,19 @@ def flag_fields(config: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(config) if field.metadata]
 
 
+def without_secrets(config: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    secrets = {field.name for field in flag_fields(config) if field.metadata["secret"]}
+    return {name: value for name, value in values.items() if name not in secrets}
+
+
 def check_flags(config: Any) -> None:
     for field in flag_fields(config):
         value, rules = getattr(config, field.name), field.metadata
         if rules["choices"] and value is not None and value not in rules["choices"]:
             raise ConfigError(f"{flag_name(field)} is {value!r}; choose from {', '.join(rules['choices'])}.")
+        texts = value if isinstance(value, tuple) else [value]
+        if rules["secret"] and not all(text is None or re.fullmatch("[!-~]+", text) for text in texts):
+            raise ConfigError(f"{flag_name(field)} must be printable ASCII, with no spaces, and not empty.")
         if isinstance(value, int | float) and not (rules["minimum"] <= value <= rules["maximum"] and value < math.inf):
             upper = f"to {rules['maximum']}" if rules["maximum"] < math.inf else "or more"
             raise ConfigError(f"{flag_name(field)} is {value}; it must be {rules['minimum']} {upper}.")
@@ -64,6 +79,8 @@ def add_flags(parser: argparse.ArgumentParser, config: type) -> None:
         default = "" if field.default in (None, "", ()) else f" (default: {field.default})"
         names = [flag_name(field), *filter(None, [rules["short"]])]
         parser.add_argument(*names, dest=field.name, default=None, help=rules["help"] + default, **options)
+        if rules["secret"]:
+            parser.add_argument(f"{flag_name(field)}-file", metavar="FILE", help="the same, from a file")
 
 
 def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
@@ -71,9 +88,11 @@ def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str
     values = {}
     for field in flag_fields(config):
         kind = _kind(field)
+        text = _secret_from_file(field, arguments, environ) or environ.get(variable_name(field), "").strip()
         if (value := getattr(arguments, field.name)) is not None:
             values[field.name] = tuple(value) if kind is tuple else value
-        elif text := environ.get(variable_name(field), "").strip():
+        # Kubernetes sets PHALANX_PORT to tcp://... beside a Service that is called phalanx.
+        elif text and not (kind is int and text.startswith("tcp://")):
             try:
                 value = _BOOLEANS[text.lower()] if kind is bool else text.split() if kind is tuple else text
                 values[field.name] = kind(value)
@@ -81,6 +100,23 @@ def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str
                 wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
                 raise ConfigError(f"{variable_name(field)} is {text!r}; it must be {wanted}.") from None
     return values
+
+
+def _secret_from_file(field: dataclasses.Field[Any], arguments: argparse.Namespace, environ: Mapping[str, str]) -> str:
+    if not field.metadata["secret"]:
+        return ""
+    if (path := getattr(arguments, f"{field.name}_file")) is None and not (
+        path := environ.get(f"{variable_name(field)}_FILE")
+    ):
+        return ""
+    try:
+        # An empty file must not mean that no secret is needed.
+        if not (text := decode_text(Path(path).read_bytes()).strip()):
+            raise ConfigError(f"{flag_name(field)}-file {path} is empty.")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "it is not text")
+        raise ConfigError(f"Cannot read {flag_name(field)}-file {path}: {reason}.") from None
+    return text
 
 
 def _kind(field: dataclasses.Field[Any]) -> Any:

@@ -1,6 +1,8 @@
 """Runs shards as children of the scheduler, for `phalanx serve`."""
 
 import asyncio
+import contextlib
+import secrets
 import socket
 
 import psutil
@@ -20,7 +22,9 @@ class ChildShard(Endpoint):
     is_remote = False
 
     def __init__(self, config: Config) -> None:
-        super().__init__("")
+        # Any user of this machine can reach a loopback port.
+        self._secret = secrets.token_hex(16)
+        super().__init__("", self._secret)
         self._config = config
         self._child: Child | None = None
 
@@ -28,10 +32,14 @@ class ChildShard(Endpoint):
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
+                ours.send(self._secret.encode())
                 arguments = [str(theirs.fileno()), self._config.log_level]
                 self._child = Child("phalanx.shard.service", arguments, [theirs.fileno()])
             ours.setblocking(False)
-            if not (port := await asyncio.get_running_loop().sock_recv(ours, 16)):
+            port = b""
+            with contextlib.suppress(ConnectionError):
+                port = await asyncio.get_running_loop().sock_recv(ours, 16)
+            if not port:
                 # It has ended, and `watch` will say how.
                 await asyncio.Future()
         self.address = f"127.0.0.1:{port.decode()}"

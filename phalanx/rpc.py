@@ -12,6 +12,7 @@ from phalanx import errors
 from phalanx.access import check_key
 from phalanx.addresses import join_address, listen
 from phalanx.protos import SERVER_OPTIONS
+from phalanx.tls import Tls
 
 STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -23,6 +24,7 @@ STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
 }
 LIVENESS = "liveness"
 
+_VLLM_HEALTH = "/vllm.grpc.engine.VllmEngine/HealthCheck"
 _LONGEST_DETAILS = 600
 """A status travels in a header, escaped, and clients drop a call whose headers pass 8 KiB."""
 
@@ -39,14 +41,13 @@ async def with_statuses(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIte
 class _KeyCheck(grpc.aio.ServerInterceptor):
     """Before a message is read. Health needs no key, since balancers and orchestrators have none."""
 
-    def __init__(self, keys: Sequence[str]) -> None:
+    def __init__(self, keys: Sequence[str], open_reflection: bool) -> None:
         self._keys = keys
+        self._open = (f"/{health.SERVICE_NAME}/", _VLLM_HEALTH, *["/grpc.reflection."] * open_reflection)
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         try:
-            if not details.method.startswith(f"/{health.SERVICE_NAME}/") and not details.method.endswith(
-                "/HealthCheck"
-            ):
+            if not details.method.startswith(self._open):
                 check_key(dict(details.invocation_metadata or ()).get("authorization"), self._keys)
         except errors.UnauthenticatedError as error:
             reason = str(error)
@@ -61,13 +62,29 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
 class Server:
     """A bound gRPC server with standard health and reflection. Add services to `grpc`, then `start`."""
 
-    def __init__(self, host: str, port: int, service_name: str, flag: str, keys: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        service_name: str,
+        flag: str,
+        keys: Sequence[str] = (),
+        tls: Tls | None = None,
+        open_reflection: bool = False,
+    ) -> None:
         # gRPC does not say why a bind failed, and is content if one of a name's addresses binds.
         with listen(host, port, flag) as trial:
-            bound_host = trial.getsockname()[0]
-        self.grpc = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[_KeyCheck(keys)] if keys else [])
+            self.ip: str = trial.getsockname()[0]
+        self.grpc = grpc.aio.server(
+            options=SERVER_OPTIONS, interceptors=[_KeyCheck(keys, open_reflection)] if keys else []
+        )
         try:
-            self.port = self.grpc.add_insecure_port(join_address(bound_host, port))
+            address = join_address(self.ip, port)
+            self.port = (
+                self.grpc.add_secure_port(address, tls.server_credentials())
+                if tls
+                else self.grpc.add_insecure_port(address)
+            )
         except RuntimeError:
             raise errors.ConfigError(f"Cannot listen on {join_address(host, port)}; change {flag}.") from None
         self.service_names = [service_name]

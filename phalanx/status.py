@@ -7,18 +7,26 @@ import urllib.request
 from typing import Any
 
 from phalanx.errors import ConfigError, UnauthenticatedError, UnavailableError
+from phalanx.tls import Tls
 
 
-def read_status(address: str, timeout_s: float = 5, api_key: str | None = None) -> dict[str, Any]:
+def read_status(
+    address: str, timeout_s: float = 5, api_key: str | None = None, tls: Tls | None = None
+) -> dict[str, Any]:
     """`address` is the HTTP port, as HOST:PORT or a URL."""
-    url = (address if "://" in address else f"http://{address}").rstrip("/").removesuffix("/status") + "/status"
+    url = (address if "://" in address else f"{'https' if tls else 'http'}://{address}").rstrip("/").removesuffix(
+        "/status"
+    ) + "/status"
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise ConfigError("--api-key must be printable ASCII.")
     try:
         request = urllib.request.Request(url)
         if api_key:
             request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout_s) as response:
+        https = [urllib.request.HTTPSHandler(context=tls.context(is_server=False))] if tls else []
+        with urllib.request.build_opener(urllib.request.ProxyHandler({}), *https).open(
+            request, timeout=timeout_s
+        ) as response:
             status = json.load(response)
     except (http.client.HTTPException, ValueError):
         status = None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from phalanx.errors import InvalidRequestError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.conversation import ToolCall
 from phalanx.scheduler.detokenizer import Detokenizer, StopStrings
@@ -54,14 +55,21 @@ class Completion:
         self._stops = StopStrings(request.sampling.stop, request.sampling.include_stop_str_in_output)
         self._tokens = 0
         self._calls = 0
+        # This leaves the same text held back as the first server had.
+        if any(self._add(Token(token_id, None, "")).finish_reason for token_id in request.resumed):
+            raise InvalidRequestError("resume_token_ids has a stop string, so the completion is over.")
 
     def add(self, token: Token, sequence: Sequence) -> Delta:
+        delta = self._add(token)
+        delta.cached_tokens = min(sequence.cached_tokens or 0, len(self.request.prompt))
+        if self._tokens == 1:
+            delta.prompt_logprobs = sequence.scores
+        return delta
+
+    def _add(self, token: Token) -> Delta:
         sampling, reason = self.request.sampling, token.finish_reason
         self._tokens += 1
         delta = Delta(self.index, self.request, token_ids=[token.token_id], completion_tokens=self._tokens)
-        delta.cached_tokens = sequence.cached_tokens or 0
-        if self._tokens == 1:
-            delta.prompt_logprobs = sequence.scores
         if token.logprobs is not None:
             delta.logprobs.append(token.logprobs)
 

@@ -6,6 +6,7 @@ from phalanx.errors import ConfigError
 from phalanx.flags import check_flags, flag
 from phalanx.logs import LEVELS
 from phalanx.protos import MAX_BLOCKS
+from phalanx.tls import Tls
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,11 @@ class Config:
     host: str = flag("127.0.0.1", "the address that both ports listen on")
     port: int = flag(8000, "the HTTP port; 0 takes a free one", maximum=65535)
     grpc_port: int = flag(50051, "the gRPC port; 0 takes a free one", maximum=65535)
-    api_key: tuple[str, ...] = flag((), "the keys, one of which every call but a health check must have")
+    api_key: tuple[str, ...] = flag((), "the keys, one of which every call but a health check must have", secret=True)
+    ssl_certfile: str | None = flag(None, "a certificate chain in PEM, which turns TLS on for both ports")
+    ssl_keyfile: str | None = flag(None, "its key (default: in the same file)")
+    ssl_ca_certs: str | None = flag(None, "authorities, one of which must have signed each client's certificate")
+    health_port: int | None = flag(None, "a port with /health and /live alone, and never TLS", maximum=65535)
     send_timeout_s: float = flag(300, "the time that a client may leave its stream unread", minimum=1)
     log_level: str = flag("info", "the least that is logged", choices=LEVELS)
 
@@ -94,10 +99,14 @@ class Config:
         for name in ("enable_chunked_prefill", "enable_auto_tool_choice", "disable_log_requests"):
             if not getattr(self, name):
                 raise ConfigError(f"--{name.replace('_', '-')} cannot be turned off.")
-        if not all(key.isascii() and key.isprintable() and key and key == key.strip() for key in self.api_key):
-            raise ConfigError("--api-key must be printable ASCII, not empty and with no space at either end.")
+        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
+            raise ConfigError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
         if self.deterministic and self.kernels == "reference":
             raise ConfigError("The reference kernels are not deterministic; drop --deterministic or --kernels.")
+
+    @property
+    def tls(self) -> Tls | None:
+        return Tls(self.ssl_ca_certs, self.ssl_certfile, self.ssl_keyfile) if self.ssl_certfile else None
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from typing import Any
 import grpc
 
 from phalanx import __version__
+from phalanx.flags import without_secrets
 from phalanx.logs import log
 from phalanx.scheduler.batcher import Chunk
 from phalanx.scheduler.config import Config
@@ -69,7 +70,7 @@ class CrashReports:
             "outcome": report.outcome,
             **report.details,
             "timeline": timeline,
-            "config": dataclasses.asdict(self._config) | {"api_key": None},
+            "config": without_secrets(Config, dataclasses.asdict(self._config)),
             "versions": {"phalanx": __version__, "python": platform.python_version(), "grpcio": grpc.__version__},
         }
         name = f"crash-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{self._run_id}-{report.details['epoch']}.json"

@@ -24,10 +24,9 @@ from phalanx.scheduler.generation import Generation
 from phalanx.scheduler.grammars.guides import Grammars, Guide
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.placement import Placement
-from phalanx.scheduler.request import Limits, Request, Sampling, check_token_ids, new_request, require
+from phalanx.scheduler.request import Limits, Request, Sampling, check_token_ids, new_request, require, resume
 from phalanx.scheduler.status import describe
 from phalanx.scheduler.text import Text
-from phalanx.scheduler.tools.readers import CallReader
 
 T = TypeVar("T")
 
@@ -50,9 +49,12 @@ class Call:
     """Checked, and ready to run."""
 
     id: str
-    requests: list[Request]
+    completions: list[Completion]
     """n for each prompt in turn."""
-    new_reader: Callable[[], CallReader] | None
+
+    @functools.cached_property
+    def requests(self) -> list[Request]:
+        return [completion.request for completion in self.completions]
 
 
 class Frontend:
@@ -101,25 +103,34 @@ class Frontend:
         return await self.off_loop(count, lambda: text.decode(token_ids))
 
     async def prepare(
-        self, request_id: str, prompts: Sequence[Prompt], sampling: Sampling, add_special_tokens: bool | None = None
+        self,
+        request_id: str,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        add_special_tokens: bool | None = None,
+        resumed: Sequence[int] = (),
     ) -> Call:
         """Only a single prompt may be a conversation. An empty id is replaced with a random one."""
         limits, count, most = self._limits, len(prompts) * sampling.n, self.config.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
         request_id, new_reader = request_id or secrets.token_hex(8), None
 
-        def work() -> list[Request]:
+        def work() -> list[Completion]:
             encoded = (self._encode(prompt, add_special_tokens, sampling) for prompt in prompts)
             firsts = (new_request(request_id, prompt, sampling, limits, self._seeds) for prompt in encoded)
-            return [replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n)]
+            requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
+            text = self.served().text
+            return [
+                Completion(i, resume(request, resumed, limits), text, new_reader) for i, request in enumerate(requests)
+            ]
 
         with self._opening(count):
             if isinstance(prompts[0], Conversation):
                 plan = functools.partial(tools.plan_calls, prompts[0], sampling, self._tool_format)
                 sampling, new_reader = await self.off_loop(_INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
-            requests = await self.off_loop(sum(map(_size, prompts)) + 50 * count, work)
+            call = Call(request_id, await self.off_loop(sum(map(_size, prompts)) + 50 * (count + len(resumed)), work))
             if sampling.prompt_logprobs is not None:
-                scored = sum(len(request.prompt) for request in requests)
+                scored = sum(len(request.prompt) for request in call.requests)
                 require(
                     scored <= _MAX_SCORED,
                     "With prompt_logprobs, prompt tokens times n",
@@ -128,13 +139,13 @@ class Frontend:
                 )
             if sampling.constraint:
                 with contextlib.closing(Guide(self._started_grammars(), sampling.constraint)) as trial:
-                    await trial.advance([])
-        return Call(request_id, requests, new_reader)
+                    await trial.advance(list(resumed))
+        return call
 
     @contextlib.asynccontextmanager
     async def generate(self, call: Call) -> AsyncIterator[Generation]:
         """Entering queues the call, or raises. Leaving cancels what is left of it. Read it in the same task."""
-        text, loop, limit_s = self.served().text, asyncio.get_running_loop(), self.config.send_timeout_s
+        loop, limit_s = asyncio.get_running_loop(), self.config.send_timeout_s
         stalled = asyncio.timeout(None)
 
         def on_read(is_waiting: bool) -> None:
@@ -143,8 +154,8 @@ class Frontend:
         generation = Generation(self._driver, self._started_grammars(), on_read)
         try:
             with self._opening(len(call.requests)), contextlib.closing(generation):
-                for index, request in enumerate(call.requests):
-                    generation.start(Completion(index, request, text, call.new_reader))
+                for completion in call.completions:
+                    generation.start(completion)
                 async with stalled:
                     yield generation
         except TimeoutError:

@@ -85,7 +85,7 @@ class Generation:
     async def _follow(self, sequence: Sequence, guide: Guide, tokens: asyncio.Queue[int]) -> None:
         with contextlib.closing(guide):
             try:
-                self._driver.set_mask(sequence, *await guide.advance([]))
+                self._driver.set_mask(sequence, *await guide.advance(list(sequence.request.resumed)))
                 while True:
                     self._driver.set_mask(sequence, *await guide.advance([await tokens.get()]))
             except Exception as error:

@@ -67,7 +67,9 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def _prepare(self, message: pb.GenerateRequest) -> Call:
         sampling = self._frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults)
         prompt = await self._read_prompt(message, ("prompt", "token_ids", "messages"))
-        return await self._frontend.prepare(message.request_id, [prompt], sampling, _add_special_tokens(message))
+        return await self._frontend.prepare(
+            message.request_id, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids
+        )
 
     async def _write(self, delta: Delta) -> pb.GenerateResponse:
         size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))

@@ -70,6 +70,7 @@ def write_response(delta: Delta) -> pb.GenerateResponse:
         finish_reason=delta.finish_reason,
         request_id=delta.request.id,
         index=delta.index,
+        seed=(delta.request.seed + 2**63) % 2**64 - 2**63,
         logprobs=_write_logprobs(delta.logprobs),
         prompt_logprobs=_write_logprobs(delta.prompt_logprobs),
         tool_calls=[pb.ToolCall(**vars(call)) for call in delta.tool_calls],

@@ -15,7 +15,12 @@ from phalanx.scheduler.events import Event, Heartbeat, Lost
 from phalanx.scheduler.faults import Cause
 
 _STEP_METHOD = f"/{pb.DESCRIPTOR.services_by_name['ShardService'].full_name}/Step"
-_REFUSALS = (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNIMPLEMENTED)
+_REFUSALS = {
+    grpc.StatusCode.ALREADY_EXISTS: None,
+    grpc.StatusCode.FAILED_PRECONDITION: None,
+    grpc.StatusCode.UNIMPLEMENTED: "it is not a Phalanx shard",
+    grpc.StatusCode.UNAUTHENTICATED: "its secret differs; give both the same --shard-secret",
+}
 _RETRY_S = 0.1
 
 
@@ -24,8 +29,9 @@ class Endpoint:
 
     is_remote = True
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, secret: str | None) -> None:
         self.address = address
+        self.metadata = [("authorization", f"Bearer {secret}")] if secret else []
 
     async def open(self) -> None:
         """Returns once `address` is worth trying."""
@@ -91,8 +97,7 @@ class Link:
                 patience_s = min(2 * patience_s, 5)
             except grpc.aio.AioRpcError as error:
                 if error.code() in _REFUSALS:
-                    other = error.code() == grpc.StatusCode.UNIMPLEMENTED
-                    why = "it is not a Phalanx shard" if other else error.details()
+                    why = _REFUSALS[error.code()] or error.details()
                     return Cause.REFUSED, f"{address} refuses this scheduler: {why}"
                 reason = error.details() or error.code().name
             if self._attached:
@@ -107,7 +112,7 @@ class Link:
             abort_timeout_s=self._config.abort_timeout_s,
             attempt=time.monotonic_ns(),
         )
-        control = shard_pb2_grpc.ShardServiceStub(channel).Control()
+        control = shard_pb2_grpc.ShardServiceStub(channel).Control(metadata=self._endpoint.metadata)
         tasks = [
             asyncio.create_task(_write(control, self.commands, pb.ControlRequest(epoch=self._epoch, attach=attach)))
         ]
@@ -119,7 +124,7 @@ class Link:
             self._attached = True
             # Steps are serialised once, for all ranks.
             steps: Any = channel.stream_stream(_STEP_METHOD, response_deserializer=pb.StepResponse.FromString)
-            steps = steps(metadata=[(RUN_ID_KEY, self._epoch.run_id)])
+            steps = steps(metadata=[(RUN_ID_KEY, self._epoch.run_id), *self._endpoint.metadata])
             self._on_heartbeat(first)
             readers = [
                 asyncio.create_task(_read(control, self._on_heartbeat)),

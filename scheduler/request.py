@@ -5,7 +5,7 @@ import random
 import secrets
 from array import array
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from phalanx.errors import InvalidRequestError
@@ -131,6 +131,8 @@ class Request:
     max_len: int
     """Of the prompt and the output together."""
     end_token_ids: frozenset[int]
+    resumed: Sequence[int] = field(default=(), repr=False)
+    """Output that its caller already has, from another server."""
 
 
 def new_request(
@@ -158,3 +160,18 @@ def new_request(
         max_len=min(limits.max_model_len, len(prompt) + (sampling.max_tokens or limits.max_model_len)),
         end_token_ids=frozenset(sampling.stop_token_ids).union(eos_token_ids),
     )
+
+
+def resume(request: Request, token_ids: Sequence[int], limits: Limits) -> Request:
+    if not token_ids:
+        return request
+    require(request.sampling.n == 1, "With resume_token_ids, n", request.sampling.n, "1")
+    room = request.max_len - len(request.prompt)
+    require(
+        len(token_ids) < room, "The number of resume_token_ids", len(token_ids), f"below the limit of {room:,} tokens"
+    )
+    check_token_ids("resume_token_ids", token_ids, limits.vocab_size)
+    if not request.end_token_ids.isdisjoint(token_ids):
+        raise InvalidRequestError("resume_token_ids has an end token, so the completion is over.")
+    # The prompt's log-probabilities came with the first token.
+    return replace(request, resumed=array("i", token_ids), sampling=replace(request.sampling, prompt_logprobs=None))

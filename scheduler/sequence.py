@@ -17,7 +17,7 @@ class Sequence:
         self.number = number
         """Its place in the order of arrival, which is its priority."""
         self.arrived_at = arrived_at
-        self.tokens = array("i", request.prompt)
+        self.tokens = array("i", request.prompt) + array("i", request.resumed)
         """The prompt and the delivered output: all that a recovery needs."""
         self.cached_tokens: int | None = None
         """What the prefix cache saved when it first ran."""

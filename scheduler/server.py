@@ -35,18 +35,20 @@ _LAST_WORDS_S = 0.1
 async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     """Takes over the process, and returns its exit code."""
     loop = asyncio.get_running_loop()
-    http_socket = listen(config.host, config.port, "--port")
-    grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port", config.api_key)
+    listeners = {"http": listen(config.host, config.port, "--port")}
+    if config.health_port is not None:
+        listeners["health"] = listen(config.host, config.health_port, "--health-port")
+    grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port", config.api_key, config.tls)
     driver = Driver(config, endpoints, grpc_server.set_ready)
     frontend = Frontend(driver)
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontend), grpc_server.grpc)
     add_vllm_service(grpc_server, frontend, driver.engine)
     await grpc_server.start()
-    http_server = HttpServer(frontend)
-    http = asyncio.create_task(http_server.serve([http_socket]))
+    http_servers = {HttpServer(frontend, name == "health"): listener for name, listener in listeners.items()}
+    http = asyncio.gather(*(server.serve([listener]) for server, listener in http_servers.items()))
     driver.addresses = {
         "grpc": join_address(config.host, grpc_server.port),
-        "http": join_address(config.host, http_socket.getsockname()[1]),
+        **{name: join_address(config.host, listener.getsockname()[1]) for name, listener in listeners.items()},
     }
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, driver.on_event, events.Stop())
@@ -58,7 +60,8 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
         return await driver.run()
     finally:
         await frontend.close(_SLOW_READERS_S)
-        http_server.should_exit = http_server.force_exit = True
+        for server in http_servers:
+            server.should_exit = server.force_exit = True
         await asyncio.gather(grpc_server.grpc.stop(_LAST_WORDS_S), http)
         for number in STOP_SIGNALS:
             loop.remove_signal_handler(number)

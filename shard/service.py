@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ import grpc
 from phalanx import __version__, logs, rpc
 from phalanx.addresses import join_address, split_address
 from phalanx.clock import WatchClock
+from phalanx.errors import ConfigError
 from phalanx.logs import log
 from phalanx.processes import STOP_SIGNALS, bind_to_parent
 from phalanx.protos import RUN_ID_KEY
@@ -205,10 +207,15 @@ async def _until_ended(session: Session, *parts: Coroutine[Any, Any, None]) -> N
                 log.debug("A stream broke", exc_info=error)
 
 
-async def serve(listen: str, log_level: str, port_fd: int | None = None) -> None:
+async def serve(listen: str, secret: str | None, log_level: str, port_fd: int | None = None) -> None:
     """Runs a shard until it is stopped. A child of `phalanx serve` writes its port to `port_fd`."""
     host, port = split_address(listen)
-    server = rpc.Server(host, port, SERVICE_NAME, "--listen")
+    server = rpc.Server(host, port, SERVICE_NAME, "--listen", [secret] if secret else [], open_reflection=True)
+    if not (secret or ipaddress.ip_address(server.ip).is_loopback):
+        raise ConfigError(
+            f"Anyone who reached {listen} could make this shard load a model; set --shard-secret-file or "
+            "PHALANX_SHARD_SECRET, here and on the scheduler."
+        )
     service = ShardService(server, log_level, is_child=port_fd is not None)
     await server.start()
     if port_fd is None:
@@ -225,4 +232,6 @@ async def serve(listen: str, log_level: str, port_fd: int | None = None) -> None
 if __name__ == "__main__":
     bind_to_parent()
     logs.configure(sys.argv[2], shard_pid=os.getpid())
-    asyncio.run(serve("127.0.0.1:0", sys.argv[2], port_fd=int(sys.argv[1])))
+    # The parent wrote the secret before it started us.
+    parent_fd = int(sys.argv[1])
+    asyncio.run(serve("127.0.0.1:0", os.read(parent_fd, 64).decode(), sys.argv[2], parent_fd))

@@ -24,6 +24,7 @@ from phalanx.status import read_status
 T = TypeVar("T")
 
 _MARKER = "_PHALANX_DEPLOYMENT"
+_SHARD_SECRET = secrets.token_hex(16)
 _SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -98,7 +99,8 @@ class Server(Process):
         return str(self._addresses[api])
 
     def client(self) -> Client:
-        return Client(self.address("grpc"), api_key=self.api_key)
+        """It makes no second attempt, so that what the server does is seen."""
+        return Client(self.address("grpc"), api_key=self.api_key, failover_s=0)
 
     def status(self) -> dict[str, Any]:
         return read_status(self.address("http"), timeout_s=30, api_key=self.api_key)
@@ -143,6 +145,7 @@ class Deployment:
             "TMPDIR": str(self._scratch),
             "PHALANX_CRASH_DIR": str(self.crash_dir),
             "PHALANX_LOG_LEVEL": "debug",
+            "PHALANX_SHARD_SECRET": _SHARD_SECRET,
             "PHALANX_PORT": "0",
             "PHALANX_GRPC_PORT": "0",
         }

@@ -34,8 +34,8 @@ class Throughput(Workload):
     num_prompts: int | None = flag(None, "requests in all (default: 4 times --batch-size)", minimum=1)
 
 
-async def measure(workload: Latency | Throughput, address: str) -> dict[str, Any]:
-    async with AsyncClient(address) as client:
+async def measure(workload: Latency | Throughput, address: str, api_key: str | None) -> dict[str, Any]:
+    async with AsyncClient(address, api_key=api_key, failover_s=0) as client:
         info = await client.model_info()
         if (length := workload.input_len + workload.output_len) > info.max_model_len:
             raise ConfigError(f"--input-len and --output-len make {length:,}; the server takes {info.max_model_len:,}.")

@@ -11,7 +11,7 @@ from phalanx.bench.deployment import Deployment
 from phalanx.bench.faults import suites
 from phalanx.bench.faults.setting import Setting
 from phalanx.bench.results import check_writable, write_results
-from phalanx.flags import add_flags, check_flags, flag_fields, read_flags, variable_name
+from phalanx.flags import add_flags, check_flags, flag_fields, read_flags, variable_name, without_secrets
 from phalanx.scheduler.config import Config
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,14 +46,20 @@ def run(arguments: argparse.Namespace) -> int:
 
     server_flags = read_flags(Config, arguments)
     Config(model, **server_flags)
-    variables = {variable_name(f): str(server_flags[f.name]) for f in flag_fields(Config) if f.name in server_flags}
+    texts = {name: " ".join(value) if isinstance(value, tuple) else str(value) for name, value in server_flags.items()}
+    variables = {variable_name(f): texts[f.name] for f in flag_fields(Config) if f.name in texts}
     with Deployment(variables) as deployment:
         if not (address := flags.address):
             print(f"Starting a server for {model}", file=sys.stderr)
             server = deployment.serve(model)
             server.wait_serving(timeout_s=float("inf"))
             address = server.address("grpc")
-        results = asyncio.run(speed.measure(flags, address))
+        results = asyncio.run(speed.measure(flags, address, next(iter(server_flags.get("api_key", ())), None)))
     print(speed.render(results))
-    write_results(flags.output_json, arguments.benchmark, dataclasses.asdict(flags) | server_flags, results)
+    write_results(
+        flags.output_json,
+        arguments.benchmark,
+        dataclasses.asdict(flags) | without_secrets(Config, server_flags),
+        results,
+    )
     return 0

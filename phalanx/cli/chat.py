@@ -30,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = read_options(ChatFlags, arguments)
+    connect, options = read_options(ChatFlags, arguments)
     opening = [{"role": "system", "content": system}] if (system := options.pop("system")) else []
     history, failed = opening, False
-    with Client(options.pop("address"), api_key=options.pop("api_key")) as client:
+    with connect() as client:
         info = client.model_info(timeout_s=options["timeout_s"])
         if not info.has_chat_template:
             raise ConfigError(f"{info.model} has no chat template; serve it with --chat-template.")

@@ -5,7 +5,8 @@ import sys
 from dataclasses import dataclass
 
 from phalanx.cli.requests import RequestFlags, read_options
-from phalanx.client import Client, Prompt
+from phalanx.client import Prompt
+from phalanx.encodings import decode_text
 from phalanx.errors import InvalidRequestError
 from phalanx.flags import add_flags, flag
 
@@ -31,16 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = read_options(GenerateFlags, arguments)
+    connect, options = read_options(GenerateFlags, arguments)
     if arguments.input_file is not None:
         from phalanx.cli.generate_file import run_file
 
-        return run_file(arguments.input_file, arguments.input_format, arguments.output_file, options)
+        return run_file(arguments.input_file, arguments.input_format, arguments.output_file, connect, options)
     if arguments.output_file:
         raise InvalidRequestError("--output-file needs --input-file.")
     text = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
     prompt: Prompt = [{"role": "user", "content": text}] if options.pop("chat") and text else text
-    with Client(options.pop("address"), api_key=options.pop("api_key")) as client:
+    with connect() as client:
         printed = False
         try:
             for response in client.stream(prompt, **options):
@@ -55,6 +56,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _read_standard_input() -> str:
     data = sys.stdin.buffer.read()
     try:
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        return decode_text(data)
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"Standard input is not UTF-8 (at byte {error.start}); convert it.") from None

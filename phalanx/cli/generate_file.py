@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,8 +21,8 @@ from phalanx.protos import inference_pb2 as pb
 _WINDOW = 512
 
 
-def run_file(source: str, form: str, target: str | None, options: dict[str, Any]) -> int:
-    address, api_key, timeout_s, chat = map(options.pop, ("address", "api_key", "timeout_s", "chat"))
+def run_file(source: str, form: str, target: str | None, connect: Callable[[], Client], options: dict[str, Any]) -> int:
+    timeout_s, chat = options.pop("timeout_s"), options.pop("chat")
     name = "Standard input" if source == "-" else source
     entries = read_entries(_read(source), name, form)
     outcomes: dict[int, pb.GenerateResponse | PhalanxError] = {}
@@ -37,7 +37,7 @@ def run_file(source: str, form: str, target: str | None, options: dict[str, Any]
                 outcomes[index] = error
 
     # Before the output is emptied, and so that a wrong address or key is one error and not one for each line.
-    with Client(address, api_key=api_key) as client:
+    with connect() as client:
         client.model_info(timeout_s=timeout_s)
     if unused := sorted({field for _, entry in entries for field in own_fields(entry)}.difference(IDS)):
         print(f"phalanx generate: copied to the results, and not used: {', '.join(unused):.300}", file=sys.stderr)
@@ -46,7 +46,7 @@ def run_file(source: str, form: str, target: str | None, options: dict[str, Any]
     with (
         _output(source, target) as output,
         progress_bar(sys.stderr.isatty() and not output.isatty(), len(entries), "Processed prompts") as bar,
-        contextlib.closing(call_all(address, api_key, "Generate", requests(), _WINDOW, timeout_s)) as finished,
+        contextlib.closing(call_all(connect, "Generate", requests(), _WINDOW, timeout_s)) as finished,
     ):
         while written < len(entries):
             if written not in outcomes:

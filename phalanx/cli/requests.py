@@ -1,17 +1,31 @@
-"""The flags of the commands that send requests."""
+"""The flags of the commands that call a server."""
 
 import argparse
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from phalanx.client import DEFAULT_ADDRESS
+from phalanx.client import DEFAULT_ADDRESS, Client, Tls
 from phalanx.flags import flag, read_flags
 
 
 @dataclass(frozen=True)
-class RequestFlags:
-    address: str = flag(DEFAULT_ADDRESS, "the server's gRPC HOST:PORT")
-    api_key: str | None = flag(None, "one of the server's keys")
+class AccessFlags:
+    api_key: tuple[str, ...] = flag((), "one of the server's keys", secret=True)
+    tls: bool = flag(False, "use TLS; any of the next three implies it")
+    tls_ca: str | None = flag(None, "a file of the authorities to trust (default: the usual ones)")
+    tls_cert: str | None = flag(None, "our certificate, for mutual TLS")
+    tls_key: str | None = flag(None, "its key")
+
+    def access(self) -> dict[str, Any]:
+        files = self.tls_ca, self.tls_cert, self.tls_key
+        # The variable and the file are the server's too, and may list several keys.
+        return {"api_key": next(iter(self.api_key), None), "tls": Tls(*files) if self.tls or any(files) else None}
+
+
+@dataclass(frozen=True)
+class RequestFlags(AccessFlags):
+    address: str = flag(DEFAULT_ADDRESS, "the server's gRPC HOST:PORT, or several with commas between them")
     timeout_s: float | None = flag(None, "give up on a request after this long")
     top_k: int | None = flag(None, "keep this many of the likeliest tokens")
     top_p: float | None = flag(None, "keep the likeliest tokens up to this probability")
@@ -20,9 +34,11 @@ class RequestFlags:
     ignore_eos: bool = flag(False, "carry on past the model's end token")
 
 
-def read_options(flags: type[RequestFlags], arguments: argparse.Namespace) -> dict[str, Any]:
-    options = asdict(flags(**read_flags(flags, arguments)))
-    # The variable is the server's too, and may list several keys.
-    if options["api_key"] and not arguments.api_key:
-        options["api_key"] = options["api_key"].split()[0]
-    return options
+def read_options(
+    kind: type[RequestFlags], arguments: argparse.Namespace
+) -> tuple[Callable[[], Client], dict[str, Any]]:
+    """What makes a client, and the other flags."""
+    flags = kind(**read_flags(kind, arguments))
+    taken = {"address", *(field.name for field in fields(AccessFlags))}
+    options = {name: value for name, value in asdict(flags).items() if name not in taken}
+    return lambda: Client(flags.address, **flags.access()), options

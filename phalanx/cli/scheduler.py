@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from phalanx.addresses import split_address
 from phalanx.cli import serve
 from phalanx.errors import ConfigError
-from phalanx.flags import add_flags, flag, read_flags
+from phalanx.flags import add_flags, check_flags, flag, read_flags
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.link import Endpoint
 
@@ -14,6 +14,7 @@ from phalanx.scheduler.link import Endpoint
 @dataclass(frozen=True)
 class Remote:
     shards: str = flag("", "HOST:PORT,... in rank order; those beyond --tensor-parallel-size are standbys")
+    shard_secret: str | None = flag(None, "the secret that the shards were given", secret=True)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = serve.read_settings(arguments)
-    addresses = Remote(**read_flags(Remote, arguments)).shards.replace(",", " ").split()
+    check_flags(remote := Remote(**read_flags(Remote, arguments)))
+    addresses = remote.shards.replace(",", " ").split()
     if not addresses:
         raise ConfigError("Name the shards with --shards HOST:PORT,...")
     for address in addresses:
@@ -37,4 +39,4 @@ def run(arguments: argparse.Namespace) -> int:
             f"{size} ranks and {standby} standbys need more shards than the {len(addresses)} in --shards."
         )
     config = Config(**settings | {"standby": len(addresses) - size})
-    return serve.run_scheduler(config, [Endpoint(address) for address in addresses])
+    return serve.run_scheduler(config, [Endpoint(address, remote.shard_secret) for address in addresses])

@@ -12,6 +12,7 @@ from phalanx.shard import service
 @dataclass(frozen=True)
 class ShardFlags:
     listen: str = flag("127.0.0.1:50061", "the HOST:PORT to listen on")
+    shard_secret: str | None = flag(None, "what a scheduler must show; required beyond loopback", secret=True)
     log_level: str = flag("info", "the least that is logged", choices=logs.LEVELS)
 
 
@@ -23,5 +24,5 @@ def run(arguments: argparse.Namespace) -> int:
     flags = ShardFlags(**read_flags(ShardFlags, arguments))
     check_flags(flags)
     logs.configure(flags.log_level)
-    asyncio.run(service.serve(flags.listen, flags.log_level))
+    asyncio.run(service.serve(flags.listen, flags.shard_secret, flags.log_level))
     return 0

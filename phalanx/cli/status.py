@@ -5,14 +5,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from phalanx.cli.requests import AccessFlags
 from phalanx.flags import add_flags, flag, read_flags
 from phalanx.status import read_status
 
 
 @dataclass(frozen=True)
-class StatusFlags:
-    url: str = flag("http://127.0.0.1:8000", "the server's HTTP port")
-    api_key: str | None = flag(None, "the server's API key, if it has one")
+class StatusFlags(AccessFlags):
+    url: str = flag("127.0.0.1:8000", "the server's HTTP port")
     json: bool = flag(False, "print /status as it is")
 
 
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Exits with 0 only if the server is serving."""
     flags = StatusFlags(**read_flags(StatusFlags, arguments))
-    status = read_status(flags.url, api_key=flags.api_key)
+    status = read_status(flags.url, **flags.access())
     print(json.dumps(status, indent=2) if flags.json else _render(status))
     return 0 if status["state"] == "serving" else 1
 

@@ -5,20 +5,24 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
-from phalanx.client import Client, _errors
+import grpc
+
+from phalanx.client import Client
+from phalanx.client.attempts import Attempts
 from phalanx.errors import OverloadedError, PhalanxError
 
 _RETRY_S = 0.2
 _OVERLOADED_S = 300
 _END = object()
 
+_Item = tuple[int, Any, Attempts]
+
 
 def call_all(
-    address: str,
-    api_key: str | None,
+    connect: Callable[[], Client],
     method: str,
     requests: Iterable[tuple[int, Any]],
     window: int,
@@ -30,7 +34,7 @@ def call_all(
     lasts only as long as the batch, so that a later fork of the caller inherits none.
     """
     batch = _Batch(method, iter(requests), window, timeout_s)
-    thread = threading.Thread(target=batch.run, args=(address, api_key), name="phalanx-batch", daemon=True)
+    thread = threading.Thread(target=batch.run, args=(connect,), name="phalanx-batch", daemon=True)
     try:
         thread.start()
         while True:
@@ -61,47 +65,53 @@ class _Batch:
         self._cancelled = True
         self._finished.put(_END)
 
-    def run(self, address: str, api_key: str | None) -> None:
+    def run(self, connect: Callable[[], Client]) -> None:
         try:
-            with Client(address, api_key=api_key) as client:
+            with connect() as client:
                 self._call(client)
         except Exception as error:
             self.results.put(error)
         self.results.put(_END)
 
     def _call(self, client: Client) -> None:
-        """A full queue narrows the window, and each response widens it again."""
-        method = getattr(client._stub, self._method)
-        refused: deque[tuple[int, Any]] = deque()
+        """A full queue or a lost server narrows the window, and each response widens it again."""
+        fresh = ((number, request, client._attempts(self._timeout_s)) for number, request in self._requests)
+        again: deque[_Item] = deque()
         open_calls, limit, progress_at = 0, self._window, time.monotonic()
         while not self._cancelled:
-            if open_calls < limit and (item := refused.popleft() if refused else next(self._requests, None)):
-                call = method.future(item[1], self._timeout_s, client._metadata)
+            if open_calls < limit and (item := again.popleft() if again else next(fresh, None)):
+                _, request, attempts = item
+                call = getattr(attempts.route.stub, self._method).future(request, **attempts.options)
                 call.add_done_callback(functools.partial(self._on_done, item))
                 open_calls += 1
                 continue
             if not open_calls or (finished := self._finished.get()) is _END:
                 return
-            (item, call), open_calls = finished, open_calls - 1
-            outcome = _outcome(client, call)
+            ((number, request, attempts), call), open_calls = finished, open_calls - 1
+            outcome = _outcome(attempts, call)
             # A message that is too large has the same status as a full queue.
             is_full = isinstance(outcome, OverloadedError) and "larger than max" not in str(outcome)
             if is_full and time.monotonic() - progress_at < (self._timeout_s or _OVERLOADED_S):
-                refused.append(item)
-                limit = max(open_calls, 1)
-                time.sleep(0 if open_calls else _RETRY_S)
+                outcome, attempts = _RETRY_S, client._attempts(self._timeout_s)
+            if isinstance(outcome, int | float):
+                again.append((number, request, attempts))
+                limit = max(open_calls, 1) if outcome else limit
+                time.sleep(0 if open_calls else outcome)
                 continue
             if not is_full:
                 limit, progress_at = min(limit + 1, self._window), time.monotonic()
-            self.results.put((item[0], outcome))
+            self.results.put((number, outcome))
 
-    def _on_done(self, item: tuple[int, Any], call: Any) -> None:
+    def _on_done(self, item: _Item, call: Any) -> None:
         self._finished.put((item, call))
 
 
-def _outcome(client: Client, call: Any) -> Any:
+def _outcome(attempts: Attempts, call: Any) -> Any:
+    """The response, the error, or the pause before another attempt."""
     try:
-        with _errors(client.address):
+        try:
             return call.result()
+        except grpc.RpcError as failure:
+            return attempts.after(failure)
     except PhalanxError as error:
         return error

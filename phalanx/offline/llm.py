@@ -1,6 +1,7 @@
 """vLLM's offline interface, as a client of a server of its own."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -8,7 +9,8 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from phalanx.client_messages import detokenize_request, generate_request, tokenize_request
+from phalanx.client import Client
+from phalanx.client.messages import detokenize_request, generate_request, tokenize_request
 from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError, first_line
 from phalanx.messages import text_of
 from phalanx.offline.batch import call_all
@@ -201,7 +203,8 @@ class LLM:
                     yield index, request
 
         window = self._config.max_num_seqs + min(self._config.max_num_seqs, 256)
-        outcomes = call_all(self._server.address, self._config.api_key[0], method, numbered(), window)
+        connect = functools.partial(Client, self._server.address, api_key=self._config.api_key[0], failover_s=0)
+        outcomes = call_all(connect, method, numbered(), window)
         with contextlib.closing(outcomes):
             for index, outcome in outcomes:
                 if isinstance(outcome, UnavailableError):

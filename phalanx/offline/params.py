@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Self
 
-from phalanx.client_messages import generate_request
+from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
 from phalanx.offline.refusals import ANY, BadArgumentError, refuse_others
 from phalanx.scheduler.request import Sampling

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from phalanx.client_messages import generate_request
+from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
 from phalanx.offline.params import StructuredOutputsParams
 from phalanx.offline.refusals import ANY, refuse_others

@@ -25,16 +25,16 @@ _HARMLESS: dict[str, Collection[Any]] = {
     **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size"), (1,)),
     **dict.fromkeys(("skip_tokenizer_init", "enable_lora", "enable_sleep_mode", "cpu_offload_gb"), (False,)),
     **dict.fromkeys(("hf_overrides", "mm_processor_kwargs", "speculative_config", "rope_scaling"), ({},)),
-    **dict.fromkeys(("quantization", "tokenizer_revision", "download_dir", "hf_token"), (None,)),
-    "load_format": ("auto", "safetensors"),
+    **dict.fromkeys(("tokenizer_revision", "download_dir", "hf_token"), (None,)),
 }
+_OF_A_PUBLIC_SERVER = ("health_port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 _KEYWORDS = {flag_name(field): field.name for field in flag_fields(Config)}
 
 
 def make_config(given: Mapping[str, Any]) -> Config:
     private = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "api_key": (secrets.token_urlsafe(32),)}
-    if taken := sorted(private.keys() & given):
+    if taken := sorted({*private, *_OF_A_PUBLIC_SERVER}.intersection(given)):
         raise BadSettingError(f"The server of an LLM is private, so it takes no {taken[0]}; use `phalanx serve`.")
     ours = _FIELDS.keys() - {"enable_chunked_prefill"}
     refuse_others({name: given[name] for name in given if name not in ours}, _HARMLESS, ours, BadSettingError)

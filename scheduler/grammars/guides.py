@@ -76,10 +76,10 @@ class Guide:
         self._slow = False
 
     async def advance(self, token_ids: Sequence[int]) -> Mask:
-        """What may follow these new tokens. The first call, which has none, compiles the grammar."""
+        """What may follow these new tokens. The first call compiles the grammar."""
         self._token_ids += token_ids
         # Crashes come from compiling, as a rule. So a grammar that has compiled is given a second chance.
-        for _ in range(2 if self._token_ids else 1):
+        for _ in range(2 if self._process else 1):
             try:
                 return await self._ask(self._grammars.shared(), token_ids)
             except ProcessLostError as error:

@@ -25,7 +25,8 @@ def connection_class(config: Config) -> type[asyncio.Protocol]:
             with contextlib.suppress(OSError):
                 transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # Any byte that the kernel will not take pauses writing, and so has a deadline.
-            transport.set_write_buffer_limits(0)
+            # A TLS transport pauses when it reaches its limit, not when it passes it.
+            transport.set_write_buffer_limits(1 if transport.get_extra_info("sslcontext") else 0)
             self._watch_sender()
 
         def data_received(self, data: bytes) -> None:

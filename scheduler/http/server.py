@@ -21,9 +21,9 @@ _KEEP_ALIVE_S = 75
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, only_health: bool) -> None:
         config = uvicorn.Config(
-            _Gate(frontend),
+            _Gate(frontend, only_health),
             http=connection_class(frontend.config),
             ws="none",
             lifespan="off",
@@ -32,6 +32,9 @@ class HttpServer(uvicorn.Server):
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
+        config.load()
+        if (tls := frontend.config.tls) and not only_health:
+            config.ssl = tls.context(is_server=True)
         super().__init__(config)
 
     @contextlib.contextmanager
@@ -43,13 +46,16 @@ class HttpServer(uvicorn.Server):
 class _Gate:
     """Checks the key and answers probes. The rest goes to the API, which is built on first use to spare a start."""
 
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, only_health: bool) -> None:
         self._frontend = frontend
+        self._only_health = only_health
         self._api: ASGIApp | None = None
         self._building = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"].rstrip("/")
+        if self._only_health and path not in ("/health", "/live"):
+            return await Response(status_code=404)(scope, receive, send)
         if request_id := headers.get("x-request-id"):
             send = _echoing(request_id, send)
         try:

@@ -52,9 +52,10 @@ def test_a_shard_has_one_scheduler_at_a_time_and_outlives_it(deployment, tiny):
 
 
 def test_a_shard_of_another_version_is_refused(deployment):
+    secret = deployment.environment["PHALANX_SHARD_SECRET"]
     attach = pb.ControlRequest(epoch={"run_id": "run"}, attach={"version": "0.0.0", "heartbeat_interval_s": 1})
     with grpc.insecure_channel(shard_address(deployment.shard())) as channel, pytest.raises(grpc.RpcError) as caught:
-        next(ShardServiceStub(channel).Control(iter([attach])))
+        next(ShardServiceStub(channel).Control(iter([attach]), metadata=[("authorization", f"Bearer {secret}")]))
     assert caught.value.code() == grpc.StatusCode.FAILED_PRECONDITION
     assert "the scheduler 0.0.0" in caught.value.details()
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from phalanx.client_messages import generate_request
+from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
 from phalanx.offline.prompt_entry import make_request, own_fields
 from phalanx.offline.prompt_file import read_entries

@@ -52,6 +52,9 @@ def _fill_input(request: Any, prompt: Any, options: Mapping[str, Any]) -> dict[s
         request.MergeFrom(type(request)(**{name: _plain(name, prompt)}))
     with _sending("add_special_tokens"):
         request.MergeFrom(type(request)(add_special_tokens=rest.pop("add_special_tokens", None)))
+    if "resume_token_ids" in rest:
+        with _sending("resume_token_ids"):
+            request.resume_token_ids[:] = rest.pop("resume_token_ids")
     if isinstance(rest.get("tool_choice"), Mapping):
         with _sending("tool_choice"):
             rest["tool_name"] = rest.pop("tool_choice")["function"]["name"]

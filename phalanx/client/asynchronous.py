@@ -1,0 +1,98 @@
+"""The client for asyncio."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Self
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from phalanx.client.attempts import Attempts
+from phalanx.client.messages import Prompt, detokenize_request, generate_request, tokenize_request
+from phalanx.client.resumption import Resumption
+from phalanx.client.routes import DEFAULT_ADDRESS, FAILOVER_S, Routes, readiness_polls
+from phalanx.protos import inference_pb2 as pb
+from phalanx.tls import Tls
+
+
+class AsyncClient:
+    """`Client` for asyncio. Make it on the loop that will use it."""
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls | bool | None = None,
+        failover_s: float = FAILOVER_S,
+    ) -> None:
+        self.address = address
+        self._routes = Routes(grpc.aio, address, api_key, tls)
+        self._failover_s = failover_s
+
+    async def generate(
+        self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
+    ) -> pb.GenerateResponse:
+        response: pb.GenerateResponse = await self._call(
+            "Generate", generate_request(prompt, request_id, sampling), timeout_s
+        )
+        return response
+
+    async def stream(
+        self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
+    ) -> AsyncGenerator[pb.GenerateResponse]:
+        resumption, attempts = Resumption(generate_request(prompt, request_id, sampling)), self._attempts(timeout_s)
+        while not resumption.is_done:
+            call, failure = attempts.route.stub.GenerateStream(resumption.next_request(), **attempts.options), None
+            try:
+                async for response in call:
+                    attempts.progress()
+                    yield resumption.take(response)
+            except grpc.RpcError as error:
+                failure = error
+            finally:
+                call.cancel()
+            if not resumption.call_is_done:
+                await asyncio.sleep(attempts.after(failure))
+
+    async def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
+        return list((await self._call("Tokenize", tokenize_request(prompt, options), timeout_s)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> pb.DetokenizeResponse:
+        response: pb.DetokenizeResponse = await self._call("Detokenize", detokenize_request(token_ids), timeout_s)
+        return response
+
+    async def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
+        info: pb.GetModelInfoResponse = await self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout_s)
+        return info
+
+    async def wait_until_ready(self, timeout_s: float = 300) -> None:
+        for route, pause_s, limit_s in readiness_polls(self._routes, timeout_s):
+            await asyncio.sleep(pause_s)
+            with contextlib.suppress(grpc.RpcError):
+                reply = await health_pb2_grpc.HealthStub(route.channel).Check(
+                    health_pb2.HealthCheckRequest(), timeout=limit_s
+                )
+                if reply.status == health_pb2.HealthCheckResponse.SERVING:
+                    return
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._routes.close())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _attempts(self, timeout_s: float | None) -> Attempts:
+        return Attempts(self._routes, timeout_s, self._failover_s)
+
+    async def _call(self, method: str, request: Any, timeout_s: float | None) -> Any:
+        attempts = self._attempts(timeout_s)
+        while True:
+            try:
+                return await getattr(attempts.route.stub, method)(request, **attempts.options)
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.after(error))

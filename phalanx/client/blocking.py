@@ -1,0 +1,98 @@
+"""The client for threads."""
+
+import contextlib
+import time
+from collections.abc import Generator, Sequence
+from typing import Any, Self
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from phalanx.client.attempts import Attempts
+from phalanx.client.messages import Prompt, detokenize_request, generate_request, tokenize_request
+from phalanx.client.resumption import Resumption
+from phalanx.client.routes import DEFAULT_ADDRESS, FAILOVER_S, Routes, readiness_polls
+from phalanx.protos import inference_pb2 as pb
+from phalanx.tls import Tls
+
+
+class Client:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: Tls | bool | None = None,
+        failover_s: float = FAILOVER_S,
+    ) -> None:
+        self.address = address
+        self._routes = Routes(grpc, address, api_key, tls)
+        self._failover_s = failover_s
+
+    def generate(
+        self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
+    ) -> pb.GenerateResponse:
+        response: pb.GenerateResponse = self._call(
+            "Generate", generate_request(prompt, request_id, sampling), timeout_s
+        )
+        return response
+
+    def stream(
+        self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
+    ) -> Generator[pb.GenerateResponse]:
+        """Each response holds what is new. Closing the generator cancels the request."""
+        resumption, attempts = Resumption(generate_request(prompt, request_id, sampling)), self._attempts(timeout_s)
+        while not resumption.is_done:
+            call, failure = attempts.route.stub.GenerateStream(resumption.next_request(), **attempts.options), None
+            try:
+                for response in call:
+                    attempts.progress()
+                    yield resumption.take(response)
+            except grpc.RpcError as error:
+                failure = error
+            finally:
+                call.cancel()
+            if not resumption.call_is_done:
+                time.sleep(attempts.after(failure))
+
+    def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
+        return list(self._call("Tokenize", tokenize_request(prompt, options), timeout_s).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> pb.DetokenizeResponse:
+        response: pb.DetokenizeResponse = self._call("Detokenize", detokenize_request(token_ids), timeout_s)
+        return response
+
+    def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
+        info: pb.GetModelInfoResponse = self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout_s)
+        return info
+
+    def wait_until_ready(self, timeout_s: float = 300) -> None:
+        """Until any of its servers is. Also waits for one that is not listening yet."""
+        for route, pause_s, limit_s in readiness_polls(self._routes, timeout_s):
+            time.sleep(pause_s)
+            with contextlib.suppress(grpc.RpcError):
+                reply = health_pb2_grpc.HealthStub(route.channel).Check(health_pb2.HealthCheckRequest(), limit_s)
+                if reply.status == health_pb2.HealthCheckResponse.SERVING:
+                    return
+
+    def close(self) -> None:
+        self._routes.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _attempts(self, timeout_s: float | None) -> Attempts:
+        return Attempts(self._routes, timeout_s, self._failover_s)
+
+    def _call(self, method: str, request: Any, timeout_s: float | None) -> Any:
+        attempts = self._attempts(timeout_s)
+        while True:
+            try:
+                return getattr(attempts.route.stub, method)(request, **attempts.options)
+            except grpc.RpcError as error:
+                time.sleep(attempts.after(error))

@@ -3,12 +3,16 @@
 import asyncio
 import itertools
 import socket
+from pathlib import Path
 
+import grpc
 import pytest
 
-from phalanx.bench.deployment import Deployment
+from phalanx.bench.deployment import Deployment, wait_for
 from phalanx.client import AsyncClient, Client
 from phalanx.errors import DeadlineError, InvalidRequestError, UnavailableError
+from phalanx.protos import inference_pb2 as pb
+from phalanx.protos.inference_pb2_grpc import InferenceServiceStub
 from tests.commands import phalanx
 
 TOOLS = [{"name": "pick", "parameters": {"properties": {"a": {"enum": [1, 22]}}, "additionalProperties": False}}]
@@ -108,6 +112,16 @@ def test_calls_take_turns_and_skip_a_server_that_is_not_there(replicas, tmp_path
             client.generate("a")
         with Client([dead, dead]) as client, pytest.raises(DeadlineError, match="No server answers"):
             client.generate("a", timeout_s=1)
+
+
+def test_the_service_config_takes_a_plain_client_past_a_dead_server(replicas):
+    config = (Path(__file__).parents[2] / "deploy/grpc-service-config.json").read_text()
+    with grpc.insecure_channel(f"ipv4:{','.join(replicas.addresses)}", [("grpc.service_config", config)]) as channel:
+        generate = InferenceServiceStub(channel).Generate
+        call = generate.future(pb.GenerateRequest(prompt="a", sampling={**LONG, "max_tokens": 1000}))
+        wait_for(lambda: any(server.status()["requests"]["running"] for server in replicas.servers), "the call")
+        replicas.kill_the_busy_one()
+        assert len(call.result().token_ids) == 1000
 
 
 def test_an_unseeded_stream_of_several_outlives_its_scheduler(replicas):

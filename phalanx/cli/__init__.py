@@ -17,6 +17,7 @@ COMMANDS = {
     "generate": "complete a prompt, or a file of prompts, on a running server",
     "chat": "talk to the model of a running server",
     "status": "show the state of a running server",
+    "health": "exit with 0 if a scheduler or a shard is ready, for a container's health check",
     "bench": "measure speed, or the handling of faults",
     "doctor": "check this machine's driver, GPUs, kernels and collectives",
 }

@@ -1,0 +1,87 @@
+# docs/monitoring.md has a runbook entry for each alert. The schedulers must be scraped as the job `phalanx`.
+groups:
+  - name: phalanx
+    rules:
+      - alert: PhalanxNoReplicaReady
+        expr: absent(phalanx_ready{job="phalanx"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica is ready.
+          runbook: docs/monitoring.md#phalanxnoreplicaready
+
+      - alert: PhalanxSchedulerDown
+        expr: up{job="phalanx"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          runbook: docs/monitoring.md#phalanxschedulerdown
+
+      - alert: PhalanxReplicaNotReady
+        expr: phalanx_ready{job="phalanx"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not been ready for 10 minutes."
+          runbook: docs/monitoring.md#phalanxreplicanotready
+
+      - alert: PhalanxRepeatedFaults
+        # increase() extrapolates, and makes a little over 2 of two faults.
+        expr: sum by (instance) (increase(phalanx_faults_total{job="phalanx"}[30m])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost its group three times or more in 30 minutes."
+          runbook: docs/monitoring.md#phalanxrepeatedfaults
+
+      - alert: PhalanxStandbyMissing
+        expr: phalanx_standbys_ready{job="phalanx"} < phalanx_standbys_configured{job="phalanx"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is short of a standby."
+          runbook: docs/monitoring.md#phalanxstandbymissing
+
+      - alert: PhalanxRequestsFailing
+        expr: |
+          sum by (instance) (rate(phalanx_requests_total{job="phalanx", outcome="failed"}[5m]))
+            / sum by (instance) (rate(phalanx_requests_total{job="phalanx"}[5m])) > 0.01
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} fails over 1% of its requests."
+          runbook: docs/monitoring.md#phalanxrequestsfailing
+
+      - alert: PhalanxRequestQuarantined
+        expr: sum by (instance) (increase(phalanx_requests_total{job="phalanx", outcome="quarantined"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A request crashes the shards of {{ $labels.instance }}."
+          runbook: docs/monitoring.md#phalanxrequestquarantined
+
+      - alert: PhalanxOverloaded
+        expr: sum by (instance) (rate(phalanx_requests_total{job="phalanx", outcome="overloaded"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses requests because its queue is full."
+          runbook: docs/monitoring.md#phalanxoverloaded
+
+      - alert: PhalanxSlowFirstToken
+        expr: |
+          histogram_quantile(
+            0.95, sum by (instance, le) (rate(vllm:time_to_first_token_seconds_bucket{job="phalanx"}[5m]))
+          ) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the requests to {{ $labels.instance }} wait 10 s for a first token."
+          runbook: docs/monitoring.md#phalanxslowfirsttoken
+
+      - alert: PhalanxKvCacheThrashing
+        expr: rate(vllm:num_preemptions_total{job="phalanx"}[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps preempting requests for lack of KV cache."
+          runbook: docs/monitoring.md#phalanxkvcachethrashing

@@ -1,0 +1,38 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: phalanx
+spec:
+  selector:
+    app.kubernetes.io/name: phalanx
+    app.kubernetes.io/component: scheduler
+  ports:
+    - {name: http, port: 8000, targetPort: http, appProtocol: http}
+    - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+---
+# For gRPC clients that balance each call: the Service above balances only connections.
+apiVersion: v1
+kind: Service
+metadata:
+  name: phalanx-schedulers
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: phalanx
+    app.kubernetes.io/component: scheduler
+  ports:
+    - {name: grpc, port: 50051, targetPort: grpc}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: phalanx-shards
+spec:
+  clusterIP: None
+  # A scheduler must reach a shard whose worker is starting or dead, and one that is waiting out a drain.
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: phalanx
+    app.kubernetes.io/component: shard
+  ports:
+    - {name: grpc, port: 50061, targetPort: grpc}

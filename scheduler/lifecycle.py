@@ -75,6 +75,11 @@ class Lifecycle:
             return "draining" if self._drain.has_begun else "serving"
         return "recovering" if self.has_served else "starting"
 
+    @property
+    def open_fault(self) -> Fault | None:
+        """What the group is being torn down for. The blame may still move."""
+        return self._teardown.fault if self._teardown else None
+
     def on(self, event: Event, now: float) -> list[Action]:
         if self.state == State.STOPPED:
             return []
@@ -240,7 +245,8 @@ class Lifecycle:
 
     def _report(self, teardown: Teardown, now: float) -> Iterator[Action]:
         fault, self._teardown = teardown.fault, None
-        yield Note("report", "The group is gone", "debug")
+        blame = {"fault": {"cause": fault.cause, "rank": fault.rank, "detail": fault.detail}} if fault else {}
+        yield Note("report", "The group is gone", "debug", blame)
         if not fault:
             if cut := len(self._engine.sequences):
                 yield Note("cut", "Stopping before every request has finished", "warning", {"open_requests": cut})

@@ -1,4 +1,4 @@
-"""The server, and what it answers from launch: readiness, liveness and status."""
+"""The server, and what it answers from launch: readiness, liveness, status and its page."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,9 @@ from phalanx.errors import UnauthenticatedError
 from phalanx.scheduler.frontend import Frontend
 from phalanx.scheduler.http.connection import connection_class
 from phalanx.scheduler.http.errors import error_response
+from phalanx.scheduler.page.document import page_response
 
-_OPEN_PATHS = ("/health", "/live", "/docs", "/openapi.json")
+_OPEN_PATHS = ("", "/health", "/live", "/docs", "/openapi.json")
 _KEEP_ALIVE_S = 75
 """Longer than balancers and clients keep an idle connection, so that we never close one that they are about to use."""
 
@@ -73,8 +74,10 @@ class _Gate:
             case "GET" | "HEAD", "/live":
                 return JSONResponse({"live": True})
             case "GET" | "HEAD", "/status":
-                return JSONResponse(self._frontend.status())
-            case _, "/health" | "/live" | "/status":
+                return JSONResponse(self._frontend.status(), headers={"cache-control": "no-store"})
+            case "GET" | "HEAD", "":
+                return page_response(needs_key=bool(self._frontend.config.api_key))
+            case _, "" | "/health" | "/live" | "/status":
                 return Response(status_code=405, headers={"allow": "GET, HEAD"})
         return None
 

@@ -1,0 +1,1 @@
+"""The status page: one document with no data in it, which polls /status."""

@@ -1,5 +1,7 @@
 """The simulation must catch each of these, and for the right reason."""
 
+import re
+
 import pytest
 
 from phalanx.scheduler import lifecycle, quarantine, teardown
@@ -101,6 +103,11 @@ def _notice_a_freeze_late(patch):
 )
 def test_the_simulation_catches(plant, symptom, monkeypatch):
     plant(monkeypatch.setattr)
-    with pytest.raises(AssertionError, match=symptom):
-        for seed in range(500):
+    for seed in range(500):
+        try:
             check(Schedule(seed).play())
+        except AssertionError as error:
+            # A bug can show in other ways first.
+            if re.search(symptom, str(error)):
+                return
+    pytest.fail("No schedule showed the symptom.")

@@ -2,9 +2,9 @@
 
 function drawChart({ samples, status }) {
   const now = Date.parse(status.time);
-  const minutes = Math.max(1, Math.ceil((now - (samples[0]?.from ?? now)) / 60_000));
+  const seconds = Math.max(30, (now - (samples[0]?.time ?? now)) / 1000);
   const top = roundUp(Math.max(10, ...samples.map((sample) => sample.rate)));
-  const x = (time) => Math.max(0, 1000 - (now - time) / (60 * minutes)).toFixed(1);
+  const x = (time) => Math.max(0, 1000 - (now - time) / seconds).toFixed(1);
   const y = (rate) => (100 - (100 * rate) / top).toFixed(1);
   const draw = (id, parts) => document.getElementById(id).setAttribute("d", parts.join(""));
 
@@ -19,12 +19,12 @@ function drawChart({ samples, status }) {
   draw("outages", outages(status).map(([from, to]) => `M${x(from)} 0H${x(to)}V100H${x(from)}Z`));
   setText("top", number(top));
   setText("middle", number(top / 2));
-  setText("since", `${minutes} min ago`);
+  setText("since", seconds < 120 ? `${number(seconds)} s ago` : `${number(seconds / 60)} min ago`);
 }
 
 function roundUp(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
-  return unit * [1, 2, 3, 4, 6, 8, 10].find((step) => unit * step >= value);
+  return unit * [1, 1.2, 1.6, 2, 3, 4, 6, 8, 10].find((step) => unit * step >= value);
 }
 
 function outages({ timeline, time: now }) {

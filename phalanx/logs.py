@@ -8,6 +8,7 @@ import queue
 import select
 import sys
 import threading
+from contextvars import ContextVar
 from typing import Any, TextIO, cast
 
 import structlog
@@ -16,6 +17,8 @@ from structlog.typing import FilteringBoundLogger, Processor
 LEVELS = ("debug", "info", "warning", "error")
 
 log: FilteringBoundLogger = structlog.get_logger()
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+"""Of the request that this task works for, if any. It is added to every line."""
 
 
 class _Stream:
@@ -54,6 +57,7 @@ def configure(level: str, **context: Any) -> None:
     terminal = sys.stderr.isatty()
     processors: list[Processor] = [
         lambda _logger, _method, event: {**event, **context},
+        lambda _logger, _method, event: {**event, "request_id": request_id.get()} if request_id.get() else event,
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper("%H:%M:%S" if terminal else "iso", utc=not terminal),
         structlog.processors.format_exc_info,

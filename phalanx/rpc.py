@@ -24,6 +24,9 @@ STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
 }
 LIVENESS = "liveness"
 
+AroundCall = Callable[[str, grpc.aio.ServicerContext[Any, Any]], contextlib.AbstractAsyncContextManager[object]]
+"""Takes a method's path, and does at least what `with_statuses` does."""
+
 _VLLM_HEALTH = "/vllm.grpc.engine.VllmEngine/HealthCheck"
 _LONGEST_DETAILS = 600
 """A status travels in a header, escaped, and clients drop a call whose headers pass 8 KiB."""
@@ -41,7 +44,8 @@ async def with_statuses(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIte
 class _KeyCheck(grpc.aio.ServerInterceptor):
     """Before a message is read. Health needs no key, since balancers and orchestrators have none."""
 
-    def __init__(self, keys: Sequence[str], open_reflection: bool) -> None:
+    def __init__(self, keys: Sequence[str], open_reflection: bool, around_refusal: AroundCall) -> None:
+        self._around_refusal = around_refusal
         self._keys = keys
         self._open = (f"/{health.SERVICE_NAME}/", _VLLM_HEALTH, *["/grpc.reflection."] * open_reflection)
 
@@ -53,7 +57,8 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
             reason = str(error)
 
             async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+                async with self._around_refusal(details.method, context):
+                    raise errors.UnauthenticatedError(reason)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(details)
@@ -75,9 +80,9 @@ class Server:
         # gRPC does not say why a bind failed, and is content if one of a name's addresses binds.
         with listen(host, port, flag) as trial:
             self.ip: str = trial.getsockname()[0]
-        self.grpc = grpc.aio.server(
-            options=SERVER_OPTIONS, interceptors=[_KeyCheck(keys, open_reflection)] if keys else []
-        )
+        self.around_refusal: AroundCall = lambda _, context: with_statuses(context)
+        key_check = _KeyCheck(keys, open_reflection, lambda method, context: self.around_refusal(method, context))
+        self.grpc = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[key_check] if keys else [])
         try:
             address = join_address(self.ip, port)
             self.port = (

@@ -37,6 +37,8 @@ class Config:
     health_port: int | None = flag(None, "a port with /health and /live alone, and never TLS", maximum=65535)
     send_timeout_s: float = flag(300, "the time that a client may leave its stream unread", minimum=1)
     log_level: str = flag("info", "the least that is logged", choices=LEVELS)
+    enable_log_requests: bool = flag(False, "log a line as each request ends, without its prompt")
+    otlp_traces_endpoint: str | None = flag(None, "an OpenTelemetry collector, such as grpc://collector:4317")
 
     device: str = flag("auto", "auto uses GPUs if each shard can have its own", choices=("auto", "cuda", "cpu"))
     dtype: str = flag(
@@ -92,7 +94,7 @@ class Config:
     # vLLM's flags for what Phalanx always does.
     enable_chunked_prefill: bool = flag(True, "always on")
     enable_auto_tool_choice: bool = flag(True, "always on")
-    disable_log_requests: bool = flag(True, "always on: prompts are not logged")
+    disable_log_requests: bool = flag(True, "no effect: prompts are never logged; see --enable-log-requests")
 
     def __post_init__(self) -> None:
         check_flags(self)

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import secrets
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from phalanx.clock import WatchClock
 from phalanx.errors import PhalanxError
@@ -15,18 +16,28 @@ from phalanx.scheduler import events
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.crash_report import CrashReports, timestamp
 from phalanx.scheduler.engine import Engine, Token
-from phalanx.scheduler.faults import Cause
+from phalanx.scheduler.faults import Cause, Fault
 from phalanx.scheduler.lifecycle import Lifecycle
 from phalanx.scheduler.link import Endpoint, Link
 from phalanx.scheduler.progress import ProgressLog
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.sequence import Sequence as OpenSequence
+from phalanx.scheduler.stats import Stats
 from phalanx.scheduler.text import Text
+from phalanx.scheduler.timing import Timing
 
 Listener = Callable[[Token | PhalanxError], None]
 
 _MASK_WAIT_S = 0.02
 """How long a step is held up for a grammar's mask."""
+
+
+class Incident(NamedTuple):
+    """A fault or a recovery, for the traces of the requests that were open."""
+
+    name: str
+    at: float
+    details: dict[str, Any]
 
 
 class Driver:
@@ -42,6 +53,8 @@ class Driver:
         self.addresses: dict[str, str] = {}
         """Where the APIs listen, for the log."""
         self.timeline: deque[dict[str, Any]] = deque(maxlen=200)
+        self.stats = Stats()
+        self.incidents: deque[Incident] = deque(maxlen=100)
         self._endpoints = endpoints
         self._set_ready = set_ready
         self._clock = WatchClock(config.heartbeat_interval_s)
@@ -49,6 +62,8 @@ class Driver:
         self._links: dict[int, tuple[Link, asyncio.Task[None]]] = {}
         self._closings: dict[int, asyncio.Task[None]] = {}
         self._listeners: dict[OpenSequence, Listener] = {}
+        self._unscheduled: dict[OpenSequence, Timing] = {}
+        self._is_recovering = False
         self._mask_deadline: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Future[None]] = set()
         self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -71,10 +86,11 @@ class Driver:
             for action in self.lifecycle.on(event, self._clock()):
                 self._perform(action)
 
-    def submit(self, request: Request, listener: Listener) -> OpenSequence:
+    def submit(self, request: Request, listener: Listener, timing: Timing) -> OpenSequence:
         """The caller must `release` the sequence, however it ends."""
         sequence = self.engine.submit(request, self._clock())
         self._listeners[sequence] = listener
+        self._unscheduled[sequence] = timing
         # Not at once, so that requests which arrive together share a step.
         asyncio.get_running_loop().call_soon(self._flush)
         return sequence
@@ -83,6 +99,7 @@ class Driver:
         with self._changing():
             for sequence in sequences:
                 del self._listeners[sequence]
+                self._unscheduled.pop(sequence, None)
                 self.engine.cancel(sequence)
 
     def set_mask(self, sequence: OpenSequence, mask: bytes, was_slow: bool) -> None:
@@ -109,6 +126,7 @@ class Driver:
                 payload = step.SerializeToString()
                 for member in self.lifecycle.roster.members:
                     self._links[member.index][0].steps.put_nowait(payload)
+                self._count_step()
                 self._send_masks()
             if outputs := self.engine.outputs:
                 self.engine.outputs = []
@@ -116,6 +134,13 @@ class Driver:
                 asyncio.get_running_loop().call_soon(self._deliver, outputs)
         except Exception as error:
             self.crash(error)
+
+    def _count_step(self) -> None:
+        batch = self.engine.in_flight[-1].batch
+        self.stats.step_tokens.observe(sum(chunk.stop - chunk.start for chunk in batch))
+        for chunk in batch if self._unscheduled else ():
+            if timing := self._unscheduled.pop(chunk.sequence, None):
+                timing.on_scheduled(chunk.sequence, self.config.enable_prefix_caching)
 
     def _send_masks(self, give_up: bool = False) -> None:
         if masks := self.engine.next_masks(give_up):
@@ -157,13 +182,27 @@ class Driver:
                 self.timeline.append({"time": timestamp(), "event": event, "epoch": epoch_number, **fields})
                 addresses = self.addresses if event == "serve" else {}
                 getattr(log, level)(message, **addresses, **fields, epoch=epoch_number, lifecycle=event)
+                if event == "serve" and self._is_recovering:
+                    self._count_recovery(fields["after_s"], epoch_number)
             case events.Report():
                 self._report(action)
             case events.Exit(code):
                 self._exit_code.set_result(code)
 
+    def _count_recovery(self, after_s: float, epoch: int) -> None:
+        self._is_recovering = False
+        self.stats.recovery_s.observe(after_s)
+        self.incidents.append(Incident("recovery", time.monotonic(), {"epoch": epoch, "after_s": after_s}))
+
+    def _count_fault(self, fault: Fault, epoch: int) -> None:
+        self._is_recovering = self.lifecycle.has_served
+        self.stats.faults[fault.cause] += 1
+        rank = {} if fault.rank is None else {"rank": fault.rank}
+        self.incidents.append(Incident("fault", time.monotonic(), {"epoch": epoch, "cause": fault.cause.value, **rank}))
+
     def _report(self, report: events.Report) -> None:
         fault = report.fault
+        self._count_fault(fault, report.details["epoch"])
         if fault.cause == Cause.MISCONFIGURED and not self.lifecycle.has_served:
             log.error(str(fault))
             return

@@ -1,15 +1,15 @@
 """What every API calls: prompts in, text out.
 
-call = await frontend.prepare(request_id, prompts, frontend.sampling(given))
+call = await frontend.prepare(record, prompts, frontend.sampling(given))
 async with frontend.generate(call) as deltas:
     async for delta in deltas: ...
 """
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import random
-import secrets
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -24,9 +24,11 @@ from phalanx.scheduler.generation import Generation
 from phalanx.scheduler.grammars.guides import Grammars, Guide
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.placement import Placement
+from phalanx.scheduler.records import Record, Records
 from phalanx.scheduler.request import Limits, Request, Sampling, check_token_ids, new_request, require, resume
 from phalanx.scheduler.status import describe
 from phalanx.scheduler.text import Text
+from phalanx.scheduler.timing import Timing
 
 T = TypeVar("T")
 
@@ -48,9 +50,13 @@ class Served(NamedTuple):
 class Call:
     """Checked, and ready to run."""
 
-    id: str
+    record: Record
     completions: list[Completion]
     """n for each prompt in turn."""
+
+    @property
+    def id(self) -> str:
+        return self.record.id
 
     @functools.cached_property
     def requests(self) -> list[Request]:
@@ -60,6 +66,7 @@ class Call:
 class Frontend:
     def __init__(self, driver: Driver) -> None:
         self.config = driver.config
+        self.records = Records(driver.config, driver.stats)
         self._driver = driver
         # Huge prompts queue apart, so that they delay only each other.
         self._tokenizers = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize-long")
@@ -76,6 +83,11 @@ class Frontend:
 
     def status(self) -> dict[str, Any]:
         return describe(self._driver)
+
+    def metrics(self) -> bytes:
+        from phalanx.scheduler.metrics import render
+
+        return render(self._driver)
 
     def served(self) -> Served:
         lifecycle, text = self._driver.lifecycle, self._driver.text
@@ -104,20 +116,20 @@ class Frontend:
 
     async def prepare(
         self,
-        request_id: str,
+        record: Record,
         prompts: Sequence[Prompt],
         sampling: Sampling,
         add_special_tokens: bool | None = None,
         resumed: Sequence[int] = (),
     ) -> Call:
-        """Only a single prompt may be a conversation. An empty id is replaced with a random one."""
+        """Only a single prompt may be a conversation."""
         limits, count, most = self._limits, len(prompts) * sampling.n, self.config.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
-        request_id, new_reader = request_id or secrets.token_hex(8), None
+        record.sampling, new_reader = sampling, None
 
         def work() -> list[Completion]:
             encoded = (self._encode(prompt, add_special_tokens, sampling) for prompt in prompts)
-            firsts = (new_request(request_id, prompt, sampling, limits, self._seeds) for prompt in encoded)
+            firsts = (new_request(record.id, prompt, sampling, limits, self._seeds) for prompt in encoded)
             requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
             text = self.served().text
             return [
@@ -128,7 +140,7 @@ class Frontend:
             if isinstance(prompts[0], Conversation):
                 plan = functools.partial(tools.plan_calls, prompts[0], sampling, self._tool_format)
                 sampling, new_reader = await self.off_loop(_INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
-            call = Call(request_id, await self.off_loop(sum(map(_size, prompts)) + 50 * (count + len(resumed)), work))
+            call = Call(record, await self.off_loop(sum(map(_size, prompts)) + 50 * (count + len(resumed)), work))
             if sampling.prompt_logprobs is not None:
                 scored = sum(len(request.prompt) for request in call.requests)
                 require(
@@ -155,7 +167,10 @@ class Frontend:
         try:
             with self._opening(len(call.requests)), contextlib.closing(generation):
                 for completion in call.completions:
-                    generation.start(completion)
+                    timing = Timing(self._driver.stats, completion.request, call.record.arrived_at)
+                    generation.start(completion, timing)
+                    call.record.timings.append(timing)
+                call.record.is_accepted = True
                 async with stalled:
                     yield generation
         except TimeoutError:
@@ -172,7 +187,8 @@ class Frontend:
             raise OverloadedError("Too much text is waiting to be tokenised; try later.")
         self._waiting_characters[lane] += characters
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._tokenizers[lane], work)
+            in_context = functools.partial(contextvars.copy_context().run, work)
+            return await asyncio.get_running_loop().run_in_executor(self._tokenizers[lane], in_context)
         finally:
             self._waiting_characters[lane] -= characters
 

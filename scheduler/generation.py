@@ -12,6 +12,7 @@ from phalanx.scheduler.driver import Driver
 from phalanx.scheduler.engine import Token
 from phalanx.scheduler.grammars.guides import Grammars, Guide
 from phalanx.scheduler.sequence import Sequence
+from phalanx.scheduler.timing import Timing
 
 
 class Generation:
@@ -31,9 +32,10 @@ class Generation:
         self._error: Exception | None = None
         self._news = asyncio.Event()
 
-    def start(self, completion: Completion) -> None:
+    def start(self, completion: Completion, timing: Timing) -> None:
         request, index = completion.request, completion.index
-        sequence = self._running[index] = self._driver.submit(request, functools.partial(self._on_output, completion))
+        listener = functools.partial(self._on_output, completion, timing)
+        sequence = self._running[index] = self._driver.submit(request, listener, timing)
         if constraint := request.sampling.constraint:
             tokens: asyncio.Queue[int] = asyncio.Queue()
             following = self._follow(sequence, Guide(self._grammars, constraint), tokens)
@@ -66,7 +68,7 @@ class Generation:
         self._on_read(False)
         return self._unread.pop(next(iter(self._unread)))
 
-    def _on_output(self, completion: Completion, output: Token | PhalanxError) -> None:
+    def _on_output(self, completion: Completion, timing: Timing, output: Token | PhalanxError) -> None:
         index = completion.index
         if isinstance(output, PhalanxError):
             return self._fail(output)
@@ -74,9 +76,11 @@ class Generation:
             delta = completion.add(output, self._running[index])
         except Exception as error:
             return self._fail(error)
+        timing.on_token()
         if (earlier := self._unread.setdefault(index, delta)) is not delta:
             earlier.extend(delta)
         if delta.finish_reason:
+            timing.on_finish(delta.finish_reason)
             self._end([index])
         elif index in self._guided:
             self._guided[index][1].put_nowait(output.token_id)

@@ -1,21 +1,19 @@
 """phalanx.v1.InferenceService."""
 
 import functools
+from contextlib import AbstractAsyncContextManager
 from typing import Any
-
-import grpc
 
 from phalanx import __version__
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos import inference_pb2_grpc
-from phalanx.rpc import with_statuses
 from phalanx.scheduler.completion import Delta
 from phalanx.scheduler.frontend import Call, Frontend
 from phalanx.scheduler.grpc_messages import read_prompt, read_sampling, write_response
+from phalanx.scheduler.grpc_records import Context, recorded
+from phalanx.scheduler.records import Record
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
@@ -23,31 +21,37 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         self._frontend = frontend
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with with_statuses(context), self._frontend.generate(await self._prepare(message)) as generation:
+        async with (
+            self._recorded("Generate", context, message.request_id) as record,
+            self._frontend.generate(await self._prepare(record, message)) as generation,
+        ):
             first, *others = [await self._write(delta) for delta in await generation.whole()]
             first.others.extend(others)
         return first
 
     async def GenerateStream(self, message: pb.GenerateRequest, context: Context) -> None:
-        async with with_statuses(context), self._frontend.generate(await self._prepare(message)) as generation:
+        async with (
+            self._recorded("GenerateStream", context, message.request_id) as record,
+            self._frontend.generate(await self._prepare(record, message)) as generation,
+        ):
             async for delta in generation:
                 await context.write(await self._write(delta))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with with_statuses(context):
+        async with self._recorded("Tokenize", context):
             prompt: Any = await self._read_prompt(message, ("prompt", "messages"))
             token_ids = await self._frontend.tokenize(prompt, _add_special_tokens(message))
         return pb.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with with_statuses(context):
+        async with self._recorded("Detokenize", context):
             token_ids, text = message.token_ids, self._frontend.served().text
             whole, piece = await self._frontend.detokenize(token_ids), functools.cache(lambda i: text.decode([i]))
             pieces = await self._frontend.off_loop(10 * len(token_ids), lambda: [piece(i) for i in token_ids])
         return pb.DetokenizeResponse(text=whole, pieces=pieces)
 
     async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        async with with_statuses(context):
+        async with self._recorded("GetModelInfo", context):
             config, (model, placement, text) = self._frontend.config, self._frontend.served()
         return pb.GetModelInfoResponse(
             model=config.model,
@@ -64,11 +68,14 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             default_sampling=pb.SamplingParams(**model.sampling_defaults),
         )
 
-    async def _prepare(self, message: pb.GenerateRequest) -> Call:
+    def _recorded(self, method: str, context: Context, request_id: str = "") -> AbstractAsyncContextManager[Record]:
+        return recorded(self._frontend.records, f"/{SERVICE_NAME}/{method}", context, request_id)
+
+    async def _prepare(self, record: Record, message: pb.GenerateRequest) -> Call:
         sampling = self._frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults)
         prompt = await self._read_prompt(message, ("prompt", "token_ids", "messages"))
         return await self._frontend.prepare(
-            message.request_id, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids
+            record, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids
         )
 
     async def _write(self, delta: Delta) -> pb.GenerateResponse:

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from phalanx import rpc
 from phalanx.addresses import join_address, listen
-from phalanx.errors import ConfigError
+from phalanx.errors import ConfigError, first_line
 from phalanx.logs import log
 from phalanx.processes import STOP_SIGNALS
 from phalanx.protos import inference_pb2_grpc
@@ -20,6 +21,8 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.driver import Driver
 from phalanx.scheduler.frontend import Frontend
 from phalanx.scheduler.grpc_api import SERVICE_NAME, InferenceService
+from phalanx.scheduler.grpc_records import recorded
+from phalanx.scheduler.http import records as http_records
 from phalanx.scheduler.http.server import HttpServer
 from phalanx.scheduler.link import Endpoint
 from phalanx.scheduler.loading import load_model
@@ -41,10 +44,14 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port", config.api_key, config.tls)
     driver = Driver(config, endpoints, grpc_server.set_ready)
     frontend = Frontend(driver)
+    stop_tracing = _start_tracing(driver, frontend)
+    grpc_server.around_refusal = functools.partial(recorded, frontend.records)
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontend), grpc_server.grpc)
     add_vllm_service(grpc_server, frontend, driver.engine)
     await grpc_server.start()
     http_servers = {HttpServer(frontend, name == "health"): listener for name, listener in listeners.items()}
+    for server in http_servers:
+        server.config.loaded_app = http_records.recorded(server.config.loaded_app, frontend.records)
     http = asyncio.gather(*(server.serve([listener]) for server, listener in http_servers.items()))
     driver.addresses = {
         "grpc": join_address(config.host, grpc_server.port),
@@ -66,6 +73,21 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
         for number in STOP_SIGNALS:
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
+        stop_tracing()
+
+
+def _start_tracing(driver: Driver, frontend: Frontend) -> Callable[[], None]:
+    if not (endpoint := driver.config.otlp_traces_endpoint):
+        return lambda: None
+    try:
+        from phalanx.scheduler.tracing import Tracer
+
+        tracer = Tracer(endpoint, driver.config.model_names[0], driver.incidents)
+    except ImportError as error:
+        advice = "--otlp-traces-endpoint needs the extra `tracing`: pip install 'phalanx[tracing]'"
+        raise ConfigError(f"{advice} ({first_line(error)}).") from None
+    frontend.records.trace = tracer.trace
+    return tracer.close
 
 
 def _load_model(driver: Driver, loop: asyncio.AbstractEventLoop) -> None:

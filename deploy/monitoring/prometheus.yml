@@ -8,8 +8,8 @@ rule_files:
 scrape_configs:
   # Each scheduler directly: through the balancer, a scrape would reach either one, and neither while it recovers.
   - job_name: phalanx
-    # With --api-key:
-    # authorization:
-    #   credentials_file: /run/secrets/api_key
+    authorization:
+      # The compose file writes the API key here. Without one, the file is empty.
+      credentials_file: /tmp/api-key
     static_configs:
       - targets: [scheduler-a:8000, scheduler-b:8000]

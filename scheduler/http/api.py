@@ -17,6 +17,7 @@ from phalanx.scheduler.http.encoding import encode_large
 from phalanx.scheduler.http.errors import UnknownModelError, error_response
 from phalanx.scheduler.http.logprobs import Pieces, Scores
 from phalanx.scheduler.http.openapi import describe
+from phalanx.scheduler.http.records import record_of
 from phalanx.scheduler.http.replies import ChatReply, CompletionReply
 from phalanx.scheduler.http.requests import (
     ChatRequest,
@@ -25,6 +26,7 @@ from phalanx.scheduler.http.requests import (
     GenerationRequest,
     TokenizeRequest,
 )
+from phalanx.scheduler.http.scrape import Scrape
 
 
 def build_api(frontend: Frontend) -> FastAPI:
@@ -37,6 +39,7 @@ def build_api(frontend: Frontend) -> FastAPI:
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)
     app.get("/version")(routes.version)
+    app.get("/metrics", include_in_schema=False)(lambda: Scrape(frontend))
     for kind in (PhalanxError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _on_error)
     app.openapi = functools.cache(functools.partial(describe, app.openapi))  # type: ignore[method-assign]
@@ -46,6 +49,11 @@ def build_api(frontend: Frontend) -> FastAPI:
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error.detail = f"{error.detail}: {request.method} {request.scope['path']}. /docs lists the routes."
+        record_of(request.scope).end("invalid")
+    elif isinstance(error, ClientDisconnect):
+        record_of(request.scope).end("cancelled")
+    else:
+        record_of(request.scope).fail(error)
     return error_response(error)
 
 
@@ -58,14 +66,14 @@ class _Routes:
     async def completions(self, request: Request) -> Response:
         """Continues each prompt. With `stream`, the response is server-sent events."""
         async with self._bodies.read(request, CompletionRequest) as body:
-            name, call = self._name(body.model), await self._prepare(request, body)
+            call, name = await self._prepare(request, body), self._name(body.model)
         reply = CompletionReply(call, body, name, self._scores(body), self._frontend.served().text)
         return Delivery(self._frontend, call, reply)
 
     async def chat_completions(self, request: Request) -> Response:
         """Answers a conversation. With `stream`, the response is server-sent events."""
         async with self._bodies.read(request, ChatRequest) as body:
-            name, call = self._name(body.model), await self._prepare(request, body)
+            call, name = await self._prepare(request, body), self._name(body.model)
         return Delivery(self._frontend, call, ChatReply(call, body, name, self._scores(body)))
 
     async def models(self) -> Response:
@@ -103,10 +111,13 @@ class _Routes:
         return _json({"version": __version__})
 
     async def _prepare(self, request: Request, body: GenerationRequest) -> Call:
-        frontend, request_id = self._frontend, request.headers.get("x-request-id") or body.request_id or ""
+        frontend, record = self._frontend, record_of(request.scope)
+        if not record.has_header_id:
+            record.rename(body.request_id)
+        self._name(body.model)
         async with while_connected(request.receive):
             prompts, given = await frontend.off_loop(_cost(request), lambda: (body.prompts(), body.sampling()))
-            return await frontend.prepare(request_id, prompts, frontend.sampling(given), body.add_special_tokens)
+            return await frontend.prepare(record, prompts, frontend.sampling(given), body.add_special_tokens)
 
     def _name(self, asked: str | None) -> str:
         names = self._frontend.config.model_names

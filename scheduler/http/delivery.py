@@ -9,8 +9,6 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from phalanx.errors import PhalanxError
-from phalanx.logs import log
 from phalanx.scheduler.frontend import Call, Frontend
 from phalanx.scheduler.generation import Generation
 from phalanx.scheduler.http.encoding import encode, encode_large
@@ -58,19 +56,20 @@ class Delivery(Response):
         self._frontend = frontend
         self._call = call
         self._reply = reply
-        self._has_begun = False
+        self._has_begun = self._is_sent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with while_connected(receive), self._frontend.generate(self._call) as generation:
                 await (self._stream if self._reply.is_stream else self._send_whole)(generation, send)
+                self._is_sent = True
         except ClientDisconnect:
-            pass
+            if not self._is_sent:
+                self._call.record.end("cancelled")
         except Exception as error:
             if not self._has_begun:
                 raise
-            if not isinstance(error, PhalanxError):
-                log.exception("A response failed", request_id=self._call.id)
+            self._call.record.fail(error)
             await _send(send, f"data: {encode(error_body(error))}\n\n{_DONE}", is_last=True)
 
     async def _stream(self, generation: Generation, send: Send) -> None:
@@ -93,8 +92,6 @@ class Delivery(Response):
             await _send(send, body[start : start + _PIECE_BYTES], is_last=start + _PIECE_BYTES >= len(body))
 
     async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
-        if (request_id := self._call.id).isascii() and request_id.isprintable():
-            headers = [*headers, (b"x-request-id", request_id.strip().encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         self._has_begun = True
 

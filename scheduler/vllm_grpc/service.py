@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 import grpc
@@ -12,12 +13,12 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import vllm_engine_pb2_grpc as stubs
 
 from phalanx.errors import DeadlineError
-from phalanx.rpc import with_statuses
 from phalanx.scheduler.completion import Delta
 from phalanx.scheduler.engine import Engine
 from phalanx.scheduler.frontend import Frontend
 from phalanx.scheduler.generation import Generation
-from phalanx.scheduler.grpc_api import Context
+from phalanx.scheduler.grpc_records import Context, recorded
+from phalanx.scheduler.records import Record
 from phalanx.scheduler.vllm_grpc.messages import read_request, write_chunk, write_complete
 from phalanx.scheduler.vllm_grpc.reports import Reports
 from phalanx.scheduler.vllm_grpc.tokenizer import zip_tokenizer
@@ -52,11 +53,11 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
         self._packing = asyncio.Lock()
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
-        async with with_statuses(context):
-            with self._abortable(message.request_id) as open_call:
+        async with self._recorded("Generate", context, message.request_id) as record:
+            with self._abortable(record.id) as open_call:
                 prompt, given = read_request(message)
                 sampling = self._frontend.sampling(given, model_defaults=False)
-                call = await self._frontend.prepare(message.request_id, [prompt], sampling)
+                call = await self._frontend.prepare(record, [prompt], sampling)
                 async with self._frontend.generate(call) as generation:
                     open_call.generation = generation
                     if open_call.aborted:
@@ -68,29 +69,31 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
                             await self._send_complete(unsent.get(index) or Delta(index, request), context)
 
     async def Abort(self, message: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        for request_id in filter(None, self._open.keys() & message.request_ids):
-            for open_call in self._open[request_id]:
-                open_call.aborted = True
-                if open_call.generation:
-                    open_call.generation.close()
+        async with self._recorded("Abort", context):
+            for request_id in self._open.keys() & message.request_ids:
+                for open_call in self._open[request_id]:
+                    open_call.aborted = True
+                    if open_call.generation:
+                        open_call.generation.close()
         return pb.AbortResponse()
 
     async def HealthCheck(self, message: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
         return pb.HealthCheckResponse(healthy=self._frontend.ready, message=self._frontend.status()["state"])
 
     async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        async with with_statuses(context):
+        async with self._recorded("GetModelInfo", context):
             return self._reports.model()
 
     async def GetServerInfo(self, message: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
-        async with with_statuses(context):
+        async with self._recorded("GetServerInfo", context):
             return self._reports.server()
 
     async def GetLoads(self, message: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
-        return self._reports.loads()
+        async with self._recorded("GetLoads", context):
+            return self._reports.loads()
 
     async def GetTokenizer(self, message: common_pb2.GetTokenizerRequest, context: Context) -> None:
-        async with with_statuses(context), self._packing:
+        async with self._recorded("GetTokenizer", context), self._packing:
             model, _, text = self._frontend.served()
             archive = self._archive = self._archive or await asyncio.to_thread(zip_tokenizer, model, text)
         for start in range(0, len(archive), _CHUNK_BYTES):
@@ -102,6 +105,9 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
     FlushCache = _unimplemented("Phalanx cannot flush its prefix cache; --no-enable-prefix-caching turns it off.")
     StartProfile = StopProfile = _unimplemented("Phalanx has no profiler to start or stop.")
     SubscribeKvEvents = _unimplemented("Phalanx publishes no KV cache events; poll GetLoads for its load.")
+
+    def _recorded(self, method: str, context: Context, request_id: str = "") -> AbstractAsyncContextManager[Record]:
+        return recorded(self._frontend.records, f"/{SERVICE_NAME}/{method}", context, request_id)
 
     async def _send_complete(self, delta: Delta, context: Context) -> None:
         """Only an abort leaves a completion without a finish reason."""

@@ -29,8 +29,9 @@ metadata:
   name: phalanx-shards
 spec:
   clusterIP: None
-  # A scheduler must reach a shard whose worker is starting or dead, and one that is waiting out a drain.
-  publishNotReadyAddresses: true
+  # A deleted shard lingers for its scheduler's drain, over the connections that it has. With a name, it would be
+  # taken by the next scheduler, which would turn ready and then lose it.
+  publishNotReadyAddresses: false
   selector:
     app.kubernetes.io/name: phalanx
     app.kubernetes.io/component: shard

@@ -59,10 +59,10 @@ items:
                 periodSeconds: 2
                 timeoutSeconds: 2
                 failureThreshold: 60
-              # Ready means that it has a worker and can take a rank. Whether the model is loaded shows in the
-              # scheduler's readiness.
+              # This decides only whether the shard's name resolves, which it must while a worker is being replaced.
+              # Whether the replica can serve shows in the scheduler's readiness.
               readinessProbe:
-                grpc: {port: 50061}
+                grpc: {port: 50061, service: liveness}
                 periodSeconds: 2
                 timeoutSeconds: 2
               # Only for the service: it replaces a dead or stuck worker itself.

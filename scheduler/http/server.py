@@ -1,4 +1,4 @@
-"""The server, and what it answers from launch: readiness, liveness, status and its page."""
+"""The server, and what it answers from launch: readiness, liveness, metrics, status and its page."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,15 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from phalanx.access import check_key
 from phalanx.errors import UnauthenticatedError
 from phalanx.scheduler.frontend import Frontend
 from phalanx.scheduler.http.connection import connection_class
 from phalanx.scheduler.http.errors import error_response
+from phalanx.scheduler.http.records import recorded
+from phalanx.scheduler.http.scrape import Scrape
 from phalanx.scheduler.page.document import page_response
 
 _OPEN_PATHS = ("", "/health", "/live", "/docs", "/openapi.json")
@@ -24,7 +26,7 @@ _KEEP_ALIVE_S = 75
 class HttpServer(uvicorn.Server):
     def __init__(self, frontend: Frontend, only_health: bool) -> None:
         config = uvicorn.Config(
-            _Gate(frontend, only_health),
+            recorded(_Gate(frontend, only_health), frontend.records),
             http=connection_class(frontend.config),
             ws="none",
             lifespan="off",
@@ -57,8 +59,6 @@ class _Gate:
         headers, path = Headers(scope=scope), scope["path"].rstrip("/")
         if self._only_health and path not in ("/health", "/live"):
             return await Response(status_code=404)(scope, receive, send)
-        if request_id := headers.get("x-request-id"):
-            send = _echoing(request_id, send)
         try:
             if path not in _OPEN_PATHS:
                 check_key(headers.get("authorization"), self._frontend.config.api_key)
@@ -67,7 +67,7 @@ class _Gate:
         app = self._probe(scope["method"], path) or self._api or await self._built_api()
         await app(scope, receive, send)
 
-    def _probe(self, method: str, path: str) -> Response | None:
+    def _probe(self, method: str, path: str) -> ASGIApp | None:
         match method, path:
             case "GET" | "HEAD", "/health":
                 return JSONResponse({"ready": self._frontend.ready}, 200 if self._frontend.ready else 503)
@@ -75,9 +75,11 @@ class _Gate:
                 return JSONResponse({"live": True})
             case "GET" | "HEAD", "/status":
                 return JSONResponse(self._frontend.status(), headers={"cache-control": "no-store"})
+            case "GET" | "HEAD", "/metrics":
+                return Scrape(self._frontend)
             case "GET" | "HEAD", "":
                 return page_response(needs_key=bool(self._frontend.config.api_key))
-            case _, "" | "/health" | "/live" | "/status":
+            case _, "" | "/health" | "/live" | "/status" | "/metrics":
                 return Response(status_code=405, headers={"allow": "GET, HEAD"})
         return None
 
@@ -90,13 +92,3 @@ class _Gate:
         async with self._building:
             self._api = self._api or await asyncio.to_thread(build)
         return self._api
-
-
-def _echoing(request_id: str, send: Send) -> Send:
-    async def send_with_id(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            others = (header for header in message["headers"] if header[0] != b"x-request-id")
-            message["headers"] = [*others, (b"x-request-id", request_id.encode("latin-1"))]
-        await send(message)
-
-    return send_with_id

@@ -22,7 +22,6 @@ from phalanx.scheduler.driver import Driver
 from phalanx.scheduler.frontend import Frontend
 from phalanx.scheduler.grpc_api import SERVICE_NAME, InferenceService
 from phalanx.scheduler.grpc_records import recorded
-from phalanx.scheduler.http import records as http_records
 from phalanx.scheduler.http.server import HttpServer
 from phalanx.scheduler.link import Endpoint
 from phalanx.scheduler.loading import load_model
@@ -50,8 +49,6 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     add_vllm_service(grpc_server, frontend, driver.engine)
     await grpc_server.start()
     http_servers = {HttpServer(frontend, name == "health"): listener for name, listener in listeners.items()}
-    for server in http_servers:
-        server.config.loaded_app = http_records.recorded(server.config.loaded_app, frontend.records)
     http = asyncio.gather(*(server.serve([listener]) for server, listener in http_servers.items()))
     driver.addresses = {
         "grpc": join_address(config.host, grpc_server.port),

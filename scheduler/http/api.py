@@ -26,7 +26,6 @@ from phalanx.scheduler.http.requests import (
     GenerationRequest,
     TokenizeRequest,
 )
-from phalanx.scheduler.http.scrape import Scrape
 
 
 def build_api(frontend: Frontend) -> FastAPI:
@@ -39,7 +38,6 @@ def build_api(frontend: Frontend) -> FastAPI:
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)
     app.get("/version")(routes.version)
-    app.get("/metrics", include_in_schema=False)(lambda: Scrape(frontend))
     for kind in (PhalanxError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _on_error)
     app.openapi = functools.cache(functools.partial(describe, app.openapi))  # type: ignore[method-assign]

@@ -17,14 +17,11 @@ def recorded(app: ASGIApp, records: Records) -> ASGIApp:
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 request_id = record.short_id if record.has_header_id else record.header_id
-                others = (header for header in message["headers"] if header[0] != ID_HEADER.encode())
-                message["headers"] = [*others, (ID_HEADER.encode(), request_id.strip().encode("latin-1"))]
+                message["headers"] = [*message["headers"], (ID_HEADER.encode(), request_id.strip().encode("latin-1"))]
                 if message["status"] == 401:
                     record.end("unauthenticated")
             await send(message)
 
-        if "phalanx.record" in scope:
-            return await app(scope, receive, send)
         headers = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"])
         generates = scope["method"] == "POST" and scope["path"] in _GENERATING
         with records.open("openai", scope["path"][:200], headers, generates) as record:

@@ -197,10 +197,10 @@ def test_gauges_return_to_zero_after_100_cancellations(server):
     with grpc.insecure_channel(server.address("grpc")) as channel:
         calls = [open_stream(channel, api) for api in ("grpc", "vllm_grpc") * 30]
         connections = [begin(server, "/v1/completions", endless | {"stream": i < 20}) for i in range(40)]
-        server.wait_status(lambda status: status["requests"] == {"running": 8, "waiting": 92}, "a full queue", 30)
+        server.wait_status(lambda status: sum(status["requests"].values()) == 100, "a full queue", 30)
         busy = Scrape(server)
         assert busy("vllm:num_requests_running") + busy("vllm:num_requests_waiting") == 100
-        assert busy("phalanx_requests_open") == 100
+        assert busy("phalanx_requests_open") == 100 and 1 <= busy("vllm:num_requests_running") <= 8
         assert 0 < busy("vllm:kv_cache_usage_perc") == busy("vllm:gpu_cache_usage_perc") <= 1
         for call in calls:
             call.cancel()

@@ -110,10 +110,10 @@ services:
     <<: *service
     profiles: [monitoring]
     image: docker.io/prom/prometheus:v3.5.0
-    # Prometheus takes a key only from a file.
-    entrypoint: [sh, -c, 'printenv PHALANX_API_KEY > /tmp/api-key; exec prometheus "$$@"', prometheus]
+    # Prometheus takes one key, and not from the environment.
+    entrypoint: [sh, -c, 'echo "$${PHALANX_API_KEY%% *}" > /tmp/api-key; exec prometheus "$$@"', prometheus]
     command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
-    environment: {PHALANX_API_KEY: "${PHALANX_API_KEY:-none}"}
+    environment: {PHALANX_API_KEY: "${PHALANX_API_KEY:-}"}
     volumes: ["./monitoring:/etc/prometheus:ro,z", "prometheus:/prometheus"]
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
 

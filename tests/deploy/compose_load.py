@@ -16,6 +16,8 @@ from phalanx.protos.inference_pb2_grpc import InferenceServiceStub
 PROMPT = "Once upon a time"
 SAMPLING = {"max_tokens": 8, "temperature": 1, "seed": 7, "ignore_eos": True}
 _INTERVAL_S = 0.5
+_MOST_OPEN = 6
+"""Of a kind, so that a busy machine does not fall ever further behind."""
 
 
 @dataclass
@@ -104,6 +106,8 @@ class Load:
         """Requests begin on a timer, so that a stuck one does not hide what happens to the next."""
         calls = []
         while not self._stopping.wait(_INTERVAL_S if calls else 0):
+            if sum(call.is_alive() for call in calls) >= _MOST_OPEN:
+                continue
             self.requests.append(request := Request(kind))
             calls.append(threading.Thread(target=self._call, args=(request,), daemon=True))
             calls[-1].start()

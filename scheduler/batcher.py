@@ -15,6 +15,7 @@ from phalanx.scheduler.blocks import BlockPool
 from phalanx.scheduler.sequence import Sequence
 
 _PRIORITY = attrgetter("number")
+_NOTHING = range(0)
 
 
 def blocks_for(tokens: int) -> int:
@@ -63,7 +64,16 @@ class Batcher:
         preemptions = self.preemptions
         # Preemption only ever shortens the list from its end, which has not been scheduled yet.
         for sequence in self.running:
-            if max_tokens and sequence.can_run and self._grow(sequence):
+            if not max_tokens:
+                break
+            start, wanted = sequence.scheduled, len(sequence.tokens) + sequence.pending
+            if start % BLOCK_SIZE and start + 1 == wanted < sequence.run_limit and not sequence.slow_grammar:
+                # What `_take` comes to for nearly every token: a decode within a block.
+                batch.append(Chunk(sequence, start, wanted, True, _NOTHING))
+                sequence.scheduled = wanted
+                sequence.pending += 1
+                max_tokens -= 1
+            elif sequence.can_run and self._grow(sequence):
                 batch.append(self._take(sequence, max_tokens))
                 max_tokens -= batch[-1].stop - batch[-1].start
         while max_tokens and self.waiting and preemptions == self.preemptions and self._admit(self.waiting[0]):
@@ -156,3 +166,4 @@ class Batcher:
         self.pool.release(sequence.blocks)
         sequence.blocks = array("i")
         sequence.scheduled = sequence.published = 0
+        sequence.sent_in = -1

@@ -22,12 +22,17 @@ class Detokenizer:
                 break
         self._context = len(self._window)
         """Tokens of the window that are there only as context."""
-        self._given = len(self._decode(self._window))
-        """Characters of the window's text that have been given out."""
+        self._given = 0
+        """Characters of the window's text that have been given out, if it has more than context."""
 
     def add(self, token_id: int) -> str:
         if token_id in self._hidden:
             return ""
+        if len(self._window) == self._context:
+            if self._context and (piece := self._text.pieces.get(token_id) or self._text.piece(token_id)):
+                self._window, self._context = [token_id], 1
+                return piece
+            self._given = len(self._decode(self._window))
         self._window.append(token_id)
         decoded = self._decode(self._window)
         # A run of bytes that are not UTF-8 must not grow the window for ever.
@@ -36,7 +41,6 @@ class Detokenizer:
         if whole == decoded:
             del self._window[: self._context]
             self._context = len(self._window)
-            self._given = len(self._decode(self._window))
         return new
 
     def _decode(self, token_ids: list[int]) -> str:

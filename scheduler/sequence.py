@@ -41,14 +41,23 @@ class Sequence:
         """Blocks that have been offered to the prefix cache."""
         self._keys: list[bytes] = []
 
+        self.sent_in, self.sent_index, self.sent_blocks = -1, 0, 0
+        """The last step that had its table, its index there, and the table's length."""
+        self.settings = b""
+        """Its sampling, as steps have it."""
+        sampling = request.sampling
+        self.is_plain = not (
+            sampling.logit_bias or sampling.min_tokens or sampling.has_penalties or sampling.constraint
+        )
+
         self.rope_switch = rope_switch
         self.rope_len = 0
         """The least length that RoPE takes it to have, or 0 if it is short. Its keys and values depend on this."""
-        self._run_limit = request.max_len
+        self.run_limit = request.max_len
         if rope_switch and len(self.tokens) > rope_switch.length:
             self.rope_len = rope_switch.length + 1 if rope_switch.recomputes else len(self.tokens)
         elif rope_switch and rope_switch.recomputes:
-            self._run_limit = min(request.max_len, rope_switch.length + 1)
+            self.run_limit = min(request.max_len, rope_switch.length + 1)
 
     @property
     def wanted(self) -> int:
@@ -63,15 +72,15 @@ class Sequence:
     @property
     def can_run(self) -> bool:
         held_up = self.slow_grammar and (self.pending or self.mask is None)
-        return self.wanted < self._run_limit and not held_up
+        return self.wanted < self.run_limit and not held_up
 
     @property
     def has_outgrown_rope(self) -> bool:
         """If so, it goes no further until its blocks have been released and `lengthen_rope` called."""
-        return len(self.tokens) == self._run_limit < self.request.max_len
+        return len(self.tokens) == self.run_limit < self.request.max_len
 
     def lengthen_rope(self) -> None:
-        self.rope_len, self._run_limit, self._keys = self._run_limit, self.request.max_len, []
+        self.rope_len, self.run_limit, self._keys = self.run_limit, self.request.max_len, []
 
     def key(self, index: int) -> bytes:
         """The prefix-cache key of a block whose tokens are all known."""

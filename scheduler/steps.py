@@ -1,74 +1,111 @@
-"""Packs a batch into the message that every rank gets."""
+"""Packs a batch into the message that every rank gets.
+
+This runs for every token of every stream, so a plain decode does as little as it can.
+"""
 
 import math
+import struct
 from array import array
 
+from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.batcher import Chunk, blocks_for
+from phalanx.scheduler.batcher import Chunk
+from phalanx.scheduler.request import Request
 
 _HOTTEST = 1e30
 """Still finite as a float32."""
 
+_SETTINGS = struct.Struct("<fiffi4xQ")
+_COLUMNS = ("temperatures", "top_ks", "top_ps", "min_ps", "logprobs")
+
 
 def encode_step(epoch: pb.Epoch, number: int, batch: list[Chunk]) -> pb.StepRequest:
-    """Also records in each sampled sequence where its token will be, for the next step to refer to."""
-    token_ids, block_tables, sampled = array("i"), array("i"), array("i")
-    penalties = []
-    scored_rows, scored_token_ids, scored_logprobs = array("i"), array("i"), array("i")
-    bias_samples, bias_token_ids, bias_values = array("i"), array("i"), array("f")
+    """Also records in each sequence where its token and its table are, for the next step to refer to."""
+    step = pb.StepRequest(epoch=epoch, step=number)
+    token_ids, block_tables, kept_tables, sampled, settings = array("i"), array("i"), [], [], []
+    extras = _Extras(step)
     for index, (sequence, start, stop, samples, scored) in enumerate(batch):
-        request, sampling = sequence.request, sequence.request.sampling
         if scored:
-            scored_rows.extend(len(token_ids) + position - start for position in scored)
-            scored_token_ids += sequence.tokens[scored.start + 1 : scored.stop + 1]
-            scored_logprobs.extend([sampling.prompt_logprobs or 0] * len(scored))
-        token_ids += sequence.token_range(start, stop)
-        block_tables += sequence.blocks[: blocks_for(stop)]
-        if not samples:
-            continue
-        too_short = stop - len(request.prompt) < sampling.min_tokens
-        if sampling.logit_bias or too_short:
-            biases = {**sampling.logit_bias, **dict.fromkeys(request.end_token_ids if too_short else (), -math.inf)}
-            bias_samples.extend([len(sampled)] * len(biases))
-            bias_token_ids.extend(biases)
-            bias_values.extend(biases.values())
+            extras.score(batch[index], len(token_ids))
+        if start == len(sequence.tokens):
+            token_ids.append(-1 - sequence.sample_index)
+        else:
+            token_ids += sequence.token_range(start, stop)
+
+        is_kept = sequence.sent_in == number - 1
+        kept_tables.append(sequence.sent_index if is_kept else -1)
+        if not is_kept or stop > sequence.sent_blocks * BLOCK_SIZE:
+            first, sequence.sent_blocks = sequence.sent_blocks * is_kept, -(-stop // BLOCK_SIZE)
+            block_tables += sequence.blocks[first : sequence.sent_blocks]
+        sequence.sent_in, sequence.sent_index = number, index
+
+        if samples:
+            if not sequence.is_plain:
+                extras.adjust(batch[index], len(sampled))
+            sequence.settings = sequence.settings or _pack_settings(sequence.request)
+            settings.append(sequence.settings)
+            sequence.sample_index = len(sampled)
+            sampled.append(index)
+
+    step.token_ids, step.block_tables = token_ids.tobytes(), block_tables.tobytes()
+    step.kept_tables, step.sampled = _packed(kept_tables), _packed(sampled)
+    step.query_lens = _packed([chunk.stop - chunk.start for chunk in batch])
+    step.context_lens = _packed([chunk.stop for chunk in batch])
+    if batch[0].sequence.rope_switch:
+        step.rope_lens = _packed([chunk.sequence.rope_len for chunk in batch])
+    if rows := memoryview(b"".join(settings)):
+        for column, name in enumerate(_COLUMNS):
+            setattr(step, name, rows.cast("i")[column :: _SETTINGS.size // 4].tobytes())
+        step.seeds = rows.cast("Q")[3 :: _SETTINGS.size // 8].tobytes()
+    extras.finish()
+    return step
+
+
+def _packed(values: list[int]) -> bytes:
+    return array("i", values).tobytes()
+
+
+def _pack_settings(request: Request) -> bytes:
+    sampling = request.sampling
+    temperature = 0 if sampling.is_greedy else min(sampling.temperature, _HOTTEST)
+    top_k, logprobs = min(max(sampling.top_k, 0), 2**31 - 1), -1 if sampling.logprobs is None else sampling.logprobs
+    return _SETTINGS.pack(temperature, top_k, sampling.top_p, sampling.min_p, logprobs, request.seed % 2**64)
+
+
+class _Extras:
+    """The parts of a step that most sequences do without."""
+
+    def __init__(self, step: pb.StepRequest) -> None:
+        self._step = step
+        self._rows, self._next_ids, self._tops = array("i"), array("i"), array("i")
+        self._biased, self._biased_ids, self._biases = array("i"), array("i"), array("f")
+
+    def score(self, chunk: Chunk, first_row: int) -> None:
+        sequence, start, _, _, scored = chunk
+        self._rows.extend(first_row + position - start for position in scored)
+        self._next_ids += sequence.tokens[scored.start + 1 : scored.stop + 1]
+        self._tops.extend([sequence.request.sampling.prompt_logprobs or 0] * len(scored))
+
+    def adjust(self, chunk: Chunk, sample: int) -> None:
+        request, sampling = chunk.sequence.request, chunk.sequence.request.sampling
+        too_short = chunk.stop - len(request.prompt) < sampling.min_tokens
+        biases = {**sampling.logit_bias, **dict.fromkeys(request.end_token_ids if too_short else (), -math.inf)}
+        self._biased.extend([sample] * len(biases))
+        self._biased_ids.extend(biases)
+        self._biases.extend(biases.values())
         if sampling.has_penalties:
-            penalties.append(
-                pb.Penalties(
-                    sample=len(sampled),
-                    presence=sampling.presence_penalty,
-                    frequency=sampling.frequency_penalty,
-                    repetition=sampling.repetition_penalty,
-                    token_ids=sequence.token_range(0, stop).tobytes(),
-                    prompt_len=len(request.prompt),
-                )
+            self._step.penalties.add(
+                sample=sample,
+                presence=sampling.presence_penalty,
+                frequency=sampling.frequency_penalty,
+                repetition=sampling.repetition_penalty,
+                token_ids=chunk.sequence.token_range(0, chunk.stop).tobytes(),
+                prompt_len=len(request.prompt),
             )
-        sequence.sample_index = len(sampled)
-        sampled.append(index)
-    requests = [batch[index].sequence.request for index in sampled]
-    settings = [request.sampling for request in requests]
-    rope_lens = [chunk.sequence.rope_len for chunk in batch] if batch[0].sequence.rope_switch else []
-    return pb.StepRequest(
-        epoch=epoch,
-        step=number,
-        token_ids=token_ids.tobytes(),
-        query_lens=array("i", [chunk.stop - chunk.start for chunk in batch]).tobytes(),
-        context_lens=array("i", [chunk.stop for chunk in batch]).tobytes(),
-        rope_lens=array("i", rope_lens).tobytes(),
-        block_tables=block_tables.tobytes(),
-        sampled=sampled.tobytes(),
-        temperatures=array("f", [0 if s.is_greedy else min(s.temperature, _HOTTEST) for s in settings]).tobytes(),
-        top_ks=array("i", [min(max(s.top_k, 0), 2**31 - 1) for s in settings]).tobytes(),
-        top_ps=array("f", [s.top_p for s in settings]).tobytes(),
-        min_ps=array("f", [s.min_p for s in settings]).tobytes(),
-        seeds=array("Q", [request.seed % 2**64 for request in requests]).tobytes(),
-        logprobs=array("i", [-1 if s.logprobs is None else s.logprobs for s in settings]).tobytes(),
-        penalties=penalties,
-        bias_samples=bias_samples.tobytes(),
-        bias_token_ids=bias_token_ids.tobytes(),
-        bias_values=bias_values.tobytes(),
-        scored_rows=scored_rows.tobytes(),
-        scored_token_ids=scored_token_ids.tobytes(),
-        scored_logprobs=scored_logprobs.tobytes(),
-        awaits_masks=any(s.constraint for s in settings),
-    )
+        self._step.awaits_masks |= bool(sampling.constraint)
+
+    def finish(self) -> None:
+        step = self._step
+        step.scored_rows, step.scored_token_ids = self._rows.tobytes(), self._next_ids.tobytes()
+        step.scored_logprobs, step.bias_samples = self._tops.tobytes(), self._biased.tobytes()
+        step.bias_token_ids, step.bias_values = self._biased_ids.tobytes(), self._biases.tobytes()

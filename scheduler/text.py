@@ -31,6 +31,10 @@ class Text:
         self.vocab_size = max(vocabulary.values(), default=-1) + 1
         self.longest_token = max(map(len, vocabulary), default=1)
         """No token stands for more characters than this."""
+        self.pieces: dict[int, str | None] = {}
+        """What `piece` has found."""
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._joins_by_context = any(name in str(self.tokenizer.decoder) for name in ("WordPiece", "BPEDecoder", "CTC"))
         self._not_variables = {*inspect.signature(pretrained.apply_chat_template).parameters, "messages", "self"}
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
@@ -48,6 +52,14 @@ class Text:
         """With special tokens. Like `encode`, it releases the GIL."""
         text: str = self.tokenizer.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
         return text
+
+    def piece(self, token_id: int) -> str | None:
+        """The text that a token adds after whole characters. None for part of one, or if neighbours matter."""
+        if token_id not in self.pieces:
+            before, after = (self.tokenizer.decode(self._anchor + ids, False) for ids in ([], [token_id]))
+            is_own = before and after.startswith(before) and "\ufffd" not in after and not self._joins_by_context
+            self.pieces[token_id] = after[len(before) :] if is_own else None
+        return self.pieces[token_id]
 
     def render(self, conversation: Conversation) -> str:
         if not self.has_chat_template:

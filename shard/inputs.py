@@ -11,6 +11,7 @@ from phalanx.kernels.ops import BLOCK_SIZE, Layout
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.staging import Staging
+from phalanx.shard.tables import Tables
 
 Ints = npt.NDArray[np.int32]
 
@@ -61,6 +62,7 @@ class InputBuffer:
         """The cache must have one block more than `num_blocks`, for padding to write to."""
         self._limits = limits
         self._num_blocks = num_blocks
+        self._tables = Tables()
         self._rope = rope
         tables = limits.max_num_seqs * -(-limits.max_model_len // BLOCK_SIZE)
         size = 2 * limits.max_num_batched_tokens + 3 * limits.max_num_seqs + 1 + tables
@@ -71,7 +73,7 @@ class InputBuffer:
     def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, padding: int = 0) -> Inputs:
         """Padding is sequences of one token, which follow the step's own."""
         token_ids, query_lens, context_lens = ints(step.token_ids), ints(step.query_lens), ints(step.context_lens)
-        tables, sampled = indices(step.block_tables, self._num_blocks), indices(step.sampled, len(query_lens))
+        tables, sampled = indices(self._tables.expand(step), self._num_blocks), indices(step.sampled, len(query_lens))
         if not (
             0 < len(query_lens) == len(context_lens) <= self._limits.max_num_seqs
             and len(token_ids) == query_lens.sum() <= self._limits.max_num_batched_tokens

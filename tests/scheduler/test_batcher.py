@@ -11,6 +11,7 @@ from phalanx.scheduler import batcher, engine, sequence
 from phalanx.scheduler.blocks import block_key
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import Engine
+from phalanx.shard.tables import Tables
 from tests.simulation.model import PagedModel, alone, chunks, mask_after, random_request, scores_alone
 
 
@@ -65,7 +66,7 @@ class Trial:
         self._epochs += 1
         self._engine.open_epoch(pb.Epoch(run_id="run", number=self._epochs), self._num_blocks, self._max_tokens)
         self._model, self._sent, self._idle_steps = PagedModel(self._num_blocks), deque(), 0
-        self._masks = {}
+        self._masks, self._tables = {}, Tables()
 
     def _compute_masks(self):
         """Returns whether some are left for later."""
@@ -93,7 +94,7 @@ class Trial:
             self._sent.append(step)
             self.seen["steps sent ahead"] += len(self._sent) == 2
             self.seen["steps alone"] += self._engine.is_isolating
-            self._check_step(list(chunks(step)))
+            self._check_step(list(chunks(step, self._tables)))
 
     def _answer(self):
         oldest = min(self._engine.sequences, key=lambda each: each.number, default=None)

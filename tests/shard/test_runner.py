@@ -46,6 +46,8 @@ def test_ranks_read_only_their_own_slices(tiny):
         {"token_ids": packed(1)},
         {"token_ids": packed(1, -3)},
         {"sampled": packed(1)},
+        {"kept_tables": packed(1)},
+        {"block_tables": packed(0, 1, 2)},
         {"rope_lens": packed(0, 0)},
         {"sampled": packed(-1)},
         {"block_tables": packed(0, 4)},

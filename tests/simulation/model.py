@@ -6,6 +6,7 @@ from array import array
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.request import JSON_OBJECT, Limits, Sampling, new_request
+from phalanx.shard.tables import Tables
 
 VOCAB_SIZE = 1000
 EOS_TOKEN_IDS = frozenset(range(0, VOCAB_SIZE, 40))
@@ -64,9 +65,9 @@ def random_request(rng, name, max_model_len, max_tokens, grammars=False):
     )
 
 
-def chunks(step):
+def chunks(step, kept):
     """Each sequence's start, stop and block table."""
-    tables, offset = array("i", step.block_tables), 0
+    tables, offset = array("i", kept.expand(step)), 0
     for new, stop in zip(array("i", step.query_lens), array("i", step.context_lens), strict=True):
         blocks = -(-stop // BLOCK_SIZE)
         yield stop - new, stop, tables[offset : offset + blocks]
@@ -80,9 +81,10 @@ class PagedModel:
     def __init__(self, num_blocks):
         self._cache = [[-1] * BLOCK_SIZE for _ in range(num_blocks)]
         self._samples = []
+        self._tables = Tables()
 
     def step(self, step, masks=None):
-        tokens, batch, rows = iter(self._resolve(step.token_ids)), list(chunks(step)), []
+        tokens, batch, rows = iter(self._resolve(step.token_ids)), list(chunks(step, self._tables)), []
         for start, stop, table in batch:
             entry = self._cache[table[(start - 1) // BLOCK_SIZE]][(start - 1) % BLOCK_SIZE] if start else 0
             for position in range(start, stop):

@@ -1,0 +1,24 @@
+"""The block tables of the last step, which the next one extends in place of repeating."""
+
+from array import array
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+
+
+class Tables:
+    def __init__(self) -> None:
+        self._last: list[bytes] = []
+
+    def expand(self, step: pb.StepRequest) -> bytes:
+        """Every sequence's whole table. It must be given each step, in order."""
+        lengths, added, taken, tables = array("i", step.context_lens), step.block_tables, 0, []
+        for kept, length in zip(array("i", step.kept_tables) or [-1] * len(lengths), lengths, strict=True):
+            if kept >= len(self._last):
+                raise ValueError(f"Step {step.step} has a kept table out of range.")
+            table = self._last[kept] if kept >= 0 else b""
+            if (missing := 4 * -(-length // BLOCK_SIZE) - len(table)) > 0:
+                table += added[taken : (taken := taken + missing)]
+            tables.append(table)
+        self._last = tables
+        return b"".join([*tables, added[taken:]])

@@ -85,15 +85,17 @@ async def measure(workload: Latency | Throughput, address: str, api_key: str | N
 
 
 def render(results: dict[str, Any]) -> str:
+    servers = [results["server"]] if "server" in results else []
     lines = [
-        "{model}: {tensor_parallel_size} x {device}, {dtype}".format(**results["server"]),
+        *["{model}: {tensor_parallel_size} x {device}, {dtype}".format(**server) for server in servers],
+        *[f"FAILED {count} times: {error}" for error, count in results.get("errors", {}).items()],
         "{requests} requests: {requests_per_s:.2f} a second, {output_tokens_per_s:.1f} output tokens a second "
         "({total_tokens_per_s:.1f} with prompts)".format(**results),
         "",
-        f"{'milliseconds':<22}" + "".join(f"{name:>10}" for name in results["request_latency_s"]),
+        f"{'milliseconds':<24}" + "".join(f"{name:>10}" for name in results["request_latency_s"]),
     ]
     for name, values in results.items():
         if isinstance(values, dict) and "p50" in values:
             label = name.removesuffix("_s").replace("_", " ")
-            lines.append(f"{label:<22}" + "".join(f"{1000 * value:>10.1f}" for value in values.values()))
+            lines.append(f"{label:<24}" + "".join(f"{1000 * value:>10.1f}" for value in values.values()))
     return "\n".join(lines)

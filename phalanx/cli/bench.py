@@ -6,7 +6,7 @@ import dataclasses
 import signal
 import sys
 
-from phalanx.bench import speed
+from phalanx.bench import load, speed
 from phalanx.bench.deployment import Deployment
 from phalanx.bench.faults import suites
 from phalanx.bench.faults.setting import Setting
@@ -18,6 +18,7 @@ _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BENCHMARKS = {
     "latency": (speed.Latency, "time one batch of requests at a time"),
     "throughput": (speed.Throughput, "keep a number of requests open, and count tokens a second"),
+    "serve": (load.Load, "load any OpenAI-compatible server, or ours over gRPC"),
     "faults": (Setting, "break real shards under load, and time what follows"),
 }
 
@@ -26,23 +27,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(dest="benchmark", metavar="BENCHMARK", required=True)
     for name, (flags, summary) in _BENCHMARKS.items():
         benchmark = benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        benchmark.add_argument("model", nargs="?", metavar="MODEL", help=f"default: {_DEFAULT_MODEL}")
+        default = "the server's first" if name == "serve" else _DEFAULT_MODEL
+        benchmark.add_argument("model", nargs="?", metavar="MODEL", help=f"default: {default}")
         benchmark.add_argument("--model", dest="named_model", metavar="MODEL", help="the same")
         add_flags(benchmark, flags)
-        if name != "faults":
+        if name not in ("faults", "serve"):
             add_flags(benchmark, Config)
 
 
 def run(arguments: argparse.Namespace) -> int:
     # So that the servers we start are stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    model = arguments.model or arguments.named_model or _DEFAULT_MODEL
+    model = (named := arguments.model or arguments.named_model) or _DEFAULT_MODEL
     kind, _ = _BENCHMARKS[arguments.benchmark]
     flags = kind(**read_flags(kind, arguments))
     check_flags(flags)
     check_writable(flags.output_json)
     if isinstance(flags, Setting):
         return suites.run(flags, model)
+    if isinstance(flags, load.Load):
+        results = asyncio.run(load.measure(flags, named))
+        print(speed.render(results))
+        write_results(flags.output_json, "serve", without_secrets(flags, dataclasses.asdict(flags)), results)
+        return int(bool(results["failed"]))
 
     server_flags = read_flags(Config, arguments)
     Config(model, **server_flags)

@@ -289,3 +289,27 @@ def test_speed_benchmarks(server, tmp_path, benchmark, flags):
     results = saved["results"]
     assert (saved["format_version"], results["requests"], results["output_tokens"]) == (1, 6, 30)
     assert results["time_to_first_token_s"]["p50"] < results["request_latency_s"]["p50"] < time.monotonic() - started
+
+
+@pytest.mark.parametrize(
+    ("api", "flags"),
+    [("http", ["--max-concurrency", 2]), ("http", ["--request-rate", 20, "--chat"]), ("grpc", ["--request-rate", 20])],
+)
+def test_bench_serve(server, tmp_path, api, flags):
+    target = {"http": "--base-url", "grpc": "--address"}[api], server.address(api)
+    sizes = "--num-prompts", 4, "--input-len", 9, "--output-len", 5
+    result = phalanx("bench", "serve", *target, *sizes, *flags, "--api-key", "hush", "--output-json", tmp_path / "r")
+    assert result.returncode == 0, result.stderr
+    assert "time to first token" in result.stdout
+    assert "hush" not in (tmp_path / "r").read_text()
+    results = json.loads((tmp_path / "r").read_text())["results"]
+    assert (results["requests"], results["failed"], results["output_tokens"]) == (4, 0, 20)
+    assert (results["prompt_tokens"] == 36) == ("--chat" not in flags)
+    assert 0 < results["time_to_first_token_s"]["p99"] < results["request_latency_s"]["p99"]
+
+
+def test_bench_serve_says_why_a_server_refuses(server):
+    result = phalanx("bench", "serve", "--base-url", server.address("http"), "--input-len", CONTEXT)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "HTTP 400" in result.stderr
+    assert "this model takes 512" in result.stderr

@@ -1,0 +1,55 @@
+// Prints the most GB/s that all cores can read from memory, and their float32 GFLOP/s in fused multiply-adds.
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+
+#ifdef __AVX512F__
+typedef float Vec __attribute__((vector_size(64)));
+#else
+typedef float Vec __attribute__((vector_size(32)));
+#endif
+
+template <class Work>
+double best_seconds(Work work) {
+  double best = 1e9;
+  for (int run = 0; run < 7; ++run) {
+    const double started = omp_get_wtime();
+#pragma omp parallel
+    work(omp_get_thread_num());
+    best = std::min(best, omp_get_wtime() - started);
+  }
+  return best;
+}
+
+int main() {
+  const long threads = omp_get_max_threads(), streams = 4, each = (128L << 20) / sizeof(Vec), rounds = 20'000'000;
+  const size_t bytes = threads * streams * each * sizeof(Vec);
+  Vec* data = static_cast<Vec*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (data == MAP_FAILED) return 1;
+  madvise(data, bytes, MADV_HUGEPAGE);
+  std::memset(data, 0, bytes);
+  volatile float sink;
+
+  const double reading = best_seconds([&](long thread) {
+    Vec sums[streams] = {};
+    for (long i = 0; i < each; ++i) {
+      for (long s = 0; s < streams; ++s) sums[s] += data[(thread * streams + s) * each + i];
+    }
+    for (const Vec& sum : sums) sink = sum[0];
+  });
+  const double multiplying = best_seconds([&](long) {
+    Vec sums[12], factor = data[0];
+    for (int s = 0; s < 12; ++s) sums[s] = data[s + 1];
+    for (long i = 0; i < rounds; ++i) {
+#pragma GCC unroll 12
+      for (int s = 0; s < 12; ++s) sums[s] = sums[s] * factor + factor;
+    }
+    Vec total{};
+    for (const Vec& sum : sums) total += sum;
+    for (size_t lane = 0; lane < sizeof(Vec) / 4; ++lane) sink = total[lane];
+  });
+  std::printf("%f %f\n", bytes / reading / 1e9, threads * rounds * 12 * 2 * (sizeof(Vec) / 4) / multiplying / 1e9);
+}

@@ -1,0 +1,48 @@
+"""What a server costs apart from its tokens."""
+
+import random
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.comparison.engines import at_address, phalanx
+from phalanx.bench.deployment import Server
+from phalanx.bench.load import random_prompt
+
+_IDLE_S = 8
+
+
+def cpu_seconds(server: Server) -> float:
+    """From the kernel's own counts where it has them, since clock ticks are too coarse for this."""
+    root = psutil.Process(server.pid)
+    files = (f for p in (root, *root.children(recursive=True)) for f in Path(f"/proc/{p.pid}/task").glob("*/schedstat"))
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9 or sum(
+        sum(process.cpu_times()[:2]) for process in (root, *root.children(recursive=True))
+    )
+
+
+async def measure_overheads(folder: Path, rounds: int) -> dict[str, float]:
+    """On two shards."""
+    imports, launches, prefixes = [], [], []
+    for round in range(rounds):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import torch"], check=True)  # noqa: ASYNC221
+        imports.append(time.perf_counter() - started)
+        started = time.perf_counter()
+        with phalanx(folder, 2) as server:
+            engine = at_address(server.address("http"))
+            (first,) = await engine(["Hello"], 1)
+            launches.append(first.chunks_at[0] - started)
+            prefix = random_prompt(random.Random(), 1024)
+            new, repeated = [(await engine([prefix + ending], 1))[0] for ending in (" one", " two")]
+            prefixes.append((new.chunks_at[0] - new.sent_at) / (repeated.chunks_at[0] - repeated.sent_at))
+            if round == 0:
+                before = cpu_seconds(server)
+                time.sleep(_IDLE_S)  # noqa: ASYNC251
+                idle = (cpu_seconds(server) - before) / _IDLE_S
+    medians = map(statistics.median, (imports, launches, prefixes))
+    return {**dict(zip(("import_torch_s", "launch_s", "prefix_speedup"), medians, strict=True)), "idle_cores": idle}

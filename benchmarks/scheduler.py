@@ -11,6 +11,7 @@ import contextlib
 import json
 import random
 import shutil
+import signal
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -116,6 +117,8 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--output-json")
     arguments = parser.parse_args()
+    # So that the server is stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     check_writable(arguments.output_json)
     variables = {WORKER_MODULE_VARIABLE: "benchmarks.instant_worker", "PYTHONPATH": str(Path(__file__).parents[1])}
     with tempfile.TemporaryDirectory() as folder, Deployment(variables) as deployment:

@@ -34,60 +34,65 @@ class Delta:
     """So far, in all."""
     cached_tokens: int = 0
 
-    def extend(self, later: "Delta") -> None:
-        self.text += later.text
-        self.token_ids += later.token_ids
-        self.logprobs += later.logprobs
-        self.tool_calls += later.tool_calls
-        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
-        self.completion_tokens = later.completion_tokens
-
 
 class Completion:
+    """Tokens are added as they come, and taken in deltas of any number."""
+
     def __init__(self, index: int, request: Request, text: Text, new_reader: Callable[[], CallReader] | None) -> None:
+        sampling = request.sampling
         self.index = index
         self.request = request
         self._reader = new_reader() if new_reader else None
-        hidden = text.special_ids if request.sampling.skip_special_tokens else frozenset()
+        hidden = text.special_ids if sampling.skip_special_tokens else frozenset()
         if self._reader:
             hidden -= {text.tokenizer.token_to_id(marker) for marker in self._reader.MARKERS}
         self._detokenizer = Detokenizer(text, request.prompt, hidden)
-        self._stops = StopStrings(request.sampling.stop, request.sampling.include_stop_str_in_output)
-        self._tokens = 0
-        self._calls = 0
+        self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
+        self._is_plain = not (sampling.stop or self._reader or sampling.logprobs is not None)
+        self._delta, self._texts, self._calls = Delta(index, request), list[str](), 0
         # This leaves the same text held back as the first server had.
-        if any(self._add(Token(token_id, None, "")).finish_reason for token_id in request.resumed):
+        if any(self.add(Token(token_id, None, "")) for token_id in request.resumed):
             raise InvalidRequestError("resume_token_ids has a stop string, so the completion is over.")
+        self._take()
 
-    def add(self, token: Token, sequence: Sequence) -> Delta:
-        delta = self._add(token)
+    def add(self, token: Token) -> str:
+        """Returns the finish reason, if this is the end."""
+        (token_id, logprobs, reason), delta = token, self._delta
+        delta.token_ids.append(token_id)
+        if self._is_plain and not reason:
+            self._texts.append(self._detokenizer.add(token_id))
+            return ""
+
+        sampling = self.request.sampling
+        if logprobs is not None:
+            delta.logprobs.append(logprobs)
+        text = "" if reason == "stop" and not sampling.include_stop_str_in_output else self._detokenizer.add(token_id)
+        if delta.completion_tokens + len(delta.token_ids) > sampling.min_tokens:
+            text = self._stops.add(text)
+        if self._stops.found is not None:
+            reason, delta.stop_reason = "stop", self._stops.found
+        elif reason == "stop" and token_id in sampling.stop_token_ids:
+            delta.stop_reason = token_id
+        if reason:
+            text += self._stops.held
+        if reader := self._reader:
+            text = reader.add(text) + (reader.finish() if reason else "")
+        self._texts.append(text)
+        delta.finish_reason = "tool_calls" if reason == "stop" and reader and reader.calls else reason
+        return delta.finish_reason
+
+    def take(self, sequence: Sequence) -> Delta:
+        delta = self._take()
         delta.cached_tokens = min(sequence.cached_tokens or 0, len(self.request.prompt))
-        if self._tokens == 1:
+        if delta.completion_tokens == len(delta.token_ids):
             delta.prompt_logprobs = sequence.scores
         return delta
 
-    def _add(self, token: Token) -> Delta:
-        sampling, reason = self.request.sampling, token.finish_reason
-        self._tokens += 1
-        delta = Delta(self.index, self.request, token_ids=[token.token_id], completion_tokens=self._tokens)
-        if token.logprobs is not None:
-            delta.logprobs.append(token.logprobs)
-
-        new = (
-            ""
-            if reason == "stop" and not sampling.include_stop_str_in_output
-            else self._detokenizer.add(token.token_id)
-        )
-        delta.text = self._stops.add(new) if self._tokens > sampling.min_tokens else new
-        if self._stops.found is not None:
-            reason, delta.stop_reason = "stop", self._stops.found
-        elif reason == "stop" and token.token_id in sampling.stop_token_ids:
-            delta.stop_reason = token.token_id
-        if reason:
-            delta.text += self._stops.held
-
-        if reader := self._reader:
-            delta.text = reader.add(delta.text) + (reader.finish() if reason else "")
-            delta.tool_calls, self._calls = reader.calls[self._calls :], len(reader.calls)
-        delta.finish_reason = "tool_calls" if reason == "stop" and self._calls else reason
+    def _take(self) -> Delta:
+        delta = self._delta
+        delta.text, self._texts = "".join(self._texts), []
+        delta.completion_tokens += len(delta.token_ids)
+        if self._reader:
+            delta.tool_calls, self._calls = self._reader.calls[self._calls :], len(self._reader.calls)
+        self._delta = Delta(self.index, self.request, completion_tokens=delta.completion_tokens)
         return delta

@@ -19,6 +19,7 @@ from phalanx.scheduler.engine import Engine, Token
 from phalanx.scheduler.faults import Cause, Fault
 from phalanx.scheduler.lifecycle import Lifecycle
 from phalanx.scheduler.link import Endpoint, Link
+from phalanx.scheduler.pacer import Pacer
 from phalanx.scheduler.progress import ProgressLog
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.sequence import Sequence as OpenSequence
@@ -54,6 +55,7 @@ class Driver:
         """Where the APIs listen, for the log."""
         self.timeline: deque[dict[str, Any]] = deque(maxlen=200)
         self.stats = Stats()
+        self.pacer = Pacer()
         self.incidents: deque[Incident] = deque(maxlen=100)
         self._endpoints = endpoints
         self._set_ready = set_ready
@@ -161,6 +163,7 @@ class Driver:
         for sequence, output in outputs:
             if listener := self._listeners.get(sequence):
                 listener(output)
+        self.pacer.after_step()
 
     def crash(self, error: BaseException) -> None:
         if not self._exit_code.done():

@@ -174,11 +174,12 @@ class Engine:
     def _commit(self, step: Step) -> None:
         result = step.results[0]
         all_logprobs, scores = iter(result.logprobs), iter(result.scores)
-        for chunk in step.batch:
+        for chunk in step.batch if result.scores else ():
             for position, score in zip(chunk.scored, scores, strict=False):
                 # After a preemption, two steps in flight can score the same position.
                 if position == len(chunk.sequence.scores):
                     chunk.sequence.scores.append(_detached(score))
+        has_strikes = self._quarantine.has_strikes
         for sequence, token_id in zip(step.sampled, result.token_ids, strict=True):
             request = sequence.request
             logprobs = None if request.sampling.logprobs is None else _detached(next(all_logprobs))
@@ -188,11 +189,12 @@ class Engine:
             sequence.mask = None
             sequence.tokens.append(token_id)
             self.generated_tokens += 1
-            self._quarantine.clear(sequence)
-            full = len(sequence.tokens) >= request.max_len
-            finish_reason = "stop" if token_id in request.end_token_ids else "length" if full else ""
-            if finish_reason:
+            if has_strikes:
+                self._quarantine.clear(sequence)
+            finish_reason = ""
+            if token_id in request.end_token_ids or len(sequence.tokens) >= request.max_len:
+                finish_reason = "stop" if token_id in request.end_token_ids else "length"
                 self.cancel(sequence)
-            elif sequence.has_outgrown_rope:
+            elif sequence.rope_switch and sequence.has_outgrown_rope:
                 self.batcher.lengthen_rope(sequence)
             self.outputs.append((sequence, Token(token_id, logprobs, finish_reason)))

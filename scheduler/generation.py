@@ -28,7 +28,9 @@ class Generation:
         self._on_read = on_read
         self._running: dict[int, Sequence] = {}
         self._guided: dict[int, tuple[asyncio.Task[None], asyncio.Queue[int]]] = {}
-        self._unread: dict[int, Delta] = {}
+        self._unread: dict[int, tuple[Completion, Sequence]] = {}
+        self._due: dict[int, None] = {}
+        """Those of the unread whose turn has come, in order."""
         self._error: Exception | None = None
         self._news = asyncio.Event()
 
@@ -53,38 +55,51 @@ class Generation:
             await self._news.wait()
         if self._error:
             raise self._error
-        return sorted(self._unread.values(), key=lambda delta: delta.index)
+        return [completion.take(sequence) for _, (completion, sequence) in sorted(self._unread.items())]
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Delta:
         self._on_read(True)
-        while self._running and not self._unread:
+        while self._running and not self._due:
             self._news.clear()
             await self._news.wait()
         if not self._unread:
             raise self._error or StopAsyncIteration
         self._on_read(False)
-        return self._unread.pop(next(iter(self._unread)))
+        self._due.pop(index := next(iter(self._due or self._unread)), None)
+        completion, sequence = self._unread.pop(index)
+        return completion.take(sequence)
 
     def _on_output(self, completion: Completion, timing: Timing, output: Token | PhalanxError) -> None:
         index = completion.index
         if isinstance(output, PhalanxError):
             return self._fail(output)
         try:
-            delta = completion.add(output, self._running[index])
+            finish_reason = completion.add(output)
         except Exception as error:
             return self._fail(error)
         timing.on_token()
-        if (earlier := self._unread.setdefault(index, delta)) is not delta:
-            earlier.extend(delta)
-        if delta.finish_reason:
-            timing.on_finish(delta.finish_reason)
+        if index not in self._unread:
+            sequence = self._running[index]
+            self._unread[index] = completion, sequence
+            # A first token does not wait its turn, and nor does a last.
+            if len(sequence.tokens) == len(sequence.request.prompt) + 1:
+                self._make_due(index)
+            else:
+                self._driver.pacer.add(functools.partial(self._make_due, index))
+        if finish_reason:
+            timing.on_finish(finish_reason)
             self._end([index])
-        elif index in self._guided:
+            self._make_due(index)
+        elif self._guided:
             self._guided[index][1].put_nowait(output.token_id)
-        self._news.set()
+
+    def _make_due(self, index: int) -> None:
+        if index in self._unread:
+            self._due[index] = None
+            self._news.set()
 
     async def _follow(self, sequence: Sequence, guide: Guide, tokens: asyncio.Queue[int]) -> None:
         with contextlib.closing(guide):

@@ -27,6 +27,10 @@ class Quarantine:
         self._cancelled: dict[bytes, tuple[int, float]] = {}
         """The strikes of requests that left, and until when a retry inherits them."""
 
+    @property
+    def has_strikes(self) -> bool:
+        return bool(self._strikes)
+
     def next_suspect(self) -> Sequence | None:
         """The sequence that must run alone before anything else runs."""
         suspects = (sequence for sequence, strikes in self._strikes.items() if strikes >= STRIKES_TO_ISOLATE)

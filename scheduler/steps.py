@@ -22,7 +22,8 @@ _COLUMNS = ("temperatures", "top_ks", "top_ps", "min_ps", "logprobs")
 def encode_step(epoch: pb.Epoch, number: int, batch: list[Chunk]) -> pb.StepRequest:
     """Also records in each sequence where its token and its table are, for the next step to refer to."""
     step = pb.StepRequest(epoch=epoch, step=number)
-    token_ids, block_tables, kept_tables, sampled, settings = array("i"), array("i"), [], [], []
+    token_ids, block_tables = array("i"), array("i")
+    kept_tables, sampled, settings = list[int](), list[int](), list[bytes]()
     extras = _Extras(step)
     for index, (sequence, start, stop, samples, scored) in enumerate(batch):
         if scored:

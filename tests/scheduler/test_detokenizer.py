@@ -66,9 +66,10 @@ def test_a_stream_of_any_tokens_is_their_text_up_to_the_first_stop(byte_level):
         request = new_request("", byte_level.encode("Hi"), sampling, limits)
         completion, sequence, streamed = Completion(0, request, byte_level, None), Sequence(request, 0, 0), ""
         for count, token_id in enumerate(token_ids, start=1):
-            delta = completion.add(Token(token_id, None, "length" if count == 20 else ""), sequence)
-            streamed += delta.text
-            if delta.finish_reason:
+            finish_reason = completion.add(Token(token_id, None, "length" if count == 20 else ""))
+            if finish_reason or rng.random() < 0.5:
+                streamed += (delta := completion.take(sequence)).text
+            if finish_reason:
                 break
         before, found, _ = whole.partition(stop)
         assert (streamed, delta.stop_reason) == (before + found * keep, found or None)

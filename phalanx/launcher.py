@@ -27,29 +27,35 @@ class ChildShard(Endpoint):
         super().__init__("", self._secret)
         self._config = config
         self._child: Child | None = None
+        self._wire: socket.socket | None = None
 
     async def open(self) -> None:
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs:
-                ours.send(self._secret.encode())
-                arguments = [str(theirs.fileno()), self._config.log_level]
-                self._child = Child("phalanx.shard.service", arguments, [theirs.fileno()])
-            ours.setblocking(False)
-            port = b""
-            with contextlib.suppress(ConnectionError):
-                port = await asyncio.get_running_loop().sock_recv(ours, 16)
-            if not port:
-                # It has ended, and `watch` will say how.
-                await asyncio.Future()
+        self._wire, theirs = socket.socketpair()
+        with theirs:
+            self._wire.send(self._secret.encode())
+            arguments = [str(theirs.fileno()), self._config.log_level]
+            self._child = Child("phalanx.shard.service", arguments, [theirs.fileno()])
+        self._wire.setblocking(False)
+        if not (port := await self._receive()):
+            # It has ended, and `watch` will say how.
+            await asyncio.Future()
         self.address = f"127.0.0.1:{port.decode()}"
+
+    async def _receive(self) -> bytes:
+        """Nothing, once the service has ended."""
+        assert self._wire
+        with contextlib.suppress(ConnectionError):
+            return await asyncio.get_running_loop().sock_recv(self._wire, 16)
+        return b""
 
     async def watch(self) -> tuple[Cause, str]:
         """Also covers the moments before the service's first heartbeat."""
         clock = WatchClock(self._config.heartbeat_interval_s)
         running_at = clock()
         while True:
-            await asyncio.sleep(_POLL_S)
+            if self.address:
+                await self._receive()
+            await asyncio.sleep(0.002 if self.address else _POLL_S)
             if not (child := self._child):
                 continue
             if exit := child.exit():
@@ -65,6 +71,8 @@ class ChildShard(Endpoint):
         """A service stops by itself once its link is closed. If it is killed, the kernel kills its worker."""
         child, listening = self._child, bool(self.address)
         self._child, self.address = None, ""
+        if self._wire:
+            self._wire.close()
         if not child or (gently and listening and await child.wait(0.5)):
             return
         try:

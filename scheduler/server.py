@@ -65,7 +65,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     finally:
         await frontend.close(_SLOW_READERS_S)
         for server in http_servers:
-            server.should_exit = server.force_exit = True
+            server.stop()
         await asyncio.gather(grpc_server.grpc.stop(_LAST_WORDS_S), http)
         for number in STOP_SIGNALS:
             loop.remove_signal_handler(number)

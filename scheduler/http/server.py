@@ -39,6 +39,18 @@ class HttpServer(uvicorn.Server):
         if (tls := frontend.config.tls) and not only_health:
             config.ssl = tls.context(is_server=True)
         super().__init__(config)
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self.should_exit = self.force_exit = True
+        self._stopping.set()
+
+    async def main_loop(self) -> None:
+        """Wakes once a second, for the Date header. uvicorn's own wakes ten times."""
+        while not await self.on_tick(0):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._stopping.wait()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -30,16 +30,30 @@ struct Context {
   }
 };
 
+// Positions whose keys will be scored next.
+template <class Element>
+struct Next {
+  Context<Element> context;
+  int64_t begin, end;
+
+  // A span's worth of blocks of keys. If there are fewer, the last repeats.
+  void list(const Element** blocks) const {
+    for (int64_t i = 0; i < kSpan / kBlock; ++i) {
+      blocks[i] = context.keys(std::min(begin + i * kBlock, end - 1) / kBlock * kBlock);
+    }
+  }
+};
+
 // One token's head.
 struct Query {
   const float* in;
   float* out;
   int64_t begin, end;  // the positions it sees
   float peak = std::numeric_limits<float>::lowest();
-  float mass = 0;  // the sum so far of e^(score - peak)
+  float mass = 0;  // the sum so far of 2^(score - peak)
 };
 
-// Fills scores [Rows, kSpan] for the strips that overlap positions [begin, end). queries is [head_size, Rows].
+// Fills scores [Rows, kSpan] for the strips that overlap positions [begin, end). queries is [Rows, head_size].
 template <int Rows, class Element>
 __attribute__((noinline)) void score(const Context<Element>& context, const float* queries, int64_t begin, int64_t end,
                                      float* scores) {
@@ -53,10 +67,43 @@ __attribute__((noinline)) void score(const Context<Element>& context, const floa
       // Blocks are scattered, so the processor cannot guess what comes next.
       __builtin_prefetch(next_keys + d * kStrip);
       __builtin_prefetch(values + d * kStrip, 0, 2);
-      tile.add(queries + d * Rows, 1, keys + d * kStrip, 0);
-      tile.add(queries + (d + 1) * Rows, 1, keys + (d + 1) * kStrip, 0);
+      tile.add(queries + d, head_size, keys + d * kStrip, 0);
+      tile.add(queries + d + 1, head_size, keys + (d + 1) * kStrip, 0);
     }
     tile.store_to(scores + position % kSpan, kSpan);
+  }
+}
+
+// Replaces each x <= 0 with 2^x, to a few units in the last place. Exactly 1 at 0 and 0 from -127 down; NaN stays NaN.
+// Several at once, because one is a chain that is too long for the processor to overlap with the next.
+template <int Count>
+PHALANX_INLINE void exponentiate(Vec (&x)[Count]) {
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits, here with the exponent's bias.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  // Fitted to the least relative error on [-0.5, 0.5].
+  constexpr float kSeries[] = {0.00132647273f, 0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1};
+  Vec rounded[Count], series[Count];
+  PHALANX_UNROLL for (int v = 0; v < Count; ++v) {
+    x[v] = larger(splat(-127), x[v]);
+    rounded[v] = x[v] + kRounder;
+    series[v] = splat(kSeries[0]);
+  }
+  PHALANX_UNROLL for (int v = 0; v < Count; ++v) x[v] -= rounded[v] - kRounder;
+  PHALANX_UNROLL for (int i = 1; i < 6; ++i) {
+    PHALANX_UNROLL for (int v = 0; v < Count; ++v) series[v] = multiply_add(series[v], x[v], splat(kSeries[i]));
+  }
+  PHALANX_UNROLL for (int v = 0; v < Count; ++v) x[v] = series[v] * Vec(Bits(rounded[v]) << 23);
+}
+
+// Replaces Count vectors of scores with their weights, which it adds to `mass` in order.
+template <int Count>
+PHALANX_INLINE void weigh(float* scores, float peak, Vec& mass) {
+  Vec weights[Count];
+  PHALANX_UNROLL for (int v = 0; v < Count; ++v) weights[v] = load(scores + v * kLanes) - peak;
+  exponentiate(weights);
+  PHALANX_UNROLL for (int v = 0; v < Count; ++v) {
+    store(scores + v * kLanes, weights[v]);
+    mass += weights[v];
   }
 }
 
@@ -75,15 +122,14 @@ inline void soften(Query& query, int64_t begin, int64_t end, float* scores, floa
   }
   const float peak = largest_lane(larger(low, high));
   Vec mass{};
-  for (int64_t i = first; i < last; i += kLanes) {
-    const Vec weights = exp_nonpositive(load(scores + i) - peak);
-    store(scores + i, weights);
-    mass += weights;
-  }
+  int64_t i = first;
+  for (; i + kStrip < last; i += 2 * kStrip) weigh<4>(scores + i, peak, mass);
+  if (i < last) weigh<2>(scores + i, peak, mass);
   if (peak != query.peak) {
-    const Vec decay = exp_nonpositive(splat(query.peak - peak));
-    for (int64_t d = 0; d < padded_size; d += kLanes) store(sums + d, load(sums + d) * decay);
-    query.mass *= decay[0];
+    Vec decay[] = {splat(query.peak - peak)};
+    exponentiate(decay);
+    for (int64_t d = 0; d < padded_size; d += kLanes) store(sums + d, load(sums + d) * decay[0]);
+    query.mass *= decay[0][0];
     query.peak = peak;
   }
   query.mass += sum_lanes(mass);
@@ -91,17 +137,24 @@ inline void soften(Query& query, int64_t begin, int64_t end, float* scores, floa
 
 // The strip of `mix` that starts at element d of the head.
 template <int Rows, class Element>
-__attribute__((noinline)) void mix_strip(const float* weights, const Element* const* values, int64_t count, int64_t d,
-                                         float* sums, int64_t padded_size) {
+__attribute__((noinline)) void mix_strip(const float* weights, const Element* const* values, const Element* const* upcoming,
+                                         int64_t count, int64_t d, float* sums, int64_t padded_size) {
   Tile<Rows, 1> tile;
   tile.load_from(sums + d, padded_size);
-  for (int64_t i = 0; i < count; ++i) tile.add(weights + i, kSpan, values[i] + d * kBlock, 0);
+  int64_t i = 0;
+  for (; upcoming && i + 2 <= count; i += 2) {
+    __builtin_prefetch(upcoming[i / kBlock] + i % kBlock * kStrip + d * kBlock, 0, 2);
+    tile.add(weights + i, kSpan, values[i] + d * kBlock, 0);
+    tile.add(weights + i + 1, kSpan, values[i + 1] + d * kBlock, 0);
+  }
+  for (; i < count; ++i) tile.add(weights + i, kSpan, values[i] + d * kBlock, 0);
   tile.store_to(sums + d, padded_size);
 }
 
 // sums [Rows, padded_size] += weights [Rows, kSpan] @ the values at positions [begin, end).
 template <int Rows, class Element>
-void mix(const Context<Element>& context, const float* weights, int64_t begin, int64_t end, float* sums) {
+void mix(const Context<Element>& context, const float* weights, int64_t begin, int64_t end,
+         const Element* const* upcoming, float* sums) {
   const int64_t padded_size = context.cache.padded_size, span = begin / kSpan * kSpan;
   // Looked up first so that the product is one flat loop. In a loop over blocks, GCC keeps the sums in memory.
   const Element* values[kSpan];
@@ -110,30 +163,34 @@ void mix(const Context<Element>& context, const float* weights, int64_t begin, i
     PHALANX_UNROLL for (int offset = 0; offset < kBlock; ++offset) values[i + offset] = block + offset * kStrip;
   }
   for (int64_t d = 0; d < padded_size; d += kStrip) {
-    mix_strip<Rows>(weights + (begin - span), values + (begin - span), end - begin, d, sums, padded_size);
+    mix_strip<Rows>(weights + (begin - span), values + (begin - span), upcoming, end - begin, d, sums, padded_size);
   }
 }
 
 // The rows are in order of position.
 template <int Rows, class Element>
-void attend(const Context<Element>& context, Query* rows, float scale) {
+void attend(const Context<Element>& context, Query* rows, float scale, const Next<Element>* next) {
   const int64_t head_size = context.cache.head_size, padded_size = context.cache.padded_size;
   alignas(kCacheLine) float scores[Rows * kSpan];
   float* queries = static_cast<float*>(__builtin_alloca(Rows * head_size * sizeof(float)));
   float* sums = static_cast<float*>(__builtin_alloca_with_align(Rows * padded_size * sizeof(float), 8 * kCacheLine));
   std::memset(sums, 0, Rows * padded_size * sizeof(float));
+  const float to_base_two = scale * 1.44269504f;
   for (int r = 0; r < Rows; ++r) {
-    for (int64_t d = 0; d < head_size; ++d) queries[d * Rows + r] = rows[r].in[d] * scale;
+    for (int64_t d = 0; d < head_size; ++d) queries[r * head_size + d] = rows[r].in[d] * to_base_two;
   }
   for (int64_t begin = rows[0].begin, end; begin < rows[Rows - 1].end; begin = end) {
     end = std::min((begin / kSpan + 1) * kSpan, rows[Rows - 1].end);
     score<Rows>(context, queries, begin, end, scores);
     for (int r = 0; r < Rows; ++r) soften(rows[r], begin, end, scores + r * kSpan, sums + r * padded_size, padded_size);
-    mix<Rows>(context, scores, begin, end, sums);
+    const Element* upcoming[kSpan / kBlock];
+    if (next) (end < rows[Rows - 1].end ? Next<Element>{context, end, rows[Rows - 1].end} : *next).list(upcoming);
+    mix<Rows>(context, scores, begin, end, next ? upcoming : nullptr, sums);
   }
   for (int r = 0; r < Rows; ++r) {
+    const float share = 1 / rows[r].mass;
     for (int64_t d = 0; d < head_size; d += kLanes) {
-      store(rows[r].out + d, load(sums + r * padded_size + d) / rows[r].mass, head_size - d);
+      store(rows[r].out + d, load(sums + r * padded_size + d) * share, head_size - d);
     }
   }
 }
@@ -151,6 +208,11 @@ void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Elem
     const int64_t first_token = query_starts[s], length = query_starts[s + 1] - first_token;
     const Context<Element> context{cache, block_tables + table_starts[s], kv_head};
     const int64_t first_pair = (token - first_token) * group, end_pair = std::min(first_pair + group, length * group);
+    // A decode finds nothing in the processor's caches. This thread's next chunk is most likely the next sequence.
+    const int64_t after = (s + 1) % sequences, after_end = context_lens[after];
+    const Next<Element> next{{cache, block_tables + table_starts[after], std::min(kv_head + !after, kv_heads - 1)},
+                             window ? std::max<int64_t>(0, after_end - window) : 0, after_end};
+    const Next<Element>* wanted = length == 1 && after_end > 0 ? &next : nullptr;
 
     for (int64_t pair = ceil_div(first_pair, kTileRows) * kTileRows; pair < end_pair; pair += kTileRows) {
       const int64_t height = std::min<int64_t>(kTileRows, length * group - pair);
@@ -162,7 +224,7 @@ void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Elem
         rows[r].end = context_lens[s] - length + i + 1;
         rows[r].begin = window ? std::max<int64_t>(0, rows[r].end - window) : 0;
       }
-      with_rows(height, [&](auto constant) { attend<decltype(constant)::value>(context, rows, scale); });
+      with_rows(height, [&](auto constant) { attend<decltype(constant)::value>(context, rows, scale, wanted); });
     }
   });
 }

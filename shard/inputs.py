@@ -1,6 +1,10 @@
 """Turns a step's message into tensors."""
 
+import operator
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import numpy.typing as npt
@@ -10,29 +14,34 @@ from torch import Tensor
 from phalanx.kernels.ops import BLOCK_SIZE, Layout
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.models.rope_table import RopeTable
-from phalanx.shard.staging import Staging
+from phalanx.shard.staging import Destination, Staging
 from phalanx.shard.tables import Tables
 
 Ints = npt.NDArray[np.int32]
 
 
-def ints(packed: bytes) -> Ints:
+def ints(packed: "bytes | array[int]") -> Ints:
     return np.frombuffer(packed, "<i4")
 
 
 def indices(packed: bytes, limit: int) -> Ints:
     """Kernels trust what they are given, and on a GPU one bad index costs the process."""
     values = ints(packed)
-    if len(values) and not 0 <= values.min() <= values.max() < limit:
+    # Read as unsigned, a negative index is a huge one.
+    if len(values) and values.view(np.uint32).max() >= limit:
         raise ValueError("A step has an index out of range.")
     return values
 
 
+def _check_tokens(lowest: int, highest: int, previous: int, vocab_size: int) -> None:
+    if lowest < -previous or highest >= vocab_size:
+        raise ValueError("A step has a token id out of range.")
+
+
 def resolve_tokens(token_ids: Ints, previous: Tensor, vocab_size: int, staging: Staging) -> Tensor:
     """Puts the previous step's samples in the places that refer to them, on the device: they may not exist yet."""
-    lowest = token_ids.min()
-    if not -len(previous) <= lowest <= token_ids.max() < vocab_size:
-        raise ValueError("A step has a token id out of range.")
+    lowest = int(token_ids.min())
+    _check_tokens(lowest, int(token_ids.max()), len(previous), vocab_size)
     known = staging.upload(token_ids)
     if lowest >= 0:
         return known
@@ -45,14 +54,11 @@ class Inputs:
     token_ids: Tensor  # [T]
     layout: Layout
     sampled_rows: Tensor  # [R]
+    shape: tuple[int, int, int]
+    """T, S and R. Inputs of one shape are at the same addresses, so one capture serves them all.
 
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        """Inputs of one shape are at the same addresses, so one capture serves them all.
-
-        Those of token_ids and layout do not depend on R.
-        """
-        return len(self.token_ids), len(self.layout.context_lens), len(self.sampled_rows)
+    Those of token_ids and layout do not depend on R.
+    """
 
 
 class InputBuffer:
@@ -66,45 +72,82 @@ class InputBuffer:
         self._rope = rope
         tables = limits.max_num_seqs * -(-limits.max_model_len // BLOCK_SIZE)
         size = 2 * limits.max_num_batched_tokens + 3 * limits.max_num_seqs + 1 + tables
-        self._layout = torch.zeros(size, dtype=torch.int32, device=device)
-        self._token_ids = self._layout.new_zeros(limits.max_num_batched_tokens)
-        self._sampled_rows = self._layout.new_zeros(limits.max_num_seqs)
+        self._layout = Destination(size, device)
+        self._token_ids = Destination(limits.max_num_batched_tokens, device)
+        self._sampled_rows = Destination(limits.max_num_seqs, device)
+        self._shape = 0, 0, 0
+        self._views: list[Tensor] = []
 
     def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, padding: int = 0) -> Inputs:
-        """Padding is sequences of one token, which follow the step's own."""
-        token_ids, query_lens, context_lens = ints(step.token_ids), ints(step.query_lens), ints(step.context_lens)
-        tables, sampled = indices(self._tables.expand(step), self._num_blocks), indices(step.sampled, len(query_lens))
+        """Padding is sequences of one token, which follow the step's own.
+
+        Plain Python, because a small step's time would go in starting numpy's many kinds of call. See staging.py.
+        """
+        limits, tables = self._limits, array("i", indices(self._tables.expand(step), self._num_blocks).tobytes())
+        token_ids, sampled = array("i", step.token_ids), array("i", step.sampled)
+        query_lens, context_lens = array("i", step.query_lens).tolist(), array("i", step.context_lens).tolist()
+        table_lens = [-(-length // BLOCK_SIZE) for length in context_lens]
+        if sampled and not 0 <= min(sampled) <= max(sampled) < len(query_lens):
+            raise ValueError("A step has an index out of range.")
         if not (
-            0 < len(query_lens) == len(context_lens) <= self._limits.max_num_seqs
-            and len(token_ids) == query_lens.sum() <= self._limits.max_num_batched_tokens
-            and ((query_lens > 0) & (query_lens <= context_lens) & (context_lens <= self._limits.max_model_len)).all()
-            and len(tables) == (-(-context_lens // BLOCK_SIZE)).sum()
+            0 < len(query_lens) == len(context_lens) <= limits.max_num_seqs
+            and len(token_ids) == sum(query_lens) <= limits.max_num_batched_tokens
+            and min(query_lens) > 0
+            and all(map(operator.le, query_lens, context_lens))
+            and max(context_lens) <= limits.max_model_len
+            and len(tables) == sum(table_lens)
             and len(sampled) <= len(query_lens)
             and len(step.rope_lens) in (0, len(step.query_lens))
         ):
             raise ValueError(f"Step {step.step} has a length out of range.")
-        if padding:
-            token_ids, query_lens, context_lens, tables = (
-                np.append(part, np.full(padding, value, np.int32))
-                for part, value in ((token_ids, 0), (query_lens, 1), (context_lens, 1), (tables, self._num_blocks))
-            )
+        token_ids.extend([0] * padding)
+        tables.extend([self._num_blocks] * padding)
+        for lengths in (query_lens, context_lens, table_lens):
+            lengths += [1] * padding
 
-        query_ends, table_lens = query_lens.cumsum(), -(-context_lens // BLOCK_SIZE)
-        table_starts = table_lens.cumsum() - table_lens
-        positions = np.arange(len(token_ids)) + (context_lens - query_ends).repeat(query_lens)
-        slots = tables[table_starts.repeat(query_lens) + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        query_starts, table_starts = [0, *accumulate(query_lens)], [0, *accumulate(table_lens[:-1])]
+        positions, slots = _places(query_lens, context_lens, table_starts, tables)
         if self._rope and self._rope.varies:
-            least_lens = np.zeros_like(query_lens)
+            least_lens = np.zeros(len(query_lens), np.int32)
             least_lens[: len(step.rope_lens) // 4] = ints(step.rope_lens)
-            positions = self._rope.place(positions, least_lens.repeat(query_lens), staging)
-        parts = [positions, slots, np.append(0, query_ends), context_lens, table_starts]
-        packed = staging.pin(np.concatenate([*parts, tables], dtype=np.int32))
-        self._layout[: len(packed)].copy_(packed, non_blocking=True)
-        sizes = [len(part) for part in parts]
-        views = self._layout.split([*sizes, len(self._layout) - sum(sizes)])
-        layout = Layout(*views, max_query_len=int(query_lens.max()), max_context_len=int(context_lens.max()))  # type: ignore[misc]
-        ids = self._token_ids[: len(token_ids)]
-        ids.copy_(resolve_tokens(token_ids, previous, self._limits.vocab_size, staging))
-        rows = self._sampled_rows[: len(sampled)]
-        rows.copy_(staging.pin((query_ends[sampled] - 1).astype(np.int32)), non_blocking=True)
-        return Inputs(ids, layout, rows)
+            positions = self._rope.place(np.array(positions), least_lens.repeat(query_lens), staging).tolist()
+        packed = array("i", [*positions, *slots, *query_starts, *context_lens, *table_starts]) + tables
+        staging.write(ints(packed), self._layout)
+        staging.write(ints(array("i", [query_starts[index + 1] - 1 for index in sampled])), self._sampled_rows)
+        ids, rows, *views = self._views_for((len(token_ids), len(query_lens), len(sampled)))
+        if previous.is_cpu:
+            earlier = previous.tolist()
+            _check_tokens(min(token_ids), max(token_ids), len(earlier), limits.vocab_size)
+            known = [token if token >= 0 else earlier[-1 - token] for token in token_ids]
+            staging.write(ints(array("i", known)), self._token_ids)
+        else:
+            ids.copy_(resolve_tokens(ints(token_ids), previous, limits.vocab_size, staging))
+        layout = Layout(*views, max_query_len=max(query_lens), max_context_len=max(context_lens))  # type: ignore[arg-type, misc]
+        return Inputs(ids, layout, rows, self._shape)
+
+    def _views_for(self, shape: tuple[int, int, int]) -> list[Tensor]:
+        """The token ids, the sampled rows, and the layout's tensors. Most steps have the shape of the last."""
+        if shape != self._shape:
+            (tokens, sequences, samples), layout = shape, self._layout.tensor
+            sizes = [tokens, tokens, sequences + 1, sequences, sequences]
+            self._views = [self._token_ids.tensor[:tokens], self._sampled_rows.tensor[:samples]]
+            self._views += layout.split([*sizes, len(layout) - sum(sizes)])
+            self._shape = shape
+        return self._views
+
+
+def _places(
+    query_lens: list[int], context_lens: list[int], table_starts: list[int], tables: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    """Each token's position and slot."""
+    positions: list[int] = []
+    slots: list[int] = []
+    for length, end, table in zip(query_lens, context_lens, table_starts, strict=True):
+        start = end - length
+        positions += range(start, end)
+        while start < end:
+            offset = start % BLOCK_SIZE
+            slot, count = tables[table + start // BLOCK_SIZE] * BLOCK_SIZE + offset, BLOCK_SIZE - offset
+            slots += range(slot, slot + (count if start + count < end else end - start))
+            start += count
+    return positions, slots

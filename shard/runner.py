@@ -5,13 +5,13 @@ import itertools
 import json
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.kernels.ops import KVCache, Ops
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard import sampler
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.graphs import Graphs, graph_batches
 from phalanx.shard.inputs import InputBuffer, Inputs, indices, ints
@@ -20,6 +20,7 @@ from phalanx.shard.logprobs import Logprobs
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.quantization.scheme import read_scheme
+from phalanx.shard.sampler import Sampler
 from phalanx.shard.staging import Staging
 from phalanx.shard.trials import trial_step
 from phalanx.shard.weights import Checkpoint
@@ -56,6 +57,7 @@ class Runner:
         self._num_blocks = 0
         self._inputs: InputBuffer | None = None
         self._stagings = itertools.cycle([Staging(ops.device) for _ in range(MAX_LAUNCHED)])
+        self._sampler = Sampler(ops, wanted.max_num_seqs)
         self._group = Group()
         self._graphs: Graphs | None = None
         self._captures: dict[tuple[int, int, int], Callable[[], Tensor] | None] = {}
@@ -109,13 +111,13 @@ class Runner:
         step, staging, logits, tokens = launched.step, launched.staging, launched.logits, self._no_tokens
         assert logits is not None
         if step.sampled and self._group.rank == 0:
-            logits = logits[:, : self.slice.vocab_size].float()
-            tokens = sampler.sample(self.ops, logits, step, masks, self._previous, staging)
+            logits = self._trimmed(logits)
+            tokens = self._sampler.sample(logits, step, masks, self._previous, staging)
             launched.token_ids = staging.download(tokens)
-            if ((wanted := ints(step.logprobs)) >= 0).any():
+            if max((wanted := ints(step.logprobs)).tolist(), default=-1) >= 0:
                 launched.logprobs = Logprobs(logits, tokens, wanted, staging)
         elif step.sampled:
-            tokens = tokens.new_zeros(len(ints(step.sampled)))
+            tokens = staging.upload(np.zeros(len(ints(step.sampled)), np.int32))
         self._previous = self._group.broadcast(tokens) if step.sampled else tokens
         staging.seal()
         launched.logits = None
@@ -158,8 +160,14 @@ class Runner:
             part = slice(start, start + _SCORED_AT_ONCE)
             logits = self.decoder.logits(hidden, staging.upload(rows[part]), self._group)
             if self._group.rank == 0:
-                logits, wanted = logits[:, : self.slice.vocab_size].float(), ints(step.scored_logprobs)[part]
+                logits, wanted = self._trimmed(logits), ints(step.scored_logprobs)[part]
                 launched.scores.append(Logprobs(logits, staging.upload(token_ids[part]), wanted, staging))
+
+    def _trimmed(self, logits: Tensor) -> Tensor:
+        """In float32, and without the embedding's padding. Even a torch call that changes nothing takes time."""
+        if logits.shape[1] > self.slice.vocab_size:
+            logits = logits[:, : self.slice.vocab_size]
+        return logits if logits.dtype is torch.float32 else logits.float()
 
     def _hidden(self, inputs: Inputs) -> Tensor:
         return self.decoder.forward(inputs.token_ids, inputs.layout, self._caches, self._group)

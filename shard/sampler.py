@@ -9,37 +9,52 @@ from torch import Tensor
 from phalanx.kernels.ops import Ops, Sampling
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.inputs import indices, ints, resolve_tokens
-from phalanx.shard.staging import Staging
+from phalanx.shard.staging import Destination, Staging
 
 
-def sample(
-    ops: Ops, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
-) -> Tensor:
-    """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
-    if step.bias_samples or step.penalties or masks.samples:
-        logits = logits.clone(memory_format=torch.contiguous_format)
-    if step.bias_samples:
-        _bias(logits, step, staging)
-    if step.penalties:
-        _penalise(logits, step.penalties, previous, staging)
-    if masks.samples:
-        _mask(logits, masks, staging)
+class Sampler:
+    """Keeps the last step's settings on the device, since most steps have the same."""
 
-    def column(packed: bytes, dtype: str) -> Tensor:
-        values = np.frombuffer(packed, dtype)
-        if len(values) != len(logits):
-            raise ValueError(f"Step {step.step} has {len(values)} settings for {len(logits)} samples.")
-        return staging.upload(values)
+    def __init__(self, ops: Ops, max_samples: int) -> None:
+        self._ops = ops
+        self._positions = Destination(max_samples, ops.device)
+        self._last: tuple[tuple[bytes, ...], Sampling] | None = None
 
-    sampling = Sampling(
-        temperatures=column(step.temperatures, "<f4"),
-        top_ks=column(step.top_ks, "<i4"),
-        top_ps=column(step.top_ps, "<f4"),
-        min_ps=column(step.min_ps, "<f4"),
-        seeds=column(step.seeds, "<i8"),
-        positions=staging.upload(ints(step.context_lens)[ints(step.sampled)]),
-    )
-    return ops.sample(logits, sampling)
+    def sample(
+        self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
+    ) -> Tensor:
+        """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
+        if step.bias_samples or step.penalties or masks.samples:
+            logits = logits.clone(memory_format=torch.contiguous_format)
+        if step.bias_samples:
+            _bias(logits, step, staging)
+        if step.penalties:
+            _penalise(logits, step.penalties, previous, staging)
+        if masks.samples:
+            _mask(logits, masks, staging)
+        key = step.sampled, step.temperatures, step.top_ks, step.top_ps, step.min_ps, step.seeds
+        if not self._last or self._last[0] != key:
+            self._last = key, self._upload(step, staging)
+        staging.write(ints(step.context_lens)[ints(step.sampled)], self._positions)
+        return self._ops.sample(logits, self._last[1])
+
+    def _upload(self, step: pb.StepRequest, staging: Staging) -> Sampling:
+        samples = len(ints(step.sampled))
+
+        def column(packed: bytes, dtype: str) -> Tensor:
+            values = np.frombuffer(packed, dtype)
+            if len(values) != samples:
+                raise ValueError(f"Step {step.step} has {len(values)} settings for {samples} samples.")
+            return staging.upload(values)
+
+        return Sampling(
+            temperatures=column(step.temperatures, "<f4"),
+            top_ks=column(step.top_ks, "<i4"),
+            top_ps=column(step.top_ps, "<f4"),
+            min_ps=column(step.min_ps, "<f4"),
+            seeds=column(step.seeds, "<i8"),
+            positions=self._positions.tensor[:samples],
+        )
 
 
 def _bias(logits: Tensor, step: pb.StepRequest, staging: Staging) -> None:

@@ -1,7 +1,12 @@
-"""Copies between the host and the device that wait for neither."""
+"""Copies between the host and the device that wait for neither.
+
+On a CPU a step's weights flush every cache, after which each kind of torch call costs tens of microseconds. So what
+numpy can do, it does.
+"""
 
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
@@ -10,11 +15,20 @@ _FIRST_BYTES = 1 << 20
 _ALIGNMENT = 64
 
 
+class Destination:
+    """An int32 vector that keeps its address on the device, for `Staging.write`."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.tensor = torch.zeros(size, dtype=torch.int32, device=device)
+        self.host = self.tensor.numpy() if self.tensor.is_cpu else None
+
+
 class Staging:
     """The pinned memory of one step. None of it is ever freed: that calls the device, which may be broken."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._on_host = device.type == "cpu"
         self._event = torch.cuda.Event() if device.type == "cuda" else None
         self._buffers = [self._allocate(_FIRST_BYTES)]
         self._used = 0
@@ -24,7 +38,15 @@ class Staging:
         self._used = 0
 
     def upload(self, array: npt.NDArray[Any]) -> Tensor:
-        return self.pin(array).to(self._device, non_blocking=True)
+        """The result is a copy that outlives the step."""
+        return torch.from_numpy(array.copy()) if self._on_host else self.pin(array).to(self._device, non_blocking=True)
+
+    def write(self, array: npt.NDArray[np.int32], destination: Destination) -> None:
+        """Overwrites its start."""
+        if destination.host is None:
+            destination.tensor[: len(array)].copy_(self.pin(array), non_blocking=True)
+        else:
+            destination.host[: len(array)] = array
 
     def pin(self, array: npt.NDArray[Any]) -> Tensor:
         view = self._take(array.nbytes).numpy().view(array.dtype).reshape(array.shape)
@@ -32,7 +54,9 @@ class Staging:
         return torch.from_numpy(view)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """The result holds garbage until `is_done`."""
+        """The result holds garbage until `is_done`. It may be the tensor itself, which must not be changed."""
+        if self._on_host:
+            return tensor
         return self._take(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
 
     def seal(self) -> None:

@@ -86,5 +86,5 @@ def test_staging_grows_without_disturbing_what_it_holds():
     staging, arrays = Staging(CPU), [np.arange(size, dtype=np.int64) for size in (3, 0, 100_001, 700_000, 5)]
     for _ in range(2):
         staging.reset()
-        uploaded = [staging.upload(array) for array in arrays]
-        assert all(np.array_equal(a, b.numpy()) for a, b in zip(arrays, uploaded, strict=True))
+        pinned = [staging.pin(array) for array in arrays]
+        assert all(np.array_equal(a, b.numpy()) for a, b in zip(arrays, pinned, strict=True))

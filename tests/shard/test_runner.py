@@ -5,9 +5,10 @@ from phalanx.kernels import ops
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard import devices, models, sampler
+from phalanx.shard import devices, models
 from phalanx.shard.inputs import InputBuffer
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.sampler import Sampler
 from phalanx.shard.staging import Staging
 from phalanx.shard.weights import Checkpoint
 from tests.shard.stand_ins import greedy_step, packed
@@ -83,7 +84,8 @@ def test_presence_and_frequency_count_the_output_alone():
     )
     logits = torch.tensor([[4.0, -4.0, 4.0, 4.0]] * 2)
     step = greedy_step([[0]] * 2, [1, 1], [[0], [1]], penalties=[penalties])
-    penalised = sampler.sample(Spy(CPU, torch.float32), logits, step, pb.Masks(), torch.tensor([2]).int(), Staging(CPU))
+    sampler = Sampler(Spy(CPU, torch.float32), 2)
+    penalised = sampler.sample(logits, step, pb.Masks(), torch.tensor([2]).int(), Staging(CPU))
     assert penalised.tolist() == [[4, -4, 4, 4], [2, -8.75, 1, 4]]
     assert logits.tolist() == [[4, -4, 4, 4]] * 2
 
@@ -100,3 +102,17 @@ def test_presence_and_frequency_count_the_output_alone():
 )
 def test_only_errors_that_poison_the_context_are_sticky(error, sticky):
     assert devices.is_sticky(error) == sticky
+
+
+def test_kept_settings_and_views_follow_each_step():
+    class Spy(ReferenceOps):
+        def sample(self, logits, sampling):
+            return sampling.top_ks.tolist(), sampling.positions.tolist()
+
+    sampler, staging, previous = Sampler(Spy(CPU, torch.float32), 2), Staging(CPU), torch.zeros(0).int()
+    buffer = InputBuffer(pb.Slice(max_num_seqs=2, max_num_batched_tokens=8, max_model_len=32, vocab_size=100), 4, CPU)
+    for top_ks, lengths in [([3, 4], [5, 6]), ([3, 4], [6, 7]), ([3, 5], [7, 8]), ([3], [8]), ([3, 5], [9, 2])]:
+        step = greedy_step([[1]] * len(lengths), lengths, [[0], [1]][: len(lengths)], top_ks=packed(*top_ks))
+        staging.reset()
+        assert buffer.fill(step, previous, staging).layout.context_lens.tolist() == lengths
+        assert sampler.sample(torch.zeros(len(lengths), 4), step, pb.Masks(), previous, staging) == (top_ks, lengths)

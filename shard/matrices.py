@@ -67,8 +67,8 @@ class Matrices:
     def pack(self, parts: Sequence[Matrix], bias: Tensor | None = None, muted: bool = False) -> Weight:
         """Fuses matrices with the same inputs, by rows. A muted one gives only its bias."""
         scheme, dense = self._scheme, [part for part in parts if isinstance(part, Tensor)]
-        if scheme and dense and (scheme.format == "int8" or self._checkpoint.is_dummy):
-            parts, dense = [quantize(part, scheme.bits) for part in dense], []
+        if scheme and len(dense) == len(parts) and (scheme.rounds_dense or self._checkpoint.is_dummy):
+            parts, dense = [quantize(part, scheme.bits if self._checkpoint.is_dummy else 8) for part in dense], []
         quantized = [part for part in parts if isinstance(part, Quantized)]
         if dense and not quantized:
             matrix = torch.cat(dense) if len(dense) > 1 else dense[0]

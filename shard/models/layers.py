@@ -10,6 +10,7 @@ from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.matrices import ALIGNMENT, Indices, Matrices, as_tensor
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.plan import split, split_heads
+from phalanx.shard.quantization.rounding import quantize
 from phalanx.shard.quantization.scheme import Scheme
 from phalanx.shard.weights import Checkpoint
 
@@ -45,6 +46,7 @@ class Reader:
         self.vocabularies = split(model.embedding_rows, size, ALIGNMENT)
         self._model, self._checkpoint, self._ops, self._rank, self._size = model, checkpoint, ops, rank, size
         self._matrices = Matrices(checkpoint, scheme, ops)
+        self._rounds_dense = scheme is not None and scheme.rounds_dense
         self._hidden = range(model.hidden_size)
         # A model that was saved without its head, as GPT-2 was, has no prefix.
         base, first = model.names.base, f"{model.names.embedding}.weight"
@@ -60,10 +62,14 @@ class Reader:
         return self._dense(self._base + self._model.names.positions, rows, range(rows)) if rows else None
 
     def output(self) -> Weight | None:
-        """None if it is the embedding. It is quantised only if the checkpoint has it so."""
+        """None if the embedding serves, which a quantised matrix cannot be."""
         part = self._model.names.output, self._model.embedding_rows, self.vocabularies[self._rank]
         if self._checkpoint.has(f"{part[0]}.qweight"):
             return self._by_rows([part], has_bias=False)
+        if self._rounds_dense:
+            name = self._base + self._model.names.embedding if self._model.tied_embeddings else part[0]
+            matrix = quantize(self._checkpoint.read(f"{name}.weight", (part[1], len(self._hidden)), part[2]), 8)
+            return self._ops.pack_quantized(matrix)
         return None if self._model.tied_embeddings else self._dense(*part)
 
     def final_norm(self) -> Norm:

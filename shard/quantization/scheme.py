@@ -14,6 +14,8 @@ class Scheme:
     bits: int
     group_size: int
     """The inputs that share a scale; -1 is all of them."""
+    rounds_dense: bool = False
+    """Whether the matrices that the checkpoint holds dense become int8, the output matrix among them."""
 
 
 def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
@@ -24,13 +26,13 @@ def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
             raise ConfigError(
                 f"--quantization is {requested}, and the checkpoint is not quantised; drop it or use int8."
             )
-        return Scheme("int8", 8, 128) if requested else None
+        return Scheme("int8", 8, 128, rounds_dense=True) if requested else None
     method = str(settings.get("quant_method")).lower() if isinstance(settings, Mapping) else None
     if method not in ("awq", "gptq"):
         raise ConfigError(
             f"The checkpoint is quantised with {method}, which is not supported; Phalanx has awq and gptq."
         )
-    if requested not in ("", method):
+    if requested not in ("", "int8", method):
         raise ConfigError(f"--quantization is {requested}, and the checkpoint is {method}; drop the flag.")
 
     def setting(names: tuple[str, ...], default: Any, allowed: Any) -> Any:
@@ -46,10 +48,10 @@ def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
         setting(("zero_point",), True, (True,))
         if str(settings.get("backend")).lower() == "llm-awq":
             raise ConfigError("The checkpoint is in llm-awq's own layout, which is not supported; use AutoAWQ's.")
-        return Scheme("awq", setting(("bits", "w_bit"), 4, (4,)), group_size)
+        return Scheme("awq", setting(("bits", "w_bit"), 4, (4,)), group_size, requested == "int8")
     # Bits that vary by layer, adapters, rotated weights and other packings.
     for name in ("dynamic", "adapter", "rotation", "is_marlin_format"):
         setting((name,), None, (None, False, {}))
     setting(("pack_dtype",), "int32", ("int32",))
     layout = setting(("checkpoint_format", "format"), "gptq", ("gptq", "gptq_v2"))
-    return Scheme(layout, setting(("bits",), None, (4, 8)), group_size)
+    return Scheme(layout, setting(("bits",), None, (4, 8)), group_size, requested == "int8")

@@ -23,6 +23,11 @@ def check(model, folder, sizes=(1, 2, 4), **options):
             assert_match([*sequence.scores, *logprobs], sequence.tokens[1:], known[key])
 
 
+def round_output(model):
+    """A new parameter, so that an embedding that was tied to it stays as it is."""
+    model.lm_head.weight = torch.nn.Parameter(quantize(model.lm_head.weight.detach(), 8).dense(), requires_grad=False)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_match_transformers_at_1_2_and_4_shards(tmp_path, case):
     model, publish = save_case(tmp_path, case)
@@ -68,7 +73,16 @@ def test_int8_matches_its_dequantised_self(tmp_path, case):
         if ".0." in name and matrix.dim() == 2:
             matrix = matrix.T if case == "gpt2" else matrix
             matrix.copy_(quantize(matrix, 8).dense())
+    round_output(model)
     check(model, tmp_path, quantization="int8")
+
+
+def test_int8_rounds_what_a_packed_checkpoint_left_dense(tmp_path):
+    model, publish = save_case(source := tmp_path / "dense", "llama3", intermediate_size=224)
+    publish(source)
+    model.load_state_dict(save_packed(source, tmp_path / "packed", "awq", 32), strict=False)
+    round_output(model)
+    check(model, tmp_path / "packed", sizes=(2,), quantization="int8")
 
 
 @pytest.mark.parametrize("case", ["internlm2", "phi3-longrope"])

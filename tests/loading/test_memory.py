@@ -39,7 +39,8 @@ def save(folder, form, hidden, layers):
     if form in ("awq", "gptq"):
         config["quantization_config"] = {"quant_method": form, "bits": 4, "group_size": 128}
     (folder / "config.json").write_text(json.dumps(config))
-    return sum(t.nbytes // (2 if form == "int8" and "_proj" in name else 1) for name, t in tensors.items())
+    halved = [name for name in tensors if form == "int8" and ("_proj" in name or "lm_head" in name)]
+    return sum(t.nbytes // (2 if name in halved else 1) for name, t in tensors.items())
 
 
 def test_the_peak_of_a_load(tmp_path):

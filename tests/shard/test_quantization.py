@@ -97,7 +97,7 @@ def test_int8_is_within_half_a_step(columns):
         ({"quant_method": "gptq", "bits": 4, "group_size": 16}, "", "group_size 16"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "", "'marlin'"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"mlp": {"bits": 8}}}, "", "dynamic"),
-        ({"quant_method": "gptq", "bits": 4}, "int8", "the checkpoint is gptq"),
+        ({"quant_method": "gptq", "bits": 4}, "awq", "the checkpoint is gptq"),
         (None, "awq_marlin", "not quantised"),
     ],
 )

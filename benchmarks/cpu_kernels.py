@@ -88,11 +88,12 @@ class Bench:
         print(f"{name:<42}{best * 1e3:9.3f} ms {size / best / 1e9:7.1f} GB/s {rate}", flush=True)
 
     def linear(self, bits: int | None = None) -> None:
-        """With `bits` the layers are quantised, and as in a real model the output matrix is not."""
+        """With `bits` the layers are quantised, and as with --quantization int8 the output matrix has 8 bits."""
         ops, m, suffix = self.ops, self.model, f", int{bits}" if bits else ""
         shapes = [(m.qkv, m.hidden), (m.hidden, m.hidden), (2 * m.mlp, m.hidden), (m.hidden, m.mlp)]
         layer = [make_quantized(*shape, bits) if bits else torch.randn(shape).to(ops.dtype) for shape in shapes]
-        matrices = [*layer * m.layers, torch.randn(VOCABULARY, m.hidden).to(ops.dtype)]
+        output = make_quantized(VOCABULARY, m.hidden, 8) if bits else torch.randn(VOCABULARY, m.hidden).to(ops.dtype)
+        matrices = [*layer * m.layers, output]
         start = time.perf_counter()
         weights = [ops.pack(w) if isinstance(w, Tensor) else ops.pack_quantized(w) for w in matrices]
         print(f"{'pack' + suffix:<42}{(time.perf_counter() - start) * 1e3:9.3f} ms")

@@ -65,8 +65,10 @@ def test_the_tests_packer_writes_their_bytes(name):
 def test_other_group_sizes_and_a_zero_of_zero(tmp_path, format, group_size):
     groups = torch.arange(256) // (group_size % 257)
     *parts, dense = round_to_nearest(torch.rand(8, 256, generator=torch.Generator().manual_seed(0)), groups)
-    save_file({f"m.{key}": part for key, part in pack(format, *parts, groups).items()}, tmp_path / "m")
-    read = matrices(tmp_path / "m", Scheme(format, 4, group_size)).read("m", (8, 256), range(8), range(256))
+    save_file(
+        {f"m.{key}": part for key, part in pack(format, *parts, groups).items()}, path := tmp_path / "m.safetensors"
+    )
+    read = matrices(path, Scheme(format, 4, group_size)).read("m", (8, 256), range(8), range(256))
     assert torch.equal(read.dense(), dense)
     assert read.sources is None
 

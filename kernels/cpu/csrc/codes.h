@@ -39,6 +39,13 @@ struct Codes {
   }
 };
 
+// Hides where a pointer points. GCC would otherwise keep words and offsets for later, and spill to make room for them.
+// Small changes to the loop that uses it can cost a quarter of a prefill's speed, so measure each.
+template <class T>
+PHALANX_INLINE void conceal(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
+
 // Limited by the page faults of its output.
 template <int Width>
 void pack_codes(Pool& pool, const uint8_t* codes, const uint8_t* zeros, const Float16* scales, int64_t rows,

@@ -2,11 +2,12 @@
 //
 // All arithmetic is float32. In each group an output starts from -zero * (the sum of the group's inputs) and adds
 // input * code for its columns in order. It sums scale * that over the groups in order, and then adds the bias.
-// One token costs three instructions a vector of weights, which limits 4-bit codes; 8-bit codes are limited by memory
-// bandwidth. Many tokens are limited by multiply_adds.
+// One token is limited by memory bandwidth, and many by multiply_adds. With AVX2, 4-bit codes are multiplied as
+// digits.h says instead.
 #pragma once
 
 #include "codes.h"
+#include "digits.h"
 #include "linear.h"
 
 namespace phalanx {
@@ -30,13 +31,6 @@ void arrange(const float* x, const int32_t* sources, int64_t groups, int64_t gro
     }
     to[groups * group_size + g] = -sum_lanes(sums);
   }
-}
-
-// Hides where a pointer points. GCC would otherwise keep words and offsets for later, and spill to make room for them.
-// Small changes to the loop that uses it can cost a quarter of a prefill's speed, so measure each.
-template <class T>
-PHALANX_INLINE void conceal(T*& pointer) {
-  asm volatile("" : "+r"(pointer));
 }
 
 template <int Width>
@@ -139,6 +133,50 @@ void linear_codes(Pool& pool, const float* x, int64_t tokens, int64_t columns, c
     }
   });
 }
+
+#ifdef PHALANX_AVX2
+template <>
+void linear_codes<4>(Pool& pool, const float* x, int64_t tokens, int64_t columns, const int32_t* sources,
+                     float* arranged, const char* packed, const float* bias, int64_t rows, int64_t groups,
+                     int64_t group_size, float* out) {
+  constexpr int64_t kLongestBand = 32;
+  const int64_t span = std::min(group_size, kLongestSpan), stride = groups * group_size / span * span_bytes(span);
+  const int64_t panels = ceil_div(rows, kStrip), panel_bytes = groups * Codes<4>::group_bytes(group_size);
+  char* const digits = reinterpret_cast<char*>(arranged);
+  for_each_row(pool, tokens, columns, [&](int64_t t) {
+    split_inputs(x + t * columns, sources, groups, group_size, digits + t * stride);
+  });
+  const auto put = [&](const float* totals, int64_t token, int64_t height, int64_t panel) {
+    const int64_t row = panel * kStrip;
+    finish(totals, kStrip, height, std::min<int64_t>(kStrip, rows - row), bias ? bias + row : nullptr,
+           out + token * rows + row, rows);
+  };
+
+  if (tokens == 1) {
+    const int64_t step = panels / kStreams;
+    pool.for_each(step + panels % kStreams, [&](int64_t chunk) {
+      const bool whole = chunk < step;
+      const int64_t panel = whole ? chunk : chunk + (kStreams - 1) * step;
+      alignas(kCacheLine) float totals[kStreams * kStrip];
+      PHALANX_UNROLL for (int i = 0; i < kStreams * kStrip; i += kLanes) store(totals + i, Vec{});
+      const auto multiply = whole ? multiply_one<kStreams> : multiply_one<1>;
+      multiply(digits, packed + panel * panel_bytes, step * panel_bytes, groups, group_size, totals);
+      for (int p = 0; p < (whole ? kStreams : 1); ++p) put(totals + p * kStrip, 0, 1, panel + p * step);
+    });
+    return;
+  }
+
+  const int64_t band = std::clamp<int64_t>(kBandBytes / stride / 2 * 2, 8, kLongestBand);
+  pool.for_each(ceil_div(tokens, band) * panels, [&](int64_t chunk) {
+    const int64_t token = chunk / panels * band, height = std::min(band, tokens - token), panel = chunk % panels;
+    alignas(kCacheLine) float totals[kLongestBand * kStrip];
+    std::fill_n(totals, height * kStrip, 0.f);
+    const auto multiply = span == kLongestSpan ? multiply_many<kLongestSpan> : multiply_many<kLongestSpan / 2>;
+    multiply(digits + token * stride, stride, height, packed + panel * panel_bytes, groups, group_size, totals);
+    put(totals, token, height, panel);
+  });
+}
+#endif
 
 }  // namespace
 }  // namespace phalanx

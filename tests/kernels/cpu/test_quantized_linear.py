@@ -48,6 +48,32 @@ def test_every_code_is_read_back_exactly_from_a_strided_matrix(ops, bits):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_sums_do_not_overflow(float_ops, bits):
+    codes, zeros = torch.full((3, 128), 2**bits - 1, dtype=torch.uint8), torch.zeros(3, 1, dtype=torch.uint8)
+    matrix = Quantized(codes, zeros, torch.ones(3, 1).half(), bits, 128)
+    weight, x = float_ops.pack_quantized(matrix), torch.tensor([[2.0**99], [-1.0], [2.0**-70], [0.0]]).repeat(1, 128)
+    # Beside a 1, each of this number's two lower digits in csrc/digits.h is the least that there is.
+    x = torch.cat([x, torch.full((1, 128), -(64 + 64 * 128) / 2**20).index_fill(1, torch.tensor([0, 64]), 1)])
+    for part in (x, *x.split(1)):
+        assert_within_rounding(float_ops.linear(part, weight), part, matrix)
+
+
+def test_an_outlier_costs_other_groups_no_precision(float_ops):
+    matrix, x = random_matrix(20, 3, 32, 4), torch.randn(2, 96)
+    matrix.scales[:, 1] = 0
+    weight = float_ops.pack_quantized(matrix)
+    assert torch.equal(float_ops.linear(x.index_fill(1, torch.tensor(40), 1e6), weight), float_ops.linear(x, weight))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_an_input_that_is_not_finite_reaches_only_its_own_outputs(float_ops, value):
+    x = torch.randn(3, 64)
+    x[1, 37] = value
+    finite = float_ops.linear(x, float_ops.pack_quantized(random_matrix(20, 2, 32, 8))).isfinite()
+    assert finite.sum(1).tolist() == [20, 0, 20]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
 def test_sources_pick_the_inputs(float_ops, bits):
     matrix = scattered_matrix(37, bits)
     assert len(matrix.sources) > matrix.columns

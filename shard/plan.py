@@ -1,6 +1,10 @@
 """Which part of a model each rank holds."""
 
 from dataclasses import dataclass
+from itertools import pairwise
+
+_WORTHWHILE = 0.9
+"""The most of its heads that the busiest rank may keep, if groups are to be cut."""
 
 
 def split(count: int, parts: int, unit: int = 1) -> list[range]:
@@ -14,7 +18,7 @@ def split(count: int, parts: int, unit: int = 1) -> list[range]:
 
 @dataclass(frozen=True)
 class Heads:
-    """A rank's attention heads. Each of its KV heads serves the same number of its query heads."""
+    """A run of attention heads. Each of its KV heads serves the same number of its query heads."""
 
     query: range
     kv: range
@@ -34,3 +38,22 @@ def split_heads(query_heads: int, kv_heads: int, size: int) -> list[Heads]:
             query = range(first + part.start, first + part.stop) if part else range(first, first + 1)
             plan.append(Heads(query, range(kv_head, kv_head + 1), muted=not part))
     return plan
+
+
+def balance_heads(query_heads: int, kv_heads: int, size: int) -> list[list[Heads]]:
+    """Each rank's runs. Like `split_heads`, but if that is far from even, neighbours share a group and its KV head.
+
+    The largest cache never grows by it, so the ranks have room for as many blocks.
+    """
+    whole = split_heads(query_heads, kv_heads, size)
+    cut = [_runs(query, query_heads // kv_heads) for query in split(query_heads, size)]
+    lighter = -(-query_heads // size) <= _WORTHWHILE * max(len(heads.query) for heads in whole)
+    fits = max(sum(len(run.kv) for run in runs) for runs in cut) <= max(len(heads.kv) for heads in whole)
+    return cut if lighter and fits else [[heads] for heads in whole]
+
+
+def _runs(query: range, group: int) -> list[Heads]:
+    """The end of a group, whole groups, and the start of a group: those that `query` has."""
+    inner = -(-query.start // group) * group, query.stop // group * group
+    edges = sorted({query.start, query.stop, *(edge for edge in inner if edge in query)})
+    return [Heads(range(start, stop), range(start // group, -(-stop // group))) for start, stop in pairwise(edges)]

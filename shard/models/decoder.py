@@ -1,13 +1,13 @@
 """One rank's slice of a decoder-only transformer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Ops
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.architecture import Architecture
-from phalanx.shard.models.layers import Norm, Reader
+from phalanx.shard.models.layers import Layer, Norm, Reader
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.quantization.scheme import Scheme
 from phalanx.shard.weights import Checkpoint
@@ -30,7 +30,7 @@ class Decoder:
         self.rope = RopeTable(model.rope, max_model_len, max_step_tokens or max_model_len, ops.device)
 
         reader = Reader(model, checkpoint, scheme, ops, rank, size)
-        self._kv_heads = len(reader.heads.kv)
+        self._kv_heads = [len(heads.kv) for heads in reader.runs]
         self._first_token = reader.vocabularies[rank].start
         self._vocabularies = [len(vocabulary) for vocabulary in reader.vocabularies]
         self._embedding = reader.embedding()
@@ -45,13 +45,10 @@ class Decoder:
         activate = ops.silu_gate if model.gated else ops.gelu
         residual = group.all_reduce(ops.embed(token_ids, self._embedding, self._first_token))
         x = ops.embed(layout.positions, self._positions, 0) if self._positions else None
-        for layer, cache in zip(self._layers, caches, strict=True):
-            qkv = ops.linear(self._add_norm(x, residual, layer.attention_norm), layer.qkv)
-            if layer.head_norms is not None:
-                ops.norm_heads(qkv, layer.head_norms, model.head_size, model.norm_eps)
-            ops.rope_store(qkv, self.rope.cos_sin, cache, layout)
-            attended = ops.attention(qkv, cache, layout, layer.scale, layer.window)
-            x = group.all_reduce(ops.linear(attended, layer.attention_out))
+        in_turn = iter(caches)
+        for layer in self._layers:
+            x = self._add_norm(x, residual, layer.attention_norm)
+            x = group.all_reduce(self._attend(x, layer, layout, in_turn))
             up = ops.linear(self._add_norm(x, residual, layer.mlp_norm), layer.up)
             x = group.all_reduce(ops.linear(activate(up), layer.down))
         return self._add_norm(x, residual, self._final_norm)
@@ -63,11 +60,26 @@ class Decoder:
     @property
     def block_bytes(self) -> int:
         """The size of one KV block on this rank, over all layers."""
-        values = 2 * self.model.layers * self._kv_heads * BLOCK_SIZE * self.model.head_size
+        values = 2 * self.model.layers * sum(self._kv_heads) * BLOCK_SIZE * self.model.head_size
         return values * self.ops.dtype.itemsize
 
     def new_caches(self, num_blocks: int) -> list[KVCache]:
-        return [self.ops.new_cache(num_blocks, self._kv_heads, self.model.head_size) for _ in self._layers]
+        """One for each run of heads in each layer."""
+        return [self.ops.new_cache(num_blocks, n, self.model.head_size) for _ in self._layers for n in self._kv_heads]
+
+    def _attend(self, x: Tensor, layer: Layer, layout: Layout, caches: Iterator[KVCache]) -> Tensor:
+        """This rank's term of the attention's output."""
+        ops, model, terms = self.ops, self.model, []
+        for run in layer.attention:
+            qkv, cache = ops.linear(x, run.qkv), next(caches)
+            if run.head_norms is not None:
+                ops.norm_heads(qkv, run.head_norms, model.head_size, model.norm_eps)
+            ops.rope_store(qkv, self.rope.cos_sin, cache, layout)
+            terms.append(ops.linear(ops.attention(qkv, cache, layout, layer.scale, layer.window), run.out))
+        for term in terms[1:]:
+            # For its sum alone: no other op adds, and a capture cannot record torch's.
+            ops.add_norm(term, terms[0], layer.attention_norm.weight, model.norm_eps)
+        return terms[0]
 
     def _add_norm(self, x: Tensor | None, residual: Tensor, norm: Norm) -> Tensor:
         if norm.bias is None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.matrices import ALIGNMENT, Indices, Matrices, as_tensor
 from phalanx.shard.models.architecture import Architecture
-from phalanx.shard.plan import split, split_heads
+from phalanx.shard.plan import Heads, balance_heads, split, split_heads
 from phalanx.shard.quantization.rounding import quantize
 from phalanx.shard.quantization.scheme import Scheme
 from phalanx.shard.weights import Checkpoint
@@ -26,13 +26,20 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
+class Attention:
+    """The weights of one run of heads."""
+
     qkv: Weight
     head_norms: Tensor | None
+    out: Weight
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    attention: list[Attention]
     scale: float
     window: int
-    attention_out: Weight
     mlp_norm: Norm
     up: Weight
     down: Weight
@@ -42,7 +49,9 @@ class Reader:
     def __init__(
         self, model: Architecture, checkpoint: Checkpoint, scheme: Scheme | None, ops: Ops, rank: int, size: int
     ) -> None:
-        self.heads = split_heads(model.query_heads, model.kv_heads, size)[rank]
+        counts = model.query_heads, model.kv_heads, size
+        # Each further run is five more kernels a layer, and only on a CPU are they next to free to start.
+        self.runs = balance_heads(*counts)[rank] if ops.device.type == "cpu" else [split_heads(*counts)[rank]]
         self.vocabularies = split(model.embedding_rows, size, ALIGNMENT)
         self._model, self._checkpoint, self._ops, self._rank, self._size = model, checkpoint, ops, rank, size
         self._matrices = Matrices(checkpoint, scheme, ops)
@@ -80,28 +89,35 @@ class Reader:
         prefix = f"{self._base}{names.layers}.{index}."
         neurons = self._matrices.split_inputs(prefix + names.down, model.mlp_size, self._size)[self._rank]
         up = _in_turn([prefix + name for name in names.up], [(model.mlp_size, neurons)] * (2 if model.gated else 1))
-        attended = model.query_heads * model.head_size, self._elements(self.heads.query)
         return Layer(
             attention_norm=self._norm(prefix + names.attention_norm),
-            qkv=self._by_rows(self._qkv([prefix + name for name in names.qkv]), model.qkv_bias),
-            head_norms=self._head_norms([prefix + name for name in names.head_norms]) if names.head_norms else None,
+            attention=[self._attention(prefix, heads) for heads in self.runs],
             scale=model.scales[index] if model.scales else model.head_size**-0.5,
             window=model.windows[index] if model.windows else 0,
-            attention_out=self._by_columns(
-                prefix + names.attention_out, *attended, model.attention_out_bias, self.heads.muted
-            ),
             mlp_norm=self._norm(prefix + names.mlp_norm),
             up=self._by_rows(up, model.mlp_bias),
             down=self._by_columns(prefix + names.down, model.mlp_size, neurons, model.mlp_bias),
         )
 
-    def _qkv(self, names: Sequence[str]) -> list[Part]:
+    def _attention(self, prefix: str, heads: Heads) -> Attention:
+        model, names = self._model, self._model.names
+        attended = model.query_heads * model.head_size, self._elements(heads.query)
+        norms, has_bias = [prefix + name for name in names.head_norms], model.attention_out_bias
+        return Attention(
+            qkv=self._by_rows(self._qkv([prefix + name for name in names.qkv], heads), model.qkv_bias),
+            head_norms=self._head_norms(norms, heads) if norms else None,
+            out=self._by_columns(
+                prefix + names.attention_out, *attended, has_bias and heads == self.runs[0], heads.muted
+            ),
+        )
+
+    def _qkv(self, names: Sequence[str], heads: Heads) -> list[Part]:
         model, width = self._model, self._model.head_size
-        query, kv = self._elements(self.heads.query), self._elements(self.heads.kv)
+        query, kv = self._elements(heads.query), self._elements(heads.kv)
         rows: list[Indices] = [query, kv, kv]
         if (order := model.rope.head_order) != sorted(order):
             rows[:2] = [as_tensor(part).view(-1, width)[:, order].flatten() for part in rows[:2]]
-        counts = [heads * width for heads in (model.query_heads, model.kv_heads, model.kv_heads)]
+        counts = [count * width for count in (model.query_heads, model.kv_heads, model.kv_heads)]
         if not model.interleaved_qkv:
             return _in_turn(names, list(zip(counts, rows, strict=True)))
         places = torch.arange(sum(counts)).view(model.kv_heads, -1).split([n // model.kv_heads for n in counts], 1)
@@ -134,9 +150,9 @@ class Reader:
 
         return Norm(read("weight"), read("bias") if self._model.layer_norm else None)
 
-    def _head_norms(self, names: Sequence[str]) -> Tensor:
+    def _head_norms(self, names: Sequence[str], heads: Heads) -> Tensor:
         query, key = (self._checkpoint.read(f"{name}.weight", (self._model.head_size,)) for name in names)
-        return self._ops.vector(torch.cat([query.repeat(len(self.heads.query)), key.repeat(len(self.heads.kv))]))
+        return self._ops.vector(torch.cat([query.repeat(len(heads.query)), key.repeat(len(heads.kv))]))
 
 
 def _in_turn(names: Sequence[str], sections: Sequence[tuple[int, Indices]]) -> list[Part]:

@@ -62,7 +62,7 @@ class Load:
 
 async def until(server: Server, running: int, waiting: int) -> None:
     wanted = {"running": running, "waiting": waiting}
-    await asyncio.to_thread(server.wait_status, lambda status: status["requests"] == wanted, str(wanted), 30)
+    await asyncio.to_thread(server.wait_status, lambda status: status["requests"] == wanted, str(wanted), 60)
 
 
 @contextlib.asynccontextmanager

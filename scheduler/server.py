@@ -37,6 +37,8 @@ _LAST_WORDS_S = 0.1
 async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     """Takes over the process, and returns its exit code."""
     loop = asyncio.get_running_loop()
+    # A step makes and frees objects for each of its tokens. At Python's 700, collecting is half of its cost.
+    gc.set_threshold(20_000)
     listeners = {"http": listen(config.host, config.port, "--port")}
     if config.health_port is not None:
         listeners["health"] = listen(config.host, config.health_port, "--health-port")

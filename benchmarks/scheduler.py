@@ -88,11 +88,11 @@ async def measure(server: Server, duration_s: float, requests: int) -> dict[str,
             tokens = (await asyncio.to_thread(server.status))["generated_tokens"]
             return sum(process.cpu_times()[:2]), tokens, load.responses
 
-        # First, while no earlier case has grown the heap.
+        # First, while no earlier case has grown the heap. Longer prompts would fill the prefix cache.
         resident = []
         for _ in range(5):
             for _ in range(requests // 5 // 100):
-                await asyncio.gather(*(load.request("gRPC", 100, 16) for _ in range(100)))
+                await asyncio.gather(*(load.request("gRPC", 12, 1) for _ in range(100)))
             resident.append(process.memory_info().rss >> 20)
         print(f"Resident MiB after each {requests // 5:,} requests: {', '.join(map(str, resident))}\n")
 

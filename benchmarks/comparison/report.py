@@ -10,6 +10,7 @@ Rates = dict[str, dict[str, list[float]]]
 
 PEERS = {"Phalanx, int8": "llama.cpp, Q8_0", "Phalanx, int4": "llama.cpp, Q4_0"}
 BASELINE = "llama.cpp, F16"
+_ORDER = (BASELINE, "Phalanx", "Phalanx, 2 shards", "transformers", "The machine's limit")
 
 
 def ratio(rates: Rates, name: str, work: str, peer: str | None = None) -> float:
@@ -23,7 +24,7 @@ def tables(results: dict[str, Any]) -> str:
     for model, rates in results["rates"].items():
         works = list(rates[BASELINE])
         lines += [f"| {model} | {' | '.join(works)} |", "|---" * (len(works) + 1) + "|"]
-        for name in rates:
+        for name in sorted(rates, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER)):
             cells = (_cell(rates, name, work) if rates[name].get(work) else "" for work in works)
             lines.append(f"| {name} | {' | '.join(cells)} |")
         split = (f"{ratio(rates, 'Phalanx, 2 shards', work, 'Phalanx'):.2f}" for work in works)

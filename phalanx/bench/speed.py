@@ -34,7 +34,7 @@ class Throughput(Workload):
     num_prompts: int | None = flag(None, "requests in all (default: 4 times --batch-size)", minimum=1)
 
 
-async def measure(workload: Latency | Throughput, address: str, api_key: str | None) -> dict[str, Any]:
+async def measure(workload: Latency | Throughput, address: str, api_key: str | None = None) -> dict[str, Any]:
     async with AsyncClient(address, api_key=api_key, failover_s=0) as client:
         info = await client.model_info()
         if (length := workload.input_len + workload.output_len) > info.max_model_len:

@@ -49,6 +49,7 @@ def test_a_lost_scheduler_takes_its_shards_with_it(bench):
     assert [row["left_behind"] for row in bench("teardown", "--only", "kill-scheduler,freeze-scheduler")] == [[], []]
 
 
+@pytest.mark.slow
 def test_a_cut_network_ends_the_group(bench):
     rows = bench("teardown", "--only", "cut,cut-peers")
     assert [row["cause"] for row in rows] == ["unreachable", "unreachable", "partitioned"]
@@ -61,6 +62,7 @@ def test_every_fault_at_every_rank_is_blamed_and_streams_survive_it(bench):
     ]
 
 
+@pytest.mark.slow
 def test_streams_survive_several_faults_at_once(bench):
     rows = bench("recover", "--only", "kill-all,freeze-all,kill-in-recovery")
     assert [(row["failed"], row["changed"]) for row in rows] == [(0, 0)] * 4
@@ -71,6 +73,7 @@ def test_streams_survive_cuts_and_shards_that_come_back_on_a_new_address(bench):
     assert [(row["failed"], row["changed"]) for row in rows] == [(0, 0)] * 6
 
 
+@pytest.mark.slow
 def test_a_soak_leaks_no_thread_or_descriptor(bench):
     first, *_, last, summary = bench("soak", "--runs", 10)
     assert sum(summary["faults"].values()) == 10
@@ -80,11 +83,13 @@ def test_a_soak_leaks_no_thread_or_descriptor(bench):
         assert last[process]["threads"] <= first[process]["threads"] + 5
 
 
+@pytest.mark.slow
 def test_random_endings_leave_nothing(bench):
     rows = bench("leaks", "--only", "kill-service,freeze-service", "--runs", 2, "--seed", 74)
     assert {row["fault"]: row["left_behind"] for row in rows} == {"kill-service": [], "freeze-service": []}
 
 
+@pytest.mark.slow
 def test_neither_busy_cores_nor_a_pause_causes_a_teardown(bench):
     # The pause, of 6 s, is longer than every timeout of the server, and well short of the client's.
     assert [row["teardowns"] for row in bench("calm", "--duration", 3)] == [0, 0]

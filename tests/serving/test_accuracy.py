@@ -42,7 +42,7 @@ def greedy(tokenizer):
     return lambda stream: likeliest(stream.call[0], *stream.token_ids)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("count", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 3))])
 def test_float32_greedy_tokens_equal_transformers(shards, greedy, tokenizer, count):
     with shards.serving(REAL, count, "--dtype", "float32") as server:
         assert [shard["kernels"] for shard in server.status()["shards"]] == ["cpu"] * count
@@ -54,6 +54,7 @@ def test_float32_greedy_tokens_equal_transformers(shards, greedy, tokenizer, cou
     assert [stream.text for stream in streams] == [text.rstrip("\ufffd") for text in texts]
 
 
+@pytest.mark.slow
 def test_16_bit_logprobs_are_as_near_float32_as_those_of_transformers(shards, tokenizer):
     with shards.serving(REAL, 2) as server:
         assert server.status()["dtype"] == "bfloat16"

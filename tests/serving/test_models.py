@@ -78,7 +78,7 @@ def test_an_awq_model_matches_its_dequantised_self(shards, tmp_path):
         assert_generates_like(model, client, PROMPT, len(AutoTokenizer.from_pretrained(tmp_path / "awq")))
 
 
-@pytest.mark.parametrize(("name", "count"), [(GPT2, 2), (LARGER, 3)])
+@pytest.mark.parametrize(("name", "count"), [(GPT2, 2), pytest.param(LARGER, 3, marks=pytest.mark.slow)])
 def test_greedy_tokens_of_real_weights_equal_transformers(shards, name, count):
     if name == LARGER and not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
         pytest.skip(f"{name} is not cached, and is too large to download for a test")

@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import contextlib
 import random
+import signal
 import sys
 import tempfile
 from collections import defaultdict
@@ -86,6 +87,8 @@ def main() -> None:
     parser.add_argument("--write-page", type=Path, help="a page whose table and plot to replace")
     parser.add_argument("--output-json")
     arguments = parser.parse_args()
+    # So that the servers are stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     check_writable(arguments.output_json)
     arguments.gguf_cache.mkdir(parents=True, exist_ok=True)
     files = ["*.json", "*.safetensors"]

@@ -9,6 +9,7 @@ text, and lose less. The text is the start of Python's own language reference.
 import argparse
 import contextlib
 import math
+import signal
 import statistics
 import tempfile
 import time
@@ -45,6 +46,8 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=REAL, help="a model with one safetensors file")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
+    # So that the servers are stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     model = arguments.model
     source = Path(
         model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])

@@ -22,3 +22,8 @@ BLOCK_SIZE = 16
 MAX_LOGPROBS = 20
 MAX_BLOCKS = 2**26
 """So that the index of any slot fits an int32."""
+
+
+def as_int64(seed: int) -> int:
+    """Completion i has seed + i, which can pass the end of the field. Shards read a seed modulo 2**64."""
+    return (seed + 2**63) % 2**64 - 2**63

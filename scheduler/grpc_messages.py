@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from phalanx.errors import InvalidRequestError
+from phalanx.protos import as_int64, shard_pb2
 from phalanx.protos import inference_pb2 as pb
-from phalanx.protos import shard_pb2
 from phalanx.scheduler.completion import Delta
 from phalanx.scheduler.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Message, Tool, ToolCall, parse_object
 from phalanx.scheduler.frontend import Prompt
@@ -70,7 +70,7 @@ def write_response(delta: Delta) -> pb.GenerateResponse:
         finish_reason=delta.finish_reason,
         request_id=delta.request.id,
         index=delta.index,
-        seed=(delta.request.seed + 2**63) % 2**64 - 2**63,
+        seed=as_int64(delta.request.seed),
         logprobs=_write_logprobs(delta.logprobs),
         prompt_logprobs=_write_logprobs(delta.prompt_logprobs),
         tool_calls=[pb.ToolCall(**vars(call)) for call in delta.tool_calls],

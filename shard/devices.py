@@ -1,14 +1,11 @@
 """This machine's devices: what it has, which kernels run on them, and what their errors mean."""
 
-import contextlib
 import importlib
-import math
 import os
 import platform
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
 import torch
 
 from phalanx.errors import ConfigError
@@ -16,20 +13,13 @@ from phalanx.kernels.ops import Ops
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.logs import log
 from phalanx.protos import shard_pb2 as pb
+from phalanx.resources import available_cores
 
 
 def _gpu_uuids() -> list[str]:
     """Makes no CUDA context, so a standby holds no memory on any GPU."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return min(cores, psutil.cpu_count(logical=False) or cores)
 
 
 def describe_machine() -> pb.Machine:
@@ -45,7 +35,7 @@ def describe_machine() -> pb.Machine:
         namespace_id=f"{host_id}/{os.readlink('/proc/self/ns/net')}",
         gpus=gpus,
         gpu_bfloat16=all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(len(gpus))),
-        cores=_cores(),
+        cores=available_cores(),
         native_cpu_kernels=native,
         versions={"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda or ""},
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 from phalanx.cli.requests import RequestFlags, read_options
 from phalanx.client import Client
+from phalanx.encodings import encoding_of
 from phalanx.errors import ConfigError, InvalidRequestError, PhalanxError
 from phalanx.flags import add_flags, flag
 
@@ -92,7 +93,7 @@ def _typed_lines(model: str) -> Iterator[str]:
 
 def _piped_lines() -> Iterator[str]:
     stream = io.BufferedReader(io.FileIO(sys.stdin.fileno(), closefd=False))
-    encoding = "utf-16" if stream.peek(2).startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    encoding = encoding_of(stream.peek(2))
     try:
         with io.TextIOWrapper(stream, encoding) as lines:
             for line in lines:

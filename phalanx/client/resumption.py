@@ -1,5 +1,6 @@
 """Carries a stream on with another server. No I/O."""
 
+from phalanx.protos import as_int64
 from phalanx.protos import inference_pb2 as pb
 
 
@@ -29,7 +30,7 @@ class Resumption:
         request.CopyFrom(self._request)
         request.request_id, request.resume_token_ids[:] = self._first.request_id, token_ids
         request.sampling.n = 1
-        request.sampling.seed = (self._first.seed - self._first.index + self._only + 2**63) % 2**64 - 2**63
+        request.sampling.seed = as_int64(self._first.seed - self._first.index + self._only)
         return request
 
     def take(self, response: pb.GenerateResponse) -> pb.GenerateResponse:

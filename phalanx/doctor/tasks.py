@@ -14,6 +14,7 @@ from phalanx.doctor.facts import Gpu, Host, Torch
 from phalanx.errors import ConfigError
 from phalanx.kernels.ops import Ops
 from phalanx.kernels.reference import ReferenceOps
+from phalanx.resources import available_cores
 from phalanx.shard import devices
 from phalanx.shard.collectives import libnccl, new_group
 from phalanx.shard.collectives.group import Group
@@ -47,7 +48,7 @@ class Tasks:
         limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         memlock_bytes = None if limit == resource.RLIM_INFINITY else limit
         infiniband = os.path.isdir("/dev/infiniband")
-        return asdict(Host(devices._cores(), instruction_set, shm_free_bytes, memlock_bytes, infiniband))
+        return asdict(Host(available_cores(), instruction_set, shm_free_bytes, memlock_bytes, infiniband))
 
     def open_gpu(self, rank: int, dtype: str) -> None:
         device = torch.device("cuda", rank)

@@ -1,4 +1,4 @@
-// Waiting on a word of memory: spin for about as long as a sleep and a wake-up would cost, then sleep.
+// Waiting on a word of memory: awake for as long as patience.h allows, and then asleep.
 #pragma once
 
 #include <linux/futex.h>
@@ -6,10 +6,11 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <chrono>
 #include <climits>
 #include <cstdint>
 #include <ctime>
+
+#include "patience.h"
 
 namespace phalanx {
 
@@ -28,29 +29,11 @@ struct alignas(kCacheLine) Signal {
   // Returns once ready(value). A condition that can change without a wake() needs a `recheck` period.
   template <class Ready>
   void wait(Ready ready, const timespec* recheck = nullptr) {
-    if (ready(value.load())) return;
-    const auto spin_end = std::chrono::steady_clock::now() + kSpin;
-    do {
-      for (int i = 0; i < 16; ++i) {
-        relax();
-        if (ready(value.load())) return;
-      }
-    } while (std::chrono::steady_clock::now() < spin_end);
-
+    const auto is_over = [&] { return ready(value.load()); };
+    if (is_over() || patience.outlasts(is_over)) return;
     sleepers.fetch_add(1);
     for (uint32_t seen; !ready(seen = value.load());) syscall(SYS_futex, &value, FUTEX_WAIT, seen, recheck, nullptr, 0);
     sleepers.fetch_sub(1);
-  }
-
- private:
-  static constexpr std::chrono::microseconds kSpin{50};
-
-  static void relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
   }
 };
 

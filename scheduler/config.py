@@ -116,9 +116,20 @@ class Config:
 
     @property
     def heartbeat_interval_s(self) -> float:
-        return min(self.heartbeat_timeout_s, self.scheduler_timeout_s) / 10
+        """The longest between a shard's heartbeats. They are most of what an idle server does."""
+        return self.heartbeat_timeout_s / 5
+
+    @property
+    def tick_s(self) -> float:
+        """How often deadlines are looked at, when nothing else happens."""
+        return min(self.heartbeat_timeout_s / 10, self.scheduler_timeout_s / 20)
 
     @property
     def silence_limit_s(self) -> float:
-        """Short of the bound, since the last sign of life can arrive an interval after a freeze."""
-        return self.heartbeat_timeout_s - 2 * self.heartbeat_interval_s
+        """For heartbeats. Short of the bound by a tick, and some to spare."""
+        return 0.85 * self.heartbeat_timeout_s
+
+    @property
+    def hearsay_limit_s(self) -> float:
+        """For what heartbeats say of a worker or a peer, whose last sign of life can come an interval after its end."""
+        return self.silence_limit_s - self.heartbeat_interval_s

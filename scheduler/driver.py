@@ -59,7 +59,7 @@ class Driver:
         self.incidents: deque[Incident] = deque(maxlen=100)
         self._endpoints = endpoints
         self._set_ready = set_ready
-        self._clock = WatchClock(config.heartbeat_interval_s)
+        self._clock = WatchClock(2 * config.tick_s)
         self._crash_reports = CrashReports(config, run_id)
         self._links: dict[int, tuple[Link, asyncio.Task[None]]] = {}
         self._closings: dict[int, asyncio.Task[None]] = {}
@@ -230,7 +230,7 @@ class Driver:
         while True:
             self.on_event(events.Tick())
             progress.update(self._clock())
-            await asyncio.sleep(self.config.heartbeat_interval_s / 2)
+            await asyncio.sleep(self.config.tick_s)
 
     @staticmethod
     async def _run_link(link: Link, closing: asyncio.Task[None] | None) -> None:

@@ -58,7 +58,7 @@ class Lifecycle:
         self._drain = Drain(config)
         self._restarts = Restarts(config.max_restarts)
         self._entered_at = 0.0
-        self._next_heartbeat_at = 0.0
+        self._heartbeats_sent_at = 0.0
         self._teardown: Teardown | None = None
         self._abandoned: list[Step] = []
         self._cannot_start: Fault | None = None
@@ -188,18 +188,21 @@ class Lifecycle:
     # Watching it
 
     def _send_heartbeats(self, now: float) -> Iterator[Action]:
-        if now >= self._next_heartbeat_at:
-            self._next_heartbeat_at = now + self._config.heartbeat_interval_s
+        """Each also repeats the epoch, which matters only while it is changing."""
+        config = self._config
+        interval_s = config.scheduler_timeout_s / 15 if self.state == State.SERVING else config.tick_s
+        if now - self._heartbeats_sent_at >= interval_s:
+            self._heartbeats_sent_at = now
             yield from (Send(s.index, pb.ControlRequest(epoch=self.epoch)) for s in self.roster.shards if s.connected)
 
     def _find_fault(self, now: float) -> Fault | None:
         if self._cannot_start:
             return self._cannot_start
-        members, limit_s = self.roster.members, self._config.silence_limit_s
-        faults = [fault for rank, m in enumerate(members) if (fault := m.fault(rank, [self.epoch], limit_s, now))]
+        members, config = self.roster.members, self._config
+        faults = [fault for rank, m in enumerate(members) if (fault := m.fault(rank, [self.epoch], config, now))]
         if faults:
             return min(faults, key=lambda fault: fault.cause in SYMPTOMS)
-        if self.state != State.GATHERING and (partition := find_partition(members, limit_s, now)):
+        if self.state != State.GATHERING and (partition := find_partition(members, config.hearsay_limit_s, now)):
             return partition
         return self._find_stall(now)
 

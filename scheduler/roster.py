@@ -62,7 +62,7 @@ class Roster:
         for shard in self.standbys:
             if shard.is_in(pb.PHASE_IDLE, epoch):
                 self._complaints.pop(shard, None)
-            fault = shard.fault(None, [epoch], self._config.silence_limit_s, now)
+            fault = shard.fault(None, [epoch], self._config, now)
             late = shard.state == "starting" and now - shard.worker_since > self._config.start_timeout_s
             if not fault and late and shard.has_worker:
                 fault = Fault(Cause.TIMED_OUT, None, f"its worker (pid {shard.beat.pid}) did not start in time")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
 from phalanx.scheduler.events import Heartbeat, Lost
 from phalanx.scheduler.faults import Cause, Fault
 
@@ -56,7 +57,7 @@ class ShardView:
         status = self.beat.worker
         return self.has_worker and not self.lost and status.phase == phase and status.epoch == epoch
 
-    def fault(self, rank: int | None, epochs: list[pb.Epoch], silence_limit_s: float, now: float) -> Fault | None:
+    def fault(self, rank: int | None, epochs: list[pb.Epoch], config: Config, now: float) -> Fault | None:
         """What is wrong with this shard by itself. Failures that it reports count only if from one of `epochs`."""
         status, is_news = self.beat.worker, self.connected and self.beat.worker_id > self.written_off
         reported = None
@@ -69,11 +70,12 @@ class ShardView:
             return Fault(Cause.EXITED, rank, f"its worker (pid {self.beat.pid}) {self.beat.exit}")
         if self.lost:
             return Fault(self.lost.cause, rank, self.lost.detail)
-        if self.connected and now - self.heard_at > silence_limit_s:
+        if self.connected and now - self.heard_at > config.silence_limit_s:
             detail = f"no heartbeat from {self.address} for {now - self.heard_at:.1f} s; it is frozen or cut off"
             return Fault(Cause.UNREACHABLE, rank, detail)
         # If heartbeats are late too, it is not yet known that the worker alone is silent.
-        if is_news and now - self.alive_at > silence_limit_s and self.heard_at - self.alive_at > silence_limit_s / 2:
+        limit_s = config.hearsay_limit_s
+        if is_news and now - self.alive_at > limit_s and self.heard_at - self.alive_at > limit_s / 2:
             detail = f"its worker (pid {self.beat.pid}) has been frozen for {now - self.alive_at:.1f} s"
             return Fault(Cause.FROZEN, rank, detail)
         return reported

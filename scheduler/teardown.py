@@ -66,7 +66,7 @@ class Teardown:
 
     def _collect(self, now: float, hurry: bool) -> Iterator[Action]:
         members = self._roster.members
-        faults = [m.fault(rank, self._epochs, self._config.silence_limit_s, now) for rank, m in enumerate(members)]
+        faults = [m.fault(rank, self._epochs, self._config, now) for rank, m in enumerate(members)]
         if self.fault and self.fault.cause in SYMPTOMS:
             self.fault = next((fault for fault in faults if fault and self._explains(fault, self.fault)), self.fault)
         gone = [rank for rank, fault in enumerate(faults) if self._is_gone(members[rank], fault)]

@@ -69,14 +69,14 @@ def _is_compiling(members: Sequence[ShardView]) -> bool:
     return any(member.beat.worker.compiling for member in members)
 
 
-def find_partition(members: Sequence[ShardView], silence_limit_s: float, now: float) -> Fault | None:
+def find_partition(members: Sequence[ShardView], limit_s: float, now: float) -> Fault | None:
     cuts = [
         (rank, peer)
         for rank, member in enumerate(members)
         for peer, reached_at in member.reached_at.items()
         # A peer that the scheduler does not hear either is at fault itself, and is about to be found so.
-        if now - reached_at > silence_limit_s and now - member.heard_at < silence_limit_s / 2
-        if peer < len(members) and now - members[peer].heard_at < silence_limit_s / 2
+        if now - reached_at > limit_s and now - member.heard_at < limit_s / 2
+        if peer < len(members) and now - members[peer].heard_at < limit_s / 2
     ]
     if not cuts:
         return None

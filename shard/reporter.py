@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.frames import Kind, frame
 
-_INTERVAL_S = 0.1
+_EARLY = 0.9
+"""A report that comes before the service's heartbeat is due sets it off, so the service wakes once for both."""
 
 
 class Reporter:
@@ -20,13 +21,21 @@ class Reporter:
         self.lock = threading.RLock()
         self.status = pb.WorkerStatus(phase=pb.PHASE_STARTING)
         self._wire = wire
+        self._interval_s = 1.0
+        self._interval_changed = threading.Event()
+
+    def set_interval(self, heartbeat_interval_s: float) -> None:
+        self._interval_s = _EARLY * heartbeat_interval_s
+        self._interval_changed.set()
 
     def beat(self, collectives: Callable[[], int]) -> NoReturn:
         while True:
             with self.lock:
                 self.status.collectives = collectives()
                 self.send_status()
-            time.sleep(_INTERVAL_S)
+            # In step with this host's other workers, so that the scheduler wakes once for all.
+            if self._interval_changed.wait(self._interval_s - time.monotonic() % self._interval_s):
+                self._interval_changed.clear()
 
     def update(self, epoch: pb.Epoch, *, urgent: bool = True, **fields: Any) -> None:
         """Does nothing once the epoch is over. What is not urgent waits for the next heartbeat."""

@@ -39,6 +39,7 @@ class ShardService:
         self._session: Session | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._condemned: WorkerProcess | None = None
+        self._is_ready = False
         self._worker_id = 1
         self._worker = WorkerProcess(log_level, self._on_change, self._on_step)
         handlers = {
@@ -73,7 +74,7 @@ class ShardService:
         session = self._session = Session(first.epoch, first.attach)
         if not self._is_child:
             log.info("A scheduler attached", peer=context.peer())
-        self._abort(first.epoch)
+        self._introduce(session)
         self._spawn(self._kill_unless_aborted(first.attach))
         try:
             await _until_ended(
@@ -145,6 +146,10 @@ class ShardService:
             self._spawn(self._kill_unless_aborted(session.attach))
             self._start_worker()
 
+    def _introduce(self, session: Session) -> None:
+        self._worker.send(Kind.CONTROL, pb.ControlRequest(attach=session.attach).SerializeToString())
+        self._abort(session.epoch)
+
     def _abort(self, epoch: pb.Epoch) -> None:
         self._worker.send(Kind.CONTROL, pb.ControlRequest(epoch=epoch, abort=pb.Abort()).SerializeToString())
 
@@ -168,7 +173,7 @@ class ShardService:
             self._worker_id += 1
             self._worker = WorkerProcess(self._log_level, self._on_change, self._on_step)
             if self._session:
-                self._abort(self._session.epoch)
+                self._introduce(self._session)
             self._on_change()
 
     def _on_change(self) -> None:
@@ -182,7 +187,9 @@ class ShardService:
         elif worker.exit:
             # After a pause, since a worker that cannot start would otherwise spin.
             asyncio.get_running_loop().call_later(1, lambda: None if self._session else self._start_worker())
-        self._spawn(self._server.set_ready(not worker.exit and worker.status.phase != pb.PHASE_STARTING))
+        if (is_ready := not worker.exit and worker.status.phase != pb.PHASE_STARTING) != self._is_ready:
+            self._is_ready = is_ready
+            self._spawn(self._server.set_ready(is_ready))
 
     def _on_step(self, result: bytes) -> None:
         if self._session:

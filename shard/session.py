@@ -16,7 +16,8 @@ class Session:
         self.peers: PeerWatch | None = None
         self.changed = asyncio.Event()
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._clock = WatchClock(2 * attach.heartbeat_interval_s)
+        self._look_s = attach.scheduler_timeout_s / 15
+        self._clock = WatchClock(2 * self._look_s)
         self._heard_at = self._clock()
 
     def heard(self) -> None:
@@ -41,6 +42,7 @@ class Session:
 
     async def watch_scheduler(self) -> None:
         """Apart from the heartbeats, whose writes block once a silent scheduler's window is full."""
-        while self._clock() - self._heard_at < self.attach.scheduler_timeout_s - 2 * self.attach.heartbeat_interval_s:  # noqa: ASYNC110
-            await asyncio.sleep(self.attach.heartbeat_interval_s)
+        limit_s = self.attach.scheduler_timeout_s - self._look_s / 2
+        while (left_s := limit_s - (self._clock() - self._heard_at)) > 0:  # noqa: ASYNC110
+            await asyncio.sleep(min(left_s, self._look_s))
         self.end(f"it was silent for {self.attach.scheduler_timeout_s:g} s")

@@ -110,6 +110,8 @@ class Worker:
 
     def _obey(self, request: pb.ControlRequest) -> None:
         match request.WhichOneof("command"):
+            case "attach":
+                self._reporter.set_interval(request.attach.heartbeat_interval_s)
             case "load":
                 self._reporter.update(request.epoch, phase=pb.PHASE_LOADING)
                 self._jobs.put((request.epoch, lambda rank: rank.load(request.epoch, request.load)))

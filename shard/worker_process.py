@@ -52,7 +52,7 @@ class WorkerProcess(asyncio.Protocol):
     def is_responsive(self) -> bool:
         """Whether it showed life since the last call. One that holds the GIL to import or compile cannot report."""
         reported, self._reported = self._reported, False
-        return self._child.has_run() or reported
+        return reported or self._child.has_run()
 
     def stacks(self) -> str:
         return os.pread(self._stacks_fd, _STACKS_BYTES, 0).decode(errors="replace")
@@ -107,6 +107,5 @@ class WorkerProcess(asyncio.Protocol):
                 continue
             old, new = self.status, pb.WorkerStatus.FromString(payload)
             self.status = new
-            if (old.epoch, old.phase, old.failure) != (new.epoch, new.phase, new.failure):
-                self.times_idle += new.phase == pb.PHASE_IDLE
-                self._on_change()
+            self.times_idle += new.phase == pb.PHASE_IDLE and (old.epoch, old.phase) != (new.epoch, new.phase)
+            self._on_change()

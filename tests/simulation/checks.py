@@ -109,8 +109,8 @@ def _check_blame(world):
     if not world.cluster.aborts_wait:
         replaced = {shard["rank"] for shard in world.reports[0].details["shards"] if shard["replaced"]}
         assert replaced <= {injury.rank}, "a survivor lost its weights"
-    # World ticks half as often as the driver, and a lost heartbeat costs an interval.
-    slack_s = world.cluster.lateness_s + 2 * config.heartbeat_interval_s
+    # A lost heartbeat costs an interval.
+    slack_s = world.cluster.lateness_s + config.heartbeat_interval_s
     bound_s = {
         Cause.EXITED: world.cluster.reap_s,
         Cause.FROZEN: config.heartbeat_timeout_s,

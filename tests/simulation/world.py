@@ -110,7 +110,7 @@ class World:
 
     def _tick(self):
         self.on_event(events.Tick())
-        self.clock.after(self.config.heartbeat_interval_s, self._tick)
+        self.clock.after(self.config.tick_s, self._tick)
 
     def _flush(self):
         while step := self.engine.next_step():

@@ -312,20 +312,22 @@ class Masks(_message.Message):
     def __init__(self, samples: _Optional[bytes] = ..., bits: _Optional[bytes] = ...) -> None: ...
 
 class Penalties(_message.Message):
-    __slots__ = ("sample", "presence", "frequency", "repetition", "token_ids", "prompt_len")
+    __slots__ = ("sample", "presence", "frequency", "repetition", "token_ids", "prompt_len", "kept")
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_FIELD_NUMBER: _ClassVar[int]
     REPETITION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     sample: int
     presence: float
     frequency: float
     repetition: float
     token_ids: bytes
     prompt_len: int
-    def __init__(self, sample: _Optional[int] = ..., presence: _Optional[float] = ..., frequency: _Optional[float] = ..., repetition: _Optional[float] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ...) -> None: ...
+    kept: int
+    def __init__(self, sample: _Optional[int] = ..., presence: _Optional[float] = ..., frequency: _Optional[float] = ..., repetition: _Optional[float] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., kept: _Optional[int] = ...) -> None: ...
 
 class StepResponse(_message.Message):
     __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores")

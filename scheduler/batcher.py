@@ -166,4 +166,4 @@ class Batcher:
         self.pool.release(sequence.blocks)
         sequence.blocks = array("i")
         sequence.scheduled = sequence.published = 0
-        sequence.sent_in = -1
+        sequence.forget_steps()

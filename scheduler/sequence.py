@@ -43,6 +43,8 @@ class Sequence:
 
         self.sent_in, self.sent_index, self.sent_blocks = -1, 0, 0
         """The last step that had its table, its index there, and the table's length."""
+        self.tallied = -1, 0, 0
+        """The last step that had its penalties, their place there from 1, and the tokens that were known."""
         self.settings = b""
         """Its sampling, as steps have it."""
         sampling = request.sampling
@@ -81,6 +83,10 @@ class Sequence:
 
     def lengthen_rope(self) -> None:
         self.rope_len, self.run_limit, self._keys = self.run_limit, self.request.max_len, []
+
+    def forget_steps(self) -> None:
+        """No later step will refer to what earlier ones had of it."""
+        self.sent_in, self.tallied = -1, (-1, 0, 0)
 
     def key(self, index: int) -> bytes:
         """The prefix-cache key of a block whose tokens are all known."""

@@ -11,6 +11,7 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.batcher import Chunk
 from phalanx.scheduler.request import Request
+from phalanx.scheduler.sequence import Sequence
 
 _HOTTEST = 1e30
 """Still finite as a float32."""
@@ -95,15 +96,23 @@ class _Extras:
         self._biased_ids.extend(biases)
         self._biases.extend(biases.values())
         if sampling.has_penalties:
-            self._step.penalties.add(
-                sample=sample,
-                presence=sampling.presence_penalty,
-                frequency=sampling.frequency_penalty,
-                repetition=sampling.repetition_penalty,
-                token_ids=chunk.sequence.token_range(0, chunk.stop).tobytes(),
-                prompt_len=len(request.prompt),
-            )
+            self._penalise(chunk.sequence, chunk.stop, sample)
         self._step.awaits_masks |= bool(sampling.constraint)
+
+    def _penalise(self, sequence: Sequence, stop: int, sample: int) -> None:
+        step, sampling = self._step, sequence.request.sampling
+        tallied_in, place, length = sequence.tallied
+        is_kept = tallied_in == step.step - 1
+        step.penalties.add(
+            sample=sample,
+            presence=sampling.presence_penalty,
+            frequency=sampling.frequency_penalty,
+            repetition=sampling.repetition_penalty,
+            token_ids=sequence.token_range(length * is_kept, stop).tobytes(),
+            prompt_len=0 if is_kept else len(sequence.request.prompt),
+            kept=place * is_kept,
+        )
+        sequence.tallied = step.step, len(step.penalties), len(sequence.tokens)
 
     def finish(self) -> None:
         step = self._step

@@ -1,14 +1,13 @@
 """From logits to tokens, on rank 0. Nothing here waits for the device."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from phalanx.kernels.ops import Ops, Sampling
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.inputs import indices, ints, resolve_tokens
+from phalanx.shard.inputs import indices, ints
+from phalanx.shard.penalties import Penalties
 from phalanx.shard.staging import Destination, Staging
 
 
@@ -18,6 +17,7 @@ class Sampler:
     def __init__(self, ops: Ops, max_samples: int) -> None:
         self._ops = ops
         self._positions = Destination(max_samples, ops.device)
+        self._penalties = Penalties()
         self._last: tuple[tuple[bytes, ...], Sampling] | None = None
 
     def sample(
@@ -29,7 +29,7 @@ class Sampler:
         if step.bias_samples:
             _bias(logits, step, staging)
         if step.penalties:
-            _penalise(logits, step.penalties, previous, staging)
+            self._penalties.apply(logits, step.penalties, previous, staging)
         if masks.samples:
             _mask(logits, masks, staging)
         key = step.sampled, step.temperatures, step.top_ks, step.top_ps, step.min_ps, step.seeds
@@ -70,23 +70,3 @@ def _mask(logits: Tensor, masks: pb.Masks, staging: Staging) -> None:
     # What the grammar allows must beat what it forbids, even if a bias or a penalty has ruled it out.
     allowed = logits.index_select(0, rows).nan_to_num_(torch.finfo(logits.dtype).min)
     logits.index_copy_(0, rows, allowed.masked_fill_(forbidden, -torch.inf))
-
-
-def _penalise(logits: Tensor, penalties: Sequence[pb.Penalties], previous: Tensor, staging: Staging) -> None:
-    """Works on every token of every sequence at once. Repeats of a token write the same value to one place."""
-    rows, vocab_size = logits.shape
-    if any(entry.sample >= rows for entry in penalties):
-        raise ValueError("A step has penalties for a sample out of range.")
-    tokens = [ints(entry.token_ids) for entry in penalties]
-    owners = staging.upload(np.arange(len(tokens), dtype=np.int32).repeat([len(part) for part in tokens]))
-    is_output = np.concatenate([np.arange(len(t)) >= e.prompt_len for t, e in zip(tokens, penalties, strict=True)])
-    starts = staging.upload(np.array([entry.sample * vocab_size for entry in penalties], np.int64))
-    settings = staging.upload(np.array([(e.repetition, e.presence, e.frequency) for e in penalties], np.float32))
-
-    places = starts.index_select(0, owners) + resolve_tokens(np.concatenate(tokens), previous, vocab_size, staging)
-    repetition, presence, frequency = settings.index_select(0, owners).unbind(1)
-    flat = logits.view(-1)
-    counts = torch.zeros_like(flat).index_add_(0, places, staging.upload(is_output).float()).gather(0, places)
-    values = flat.gather(0, places)
-    values = torch.where(values > 0, values / repetition, values * repetition)
-    flat.scatter_(0, places, values - (presence * (counts > 0) + frequency * counts))

@@ -67,3 +67,15 @@ def test_no_step_is_sent_ahead_of_the_last_token():
     engine.submit(make_request("a", max_tokens=1), 0)
     assert engine.next_step()
     assert engine.next_step() is None
+
+
+def test_the_size_of_a_decode_does_not_depend_on_its_context_even_with_penalties():
+    def decode_bytes(prompt_len):
+        engine = _serving()
+        engine.open_epoch(pb.Epoch(run_id="run", number=1), num_blocks=256, max_step_tokens=4096)
+        engine.submit(make_request("a", [1] * prompt_len, presence_penalty=1), 0)
+        first, _ = engine.next_step(), engine.next_step()
+        engine.on_result(0, response(first, [7]))
+        return engine.next_step().ByteSize()
+
+    assert decode_bytes(20) == decode_bytes(2020)

@@ -1,3 +1,6 @@
+import random
+from collections import Counter
+
 import pytest
 import torch
 
@@ -8,6 +11,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import devices, models
 from phalanx.shard.inputs import InputBuffer
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.penalties import Penalties
 from phalanx.shard.sampler import Sampler
 from phalanx.shard.staging import Staging
 from phalanx.shard.weights import Checkpoint
@@ -88,6 +92,28 @@ def test_presence_and_frequency_count_the_output_alone():
     penalised = sampler.sample(logits, step, pb.Masks(), torch.tensor([2]).int(), Staging(CPU))
     assert penalised.tolist() == [[4, -4, 4, 4], [2, -8.75, 1, 4]]
     assert logits.tolist() == [[4, -4, 4, 4]] * 2
+
+
+def test_penalties_from_kept_tallies_are_those_of_the_whole_history():
+    rng, penalties, places = random.Random(0), Penalties(), {}
+    prompts = [rng.choices(range(12), k=4) for _ in range(4)]
+    outputs, told = [[] for _ in prompts], [0] * len(prompts)
+    for _ in range(40):
+        batch, entries, previous = rng.sample(range(4), rng.randint(1, 4)), [], []
+        for row, s in enumerate(batch):
+            new = outputs[s][told[s] :] if s in places else prompts[s] + outputs[s]
+            told[s] = len(outputs[s])
+            outputs[s].append(rng.randrange(12))
+            previous.append(outputs[s][-1])
+            where = {"kept": places[s]} if s in places else {"prompt_len": 4}
+            settings = {"presence": 0.5, "frequency": 0.25, "repetition": 2}
+            entries.append(pb.Penalties(sample=row, token_ids=packed(*new, -1 - row), **where, **settings))
+        logits = torch.full((len(batch), 12), 4.0)
+        penalties.apply(logits, entries, torch.tensor(previous).int(), Staging(CPU))
+        for s, row in zip(batch, logits.tolist(), strict=True):
+            counts = Counter(outputs[s])
+            assert row == [1.5 - counts[t] / 4 if t in counts else 2 if t in prompts[s] else 4 for t in range(12)]
+        places = {s: row + 1 for row, s in enumerate(batch)}
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ class PagedModel:
 
     def __init__(self, num_blocks):
         self._cache = [[-1] * BLOCK_SIZE for _ in range(num_blocks)]
-        self._samples = []
+        self._samples, self._histories = [], []
         self._tables = Tables()
 
     def step(self, step, masks=None):
@@ -91,7 +91,10 @@ class PagedModel:
                 entry = hash((entry, next(tokens)))
                 self._cache[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = entry
                 rows.append(entry)
-        histories = {penalties.sample: self._resolve(penalties.token_ids) for penalties in step.penalties}
+        known = [self._histories[entry.kept - 1] if entry.kept else [] for entry in step.penalties]
+        pairs = list(zip(known, step.penalties, strict=True))
+        histories = {entry.sample: old + self._resolve(entry.token_ids) for old, entry in pairs}
+        self._histories = [old + [t for t in array("i", entry.token_ids) if t >= 0] for old, entry in pairs]
         self._samples = []
         for sample, (index, seed) in enumerate(zip(array("i", step.sampled), array("Q", step.seeds), strict=True)):
             _, stop, table = batch[index]

@@ -1,6 +1,9 @@
-"""A worker with no model, which answers each step at once, with tokens of English text."""
+"""A worker with no model, which answers each step with tokens of English text: at once, or in a set time."""
 
+import os
 import random
+import time
+from collections import deque
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -10,6 +13,10 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import worker
 from phalanx.shard.reporter import Reporter
 
+STEP_MS_VARIABLE = "INSTANT_WORKER_STEP_MS"
+
+_arrivals: deque[float] = deque()
+
 
 class InstantRank:
     group = launched = None
@@ -18,6 +25,8 @@ class InstantRank:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._token_ids: list[int] = []
+        self._step_s = float(os.environ.get(STEP_MS_VARIABLE, 0)) / 1e3
+        self._free_at = 0.0
 
     def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
         if load.slice.rank == 0:
@@ -29,11 +38,23 @@ class InstantRank:
         self._reporter.update(epoch, phase=pb.PHASE_READY)
 
     def step(self, step: pb.StepRequest) -> None:
+        arrived_at = _arrivals.popleft()
+        if self._step_s:
+            # As on a device, a step that was queued in time starts the moment that the last one ends.
+            self._free_at = max(self._free_at, arrived_at) + self._step_s
+            time.sleep(max(0, self._free_at - time.monotonic()))
         start = random.randrange(max(1, len(self._token_ids) - len(step.sampled)))
         token_ids = self._token_ids[start : start + len(step.sampled) // 4]
         self._reporter.send_step(pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids))
 
 
+class TimingWorker(worker.Worker):
+    def _queue_step(self, step: pb.StepRequest) -> None:
+        _arrivals.append(time.monotonic())
+        super()._queue_step(step)
+
+
 if __name__ == "__main__":
     new_rank: Any = InstantRank
+    worker.Worker = TimingWorker
     worker.main(new_rank)

@@ -1,8 +1,8 @@
-"""What the scheduler itself costs, against eight shards that answer at once.
+"""What the scheduler itself costs, against eight shards that answer at once, and how busy it keeps fast ones.
 
     python -m benchmarks.scheduler
 
-Times are the CPU time of the scheduler's process, all its threads included. docs/performance.md has the method.
+docs/performance.md has the method.
 """
 
 import argparse
@@ -12,14 +12,18 @@ import json
 import random
 import shutil
 import signal
+import statistics
 import tempfile
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import psutil
 
+from benchmarks.instant_worker import STEP_MS_VARIABLE
+from phalanx import event_loop
 from phalanx.bench.deployment import Deployment, Server
 from phalanx.bench.results import check_writable, write_results
 from phalanx.hub import fetch
@@ -27,13 +31,31 @@ from phalanx.protos import inference_pb2 as pb
 from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
 
 MODEL, SHARDS, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 32_768
-CASES = [
-    *[("gRPC", streams, 0, 1000) for streams in (64, 128, 256)],
-    ("HTTP", 256, 0, 1000),
-    ("gRPC", 256, 2000, 1000),
-    ("gRPC", 256, 0, 10_000),
-]
-"""The API, the running streams, the queued ones, and the tokens in each prompt."""
+
+
+class Case(NamedTuple):
+    api: str = "gRPC"
+    streams: int = 256
+    queued: int = 0
+    prompt_len: int = 1000
+    repetition_penalty: float = 1
+
+
+CASES = {
+    0: [
+        *(Case(streams=streams) for streams in (64, 128, 256)),
+        Case("HTTP"),
+        Case(queued=2000),
+        Case(prompt_len=10_000),
+        Case(repetition_penalty=1.1),
+        Case(repetition_penalty=1.1, prompt_len=10_000),
+    ],
+    10: [Case(streams=64), Case(), Case("HTTP")],
+    20: [Case(), Case("HTTP")],
+}
+"""By the milliseconds that the shards take for a step."""
+
+COLUMNS = "Shards' ms", "API", "Streams", "Queued", "Prompt", "Penalty", "CPU ms", "Step ms", "Tokens a response"
 
 
 class Load:
@@ -44,9 +66,10 @@ class Load:
         self._http = server.address("http").split(":")
         self._stream: Any = channel.unary_stream("/phalanx.v1.InferenceService/GenerateStream")
 
-    async def request(self, api: str, prompt_len: int, max_tokens: int) -> None:
-        prompt, sampling = random.choices(range(40_000), k=prompt_len), {"max_tokens": max_tokens, "ignore_eos": True}
-        if api == "gRPC":
+    async def request(self, case: Case, max_tokens: int) -> None:
+        prompt = random.choices(range(40_000), k=case.prompt_len)
+        sampling = {"max_tokens": max_tokens, "ignore_eos": True, "repetition_penalty": case.repetition_penalty}
+        if case.api == "gRPC":
             async for _ in self._stream(pb.GenerateRequest(token_ids=prompt, sampling=sampling).SerializeToString()):
                 self.responses += 1
             return
@@ -66,11 +89,10 @@ async def until(server: Server, running: int, waiting: int) -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_streams(server: Server, load: Load, case: tuple[str, int, int, int]) -> AsyncIterator[None]:
-    api, streams, queued, prompt_len = case
-    tasks = []
+async def open_streams(server: Server, load: Load, case: Case) -> AsyncIterator[None]:
+    streams, queued, tasks = case.streams, case.queued, []
     for count in range(1, streams + queued + 1):
-        tasks.append(asyncio.create_task(load.request(api, prompt_len, CONTEXT)))
+        tasks.append(asyncio.create_task(load.request(case, CONTEXT)))
         if count % 128 == 0 or count == streams + queued:
             await until(server, min(count, streams), max(0, count - streams))
     yield
@@ -79,48 +101,50 @@ async def open_streams(server: Server, load: Load, case: tuple[str, int, int, in
     await until(server, 0, 0)
 
 
-async def measure(server: Server, duration_s: float, requests: int) -> dict[str, Any]:
-    process, rows = psutil.Process(server.pid), []
+async def measure_case(server: Server, load: Load, case: Case, duration_s: float) -> tuple[float, float, float]:
+    """The scheduler's CPU time for a step, the time between steps, and the tokens in a response."""
+
+    async def counters() -> tuple[float, float, int, int]:
+        tokens = (await asyncio.to_thread(server.status))["generated_tokens"]
+        return sum(psutil.Process(server.pid).cpu_times()[:2]), time.monotonic(), tokens, load.responses
+
+    async with open_streams(server, load, case):
+        # Until the prefills are over. From then on, each step has one token of every stream.
+        await asyncio.sleep(1)
+        before = await counters()
+        await asyncio.sleep(duration_s)
+        cpu_s, wall_s, tokens, responses = (b - a for a, b in zip(before, await counters(), strict=True))
+    steps = tokens / case.streams
+    return 1e3 * cpu_s / steps, 1e3 * wall_s / steps, tokens / responses
+
+
+async def measure_cases(server: Server, cases: list[Case], arguments: argparse.Namespace) -> list[list[Any]]:
+    """Medians over rounds, in each of which the cases take turns."""
+    async with grpc.aio.insecure_channel(server.address("grpc")) as channel:
+        load, duration_s = Load(server, channel), arguments.duration
+        rounds = [[await measure_case(server, load, c, duration_s) for c in cases] for _ in range(arguments.rounds)]
+    return [
+        [*case, *(round(statistics.median(figure), 1) for figure in zip(*runs, strict=True))]
+        for case, *runs in zip(cases, *rounds, strict=True)
+    ]
+
+
+async def measure_resident(server: Server, requests: int) -> list[int]:
+    """MiB after each fifth. The prompts are short, since longer ones would fill the prefix cache."""
+    resident = []
     async with grpc.aio.insecure_channel(server.address("grpc")) as channel:
         load = Load(server, channel)
-
-        async def counters() -> tuple[float, int, int]:
-            tokens = (await asyncio.to_thread(server.status))["generated_tokens"]
-            return sum(process.cpu_times()[:2]), tokens, load.responses
-
-        # First, while no earlier case has grown the heap. Longer prompts would fill the prefix cache.
-        resident = []
         for _ in range(5):
             for _ in range(requests // 5 // 100):
-                await asyncio.gather(*(load.request("gRPC", 12, 1) for _ in range(100)))
-            resident.append(process.memory_info().rss >> 20)
-        print(f"Resident MiB after each {requests // 5:,} requests: {', '.join(map(str, resident))}\n")
-
-        print("| API | Streams | Queued | Prompt | ms a step | µs a token | Tokens a response | Resident MiB |")
-        print("|---" * 8 + "|")
-        for case in CASES:
-            async with open_streams(server, load, case):
-                # Until the prefills are over. From then on, each step has one token of every stream.
-                await asyncio.sleep(1)
-                before = await counters()
-                await asyncio.sleep(duration_s)
-                cpu_s, tokens, responses = (b - a for a, b in zip(before, await counters(), strict=True))
-                figures = 1e3 * cpu_s / tokens * case[1], 1e6 * cpu_s / tokens, tokens / responses
-                rows.append([*case, *(round(figure, 1) for figure in figures), process.memory_info().rss >> 20])
-            print(f"| {' | '.join(map(str, rows[-1]))} |", flush=True)
-    return {"resident_mib": resident, "cases": rows}
+                await asyncio.gather(*(load.request(Case(prompt_len=12), 1) for _ in range(100)))
+            resident.append(psutil.Process(server.pid).memory_info().rss >> 20)
+    return resident
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--duration", type=float, default=3, help="seconds for each case")
-    parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--output-json")
-    arguments = parser.parse_args()
-    # So that the server is stopped on the way out.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    check_writable(arguments.output_json)
-    variables = {WORKER_MODULE_VARIABLE: "benchmarks.instant_worker", "PYTHONPATH": str(Path(__file__).parents[1])}
+@contextlib.contextmanager
+def serving(step_ms: int) -> Iterator[Server]:
+    variables = {WORKER_MODULE_VARIABLE: "benchmarks.instant_worker", STEP_MS_VARIABLE: str(step_ms)}
+    variables["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory() as folder, Deployment(variables) as deployment:
         for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(str(fetch(MODEL, None, name)), Path(folder, name))
@@ -129,7 +153,30 @@ def main() -> None:
         flags = "--device", "cpu", "--log-level", "info", "--max-num-batched-tokens", 65_536
         server = deployment.serve(folder, "-tp", SHARDS, *flags)
         server.wait_serving()
-        results = asyncio.run(measure(server, arguments.duration, arguments.requests))
+        yield server
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--duration", type=float, default=2, help="seconds for each case, in each round")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--output-json")
+    arguments = parser.parse_args()
+    # So that the server is stopped on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    check_writable(arguments.output_json)
+    with serving(0) as server:
+        resident = event_loop.run(measure_resident(server, arguments.requests))
+    print(f"Resident MiB after each {arguments.requests // 5:,} requests: {', '.join(map(str, resident))}\n")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    rows = []
+    for step_ms, cases in CASES.items():
+        with serving(step_ms) as server:
+            for row in event_loop.run(measure_cases(server, cases, arguments)):
+                rows.append([step_ms, *row])
+                print(f"| {' | '.join(map(str, rows[-1]))} |", flush=True)
+    results = {"resident_mib": resident, "columns": COLUMNS, "cases": rows}
     write_results(arguments.output_json, "scheduler", vars(arguments), results)
 
 

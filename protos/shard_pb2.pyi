@@ -291,7 +291,7 @@ class StepRequest(_message.Message):
     min_ps: bytes
     seeds: bytes
     logprobs: bytes
-    penalties: _containers.RepeatedCompositeFieldContainer[Penalties]
+    penalties: Penalties
     bias_samples: bytes
     bias_token_ids: bytes
     bias_values: bytes
@@ -301,7 +301,7 @@ class StepRequest(_message.Message):
     awaits_masks: bool
     masks: Masks
     rope_lens: bytes
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Iterable[_Union[Penalties, _Mapping]]] = ..., bias_samples: _Optional[bytes] = ..., bias_token_ids: _Optional[bytes] = ..., bias_values: _Optional[bytes] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., bias_samples: _Optional[bytes] = ..., bias_token_ids: _Optional[bytes] = ..., bias_values: _Optional[bytes] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ...) -> None: ...
 
 class Masks(_message.Message):
     __slots__ = ("samples", "bits")
@@ -312,22 +312,14 @@ class Masks(_message.Message):
     def __init__(self, samples: _Optional[bytes] = ..., bits: _Optional[bytes] = ...) -> None: ...
 
 class Penalties(_message.Message):
-    __slots__ = ("sample", "presence", "frequency", "repetition", "token_ids", "prompt_len", "kept")
-    SAMPLE_FIELD_NUMBER: _ClassVar[int]
-    PRESENCE_FIELD_NUMBER: _ClassVar[int]
-    FREQUENCY_FIELD_NUMBER: _ClassVar[int]
-    REPETITION_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("rows", "settings", "token_ids")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_LEN_FIELD_NUMBER: _ClassVar[int]
-    KEPT_FIELD_NUMBER: _ClassVar[int]
-    sample: int
-    presence: float
-    frequency: float
-    repetition: float
+    rows: bytes
+    settings: bytes
     token_ids: bytes
-    prompt_len: int
-    kept: int
-    def __init__(self, sample: _Optional[int] = ..., presence: _Optional[float] = ..., frequency: _Optional[float] = ..., repetition: _Optional[float] = ..., token_ids: _Optional[bytes] = ..., prompt_len: _Optional[int] = ..., kept: _Optional[int] = ...) -> None: ...
+    def __init__(self, rows: _Optional[bytes] = ..., settings: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ...) -> None: ...
 
 class StepResponse(_message.Message):
     __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores")

@@ -8,28 +8,17 @@ import bisect
 from array import array
 from collections import deque
 from operator import attrgetter
-from typing import NamedTuple
 
 from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.batch import Batch, Chunk
 from phalanx.scheduler.blocks import BlockPool
 from phalanx.scheduler.sequence import Sequence
 
 _PRIORITY = attrgetter("number")
-_NOTHING = range(0)
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
-
-
-class Chunk(NamedTuple):
-    """The positions of one sequence that a step computes."""
-
-    sequence: Sequence
-    start: int
-    stop: int
-    samples: bool
-    scored: range
 
 
 class Batcher:
@@ -58,37 +47,41 @@ class Batcher:
             sequence.pending = 0
         self.pool = BlockPool(num_blocks)
 
-    def schedule(self, max_tokens: int) -> list[Chunk]:
+    def schedule(self, max_tokens: int) -> Batch:
         """The next step, which may be empty. At most one other step may be in flight."""
-        batch: list[Chunk] = []
-        preemptions = self.preemptions
+        batch, preemptions = Batch(), self.preemptions
+        followers, stops, chunks = batch.followers, batch.stops, batch.chunks
         # Preemption only ever shortens the list from its end, which has not been scheduled yet.
         for sequence in self.running:
             if not max_tokens:
                 break
-            start, wanted = sequence.scheduled, len(sequence.tokens) + sequence.pending
-            if start % BLOCK_SIZE and start + 1 == wanted < sequence.run_limit and not sequence.slow_grammar:
-                # What `_take` comes to for nearly every token: a decode within a block.
-                batch.append(Chunk(sequence, start, wanted, True, _NOTHING))
-                sequence.scheduled = wanted
+            stop = sequence.scheduled + 1
+            if sequence.pending and sequence.is_plain and stop < sequence.run_limit:
+                if stop % BLOCK_SIZE == 1:
+                    if not self._grow(sequence):
+                        break
+                    self._publish(sequence)
+                followers.append(sequence)
+                stops.append(stop)
+                sequence.scheduled = stop
                 sequence.pending += 1
                 max_tokens -= 1
             elif sequence.can_run and self._grow(sequence):
-                batch.append(self._take(sequence, max_tokens))
-                max_tokens -= batch[-1].stop - batch[-1].start
+                chunks.append(self._take(sequence, max_tokens))
+                max_tokens -= chunks[-1].stop - chunks[-1].start
         while max_tokens and self.waiting and preemptions == self.preemptions and self._admit(self.waiting[0]):
-            batch.append(self._take(self.waiting.popleft(), max_tokens))
-            max_tokens -= batch[-1].stop - batch[-1].start
+            chunks.append(self._take(self.waiting.popleft(), max_tokens))
+            max_tokens -= chunks[-1].stop - chunks[-1].start
         return batch
 
-    def schedule_alone(self, sequence: Sequence, max_tokens: int) -> list[Chunk]:
+    def schedule_alone(self, sequence: Sequence, max_tokens: int) -> Batch:
         """A step of one sequence, out of turn. No other step may be in flight."""
         while not (sequence.blocks and self._grow(sequence)):
             if self._admit(sequence):
                 self.waiting.remove(sequence)
             else:
                 self._preempt()
-        return [self._take(sequence, max_tokens)]
+        return Batch(chunks=[self._take(sequence, max_tokens)])
 
     @staticmethod
     def take_back(sequence: Sequence) -> None:

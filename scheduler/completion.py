@@ -13,8 +13,10 @@ from phalanx.scheduler.sequence import Sequence
 from phalanx.scheduler.text import Text
 from phalanx.scheduler.tools.readers import CallReader
 
+_LONGEST_BACKLOG = 64
 
-@dataclass
+
+@dataclass(slots=True)
 class Delta:
     """What is new in a completion."""
 
@@ -42,6 +44,8 @@ class Completion:
         sampling = request.sampling
         self.index = index
         self.request = request
+        self.is_unread = False
+        """For its reader to set. Taking a delta clears it."""
         self._reader = new_reader() if new_reader else None
         hidden = text.special_ids if sampling.skip_special_tokens else frozenset()
         if self._reader:
@@ -50,6 +54,8 @@ class Completion:
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
         self._is_plain = not (sampling.stop or self._reader or sampling.logprobs is not None)
         self._delta, self._texts, self._calls = Delta(index, request), list[str](), 0
+        self._backlog: list[int] = []
+        """Tokens that are not in the delta yet. If their text cannot end the completion, it is made when wanted."""
         # This leaves the same text held back as the first server had.
         if any(self.add(Token(token_id, None, "")) for token_id in request.resumed):
             raise InvalidRequestError("resume_token_ids has a stop string, so the completion is over.")
@@ -57,13 +63,14 @@ class Completion:
 
     def add(self, token: Token) -> str:
         """Returns the finish reason, if this is the end."""
-        (token_id, logprobs, reason), delta = token, self._delta
-        delta.token_ids.append(token_id)
-        if self._is_plain and not reason:
-            self._texts.append(self._detokenizer.add(token_id))
+        token_id, logprobs, reason = token
+        if self._is_plain and not reason and len(self._backlog) < _LONGEST_BACKLOG:
+            self._backlog.append(token_id)
             return ""
 
-        sampling = self.request.sampling
+        self._catch_up()
+        sampling, delta = self.request.sampling, self._delta
+        delta.token_ids.append(token_id)
         if logprobs is not None:
             delta.logprobs.append(logprobs)
         text = "" if reason == "stop" and not sampling.include_stop_str_in_output else self._detokenizer.add(token_id)
@@ -82,13 +89,20 @@ class Completion:
         return delta.finish_reason
 
     def take(self, sequence: Sequence) -> Delta:
-        delta = self._take()
+        delta, self.is_unread = self._take(), False
         delta.cached_tokens = min(sequence.cached_tokens or 0, len(self.request.prompt))
         if delta.completion_tokens == len(delta.token_ids):
             delta.prompt_logprobs = sequence.scores
         return delta
 
+    def _catch_up(self) -> None:
+        if backlog := self._backlog:
+            self._delta.token_ids += backlog
+            self._texts += map(self._detokenizer.add, backlog)
+            backlog.clear()
+
     def _take(self) -> Delta:
+        self._catch_up()
         delta = self._delta
         delta.text, self._texts = "".join(self._texts), []
         delta.completion_tokens += len(delta.token_ids)

@@ -17,7 +17,7 @@ import grpc
 from phalanx import __version__
 from phalanx.flags import without_secrets
 from phalanx.logs import log
-from phalanx.scheduler.batcher import Chunk
+from phalanx.scheduler.batch import Chunk
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import Step
 from phalanx.scheduler.events import Report

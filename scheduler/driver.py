@@ -27,7 +27,8 @@ from phalanx.scheduler.stats import Stats
 from phalanx.scheduler.text import Text
 from phalanx.scheduler.timing import Timing
 
-Listener = Callable[[Token | PhalanxError], None]
+Listener = Callable[[Token | PhalanxError, float], None]
+"""Takes an output and its monotonic time."""
 
 _MASK_WAIT_S = 0.02
 """How long a step is held up for a grammar's mask."""
@@ -139,8 +140,8 @@ class Driver:
 
     def _count_step(self) -> None:
         batch = self.engine.in_flight[-1].batch
-        self.stats.step_tokens.observe(sum(chunk.stop - chunk.start for chunk in batch))
-        for chunk in batch if self._unscheduled else ():
+        self.stats.step_tokens.observe(batch.tokens)
+        for chunk in batch.chunks:
             if timing := self._unscheduled.pop(chunk.sequence, None):
                 timing.on_scheduled(chunk.sequence, self.config.enable_prefix_caching)
 
@@ -160,9 +161,10 @@ class Driver:
             self._send_masks(give_up=True)
 
     def _deliver(self, outputs: list[tuple[OpenSequence, Token | PhalanxError]]) -> None:
+        now = time.monotonic()
         for sequence, output in outputs:
             if listener := self._listeners.get(sequence):
-                listener(output)
+                listener(output, now)
         self.pacer.after_step()
 
     def crash(self, error: BaseException) -> None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from phalanx.context import RopeSwitch
 from phalanx.errors import OverloadedError, PhalanxError, QuarantinedError, UnavailableError
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.batcher import Batcher, Chunk
+from phalanx.scheduler.batch import Batch
+from phalanx.scheduler.batcher import Batcher
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.quarantine import Quarantine
 from phalanx.scheduler.request import Request
@@ -28,16 +29,12 @@ class Token(NamedTuple):
 @dataclass
 class Step:
     number: int
-    batch: list[Chunk]
+    batch: Batch
     results: dict[int, pb.StepResponse] = field(default_factory=dict)
     """By rank."""
     awaits_masks: bool = False
     void: set[Sequence] = field(default_factory=set)
     """Those whose masks came too late, and whose samples do not count."""
-
-    @property
-    def sampled(self) -> list[Sequence]:
-        return [chunk.sequence for chunk in self.batch if chunk.samples]
 
 
 def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
@@ -127,11 +124,9 @@ class Engine:
         if self.step_awaiting_masks:
             return None
         if suspect := self._quarantine.next_suspect():
-            batch = (
-                []
-                if self.in_flight or not suspect.can_run
-                else self.batcher.schedule_alone(suspect, self._max_step_tokens)
-            )
+            if self.in_flight or not suspect.can_run:
+                return None
+            batch = self.batcher.schedule_alone(suspect, self._max_step_tokens)
         else:
             batch = self.batcher.schedule(self._max_step_tokens)
         if not batch:
@@ -150,7 +145,8 @@ class Engine:
         """Masks to send to rank 0, if all are ready. Giving up on the rest lets the step go on without them."""
         if not (step := self.step_awaiting_masks):
             return None
-        guided = {i: s for i, s in enumerate(step.sampled) if s.request.sampling.constraint and not s.finished}
+        sampled = enumerate(step.batch.sampled)
+        guided = {i: s for i, s in sampled if not s.is_plain and s.request.sampling.constraint and not s.finished}
         masks = {index: sequence.mask for index, sequence in guided.items() if sequence.mask is not None}
         if len(masks) < len(guided) and not give_up:
             return None
@@ -174,27 +170,33 @@ class Engine:
     def _commit(self, step: Step) -> None:
         result = step.results[0]
         all_logprobs, scores = iter(result.logprobs), iter(result.scores)
-        for chunk in step.batch if result.scores else ():
+        for chunk in step.batch.chunks:
             for position, score in zip(chunk.scored, scores, strict=False):
                 # After a preemption, two steps in flight can score the same position.
                 if position == len(chunk.sequence.scores):
                     chunk.sequence.scores.append(_detached(score))
-        has_strikes = self._quarantine.has_strikes
-        for sequence, token_id in zip(step.sampled, result.token_ids, strict=True):
-            request = sequence.request
-            logprobs = None if request.sampling.logprobs is None else _detached(next(all_logprobs))
-            if sequence.finished or sequence in step.void:
+        has_strikes, void, outputs = self._quarantine.has_strikes, step.void, []
+        for sequence, token_id in zip(step.batch.sampled, result.token_ids[:], strict=True):
+            logprobs = _detached(next(all_logprobs)) if sequence.wants_logprobs else None
+            if sequence.finished or (void and sequence in void):
                 continue
             sequence.pending -= 1
             sequence.mask = None
             sequence.tokens.append(token_id)
-            self.generated_tokens += 1
             if has_strikes:
                 self._quarantine.clear(sequence)
-            finish_reason = ""
-            if token_id in request.end_token_ids or len(sequence.tokens) >= request.max_len:
-                finish_reason = "stop" if token_id in request.end_token_ids else "length"
-                self.cancel(sequence)
-            elif sequence.rope_switch and sequence.has_outgrown_rope:
-                self.batcher.lengthen_rope(sequence)
-            self.outputs.append((sequence, Token(token_id, logprobs, finish_reason)))
+            may_end = token_id in sequence.end_token_ids or len(sequence.tokens) >= sequence.run_limit
+            finish_reason = self._end_or_lengthen(sequence) if may_end else ""
+            # Token's own constructor would take as long as the rest of this loop.
+            outputs.append((sequence, tuple.__new__(Token, (token_id, logprobs, finish_reason))))
+        self.generated_tokens += len(outputs)
+        self.outputs += outputs
+
+    def _end_or_lengthen(self, sequence: Sequence) -> str:
+        """Returns the finish reason, if it has one."""
+        stops = sequence.tokens[-1] in sequence.end_token_ids
+        if not stops and sequence.has_outgrown_rope:
+            self.batcher.lengthen_rope(sequence)
+            return ""
+        self.cancel(sequence)
+        return "stop" if stops else "length"

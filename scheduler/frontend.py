@@ -15,12 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
-from phalanx.errors import DeadlineError, InvalidRequestError, OverloadedError, UnavailableError
+from phalanx.errors import InvalidRequestError, OverloadedError, UnavailableError
 from phalanx.scheduler import tools
 from phalanx.scheduler.completion import Completion
 from phalanx.scheduler.conversation import Conversation
 from phalanx.scheduler.driver import Driver
-from phalanx.scheduler.generation import Generation
+from phalanx.scheduler.generation import Generation, read_within
 from phalanx.scheduler.grammars.guides import Grammars, Guide
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.placement import Placement
@@ -157,26 +157,15 @@ class Frontend:
     @contextlib.asynccontextmanager
     async def generate(self, call: Call) -> AsyncIterator[Generation]:
         """Entering queues the call, or raises. Leaving cancels what is left of it. Read it in the same task."""
-        loop, limit_s = asyncio.get_running_loop(), self.config.send_timeout_s
-        stalled = asyncio.timeout(None)
-
-        def on_read(is_waiting: bool) -> None:
-            stalled.reschedule(None if is_waiting else loop.time() + limit_s)
-
-        generation = Generation(self._driver, self._started_grammars(), on_read)
-        try:
-            with self._opening(len(call.requests)), contextlib.closing(generation):
-                for completion in call.completions:
-                    timing = Timing(self._driver.stats, completion.request, call.record.arrived_at)
-                    generation.start(completion, timing)
-                    call.record.timings.append(timing)
-                call.record.is_accepted = True
-                async with stalled:
-                    yield generation
-        except TimeoutError:
-            if not stalled.expired():
-                raise
-            raise DeadlineError(f"The client read nothing for {limit_s:g} s (--send-timeout).") from None
+        generation = Generation(self._driver, self._started_grammars())
+        with self._opening(len(call.requests)), contextlib.closing(generation):
+            for completion in call.completions:
+                timing = Timing(self._driver.stats, completion.request, call.record.arrived_at)
+                generation.start(completion, timing)
+                call.record.timings.append(timing)
+            call.record.is_accepted = True
+            async with read_within(generation, self.config.send_timeout_s):
+                yield generation
 
     async def off_loop(self, characters: int, work: Callable[[], T]) -> T:
         """Does work on this much text, in a thread unless it is quick."""

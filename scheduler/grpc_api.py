@@ -35,7 +35,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             self._frontend.generate(await self._prepare(record, message)) as generation,
         ):
             async for delta in generation:
-                await context.write(await self._write(delta))
+                has_scores = delta.logprobs or delta.prompt_logprobs
+                await context.write(await self._write(delta) if has_scores else write_response(delta))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._recorded("Tokenize", context):

@@ -67,15 +67,16 @@ def write_response(delta: Delta) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
         text=delta.text,
         token_ids=delta.token_ids,
-        finish_reason=delta.finish_reason,
         request_id=delta.request.id,
         index=delta.index,
         seed=as_int64(delta.request.seed),
-        logprobs=_write_logprobs(delta.logprobs),
-        prompt_logprobs=_write_logprobs(delta.prompt_logprobs),
-        tool_calls=[pb.ToolCall(**vars(call)) for call in delta.tool_calls],
     )
+    if delta.logprobs or delta.prompt_logprobs or delta.tool_calls:
+        response.logprobs.extend(_write_logprobs(delta.logprobs))
+        response.prompt_logprobs.extend(_write_logprobs(delta.prompt_logprobs))
+        response.tool_calls.extend(pb.ToolCall(**vars(call)) for call in delta.tool_calls)
     if delta.finish_reason:
+        response.finish_reason = delta.finish_reason
         response.usage.prompt_tokens = len(delta.request.prompt)
         response.usage.completion_tokens = delta.completion_tokens
         response.usage.cached_tokens = delta.cached_tokens

@@ -22,6 +22,8 @@ _REFUSALS = {
     grpc.StatusCode.UNAUTHENTICATED: "its secret differs; give both the same --shard-secret",
 }
 _RETRY_S = 0.1
+# Probing the bandwidth sets off a ping, and timers, for every heartbeat. Only small messages come this way.
+_OPTIONS = *CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", 0), ("grpc.enable_retries", 0)
 
 
 class Endpoint:
@@ -90,7 +92,7 @@ class Link:
         address, patience_s = self._endpoint.address, 1.0
         while True:
             try:
-                async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+                async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
                     await self._stream(channel, patience_s if self._endpoint.is_remote else None)
                 reason = "it closed its stream"
             except TimeoutError:

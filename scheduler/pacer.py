@@ -5,28 +5,34 @@ from collections import deque
 from collections.abc import Callable
 
 _FEW = 32
-_AT_ONCE = 8
-_QUIET_S = 0.01
+_AFTER_A_STEP = 8
+_WHILE_QUIET = 16
+_QUIET_S = 0.003
 
 
 class Pacer:
     """Writing a response costs many times what scheduling its token does, so streams take turns between steps.
 
-    A few are all written to at once. Of many, some are, and the rest follow if no step comes soon. When steps leave
-    too little time, a stream's tokens go several to a response, and the shards are not kept waiting.
+    A few are all written to at once. Of many, some are, and the rest fill the time until the next step ends. When steps
+    leave too little, a stream's tokens go several to a response, and the shards are not kept waiting.
     """
 
     def __init__(self) -> None:
         self._turns: deque[Callable[[], None]] = deque()
-        self._timer: asyncio.TimerHandle | None = None
+        self._next: asyncio.Handle | None = None
         self.add = self._turns.append
 
     def after_step(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._take_turns(_QUIET_S)
+        if self._next:
+            self._next.cancel()
+        self._take_turns(_AFTER_A_STEP if len(self._turns) > _FEW else _FEW)
+        # The pause is for the next step to be written, which takes the loop several turns.
+        self._next = asyncio.get_running_loop().call_later(_QUIET_S, self._carry_on) if self._turns else None
 
-    def _take_turns(self, pause_s: float) -> None:
-        for _ in range(_AT_ONCE if len(self._turns) > _FEW else len(self._turns)):
+    def _carry_on(self) -> None:
+        self._take_turns(_WHILE_QUIET)
+        self._next = asyncio.get_running_loop().call_soon(self._carry_on) if self._turns else None
+
+    def _take_turns(self, most: int) -> None:
+        for _ in range(min(most, len(self._turns))):
             self._turns.popleft()()
-        self._timer = asyncio.get_running_loop().call_later(pause_s, self._take_turns, 0) if self._turns else None

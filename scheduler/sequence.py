@@ -48,9 +48,12 @@ class Sequence:
         self.settings = b""
         """Its sampling, as steps have it."""
         sampling = request.sampling
-        self.is_plain = not (
-            sampling.logit_bias or sampling.min_tokens or sampling.has_penalties or sampling.constraint
-        )
+        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        self.penalties = array("f", penalties).tobytes() if sampling.has_penalties else b""
+        self.is_plain = not (sampling.logit_bias or sampling.min_tokens or sampling.constraint)
+        self.end_token_ids = request.end_token_ids
+        self.wants_logprobs = sampling.logprobs is not None
+        """Copies, since every token needs them."""
 
         self.rope_switch = rope_switch
         self.rope_len = 0

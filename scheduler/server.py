@@ -39,6 +39,8 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     loop = asyncio.get_running_loop()
     # A step makes and frees objects for each of its tokens. At Python's 700, collecting is half of its cost.
     gc.set_threshold(20_000)
+    # The loop gives up the GIL dozens of times a step. A thread that renders a chat would keep it for 5 ms each time.
+    sys.setswitchinterval(0.0005)
     listeners = {"http": listen(config.host, config.port, "--port")}
     if config.health_port is not None:
         listeners["health"] = listen(config.host, config.health_port, "--health-port")

@@ -1,7 +1,4 @@
-"""Packs a batch into the message that every rank gets.
-
-This runs for every token of every stream, so a plain decode does as little as it can.
-"""
+"""Packs a batch into the message that every rank gets."""
 
 import math
 import struct
@@ -9,7 +6,7 @@ from array import array
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.batcher import Chunk
+from phalanx.scheduler.batch import Batch, Chunk
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.sequence import Sequence
 
@@ -20,30 +17,40 @@ _SETTINGS = struct.Struct("<fiffi4xQ")
 _COLUMNS = ("temperatures", "top_ks", "top_ps", "min_ps", "logprobs")
 
 
-def encode_step(epoch: pb.Epoch, number: int, batch: list[Chunk]) -> pb.StepRequest:
+def encode_step(epoch: pb.Epoch, number: int, batch: Batch) -> pb.StepRequest:
     """Also records in each sequence where its token and its table are, for the next step to refer to."""
     step = pb.StepRequest(epoch=epoch, step=number)
-    token_ids, block_tables = array("i"), array("i")
-    kept_tables, sampled, settings = list[int](), list[int](), list[bytes]()
-    extras = _Extras(step)
-    for index, (sequence, start, stop, samples, scored) in enumerate(batch):
+    followers, stops, chunks = batch.followers, batch.stops, batch.chunks
+    token_ids = array("i", [-1 - sequence.sample_index for sequence in followers])
+    kept_tables = [sequence.sent_index for sequence in followers]
+    settings = [sequence.settings for sequence in followers]
+    sampled, block_tables, extras = list(range(len(followers))), array("i"), _Extras(step)
+    for index, sequence in enumerate(followers):
+        if sequence.penalties:
+            extras.penalise(sequence, stops[index], index)
+        sequence.sent_in = number
+        sequence.sent_index = sequence.sample_index = index
+        if stops[index] % BLOCK_SIZE == 1:
+            block_tables.append(sequence.blocks[sequence.sent_blocks])
+            sequence.sent_blocks += 1
+
+    for index, chunk in enumerate(chunks, len(followers)):
+        sequence, start, stop, samples, scored = chunk
         if scored:
-            extras.score(batch[index], len(token_ids))
-        if start == len(sequence.tokens):
-            token_ids.append(-1 - sequence.sample_index)
-        else:
-            token_ids += sequence.token_range(start, stop)
+            extras.score(chunk, len(token_ids))
+        token_ids += sequence.token_range(start, stop)
 
         is_kept = sequence.sent_in == number - 1
         kept_tables.append(sequence.sent_index if is_kept else -1)
-        if not is_kept or stop > sequence.sent_blocks * BLOCK_SIZE:
-            first, sequence.sent_blocks = sequence.sent_blocks * is_kept, -(-stop // BLOCK_SIZE)
-            block_tables += sequence.blocks[first : sequence.sent_blocks]
+        first, sequence.sent_blocks = sequence.sent_blocks * is_kept, -(-stop // BLOCK_SIZE)
+        block_tables += sequence.blocks[first : sequence.sent_blocks]
         sequence.sent_in, sequence.sent_index = number, index
 
         if samples:
             if not sequence.is_plain:
-                extras.adjust(batch[index], len(sampled))
+                extras.adjust(chunk, len(sampled))
+            if sequence.penalties:
+                extras.penalise(sequence, stop, len(sampled))
             sequence.settings = sequence.settings or _pack_settings(sequence.request)
             settings.append(sequence.settings)
             sequence.sample_index = len(sampled)
@@ -51,10 +58,10 @@ def encode_step(epoch: pb.Epoch, number: int, batch: list[Chunk]) -> pb.StepRequ
 
     step.token_ids, step.block_tables = token_ids.tobytes(), block_tables.tobytes()
     step.kept_tables, step.sampled = _packed(kept_tables), _packed(sampled)
-    step.query_lens = _packed([chunk.stop - chunk.start for chunk in batch])
-    step.context_lens = _packed([chunk.stop for chunk in batch])
-    if batch[0].sequence.rope_switch:
-        step.rope_lens = _packed([chunk.sequence.rope_len for chunk in batch])
+    step.query_lens = _packed([1]) * len(followers) + _packed([chunk.stop - chunk.start for chunk in chunks])
+    step.context_lens = _packed(stops + [chunk.stop for chunk in chunks])
+    if next(iter(batch)).sequence.rope_switch:
+        step.rope_lens = _packed([sequence.rope_len for sequence in followers + [c.sequence for c in chunks]])
     if rows := memoryview(b"".join(settings)):
         for column, name in enumerate(_COLUMNS):
             setattr(step, name, rows.cast("i")[column :: _SETTINGS.size // 4].tobytes())
@@ -64,7 +71,7 @@ def encode_step(epoch: pb.Epoch, number: int, batch: list[Chunk]) -> pb.StepRequ
 
 
 def _packed(values: list[int]) -> bytes:
-    return array("i", values).tobytes()
+    return struct.pack(f"<{len(values)}i", *values)
 
 
 def _pack_settings(request: Request) -> bytes:
@@ -78,9 +85,10 @@ class _Extras:
     """The parts of a step that most sequences do without."""
 
     def __init__(self, step: pb.StepRequest) -> None:
-        self._step = step
+        self._step, self._number = step, step.step
         self._rows, self._next_ids, self._tops = array("i"), array("i"), array("i")
         self._biased, self._biased_ids, self._biases = array("i"), array("i"), array("f")
+        self._penalised, self._penalties, self._tallied_ids = list[int](), list[bytes](), array("i")
 
     def score(self, chunk: Chunk, first_row: int) -> None:
         sequence, start, _, _, scored = chunk
@@ -95,27 +103,24 @@ class _Extras:
         self._biased.extend([sample] * len(biases))
         self._biased_ids.extend(biases)
         self._biases.extend(biases.values())
-        if sampling.has_penalties:
-            self._penalise(chunk.sequence, chunk.stop, sample)
         self._step.awaits_masks |= bool(sampling.constraint)
 
-    def _penalise(self, sequence: Sequence, stop: int, sample: int) -> None:
-        step, sampling = self._step, sequence.request.sampling
-        tallied_in, place, length = sequence.tallied
-        is_kept = tallied_in == step.step - 1
-        step.penalties.add(
-            sample=sample,
-            presence=sampling.presence_penalty,
-            frequency=sampling.frequency_penalty,
-            repetition=sampling.repetition_penalty,
-            token_ids=sequence.token_range(length * is_kept, stop).tobytes(),
-            prompt_len=0 if is_kept else len(sequence.request.prompt),
-            kept=place * is_kept,
-        )
-        sequence.tallied = step.step, len(step.penalties), len(sequence.tokens)
+    def penalise(self, sequence: Sequence, stop: int, sample: int) -> None:
+        tallied_in, place, start = sequence.tallied
+        if tallied_in == self._number - 1:
+            self._penalised += sample, place, stop - start, 0
+        else:
+            start = 0
+            self._penalised += sample, 0, stop, len(sequence.request.prompt)
+        self._penalties.append(sequence.penalties)
+        self._tallied_ids += sequence.token_range(start, stop)
+        sequence.tallied = self._number, len(self._penalties), len(sequence.tokens)
 
     def finish(self) -> None:
         step = self._step
         step.scored_rows, step.scored_token_ids = self._rows.tobytes(), self._next_ids.tobytes()
         step.scored_logprobs, step.bias_samples = self._tops.tobytes(), self._biased.tobytes()
         step.bias_token_ids, step.bias_values = self._biased_ids.tobytes(), self._biases.tobytes()
+        if self._penalties:
+            step.penalties.rows, step.penalties.settings = _packed(self._penalised), b"".join(self._penalties)
+            step.penalties.token_ids = self._tallied_ids.tobytes()

@@ -26,8 +26,7 @@ class Timing:
             self._stats.prefix_queries += len(sequence.tokens)
             self._stats.prefix_hits += self.cached_tokens
 
-    def on_token(self) -> None:
-        now = monotonic()
+    def on_token(self, now: float) -> None:
         if self.tokens:
             self._stats.inter_token_s.observe(now - self.last_token_at)
         else:

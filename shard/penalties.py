@@ -31,15 +31,15 @@ class Penalties:
     def __init__(self) -> None:
         self._tallies: list[_Tally] = []
 
-    def apply(self, logits: Tensor, entries: Sequence[pb.Penalties], previous: Tensor, staging: Staging) -> None:
+    def apply(self, logits: Tensor, penalties: pb.Penalties, previous: Tensor, staging: Staging) -> None:
         """In place, on every sequence at once. It must be given each step that has penalties, in order."""
-        rows, vocab_size = logits.shape
-        if any(entry.sample >= rows or entry.kept > len(self._tallies) for entry in entries):
+        (samples, vocab_size), rows = logits.shape, ints(penalties.rows).reshape(-1, 4)
+        if rows.min() < 0 or rows[:, 0].max() >= samples or rows[:, 1].max() > len(self._tallies):
             raise ValueError("A step has penalties with an index out of range.")
-        tokens, times, lengths = self._extend(entries)
-        owners = staging.upload(np.arange(len(entries), dtype=np.int32).repeat(lengths))
-        starts = staging.upload(np.array([entry.sample * vocab_size for entry in entries], np.int64))
-        settings = staging.upload(np.array([(e.repetition, e.presence, e.frequency) for e in entries], np.float32))
+        tokens, times, lengths = self._extend(rows.tolist(), array("i", penalties.token_ids))
+        owners = staging.upload(np.arange(len(rows), dtype=np.int32).repeat(lengths))
+        starts = staging.upload(rows[:, 0].astype(np.int64) * vocab_size)
+        settings = staging.upload(np.frombuffer(penalties.settings, "<f4").reshape(len(rows), 3))
 
         places = starts.index_select(0, owners) + resolve_tokens(ints(tokens), previous, vocab_size, staging)
         repetition, presence, frequency = settings.index_select(0, owners).unbind(1)
@@ -50,13 +50,13 @@ class Penalties:
         values = torch.where(values > 0, values / repetition, values * repetition)
         flat.scatter_(0, places, values - (presence * (counts > 0) + frequency * counts))
 
-    def _extend(self, entries: Sequence[pb.Penalties]) -> "tuple[array[int], array[int], list[int]]":
-        """The tokens of all entries in turn, their counts, and how many each entry has."""
-        tokens, counts, lengths, tallies = array("i"), array("i"), [], []
-        for entry in entries:
-            new, start = array("i", entry.token_ids), len(tokens)
-            tally = self._tallies[entry.kept - 1] if entry.kept else _Tally(new[: entry.prompt_len])
-            for token in new[entry.prompt_len :]:
+    def _extend(self, rows: list[list[int]], new: Sequence[int]) -> "tuple[array[int], array[int], list[int]]":
+        """The tokens of all rows in turn, their counts, and how many each row has."""
+        tokens, counts, lengths, tallies, end = array("i"), array("i"), [], [], 0
+        for _, kept, length, prompt_len in rows:
+            start, first, end = len(tokens), end, end + length
+            tally = self._tallies[kept - 1] if kept else _Tally(new[first : first + prompt_len])
+            for token in new[first + prompt_len : end]:
                 if token >= 0:
                     tally.count(token)
                 else:

@@ -24,11 +24,11 @@ class Sampler:
         self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
     ) -> Tensor:
         """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
-        if step.bias_samples or step.penalties or masks.samples:
+        if step.bias_samples or step.penalties.rows or masks.samples:
             logits = logits.clone(memory_format=torch.contiguous_format)
         if step.bias_samples:
             _bias(logits, step, staging)
-        if step.penalties:
+        if step.penalties.rows:
             self._penalties.apply(logits, step.penalties, previous, staging)
         if masks.samples:
             _mask(logits, masks, staging)

@@ -30,7 +30,9 @@ def trial_step(query_lens: Sequence[int], context_lens: Sequence[int]) -> pb.Ste
         min_ps=each(0, "<f4"),
         seeds=each(0, "<u8"),
         logprobs=each(MAX_LOGPROBS),
-        penalties=[pb.Penalties(repetition=1, token_ids=each(0, count=1))],
+        penalties=pb.Penalties(
+            rows=np.array([0, 0, 1, 0], "<i4").tobytes(), settings=each(1, "<f4", 3), token_ids=each(0, count=1)
+        ),
     )
 
 

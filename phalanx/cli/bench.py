@@ -1,11 +1,11 @@
 """phalanx bench"""
 
 import argparse
-import asyncio
 import dataclasses
 import signal
 import sys
 
+from phalanx import event_loop
 from phalanx.bench import load, speed
 from phalanx.bench.deployment import Deployment
 from phalanx.bench.faults import suites
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     if isinstance(flags, Setting):
         return suites.run(flags, model)
     if isinstance(flags, load.Load):
-        results = asyncio.run(load.measure(flags, named))
+        results = event_loop.run(load.measure(flags, named))
         print(speed.render(results))
         write_results(flags.output_json, "serve", without_secrets(flags, dataclasses.asdict(flags)), results)
         return int(bool(results["failed"]))
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
             server = deployment.serve(model)
             server.wait_serving(timeout_s=float("inf"))
             address = server.address("grpc")
-        results = asyncio.run(speed.measure(flags, address, next(iter(server_flags.get("api_key", ())), None)))
+        results = event_loop.run(speed.measure(flags, address, next(iter(server_flags.get("api_key", ())), None)))
     print(speed.render(results))
     write_results(
         flags.output_json,

@@ -1,12 +1,11 @@
 """phalanx serve"""
 
 import argparse
-import asyncio
 import os
 from collections.abc import Sequence
 from typing import Any
 
-from phalanx import logs
+from phalanx import event_loop, logs
 from phalanx.errors import ConfigError
 from phalanx.flags import add_flags, read_flags
 from phalanx.launcher import ChildShard
@@ -31,7 +30,7 @@ def read_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def run_scheduler(config: Config, endpoints: Sequence[Endpoint]) -> int:
     logs.configure(config.log_level)
-    return asyncio.run(server.run(config, endpoints))
+    return event_loop.run(server.run(config, endpoints))
 
 
 def run(arguments: argparse.Namespace) -> int:

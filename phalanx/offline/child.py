@@ -1,11 +1,11 @@
 """The scheduler of an `LLM`: `phalanx serve`, with its settings on standard input, where no other user sees the key."""
 
-import asyncio
 import json
 import os
 import signal
 import sys
 
+from phalanx import event_loop
 from phalanx.processes import STOP_SIGNALS, bind_to_parent, exit_without_finalisers
 
 
@@ -30,7 +30,7 @@ def main() -> None:
     config = Config(**settings)
     logs.configure(config.log_level)
     shards = [ChildShard(config) for _ in range(config.tensor_parallel_size + config.standby)]
-    code = asyncio.run(server.run(config, shards))
+    code = event_loop.run(server.run(config, shards))
 
 
 if __name__ == "__main__":

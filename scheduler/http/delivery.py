@@ -61,7 +61,9 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with while_connected(receive), self._frontend.generate(self._call) as generation:
-                await (self._stream if self._reply.is_stream else self._send_whole)(generation, send)
+                # In a task of its own, or every delta would resume each of the framework's twenty layers.
+                sender = self._stream if self._reply.is_stream else self._send_whole
+                await asyncio.create_task(sender(generation, send))
                 self._is_sent = True
         except ClientDisconnect:
             if not self._is_sent:

@@ -6,7 +6,7 @@ import pytest
 from phalanx.scheduler.pacer import Pacer
 
 
-@pytest.mark.parametrize(("streams", "at_once"), [(32, 32), (256, 8)])
+@pytest.mark.parametrize(("streams", "at_once"), [(32, 32), (33, 8), (256, 8)])
 def test_a_step_is_followed_by_few_writes_and_no_stream_is_left_waiting(streams, at_once):
     async def run():
         pacer, written, last = Pacer(), [], asyncio.Event()
@@ -17,5 +17,25 @@ def test_a_step_is_followed_by_few_writes_and_no_stream_is_left_waiting(streams,
         assert len(written) == at_once
         await asyncio.wait_for(last.wait(), 60)
         assert written == list(range(streams))
+
+    asyncio.run(run())
+
+
+def test_writes_that_fill_a_quiet_time_stop_when_a_step_ends():
+    async def run():
+        pacer, written = Pacer(), []
+        for stream in range(256):
+            pacer.add(functools.partial(written.append, stream))
+        pacer.after_step()
+        while len(written) == 8:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        before = len(written)
+        assert before <= 40
+        # With the loop's clock stopped, the quiet time never begins again.
+        asyncio.get_running_loop().time = lambda: 0
+        pacer.after_step()
+        for _ in range(20):
+            await asyncio.sleep(0)
+        assert len(written) == before + 8
 
     asyncio.run(run())

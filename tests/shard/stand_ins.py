@@ -1,5 +1,6 @@
 """What a runner needs of a GPU, on a machine with none."""
 
+import struct
 from array import array
 
 import torch
@@ -86,3 +87,12 @@ def stand_in_for_graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     return history
+
+
+def penalties_of(*entries):
+    """Each is a sample, its kept place, its prompt's length and its tokens. Presence costs 0.5, and each use 0.25."""
+    return pb.Penalties(
+        rows=b"".join(packed(sample, kept, len(tokens), prompt_len) for sample, kept, prompt_len, tokens in entries),
+        settings=struct.pack("<3f", 2, 0.5, 0.25) * len(entries),
+        token_ids=b"".join(packed(*tokens) for *_, tokens in entries),
+    )

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from phalanx.kernels.reference import ReferenceOps
-from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group, GroupAbortedError
 from phalanx.shard.rank import Rank
 from phalanx.shard.reporter import Reporter
 from phalanx.shard.staging import Staging
 from phalanx.shard.worker import Worker
-from tests.shard.stand_ins import greedy_step, new_runner, packed
+from tests.shard.stand_ins import greedy_step, new_runner, packed, penalties_of
 
 CPU = torch.device("cpu")
 
@@ -34,7 +33,7 @@ def test_launching_a_step_reads_nothing_from_the_device(tiny, monkeypatch):
     monkeypatch.setattr(Staging, "download", lambda self, tensor: torch.zeros_like(tensor, device="cpu"))
     runner = new_runner(tiny, ShapesOnly(torch.device("meta"), torch.float32))
     runner.join(Group(), 4)
-    penalties = [pb.Penalties(sample=1, repetition=2, token_ids=packed(5, -1), prompt_len=1)]
+    penalties = penalties_of((1, 0, 1, [5, -1]))
     step = greedy_step([[1, 2], [-1]], [2, 2], [[0], [1]], penalties=penalties, logprobs=packed(-1, 3))
     assert [len(entry.top_token_ids) for entry in runner.launch(step).wait().logprobs] == [3]
 

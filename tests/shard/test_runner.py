@@ -15,7 +15,7 @@ from phalanx.shard.penalties import Penalties
 from phalanx.shard.sampler import Sampler
 from phalanx.shard.staging import Staging
 from phalanx.shard.weights import Checkpoint
-from tests.shard.stand_ins import greedy_step, packed
+from tests.shard.stand_ins import greedy_step, packed, penalties_of
 
 CPU = torch.device("cpu")
 
@@ -83,11 +83,9 @@ def test_presence_and_frequency_count_the_output_alone():
             return logits
 
     # The prompt is [0], and the output is [1, 2, 2], the last from the step before.
-    penalties = pb.Penalties(
-        presence=0.5, frequency=0.25, repetition=2, token_ids=packed(0, 1, 2, -1), prompt_len=1, sample=1
-    )
+    penalties = penalties_of((1, 0, 1, [0, 1, 2, -1]))
     logits = torch.tensor([[4.0, -4.0, 4.0, 4.0]] * 2)
-    step = greedy_step([[0]] * 2, [1, 1], [[0], [1]], penalties=[penalties])
+    step = greedy_step([[0]] * 2, [1, 1], [[0], [1]], penalties=penalties)
     sampler = Sampler(Spy(CPU, torch.float32), 2)
     penalised = sampler.sample(logits, step, pb.Masks(), torch.tensor([2]).int(), Staging(CPU))
     assert penalised.tolist() == [[4, -4, 4, 4], [2, -8.75, 1, 4]]
@@ -105,11 +103,9 @@ def test_penalties_from_kept_tallies_are_those_of_the_whole_history():
             told[s] = len(outputs[s])
             outputs[s].append(rng.randrange(12))
             previous.append(outputs[s][-1])
-            where = {"kept": places[s]} if s in places else {"prompt_len": 4}
-            settings = {"presence": 0.5, "frequency": 0.25, "repetition": 2}
-            entries.append(pb.Penalties(sample=row, token_ids=packed(*new, -1 - row), **where, **settings))
+            entries.append((row, places.get(s, 0), 0 if s in places else 4, [*new, -1 - row]))
         logits = torch.full((len(batch), 12), 4.0)
-        penalties.apply(logits, entries, torch.tensor(previous).int(), Staging(CPU))
+        penalties.apply(logits, penalties_of(*entries), torch.tensor(previous).int(), Staging(CPU))
         for s, row in zip(batch, logits.tolist(), strict=True):
             counts = Counter(outputs[s])
             assert row == [1.5 - counts[t] / 4 if t in counts else 2 if t in prompts[s] else 4 for t in range(12)]

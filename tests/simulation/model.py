@@ -1,6 +1,7 @@
 """A model whose every token depends on all that it reads through the block tables, and requests to feed it."""
 
 import itertools
+import struct
 from array import array
 
 from phalanx.protos import BLOCK_SIZE
@@ -91,10 +92,7 @@ class PagedModel:
                 entry = hash((entry, next(tokens)))
                 self._cache[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = entry
                 rows.append(entry)
-        known = [self._histories[entry.kept - 1] if entry.kept else [] for entry in step.penalties]
-        pairs = list(zip(known, step.penalties, strict=True))
-        histories = {entry.sample: old + self._resolve(entry.token_ids) for old, entry in pairs}
-        self._histories = [old + [t for t in array("i", entry.token_ids) if t >= 0] for old, entry in pairs]
+        histories = self._read_penalties(step.penalties)
         self._samples = []
         for sample, (index, seed) in enumerate(zip(array("i", step.sampled), array("Q", step.seeds), strict=True)):
             _, stop, table = batch[index]
@@ -104,6 +102,15 @@ class PagedModel:
             self._samples[sample] = _masked(self._samples[sample], masks.bits[8 * index : 8 * index + 8])
         scored = zip(array("i", step.scored_rows), array("i", step.scored_token_ids), strict=True)
         return response(step, self._samples, [hash((rows[row], token)) % VOCAB_SIZE for row, token in scored])
+
+    def _read_penalties(self, penalties):
+        histories, known, ids = {}, [], iter(array("i", penalties.token_ids))
+        for sample, kept, length, _ in struct.iter_unpack("<4i", penalties.rows):
+            tokens = (self._histories[kept - 1] if kept else []) + [next(ids) for _ in range(length)]
+            histories[sample] = self._resolve(tokens)
+            known.append([token for token in tokens if token >= 0])
+        self._histories = known
+        return histories
 
     def _resolve(self, packed):
         return [token if token >= 0 else self._samples[-1 - token] for token in array("i", packed)]

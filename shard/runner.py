@@ -129,19 +129,19 @@ class Runner:
         if step.scored_rows:
             inputs = self._inputs.fill(step, self._previous, staging)
             self._score(launched, hidden := self._hidden(inputs))
-            return self._logits(inputs, hidden)
+            return self._logits(hidden, inputs.sampled_rows)
 
         sequences = len(ints(step.query_lens))
         if self._graphs and len(ints(step.token_ids)) == sequences <= self.graph_batches[-1]:
             batch = next(batch for batch in self.graph_batches if batch >= sequences)
             inputs = self._inputs.fill(step, self._previous, staging, padding=batch - sequences)
             # The logits stay outside: they are two launches, and would be most of each graph's memory.
-            return self._logits(inputs, self._graphs.run(batch, functools.partial(self._hidden, inputs)))
+            return self._logits(self._graphs.run(batch, functools.partial(self._hidden, inputs)), inputs.sampled_rows)
 
         inputs = self._inputs.fill(step, self._previous, staging)
 
         def forward() -> Tensor:
-            return self._logits(inputs, self._hidden(inputs))
+            return self.decoder.logits(self._hidden(inputs, inputs.sampled_rows), self._group)
 
         if not self._group.capturable:
             return forward()
@@ -158,7 +158,7 @@ class Runner:
         rows, token_ids = indices(step.scored_rows, len(hidden)), indices(step.scored_token_ids, self.slice.vocab_size)
         for start in range(0, len(rows), _SCORED_AT_ONCE):
             part = slice(start, start + _SCORED_AT_ONCE)
-            logits = self.decoder.logits(hidden, staging.upload(rows[part]), self._group)
+            logits = self._logits(hidden, staging.upload(rows[part]))
             if self._group.rank == 0:
                 logits, wanted = self._trimmed(logits), ints(step.scored_logprobs)[part]
                 launched.scores.append(Logprobs(logits, staging.upload(token_ids[part]), wanted, staging))
@@ -169,8 +169,8 @@ class Runner:
             logits = logits[:, : self.slice.vocab_size]
         return logits if logits.dtype is torch.float32 else logits.float()
 
-    def _hidden(self, inputs: Inputs) -> Tensor:
-        return self.decoder.forward(inputs.token_ids, inputs.layout, self._caches, self._group)
+    def _hidden(self, inputs: Inputs, rows: Tensor | None = None) -> Tensor:
+        return self.decoder.forward(inputs.token_ids, inputs.layout, self._caches, self._group, rows)
 
-    def _logits(self, inputs: Inputs, hidden: Tensor) -> Tensor:
-        return self.decoder.logits(hidden, inputs.sampled_rows, self._group) if len(inputs.sampled_rows) else hidden[:0]
+    def _logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        return self.decoder.logits(self.ops.take_rows(hidden, rows) if len(rows) else hidden[:0], self._group)

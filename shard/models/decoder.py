@@ -39,8 +39,10 @@ class Decoder:
         self._layers = [reader.layer(index) for index in range(model.layers)]
         self._final_norm = reader.final_norm()
 
-    def forward(self, token_ids: Tensor, layout: Layout, caches: Sequence[KVCache], group: Group) -> Tensor:
-        """Extends the caches by token_ids [T], and returns the last hidden states [T, hidden size]."""
+    def forward(
+        self, token_ids: Tensor, layout: Layout, caches: Sequence[KVCache], group: Group, rows: Tensor | None = None
+    ) -> Tensor:
+        """Extends the caches by token_ids [T], and returns the last hidden states of `rows`, or of all."""
         ops, model = self.ops, self.model
         activate = ops.silu_gate if model.gated else ops.gelu
         residual = group.all_reduce(ops.embed(token_ids, self._embedding, self._first_token))
@@ -49,13 +51,18 @@ class Decoder:
         for layer in self._layers:
             x = self._add_norm(x, residual, layer.attention_norm)
             x = group.all_reduce(self._attend(x, layer, layout, in_turn))
+            # No cache depends on the last MLP.
+            if rows is not None and layer is self._layers[-1]:
+                if not len(rows):
+                    return x[:0]
+                x, residual = ops.take_rows(x, rows), ops.take_rows(residual, rows)
             up = ops.linear(self._add_norm(x, residual, layer.mlp_norm), layer.up)
             x = group.all_reduce(ops.linear(activate(up), layer.down))
         return self._add_norm(x, residual, self._final_norm)
 
-    def logits(self, hidden: Tensor, rows: Tensor, group: Group) -> Tensor:
-        """On rank 0, the logits [R, embedding rows] of some rows of the hidden states."""
-        return group.gather(self.ops.linear(self.ops.take_rows(hidden, rows), self._output), self._vocabularies)
+    def logits(self, hidden: Tensor, group: Group) -> Tensor:
+        """[R, hidden size] -> [R, embedding rows] on rank 0."""
+        return group.gather(self.ops.linear(hidden, self._output), self._vocabularies) if len(hidden) else hidden
 
     @property
     def block_bytes(self) -> int:

@@ -75,9 +75,10 @@ def stand_in_for_graphs(monkeypatch):
             history.append("reset")
             self.calls = None
 
-    def recorded_forward(decoder, token_ids, layout, caches, group):
+    def recorded_forward(decoder, token_ids, layout, caches, group, rows=None):
         if not capturing:
-            return forward(decoder, token_ids, layout, caches, group)
+            return forward(decoder, token_ids, layout, caches, group, rows)
+        assert rows is None, "a graph must not depend on which rows are sampled"
         group.check()
         output = torch.empty(len(token_ids), decoder.model.hidden_size, dtype=decoder.ops.activation_dtype)
         capturing[0].calls.append(lambda: output.copy_(forward(decoder, token_ids, layout, caches, group)))

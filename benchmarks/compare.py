@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import random
 import signal
+import statistics
 import sys
 import tempfile
 from collections import defaultdict
@@ -18,7 +19,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks.comparison import engines, report
-from benchmarks.comparison.limits import measure_limits
+from benchmarks.comparison.limits import Limits, measure_limits
 from benchmarks.comparison.overheads import measure_overheads
 from phalanx.bench.load import random_prompt, summarise
 from phalanx.bench.results import check_writable, write_results
@@ -34,10 +35,13 @@ def tokens_of(requests: int, input_len: int, output_len: int) -> int:
     return requests * (input_len if output_len == 1 else output_len)
 
 
-async def take_turns(running: dict[str, engines.Engine], works: list[str], rounds: int, rates: report.Rates) -> None:
+async def take_turns(
+    running: dict[str, engines.Engine], works: list[str], rounds: int, rates: report.Rates, limits: list[Limits]
+) -> None:
     for engine in running.values():
         await engine([random_prompt(random.Random(), 64)], 8)
     for round in range(rounds):
+        limits.append(measure_limits())
         for work in works:
             # New each round, or a prefix cache would do the work.
             requests, input_len, output_len = WORKLOADS[work]
@@ -54,7 +58,7 @@ async def take_turns(running: dict[str, engines.Engine], works: list[str], round
                 print(f"{work}: {name}: {rate:.1f}", file=sys.stderr)
 
 
-async def compare(name: str, folder: Path, arguments: argparse.Namespace) -> report.Rates:
+async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits: list[Limits]) -> report.Rates:
     rates: report.Rates = defaultdict(dict)
 
     def ours(*flags: object) -> engines.Engine:
@@ -66,14 +70,15 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace) -> rep
 
     with contextlib.ExitStack() as stack:
         running = {"Phalanx, 2 shards": ours(folder, 2), "Phalanx": ours(folder, 1), report.BASELINE: theirs("F16")}
-        await take_turns(
-            running | {"transformers": engines.transformers(folder)}, [*WORKLOADS], arguments.rounds, rates
-        )
+        running["transformers"] = engines.transformers(folder)
+        await take_turns(running, [*WORKLOADS], arguments.rounds, rates, limits)
+    for work, sizes in WORKLOADS.items():
+        rates[LIMIT][work] = [tokens_of(*sizes) / each.seconds(folder, *sizes) for each in limits[-arguments.rounds :]]
     with contextlib.ExitStack() as stack:
         save_packed(folder, packed := Path(stack.enter_context(tempfile.TemporaryDirectory())), "awq", group_size=64)
         running = {"Phalanx, int8": ours(folder, 1, "-q", "int8"), "llama.cpp, Q8_0": theirs("Q8_0")}
         running |= {"Phalanx, int4": ours(packed, 1, "-q", "int8"), "llama.cpp, Q4_0": theirs("Q4_0")}
-        await take_turns(running, ["1 request"], arguments.rounds, rates)
+        await take_turns(running, ["1 request"], arguments.rounds, rates, limits)
     return rates
 
 
@@ -83,7 +88,7 @@ def main() -> None:
     parser.add_argument("--llama-bin", type=Path, required=True, help="the folder of llama-server and llama-quantize")
     parser.add_argument("--llama-converter", type=Path, required=True, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--gguf-cache", type=Path, default=Path("build/gguf"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--write-page", type=Path, help="a page whose table and plot to replace")
     parser.add_argument("--output-json")
     arguments = parser.parse_args()
@@ -94,14 +99,12 @@ def main() -> None:
     files = ["*.json", "*.safetensors"]
     folders = {model.split("/")[-1]: Path(snapshot_download(model, allow_patterns=files)) for model in arguments.models}
 
-    limits = measure_limits()
     overheads = asyncio.run(measure_overheads(next(iter(folders.values())), arguments.rounds))
-    print(limits, overheads, file=sys.stderr)
-    results = {"limits": limits._asdict(), "overheads": overheads, "rates": {}}
+    print(overheads, file=sys.stderr)
+    results, limits = {"overheads": overheads, "rates": {}}, []
     for name, folder in folders.items():
-        rates = results["rates"][name] = asyncio.run(compare(name, folder, arguments))
-        for work, sizes in WORKLOADS.items():
-            rates[LIMIT][work] = [tokens_of(*sizes) / limits.seconds(folder, *sizes)] * arguments.rounds
+        results["rates"][name] = asyncio.run(compare(name, folder, arguments, limits))
+        results["limits"] = Limits(*map(statistics.median, zip(*limits, strict=True)))._asdict()
         write_results(
             arguments.output_json, "compare", {"models": arguments.models, "threads": engines.THREADS}, results
         )

@@ -25,7 +25,9 @@ double best_seconds(Work work) {
 }
 
 int main() {
-  const long threads = omp_get_max_threads(), streams = 4, each = (128L << 20) / sizeof(Vec), rounds = 20'000'000;
+  const long threads = omp_get_max_threads(), streams = 3, rounds = 20'000'000;
+  // Not a power of two, or the streams would fight over the same cache sets.
+  const long line = 64 / sizeof(Vec), each = 750'019 * line;
   const size_t bytes = threads * streams * each * sizeof(Vec);
   Vec* data = static_cast<Vec*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   if (data == MAP_FAILED) return 1;
@@ -33,13 +35,20 @@ int main() {
   std::memset(data, 0, bytes);
   volatile float sink;
 
-  const double reading = best_seconds([&](long thread) {
-    Vec sums[streams] = {};
-    for (long i = 0; i < each; ++i) {
-      for (long s = 0; s < streams; ++s) sums[s] += data[(thread * streams + s) * each + i];
-    }
-    for (const Vec& sum : sums) sink = sum[0];
-  });
+  double reading = 1e9;
+  for (const long lead : {0, 12, 32}) {
+    reading = std::min(reading, best_seconds([&](long thread) {
+      Vec sums[streams] = {};
+      for (long i = 0; i < each; i += line) {
+        for (long s = 0; s < streams; ++s) {
+          const Vec* at = data + (thread * streams + s) * each + i;
+          __builtin_prefetch(at + lead * line);
+          sums[s] += *at;
+        }
+      }
+      for (const Vec& sum : sums) sink = sum[0];
+    }));
+  }
   const double multiplying = best_seconds([&](long) {
     Vec sums[12], factor = data[0];
     for (int s = 0; s < 12; ++s) sums[s] = data[s + 1];

@@ -27,8 +27,8 @@ def cpu_seconds(server: Server) -> float:
 
 async def measure_overheads(folder: Path, rounds: int) -> dict[str, float]:
     """On two shards."""
-    imports, launches, prefixes = [], [], []
-    for round in range(rounds):
+    imports, launches, prefixes, idles = [], [], [], []
+    for _ in range(rounds):
         started = time.perf_counter()
         subprocess.run([sys.executable, "-c", "import torch"], check=True)  # noqa: ASYNC221
         imports.append(time.perf_counter() - started)
@@ -40,9 +40,8 @@ async def measure_overheads(folder: Path, rounds: int) -> dict[str, float]:
             prefix = random_prompt(random.Random(), 1024)
             new, repeated = [(await engine([prefix + ending], 1))[0] for ending in (" one", " two")]
             prefixes.append((new.chunks_at[0] - new.sent_at) / (repeated.chunks_at[0] - repeated.sent_at))
-            if round == 0:
-                before = cpu_seconds(server)
-                time.sleep(_IDLE_S)  # noqa: ASYNC251
-                idle = (cpu_seconds(server) - before) / _IDLE_S
-    medians = map(statistics.median, (imports, launches, prefixes))
-    return {**dict(zip(("import_torch_s", "launch_s", "prefix_speedup"), medians, strict=True)), "idle_cores": idle}
+            before = cpu_seconds(server)
+            time.sleep(_IDLE_S)  # noqa: ASYNC251
+            idles.append((cpu_seconds(server) - before) / _IDLE_S)
+    figures = {"import_torch_s": imports, "launch_s": launches, "prefix_speedup": prefixes, "idle_cores": idles}
+    return {name: statistics.median(values) for name, values in figures.items()}

@@ -11,12 +11,39 @@ Rates = dict[str, dict[str, list[float]]]
 PEERS = {"Phalanx, int8": "llama.cpp, Q8_0", "Phalanx, int4": "llama.cpp, Q4_0"}
 BASELINE = "llama.cpp, F16"
 _ORDER = (BASELINE, "Phalanx", "Phalanx, 2 shards", "transformers", "The machine's limit")
+_TARGETS = [
+    ("1 request", 1.2, "Phalanx", "1 request", None),
+    ("16 requests", 1.5, "Phalanx", "16 requests", None),
+    ("Prefill", 1.3, "Phalanx", "Prefill of 1,024", None),
+    ("int8", 1.0, "Phalanx, int8", "1 request", None),
+    ("int4", 1.0, "Phalanx, int4", "1 request", None),
+    ("2 shards over 1: 1 request", 0.85, "Phalanx, 2 shards", "1 request", "Phalanx"),
+    ("2 shards over 1: 16 requests", 0.85, "Phalanx, 2 shards", "16 requests", "Phalanx"),
+    ("2 shards over 1: prefill", 0.85, "Phalanx, 2 shards", "Prefill of 1,024", "Phalanx"),
+]
+"""A title, the least ratio, and the arguments of `ratios`."""
 
 
-def ratio(rates: Rates, name: str, work: str, peer: str | None = None) -> float:
-    """The median over rounds of the ratio within a round, which the machine's drift does not enter."""
+def ratios(rates: Rates, name: str, work: str, peer: str | None = None) -> list[float]:
+    """Each within a round, so that the machine's drift enters little."""
     theirs = rates[peer or PEERS.get(name, BASELINE)][work]
-    return statistics.median(a / b for a, b in zip(rates[name][work], theirs, strict=False))
+    return [a / b for a, b in zip(rates[name][work], theirs, strict=False)]
+
+
+def ratio(rates: Rates, name: str, work: str) -> float:
+    return statistics.median(ratios(rates, name, work))
+
+
+def _targets(by_model: dict[str, Rates]) -> list[str]:
+    def cell(found: list[float], least: float) -> str:
+        median = statistics.median(found)
+        return f"{median:.2f} ({min(found):.2f} to {max(found):.2f}){', **short**' * (median < least)}"
+
+    lines = [f"| Median and range of rounds | Target | {' | '.join(by_model)} |", "|---" * (len(by_model) + 2) + "|"]
+    for title, least, *which in _TARGETS:
+        cells = (cell(ratios(rates, *which), least) for rates in by_model.values())
+        lines.append(f"| {title} | {least} | {' | '.join(cells)} |")
+    return [*lines, ""]
 
 
 def tables(results: dict[str, Any]) -> str:
@@ -27,17 +54,17 @@ def tables(results: dict[str, Any]) -> str:
         for name in sorted(rates, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER)):
             cells = (_cell(rates, name, work) if rates[name].get(work) else "" for work in works)
             lines.append(f"| {name} | {' | '.join(cells)} |")
-        split = (f"{ratio(rates, 'Phalanx, 2 shards', work, 'Phalanx'):.2f}" for work in works)
-        lines += [f"| 2 shards over 1 | {' | '.join(split)} |", ""]
+        lines.append("")
     cost, limits = results["overheads"], results["limits"]
     launch = cost["launch_s"] / cost["import_torch_s"]
     return "\n".join(
         [
             *lines,
-            f"| {next(iter(results['rates']))}, 2 shards | |\n|---|---|",
-            f"| First token after a repeated prefix of 1,024 | {cost['prefix_speedup']:.0f} times sooner |",
-            f"| Launch to first token | {cost['launch_s']:.1f} s, {launch:.1f} times `import torch` |",
-            f"| Idle, all processes | {cost['idle_cores']:.1%} of a core |",
+            *_targets(results["rates"]),
+            f"| {next(iter(results['rates']))}, 2 shards | Target | |\n|---|---|---|",
+            f"| First token after a repeated prefix of 1,024 | 10 | {cost['prefix_speedup']:.0f} times sooner |",
+            f"| Launch to first token | Under 3 | {cost['launch_s']:.1f} s, {launch:.1f} times `import torch` |",
+            f"| Idle, all processes | Under 2% | {cost['idle_cores']:.1%} of a core |",
             "",
             f"The machine read {limits['gb_per_s']:.0f} GB/s, and did {limits['gflop_per_s']:.0f} GFLOP/s in float32.",
         ]

@@ -7,6 +7,7 @@
 //          tree joins the threads, so a row's result does not depend on the batch.
 // Speed:   memory bandwidth, or launch latency in decode. Later readings of the residual come from cache.
 #include "reduce.cuh"
+#include "residual.cuh"
 #include "scalar.cuh"
 
 template <int N>
@@ -15,13 +16,7 @@ __device__ void add_layer_norm_row(Scalar* out, const Scalar* x, Scalar* residua
   const auto add = [](float a, float b) { return a + b; };
   float total = 0;
   for (int column = threadIdx.x * N; column < width; column += blockDim.x * N) {
-    Vector<N> sum = load<N>(residual + column);
-    if (x) {
-      const Vector<N> addend = load<N>(x + column);
-#pragma unroll
-      for (int i = 0; i < N; ++i) sum.set(i, sum[i] + addend[i]);
-      store(residual + column, sum);
-    }
+    const Vector<N> sum = add_to_residual<N>(x, residual, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) total += sum[i];
   }

@@ -6,6 +6,7 @@
 //          ascending order, and a fixed tree joins the threads, so a row's result does not depend on the batch.
 // Speed:   memory bandwidth, or launch latency in decode. The second reading of the residual comes from cache.
 #include "reduce.cuh"
+#include "residual.cuh"
 #include "scalar.cuh"
 
 template <int N>
@@ -13,13 +14,7 @@ __device__ void add_norm_row(Scalar* out, const Scalar* x, Scalar* residual, con
                              float eps) {
   float squares = 0;
   for (int column = threadIdx.x * N; column < width; column += blockDim.x * N) {
-    Vector<N> sum = load<N>(residual + column);
-    if (x) {
-      const Vector<N> addend = load<N>(x + column);
-#pragma unroll
-      for (int i = 0; i < N; ++i) sum.set(i, sum[i] + addend[i]);
-      store(residual + column, sum);
-    }
+    const Vector<N> sum = add_to_residual<N>(x, residual, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) squares += sum[i] * sum[i];
   }

@@ -4,19 +4,17 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NoReturn
 
 from phalanx.clock import WatchClock
 from phalanx.errors import PhalanxError
-from phalanx.logs import log
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler import events
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.crash_report import CrashReports, timestamp
+from phalanx.scheduler.crash_report import CrashReports
 from phalanx.scheduler.engine import Engine, Token
-from phalanx.scheduler.faults import Cause, Fault
+from phalanx.scheduler.journal import Journal
 from phalanx.scheduler.lifecycle import Lifecycle
 from phalanx.scheduler.link import Endpoint, Link
 from phalanx.scheduler.pacer import Pacer
@@ -34,14 +32,6 @@ _MASK_WAIT_S = 0.02
 """How long a step is held up for a grammar's mask."""
 
 
-class Incident(NamedTuple):
-    """A fault or a recovery, for the traces of the requests that were open."""
-
-    name: str
-    at: float
-    details: dict[str, Any]
-
-
 class Driver:
     def __init__(
         self, config: Config, endpoints: Sequence[Endpoint], set_ready: Callable[[bool], Awaitable[None]]
@@ -52,21 +42,17 @@ class Driver:
         self.lifecycle = Lifecycle(config, run_id, [endpoint.address for endpoint in endpoints], self.engine)
         self.text: Text | None = None
         self.ready = False
-        self.addresses: dict[str, str] = {}
-        """Where the APIs listen, for the log."""
-        self.timeline: deque[dict[str, Any]] = deque(maxlen=200)
         self.stats = Stats()
         self.pacer = Pacer()
-        self.incidents: deque[Incident] = deque(maxlen=100)
+        self._crash_reports = CrashReports(config, run_id)
+        self.journal = Journal(self._crash_reports, self.stats)
         self._endpoints = endpoints
         self._set_ready = set_ready
         self._clock = WatchClock(2 * config.tick_s)
-        self._crash_reports = CrashReports(config, run_id)
         self._links: dict[int, tuple[Link, asyncio.Task[None]]] = {}
         self._closings: dict[int, asyncio.Task[None]] = {}
         self._listeners: dict[OpenSequence, Listener] = {}
         self._unscheduled: dict[OpenSequence, Timing] = {}
-        self._is_recovering = False
         self._mask_deadline: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Future[None]] = set()
         self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
@@ -183,46 +169,12 @@ class Driver:
             case events.SetReady(ready):
                 self.ready = ready
                 self._spawn(self._set_ready(ready))
-            case events.Note(event, message, level, fields, epoch_number):
-                self.timeline.append({"time": timestamp(), "event": event, "epoch": epoch_number, **fields})
-                addresses = self.addresses if event == "serve" else {}
-                getattr(log, level)(message, **addresses, **fields, epoch=epoch_number, lifecycle=event)
-                if event == "serve" and self._is_recovering:
-                    self._count_recovery(fields["after_s"], epoch_number)
+            case events.Note():
+                self.journal.note(action)
             case events.Report():
-                self._report(action)
+                self.journal.report(action, self._decode)
             case events.Exit(code):
                 self._exit_code.set_result(code)
-
-    def _count_recovery(self, after_s: float, epoch: int) -> None:
-        self._is_recovering = False
-        self.stats.recovery_s.observe(after_s)
-        self.incidents.append(Incident("recovery", time.monotonic(), {"epoch": epoch, "after_s": after_s}))
-
-    def _count_fault(self, fault: Fault, epoch: int) -> None:
-        self._is_recovering = self.lifecycle.has_served
-        self.stats.faults[fault.cause] += 1
-        rank = {} if fault.rank is None else {"rank": fault.rank}
-        self.incidents.append(Incident("fault", time.monotonic(), {"epoch": epoch, "cause": fault.cause.value, **rank}))
-
-    def _report(self, report: events.Report) -> None:
-        fault = report.fault
-        self._count_fault(fault, report.details["epoch"])
-        if fault.cause == Cause.MISCONFIGURED and not self.lifecycle.has_served:
-            log.error(str(fault))
-            return
-        path = self._crash_reports.write(report, list(self.timeline), self._decode)
-        extras = {"guilty_request": report.details["guilty_request"], "exception": fault.traceback}
-        log.error(
-            f"{'The group failed' if self.lifecycle.has_served else 'The group could not start'}: {fault}",
-            cause=fault.cause.value,
-            rank=fault.rank,
-            phase=None if fault.rank is None else report.details["shards"][fault.rank]["phase"],
-            epoch=report.details["epoch"],
-            outcome=report.outcome,
-            crash_report=str(path),
-            **{name: value for name, value in extras.items() if value},
-        )
 
     def _decode(self, token_ids: list[int]) -> str:
         return self.text.decode(token_ids) if self.text else ""

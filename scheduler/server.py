@@ -54,14 +54,14 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     await grpc_server.start()
     http_servers = {HttpServer(frontend, name == "health"): listener for name, listener in listeners.items()}
     http = asyncio.gather(*(server.serve([listener]) for server, listener in http_servers.items()))
-    driver.addresses = {
+    driver.journal.addresses = {
         "grpc": join_address(config.host, grpc_server.port),
         **{name: join_address(config.host, listener.getsockname()[1]) for name, listener in listeners.items()},
     }
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, driver.on_event, events.Stop())
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    log.info("Starting", model=config.model, shards=config.tensor_parallel_size, **driver.addresses)
+    log.info("Starting", model=config.model, shards=config.tensor_parallel_size, **driver.journal.addresses)
 
     threading.Thread(target=_load_model, args=(driver, loop), name="model", daemon=True).start()
     try:
@@ -83,7 +83,7 @@ def _start_tracing(driver: Driver, frontend: Frontend) -> Callable[[], None]:
     try:
         from phalanx.scheduler.tracing import Tracer
 
-        tracer = Tracer(endpoint, driver.config.model_names[0], driver.incidents)
+        tracer = Tracer(endpoint, driver.config.model_names[0], driver.journal.incidents)
     except ImportError as error:
         advice = "--otlp-traces-endpoint needs the extra `tracing`: pip install 'phalanx[tracing]'"
         raise ConfigError(f"{advice} ({first_line(error)}).") from None

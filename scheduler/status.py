@@ -31,7 +31,7 @@ def describe(driver: Driver) -> dict[str, Any]:
         "generated_tokens": engine.generated_tokens,
         "preemptions": engine.batcher.preemptions,
         "last_fault": fault and _describe_fault(fault),
-        "timeline": _describe_timeline(driver.timeline, lifecycle.open_fault),
+        "timeline": _describe_timeline(driver.journal.timeline, lifecycle.open_fault),
     }
 
 

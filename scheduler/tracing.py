@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from phalanx import __version__
 from phalanx.errors import ConfigError, PhalanxError
-from phalanx.scheduler.driver import Incident
+from phalanx.scheduler.journal import Incident
 from phalanx.scheduler.records import Record
 
 _PROTOCOL = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"

@@ -55,6 +55,8 @@ CASES = {
 }
 """By the milliseconds that the shards take for a step."""
 
+HELD = {"256 streams": Case(), "2,000 more queued": Case(queued=2000), "prompts of 10,000": Case(prompt_len=10_000)}
+
 COLUMNS = "Shards' ms", "API", "Streams", "Queued", "Prompt", "Penalty", "CPU ms", "Step ms", "Tokens a response"
 
 
@@ -130,19 +132,29 @@ async def measure_cases(server: Server, cases: list[Case], arguments: argparse.N
 
 
 async def measure_resident(server: Server, requests: int) -> list[int]:
-    """MiB after each fifth. The prompts are short, since longer ones would fill the prefix cache."""
+    """MiB after each fifth."""
     resident = []
     async with grpc.aio.insecure_channel(server.address("grpc")) as channel:
         load = Load(server, channel)
         for _ in range(5):
             for _ in range(requests // 5 // 100):
-                await asyncio.gather(*(load.request(Case(prompt_len=12), 1) for _ in range(100)))
+                await asyncio.gather(*(load.request(Case(prompt_len=100), 8) for _ in range(100)))
             resident.append(psutil.Process(server.pid).memory_info().rss >> 20)
     return resident
 
 
+async def measure_held(server: Server, case: Case) -> int:
+    """The resident bytes that each token of the open requests costs."""
+    process = psutil.Process(server.pid)
+    before = process.memory_info().rss
+    channel = grpc.aio.insecure_channel(server.address("grpc"))
+    async with channel, open_streams(server, Load(server, channel), case):
+        generated = (await asyncio.to_thread(server.status))["generated_tokens"]
+        return (process.memory_info().rss - before) // ((case.streams + case.queued) * case.prompt_len + generated)
+
+
 @contextlib.contextmanager
-def serving(step_ms: int) -> Iterator[Server]:
+def serving(step_ms: int, *more_flags: object) -> Iterator[Server]:
     variables = {WORKER_MODULE_VARIABLE: "benchmarks.instant_worker", STEP_MS_VARIABLE: str(step_ms)}
     variables["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory() as folder, Deployment(variables) as deployment:
@@ -151,7 +163,7 @@ def serving(step_ms: int) -> Iterator[Server]:
         config = json.loads(Path(folder, "config.json").read_text())
         Path(folder, "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
         flags = "--device", "cpu", "--log-level", "info", "--max-num-batched-tokens", 65_536
-        server = deployment.serve(folder, "-tp", SHARDS, *flags)
+        server = deployment.serve(folder, "-tp", SHARDS, *flags, *more_flags)
         server.wait_serving()
         yield server
 
@@ -166,9 +178,15 @@ def main() -> None:
     # So that the server is stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     check_writable(arguments.output_json)
-    with serving(0) as server:
+    # A cache that the first fifth fills, since the index of prefixes grows until then.
+    with serving(0, "--num-gpu-blocks-override", 4096) as server:
         resident = event_loop.run(measure_resident(server, arguments.requests))
-    print(f"Resident MiB after each {arguments.requests // 5:,} requests: {', '.join(map(str, resident))}\n")
+    print(f"Resident MiB after each {arguments.requests // 5:,} requests: {', '.join(map(str, resident))}")
+    held = {}
+    for name, case in HELD.items():
+        with serving(50) as server:
+            held[name] = event_loop.run(measure_held(server, case))
+    print(f"Bytes for each token held: {held}\n")
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     rows = []
     for step_ms, cases in CASES.items():
@@ -176,7 +194,7 @@ def main() -> None:
             for row in event_loop.run(measure_cases(server, cases, arguments)):
                 rows.append([step_ms, *row])
                 print(f"| {' | '.join(map(str, rows[-1]))} |", flush=True)
-    results = {"resident_mib": resident, "columns": COLUMNS, "cases": rows}
+    results = {"resident_mib": resident, "held_bytes": held, "columns": COLUMNS, "cases": rows}
     write_results(arguments.output_json, "scheduler", vars(arguments), results)
 
 

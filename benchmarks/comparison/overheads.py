@@ -10,10 +10,12 @@ from pathlib import Path
 import psutil
 
 from benchmarks.comparison.engines import at_address, phalanx
+from phalanx.bench.callers import openai_caller
 from phalanx.bench.deployment import Server
-from phalanx.bench.load import random_prompt
+from phalanx.bench.load import random_prompt, send
 
 _IDLE_S = 8
+_REQUESTS = 10_000
 
 
 def cpu_seconds(server: Server) -> float:
@@ -44,4 +46,18 @@ async def measure_overheads(folder: Path, rounds: int) -> dict[str, float]:
             time.sleep(_IDLE_S)  # noqa: ASYNC251
             idles.append((cpu_seconds(server) - before) / _IDLE_S)
     figures = {"import_torch_s": imports, "launch_s": launches, "prefix_speedup": prefixes, "idle_cores": idles}
-    return {name: statistics.median(values) for name, values in figures.items()}
+    return {name: statistics.median(values) for name, values in figures.items()} | await _measure_resident(folder)
+
+
+async def _measure_resident(folder: Path) -> dict[str, float]:
+    """Of all processes, over short requests in batches of many shapes."""
+    rng, resident = random.Random(0), []
+    with phalanx(folder, 2) as server:
+        processes = [root := psutil.Process(server.pid), *root.children(recursive=True)]
+        async with openai_caller(server.address("http"), None, False, None) as call:
+            for _ in range(10):
+                prompts = [random_prompt(rng, rng.randint(1, 6)) for _ in range(_REQUESTS // 10)]
+                if errors := {trace.error for trace in await send(call, prompts, 2, 32)} - {""}:
+                    raise SystemExit(f"Requests failed: {errors}")
+                resident.append(sum(process.memory_info().rss for process in processes) / 2**20)
+    return {"early_mib": resident[1], "late_mib": resident[-1]}

@@ -56,6 +56,7 @@ def tables(results: dict[str, Any]) -> str:
             lines.append(f"| {name} | {' | '.join(cells)} |")
         lines.append("")
     cost, limits = results["overheads"], results["limits"]
+    resident = f"{cost['early_mib']:.0f} MiB after 2,000 requests, {cost['late_mib']:.0f} after 10,000"
     launch = cost["launch_s"] / cost["import_torch_s"]
     return "\n".join(
         [
@@ -65,6 +66,7 @@ def tables(results: dict[str, Any]) -> str:
             f"| First token after a repeated prefix of 1,024 | 10 | {cost['prefix_speedup']:.0f} times sooner |",
             f"| Launch to first token | Under 3 | {cost['launch_s']:.1f} s, {launch:.1f} times `import torch` |",
             f"| Idle, all processes | Under 2% | {cost['idle_cores']:.1%} of a core |",
+            f"| Resident, all processes | Flat | {resident} |",
             "",
             f"The machine read {limits['gb_per_s']:.0f} GB/s, and did {limits['gflop_per_s']:.0f} GFLOP/s in float32.",
         ]

@@ -131,6 +131,17 @@ async def measure_cases(server: Server, cases: list[Case], arguments: argparse.N
     ]
 
 
+async def measure_burst(server: Server) -> int:
+    """New gRPC calls a second, of one token each, beside 200 streams."""
+    rates, channel = [], grpc.aio.insecure_channel(server.address("grpc"))
+    async with channel, open_streams(server, load := Load(server, channel), Case(streams=200)):
+        for _ in range(3):
+            started = time.monotonic()
+            await asyncio.gather(*(load.request(Case(prompt_len=100), 1) for _ in range(500)))
+            rates.append(500 / (time.monotonic() - started))
+    return round(statistics.median(rates))
+
+
 async def measure_resident(server: Server, requests: int) -> list[int]:
     """MiB after each fifth."""
     resident = []
@@ -188,13 +199,16 @@ def main() -> None:
             held[name] = event_loop.run(measure_held(server, case))
     print(f"Bytes for each token held: {held}\n")
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    rows = []
+    rows, bursts = [], {}
     for step_ms, cases in CASES.items():
         with serving(step_ms) as server:
             for row in event_loop.run(measure_cases(server, cases, arguments)):
                 rows.append([step_ms, *row])
                 print(f"| {' | '.join(map(str, rows[-1]))} |", flush=True)
-    results = {"resident_mib": resident, "held_bytes": held, "columns": COLUMNS, "cases": rows}
+            if step_ms:
+                bursts[step_ms] = event_loop.run(measure_burst(server))
+    print(f"\nNew calls a second, by the shards' ms: {bursts}")
+    results = {"calls_per_s": bursts, "resident_mib": resident, "held_bytes": held, "columns": COLUMNS, "cases": rows}
     write_results(arguments.output_json, "scheduler", vars(arguments), results)
 
 

@@ -80,6 +80,7 @@ class Driver:
         sequence = self.engine.submit(request, self._clock())
         self._listeners[sequence] = listener
         self._unscheduled[sequence] = timing
+        self.pacer.after_arrival()
         # Not at once, so that requests which arrive together share a step.
         asyncio.get_running_loop().call_soon(self._flush)
         return sequence

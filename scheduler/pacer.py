@@ -7,7 +7,8 @@ from collections.abc import Callable
 _FEW = 32
 _AFTER_A_STEP = 8
 _WHILE_QUIET = 16
-_QUIET_S = 0.003
+_AFTER_A_STEP_S = 0.003
+_AFTER_AN_ARRIVAL_S = 0.001
 
 
 class Pacer:
@@ -23,11 +24,18 @@ class Pacer:
         self.add = self._turns.append
 
     def after_step(self) -> None:
+        self._take_turns(_AFTER_A_STEP if len(self._turns) > _FEW else _FEW)
+        self._pause(_AFTER_A_STEP_S)
+
+    def after_arrival(self) -> None:
+        """gRPC takes in calls one at a time, and more may be waiting."""
+        self._pause(_AFTER_AN_ARRIVAL_S)
+
+    def _pause(self, pause_s: float) -> None:
+        """For work that takes the loop several turns, each of which writes would lengthen."""
         if self._next:
             self._next.cancel()
-        self._take_turns(_AFTER_A_STEP if len(self._turns) > _FEW else _FEW)
-        # The pause is for the next step to be written, which takes the loop several turns.
-        self._next = asyncio.get_running_loop().call_later(_QUIET_S, self._carry_on) if self._turns else None
+        self._next = asyncio.get_running_loop().call_later(pause_s, self._carry_on) if self._turns else None
 
     def _carry_on(self) -> None:
         self._take_turns(_WHILE_QUIET)

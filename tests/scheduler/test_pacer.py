@@ -21,7 +21,8 @@ def test_a_step_is_followed_by_few_writes_and_no_stream_is_left_waiting(streams,
     asyncio.run(run())
 
 
-def test_writes_that_fill_a_quiet_time_stop_when_a_step_ends():
+@pytest.mark.parametrize(("event", "more"), [(Pacer.after_step, 8), (Pacer.after_arrival, 0)])
+def test_writes_that_fill_a_quiet_time_give_way_to_steps_and_new_calls(event, more):
     async def run():
         pacer, written = Pacer(), []
         for stream in range(256):
@@ -33,9 +34,9 @@ def test_writes_that_fill_a_quiet_time_stop_when_a_step_ends():
         assert before <= 40
         # With the loop's clock stopped, the quiet time never begins again.
         asyncio.get_running_loop().time = lambda: 0
-        pacer.after_step()
+        event(pacer)
         for _ in range(20):
             await asyncio.sleep(0)
-        assert len(written) == before + 8
+        assert len(written) == before + more
 
     asyncio.run(run())

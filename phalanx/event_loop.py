@@ -5,6 +5,7 @@ hundred writes to streams the socket is full and the poller blocks, with steps a
 """
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -21,8 +22,9 @@ class _Loop(asyncio.SelectorEventLoop):
     def add_reader(self, fd: Any, callback: Callable[..., object], *args: Any) -> None:  # type: ignore[override]
         def skip_to_last_byte() -> None:
             # gRPC reads that one itself, and then handles every finished operation.
-            if surplus := len(fd.recv(4096, socket.MSG_PEEK)[1:]):
-                fd.recv(surplus)
+            with contextlib.suppress(BlockingIOError):
+                if surplus := len(fd.recv(4096, socket.MSG_PEEK)[1:]):
+                    fd.recv(surplus)
             callback(*args)
 
         owner = getattr(getattr(callback, "func", None), "__self__", None)

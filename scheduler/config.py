@@ -116,13 +116,13 @@ class Config:
 
     @property
     def heartbeat_interval_s(self) -> float:
-        """The longest between a shard's heartbeats. They are most of what an idle server does."""
-        return self.heartbeat_timeout_s / 5
+        """The longest between a shard's heartbeats, which also carry the progress that other deadlines look for."""
+        return min(self.heartbeat_timeout_s, self.step_timeout_s, self.join_timeout_s, self.start_timeout_s) / 5
 
     @property
     def tick_s(self) -> float:
         """How often deadlines are looked at, when nothing else happens."""
-        return min(self.heartbeat_timeout_s / 10, self.scheduler_timeout_s / 20)
+        return min(self.heartbeat_interval_s / 2, self.scheduler_timeout_s / 20)
 
     @property
     def silence_limit_s(self) -> float:

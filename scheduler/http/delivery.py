@@ -62,9 +62,7 @@ class Delivery(Response):
         try:
             async with while_connected(receive), self._frontend.generate(self._call) as generation:
                 # In a task of its own, or every delta would resume each of the framework's twenty layers.
-                sender = self._stream if self._reply.is_stream else self._send_whole
-                await asyncio.create_task(sender(generation, send))
-                self._is_sent = True
+                await asyncio.create_task(self._send_all(generation, send))
         except ClientDisconnect:
             if not self._is_sent:
                 self._call.record.end("cancelled")
@@ -73,6 +71,10 @@ class Delivery(Response):
                 raise
             self._call.record.fail(error)
             await _send(send, f"data: {encode(error_body(error))}\n\n{_DONE}", is_last=True)
+
+    async def _send_all(self, generation: Generation, send: Send) -> None:
+        await (self._stream if self._reply.is_stream else self._send_whole)(generation, send)
+        self._is_sent = True
 
     async def _stream(self, generation: Generation, send: Send) -> None:
         reply = self._reply

@@ -2,6 +2,7 @@
 
 import pytest
 
+from phalanx.scheduler.config import Config
 from phalanx.scheduler.faults import Cause
 from tests.simulation.model import make_request
 from tests.simulation.world import World
@@ -19,6 +20,11 @@ def _time_to_notice_a_hang(world):
     _run_request(world)
     assert [(report.fault.cause, report.fault.rank) for report in world.reports] == [(Cause.STUCK, 0)]
     return world.times("fence")[0] - began_at
+
+
+@pytest.mark.parametrize("deadline", ["step_timeout_s", "join_timeout_s", "start_timeout_s"])
+def test_progress_is_heard_often_enough_however_patient_the_heartbeat_timeout(deadline):
+    assert Config("fake", heartbeat_timeout_s=200, **{deadline: 5}).heartbeat_interval_s == 1
 
 
 def test_idle_time_neither_ends_the_group_nor_stretches_the_bound():

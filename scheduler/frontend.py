@@ -156,7 +156,7 @@ class Frontend:
 
     @contextlib.asynccontextmanager
     async def generate(self, call: Call) -> AsyncIterator[Generation]:
-        """Entering queues the call, or raises. Leaving cancels what is left of it. A stalled reader cancels the block."""
+        """Entering queues the call, or raises. Leaving cancels what is left of it."""
         generation = Generation(self._driver, self._started_grammars())
         with self._opening(len(call.requests)), contextlib.closing(generation):
             for completion in call.completions:

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 import secrets
 import socket
 
 import psutil
 
 from phalanx.clock import WatchClock
-from phalanx.processes import Child
+from phalanx.processes import PARENT_PID_VARIABLE, Child
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.faults import Cause
 from phalanx.scheduler.link import Endpoint
@@ -73,7 +74,7 @@ class ChildShard(Endpoint):
         self._child, self.address = None, ""
         if self._wire:
             self._wire.close()
-        if not child or (gently and listening and await child.wait(0.5)):
+        if not child or (gently and listening and await child.wait(0.5) and child.succeeded):
             return
         try:
             workers = [] if child.exit() else psutil.Process(child.pid).children()
@@ -81,9 +82,22 @@ class ChildShard(Endpoint):
             workers = []
         child.kill()
         await child.wait(self._config.abort_timeout_s)
+        workers += _kill_orphans(child.pid)
         clock = WatchClock(1)
         while any(map(_is_running, workers)) and clock() < self._config.abort_timeout_s:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
+
+
+def _kill_orphans(parent_pid: int) -> list[psutil.Process]:
+    """The kernel spares a worker that is still starting Python, and has yet to bind itself to its service."""
+    orphans = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            process = psutil.Process(pid) if os.getsid(pid) == os.getsid(0) else None
+            if process and process.environ().get(PARENT_PID_VARIABLE) == str(parent_pid):
+                process.kill()
+                orphans.append(process)
+    return orphans
 
 
 def _is_running(process: psutil.Process) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_PARENT_PID = "_PHALANX_PARENT_PID"
+PARENT_PID_VARIABLE = "_PHALANX_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -37,7 +37,7 @@ class Child:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, *arguments],
                 pass_fds=pass_fds,
-                env={**environment, _PARENT_PID: str(os.getpid())},
+                env={**environment, PARENT_PID_VARIABLE: str(os.getpid())},
                 **{"stdin": subprocess.DEVNULL, **popen_options},
             )
         finally:
@@ -98,7 +98,7 @@ def bind_to_parent() -> None:
     open requests have drained.
     """
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    if os.getppid() != int(os.environ.pop(_PARENT_PID)):
+    if os.getppid() != int(os.environ.pop(PARENT_PID_VARIABLE)):
         os._exit(1)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

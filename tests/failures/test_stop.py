@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-from phalanx.bench.deployment import wait_for
+from phalanx.bench.deployment import Deployment, wait_for
 from phalanx.bench.faults.streams import Streams
 from phalanx.bench.faults.teardown import SEQUENCE, teardown_events
 from phalanx.errors import UnavailableError
+from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
 from tests.commands import DOWN, UP, liveness, readiness, thaw
 
 ENDLESS = [("Hi", {"ignore_eos": True})]
@@ -110,3 +112,13 @@ def test_a_profiler_returns_and_no_finaliser_can_hang_the_exit(deployment, tmp_p
     assert subprocess.run(command, env=deployment.environment, timeout=120).returncode == 1
     assert pstats.Stats(str(tmp_path / "profile")).total_calls > 0
     assert deployment.leftovers() == []
+
+
+def test_a_worker_that_is_still_starting_does_not_outlive_a_killed_service(tiny, tmp_path):
+    (tmp_path / "slow_worker.py").write_text("import time\ntime.sleep(600)")
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    with Deployment({WORKER_MODULE_VARIABLE: "slow_worker", "PYTHONPATH": path}) as deployment:
+        server = deployment.serve(tiny, "--on-failure", "exit", "--heartbeat-timeout", 200)
+        psutil.Process(wait_for(lambda: server.status()["shards"][0]["pid"], "a worker")).parent().kill()
+        assert server.wait() == 1
+        assert deployment.leftovers() == []

@@ -146,7 +146,7 @@ class Engine:
         if not (step := self.step_awaiting_masks):
             return None
         sampled = enumerate(step.batch.sampled)
-        guided = {i: s for i, s in sampled if not s.is_plain and s.request.sampling.constraint and not s.finished}
+        guided = {i: s for i, s in sampled if s.request.sampling.constraint and not s.finished}
         masks = {index: sequence.mask for index, sequence in guided.items() if sequence.mask is not None}
         if len(masks) < len(guided) and not give_up:
             return None

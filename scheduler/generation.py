@@ -27,8 +27,7 @@ class _Listener:
     to_guide: asyncio.Queue[int] | None = None
 
     def on_output(self, output: Token | PhalanxError, now: float) -> None:
-        if type(output) is not Token:
-            assert isinstance(output, PhalanxError)
+        if not isinstance(output, Token):
             return self.generation.fail(output)
         try:
             finish_reason = self.completion.add(output)

@@ -35,8 +35,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             self._frontend.generate(await self._prepare(record, message)) as generation,
         ):
             async for delta in generation:
-                has_scores = delta.logprobs or delta.prompt_logprobs
-                await context.write(await self._write(delta) if has_scores else write_response(delta))
+                await context.write(await self._write(delta))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._recorded("Tokenize", context):

@@ -173,4 +173,4 @@ class Runner:
         return self.decoder.forward(inputs.token_ids, inputs.layout, self._caches, self._group, rows)
 
     def _logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        return self.decoder.logits(self.ops.take_rows(hidden, rows) if len(rows) else hidden[:0], self._group)
+        return self.decoder.logits(self.ops.take_rows(hidden, rows), self._group)

@@ -1,5 +1,6 @@
 """What this machine could do at best."""
 
+import functools
 import json
 import subprocess
 import tempfile
@@ -28,7 +29,13 @@ class Limits(NamedTuple):
 
 
 def measure_limits() -> Limits:
-    with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(__file__).with_suffix(".cpp"), Path(folder, "limits")
-        subprocess.run(["g++", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
-        return Limits(*map(float, subprocess.check_output([program]).split()))
+    return Limits(*map(float, subprocess.check_output([Path(_build().name, "limits")]).split()))
+
+
+@functools.cache
+def _build() -> tempfile.TemporaryDirectory[str]:
+    """The folder of the program, which is removed at exit."""
+    folder = tempfile.TemporaryDirectory()
+    source, program = Path(__file__).with_suffix(".cpp"), Path(folder.name, "limits")
+    subprocess.run(["g++", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
+    return folder

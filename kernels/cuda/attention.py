@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.cuda import attention_kernels as kernels
+from phalanx.kernels.cuda import triton_bugs
 from phalanx.kernels.ops import KVCache, Layout
 
 _MIN_DOT_SIDE = 16
@@ -41,8 +42,9 @@ def choose_tiles(dtype: torch.dtype, head_size: int, architecture: int) -> Tiles
     # The tensor cores of sm_90 read keys and values straight from shared memory.
     prefill_keys = 64 if head_size <= 64 or architecture == 90 else 32
     # Two decodes must fit a multiprocessor, so that one's copies go on while the other starts or ends.
-    decode_keys = 64 if head_size <= 64 or architecture in (80, 90) else 32
-    return Tiles(prefill_rows=64, prefill_keys=prefill_keys, decode_keys=decode_keys, stages=3)
+    decode_keys = 64 if head_size <= 64 or architecture in (80, 90, 100, 103) else 32
+    prefill_rows = 32 if triton_bugs.breaks_chained_products(architecture) else 64
+    return Tiles(prefill_rows=prefill_rows, prefill_keys=prefill_keys, decode_keys=decode_keys, stages=3)
 
 
 def _padded(columns: int) -> int:

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from phalanx.kernels.cuda import triton_bugs
 from phalanx.kernels.ops import Weight
 
 # Programs that run together cover this many tiles of tokens, and so find each other's weights in L2.
@@ -39,7 +40,7 @@ def choose_tiles(dtype: torch.dtype, weight_rows: int, architecture: int) -> Til
         return Tiles(side=32, depth=16, warps=4, stages=2)
     # Large tiles suit prefill, but in decode only a tall weight has enough of them to occupy the GPU.
     if weight_rows >= _TALL_ROWS:
-        return Tiles(side=128, depth=64, warps=8, stages=3)
+        return Tiles(side=128, depth=64, warps=4 if triton_bugs.races_with_eight_warps(architecture) else 8, stages=3)
     return Tiles(side=64, depth=64, warps=4, stages=5)
 
 

@@ -80,6 +80,7 @@ def packed_product(
     DEPTH: tl.constexpr,
     FEATURES: tl.constexpr,
     TOKENS: tl.constexpr,
+    AWAIT_PRODUCTS: tl.constexpr,
 ) -> None:
     """Grid [ceil(T / TOKENS) * ceil(N / FEATURES), splits]. One split fills out, and several fill parts."""
     band_programs = _BAND * tl.cdiv(N, FEATURES)
@@ -104,6 +105,9 @@ def packed_product(
         inputs = tl.load(x + step * DEPTH, (tokens < T) & (terms < K - step * DEPTH), 0.0)
         weights = _dequantize(codes, own_groups, inputs.dtype)
         sums = tl.dot(weights, inputs, sums, input_precision="ieee")
+        if AWAIT_PRODUCTS:
+            # A use of the sums makes Triton wait for the product here. ptxas then drops the move. See triton_bugs.py.
+            sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
 
     places = (tl.program_id(1).to(tl.int64) * T + tokens) * N + features
     wanted = (tokens < T) & (features < N)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.cuda import quantized_kernels as kernels
+from phalanx.kernels.cuda import triton_bugs
 from phalanx.kernels.cuda.quantized_weight import PackedWeight, pack_weight
 from phalanx.kernels.quantized import Quantized
 
@@ -40,10 +41,13 @@ def choose_tiles(dtype: torch.dtype, architecture: int, deterministic: bool) -> 
         return [Tile(tokens=16, features=64, warps=4, stages=2, resident=4)]
     if deterministic:
         return [Tile(tokens=64, features=64, warps=4, stages=4, resident=2)]
+    largest = Tile(tokens=256 if architecture == 90 else 128, features=128, warps=8, stages=3, resident=1)
+    if triton_bugs.races_with_eight_warps(architecture):
+        largest = Tile(tokens=256, features=64, warps=4, stages=3, resident=2)
     return [
         Tile(tokens=16, features=128, warps=4, stages=4, resident=4),
         Tile(tokens=64, features=128, warps=4, stages=3, resident=2),
-        Tile(tokens=256 if architecture == 90 else 128, features=128, warps=8, stages=3, resident=1),
+        largest,
     ]
 
 
@@ -56,6 +60,7 @@ class QuantizedLinear:
         self._max_splits = 1 if deterministic else _MAX_SPLITS
         self._tiles = choose_tiles(dtype, architecture, deterministic)
         self._depth = 64 if _has_tensor_cores(dtype, architecture) else 32
+        self._awaits_products = triton_bugs.overwrites_operands(architecture)
 
     def prepare(self, matrix: Quantized, bias: Tensor | None, device: torch.device) -> PackedWeight:
         """Packs the matrix, and compiles and loads every kernel that it can need, by launching it on an empty grid."""
@@ -88,13 +93,17 @@ class QuantizedLinear:
             DEPTH=weight.depth,
             FEATURES=tile.features,
             TOKENS=tile.tokens,
+            AWAIT_PRODUCTS=self._awaits_products,
             num_warps=tile.warps,
             num_stages=tile.stages,
             enable_fp_fusion=True,
         )
         if splits > 1:
             kernels.add_parts[tokens, -(-weight.rows // _ADD_FEATURES)](
-                out, parts, weight.bias, weight.rows, splits, FEATURES=_ADD_FEATURES, MAX_SPLITS=_MAX_SPLITS
+                *(out, parts, weight.bias, weight.rows, splits),
+                FEATURES=_ADD_FEATURES,
+                MAX_SPLITS=_MAX_SPLITS,
+                enable_fp_fusion=True,
             )
         return out
 

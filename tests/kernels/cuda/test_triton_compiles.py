@@ -1,4 +1,7 @@
-"""Triton compiles what attention and the products launch, for each architecture, with no GPU and no driver."""
+"""Triton compiles what attention and the products launch, for each architecture, with no GPU and no driver.
+
+.ci/run also runs this file under Triton 3.6, which the oldest supported torch brings.
+"""
 
 import functools
 import re
@@ -7,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from packaging.version import Version
 
 from tests.kernels.cases import make_layout, random_tables
 from tests.kernels.cuda.compare import copy_to, random_quantized, reference
@@ -17,7 +21,7 @@ attention = pytest.importorskip("phalanx.kernels.cuda.attention")
 linear = pytest.importorskip("phalanx.kernels.cuda.linear")
 quantized = pytest.importorskip("phalanx.kernels.cuda.quantized_linear")
 
-SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
 
 
 @pytest.fixture
@@ -41,6 +45,19 @@ def compiled(monkeypatch, architecture):
     return kernels
 
 
+def assert_avoids_known_bugs(kernel, architecture):
+    """Reads the compiler's output for the patterns of triton_bugs.py, and asks that module nothing."""
+    ttgir, is_old = kernel.asm["ttgir"], Version(triton.__version__) < Version("3.9")
+    if "wgmma." in kernel.asm["ptx"]:
+        assert not is_old or kernel.metadata.num_warps == 4
+        from_registers = re.search(r"warp_group_dot .*: tensor<", ttgir)
+        assert bool(from_registers) == (kernel.name != "product")
+        if from_registers and Version(triton.backends.nvidia.compiler.get_ptxas(90).version) < Version("13.3"):
+            assert set(re.findall(r"pendings = (\d+)", ttgir)) == {"0"}
+    if kernel.name == "prefill" and architecture in (100, 103):
+        assert ("tc_gen5_mma" in ttgir) != is_old
+
+
 def step(architecture, dtype, head_size, spans, window=0, offset=0, deterministic=False):
     """Attention over the heads of Llama-3-8B, and products with a short weight and a tall one."""
     tables, num_blocks = random_tables([stop for _, stop in spans])
@@ -62,6 +79,8 @@ def step(architecture, dtype, head_size, spans, window=0, offset=0, deterministi
         (86, torch.float32, 128),
         (89, torch.bfloat16, 256),
         (90, torch.bfloat16, 128),
+        (100, torch.bfloat16, 128),
+        (103, torch.bfloat16, 80),
         (120, torch.bfloat16, 96),
     ],
     ids=str,
@@ -73,6 +92,7 @@ def test_the_kernels_fit_the_gpu(compiled, architecture, dtype, head_size):
         name, ptx, resources = kernel.name, kernel.asm["ptx"], usage(kernel.asm["cubin"])
         assert resources["STACK"] == 0, f"{name} spills registers"
         assert kernel.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024
+        assert_avoids_known_bugs(kernel, architecture)
         if architecture < 80 or name == "merge":
             continue
         # On tensor cores, float32 would be cut to TF32.
@@ -109,7 +129,8 @@ def test_nothing_compiles_after_the_first_prefill(compiled, architecture, determ
 def main_loop(cubin):
     """The opcodes between the longest backward branch and its target."""
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)(.*?);", dump(cubin, "-sass"))
-    jumps = [(int(rest.split()[-1], 16), int(at, 16)) for at, opcode, rest in lines if opcode in ("BRA", "BRA.U")]
+    branches = [(re.findall(r"0x\w+", rest)[-1], at) for at, opcode, rest in lines if opcode in ("BRA", "BRA.U")]
+    jumps = [(int(target, 16), int(at, 16)) for target, at in branches]
     start, stop = max(jumps, key=lambda jump: jump[1] - jump[0])
     return [opcode for at, opcode, _ in lines if start <= int(at, 16) <= stop]
 
@@ -122,6 +143,8 @@ def main_loop(cubin):
         (86, torch.float32, 8, 64, False),
         (89, torch.bfloat16, 8, 32, True),
         (90, torch.float16, 4, 128, False),
+        (90, torch.bfloat16, 8, 128, True),
+        (100, torch.bfloat16, 4, 128, False),
         (120, torch.bfloat16, 4, 64, True),
     ],
     ids=str,
@@ -138,10 +161,12 @@ def test_packing_compiles_all_that_a_weight_needs(compiled, architecture, dtype,
     for kernel in compiled.values():
         assert usage(kernel.asm["cubin"])["STACK"] == 0, f"{kernel.name} spills registers"
         assert kernel.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024
+        assert_avoids_known_bugs(kernel, architecture)
         if kernel.name == "add_parts" or architecture < 80:
             continue
         loop = " ".join(main_loop(kernel.asm["cubin"]))
         assert (("HGMMA" if architecture == 90 else "HMMA") in loop) == (dtype != torch.float32)
-        if dtype != torch.float32:
+        # The tensor cores of sm_100 take no operand from registers, and the kernel is not arranged for that.
+        if dtype != torch.float32 and architecture != 100:
             assert re.search(r"LDGSTS\S*\.128", loop), "the next tiles should be copied 16 bytes at a time"
             assert not re.search(r"\b(STS|SHFL|LDG\b|I2F)", loop), "a thread should unpack only its own words, by masks"

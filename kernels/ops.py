@@ -44,7 +44,9 @@ class KVCache:
 class Layout:
     """Where a step's tokens sit in their sequences and in the cache. Tensors are int32, on the device.
 
-    Sequence s owns rows query_starts[s]:query_starts[s + 1], which are the last tokens of its context.
+    Sequence s owns rows query_starts[s]:query_starts[s + 1], which are the last tokens of its context. For a
+    back end with `graph_safe_prefill`, a sequence may own no rows, and rows may follow the last sequence. Their results
+    can be anything.
     """
 
     positions: Tensor  # [T], read by rope_store alone
@@ -53,7 +55,8 @@ class Layout:
     context_lens: Tensor  # [S], this step's tokens included
     table_starts: Tensor  # [S], where each sequence's blocks start in block_tables
     block_tables: Tensor  # [at least the blocks in use]
-    # For choosing a launch shape. A captured call may not depend on them: they change between replays.
+    # For choosing a launch shape. They change between replays, so a captured call may depend only on whether
+    # max_query_len is 1.
     max_query_len: int
     max_context_len: int
 
@@ -76,13 +79,26 @@ class Ops(ABC):
     name: str
     deterministic = False
     """Whether each row of each result is independent of the rest of its batch. Collectives must then keep it so."""
-    graph_safe = False
-    """Whether a CUDA graph can record the ops of a step in which every sequence has one token."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self.activation_dtype = activation_dtype
+
+    @property
+    def graph_safe(self) -> bool:
+        """Whether a CUDA graph can record the ops of a step in which every sequence has one token."""
+        return False
+
+    @property
+    def graph_safe_prefill(self) -> bool:
+        """The same for any other step."""
+        return False
+
+    @property
+    def multiplies_tables(self) -> bool:
+        """Whether `linear` takes the result of `pack_table`, so that tied embeddings are held once."""
+        return True
 
     def vector(self, values: Tensor) -> Tensor:
         """Prepares a norm weight or a bias from a host tensor of any float type."""
@@ -90,7 +106,11 @@ class Ops(ABC):
 
     @abstractmethod
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        """Copies a host matrix of any float type and strides into this back end's layout."""
+        """Copies a host matrix of any float type and strides into this back end's layout for `linear`."""
+
+    def pack_table(self, matrix: Tensor) -> Weight:
+        """Like `pack`, for `embed`."""
+        return self.pack(matrix)
 
     def pack_quantized(self, matrix: Quantized, bias: Tensor | None = None) -> Weight:
         """For `linear` only. A back end with kernels for it keeps it packed, in a subclass of Weight."""

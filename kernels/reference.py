@@ -47,7 +47,7 @@ class ReferenceOps(Ops):
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         rows = token_ids - first_id
         ours = (rows >= 0) & (rows < table.rows)
-        return functional.embedding(rows * ours, table.data).masked_fill_(~ours[:, None], 0)
+        return functional.embedding(rows * ours, table.data).to(self.activation_dtype).masked_fill_(~ours[:, None], 0)
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x, weight.data, weight.bias)
@@ -76,8 +76,8 @@ class ReferenceOps(Ops):
         first, second = rotated.float().chunk(2, -1)
         rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
         blocks, offsets = layout.slots // BLOCK_SIZE, layout.slots % BLOCK_SIZE
-        cache.keys[blocks, :, offsets] = rotated[:, -cache.kv_heads :]
-        cache.values[blocks, :, offsets] = values
+        cache.keys[blocks, :, offsets] = rotated[:, -cache.kv_heads :].to(self.dtype)
+        cache.values[blocks, :, offsets] = values.to(self.dtype)
 
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
         queries = qkv.view(len(qkv), -1, cache.head_size)[:, : -2 * cache.kv_heads]
@@ -86,6 +86,8 @@ class ReferenceOps(Ops):
         for s, (length, first) in enumerate(
             zip(layout.context_lens.tolist(), layout.table_starts.tolist(), strict=True)
         ):
+            if not length:
+                continue
             rows = slice(starts[s], starts[s + 1])
             table = layout.block_tables[first : first + -(-length // BLOCK_SIZE)]
             keys, values = (
@@ -98,7 +100,7 @@ class ReferenceOps(Ops):
                 queries[rows].transpose(0, 1).float(), keys, values, visible, scale=scale, enable_gqa=True
             )
             outputs.append(output.transpose(0, 1).flatten(1))
-        return torch.cat(outputs).to(qkv.dtype)
+        return functional.pad(torch.cat(outputs), (0, 0, 0, len(qkv) - starts[-1])).to(qkv.dtype)
 
     def silu_gate(self, x: Tensor) -> Tensor:
         gate, up = x.float().chunk(2, -1)

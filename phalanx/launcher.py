@@ -11,6 +11,7 @@ import psutil
 from phalanx.clock import WatchClock
 from phalanx.processes import PARENT_PID_VARIABLE, Child
 from phalanx.scheduler.config import Config
+from phalanx.scheduler.device_limits import highest_limits
 from phalanx.scheduler.faults import Cause
 from phalanx.scheduler.link import Endpoint
 
@@ -81,10 +82,11 @@ class ChildShard(Endpoint):
         except psutil.Error:
             workers = []
         child.kill()
-        await child.wait(self._config.abort_timeout_s)
+        timeout_s = highest_limits(self._config).abort_timeout_s
+        await child.wait(timeout_s)
         workers += _kill_orphans(child.pid)
         clock = WatchClock(1)
-        while any(map(_is_running, workers)) and clock() < self._config.abort_timeout_s:  # noqa: ASYNC110
+        while any(map(_is_running, workers)) and clock() < timeout_s:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
 
 

@@ -67,41 +67,52 @@ class ControlRequest(_message.Message):
     def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "abort_timeout_s", "attempt")
+    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
     SCHEDULER_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
-    ABORT_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     version: str
     heartbeat_interval_s: float
     scheduler_timeout_s: float
-    abort_timeout_s: float
     attempt: int
-    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., abort_timeout_s: _Optional[float] = ..., attempt: _Optional[int] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks")
+    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s")
     SLICE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     GPU_MEMORY_UTILIZATION_FIELD_NUMBER: _ClassVar[int]
     LOCAL_RANKS_FIELD_NUMBER: _ClassVar[int]
+    SELF_CHECK_FIELD_NUMBER: _ClassVar[int]
+    GPU_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ABORT_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     slice: Slice
     transport: Transport
     peers: _containers.RepeatedScalarFieldContainer[str]
     kv_cache_bytes: int
     gpu_memory_utilization: float
     local_ranks: int
-    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ...) -> None: ...
+    self_check: bool
+    gpu_free_bytes: int
+    abort_timeout_s: float
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ("model", "revision", "folder", "config_json", "rank", "size", "dtype", "gpu", "threads", "reference_kernels", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "vocab_size", "enforce_eager", "deterministic", "quantization", "load_format")
+    __slots__ = ("model", "revision", "folder", "config_json", "rank", "size", "dtype", "gpu", "threads", "reference_kernels", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "vocab_size", "enforce_eager", "deterministic", "quantization", "load_format", "fallbacks")
+    class FallbacksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +131,7 @@ class Slice(_message.Message):
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     LOAD_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     folder: str
@@ -138,15 +150,26 @@ class Slice(_message.Message):
     deterministic: bool
     quantization: str
     load_format: str
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ...) -> None: ...
+    fallbacks: _containers.ScalarMap[str, str]
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("rendezvous", "num_blocks")
+    __slots__ = ("rendezvous", "num_blocks", "graphs")
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    GRAPHS_FIELD_NUMBER: _ClassVar[int]
     rendezvous: str
     num_blocks: int
-    def __init__(self, rendezvous: _Optional[str] = ..., num_blocks: _Optional[int] = ...) -> None: ...
+    graphs: GraphChecks
+    def __init__(self, rendezvous: _Optional[str] = ..., num_blocks: _Optional[int] = ..., graphs: _Optional[_Union[GraphChecks, _Mapping]] = ...) -> None: ...
+
+class GraphChecks(_message.Message):
+    __slots__ = ("avoided", "proven")
+    AVOIDED_FIELD_NUMBER: _ClassVar[int]
+    PROVEN_FIELD_NUMBER: _ClassVar[int]
+    avoided: _containers.RepeatedScalarFieldContainer[str]
+    proven: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, avoided: _Optional[_Iterable[str]] = ..., proven: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Abort(_message.Message):
     __slots__ = ()
@@ -177,7 +200,14 @@ class ControlResponse(_message.Message):
     def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id")
+    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs")
+    class FailedChecksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
@@ -191,6 +221,12 @@ class WorkerStatus(_message.Message):
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
     COMPILING_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_COUNT_FIELD_NUMBER: _ClassVar[int]
+    GPU_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHECKING_FIELD_NUMBER: _ClassVar[int]
+    FAILED_CHECKS_FIELD_NUMBER: _ClassVar[int]
+    PROVEN_GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    LACKS_GRAPHS_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     phase: Phase
     done: int
@@ -204,7 +240,13 @@ class WorkerStatus(_message.Message):
     rendezvous: str
     compiling: bool
     weights_id: str
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ...) -> None: ...
+    fallback_count: int
+    gpu_free_bytes: int
+    checking: str
+    failed_checks: _containers.ScalarMap[str, str]
+    proven_graphs: _containers.RepeatedScalarFieldContainer[str]
+    lacks_graphs: bool
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message", "traceback")
@@ -227,7 +269,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("host_id", "namespace_id", "gpus", "gpu_bfloat16", "cores", "native_cpu_kernels", "versions")
+    __slots__ = ("host_id", "namespace_id", "gpus", "gpu_bfloat16", "cores", "native_cpu_kernels", "versions", "gpu_memory_bytes", "gpu_problem")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +277,13 @@ class Machine(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class GpuMemoryBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +291,8 @@ class Machine(_message.Message):
     CORES_FIELD_NUMBER: _ClassVar[int]
     NATIVE_CPU_KERNELS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    GPU_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GPU_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     host_id: str
     namespace_id: str
     gpus: _containers.RepeatedScalarFieldContainer[str]
@@ -249,10 +300,12 @@ class Machine(_message.Message):
     cores: int
     native_cpu_kernels: bool
     versions: _containers.ScalarMap[str, str]
-    def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    gpu_memory_bytes: _containers.ScalarMap[str, int]
+    gpu_problem: str
+    def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "bias_samples", "bias_token_ids", "bias_values", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens")
+    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "bias_samples", "bias_token_ids", "bias_values", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -277,6 +330,7 @@ class StepRequest(_message.Message):
     AWAITS_MASKS_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
     ROPE_LENS_FIELD_NUMBER: _ClassVar[int]
+    CAPTURES_GRAPH_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
     token_ids: bytes
@@ -301,7 +355,8 @@ class StepRequest(_message.Message):
     awaits_masks: bool
     masks: Masks
     rope_lens: bytes
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., bias_samples: _Optional[bytes] = ..., bias_token_ids: _Optional[bytes] = ..., bias_values: _Optional[bytes] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ...) -> None: ...
+    captures_graph: bool
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., bias_samples: _Optional[bytes] = ..., bias_token_ids: _Optional[bytes] = ..., bias_values: _Optional[bytes] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ...) -> None: ...
 
 class Masks(_message.Message):
     __slots__ = ("samples", "bits")
@@ -322,18 +377,20 @@ class Penalties(_message.Message):
     def __init__(self, rows: _Optional[bytes] = ..., settings: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores")
+    __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores", "lacks_graphs")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    LACKS_GRAPHS_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[Logprobs]
     scores: _containers.RepeatedCompositeFieldContainer[Logprobs]
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
+    lacks_graphs: bool
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., lacks_graphs: bool = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs", "rank")

@@ -24,12 +24,12 @@ def blocks_for(tokens: int) -> int:
 class Batcher:
     """First come, first served. The oldest sequence can take the blocks of all others, so none starves."""
 
-    def __init__(self, max_seqs: int, prefix_caching: bool) -> None:
+    def __init__(self, prefix_caching: bool) -> None:
         self.pool = BlockPool(0)
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
-        self._max_seqs = max_seqs
+        self.max_seqs = 0
         self._prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
@@ -96,7 +96,7 @@ class Batcher:
 
     def _admit(self, sequence: Sequence) -> bool:
         """Gives it blocks for all of its tokens at once, so that a long prefill is not begun only to be preempted."""
-        if len(self.running) >= self._max_seqs or sequence.pending:
+        if len(self.running) >= self.max_seqs or sequence.pending:
             return False
         hits: list[int] = []
         # The last token is always computed, since its logits are needed.

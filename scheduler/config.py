@@ -56,16 +56,18 @@ class Config:
         "auto", "auto prefers safetensors to pt; dummy makes up weights", choices=("auto", "safetensors", "pt", "dummy")
     )
     kernels: str = flag("auto", "reference runs plain torch in place of our kernels", choices=("auto", "reference"))
-    enforce_eager: bool = flag(False, "launch each kernel of a decode step, in place of replaying a CUDA graph")
+    enforce_eager: bool = flag(False, "launch each kernel of a step, in place of replaying a CUDA graph")
     deterministic: bool = flag(False, "on GPUs, make a request's tokens independent of its batch; CPU shards always do")
     threads: int | None = flag(None, "threads of each CPU shard (default: its share of the cores)", minimum=1)
 
     max_model_len: int | None = flag(
         None, "the most tokens in a prompt and its output (default: the model's limit, or what fits)", minimum=2
     )
-    max_num_seqs: int = flag(256, "the most requests that run at once", minimum=1)
+    max_num_seqs: int | None = flag(
+        None, "the most requests that run at once (default: 256 on CPU, and 128 to 512 by a GPU's memory)", minimum=1
+    )
     max_num_batched_tokens: int | None = flag(
-        None, "the most tokens in a step (default: 512 on CPU, 4096 on GPU)", minimum=1
+        None, "the most tokens in a step (default: 512 on CPU, and 2048 to 8192 by a GPU's memory)", minimum=1
     )
     max_queued_requests: int = flag(4096, "the most requests that wait for their turn", minimum=1)
     enable_prefix_caching: bool = flag(True, "reuse the KV blocks of earlier requests with the same start")
@@ -82,7 +84,9 @@ class Config:
     step_timeout_s: float = flag(10, "the least time that a step may make no progress", minimum=1)
     start_timeout_s: float = flag(300, "the time that starting, loading or compiling may make no progress", minimum=1)
     join_timeout_s: float = flag(60, "the time that joining the group may make no progress", minimum=1)
-    abort_timeout_s: float = flag(2, "the time that a shard has to leave its group before it is killed", minimum=0.1)
+    abort_timeout_s: float | None = flag(
+        None, "a shard's time to leave its group before it is killed (default: 2 on CPU, 10 on GPU)", minimum=0.1
+    )
     scheduler_timeout_s: float = flag(30, "shards give up on a silent scheduler within this", minimum=1)
     recovery_timeout_s: float = flag(300, "the time that a request waits for a recovery before it fails")
     max_restarts: int = flag(5, "restarts in a row that deliver nothing, before the process exits")

@@ -126,7 +126,8 @@ class Driver:
             self.crash(error)
 
     def _count_step(self) -> None:
-        batch = self.engine.in_flight[-1].batch
+        if not (batch := self.engine.in_flight[-1].batch):
+            return
         self.stats.step_tokens.observe(batch.tokens)
         for chunk in batch.chunks:
             if timing := self._unscheduled.pop(chunk.sequence, None):

@@ -46,7 +46,7 @@ def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
 
 class Engine:
     def __init__(self, config: Config) -> None:
-        self.batcher = Batcher(config.max_num_seqs, config.enable_prefix_caching)
+        self.batcher = Batcher(config.enable_prefix_caching)
         self.in_flight: deque[Step] = deque()
         self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
         """For the caller to take. A sequence's last is an error, or a token with a finish reason."""
@@ -59,6 +59,7 @@ class Engine:
         self._quarantine = Quarantine()
         self._epoch: pb.Epoch | None = None
         self._max_step_tokens = 0
+        self._lacks_graphs = False
         self._steps = 0
         self._arrivals = 0
 
@@ -96,8 +97,12 @@ class Engine:
         self.cancel(sequence)
         self.outputs.append((sequence, error))
 
-    def open_epoch(self, epoch: pb.Epoch, num_blocks: int, max_step_tokens: int) -> None:
+    def open_epoch(
+        self, epoch: pb.Epoch, num_blocks: int, max_step_tokens: int, max_seqs: int, lacks_graphs: bool = False
+    ) -> None:
         self._epoch = epoch
+        self._lacks_graphs = lacks_graphs
+        self.batcher.max_seqs = max_seqs
         self._max_step_tokens = max_step_tokens
         self._steps = 0
         self.batcher.reset(num_blocks)
@@ -130,11 +135,19 @@ class Engine:
         else:
             batch = self.batcher.schedule(self._max_step_tokens)
         if not batch:
-            return None
+            return self._idle_step(self._epoch)
         self._steps += 1
         step = encode_step(self._epoch, self._steps, batch)
         self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks))
         return step
+
+    def _idle_step(self, epoch: pb.Epoch) -> pb.StepRequest | None:
+        """Has the ranks capture their CUDA graphs one at a time, so that a new request waits for one at most."""
+        if not self._lacks_graphs or self.in_flight or self.batcher.running or self.batcher.waiting:
+            return None
+        self._steps += 1
+        self.in_flight.append(Step(self._steps, Batch()))
+        return pb.StepRequest(epoch=epoch, step=self._steps, captures_graph=True)
 
     @property
     def step_awaiting_masks(self) -> Step | None:
@@ -169,6 +182,8 @@ class Engine:
 
     def _commit(self, step: Step) -> None:
         result = step.results[0]
+        if not step.batch:
+            self._lacks_graphs = result.lacks_graphs
         all_logprobs, scores = iter(result.logprobs), iter(result.scores)
         for chunk in step.batch.chunks:
             for position, score in zip(chunk.scored, scores, strict=False):

@@ -89,6 +89,10 @@ class Frontend:
 
         return render(self._driver)
 
+    @property
+    def max_seqs(self) -> int:
+        return self._driver.lifecycle.limits.max_seqs
+
     def served(self) -> Served:
         lifecycle, text = self._driver.lifecycle, self._driver.text
         if not (lifecycle.has_served and lifecycle.model and lifecycle.placement and text):
@@ -209,7 +213,7 @@ class Frontend:
     @contextlib.contextmanager
     def _opening(self, count: int) -> Iterator[None]:
         """Bounds what the engine's queue does not: calls that are being prepared, or are finished and unread."""
-        if self._open + count > 2 * (self.config.max_queued_requests + self.config.max_num_seqs):
+        if self._open + count > 2 * (self.config.max_queued_requests + self.max_seqs):
             raise OverloadedError(f"{self._open:,} requests are open; try later, or raise --max-queued-requests.")
         self._open += count
         try:

@@ -14,9 +14,11 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler import events, placement
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.crash_report import describe_steps
+from phalanx.scheduler.device_limits import DeviceLimits, choose_limits
 from phalanx.scheduler.drain import Drain
 from phalanx.scheduler.engine import Engine, Step
 from phalanx.scheduler.events import Action, Event, Exit, Note, Report, Send, SetReady
+from phalanx.scheduler.fallbacks import Fallbacks
 from phalanx.scheduler.faults import LASTING, REQUEST_MAY_CAUSE, SYMPTOMS, Cause, Fault
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.restarts import Restarts
@@ -50,6 +52,7 @@ class Lifecycle:
         self.roster = Roster(config, addresses)
         self.model: Model | None = None
         self.placement: placement.Placement | None = None
+        self.fallbacks = Fallbacks()
         self.last_fault: Fault | None = None
         self.has_served = False
         self._config = config
@@ -62,6 +65,7 @@ class Lifecycle:
         self._teardown: Teardown | None = None
         self._abandoned: list[Step] = []
         self._cannot_start: Fault | None = None
+        self._fallbacks_sent = 0
         self._tokens_at_open = 0
         self._down_since = 0.0
         self._resume_at = 0.0
@@ -74,6 +78,11 @@ class Lifecycle:
         if self.state == State.SERVING:
             return "draining" if self._drain.has_begun else "serving"
         return "recovering" if self.has_served else "starting"
+
+    @property
+    def limits(self) -> DeviceLimits:
+        """Until the device is known, those of a CPU."""
+        return self.placement.limits if self.placement else choose_limits(self._config)
 
     @property
     def open_fault(self) -> Fault | None:
@@ -99,7 +108,10 @@ class Lifecycle:
                 self.model = model
                 self._engine.rope_switch = model.rope_switch
             case events.Heartbeat():
-                self.roster.shards[event.shard].hear(event, now)
+                (shard := self.roster.shards[event.shard]).hear(event, now)
+                status = shard.beat.worker
+                if status.failed_checks and status.epoch == self.epoch and shard in self.roster.members:
+                    yield from self.fallbacks.hear(status, self.roster.members.index(shard))
             case events.Lost():
                 self.roster.shards[event.shard].lost = event
             case events.CannotStart(detail):
@@ -151,29 +163,41 @@ class Lifecycle:
             if not self.placement:
                 self.placement = placement.place(config, self.model, members)
                 yield from (Note("placement", warning, "warning") for warning in self.placement.warnings)
-            loads = placement.plan_loads(config, self.model, self.placement, members)
-            self._enter(State.LOADING, now)
-            yield Note("load", "Loading the model", "debug")
-            for member, load in zip(members, loads, strict=True):
-                member.gpu = load.slice.gpu
-                yield Send(member.index, pb.ControlRequest(epoch=self.epoch, load=load))
-        elif self.state == State.LOADING and self.placement and all_in(pb.PHASE_LOADED):
+            yield from self._load(self.model, self.placement, now)
+        elif self.state == State.LOADING and self.model and self.placement and all_in(pb.PHASE_LOADED):
+            if any(member.beat.worker.fallback_count < self._fallbacks_sent for member in members):
+                return
+            if len(self.fallbacks.kernels) > self._fallbacks_sent:
+                yield from self._load(self.model, self.placement, now)
+                return
             self.placement = placement.agree_on_weights(self.placement, members)
             if not self.placement.num_blocks:
                 self.placement = placement.size_cache(config, self.placement, members)
                 yield from (Note("placement", warning, "warning") for warning in self.placement.warnings)
             self._enter(State.JOINING, now)
             yield Note("join", "Joining the group", "debug")
-            join = pb.Join(rendezvous=members[0].beat.worker.rendezvous, num_blocks=self.placement.num_blocks)
+            rendezvous = members[0].beat.worker.rendezvous
+            join = pb.Join(rendezvous=rendezvous, num_blocks=self.placement.num_blocks, graphs=self.fallbacks.graphs)
             yield from (Send(member.index, pb.ControlRequest(epoch=self.epoch, join=join)) for member in members)
         elif self.state == State.JOINING and self.placement and all_in(pb.PHASE_READY):
             yield from self._serve(self.placement, now)
         elif self.state == State.SERVING and now - self._entered_at > _STANDBY_DELAY_S and not self._drain.has_begun:
             yield from self.roster.start(self.roster.standbys, self.epoch, now)
 
+    def _load(self, model: Model, settled: placement.Placement, now: float) -> Iterator[Action]:
+        members, fallbacks = self.roster.members, self.fallbacks.kernels
+        loads = placement.plan_loads(self._config, model, settled, members, fallbacks)
+        self._fallbacks_sent = len(fallbacks)
+        self._enter(State.LOADING, now)
+        yield Note("load", "Loading the model", "debug")
+        for member, load in zip(members, loads, strict=True):
+            member.gpu = load.slice.gpu
+            yield Send(member.index, pb.ControlRequest(epoch=self.epoch, load=load))
+
     def _serve(self, settled: placement.Placement, now: float) -> Iterator[Action]:
         self._enter(State.SERVING, now)
-        self._engine.open_epoch(self.epoch, settled.num_blocks, settled.max_step_tokens)
+        limits, lacks_graphs = settled.limits, self.roster.members[0].beat.worker.lacks_graphs
+        self._engine.open_epoch(self.epoch, settled.num_blocks, limits.max_step_tokens, limits.max_seqs, lacks_graphs)
         self._tokens_at_open = self._engine.generated_tokens
         if self.has_served:
             fields = {"after_s": round(now - self._down_since, 2), "open_requests": len(self._engine.sequences)}
@@ -234,7 +258,10 @@ class Lifecycle:
             self._restarts.served(now - self._entered_at, self._engine.generated_tokens - self._tokens_at_open)
         old, self.epoch = self.epoch, pb.Epoch(run_id=self.epoch.run_id, number=self.epoch.number + 1)
         self._abandoned = self._engine.fence()
-        self._teardown = Teardown(self._config, self.roster, fault, old, self.epoch, self._restarts.failures > 0)
+        statuses = [member.beat.worker for member in self.roster.members]
+        self.fallbacks.fence([status if status.epoch == old else pb.WorkerStatus() for status in statuses])
+        repeated, timeout_s = self._restarts.failures > 0, self.limits.abort_timeout_s
+        self._teardown = Teardown(self._config, self.roster, fault, old, self.epoch, repeated, timeout_s)
         self.last_fault = fault or self.last_fault
         self._enter(State.TEARING_DOWN, now)
         yield SetReady(False)
@@ -244,7 +271,7 @@ class Lifecycle:
     def _will_recover(self, fault: Fault | None) -> bool:
         if not fault or self._drain.hurry or self._config.on_failure == "exit":
             return False
-        return self.has_served or fault.cause not in LASTING
+        return self.has_served or fault.cause not in LASTING or bool(self.fallbacks.suspect(fault))
 
     def _report(self, teardown: Teardown, now: float) -> Iterator[Action]:
         fault, self._teardown = teardown.fault, None
@@ -257,11 +284,13 @@ class Lifecycle:
             return
 
         self.last_fault = fault
-        suspicious = fault.cause in REQUEST_MAY_CAUSE and self._will_recover(fault)
+        will_recover, explained = self._will_recover(fault), bool(self.fallbacks.suspect(fault))
+        yield from self.fallbacks.blame(fault)
+        suspicious = fault.cause in REQUEST_MAY_CAUSE and will_recover and not explained
         guilty = self._engine.blame(self._abandoned, str(fault), now) if suspicious else None
         suspected = suspicious and bool(self._abandoned) and self._engine.is_isolating
-        self._restarts.failed(suspected, convicted=guilty is not None)
-        outcome = "recovering" if self._will_recover(fault) else "exiting"
+        self._restarts.failed(suspected or explained, convicted=guilty is not None)
+        outcome = "recovering" if will_recover else "exiting"
         if outcome == "recovering" and self._restarts.exhausted:
             outcome = f"exiting after {self._restarts.exhausted}"
         details = {

@@ -111,7 +111,6 @@ class Link:
             version=__version__,
             heartbeat_interval_s=self._config.heartbeat_interval_s,
             scheduler_timeout_s=self._config.scheduler_timeout_s,
-            abort_timeout_s=self._config.abort_timeout_s,
             attempt=time.monotonic_ns(),
         )
         control = shard_pb2_grpc.ShardServiceStub(channel).Control(metadata=self._endpoint.metadata)

@@ -1,12 +1,13 @@
 """Fits the flags to the shards at hand: device, type, threads, transport and the size of the KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from phalanx.errors import ConfigError
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
+from phalanx.scheduler.device_limits import DeviceLimits, choose_limits
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.shards import ShardView
 
@@ -18,7 +19,7 @@ class Placement:
     device: str
     dtype: str
     reference_kernels: bool
-    max_step_tokens: int
+    limits: DeviceLimits
     positions: int
     """The longest context that shards prepare for."""
     warnings: tuple[str, ...] = ()
@@ -26,6 +27,8 @@ class Placement:
     """0 until the first group has loaded."""
     weights_id: str = ""
     """The fingerprint of the first group's checkpoint."""
+    gpu_free_bytes: int = 0
+    """The least that a rank of the first group found free, and so what the cache's size counts on."""
 
     @property
     def max_model_len(self) -> int:
@@ -38,8 +41,11 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         raise ConfigError(f"--max-model-len is {config.max_model_len:,}, and this model takes {model.max_positions:,}.")
     warnings = []
     on_gpu = config.device == "cuda" or (config.device == "auto" and all(_assign_gpus(members)))
-    if not on_gpu and config.device == "auto" and any(machine.gpus for machine in machines):
-        warnings.append(f"{_too_few_gpus(members)}, so all run on CPU; lower --tensor-parallel-size to use GPUs")
+    if not on_gpu and config.device == "auto":
+        if problem := _gpu_problem(members):
+            warnings.append(f"{problem}. Until then, every shard runs on the CPU")
+        elif any(machine.gpus for machine in machines):
+            warnings.append(f"{_too_few_gpus(members)}, so all run on CPU; lower --tensor-parallel-size to use GPUs")
     reference_kernels = config.kernels == "reference"
     if not (on_gpu or reference_kernels or all(machine.native_cpu_kernels for machine in machines)):
         if config.deterministic:
@@ -53,22 +59,30 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         dtype = "bfloat16" if has_bfloat16 and model.checkpoint_dtype != "float16" else "float16"
     if dtype == "bfloat16" and not has_bfloat16:
         raise ConfigError("These GPUs have no bfloat16; use --dtype float16.")
+    sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in zip(machines, _assign_gpus(members), strict=True)]
     return Placement(
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
         reference_kernels=reference_kernels,
-        max_step_tokens=config.max_num_batched_tokens or (4096 if on_gpu else 512),
+        limits=choose_limits(config, min(sizes) if on_gpu else None),
         positions=config.max_model_len or model.max_positions,
         warnings=tuple(warnings),
     )
 
 
-def plan_loads(config: Config, model: Model, placement: Placement, members: Sequence[ShardView]) -> list[pb.Load]:
+def plan_loads(
+    config: Config,
+    model: Model,
+    placement: Placement,
+    members: Sequence[ShardView],
+    fallbacks: Mapping[str, str] | None = None,
+) -> list[pb.Load]:
     """Each rank's Load."""
     machines = [member.beat.worker.machine for member in members]
     gpus = _assign_gpus(members) if placement.device == "cuda" else [""] * len(members)
     if placement.device == "cuda" and not all(gpus):
-        raise ConfigError(f"{_too_few_gpus(members)}; lower --tensor-parallel-size, or use --device cpu.")
+        problem = _gpu_problem(members) or f"{_too_few_gpus(members)}; lower --tensor-parallel-size"
+        raise ConfigError(f"{problem}, or use --device cpu.")
     if len(versions := {machine.versions.get("torch", "").partition("+")[0] for machine in machines}) > 1:
         raise ConfigError(f"The shards run different versions of torch ({', '.join(sorted(versions))}); use one.")
     loads = []
@@ -86,13 +100,14 @@ def plan_loads(config: Config, model: Model, placement: Placement, members: Sequ
             threads=config.threads or max(1, machine.cores // local_ranks),
             reference_kernels=placement.reference_kernels,
             max_model_len=placement.positions,
-            max_num_batched_tokens=placement.max_step_tokens,
-            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=placement.limits.max_step_tokens,
+            max_num_seqs=placement.limits.max_seqs,
             vocab_size=model.vocab_size,
             enforce_eager=config.enforce_eager,
             deterministic=config.deterministic,
             quantization=config.quantization,
             load_format=config.load_format,
+            fallbacks=fallbacks,
         )
         load = pb.Load(
             slice=wanted,
@@ -101,6 +116,9 @@ def plan_loads(config: Config, model: Model, placement: Placement, members: Sequ
             kv_cache_bytes=config.kv_cache_memory_bytes,
             gpu_memory_utilization=config.gpu_memory_utilization,
             local_ranks=local_ranks,
+            self_check=not placement.num_blocks,
+            gpu_free_bytes=placement.gpu_free_bytes,
+            abort_timeout_s=placement.limits.abort_timeout_s,
         )
         loads.append(load)
     return loads
@@ -131,7 +149,8 @@ def size_cache(config: Config, placement: Placement, members: Sequence[ShardView
         if config.max_model_len:
             raise ConfigError(f"The KV cache holds {tokens:,} tokens; lower --max-model-len, or raise {memory}.")
         warnings.append(f"The context is limited to the {tokens:,} tokens that the KV cache holds; raise {memory}")
-    return replace(placement, num_blocks=num_blocks, warnings=tuple(warnings))
+    free_bytes = min(member.beat.worker.gpu_free_bytes for member in members)
+    return replace(placement, num_blocks=num_blocks, gpu_free_bytes=free_bytes, warnings=tuple(warnings))
 
 
 def _transport(placement: Placement, machines: Sequence[pb.Machine]) -> pb.Transport:
@@ -152,6 +171,10 @@ def _assign_gpus(members: Sequence[ShardView]) -> list[str]:
         choices = sorted(seen[rank], key=lambda gpu: gpu != members[rank].gpu)
         gpus[rank] = next((gpu for gpu in choices if gpu not in gpus), "")
     return gpus
+
+
+def _gpu_problem(members: Sequence[ShardView]) -> str:
+    return next(filter(None, (member.beat.worker.machine.gpu_problem for member in members)), "")
 
 
 def _too_few_gpus(members: Sequence[ShardView]) -> str:

@@ -21,6 +21,7 @@ def describe(driver: Driver) -> dict[str, Any]:
         "version": __version__,
         "device": placement and placement.device,
         "dtype": placement and placement.dtype,
+        "fallbacks": dict(lifecycle.fallbacks.reasons),
         "shards": [
             {"rank": rank, **member.describe(), "kernels": member.beat.worker.kernels or None}
             for rank, member in enumerate(lifecycle.roster.members)
@@ -59,6 +60,8 @@ def _describe_timeline(notes: Iterable[dict[str, Any]], open_fault: Fault | None
                 add(note, "standby_promoted", rank=note["rank"])
             case "standby_lost":
                 add(note, "standby_lost")
+            case "fallback":
+                add(note, "fallback", path=note["path"], detail=note["reason"])
             case "drain":
                 add(note, "draining")
     if fence and open_fault:

@@ -19,7 +19,14 @@ class Teardown:
     """The same steps for every cause. `fault` is None in a normal stop."""
 
     def __init__(
-        self, config: Config, roster: Roster, fault: Fault | None, old: pb.Epoch, new: pb.Epoch, repeated: bool
+        self,
+        config: Config,
+        roster: Roster,
+        fault: Fault | None,
+        old: pb.Epoch,
+        new: pb.Epoch,
+        repeated: bool,
+        timeout_s: float,
     ) -> None:
         self.fault = fault
         self.done = False
@@ -40,13 +47,14 @@ class Teardown:
         self._epochs = [old, new]
         self._epoch = new
         self._repeated = repeated
+        self._timeout_s = timeout_s
         self._laggard = find_laggard(roster.members)
         self._deadline = 0.0
         self._doomed: list[ShardView] | None = None
 
     def abort(self, now: float) -> Iterator[Action]:
         """Tells all at once: one rank's abort may wait for another's."""
-        self._deadline = now + self._config.abort_timeout_s
+        self._deadline = now + self._timeout_s
         yield Note("abort", "Telling every rank to leave the group", "debug")
         for shard in self._roster.shards:
             if shard.connected:
@@ -85,7 +93,7 @@ class Teardown:
         for rank, described in enumerate(self.ranks):
             described |= {"confirmed": rank in confirmed, "replaced": rank in doomed}
         self._doomed = [members[rank] for rank in doomed]
-        self._deadline = now + self._config.abort_timeout_s
+        self._deadline = now + self._timeout_s
         for shard in self._doomed:
             shard.written_off, shard.retry_at = shard.beat.worker_id, 0
             yield from self._roster.remove_worker(shard, self._epoch, now)

@@ -1,5 +1,7 @@
 """This machine's devices: what it has, which kernels run on them, and what their errors mean."""
 
+import contextlib
+import ctypes
 import importlib
 import os
 import platform
@@ -11,15 +13,37 @@ import torch
 from phalanx.errors import ConfigError
 from phalanx.kernels.ops import Ops
 from phalanx.kernels.reference import ReferenceOps
-from phalanx.logs import log
+from phalanx.kernels.tuned import KernelsUnavailable, TunedOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.resources import available_cores
+
+WHOLE_BACK_END = "all"
+"""The path of kernels that cannot run at all."""
 
 
 def _gpu_uuids() -> list[str]:
     """Makes no CUDA context, so a standby holds no memory on any GPU."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
+
+
+def _gpu_problem() -> str:
+    """Why torch sees no GPU, if the fault lies between it and the driver."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    if not version.value:
+        return ""
+    newest = f"{version.value // 1000}.{version.value % 1000 // 10}"
+    remedy = f"install a build of torch for CUDA {newest} or earlier"
+    if not torch.version.cuda:
+        return f"This machine has an NVIDIA driver, but torch {torch.__version__} is built without CUDA; {remedy}"
+    if int(torch.version.cuda.partition(".")[0]) > version.value // 1000:
+        return (
+            f"The NVIDIA driver is too old for torch: it runs CUDA up to {newest}, and torch {torch.__version__} needs "
+            f"{torch.version.cuda}; upgrade the driver, or {remedy}"
+        )
+    return ""
 
 
 def describe_machine() -> pb.Machine:
@@ -35,6 +59,8 @@ def describe_machine() -> pb.Machine:
         namespace_id=f"{host_id}/{os.readlink('/proc/self/ns/net')}",
         gpus=gpus,
         gpu_bfloat16=all(torch.cuda.get_device_capability(index) >= (8, 0) for index in range(len(gpus))),
+        gpu_memory_bytes={gpu: torch.cuda.get_device_properties(i).total_memory for i, gpu in enumerate(gpus)},
+        gpu_problem="" if gpus else _gpu_problem(),
         cores=available_cores(),
         native_cpu_kernels=native,
         versions={"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda or ""},
@@ -42,42 +68,44 @@ def describe_machine() -> pb.Machine:
 
 
 def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
-    """The fastest kernels that work. `compiling` is told when a kernel's compilation starts and ends."""
-    dtype = getattr(torch, wanted.dtype)
+    """The fastest kernels, less the slice's fallbacks, or else raises KernelsUnavailable.
+
+    `compiling` is told when a kernel's compilation starts and ends.
+    """
+    dtype, avoided, device = getattr(torch, wanted.dtype), set(wanted.fallbacks), torch.device("cpu")
+    is_plain = wanted.reference_kernels or WHOLE_BACK_END in avoided
     if wanted.gpu:
-        return _open_gpu(torch.device("cuda", _gpu_uuids().index(wanted.gpu)), dtype, wanted, compiling)
-    if wanted.reference_kernels:
-        torch.set_num_threads(wanted.threads)
-        return ReferenceOps(torch.device("cpu"), dtype)
-    from phalanx.kernels.cpu.ops import CpuOps
+        torch.cuda.set_device(device := torch.device("cuda", _gpu_uuids().index(wanted.gpu)))
+    # Unless torch does the heavy work, its threads would only spin on the cores that ours need.
+    is_busy = wanted.gpu or is_plain or not avoided.isdisjoint({"linear", "quantized_linear", "attention"})
+    torch.set_num_threads(max(wanted.threads, 1) if is_busy else 1)
+    if is_plain:
+        ops: Ops = ReferenceOps(device, dtype)
+    elif wanted.gpu:
+        ops = _cuda_ops(device, dtype, wanted, compiling)
+    else:
+        from phalanx.kernels.cpu.ops import CpuOps
 
-    # torch's own threads would spin on the cores that ours need.
-    torch.set_num_threads(1)
-    return CpuOps(dtype, wanted.threads)
+        ops = CpuOps(dtype, wanted.threads, avoided=avoided)
+    if wanted.deterministic and (inexact := avoided.difference(ops.exact_paths if isinstance(ops, TunedOps) else ())):
+        path = min(inexact)
+        raise ConfigError(
+            f"--deterministic cannot be kept: the self-check failed for {path} ({wanted.fallbacks[path]}), and the "
+            "results of its safe path depend on the batch. Drop --deterministic to use that path."
+        )
+    return ops
 
 
-def _open_gpu(device: torch.device, dtype: torch.dtype, wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
-    torch.cuda.set_device(device)
-    if wanted.reference_kernels:
-        return ReferenceOps(device, dtype)
+def _cuda_ops(device: torch.device, dtype: torch.dtype, wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
     try:
         import triton
 
-        from phalanx.kernels.cuda.compiler import KernelsUnavailable
         from phalanx.kernels.cuda.ops import CudaOps
     except ImportError as error:
-        reason = f"{error}; install the cuda extra"
-    else:
-        triton.knobs.runtime.jit_cache_hook = lambda **_: compiling(True)
-        triton.knobs.runtime.jit_post_compile_hook = lambda **_: compiling(False)
-        try:
-            return CudaOps(device, dtype, wanted.deterministic)
-        except KernelsUnavailable as error:
-            reason = str(error)
-    if wanted.deterministic:
-        raise ConfigError(f"--deterministic needs the CUDA kernels, which cannot run: {reason}")
-    log.warning("The CUDA kernels cannot run, so plain torch is used, which is much slower", reason=reason)
-    return ReferenceOps(device, dtype)
+        raise KernelsUnavailable(f"{error}; install the cuda extra") from error
+    triton.knobs.runtime.jit_cache_hook = lambda **_: compiling(True)
+    triton.knobs.runtime.jit_post_compile_hook = lambda **_: compiling(False)
+    return CudaOps(device, dtype, wanted.deterministic, wanted.fallbacks)
 
 
 def check(device: torch.device) -> None:

@@ -1,58 +1,124 @@
-"""CUDA graphs of decode steps."""
+"""CUDA graphs of short steps, none of which is trusted until it has agreed with an eager run."""
 
 import contextlib
 import gc
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
+from phalanx.kernels.ops import Ops
 from phalanx.logs import log
-from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.collectives.group import Group
+from phalanx.shard.collectives.group import Group, GroupAbortedError, PeerLostError
+from phalanx.shard.graph_sizes import Size, commonest_first
+from phalanx.shard.reporter import Findings
+from phalanx.shard.self_check import explain
+from phalanx.shard.staging import Staging
 
-_BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
-
-
-def graph_batches(limits: pb.Slice) -> list[int]:
-    """The sizes that a decode batch is padded to. A larger one runs without a graph."""
-    largest = min(limits.max_num_seqs, limits.max_num_batched_tokens, _BATCHES[-1])
-    return [*(batch for batch in _BATCHES if batch < largest), largest]
+_POLL_S = 0.0002
+_TOLERANCE = 0.05
+"""Of a row's length. The kernels are the same, but NCCL and cuBLAS may sum in another order in a graph."""
 
 
 class Graphs:
     """Those of one epoch, since they hold its communicator.
 
-    A batch size runs eagerly when it is first met, and is captured when it is next met. So readiness waits for no
-    capture, and all ranks capture at the same step with no need to agree on it.
+    A size runs eagerly when it is first met, and is captured when it is next met. Every rank gets the same steps, so
+    all capture together. They vote on the outcome, because their collectives must keep the same sizes.
     """
 
-    def __init__(self, group: Group, output: Tensor) -> None:
-        """Every graph leaves its result in `output`, so all can share one pool and be replayed in any order."""
-        self._group = group
-        self._output = output
+    def __init__(
+        self, sizes: Sequence[Size], width: int, ops: Ops, group: Group, proven: Collection[str], findings: Findings
+    ) -> None:
+        """`proven` names the sizes that passed their check in an earlier epoch."""
+        self.sizes = list(sizes)
+        self._group, self._proven, self._findings = group, set(proven), findings
+        self._tolerance = 0 if ops.deterministic else _TOLERANCE
+        # Every graph leaves its result here, so all can share one pool and be replayed in any order.
+        self._output = torch.empty(max(s.tokens for s in sizes), width, dtype=ops.activation_dtype, device=ops.device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._warm: set[int] = set()
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._warm: set[Size] = set()
+        self._graphs: dict[Size, torch.cuda.CUDAGraph] = {}
 
-    def run(self, batch: int, forward: Callable[[], Tensor]) -> Tensor:
-        """For one batch size, `forward` must always read the same addresses."""
-        if batch not in self._warm:
-            self._warm.add(batch)
+    def next_missing(self) -> Size | None:
+        return next((size for size in commonest_first(self.sizes) if size not in self._graphs), None)
+
+    def run(self, size: Size, tokens: int, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+        """For one size, `forward` must always read the same addresses. Rows after the first `tokens` are padding."""
+        if size in self._graphs:
+            return self._replay(size)
+        if size not in self._warm:
+            self._warm.add(size)
             return forward()
-        if batch not in self._graphs:
-            self._capture(batch, forward)
-        self._group.replay(self._graphs[batch].replay)
-        return self._output[:batch]
+        if str(size) not in self._proven:
+            return self._capture_and_check(size, tokens, forward, staging)
+        if not self._capture(size, forward):
+            raise RuntimeError(f"The CUDA graph {size} could be captured before, and now cannot.")
+        return self._replay(size)
 
-    def destroy(self) -> None:
+    def destroy(self, path: str | None = None) -> None:
         """Not left to garbage collection: NCCL's abort waits for them, and a traceback may still refer to one."""
-        while self._graphs:
-            self._graphs.popitem()[1].reset()
+        self.sizes = [size for size in self.sizes if path not in (None, size.path)]
+        for size in self._graphs.keys() - self.sizes:
+            self._graphs.pop(size).reset()
 
-    def _capture(self, batch: int, forward: Callable[[], Tensor]) -> None:
+    def _capture_and_check(self, size: Size, tokens: int, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+        self._findings.checking(size.path)
+        replayed = None
+        failed = not self._capture(size, forward)
+        if not self._vote(self._output.new_full([], failed), staging)[1]:
+            # So that a replay which writes nothing cannot pass.
+            self._output.fill_(torch.inf)
+            replayed = self._replay(size)[:tokens].float().nan_to_num()
+        # Last, so that the step's keys and values are right whatever the graph wrote.
+        eager = forward()
+        if replayed is not None:
+            expected = eager[:tokens].float().nan_to_num()
+            agrees = (replayed - expected).norm(dim=1) <= self._tolerance * expected.norm(dim=1)
+            here, anywhere = self._vote(~agrees.all(), staging)
+            if here:
+                self._findings.failed(size.path, f"a replay of {size.tokens} tokens differs from its eager run")
+        if replayed is None or anywhere:
+            self.destroy(size.path)
+        else:
+            self._findings.proven(str(size))
+        self._findings.checking("")
+        return eager
+
+    def _vote(self, objects: Tensor, staging: Staging) -> tuple[bool, bool]:
+        """Whether this rank objects, and whether any does. Waits for the device."""
+        own = objects.float().view(1, 1)
+        votes = staging.download(torch.cat([own, self._group.all_reduce(own.clone())]))
+        staging.seal()
+        while not staging.is_done():
+            self._group.check()
+            time.sleep(_POLL_S)
+        # An aborted collective ends with garbage.
+        self._group.check()
+        return bool(votes[0]), bool(votes[1])
+
+    def _replay(self, size: Size) -> Tensor:
+        self._group.replay(self._graphs[size].replay)
+        return self._output[: size.tokens]
+
+    def _capture(self, size: Size, forward: Callable[[], Tensor]) -> bool:
+        try:
+            self._record(size, forward)
+        except (GroupAbortedError, PeerLostError):
+            raise
+        except Exception as error:
+            # If the device itself is broken, its next use says so.
+            self._findings.failed(size.path, f"a step of {size.tokens} tokens cannot be captured: {explain(error)}")
+            # torch may still take the old pool to be in a capture.
+            self._pool = torch.cuda.graph_pool_handle()
+            return False
+        log.debug("Captured a CUDA graph", **size._asdict())
+        return True
+
+    def _record(self, size: Size, forward: Callable[[], Tensor]) -> None:
         # torch.cuda.graph would wait for the device, and empty the allocator's cache.
-        graph = self._graphs[batch] = torch.cuda.CUDAGraph()
+        graph = self._graphs[size] = torch.cuda.CUDAGraph()
         with contextlib.ExitStack() as cleanup:
             if gc.isenabled():
                 # A destructor that called CUDA would spoil the capture.
@@ -60,11 +126,10 @@ class Graphs:
                 cleanup.callback(gc.enable)
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
-                self._output[:batch].copy_(forward())
+                self._output[: size.tokens].copy_(forward())
             except BaseException:
                 # A stream that is left capturing can run nothing more.
                 with contextlib.suppress(RuntimeError):
                     graph.capture_end()
                 raise
             graph.capture_end()
-        log.debug("Captured a CUDA graph", batch=batch)

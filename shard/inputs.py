@@ -13,11 +13,15 @@ from torch import Tensor
 
 from phalanx.kernels.ops import BLOCK_SIZE, Layout
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.graph_sizes import Size
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.staging import Destination, Staging
 from phalanx.shard.tables import Tables
 
 Ints = npt.NDArray[np.int32]
+
+SPARE_BLOCKS = 2
+"""The cache has these after the scheduler's: one that padding writes to, and one for the inputs of `made_up`."""
 
 
 def ints(packed: "bytes | array[int]") -> Ints:
@@ -59,13 +63,14 @@ class Inputs:
 
     Those of token_ids and layout do not depend on R.
     """
+    tokens: int
+    """T, less the padding."""
 
 
 class InputBuffer:
     """One buffer on the device that every step's inputs are copied into."""
 
     def __init__(self, limits: pb.Slice, num_blocks: int, device: torch.device, rope: RopeTable | None = None) -> None:
-        """The cache must have one block more than `num_blocks`, for padding to write to."""
         self._limits = limits
         self._num_blocks = num_blocks
         self._tables = Tables()
@@ -78,15 +83,11 @@ class InputBuffer:
         self._shape = 0, 0, 0
         self._views: list[Tensor] = []
 
-    def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, padding: int = 0) -> Inputs:
-        """Padding is sequences of one token, which follow the step's own.
-
-        Plain Python, because a small step's time would go in starting numpy's many kinds of call. See staging.py.
-        """
+    def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, size: Size | None = None) -> Inputs:
+        """Plain Python, because numpy's many kinds of call would take most of a small step's time. See staging.py."""
         limits, tables = self._limits, array("i", indices(self._tables.expand(step), self._num_blocks).tobytes())
         token_ids, sampled = array("i", step.token_ids), array("i", step.sampled)
         query_lens, context_lens = array("i", step.query_lens).tolist(), array("i", step.context_lens).tolist()
-        table_lens = [-(-length // BLOCK_SIZE) for length in context_lens]
         if sampled and not 0 <= min(sampled) <= max(sampled) < len(query_lens):
             raise ValueError("A step has an index out of range.")
         if not (
@@ -95,26 +96,63 @@ class InputBuffer:
             and min(query_lens) > 0
             and all(map(operator.le, query_lens, context_lens))
             and max(context_lens) <= limits.max_model_len
-            and len(tables) == sum(table_lens)
+            and len(tables) == sum([-(-length // BLOCK_SIZE) for length in context_lens])
             and len(sampled) <= len(query_lens)
             and len(step.rope_lens) in (0, len(step.query_lens))
         ):
             raise ValueError(f"Step {step.step} has a length out of range.")
-        token_ids.extend([0] * padding)
-        tables.extend([self._num_blocks] * padding)
-        for lengths in (query_lens, context_lens, table_lens):
-            lengths += [1] * padding
+        rope_lens = ints(step.rope_lens)
+        return self._write(token_ids, query_lens, context_lens, tables, sampled, rope_lens, previous, staging, size)
 
-        query_starts, table_starts = [0, *accumulate(query_lens)], [0, *accumulate(table_lens[:-1])]
+    def made_up(self, size: Size, first_token: int, previous: Tensor, staging: Staging) -> Inputs:
+        """Inputs for a graph that touch no block of the scheduler's, and that the next step knows nothing of.
+
+        All sequences are starts of one short text, so they can share a block: they write the same values to it.
+        """
+        longest = min(BLOCK_SIZE, self._limits.max_model_len, size.tokens)
+        spans = [range(index % longest, index % longest + 1) for index in range(size.sequences)]
+        if size.kind == "prefill":
+            spans = [range(longest)] * min(size.tokens // longest, size.sequences)
+        token_ids = array("i", [(first_token + p) % self._limits.vocab_size for span in spans for p in span])
+        lengths = [len(span) for span in spans], [span.stop for span in spans]
+        tables = array("i", [self._num_blocks + 1] * len(spans))
+        return self._write(token_ids, *lengths, tables, [], ints(b""), previous, staging, size)
+
+    def _write(
+        self,
+        token_ids: "array[int]",
+        query_lens: list[int],
+        context_lens: list[int],
+        tables: "array[int]",
+        sampled: Sequence[int],
+        rope_lens: Ints,
+        previous: Tensor,
+        staging: Staging,
+        size: Size | None,
+    ) -> Inputs:
+        limits, tokens = self._limits, len(token_ids)
+        query_starts = [0, *accumulate(query_lens)]
+        table_starts = [0, *accumulate([-(-length // BLOCK_SIZE) for length in context_lens[:-1]])]
         positions, slots = _places(query_lens, context_lens, table_starts, tables)
         if self._rope and self._rope.varies:
             least_lens = np.zeros(len(query_lens), np.int32)
-            least_lens[: len(step.rope_lens) // 4] = ints(step.rope_lens)
+            least_lens[: len(rope_lens)] = rope_lens
             positions = self._rope.place(np.array(positions), least_lens.repeat(query_lens), staging).tolist()
+        if size:
+            rows, sequences = size.tokens - tokens, size.sequences - len(query_lens)
+            token_ids.extend([0] * rows)
+            positions += [0] * rows
+            slots += [self._num_blocks * BLOCK_SIZE] * rows
+            # A decode's padding is sequences of one token. A prefill's is empty sequences, and rows that are in none.
+            length = int(size.kind == "decode")
+            query_starts += [tokens + length * (index + 1) for index in range(sequences)]
+            context_lens = context_lens + [length] * sequences
+            table_starts += [len(tables)] * sequences
+            tables.extend([self._num_blocks] * bool(sequences))
         packed = array("i", [*positions, *slots, *query_starts, *context_lens, *table_starts]) + tables
         staging.write(ints(packed), self._layout)
         staging.write(ints(array("i", [query_starts[index + 1] - 1 for index in sampled])), self._sampled_rows)
-        ids, rows, *views = self._views_for((len(token_ids), len(query_lens), len(sampled)))
+        ids, sampled_rows, *views = self._views_for((len(token_ids), len(context_lens), len(sampled)))
         if previous.is_cpu:
             earlier = previous.tolist()
             _check_tokens(min(token_ids), max(token_ids), len(earlier), limits.vocab_size)
@@ -123,7 +161,7 @@ class InputBuffer:
         else:
             ids.copy_(resolve_tokens(ints(token_ids), previous, limits.vocab_size, staging))
         layout = Layout(*views, max_query_len=max(query_lens), max_context_len=max(context_lens))  # type: ignore[arg-type, misc]
-        return Inputs(ids, layout, rows, self._shape)
+        return Inputs(ids, layout, sampled_rows, self._shape, tokens)
 
     def _views_for(self, shape: tuple[int, int, int]) -> list[Tensor]:
         """The token ids, the sampled rows, and the layout's tensors. Most steps have the shape of the last."""

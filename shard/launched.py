@@ -23,6 +23,7 @@ class Launched:
     token_ids: Tensor | None = None
     logprobs: Logprobs | None = None
     scores: list[Logprobs] = field(default_factory=list)
+    lacks_graphs: bool = False
 
     def read(self) -> pb.StepResponse | None:
         """None until the device has finished it."""
@@ -37,6 +38,7 @@ class Launched:
             token_ids=[] if self.token_ids is None else self.token_ids.tolist(),
             logprobs=self.logprobs.read() if self.logprobs else [],
             scores=[score for part in self.scores for score in part.read()],
+            lacks_graphs=self.lacks_graphs,
         )
 
     def wait(self) -> pb.StepResponse:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from phalanx.errors import ConfigError
+from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.shard.plan import split
@@ -30,7 +31,11 @@ def as_tensor(indices: Indices) -> Tensor:
 class Matrices:
     """A name is a module's, with no ".weight". A shape is [outputs, inputs]."""
 
-    def __init__(self, checkpoint: Checkpoint, scheme: Scheme | None, ops: Ops) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, scheme: Scheme | None, ops: Ops, specimens: Specimens | None = None
+    ) -> None:
+        """Each kind of matrix that is packed is added to `specimens`, for the self-check."""
+        self._specimens = specimens
         self._checkpoint = checkpoint
         self._scheme = scheme
         self._ops = ops
@@ -72,12 +77,28 @@ class Matrices:
         quantized = [part for part in parts if isinstance(part, Quantized)]
         if dense and not quantized:
             matrix = torch.cat(dense) if len(dense) > 1 else dense[0]
-            return self._ops.pack(torch.zeros_like(matrix) if muted else matrix, bias)
+            return self.pack_whole(torch.zeros_like(matrix) if muted else matrix, bias)
         if dense or any(_grouping(part) != _grouping(quantized[0]) for part in quantized):
             raise ConfigError("The checkpoint quantises projections of one input differently, which is not supported.")
         fields = {key: torch.cat([getattr(part, key) for part in quantized]) for key in ("codes", "zeros", "scales")}
         fields["scales"] *= not muted
-        return self._ops.pack_quantized(replace(quantized[0], **fields), bias)  # type: ignore[arg-type]
+        return self.pack_whole(replace(quantized[0], **fields), bias)  # type: ignore[arg-type]
+
+    def pack_whole(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
+        """As it is, whatever the scheme."""
+        ops = self._ops
+        weight = ops.pack_quantized(matrix, bias) if isinstance(matrix, Quantized) else ops.pack(matrix, bias)
+        if self._specimens:
+            self._specimens.add_matrix(weight, matrix, bias)
+        return weight
+
+    def pack_table(self, matrix: Tensor, is_multiplied: bool = False) -> Weight:
+        weight = self._ops.pack_table(matrix)
+        if self._specimens:
+            self._specimens.add_table(weight, matrix)
+            if is_multiplied:
+                self._specimens.add_matrix(weight, matrix)
+        return weight
 
     def _is_packed(self, name: str) -> bool:
         """A checkpoint may leave some matrices dense."""

@@ -11,6 +11,7 @@ from phalanx.logs import log
 from phalanx.protos import shard_pb2 as pb
 from phalanx.resources import available_memory
 from phalanx.shard.devices import is_out_of_memory
+from phalanx.shard.inputs import SPARE_BLOCKS
 from phalanx.shard.runner import Runner
 from phalanx.shard.trials import StandInGroup, largest_step
 
@@ -18,7 +19,9 @@ _CPU_CACHE_BYTES = 4 << 30
 # What the profiling pass cannot see, since it is allocated later and outside torch.
 _NCCL_BYTES = 1 << 30
 _BYTES_PER_GRAPH = 32 << 20
-_SETTLE_S, _LONGEST_WAIT_S = 0.5, 20
+_POLL_S, _LONGEST_WAIT_S = 0.05, 20
+_SLACK_BYTES = 256 << 20
+"""Contexts differ a little in size."""
 
 
 @contextlib.contextmanager
@@ -38,15 +41,18 @@ def release(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def wait_for_release(device: torch.device, utilization: float) -> None:
-    """A dead worker's memory can come back some time after its exit. Returns once there is enough, or no more comes."""
-    deadline, before = time.monotonic() + _LONGEST_WAIT_S, -1
-    while device.type == "cuda" and time.monotonic() < deadline:
-        free, total = torch.cuda.mem_get_info(device)
-        if free >= total * utilization or free <= before:
-            return
-        before = free
-        time.sleep(_SETTLE_S)
+def wait_for_release(device: torch.device, wanted_bytes: int) -> int:
+    """A dead worker's memory can come back some time after its exit. Returns what is free on a GPU in the end."""
+    if device.type != "cuda":
+        return 0
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    while (free := torch.cuda.mem_get_info(device)[0]) < wanted_bytes - _SLACK_BYTES:
+        if time.monotonic() > deadline:
+            sizes = {"free_gib": round(free / 2**30, 2), "free_before_gib": round(wanted_bytes / 2**30, 2)}
+            log.warning(f"The GPU's memory did not come back within {_LONGEST_WAIT_S} s; loading anyway", **sizes)
+            break
+        time.sleep(_POLL_S)
+    return free
 
 
 def cache_bytes(runner: Runner, load: pb.Load) -> int:
@@ -70,17 +76,18 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
     torch.cuda.empty_cache()
     held = torch.cuda.memory_reserved(device)
     free, total = torch.cuda.mem_get_info(device)
-    reserve = _NCCL_BYTES * (limits.size > 1) + _BYTES_PER_GRAPH * len(runner.graph_batches)
+    # Graphs of as many tokens reuse each other's memory.
+    graphs = len({(size.kind, size.tokens) for size in runner.graph_sizes})
+    reserve = _NCCL_BYTES * (limits.size > 1) + _BYTES_PER_GRAPH * graphs
     share = int(total * utilization)
     left = min(share, free + held) - peak - reserve
     sizes = {"weights": held, "step": peak - held, "reserve": reserve, "kv_cache": left}
     log.info("Profiled the GPU's memory", **{f"{name}_gib": round(size / 2**30, 2) for name, size in sizes.items()})
-    if left < 2 * runner.decoder.block_bytes:
+    if left < (SPARE_BLOCKS + 1) * runner.decoder.block_bytes:
         first = "raise --gpu-memory-utilization" if share < free + held else "stop what else uses the GPU"
         raise ConfigError(
             f"There is no room for a KV cache on {device}: the weights take {held / 2**30:.1f} GiB and a step "
             f"{(peak - held + reserve) / 2**30:.1f}, of the {min(share, free + held) / 2**30:.1f} available; {first}, "
             "raise --tensor-parallel-size, or lower --max-num-batched-tokens or --max-num-seqs."
         )
-    # One block is for padding.
-    return left - runner.decoder.block_bytes
+    return left - SPARE_BLOCKS * runner.decoder.block_bytes

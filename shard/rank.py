@@ -1,10 +1,13 @@
 """What a worker's compute thread does: load a slice, join a group, step, and leave."""
 
 import functools
+import gc
 import json
 from collections import deque
 
 from phalanx.errors import ConfigError
+from phalanx.kernels.checks.subject import Specimens
+from phalanx.kernels.tuned import KernelsUnavailable, TunedOps
 from phalanx.protos import MAX_BLOCKS
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import devices, memory, models
@@ -12,10 +15,16 @@ from phalanx.shard.collectives import new_group
 from phalanx.shard.collectives.group import Group, PeerLostError
 from phalanx.shard.launched import Launched
 from phalanx.shard.quantization.scheme import read_scheme
-from phalanx.shard.reporter import Reporter
+from phalanx.shard.reporter import Findings, Reporter
 from phalanx.shard.runner import MAX_LAUNCHED, Runner
+from phalanx.shard.self_check import check_kernels, shorten
 from phalanx.shard.weight_files import find_weights
 from phalanx.shard.weights import Checkpoint, DummyCheckpoint
+
+
+class _FailedChecks(Exception):
+    def __init__(self, reasons: dict[str, str]) -> None:
+        self.reasons = reasons
 
 
 class Rank:
@@ -27,6 +36,7 @@ class Rank:
         self._runner: Runner | None = None
         self._run_id = ""
         self._max_blocks = 0
+        self._gpu_free_bytes = 0
         self._weights_id = ""
         self._on_trial: Checkpoint | None = None
         """The runner's checkpoint, until a scheduler has accepted it."""
@@ -34,13 +44,22 @@ class Rank:
         """The steps that have not been answered. While there are any, `answer` must be called."""
 
     def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
+        # A second load in one epoch finds the group of the first, which nobody has joined.
+        if self.group:
+            self.leave()
         # Weights that were refused are loaded again once their files have been put right.
         if self._on_trial and self._on_trial.has_changed():
             self._runner = self._on_trial = None
         # A new scheduler may mean new files under the old name.
         if not self._runner or self._runner.slice != load.slice or self._run_id != epoch.run_id:
             self._runner = None
-            self._runner = self._new_runner(load, is_replacement=epoch.number > 1)
+            try:
+                self._runner = self._new_runner(load, Findings(self._reporter, epoch))
+            except _FailedChecks as failed:
+                reasons = {path: shorten(reason) for path, reason in failed.reasons.items()}
+                count = len(load.slice.fallbacks)
+                self._reporter.update(epoch, phase=pb.PHASE_LOADED, fallback_count=count, failed_checks=reasons)
+                return
             self._run_id = epoch.run_id
         group = new_group(load.transport, self._runner.ops, load.slice.rank, load.peers)
         with self._reporter.lock:
@@ -52,6 +71,8 @@ class Rank:
             epoch,
             phase=pb.PHASE_LOADED,
             max_blocks=self._max_blocks,
+            fallback_count=len(load.slice.fallbacks),
+            gpu_free_bytes=self._gpu_free_bytes,
             kernels=self._runner.ops.name,
             weights_id=self._weights_id,
             rendezvous=group.open() if group.rank == 0 else "",
@@ -62,8 +83,8 @@ class Rank:
         self._on_trial = None
         self.group.join(join.rendezvous)
         with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
-            self._runner.join(self.group, join.num_blocks)
-        self._reporter.update(epoch, phase=pb.PHASE_READY)
+            self._runner.join(self.group, join.num_blocks, join.graphs, Findings(self._reporter, epoch))
+        self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
 
     def step(self, step: pb.StepRequest) -> None:
         """Returns once the step is queued, so that the next can be queued behind it and the device never idles."""
@@ -103,7 +124,7 @@ class Rank:
             return pb.Failure.KIND_DEVICE
         return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION
 
-    def _new_runner(self, load: pb.Load, is_replacement: bool) -> Runner:
+    def _new_runner(self, load: pb.Load, findings: Findings) -> Runner:
         def progress(phase: pb.Phase, done: int, total: int) -> None:
             # Whatever the epoch: a load that outlives its own is what the next one is waiting for.
             with self._reporter.lock:
@@ -122,13 +143,28 @@ class Rank:
             checkpoint = Checkpoint(files, loading)
         self._weights_id, self._on_trial = checkpoint.fingerprint(), checkpoint
         remedy = "raise --tensor-parallel-size, or stop what else uses the device"
+        specimens = Specimens() if load.self_check else None
         with memory.explaining_shortage("the weights", remedy):
-            ops = devices.open_ops(wanted, self._reporter.set_compiling)
-            if is_replacement:
-                memory.wait_for_release(ops.device, load.gpu_memory_utilization)
-            runner = Runner(wanted, model, checkpoint, ops)
+            try:
+                ops = devices.open_ops(wanted, self._reporter.set_compiling)
+            except KernelsUnavailable as error:
+                raise _FailedChecks({devices.WHOLE_BACK_END: str(error)}) from None
+            # This process may hold an earlier slice's memory.
+            gc.collect()
+            memory.release(ops.device)
+            self._gpu_free_bytes = memory.wait_for_release(ops.device, load.gpu_free_bytes)
+            runner = Runner(wanted, model, checkpoint, ops, specimens)
         if wanted.rank == 0:
             checkpoint.refuse_unread()
+        if isinstance(ops, TunedOps):
+            failed = ops.unbuilt
+            if specimens and not failed:
+                with memory.explaining_shortage("the self-check", remedy):
+                    failed = check_kernels(ops, runner.decoder.subject(specimens, wanted.vocab_size), findings.checking)
+            # Triton does not say when a compilation has failed.
+            self._reporter.set_compiling(False)
+            if failed:
+                raise _FailedChecks(failed)
         block_bytes = runner.decoder.block_bytes
         self._max_blocks = min(memory.cache_bytes(runner, load) // block_bytes, MAX_BLOCKS)
         if not self._max_blocks:

@@ -65,3 +65,23 @@ class Reporter:
                 self._wire.sendall(frame(kind, payload))
         except OSError:
             os._exit(0)
+
+
+class Findings:
+    """Tells the scheduler what the self-check does in one epoch. With no reporter it tells nobody."""
+
+    def __init__(self, reporter: Reporter | None = None, epoch: pb.Epoch | None = None) -> None:
+        self._reporter, self._epoch = reporter, epoch
+
+    def checking(self, path: str) -> None:
+        self._tell(checking=path)
+
+    def failed(self, path: str, reason: str) -> None:
+        self._tell(failed_checks={path: reason})
+
+    def proven(self, graph_size: str) -> None:
+        self._tell(proven_graphs=[graph_size])
+
+    def _tell(self, **fields: Any) -> None:
+        if self._reporter and self._epoch:
+            self._reporter.update(self._epoch, **fields)

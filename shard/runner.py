@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 
 from phalanx.errors import ConfigError, first_line
+from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import KVCache, Ops
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
-from phalanx.shard.graphs import Graphs, graph_batches
-from phalanx.shard.inputs import InputBuffer, Inputs, indices, ints
+from phalanx.shard.graph_sizes import Size, graph_sizes, smallest_fit
+from phalanx.shard.graphs import Graphs
+from phalanx.shard.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints
 from phalanx.shard.launched import Launched
 from phalanx.shard.logprobs import Logprobs
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.quantization.scheme import read_scheme
+from phalanx.shard.reporter import Findings
 from phalanx.shard.sampler import Sampler
 from phalanx.shard.staging import Staging
 from phalanx.shard.trials import trial_step
@@ -35,7 +38,14 @@ _SCORED_AT_ONCE = 64
 class Runner:
     """The weights and the cache outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
 
-    def __init__(self, wanted: pb.Slice, model: Architecture, checkpoint: Checkpoint, ops: Ops) -> None:
+    def __init__(
+        self,
+        wanted: pb.Slice,
+        model: Architecture,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        specimens: Specimens | None = None,
+    ) -> None:
         if ops.device.type == "cuda":
             # The default stream cannot be captured. With one stream for everything, nothing needs ordering.
             torch.cuda.set_stream(torch.cuda.Stream(ops.device))
@@ -51,8 +61,10 @@ class Runner:
             wanted.max_model_len,
             scheme,
             wanted.max_num_batched_tokens,
+            specimens,
         )
-        self.graph_batches = graph_batches(wanted) if ops.graph_safe and not wanted.enforce_eager else []
+        has_graphs = ops.graph_safe and not wanted.enforce_eager
+        self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
         self._caches: list[KVCache] = []
         self._num_blocks = 0
         self._inputs: InputBuffer | None = None
@@ -63,13 +75,19 @@ class Runner:
         self._captures: dict[tuple[int, int, int], Callable[[], Tensor] | None] = {}
         self._previous = self._no_tokens = torch.zeros(0, dtype=torch.int32, device=ops.device)
 
-    def join(self, group: Group, num_blocks: int) -> None:
+    @property
+    def lacks_graphs(self) -> bool:
+        return bool(self._graphs and self._graphs.next_missing())
+
+    def join(
+        self, group: Group, num_blocks: int, known: pb.GraphChecks | None = None, findings: Findings | None = None
+    ) -> None:
         """Takes a group that has met, and proves it with a prefill and a decode, which also compile the kernels."""
         self.allocate(num_blocks)
-        self._group = group
-        if self.graph_batches and group.capturable:
-            shape = self.graph_batches[-1], self.decoder.model.hidden_size
-            self._graphs = Graphs(group, torch.empty(shape, dtype=self.ops.activation_dtype, device=self.ops.device))
+        self._group, known = group, known or pb.GraphChecks()
+        if group.capturable and (sizes := [size for size in self.graph_sizes if size.path not in known.avoided]):
+            width = self.decoder.model.hidden_size
+            self._graphs = Graphs(sizes, width, self.ops, group, known.proven, findings or Findings())
         length = min(2, self.slice.max_num_batched_tokens, self.slice.max_model_len - 1)
         self.launch(trial_step([length], [length])).wait()
         self.launch(trial_step([1], [length + 1])).wait()
@@ -80,7 +98,7 @@ class Runner:
             return
         self._caches, self._num_blocks = [], 0
         try:
-            self._caches = self.decoder.new_caches(num_blocks + 1)
+            self._caches = self.decoder.new_caches(num_blocks + SPARE_BLOCKS)
             self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device, self.decoder.rope)
         except (OSError, MemoryError, RuntimeError) as error:
             raise ConfigError(
@@ -102,6 +120,9 @@ class Runner:
         """
         launched = Launched(step, self._group, next(self._stagings))
         launched.staging.reset()
+        if step.captures_graph:
+            self._capture_next(launched)
+            return launched
         launched.logits = self._forward(launched)
         if self._group.rank or not step.awaits_masks:
             self.sample(launched, pb.Masks())
@@ -131,12 +152,12 @@ class Runner:
             self._score(launched, hidden := self._hidden(inputs))
             return self._logits(hidden, inputs.sampled_rows)
 
-        sequences = len(ints(step.query_lens))
-        if self._graphs and len(ints(step.token_ids)) == sequences <= self.graph_batches[-1]:
-            batch = next(batch for batch in self.graph_batches if batch >= sequences)
-            inputs = self._inputs.fill(step, self._previous, staging, padding=batch - sequences)
+        if self._graphs and (
+            size := smallest_fit(self._graphs.sizes, len(ints(step.token_ids)), len(ints(step.query_lens)))
+        ):
+            inputs = self._inputs.fill(step, self._previous, staging, size)
             # The logits stay outside: they are two launches, and would be most of each graph's memory.
-            return self._logits(self._graphs.run(batch, functools.partial(self._hidden, inputs)), inputs.sampled_rows)
+            return self._logits(self._through_graph(size, inputs, staging), inputs.sampled_rows)
 
         inputs = self._inputs.fill(step, self._previous, staging)
 
@@ -151,6 +172,21 @@ class Runner:
         if len(self._captures) > _MAX_CAPTURES:
             del self._captures[next(iter(self._captures))]
         return (replay or forward)()
+
+    def _capture_next(self, launched: Launched) -> None:
+        assert self._inputs
+        if self._graphs and (size := self._graphs.next_missing()):
+            # Twice, for the eager run and the capture. Each has its own text, so the second cannot lean on the first.
+            for first_token in (1, 2):
+                if size in self._graphs.sizes:
+                    inputs = self._inputs.made_up(size, first_token, self._no_tokens, launched.staging)
+                    self._through_graph(size, inputs, launched.staging)
+        launched.lacks_graphs = self.lacks_graphs
+        launched.staging.seal()
+
+    def _through_graph(self, size: Size, inputs: Inputs, staging: Staging) -> Tensor:
+        assert self._graphs
+        return self._graphs.run(size, inputs.tokens, functools.partial(self._hidden, inputs), staging)
 
     def _score(self, launched: Launched, hidden: Tensor) -> None:
         """A few rows at a time: the logits of a whole prefill would take gigabytes."""

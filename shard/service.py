@@ -40,6 +40,8 @@ class ShardService:
         self._tasks: set[asyncio.Task[None]] = set()
         self._condemned: WorkerProcess | None = None
         self._is_ready = False
+        self._abort_timeout_s = 0.0
+        """From the last Load. A worker that has had none is in no group."""
         self._worker_id = 1
         self._worker = WorkerProcess(log_level, self._on_change, self._on_step)
         handlers = {
@@ -75,7 +77,7 @@ class ShardService:
         if not self._is_child:
             log.info("A scheduler attached", peer=context.peer())
         self._introduce(session)
-        self._spawn(self._kill_unless_aborted(first.attach))
+        self._spawn(self._kill_unless_aborted())
         try:
             await _until_ended(
                 session, self._listen(session, context), self._beat(session, context), session.watch_scheduler()
@@ -116,6 +118,7 @@ class ShardService:
                 await self._worker.kill()
             elif command in ("load", "join"):
                 if command == "load":
+                    self._abort_timeout_s = request.load.abort_timeout_s
                     self._worker.forget_stacks()
                     session.watch_peers(request.load)
                 self._worker.send(Kind.CONTROL, request.SerializeToString())
@@ -143,7 +146,7 @@ class ShardService:
         elif not self.stopping.is_set():
             log.info("The scheduler left; waiting for the next", reason=session.ended.result())
             self._abort(pb.Epoch())
-            self._spawn(self._kill_unless_aborted(session.attach))
+            self._spawn(self._kill_unless_aborted())
             self._start_worker()
 
     def _introduce(self, session: Session) -> None:
@@ -153,13 +156,13 @@ class ShardService:
     def _abort(self, epoch: pb.Epoch) -> None:
         self._worker.send(Kind.CONTROL, pb.ControlRequest(epoch=epoch, abort=pb.Abort()).SerializeToString())
 
-    async def _kill_unless_aborted(self, attach: pb.Attach) -> None:
+    async def _kill_unless_aborted(self) -> None:
         """No scheduler answers for a group that outlived its own, so the service holds that deadline."""
         worker, clock = self._worker, WatchClock(0.2)
         if worker.status.phase in (pb.PHASE_STARTING, pb.PHASE_IDLE):
             return
         times_idle = worker.times_idle
-        while clock() < attach.abort_timeout_s:
+        while clock() < self._abort_timeout_s:
             await asyncio.sleep(0.05)
             if worker.exit or worker.times_idle > times_idle:
                 return

@@ -13,15 +13,18 @@ import pytest
 import torch
 
 from phalanx.bench.deployment import wait_for
-from phalanx.doctor import examination, trials, verdicts
+from phalanx.doctor import examination, kernels, sums, verdicts
 from phalanx.doctor.facts import Driver, Gpu, Host, Torch
 from phalanx.doctor.ranks import ProbeError, ProbeLostError, Ranks
 from phalanx.doctor.tasks import Tasks
 from phalanx.errors import PhalanxError
+from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
 from tests.commands import phalanx
+from tests.shard.planted import PATHS, plant
 
 GIB = 1 << 30
 DRIVER = Driver(cards=2, cuda=12080, release="570.86")
@@ -42,6 +45,13 @@ int cuInit(unsigned flags) {
         default: return 803;
     }
 }
+"""
+NEWER_TORCH = """
+import torch
+from phalanx.shard import worker
+
+torch.version.cuda, torch.cuda.is_available = "13.0", lambda: False
+worker.main()
 """
 
 
@@ -64,7 +74,7 @@ def test_with_no_usable_gpu_it_says_why_and_checks_the_cpu(broken_driver):
     assert result.returncode == 0, result.stdout + result.stderr
     found = checks(result.stdout)
     assert found[0] == ("warn", "driver")
-    assert found[2:] == [("ok", "kernels"), ("ok", "kernels"), ("ok", "all-reduce"), ("ok", "abort")]
+    assert found[2:] == [("ok", "kernels"), ("ok", "all-reduce"), ("ok", "abort")]
     assert "2 shards over a shared buffer, right sums" in result.stdout
     assert "Ready to serve with --device cpu --tensor-parallel-size 2." in result.stdout
 
@@ -81,6 +91,17 @@ def test_a_broken_driver_fails(broken_driver, fault, flags, said):
     result = phalanx("doctor", *flags, env=broken_driver(fault))
     assert (result.returncode, checks(result.stdout), result.stderr) == (1, [("FAIL", "driver")], "")
     assert re.search(said, result.stdout)
+
+
+@pytest.mark.parametrize(("device", "level"), [("auto", "warning"), ("cuda", "error"), ("cpu", None)])
+def test_a_server_says_when_the_driver_is_too_old_for_torch(broken_driver, deployment, tiny, tmp_path, device, level):
+    (tmp_path / "newer_torch.py").write_text(NEWER_TORCH)
+    deployment.environment |= {"LD_LIBRARY_PATH": broken_driver("refuse")["LD_LIBRARY_PATH"], "DRIVER_FAULT": "refuse"}
+    deployment.environment |= {WORKER_MODULE_VARIABLE: "newer_torch", "PYTHONPATH": str(tmp_path)}
+    server = deployment.serve(tiny, "--device", device)
+    assert server.wait() == 1 if device == "cuda" else server.wait_serving()["device"] == "cpu"
+    pattern = r"driver is too old for torch: it runs CUDA up to 12\.4, and torch \S+ needs 13\.0; upgrade the driver"
+    assert [line["level"] for line in server.log() if re.search(pattern, line["event"])] == [level] * bool(level)
 
 
 def test_ctrl_c_leaves_nothing(broken_driver):
@@ -116,19 +137,14 @@ def test_a_rank_that_freezes_in_a_group_is_named_and_its_peer_is_not():
 def test_wrong_sums_are_found():
     ops = ReferenceOps(torch.device("cpu"), torch.bfloat16)
     with pytest.raises(PhalanxError, match="4,096 of 4,096 sums are wrong"):
-        trials.all_reduce_s(ops, Group(rank=0, size=2), 8192, repeats=1)
+        sums.all_reduce_s(ops, Group(rank=0, size=2), 8192, repeats=1)
 
 
-@pytest.mark.parametrize("spoil", [lambda x: x + 1, lambda x: x * torch.nan], ids=["off", "nan"])
-@pytest.mark.parametrize("op", ["add_norm", "silu_gate", "sample", "linear", "attention"])
-def test_a_wrong_kernel_is_found(op, spoil):
-    ops = ReferenceOps(torch.device("cpu"), torch.bfloat16)
-    trial, right = trials.attention if op == "attention" else trials.rowwise, getattr(ops, op)
-    with torch.random.fork_rng(devices=[]):
-        assert trials.compare(ops, trial)
-        setattr(ops, op, lambda *arguments: spoil(right(*arguments) * 1.1))
-        with pytest.raises(PhalanxError, match="differs from the reference"):
-            trials.compare(ops, trial)
+def test_every_op_is_checked_and_a_wrong_one_is_named(monkeypatch):
+    plant(monkeypatch.setattr, "gelu")
+    passed, failed = kernels.self_check(lambda avoided: CpuOps(torch.bfloat16, 1, avoided=avoided))
+    assert list(failed) == ["gelu"]
+    assert {*passed, *failed} == {*PATHS.values()}
 
 
 def gpus(*found, shards=1, **changes):
@@ -176,8 +192,7 @@ ANSWERS = {
     "describe_driver": asdict(DRIVER),
     "describe_torch": asdict(TORCH),
     "describe_host": asdict(HOST),
-    "compare_rowwise": ["norm"],
-    "compare_attention": ["attention"],
+    "self_check": (["add_norm"], {}),
     "join": ["P2P/CUMEM"],
     "all_reduce": 1e-4,
 }
@@ -186,19 +201,20 @@ ANSWERS = {
 @pytest.mark.parametrize(
     ("shards", "device", "changes", "checked", "ending"),
     [
-        (2, "auto", {}, "cuda", "ok memlock, ok NVRTC, ok Triton, ok transport, ok all-reduce, ok abort"),
-        (1, "cuda", {}, "cuda", "ok GPU 1, ok NVRTC, ok Triton, ok all-reduce"),
+        (2, "auto", {}, "cuda", "ok memlock, ok NVRTC, ok kernels, ok transport, ok all-reduce, ok abort"),
+        (1, "cuda", {}, "cuda", "ok GPU 1, ok NVRTC, ok kernels, ok all-reduce"),
         (2, "cuda", {"load_kernels": ProbeError()}, "cuda", "FAIL NVRTC, ok transport, ok all-reduce, ok abort"),
-        (2, "cuda", {"compare_attention": ProbeLostError()}, "cuda", "ok NVRTC, FAIL Triton"),
-        (2, "auto", {"join": ProbeLostError()}, "cuda", "ok Triton, FAIL all-reduce"),
+        (2, "cuda", {"self_check": ProbeLostError()}, "cuda", "ok NVRTC, FAIL kernels"),
+        (1, "cuda", {"self_check": ([], {"sample": "wrong"})}, "cuda", "ok kernels, warn kernels, ok all-reduce"),
+        (2, "auto", {"join": ProbeLostError()}, "cuda", "ok kernels, FAIL all-reduce"),
         (3, "cuda", {}, "", "ok GPU 1, FAIL GPUs"),
-        (3, "auto", {"join": []}, "cpu", "warn GPUs, ok CPU, ok kernels, ok kernels, ok all-reduce, ok abort"),
+        (3, "auto", {"join": []}, "cpu", "warn GPUs, ok CPU, ok kernels, ok all-reduce, ok abort"),
         (
             1,
             "auto",
             {"describe_driver": asdict(Driver())},
             "cpu",
-            "ok driver, ok CPU, ok kernels, ok kernels, ok all-reduce",
+            "ok driver, ok CPU, ok kernels, ok all-reduce",
         ),
     ],
 )
@@ -223,5 +239,6 @@ def test_on_gpus():
     shards = min(torch.cuda.device_count(), 2)
     result = phalanx("doctor", "--device", "cuda", "-tp", shards)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert {("ok", "driver"), ("ok", "torch"), ("ok", "NVRTC"), ("ok", "Triton")} <= set(checks(result.stdout))
+    assert {("ok", "driver"), ("ok", "torch"), ("ok", "NVRTC"), ("ok", "kernels")} <= set(checks(result.stdout))
+    assert ("warn", "kernels") not in checks(result.stdout), result.stdout
     assert ("over NCCL, right sums" in result.stdout) == (shards > 1)

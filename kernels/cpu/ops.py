@@ -4,7 +4,7 @@ Shapes and types are checked here. The values of indices (slots, positions, rows
 check, because they change between replays.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, float32, int32
@@ -13,14 +13,18 @@ import phalanx.kernels.cpu._native as _native
 from phalanx.kernels.cpu.memory import Slabs, reserve, round_up
 from phalanx.kernels.cpu.quantized import HEADER_BYTES, QuantizedWeight, checked
 from phalanx.kernels.cpu.stream import Stream, check
-from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Ops, Sampling, Weight
+from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Sampling, Weight
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.safe_linear import Codes
+from phalanx.kernels.tuned import TunedOps, unless_avoided
 
 _STRIP = 16
 """Weight rows and cached heads are padded to a multiple of this: the widest kStrip in csrc/element.h."""
+_TRIAL_TOKENS = (1, 2, 11)
+"""Products have code of their own for one token and for two. Eleven are a full tile and a short one."""
 
 
-class CpuOps(Ops):
+class CpuOps(TunedOps):
     """Weights and the cache are in `dtype`; activations and sums are float32.
 
     No output's bits depend on the rest of its batch, on how a prefill was chunked or on `threads`. They do depend on
@@ -28,18 +32,35 @@ class CpuOps(Ops):
     """
 
     name = "cpu"
+    attention_paths = dict.fromkeys(("rope_store", "decode", "prefill"), "attention")
 
-    def __init__(self, dtype: torch.dtype, threads: int, *, portable: bool = False) -> None:
+    def __init__(
+        self, dtype: torch.dtype, threads: int, *, portable: bool = False, avoided: Collection[str] = ()
+    ) -> None:
         if dtype not in (torch.bfloat16, torch.float16, float32):
             raise ValueError(f"The CPU kernels take bfloat16, float16 or float32, not {dtype}.")
         if threads < 1:
             raise ValueError(f"The CPU kernels need at least one thread, not {threads}.")
-        super().__init__(torch.device("cpu"), dtype, float32)
+        super().__init__(torch.device("cpu"), dtype, float32, avoided)
         self.instruction_set = "portable" if portable else _native.best_instruction_set()
         self.stream = Stream(self.instruction_set, dtype, threads)
         self._slabs = Slabs()
 
+    @property
+    def multiplies_tables(self) -> bool:
+        return ("embed" in self.avoided) == ("linear" in self.avoided)
+
+    def product_paths(self, weight: Weight) -> Mapping[str, Sequence[int]]:
+        return {"quantized_linear" if isinstance(weight, QuantizedWeight | Codes) else "linear": _TRIAL_TOKENS}
+
+    @unless_avoided("linear")
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        return self._pack_panels(matrix, bias)
+
+    def pack_table(self, matrix: Tensor) -> Weight:
+        return super().pack(matrix) if "embed" in self.avoided else self._pack_panels(matrix, None)
+
+    def _pack_panels(self, matrix: Tensor, bias: Tensor | None) -> Weight:
         if matrix.dim() != 2:
             raise ValueError(f"A weight must be a matrix, not {list(matrix.shape)}.")
         rows, columns = matrix.shape
@@ -50,6 +71,7 @@ class CpuOps(Ops):
         self.stream.call("pack", matrix, rows, columns, *matrix.stride(), data)
         return weight
 
+    @unless_avoided("quantized_linear")
     def pack_quantized(self, matrix: Quantized, bias: Tensor | None = None) -> Weight:
         matrix = checked(matrix)
         (rows, groups), bits, group_size = matrix.scales.shape, matrix.bits, matrix.group_size
@@ -59,6 +81,7 @@ class CpuOps(Ops):
         self.stream.call(f"pack_int{bits}", matrix.codes, matrix.zeros, matrix.scales, rows, groups, group_size, data)
         return QuantizedWeight(data, bias, rows, matrix.columns, bits, groups, group_size, matrix.sources)
 
+    @unless_avoided("attention")
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         if kv_heads < 1 or head_size < 2 or head_size % 2:
             raise ValueError(f"A cache needs heads of an even size, not {kv_heads} of size {head_size}.")
@@ -67,6 +90,7 @@ class CpuOps(Ops):
         )
         return KVCache(keys, values, kv_heads, head_size)
 
+    @unless_avoided("embed")
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         (tokens,) = check("token_ids", token_ids, int32, None)
         self._check_weight(table)
@@ -75,6 +99,8 @@ class CpuOps(Ops):
         return out
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if isinstance(weight, Codes) or ("linear" in self.avoided and not isinstance(weight, QuantizedWeight)):
+            return super().linear(x, weight)
         tokens, _ = check("x", x, float32, None, weight.columns)
         out = self.stream.empty(tokens, weight.rows)
         if isinstance(weight, QuantizedWeight):
@@ -87,12 +113,14 @@ class CpuOps(Ops):
             self.stream.call("linear", x, tokens, weight.data, weight.bias, weight.rows, weight.columns, out)
         return out
 
+    @unless_avoided("add_norm")
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         tokens, width = self._check_norm(x, residual, weight)
         out = self.stream.empty(tokens, width)
         self.stream.call("add_norm", x, residual, weight, tokens, width, eps, out)
         return out
 
+    @unless_avoided("add_layer_norm")
     def add_layer_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         tokens, width = self._check_norm(x, residual, weight)
         check("bias", bias, float32, width)
@@ -100,6 +128,7 @@ class CpuOps(Ops):
         self.stream.call("add_layer_norm", x, residual, weight, bias, tokens, width, eps, out)
         return out
 
+    @unless_avoided("norm_heads")
     def norm_heads(self, qkv: Tensor, weights: Tensor, head_size: int, eps: float) -> None:
         tokens, width = check("qkv", qkv, float32, None, None)
         (normed,) = check("weights", weights, float32, None)
@@ -107,6 +136,7 @@ class CpuOps(Ops):
             raise ValueError(f"{normed} weights are not whole heads of size {head_size} within {width} columns.")
         self.stream.call("norm_heads", qkv, weights, tokens, width, normed // head_size, head_size, eps)
 
+    @unless_avoided("attention")
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         tokens, heads = self._check_heads(qkv, cache)
         check("cos_sin", cos_sin, float32, None, cache.head_size)
@@ -115,6 +145,7 @@ class CpuOps(Ops):
         paged = cache.keys, cache.kv_heads, cache.head_size
         self.stream.call("rope_store", qkv, tokens, heads, cos_sin, layout.positions, layout.slots, *paged)
 
+    @unless_avoided("attention")
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
         tokens, heads = self._check_heads(qkv, cache)
         (sequences,) = check("context_lens", layout.context_lens, int32, None)
@@ -131,6 +162,7 @@ class CpuOps(Ops):
         self.stream.call("attention", qkv, tokens, heads, *paged, sequences, *tables, scale, window, out)
         return out
 
+    @unless_avoided("silu_gate")
     def silu_gate(self, x: Tensor) -> Tensor:
         tokens, both = check("x", x, float32, None, None)
         if both % 2:
@@ -139,12 +171,14 @@ class CpuOps(Ops):
         self.stream.call("silu_gate", x, tokens, both // 2, out)
         return out
 
+    @unless_avoided("gelu")
     def gelu(self, x: Tensor) -> Tensor:
         tokens, width = check("x", x, float32, None, None)
         out = self.stream.empty(tokens, width)
         self.stream.call("gelu", x, tokens, width, out)
         return out
 
+    @unless_avoided("take_rows")
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         _, width = check("x", x, float32, None, None)
         (count,) = check("rows", rows, int32, None)
@@ -152,6 +186,7 @@ class CpuOps(Ops):
         self.stream.call("take_rows", x, rows, count, width, out)
         return out
 
+    @unless_avoided("sample")
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         _, vocabulary = check("Each row of logits", logits[:1], float32, None, None)
         if not vocabulary:
@@ -172,8 +207,9 @@ class CpuOps(Ops):
         self.stream.call("sample", logits, rows, vocabulary, logits.stride(0), *settings, out)
         return out
 
-    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return self.stream.capture(forward)
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+        # A recording cannot hold torch's calls. Only sampling is never part of one.
+        return None if self.avoided - {"sample"} else self.stream.capture(forward)
 
     def _check_weight(self, weight: Weight) -> None:
         check("A packed weight", weight.data, self.dtype, round_up(weight.rows, _STRIP) * weight.columns)

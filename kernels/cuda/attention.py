@@ -1,8 +1,8 @@
 """Chooses the tiles and grids of the attention kernels, and launches them.
 
 What Triton compiles depends on the model and the GPU, never on the batch. A step with a prefill in it runs every
-kernel, so nothing compiles after the first such step. A step of decodes is launched from the shapes of its tensors
-alone, so a CUDA graph can replay it.
+kernel, so nothing compiles after the first such step. A step is launched from the shapes of its tensors and from
+whether it has a prefill, so a CUDA graph can replay it.
 """
 
 import math
@@ -67,9 +67,9 @@ def paged_attention(
     window: int,
     architecture: int,
     multiprocessors: int,
-    deterministic: bool = False,
+    unsplit: bool = False,
 ) -> Tensor:
-    """`Ops.attention`, on the calling thread's current GPU."""
+    """`Ops.attention`, on the calling thread's current GPU. With `unsplit`, the prefill kernel takes decodes too."""
     tokens, sequences = qkv.shape[0], layout.context_lens.shape[0]
     kv_heads, head_size = cache.kv_heads, cache.head_size
     heads = qkv.shape[1] // head_size - 2 * kv_heads
@@ -86,15 +86,14 @@ def paged_attention(
     every_kernel = {"D": head_size, "num_stages": tiles.stages, "enable_fp_fusion": True}
     constants = {"G": kv_heads, "GROUP": group, **every_kernel}
 
-    # Only one kernel, unsplit, is sure to give a token the same bits as a decode and in a chunk.
-    shortest = 1 if deterministic else 2
+    shortest = 1 if unsplit else 2
     if layout.max_query_len >= shortest:
         front, back = _split_head(head_size)
         shape = {"ROWS": tiles.prefill_rows, "KEYS": tiles.prefill_keys, "FRONT": front, "BACK": back}
         kernels.prefill[tokens * group // tiles.prefill_rows + sequences, kv_heads](
             out, *inputs, sequences, shortest, **shape, **constants
         )
-    if deterministic:
+    if unsplit:
         return out
 
     # Some splits even in a batch that fills the GPU, or its longest context would finish alone.

@@ -7,6 +7,7 @@ import torch
 
 from phalanx.kernels.cuda import cache
 from phalanx.kernels.ops import BLOCK_SIZE
+from phalanx.kernels.tuned import KernelsUnavailable
 
 SOURCE_DIR = Path(__file__).parent
 
@@ -25,8 +26,8 @@ SOURCES = {
 _SCALARS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
 
-class KernelsUnavailable(RuntimeError):
-    """The CUDA kernels cannot be built or loaded here. The message says why."""
+class CompileError(KernelsUnavailable):
+    """NVRTC works, and refuses one file."""
 
 
 def language_options(dtype: torch.dtype) -> list[str]:
@@ -46,7 +47,7 @@ def build_cubin(source: Path, dtype: torch.dtype, architecture: int) -> bytes:
     text = source.read_bytes()
     headers = {path.name.encode(): path.read_bytes() for path in sorted(source.parent.glob("*.cuh"))}
     try:
-        # Imported late, so that a caller can name KernelsUnavailable where the bindings are missing.
+        # Imported late, so that missing bindings are explained like any other lack.
         from cuda.bindings import nvrtc
 
         version = _checked(nvrtc.nvrtcVersion())
@@ -76,7 +77,7 @@ def _compile(nvrtc: Any, name: str, text: bytes, headers: dict[bytes, bytes], op
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status != 0:
             log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0\n").decode(errors="replace")
-            raise KernelsUnavailable(f"NVRTC could not compile {name} with {' '.join(options)}: {status.name}\n{log}")
+            raise CompileError(f"NVRTC could not compile {name} with {' '.join(options)}: {status.name}\n{log}")
         return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

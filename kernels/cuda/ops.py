@@ -1,35 +1,47 @@
 """The ops on an NVIDIA GPU. None of them waits for the device."""
 
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
+
 import torch
 import triton
 from torch import Tensor
 
 from phalanx.kernels.cuda.attention import paged_attention
-from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
-from phalanx.kernels.cuda.driver import Context
+from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, CompileError, build_cubin
+from phalanx.kernels.cuda.driver import Context, DriverError
 from phalanx.kernels.cuda.linear import invariant_linear
 from phalanx.kernels.cuda.quantized_linear import QuantizedLinear
 from phalanx.kernels.cuda.quantized_weight import PackedWeight
 from phalanx.kernels.ops import KVCache, Layout, Sampling, Weight
 from phalanx.kernels.quantized import Quantized
-from phalanx.kernels.reference import ReferenceOps
+from phalanx.kernels.safe_linear import Codes
+from phalanx.kernels.tuned import KernelsUnavailable, TunedOps, unless_avoided
 
 _WARP = 32
 _MAX_THREADS = 1024
 _ACTIVATION_THREADS = 256
 _HEADS_PER_BLOCK = 8
 _VECTOR_BYTES = 16
+_TRIAL_TOKENS = (1, 24, 300)
+"""A decode, a batch of them, and several tiles of a prefill."""
 
 
-class CudaOps(ReferenceOps):
+class CudaOps(TunedOps):
     """Keeps the reference's layouts, and its `take_rows`, and unless deterministic its dense `linear` (cuBLAS)."""
 
     name = "cuda"
-    graph_safe = True
+    attention_paths = MappingProxyType(
+        {"rope_store": "rope_store", "decode": "attention:decode", "prefill": "attention:prefill"}
+    )
+    # On a GPU, torch computes every element of an activation in the same way.
+    exact_paths = (*TunedOps.exact_paths, "silu_gate", "gelu")
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, deterministic: bool = False, avoided: Collection[str] = ()
+    ) -> None:
         """Compiles and loads the .cu files, or raises KernelsUnavailable. Triton compiles on first use."""
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, dtype, avoided)
         self.deterministic = deterministic
         if not torch.cuda.is_available():
             raise KernelsUnavailable(f"torch {torch.__version__} finds no CUDA device.")
@@ -42,15 +54,23 @@ class CudaOps(ReferenceOps):
             raise KernelsUnavailable(
                 f"The CUDA kernels need sm_{needed} or later for {dtype}, and {gpu.name} is sm_{self._architecture}."
             )
-        self._quantized = QuantizedLinear(dtype, self._architecture, self._multiprocessors, deterministic)
+        self._quantized = QuantizedLinear(dtype, self._architecture, self._multiprocessors, deterministic, self.avoided)
 
-        cubins = {name: build_cubin(SOURCE_DIR / file, dtype, self._architecture) for name, file in SOURCES.items()}
+        cubins = {}
+        for name in SOURCES.keys() - self.avoided:
+            try:
+                cubins[name] = build_cubin(SOURCE_DIR / SOURCES[name], dtype, self._architecture)
+            except CompileError as error:
+                self.unbuilt[name] = str(error)
         try:
             self._context = Context(index)
-            for name, cubin in cubins.items():
-                self._context.load(name, cubin)
         except (RuntimeError, OSError) as error:
             raise KernelsUnavailable(f"The CUDA driver could not load the kernels: {error}") from error
+        for name, cubin in cubins.items():
+            try:
+                self._context.load(name, cubin)
+            except DriverError as error:
+                self.unbuilt[name] = str(error)
         try:
             # Triton builds a C module here. By the first step it would be too late to fall back.
             triton.runtime.driver.active.get_current_target()
@@ -59,10 +79,29 @@ class CudaOps(ReferenceOps):
                 f"Triton could not start; it needs a C compiler, Python's headers and a writable cache: {error}"
             ) from error
 
-    def pack_quantized(self, matrix: Quantized, bias: Tensor | None = None) -> Weight:
-        self._context.activate()
-        return self._quantized.prepare(matrix, None if bias is None else self.vector(bias), self.device)
+    @property
+    def graph_safe(self) -> bool:
+        # The reference's attention reads lengths on the host.
+        return not {"attention:decode", "attention:prefill"} <= self.avoided
 
+    @property
+    def graph_safe_prefill(self) -> bool:
+        return "attention:prefill" not in self.avoided
+
+    def product_paths(self, weight: Weight) -> Mapping[str, Sequence[int]]:
+        if isinstance(weight, PackedWeight | Codes):
+            return self._quantized.paths()
+        return {"linear": _TRIAL_TOKENS}
+
+    def pack_quantized(self, matrix: Quantized, bias: Tensor | None = None) -> Weight:
+        if not self._quantized.tiles:
+            return super().pack_quantized(matrix, bias)
+        self._context.activate()
+        weight = self._quantized.pack(matrix, None if bias is None else self.vector(bias), self.device)
+        self.unbuilt |= self._quantized.compile(weight)
+        return weight
+
+    @unless_avoided("embed")
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         tokens, width = token_ids.shape[0], table.columns
         out = table.data.new_empty(tokens, width)
@@ -74,17 +113,19 @@ class CudaOps(ReferenceOps):
         if isinstance(weight, PackedWeight):
             self._context.activate()
             return self._quantized.multiply(x, weight)
-        if not self.deterministic:
+        if not self.deterministic or isinstance(weight, Codes):
             return super().linear(x, weight)
         self._context.activate()
         return invariant_linear(x, weight, self._architecture)
 
+    @unless_avoided("add_norm")
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         tokens, width = residual.shape
         out = residual.new_empty(tokens, width)
         self._context.launch("add_norm", (tokens, 1), self._threads(width), out, x, residual, weight, width, float(eps))
         return out
 
+    @unless_avoided("add_layer_norm")
     def add_layer_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         tokens, width = residual.shape
         out = residual.new_empty(tokens, width)
@@ -92,6 +133,7 @@ class CudaOps(ReferenceOps):
         self._context.launch("add_layer_norm", (tokens, 1), self._threads(width), *arguments)
         return out
 
+    @unless_avoided("norm_heads")
     def norm_heads(self, qkv: Tensor, weights: Tensor, head_size: int, eps: float) -> None:
         tokens, width = qkv.shape
         heads = len(weights) // head_size
@@ -100,6 +142,7 @@ class CudaOps(ReferenceOps):
             "norm_heads", (tokens, -(-heads // _HEADS_PER_BLOCK)), _HEADS_PER_BLOCK * _WARP, *arguments
         )
 
+    @unless_avoided("rope_store")
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         tokens, width = qkv.shape
         heads = width // cache.head_size - 2 * cache.kv_heads
@@ -109,17 +152,22 @@ class CudaOps(ReferenceOps):
         )
 
     def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
+        # The prefill kernel can take decodes too. Only it, unsplit, is sure to give them the bits of a chunk's tokens.
+        unsplit = self.deterministic or "attention:decode" in self.avoided
+        if "attention:prefill" in self.avoided and (unsplit or layout.max_query_len > 1):
+            return super().attention(qkv, cache, layout, scale, window)
         self._context.activate()
-        return paged_attention(
-            qkv, cache, layout, scale, window, self._architecture, self._multiprocessors, self.deterministic
-        )
+        return paged_attention(qkv, cache, layout, scale, window, self._architecture, self._multiprocessors, unsplit)
 
+    @unless_avoided("silu_gate")
     def silu_gate(self, x: Tensor) -> Tensor:
         return self._activation("silu_gate", x, x.shape[1] // 2)
 
+    @unless_avoided("gelu")
     def gelu(self, x: Tensor) -> Tensor:
         return self._activation("gelu", x, x.shape[1])
 
+    @unless_avoided("sample")
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         rows, vocabulary = logits.shape
         if logits.stride(1) != 1:

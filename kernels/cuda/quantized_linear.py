@@ -1,9 +1,11 @@
 """Chooses the tiles and splits of the product with a quantised weight, and launches it.
 
 A launch depends on shapes alone, so a CUDA graph can replay it. The number of tokens picks one of a few tiles, all of
-which `prepare` compiles. In deterministic mode there is one tile and no split, so every batch runs the same code.
+which are compiled when a weight is loaded. In deterministic mode there is one tile and no split, so every
+batch runs the same code.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +32,10 @@ class Tile:
     stages: int
     resident: int  # how many programs keep a multiprocessor busy
 
+    @property
+    def path(self) -> str:
+        return f"quantized_linear:{self.tokens}"
+
 
 def _has_tensor_cores(dtype: torch.dtype, architecture: int) -> bool:
     return dtype != torch.float32 and architecture >= 80
@@ -54,7 +60,16 @@ def choose_tiles(dtype: torch.dtype, architecture: int, deterministic: bool) -> 
 class QuantizedLinear:
     """Works on the calling thread's current GPU."""
 
-    def __init__(self, dtype: torch.dtype, architecture: int, multiprocessors: int, deterministic: bool) -> None:
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        architecture: int,
+        multiprocessors: int,
+        deterministic: bool,
+        avoided: Collection[str] = (),
+    ) -> None:
+        self._avoided = avoided
+        self._unbuilt: dict[str, str] = {}
         self._dtype = dtype
         self._multiprocessors = multiprocessors
         self._max_splits = 1 if deterministic else _MAX_SPLITS
@@ -62,21 +77,39 @@ class QuantizedLinear:
         self._depth = 64 if _has_tensor_cores(dtype, architecture) else 32
         self._awaits_products = triton_bugs.overwrites_operands(architecture)
 
-    def prepare(self, matrix: Quantized, bias: Tensor | None, device: torch.device) -> PackedWeight:
-        """Packs the matrix, and compiles and loads every kernel that it can need, by launching it on an empty grid."""
-        weight = pack_weight(matrix, bias, device, self._depth)
-        nothing = torch.empty(0, matrix.codes.shape[1], dtype=self._dtype, device=device)
-        for tile in self._tiles:
-            self._launch(nothing, weight, tile, self._max_splits)
-        return weight
+    @property
+    def tiles(self) -> list[Tile]:
+        """Any tile can take any number of tokens, so the others stand in for one that is avoided."""
+        return [tile for tile in self._tiles if tile.path not in self._avoided] if self._avoided else self._tiles
+
+    def paths(self) -> dict[str, tuple[int, ...]]:
+        """For each tile, the fewest tokens that choose it, which are split most, and enough for a second tile."""
+        fewest = [1, *(2 * tile.tokens + 1 for tile in self._tiles)]
+        return {tile.path: (least, tile.tokens + 3) for tile, least in zip(self._tiles, fewest, strict=False)}
+
+    def pack(self, matrix: Quantized, bias: Tensor | None, device: torch.device) -> PackedWeight:
+        return pack_weight(matrix, bias, device, self._depth)
+
+    def compile(self, weight: PackedWeight) -> dict[str, str]:
+        """Launches every kernel that the weight can need on an empty grid. Returns the paths that fail, and why."""
+        columns = weight.columns if weight.sources is None else len(weight.sources)
+        nothing = torch.empty(0, columns, dtype=self._dtype, device=weight.data.device)
+        for tile in self.tiles:
+            try:
+                if tile.path not in self._unbuilt:
+                    self._launch(nothing, weight, tile, self._max_splits)
+            except Exception as error:
+                self._unbuilt[tile.path] = f"{type(error).__name__}: {error}"
+        return self._unbuilt
 
     def multiply(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """`Ops.linear`."""
         if weight.sources is not None:
             x = x.index_select(1, weight.sources)
         tokens, columns = x.shape
+        tiles = self.tiles
         # Two small tiles waste less than a large one that is mostly padding.
-        tile = next((tile for tile in self._tiles if tokens <= 2 * tile.tokens), self._tiles[-1])
+        tile = next((tile for tile in tiles if tokens <= 2 * tile.tokens), tiles[-1])
         wanted = tile.resident * self._multiprocessors // max(_programs(tokens, weight, tile), 1)
         return self._launch(x, weight, tile, max(min(wanted, columns // _MIN_SPLIT_COLUMNS, self._max_splits), 1))
 

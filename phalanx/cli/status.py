@@ -41,6 +41,8 @@ def _render(status: dict[str, Any]) -> str:
     for shard in status["shards"] + status["standbys"]:
         state = f"{shard['state']} {shard.get('progress', '')}".strip()
         lines.append(f"{shard.get('rank', 'standby'):<9}{shard['pid'] or '-':<9}{shard['address'] or '-':<23} {state}")
+    if fallbacks := status.get("fallbacks"):
+        lines += ["", *(f"A safe path replaces {path}: {reason}" for path, reason in fallbacks.items())]
     if fault := status["last_fault"]:
         rank = "" if fault["rank"] is None else f" at rank {fault['rank']}"
         lines += ["", f"Last fault{rank}: {fault['detail']}"]

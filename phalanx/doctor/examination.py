@@ -16,12 +16,12 @@ _INSTALL_FIX = (
     'See whether `python -c "import torch"` works, and install torch again if not. On a slow disk, raise --timeout.'
 )
 _CONTEXT_FIX = f"The GPU may be full, or in exclusive mode and taken; see nvidia-smi. Otherwise: {DRIVER_FIX}"
-_FALLBACK = "Until then, serve with --kernels reference, which is much slower."
 _NVRTC_FIX = (
-    f"Install torch's CUDA wheel, which brings NVRTC and Triton, a C compiler and Python's headers. {_FALLBACK}"
+    "Install torch's CUDA wheel, which brings NVRTC and Triton, a C compiler and Python's headers. Until then shards "
+    "run plain torch, which is much slower."
 )
-_TRITON_FIX = f"Use the Triton that torch's wheel asks for, and an empty, writable TRITON_CACHE_DIR. {_FALLBACK}"
-_NATIVE_FIX = f"Install Phalanx again, and report a bug if that does not help. {_FALLBACK}"
+_TRITON_FIX = "Use the Triton that torch's wheel asks for, and an empty, writable TRITON_CACHE_DIR; or report a bug."
+_NATIVE_FIX = "Install Phalanx again, and report a bug if that does not help."
 _NCCL_FIX = (
     "Run again with NCCL_DEBUG=INFO for NCCL's own account. If NCCL_P2P_DISABLE=1 cures it, peer-to-peer transfers are "
     "broken: turn off PCI ACS or the IOMMU, or serve with that setting. If NCCL_SHM_DISABLE=1 does, enlarge /dev/shm."
@@ -96,9 +96,9 @@ class Examination:
         # NCCL needs none of our kernels, so it is still worth trying after their errors.
         with self._check("NVRTC", _NVRTC_FIX, needed=False):
             self._ranks.ask("compiling the CUDA kernels", "load_kernels", threads=1)
-            self._compare("NVRTC", "compare_rowwise", dtype)
-            with self._check("Triton", _TRITON_FIX, needed=False):
-                self._compare("Triton", "compare_attention", dtype)
+            self._report(Verdict("ok", "NVRTC", "it works, and Triton starts"))
+            with self._check("kernels", _TRITON_FIX, needed=False):
+                self._check_kernels(dtype, _TRITON_FIX)
         self._time_all_reduce(pb.TRANSPORT_NCCL, "NCCL", _NCCL_FIX)
 
     def _examine_cpu(self, host: Host) -> None:
@@ -106,8 +106,7 @@ class Examination:
         self._start_the_rest()
         with self._check("kernels", _NATIVE_FIX):
             self._ranks.ask("loading the kernels", "load_kernels", threads=max(1, host.cores // self._shards))
-            self._compare("kernels", "compare_rowwise", "bfloat16")
-            self._compare("kernels", "compare_attention", "bfloat16")
+            self._check_kernels("bfloat16", _NATIVE_FIX)
         self._time_all_reduce(pb.TRANSPORT_SHARED_BUFFER, "a shared buffer", _BUFFER_FIX)
 
     def _start_the_rest(self) -> None:
@@ -115,9 +114,14 @@ class Examination:
         with self._check("torch", _INSTALL_FIX):
             self._ranks.ask("importing torch", "import_torch")
 
-    def _compare(self, check: str, task: str, dtype: str) -> None:
-        names = self._ranks.ask("running the kernels", task)[0]
-        self._report(Verdict("ok", check, f"{', '.join(names)} match the reference, in {dtype}"))
+    def _check_kernels(self, dtype: str, fix: str) -> None:
+        outcomes = self._ranks.ask("checking the kernels", "self_check")
+        failed = {path: (rank, why) for rank, (_, reasons) in enumerate(outcomes) for path, why in reasons.items()}
+        passed = [path for path in outcomes[0][0] if path not in failed]
+        self._report(Verdict("ok", "kernels", f"{', '.join(passed)} match the reference, in {dtype}"))
+        for path, (rank, why) in sorted(failed.items()):
+            finding = f"{path} failed on rank {rank}, so a server would take a slower, safe path in its place: {why}"
+            self._report(Verdict("warn", "kernels", finding, fix))
 
     def _time_all_reduce(self, transport: int, way: str, fix: str) -> None:
         if self._shards == 1:

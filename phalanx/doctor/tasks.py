@@ -4,16 +4,18 @@ import contextlib
 import os
 import resource
 import shutil
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from phalanx.doctor import driver, trials
+from phalanx.doctor import driver, kernels, sums
 from phalanx.doctor.facts import Gpu, Host, Torch
 from phalanx.errors import ConfigError
 from phalanx.kernels.ops import Ops
 from phalanx.kernels.reference import ReferenceOps
+from phalanx.kernels.tuned import TunedOps
 from phalanx.resources import available_cores
 from phalanx.shard import devices
 from phalanx.shard.collectives import libnccl, new_group
@@ -25,6 +27,7 @@ class Tasks:
     def __init__(self) -> None:
         self._ops: Ops = ReferenceOps(torch.device("cpu"), torch.float32)
         self._group = Group()
+        self._threads = 1
         torch.set_num_threads(1)
 
     def describe_torch(self) -> dict[str, Any]:
@@ -57,21 +60,20 @@ class Tasks:
         self._ops = ReferenceOps(device, getattr(torch, dtype))
 
     def load_kernels(self, threads: int) -> None:
-        """Not through `devices.open_ops`, which would hide a failure by falling back."""
+        self._threads = threads
+        self._ops = self._new_ops(())
+
+    def self_check(self) -> tuple[list[str], dict[str, str]]:
+        return kernels.self_check(self._new_ops)
+
+    def _new_ops(self, avoided: Collection[str]) -> TunedOps:
         if self._ops.device.type == "cuda":
             from phalanx.kernels.cuda.ops import CudaOps
 
-            self._ops = CudaOps(self._ops.device, self._ops.dtype)
-        else:
-            from phalanx.kernels.cpu.ops import CpuOps
+            return CudaOps(self._ops.device, self._ops.dtype, avoided=avoided)
+        from phalanx.kernels.cpu.ops import CpuOps
 
-            self._ops = CpuOps(torch.bfloat16, threads)
-
-    def compare_rowwise(self) -> list[str]:
-        return trials.compare(self._ops, trials.rowwise)
-
-    def compare_attention(self) -> list[str]:
-        return trials.compare(self._ops, trials.attention)
+        return CpuOps(torch.bfloat16, self._threads, avoided=avoided)
 
     def open_group(self, rank: int, size: int, transport: int) -> str:
         self._group = new_group(transport, self._ops, rank, ["127.0.0.1:0"] * size)
@@ -83,7 +85,7 @@ class Tasks:
         return self._group.transports if isinstance(self._group, NcclGroup) else []
 
     def all_reduce(self, size_bytes: int, repeats: int) -> float:
-        return trials.all_reduce_s(self._ops, self._group, size_bytes, repeats)
+        return sums.all_reduce_s(self._ops, self._group, size_bytes, repeats)
 
     def leave(self) -> None:
         self._group.abort()

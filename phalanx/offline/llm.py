@@ -22,6 +22,7 @@ from phalanx.offline.prompts import PromptType, check_conversation, list_convers
 from phalanx.offline.refusals import ANY, BadArgumentError, about_prompt, refuse_others
 from phalanx.offline.settings import make_config, with_keywords
 from phalanx.protos import inference_pb2 as pb
+from phalanx.scheduler.device_limits import highest_limits
 from phalanx.scheduler.request import Limits, new_request
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -202,7 +203,8 @@ class LLM:
                 if request is not None:
                     yield index, request
 
-        window = self._config.max_num_seqs + min(self._config.max_num_seqs, 256)
+        running = highest_limits(self._config).max_seqs
+        window = running + min(running, 256)
         connect = functools.partial(Client, self._server.address, api_key=self._config.api_key[0], failover_s=0)
         outcomes = call_all(connect, method, numbered(), window)
         with contextlib.closing(outcomes):

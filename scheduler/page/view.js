@@ -61,7 +61,9 @@ function drawRun(run) {
   const latest = run.samples.at(-1);
   const fault = status.timeline.findLast(({ event }) => event === "fault");
   setText("model", status.model);
-  setText("about", joined(status.device, status.dtype, `version ${status.version}`, `run ${status.run_id}`));
+  const replaced = Object.keys(status.fallbacks).join(", ");
+  const kernels = replaced && `safe paths for ${replaced}`;
+  setText("about", joined(status.device, status.dtype, kernels, `version ${status.version}`, `run ${status.run_id}`));
   setText("rate", latest?.time === Date.parse(status.time) ? number(latest.rate) : "–");
   setText("generated", `${number(status.generated_tokens)} since launch`);
   setText("running", number(status.requests.running));
@@ -102,7 +104,7 @@ function timelineRow(entry) {
   );
 }
 
-function wordsFor({ event, rank, cause, detail, after_s }) {
+function wordsFor({ event, rank, cause, path, detail, after_s }) {
   switch (event) {
     case "serving":
       return ["good", `Started in ${duration(after_s)}`];
@@ -110,6 +112,8 @@ function wordsFor({ event, rank, cause, detail, after_s }) {
       return ["good", `Recovered in ${duration(after_s)}`];
     case "fault":
       return ["bad", `Fault${rank === null ? ", rank unknown" : ` at rank ${rank}`}: ${cause.replaceAll("_", " ")}`, detail];
+    case "fallback":
+      return ["bad", `A safe path replaces ${path}`, detail];
     case "standby_promoted":
       return ["plain", `A standby took over rank ${rank}`];
     default:

@@ -51,7 +51,7 @@ class Reports:
             kv_cache_dtype="auto",
             block_size=BLOCK_SIZE,
             model_dtype=f"torch.{self._frontend.served().placement.dtype}",
-            max_num_seqs=self._frontend.config.max_num_seqs,
+            max_num_seqs=self._frontend.max_seqs,
             constrained_decoding_start="first_token",
         )
 
@@ -64,7 +64,7 @@ class Reports:
             num_running_reqs=len(running),
             num_waiting_reqs=len(waiting),
             num_total_reqs=len(running) + len(waiting),
-            max_running_requests=self._frontend.config.max_num_seqs,
+            max_running_requests=self._frontend.max_seqs,
             num_used_tokens=used * BLOCK_SIZE,
             max_total_num_tokens=pool.size * BLOCK_SIZE,
             token_usage=used / max(1, pool.size),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from phalanx.kernels.checks.subject import Specimens, Subject
 from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Ops
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.architecture import Architecture
@@ -24,12 +25,14 @@ class Decoder:
         max_model_len: int,
         scheme: Scheme | None = None,
         max_step_tokens: int = 0,
+        specimens: Specimens | None = None,
     ) -> None:
         self.model = model
         self.ops = ops
         self.rope = RopeTable(model.rope, max_model_len, max_step_tokens or max_model_len, ops.device)
 
-        reader = Reader(model, checkpoint, scheme, ops, rank, size)
+        reader = Reader(model, checkpoint, scheme, ops, rank, size, specimens)
+        self._runs = reader.runs
         self._kv_heads = [len(heads.kv) for heads in reader.runs]
         self._first_token = reader.vocabularies[rank].start
         self._vocabularies = [len(vocabulary) for vocabulary in reader.vocabularies]
@@ -73,6 +76,24 @@ class Decoder:
     def new_caches(self, num_blocks: int) -> list[KVCache]:
         """One for each run of heads in each layer."""
         return [self.ops.new_cache(num_blocks, n, self.model.head_size) for _ in self._layers for n in self._kv_heads]
+
+    def subject(self, specimens: Specimens, vocab_size: int) -> Subject:
+        """What the self-check should try, given the specimens that loading collected."""
+        model = self.model
+        return Subject(
+            specimens=specimens,
+            hidden_size=model.hidden_size,
+            norm_eps=model.norm_eps,
+            layer_norm=model.layer_norm,
+            gated=model.gated,
+            up_widths=frozenset(layer.up.rows for layer in self._layers),
+            heads=frozenset((len(heads.query), len(heads.kv)) for heads in self._runs),
+            head_size=model.head_size,
+            head_norms=bool(model.names.head_norms),
+            scale=self._layers[0].scale,
+            windows=frozenset(layer.window for layer in self._layers),
+            vocab_size=vocab_size,
+        )
 
     def _attend(self, x: Tensor, layer: Layer, layout: Layout, caches: Iterator[KVCache]) -> Tensor:
         """This rank's term of the attention's output."""

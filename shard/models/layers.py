@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.matrices import ALIGNMENT, Indices, Matrices, as_tensor
 from phalanx.shard.models.architecture import Architecture
@@ -47,39 +48,50 @@ class Layer:
 
 class Reader:
     def __init__(
-        self, model: Architecture, checkpoint: Checkpoint, scheme: Scheme | None, ops: Ops, rank: int, size: int
+        self,
+        model: Architecture,
+        checkpoint: Checkpoint,
+        scheme: Scheme | None,
+        ops: Ops,
+        rank: int,
+        size: int,
+        specimens: Specimens | None = None,
     ) -> None:
         counts = model.query_heads, model.kv_heads, size
         # Each further run is five more kernels a layer, and only on a CPU are they next to free to start.
         self.runs = balance_heads(*counts)[rank] if ops.device.type == "cpu" else [split_heads(*counts)[rank]]
         self.vocabularies = split(model.embedding_rows, size, ALIGNMENT)
         self._model, self._checkpoint, self._ops, self._rank, self._size = model, checkpoint, ops, rank, size
-        self._matrices = Matrices(checkpoint, scheme, ops)
+        self._matrices = Matrices(checkpoint, scheme, ops, specimens)
         self._rounds_dense = scheme is not None and scheme.rounds_dense
         self._hidden = range(model.hidden_size)
         # A model that was saved without its head, as GPT-2 was, has no prefix.
         base, first = model.names.base, f"{model.names.embedding}.weight"
         self._base = "" if checkpoint.has(first) and not checkpoint.has(base + first) else base
+        self._has_packed_output = checkpoint.has(f"{model.names.output}.qweight")
+        is_quantized = self._has_packed_output or self._rounds_dense
+        self._shares_embedding = model.tied_embeddings and ops.multiplies_tables and not is_quantized
 
     def embedding(self) -> Weight:
         model = self._model
-        return self._dense(self._base + model.names.embedding, model.embedding_rows, self.vocabularies[self._rank])
+        matrix = self._dense(self._base + model.names.embedding, model.embedding_rows, self.vocabularies[self._rank])
+        return self._matrices.pack_table(matrix, is_multiplied=self._shares_embedding)
 
     def positions(self) -> Weight | None:
         """Every rank holds them all."""
-        rows = self._model.learned_positions
-        return self._dense(self._base + self._model.names.positions, rows, range(rows)) if rows else None
+        rows, name = self._model.learned_positions, self._base + self._model.names.positions
+        return self._matrices.pack_table(self._dense(name, rows, range(rows))) if rows else None
 
     def output(self) -> Weight | None:
-        """None if the embedding serves, which a quantised matrix cannot be."""
-        part = self._model.names.output, self._model.embedding_rows, self.vocabularies[self._rank]
-        if self._checkpoint.has(f"{part[0]}.qweight"):
-            return self._by_rows([part], has_bias=False)
-        if self._rounds_dense:
-            name = self._base + self._model.names.embedding if self._model.tied_embeddings else part[0]
-            matrix = quantize(self._checkpoint.read(f"{name}.weight", (part[1], len(self._hidden)), part[2]), 8)
-            return self._ops.pack_quantized(matrix)
-        return None if self._model.tied_embeddings else self._dense(*part)
+        """None if the embedding serves."""
+        model, ours = self._model, self.vocabularies[self._rank]
+        if self._shares_embedding:
+            return None
+        if self._has_packed_output:
+            return self._by_rows([(model.names.output, model.embedding_rows, ours)], has_bias=False)
+        name = self._base + model.names.embedding if model.tied_embeddings else model.names.output
+        matrix = self._dense(name, model.embedding_rows, ours)
+        return self._matrices.pack_whole(quantize(matrix, 8) if self._rounds_dense else matrix)
 
     def final_norm(self) -> Norm:
         return self._norm(self._base + self._model.names.final_norm)
@@ -141,8 +153,8 @@ class Reader:
         bias = self._checkpoint.read(f"{name}.bias", (rows,)) if has_bias and self._rank == 0 else None
         return self._matrices.pack([matrix], bias, muted)
 
-    def _dense(self, name: str, rows: int, ours: range) -> Weight:
-        return self._ops.pack(self._checkpoint.read(f"{name}.weight", (rows, len(self._hidden)), ours))
+    def _dense(self, name: str, rows: int, ours: range) -> Tensor:
+        return self._checkpoint.read(f"{name}.weight", (rows, len(self._hidden)), ours)
 
     def _norm(self, name: str) -> Norm:
         def read(kind: str) -> Tensor:

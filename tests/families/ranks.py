@@ -23,7 +23,7 @@ class Ranks:
     def __init__(self, folder, size, num_blocks=40, step_tokens=27, quantization=""):
         self._shape = num_blocks, step_tokens
         self._epoch = 0
-        self.engine = Engine(Config("tiny", tensor_parallel_size=size, max_num_seqs=6))
+        self.engine = Engine(Config("tiny", tensor_parallel_size=size))
         self.engine.refusal = ""
         self.engine.rope_switch = context.rope_switch(json.loads((folder / "config.json").read_text()))
         limits = {"max_model_len": MAX_LEN, "max_num_batched_tokens": step_tokens, "quantization": quantization}
@@ -69,7 +69,7 @@ class Ranks:
 
     def _open_epoch(self):
         self._epoch += 1
-        self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epoch), *self._shape)
+        self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epoch), *self._shape, 6)
 
     def _on_each(self, call):
         def run(runner, group):

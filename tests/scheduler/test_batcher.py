@@ -22,7 +22,7 @@ class Trial:
         self._num_blocks = rng.choice((1, 3, 5, 8, 12, 40))
         self._max_tokens = rng.choice((1, 2, 7, 16, 33, 200))
         self._max_seqs = rng.choice((1, 2, 3, 16))
-        self._engine = Engine(Config("fake", max_num_seqs=self._max_seqs, enable_prefix_caching=rng.random() < 0.8))
+        self._engine = Engine(Config("fake", enable_prefix_caching=rng.random() < 0.8))
         self._engine.refusal = ""
         self._grammars = seed % 2
         self._epochs = 0
@@ -64,7 +64,9 @@ class Trial:
 
     def _open_epoch(self):
         self._epochs += 1
-        self._engine.open_epoch(pb.Epoch(run_id="run", number=self._epochs), self._num_blocks, self._max_tokens)
+        self._engine.open_epoch(
+            pb.Epoch(run_id="run", number=self._epochs), self._num_blocks, self._max_tokens, self._max_seqs
+        )
         self._model, self._sent, self._idle_steps = PagedModel(self._num_blocks), deque(), 0
         self._masks, self._tables = {}, Tables()
 

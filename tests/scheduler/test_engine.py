@@ -12,7 +12,9 @@ from tests.simulation.model import make_request, response
 def _serving(**flags):
     engine = Engine(Config("fake", **flags))
     engine.refusal = ""
-    engine.open_epoch(pb.Epoch(run_id="run", number=1), num_blocks=8, max_step_tokens=64)
+    engine.open_epoch(
+        pb.Epoch(run_id="run", number=1), num_blocks=8, max_step_tokens=64, max_seqs=flags.get("max_num_seqs", 256)
+    )
     return engine
 
 
@@ -72,10 +74,30 @@ def test_no_step_is_sent_ahead_of_the_last_token():
 def test_the_size_of_a_decode_does_not_depend_on_its_context_even_with_penalties():
     def decode_bytes(prompt_len):
         engine = _serving()
-        engine.open_epoch(pb.Epoch(run_id="run", number=1), num_blocks=256, max_step_tokens=4096)
+        engine.open_epoch(pb.Epoch(run_id="run", number=1), num_blocks=256, max_step_tokens=4096, max_seqs=256)
         engine.submit(make_request("a", [1] * prompt_len, presence_penalty=1), 0)
         first, _ = engine.next_step(), engine.next_step()
         engine.on_result(0, response(first, [7]))
         return engine.next_step().ByteSize()
 
     assert decode_bytes(20) == decode_bytes(2020)
+
+
+def test_graphs_are_captured_one_at_a_time_and_only_while_nothing_else_is_open():
+    engine = _serving()
+    engine.open_epoch(pb.Epoch(run_id="run", number=1), 8, 64, 8, lacks_graphs=True)
+
+    def answer(step, **fields):
+        for rank in range(2):
+            engine.on_result(rank, pb.StepResponse(epoch=step.epoch, step=step.step, **fields))
+
+    capture = engine.next_step()
+    assert (capture.captures_graph, engine.next_step()) == (True, None)
+    sequence = engine.submit(make_request("a"), 0)
+    answer(capture, lacks_graphs=True)
+    step = engine.next_step()
+    assert not step.captures_graph
+    engine.cancel(sequence)
+    answer(step, token_ids=[1])
+    answer(engine.next_step(), lacks_graphs=False)
+    assert engine.next_step() is None

@@ -118,3 +118,39 @@ def test_a_small_cache_shortens_the_default_context_but_not_one_that_was_asked_f
     assert "limited to the 160 tokens" in placement.warnings[0]
     with pytest.raises(ConfigError, match=r"holds 160 tokens.*--kv-cache-memory-bytes"):
         size_cache(Config("fake", max_model_len=161), _plan(members, max_model_len=161)[0], members)
+
+
+@pytest.mark.parametrize(
+    ("gib", "flags", "limits"),
+    [
+        ((), {}, (512, 256, 2)),
+        ((14.6, 14.6), {}, (2048, 128, 10)),
+        ((79.1, 39.4), {}, (4096, 256, 10)),
+        ((79.1, 139), {}, (8192, 512, 10)),
+        ((79.1, 79.1), {"max_num_batched_tokens": 9, "max_num_seqs": 8, "abort_timeout_s": 7}, (9, 8, 7)),
+    ],
+)
+def test_limits_suit_the_smallest_card(gib, flags, limits):
+    sizes = {name: int(size * 2**30) for name, size in zip("ab", gib, strict=False)}
+    placement, loads = _plan([_shard(sizes, gpu_memory_bytes=sizes | {"unused": 1})] * 2, **flags)
+    assert placement.limits == limits
+    assert {(x.slice.max_num_batched_tokens, x.slice.max_num_seqs, x.abort_timeout_s) for x in loads} == {limits}
+
+
+@pytest.mark.parametrize(("gpus", "waited_s"), [("", 2), ("ab", 10)])
+def test_a_rank_that_cannot_leave_has_its_devices_deadline(gpus, waited_s):
+    world = World()
+    for host in world.hosts:
+        host.machine.gpus.extend(gpus)
+    world.serve().hosts[0].service.worker._leave = lambda: (wait for wait in [99])
+    world.hosts[1].inject("kill")
+    world.run_until(lambda: world.reports)
+    assert world.times("kill")[0] - world.times("fence")[0] == pytest.approx(waited_s, abs=0.3)
+
+
+def test_only_the_first_group_checks_its_kernels_and_later_ones_wait_for_its_memory():
+    members, config = [_shard("a", max_blocks=500), _shard("b", max_blocks=500)], Config("fake")
+    placement, first = _plan(members)
+    members[0].beat.worker.gpu_free_bytes, members[1].beat.worker.gpu_free_bytes = 70, 60
+    later = plan_loads(config, MODEL, size_cache(config, placement, members), members)
+    assert [(load.self_check, load.gpu_free_bytes) for load in first + later] == [(True, 0)] * 2 + [(False, 60)] * 2

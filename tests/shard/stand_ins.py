@@ -6,23 +6,37 @@ from array import array
 import torch
 from torch.overrides import TorchFunctionMode
 
+from phalanx.kernels.checks.subject import Specimens
+from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import models
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.runner import Runner
+from phalanx.shard.self_check import check_kernels
 from phalanx.shard.weights import Checkpoint
+
+
+class GraphSafeOps(ReferenceOps):
+    graph_safe = graph_safe_prefill = True
 
 
 def packed(*values, kind="i"):
     return array(kind, values).tobytes()
 
 
-def new_runner(folder, ops, **limits):
+def new_runner(folder, ops, specimens=None, **limits):
     defaults = {"size": 1, "max_model_len": 64, "max_num_batched_tokens": 32, "max_num_seqs": 6, "vocab_size": 257}
     wanted = pb.Slice(**defaults | limits, config_json=(folder / "config.json").read_text())
     checkpoint = Checkpoint([folder / "model.safetensors"], lambda done, total: None)
-    return Runner(wanted, models.describe(wanted.config_json), checkpoint, ops)
+    return Runner(wanted, models.describe(wanted.config_json), checkpoint, ops, specimens)
+
+
+def self_check(folder, ops, **limits):
+    """The runner, and the paths that fail."""
+    runner = new_runner(folder, ops, specimens := Specimens(), **limits)
+    subject = runner.decoder.subject(specimens, runner.slice.vocab_size)
+    return runner, ops.unbuilt or check_kernels(ops, subject, lambda _: None)
 
 
 def greedy_step(token_ids, context_lens, tables, sampled=None, **fields):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -5,7 +7,7 @@ from phalanx.errors import ConfigError
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import memory
-from phalanx.shard.inputs import ints
+from phalanx.shard.inputs import SPARE_BLOCKS, ints
 from phalanx.shard.trials import largest_step
 from tests.shard.stand_ins import new_runner
 
@@ -36,7 +38,7 @@ class Gpu(ReferenceOps):
 @pytest.mark.parametrize(("size", "free_gib", "left_gib"), [(1, 12, 8), (2, 12, 7), (1, 5, 3)])
 def test_the_cache_gets_what_the_largest_step_leaves(tiny, monkeypatch, size, free_gib, left_gib):
     runner = new_runner(tiny, Gpu(monkeypatch, free_gib), size=size)
-    assert memory.gpu_cache_bytes(runner, 0.9) == left_gib * GIB - runner.decoder.block_bytes
+    assert memory.gpu_cache_bytes(runner, 0.9) == left_gib * GIB - SPARE_BLOCKS * runner.decoder.block_bytes
 
 
 @pytest.mark.parametrize(
@@ -58,9 +60,13 @@ def test_the_profiled_step_is_the_largest_within_the_limits(seqs, tokens, length
     assert ints(step.query_lens).tolist() == lengths
 
 
-@pytest.mark.parametrize(("free", "unread"), [([1, 5, 19, 20], [20]), ([1, 5, 5, 20], [20]), ([19, 20], [20])])
-def test_a_replacement_waits_while_memory_is_coming_back(monkeypatch, free, unread):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free.pop(0), 20))
-    monkeypatch.setattr(memory.time, "sleep", lambda _: None)
-    memory.wait_for_release(torch.device("cuda"), 0.9)
-    assert free == unread
+@pytest.mark.parametrize(
+    ("back_at_s", "wanted_gib", "waited_s"), [(0, 79, 0), (15, 79, 15), (99, 79, 20), (99, 5, 0), (99, 0, 0)]
+)
+def test_a_replacement_waits_for_the_memory_that_the_first_group_had(monkeypatch, back_at_s, wanted_gib, waited_s):
+    """Nothing comes back for a long time, and then all at once."""
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, sleep=lambda s: setattr(clock, "now", clock.now + s))
+    monkeypatch.setattr(memory, "time", clock)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((78.9 if clock.now >= back_at_s else 5) * GIB, 80 * GIB))
+    free = memory.wait_for_release(torch.device("cuda"), wanted_gib * GIB)
+    assert (clock.now, free > 5 * GIB) == (pytest.approx(waited_s, abs=0.1), back_at_s < 20)

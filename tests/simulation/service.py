@@ -76,6 +76,7 @@ class Service(Process):
         self._was_running = True
         self._lost_last = False
         self._peers = []
+        self._abort_timeout_s = 0
 
     def die(self):
         self.alive = False
@@ -108,6 +109,7 @@ class Service(Process):
             self.worker.die("was killed by SIGKILL")
         elif command in ("load", "join"):
             if command == "load":
+                self._abort_timeout_s = request.load.abort_timeout_s
                 self._peers = self.host.cluster.reachable(self.host, request.load.peers)
             self.worker.do(self.worker.obey, request)
 
@@ -148,7 +150,7 @@ class Service(Process):
                 worker.die("was killed by SIGKILL")
 
         if self.worker.status.phase not in (pb.PHASE_STARTING, pb.PHASE_IDLE):
-            self.after(self.host.cluster.config.abort_timeout_s, expire, self.worker, self.worker.times_idle)
+            self.after(self._abort_timeout_s, expire, self.worker, self.worker.times_idle)
 
     def _start_worker(self):
         if self.worker.exit:

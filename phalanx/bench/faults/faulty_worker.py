@@ -122,8 +122,9 @@ def _new_rank(reporter: Reporter) -> "Rank":
             super().join(epoch, join)
 
         def step(self, step: pb.StepRequest) -> None:
-            kind = "prefill" if ints(step.query_lens).max() > 1 else "decode"
-            reach(["step", kind], self.rank, ints(step.token_ids).tolist())
+            if not step.captures_graph:
+                kind = "prefill" if ints(step.query_lens).max() > 1 else "decode"
+                reach(["step", kind], self.rank, ints(step.token_ids).tolist())
             super().step(step)
 
         def leave(self) -> None:
@@ -133,6 +134,8 @@ def _new_rank(reporter: Reporter) -> "Rank":
     faulty = FaultyRank(reporter)
     if sharing:
         faulty.machine.gpus[:] = [gpu + suffix for gpu in faulty.machine.gpus[:1] for suffix in ("", _TWIN)]
+        sizes = faulty.machine.gpu_memory_bytes
+        sizes.update({gpu + _TWIN: size for gpu, size in sizes.items()})
     return faulty
 
 

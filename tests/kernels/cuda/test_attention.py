@@ -47,6 +47,20 @@ def test_prefill_and_decode_in_one_batch(make_ops, dtype, heads, kv_heads, head_
     check(make_ops(dtype), MIXED, heads, kv_heads, head_size)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_padding_of_a_graph_changes_no_row(make_ops, deterministic):
+    """Empty sequences follow the real ones, and rows of NaN that belong to none."""
+    ops = make_ops(torch.float16, deterministic)
+    tables, cache = random_cache(ops.dtype, MIXED, 1, 16)
+    layout = make_layout([*MIXED, (0, 0), (0, 0)], [*tables, [], []])
+    tokens = len(layout.slots)
+    qkv = torch.cat([torch.randn(tokens, 5 * 16), torch.full((30, 5 * 16), torch.nan)]).half()
+    actual = ops.attention(*(copy_to(ops.device, part) for part in (qkv, cache, layout)), 0.25)
+    assert_matches(
+        actual[:tokens], reference(ops.dtype).attention(qkv[:tokens], cache, make_layout(MIXED, tables), 0.25)
+    )
+
+
 def test_a_group_larger_than_a_tile(ops):
     check(ops, [(20, 21), (3, 5)], 38, 2, 16)
 

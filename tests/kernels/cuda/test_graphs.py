@@ -1,4 +1,4 @@
-"""A step of decodes can be captured in a CUDA graph: its launches depend on shapes alone."""
+"""A step can be captured in a CUDA graph: its launches depend on shapes alone."""
 
 import dataclasses
 

@@ -79,14 +79,15 @@ def one_layer(family, **sizes):
     return model
 
 
-def check_generation(ops, folder, oracle, monkeypatch, tolerance, eager=False):
+def check_generation(ops, folder, oracle, monkeypatch, tolerance, eager=False, waits=False):
+    """`waits` allows a launch to wait for the device, as some safe paths do."""
     if ops.device.type == "cpu":
         stand_in_for_graphs(monkeypatch)
     runner = new_runner(folder, ops, max_model_len=MAX_MODEL_LEN, vocab_size=VOCABULARY, enforce_eager=eager)
     tables, num_blocks = random_tables([MAX_MODEL_LEN] * 3)
-    runner.join(Group(), num_blocks)
+    runner.join(Group(), num_blocks, findings=(findings := mock.Mock()))
 
-    # The long prompt takes three chunks, two of them beside the short ones' decodes. Then 3 are padded to 4.
+    # The long prompt takes three chunks, two of them beside the short ones' decodes. All steps are padded.
     sequences = [torch.randint(VOCABULARY, (length,)).tolist() for length in (30, 5, 2)]
     spans = [(0, 0)] * 3
     for _ in range(STEPS):
@@ -94,11 +95,14 @@ def check_generation(ops, folder, oracle, monkeypatch, tolerance, eager=False):
         sampled = [s for s, (_, stop) in enumerate(spans) if stop == len(sequences[s])]
         token_ids = [tokens[start:stop] for tokens, (start, stop) in zip(sequences, spans, strict=True)]
         step = greedy_step(token_ids, [stop for _, stop in spans], tables, sampled)
-        response = launch_without_waiting(runner, step).wait()
+        response = (runner.launch(step) if waits else launch_without_waiting(runner, step)).wait()
         for s, token, reported in zip(sampled, response.token_ids, response.logprobs, strict=True):
             expected = oracle(torch.tensor([sequences[s]])).logits[0, -1].detach().log_softmax(-1)
             assert expected[token] >= expected.max() - tolerance
             assert reported.logprob == pytest.approx(float(expected[token]), abs=tolerance)
             sequences[s].append(token)
     assert [len(tokens) for tokens in sequences] == [30 + STEPS - 2, 5 + STEPS, 2 + STEPS]
+    findings.failed.assert_not_called()
+    proven = {size.partition(":")[0] for (size,), _ in findings.proven.call_args_list}
+    assert proven == {size.kind for size in runner.graph_sizes}
     runner.leave()

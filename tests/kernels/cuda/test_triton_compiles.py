@@ -152,7 +152,8 @@ def main_loop(cubin):
 def test_packing_compiles_all_that_a_weight_needs(compiled, architecture, dtype, bits, group_size, deterministic):
     product = quantized.QuantizedLinear(dtype, architecture, 132, deterministic)
     bias = torch.zeros(256, dtype=dtype)
-    weight = product.prepare(random_quantized(256, 4096, bits, group_size), bias, torch.device("cpu"))
+    weight = product.pack(random_quantized(256, 4096, bits, group_size), bias, torch.device("cpu"))
+    assert product.compile(weight) == {}
     packed = set(compiled)
     for tokens in (1, 2, 16, 33, 128, 129, 1024, 20_000):
         product.multiply(torch.empty(tokens, 4096, dtype=dtype), weight)

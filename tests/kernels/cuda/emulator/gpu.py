@@ -42,7 +42,7 @@ class EmulatedGpu:
         monkeypatch.setattr(interpreter.interpreter_builder, "create_dot", _dot)
         monkeypatch.setattr(tl, "inline_asm_elementwise", _inline_asm)
 
-    def make_ops(self, dtype, deterministic=False):
+    def make_ops(self, dtype, deterministic=False, avoided=()):
         kernels = ctypes.CDLL(kernels_path(self._folder, dtype))
         self._driver.use_host_kernels(ctypes.c_void_p(kernels._handle))
         major, minor = divmod(ARCHITECTURE, 10)
@@ -53,4 +53,4 @@ class EmulatedGpu:
             ),
             mock.patch.object(triton.runtime, "driver"),
         ):
-            return CudaOps(torch.device("cpu"), dtype, deterministic)
+            return CudaOps(torch.device("cpu"), dtype, deterministic, avoided)

@@ -1,0 +1,78 @@
+"""Trials of the ops that write and read the KV cache."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from phalanx.kernels.checks.judge import Judge
+from phalanx.kernels.ops import BLOCK_SIZE, Layout
+
+_CONTEXTS = (1100, 150, 17, 1)
+"""The first is long enough for a decode to use every split."""
+_LONGEST_WINDOW = 100
+"""A model's own window would hide nothing of such contexts."""
+
+
+class AttentionTrials:
+    """Four sequences in shuffled blocks, in the back end's cache and in the reference's."""
+
+    def __init__(self, judge: Judge, heads: int, kv_heads: int, head_size: int, scale: float) -> None:
+        self._judge, self._scale = judge, scale
+        self._width = (heads + 2 * kv_heads) * head_size
+        self._query_width = heads * head_size
+        counts = [-(-length // BLOCK_SIZE) for length in _CONTEXTS]
+        self._tables = torch.randperm(sum(counts), generator=judge.generator).int().split(counts)
+        self._cache = judge.ops.new_cache(sum(counts), kv_heads, head_size)
+        self._expected_cache = judge.reference.new_cache(sum(counts), kv_heads, head_size)
+        angles = 3 * judge.random(max(_CONTEXTS), head_size // 2)
+        self._cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+        self._qkv = judge.random(sum(_CONTEXTS), self._width)
+
+    def store(self) -> None:
+        """Fills the caches, which the other trials read."""
+        judge, layout = self._judge, self._layout(_CONTEXTS)
+        actual, expected = judge.activation(self._qkv), self._qkv.clone()
+        judge.ops.rope_store(actual, self._cos_sin.to(judge.ops.device), self._cache, judge.moved(layout))
+        judge.reference.rope_store(expected, self._cos_sin, self._expected_cache, layout)
+        judge.compare(actual[:, : self._query_width], expected[:, : self._query_width])
+        pairs = (self._cache.keys, self._expected_cache.keys), (self._cache.values, self._expected_cache.values)
+        written = layout.slots.long() // BLOCK_SIZE, slice(None), layout.slots.long() % BLOCK_SIZE
+        for ours, wanted in pairs:
+            wanted.copy_(wanted.to(judge.ops.dtype))
+            # A private layout can be read only through attention.
+            if judge.ops.attention_paths["rope_store"] == "rope_store":
+                judge.compare(ours.cpu()[written], wanted[written])
+
+    def decode(self, window: int) -> None:
+        self._attend([1, 1, 1, 1], window)
+
+    def prefill(self, window: int) -> None:
+        """A late chunk, a whole prompt, and beside them a decode."""
+        self._attend([35, 70, 17, 1], window)
+
+    def _attend(self, query_lens: Sequence[int], window: int) -> None:
+        judge, layout, window = self._judge, self._layout(query_lens), min(window, _LONGEST_WINDOW)
+        # Larger queries give a few keys most of the weight, so that a wrong key shows.
+        qkv = 2 * judge.random(sum(query_lens), self._width)
+        actual = judge.ops.attention(judge.activation(qkv), self._cache, judge.moved(layout), self._scale, window)
+        expected = judge.reference.attention(qkv, self._expected_cache, layout, self._scale, window)
+        judge.compare(actual, expected, dtype=judge.ops.dtype)
+
+    def _layout(self, query_lens: Sequence[int]) -> Layout:
+        def ints(values: Sequence[int]) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32)
+
+        spans = [torch.arange(end - count, end).int() for count, end in zip(query_lens, _CONTEXTS, strict=True)]
+        slots = [t[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for t, p in zip(self._tables, spans, strict=True)]
+        return Layout(
+            positions=torch.cat(spans),
+            slots=torch.cat(slots),
+            query_starts=ints([0, *itertools.accumulate(query_lens)]),
+            context_lens=ints(_CONTEXTS),
+            table_starts=ints([0, *itertools.accumulate(map(len, self._tables[:-1]))]),
+            block_tables=torch.cat(self._tables),
+            max_query_len=max(query_lens),
+            max_context_len=max(_CONTEXTS),
+        )

@@ -1,0 +1,56 @@
+"""Inputs for a trial, and the judging of its result."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx.kernels.reference import ReferenceOps
+from phalanx.kernels.tuned import TunedOps
+
+_ROUNDINGS = 4
+_LEAST_TOLERANCE = 1e-3
+"""For float32, whose errors come from the order of long sums, and from faster forms of exp."""
+
+
+class Disagreement(Exception):
+    """A result is further from the reference than rounding explains."""
+
+
+class Judge:
+    """The reference runs on the host, so that it shares no fault with the device."""
+
+    def __init__(self, ops: TunedOps) -> None:
+        self.ops = ops
+        self.reference = ReferenceOps(torch.device("cpu"), torch.float32)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape: int) -> Tensor:
+        """float32 on the host, with values that the model's type holds exactly."""
+        return torch.randn(shape, generator=self.generator).to(self.ops.dtype).float()
+
+    def activation(self, values: Tensor) -> Tensor:
+        return values.to(self.ops.device, self.ops.activation_dtype, copy=True)
+
+    def moved(self, fields: Any) -> Any:
+        """A dataclass, with its tensors on the device."""
+        tensors = {name: value for name, value in vars(fields).items() if isinstance(value, Tensor)}
+        return dataclasses.replace(fields, **{name: value.to(self.ops.device) for name, value in tensors.items()})
+
+    def compare(
+        self, actual: Tensor, expected: Tensor, scale: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        """`scale` is the usual size of each result, and `dtype` the narrowest type on the way to it."""
+        if actual.shape != expected.shape:
+            raise Disagreement(f"its result has the shape {list(actual.shape)}, not {list(expected.shape)}")
+        tolerance = max(_ROUNDINGS * torch.finfo(dtype or self.ops.activation_dtype).eps, _LEAST_TOLERANCE)
+        scale = expected.square().mean(-1, keepdim=True).sqrt() if scale is None else scale
+        found = actual.cpu().float()
+        # Written so that NaN fails, unless the weights themselves call for no finite result.
+        close = (found - expected).abs() <= tolerance * (expected.abs() + scale)
+        if (wrong := ~close & expected.to(actual.dtype).isfinite()).any():
+            raise Disagreement(
+                f"{int(wrong.sum()):,} of {wrong.numel():,} results differ from the reference, "
+                f"such as {float(found[wrong][0]):.4g} for {float(expected[wrong][0]):.4g}"
+            )

@@ -1,0 +1,141 @@
+"""A trial for each path that a model takes. A new op needs one here."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from phalanx.kernels.checks.attention import AttentionTrials
+from phalanx.kernels.checks.judge import Disagreement, Judge
+from phalanx.kernels.checks.subject import Specimen, Subject
+from phalanx.kernels.ops import Sampling
+from phalanx.kernels.tuned import TunedOps
+
+_TOKENS = 5
+_FIRST_ID = 7
+
+
+Trials = Iterator[tuple[str, Callable[[], None]]]
+
+
+def trials(ops: TunedOps, subject: Subject) -> Trials:
+    """Each path, with a call that raises if it is wrong. Run them in turn, and add one that fails to `ops.avoided`.
+
+    A trial uses no path that comes after it, so one fault is never blamed on two.
+    """
+    before = frozenset(ops.avoided)
+
+    def has_failed(path: str) -> bool:
+        return path in ops.avoided - before
+
+    return ((path, trial) for path, trial in _trials(Judge(ops), subject, has_failed) if not has_failed(path))
+
+
+def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -> Trials:
+    ops, paths = judge.ops, judge.ops.attention_paths
+    for table in subject.specimens.tables:
+        yield "embed", partial(_embed, judge, table)
+    for specimen in subject.specimens.matrices.values():
+        for path, counts in ops.product_paths(specimen.weight).items():
+            yield path, partial(_linear, judge, specimen, counts)
+    # Any model adds the terms of its runs of heads with it.
+    yield "add_norm", partial(_norm, judge, "add_norm", 1, subject)
+    if subject.layer_norm:
+        yield "add_layer_norm", partial(_norm, judge, "add_layer_norm", 2, subject)
+    for width in subject.up_widths:
+        activation = "silu_gate" if subject.gated else "gelu"
+        yield activation, partial(_activation, judge, activation, width)
+    yield "take_rows", partial(_take_rows, judge, subject.hidden_size)
+    for heads, kv_heads in subject.heads:
+        if subject.head_norms:
+            yield "norm_heads", partial(_norm_heads, judge, heads, kv_heads, subject)
+        cases = AttentionTrials(judge, heads, kv_heads, subject.head_size, subject.scale)
+        yield paths["rope_store"], cases.store
+        # Otherwise the cache is wrong, and attention has its turn when the model is loaded again.
+        if not has_failed(paths["rope_store"]):
+            yield from ((paths["decode"], partial(cases.decode, window)) for window in subject.windows)
+            yield from ((paths["prefill"], partial(cases.prefill, window)) for window in subject.windows)
+    yield "sample", partial(_sample, judge, subject.vocab_size)
+    yield "replay", partial(_replay, judge, subject)
+
+
+def _embed(judge: Judge, table: Specimen) -> None:
+    others = torch.tensor([-1, table.weight.rows])
+    token_ids = (torch.cat([table.rows, others]) + _FIRST_ID).to(judge.ops.device, torch.int32)
+    expected = torch.cat([table.dense(judge.ops.dtype), torch.zeros(len(others), table.weight.columns)])
+    judge.compare(judge.ops.embed(token_ids, table.weight, _FIRST_ID), expected)
+
+
+def _linear(judge: Judge, specimen: Specimen, counts: Sequence[int]) -> None:
+    ops, matrix = judge.ops, specimen.dense(judge.ops.dtype)
+    bias = torch.zeros(len(matrix)) if specimen.bias is None else specimen.bias.to(ops.dtype).float()
+    x = judge.random(max(counts), specimen.weight.columns)
+    expected, scale = x @ matrix.T + bias, matrix.norm(dim=1) + bias.abs()
+    for tokens in counts:
+        actual = ops.linear(judge.activation(x[:tokens]), specimen.weight)
+        try:
+            judge.compare(actual.index_select(1, specimen.rows.to(ops.device)), expected[:tokens], scale)
+        except Disagreement as error:
+            shape = f"{specimen.weight.rows} x {specimen.weight.columns}"
+            raise Disagreement(f"{error}, with a {shape} matrix and a batch of {tokens}") from None
+
+
+def _norm(judge: Judge, op: str, vector_count: int, subject: Subject) -> None:
+    ops, width = judge.ops, subject.hidden_size
+    vectors = [judge.random(width) for _ in range(vector_count)]
+    for x in (judge.random(_TOKENS, width), None):
+        # Off centre, or a layer norm would look like an RMS norm.
+        expected_sum = (judge.random(_TOKENS, width) + 1).to(ops.dtype).float()
+        term, residual = None if x is None else judge.activation(x), judge.activation(expected_sum)
+        actual = getattr(ops, op)(term, residual, *map(ops.vector, vectors), subject.norm_eps)
+        judge.compare(actual, getattr(judge.reference, op)(x, expected_sum, *vectors, subject.norm_eps))
+        judge.compare(residual, expected_sum)
+
+
+def _activation(judge: Judge, op: str, width: int) -> None:
+    x = 2 * judge.random(_TOKENS, width)
+    judge.compare(getattr(judge.ops, op)(judge.activation(x)), getattr(judge.reference, op)(x))
+
+
+def _take_rows(judge: Judge, width: int) -> None:
+    x, rows = judge.random(_TOKENS, width), torch.tensor([4, 0, 2], dtype=torch.int32)
+    judge.compare(judge.ops.take_rows(judge.activation(x), rows.to(judge.ops.device)), x[rows])
+
+
+def _norm_heads(judge: Judge, heads: int, kv_heads: int, subject: Subject) -> None:
+    size = subject.head_size
+    expected, weights = judge.random(_TOKENS, (heads + 2 * kv_heads) * size), judge.random((heads + kv_heads) * size)
+    actual = judge.activation(expected)
+    judge.ops.norm_heads(actual, judge.ops.vector(weights), size, subject.norm_eps)
+    judge.reference.norm_heads(expected, weights, size, subject.norm_eps)
+    judge.compare(actual, expected)
+
+
+def _sample(judge: Judge, vocab_size: int) -> None:
+    """Greedy, plain, and each filter."""
+    sampling = Sampling(
+        temperatures=torch.tensor([0, 1, 0.7, 1, 1.5]),
+        top_ks=torch.tensor([0, 0, 20, 0, 0], dtype=torch.int32),
+        top_ps=torch.tensor([1, 1, 1, 0.3, 1]),
+        min_ps=torch.tensor([0, 0, 0, 0, 0.2]),
+        seeds=torch.tensor([0, 1, -2, 3, 2**40]),
+        positions=torch.tensor([0, 1, 20, 300, 40_000], dtype=torch.int32),
+    )
+    logits = torch.randn(len(sampling.seeds), vocab_size, generator=judge.generator)
+    actual = judge.ops.sample(logits.to(judge.ops.device), judge.moved(sampling)).tolist()
+    if actual != (expected := judge.reference.sample(logits, sampling).tolist()):
+        raise Disagreement(f"it drew the tokens {actual}, and the reference {expected}")
+
+
+def _replay(judge: Judge, subject: Subject) -> None:
+    """Recorded calls must follow inputs that have changed since."""
+    ops, width = judge.ops, subject.hidden_size
+    x, gain = judge.activation(judge.random(_TOKENS, width)), ops.vector(judge.random(width))
+
+    def forward() -> torch.Tensor:
+        first, second = (ops.add_norm(None, x, gain, subject.norm_eps) for _ in range(2))
+        return ops.add_norm(first, second, gain, subject.norm_eps)
+
+    if replay := ops.capture(forward):
+        x.copy_(judge.random(_TOKENS, width))
+        judge.compare(replay().clone(), forward().cpu().float())

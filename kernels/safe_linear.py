@@ -1,0 +1,51 @@
+"""A product in plain torch that holds no more memory than the tuned one: weights are widened a few rows at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from phalanx.kernels.ops import Weight
+from phalanx.kernels.quantized import Quantized
+
+# A piece should stay in a CPU's cache. On a GPU, each piece costs several launches.
+_CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 26
+
+
+@dataclass(frozen=True)
+class Codes(Weight):
+    """`data` holds the codes of a `Quantized`. With 4 bits, each byte has an even column and above it the next."""
+
+    zeros: Tensor
+    scales: Tensor
+    bits: int
+    sources: Tensor | None
+
+
+def keep_codes(matrix: Quantized, bias: Tensor | None, device: torch.device) -> Codes:
+    codes = matrix.codes if matrix.bits == 8 else matrix.codes[:, 0::2] | matrix.codes[:, 1::2] << 4
+    codes, zeros, scales = (part.to(device, copy=True) for part in (codes, matrix.zeros, matrix.scales))
+    sources = None if matrix.sources is None else matrix.sources.to(device, copy=True)
+    return Codes(codes, bias, matrix.rows, matrix.columns, zeros, scales, matrix.bits, sources)
+
+
+def linear_in_pieces(x: Tensor, weight: Weight) -> Tensor:
+    """`Ops.linear`, for `Codes` or for a [rows, columns] matrix of another type than x."""
+    if isinstance(weight, Codes) and weight.sources is not None:
+        x = x.index_select(1, weight.sources)
+    height = max((_CPU_PIECE if x.is_cpu else _GPU_PIECE) // weight.columns, 1)
+    pieces = []
+    for start in range(0, weight.rows, height):
+        rows = slice(start, start + height)
+        bias = None if weight.bias is None else weight.bias[rows]
+        pieces.append(functional.linear(x, _values(weight, rows).to(x.dtype), bias))
+    return torch.cat(pieces, 1)
+
+
+def _values(weight: Weight, rows: slice) -> Tensor:
+    data = weight.data[rows]
+    if not isinstance(weight, Codes):
+        return data
+    codes = data if weight.bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(1)
+    return Quantized(codes, weight.zeros[rows], weight.scales[rows], weight.bits, codes.shape[1]).dense()

@@ -1,0 +1,67 @@
+"""A shard's self-check, on made-up models that between them use every op and every kind of matrix."""
+
+import json
+from collections.abc import Callable, Collection
+
+from phalanx.kernels.checks.subject import Specimens
+from phalanx.kernels.tuned import TunedOps
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard import models
+from phalanx.shard.collectives.group import Group
+from phalanx.shard.reporter import Findings
+from phalanx.shard.runner import Runner
+from phalanx.shard.self_check import check_kernels
+from phalanx.shard.weights import DummyCheckpoint
+
+_VOCABULARY = 1000
+# The heads are those of one rank of an 8B model on four.
+_QWEN = {
+    "model_type": "qwen3",
+    "hidden_size": 1024,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+}
+_MODELS = (
+    (_QWEN, ""),
+    (_QWEN | {"quantization_config": {"quant_method": "awq"}}, ""),
+    ({"model_type": "gpt2", "n_embd": 256, "n_head": 2, "n_layer": 1, "n_positions": 32}, "int8"),
+)
+
+
+class _Failures(Findings):
+    def __init__(self) -> None:
+        super().__init__()
+        self.reasons: dict[str, str] = {}
+        self.paths: set[str] = set()
+
+    def checking(self, path: str) -> None:
+        self.paths.update(filter(None, [path]))
+
+    def failed(self, path: str, reason: str) -> None:
+        self.reasons[path] = reason
+
+
+def self_check(new_ops: Callable[[Collection[str]], TunedOps]) -> tuple[list[str], dict[str, str]]:
+    """The paths that passed, and those that failed with the reasons. `new_ops` takes the paths to avoid."""
+    found = _Failures()
+    for config, quantization in _MODELS:
+        wanted = pb.Slice(size=1, max_model_len=32, max_num_batched_tokens=8, max_num_seqs=2, vocab_size=_VOCABULARY)
+        wanted.config_json, wanted.quantization = json.dumps(config | {"vocab_size": _VOCABULARY}), quantization
+        # As in a server, the model is loaded again until nothing more fails.
+        while True:
+            ops, specimens = new_ops(found.reasons), Specimens()
+            runner = Runner(
+                wanted, models.describe(wanted.config_json), DummyCheckpoint(lambda *_: None), ops, specimens
+            )
+            subject = runner.decoder.subject(specimens, _VOCABULARY)
+            if not (failed := ops.unbuilt or check_kernels(ops, subject, found.checking)):
+                break
+            found.reasons |= failed
+        runner.join(Group(), 1, pb.GraphChecks(avoided=found.reasons), found)
+        while runner.lacks_graphs:
+            runner.launch(pb.StepRequest(captures_graph=True)).wait()
+        runner.leave()
+    return sorted(found.paths - found.reasons.keys()), found.reasons

@@ -1,0 +1,36 @@
+"""The flags whose defaults depend on the device."""
+
+from typing import NamedTuple
+
+from phalanx.scheduler.config import Config
+
+
+class DeviceLimits(NamedTuple):
+    max_step_tokens: int
+    max_seqs: int
+    abort_timeout_s: float
+
+
+_CPU = DeviceLimits(512, 256, 2)
+# By the least memory in GiB. A step's activations and logits are taken from the KV cache, which a small card cannot
+# spare. An abort waits for the kernels of two steps and for NCCL's own threads, which takes seconds with a large model.
+_GPUS = {70: DeviceLimits(8192, 512, 10), 30: DeviceLimits(4096, 256, 10), 0: DeviceLimits(2048, 128, 10)}
+
+
+def choose_limits(config: Config, gpu_bytes: int | None = None) -> DeviceLimits:
+    """For the group's smallest GPU, or with None for the CPU."""
+    usual = _CPU if gpu_bytes is None else next(found for gib, found in _GPUS.items() if gpu_bytes >= gib << 30)
+    return _given(config, usual)
+
+
+def highest_limits(config: Config) -> DeviceLimits:
+    """For code that does not know the device."""
+    return _given(config, DeviceLimits(*map(max, _CPU, *_GPUS.values())))
+
+
+def _given(config: Config, usual: DeviceLimits) -> DeviceLimits:
+    return DeviceLimits(
+        config.max_num_batched_tokens or usual.max_step_tokens,
+        config.max_num_seqs or usual.max_seqs,
+        config.abort_timeout_s or usual.abort_timeout_s,
+    )

@@ -20,6 +20,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+
+# So that it runs from a source tree in which nothing is installed.
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
+
 from gpu_bench import card, engines, report
 from gpu_bench.shape import SHAPES, Shape, save_checkpoint
 
@@ -56,8 +60,17 @@ def check_room(shape: Shape, device: torch.device) -> None:
         raise ConfigError(f"{weights}, and the GPU has {free / 1e9:.1f} GB free for them and a cache; lower --layers.")
 
 
-def measure(parts: dict[str, Part], time_limit_s: int) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """The figures, and the parts that failed. A GPU may be hard to come by, so one failure does not end the run."""
+def measure(
+    parts: dict[str, Part], time_limit_s: int, save: Callable[[report.Results, list[str]], None]
+) -> tuple[report.Results, list[str]]:
+    """The figures, and the parts that failed. A GPU may be hard to come by, so one failure does not end the run.
+
+    No signal interrupts a call that hangs in the driver. So after each figure, `save` is given what would be returned
+    if the process were killed then.
+    """
+
+    def unfinished() -> list[str]:
+        return list(dict.fromkeys([*failed, *list(parts)[max(len(results) - 1, 0) :]]))
 
     def stop(number: int, _: object) -> NoReturn:
         raise KeyboardInterrupt("out of time" if number == signal.SIGALRM else "terminated")
@@ -66,7 +79,8 @@ def measure(parts: dict[str, Part], time_limit_s: int) -> tuple[dict[str, dict[s
     signal.signal(signal.SIGTERM, stop)
     signal.alarm(time_limit_s)
     results: dict[str, dict[str, Any]] = {}
-    failed, started = [], time.monotonic()
+    failed: list[str] = []
+    started = time.monotonic()
     try:
         for name, part in parts.items():
             results[name] = {}
@@ -74,6 +88,7 @@ def measure(parts: dict[str, Part], time_limit_s: int) -> tuple[dict[str, dict[s
                 for key, value in part():
                     results[name][key] = value
                     print(f"{time.monotonic() - started:4.0f} s  {name}: {key} = {value}", flush=True)
+                    save(results, unfinished())
             except Exception:
                 traceback.print_exc()
                 failed.append(name)
@@ -82,9 +97,9 @@ def measure(parts: dict[str, Part], time_limit_s: int) -> tuple[dict[str, dict[s
             torch.cuda.empty_cache()
     except (KeyboardInterrupt, RuntimeError) as error:
         print(f"Stopped: {error}", file=sys.stderr)
-        failed += list(parts)[max(len(results) - 1, 0) :]
+        failed = unfinished()
     signal.alarm(0)
-    return results, list(dict.fromkeys(failed))
+    return results, failed
 
 
 def main() -> int:
@@ -102,6 +117,11 @@ def main() -> int:
     shape = dataclasses.replace(shape, layers=arguments.layers or shape.layers)
     check_room(shape, device)
     print(f"{arguments.shape} with {shape.layers} layers, {dtype}, on {name}, torch {torch.__version__}", flush=True)
+
+    def save(results: report.Results, failed: list[str]) -> None:
+        settings = {"device": name, "dtype": dtype, "torch": str(torch.__version__), **dataclasses.asdict(shape)}
+        everything = {**results, "shares": report.shares(results, shape), "failed": failed}
+        write_results(arguments.output_json, "gpu", settings, everything)
 
     with tempfile.TemporaryDirectory(prefix="phalanx-gpu-") as folder:
         model = Path(folder)
@@ -121,12 +141,10 @@ def main() -> int:
             "checkpoint": checkpoint,
             **{which: engine(which) for which in arguments.engines},
         }
-        results, failed = measure(parts, arguments.time_limit)
+        results, failed = measure(parts, arguments.time_limit, save)
+        save(results, failed)
 
     print("\n" + report.render(results, shape, judged="H100" in name and shape == SHAPES["llama-3-8b"]))
-    settings = {"device": name, "dtype": dtype, "torch": str(torch.__version__), **dataclasses.asdict(shape)}
-    everything = {**results, "shares": report.shares(results, shape), "failed": failed}
-    write_results(arguments.output_json, "gpu", settings, everything)
     if failed:
         print(f"\nFailed or not finished: {', '.join(failed)}")
     return 1 if failed else 0

@@ -6,62 +6,110 @@ import os
 import signal
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gpu_bench import profiled_worker
+from gpu_bench import profiled_worker, traffic
+from gpu_bench.profiled_worker import Order
 from gpu_bench.shape import Shape
 from phalanx.bench import speed
-from phalanx.bench.deployment import Deployment
+from phalanx.bench.deployment import Deployment, Server
 from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
 
 Figures = Iterator[tuple[str, Any]]
 
+_BENCHMARKS = Path(__file__).resolve().parent.parent
 _ROUNDS = 3
+_START_LIMIT_S = 240
 # A profiler holds the worker for seconds as it starts and stops.
 _PATIENCE = ("--step-timeout", 120, "--heartbeat-timeout", 120)
 
 
 def phalanx(model: Path, shape: Shape, device: torch.device, dtype: str, flags: Sequence[str]) -> Figures:
-    paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    """Only the server with no flags is profiled in mixed traffic, and killed: there is not the time for each."""
+    paths = [str(_BENCHMARKS.parent), str(_BENCHMARKS), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {WORKER_MODULE_VARIABLE: profiled_worker.__name__, "PYTHONPATH": os.pathsep.join(paths)}
     with Deployment(environment | {"HF_HUB_OFFLINE": "1"}) as deployment:
-        order = profiled_worker.Order(shape.batch, shape.output_len // 4, device.type, str(deployment.folder / "idle"))
-        deployment.environment[profiled_worker.ORDER_VARIABLE] = json.dumps(order)
-        server = deployment.serve(
-            model, "--device", device.type, "--dtype", dtype, "--on-failure", "exit", *_PATIENCE, *flags
-        )
-
-        def measure(batch_size: int, input_len: int, output_len: int, rounds: int = _ROUNDS, warm_up: int = 1) -> Any:
-            workload = speed.Latency(
-                input_len, output_len, batch_size=batch_size, num_iters=rounds, num_iters_warmup=warm_up
-            )
-            return asyncio.run(speed.measure(workload, server.address("grpc")))
-
+        order_file = deployment.folder / "order.json"
+        deployment.environment[profiled_worker.ORDER_VARIABLE] = str(order_file)
+        server = deployment.serve(model, "--device", device.type, "--dtype", dtype, *_PATIENCE, *flags)
         try:
-            server.wait_serving()
-            yield "ready_s", time.time() - server.started_at
-            # First, so that any work that was put off until after readiness is over before the shorter runs.
-            batch = measure(shape.batch, shape.input_len, shape.output_len)
-            yield "batch_tokens_per_s", shape.batch * shape.output_len / batch["batch_latency_s"]["p50"]
-            one = measure(1, shape.input_len, shape.output_len)
-            yield "decode_tokens_per_s", 1 / one["inter_token_latency_s"]["mean"]
-            prefill = measure(1, shape.prefill_len, 1)
-            yield "prefill_tokens_per_s", shape.prefill_len / prefill["time_to_first_token_s"]["p50"]
-            # Last, since a profiler may slow a process for the rest of its life.
-            os.kill(server.worker(0), signal.SIGUSR2)
-            measure(shape.batch, shape.input_len, 2 * shape.output_len, rounds=1, warm_up=0)
-            if not Path(order.path).exists():
-                raise RuntimeError(f"The server never ran {3 * order.steps} decode steps of {shape.batch} requests.")
-            yield "idle", profiled_worker.summarise(**json.loads(Path(order.path).read_text()))
+            yield from checked(_measure(server, shape, device, order_file, is_default=not flags), server.status)
+            if not flags:
+                yield "recovery_pause_s", traffic.recovery_pause_s(server, shape)
+            refuse_fallbacks(server.status())
         finally:
             for line in server.complaints():
-                # The profiler announces its start and stop.
-                if not line["event"].startswith("USDT:"):
+                # The profiler announces its start and stop, and that it keeps only one recording.
+                if not (line["event"].startswith("USDT:") or "Profiler clears events" in line["event"]):
                     print(f"The server said: {json.dumps(line)}", flush=True)
+
+
+def _measure(server: Server, shape: Shape, device: torch.device, order_file: Path, is_default: bool) -> Figures:
+    def latency(batch_size: int, input_len: int, output_len: int, rounds: int = _ROUNDS, warm_up: int = 1) -> Any:
+        workload = speed.Latency(
+            input_len, output_len, batch_size=batch_size, num_iters=rounds, num_iters_warmup=warm_up
+        )
+        return asyncio.run(speed.measure(workload, server.address("grpc")))
+
+    def order_profile(order: Order) -> None:
+        order_file.write_text(json.dumps(order))
+        os.kill(worker, signal.SIGUSR2)
+
+    def read_profile(order: Order) -> dict[str, float]:
+        if not Path(order.path).exists():
+            raise RuntimeError(f"The server never ran the {3 * order.steps} steps that were to be profiled.")
+        record = json.loads(Path(order.path).read_text())
+        return {**profiled_worker.summarise(record.pop("spans_us")), **record}
+
+    server.wait_serving(timeout_s=_START_LIMIT_S)
+    yield "ready_s", time.time() - server.started_at
+    worker = server.worker(0)
+    for line in server.log(event="Checked the kernels")[:1]:
+        yield "self_check_s", line["seconds"]
+    # First, so that any work that was put off until after readiness is over before the shorter runs.
+    batch = latency(shape.batch, shape.input_len, shape.output_len)
+    yield "batch_tokens_per_s", shape.batch * shape.output_len / batch["batch_latency_s"]["p50"]
+    one = latency(1, shape.input_len, shape.output_len)
+    yield "decode_tokens_per_s", 1 / one["inter_token_latency_s"]["mean"]
+    prefill = latency(1, shape.prefill_len, 1)
+    yield "prefill_tokens_per_s", shape.prefill_len / prefill["time_to_first_token_s"]["p50"]
+    yield "mixed_tokens_per_s", traffic.mixed_tokens_per_s(server, shape)
+
+    # After the speeds, since a profiler may slow a process for the rest of its life.
+    full = Order(shape.batch, shape.output_len // 4, device.type, str(order_file.with_name("idle")))
+    order_profile(full)
+    latency(shape.batch, shape.input_len, 2 * shape.output_len, rounds=1, warm_up=0)
+    yield "idle", read_profile(full)
+    if is_default:
+        mixed = Order(None, shape.output_len // 2, device.type, str(order_file.with_name("mixed-idle")))
+        traffic.during_mixed(server, shape, lambda: order_profile(mixed), Path(mixed.path).exists)
+        yield "mixed_idle", read_profile(mixed)
+
+
+def checked(figures: Figures, status: Callable[[], dict[str, Any]]) -> Figures:
+    """Drops a figure that a recovery has spoilt, and adds the fallbacks, as soon as there are any, to the rest."""
+    known = None
+    for figure in figures:
+        now = status()
+        if now["epoch"] != 1:
+            raise RuntimeError(f"A shard failed before {figure[0]} was measured.")
+        if (found := _fallbacks(now)) and found != known:
+            yield "fallbacks", (known := found)
+        yield figure
+
+
+def refuse_fallbacks(status: dict[str, Any]) -> None:
+    if found := _fallbacks(status):
+        raise RuntimeError(f"These figures are not those of the tuned kernels: {found}")
+
+
+def _fallbacks(status: dict[str, Any]) -> dict[str, str]:
+    is_plain = any(shard["kernels"] == "reference" for shard in status["shards"])
+    return dict(status.get("fallbacks") or {}) | ({"every op": "the shard runs on plain torch"} if is_plain else {})
 
 
 def transformers(model: Path, shape: Shape, device: torch.device, dtype: str) -> Figures:

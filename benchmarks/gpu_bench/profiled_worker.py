@@ -1,4 +1,4 @@
-"""A shard's worker that, after SIGUSR2, records when its device is busy in a run of full decode steps.
+"""A shard's worker that, after SIGUSR2, records when its device is busy in a run of steps.
 
 The times are those of the kernels and copies themselves, inside graphs too, from torch's profiler. Until the signal it
 is the usual worker.
@@ -7,6 +7,7 @@ is the usual worker.
 import json
 import os
 import signal
+import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,20 +21,22 @@ if TYPE_CHECKING:
     from phalanx.shard.rank import Rank
 
 ORDER_VARIABLE = "PHALANX_PROFILE_ORDER"
+"""Names the file from which each signal reads its `Order`."""
 
 LONG_GAP_US = 20
 """Far more than lies between two kernels that were both queued in time."""
 
 
 class Order(NamedTuple):
-    batch: int
+    batch: int | None
+    """Only steps that decode this many sequences count. With None, every step of a request does."""
     steps: int
     """Steps are timed without the profiler for this long, and then with it for twice as long."""
     device: str
     path: str
 
 
-def summarise(spans_us: Sequence[Sequence[float]], step_s: float, profiled_step_s: float) -> dict[str, float]:
+def summarise(spans_us: Sequence[Sequence[float]]) -> dict[str, float]:
     """Of the middle half of the spans, which the profiler's start and stop do not disturb."""
     middle = sorted(spans_us)[len(spans_us) // 4 : 3 * len(spans_us) // 4]
     if not middle:
@@ -46,46 +49,70 @@ def summarise(spans_us: Sequence[Sequence[float]], step_s: float, profiled_step_
     return {
         "share": sum(gaps) / (busy_until - first),
         "long_gap_share": sum(gap for gap in gaps if gap > LONG_GAP_US) / (busy_until - first),
-        "step_s": step_s,
-        "profiled_step_s": profiled_step_s,
     }
 
 
-def _new_rank(reporter: Reporter) -> "Rank":
-    from torch.autograd import DeviceType
-    from torch.profiler import ProfilerActivity, profile
+class _Recording:
+    def __init__(self, order: Order) -> None:
+        from torch.profiler import ProfilerActivity, profile
 
+        self._order = order
+        self._profiler = profile(activities=[getattr(ProfilerActivity, order.device.upper())])
+        self._times: list[float] = []
+        self._query_lens: list[list[int]] = []
+
+    def note(self, query_lens: list[int]) -> bool:
+        """Called before each step. Returns whether the order has been carried out."""
+        order = self._order
+        # A step with no sequence captures a graph while the server is idle.
+        if not query_lens or (order.batch and query_lens != [1] * order.batch):
+            return False
+        self._times.append(time.perf_counter())
+        self._query_lens.append(query_lens)
+        if len(self._times) == order.steps:
+            self._profiler.start()
+        elif len(self._times) == 3 * order.steps:
+            self._profiler.stop()
+            self._write()
+            return True
+        return False
+
+    def _write(self) -> None:
+        from torch.autograd import DeviceType
+
+        order, times = self._order, self._times
+        kind, half = getattr(DeviceType, order.device.upper()), order.steps // 2
+        events = [event.time_range for event in self._profiler.events() if event.device_type == kind]
+        profiled = self._query_lens[order.steps :]
+        record = {
+            "spans_us": [(span.start, span.end) for span in events],
+            "step_s": (times[order.steps - 1] - times[order.steps - 1 - half]) / half,
+            "profiled_step_s": (times[-1] - times[-1 - order.steps]) / order.steps,
+            "sequences_per_step": statistics.fmean(map(len, profiled)),
+            "prefill_step_share": statistics.fmean(max(lens) > 1 for lens in profiled),
+        }
+        # The benchmark takes the file's existence to mean that it is whole.
+        (partial := Path(f"{order.path}.partial")).write_text(json.dumps(record))
+        partial.rename(order.path)
+
+
+def _new_rank(reporter: Reporter) -> "Rank":
     from phalanx.shard.inputs import ints
     from phalanx.shard.rank import Rank
 
     # As torch does for graphs of its own, which can crash once CUPTI is torn down.
     os.environ["TEARDOWN_CUPTI"] = "0"
-    order = Order(*json.loads(os.environ[ORDER_VARIABLE]))
-    profiler = profile(activities=[getattr(ProfilerActivity, order.device.upper())])
-    signals: list[int] = []
-    signal.signal(signal.SIGUSR2, lambda number, _: signals.append(number))
-    times: list[float] = []
-
-    def note_full_step() -> None:
-        times.append(time.perf_counter())
-        if len(times) == order.steps:
-            profiler.start()
-        elif len(times) == 3 * order.steps:
-            profiler.stop()
-            signals.clear()
-            kind, half = getattr(DeviceType, order.device.upper()), order.steps // 2
-            events = [event.time_range for event in profiler.events() if event.device_type == kind]
-            record = {
-                "spans_us": [(span.start, span.end) for span in events],
-                "step_s": (times[order.steps - 1] - times[order.steps - 1 - half]) / half,
-                "profiled_step_s": (times[-1] - times[-1 - order.steps]) / order.steps,
-            }
-            Path(order.path).write_text(json.dumps(record))
+    order_file, orders = Path(os.environ[ORDER_VARIABLE]), list[Order]()
+    signal.signal(signal.SIGUSR2, lambda *_: orders.append(Order(*json.loads(order_file.read_text()))))
 
     class ProfiledRank(Rank):
+        recording: _Recording | None = None
+
         def step(self, step: pb.StepRequest) -> None:
-            if signals and ints(step.query_lens).tolist() == [1] * order.batch:
-                note_full_step()
+            if orders and not self.recording:
+                self.recording = _Recording(orders.pop())
+            if self.recording and self.recording.note(ints(step.query_lens).tolist()):
+                self.recording = None
             super().step(step)
 
     return ProfiledRank(reporter)

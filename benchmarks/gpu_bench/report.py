@@ -1,6 +1,6 @@
 """Holds the figures against the targets, and prints them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpu_bench.profiled_worker import LONG_GAP_US
@@ -13,7 +13,9 @@ _TARGETS = {
     "prefill": ("prefill, of the cuBLAS peak", "at least", 0.65),
     "attention": ("decode attention, of the bandwidth", "at least", 0.80),
     "idle": ("device idle in a full batch", "under", 0.03),
+    "mixed_idle": ("device idle in mixed traffic", "under", 0.03),
 }
+_IDLE = {"idle": "a full batch", "mixed_idle": "mixed traffic"}
 
 
 def shares(results: Results, shape: Shape) -> dict[str, float]:
@@ -27,9 +29,7 @@ def shares(results: Results, shape: Shape) -> dict[str, float]:
         found["prefill"] = prefills_per_s * shape.prefill_flops / limits["flops_per_s"]
     if limits and attention:
         found["attention"] = attention["bytes_per_s"] / limits["bytes_per_s"]
-    if "idle" in ours:
-        found["idle"] = ours["idle"]["share"]
-    return found
+    return found | {name: ours[name]["share"] for name in _IDLE if name in ours}
 
 
 def render(results: Results, shape: Shape, judged: bool) -> str:
@@ -51,8 +51,10 @@ def render(results: Results, shape: Shape, judged: bool) -> str:
         "decode_tokens_per_s": "batch-1 decode",
         "batch_tokens_per_s": f"batch of {shape.batch}",
         "prefill_tokens_per_s": f"prefill of {shape.prefill_len:,}",
+        "mixed_tokens_per_s": "mixed traffic",
     }
-    lines += ["", f"| tokens a second | {' | '.join(columns.values())} | ready in | idle |", "|---" * 6 + "|"]
+    headings = ["tokens a second", *columns.values(), "ready in", "idle"]
+    lines += ["", f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
     ours = results.get("default", {})
     for name, figures in results.items():
         if name not in ("limits", "attention", "checkpoint"):
@@ -61,14 +63,28 @@ def render(results: Results, shape: Shape, judged: bool) -> str:
             cells.append(f"{figures['idle']['share']:.1%}" if "idle" in figures else "-")
             lines.append(f"| {name} | {' | '.join(cells)} |")
 
-    if idle := ours.get("idle"):
-        step_ms, profiled_ms = 1000 * idle["step_s"], 1000 * idle["profiled_step_s"]
-        lines += [
-            "",
-            f"Gaps of over {LONG_GAP_US} us, as when the device waits for the host, take {idle['long_gap_share']:.1%}.",
-            f"A full step takes {profiled_ms:.2f} ms under the profiler, and {step_ms:.2f} ms without it.",
-        ]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", *_remarks(results)]).rstrip()
+
+
+def _remarks(results: Results) -> Iterator[str]:
+    ours = results.get("default", {})
+    for key, label in _IDLE.items():
+        if idle := ours.get(key):
+            yield (
+                f"In {label}, gaps of over {LONG_GAP_US} us, as when the device waits for the host, take "
+                f"{idle['long_gap_share']:.1%}. A step takes {1000 * idle['profiled_step_s']:.2f} ms under the "
+                f"profiler, and {1000 * idle['step_s']:.2f} ms without it."
+            )
+    if mixed := ours.get("mixed_idle"):
+        yield (
+            f"A step of mixed traffic has {mixed['sequences_per_step']:.1f} sequences on average, and "
+            f"{mixed['prefill_step_share']:.0%} of its steps have a prefill."
+        )
+    if "recovery_pause_s" in ours:
+        yield f"When the worker is killed under a full batch, streams pause for {ours['recovery_pause_s']:.1f} s."
+    for name, figures in results.items():
+        if "fallbacks" in figures:
+            yield f"FAILED: the {name} server ran on fallbacks, and not on the tuned kernels: {figures['fallbacks']}"
 
 
 def _rate(rate: float | None, ours: float | None) -> str:

@@ -30,6 +30,8 @@ class Model:
         server = deployment.serve(self.folder, *_FLAGS, *cache, *flags)
         status = server.wait_serving(timeout_s=150)
         assert REHEARSAL or {shard["kernels"] for shard in status["shards"]} == {"cuda"}, server.complaints()
+        assert REHEARSAL or server.log(event="Checked the kernels")
+        check_no_fallbacks(server)
         return server
 
     @torch.no_grad()
@@ -47,9 +49,9 @@ class Model:
                 torch.testing.assert_close(chosen, expected.max(1).values, atol=2 * tolerance, rtol=0)
 
 
-def calls(max_tokens):
+def calls(max_tokens, seed=0):
     """Greedy and sampled, with prompts from under a block to long enough for a split decode."""
-    draw = torch.Generator().manual_seed(0)
+    draw = torch.Generator().manual_seed(seed)
     return [
         (
             torch.randint(256, (length,), generator=draw).tolist(),
@@ -61,11 +63,21 @@ def calls(max_tokens):
 
 def run(server, calls):
     with Streams(server, calls) as streams:
-        return streams.finish()
+        seen = streams.finish()
+    check_no_fallbacks(server)
+    return seen
 
 
-def captures(server):
-    return server.log(event="Captured a CUDA graph")
+def check_no_fallbacks(server):
+    """A safe path gives right answers too, so only this tells that the tuned one was tested.
+
+    A graph is checked when it is first replayed, so a fallback can appear long after the start.
+    """
+    assert not server.status().get("fallbacks"), server.complaints()
+
+
+def captures(server, **having):
+    return server.log(event="Captured a CUDA graph", **having)
 
 
 def survive(deployment, server, fault, rank, calls):
@@ -81,5 +93,6 @@ def survive(deployment, server, fault, rank, calls):
         seen = streams.finish()
     assert any(stream.times[0] < struck_at < stream.times[-1] for stream in seen if stream.times)
     assert server.status()["epoch"] == epoch + 1, server.complaints()
+    check_no_fallbacks(server)
     (report,) = server.wait_for(lambda: [r for r in deployment.crash_reports() if r["epoch"] == epoch], "the report")
     return seen, (report["fault"]["cause"], report["fault"]["rank"])

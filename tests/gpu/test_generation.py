@@ -6,6 +6,7 @@ import psutil
 import pytest
 import torch
 
+from phalanx.bench.faults.streams import Streams
 from tests.gpu.serving import REHEARSAL, calls, captures, run
 
 pytestmark = pytest.mark.gpu
@@ -18,12 +19,21 @@ def test_matches_transformers(model, deployment, dtype, eager, tolerance):
     server = model.serve(deployment, "--dtype", dtype, *["--enforce-eager"] * eager)
     model.check(run(server, calls(100)), tolerance)
     model.check(run(server, calls(40)[:1]), tolerance)
+    has_graphs = not (eager or REHEARSAL)
+    if has_graphs:
+        server.wait_for(lambda: captures(server, kind="prefill"), "a prefill's graph", timeout_s=60)
+    # Short prompts that arrive among decodes, often enough for their steps to be captured and replayed.
+    with Streams(server, calls(200)[:2], repeat=True) as decoding:
+        decoding.wait_for_tokens(timeout_s=60)
+        for seed in range(1, 5):
+            model.check(run(server, calls(4, seed)[:4]), tolerance)
+        model.check(decoding.finish(), tolerance)
     assert server.status()["epoch"] == 1, server.complaints()
-    batches = {line["batch"] for line in captures(server)}
-    if eager or REHEARSAL:
-        assert not batches
-    else:
+    if has_graphs:
+        batches = {line["sequences"] for line in captures(server, kind="decode")}
         assert min(batches) == 1 < max(batches)
+    else:
+        assert not captures(server)
 
 
 def test_only_the_worker_touches_cuda_and_its_cache_takes_its_share(model, deployment):

@@ -3,7 +3,7 @@
     python benchmarks/gpu.py --output-json gpu.json
     python benchmarks/gpu.py --shape tiny --device cpu      # a rehearsal, whose figures mean nothing
 
-It needs no network, and 16 GB in $TMPDIR. docs/gpu.md has the method.
+It needs no network, and 16 GB in $TMPDIR. docs/performance.md has the method.
 """
 
 import argparse

@@ -109,7 +109,7 @@ def refuse_fallbacks(status: dict[str, Any]) -> None:
 
 def _fallbacks(status: dict[str, Any]) -> dict[str, str]:
     is_plain = any(shard["kernels"] == "reference" for shard in status["shards"])
-    return dict(status.get("fallbacks") or {}) | ({"every op": "the shard runs on plain torch"} if is_plain else {})
+    return dict(status["fallbacks"] or {}) | ({"every op": "the shard runs on plain torch"} if is_plain else {})
 
 
 def transformers(model: Path, shape: Shape, device: torch.device, dtype: str) -> Figures:

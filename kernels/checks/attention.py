@@ -27,7 +27,8 @@ class AttentionTrials:
         self._cache = judge.ops.new_cache(sum(counts), kv_heads, head_size)
         self._expected_cache = judge.reference.new_cache(sum(counts), kv_heads, head_size)
         angles = 3 * judge.random(max(_CONTEXTS), head_size // 2)
-        self._cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+        # Coarse, so that products with them are exact, and both caches get the same keys with or without FMA.
+        self._cos_sin = (16 * torch.cat([angles.cos(), angles.sin()], 1)).round() / 16
         self._qkv = judge.random(sum(_CONTEXTS), self._width)
 
     def store(self) -> None:

@@ -10,8 +10,8 @@ from phalanx.kernels.reference import ReferenceOps
 from phalanx.kernels.tuned import TunedOps
 
 _ROUNDINGS = 4
-_LEAST_TOLERANCE = 1e-3
-"""For float32, whose errors come from the order of long sums, and from faster forms of exp."""
+_LEAST_TOLERANCE = 4e-3
+"""Some images have cuBLAS multiply float32 as TF32, which is as coarse as float16."""
 
 
 class Disagreement(Exception):
@@ -49,7 +49,7 @@ class Judge:
         found = actual.cpu().float()
         # Written so that NaN fails, unless the weights themselves call for no finite result.
         close = (found - expected).abs() <= tolerance * (expected.abs() + scale)
-        if (wrong := ~close & expected.to(actual.dtype).isfinite()).any():
+        if not close.all() and (wrong := ~close & expected.to(actual.dtype).isfinite()).any():
             raise Disagreement(
                 f"{int(wrong.sum()):,} of {wrong.numel():,} results differ from the reference, "
                 f"such as {float(found[wrong][0]):.4g} for {float(expected[wrong][0]):.4g}"

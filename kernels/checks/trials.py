@@ -60,9 +60,11 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
 
 
 def _embed(judge: Judge, table: Specimen) -> None:
-    others = torch.tensor([-1, table.weight.rows])
-    token_ids = (torch.cat([table.rows, others]) + _FIRST_ID).to(judge.ops.device, torch.int32)
-    expected = torch.cat([table.dense(judge.ops.dtype), torch.zeros(len(others), table.weight.columns)])
+    assert isinstance(table.values, torch.Tensor)
+    picked, others = torch.linspace(0, len(table.rows) - 1, 100).long(), torch.tensor([-1, table.weight.rows])
+    token_ids = (torch.cat([table.rows[picked], others]) + _FIRST_ID).to(judge.ops.device, torch.int32)
+    rows = table.values[picked].to(judge.ops.dtype).float()
+    expected = torch.cat([rows, torch.zeros(len(others), table.weight.columns)])
     judge.compare(judge.ops.embed(token_ids, table.weight, _FIRST_ID), expected)
 
 

@@ -20,6 +20,7 @@ class PackedWeight(Weight):
 
     A row's columns are dealt to LANES threads, a pair at a time, as a tensor core wants them, and each thread's words
     lie together. In a word, even codes fill the low half and odd ones the high half, so one mask takes out a pair.
+    Beside its codes, a matrix takes 4 bytes for each group of each row.
     """
 
     groups: Tensor  # int32 [any, padded rows, the groups in a step]: a float16 scale, and above it the zero

@@ -73,7 +73,7 @@ def check_no_fallbacks(server):
 
     A graph is checked when it is first replayed, so a fallback can appear long after the start.
     """
-    assert not server.status().get("fallbacks"), server.complaints()
+    assert not server.status()["fallbacks"], server.complaints()
 
 
 def captures(server, **having):

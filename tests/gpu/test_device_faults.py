@@ -8,7 +8,7 @@ from phalanx.kernels.cuda.compiler import build_cubin
 from tests.gpu.serving import calls, run, survive
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 120])
+@pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
 def test_the_faults_compile(architecture, tmp_path, monkeypatch):
     monkeypatch.setenv("PHALANX_KERNEL_CACHE", str(tmp_path))
     cubin = build_cubin(DEVICE_FAULTS, torch.float32, architecture)

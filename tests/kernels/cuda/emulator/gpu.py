@@ -33,6 +33,12 @@ def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
     return [tl.tensor(interpreter.TensorHandle(halves[..., i].copy(), tl.float16), shape) for i in range(2)]
 
 
+def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+    """Triton 3.6 makes a loop's bound of a one-element array with int(), which a recent NumPy refuses."""
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.squeeze()))
+
+
 class EmulatedGpu:
     def __init__(self, folder, monkeypatch):
         self._folder = folder
@@ -40,6 +46,7 @@ class EmulatedGpu:
         stream = SimpleNamespace(cuda_stream=ctypes.addressof(ctypes.c_char.in_dll(self._driver, "torch_stream")))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stream)
         monkeypatch.setattr(interpreter.interpreter_builder, "create_dot", _dot)
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor)
         monkeypatch.setattr(tl, "inline_asm_elementwise", _inline_asm)
 
     def make_ops(self, dtype, deterministic=False, avoided=()):

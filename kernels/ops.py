@@ -100,6 +100,9 @@ class Ops(ABC):
         """Whether `linear` takes the result of `pack_table`, so that tied embeddings are held once."""
         return True
 
+    def set_threads(self, threads: int) -> None:  # noqa: B027
+        """For a back end with threads of its own. No result depends on their number."""
+
     def vector(self, values: Tensor) -> Tensor:
         """Prepares a norm weight or a bias from a host tensor of any float type."""
         return values.to(self.dtype).to(self.device, self.activation_dtype, copy=True).contiguous()

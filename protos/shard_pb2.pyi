@@ -182,7 +182,7 @@ class Kill(_message.Message):
     def __init__(self, worker_id: _Optional[int] = ...) -> None: ...
 
 class ControlResponse(_message.Message):
-    __slots__ = ("worker_id", "pid", "exit", "responsive", "worker", "stacks", "unreachable_ranks")
+    __slots__ = ("worker_id", "pid", "exit", "responsive", "worker", "stacks", "unreachable_ranks", "signalled")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +190,7 @@ class ControlResponse(_message.Message):
     WORKER_FIELD_NUMBER: _ClassVar[int]
     STACKS_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_RANKS_FIELD_NUMBER: _ClassVar[int]
+    SIGNALLED_FIELD_NUMBER: _ClassVar[int]
     worker_id: int
     pid: int
     exit: str
@@ -197,10 +198,11 @@ class ControlResponse(_message.Message):
     worker: WorkerStatus
     stacks: str
     unreachable_ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    signalled: bool
+    def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ..., signalled: bool = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs")
+    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks")
     class FailedChecksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -227,6 +229,7 @@ class WorkerStatus(_message.Message):
     FAILED_CHECKS_FIELD_NUMBER: _ClassVar[int]
     PROVEN_GRAPHS_FIELD_NUMBER: _ClassVar[int]
     LACKS_GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     phase: Phase
     done: int
@@ -246,7 +249,8 @@ class WorkerStatus(_message.Message):
     failed_checks: _containers.ScalarMap[str, str]
     proven_graphs: _containers.RepeatedScalarFieldContainer[str]
     lacks_graphs: bool
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ...) -> None: ...
+    capacity_blocks: int
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "message", "traceback")
@@ -256,10 +260,12 @@ class Failure(_message.Message):
         KIND_EXCEPTION: _ClassVar[Failure.Kind]
         KIND_DEVICE: _ClassVar[Failure.Kind]
         KIND_PEER_LOST: _ClassVar[Failure.Kind]
+        KIND_CONFIG: _ClassVar[Failure.Kind]
     KIND_UNSPECIFIED: Failure.Kind
     KIND_EXCEPTION: Failure.Kind
     KIND_DEVICE: Failure.Kind
     KIND_PEER_LOST: Failure.Kind
+    KIND_CONFIG: Failure.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
@@ -269,7 +275,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("host_id", "namespace_id", "gpus", "gpu_bfloat16", "cores", "native_cpu_kernels", "versions", "gpu_memory_bytes", "gpu_problem")
+    __slots__ = ("host_id", "namespace_id", "gpus", "gpu_bfloat16", "cores", "native_cpu_kernels", "versions", "gpu_memory_bytes", "gpu_problem", "instruction_set", "gpu_names")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -284,6 +290,13 @@ class Machine(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class GpuNamesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_ID_FIELD_NUMBER: _ClassVar[int]
     GPUS_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +306,8 @@ class Machine(_message.Message):
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     GPU_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     GPU_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    INSTRUCTION_SET_FIELD_NUMBER: _ClassVar[int]
+    GPU_NAMES_FIELD_NUMBER: _ClassVar[int]
     host_id: str
     namespace_id: str
     gpus: _containers.RepeatedScalarFieldContainer[str]
@@ -302,10 +317,12 @@ class Machine(_message.Message):
     versions: _containers.ScalarMap[str, str]
     gpu_memory_bytes: _containers.ScalarMap[str, int]
     gpu_problem: str
-    def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ...) -> None: ...
+    instruction_set: str
+    gpu_names: _containers.ScalarMap[str, str]
+    def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ..., instruction_set: _Optional[str] = ..., gpu_names: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "bias_samples", "bias_token_ids", "bias_values", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph")
+    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "biases", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -321,9 +338,7 @@ class StepRequest(_message.Message):
     SEEDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PENALTIES_FIELD_NUMBER: _ClassVar[int]
-    BIAS_SAMPLES_FIELD_NUMBER: _ClassVar[int]
-    BIAS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    BIAS_VALUES_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
     SCORED_ROWS_FIELD_NUMBER: _ClassVar[int]
     SCORED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SCORED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -346,9 +361,7 @@ class StepRequest(_message.Message):
     seeds: bytes
     logprobs: bytes
     penalties: Penalties
-    bias_samples: bytes
-    bias_token_ids: bytes
-    bias_values: bytes
+    biases: _containers.RepeatedCompositeFieldContainer[Biases]
     scored_rows: bytes
     scored_token_ids: bytes
     scored_logprobs: bytes
@@ -356,7 +369,17 @@ class StepRequest(_message.Message):
     masks: Masks
     rope_lens: bytes
     captures_graph: bool
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., bias_samples: _Optional[bytes] = ..., bias_token_ids: _Optional[bytes] = ..., bias_values: _Optional[bytes] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ...) -> None: ...
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., biases: _Optional[_Iterable[_Union[Biases, _Mapping]]] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ...) -> None: ...
+
+class Biases(_message.Message):
+    __slots__ = ("samples", "token_ids", "values")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    samples: bytes
+    token_ids: bytes
+    values: bytes
+    def __init__(self, samples: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ..., values: _Optional[bytes] = ...) -> None: ...
 
 class Masks(_message.Message):
     __slots__ = ("samples", "bits")

@@ -7,14 +7,18 @@ waiting for its result.
 import bisect
 from array import array
 from collections import deque
+from itertools import islice
 from operator import attrgetter
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.batch import Batch, Chunk
 from phalanx.scheduler.blocks import BlockPool
+from phalanx.scheduler.budget import Budget
+from phalanx.scheduler.places import Places
 from phalanx.scheduler.sequence import Sequence
 
-_PRIORITY = attrgetter("number")
+_PRIORITY = attrgetter("priority")
+_IS_EXTRA = attrgetter("is_extra")
 
 
 def blocks_for(tokens: int) -> int:
@@ -22,22 +26,27 @@ def blocks_for(tokens: int) -> int:
 
 
 class Batcher:
-    """First come, first served. The oldest sequence can take the blocks of all others, so none starves."""
+    """First come, first served, by `Places`. The oldest sequence can take the blocks of all others, so none starves."""
 
     def __init__(self, prefix_caching: bool) -> None:
         self.pool = BlockPool(0)
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
-        self.max_seqs = 0
+        self.places = Places()
         self._prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.places.arrive(sequence)
+        bisect.insort(self.waiting, sequence, key=_PRIORITY)
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        self._unlist(sequence)
         self._release(sequence)
+        if heir := self.places.leave(sequence):
+            self._unlist(heir)
+            self.places.rank(heir, is_extra=False)
+            bisect.insort(self.running if heir.blocks else self.waiting, heir, key=_PRIORITY)
 
     def reset(self, num_blocks: int) -> None:
         """Forgets the steps in flight and the whole cache. Every sequence will be prefilled again."""
@@ -47,13 +56,32 @@ class Batcher:
             sequence.pending = 0
         self.pool = BlockPool(num_blocks)
 
-    def schedule(self, max_tokens: int) -> Batch:
+    def schedule(self, max_tokens: int, last_step: int) -> Batch:
         """The next step, which may be empty. At most one other step may be in flight."""
-        batch, preemptions = Batch(), self.preemptions
-        followers, stops, chunks = batch.followers, batch.stops, batch.chunks
+        batch, budget, preemptions = Batch(), Budget(max_tokens), self.preemptions
+        self._carry_on(0, self._first_extra(), batch, budget, last_step)
+        if preemptions == self.preemptions:
+            self._start(batch, budget, extras=False)
+        self._carry_on(self._first_extra(), len(self.running), batch, budget, last_step)
+        if preemptions == self.preemptions:
+            self._start(batch, budget, extras=True)
+        return batch
+
+    def schedule_alone(self, sequence: Sequence, max_tokens: int) -> Batch:
+        """A step of one sequence, out of turn. No other step may be in flight."""
+        while not (sequence.blocks and self._grow(sequence)):
+            if not self._admit(sequence):
+                self._preempt()
+        return Batch(chunks=[self._take(sequence, Budget(max_tokens).tokens)])
+
+    def _first_extra(self) -> int:
+        return bisect.bisect(self.running, False, key=_IS_EXTRA)
+
+    def _carry_on(self, first: int, end: int, batch: Batch, budget: Budget, last_step: int) -> None:
+        followers, stops, tokens = batch.followers, batch.stops, budget.tokens
         # Preemption only ever shortens the list from its end, which has not been scheduled yet.
-        for sequence in self.running:
-            if not max_tokens:
+        for sequence in islice(self.running, first, end):
+            if not tokens:
                 break
             stop = sequence.scheduled + 1
             if sequence.pending and sequence.is_plain and stop < sequence.run_limit:
@@ -65,49 +93,63 @@ class Batcher:
                 stops.append(stop)
                 sequence.scheduled = stop
                 sequence.pending += 1
-                max_tokens -= 1
-            elif sequence.can_run and self._grow(sequence):
-                chunks.append(self._take(sequence, max_tokens))
-                max_tokens -= chunks[-1].stop - chunks[-1].start
-        while max_tokens and self.waiting and preemptions == self.preemptions and self._admit(self.waiting[0]):
-            chunks.append(self._take(self.waiting.popleft(), max_tokens))
-            max_tokens -= chunks[-1].stop - chunks[-1].start
-        return batch
+                tokens -= 1
+            elif sequence.can_run:
+                # One that is too costly sits the step out, and holds up none of those behind it.
+                cost = budget.cost(sequence, was_in_last_step=sequence.sent_in == last_step)
+                if cost is not None and self._grow(sequence):
+                    budget.tokens = tokens
+                    self._add_chunk(sequence, cost, batch, budget)
+                    tokens = budget.tokens
+        budget.tokens = tokens
 
-    def schedule_alone(self, sequence: Sequence, max_tokens: int) -> Batch:
-        """A step of one sequence, out of turn. No other step may be in flight."""
-        while not (sequence.blocks and self._grow(sequence)):
-            if self._admit(sequence):
-                self.waiting.remove(sequence)
-            else:
-                self._preempt()
-        return Batch(chunks=[self._take(sequence, max_tokens)])
+    def _start(self, batch: Batch, budget: Budget, extras: bool) -> None:
+        while budget.admits and self.waiting and (sequence := self.waiting[0]).is_extra == extras:
+            if not self._admit(sequence, displaces=not extras):
+                return
+            budget.admitted_blocks += len(sequence.blocks)
+            # If it is too costly, it waits among the running.
+            if (cost := budget.cost(sequence, was_in_last_step=False)) is not None:
+                self._add_chunk(sequence, cost, batch, budget)
+
+    def _add_chunk(self, sequence: Sequence, cost: int, batch: Batch, budget: Budget) -> None:
+        budget.spend(sequence, min(sequence.wanted - sequence.scheduled, most := budget.tokens), cost)
+        batch.chunks.append(self._take(sequence, most))
 
     @staticmethod
     def take_back(sequence: Sequence) -> None:
         """Forgets the sample that is its only one in flight. Its last token will be computed again."""
         sequence.pending = 0
-        sequence.scheduled = min(sequence.scheduled, len(sequence.tokens) - 1)
+        sequence.scheduled = min(sequence.scheduled, sequence.length - 1)
 
     def lengthen_rope(self, sequence: Sequence) -> None:
         """It will be prefilled again, with the frequencies of a long sequence. None of its steps may be in flight."""
         self._requeue(sequence)
         sequence.lengthen_rope()
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Gives it blocks for all of its tokens at once, so that a long prefill is not begun only to be preempted."""
-        if len(self.running) >= self.max_seqs or sequence.pending:
+    def _admit(self, sequence: Sequence, displaces: bool = False) -> bool:
+        """Gives it blocks for all of its tokens at once, so that a long prefill is not begun only to be preempted.
+
+        If it displaces, extras give up their places and blocks for it. None of them may be in the step being made.
+        """
+
+        def make_room() -> bool:
+            return bool(displaces and self.running and self.running[-1].is_extra and self._preempt())
+
+        if sequence.pending or (len(self.running) >= self.places.max_seqs and not make_room()):
             return False
         hits: list[int] = []
         # The last token is always computed, since its logits are needed.
-        reusable = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
         for index in range(reusable // BLOCK_SIZE if self._prefix_caching else 0):
             if (block := self.pool.find(sequence.key(index))) is None:
                 break
             hits.append(block)
-        needed = blocks_for(len(sequence.tokens))
-        if needed - sum(map(self.pool.is_held, hits)) > self.pool.free:
-            return False
+        needed = blocks_for(sequence.length)
+        while needed - sum(map(self.pool.is_held, hits)) > self.pool.free:
+            if not make_room():
+                return False
+        self._unlist(sequence)
         for block in hits:
             self.pool.share(block)
         sequence.blocks = array("i", hits + [self.pool.allocate() for _ in range(needed - len(hits))])
@@ -139,7 +181,7 @@ class Batcher:
 
     def _publish(self, sequence: Sequence) -> None:
         if self._prefix_caching:
-            full = min(sequence.scheduled, len(sequence.tokens)) // BLOCK_SIZE
+            full = min(sequence.scheduled, sequence.length) // BLOCK_SIZE
             for index in range(sequence.published, full):
                 self.pool.publish(sequence.blocks[index], sequence.key(index))
             sequence.published = full
@@ -151,8 +193,13 @@ class Batcher:
         return youngest
 
     def _requeue(self, sequence: Sequence) -> None:
-        self.remove(sequence)
+        self._unlist(sequence)
+        self._release(sequence)
         bisect.insort(self.waiting, sequence, key=_PRIORITY)
+
+    def _unlist(self, sequence: Sequence) -> None:
+        listed = self.running if sequence.blocks else self.waiting
+        del listed[bisect.bisect_left(listed, sequence.priority, key=_PRIORITY)]
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)

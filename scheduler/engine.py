@@ -11,7 +11,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.batch import Batch
 from phalanx.scheduler.batcher import Batcher
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.quarantine import Quarantine
+from phalanx.scheduler.quarantine import Quarantine, Verdict
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.sequence import Sequence
 from phalanx.scheduler.steps import encode_step
@@ -53,6 +53,8 @@ class Engine:
         self.refusal = "The server is still starting."
         """Why no request is taken; empty while they are."""
         self.generated_tokens = 0
+        self.fruitful_steps = 0
+        """Those of this epoch that delivered a token."""
         self.rope_switch: RopeSwitch | None = None
         """The model's, which must be set before any request is taken."""
         self._config = config
@@ -102,9 +104,9 @@ class Engine:
     ) -> None:
         self._epoch = epoch
         self._lacks_graphs = lacks_graphs
-        self.batcher.max_seqs = max_seqs
+        self.batcher.places.max_seqs = max_seqs
         self._max_step_tokens = max_step_tokens
-        self._steps = 0
+        self._steps = self.fruitful_steps = 0
         self.batcher.reset(num_blocks)
 
     def fence(self) -> list[Step]:
@@ -115,12 +117,14 @@ class Engine:
         self.batcher.reset(self.batcher.pool.size)
         return abandoned
 
-    def blame(self, abandoned: list[Step], cause: str, now: float) -> Sequence | None:
-        """Holds a failure against the sequences that were in flight. Fails, and returns, one that is guilty."""
-        suspects = dict.fromkeys(c.sequence for step in abandoned for c in step.batch if not c.sequence.finished)
-        if guilty := self._quarantine.strike(suspects, now):
-            self.fail(guilty, QuarantinedError(f"{_GUILTY}: {cause}"))
-        return guilty
+    def blame(self, abandoned: list[Step], cause: str, now: float) -> Verdict:
+        """Holds a failure against the sequences that were in flight, and fails one that is guilty."""
+        in_flight = dict.fromkeys(chunk.sequence for step in abandoned for chunk in step.batch)
+        suspects = [sequence for sequence in in_flight if not sequence.finished]
+        verdict = self._quarantine.strike(suspects, len(in_flight) == 1, now)
+        if verdict.guilty:
+            self.fail(verdict.guilty, QuarantinedError(f"{_GUILTY}: {cause}"))
+        return verdict
 
     def next_step(self) -> pb.StepRequest | None:
         """A step to send to every rank, if one is due."""
@@ -133,7 +137,7 @@ class Engine:
                 return None
             batch = self.batcher.schedule_alone(suspect, self._max_step_tokens)
         else:
-            batch = self.batcher.schedule(self._max_step_tokens)
+            batch = self.batcher.schedule(self._max_step_tokens, self._steps)
         if not batch:
             return self._idle_step(self._epoch)
         self._steps += 1
@@ -197,21 +201,24 @@ class Engine:
                 continue
             sequence.pending -= 1
             sequence.mask = None
-            sequence.tokens.append(token_id)
+            sequence.output.append(token_id)
+            sequence.length += 1
             if has_strikes:
-                self._quarantine.clear(sequence)
-            may_end = token_id in sequence.end_token_ids or len(sequence.tokens) >= sequence.run_limit
+                self._quarantine.on_token(sequence)
+            may_end = token_id in sequence.end_token_ids or sequence.length >= sequence.run_limit
             finish_reason = self._end_or_lengthen(sequence) if may_end else ""
             # Token's own constructor would take as long as the rest of this loop.
             outputs.append((sequence, tuple.__new__(Token, (token_id, logprobs, finish_reason))))
         self.generated_tokens += len(outputs)
+        self.fruitful_steps += bool(outputs)
         self.outputs += outputs
 
     def _end_or_lengthen(self, sequence: Sequence) -> str:
         """Returns the finish reason, if it has one."""
-        stops = sequence.tokens[-1] in sequence.end_token_ids
+        stops = sequence.output[-1] in sequence.end_token_ids
         if not stops and sequence.has_outgrown_rope:
             self.batcher.lengthen_rope(sequence)
             return ""
+        self._quarantine.clear(sequence)
         self.cancel(sequence)
         return "stop" if stops else "length"

@@ -24,7 +24,7 @@ class Cause(enum.StrEnum):
     REFUSED = "refused"
     """The shard has another scheduler, or another version."""
     MISCONFIGURED = "misconfigured"
-    """The flags do not fit the shards."""
+    """The flags or the model do not fit the shards."""
 
 
 SYMPTOMS = frozenset({Cause.PEER_LOST, Cause.PARTITIONED, Cause.STUCK})
@@ -33,7 +33,7 @@ SYMPTOMS = frozenset({Cause.PEER_LOST, Cause.PARTITIONED, Cause.STUCK})
 LASTING = frozenset({Cause.TIMED_OUT, Cause.EXCEPTION, Cause.DEVICE_ERROR, Cause.REFUSED, Cause.MISCONFIGURED})
 """What a second try would not cure, if the group has never served."""
 
-REQUEST_MAY_CAUSE = frozenset({Cause.EXITED, Cause.FROZEN, Cause.STUCK, Cause.EXCEPTION, Cause.DEVICE_ERROR})
+_REQUEST_MAY_CAUSE = frozenset({Cause.EXITED, Cause.FROZEN, Cause.STUCK, Cause.EXCEPTION, Cause.DEVICE_ERROR})
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,12 @@ class Fault:
     """None when no one rank is known to be at fault."""
     detail: str
     traceback: str = ""
+    signalled: bool = False
+    """Whether another process killed or stopped the worker, which says nothing about what it was running."""
+
+    @property
+    def request_may_cause(self) -> bool:
+        return self.cause in _REQUEST_MAY_CAUSE and not self.signalled
 
     def __str__(self) -> str:
         return self.detail if self.rank is None else f"rank {self.rank}: {self.detail}"

@@ -25,7 +25,7 @@ from phalanx.scheduler.grammars.guides import Grammars, Guide
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.placement import Placement
 from phalanx.scheduler.records import Record, Records
-from phalanx.scheduler.request import Limits, Request, Sampling, check_token_ids, new_request, require, resume
+from phalanx.scheduler.request import Limits, Request, Sampling, check_token_ids, new_requests, require, resume
 from phalanx.scheduler.status import describe
 from phalanx.scheduler.text import Text
 from phalanx.scheduler.timing import Timing
@@ -133,7 +133,7 @@ class Frontend:
 
         def work() -> list[Completion]:
             encoded = (self._encode(prompt, add_special_tokens, sampling) for prompt in prompts)
-            firsts = (new_request(record.id, prompt, sampling, limits, self._seeds) for prompt in encoded)
+            firsts = new_requests(record.id, encoded, sampling, limits, self._seeds)
             requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
             text = self.served().text
             return [
@@ -144,7 +144,8 @@ class Frontend:
             if isinstance(prompts[0], Conversation):
                 plan = functools.partial(tools.plan_calls, prompts[0], sampling, self._tool_format)
                 sampling, new_reader = await self.off_loop(_INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
-            call = Call(record, await self.off_loop(sum(map(_size, prompts)) + 50 * (count + len(resumed)), work))
+            size = sum(map(_size, prompts)) + 50 * (count + len(resumed)) + _settings_size(sampling)
+            call = Call(record, await self.off_loop(size, work))
             if sampling.prompt_logprobs is not None:
                 scored = sum(len(request.prompt) for request in call.requests)
                 require(
@@ -234,7 +235,7 @@ class Frontend:
         if to_run and len(prompt) > (most := self._limits.max_model_len * text.longest_token + _LONG_CHARACTERS):
             if not to_run.truncate_prompt_tokens:
                 raise self._limits.too_long(
-                    f"{len(prompt):,} characters, over {len(prompt) // text.longest_token:,} tokens,"
+                    f"{len(prompt):,} characters, over {len(prompt) // text.longest_token:,} tokens"
                 )
             prompt = prompt[-most:]
         return text.encode(prompt, not is_chat if add_special_tokens is None else add_special_tokens)
@@ -245,3 +246,9 @@ def _size(prompt: Prompt) -> int:
         # Never inline: a template is compiled on its first use.
         return _INLINE_CHARACTERS + 32 * len(prompt.messages) + prompt.characters
     return len(prompt)
+
+
+def _settings_size(sampling: Sampling) -> int:
+    """As characters to tokenise, each of which is far more work than one of a constraint's text."""
+    text = sum(map(len, sampling.stop)) + (len(sampling.constraint.text) if sampling.constraint else 0)
+    return len(sampling.stop_token_ids) + len(sampling.logit_bias) + text // 50

@@ -5,11 +5,12 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from phalanx import __version__
+from phalanx.errors import UnavailableError
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos import inference_pb2_grpc
 from phalanx.scheduler.completion import Delta
 from phalanx.scheduler.frontend import Call, Frontend
-from phalanx.scheduler.grpc_messages import read_prompt, read_sampling, write_response
+from phalanx.scheduler.grpc_messages import read_prompt, read_sampling, sampling_size, write_response
 from phalanx.scheduler.grpc_records import Context, recorded
 from phalanx.scheduler.records import Record
 
@@ -66,13 +67,22 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             version=__version__,
             served_model_names=config.model_names,
             default_sampling=pb.SamplingParams(**model.sampling_defaults),
+            weights_id=placement.weights_id,
         )
 
     def _recorded(self, method: str, context: Context, request_id: str = "") -> AbstractAsyncContextManager[Record]:
         return recorded(self._frontend.records, f"/{SERVICE_NAME}/{method}", context, request_id)
 
     async def _prepare(self, record: Record, message: pb.GenerateRequest) -> Call:
-        sampling = self._frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults)
+        if message.weights_id not in ("", ours := self._frontend.served().placement.weights_id):
+            raise UnavailableError(
+                f"The request needs the weights {message.weights_id[:64]}, and this server has {ours}: another model, "
+                "or another version of it."
+            )
+        sampling = await self._frontend.off_loop(
+            sampling_size(message.sampling),
+            lambda: self._frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults),
+        )
         prompt = await self._read_prompt(message, ("prompt", "token_ids", "messages"))
         return await self._frontend.prepare(
             record, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids
@@ -80,7 +90,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def _write(self, delta: Delta) -> pb.GenerateResponse:
         size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
-        return await self._frontend.off_loop(size, lambda: write_response(delta))
+        weights_id = self._frontend.served().placement.weights_id
+        return await self._frontend.off_loop(size, lambda: write_response(delta, weights_id))
 
     async def _read_prompt(self, message: Any, inputs: tuple[str, ...]) -> Any:
         size = message.chat.ByteSize() + 32 * len(message.messages)

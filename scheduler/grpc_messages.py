@@ -13,6 +13,11 @@ from phalanx.scheduler.frontend import Prompt
 from phalanx.scheduler.request import JSON_OBJECT, Constraint, require
 
 
+def sampling_size(message: pb.SamplingParams) -> int:
+    """The work of `read_sampling`, in characters."""
+    return len(message.stop) + len(message.stop_token_ids) + len(message.logit_bias) + 10 * len(message.choice.choices)
+
+
 def read_sampling(message: pb.SamplingParams) -> dict[str, Any]:
     """The fields of `Sampling` that are set."""
     given: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
@@ -63,13 +68,14 @@ def _read_conversation(messages: Any, options: pb.ChatOptions) -> Conversation:
     return Conversation(turns, **given)
 
 
-def write_response(delta: Delta) -> pb.GenerateResponse:
+def write_response(delta: Delta, weights_id: str) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
         text=delta.text,
         token_ids=delta.token_ids,
         request_id=delta.request.id,
         index=delta.index,
         seed=as_int64(delta.request.seed),
+        weights_id=weights_id,
     )
     if delta.logprobs or delta.prompt_logprobs or delta.tool_calls:
         response.logprobs.extend(_write_logprobs(delta.logprobs))

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from phalanx.errors import ConfigError, UnavailableError
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler import events, placement
+from phalanx.scheduler import events, placement, replacements
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.crash_report import describe_steps
 from phalanx.scheduler.device_limits import DeviceLimits, choose_limits
@@ -19,10 +19,11 @@ from phalanx.scheduler.drain import Drain
 from phalanx.scheduler.engine import Engine, Step
 from phalanx.scheduler.events import Action, Event, Exit, Note, Report, Send, SetReady
 from phalanx.scheduler.fallbacks import Fallbacks
-from phalanx.scheduler.faults import LASTING, REQUEST_MAY_CAUSE, SYMPTOMS, Cause, Fault
+from phalanx.scheduler.faults import LASTING, SYMPTOMS, Cause, Fault
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.restarts import Restarts
 from phalanx.scheduler.roster import Roster
+from phalanx.scheduler.shards import ShardView
 from phalanx.scheduler.teardown import Teardown
 from phalanx.scheduler.watchdog import Watchdog, find_partition
 
@@ -65,8 +66,7 @@ class Lifecycle:
         self._teardown: Teardown | None = None
         self._abandoned: list[Step] = []
         self._cannot_start: Fault | None = None
-        self._fallbacks_sent = 0
-        self._tokens_at_open = 0
+        self._fallbacks_sent = self._num_blocks = 0
         self._down_since = 0.0
         self._resume_at = 0.0
 
@@ -108,7 +108,7 @@ class Lifecycle:
                 self.model = model
                 self._engine.rope_switch = model.rope_switch
             case events.Heartbeat():
-                (shard := self.roster.shards[event.shard]).hear(event, now)
+                (shard := self.roster.shards[event.shard]).hear(event, self._config, now)
                 status = shard.beat.worker
                 if status.failed_checks and status.epoch == self.epoch and shard in self.roster.members:
                     yield from self.fallbacks.hear(status, self.roster.members.index(shard))
@@ -156,7 +156,7 @@ class Lifecycle:
         if self.state == State.GATHERING and now >= self._resume_at:
             # At first the shards keep the order they were given in, unless one does not answer.
             if self.has_served or now > config.heartbeat_timeout_s:
-                yield from self.roster.promote(self.epoch, only_unconnected=not self.has_served)
+                yield from self.roster.promote(self.epoch, not self.has_served, self._fits)
             if not self.model or not all_in(pb.PHASE_IDLE):
                 yield from self.roster.start(self.roster.shards, self.epoch, now)
                 return
@@ -174,19 +174,27 @@ class Lifecycle:
             if not self.placement.num_blocks:
                 self.placement = placement.size_cache(config, self.placement, members)
                 yield from (Note("placement", warning, "warning") for warning in self.placement.warnings)
+            self._num_blocks = replacements.blocks_that_fit(config, self.placement, members)
+            if self._num_blocks < self.placement.num_blocks:
+                fields = {"kv_blocks": self._num_blocks, "before": self.placement.num_blocks}
+                yield Note("placement", "A replacement has less memory, so the KV cache is smaller", "warning", fields)
             self._enter(State.JOINING, now)
             yield Note("join", "Joining the group", "debug")
             rendezvous = members[0].beat.worker.rendezvous
-            join = pb.Join(rendezvous=rendezvous, num_blocks=self.placement.num_blocks, graphs=self.fallbacks.graphs)
+            join = pb.Join(rendezvous=rendezvous, num_blocks=self._num_blocks, graphs=self.fallbacks.graphs)
             yield from (Send(member.index, pb.ControlRequest(epoch=self.epoch, join=join)) for member in members)
         elif self.state == State.JOINING and self.placement and all_in(pb.PHASE_READY):
             yield from self._serve(self.placement, now)
         elif self.state == State.SERVING and now - self._entered_at > _STANDBY_DELAY_S and not self._drain.has_begun:
             yield from self.roster.start(self.roster.standbys, self.epoch, now)
 
+    def _fits(self, rank: int, shard: ShardView) -> bool:
+        return not (self.placement and replacements.misfit(self._config, self.placement, rank, shard))
+
     def _load(self, model: Model, settled: placement.Placement, now: float) -> Iterator[Action]:
         members, fallbacks = self.roster.members, self.fallbacks.kernels
         loads = placement.plan_loads(self._config, model, settled, members, fallbacks)
+        replacements.check_members(self._config, settled, members)
         self._fallbacks_sent = len(fallbacks)
         self._enter(State.LOADING, now)
         yield Note("load", "Loading the model", "debug")
@@ -197,8 +205,7 @@ class Lifecycle:
     def _serve(self, settled: placement.Placement, now: float) -> Iterator[Action]:
         self._enter(State.SERVING, now)
         limits, lacks_graphs = settled.limits, self.roster.members[0].beat.worker.lacks_graphs
-        self._engine.open_epoch(self.epoch, settled.num_blocks, limits.max_step_tokens, limits.max_seqs, lacks_graphs)
-        self._tokens_at_open = self._engine.generated_tokens
+        self._engine.open_epoch(self.epoch, self._num_blocks, limits.max_step_tokens, limits.max_seqs, lacks_graphs)
         if self.has_served:
             fields = {"after_s": round(now - self._down_since, 2), "open_requests": len(self._engine.sequences)}
             yield Note("serve", "Recovered", fields=fields)
@@ -255,7 +262,7 @@ class Lifecycle:
     def _fence(self, fault: Fault | None, now: float) -> Iterator[Action]:
         if self.state == State.SERVING:
             self._down_since = now
-            self._restarts.served(now - self._entered_at, self._engine.generated_tokens - self._tokens_at_open)
+            self._restarts.served(now - self._entered_at, self._engine.fruitful_steps)
         old, self.epoch = self.epoch, pb.Epoch(run_id=self.epoch.run_id, number=self.epoch.number + 1)
         self._abandoned = self._engine.fence()
         statuses = [member.beat.worker for member in self.roster.members]
@@ -286,9 +293,8 @@ class Lifecycle:
         self.last_fault = fault
         will_recover, explained = self._will_recover(fault), bool(self.fallbacks.suspect(fault))
         yield from self.fallbacks.blame(fault)
-        suspicious = fault.cause in REQUEST_MAY_CAUSE and will_recover and not explained
-        guilty = self._engine.blame(self._abandoned, str(fault), now) if suspicious else None
-        suspected = suspicious and bool(self._abandoned) and self._engine.is_isolating
+        suspicious = fault.request_may_cause and will_recover and not explained
+        guilty, suspected = self._engine.blame(self._abandoned, str(fault), now) if suspicious else (None, False)
         self._restarts.failed(suspected or explained, convicted=guilty is not None)
         outcome = "recovering" if will_recover else "exiting"
         if outcome == "recovering" and self._restarts.exhausted:

@@ -27,6 +27,8 @@ class Placement:
     """0 until the first group has loaded."""
     weights_id: str = ""
     """The fingerprint of the first group's checkpoint."""
+    arithmetic: tuple[str, ...] = ()
+    """For each rank, what its bits depend on."""
     gpu_free_bytes: int = 0
     """The least that a rank of the first group found free, and so what the cache's size counts on."""
 
@@ -59,8 +61,9 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         dtype = "bfloat16" if has_bfloat16 and model.checkpoint_dtype != "float16" else "float16"
     if dtype == "bfloat16" and not has_bfloat16:
         raise ConfigError("These GPUs have no bfloat16; use --dtype float16.")
-    sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in zip(machines, _assign_gpus(members), strict=True)]
-    return Placement(
+    cards = list(zip(machines, _assign_gpus(members), strict=True))
+    sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
+    placement = Placement(
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
         reference_kernels=reference_kernels,
@@ -68,6 +71,16 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         positions=config.max_model_len or model.max_positions,
         warnings=tuple(warnings),
     )
+    return replace(placement, arithmetic=tuple(arithmetic_of(config, placement, *card) for card in cards))
+
+
+def arithmetic_of(config: Config, placement: Placement, machine: pb.Machine, gpu: str) -> str:
+    """Empty where no recovery promises the same bits."""
+    if placement.device == "cuda":
+        return f"the GPU {machine.gpu_names.get(gpu)}" if config.deterministic else ""
+    if placement.reference_kernels:
+        return ""
+    return f"the {machine.instruction_set} kernels" if machine.native_cpu_kernels else "no native kernels"
 
 
 def plan_loads(

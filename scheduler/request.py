@@ -1,17 +1,20 @@
 """The one request type that every API makes, and its validation."""
 
+import hashlib
 import math
 import random
 import secrets
 from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from phalanx.errors import InvalidRequestError
 from phalanx.protos import MAX_LOGPROBS
 
 MAX_N = 128
+_SEED_BITS = 52
+"""With a completion's index added, a drawn seed is still exact as a double, which is all that JavaScript has."""
 _GREEDY_BELOW = 1e-5
 _MAX_LISTED_TOKENS = 1024
 _MAX_CONSTRAINT = 1 << 20
@@ -55,7 +58,7 @@ class Sampling:
     seed: int | None = None
     ignore_eos: bool = False
     stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
+    stop_token_ids: Collection[int] = ()
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float = 1
@@ -114,52 +117,120 @@ class Limits:
     eos_token_ids: frozenset[int]
 
     def too_long(self, tokens: str) -> InvalidRequestError:
+        # LiteLLM and LangChain know an overflow by the opening words and by the name in brackets.
         return InvalidRequestError(
-            f"The prompt has {tokens} and this model takes {self.max_model_len:,}, at least one of "
-            "them for the output; shorten it or raise --max-model-len."
+            f"This model's maximum context length is {self.max_model_len} tokens, at least one of them for the output, "
+            f"and the prompt has {tokens} (context_length_exceeded); shorten it or raise --max-model-len."
         )
+
+
+class Biases(NamedTuple):
+    """What is added to some logits, packed as a step has it."""
+
+    token_ids: bytes
+    values: bytes
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> "Biases | None":
+        return cls(array("i", biases).tobytes(), array("f", biases.values()).tobytes()) if biases else None
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """What all the completions of a call have in common, worked out once. Its identity stands for the call."""
+
+    end_token_ids: frozenset[int]
+    biases: Biases | None
+    early_biases: Biases | None
+    """For a completion that is short of min_tokens, which must not end."""
+    mask_bytes: int
+    digest: bytes
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One completion. Valid, and with every default settled, so that running it again gives the same tokens."""
+    """One completion. Valid, and with every default settled, so that running it again gives the same tokens.
+
+    The completions of a prompt differ only in their seeds, and hold everything else once.
+    """
 
     id: str
-    prompt: Sequence[int] = field(repr=False)
+    prompt: "array[int]" = field(repr=False)
     sampling: Sampling
     seed: int
     max_len: int
     """Of the prompt and the output together."""
-    end_token_ids: frozenset[int]
+    shared: Shared = field(repr=False)
+    fingerprint: bytes
+    """Equal for requests with the same prompt and settings."""
+    penalised_prompt: "array[int]" = field(repr=False)
+    """The prompt's distinct tokens, if there is a repetition penalty. The other penalties count only the output."""
+    prompt_keys: dict[int, list[bytes]] = field(default_factory=dict, repr=False)
+    """For sequences to keep the prefix-cache keys of the prompt's blocks in."""
     resumed: Sequence[int] = field(default=(), repr=False)
     """Output that its caller already has, from another server."""
+
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        return self.shared.end_token_ids
 
 
 def new_request(
     request_id: str, prompt: Sequence[int], sampling: Sampling, limits: Limits, seeds: random.Random | None = None
 ) -> Request:
+    return new_requests(request_id, [prompt], sampling, limits, seeds)[0]
+
+
+def new_requests(
+    request_id: str, prompts: Iterable[Sequence[int]], sampling: Sampling, limits: Limits, seeds: random.Random | None
+) -> list[Request]:
+    """The first completion of each of a call's prompts."""
     require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
+    stops = len(sampling.stop_token_ids)
+    require(stops <= limits.vocab_size, "The number of stop_token_ids", stops, "at most the vocabulary's size")
+    check_token_ids("stop_token_ids", sampling.stop_token_ids, limits.vocab_size)
+    check_token_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
+    sampling = replace(sampling, stop_token_ids=frozenset(sampling.stop_token_ids))
+    shared, requests = _share(sampling, limits), []
+    for given in prompts:
+        prompt = _fit(given, sampling, limits)
+        request = Request(
+            id=request_id or secrets.token_hex(8),
+            prompt=prompt,
+            sampling=sampling,
+            seed=(seeds or secrets.SystemRandom()).getrandbits(_SEED_BITS) if sampling.seed is None else sampling.seed,
+            max_len=min(limits.max_model_len, len(prompt) + (sampling.max_tokens or limits.max_model_len)),
+            shared=shared,
+            fingerprint=hashlib.blake2b(prompt, key=shared.digest, digest_size=16).digest(),
+            penalised_prompt=array("i", sorted(set(prompt)) if sampling.repetition_penalty != 1 else ()),
+        )
+        requests.append(request)
+    return requests
+
+
+def _share(sampling: Sampling, limits: Limits) -> Shared:
+    # A grammar that is complete allows nothing but an end token.
+    eos_token_ids = () if sampling.ignore_eos and not sampling.constraint else limits.eos_token_ids
+    end_token_ids = frozenset(sampling.stop_token_ids).union(eos_token_ids)
+    bans = dict.fromkeys(end_token_ids if sampling.min_tokens else (), -math.inf)
+    return Shared(
+        end_token_ids=end_token_ids,
+        biases=Biases.of(sampling.logit_bias),
+        early_biases=Biases.of({**sampling.logit_bias, **bans}),
+        mask_bytes=4 * -(-limits.vocab_size // 32) if sampling.constraint else 0,
+        digest=hashlib.blake2b(repr(sampling).encode()).digest(),
+    )
+
+
+def _fit(prompt: Sequence[int], sampling: Sampling, limits: Limits) -> "array[int]":
     if kept := sampling.truncate_prompt_tokens:
         prompt = prompt[-kept:] if kept > 0 else prompt[-max(1, limits.max_model_len - (sampling.max_tokens or 1)) :]
     if not prompt:
         raise InvalidRequestError("The prompt has no tokens.")
     if len(prompt) >= limits.max_model_len:
         raise limits.too_long(f"{len(prompt):,} tokens")
-    stops = len(sampling.stop_token_ids)
-    require(stops <= limits.vocab_size, "The number of stop_token_ids", stops, "at most the vocabulary's size")
     check_token_ids("the prompt", prompt, limits.vocab_size)
-    check_token_ids("stop_token_ids", sampling.stop_token_ids, limits.vocab_size)
-    check_token_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
-    # A grammar that is complete allows nothing but an end token.
-    eos_token_ids = () if sampling.ignore_eos and not sampling.constraint else limits.eos_token_ids
-    return Request(
-        id=request_id or secrets.token_hex(8),
-        prompt=array("i", prompt),
-        sampling=sampling,
-        seed=(seeds or secrets.SystemRandom()).getrandbits(62) if sampling.seed is None else sampling.seed,
-        max_len=min(limits.max_model_len, len(prompt) + (sampling.max_tokens or limits.max_model_len)),
-        end_token_ids=frozenset(sampling.stop_token_ids).union(eos_token_ids),
-    )
+    return array("i", prompt)
 
 
 def resume(request: Request, token_ids: Sequence[int], limits: Limits) -> Request:

@@ -1,6 +1,8 @@
 """How soon, and how often, a failed group is formed again."""
 
 _PROVEN_AFTER_S = 10
+_PROVEN_AFTER_STEPS = 16
+"""One step proves little: a group that crashes in every decode still delivers a token from each prefill."""
 _BACKOFFS_S = (0.25, 0.5, 1, 2, 4, 8, 10)
 _CONVICTIONS_IN_A_ROW = 8
 """Shards that crash on every request they are given are at fault themselves."""
@@ -23,13 +25,13 @@ class Restarts:
     @property
     def backoff_s(self) -> float:
         """The first restart is at once, since most faults are single and clients are waiting."""
-        if self.failures < 2:
+        if (run := self.failures + self._convictions) < 2:
             return 0
-        return _BACKOFFS_S[min(self.failures - 2, len(_BACKOFFS_S) - 1)]
+        return _BACKOFFS_S[min(run - 2, len(_BACKOFFS_S) - 1)]
 
-    def served(self, duration_s: float, tokens: int) -> None:
-        """A group that lasted, or delivered anything, ends a run of failures."""
-        if tokens or duration_s > _PROVEN_AFTER_S:
+    def served(self, duration_s: float, fruitful_steps: int) -> None:
+        """A group that lasted, or kept delivering tokens, ends a run of failures."""
+        if fruitful_steps >= _PROVEN_AFTER_STEPS or duration_s > _PROVEN_AFTER_S:
             self.failures = self._convictions = 0
 
     def failed(self, suspected: bool, convicted: bool) -> None:

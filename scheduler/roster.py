@@ -1,6 +1,6 @@
 """Which shard has which rank, which are standbys, and keeping all of them started."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
@@ -24,12 +24,15 @@ class Roster:
     def standbys(self) -> list[ShardView]:
         return [shard for shard in self.shards if shard not in self.members]
 
-    def promote(self, epoch: pb.Epoch, only_unconnected: bool) -> Iterator[Action]:
-        """Gives idle standbys the ranks whose own shards have no started worker."""
+    def promote(
+        self, epoch: pb.Epoch, only_unconnected: bool, fits: Callable[[int, ShardView], bool]
+    ) -> Iterator[Action]:
+        """Gives idle standbys the ranks whose own shards have no started worker, or one that does not fit."""
         for rank, member in enumerate(self.members):
-            if member.connected and (only_unconnected or (member.has_worker and member.state != "starting")):
+            is_usable = member.has_worker and member.state != "starting" and fits(rank, member)
+            if member.connected and (only_unconnected or is_usable):
                 continue
-            if standby := next((s for s in self.standbys if s.is_in(pb.PHASE_IDLE, epoch)), None):
+            if standby := next((s for s in self.standbys if s.is_in(pb.PHASE_IDLE, epoch) and fits(rank, s)), None):
                 self.members[rank] = standby
                 standby.gpu, member.gpu = member.gpu, ""
                 yield Note("promote", "A standby takes over", fields={"rank": rank, "pid": standby.beat.pid})

@@ -6,7 +6,7 @@ from phalanx.context import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.blocks import block_key
-from phalanx.scheduler.request import Request
+from phalanx.scheduler.request import Biases, Request
 
 
 class Sequence:
@@ -15,10 +15,13 @@ class Sequence:
     def __init__(self, request: Request, number: int, arrived_at: float, rope_switch: RopeSwitch | None = None) -> None:
         self.request = request
         self.number = number
-        """Its place in the order of arrival, which is its priority."""
+        """Its place in the order of arrival."""
+        self.priority, self.is_extra = number, False
+        """The lowest goes first. `Places` sets both."""
         self.arrived_at = arrived_at
-        self.tokens = array("i", request.prompt) + array("i", request.resumed)
-        """The prompt and the delivered output: all that a recovery needs."""
+        self.output = array("i", request.resumed)
+        """What has been delivered. With the request, this is all that a recovery needs."""
+        self.length = len(request.prompt) + len(self.output)
         self.cached_tokens: int | None = None
         """What the prefix cache saved when it first ran."""
         self.finished = False
@@ -26,7 +29,7 @@ class Sequence:
         """Those of the prompt's tokens, from its second on."""
 
         self.mask: bytes | None = None
-        """What its grammar allows after `tokens`, once that is known."""
+        """What its grammar allows next, once that is known."""
         self.slow_grammar = False
         """If so, no step waits for its mask: it sits steps out until the mask is there."""
 
@@ -40,6 +43,7 @@ class Sequence:
         self.published = 0
         """Blocks that have been offered to the prefix cache."""
         self._keys: list[bytes] = []
+        """Of the blocks after those that the prompt fills."""
 
         self.sent_in, self.sent_index, self.sent_blocks = -1, 0, 0
         """The last step that had its table, its index there, and the table's length."""
@@ -59,14 +63,17 @@ class Sequence:
         self.rope_len = 0
         """The least length that RoPE takes it to have, or 0 if it is short. Its keys and values depend on this."""
         self.run_limit = request.max_len
-        if rope_switch and len(self.tokens) > rope_switch.length:
-            self.rope_len = rope_switch.length + 1 if rope_switch.recomputes else len(self.tokens)
+        if rope_switch and rope_switch.recomputes and self.length > rope_switch.length:
+            self.rope_len = rope_switch.length + 1
+        elif rope_switch and len(request.prompt) > rope_switch.length:
+            # Resumed tokens do not count: the first server rotated the prompt before it had them.
+            self.rope_len = len(request.prompt)
         elif rope_switch and rope_switch.recomputes:
             self.run_limit = min(request.max_len, rope_switch.length + 1)
 
     @property
     def wanted(self) -> int:
-        return len(self.tokens) + self.pending
+        return self.length + self.pending
 
     @property
     def unscored(self) -> range:
@@ -82,7 +89,7 @@ class Sequence:
     @property
     def has_outgrown_rope(self) -> bool:
         """If so, it goes no further until its blocks have been released and `lengthen_rope` called."""
-        return len(self.tokens) == self.run_limit < self.request.max_len
+        return self.length == self.run_limit < self.request.max_len
 
     def lengthen_rope(self) -> None:
         self.rope_len, self.run_limit, self._keys = self.run_limit, self.request.max_len, []
@@ -91,17 +98,25 @@ class Sequence:
         """No later step will refer to what earlier ones had of it."""
         self.sent_in, self.tallied = -1, (-1, 0, 0)
 
+    def biases_at(self, length: int) -> Biases | None:
+        """For the token that follows that many."""
+        request = self.request
+        is_early = length - len(request.prompt) < request.sampling.min_tokens
+        return request.shared.early_biases if is_early else request.shared.biases
+
     def key(self, index: int) -> bytes:
         """The prefix-cache key of a block whose tokens are all known."""
-        while len(self._keys) <= index:
-            start = len(self._keys) * BLOCK_SIZE
-            previous = self._keys[-1] if self._keys else self.rope_len.to_bytes(4, "little")
-            self._keys.append(block_key(previous, self.tokens[start : start + BLOCK_SIZE].tobytes()))
-        return self._keys[index]
+        first = 0 if index < (in_prompt := len(self.request.prompt) // BLOCK_SIZE) else in_prompt
+        keys = self.request.prompt_keys.setdefault(self.rope_len, []) if index < in_prompt else self._keys
+        while (block := first + len(keys)) <= index:
+            previous = self.key(block - 1) if block else self.rope_len.to_bytes(4, "little")
+            keys.append(block_key(previous, self.token_range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE).tobytes()))
+        return keys[index - first]
 
     def token_range(self, start: int, stop: int) -> "array[int]":
         """A token that the previous step is still sampling is given as a reference to that sample."""
-        tokens = self.tokens[start:stop]
-        if stop > len(self.tokens):
+        prompt_len = len(prompt := self.request.prompt)
+        tokens = prompt[start:stop] + self.output[max(start - prompt_len, 0) : max(stop - prompt_len, 0)]
+        if stop > self.length:
             tokens.append(-1 - self.sample_index)
         return tokens

@@ -8,7 +8,11 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.events import Heartbeat, Lost
 from phalanx.scheduler.faults import Cause, Fault
 
-_FAILURES = {pb.Failure.KIND_DEVICE: Cause.DEVICE_ERROR, pb.Failure.KIND_PEER_LOST: Cause.PEER_LOST}
+_FAILURES = {
+    pb.Failure.KIND_DEVICE: Cause.DEVICE_ERROR,
+    pb.Failure.KIND_PEER_LOST: Cause.PEER_LOST,
+    pb.Failure.KIND_CONFIG: Cause.MISCONFIGURED,
+}
 
 
 @dataclass(eq=False)
@@ -21,6 +25,8 @@ class ShardView:
     beat: pb.ControlResponse = field(default_factory=pb.ControlResponse)
     """The latest heartbeat of the present link. Its worker_id is 0 until there is one."""
     heard_at: float = 0
+    woke_at: float = 0
+    """When a heartbeat last ended a silence."""
     alive_at: float = 0
     worker_since: float = 0
     reached_at: dict[int, float] = field(default_factory=dict)
@@ -38,8 +44,10 @@ class ShardView:
     def has_worker(self) -> bool:
         return self.connected and not self.beat.exit and self.beat.worker_id > self.written_off
 
-    def hear(self, heartbeat: Heartbeat, now: float) -> None:
+    def hear(self, heartbeat: Heartbeat, config: Config, now: float) -> None:
         beat = heartbeat.response
+        if now - self.heard_at > config.hearsay_limit_s / 2:
+            self.woke_at = now
         if not self.connected:
             self.heard_at = now
             self.written_off = beat.worker_id if beat.exit else 0
@@ -67,7 +75,9 @@ class ShardView:
             if reported.cause != Cause.PEER_LOST:
                 return reported
         if is_news and self.beat.exit:
-            return Fault(Cause.EXITED, rank, f"its worker (pid {self.beat.pid}) {self.beat.exit}")
+            return Fault(
+                Cause.EXITED, rank, f"its worker (pid {self.beat.pid}) {self.beat.exit}", signalled=self.beat.signalled
+            )
         if self.lost:
             return Fault(self.lost.cause, rank, self.lost.detail)
         if self.connected and now - self.heard_at > config.silence_limit_s:
@@ -77,7 +87,7 @@ class ShardView:
         limit_s = config.hearsay_limit_s
         if is_news and now - self.alive_at > limit_s and self.heard_at - self.alive_at > limit_s / 2:
             detail = f"its worker (pid {self.beat.pid}) has been frozen for {now - self.alive_at:.1f} s"
-            return Fault(Cause.FROZEN, rank, detail)
+            return Fault(Cause.FROZEN, rank, detail, signalled=self.beat.signalled)
         return reported
 
     @property

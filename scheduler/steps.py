@@ -1,13 +1,12 @@
 """Packs a batch into the message that every rank gets."""
 
-import math
 import struct
 from array import array
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.batch import Batch, Chunk
-from phalanx.scheduler.request import Request
+from phalanx.scheduler.request import Biases, Request
 from phalanx.scheduler.sequence import Sequence
 
 _HOTTEST = 1e30
@@ -87,40 +86,39 @@ class _Extras:
     def __init__(self, step: pb.StepRequest) -> None:
         self._step, self._number = step, step.step
         self._rows, self._next_ids, self._tops = array("i"), array("i"), array("i")
-        self._biased, self._biased_ids, self._biases = array("i"), array("i"), array("f")
+        self._biases: dict[int, tuple[Biases, list[int]]] = {}
+        """By identity: the completions of a call share theirs."""
         self._penalised, self._penalties, self._tallied_ids = list[int](), list[bytes](), array("i")
 
     def score(self, chunk: Chunk, first_row: int) -> None:
         sequence, start, _, _, scored = chunk
         self._rows.extend(first_row + position - start for position in scored)
-        self._next_ids += sequence.tokens[scored.start + 1 : scored.stop + 1]
+        self._next_ids += sequence.request.prompt[scored.start + 1 : scored.stop + 1]
         self._tops.extend([sequence.request.sampling.prompt_logprobs or 0] * len(scored))
 
     def adjust(self, chunk: Chunk, sample: int) -> None:
-        request, sampling = chunk.sequence.request, chunk.sequence.request.sampling
-        too_short = chunk.stop - len(request.prompt) < sampling.min_tokens
-        biases = {**sampling.logit_bias, **dict.fromkeys(request.end_token_ids if too_short else (), -math.inf)}
-        self._biased.extend([sample] * len(biases))
-        self._biased_ids.extend(biases)
-        self._biases.extend(biases.values())
-        self._step.awaits_masks |= bool(sampling.constraint)
+        if biases := chunk.sequence.biases_at(chunk.stop):
+            self._biases.setdefault(id(biases), (biases, []))[1].append(sample)
+        self._step.awaits_masks |= bool(chunk.sequence.request.sampling.constraint)
 
     def penalise(self, sequence: Sequence, stop: int, sample: int) -> None:
         tallied_in, place, start = sequence.tallied
         if tallied_in == self._number - 1:
             self._penalised += sample, place, stop - start, 0
         else:
-            start = 0
-            self._penalised += sample, 0, stop, len(sequence.request.prompt)
+            start, of_prompt = len(sequence.request.prompt), sequence.request.penalised_prompt
+            self._penalised += sample, 0, len(of_prompt) + stop - start, len(of_prompt)
+            self._tallied_ids += of_prompt
         self._penalties.append(sequence.penalties)
         self._tallied_ids += sequence.token_range(start, stop)
-        sequence.tallied = self._number, len(self._penalties), len(sequence.tokens)
+        sequence.tallied = self._number, len(self._penalties), sequence.length
 
     def finish(self) -> None:
         step = self._step
         step.scored_rows, step.scored_token_ids = self._rows.tobytes(), self._next_ids.tobytes()
-        step.scored_logprobs, step.bias_samples = self._tops.tobytes(), self._biased.tobytes()
-        step.bias_token_ids, step.bias_values = self._biased_ids.tobytes(), self._biases.tobytes()
+        step.scored_logprobs = self._tops.tobytes()
+        for biases, samples in self._biases.values():
+            step.biases.add(samples=_packed(samples), token_ids=biases.token_ids, values=biases.values)
         if self._penalties:
             step.penalties.rows, step.penalties.settings = _packed(self._penalised), b"".join(self._penalties)
             step.penalties.token_ids = self._tallied_ids.tobytes()

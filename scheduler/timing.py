@@ -23,7 +23,7 @@ class Timing:
     def on_scheduled(self, sequence: Sequence, prefix_caching: bool) -> None:
         self.scheduled_at, self.cached_tokens = monotonic(), sequence.cached_tokens or 0
         if prefix_caching:
-            self._stats.prefix_queries += len(sequence.tokens)
+            self._stats.prefix_queries += sequence.length
             self._stats.prefix_hits += self.cached_tokens
 
     def on_token(self, now: float) -> None:

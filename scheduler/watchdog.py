@@ -29,7 +29,9 @@ class Watchdog:
         gap_s = now - self._moved_at
         stalled_s = self._stalled_s((epoch.number, step), members, now)
         if not stalled_s and self._timing_epoch == epoch.number:
-            self._slowest_step_s = max(self._slowest_step_s * 0.5 ** (gap_s / _SLOWEST_STEP_HALF_LIFE_S), gap_s)
+            faded_s = self._slowest_step_s * 0.5 ** (gap_s / _SLOWEST_STEP_HALF_LIFE_S)
+            # Part of the gap was the wait for a heartbeat to tell of the progress.
+            self._slowest_step_s = max(faded_s, gap_s - self._config.heartbeat_interval_s)
         compiling = _is_compiling(members)
         self._timing_epoch = epoch.number if step and not compiling else None
         limit_s = max(self._config.step_timeout_s, _SLOWEST_STEP_MARGIN * self._slowest_step_s)
@@ -77,6 +79,8 @@ def find_partition(members: Sequence[ShardView], limit_s: float, now: float) -> 
         # A peer that the scheduler does not hear either is at fault itself, and is about to be found so.
         if now - reached_at > limit_s and now - member.heard_at < limit_s / 2
         if peer < len(members) and now - members[peer].heard_at < limit_s / 2
+        # Nor does a complaint count that was made before a paused peer woke.
+        if member.heard_at > members[peer].woke_at
     ]
     if not cuts:
         return None

@@ -49,10 +49,9 @@ def _gpu_problem() -> str:
 def describe_machine() -> pb.Machine:
     gpus = _gpu_uuids()
     try:
-        importlib.import_module("phalanx.kernels.cpu.ops")
-        native = True
+        instruction_set = importlib.import_module("phalanx.kernels.cpu._native").best_instruction_set()
     except ImportError:
-        native = False
+        instruction_set = ""
     host_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return pb.Machine(
         host_id=host_id,
@@ -62,7 +61,9 @@ def describe_machine() -> pb.Machine:
         gpu_memory_bytes={gpu: torch.cuda.get_device_properties(i).total_memory for i, gpu in enumerate(gpus)},
         gpu_problem="" if gpus else _gpu_problem(),
         cores=available_cores(),
-        native_cpu_kernels=native,
+        native_cpu_kernels=bool(instruction_set),
+        instruction_set=instruction_set,
+        gpu_names={gpu: torch.cuda.get_device_name(index) for index, gpu in enumerate(gpus)},
         versions={"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda or ""},
     )
 
@@ -76,9 +77,6 @@ def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
     is_plain = wanted.reference_kernels or WHOLE_BACK_END in avoided
     if wanted.gpu:
         torch.cuda.set_device(device := torch.device("cuda", _gpu_uuids().index(wanted.gpu)))
-    # Unless torch does the heavy work, its threads would only spin on the cores that ours need.
-    is_busy = wanted.gpu or is_plain or not avoided.isdisjoint({"linear", "quantized_linear", "attention"})
-    torch.set_num_threads(max(wanted.threads, 1) if is_busy else 1)
     if is_plain:
         ops: Ops = ReferenceOps(device, dtype)
     elif wanted.gpu:
@@ -87,6 +85,7 @@ def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
         from phalanx.kernels.cpu.ops import CpuOps
 
         ops = CpuOps(dtype, wanted.threads, avoided=avoided)
+    set_threads(ops, wanted.threads)
     if wanted.deterministic and (inexact := avoided.difference(ops.exact_paths if isinstance(ops, TunedOps) else ())):
         path = min(inexact)
         raise ConfigError(
@@ -94,6 +93,14 @@ def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
             "results of its safe path depend on the batch. Drop --deterministic to use that path."
         )
     return ops
+
+
+def set_threads(ops: Ops, threads: int) -> None:
+    ops.set_threads(threads := max(threads, 1))
+    heavy = {"linear", "quantized_linear", "attention"}
+    is_native = isinstance(ops, TunedOps) and ops.device.type == "cpu" and heavy.isdisjoint(ops.avoided)
+    # Unless torch does the heavy work, its threads would only spin on the cores that ours need.
+    torch.set_num_threads(1 if is_native else threads)
 
 
 def _cuda_ops(device: torch.device, dtype: torch.dtype, wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:

@@ -50,6 +50,10 @@ class Rank:
         # Weights that were refused are loaded again once their files have been put right.
         if self._on_trial and self._on_trial.has_changed():
             self._runner = self._on_trial = None
+        if self._runner:
+            # They change when a peer joins or leaves this machine, which is no reason to load again.
+            self._runner.slice.threads = load.slice.threads
+            devices.set_threads(self._runner.ops, load.slice.threads)
         # A new scheduler may mean new files under the old name.
         if not self._runner or self._runner.slice != load.slice or self._run_id != epoch.run_id:
             self._runner = None
@@ -72,6 +76,7 @@ class Rank:
             phase=pb.PHASE_LOADED,
             max_blocks=self._max_blocks,
             fallback_count=len(load.slice.fallbacks),
+            capacity_blocks=self._max_blocks,
             gpu_free_bytes=self._gpu_free_bytes,
             kernels=self._runner.ops.name,
             weights_id=self._weights_id,
@@ -122,6 +127,8 @@ class Rank:
     def failure_kind(error: Exception) -> pb.Failure.Kind:
         if devices.is_sticky(error):
             return pb.Failure.KIND_DEVICE
+        if isinstance(error, ConfigError):
+            return pb.Failure.KIND_CONFIG
         return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION
 
     def _new_runner(self, load: pb.Load, findings: Findings) -> Runner:

@@ -10,6 +10,8 @@ from phalanx.shard.inputs import indices, ints
 from phalanx.shard.penalties import Penalties
 from phalanx.shard.staging import Destination, Staging
 
+_SHORT_LIST = 1024
+
 
 class Sampler:
     """Keeps the last step's settings on the device, since most steps have the same."""
@@ -24,9 +26,9 @@ class Sampler:
         self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
     ) -> Tensor:
         """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
-        if step.bias_samples or step.penalties.rows or masks.samples:
+        if step.biases or step.penalties.rows or masks.samples:
             logits = logits.clone(memory_format=torch.contiguous_format)
-        if step.bias_samples:
+        if step.biases:
             _bias(logits, step, staging)
         if step.penalties.rows:
             self._penalties.apply(logits, step.penalties, previous, staging)
@@ -58,9 +60,20 @@ class Sampler:
 
 
 def _bias(logits: Tensor, step: pb.StepRequest, staging: Staging) -> None:
-    rows, vocab_size = logits.shape
-    places = indices(step.bias_samples, rows).astype(np.int64) * vocab_size + indices(step.bias_token_ids, vocab_size)
-    logits.view(-1).index_add_(0, staging.upload(places), staging.upload(np.frombuffer(step.bias_values, "<f4")))
+    """Short lists are joined into one launch. A long one goes row by row, so that it is never held once for each."""
+    (rows, vocab_size), places, values = logits.shape, [], []
+    for biases in step.biases:
+        samples, token_ids = indices(biases.samples, rows).astype(np.int64), indices(biases.token_ids, vocab_size)
+        added = np.frombuffer(biases.values, "<f4")
+        if len(token_ids) <= _SHORT_LIST:
+            places.append((samples[:, None] * vocab_size + token_ids).ravel())
+            values.append(np.tile(added, len(samples)))
+        else:
+            uploaded = staging.upload(token_ids), staging.upload(added)
+            for sample in samples.tolist():
+                logits[sample].index_add_(0, *uploaded)
+    if places:
+        logits.view(-1).index_add_(0, staging.upload(np.concatenate(places)), staging.upload(np.concatenate(values)))
 
 
 def _mask(logits: Tensor, masks: pb.Masks, staging: Staging) -> None:

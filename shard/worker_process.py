@@ -10,6 +10,7 @@ from collections.abc import Callable
 from phalanx.processes import Child
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.frames import HEADER, Kind, frame
+from phalanx.shard.oom_watch import OomWatch
 
 WORKER_MODULE_VARIABLE = "PHALANX_WORKER_MODULE"
 """Names a module to run in place of the worker. It is the only way to inject a fault."""
@@ -32,6 +33,10 @@ class WorkerProcess(asyncio.Protocol):
         self.exit = ""
         """How the worker ended. Set only after all that it sent has been read."""
 
+        self._oom = OomWatch()
+        self._killed_by_another = False
+        self._is_doomed = False
+
         self._stacks_fd = os.memfd_create("phalanx-stacks")
         fcntl.fcntl(self._stacks_fd, fcntl.F_SETFL, os.O_APPEND)
         ours, theirs = socket.socketpair()
@@ -51,8 +56,13 @@ class WorkerProcess(asyncio.Protocol):
 
     def is_responsive(self) -> bool:
         """Whether it showed life since the last call. One that holds the GIL to import or compile cannot report."""
+        self._oom.look()
         reported, self._reported = self._reported, False
         return reported or self._child.has_run()
+
+    def was_signalled(self) -> bool:
+        """Whether another process has killed or stopped it."""
+        return self._killed_by_another if self.exit else self._child.is_stopped()
 
     def stacks(self) -> str:
         return os.pread(self._stacks_fd, _STACKS_BYTES, 0).decode(errors="replace")
@@ -65,6 +75,7 @@ class WorkerProcess(asyncio.Protocol):
         if self._ever_reported and not self.exit and not self.stacks():
             self._child.send_signal(signal.SIGUSR1)
             await asyncio.sleep(0.05)
+        self._is_doomed = True
         self._child.kill()
 
     async def stop(self, timeout_s: float) -> None:
@@ -83,6 +94,9 @@ class WorkerProcess(asyncio.Protocol):
         await self._closed.wait()
         while not self.exit:
             self.exit = await self._child.wait(60)
+        if self.exit.endswith("SIGKILL") and not self._is_doomed:
+            self._killed_by_another = not self._oom.has_just_killed()
+            self.exit += "" if self._killed_by_another else ", as the machine or its container ran out of memory"
         self._on_change()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -50,6 +50,9 @@ class CpuOps(TunedOps):
     def multiplies_tables(self) -> bool:
         return ("embed" in self.avoided) == ("linear" in self.avoided)
 
+    def set_threads(self, threads: int) -> None:
+        self.stream.set_threads(threads)
+
     def product_paths(self, weight: Weight) -> Mapping[str, Sequence[int]]:
         return {"quantized_linear" if isinstance(weight, QuantizedWeight | Codes) else "linear": _TRIAL_TOKENS}
 

@@ -45,9 +45,13 @@ class Stream:
 
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
         self._variant = instruction_set, str(dtype).removeprefix("torch.")
-        self._pool = _native.new_pool(threads)
+        self._threads, self._pool = threads, _native.new_pool(threads)
         self._arena = Arena()
         self._recording: _Recording | None = None
+
+    def set_threads(self, threads: int) -> None:
+        if threads != self._threads:
+            self._threads, self._pool = threads, _native.new_pool(threads)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor for a kernel's output."""

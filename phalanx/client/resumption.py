@@ -29,7 +29,7 @@ class Resumption:
         request = pb.GenerateRequest()
         request.CopyFrom(self._request)
         request.request_id, request.resume_token_ids[:] = self._first.request_id, token_ids
-        request.sampling.n = 1
+        request.sampling.n, request.weights_id = 1, self._first.weights_id
         request.sampling.seed = as_int64(self._first.seed - self._first.index + self._only)
         return request
 
@@ -37,7 +37,9 @@ class Resumption:
         if self._only is not None:
             response.index = self._only
         if self._first is None:
-            self._first = pb.GenerateResponse(request_id=response.request_id, seed=response.seed, index=response.index)
+            self._first = pb.GenerateResponse(
+                request_id=response.request_id, seed=response.seed, index=response.index, weights_id=response.weights_id
+            )
         self._unfinished[response.index] += response.token_ids
         if response.finish_reason:
             del self._unfinished[response.index]

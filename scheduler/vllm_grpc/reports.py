@@ -71,7 +71,7 @@ class Reports:
             utilization=used / max(1, pool.size),
             gen_throughput=self._throughput(),
             cache_hit_rate=sum(sequence.cached_tokens or 0 for sequence in running) / max(1, prompt_tokens),
-            num_waiting_uncached_tokens=min(_INT32_MAX, sum(len(sequence.tokens) for sequence in waiting)),
+            num_waiting_uncached_tokens=min(_INT32_MAX, sum(sequence.length for sequence in waiting)),
         )
         now = datetime.now(UTC).isoformat()
         return pb.GetLoadsResponse(timestamp=now, version=__version__, dp_rank_count=1, loads=[load])

@@ -17,6 +17,7 @@ from phalanx.scheduler.completion import Delta
 from phalanx.scheduler.engine import Engine
 from phalanx.scheduler.frontend import Frontend
 from phalanx.scheduler.generation import Generation
+from phalanx.scheduler.grpc_messages import sampling_size
 from phalanx.scheduler.grpc_records import Context, recorded
 from phalanx.scheduler.records import Record
 from phalanx.scheduler.vllm_grpc.messages import read_request, write_chunk, write_complete
@@ -55,7 +56,8 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         async with self._recorded("Generate", context, message.request_id) as record:
             with self._abortable(record.id) as open_call:
-                prompt, given = read_request(message)
+                size = sampling_size(message.sampling_params)
+                prompt, given = await self._frontend.off_loop(size, lambda: read_request(message))
                 sampling = self._frontend.sampling(given, model_defaults=False)
                 call = await self._frontend.prepare(record, [prompt], sampling)
                 async with self._frontend.generate(call) as generation:

@@ -11,7 +11,7 @@ from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import Engine
-from phalanx.scheduler.request import Limits, Sampling, new_request
+from phalanx.scheduler.request import Limits, Sampling, new_request, resume
 from phalanx.shard.collectives import new_group
 from tests.shard.stand_ins import new_runner
 
@@ -46,11 +46,12 @@ class Ranks:
             runner.leave()
             group.close()
 
-    def generate(self, prompts, max_tokens, fail_at=(), **sampling):
+    def generate(self, prompts, max_tokens, fail_at=(), resumed=(), **sampling):
         """Each prompt's sequence, and the log-probabilities of its output. Steps in `fail_at` end their epoch."""
         engine, steps = self.engine, 0
         sampling = Sampling(max_tokens=max_tokens, seed=0, temperature=1, logprobs=20, **sampling)
-        requests = [new_request("", prompt, sampling, Limits(MAX_LEN, VOCAB_SIZE, frozenset())) for prompt in prompts]
+        limits = Limits(MAX_LEN, VOCAB_SIZE, frozenset())
+        requests = [resume(new_request("", prompt, sampling, limits), resumed, limits) for prompt in prompts]
         outputs = {engine.submit(request, 0): [] for request in requests}
         sent = []
         while engine.sequences or sent:

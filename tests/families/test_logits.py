@@ -8,6 +8,7 @@ from tests.families.cases import CASES, ORIGINAL, save_case
 from tests.families.expected import assert_match, generated_logprobs, prompt_logprobs, prompt_of
 from tests.families.ranks import Ranks
 from tests.packing import save_packed
+from tests.simulation.model import tokens_of
 
 
 def check(model, folder, sizes=(1, 2, 4), **options):
@@ -17,10 +18,10 @@ def check(model, folder, sizes=(1, 2, 4), **options):
         with Ranks(folder, size, **options) as ranks:
             results = ranks.generate(prompts, 8, prompt_logprobs=20)
         for prompt, (sequence, logprobs) in zip(prompts, results, strict=True):
-            output = sequence.tokens[len(prompt) :].tolist()
-            if (key := sequence.tokens.tobytes()) not in known:
+            output = sequence.output.tolist()
+            if (key := tokens_of(sequence).tobytes()) not in known:
                 known[key] = torch.cat([prompt_logprobs(model, prompt), generated_logprobs(model, prompt, output)])
-            assert_match([*sequence.scores, *logprobs], sequence.tokens[1:], known[key])
+            assert_match([*sequence.scores, *logprobs], tokens_of(sequence)[1:], known[key])
 
 
 def round_output(model):
@@ -93,7 +94,7 @@ def test_rope_that_depends_on_length_does_not_depend_on_scheduling(tmp_path, cas
     prompts = [prompt_of(length) for length in (50, 20, ORIGINAL, ORIGINAL + 1, 60, 50, ORIGINAL - 1)]
 
     def run(ranks, prompts, **options):
-        return [(sequence.tokens, logprobs) for sequence, logprobs in ranks.generate(prompts, 18, **options)]
+        return [(tokens_of(sequence), logprobs) for sequence, logprobs in ranks.generate(prompts, 18, **options)]
 
     alone = []
     for prompt in prompts:
@@ -106,9 +107,14 @@ def test_rope_that_depends_on_length_does_not_depend_on_scheduling(tmp_path, cas
     with Ranks(tmp_path, 1, step_tokens=13) as ranks:
         assert run(ranks, prompts) == alone
         again = ranks.generate(prompts, 18)
-        assert [(sequence.tokens, logprobs) for sequence, logprobs in again] == alone
+        assert [(tokens_of(sequence), logprobs) for sequence, logprobs in again] == alone
         assert all(sequence.cached_tokens for sequence, _ in again)
         assert run(ranks, prompts, fail_at=range(5, 200, 23)) == alone
     with Ranks(tmp_path, 1, num_blocks=8) as ranks:
         assert run(ranks, prompts) == alone
         assert ranks.engine.batcher.preemptions
+        # As on another server, before and after the output has passed the switch.
+        for prompt, (tokens, logprobs) in zip(prompts, alone, strict=True):
+            for cut in (1, 17):
+                resumed = tokens[len(prompt) :][:cut]
+                assert run(ranks, [prompt], resumed=resumed) == [(tokens, logprobs[cut:])]

@@ -181,7 +181,7 @@ def test_streams_and_health_flow_beside_huge_prompts(unharmed):
         refusals = [pool.submit(refusal, unharmed, *pair) for pair in [*bodies, (COMPLETIONS, {"prompt": [1] * 10**6})]]
         while not all(future.done() for future in refusals):
             assert stream.read1() and readiness(unharmed) == UP
-        assert all(future.result().startswith("400 The prompt has") for future in refusals)
+        assert all(future.result().startswith("400 This model's maximum context length") for future in refusals)
 
 
 def test_a_stream_survives_a_recovery(faulty, server):

@@ -77,6 +77,14 @@ def text_of(chunks, index=0):
     return "".join(choice.text if hasattr(choice, "text") else choice.delta.content or "" for choice in choices)
 
 
+def too_long(tokens):
+    """LiteLLM and LangChain look for these words."""
+    return (
+        f"400 This model's maximum context length is {CONTEXT} tokens, at least one of them for the output, "
+        f"and the prompt has {tokens} tokens (context_length_exceeded)"
+    )
+
+
 def test_the_key_guards_all_but_probes_and_the_schema(server):
     assert [http_code(server, path) for path in ("/health", "/live", "/docs", "/openapi.json")] == [200] * 4
     for path in ("/status", "/status/", "/version", "/v1/models", "/docs/../status", "/nowhere"):
@@ -280,12 +288,10 @@ def test_the_context_has_one_boundary(server, complete):
         assert complete(prompt, ignore_eos=True).usage.total_tokens == CONTEXT
     for length in (CONTEXT, CONTEXT + 1):
         for prompt in ("a" * length, [1] * length, ["a", "a" * length]):
-            assert f"400 The prompt has {length} tokens and this model takes {CONTEXT}" in refusal(
-                server, COMPLETIONS, {"prompt": prompt}
-            )
+            assert too_long(length) in refusal(server, COMPLETIONS, {"prompt": prompt})
     body = {"messages": [{"role": "user", "content": "a" * CONTEXT}]}
     length = ask(server, "/tokenize", body)[1]["count"]
-    assert f"400 The prompt has {length} tokens and this model takes {CONTEXT}" in refusal(server, CHATS, body)
+    assert too_long(length) in refusal(server, CHATS, body)
 
 
 def test_seeds_and_extreme_settings(complete):

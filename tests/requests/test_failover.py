@@ -14,6 +14,7 @@ from phalanx.errors import DeadlineError, InvalidRequestError, UnavailableError
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos.inference_pb2_grpc import InferenceServiceStub
 from tests.commands import phalanx
+from tests.models import save_tiny_llama
 
 TOOLS = [{"name": "pick", "parameters": {"properties": {"a": {"enum": [1, 22]}}, "additionalProperties": False}}]
 LONG = {"max_tokens": 400, "ignore_eos": True}
@@ -145,3 +146,25 @@ def test_so_do_async_calls(replicas):
             assert joined(parts + [part async for part in stream]) == joined(whole[:1]) == joined(whole[1:])
 
     asyncio.run(talk())
+
+
+def test_a_drawn_seed_survives_being_held_as_a_double(replicas):
+    with replicas.servers[0].client() as client:
+        first = client.generate("a", max_tokens=1, n=128)
+    assert all(int(float(response.seed)) == response.seed for response in (first, *first.others))
+
+
+def test_another_model_does_not_finish_a_stream(deployment, tiny, tmp_path):
+    save_tiny_llama(tmp_path, initializer_range=0.1)
+    first, second = (deployment.serve(folder) for folder in (tiny, tmp_path))
+    for server in (first, second):
+        server.wait_serving()
+    with first.client() as client:
+        weights_id = client.model_info().weights_id
+    with Client([first.address("grpc"), second.address("grpc")], failover_s=0.2) as client:
+        stream = client.stream("a", max_tokens=30_000, ignore_eos=True)
+        assert next(stream).weights_id == weights_id != ""
+        first.popen.kill()
+        with pytest.raises(UnavailableError, match=f"needs the weights {weights_id}, and this server has "):
+            list(stream)
+    assert second.status()["generated_tokens"] == 0

@@ -65,7 +65,7 @@ def test_a_client_that_stops_reading_loses_its_place(served):
 
 
 def test_a_prompt_that_cannot_fit_is_refused_without_being_tokenised(served):
-    with pytest.raises(InvalidRequestError, match="30,000,000 characters, over 6,000,000 tokens, and this model takes"):
+    with pytest.raises(InvalidRequestError, match=r"30,000,000 characters, over 6,000,000 tokens \(context_length"):
         served[1].generate("abc" * 10_000_000)
 
 

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 
@@ -12,7 +13,7 @@ from phalanx.scheduler.blocks import block_key
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import Engine
 from phalanx.shard.tables import Tables
-from tests.simulation.model import PagedModel, alone, chunks, mask_after, random_request, scores_alone
+from tests.simulation.model import PagedModel, alone, chunks, mask_after, random_request, scores_alone, tokens_of
 
 
 class Trial:
@@ -37,7 +38,8 @@ class Trial:
             if arrivals and (draw < 0.2 or not engine.sequences):
                 arrivals -= 1
                 request = random_request(rng, arrivals, self._num_blocks * BLOCK_SIZE, 30, self._grammars)
-                self._streams[engine.submit(request, 0)] = []
+                for index in range(rng.choice((1, 1, 1, 1, 3))):
+                    self._streams[engine.submit(replace(request, seed=request.seed + index), 0)] = []
             elif draw > 0.99:
                 self._cancel(rng.choice(engine.sequences))
             elif draw > 0.98 and self._epochs < 4:
@@ -75,7 +77,7 @@ class Trial:
         unknown = [each for each in self._engine.sequences if each.request.sampling.constraint and not each.mask]
         for each in unknown:
             if self._rng.random() < 0.6:
-                each.mask, each.slow_grammar = mask_after(each.tokens), self._rng.random() < 0.2
+                each.mask, each.slow_grammar = mask_after(tokens_of(each)), self._rng.random() < 0.2
         return not all(each.mask for each in unknown)
 
     def _send_masks(self, give_up=False):
@@ -99,7 +101,7 @@ class Trial:
             self._check_step(list(chunks(step, self._tables)))
 
     def _answer(self):
-        oldest = min(self._engine.sequences, key=lambda each: each.number, default=None)
+        oldest = min(self._engine.sequences, key=lambda each: each.priority, default=None)
         self._send_masks(give_up=True)
         step = self._sent.popleft()
         self._engine.on_result(0, self._model.step(step, self._masks.pop(step.step) if step.awaits_masks else None))

@@ -136,7 +136,7 @@ def test_the_context_boundary(client):
     response = client.generate([100] * (CONTEXT - 1), max_tokens=50, ignore_eos=True)
     assert (len(response.token_ids), response.finish_reason) == (1, "length")
     for length in (CONTEXT, CONTEXT + 1):
-        with pytest.raises(InvalidRequestError, match=f"has {length} tokens and this model takes {CONTEXT}"):
+        with pytest.raises(InvalidRequestError, match=f"length is {CONTEXT} tokens, .* has {length} tokens"):
             client.generate([100] * length)
 
 
@@ -151,7 +151,7 @@ def sampled(**sampling):
         ({"prompt": "Hi", "token_ids": [1]}, "prompt and token_ids"),
         ({"token_ids": [5, -1]}, "token id in the prompt is -1"),
         ({"token_ids": [49152]}, "is 49152; it must be from 0 to 49151"),
-        ({"messages": [{"role": "user", "content": "word " * 600}]}, "tokens and this model takes 512"),
+        ({"messages": [{"role": "user", "content": "word " * 600}]}, "maximum context length is 512 tokens"),
         ({"messages": [{"content": "Hi"}]}, "messages[0] has the role ''"),
         ({"prompt": "Hi", "request_id": "x" * 129}, "request_id"),
         *[(sampled(temperature=bad), "temperature") for bad in (math.nan, math.inf, -1)],
@@ -312,4 +312,4 @@ def test_bench_serve_says_why_a_server_refuses(server):
     result = phalanx("bench", "serve", "--base-url", server.address("http"), "--input-len", CONTEXT)
     assert (result.returncode, result.stdout) == (1, "")
     assert "HTTP 400" in result.stderr
-    assert "this model takes 512" in result.stderr
+    assert "maximum context length is 512 tokens" in result.stderr

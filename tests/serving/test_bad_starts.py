@@ -97,6 +97,7 @@ def test_a_bad_model(deployment, shards, tiny, tmp_path, damage, cause):
     folder = shutil.copytree(tiny, tmp_path / "model")
     damage(folder)
     assert cause in only_error(deployment, deployment.scheduler(folder, shards.addresses(1)))
+    assert deployment.crash_reports() == []
 
 
 def test_more_shards_than_gpus(deployment, tiny):

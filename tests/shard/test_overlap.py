@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from phalanx.kernels.reference import ReferenceOps
+from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group, GroupAbortedError
 from phalanx.shard.rank import Rank
 from phalanx.shard.reporter import Reporter
@@ -87,3 +88,18 @@ def test_staging_grows_without_disturbing_what_it_holds():
         staging.reset()
         pinned = [staging.pin(array) for array in arrays]
         assert all(np.array_equal(a, b.numpy()) for a, b in zip(arrays, pinned, strict=True))
+
+
+def test_a_change_of_threads_keeps_the_weights(tiny, monkeypatch):
+    """As when a standby on another machine takes a peer's place."""
+    monkeypatch.setattr(Reporter, "send_status", lambda self: None)
+    rank, runners = Rank(Reporter(None)), []
+    load = pb.Load(transport=pb.TRANSPORT_NONE, kv_cache_bytes=1 << 20)
+    load.slice.CopyFrom(new_runner(tiny, ReferenceOps(CPU, torch.float32), model=str(tiny), dtype="float32").slice)
+    load.slice.load_format, load.slice.folder = "auto", str(tiny)
+    for threads in (1, 3):
+        load.slice.threads = threads
+        rank.load(pb.Epoch(), pb.Load.FromString(load.SerializeToString()))
+        runners.append(rank._runner)
+    assert runners[0] is runners[1]
+    assert rank._runner.ops.stream._threads == 3

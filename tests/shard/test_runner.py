@@ -92,7 +92,9 @@ def test_presence_and_frequency_count_the_output_alone():
     assert logits.tolist() == [[4, -4, 4, 4]] * 2
 
 
-def test_penalties_from_kept_tallies_are_those_of_the_whole_history():
+@pytest.mark.parametrize("entries_at_once", [9, 1000])
+def test_penalties_from_kept_tallies_are_those_of_the_whole_history(monkeypatch, entries_at_once):
+    monkeypatch.setattr("phalanx.shard.penalties._ENTRIES_AT_ONCE", entries_at_once)
     rng, penalties, places = random.Random(0), Penalties(), {}
     prompts = [rng.choices(range(12), k=4) for _ in range(4)]
     outputs, told = [[] for _ in prompts], [0] * len(prompts)
@@ -138,3 +140,18 @@ def test_kept_settings_and_views_follow_each_step():
         staging.reset()
         assert buffer.fill(step, previous, staging).layout.context_lens.tolist() == lengths
         assert sampler.sample(torch.zeros(len(lengths), 4), step, pb.Masks(), previous, staging) == (top_ks, lengths)
+
+
+@pytest.mark.parametrize("length", [3, 2000])
+def test_samples_share_a_list_of_biases(length):
+    class Spy(ReferenceOps):
+        def sample(self, logits, sampling):
+            return logits
+
+    shared = pb.Biases(samples=packed(0, 2), token_ids=packed(*range(length)), values=packed(*[-1] * length, kind="f"))
+    own = pb.Biases(samples=packed(1), token_ids=packed(2500), values=packed(4, kind="f"))
+    step = greedy_step([[0]] * 4, [1] * 4, [[0]] * 4, biases=[shared, own])
+    actual = Sampler(Spy(CPU, torch.float32), 4).sample(torch.zeros(4, 3000), step, pb.Masks(), None, Staging(CPU))
+    expected = torch.zeros(4, 3000)
+    expected[[0, 2], :length], expected[1, 2500] = -1, 4
+    assert torch.equal(actual, expected)

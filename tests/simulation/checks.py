@@ -31,6 +31,8 @@ def check(schedule):
         assert all(getattr(action, "level", "") != "warning" for _, action in world.log), "a calm run warned"
     if schedule.plot == "single":
         _check_blame(world)
+    if schedule.plot == "poison":
+        assert len(world.reports) <= 6 * len(world.cluster.poisons), "a guilty request cost too many teardowns"
     if schedule.plot == "defect":
         _check_backoff(world)
 

@@ -16,6 +16,7 @@ class Poison(NamedTuple):
     kind: str
     rank: int
     length: int
+    only_in_decode: bool = False
 
 
 class Injury(NamedTuple):
@@ -38,7 +39,6 @@ class Cluster:
         self.step_s = 0.02
         self.aborts_wait = False
         """As NCCL's can, for a peer that hangs."""
-        self.max_blocks = 256
         self.poisons = {}
         """By a request's seed."""
         self.injuries = []
@@ -77,6 +77,7 @@ class Host:
         self.index = index
         self.address = address
         self.machine = pb.Machine(host_id=address if cluster.remote else "here", cores=2, native_cpu_kernels=True)
+        self.max_blocks = 256
         self.load_parts = 1
         self.compile_s = 0
         self.cut = self.partitioned = False
@@ -124,6 +125,7 @@ class Host:
             getattr(self, f"_{kind}")(service, lasting_s)
 
     def _kill(self, service, lasting_s):
+        service.worker.signalled = True
         service.worker.die("was killed by SIGKILL")
 
     def _kill_service(self, service, lasting_s):

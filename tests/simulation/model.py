@@ -37,7 +37,9 @@ def alone(request):
     while True:
         for token in tokens[len(context) - 1 :]:
             context.append(hash((context[-1], token)))
-        token = _sample(context[1:], request.seed, tokens if request.sampling.has_penalties else ())
+        of_prompt = sorted(set(request.prompt)) if request.sampling.repetition_penalty != 1 else []
+        history = of_prompt + tokens[len(request.prompt) :] if request.sampling.has_penalties else ()
+        token = _sample(context[1:], request.seed, history)
         tokens.append(_masked(token, mask_after(tokens)) if request.sampling.constraint else token)
         if tokens[-1] in request.end_token_ids or len(tokens) == request.max_len:
             return tokens[len(request.prompt) :]
@@ -59,11 +61,15 @@ def random_request(rng, name, max_model_len, max_tokens, grammars=False):
         max_tokens=rng.randint(1, max_tokens),
         seed=rng.randrange(3),
         ignore_eos=rng.random() < 0.5,
-        presence_penalty=rng.choice((0, 0, 1)),
+        **rng.choice(({}, {}, {}, {"presence_penalty": 1}, {"repetition_penalty": 2})),
         logprobs=rng.choice((None, None, 0)),
         prompt_logprobs=rng.choice((None, None, None, 0)),
         constraint=rng.choice((None, JSON_OBJECT)) if grammars else None,
     )
+
+
+def tokens_of(sequence):
+    return sequence.request.prompt + sequence.output
 
 
 def chunks(step, kept):

@@ -1,13 +1,12 @@
 """Turns a seed into flags, requests, faults and signals, and plays them out."""
 
 import random
-from dataclasses import replace
 
 from tests.simulation.cluster import TRAPS, Poison
-from tests.simulation.model import random_request
+from tests.simulation.model import make_request, random_request
 from tests.simulation.world import World
 
-PLOTS = ("calm", "single", "single", "single", "several", "several", "several", "signal", "poison", "defect")
+PLOTS = ("calm", "single", "single", "single", "several", "several", "several", "signal", "poison", "defect", "kills")
 _LOCAL_FAULTS = ("kill", "kill", "kill_service", "freeze_worker", "freeze_shard", *TRAPS)
 _NUM_BLOCKS = 8
 
@@ -31,7 +30,7 @@ class Schedule:
             network,
             tensor_parallel_size=rng.choice((1, 2, 2, 2, 3)),
             standby=rng.choice((0, 0, 1)),
-            on_failure="exit" if self.plot not in ("poison", "defect") and rng.random() < 0.2 else "recover",
+            on_failure="exit" if self.plot not in ("poison", "defect", "kills") and rng.random() < 0.2 else "recover",
             max_restarts=rng.choice({"poison": (1, 5), "defect": (0, 2, 4)}.get(self.plot, (5,))),
             num_gpu_blocks_override=_NUM_BLOCKS,
             max_model_len=16 * _NUM_BLOCKS,
@@ -49,7 +48,7 @@ class Schedule:
 
     def play(self):
         for number in range(self._rng.randint(1, 4)):
-            self._arrive(random_request(self._rng, number, 16 * _NUM_BLOCKS, max_tokens=8))
+            self._arrive(random_request(self._rng, number, 16 * _NUM_BLOCKS, max_tokens=8, grammars=True))
         getattr(self, f"_plot_{self.plot}")()
         world = self.world.run_until(self._is_settled)
         if world.exit_code is None:
@@ -88,7 +87,7 @@ class Schedule:
     def _arrive(self, request):
         def submit():
             call = self.world.submit(request)
-            if self.plot != "poison" and self._rng.random() < 0.1:
+            if self.plot not in ("poison", "kills") and self._rng.random() < 0.1:
                 self._later(self._rng.random() * 0.3, self.world.cancel, call)
 
         self._cue("serve", 0.3, submit)
@@ -139,14 +138,27 @@ class Schedule:
     def _plot_poison(self):
         rng = self._rng
         for seed in range(100, 100 + rng.choice((1, 1, 2))):
-            request = random_request(rng, f"poison{seed}", 16 * _NUM_BLOCKS, 1)
-            length = len(request.prompt) + rng.randrange(3)
+            prompt = random_request(rng, "", 16 * _NUM_BLOCKS, 1).prompt
+            length = len(prompt) + rng.randrange(3)
             kind = rng.choice(("kill", "kill", "exception", "exception", "exception", "device_error", "hang"))
-            self.world.cluster.poisons[seed] = Poison(
-                kind, rng.randrange(self.world.config.tensor_parallel_size), length
-            )
-            sampling = replace(request.sampling, seed=seed)
-            self._arrive(replace(request, sampling=sampling, seed=seed, max_len=length + 2, end_token_ids=frozenset()))
+            rank = rng.randrange(self.world.config.tensor_parallel_size)
+            self.world.cluster.poisons[seed] = poison = Poison(kind, rank, length, only_in_decode=rng.random() < 0.5)
+            # One that crashes only in decode gets a token from each recovery, and must not get to its end that way.
+            max_tokens = 30 if poison.only_in_decode else length + 2 - len(prompt)
+            self._arrive(make_request(f"poison{seed}", prompt, seed=seed, max_tokens=max_tokens))
+
+    def _plot_kills(self):
+        """Someone kills or stops a worker again and again, each time before one long prompt has been prefilled."""
+        world = self.world
+
+        def kill(more):
+            member = self._rng.choice(world.lifecycle.roster.members)
+            world.hosts[member.index].inject(self._rng.choice(("kill", "kill", "freeze_worker")))
+            if more:
+                self._cue("serve", 0.015, kill, more - 1)
+
+        self._cue("serve", 0, world.submit, make_request("long", range(100)))
+        self._cue("serve", 0.015, kill, 4)
 
     def _plot_defect(self):
         def spoil(job, kind):

@@ -176,6 +176,7 @@ class Service(Process):
                 worker_id=self._worker_id,
                 pid=100 * self.host.index + self._worker_id,
                 exit=worker.exit,
+                signalled=worker.signalled or worker.frozen,
                 responsive=(responsive or not worker.frozen) and not worker.exit,
                 worker=worker.status,
                 unreachable_ranks=[rank for rank, peer in self._peers if not self.host.reaches(peer)],

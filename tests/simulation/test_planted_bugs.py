@@ -2,11 +2,12 @@
 
 import pytest
 
-from phalanx.scheduler import lifecycle, quarantine, teardown
+from phalanx.scheduler import faults, lifecycle, quarantine, teardown
 from phalanx.scheduler.batcher import Batcher
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.engine import Engine
+from phalanx.scheduler.engine import Engine, Step
 from phalanx.scheduler.events import SetReady
+from phalanx.scheduler.faults import Fault
 from phalanx.scheduler.restarts import Restarts
 from tests.simulation.checks import check
 from tests.simulation.schedules import Schedule
@@ -71,6 +72,18 @@ def _count_a_guilty_request_against_the_budget(patch):
     patch(Restarts, "failed", lambda self, suspected, convicted: failed(self, False, convicted))
 
 
+def _clear_strikes_at_the_first_token(patch):
+    patch(quarantine, "TOKENS_TO_CLEAR", 1)
+
+
+def _blame_requests_for_outside_kills(patch):
+    patch(Fault, "request_may_cause", property(lambda fault: fault.cause in faults._REQUEST_MAY_CAUSE))
+
+
+def _count_a_sample_that_had_no_mask(patch):
+    patch(Step, "void", property(lambda self: (), lambda self, late: None), raising=False)
+
+
 def _never_back_off(patch):
     patch(Restarts, "backoff_s", 0)
 
@@ -94,6 +107,9 @@ def _notice_a_freeze_late(patch):
         (_wait_for_ever_for_a_rank_to_confirm, "no end in sight"),
         (_convict_without_isolating, "an innocent request|gave up|not quarantined"),
         (_count_a_guilty_request_against_the_budget, "not quarantined"),
+        (_clear_strikes_at_the_first_token, "not quarantined|gave up"),
+        (_blame_requests_for_outside_kills, "an innocent request"),
+        (_count_a_sample_that_had_no_mask, "wrong tokens|no end in sight"),
         (_never_back_off, "did not back off"),
         (_take_a_pause_for_a_freeze, "had no fault"),
         (_notice_a_freeze_late, "noticed late|was blamed on|had 0 reports"),

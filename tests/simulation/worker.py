@@ -45,6 +45,8 @@ class Worker(Process):
         self.exit = ""
         self.times_idle = 0
         self.hung = False
+        self.signalled = False
+        self._masks = {}
         self._service = service
         self._host = service.host
         self._cluster = service.host.cluster
@@ -78,7 +80,10 @@ class Worker(Process):
                 self._queue(request.epoch, self._join(request.epoch, request.join))
 
     def take_step(self, step):
-        self._queue(step.epoch, self._step(step))
+        if step.HasField("masks"):
+            self._masks[step.epoch.number, step.step] = step.masks
+        else:
+            self._queue(step.epoch, self._step(step))
 
     def abort(self, epoch):
         self.status = pb.WorkerStatus(epoch=epoch, phase=pb.PHASE_STARTING)
@@ -137,7 +142,7 @@ class Worker(Process):
                 self._group.has_hung_rank = True
             yield _FOR_EVER
         elif kind == "kill":
-            self.die("was killed by SIGKILL")
+            self.die("was killed by SIGSEGV")
         elif kind == "exception" and epoch is not None:
             self._update(epoch, failure=pb.Failure(kind=pb.Failure.KIND_EXCEPTION, message="Boom", traceback="trace"))
         elif kind:
@@ -160,6 +165,8 @@ class Worker(Process):
     def _load(self, epoch, load):
         if (yield from self._suffer(epoch, self._host.spring("load"))):
             return
+        if self._slice:
+            self._slice.threads = load.slice.threads
         if self._slice != load.slice:
             for _ in range(self._host.load_parts):
                 yield 0.1
@@ -167,7 +174,9 @@ class Worker(Process):
             self._slice = load.slice
         if epoch == self.status.epoch:
             self._group = self._cluster.group(epoch, load.slice.size)
-            self._update(epoch, phase=pb.PHASE_LOADED, max_blocks=self._cluster.max_blocks)
+            self._update(
+                epoch, phase=pb.PHASE_LOADED, max_blocks=(blocks := self._host.max_blocks), capacity_blocks=blocks
+            )
 
     def _join(self, epoch, join):
         self._group.model = self._group.model or PagedModel(join.num_blocks)
@@ -184,6 +193,9 @@ class Worker(Process):
             yield compile_s
             self.status.compiling = False
         yield self._cluster.step_s
+        key = step.epoch.number, step.step
+        while step.awaits_masks and not self._slice.rank and key not in self._masks and step.epoch == self.status.epoch:
+            yield 0.005
         if (outcome := (yield from self._collective(step.epoch))) == "raise":
             return
         if step.epoch == self.status.epoch:
@@ -191,16 +203,18 @@ class Worker(Process):
         if self._slice.rank:
             self._service.do(self._service.on_step, pb.StepResponse(epoch=step.epoch, step=step.step), step)
         else:
-            result = group.model.step(step) if outcome == "sound" else garbage(step)
+            result = group.model.step(step, self._masks.pop(key, None)) if outcome == "sound" else garbage(step)
             self._cluster.garbage_results += outcome != "sound"
             self._service.do(self._service.on_step, result, step)
 
     def _poison(self, step):
         if self._cluster.poisons:
-            lengths = array("i", step.context_lens)
+            lengths, new = array("i", step.context_lens), array("i", step.query_lens)
             for index, seed in zip(array("i", step.sampled), array("Q", step.seeds), strict=True):
                 poison = self._cluster.poisons.get(seed)
                 if poison and poison.rank == self._slice.rank and lengths[index] >= poison.length:
+                    if poison.only_in_decode and new[index] > 1:
+                        continue
                     self._cluster.record(poison.kind, self._host, "step")
                     return poison.kind
         return None

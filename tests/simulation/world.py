@@ -12,7 +12,7 @@ from phalanx.scheduler.request import Request
 from phalanx.scheduler.sequence import Sequence
 from tests.simulation.clock import Clock
 from tests.simulation.cluster import Cluster
-from tests.simulation.model import EOS_TOKEN_IDS, VOCAB_SIZE
+from tests.simulation.model import EOS_TOKEN_IDS, VOCAB_SIZE, mask_after, tokens_of
 from tests.simulation.service import Link
 
 MODEL = Model("fake", "", "", "{}", "llama", "bfloat16", 4096, VOCAB_SIZE, EOS_TOKEN_IDS)
@@ -46,6 +46,9 @@ class World:
         self.on_note = lambda note: None
         self._calls = {}
         self._links = {}
+        self._masks_begun = set()
+        self._mask_deadlines = set()
+        self.late_masks = 0
         self.clock.after(0, self._tick)
         self.clock.after(model_after_s, self.on_event, events.ModelFound(MODEL))
 
@@ -113,9 +116,15 @@ class World:
         self.clock.after(self.config.tick_s, self._tick)
 
     def _flush(self):
+        self._send_masks()
         while step := self.engine.next_step():
             for member in self.lifecycle.roster.members:
                 self._links[member.index].step(step)
+            self._send_masks()
+        for sequence in self.engine.sequences:
+            if sequence.request.sampling.constraint and (sequence, sequence.length) not in self._masks_begun:
+                self._masks_begun.add((sequence, sequence.length))
+                self.clock.after(delay_s := self.clock.rng.choice((0.001, 0.001, 0.1)), self._mask, sequence, delay_s)
         for sequence, output in self.engine.outputs:
             call = self._calls[sequence]
             assert not call.end, "a request had output after its end"
@@ -128,6 +137,19 @@ class World:
                 assert not self.ready, "a request failed while the server was ready"
                 self._end(call, output)
         self.engine.outputs.clear()
+
+    def _mask(self, sequence, took_s):
+        sequence.mask, sequence.slow_grammar = mask_after(tokens_of(sequence)), took_s > 0.02
+        self._flush()
+
+    def _send_masks(self, overdue=None):
+        step = self.engine.step_awaiting_masks
+        if masks := self.engine.next_masks(give_up=step is overdue):
+            self.late_masks += bool(step.void)
+            self._links[self.lifecycle.roster.members[0].index].step(masks)
+        elif step and (key := (self.lifecycle.epoch.number, step.number)) not in self._mask_deadlines:
+            self._mask_deadlines.add(key)
+            self.clock.after(0.02, lambda: (self._send_masks(overdue=step), self._flush()))
 
     def _end(self, call, end):
         call.end, call.ended_at = end, self.clock.now

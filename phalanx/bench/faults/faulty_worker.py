@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+from array import array
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -88,15 +89,15 @@ def _new_rank(reporter: Reporter) -> "Rank":
     folder = Path(os.environ[FOLDER_VARIABLE])
     sharing = os.environ.get(SHARE_GPU_VARIABLE)
 
-    def reach(places: Collection[str], rank: int | None, token_ids: Collection[int] = ()) -> None:
+    def reach(places: Collection[str], rank: int | None, marks: Collection[tuple[str, int]] = ()) -> None:
         for path in folder.glob("*.order"):
             with contextlib.suppress(FileNotFoundError):
                 order = json.loads(path.read_text())
                 if order["at"] not in places or order["rank"] not in (None, rank):
                     continue
-                if order["token_id"] is None:
+                if not order["marks"]:
                     path.unlink()
-                elif order["token_id"] not in token_ids:
+                elif not all(mark in marks for mark in order["marks"].items()):
                     continue
                 path.with_suffix(".time").write_text(str(time.time()))
                 reporter.set_compiling(compiling := order["fault"] == "compile")
@@ -124,7 +125,8 @@ def _new_rank(reporter: Reporter) -> "Rank":
         def step(self, step: pb.StepRequest) -> None:
             if not step.captures_graph:
                 kind = "prefill" if ints(step.query_lens).max() > 1 else "decode"
-                reach(["step", kind], self.rank, ints(step.token_ids).tolist())
+                marks = {("token_id", token_id) for token_id in ints(step.token_ids).tolist()}
+                reach(["step", kind], self.rank, marks | {("seed", seed) for seed in array("q", step.seeds)})
             super().step(step)
 
         def leave(self) -> None:

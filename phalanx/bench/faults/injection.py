@@ -16,15 +16,15 @@ class FaultyDeployment(Deployment):
         self.environment[faulty_worker.FOLDER_VARIABLE] = str(self._orders)
         self._count = 0
 
-    def inject(self, fault: str, rank: int | None, at: str = "step", token_id: int | None = None) -> Path:
+    def inject(self, fault: str, rank: int | None, at: str = "step", **marks: int) -> Path:
         """Has a rank (None: any one) suffer the fault when it next gets to `at`.
 
-        That is one of start, load, join, step, prefill, decode and leave. With a token id, the fault recurs in every
-        step that has the token.
+        That is one of start, load, join, step, prefill, decode and leave. With a `token_id` or a `seed`, the fault
+        recurs in every step that has that token, or samples with that seed.
         """
         self._count += 1
         order = self._orders / f"{self._count}.new"
-        order.write_text(json.dumps({"fault": fault, "rank": rank, "at": at, "token_id": token_id}))
+        order.write_text(json.dumps({"fault": fault, "rank": rank, "at": at, "marks": marks}))
         return order.rename(order.with_suffix(".order"))
 
     @staticmethod

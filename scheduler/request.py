@@ -35,8 +35,10 @@ def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> N
 class Constraint:
     """What the output must match. The text of a choice is a JSON list, and a grammar is in Lark or GBNF."""
 
-    kind: Literal["json_schema", "regex", "choice", "grammar", "lark"]
+    kind: Literal["json_schema", "regex", "choice", "grammar", "tools"]
     text: str
+    or_calls: str = ""
+    """The text of a constraint of the kind "tools", which the output may match instead."""
 
     def __post_init__(self) -> None:
         size = len(self.text)

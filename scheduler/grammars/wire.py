@@ -1,19 +1,23 @@
 """What the scheduler and a grammar process say to each other."""
 
 import struct
-from typing import Any
 
 HEADER = struct.Struct("<QIB")
-"""A guide's id, the length of what follows, and its kind."""
+"""The id of a guide or a grammar, the length of what follows, and its kind."""
 
-# To the process, with JSON after them.
-START, ADVANCE, CLOSE = range(3)
-# From it, with a mask, a mask that took long, or the text of an error.
-MASK, SLOW_MASK, ERROR = range(3)
+START, DEFINE, FORGET, ADVANCE, CLOSE = range(5)
+"""To the process. DEFINE and FORGET are about a grammar, and ADVANCE and CLOSE about a guide.
 
-JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-"""Given the choice, a model can fill all of its output with white space."""
+START and DEFINE carry a line of JSON and then a long text as it is: the tokenizer, or the constraint.
+"""
+
+MASK, SLOW_MASK, ERROR, SUSPECTED, ENDING = range(5)
+"""From it: a mask, a mask that took long, or the text of an error.
+
+A process that has passed a limit answers the guides that may be the cause with ERROR or SUSPECTED, and the rest with
+one ENDING.
+"""
 
 
-def frame(guide: int, kind: int, payload: bytes = b"") -> bytes:
-    return HEADER.pack(guide, len(payload), kind) + payload
+def frame(subject: int, kind: int, payload: bytes = b"") -> bytes:
+    return HEADER.pack(subject, len(payload), kind) + payload

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from phalanx.errors import InvalidRequestError
-from phalanx.scheduler.conversation import Conversation, Tool
-from phalanx.scheduler.grammars.wire import JSON_STYLE
+from phalanx.scheduler.conversation import Conversation
 from phalanx.scheduler.request import Constraint, Sampling
 from phalanx.scheduler.tools.readers import CallReader, HermesReader, JsonReader, Llama3Reader
 
@@ -28,21 +28,22 @@ def plan_calls(
     if conversation.tool_name or conversation.tool_choice == "required":
         if sampling.constraint:
             raise InvalidRequestError("A forced tool call has a grammar of its own; drop the other output constraint.")
-        return replace(sampling, constraint=_grammar(tools, single)), lambda: JsonReader(names, single)
+        schemas = {tool.name: tool.parameters or {"additionalProperties": False} for tool in tools}
+        forced = Constraint("tools", _describe_calls(JsonReader, schemas, single))
+        return replace(sampling, constraint=forced), lambda: JsonReader(names, single)
     if not tool_format:
         raise InvalidRequestError(
             "The format of this model's tool calls is unknown, so tool_choice cannot be auto; make it required or "
             f"name a tool, or set --tool-call-parser to one of {', '.join(FORMATS)}."
         )
-    return sampling, lambda: FORMATS[tool_format](names, single)
+    reader = FORMATS[tool_format]
+    if sampling.constraint:
+        # As in any call that the model chooses to make, the arguments need only be an object.
+        calls = _describe_calls(reader, {name: {} for name in names}, single)
+        sampling = replace(sampling, constraint=replace(sampling.constraint, or_calls=calls))
+    return sampling, lambda: reader(names, single)
 
 
-def _grammar(tools: list[Tool], single: bool) -> Constraint:
-    """Each schema is a grammar of its own, so that its $refs keep their meaning."""
-    rules = []
-    for index, tool in enumerate(tools):
-        schema = {"type": "object", **(tool.parameters or {"additionalProperties": False}), "x-guidance": JSON_STYLE}
-        opening = json.dumps(f'{{"name": "{tool.name}", "arguments": ')
-        rules += [f'call_{index}: {opening} arguments_{index} "}}"', f"arguments_{index}: %json {json.dumps(schema)}"]
-    calls = "call: " + " | ".join(f"call_{index}" for index in range(len(tools)))
-    return Constraint("lark", "\n".join(["start: call" if single else 'start: call ("; " call)*', calls, *rules]))
+def _describe_calls(reader: type[CallReader], schemas: dict[str, Any], single: bool) -> str:
+    """What grammars/sources.py makes a grammar from."""
+    return json.dumps({"schemas": schemas, "single": single, **reader.LAYOUT._asdict()})

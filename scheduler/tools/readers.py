@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Collection
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from phalanx.scheduler.conversation import ToolCall
 
@@ -15,7 +15,19 @@ def _refuse(constant: str) -> NoReturn:
 _DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse)
 
 
+class Layout(NamedTuple):
+    """How a grammar makes a model write calls in a format."""
+
+    lead: str = ""
+    """A tag that may come before the first call."""
+    tags: tuple[str, ...] = ()
+    """The two around each call, on lines of their own."""
+    arguments_key: str = "arguments"
+    separator: str = "; "
+
+
 class CallReader:
+    LAYOUT = Layout()
     SIGN = ""
     """What a chat template of this format has in it."""
     MARKERS: tuple[str, ...] = ()
@@ -91,6 +103,7 @@ class Llama3Reader(JsonReader):
 
     SIGN = "ipython"
     MARKERS = ("<|python_tag|>",)
+    LAYOUT = Layout(lead=MARKERS[0], arguments_key="parameters")
 
 
 class HermesReader(CallReader):
@@ -98,6 +111,7 @@ class HermesReader(CallReader):
 
     SIGN = "<tool_call>"
     MARKERS = _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+    LAYOUT = Layout(tags=MARKERS, separator="\n")
 
     def add(self, new: str) -> str:
         self._held += new

@@ -1,5 +1,6 @@
 """A chat, and the tools that its reply may call."""
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -9,16 +10,15 @@ from typing import Any, Literal
 from phalanx.errors import InvalidRequestError
 from phalanx.scheduler.request import require
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES, MAX_TOOLS = 65_536, 128
 _MAX_JSON = 1 << 20
+_MAX_ROLE = 64
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
 
 def parse_object(text: str, name: str) -> dict[str, Any]:
     """An empty text is an empty object."""
-    # Parsing holds the GIL.
-    require(len(text) <= _MAX_JSON, f"The length of {name}", len(text), f"at most {_MAX_JSON:,}")
+    _check_length(text, name)
     try:
         value = json.loads(text or "{}")
     except (ValueError, RecursionError) as error:
@@ -26,6 +26,11 @@ def parse_object(text: str, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidRequestError(f"{name} must be a JSON object.")
     return value
+
+
+def _check_length(text: str, name: str) -> None:
+    """Parsing holds the GIL."""
+    require(len(text) <= _MAX_JSON, f"The length of {name}", len(text), f"at most {_MAX_JSON:,}")
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,10 @@ class Conversation:
         count = len(self.messages)
         require(1 <= count <= MAX_MESSAGES, "The number of messages", count, f"from 1 to {MAX_MESSAGES:,}")
         for index, message in enumerate(self.messages):
-            if (role := message.role) not in _ROLES:
-                raise InvalidRequestError(f"messages[{index}] has the role {role[:40]!r}; use {', '.join(_ROLES)}.")
+            if not 1 <= len(role := message.role) <= _MAX_ROLE:
+                raise InvalidRequestError(
+                    f"messages[{index}] has the role {role[:40]!r}; give one of 1 to {_MAX_ROLE} characters, like user."
+                )
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequestError("Set only one of add_generation_prompt and continue_final_message.")
         choice = self.tool_choice
@@ -113,10 +120,18 @@ def _for_template(message: Message, where: str) -> dict[str, Any]:
             "type": "function",
             "function": {
                 "name": call.name,
-                "arguments": parse_object(call.arguments, f"{where}.tool_calls[{index}].arguments"),
+                "arguments": _arguments(call.arguments, f"{where}.tool_calls[{index}].arguments"),
             },
         }
         for index, call in enumerate(message.tool_calls)
     ]
     optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
     return {"role": message.role, "content": message.content} | {key: v for key, v in optional.items() if v}
+
+
+def _arguments(text: str, name: str) -> dict[str, Any] | str:
+    """A model can write arguments that are no JSON object. They stay text, or its conversation could never go on."""
+    _check_length(text, name)
+    with contextlib.suppress(InvalidRequestError):
+        return parse_object(text, name)
+    return text

@@ -6,9 +6,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from phalanx.errors import InvalidRequestError, OverloadedError, first_line
+from phalanx.errors import InvalidRequestError, OverloadedError
 from phalanx.resources import available_memory
 from phalanx.scheduler.conversation import Conversation
+from phalanx.scheduler.templates.rendering import render_chat
 
 _MEMORY_PER_BYTE = 200
 """About the peak of tokenising English."""
@@ -70,8 +71,4 @@ class Text:
         if reserved := sorted(self._not_variables.intersection(conversation.template_variables) - {"documents"}):
             raise InvalidRequestError(f"{reserved[0]} cannot be set as a variable of the chat template.")
         arguments = conversation.template_arguments() | dict(conversation.template_variables)
-        try:
-            prompt: str = self.pretrained.apply_chat_template(**arguments, tokenize=False)
-        except Exception as error:
-            raise InvalidRequestError(f"The model's chat template refuses the messages: {first_line(error)}") from error
-        return prompt
+        return render_chat(self.pretrained, **arguments)

@@ -29,7 +29,7 @@ class ToolCall(Fields):
 class Message(Fields):
     unsupported: ClassVar = {"audio": (), "function_call": ()}
 
-    role: str = Field(examples=["user"], description="system, developer, user, assistant or tool.")
+    role: str = Field(examples=["user"], description="system, developer, user, assistant, tool or another.")
     content: str | list[Any] | None = Field(None, description='Or a list of {"type": "text", "text": ...}.')
     name: str | None = None
     tool_calls: Items[ToolCall] | None = None

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from phalanx.client import Client
 from phalanx.client.messages import detokenize_request, generate_request, tokenize_request
-from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError, first_line
+from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
 from phalanx.messages import text_of
 from phalanx.offline.batch import call_all
 from phalanx.offline.outputs import RequestOutput, request_output, scored_token_ids
@@ -24,6 +24,7 @@ from phalanx.offline.settings import make_config, with_keywords
 from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.device_limits import highest_limits
 from phalanx.scheduler.request import Limits, new_request
+from phalanx.scheduler.templates.rendering import render_chat
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Messages = Sequence[Mapping[str, Any]]
@@ -143,12 +144,8 @@ class LLM:
         return listed
 
     def _render(self, conversation: Messages, template: str, options: Mapping[str, Any]) -> str:
-        apply = self.get_tokenizer().apply_chat_template
         turns = [{**m, "content": text_of(m.get("content"), f"messages[{i}]")} for i, m in enumerate(conversation)]
-        try:
-            return str(apply(turns, chat_template=template, tokenize=False, **options))
-        except Exception as error:
-            raise InvalidRequestError(f"chat_template fails: {first_line(error)}") from error
+        return render_chat(self.get_tokenizer(), turns, chat_template=template, **options)
 
     def _tokenize(self, prompts: Sequence[Any], options: Mapping[str, Any], use_tqdm: UseTqdm) -> list[list[int]]:
         """A prompt that is None has no tokens."""

@@ -259,7 +259,7 @@ def test_every_name_for_a_constraint_is_enforced(complete, chat, options, patter
     assert re.fullmatch(pattern, chat(**options).choices[0].message.content)
 
 
-def test_tool_calls_are_the_same_whole_and_as_the_sdk_assembles_them(client, chat):
+def test_tool_calls_are_the_same_whole_and_as_the_sdk_assembles_them(server, client, chat):
     (named,) = chat(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "enrol"}}).choices
     (call,) = named.message.tool_calls
     assert (named.finish_reason, named.message.content, call.function.name) == ("tool_calls", None, "enrol")
@@ -278,7 +278,7 @@ def test_tool_calls_are_the_same_whole_and_as_the_sdk_assembles_them(client, cha
     assert {len(one) for one in calls(chat(**options, parallel_tool_calls=False))} == {1}
 
     written = 'So.<tool_call>{"name": "ping", "arguments": {}}</tool_call>'
-    automatic = chat(tools=TOOLS, guided_choice=[written])
+    automatic = chat(tools=TOOLS, guided_choice=[written], logit_bias={tokens_of(server, "S")[0]: 100})
     assert (automatic.choices[0].message.content, calls(automatic)) == ("So.", [[("ping", "{}")]])
     assert chat(tools=TOOLS, tool_choice="none", guided_choice=[written]).choices[0].message.content == written
 

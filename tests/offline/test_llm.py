@@ -105,6 +105,13 @@ def test_chat(llm):
     assert [result.outputs for result in results] == [result.outputs for result in llm.generate(prompts, GREEDY)]
 
 
+def test_a_template_of_the_callers_loses_no_message_either(llm):
+    messages = [{"role": "developer", "content": "Be brief."}, *HELLO]
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    assert llm.chat(messages, GREEDY)[0].prompt == "system:Be brief.\nuser:Hi\n>"
+    assert llm.chat(messages, GREEDY, chat_template=template)[0].prompt == "Be brief.\n\nHi"
+
+
 def test_a_batch_far_longer_than_the_queue_keeps_its_order(llm, capsys):
     params = [SamplingParams(max_tokens=1 + i % 3, logit_bias={i % 250: 100}) for i in range(300)]
     results = llm.generate([[1]] * 300, params)
@@ -142,8 +149,8 @@ def test_a_bad_prompt_is_named(llm, prompt, params, message):
         (lambda llm: llm.generate("a", {"max_tokens": 1}), "SamplingParams"),
         (lambda llm: llm.generate("a", lora_request="x"), "lora_request"),
         (lambda llm: llm.chat("Hi"), "list of messages"),
-        (lambda llm: llm.chat([HELLO, [{"role": "cat", "content": "a"}]]), "Prompt 1: .*'cat'"),
-        (lambda llm: llm.chat(HELLO, chat_template="{% if"), "chat_template fails"),
+        (lambda llm: llm.chat([HELLO, [{"role": "", "content": "a"}]]), "Prompt 1: .*role ''"),
+        (lambda llm: llm.chat(HELLO, chat_template="{% if"), "chat template refuses"),
         (lambda _: SamplingParams(temprature=0), "did you mean temperature"),
         (lambda _: SamplingParams(temperature=-1), "temperature is -1"),
         (lambda _: SamplingParams(max_tokens="3"), "max_tokens"),

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import psutil
@@ -71,15 +71,19 @@ class Budget:
         finally:
             del self._running[guide]
 
-    def wait_for_overrun(self) -> Overrun:
-        while not (overrun := self._check()):
+    def wait_for_overrun(self, on_progress: Callable[[], None]) -> Overrun:
+        """Until then it reports each time that a job has run since the check before."""
+        before: dict[int, float] = {}
+        while not (overrun := judge(running := self._measure(), self._bytes - self._base_bytes)):
+            if any(job.cpu_s > before.get(job.guide, job.cpu_s) for job in running):
+                on_progress()
+            before = {job.guide: job.cpu_s for job in running}
             time.sleep(_CHECK_EVERY_S)
         return overrun
 
-    def _check(self) -> Overrun | None:
+    def _measure(self) -> list[Usage]:
         self._bytes, now_s = self._process.memory_info().rss, time.process_time()
-        running = [
+        return [
             Usage(guide, grammar, time.clock_gettime(clock) - cpu_s, now_s - process_cpu_s, self._bytes - held_bytes)
             for guide, (grammar, clock, cpu_s, process_cpu_s, held_bytes) in self._running.copy().items()
         ]
-        return judge(running, self._bytes - self._base_bytes)

@@ -133,8 +133,12 @@ class Matchers:
             return masks[0]
         return functools.reduce(operator.or_, map(int.from_bytes, masks)).to_bytes(size)
 
+    def _say_busy(self) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._connection.sendall(wire.frame(0, wire.BUSY))
+
     def _end_at_overrun(self) -> NoReturn:
-        reason, guilty, suspects = self._budget.wait_for_overrun()
+        reason, guilty, suspects = self._budget.wait_for_overrun(self._say_busy)
         frames = [wire.frame(guide, wire.ERROR, f"{reason}; simplify it".encode()) for guide in guilty]
         frames += [wire.frame(guide, wire.SUSPECTED, reason.encode()) for guide in suspects]
         with self._sending, contextlib.suppress(OSError):

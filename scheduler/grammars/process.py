@@ -84,10 +84,10 @@ class GrammarProcess:
             self._writer.write(frame)
 
     async def _kill_if_silent(self) -> None:
-        """A long queue is no fault of the process, as long as it answers someone."""
+        """A long queue is no fault of the process, as long as it answers someone or says that it is busy."""
         while not self._answers or time.monotonic() - self._heard_at < MAX_SILENCE_S:  # noqa: ASYNC110
             await asyncio.sleep(1)
-        self._lose(ProcessLostError, f"it took llguidance over {MAX_SILENCE_S} s")
+        self._lose(ProcessLostError, f"llguidance gave no sign of life for {MAX_SILENCE_S} s")
         self._child.kill()
 
     async def _read(self, connection: socket.socket) -> None:

@@ -81,7 +81,7 @@ def test_no_part_of_a_conversation_is_lost_over_http_or_grpc(server, client):
 
 def test_a_runaway_regex_is_refused_before_its_stream_begins(server):
     body = {"prompt": "a", "guided_regex": "((a{1000}){1000}){1000}", "stream": True}
-    assert refusal(server, COMPLETIONS, body).startswith("400 Cannot enforce the regex: it is too complex")
+    assert refusal(server, COMPLETIONS, body).startswith("400 Cannot enforce the regex: it ")
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ _REASONS = {
     "NoExtension": "no text can match it; look for a rule or $ref that leads only to itself, or rules that conflict",
     '"propertyNames"': "its propertyNames is too complex; give just an enum, a pattern, or minLength and maxLength",
     "lexer error: too many": "it is too complex; shorten its repetitions, or use fewer of them",
+    "grammar.symbols.len()": "it has too many properties or rules; split it up",
     "maximum recursion": "it is nested too deeply, or has a $ref that leads only to itself",
 }
 
@@ -38,7 +39,7 @@ def source(kind: Any, text: str, special_ids: Mapping[str, int]) -> str:
 
 
 def explain(error: BaseException) -> str:
-    said = str(error).replace("<non-verbose/>", "") or type(error).__name__
+    said = str(error).partition("<backtrace>")[0].replace("<non-verbose/>", "") or type(error).__name__
     return next((reason for sign, reason in _REASONS.items() if sign in said.partition("\n")[0]), said)
 
 

@@ -289,8 +289,10 @@ def test_runaway_grammars_are_refused_in_bounded_memory_and_hold_up_no_other(run
 
 
 @pytest.mark.slow
-def test_a_schema_that_compiles_for_minutes_is_stopped_and_then_refused_without_a_process(run, walker, monkeypatch):
-    constraint = schema({"properties": {f"{i:x}": {"type": "null"} for i in range(15_000)}})
+def test_a_grammar_that_compiles_too_long_is_stopped_and_then_refused_without_a_process(run, walker, monkeypatch):
+    # The time that optional properties take grows with the square of their number.
+    wide = json.dumps({"properties": {f"{i:x}": {} for i in range(15_000)}}, separators=(",", ":"))
+    constraint = Constraint("grammar", "start: a b c d e f\n" + "".join(f"{rule}: %json {wide}\n" for rule in "abcdef"))
     for _ in range(2):
         with pytest.raises(InvalidRequestError, match=r"over (10 s of CPU time|512 MiB); simplify it"):
             run(walker.walk(constraint))

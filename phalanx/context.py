@@ -38,7 +38,8 @@ def rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
         settings.setdefault("factor", declared / _positive(_ORIGINAL, original))
     if kind in ("linear", "dynamic", "llama3", "yarn", "longrope"):
         _positive("the factor of its RoPE scaling", settings.get("factor"))
-    _positive("rope_theta", settings["rope_theta"])
+    for name in ("rope_theta", "attn_factor"):
+        _positive(name, settings.get(name, 1))
     return {**settings, "rope_type": kind, _ORIGINAL: int(_positive(_ORIGINAL, original))}
 
 

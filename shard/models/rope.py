@@ -42,7 +42,7 @@ class Rope:
         settings = rope_settings(config)
         if (kind := settings["rope_type"]) not in _KINDS:
             raise ConfigError(f"The RoPE scaling {kind!r} is not supported; Phalanx has {', '.join(_KINDS[1:])}.")
-        if unknown := sorted(settings.keys() - _SETTINGS):
+        if unknown := sorted(settings.keys() - _SETTINGS - ({"attn_factor"} if kind == "yarn" else set())):
             raise ConfigError(f"The model's RoPE settings have {', '.join(unknown)}, which is not supported.")
         width = int(head_size * (part := settings["partial_rotary_factor"]))
         if part != 1 and not (may_be_partial and 0 < width <= head_size and width % 2 == 0):
@@ -120,7 +120,8 @@ def _yarn_magnitude(settings: Mapping[str, Any]) -> float:
     growth = 0.1 * math.log(max(settings["factor"], 1))
     above, below = settings.get("mscale"), settings.get("mscale_all_dim")
     derived = (1 + above * growth) / (1 + below * growth) if above and below else 1 + growth
-    return float(settings.get("attention_factor", derived))
+    # Near namesakes: transformers' attention_factor replaces the magnitude, and vLLM's attn_factor multiplies it.
+    return float(settings.get("attention_factor", derived * settings.get("attn_factor", 1)))
 
 
 def _divisors(settings: Mapping[str, Any], name: str, pairs: int) -> Floats:

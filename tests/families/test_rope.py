@@ -6,6 +6,7 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from phalanx.errors import ConfigError
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.rope import Rope
@@ -35,13 +36,29 @@ def test_far_positions_match_transformers(settings):
     assert (error < 1e-6 + 3e-7 * positions).all()
 
 
+def test_attn_factor_multiplies_the_magnitude_of_yarn():
+    """DeepSeek-R1-0528-Qwen3-8B has the value that cancels it, so its waves are stretched and stay of size 1."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    positions = np.array([0, 1, 4097, 131071])
+
+    def table(**more):
+        config = {"max_position_embeddings": 131072, "rope_theta": 1e6, "rope_scaling": yarn | more}
+        return Rope.from_config(config, 128).cos_sin(positions)
+
+    np.testing.assert_allclose(table(attn_factor=0.8782488562869419), table(attention_factor=1.0), atol=1e-6)
+    np.testing.assert_allclose(table(attn_factor=0.5), table() / 2, atol=1e-6)
+    for wrong in ({"attn_factor": "1"}, {"attn_factor": 0.5, "rope_type": "linear"}):
+        with pytest.raises(ConfigError, match="attn_factor"):
+            table(**wrong)
+
+
 def test_a_padded_graph_sees_each_steps_long_rows(tmp_path, monkeypatch):
     save_case(tmp_path, "llama-dynamic-biases")
     history = stand_in_for_graphs(monkeypatch)
 
     def run(graph_safe):
         ops = ReferenceOps(torch.device("cpu"), torch.float32)
-        ops.graph_safe = graph_safe
+        monkeypatch.setattr(ReferenceOps, "graph_safe", graph_safe)
         runner = new_runner(tmp_path, ops, max_num_batched_tokens=128)
         runner.join(Group(), 9)
         lengths, tokens, logprobs = [40, 5, 30], [prompt_of(40), prompt_of(5), prompt_of(30)], []

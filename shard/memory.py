@@ -60,7 +60,22 @@ def cache_bytes(runner: Runner, load: pb.Load) -> int:
         return load.kv_cache_bytes
     if runner.ops.device.type == "cuda":
         return gpu_cache_bytes(runner, load.gpu_memory_utilization)
-    return min(_CPU_CACHE_BYTES, available_memory() // 2) // max(load.local_ranks, 1)
+    return cpu_cache_bytes(runner.decoder.block_bytes, max(load.local_ranks, 1))
+
+
+def cpu_cache_bytes(block_bytes: int, local_ranks: int) -> int:
+    """A rank's share of half of what the weights leave. Steps, the scheduler and standbys need the other half.
+
+    A rank that finishes loading early sees memory that its neighbours are about to take. That is safe, because the
+    group takes the smallest answer, the last rank sees all the weights, and no cache is made until it has answered.
+    """
+    left = available_memory()
+    if (share := min(_CPU_CACHE_BYTES, left // 2) // local_ranks) < block_bytes:
+        raise ConfigError(
+            f"There is no room for a KV cache: the weights leave {left / 2**20:,.0f} MiB of the machine's or the "
+            "container's memory; give it more, or use --quantization int8."
+        )
+    return share
 
 
 def gpu_cache_bytes(runner: Runner, utilization: float) -> int:

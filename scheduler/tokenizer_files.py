@@ -13,6 +13,13 @@ from phalanx import hub
 from phalanx.errors import ConfigError, first_line
 from phalanx.scheduler import sentencepiece
 
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_USUAL_TOKENS = {
+    "bos_token": ("<s>", "<|endoftext|>"),
+    "eos_token": ("</s>", "<|endoftext|>"),
+    "unk_token": ("<unk>", "<|endoftext|>"),
+}
+"""Llama's and GPT-2's, whose files may leave them to the tokenizer's class."""
 _SETTINGS = "tokenizer_config.json"
 _EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 
@@ -36,9 +43,18 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
             return _from_pieces(pieces, settings, [hub.fetch(name, revision, file) for file in _EXTRAS])
         if is_known:
             raise ConfigError(f"The model {name!r} has no tokenizer.model.")
-        if has_code and not (serialized or trust_remote_code):
+        if serialized and not (has_code and trust_remote_code):
+            return _as_serialized(name, revision, settings)
+        if has_code and not trust_remote_code:
             raise _needs_trust(name)
-        pretrained = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        if not (has_code or any(hub.fetch(name, revision, file) for file in VOCABULARIES)):
+            raise ConfigError(
+                f"The model {name!r} has no tokenizer; it needs tokenizer.json, tokenizer.model, or vocab.json with "
+                "merges.txt. Add them, or name the model that it was made from with --tokenizer."
+            )
+        # With mistral-common installed, transformers would prefer that to a back end from tokenizers.
+        options = {"trust_remote_code": trust_remote_code, "mistral_format": False}
+        pretrained = AutoTokenizer.from_pretrained(name, revision=revision, **options)
     except ConfigError:
         raise
     except Exception as error:
@@ -56,6 +72,18 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
 
 def _needs_trust(name: str) -> ConfigError:
     return ConfigError(f"The tokenizer of {name!r} needs its own code; read that, and then set --trust-remote-code.")
+
+
+def _as_serialized(name: str, revision: str | None, settings: dict[str, Any]) -> Any:
+    """The class that AutoTokenizer picks would keep only the file's vocabulary, and split text by rules of its own."""
+    from transformers import PreTrainedTokenizerFast
+
+    pretrained = PreTrainedTokenizerFast.from_pretrained(name, revision=revision or "main")
+    special = {token.content for token in pretrained.added_tokens_decoder.values() if token.special}
+    for role, usual in _USUAL_TOKENS.items():
+        if role not in settings and role not in pretrained.special_tokens_map:
+            setattr(pretrained, role, next((token for token in usual if token in special), None))
+    return pretrained
 
 
 def _from_pieces(pieces: Path, settings: dict[str, Any], extras: list[Path | None]) -> Any:

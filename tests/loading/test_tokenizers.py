@@ -5,10 +5,13 @@ import json
 import os
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import sentencepiece
+from tokenizers import Tokenizer
 
 from phalanx.errors import ConfigError
 from phalanx.scheduler.config import Config
@@ -70,6 +73,20 @@ def test_llama_2_with_and_without_a_tokenizer_json(tmp_path, legacy):
     assert text.encode(prompt)[-1] == 900
 
 
+@pytest.mark.parametrize("settings", [{}, {"legacy": False, "bos_token": "<s>", "eos_token": "</s>"}])
+def test_a_tokenizer_json_is_followed_whatever_class_is_named(tmp_path, settings):
+    """Like Llama 2's, this one puts a space after a special token, which transformers' LlamaTokenizer does not."""
+    oracle = train(tmp_path, LLAMA, tokenizer_class="LlamaTokenizer")
+    load(tmp_path)[1].tokenizer.save(path := str(tmp_path / "tokenizer.json"))
+    edit(tmp_path, "tokenizer_config", chat_template="{{ bos_token }}the Work{{ eos_token }}", **settings)
+    model, text = load(tmp_path)
+    prompt = text.render(Conversation([Message("user", "Hi")]))
+    assert text.encode(prompt, add_special_tokens=False) == [1, *oracle.encode("the Work"), 2]
+    for prompt in ("<s>[INST] Hi", " a</s> b <s>"):
+        assert text.encode(prompt) == Tokenizer.from_file(path).encode(prompt).ids
+    assert model.eos_token_ids == {2}
+
+
 @pytest.mark.parametrize("trusted", [False, True])
 def test_internlm2_needs_none_of_its_code(tmp_path, trusted):
     names = {0: "<unk>", 1: "<s>", 2: "</s>", 4: "<|im_end|>", 5: "<|im_start|>"}
@@ -97,6 +114,31 @@ def test_internlm2_needs_none_of_its_code(tmp_path, trusted):
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+def test_mistrals_own_library_is_passed_over(folder, tmp_path):
+    """transformers looks for it once, at import, so this needs a process of its own. An empty package stands in."""
+    edit(folder, "config", model_type="mistral")
+    write(folder, tekken={})
+    (tmp_path / "mistral_common").mkdir()
+    (tmp_path / "mistral_common" / "__init__.py").write_text("__version__ = '1.99'")
+    code = (
+        f"import sys; sys.path.append({str(tmp_path)!r})\n"
+        "from phalanx.scheduler.tokenizer_files import load_tokenizer\n"
+        f"print(load_tokenizer({str(folder)!r}, None, False).backend_tokenizer.get_vocab_size())"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert result.stdout == "257\n", result.stderr
+
+
+@pytest.mark.parametrize("kept", [None, "tokenizer_config.json"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "gpt2"])
+def test_a_model_with_no_tokenizer_is_told_which_files_it_needs(folder, model_type, kept):
+    edit(folder, "config", model_type=model_type)
+    for name in {"tokenizer.json", "tokenizer_config.json"} - {kept}:
+        (folder / name).unlink()
+    with pytest.raises(ConfigError, match=r"needs tokenizer\.json, tokenizer\.model, or vocab\.json.*--tokenizer"):
+        load(folder)
 
 
 def test_other_code_runs_only_when_trusted(folder, tmp_path, monkeypatch):

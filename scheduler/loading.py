@@ -14,7 +14,7 @@ from phalanx.scheduler.conversation import Conversation, Message
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Sampling
 from phalanx.scheduler.text import Text
-from phalanx.scheduler.tokenizer_files import load_tokenizer
+from phalanx.scheduler.tokenizer_files import VOCABULARIES, load_tokenizer
 
 _QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _SAMPLING_DEFAULTS = {
@@ -29,8 +29,8 @@ _SAMPLING_DEFAULTS = {
 
 def load_model(settings: Config) -> tuple[Model, Text]:
     """Fetches everything but the weights. It blocks, for seconds."""
-    name, revision = settings.model, settings.revision
-    if (config_path := hub.fetch(name, revision, hub.CONFIG)) is None:
+    name, source = settings.model, hub.choose_source(settings.model, settings.revision, hub.CONFIG)
+    if (config_path := hub.fetch(source, settings.revision, hub.CONFIG)) is None:
         raise ConfigError(f"The model {name!r} has no config.json.")
     # A hub snapshot is named for its commit, which pins every shard to the same files.
     name, revision = (str(config_path.parent), None) if os.path.isdir(name) else (name, config_path.parent.name)
@@ -41,11 +41,14 @@ def load_model(settings: Config) -> tuple[Model, Text]:
         )
     if not isinstance(rows, int) or rows < 1:
         raise ConfigError(f"{config_path} has vocab_size {rows!r}; it must be a positive integer.")
-    if quantization := _find_quantization(name, revision, config.get("quantization_config")):
+    if quantization := _find_quantization(source, revision, config.get("quantization_config")):
         config["quantization_config"] = quantization
-    generation_path = hub.fetch(name, revision, "generation_config.json")
+    generation_path = hub.fetch(source, revision, "generation_config.json")
     generation = hub.read_json(generation_path) if generation_path else {}
-    text = _load_text(settings, *((settings.tokenizer, None) if settings.tokenizer else (name, revision)))
+    if settings.tokenizer:
+        text = _load_text(settings, hub.choose_source(settings.tokenizer, None, *VOCABULARIES), None)
+    else:
+        text = _load_text(settings, source, revision)
 
     eos_token_ids: set[int] = set()
     for found in (config.get("eos_token_id"), generation.get("eos_token_id"), text.eos_token_id):
@@ -87,7 +90,7 @@ def _load_text(settings: Config, name: str, revision: str | None) -> Text:
     pretrained = load_tokenizer(name, revision, settings.trust_remote_code)
     pretrained.chat_template = template or pretrained.chat_template
     text = Text(pretrained)
-    # Given no files, transformers makes a tokenizer of the special tokens alone.
+    # Given files that its class does not read, transformers makes a tokenizer of the special tokens alone.
     if text.tokenizer.get_vocab_size() <= len(text.special_ids):
         raise ConfigError(f"The model {name!r} has no tokenizer; it needs tokenizer.json or tokenizer.model.")
     try:

@@ -1,7 +1,8 @@
 """Finds the files that hold a checkpoint's weights, and downloads no others."""
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from phalanx import hub
@@ -18,7 +19,7 @@ class _MissingError(Exception):
 
 
 def find_weights(model: str, revision: str, folder: str, load_format: str, progress: hub.Progress) -> list[Path]:
-    """The checkpoint's files: from `folder` if they are all there, and otherwise from the model's own source."""
+    """The checkpoint's files: from `folder` or this machine's cache if either has them all, and else from the hub."""
     formats = [load_format] if load_format in _SUFFIXES else list(_SUFFIXES)
 
     def search(source: str) -> list[Path]:
@@ -27,12 +28,17 @@ def find_weights(model: str, revision: str, folder: str, load_format: str, progr
             lambda name: hub.fetch(source, commit, name, progress), lambda: hub.list_files(source, commit), formats
         )
 
+    def copies() -> Iterator[Path]:
+        yield Path(folder)
+        # `folder` is in the scheduler's cache, which another machine may keep elsewhere.
+        if revision:
+            yield hub.cache_folder(model, revision)
+
+    for copy in copies() if folder != model else ():
+        if copy.is_dir():
+            with contextlib.suppress(_MissingError):
+                return search(str(copy))
     try:
-        if folder != model and Path(folder).is_dir():
-            try:
-                return search(folder)
-            except _MissingError:
-                pass
         return search(model)
     except _MissingError as missing:
         raise ConfigError(f"The model {model!r} has {missing}.") from None

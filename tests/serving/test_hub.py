@@ -7,11 +7,17 @@ import threading
 import time
 
 import pytest
+from huggingface_hub import constants
 
+from phalanx.hub import fetch
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.loading import load_model
+from phalanx.shard.weight_files import find_weights
 from tests.commands import shard_address
 from tests.models import save_tiny_llama
 
 COMMIT = "1" * 40
+STATUSES = {"GatedRepo": 401, 403: 403, 429: 429, 503: 503}
 
 
 @pytest.fixture
@@ -27,12 +33,14 @@ def hub(deployment, tmp_path):
             if "/tree/" in self.path:
                 files = [{"type": "file", "path": f.name, "size": 1, "oid": "0"} for f in server.folder.iterdir()]
                 content = json.dumps(files if known and "additional_chat" not in self.path else []).encode()
+            if server.is_silent:
+                return server.closing.wait() and b""
             refusal = server.refusal if known else "RepoNotFound"
             if "/resolve/nope/" in self.path:
                 refusal = "RevisionNotFound"
             content = b"" if refusal else content
-            self.send_response(200 if content else 401 if refusal == "GatedRepo" else 404)
-            if refusal:
+            self.send_response(200 if content else STATUSES.get(refusal, 404))
+            if isinstance(refusal, str):
                 self.send_header("X-Error-Code", refusal)
             if content:
                 self.send_header("X-Repo-Commit", COMMIT)
@@ -49,6 +57,7 @@ def hub(deployment, tmp_path):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.asked, server.refusal = tmp_path / "published", [], None
+        server.is_silent, server.closing = False, threading.Event()
         deployment.environment |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_CACHE": str(tmp_path / "cache"),
@@ -56,6 +65,7 @@ def hub(deployment, tmp_path):
         }
         threading.Thread(target=server.serve_forever).start()
         yield server
+        server.closing.set()
         server.shutdown()
 
 
@@ -86,14 +96,58 @@ def test_a_model_that_the_hub_does_not_have(deployment, hub):
 
 
 @pytest.mark.parametrize(
-    ("refusal", "revision", "cause"), [("GatedRepo", "main", "it is gated"), (None, "nope", "no revision 'nope'")]
+    ("refusal", "revision", "cause"),
+    [
+        ("GatedRepo", "main", "it is gated"),
+        (None, "nope", "no revision 'nope'"),
+        (403, "main", "the hub answers 403; either HF_TOKEN may not read this model, or a proxy"),
+    ],
 )
 def test_a_model_that_the_hub_withholds(deployment, hub, shards, refusal, revision, cause):
     hub.refusal = refusal
     server = deployment.scheduler("owner/model", shards.addresses(1), "--revision", revision)
     assert server.wait() == 1
     (line,) = server.complaints()
-    assert cause in line["event"]
+    assert cause in line["event"] and "'owner/model'" in line["event"]
+
+
+@pytest.fixture
+def cached(hub, deployment, monkeypatch):
+    """This process has downloaded the model, in parts. The cache does not say which optional files the model lacks."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", deployment.environment["HF_HUB_CACHE"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint := deployment.environment["HF_ENDPOINT"])
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    save_tiny_llama(hub.folder, max_shard_size="600KB")
+    paths = [fetch("owner/model", None, path.name) for path in hub.folder.iterdir()]
+    hub.asked.clear()
+    return paths[0].parent
+
+
+@pytest.mark.parametrize("trouble", ["GatedRepo", 403, 429, 503, "silent"])
+def test_a_cached_model_asks_a_troubled_hub_only_once(hub, cached, trouble):
+    hub.refusal, hub.is_silent = trouble, trouble == "silent"
+    model, text = load_model(Config("owner/model"))
+    assert (model.name, model.revision, model.folder, text.vocab_size) == ("owner/model", COMMIT, str(cached), 257)
+    # The second is a shard on a machine that keeps its cache elsewhere.
+    for folder in (model.folder, "/no/such/folder"):
+        assert find_weights(model.name, COMMIT, folder, "auto", print) == sorted(cached.glob("*.safetensors"))
+    assert hub.asked == [("HEAD", "/owner/model/resolve/main/config.json")]
+
+
+def test_so_does_a_cached_tokenizer(hub, cached, tiny):
+    hub.refusal = 503
+    assert load_model(Config(str(tiny), tokenizer="owner/model"))[1].vocab_size == 257
+    assert len(hub.asked) == 1
+
+
+def test_a_cached_model_is_served_while_the_hub_is_down(deployment, hub, cached):
+    hub.shutdown()
+    hub.socket.close()
+    server = deployment.serve("owner/model")
+    assert server.wait_serving()["model"] == "owner/model"
+    (line,) = server.complaints()
+    assert "Using only the cached files of 'owner/model'" in line["event"] and "refused" in line["event"]
 
 
 def test_no_weights_are_downloaded_in_vain(deployment, hub):

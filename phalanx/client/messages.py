@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from phalanx.client.field_types import check_types
 from phalanx.errors import InvalidRequestError
 from phalanx.messages import text_of
 from phalanx.protos import inference_pb2 as pb
@@ -48,6 +49,7 @@ def _fill_input(request: Any, prompt: Any, options: Mapping[str, Any]) -> dict[s
         name = "prompt" if isinstance(prompt, str) else "token_ids"
         if name == "token_ids" and len(prompt) and isinstance(prompt[0], Mapping):
             name = "messages"
+    check_types({**rest, "messages": prompt if name == "messages" else None})
     with _sending(name):
         request.MergeFrom(type(request)(**{name: _plain(name, prompt)}))
     with _sending("add_special_tokens"):

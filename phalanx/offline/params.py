@@ -1,11 +1,13 @@
 """vLLM's SamplingParams."""
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+from phalanx.client.field_types import BOOLEAN, RULES, check_type
 from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
 from phalanx.offline.refusals import ANY, BadArgumentError, refuse_others
@@ -28,6 +30,14 @@ _HARMLESS: dict[str, Collection[Any]] = {
 }
 
 
+@contextlib.contextmanager
+def _as_bad_argument() -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise BadArgumentError(str(error)) from None
+
+
 @dataclass(init=False)
 class StructuredOutputsParams:
     """What the output must match. Set one field."""
@@ -48,14 +58,15 @@ class StructuredOutputsParams:
 
     def options(self) -> dict[str, Any]:
         """As phalanx.client takes them."""
-        given = {
-            ours: value for name, ours in _CONSTRAINTS.items() if (value := getattr(self, name)) not in (None, False)
-        }
+        given = [(name, value) for name in _CONSTRAINTS if (value := getattr(self, name)) not in (None, False)]
         if len(given) != 1:
             raise BadArgumentError(f"Set exactly one of {', '.join(_CONSTRAINTS)}.")
-        if hasattr(self.json, "model_json_schema"):
-            return {"json_schema": self.json.model_json_schema()}
-        return given
+        name, value = given[0]
+        if hasattr(value, "model_json_schema"):
+            value = value.model_json_schema()
+        with _as_bad_argument():
+            check_type(name, value, RULES[_CONSTRAINTS[name]])
+        return {_CONSTRAINTS[name]: value}
 
 
 GuidedDecodingParams = StructuredOutputsParams
@@ -96,9 +107,9 @@ class SamplingParams:
             value = given.pop(name, default)
             setattr(self, name, default if value is None and name != "max_tokens" else value)
         refuse_others(given, {**_HARMLESS, "best_of": (self.n,)}, fields)
-        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        self.stop_token_ids = self.stop_token_ids or []
         self.checked()
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        self.stop_token_ids = [] if self.stop_token_ids is None else self.stop_token_ids
 
     @classmethod
     def from_optional(cls, **given: Any) -> Self:
@@ -115,16 +126,16 @@ class SamplingParams:
         if isinstance(constraint, dict):
             constraint = StructuredOutputsParams(**constraint)
         if constraint and not isinstance(constraint, StructuredOutputsParams):
-            raise BadArgumentError("structured_outputs must be a phalanx.StructuredOutputsParams.")
+            name = "structured_outputs" if self.structured_outputs else "guided_decoding"
+            raise BadArgumentError(f"{name} is {constraint!r:.80}; it must be a phalanx.StructuredOutputsParams.")
         return self._sampling() | (constraint.options() if constraint else {})
 
     def checked(self) -> Sampling:
         """By the server's own rules. Fields can be assigned, so it is asked again before each use."""
-        try:
+        with _as_bad_argument():
+            check_type("detokenize", self.detokenize, BOOLEAN)
             generate_request("", "", self.options())
             return Sampling(**self._sampling())
-        except InvalidRequestError as error:
-            raise BadArgumentError(str(error)) from None
 
     def _sampling(self) -> dict[str, Any]:
         given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Sampling)}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from phalanx.client.field_types import RULES, check_type
 from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
 from phalanx.offline.params import StructuredOutputsParams
@@ -47,9 +48,13 @@ def make_request(entry: Any, defaults: Mapping[str, Any], chat: bool) -> pb.Gene
         found = " and ".join(inputs) or (f"no prompt, only {others}" if others else "no prompt")
         raise InvalidRequestError(f"It has {found}; give one of {', '.join(_INPUTS)}.")
     if not isinstance(prompt := fields.pop(inputs[0]), str | list):
-        raise InvalidRequestError(f"The prompt is {prompt!r:.80}; give text, token ids or messages.")
+        raise InvalidRequestError(f"{inputs[0]} is {prompt!r:.80}; give text, token ids or messages.")
     if isinstance(prompt, list) and any(isinstance(part, str) for part in prompt):
         raise InvalidRequestError(f"{inputs[0]} is a list of strings; give each prompt a line of its own.")
+    if inputs == ["prompt_token_ids"] or (isinstance(prompt, list) and inputs == ["messages"]):
+        check_type(inputs[0], prompt, RULES[inputs[0].removeprefix("prompt_")])
+    elif isinstance(prompt, list) and prompt:
+        check_type("prompt", prompt, RULES["messages" if isinstance(prompt[0], dict) else "token_ids"])
     if isinstance(prompt, str) and prompt and (chat or inputs == ["messages"]):
         prompt = [{"role": "user", "content": prompt}]
     return generate_request(prompt, "", {**defaults, **_options(fields)})
@@ -62,9 +67,9 @@ def _flatten(entry: dict[str, Any]) -> dict[str, Any]:
             raise InvalidRequestError(f"url is {entry['url']!r:.80}; it must be {' or '.join(_ROUTES)}.")
         fields["model_defaults"] = True
     for wrapper in _WRAPPERS:
-        if not isinstance(inner := entry.get(wrapper) or {}, dict):
-            raise InvalidRequestError(f"{wrapper} must be an object.")
-        fields |= inner
+        if not isinstance(inner := _number(entry.get(wrapper)), dict | None):
+            raise InvalidRequestError(f"{wrapper} is {inner!r:.80}; it must be an object.")
+        fields |= inner or {}
     plain = {name: _number(value) for name, value in fields.items() if name != "metadata"}
     return {name: value for name, value in plain.items() if value is not None}
 
@@ -79,17 +84,20 @@ def _number(value: Any) -> Any:
 def _options(fields: dict[str, Any]) -> dict[str, Any]:
     """From OpenAI's and vLLM's names to those of phalanx.client."""
     options = {_RENAMED.get(name, name): value for name, value in fields.items()}
-    top = options.pop("top_logprobs", 0)
+    for name in _RENAMED.keys() & fields:
+        check_type(name, fields[name], RULES[_RENAMED[name]])
+    check_type("top_logprobs", top := options.pop("top_logprobs", 0), RULES["logprobs"])
     if isinstance(options.get("logprobs"), bool):
         options["logprobs"] = top if options["logprobs"] else None
     if isinstance(bias := options.get("logit_bias"), dict):
         options["logit_bias"] = {int(key) if key.isdecimal() else key: value for key, value in bias.items()}
     if not isinstance(constraint := options.pop("structured_outputs", {}), dict):
-        raise InvalidRequestError("structured_outputs must be an object.")
+        raise InvalidRequestError(f"structured_outputs is {constraint!r:.80}; it must be an object.")
     if constraint:
         options |= StructuredOutputsParams(**constraint).options()
     match options.pop("response_format", {"type": "text"}):
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            check_type("response_format.json_schema.schema", schema, RULES["json_schema"])
             options["json_schema"] = schema
         case {"type": "json_object"}:
             options["json_object"] = True

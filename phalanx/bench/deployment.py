@@ -59,6 +59,9 @@ class Process:
                 lines.append({"level": "raw", "event": line})
         return [line for line in lines if having.items() <= line.items()]
 
+    def log_bytes(self) -> int:
+        return self._log_path.stat().st_size
+
     def complaints(self) -> list[dict[str, Any]]:
         return [line for line in self.log() if line["level"] not in ("debug", "info")]
 
@@ -150,8 +153,8 @@ class Deployment:
             "PHALANX_GRPC_PORT": "0",
         }
 
-    def serve(self, model: str | Path, *flags: object) -> Server:
-        return self._start(Server, ["serve", model, *flags])
+    def serve(self, model: str | Path, *flags: object, prefix: Sequence[str] = ()) -> Server:
+        return self._start(Server, ["serve", model, *flags], prefix)
 
     def scheduler(self, model: str | Path, shards: Sequence[str], *flags: object) -> Server:
         return self._start(Server, ["scheduler", model, "--shards", ",".join(shards), *flags])

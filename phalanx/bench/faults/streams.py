@@ -73,9 +73,9 @@ class Streams:
 
         wait_for(each_has, "tokens", timeout_s)
 
-    def finish(self) -> list[Stream]:
+    def finish(self, timeout_s: float = 1800) -> list[Stream]:
         self._repeat = False
-        wait_for(lambda: not any(map(threading.Thread.is_alive, self._threads)), "the streams to end", 1800)
+        wait_for(lambda: not any(map(threading.Thread.is_alive, self._threads)), "the streams to end", timeout_s)
         return self.all
 
     def __enter__(self) -> Self:

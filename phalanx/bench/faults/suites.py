@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from phalanx.bench.deployment import Deployment
 from phalanx.bench.faults import endurance, leaks, network, recover, teardown
+from phalanx.bench.faults.hostile import suite as hostile
 from phalanx.bench.faults.setting import Bench, Row, Setting
 from phalanx.bench.results import write_results
 from phalanx.errors import ConfigError
@@ -18,6 +19,7 @@ SUITES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "soak": endurance.soak,
     "leaks": leaks.table,
     "calm": endurance.calm,
+    "hostile": hostile.table,
 }
 _FOLDER_VARIABLE = "_PHALANX_MODEL_FOLDER"
 
@@ -27,11 +29,20 @@ def run(setting: Setting, model: str) -> int:
     names = setting.suites.split(",")
     _check_names("--suites", names, list(SUITES))
     if setting.only:
-        known = {"teardown": teardown.FAULTS, "recover": recover.FAULTS, "leaks": leaks.FAULTS}
+        known = {
+            "teardown": teardown.FAULTS,
+            "recover": recover.FAULTS,
+            "leaks": leaks.FAULTS,
+            "hostile": hostile.FAULTS,
+        }
         _check_names("--only", setting.only.split(","), [fault for name in names for fault in known.get(name, ())])
-    # Kept in the environment, since isolating starts this command again.
-    folder = os.environ[_FOLDER_VARIABLE] = os.environ.get(_FOLDER_VARIABLE) or _download(model)
-    bench = Bench(setting, folder, network.isolate())
+    if names == ["hostile"]:
+        # It writes a model of its own, and stays on loopback.
+        bench = Bench(setting, model, network=None)
+    else:
+        # Kept in the environment, since isolating starts this command again.
+        folder = os.environ[_FOLDER_VARIABLE] = os.environ.get(_FOLDER_VARIABLE) or _download(model)
+        bench = Bench(setting, folder, network.isolate())
 
     results: dict[str, list[Row]] = {}
     try:
@@ -81,4 +92,5 @@ def _cell(value: object) -> str:
 
 def _line(header: list[str], cells: list[str]) -> str:
     wide = {"fault": 17, "case": 28, "cause": 13, "while": 11, "scheduler": 30, "service": 30, "worker": 30}
+    wide["result"] = 38
     return "  ".join(cell.ljust(wide.get(name, len(name))) for name, cell in zip(header, cells, strict=True)).rstrip()

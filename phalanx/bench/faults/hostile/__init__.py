@@ -1,0 +1,1 @@
+"""The worst that valid clients can do to one server, all at once."""

@@ -1,0 +1,25 @@
+"""The hostile suite of `phalanx bench faults`, which judges its own rows."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from phalanx.bench.faults.hostile.suite import FAULTS
+
+CHECKS = ("kill-service", "ordinary-streams", "live", "teardowns", "memory", "crash-reports", "log", "sighup")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_no_client_takes_the_server_down(tmp_path):
+    output = tmp_path / "results.json"
+    command = [sys.executable, "-P", "-m", "phalanx", "bench", "faults", "--suites", "hostile", "--output-json", output]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    written = json.loads(output.read_text())
+    assert written["format_version"] == 1
+    assert {row["case"]: row["problems"] for row in written["results"]["hostile"]} == {
+        name: [] for name in (*FAULTS, *CHECKS)
+    }

@@ -31,8 +31,6 @@ class Scene:
     """What cases that overlap need to know of each other."""
 
     target: Target
-    channel: grpc.Channel
-    """Connected before the first case, as a client's long-lived channel is."""
     flooded: threading.Event = field(default_factory=threading.Event)
     """The idle connections are open, or have failed."""
     crowded: threading.Event = field(default_factory=threading.Event)
@@ -111,11 +109,14 @@ def small_call(scene: Scene) -> str:
 
 
 def many_calls(scene: Scene) -> str:
-    generate = inference_pb2_grpc.InferenceServiceStub(scene.channel).Generate
+    """They wait for their connection, which a port that is full of idle ones may refuse at first."""
     request = generate_request("One of many", "", {"max_tokens": 1, "temperature": 0})
     metadata = (("authorization", f"Bearer {scene.target.server.api_key}"),)
-    calls = [generate.future(request, timeout=scene.target.left_s(), metadata=metadata) for _ in range(_CALLS)]
-    codes = Counter(call.code().name for call in calls)
+    options = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
+    with grpc.insecure_channel(scene.target.server.address("grpc"), options) as channel:
+        start = inference_pb2_grpc.InferenceServiceStub(channel).Generate.future
+        calls = [start(request, scene.target.left_s(), metadata, wait_for_ready=True) for _ in range(_CALLS)]
+        codes = Counter(call.code().name for call in calls)
     summary = ", ".join(f"{count} {name}" for name, count in codes.items())
     expect(codes["OK"] and codes["OK"] + codes["RESOURCE_EXHAUSTED"] == _CALLS, summary)
     return summary

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import psutil
 
 from phalanx.bench.deployment import Deployment, Server
@@ -74,12 +73,8 @@ def _storm(server: Server, setting: Setting) -> Iterator[Row]:
     service = psutil.Process(psutil.Process(server.worker(1)).ppid())
     chosen = {name: case for name, case in cases.CASES.items() if setting.wants(name)}
     chosen["kill-service"] = functools.partial(cases.kill_service, service=service)
-    with (
-        grpc.insecure_channel(server.address("grpc"), [("grpc.enable_http_proxy", 0)]) as channel,
-        ThreadPoolExecutor(len(chosen)) as pool,
-    ):
-        grpc.channel_ready_future(channel).result(_WIND_DOWN_S)
-        scene = Scene(Target(server, time.time() + setting.patience_s), channel)
+    with ThreadPoolExecutor(len(chosen)) as pool:
+        scene = Scene(Target(server, time.time() + setting.patience_s))
         # The rest arrive at a server whose batch and ports are full.
         first = {"greedy-call": scene.crowded, "idle-connections": scene.flooded}
         runs = {}

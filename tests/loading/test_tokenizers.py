@@ -5,13 +5,12 @@ import json
 import os
 import random
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import sentencepiece
 from tokenizers import Tokenizer
+from transformers.models.auto import tokenization_auto
 
 from phalanx.errors import ConfigError
 from phalanx.scheduler.config import Config
@@ -116,19 +115,14 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
 
 
-def test_mistrals_own_library_is_passed_over(folder, tmp_path):
-    """transformers looks for it once, at import, so this needs a process of its own. An empty package stands in."""
+def test_mistrals_own_library_is_passed_over(folder, monkeypatch):
+    """transformers is made to believe that mistral-common is installed."""
+    monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    monkeypatch.setattr("transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True)
     edit(folder, "config", model_type="mistral")
+    edit(folder, "tokenizer_config", tokenizer_class="PreTrainedTokenizerFast")
     write(folder, tekken={})
-    (tmp_path / "mistral_common").mkdir()
-    (tmp_path / "mistral_common" / "__init__.py").write_text("__version__ = '1.99'")
-    code = (
-        f"import sys; sys.path.append({str(tmp_path)!r})\n"
-        "from phalanx.scheduler.tokenizer_files import load_tokenizer\n"
-        f"print(load_tokenizer({str(folder)!r}, None, False).backend_tokenizer.get_vocab_size())"
-    )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
-    assert result.stdout == "257\n", result.stderr
+    assert load(folder)[1].encode("Hi") == Tokenizer.from_file(str(folder / "tokenizer.json")).encode("Hi").ids
 
 
 @pytest.mark.parametrize("kept", [None, "tokenizer_config.json"])

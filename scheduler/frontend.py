@@ -146,6 +146,8 @@ class Frontend:
                 sampling, new_reader = await self.off_loop(_INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
             size = sum(map(_size, prompts)) + 50 * (count + len(resumed)) + _settings_size(sampling)
             call = Call(record, await self.off_loop(size, work))
+            # The caller's own lists are far larger than what its requests keep of them.
+            sampling = record.sampling = call.requests[0].sampling
             if sampling.prompt_logprobs is not None:
                 scored = sum(len(request.prompt) for request in call.requests)
                 require(

@@ -5,12 +5,13 @@ import math
 import random
 import secrets
 from array import array
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from phalanx.errors import InvalidRequestError
 from phalanx.protos import MAX_LOGPROBS
+from phalanx.scheduler.token_sets import token_set
 
 MAX_N = 128
 _SEED_BITS = 52
@@ -141,7 +142,7 @@ class Biases(NamedTuple):
 class Shared:
     """What all the completions of a call have in common, worked out once. Its identity stands for the call."""
 
-    end_token_ids: frozenset[int]
+    end_token_ids: Set[int]
     biases: Biases | None
     early_biases: Biases | None
     """For a completion that is short of min_tokens, which must not end."""
@@ -173,7 +174,7 @@ class Request:
     """Output that its caller already has, from another server."""
 
     @property
-    def end_token_ids(self) -> frozenset[int]:
+    def end_token_ids(self) -> Set[int]:
         return self.shared.end_token_ids
 
 
@@ -192,7 +193,7 @@ def new_requests(
     require(stops <= limits.vocab_size, "The number of stop_token_ids", stops, "at most the vocabulary's size")
     check_token_ids("stop_token_ids", sampling.stop_token_ids, limits.vocab_size)
     check_token_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
-    sampling = replace(sampling, stop_token_ids=frozenset(sampling.stop_token_ids))
+    sampling = replace(sampling, stop_token_ids=token_set(sampling.stop_token_ids))
     shared, requests = _share(sampling, limits), []
     for given in prompts:
         prompt = _fit(given, sampling, limits)
@@ -213,7 +214,7 @@ def new_requests(
 def _share(sampling: Sampling, limits: Limits) -> Shared:
     # A grammar that is complete allows nothing but an end token.
     eos_token_ids = () if sampling.ignore_eos and not sampling.constraint else limits.eos_token_ids
-    end_token_ids = frozenset(sampling.stop_token_ids).union(eos_token_ids)
+    end_token_ids = token_set([*sampling.stop_token_ids, *eos_token_ids])
     bans = dict.fromkeys(end_token_ids if sampling.min_tokens else (), -math.inf)
     return Shared(
         end_token_ids=end_token_ids,

@@ -1,7 +1,7 @@
 """How soon, and how often, a failed group is formed again."""
 
 _PROVEN_AFTER_S = 10
-_PROVEN_AFTER_STEPS = 16
+PROVEN_AFTER_STEPS = 16
 """One step proves little: a group that crashes in every decode still delivers a token from each prefill."""
 _BACKOFFS_S = (0.25, 0.5, 1, 2, 4, 8, 10)
 _CONVICTIONS_IN_A_ROW = 8
@@ -31,7 +31,7 @@ class Restarts:
 
     def served(self, duration_s: float, fruitful_steps: int) -> None:
         """A group that lasted, or kept delivering tokens, ends a run of failures."""
-        if fruitful_steps >= _PROVEN_AFTER_STEPS or duration_s > _PROVEN_AFTER_S:
+        if fruitful_steps >= PROVEN_AFTER_STEPS or duration_s > _PROVEN_AFTER_S:
             self.failures = self._convictions = 0
 
     def failed(self, suspected: bool, convicted: bool) -> None:

@@ -63,6 +63,16 @@ def cache_bytes(runner: Runner, load: pb.Load) -> int:
     return cpu_cache_bytes(runner.decoder.block_bytes, max(load.local_ranks, 1))
 
 
+def spare_bytes(device: torch.device, load: pb.Load, cache: int) -> int:
+    """What a cache of that size could grow by, if it had to match that of the rank's first holder."""
+    if load.kv_cache_bytes:
+        return 0
+    if device.type != "cuda":
+        return max(available_memory() // max(load.local_ranks, 1) - cache, 0)
+    free, total = torch.cuda.mem_get_info(device)
+    return max(free + torch.cuda.memory_reserved(device) - int(total * load.gpu_memory_utilization), 0)
+
+
 def cpu_cache_bytes(block_bytes: int, local_ranks: int) -> int:
     """A rank's share of half of what the weights leave. Steps, the scheduler and standbys need the other half.
 

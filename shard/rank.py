@@ -35,7 +35,7 @@ class Rank:
         self._reporter = reporter
         self._runner: Runner | None = None
         self._run_id = ""
-        self._max_blocks = 0
+        self._max_blocks = self._capacity_blocks = 0
         self._gpu_free_bytes = 0
         self._weights_id = ""
         self._on_trial: Checkpoint | None = None
@@ -76,7 +76,7 @@ class Rank:
             phase=pb.PHASE_LOADED,
             max_blocks=self._max_blocks,
             fallback_count=len(load.slice.fallbacks),
-            capacity_blocks=self._max_blocks,
+            capacity_blocks=self._capacity_blocks,
             gpu_free_bytes=self._gpu_free_bytes,
             kernels=self._runner.ops.name,
             weights_id=self._weights_id,
@@ -173,7 +173,10 @@ class Rank:
             if failed:
                 raise _FailedChecks(failed)
         block_bytes = runner.decoder.block_bytes
-        self._max_blocks = min(memory.cache_bytes(runner, load) // block_bytes, MAX_BLOCKS)
+        cache_bytes = memory.cache_bytes(runner, load)
+        capacity_bytes = cache_bytes + memory.spare_bytes(ops.device, load, cache_bytes)
+        self._max_blocks = min(cache_bytes // block_bytes, MAX_BLOCKS)
+        self._capacity_blocks = min(capacity_bytes // block_bytes, MAX_BLOCKS)
         if not self._max_blocks:
             raise ConfigError(f"One KV block takes {block_bytes:,} bytes; raise --kv-cache-memory-bytes.")
         return runner

@@ -105,8 +105,8 @@ def test_no_combination_of_limits_outgrows_a_step_or_the_bytes_that_were_sent():
             sent, completions = trial.submit(*call)
             held, _ = tracemalloc.get_traced_memory()
             tracemalloc.stop()
-            # A token id in a set takes some 100 bytes, twice.
-            assert held < 80 * sent + 2500 * completions + 20_000, f"seed {seed}: {held:,} bytes for {sent:,}"
+            # A token id takes 3 bytes to send, and is held as a stop, as an end and as a bias. A dict is larger.
+            assert held < 8 * sent + 2500 * completions + 100_000, f"seed {seed}: {held:,} bytes for {sent:,}"
             seen["large calls of many"] += sent > 100_000 and completions > 100
         for _ in range(12):
             trial.step()

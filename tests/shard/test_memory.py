@@ -70,3 +70,12 @@ def test_a_replacement_waits_for_the_memory_that_the_first_group_had(monkeypatch
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((78.9 if clock.now >= back_at_s else 5) * GIB, 80 * GIB))
     free = memory.wait_for_release(torch.device("cuda"), wanted_gib * GIB)
     assert (clock.now, free > 5 * GIB) == (pytest.approx(waited_s, abs=0.1), back_at_s < 20)
+
+
+def test_a_replacement_still_fits_once_its_neighbours_have_filled_their_caches(monkeypatch):
+    load, cpu, left = pb.Load(local_ranks=4), torch.device("cpu"), 4 * GIB
+    monkeypatch.setattr(memory, "available_memory", lambda: left)
+    first = memory.cpu_cache_bytes(1, 4)
+    left -= 3 * first
+    later = memory.cpu_cache_bytes(1, 4)
+    assert later < first <= later + memory.spare_bytes(cpu, load, later)

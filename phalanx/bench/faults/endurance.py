@@ -16,6 +16,7 @@ from phalanx.bench.faults.recover import verdict
 from phalanx.bench.faults.setting import Bench, Row
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import strike
+from phalanx.scheduler.restarts import PROVEN_AFTER_STEPS
 
 _SOAK_FAULTS = {"kill": 8, "exception": 6, "device-error": 3, "freeze": 2, "hang-gil": 1}
 """With their weights."""
@@ -44,16 +45,17 @@ def soak(bench: Bench) -> Iterator[Row]:
                 time.sleep(rng.uniform(0, 1))
                 strike(deployment, server, fault, rng.randrange(0 if fault == "exception" else 1, bench.size))
                 struck[fault] += 1
-                _wait_for_a_token(server, epoch + 1)
+                _wait_for_progress(server, epoch + 1, len(calls))
                 if done % max(1, runs // 5) == 0:
                     yield {"faults": done, **{name: _usage(process) for name, process in watched.items()}}
             counts = judge(streams.finish())
         yield {"faults": dict(struck), **verdict(counts, one_epoch_a_fault=server.status()["epoch"] == runs + 1)}
 
 
-def _wait_for_a_token(server: Server, epoch: int) -> None:
-    before = server.wait_serving(epoch)["generated_tokens"]
-    server.wait_status(lambda status: status["generated_tokens"] > before, "a token")
+def _wait_for_progress(server: Server, epoch: int, streams: int) -> None:
+    """Enough that the next fault does not count against --max-restarts, or against a request."""
+    enough = server.wait_serving(epoch)["generated_tokens"] + streams * PROVEN_AFTER_STEPS
+    server.wait_status(lambda status: status["generated_tokens"] >= enough, "tokens")
 
 
 def _usage(process: psutil.Process) -> dict[str, int]:

@@ -14,6 +14,7 @@ from phalanx.bench.faults.network import Network
 from phalanx.bench.faults.setting import Bench, Row, problems
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import CUTS, INJECTED, SEQUENCE, SIGNALS, logged_at, strike, teardown_events
+from phalanx.scheduler.restarts import PROVEN_AFTER_STEPS
 
 _ONE_MACHINE = (*SIGNALS, *INJECTED, "kill-all", "freeze-all", "kill-in-recovery")
 _REMOTE = ("new-address", *CUTS)
@@ -139,6 +140,8 @@ def _pause(server: Server, rank: int, count: int, length: int) -> dict[str, Any]
         os.kill(status["shards"][rank]["pid"], signal.SIGKILL)
         streams.wait_for_tokens(since=logged_at(server.logged(lifecycle="serve", epoch=status["epoch"] + 1)))
         pauses_s = [stream.longest_pause_s(struck_at) for stream in streams.all]
+        # Or the next kill would count as a failure in a row, and its recovery would back off.
+        streams.wait_for_tokens(PROVEN_AFTER_STEPS, since=struck_at)
         return {
             "streams": count,
             "tokens_in_flight": tokens,

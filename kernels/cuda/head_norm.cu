@@ -12,12 +12,15 @@ template <int N>
 __device__ void norm_head(Scalar* head, const Scalar* weight, int head_size, float eps) {
   const int first = threadIdx.x % WARP * N;
   float squares = 0;
+  // A head takes a lane one or two turns, and unrolling these loops spills registers on sm_100.
+#pragma unroll 1
   for (int column = first; column < head_size; column += WARP * N) {
     const Vector<N> vector = load<N>(head + column);
 #pragma unroll
     for (int i = 0; i < N; ++i) squares += vector[i] * vector[i];
   }
   const float scale = rsqrtf(warp_reduce(squares, [](float a, float b) { return a + b; }) / head_size + eps);
+#pragma unroll 1
   for (int column = first; column < head_size; column += WARP * N) {
     const Vector<N> vector = load<N>(head + column), gain = load<N>(weight + column);
     Vector<N> result;

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from phalanx.bench.faults.streams import Streams
 from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
 from tests.commands import phalanx
-from tests.gpu.serving import Model, calls, run
+from tests.gpu.serving import Model, calls
 from tests.shard import planted
 
 _GRAPHS = ("--kernels", "reference", "--max-num-seqs", 4, "--max-num-batched-tokens", 16)
@@ -32,6 +33,11 @@ def serve(model, deployment):
         return deployment.serve(model.folder, "-tp", 2, "--dtype", "float32", "--max-model-len", 1024, *flags)
 
     return start
+
+
+def run(server, calls):
+    with Streams(server, calls[:4]) as streams:
+        return streams.finish()
 
 
 def recover(server, rank):

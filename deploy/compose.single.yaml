@@ -10,6 +10,7 @@ services:
       HF_TOKEN:
       PHALANX_MODEL: ${PHALANX_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       PHALANX_API_KEY:
+      VLLM_API_KEY:
       PHALANX_TENSOR_PARALLEL_SIZE:
       PHALANX_HOST: 0.0.0.0
       PHALANX_PORT: 8000

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from phalanx.errors import UnauthenticatedError
 
+VLLM_KEY_VARIABLE = "VLLM_API_KEY"
+"""A server that replaces vLLM and ignored this would be open."""
+
 
 def check_key(authorization: str | None, keys: Sequence[str]) -> None:
     """Takes the value of an Authorization header. With no keys, anyone may call."""

@@ -28,13 +28,16 @@ def flag(
     maximum: float = math.inf,
     short: str = "",
     secret: bool = False,
+    fallback: str = "",
 ) -> T:
     """A field `a_b` or `a_b_s` (seconds) is the flag --a-b and the variable PHALANX_A_B.
 
-    A secret can also be read from --a-b-file or PHALANX_A_B_FILE.
+    A secret can also be read from --a-b-file or PHALANX_A_B_FILE. `fallback` is another program's variable for
+    one value, which counts if none of ours is set.
     """
     metadata = {"help": help, "choices": choices, "minimum": minimum, "maximum": maximum, "short": short}
-    return dataclasses.field(default=default, metadata=metadata | {"secret": secret}, repr=not secret)
+    metadata |= {"secret": secret, "fallback": fallback}
+    return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
 def flag_name(field: dataclasses.Field[Any]) -> str:
@@ -59,9 +62,9 @@ def check_flags(config: Any) -> None:
         value, rules = getattr(config, field.name), field.metadata
         if rules["choices"] and value is not None and value not in rules["choices"]:
             raise ConfigError(f"{flag_name(field)} is {value!r}; choose from {', '.join(rules['choices'])}.")
-        texts = value if isinstance(value, tuple) else [value]
-        if rules["secret"] and not all(text is None or re.fullmatch("[!-~]+", text) for text in texts):
-            raise ConfigError(f"{flag_name(field)} must be printable ASCII, with no spaces, and not empty.")
+        if rules["secret"] and value is not None:
+            for text in value if isinstance(value, tuple) else [value]:
+                _check_secret(flag_name(field), text)
         if isinstance(value, int | float) and not (rules["minimum"] <= value <= rules["maximum"] and value < math.inf):
             upper = f"to {rules['maximum']}" if rules["maximum"] < math.inf else "or more"
             raise ConfigError(f"{flag_name(field)} is {value}; it must be {rules['minimum']} {upper}.")
@@ -99,7 +102,16 @@ def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str
             except (KeyError, ValueError):
                 wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
                 raise ConfigError(f"{variable_name(field)} is {text!r}; it must be {wanted}.") from None
+        elif (name := field.metadata["fallback"]) and (text := environ.get(name, "")):
+            if field.metadata["secret"]:
+                _check_secret(name, text.strip())
+            values[field.name] = (text.strip(),) if kind is tuple else kind(text.strip())
     return values
+
+
+def _check_secret(source: str, text: str) -> None:
+    if not re.fullmatch("[!-~]+", text):
+        raise ConfigError(f"{source} must be printable ASCII, with no spaces, and not empty.")
 
 
 def _secret_from_file(field: dataclasses.Field[Any], arguments: argparse.Namespace, environ: Mapping[str, str]) -> str:

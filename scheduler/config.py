@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from phalanx.access import VLLM_KEY_VARIABLE
 from phalanx.errors import ConfigError
 from phalanx.flags import check_flags, flag
 from phalanx.logs import LEVELS
@@ -30,12 +31,16 @@ class Config:
     host: str = flag("127.0.0.1", "the address that both ports listen on")
     port: int = flag(8000, "the HTTP port; 0 takes a free one", maximum=65535)
     grpc_port: int = flag(50051, "the gRPC port; 0 takes a free one", maximum=65535)
-    api_key: tuple[str, ...] = flag((), "the keys, one of which every call but a health check must have", secret=True)
+    api_key: tuple[str, ...] = flag(
+        (), "the keys, one of which every call but a health check must have", secret=True, fallback=VLLM_KEY_VARIABLE
+    )
     ssl_certfile: str | None = flag(None, "a certificate chain in PEM, which turns TLS on for both ports")
     ssl_keyfile: str | None = flag(None, "its key (default: in the same file)")
     ssl_ca_certs: str | None = flag(None, "authorities, one of which must have signed each client's certificate")
     health_port: int | None = flag(None, "a port with /health and /live alone, and never TLS", maximum=65535)
     send_timeout_s: float = flag(300, "the time that a client may leave its stream unread", minimum=1)
+    sse_keep_alive_s: float = flag(15, "an HTTP stream that is silent for this long gets a comment", minimum=0.1)
+    wait_for_start_s: float = flag(0, "the time that a request waits for a starting server before it is refused")
     log_level: str = flag("info", "the least that is logged", choices=LEVELS)
     enable_log_requests: bool = flag(False, "log a line as each request ends, without its prompt")
     otlp_traces_endpoint: str | None = flag(None, "an OpenTelemetry collector, such as grpc://collector:4317")

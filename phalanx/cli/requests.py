@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from phalanx.access import VLLM_KEY_VARIABLE
 from phalanx.client import DEFAULT_ADDRESS, Client, Tls
 from phalanx.flags import flag, read_flags
 
 
 @dataclass(frozen=True)
 class AccessFlags:
-    api_key: tuple[str, ...] = flag((), "one of the server's keys", secret=True)
+    api_key: tuple[str, ...] = flag((), "one of the server's keys", secret=True, fallback=VLLM_KEY_VARIABLE)
     tls: bool = flag(False, "use TLS; any of the next three implies it")
     tls_ca: str | None = flag(None, "a file of the authorities to trust (default: the usual ones)")
     tls_cert: str | None = flag(None, "our certificate, for mutual TLS")

@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar
 
 import psutil
 
+from phalanx.access import VLLM_KEY_VARIABLE
 from phalanx.client import Client
 from phalanx.errors import PhalanxError, UnavailableError
 from phalanx.status import read_status
@@ -95,7 +96,8 @@ class Server(Process):
         self._addresses: dict[str, Any] | None = None
         words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
         keys = [value for name, value in itertools.pairwise(words) if name == "--api-key"]
-        self.api_key = next(iter(keys or environment.get("PHALANX_API_KEY", "").split()), None)
+        keys += environment.get("PHALANX_API_KEY", "").split() + environment.get(VLLM_KEY_VARIABLE, "").split()
+        self.api_key = next(iter(keys), None)
 
     def address(self, api: str) -> str:
         self._addresses = self._addresses or self.logged(event="Starting")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from phalanx.access import VLLM_KEY_VARIABLE
 from phalanx.bench.callers import Caller, Trace, grpc_caller, openai_caller
 from phalanx.bench.results import percentiles
 from phalanx.errors import ConfigError, UnavailableError
@@ -26,7 +27,7 @@ _WORDS = (  # noqa: SIM905
 class Load:
     base_url: str | None = flag(None, "any OpenAI-compatible server (default: http://127.0.0.1:8000)")
     address: str | None = flag(None, "in place of that, the gRPC HOST:PORT of a Phalanx server")
-    api_key: tuple[str, ...] = flag((), "the server's key", secret=True)
+    api_key: tuple[str, ...] = flag((), "the server's key", secret=True, fallback=VLLM_KEY_VARIABLE)
     chat: bool = flag(False, "send chats, not completions")
     input_len: int = flag(128, "words in each prompt, which for most tokenizers are a token each", minimum=1)
     output_len: int = flag(128, "tokens in each completion", minimum=1)

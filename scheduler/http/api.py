@@ -102,7 +102,8 @@ class _Routes:
         """Gives the text of tokens, special ones included."""
         async with self._bodies.read(request, DetokenizeRequest) as body:
             self._name(body.model)
-            return _json({"prompt": await self._frontend.detokenize(body.tokens)})
+            text = await self._frontend.detokenize(body.tokens)
+            return await self._frontend.off_loop(len(text) // 16, lambda: _json({"prompt": text}))
 
     async def version(self) -> Response:
         """Gives the version of Phalanx."""
@@ -114,8 +115,10 @@ class _Routes:
             record.rename(body.request_id)
         self._name(body.model)
         async with while_connected(request.receive):
-            prompts, given = await frontend.off_loop(_cost(request), lambda: (body.prompts(), body.sampling()))
-            return await frontend.prepare(record, prompts, frontend.sampling(given), body.add_special_tokens)
+            prompts, sampling = await frontend.off_loop(
+                _cost(request), lambda: (body.prompts(), frontend.sampling(body.sampling()))
+            )
+            return await frontend.prepare(record, prompts, sampling, body.add_special_tokens)
 
     def _name(self, asked: str | None) -> str:
         names = self._frontend.config.model_names

@@ -39,8 +39,9 @@ class Bodies:
     async def read(self, request: Request, model: type[Model]) -> AsyncIterator[Model]:
         """The body counts against the limit on all bodies until the block ends."""
         _check_size(int(request.headers.get("content-length", 0)))
-        chunks, size, shape = [], 0, Shape()
-        due = asyncio.get_running_loop().time() + patience_s(self._frontend.config)
+        data, size = bytearray(), 0
+        now, wait_s = asyncio.get_running_loop().time, patience_s(self._frontend.config)
+        due = now() + wait_s
         try:
             try:
                 async with asyncio.timeout_at(due) as deadline:
@@ -51,20 +52,20 @@ class Bodies:
                         # Small bodies have room of their own, so that large ones cannot shut them out.
                         if self._held_bytes > _MAX_HELD_BYTES * (1 if size > _SMALL_BYTES else 2):
                             raise OverloadedError("Too many large requests are being read; try later.")
-                        shape.add(chunk)
-                        chunks.append(chunk)
-                        deadline.reschedule(due + size / _LEAST_BYTES_PER_S)
+                        data += chunk
+                        # What came quickly earns no right to stall, or 31 MiB would be held for minutes.
+                        deadline.reschedule(min(due + size / _LEAST_BYTES_PER_S, now() + wait_s))
             except TimeoutError:
                 raise DeadlineError(f"The body came too slowly, and was given up after {size:,} bytes.") from None
             # Parsing costs far less for each byte than the tokenising that off_loop's measure is made for.
             request.state.cost = size // 16
-            yield await self._frontend.off_loop(request.state.cost, lambda: _parse(chunks, model))
+            yield await self._frontend.off_loop(request.state.cost, lambda: _parse(data, model))
         finally:
             self._held_bytes -= size
 
 
 class Shape:
-    """Measures JSON as it arrives. The parser holds the GIL, for a time that follows these counts and not the size."""
+    """Measures JSON in pieces. The parser holds the GIL, for a time that follows these counts and not the size."""
 
     def __init__(self) -> None:
         self._escape = self._digits = b""
@@ -102,9 +103,12 @@ def _check_size(size: int) -> None:
         raise TooLargeError(f"The body is over {MAX_BYTES >> 20} MiB.")
 
 
-def _parse(chunks: list[bytes], model: type[Model]) -> Model:
+def _parse(data: bytearray, model: type[Model]) -> Model:
+    shape = Shape()
+    for start in range(0, len(data), _SMALL_BYTES):
+        shape.add(bytes(data[start : start + _SMALL_BYTES]))
     try:
-        value = from_json(b"".join(chunks), allow_inf_nan=False, cache_strings="keys")
+        value = from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise InvalidRequestError(f"The body is not JSON: {error}.") from None
     if not isinstance(value, dict):

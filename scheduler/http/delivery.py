@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator
+from time import monotonic
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -22,6 +23,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_COMMENT = ": keep-alive\n\n"
 _DONE = "data: [DONE]\n\n"
 
 
@@ -57,6 +59,7 @@ class Delivery(Response):
         self._call = call
         self._reply = reply
         self._has_begun = self._is_sent = False
+        self._silent_since = monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -77,22 +80,47 @@ class Delivery(Response):
         self._is_sent = True
 
     async def _stream(self, generation: Generation, send: Send) -> None:
-        reply = self._reply
         await self._begin(send, _STREAM_HEADERS)
+        keeping_alive = asyncio.create_task(self._keep_alive(send))
+        try:
+            await self._send_events(generation, send)
+        finally:
+            keeping_alive.cancel()
+        last = await self._frontend.off_loop(len(self._call.requests), self._reply.last_event)
+        await _send(send, last + _DONE, is_last=True)
+
+    async def _send_events(self, generation: Generation, send: Send) -> None:
+        reply, spent = self._reply, 0
         async for delta in generation:
             if (cost := reply.cost(delta)) < _CHEAP:
                 events = reply.events(delta)
             else:
                 events = await self._frontend.off_loop(cost, functools.partial(reply.events, delta, encode_large))
             await _send(send, events)
-        await _send(send, reply.last_event() + _DONE, is_last=True)
+            self._silent_since = monotonic()
+            # Neither reading nor sending gives up the loop while many completions have something to say.
+            if (spent := spent + cost) > _CHEAP:
+                spent = 0
+                await asyncio.sleep(0)
+
+    async def _keep_alive(self, send: Send) -> None:
+        """Proxies cut a silent stream, and one can be silent for long: in the queue, or during a recovery."""
+        interval_s = self._frontend.config.sse_keep_alive_s
+        while True:
+            if (silent_s := monotonic() - self._silent_since) >= interval_s:
+                await _send(send, _COMMENT)
+                silent_s = 0
+            await asyncio.sleep(interval_s - silent_s)
 
     async def _send_whole(self, generation: Generation, send: Send) -> None:
         deltas = await generation.whole()
-        body = await self._frontend.off_loop(sum(map(self._reply.cost, deltas)), lambda: self._reply.whole(deltas))
+        cost = await self._frontend.off_loop(20 * len(deltas), lambda: sum(map(self._reply.cost, deltas)))
+        body = await self._frontend.off_loop(cost, lambda: self._reply.whole(deltas))
         await self._begin(send, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))])
         # In pieces, so that the call counts as open, for the limit and for a drain, until it has been read.
         for start in range(0, len(body), _PIECE_BYTES):
+            if start:
+                await asyncio.sleep(0)
             await _send(send, body[start : start + _PIECE_BYTES], is_last=start + _PIECE_BYTES >= len(body))
 
     async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:

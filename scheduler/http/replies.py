@@ -29,6 +29,7 @@ class Reply:
         self._ends_with_usage = bool(options.include_usage)
         self._usage_in_chunks = self._ends_with_usage and bool(options.continuous_usage_stats)
         self._with_token_ids = bool(body.return_token_ids)
+        self._repeats_prompt = self._with_token_ids
         self._prompt_logprobs = body.prompt_logprobs
         self._scores = scores
         self._call = call
@@ -42,7 +43,10 @@ class Reply:
         """Of writing it, in the measure of `Frontend.off_loop`."""
         scores = len(delta.logprobs) * (1 + (self._sampling.logprobs or 0))
         scores += len(delta.prompt_logprobs) * (1 + (self._sampling.prompt_logprobs or 0))
-        return 10 * scores + (0 if delta.index in self._counts else 20 + len(delta.request.prompt) // 16)
+        cost = 20 + 10 * scores + len(delta.token_ids)
+        if delta.tool_calls:
+            cost += sum(len(call.arguments) for call in delta.tool_calls) // 16
+        return cost + len(delta.request.prompt) if self._repeats_prompt and delta.index not in self._counts else cost
 
     def whole(self, deltas: Sequence[Delta]) -> str:
         choices = ",".join(encode_large(self._write(delta)) for delta in deltas)
@@ -105,6 +109,7 @@ class CompletionReply(Reply):
         super().__init__(call, body, model, scores)
         self._text = text
         self._echo, self._only_echoes = bool(body.echo), body.only_echoes
+        self._repeats_prompt |= self._echo
         self._as_sent = body.prompts() if body.echo and not body.truncate_prompt_tokens else None
         self._offsets: dict[int, int] = {}
 

@@ -27,7 +27,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     """A listening socket, or an error that names the flag to change."""
     try:
         family, ip = resolve(host)
-        return socket.create_server((ip, port), family=family, backlog=1024)
+        return socket.create_server((ip, port), family=family, backlog=4096)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise ConfigError(f"Cannot listen on {join_address(host, port)}: {reason}. Change {flag}.") from None

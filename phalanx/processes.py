@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PARENT_PID_VARIABLE = "_PHALANX_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
 
@@ -103,6 +103,35 @@ def bind_to_parent() -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def on_stop_signals(stop: Callable[[], object]) -> None:
+    """Has the event loop call `stop` for each, and unblocks them.
+
+    SIGHUP counts only as a first signal: a closing terminal sends two, and systemd can send one after SIGTERM.
+    """
+    is_stopping = False
+
+    def on_signal(number: int) -> None:
+        nonlocal is_stopping
+        if number != signal.SIGHUP or not is_stopping:
+            is_stopping = True
+            stop()
+
+    for number in _heeded_signals():
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def interrupt_on_stop_signals() -> None:
+    """Each raises KeyboardInterrupt, so that a command ends the processes that it started."""
+    for number in _heeded_signals() - {signal.SIGINT}:
+        signal.signal(number, signal.default_int_handler)
+
+
+def _heeded_signals() -> set[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return {number for number in STOP_SIGNALS if not (number == signal.SIGHUP and is_under_nohup)}
 
 
 def exit_without_finalisers(code: Callable[[], int]) -> None:

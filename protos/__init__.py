@@ -15,6 +15,12 @@ SERVER_OPTIONS = (
     # Clients may ping to detect a frozen server, also while a stream is paused.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    # gRPC cancels the calls that Python has yet to take, from 1,000 of them or after 30 s. The queue's limit is ours.
+    ("grpc.server.max_pending_requests", 65_536),
+    ("grpc.server.max_pending_requests_hard_limit", 65_536),
+    ("grpc.server_max_unrequested_time_in_server", 300),
+    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.max_connection_idle_ms", 300_000),
 )
 
 RUN_ID_KEY = "phalanx-run-id"

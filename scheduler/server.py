@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 
 from phalanx import rpc
 from phalanx.addresses import join_address, listen
+from phalanx.descriptors import MOST_CONNECTIONS, connections_per_port
 from phalanx.errors import ConfigError, first_line
 from phalanx.logs import log
-from phalanx.processes import STOP_SIGNALS
+from phalanx.processes import STOP_SIGNALS, on_stop_signals
 from phalanx.protos import inference_pb2_grpc
 from phalanx.scheduler import events
 from phalanx.scheduler.config import Config
@@ -26,9 +27,11 @@ from phalanx.scheduler.http.server import HttpServer
 from phalanx.scheduler.link import Endpoint
 from phalanx.scheduler.loading import load_model
 from phalanx.scheduler.model import Model
+from phalanx.scheduler.start import Start
 from phalanx.scheduler.text import Text
 from phalanx.scheduler.vllm_grpc import add_vllm_service
 
+_HEALTH_CONNECTIONS = 64
 _SLOW_READERS_S = 2
 _LAST_WORDS_S = 0.1
 """For final responses to reach their clients. An open health watch would hold a longer grace for all of it."""
@@ -41,40 +44,63 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     gc.set_threshold(20_000)
     # The loop gives up the GIL dozens of times a step. A thread that renders a chat would keep it for 5 ms each time.
     sys.setswitchinterval(0.0005)
+    max_connections = _connections_per_port(config)
     listeners = {"http": listen(config.host, config.port, "--port")}
     if config.health_port is not None:
         listeners["health"] = listen(config.host, config.health_port, "--health-port")
-    grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port", config.api_key, config.tls)
-    driver = Driver(config, endpoints, grpc_server.set_ready)
+    rules = rpc.Rules(max_connections, config.api_key, config.tls, send_timeout_s=config.send_timeout_s)
+    grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port", rules)
+    start = Start(config.wait_for_start_s)
+
+    async def set_ready(ready: bool) -> None:
+        if ready:
+            start.end(is_ready=True)
+        await grpc_server.set_ready(ready)
+
+    driver = Driver(config, endpoints, set_ready)
     frontend = Frontend(driver)
     stop_tracing = _start_tracing(driver, frontend)
     grpc_server.around_refusal = functools.partial(recorded, frontend.records)
+    grpc_server.before_call = start.wait
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontend), grpc_server.grpc)
     add_vllm_service(grpc_server, frontend, driver.engine)
     await grpc_server.start()
-    http_servers = {HttpServer(frontend, name == "health"): listener for name, listener in listeners.items()}
-    http = asyncio.gather(*(server.serve([listener]) for server, listener in http_servers.items()))
+    http_servers = [HttpServer(frontend, start, listeners["http"], max_connections, only_health=False)]
+    if "health" in listeners:
+        http_servers.append(HttpServer(frontend, start, listeners["health"], _HEALTH_CONNECTIONS, only_health=True))
+    http = asyncio.gather(*(server.serve([]) for server in http_servers))
     driver.journal.addresses = {
         "grpc": join_address(config.host, grpc_server.port),
         **{name: join_address(config.host, listener.getsockname()[1]) for name, listener in listeners.items()},
     }
-    for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, driver.on_event, events.Stop())
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    log.info("Starting", model=config.model, shards=config.tensor_parallel_size, **driver.journal.addresses)
+    on_stop_signals(lambda: driver.on_event(events.Stop()))
+    log.info(
+        "Starting",
+        model=config.model,
+        shards=config.tensor_parallel_size,
+        max_connections=max_connections,
+        **driver.journal.addresses,
+    )
 
     threading.Thread(target=_load_model, args=(driver, loop), name="model", daemon=True).start()
     try:
         return await driver.run()
     finally:
+        start.end(is_ready=False)
         await frontend.close(_SLOW_READERS_S)
         for server in http_servers:
             server.stop()
-        await asyncio.gather(grpc_server.grpc.stop(_LAST_WORDS_S), http)
+        await asyncio.gather(grpc_server.stop(_LAST_WORDS_S), http)
         for number in STOP_SIGNALS:
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
         stop_tracing()
+
+
+def _connections_per_port(config: Config) -> int:
+    wanted = max(MOST_CONNECTIONS, 2 * config.max_queued_requests + (config.max_num_seqs or 0))
+    set_aside = 0 if config.health_port is None else _HEALTH_CONNECTIONS
+    return connections_per_port(2, wanted, config.tensor_parallel_size + config.standby, set_aside)
 
 
 def _start_tracing(driver: Driver, frontend: Frontend) -> Callable[[], None]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ipaddress
 import os
-import signal
 import sys
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
@@ -14,9 +13,10 @@ import grpc
 from phalanx import __version__, logs, rpc
 from phalanx.addresses import join_address, split_address
 from phalanx.clock import WatchClock
+from phalanx.descriptors import connections_per_port
 from phalanx.errors import ConfigError
 from phalanx.logs import log
-from phalanx.processes import STOP_SIGNALS, bind_to_parent
+from phalanx.processes import bind_to_parent, on_stop_signals
 from phalanx.protos import RUN_ID_KEY
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.frames import Kind
@@ -24,6 +24,8 @@ from phalanx.shard.session import Session
 from phalanx.shard.worker_process import WorkerProcess
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["ShardService"].full_name
+_MOST_CONNECTIONS = 1024
+"""A shard hears only from its scheduler, its peers and probes."""
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -57,7 +59,7 @@ class ShardService:
         await self.stopping.wait()
         if self._session:
             self._session.end("the shard is stopping")
-        await self._server.grpc.stop(0.05)
+        await self._server.stop(0.05)
         await self._worker.stop(timeout_s=10)
 
     async def _control(self, requests: AsyncIterator[pb.ControlRequest], context: Context) -> None:
@@ -221,7 +223,8 @@ async def _until_ended(session: Session, *parts: Coroutine[Any, Any, None]) -> N
 async def serve(listen: str, secret: str | None, log_level: str, port_fd: int | None = None) -> None:
     """Runs a shard until it is stopped. A child of `phalanx serve` writes its port to `port_fd`."""
     host, port = split_address(listen)
-    server = rpc.Server(host, port, SERVICE_NAME, "--listen", [secret] if secret else [], open_reflection=True)
+    rules = rpc.Rules(connections_per_port(1, _MOST_CONNECTIONS), [secret] if secret else [], open_reflection=True)
+    server = rpc.Server(host, port, SERVICE_NAME, "--listen", rules)
     if not (secret or ipaddress.ip_address(server.ip).is_loopback):
         raise ConfigError(
             f"Anyone who reached {listen} could make this shard load a model; set --shard-secret-file or "
@@ -230,9 +233,7 @@ async def serve(listen: str, secret: str | None, log_level: str, port_fd: int | 
     service = ShardService(server, log_level, is_child=port_fd is not None)
     await server.start()
     if port_fd is None:
-        for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        on_stop_signals(service.stopping.set)
         log.info("Waiting for a scheduler", address=join_address(host, server.port))
     else:
         with contextlib.suppress(BrokenPipeError):

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import signal
 import sys
 
 from phalanx import event_loop
@@ -12,6 +11,7 @@ from phalanx.bench.faults import suites
 from phalanx.bench.faults.setting import Setting
 from phalanx.bench.results import check_writable, write_results
 from phalanx.flags import add_flags, check_flags, flag_fields, read_flags, variable_name, without_secrets
+from phalanx.processes import interrupt_on_stop_signals
 from phalanx.scheduler.config import Config
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # So that the servers we start are stopped on the way out.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_stop_signals()
     model = (named := arguments.model or arguments.named_model) or _DEFAULT_MODEL
     kind, _ = _BENCHMARKS[arguments.benchmark]
     flags = kind(**read_flags(kind, arguments))

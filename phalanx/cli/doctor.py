@@ -1,13 +1,13 @@
 """phalanx doctor"""
 
 import argparse
-import signal
 from collections import Counter
 from dataclasses import dataclass
 
 from phalanx.doctor.examination import Examination
 from phalanx.doctor.verdicts import Verdict
 from phalanx.flags import add_flags, check_flags, flag, read_flags
+from phalanx.processes import interrupt_on_stop_signals
 
 _INDENT = "\n" + " " * 18
 
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     flags = DoctorFlags(**read_flags(DoctorFlags, arguments))
     check_flags(flags)
     # So that the probes are killed, and waited for, on the way out.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_stop_signals()
     levels: Counter[str] = Counter()
 
     def report(verdict: Verdict) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -10,12 +11,18 @@ from phalanx.scheduler.config import Config
 
 
 def patience_s(config: Config) -> float:
-    """The time that a client has to send its headers, and to begin its body."""
+    """The time that a client has to send its headers, and each part of its body."""
     return min(30, config.send_timeout_s)
 
 
-def connection_class(config: Config) -> type[asyncio.Protocol]:
-    class Connection(H11Protocol):
+class Closable(H11Protocol):
+    @functools.cached_property
+    def closed(self) -> asyncio.Event:
+        return asyncio.Event()
+
+
+def connection_class(config: Config) -> type[Closable]:
+    class Connection(Closable):
         _unsent: asyncio.TimerHandle | None = None
         _unread: asyncio.TimerHandle | None = None
 
@@ -44,6 +51,7 @@ def connection_class(config: Config) -> type[asyncio.Protocol]:
                 self._unread.cancel()
 
         def connection_lost(self, exc: Exception | None) -> None:
+            self.closed.set()
             super().connection_lost(exc)
             for timer in filter(None, (self._unsent, self._unread)):
                 timer.cancel()

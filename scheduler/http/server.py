@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Iterator
 
 import uvicorn
@@ -10,13 +11,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from phalanx.access import check_key
-from phalanx.errors import UnauthenticatedError
+from phalanx.errors import UnauthenticatedError, UnavailableError
 from phalanx.scheduler.frontend import Frontend
-from phalanx.scheduler.http.connection import connection_class
+from phalanx.scheduler.http.connection import connection_class, patience_s
+from phalanx.scheduler.http.door import Door
 from phalanx.scheduler.http.errors import error_response
-from phalanx.scheduler.http.records import recorded
+from phalanx.scheduler.http.records import record_of, recorded
 from phalanx.scheduler.http.scrape import Scrape
 from phalanx.scheduler.page.document import page_response
+from phalanx.scheduler.start import Start
 
 _OPEN_PATHS = ("", "/health", "/live", "/docs", "/openapi.json")
 _KEEP_ALIVE_S = 75
@@ -24,10 +27,19 @@ _KEEP_ALIVE_S = 75
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, frontend: Frontend, only_health: bool) -> None:
+    """Run it with `serve([])`: its door does the accepting."""
+
+    def __init__(
+        self, frontend: Frontend, start: Start, listener: socket.socket, max_connections: int, only_health: bool
+    ) -> None:
+        self._door = Door(listener, max_connections, self._serve_connection)
+        self._connection_class = connection_class(frontend.config)
+        tls = None if only_health else frontend.config.tls
+        self._tls = tls.context(is_server=True) if tls else None
+        self._handshake_s = patience_s(frontend.config) if tls else None
         config = uvicorn.Config(
-            recorded(_Gate(frontend, only_health), frontend.records),
-            http=connection_class(frontend.config),
+            recorded(_Gate(frontend, start, self._door, only_health), frontend.records),
+            http=self._connection_class,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -36,8 +48,6 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         config.load()
-        if (tls := frontend.config.tls) and not only_health:
-            config.ssl = tls.context(is_server=True)
         super().__init__(config)
         self._stopping = asyncio.Event()
 
@@ -47,10 +57,26 @@ class HttpServer(uvicorn.Server):
 
     async def main_loop(self) -> None:
         """Wakes once a second, for the Date header. uvicorn's own wakes ten times."""
-        while not await self.on_tick(0):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    await self._stopping.wait()
+        async with asyncio.TaskGroup() as tasks:
+            accepting = tasks.create_task(self._door.run())
+            while not await self.on_tick(0):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(1):
+                        await self._stopping.wait()
+            accepting.cancel()
+
+    async def _serve_connection(self, accepted: socket.socket) -> None:
+        connection = self._connection_class(config=self.config, server_state=self.server_state, app_state={})
+        # A handshake that fails is the client's affair.
+        with contextlib.suppress(OSError):
+            transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: connection, accepted, ssl=self._tls, ssl_handshake_timeout=self._handshake_s
+            )
+            try:
+                await connection.closed.wait()
+            except asyncio.CancelledError:
+                transport.abort()
+                raise
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -61,8 +87,10 @@ class HttpServer(uvicorn.Server):
 class _Gate:
     """Checks the key and answers probes. The rest goes to the API, which is built on first use to spare a start."""
 
-    def __init__(self, frontend: Frontend, only_health: bool) -> None:
+    def __init__(self, frontend: Frontend, start: Start, door: Door, only_health: bool) -> None:
         self._frontend = frontend
+        self._start = start
+        self._door = door
         self._only_health = only_health
         self._api: ASGIApp | None = None
         self._building = asyncio.Lock()
@@ -76,8 +104,17 @@ class _Gate:
                 check_key(headers.get("authorization"), self._frontend.config.api_key)
         except UnauthenticatedError as error:
             return await error_response(error)(scope, receive, send)
-        app = self._probe(scope["method"], path) or self._api or await self._built_api()
-        await app(scope, receive, send)
+        if probe := self._probe(scope["method"], path):
+            return await probe(scope, receive, send)
+        api = self._api or await self._built_api()
+        try:
+            if path not in _OPEN_PATHS:
+                await self._start.wait()
+        except UnavailableError as error:
+            record_of(scope).fail(error)
+            return await error_response(error)(scope, receive, send)
+        with self._door.for_request(scope, receive) as receive:
+            await api(scope, receive, send)
 
     def _probe(self, method: str, path: str) -> ASGIApp | None:
         match method, path:

@@ -52,10 +52,13 @@ x-scheduler: &scheduler
     <<: *environment
     PHALANX_MODEL: ${PHALANX_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     PHALANX_API_KEY:
+    VLLM_API_KEY:
     PHALANX_DEVICE: cpu
     PHALANX_HOST: 0.0.0.0
     PHALANX_PORT: 8000
     PHALANX_GRPC_PORT: 50051
+    # A scheduler can be back before HAProxy has seen it go, and HAProxy cannot send every refused request elsewhere.
+    PHALANX_WAIT_FOR_START: 300
     # Longer than HAProxy takes to see that a scheduler is not ready, or that the other one is.
     PHALANX_DRAIN_DELAY: 5
     PHALANX_DRAIN_TIMEOUT: 110
@@ -113,7 +116,7 @@ services:
     # Prometheus takes one key, and not from the environment.
     entrypoint: [sh, -c, 'echo "$${PHALANX_API_KEY%% *}" > /tmp/api-key; exec prometheus "$$@"', prometheus]
     command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
-    environment: {PHALANX_API_KEY: "${PHALANX_API_KEY:-}"}
+    environment: {PHALANX_API_KEY: "${PHALANX_API_KEY:-${VLLM_API_KEY:-}}"}
     volumes: ["./monitoring:/etc/prometheus:ro,z", "prometheus:/prometheus"]
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
 

@@ -1,6 +1,7 @@
 """Steady load from our client, and from gRPC and HTTP clients that never try twice."""
 
 import http.client
+import itertools
 import json
 import threading
 import time
@@ -35,6 +36,8 @@ class Callers:
     def __init__(self, ip, api_key):
         self._ip = ip
         self._authorization = ("authorization", f"Bearer {api_key}")
+        # HAProxy cannot send a request again if it is larger than a buffer.
+        self._padding = itertools.cycle(["", 40_000 * "a"])
         self.client = Client(f"{ip}:50051", api_key=api_key)
         self._channel = grpc.insecure_channel(
             f"{ip}:50051", [("grpc.enable_retries", 0), ("grpc.enable_http_proxy", 0)]
@@ -56,7 +59,7 @@ class Callers:
 
     def http(self, **sampling):
         connection = http.client.HTTPConnection(self._ip, 8000, timeout=90)
-        body = json.dumps({"prompt": PROMPT, "stream": True, **SAMPLING | sampling})
+        body = json.dumps({"prompt": PROMPT, "stream": True, "user": next(self._padding), **SAMPLING | sampling})
         try:
             headers = dict([self._authorization, ("content-type", "application/json")])
             connection.request("POST", "/v1/completions", body, headers)

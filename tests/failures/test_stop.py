@@ -25,7 +25,7 @@ def assert_clean(deployment, server):
     assert server.complaints() == deployment.leftovers() == deployment.crash_reports() == []
 
 
-@pytest.mark.parametrize(("how", "count"), [("sigterm", 1), ("ctrl-c", 1), ("sigterm-to-all", 2)])
+@pytest.mark.parametrize(("how", "count"), [("sigterm", 1), ("ctrl-c", 1), ("sigterm-to-all", 2), ("hangup", 1)])
 def test_a_signal_lets_open_streams_finish(deployment, tiny, how, count):
     patient = "--drain-timeout", 200, "--heartbeat-timeout", 200, "--step-timeout", 200
     server = deployment.serve(tiny, "-tp", count, *patient)
@@ -36,6 +36,11 @@ def test_a_signal_lets_open_streams_finish(deployment, tiny, how, count):
         deployment.struck_at(held)
         if how == "sigterm":
             server.popen.terminate()
+        elif how == "hangup":
+            # From the terminal, and then from its shell.
+            os.killpg(server.pid, signal.SIGHUP)
+            server.logged(lifecycle="drain")
+            os.killpg(server.pid, signal.SIGHUP)
         else:
             os.killpg(server.pid, signal.SIGINT if how == "ctrl-c" else signal.SIGTERM)
         server.logged(lifecycle="drain")

@@ -56,7 +56,7 @@ def strict_json(data):
 def events(data):
     *chunks, done, end = data.decode("ascii").split("\n\n")
     assert (done, end) == ("data: [DONE]", "")
-    return [strict_json(chunk.removeprefix("data: ")) for chunk in chunks]
+    return [strict_json(chunk.removeprefix("data: ")) for chunk in chunks if not chunk.startswith(":")]
 
 
 def connect(server, length=None):

@@ -25,6 +25,7 @@ _MAX_DIGITS = 100
 _MAX_HELD_BYTES = 256 << 20
 _SMALL_BYTES = 64 << 10
 _LEAST_BYTES_PER_S = 64 << 10
+_LONGEST_PAUSE_S = 30
 
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -40,8 +41,8 @@ class Bodies:
         """The body counts against the limit on all bodies until the block ends."""
         _check_size(int(request.headers.get("content-length", 0)))
         data, size = bytearray(), 0
-        now, wait_s = asyncio.get_running_loop().time, patience_s(self._frontend.config)
-        due = now() + wait_s
+        now = asyncio.get_running_loop().time
+        due = now() + patience_s(self._frontend.config)
         try:
             try:
                 async with asyncio.timeout_at(due) as deadline:
@@ -54,7 +55,7 @@ class Bodies:
                             raise OverloadedError("Too many large requests are being read; try later.")
                         data += chunk
                         # What came quickly earns no right to stall, or 31 MiB would be held for minutes.
-                        deadline.reschedule(min(due + size / _LEAST_BYTES_PER_S, now() + wait_s))
+                        deadline.reschedule(min(due + size / _LEAST_BYTES_PER_S, now() + _LONGEST_PAUSE_S))
             except TimeoutError:
                 raise DeadlineError(f"The body came too slowly, and was given up after {size:,} bytes.") from None
             # Parsing costs far less for each byte than the tokenising that off_loop's measure is made for.

@@ -11,7 +11,7 @@ from phalanx.scheduler.config import Config
 
 
 def patience_s(config: Config) -> float:
-    """The time that a client has to send its headers, and each part of its body."""
+    """The time that a client has to send its headers, and to begin its body."""
     return min(30, config.send_timeout_s)
 
 

@@ -169,6 +169,13 @@ def test_only_a_few_grpc_requests_may_be_slow_to_arrive(server):
         assert sorted(call.code().name for call in calls) == 16 * ["OK"] + 4 * ["RESOURCE_EXHAUSTED"]
 
 
+@pytest.mark.slow
+def test_a_large_body_that_stalls_is_given_up(server):
+    with connect(server, 32 << 20) as sender:
+        sender.sendall(bytes(31 << 20))
+        assert response_on(sender).status == 408
+
+
 def test_a_paused_stream_has_comments_before_and_after_its_first_token(server):
     def skip_to(start):
         return next(line for line in stream if line.startswith(start))

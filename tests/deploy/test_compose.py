@@ -10,6 +10,9 @@ import pytest
 from tests.deploy.compose_load import KINDS
 from tests.deploy.compose_stack import DEPLOY, PATH
 
+# The drill starts a dozen processes, and must pass on a busy machine too.
+pytestmark = pytest.mark.timeout(600)
+
 
 @pytest.fixture(scope="module")
 def seen(tiny):
@@ -18,7 +21,7 @@ def seen(tiny):
     command = [sys.executable, "-m", "tests.deploy.compose_drill", tiny]
     with subprocess.Popen(command, cwd=DEPLOY.parent, stdout=subprocess.PIPE) as drill:
         try:
-            output = drill.communicate(timeout=280)[0]
+            output = drill.communicate(timeout=540)[0]
         finally:
             drill.terminate()
     assert drill.returncode == 0

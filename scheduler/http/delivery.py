@@ -95,7 +95,10 @@ class Delivery(Response):
             if (cost := reply.cost(delta)) < _CHEAP:
                 events = reply.events(delta)
             else:
+                # Our time in writing it is not the client's in reading it.
+                generation.left_at = None
                 events = await self._frontend.off_loop(cost, functools.partial(reply.events, delta, encode_large))
+                generation.left_at = monotonic()
             await _send(send, events)
             self._silent_since = monotonic()
             # Neither reading nor sending gives up the loop while many completions have something to say.

@@ -53,6 +53,7 @@ class Call:
     record: Record
     completions: list[Completion]
     """n for each prompt in turn."""
+    weights_id: str
 
     @property
     def id(self) -> str:
@@ -115,8 +116,12 @@ class Frontend:
         model, _, text = self.served()
         count = len(token_ids)
         require(count <= _MAX_DETOKENIZED, "The number of tokens", count, f"at most {_MAX_DETOKENIZED:,}")
-        check_token_ids("the request", token_ids, model.vocab_size)
-        return await self.off_loop(count, lambda: text.decode(token_ids))
+
+        def work() -> str:
+            check_token_ids("the request", token_ids, model.vocab_size)
+            return text.decode(token_ids)
+
+        return await self.off_loop(count, work)
 
     async def prepare(
         self,
@@ -145,7 +150,7 @@ class Frontend:
                 plan = functools.partial(tools.plan_calls, prompts[0], sampling, self._tool_format)
                 sampling, new_reader = await self.off_loop(_INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
             size = sum(map(_size, prompts)) + 50 * (count + len(resumed)) + _settings_size(sampling)
-            call = Call(record, await self.off_loop(size, work))
+            call = Call(record, await self.off_loop(size, work), self.served().placement.weights_id)
             # The caller's own lists are far larger than what its requests keep of them.
             sampling = record.sampling = call.requests[0].sampling
             if sampling.prompt_logprobs is not None:

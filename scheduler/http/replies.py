@@ -37,7 +37,7 @@ class Reply:
         self._counts: dict[int, tuple[int, int]] = {}
         """Generated and cached tokens of each completion that has begun."""
         head = {"id": self.ID_PREFIX + call.id, "object": self.OBJECTS[self.is_stream], "created": int(time.time())}
-        self._opening = encode({**head, "model": model})[:-1] + ',"choices":['
+        self._opening = encode({**head, "model": model, "system_fingerprint": call.weights_id})[:-1] + ',"choices":['
 
     def cost(self, delta: Delta) -> int:
         """Of writing it, in the measure of `Frontend.off_loop`."""

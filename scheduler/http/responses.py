@@ -44,6 +44,7 @@ class _Reply(_Shape):
     id: str
     created: int
     model: str
+    system_fingerprint: str
     usage: Usage
 
 

@@ -104,6 +104,9 @@ def test_models_and_version(server, client):
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [(MODEL, CONTEXT), ("alias", CONTEXT)]
     assert client.models.retrieve(MODEL).id == MODEL
     assert client.completions.create(model="alias", prompt="a", max_tokens=1).model == "alias"
+    with server.client() as grpc_client:
+        weights_id = grpc_client.model_info().weights_id
+    assert client.completions.create(model=MODEL, prompt="a", max_tokens=1).system_fingerprint == weights_id != ""
     assert ask(server, "/version") == (200, {"version": __version__})
     with pytest.raises(openai.NotFoundError, match="'gpt' does not exist; this server has team/tiny, alias"):
         client.models.retrieve("gpt")

@@ -30,7 +30,7 @@ def test_a_server_with_a_seed_draws_what_that_seed_does(served):
     for _ in range(2):
         assert (
             client.generate("a", **options).token_ids
-            == client.generate("a", seed=draws.getrandbits(62), **options).token_ids
+            == client.generate("a", seed=draws.getrandbits(52), **options).token_ids
         )
 
 

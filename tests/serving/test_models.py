@@ -53,9 +53,9 @@ def test_logprobs_match_transformers(shards, tmp_path, count, flags, features):
     assert penalised.token_ids == theirs[0, len(PROMPT) :].tolist()
 
 
-def assert_generates_like(model, client, prompt, vocab_size=TOKENIZER_SIZE):
+def assert_generates_like(model, client, prompt):
     response = client.generate(prompt, max_tokens=12, temperature=1, seed=0, logprobs=0, ignore_eos=True)
-    expected = generated_logprobs(model, prompt, list(response.token_ids), vocab_size)
+    expected = generated_logprobs(model, prompt, list(response.token_ids), TOKENIZER_SIZE)
     ours = torch.tensor([entry.logprob for entry in response.logprobs])
     torch.testing.assert_close(ours, expected[range(12), list(response.token_ids)], atol=5e-4, rtol=0)
     return response.usage.cached_tokens
@@ -74,8 +74,7 @@ def test_an_awq_model_matches_its_dequantised_self(shards, tmp_path):
     model, _ = save_case(tmp_path / "dense", "qwen2-later-windows", intermediate_size=224)
     model.load_state_dict(save_packed(tmp_path / "dense", tmp_path / "awq", "awq", 32))
     with shards.serving(tmp_path / "awq", 2, "--dtype", "float32") as server, server.client() as client:
-        # Qwen's tokenizer class adds an end token of its own.
-        assert_generates_like(model, client, PROMPT, len(AutoTokenizer.from_pretrained(tmp_path / "awq")))
+        assert_generates_like(model, client, PROMPT)
 
 
 @pytest.mark.parametrize(("name", "count"), [(GPT2, 2), pytest.param(LARGER, 3, marks=pytest.mark.slow)])

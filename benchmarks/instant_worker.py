@@ -32,7 +32,7 @@ class InstantRank:
         if load.slice.rank == 0:
             tokenizer = Tokenizer.from_file(f"{load.slice.folder}/tokenizer.json")
             self._token_ids = tokenizer.encode("\n".join(topics.values())).ids
-        self._reporter.update(epoch, phase=pb.PHASE_LOADED, max_blocks=1 << 20, kernels="none")
+        self._reporter.update(epoch, phase=pb.PHASE_LOADED, max_blocks=1 << 20, capacity_blocks=1 << 20, kernels="none")
 
     def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
         self._reporter.update(epoch, phase=pb.PHASE_READY)

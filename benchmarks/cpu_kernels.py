@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.cpu.ops import CpuOps
-from phalanx.kernels.ops import BLOCK_SIZE, Layout, Sampling
+from phalanx.kernels.ops import Layout, Sampling
 from phalanx.kernels.quantized import Quantized
+from phalanx.protos import BLOCK_SIZE
 
 HEAD_SIZE = 64
 GROUP_SIZE = 64

@@ -10,8 +10,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard import worker
 from phalanx.shard.reporter import Reporter
+from phalanx.shard.worker import worker
+from phalanx.shard.worker.jobs import Jobs
 
 STEP_MS_VARIABLE = "INSTANT_WORKER_STEP_MS"
 
@@ -48,13 +49,13 @@ class InstantRank:
         self._reporter.send_step(pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids))
 
 
-class TimingWorker(worker.Worker):
-    def _queue_step(self, step: pb.StepRequest) -> None:
+class TimingJobs(Jobs):
+    def take_step(self, step: pb.StepRequest) -> None:
         _arrivals.append(time.monotonic())
-        super()._queue_step(step)
+        super().take_step(step)
 
 
 if __name__ == "__main__":
     new_rank: Any = InstantRank
-    worker.Worker = TimingWorker
+    worker.Jobs = TimingJobs
     worker.main(new_rank)

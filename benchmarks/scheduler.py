@@ -23,12 +23,12 @@ import grpc
 import psutil
 
 from benchmarks.instant_worker import STEP_MS_VARIABLE
-from phalanx import event_loop
 from phalanx.bench.deployment import Deployment, Server
 from phalanx.bench.results import check_writable, write_results
-from phalanx.hub import fetch
+from phalanx.formats.hub import fetch
+from phalanx.net import event_loop
 from phalanx.protos import inference_pb2 as pb
-from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
+from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 
 MODEL, SHARDS, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 32_768
 

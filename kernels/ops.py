@@ -5,7 +5,7 @@ KV heads (H is a multiple of G), and D for the head size. Activations are contig
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +13,7 @@ from torch import Tensor
 
 from phalanx.kernels.quantized import Quantized
 
-BLOCK_SIZE = 16
-"""Tokens in a KV block."""
+_MAX_REPLAYS = 64
 
 
 @dataclass(frozen=True)
@@ -84,6 +83,7 @@ class Ops(ABC):
         self.device = device
         self.dtype = dtype
         self.activation_dtype = activation_dtype
+        self._replays: dict[Hashable, Callable[[], Tensor] | None] = {}
 
     @property
     def graph_safe(self) -> bool:
@@ -130,6 +130,10 @@ class Ops(ABC):
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         """[T, columns] -> [T, rows]: x @ weight.T + bias."""
+
+    @abstractmethod
+    def add(self, x: Tensor, total: Tensor) -> None:
+        """Adds x to the total [T, width] in place."""
 
     @abstractmethod
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -181,6 +185,17 @@ class Ops(ABC):
         """Records the ops that `forward` calls, without running them. None if this back end cannot.
 
         Each call of the result runs them on the present contents of the same input tensors. Its output is valid
-        until the next op or replay. `forward` may take views of tensors but must not compute with torch.
+        until the next capture or replay. `forward` may take views of tensors but must not compute with torch.
         """
         return None
+
+    def replay(self, key: Hashable, forward: Callable[[], Tensor]) -> Tensor:
+        """Returns `forward()`, from a capture if it can. Calls with one key must read the same tensors."""
+        # Popped and put back, so that the first key is the least recently used.
+        captured = self._replays[key] = self._replays.pop(key, None) or self.capture(forward)
+        if len(self._replays) > _MAX_REPLAYS:
+            del self._replays[next(iter(self._replays))]
+        return (captured or forward)()
+
+    def forget_replays(self) -> None:
+        self._replays.clear()

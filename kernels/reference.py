@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Ops, Sampling, Weight
+from phalanx.kernels.ops import KVCache, Layout, Ops, Sampling, Weight
+from phalanx.protos import BLOCK_SIZE
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -51,6 +52,9 @@ class ReferenceOps(Ops):
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x, weight.data, weight.bias)
+
+    def add(self, x: Tensor, total: Tensor) -> None:
+        total += x
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x is not None:

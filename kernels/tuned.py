@@ -42,7 +42,7 @@ class TunedOps(ReferenceOps):
 
     attention_paths: Mapping[str, str]
     """The path behind each of rope_store, decode and prefill. Those that share a private layout share a path."""
-    exact_paths: Collection[str] = ("embed", "take_rows", "rope_store", "sample", "replay")
+    exact_paths: Collection[str] = ("embed", "add", "take_rows", "rope_store", "sample", "replay")
     """Those whose safe paths give a row the same bits in any batch. torch's sums and products do not."""
 
     def __init__(

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from phalanx.access import VLLM_KEY_VARIABLE
 from phalanx.errors import ConfigError
-from phalanx.flags import check_flags, flag
-from phalanx.logs import LEVELS
+from phalanx.host.flags import check_flags, flag
+from phalanx.host.logs import LEVELS
+from phalanx.net.api_keys import VLLM_KEY_VARIABLE
+from phalanx.net.tls import Tls
 from phalanx.protos import MAX_BLOCKS
-from phalanx.tls import Tls
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from phalanx import context, hub
-from phalanx.encodings import decode_text
 from phalanx.errors import ConfigError, InvalidRequestError
+from phalanx.formats import hub, rope_config
+from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.conversation import Conversation, Message
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Sampling
-from phalanx.scheduler.text import Text
-from phalanx.scheduler.tokenizer_files import VOCABULARIES, load_tokenizer
+from phalanx.scheduler.text.conversation import Conversation, Message
+from phalanx.scheduler.text.tokenizer import Tokenizer
+from phalanx.scheduler.text.tokenizer_files import VOCABULARIES, load_tokenizer
 
 _QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _SAMPLING_DEFAULTS = {
@@ -27,7 +27,7 @@ _SAMPLING_DEFAULTS = {
 }
 
 
-def load_model(settings: Config) -> tuple[Model, Text]:
+def load_model(settings: Config) -> tuple[Model, Tokenizer]:
     """Fetches everything but the weights. It blocks, for seconds."""
     name, source = settings.model, hub.choose_source(settings.model, settings.revision, hub.CONFIG)
     if (config_path := hub.fetch(source, settings.revision, hub.CONFIG)) is None:
@@ -46,17 +46,17 @@ def load_model(settings: Config) -> tuple[Model, Text]:
     generation_path = hub.fetch(source, revision, "generation_config.json")
     generation = hub.read_json(generation_path) if generation_path else {}
     if settings.tokenizer:
-        text = _load_text(settings, hub.choose_source(settings.tokenizer, None, *VOCABULARIES), None)
+        tokenizer = _load_tokenizer(settings, hub.choose_source(settings.tokenizer, None, *VOCABULARIES), None)
     else:
-        text = _load_text(settings, source, revision)
+        tokenizer = _load_tokenizer(settings, source, revision)
 
     eos_token_ids: set[int] = set()
-    for found in (config.get("eos_token_id"), generation.get("eos_token_id"), text.eos_token_id):
+    for found in (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_token_id):
         listed = found if isinstance(found, list) else [] if found is None else [found]
         if not all(isinstance(token_id, int) for token_id in listed):
             raise ConfigError(f"The model's eos_token_id is {found!r}; it must be a token id or a list of them.")
         eos_token_ids.update(listed)
-    vocab_size = min(rows, text.vocab_size)
+    vocab_size = min(rows, tokenizer.vocab_size)
     model = Model(
         name=name,
         revision=revision or "",
@@ -64,13 +64,13 @@ def load_model(settings: Config) -> tuple[Model, Text]:
         config_json=json.dumps(config),
         model_type=str(config.get("model_type")),
         checkpoint_dtype=str(config.get("dtype") or config.get("torch_dtype")),
-        max_positions=context.max_positions(config),
-        rope_switch=context.rope_switch(config),
+        max_positions=rope_config.max_positions(config),
+        rope_switch=rope_config.rope_switch(config),
         vocab_size=vocab_size,
         eos_token_ids=frozenset(token_id for token_id in eos_token_ids if 0 <= token_id < vocab_size),
         sampling_defaults=_sampling_defaults(generation) if settings.generation_config == "auto" else {},
     )
-    return model, text
+    return model, tokenizer
 
 
 def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
@@ -83,23 +83,23 @@ def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
     return in_config
 
 
-def _load_text(settings: Config, name: str, revision: str | None) -> Text:
+def _load_tokenizer(settings: Config, name: str, revision: str | None) -> Tokenizer:
     from jinja2 import TemplateSyntaxError
 
     template = _read_template(settings.chat_template)
     pretrained = load_tokenizer(name, revision, settings.trust_remote_code)
     pretrained.chat_template = template or pretrained.chat_template
-    text = Text(pretrained)
+    tokenizer = Tokenizer(pretrained)
     # Given files that its class does not read, transformers makes a tokenizer of the special tokens alone.
-    if text.tokenizer.get_vocab_size() <= len(text.special_ids):
+    if tokenizer.backend.get_vocab_size() <= len(tokenizer.special_ids):
         raise ConfigError(f"The model {name!r} has no tokenizer; it needs tokenizer.json or tokenizer.model.")
     try:
         if template:
-            text.render(Conversation([Message("user", "Hello")]))
+            tokenizer.render(Conversation([Message("user", "Hello")]))
     except InvalidRequestError as error:
         if isinstance(cause := error.__cause__, TemplateSyntaxError):
             raise ConfigError(f"--chat-template has an error on line {cause.lineno}: {cause.message}") from None
-    return text
+    return tokenizer
 
 
 def _read_template(given: str | None) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from phalanx.context import RopeSwitch
+from phalanx.formats.rope_config import RopeSwitch
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ class Request:
     sampling: Sampling
     seed: int
     max_len: int
-    """Of the prompt and the output together."""
+    """The most tokens that the prompt and the output may have together."""
     shared: Shared = field(repr=False)
     fingerprint: bytes
     """Equal for requests with the same prompt and settings."""

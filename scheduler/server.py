@@ -10,26 +10,24 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 
-from phalanx import rpc
-from phalanx.addresses import join_address, listen
-from phalanx.descriptors import MOST_CONNECTIONS, connections_per_port
 from phalanx.errors import ConfigError, first_line
-from phalanx.logs import log
-from phalanx.processes import STOP_SIGNALS, on_stop_signals
+from phalanx.host.descriptors import MOST_CONNECTIONS, connections_per_port
+from phalanx.host.logs import log
+from phalanx.host.processes import STOP_SIGNALS, on_stop_signals
+from phalanx.net import rpc
+from phalanx.net.addresses import join_address, listen
 from phalanx.protos import inference_pb2_grpc
-from phalanx.scheduler import events
+from phalanx.scheduler.api.grpc.records import recorded
+from phalanx.scheduler.api.grpc.service import SERVICE_NAME, InferenceService
+from phalanx.scheduler.api.http.server import HttpServer
+from phalanx.scheduler.api.start import Start
+from phalanx.scheduler.api.vllm import add_vllm_service
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.driver import Driver
-from phalanx.scheduler.frontend import Frontend
-from phalanx.scheduler.grpc_api import SERVICE_NAME, InferenceService
-from phalanx.scheduler.grpc_records import recorded
-from phalanx.scheduler.http.server import HttpServer
-from phalanx.scheduler.link import Endpoint
+from phalanx.scheduler.frontend.frontend import Frontend
+from phalanx.scheduler.group import events
 from phalanx.scheduler.loading import load_model
-from phalanx.scheduler.model import Model
-from phalanx.scheduler.start import Start
-from phalanx.scheduler.text import Text
-from phalanx.scheduler.vllm_grpc import add_vllm_service
+from phalanx.scheduler.runtime.driver import Driver
+from phalanx.scheduler.runtime.link import Endpoint
 
 _HEALTH_CONNECTIONS = 64
 _SLOW_READERS_S = 2
@@ -58,18 +56,18 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
         await grpc_server.set_ready(ready)
 
     driver = Driver(config, endpoints, set_ready)
-    frontend = Frontend(driver)
+    frontend = Frontend(config, driver, driver.pacer, driver.counters)
     stop_tracing = _start_tracing(driver, frontend)
-    grpc_server.around_refusal = functools.partial(recorded, frontend.records)
+    grpc_server.around_refusal = functools.partial(recorded, frontend.call_log)
     grpc_server.before_call = start.wait
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontend), grpc_server.grpc)
-    add_vllm_service(grpc_server, frontend, driver.engine)
+    add_vllm_service(grpc_server, frontend)
     await grpc_server.start()
     http_servers = [HttpServer(frontend, start, listeners["http"], max_connections, only_health=False)]
     if "health" in listeners:
         http_servers.append(HttpServer(frontend, start, listeners["health"], _HEALTH_CONNECTIONS, only_health=True))
     http = asyncio.gather(*(server.serve([]) for server in http_servers))
-    driver.journal.addresses = {
+    driver.log.addresses = {
         "grpc": join_address(config.host, grpc_server.port),
         **{name: join_address(config.host, listener.getsockname()[1]) for name, listener in listeners.items()},
     }
@@ -79,10 +77,10 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
         model=config.model,
         shards=config.tensor_parallel_size,
         max_connections=max_connections,
-        **driver.journal.addresses,
+        **driver.log.addresses,
     )
 
-    threading.Thread(target=_load_model, args=(driver, loop), name="model", daemon=True).start()
+    threading.Thread(target=_load_model, args=(config, driver, loop), name="model", daemon=True).start()
     try:
         return await driver.run()
     finally:
@@ -104,24 +102,20 @@ def _connections_per_port(config: Config) -> int:
 
 
 def _start_tracing(driver: Driver, frontend: Frontend) -> Callable[[], None]:
-    if not (endpoint := driver.config.otlp_traces_endpoint):
+    if not (endpoint := frontend.config.otlp_traces_endpoint):
         return lambda: None
     try:
-        from phalanx.scheduler.tracing import Tracer
+        from phalanx.scheduler.telemetry.tracing import Tracer
 
-        tracer = Tracer(endpoint, driver.config.model_names[0], driver.journal.incidents)
+        tracer = Tracer(endpoint, frontend.config.model_names[0], driver.log.incidents)
     except ImportError as error:
         advice = "--otlp-traces-endpoint needs the extra `tracing`: pip install 'phalanx[tracing]'"
         raise ConfigError(f"{advice} ({first_line(error)}).") from None
-    frontend.records.trace = tracer.trace
+    frontend.call_log.trace = tracer.trace
     return tracer.close
 
 
-def _load_model(driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
-    def found(model: Model, text: Text) -> None:
-        driver.text = text
-        driver.on_event(events.ModelFound(model))
-
+def _load_model(config: Config, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
     # transformers imports torch if it can, which costs seconds and hundreds of megabytes.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -131,7 +125,7 @@ def _load_model(driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
     # The loop is closed if the server was stopped meanwhile.
     with contextlib.suppress(RuntimeError):
         try:
-            loop.call_soon_threadsafe(found, *load_model(driver.config))
+            loop.call_soon_threadsafe(driver.on_model, *load_model(config))
         except ConfigError as error:
             loop.call_soon_threadsafe(driver.on_event, events.CannotStart(str(error)))
         except Exception as error:

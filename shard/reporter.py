@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from phalanx.host.frames import frame
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.frames import Kind, frame
+from phalanx.shard.wire import Kind
 
 _EARLY = 0.9
 """A report that comes before the service's heartbeat is due sets it off, so the service wakes once for both."""

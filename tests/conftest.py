@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from phalanx.bench.deployment import Deployment
+from phalanx.bench.deployment import Deployment, restore_signals_for_children
 from phalanx.bench.faults.injection import FaultyDeployment
 from tests.commands import Shards
 from tests.models import save_tiny_llama
@@ -12,6 +12,7 @@ from tests.models import save_tiny_llama
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # OpenMP's threads spin for each other, which costs many times the work itself when other tests hold the cores.
 torch.set_num_threads(1)
+restore_signals_for_children()
 
 
 @pytest.fixture(scope="session")

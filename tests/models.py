@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from phalanx.hub import fetch
+from phalanx.formats.hub import fetch
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"

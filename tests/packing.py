@@ -1,4 +1,4 @@
-"""Writes AWQ and GPTQ checkpoints. tests/shard/test_quantization.py holds it to those formats' own packers."""
+"""Writes AWQ and GPTQ checkpoints. tests/shard/weights/test_quantization.py holds it to those formats' own packers."""
 
 import json
 import shutil

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from phalanx.flags import flag_fields, flag_name
+from phalanx.host.flags import flag_fields, flag_name
 from phalanx.scheduler.config import Config
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"

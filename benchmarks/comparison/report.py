@@ -11,17 +11,17 @@ Rates = dict[str, dict[str, list[float]]]
 PEERS = {"Phalanx, int8": "llama.cpp, Q8_0", "Phalanx, int4": "llama.cpp, Q4_0"}
 BASELINE = "llama.cpp, F16"
 _ORDER = (BASELINE, "Phalanx", "Phalanx, 2 shards", "transformers", "The machine's limit")
-_TARGETS = [
-    ("1 request", 1.2, "Phalanx", "1 request", None),
-    ("16 requests", 1.5, "Phalanx", "16 requests", None),
-    ("Prefill", 1.3, "Phalanx", "Prefill of 1,024", None),
-    ("int8", 1.0, "Phalanx, int8", "1 request", None),
-    ("int4", 1.0, "Phalanx, int4", "1 request", None),
-    ("2 shards over 1: 1 request", 0.85, "Phalanx, 2 shards", "1 request", "Phalanx"),
-    ("2 shards over 1: 16 requests", 0.85, "Phalanx, 2 shards", "16 requests", "Phalanx"),
-    ("2 shards over 1: prefill", 0.85, "Phalanx, 2 shards", "Prefill of 1,024", "Phalanx"),
+_COMPARISONS = [
+    ("1 request", "Phalanx", "1 request", None),
+    ("16 requests", "Phalanx", "16 requests", None),
+    ("Prefill", "Phalanx", "Prefill of 1,024", None),
+    ("int8, 1 request", "Phalanx, int8", "1 request", None),
+    ("int4, 1 request", "Phalanx, int4", "1 request", None),
+    ("2 shards over 1: 1 request", "Phalanx, 2 shards", "1 request", "Phalanx"),
+    ("2 shards over 1: 16 requests", "Phalanx, 2 shards", "16 requests", "Phalanx"),
+    ("2 shards over 1: prefill", "Phalanx, 2 shards", "Prefill of 1,024", "Phalanx"),
 ]
-"""A title, the least ratio, and the arguments of `ratios`."""
+"""A title, and the arguments of `ratios`."""
 
 
 def ratios(rates: Rates, name: str, work: str, peer: str | None = None) -> list[float]:
@@ -31,18 +31,15 @@ def ratios(rates: Rates, name: str, work: str, peer: str | None = None) -> list[
 
 
 def ratio(rates: Rates, name: str, work: str) -> float:
-    return statistics.median(ratios(rates, name, work))
+    """Of the two medians, so that a reader can get it from the table."""
+    return statistics.median(rates[name][work]) / statistics.median(rates[PEERS.get(name, BASELINE)][work])
 
 
-def _targets(by_model: dict[str, Rates]) -> list[str]:
-    def cell(found: list[float], least: float) -> str:
-        median = statistics.median(found)
-        return f"{median:.2f} ({min(found):.2f} to {max(found):.2f}){', **short**' * (median < least)}"
-
-    lines = [f"| Median and range of rounds | Target | {' | '.join(by_model)} |", "|---" * (len(by_model) + 2) + "|"]
-    for title, least, *which in _TARGETS:
-        cells = (cell(ratios(rates, *which), least) for rates in by_model.values())
-        lines.append(f"| {title} | {least} | {' | '.join(cells)} |")
+def _spreads(by_model: dict[str, Rates]) -> list[str]:
+    lines = [f"| Ratio in the worst and the best round | {' | '.join(by_model)} |", "|---" * (len(by_model) + 1) + "|"]
+    for title, *which in _COMPARISONS:
+        found = (ratios(rates, *which) for rates in by_model.values())
+        lines.append(f"| {title} | {' | '.join(f'{min(each):.2f} to {max(each):.2f}' for each in found)} |")
     return [*lines, ""]
 
 
@@ -61,12 +58,12 @@ def tables(results: dict[str, Any]) -> str:
     return "\n".join(
         [
             *lines,
-            *_targets(results["rates"]),
-            f"| {next(iter(results['rates']))}, 2 shards | Target | |\n|---|---|---|",
-            f"| First token after a repeated prefix of 1,024 | 10 | {cost['prefix_speedup']:.0f} times sooner |",
-            f"| Launch to first token | Under 3 | {cost['launch_s']:.1f} s, {launch:.1f} times `import torch` |",
-            f"| Idle, all processes | Under 2% | {cost['idle_cores']:.1%} of a core |",
-            f"| Resident, all processes | Flat | {resident} |",
+            *_spreads(results["rates"]),
+            f"| {next(iter(results['rates']))}, 2 shards | |\n|---|---|",
+            f"| First token after a repeated prefix of 1,024 | {cost['prefix_speedup']:.0f} times sooner |",
+            f"| Launch to first token | {cost['launch_s']:.1f} s, {launch:.1f} times `import torch` |",
+            f"| Idle, all processes | {cost['idle_cores']:.1%} of a core |",
+            f"| Resident, all processes | {resident} |",
             "",
             f"The machine read {limits['gb_per_s']:.0f} GB/s, and did {limits['gflop_per_s']:.0f} GFLOP/s in float32.",
         ]
@@ -75,7 +72,7 @@ def tables(results: dict[str, Any]) -> str:
 
 def _cell(rates: Rates, name: str, work: str) -> str:
     rate = f"{statistics.median(rates[name][work]):.0f}"
-    return rate if name.startswith("llama.cpp") else f"{rate} ({ratio(rates, name, work):.2f})"
+    return rate if name.startswith("llama.cpp") else f"{rate} ({ratio(rates, name, work):.1f})"
 
 
 def write_page(results: dict[str, Any], page: Path) -> None:
@@ -93,7 +90,7 @@ def write_page(results: dict[str, Any], page: Path) -> None:
         for place, (name, colour) in enumerate(colours.items()):
             places = [index + 0.2 * place - 0.3 for index in range(len(works))]
             bars = axes.bar(places, [ratio(rates, name, work) for work in works], 0.19, color=colour, label=name)
-            axes.bar_label(bars, fmt="%.2f", fontsize=7)
+            axes.bar_label(bars, fmt="%.1f", fontsize=7)
         axes.set(title=model, xticks=range(len(works)), xticklabels=works)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Speed over llama.cpp's")

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from gpu_bench.shape import Shape
-from phalanx.kernels.ops import BLOCK_SIZE, Layout
+from phalanx.kernels.ops import Layout
+from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard import devices
+from phalanx.shard.device import devices
 
 _CALLS, _ROUNDS = 20, 9
 

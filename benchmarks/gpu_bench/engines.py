@@ -17,7 +17,7 @@ from gpu_bench.profiled_worker import Order
 from gpu_bench.shape import Shape
 from phalanx.bench import speed
 from phalanx.bench.deployment import Deployment, Server
-from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
+from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 
 Figures = Iterator[tuple[str, Any]]
 

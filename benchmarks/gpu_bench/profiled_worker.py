@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard import worker
 from phalanx.shard.reporter import Reporter
+from phalanx.shard.worker import worker
 
 if TYPE_CHECKING:
-    from phalanx.shard.rank import Rank
+    from phalanx.shard.worker.rank import Rank
 
 ORDER_VARIABLE = "PHALANX_PROFILE_ORDER"
 """Names the file from which each signal reads its `Order`."""
@@ -97,8 +97,8 @@ class _Recording:
 
 
 def _new_rank(reporter: Reporter) -> "Rank":
-    from phalanx.shard.inputs import ints
-    from phalanx.shard.rank import Rank
+    from phalanx.shard.runner.inputs import ints
+    from phalanx.shard.worker.rank import Rank
 
     # As torch does for graphs of its own, which can crash once CUPTI is torn down.
     os.environ["TEARDOWN_CUPTI"] = "0"

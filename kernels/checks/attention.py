@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.checks.judge import Judge
-from phalanx.kernels.ops import BLOCK_SIZE, Layout
+from phalanx.kernels.ops import Layout
+from phalanx.protos import BLOCK_SIZE
 
 _CONTEXTS = (1100, 150, 17, 1)
 """The first is long enough for a decode to use every split."""

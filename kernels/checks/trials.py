@@ -38,7 +38,8 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
     for specimen in subject.specimens.matrices.values():
         for path, counts in ops.product_paths(specimen.weight).items():
             yield path, partial(_linear, judge, specimen, counts)
-    # Any model adds the terms of its runs of heads with it.
+    yield "add", partial(_add, judge, subject.hidden_size)
+    # The trial of replays needs it, whichever norm the model has.
     yield "add_norm", partial(_norm, judge, "add_norm", 1, subject)
     if subject.layer_norm:
         yield "add_layer_norm", partial(_norm, judge, "add_layer_norm", 2, subject)
@@ -80,6 +81,12 @@ def _linear(judge: Judge, specimen: Specimen, counts: Sequence[int]) -> None:
         except Disagreement as error:
             shape = f"{specimen.weight.rows} x {specimen.weight.columns}"
             raise Disagreement(f"{error}, with a {shape} matrix and a batch of {tokens}") from None
+
+
+def _add(judge: Judge, width: int) -> None:
+    x, before = judge.random(_TOKENS, width), judge.random(_TOKENS, width)
+    judge.ops.add(judge.activation(x), total := judge.activation(before))
+    judge.compare(total, before + x)
 
 
 def _norm(judge: Judge, op: str, vector_count: int, subject: Subject) -> None:

@@ -13,10 +13,11 @@ import phalanx.kernels.cpu._native as _native
 from phalanx.kernels.cpu.memory import Slabs, reserve, round_up
 from phalanx.kernels.cpu.quantized import HEADER_BYTES, QuantizedWeight, checked
 from phalanx.kernels.cpu.stream import Stream, check
-from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Sampling, Weight
+from phalanx.kernels.ops import KVCache, Layout, Sampling, Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import TunedOps, unless_avoided
+from phalanx.protos import BLOCK_SIZE
 
 _STRIP = 16
 """Weight rows and cached heads are padded to a multiple of this: the widest kStrip in csrc/element.h."""
@@ -115,6 +116,12 @@ class CpuOps(TunedOps):
             self._check_weight(weight)
             self.stream.call("linear", x, tokens, weight.data, weight.bias, weight.rows, weight.columns, out)
         return out
+
+    @unless_avoided("add")
+    def add(self, x: Tensor, total: Tensor) -> None:
+        tokens, width = check("total", total, float32, None, None)
+        check("x", x, float32, tokens, width)
+        self.stream.call("add", x, tokens, width, total)
 
     @unless_avoided("add_norm")
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -13,7 +13,7 @@ Speed: the next tiles' keys and values are copied to shared memory while this on
 import triton
 import triton.language as tl
 
-from phalanx.kernels.ops import BLOCK_SIZE
+from phalanx.protos import BLOCK_SIZE
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from phalanx.kernels.cuda import cache
-from phalanx.kernels.ops import BLOCK_SIZE
 from phalanx.kernels.tuned import KernelsUnavailable
+from phalanx.protos import BLOCK_SIZE
 
 SOURCE_DIR = Path(__file__).parent
 

@@ -28,7 +28,7 @@ _TRIAL_TOKENS = (1, 24, 300)
 
 
 class CudaOps(TunedOps):
-    """Keeps the reference's layouts, and its `take_rows`, and unless deterministic its dense `linear` (cuBLAS)."""
+    """Keeps the reference's layouts, `add` and `take_rows`, and unless deterministic its dense `linear` (cuBLAS)."""
 
     name = "cuda"
     attention_paths = MappingProxyType(

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,10 +18,10 @@ from typing import Any, Self, TypeVar
 
 import psutil
 
-from phalanx.access import VLLM_KEY_VARIABLE
 from phalanx.client import Client
 from phalanx.errors import PhalanxError, UnavailableError
-from phalanx.status import read_status
+from phalanx.net.api_keys import VLLM_KEY_VARIABLE
+from phalanx.net.status import read_status
 
 T = TypeVar("T")
 
@@ -132,10 +133,19 @@ class Server(Process):
         return int(self.status()["shards"][rank]["pid"])
 
 
+def restore_signals_for_children() -> None:
+    """A shell's `&` and nohup have signals ignored, and children inherit that. They do not inherit a handler."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
 class Deployment:
     """Everything started through it, however indirectly, is found by a mark in its environment and ends with it."""
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        if threading.current_thread() is threading.main_thread():
+            restore_signals_for_children()
         self.folder = Path(tempfile.mkdtemp(prefix="phalanx-bench-"))
         self.crash_dir = self.folder / "crashes"
         self._scratch = self.folder / "tmp"

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx.access import VLLM_KEY_VARIABLE
 from phalanx.bench.callers import Caller, Trace, grpc_caller, openai_caller
 from phalanx.bench.results import percentiles
+from phalanx.bench.summary import span_s, summarise
 from phalanx.errors import ConfigError, UnavailableError
-from phalanx.flags import flag
+from phalanx.host.flags import flag
+from phalanx.net.api_keys import VLLM_KEY_VARIABLE
 
 _WORDS = (  # noqa: SIM905
     "time year people way day man thing woman life child world school state family student group country problem hand "
@@ -73,28 +74,18 @@ async def measure(load: Load, model: str | None) -> dict[str, Any]:
         if error := (await call(warm_up, 1)).error:
             raise UnavailableError(f"A first request to {load.address or url} failed: {error}")
         concurrency = load.max_concurrency or (math.inf if rate else 16)
-        return summarise(await send(call, prompts, load.output_len, concurrency, gaps_s))
+        return _results(await send(call, prompts, load.output_len, concurrency, gaps_s))
 
 
-def summarise(traces: Sequence[Trace]) -> dict[str, Any]:
+def _results(traces: Sequence[Trace]) -> dict[str, Any]:
     errors = Counter(trace.error for trace in traces if trace.error)
     if not (done := [trace for trace in traces if not trace.error]):
         raise UnavailableError(f"Every request failed: {errors.most_common(1)[0][0]}")
-    span_s = max(trace.chunks_at[-1] for trace in done) - min(trace.sent_at for trace in traces)
-    prompt_tokens, output_tokens = sum(t.prompt_tokens for t in done), sum(t.output_tokens for t in done)
     longer = [trace for trace in done if trace.output_tokens > 1]
-    return {
-        "requests": len(done),
+    return summarise(done, span_s(traces)) | {
         "failed": errors.total(),
         "errors": dict(errors.most_common(5)),
-        "prompt_tokens": prompt_tokens,
-        "output_tokens": output_tokens,
-        "requests_per_s": len(done) / span_s,
-        "output_tokens_per_s": output_tokens / span_s,
-        "total_tokens_per_s": (prompt_tokens + output_tokens) / span_s,
-        "request_latency_s": percentiles([trace.chunks_at[-1] - trace.sent_at for trace in done]),
-        "time_to_first_token_s": percentiles([trace.chunks_at[0] - trace.sent_at for trace in done]),
-        "inter_token_latency_s": percentiles([b - a for t in done for a, b in itertools.pairwise(t.chunks_at)]),
+        "prompt_tokens": sum(trace.prompt_tokens for trace in done),
         "time_per_output_token_s": percentiles(
             [(t.chunks_at[-1] - t.chunks_at[0]) / (t.output_tokens - 1) for t in longer]
         ),

@@ -7,10 +7,12 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from phalanx.bench.callers import Trace
 from phalanx.bench.results import percentiles
+from phalanx.bench.summary import span_s, summarise
 from phalanx.client import AsyncClient
 from phalanx.errors import ConfigError
-from phalanx.flags import flag
+from phalanx.host.flags import flag
 
 
 @dataclass(frozen=True)
@@ -40,20 +42,20 @@ async def measure(workload: Latency | Throughput, address: str, api_key: str | N
         if (length := workload.input_len + workload.output_len) > info.max_model_len:
             raise ConfigError(f"--input-len and --output-len make {length:,}; the server takes {info.max_model_len:,}.")
 
-        async def request(output_len: int) -> list[float]:
-            """When it was sent, and when each token came."""
+        async def request(output_len: int) -> Trace:
             # New tokens every time, in every run, or the prefix cache would do the work.
             prompt = random.choices(range(info.vocab_size), k=workload.input_len)
-            times = [time.perf_counter()]
+            trace = Trace(prompt_tokens=len(prompt))
             async for part in client.stream(prompt, max_tokens=output_len, temperature=0, ignore_eos=True):
-                times += [time.perf_counter()] * len(part.token_ids)
-            return times
+                trace.chunks_at += [time.perf_counter()] * len(part.token_ids)
+                trace.output_tokens += len(part.token_ids)
+            return trace
 
-        async def in_turn(count: int) -> list[list[float]]:
+        async def in_turn(count: int) -> list[Trace]:
             """Keeps a batch of requests open until `count` are done."""
             room = asyncio.Semaphore(workload.batch_size)
 
-            async def one() -> list[float]:
+            async def one() -> Trace:
                 async with room:
                     return await request(workload.output_len)
 
@@ -68,19 +70,9 @@ async def measure(workload: Latency | Throughput, address: str, api_key: str | N
             await request(output_len=1)
             batches = [await in_turn(workload.num_prompts or 4 * workload.batch_size)]
 
-    spans = [max(times[-1] for times in batch) - min(times[0] for times in batch) for batch in batches]
-    requests = list(itertools.chain(*batches))
-    results = {
-        "server": {name: getattr(info, name) for name in ("model", "tensor_parallel_size", "device", "dtype")},
-        "requests": len(requests),
-        "output_tokens": (output_tokens := sum(len(times) - 1 for times in requests)),
-        "requests_per_s": len(requests) / sum(spans),
-        "output_tokens_per_s": output_tokens / sum(spans),
-        "total_tokens_per_s": (output_tokens + len(requests) * workload.input_len) / sum(spans),
-        "request_latency_s": percentiles([times[-1] - times[0] for times in requests]),
-        "time_to_first_token_s": percentiles([times[1] - times[0] for times in requests]),
-        "inter_token_latency_s": percentiles([b - a for times in requests for a, b in itertools.pairwise(times[1:])]),
-    }
+    spans = list(map(span_s, batches))
+    server = {name: getattr(info, name) for name in ("model", "tensor_parallel_size", "device", "dtype")}
+    results = {"server": server, **summarise(list(itertools.chain(*batches)), sum(spans))}
     return results | ({"batch_latency_s": percentiles(spans)} if isinstance(workload, Latency) else {})
 
 

@@ -37,7 +37,7 @@ def main() -> NoReturn:
     if name in _SERVICES:
         # Held until the service can stop cleanly.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
-        from phalanx.processes import exit_without_finalisers
+        from phalanx.host.processes import exit_without_finalisers
 
         exit_without_finalisers(lambda: code)
     sys.exit(code := _run(name))

@@ -4,14 +4,14 @@ import argparse
 import dataclasses
 import sys
 
-from phalanx import event_loop
 from phalanx.bench import load, speed
 from phalanx.bench.deployment import Deployment
 from phalanx.bench.faults import suites
 from phalanx.bench.faults.setting import Setting
 from phalanx.bench.results import check_writable, write_results
-from phalanx.flags import add_flags, check_flags, flag_fields, read_flags, variable_name, without_secrets
-from phalanx.processes import interrupt_on_stop_signals
+from phalanx.host.flags import add_flags, check_flags, flag_fields, read_flags, variable_name, without_secrets
+from phalanx.host.processes import interrupt_on_stop_signals
+from phalanx.net import event_loop
 from phalanx.scheduler.config import Config
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,9 +11,9 @@ from typing import Any
 
 from phalanx.cli.requests import RequestFlags, read_options
 from phalanx.client import Client
-from phalanx.encodings import encoding_of
 from phalanx.errors import ConfigError, InvalidRequestError, PhalanxError
-from phalanx.flags import add_flags, flag
+from phalanx.host.encodings import encoding_of
+from phalanx.host.flags import add_flags, flag
 
 _CLEAR = "/clear"
 _START_ANEW = f"enter {_CLEAR} to start a new one"

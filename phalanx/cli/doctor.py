@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from phalanx.doctor.examination import Examination
 from phalanx.doctor.verdicts import Verdict
-from phalanx.flags import add_flags, check_flags, flag, read_flags
-from phalanx.processes import interrupt_on_stop_signals
+from phalanx.host.flags import add_flags, check_flags, flag, read_flags
+from phalanx.host.processes import interrupt_on_stop_signals
 
 _INDENT = "\n" + " " * 18
 

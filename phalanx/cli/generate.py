@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from phalanx.cli.requests import RequestFlags, read_options
 from phalanx.client import Prompt
-from phalanx.encodings import decode_text
 from phalanx.errors import InvalidRequestError
-from phalanx.flags import add_flags, flag
+from phalanx.host.encodings import decode_text
+from phalanx.host.flags import add_flags, flag
 
 
 @dataclass(frozen=True)

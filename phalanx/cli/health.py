@@ -6,9 +6,9 @@ A container runs this every few seconds, so it imports only what the one probe n
 import argparse
 from dataclasses import dataclass
 
-from phalanx.addresses import join_address, split_address
 from phalanx.errors import ConfigError, UnavailableError, first_line
-from phalanx.flags import add_flags, flag, read_flags
+from phalanx.host.flags import add_flags, flag, read_flags
+from phalanx.net.addresses import join_address, split_address
 
 _TIMEOUT_S = 2
 

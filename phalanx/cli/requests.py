@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from phalanx.access import VLLM_KEY_VARIABLE
 from phalanx.client import DEFAULT_ADDRESS, Client, Tls
-from phalanx.flags import flag, read_flags
+from phalanx.host.flags import flag, read_flags
+from phalanx.net.api_keys import VLLM_KEY_VARIABLE
 
 
 @dataclass(frozen=True)

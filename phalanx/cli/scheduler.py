@@ -3,12 +3,12 @@
 import argparse
 from dataclasses import dataclass
 
-from phalanx.addresses import split_address
 from phalanx.cli import serve
 from phalanx.errors import ConfigError
-from phalanx.flags import add_flags, check_flags, flag, read_flags
+from phalanx.host.flags import add_flags, check_flags, flag, read_flags
+from phalanx.net.addresses import split_address
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.link import Endpoint
+from phalanx.scheduler.runtime.link import Endpoint
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from phalanx import event_loop, logs
 from phalanx.errors import ConfigError
-from phalanx.flags import add_flags, read_flags
-from phalanx.launcher import ChildShard
+from phalanx.host import logs
+from phalanx.host.flags import add_flags, read_flags
+from phalanx.net import event_loop
 from phalanx.scheduler import server
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.link import Endpoint
+from phalanx.scheduler.runtime.child_shard import ChildShard
+from phalanx.scheduler.runtime.link import Endpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

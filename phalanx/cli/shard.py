@@ -4,9 +4,9 @@ import argparse
 import asyncio
 from dataclasses import dataclass
 
-from phalanx import logs
-from phalanx.flags import add_flags, check_flags, flag, read_flags
-from phalanx.shard import service
+from phalanx.host import logs
+from phalanx.host.flags import add_flags, check_flags, flag, read_flags
+from phalanx.shard.service import service
 
 
 @dataclass(frozen=True)

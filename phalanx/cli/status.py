@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.cli.requests import AccessFlags
-from phalanx.flags import add_flags, flag, read_flags
-from phalanx.status import read_status
+from phalanx.host.flags import add_flags, flag, read_flags
+from phalanx.net.status import read_status
 
 
 @dataclass(frozen=True)

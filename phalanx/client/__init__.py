@@ -16,6 +16,6 @@ from phalanx.client.asynchronous import AsyncClient
 from phalanx.client.blocking import Client
 from phalanx.client.messages import Prompt
 from phalanx.client.routes import DEFAULT_ADDRESS
-from phalanx.tls import Tls
+from phalanx.net.tls import Tls
 
 __all__ = ["DEFAULT_ADDRESS", "AsyncClient", "Client", "Prompt", "Tls"]

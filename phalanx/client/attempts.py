@@ -6,7 +6,7 @@ import grpc
 
 from phalanx.client.routes import Route, Routes
 from phalanx.errors import DeadlineError, PhalanxError, UnavailableError
-from phalanx.rpc import STATUS_CODES
+from phalanx.net.rpc import STATUS_CODES
 
 _ERRORS = {code: error for error, code in STATUS_CODES.items()}
 # Behind a proxy, a server that died can show as any of these.

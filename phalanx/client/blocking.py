@@ -8,28 +8,17 @@ from typing import Any, Self
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from phalanx.client.attempts import Attempts
+from phalanx.client.base import BaseClient
 from phalanx.client.messages import Prompt, detokenize_request, generate_request, tokenize_request
 from phalanx.client.resumption import Resumption
-from phalanx.client.routes import DEFAULT_ADDRESS, FAILOVER_S, Routes, readiness_polls
+from phalanx.client.routes import readiness_polls
 from phalanx.protos import inference_pb2 as pb
-from phalanx.tls import Tls
 
 
-class Client:
+class Client(BaseClient):
     """Safe to share between threads."""
 
-    def __init__(
-        self,
-        address: str | Sequence[str] = DEFAULT_ADDRESS,
-        *,
-        api_key: str | None = None,
-        tls: Tls | bool | None = None,
-        failover_s: float = FAILOVER_S,
-    ) -> None:
-        self.address = address
-        self._routes = Routes(grpc, address, api_key, tls)
-        self._failover_s = failover_s
+    _api = grpc
 
     def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
@@ -85,9 +74,6 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _attempts(self, timeout_s: float | None) -> Attempts:
-        return Attempts(self._routes, timeout_s, self._failover_s)
 
     def _call(self, method: str, request: Any, timeout_s: float | None) -> Any:
         attempts = self._attempts(timeout_s)

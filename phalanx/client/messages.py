@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx.client.field_types import check_types
 from phalanx.errors import InvalidRequestError
-from phalanx.messages import text_of
+from phalanx.formats.chat_content import text_of
 from phalanx.protos import inference_pb2 as pb
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]

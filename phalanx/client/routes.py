@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from phalanx.errors import ConfigError, DeadlineError, UnauthenticatedError
+from phalanx.net.tls import Tls
 from phalanx.protos import CHANNEL_OPTIONS
 from phalanx.protos.inference_pb2_grpc import InferenceServiceStub
-from phalanx.tls import Tls
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 FAILOVER_S = 10

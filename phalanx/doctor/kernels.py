@@ -8,10 +8,10 @@ from phalanx.kernels.tuned import TunedOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import models
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.device.self_check import check_kernels
 from phalanx.shard.reporter import Findings
-from phalanx.shard.runner import Runner
-from phalanx.shard.self_check import check_kernels
-from phalanx.shard.weights import DummyCheckpoint
+from phalanx.shard.runner.runner import Runner
+from phalanx.shard.weights.checkpoint import DummyCheckpoint
 
 _VOCABULARY = 1000
 # The heads are those of one rank of an 8B model on four.

@@ -1,4 +1,4 @@
-"""The child process that does one rank's device work. It reads a task a line from a socket, and answers each."""
+"""The child process that does one rank's device work. It reads tasks as JSON from a socket, and answers each."""
 
 import dataclasses
 import json
@@ -7,10 +7,11 @@ import socket
 import sys
 from typing import Any, NoReturn
 
-from phalanx import logs
 from phalanx.doctor import driver
 from phalanx.errors import PhalanxError
-from phalanx.processes import bind_to_parent
+from phalanx.host import logs
+from phalanx.host.frames import frame, read_frames
+from phalanx.host.processes import bind_to_parent
 
 
 class Probe:
@@ -38,14 +39,14 @@ def main() -> NoReturn:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     probe = Probe()
     try:
-        for line in wire.makefile("rb"):
+        for task in read_frames(wire.makefile("rb")):
             try:
-                answer = {"result": probe.perform(*json.loads(line))}
+                answer = {"result": probe.perform(*json.loads(task.payload))}
             except Exception as error:
                 answer = {
                     "error": str(error) if isinstance(error, PhalanxError) else f"{type(error).__name__}: {error}"
                 }
-            wire.sendall(json.dumps(answer).encode() + b"\n")
+            wire.sendall(frame(0, json.dumps(answer).encode()))
     finally:
         # A normal exit would run destructors that call the device.
         os._exit(0)

@@ -10,9 +10,10 @@ from typing import Any
 
 import psutil
 
-from phalanx.clock import WatchClock
 from phalanx.errors import PhalanxError
-from phalanx.processes import Child
+from phalanx.host.clock import WatchClock
+from phalanx.host.frames import FrameBuffer, frame
+from phalanx.host.processes import Child
 
 _POLL_S = 0.01
 _FROZEN_S = 2
@@ -36,20 +37,18 @@ class _Rank:
             self.child = Child("phalanx.doctor.probe", [str(theirs.fileno())], [theirs.fileno()])
         self.wire.setblocking(False)
         self.name = f"rank {number} (pid {self.child.pid})"
-        self._received = b""
+        self._received = FrameBuffer()
 
     def send(self, task: str, arguments: Mapping[str, Any]) -> None:
         # If it has ended, the wait for its answer will say how.
         with contextlib.suppress(ConnectionError):
-            self.wire.sendall(json.dumps([task, arguments]).encode() + b"\n")
+            self.wire.sendall(frame(0, json.dumps([task, arguments]).encode()))
 
     def answer(self) -> dict[str, Any] | None:
         with contextlib.suppress(BlockingIOError, ConnectionError):
-            self._received += self.wire.recv(1 << 16)
-        if not self._received.endswith(b"\n"):
-            return None
-        line, self._received = self._received, b""
-        return dict(json.loads(line))
+            for answer in self._received.feed(self.wire.recv(1 << 16)):
+                return dict(json.loads(answer.payload))
+        return None
 
 
 class Ranks:

@@ -13,14 +13,14 @@ import torch
 from phalanx.doctor import driver, kernels, sums
 from phalanx.doctor.facts import Gpu, Host, Torch
 from phalanx.errors import ConfigError
+from phalanx.host.resources import available_cores
 from phalanx.kernels.ops import Ops
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.kernels.tuned import TunedOps
-from phalanx.resources import available_cores
-from phalanx.shard import devices
 from phalanx.shard.collectives import libnccl, new_group
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.collectives.nccl import NcclGroup
+from phalanx.shard.device import devices
 
 
 class Tasks:

@@ -89,8 +89,8 @@ class _Batch:
                 return
             ((number, request, attempts), call), open_calls = finished, open_calls - 1
             outcome = _outcome(attempts, call)
-            # A message that is too large has the same status as a full queue.
-            is_full = isinstance(outcome, OverloadedError) and "larger than max" not in str(outcome)
+            # gRPC itself gives the same status to a message that is too large, but without the server's trailers.
+            is_full = isinstance(outcome, OverloadedError) and bool(call.trailing_metadata())
             if is_full and time.monotonic() - progress_at < (self._timeout_s or _OVERLOADED_S):
                 outcome, attempts = _RETRY_S, client._attempts(self._timeout_s)
             if isinstance(outcome, int | float):

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 
-from phalanx import event_loop
-from phalanx.processes import STOP_SIGNALS, bind_to_parent, exit_without_finalisers
+from phalanx.host.processes import STOP_SIGNALS, bind_to_parent, exit_without_finalisers
+from phalanx.net import event_loop
 
 
 def main() -> None:
@@ -17,10 +17,10 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
     # gRPC reads those as it is imported.
-    from phalanx import logs
-    from phalanx.launcher import ChildShard
+    from phalanx.host import logs
     from phalanx.scheduler import server
     from phalanx.scheduler.config import Config
+    from phalanx.scheduler.runtime.child_shard import ChildShard
 
     code = 1
     exit_without_finalisers(lambda: code)

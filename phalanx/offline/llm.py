@@ -12,7 +12,7 @@ from typing import Any, Self
 from phalanx.client import Client
 from phalanx.client.messages import detokenize_request, generate_request, tokenize_request
 from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
-from phalanx.messages import text_of
+from phalanx.formats.chat_content import text_of
 from phalanx.offline.batch import call_all
 from phalanx.offline.outputs import RequestOutput, request_output, scored_token_ids
 from phalanx.offline.params import SamplingParams
@@ -22,9 +22,9 @@ from phalanx.offline.prompts import PromptType, check_conversation, list_convers
 from phalanx.offline.refusals import ANY, BadArgumentError, about_prompt, refuse_others
 from phalanx.offline.settings import make_config, with_keywords
 from phalanx.protos import inference_pb2 as pb
-from phalanx.scheduler.device_limits import highest_limits
+from phalanx.scheduler.group.device_limits import highest_limits
 from phalanx.scheduler.request import Limits, new_request
-from phalanx.scheduler.templates.rendering import render_chat
+from phalanx.scheduler.text.templates.rendering import render_chat
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Messages = Sequence[Mapping[str, Any]]

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from phalanx.errors import UnavailableError
+from phalanx.host.processes import Child
 from phalanx.offline.refusals import BadSettingError
 from phalanx.offline.settings import with_keywords
-from phalanx.processes import Child
 from phalanx.scheduler.config import Config
 
 _STOP_S = 10

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from phalanx.encodings import decode_text
 from phalanx.errors import InvalidRequestError
+from phalanx.host.encodings import decode_text
 
 Entry = tuple[int, Any]
 """The line on which it starts, and its value or an InvalidRequestError."""

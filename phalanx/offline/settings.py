@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from phalanx.errors import ConfigError
-from phalanx.flags import flag_fields, flag_name
+from phalanx.host.flags import flag_fields, flag_name
 from phalanx.offline.refusals import ANY, BadSettingError, refuse_others
 from phalanx.scheduler.config import Config
 

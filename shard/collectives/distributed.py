@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx.addresses import resolve, split_address
+from phalanx.net.addresses import resolve, split_address
 from phalanx.shard.collectives.group import Group, PeerLostError
 
 JOIN_TIMEOUT = timedelta(minutes=2)

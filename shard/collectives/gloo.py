@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroupGloo, TCPStore
 
-from phalanx.addresses import join_address, listen, split_address
 from phalanx.errors import first_line
+from phalanx.net.addresses import join_address, listen, split_address
 from phalanx.shard.collectives.distributed import JOIN_TIMEOUT, DistributedGroup
 from phalanx.shard.collectives.group import POLL_S, PeerLostError
 

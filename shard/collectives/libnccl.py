@@ -94,6 +94,6 @@ def capture_log() -> BinaryIO | None:
 
 
 def read_transports() -> list[str]:
-    """Those of the connections made since the last call. NCCL tells them only to its log."""
+    """The transports of the connections made since the last call. NCCL tells them only to its log."""
     text = log.read().decode(errors="replace") if (log := capture_log()) else ""
     return sorted(set(re.findall(r"Channel .* via (\w+(?:/[A-Za-z]\w*)?)", text)))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from phalanx.logs import log
+from phalanx.host.logs import log
 from phalanx.shard.collectives import libnccl
 from phalanx.shard.collectives.distributed import JOIN_TIMEOUT, DistributedGroup
 from phalanx.shard.collectives.group import GroupAbortedError, PeerLostError

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from phalanx.errors import ConfigError
-from phalanx.shard.models import gpt2, internlm2, llama, mistral, phi3, qwen2, qwen3
 from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.models.families import gpt2, internlm2, llama, mistral, phi3, qwen2, qwen3
 
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "gpt2": gpt2.describe,

@@ -19,7 +19,7 @@ class Names:
 
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    """Three, or one that holds them in turn."""
+    """A module each for queries, keys and values, or one that holds them in that order."""
     head_norms: tuple[str, ...] = ()
     """The norms of each query head and each key head, if there are any."""
     attention_out: str = "self_attn.o_proj"

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from phalanx.context import RopeSwitch, rope_settings, rope_switch
 from phalanx.errors import ConfigError
+from phalanx.formats.rope_config import RopeSwitch, rope_settings, rope_switch
 
 Floats = npt.NDArray[np.floating[Any]]
 Ints = npt.NDArray[np.integer[Any]]

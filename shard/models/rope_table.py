@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.rope import Ints, Rope
-from phalanx.shard.staging import Staging
 
 
 class RopeTable:

@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from phalanx.bench.deployment import Deployment, wait_for
 from phalanx.bench.faults.network import isolate
-from phalanx.status import read_status
+from phalanx.net.status import read_status
 from tests.deploy.compose_load import KINDS, Callers, Load
 from tests.deploy.compose_stack import Stack, read_compose
 

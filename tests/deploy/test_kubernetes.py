@@ -9,15 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from phalanx import cli, logs
-from phalanx.addresses import split_address
+from phalanx import cli
 from phalanx.bench.deployment import Deployment, Process, Server
 from phalanx.cli import serve
 from phalanx.cli.scheduler import Remote
 from phalanx.cli.shard import ShardFlags
-from phalanx.flags import flag_fields, variable_name
+from phalanx.host import logs
+from phalanx.host.flags import flag_fields, variable_name
+from phalanx.net.addresses import split_address
 from phalanx.scheduler.config import Config
-from phalanx.shard import service
+from phalanx.shard.service import service
 from tests.commands import grpc_health, shard_address
 from tests.deploy.images import ROOT, last, variables
 

@@ -7,7 +7,7 @@ import pytest
 
 from phalanx.bench.faults.streams import Streams, undisturbed
 from phalanx.errors import QuarantinedError
-from phalanx.shard import oom_watch
+from phalanx.shard.service import oom_watch
 
 
 def test_a_request_that_crashes_every_decode_is_quarantined(deployment, tiny):

@@ -14,7 +14,7 @@ from phalanx.bench.deployment import wait_for
 from phalanx.bench.faults.streams import Streams
 from phalanx.bench.faults.teardown import SEQUENCE, teardown_events
 from phalanx.errors import UnavailableError
-from phalanx.status import read_status
+from phalanx.net.status import read_status
 from tests.commands import DOWN, UP, liveness, readiness
 
 SECRET = "my private prompt"

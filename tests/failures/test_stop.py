@@ -13,7 +13,7 @@ from phalanx.bench.deployment import Deployment, wait_for
 from phalanx.bench.faults.streams import Streams
 from phalanx.bench.faults.teardown import SEQUENCE, teardown_events
 from phalanx.errors import UnavailableError
-from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
+from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 from tests.commands import DOWN, UP, liveness, readiness, thaw
 
 ENDLESS = [("Hi", {"ignore_eos": True})]

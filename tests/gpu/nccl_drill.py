@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from phalanx.bench.deployment import wait_for
-from phalanx.shard import devices
 from phalanx.shard.collectives.group import GroupAbortedError
 from phalanx.shard.collectives.nccl import NcclGroup
+from phalanx.shard.device import devices
 
 PATIENCE_S = 100
 ABORT_LIMIT_S = 10

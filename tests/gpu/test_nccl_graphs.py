@@ -17,7 +17,7 @@ from phalanx.bench.deployment import wait_for
 from phalanx.shard.collectives import libnccl
 from tests.gpu import nccl_drill
 from tests.gpu.serving import REHEARSAL
-from tests.shard.fake_nccl import FakeNccl
+from tests.shard.collectives.fake_nccl import FakeNccl
 
 ROOT = Path(__file__).parents[2]
 

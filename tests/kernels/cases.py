@@ -4,7 +4,8 @@ import itertools
 
 import torch
 
-from phalanx.kernels.ops import BLOCK_SIZE, Layout, Sampling
+from phalanx.kernels.ops import Layout, Sampling
+from phalanx.protos import BLOCK_SIZE
 
 
 def random_tables(context_lens, seed=0):

@@ -9,10 +9,10 @@ import time
 import pytest
 from huggingface_hub import constants
 
-from phalanx.hub import fetch
+from phalanx.formats.hub import fetch
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.loading import load_model
-from phalanx.shard.weight_files import find_weights
+from phalanx.shard.weights.files import find_weights
 from tests.commands import shard_address
 from tests.models import save_tiny_llama
 

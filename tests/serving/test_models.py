@@ -1,14 +1,14 @@
-"""Models through real servers. tests/families has every family and feature, in one process."""
+"""Models through real servers. tests/shard/models has every family and feature, in one process."""
 
 import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.families.cases import ORIGINAL, save_case
-from tests.families.expected import generated_logprobs
 from tests.models import GPT2, LARGER, save_tiny_llama
 from tests.packing import save_packed
+from tests.shard.models.cases import ORIGINAL, save_case
+from tests.shard.models.expected import generated_logprobs
 
 TOKENIZER_SIZE = 257
 PROMPT = [(7 * n) % 256 for n in range(70)]

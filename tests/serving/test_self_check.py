@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from phalanx.bench.faults.streams import Streams
-from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
+from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 from tests.commands import phalanx
 from tests.gpu.serving import Model, calls
 from tests.shard import planted

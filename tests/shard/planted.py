@@ -3,14 +3,14 @@
 import os
 import signal
 
-from phalanx.shard import worker
+from phalanx.shard.worker import worker
 
 VARIABLE = "PLANTED"
 """The rank and the fault, as in "1 linear"."""
 
 PATHS = {
     **{name: name for name in ("embed", "linear", "add_norm", "add_layer_norm", "norm_heads", "silu_gate", "gelu")},
-    **{name: name for name in ("take_rows", "sample", "attention", "replay")},
+    **{name: name for name in ("add", "take_rows", "sample", "attention", "replay")},
     "rope_store": "attention",
     "linear_int4": "quantized_linear",
     "linear_int8": "quantized_linear",
@@ -44,9 +44,9 @@ def _new_rank(reporter):
     import pytest
     import torch
 
-    from phalanx.shard import devices
     from phalanx.shard.collectives.gloo import GlooGroup
-    from phalanx.shard.rank import Rank
+    from phalanx.shard.device import devices
+    from phalanx.shard.worker.rank import Rank
     from tests.shard.stand_ins import GraphSafeOps, stand_in_for_graphs
 
     rank, fault = os.environ[VARIABLE].split()

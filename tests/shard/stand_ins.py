@@ -11,10 +11,10 @@ from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import models
+from phalanx.shard.device.self_check import check_kernels
 from phalanx.shard.models.decoder import Decoder
-from phalanx.shard.runner import Runner
-from phalanx.shard.self_check import check_kernels
-from phalanx.shard.weights import Checkpoint
+from phalanx.shard.runner.runner import Runner
+from phalanx.shard.weights.checkpoint import Checkpoint
 
 
 class GraphSafeOps(ReferenceOps):

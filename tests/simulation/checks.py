@@ -3,9 +3,10 @@
 import re
 
 from phalanx.errors import QuarantinedError, UnavailableError
-from phalanx.scheduler import events
-from phalanx.scheduler.faults import Cause
-from phalanx.scheduler.lifecycle import EXIT_CANNOT_START, EXIT_GROUP_LOST
+from phalanx.scheduler.group import events
+from phalanx.scheduler.group.faults import Cause
+from phalanx.scheduler.group.lifecycle import EXIT_CANNOT_START, EXIT_GROUP_LOST
+from phalanx.scheduler.group.notes import Note
 from tests.simulation.model import alone
 
 _TEARDOWN = ("fence", "abort", "collect", "kill", "report")
@@ -67,7 +68,7 @@ def _check_readiness(world):
     for _, action in world.log:
         if isinstance(action, events.SetReady):
             ready = action.ready
-        elif isinstance(action, events.Note):
+        elif isinstance(action, Note):
             serving = action.event == "serve" or (serving and action.event != "fence")
             stopping |= action.event == "drain"
         assert not ready or (serving and not stopping), "the server was ready without a group, or while stopping"

@@ -7,7 +7,7 @@ from array import array
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.request import JSON_OBJECT, Limits, Sampling, new_request
-from phalanx.shard.tables import Tables
+from phalanx.shard.runner.block_tables import Tables
 
 VOCAB_SIZE = 1000
 EOS_TOKEN_IDS = frozenset(range(0, VOCAB_SIZE, 40))

@@ -1,8 +1,9 @@
-"""A model of shard/service.py, and of the scheduler's link to it."""
+"""A shard's service around the real Keeper, and the scheduler's link to it."""
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler import events
-from phalanx.scheduler.faults import Cause
+from phalanx.scheduler.group import events
+from phalanx.scheduler.group.faults import Cause
+from phalanx.shard.service.keeper import Keeper
 from tests.simulation.clock import Process, Stream
 from tests.simulation.model import garbage
 from tests.simulation.worker import Worker
@@ -68,15 +69,15 @@ class Service(Process):
         super().__init__(host.clock)
         self.host = host
         self.link = None
-        self.worker = Worker(self)
-        self._worker_id = 1
-        self._epoch = pb.Epoch()
-        self._condemned = None
         self._news = False
-        self._was_running = True
         self._lost_last = False
         self._peers = []
-        self._abort_timeout_s = 0
+        self._workers = 0
+        self.keeper = Keeper(self)
+
+    @property
+    def worker(self):
+        return self.keeper.worker
 
     def die(self):
         self.alive = False
@@ -86,36 +87,21 @@ class Service(Process):
 
     def attach(self, link):
         self.link = link
-        self._abort(link.epoch)
-        self._hold_deadline()
+        self.keeper.attach(link.epoch, pb.Attach())
         self._beat_regularly(link)
 
     def detach(self, link):
         if link is self.link:
             self.link = None
-            self._abort(pb.Epoch())
-            self._hold_deadline()
-            self._start_worker()
+            self.keeper.detach()
 
     def obey(self, link, request):
-        if link is not self.link:
-            return
-        if request.epoch.number > self._epoch.number:
-            self._abort(request.epoch)
-        command = request.WhichOneof("command") if request.epoch == self._epoch else None
-        if command == "start":
-            self._start_worker()
-        elif command == "kill" and request.kill.worker_id == self._worker_id:
-            self.worker.die("was killed by SIGKILL")
-        elif command in ("load", "join"):
-            if command == "load":
-                self._abort_timeout_s = request.load.abort_timeout_s
-                self._peers = self.host.cluster.reachable(self.host, request.load.peers)
-            self.worker.do(self.worker.obey, request)
+        if link is self.link:
+            self.keeper.obey(request)
 
     def take_step(self, link, step):
         if link is self.link:
-            self.worker.do(self.worker.take_step, step)
+            self.worker.do(self.worker.jobs.take_step, step)
 
     def on_step(self, result, step):
         if self.link and not self.host.spring("wire"):
@@ -132,33 +118,17 @@ class Service(Process):
         self.host.cluster.stale_results += 1
         return result
 
-    def on_change(self):
-        if self.worker.exit and self.worker is self._condemned:
-            self._start_worker()
-        elif not self._news:
+    def new_worker(self):
+        self._workers += 1
+        return Worker(self, pid=100 * self.host.index + self._workers)
+
+    def watch_peers(self, load):
+        self._peers = self.host.cluster.reachable(self.host, load.peers) if load else []
+
+    def on_news(self):
+        if not self._news:
             self._news = True
             self.after(0.0005, self._beat)
-
-    def _abort(self, epoch):
-        self._epoch, self._peers = epoch, []
-        self.worker.do(self.worker.abort, epoch)
-
-    def _hold_deadline(self):
-        def expire(worker, times_idle):
-            if worker.alive and worker.times_idle == times_idle:
-                self._condemned = worker
-                worker.die("was killed by SIGKILL")
-
-        if self.worker.status.phase not in (pb.PHASE_STARTING, pb.PHASE_IDLE):
-            self.after(self._abort_timeout_s, expire, self.worker, self.worker.times_idle)
-
-    def _start_worker(self):
-        if self.worker.exit:
-            self._worker_id += 1
-            self.worker = Worker(self)
-            self._was_running = True
-            self._abort(self._epoch)
-            self.on_change()
 
     def _beat_regularly(self, link):
         if link is self.link:
@@ -168,17 +138,7 @@ class Service(Process):
             self.after(self.host.cluster.config.heartbeat_interval_s, self._beat_regularly, link)
 
     def _beat(self):
-        worker, self._news = self.worker, False
-        # A worker counts as responsive if it ran at any time since the last heartbeat.
-        responsive, self._was_running = self._was_running, not worker.frozen
+        self._news = False
         if self.link:
-            response = pb.ControlResponse(
-                worker_id=self._worker_id,
-                pid=100 * self.host.index + self._worker_id,
-                exit=worker.exit,
-                signalled=worker.signalled or worker.frozen,
-                responsive=(responsive or not worker.frozen) and not worker.exit,
-                worker=worker.status,
-                unreachable_ranks=[rank for rank, peer in self._peers if not self.host.reaches(peer)],
-            )
-            self.link.heartbeat(response)
+            unreachable = [rank for rank, peer in self._peers if not self.host.reaches(peer)]
+            self.link.heartbeat(self.keeper.heartbeat(unreachable))

@@ -2,13 +2,14 @@
 
 import pytest
 
-from phalanx.scheduler import faults, lifecycle, quarantine, teardown
-from phalanx.scheduler.batcher import Batcher
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.engine import Engine, Step
-from phalanx.scheduler.events import SetReady
-from phalanx.scheduler.faults import Fault
-from phalanx.scheduler.restarts import Restarts
+from phalanx.scheduler.engine import quarantine
+from phalanx.scheduler.engine.batcher import Batcher
+from phalanx.scheduler.engine.engine import Engine, Step
+from phalanx.scheduler.group import faults, lifecycle, teardown
+from phalanx.scheduler.group.events import SetReady
+from phalanx.scheduler.group.faults import Fault
+from phalanx.scheduler.group.restarts import Restarts
 from tests.simulation.checks import check
 from tests.simulation.schedules import Schedule
 

@@ -1,9 +1,12 @@
-"""A model of shard/worker.py and shard/rank.py, and of the collectives between ranks."""
+"""A worker around the real Jobs and Reporter. Its rank, and the collectives between ranks, are models."""
 
 from array import array
 from collections import defaultdict, deque
+from types import SimpleNamespace
 
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.reporter import Reporter
+from phalanx.shard.worker.jobs import Job, Jobs
 from tests.simulation.clock import Process
 from tests.simulation.model import PagedModel, garbage
 
@@ -36,27 +39,71 @@ class Group:
                 worker.release(self._on_break)
 
 
-class Worker(Process):
-    """Jobs are generators that yield what the compute thread waits for: seconds, or a collective."""
+class _Reporter(Reporter):
+    """The service reads the status itself, so nothing is serialised."""
 
-    def __init__(self, service):
+    def __init__(self, on_status):
+        super().__init__(None)
+        self.send_status = on_status
+
+
+class Worker(Process):
+    """Also its own Rank, whose methods are generators that yield what they wait for: seconds, or a collective."""
+
+    def __init__(self, service, pid):
         super().__init__(service.clock)
-        self.status = pb.WorkerStatus(phase=pb.PHASE_STARTING)
+        self.pid = pid
         self.exit = ""
         self.times_idle = 0
         self.hung = False
         self.signalled = False
-        self._masks = {}
+        self._reporter = _Reporter(self._on_status)
+        self._update = self._reporter.update
+        self.jobs = Jobs(self._reporter, self._queue, lambda: None)
+        self._reported = None
+        self._was_running = True
         self._service = service
         self._host = service.host
         self._cluster = service.host.cluster
-        self._started = False
         self._slice = None
         self._group = None
+        self._unsampled = None
         self._in_collective = False
-        self._jobs = deque()
+        self._queued = deque()
         self._job = None
-        self._queue(None, self._start())
+        self._queue(Job(None, Worker._start))
+
+    @property
+    def status(self):
+        return self._reporter.status
+
+    @property
+    def machine(self):
+        return self._host.machine
+
+    @property
+    def group(self):
+        return self._group and SimpleNamespace(abort=lambda: (self.release("garbage"), self._group.sever()))
+
+    def command(self, request):
+        self.do(self.jobs.obey, request)
+
+    def describe(self):
+        # A worker counts as responsive if it ran at any time since the last heartbeat.
+        responsive, self._was_running = self._was_running, not self.frozen
+        return pb.ControlResponse(
+            pid=self.pid,
+            exit=self.exit,
+            signalled=self.signalled or self.frozen,
+            responsive=(responsive or not self.frozen) and not self.exit,
+            worker=self.status,
+        )
+
+    def kill(self):
+        self.die("was killed by SIGKILL")
+
+    def close(self):
+        pass
 
     def die(self, how):
         """Peers notice at once. The service does when the OS has closed the process, which can be much later."""
@@ -68,56 +115,30 @@ class Worker(Process):
 
     def _reap(self, how):
         self.exit = how
-        self._service.do(self._service.on_change)
-
-    def obey(self, request):
-        match request.WhichOneof("command"):
-            case "load":
-                self._update(request.epoch, phase=pb.PHASE_LOADING)
-                self._queue(request.epoch, self._load(request.epoch, request.load))
-            case "join":
-                self._update(request.epoch, phase=pb.PHASE_JOINING)
-                self._queue(request.epoch, self._join(request.epoch, request.join))
-
-    def take_step(self, step):
-        if step.HasField("masks"):
-            self._masks[step.epoch.number, step.step] = step.masks
-        else:
-            self._queue(step.epoch, self._step(step))
-
-    def abort(self, epoch):
-        self.status = pb.WorkerStatus(epoch=epoch, phase=pb.PHASE_STARTING)
-        if self._group:
-            self._update(epoch, phase=pb.PHASE_ABORTING, machine=self._host.machine)
-            self.release("garbage")
-            self._group.sever()
-            self._queue(None, self._leave())
-        elif self._started:
-            self._update(epoch, phase=pb.PHASE_IDLE, machine=self._host.machine)
+        self._service.do(self._service.keeper.on_change)
 
     def release(self, outcome):
         if self._in_collective:
             self._in_collective = False
             self.after(0.001, self._run, outcome)
 
-    def _update(self, epoch, **fields):
-        if epoch == self.status.epoch:
-            self.status.MergeFrom(pb.WorkerStatus(**fields))
-            self.times_idle += fields.get("phase") == pb.PHASE_IDLE
-            self._service.do(self._service.on_change)
+    def _on_status(self):
+        before, self._reported = self._reported, (self.status.epoch.number, self.status.phase)
+        self.times_idle += self.status.phase == pb.PHASE_IDLE and before != self._reported
+        self._service.do(self._service.keeper.on_change)
 
-    def _queue(self, epoch, job):
-        self._jobs.append((epoch, job))
-        if not self._job:
-            self._run()
+    def _queue(self, job):
+        """The compute thread takes it once the thread that reads commands has let go."""
+        self._queued.append(job)
+        self.after(0, lambda: self._job or self._run())
 
     def _run(self, outcome=None):
-        while self.alive and (self._job or self._jobs):
+        while self.alive and (self._job or self._queued):
             if not self._job:
-                epoch, job = self._jobs.popleft()
-                if epoch is not None and (epoch != self.status.epoch or self.status.HasField("failure")):
+                job = self._queued.popleft()
+                self._job, outcome = job.run(self) if self.jobs.is_due(job) else None, None
+                if not self._job:
                     continue
-                self._job, outcome = job, None
             try:
                 wait = self._job.send(outcome)
             except StopIteration:
@@ -143,26 +164,28 @@ class Worker(Process):
             yield _FOR_EVER
         elif kind == "kill":
             self.die("was killed by SIGSEGV")
-        elif kind == "exception" and epoch is not None:
-            self._update(epoch, failure=pb.Failure(kind=pb.Failure.KIND_EXCEPTION, message="Boom", traceback="trace"))
+        elif kind == "exception":
+            self._fail(epoch, pb.Failure(kind=pb.Failure.KIND_EXCEPTION, message="Boom", traceback="trace"))
         elif kind:
-            self._update(self.status.epoch, failure=pb.Failure(kind=pb.Failure.KIND_DEVICE, message="Xid"))
-            self.die("exited with code 70")
+            self._fail(epoch, pb.Failure(kind=pb.Failure.KIND_DEVICE, message="Xid"))
         return bool(kind)
+
+    def _fail(self, epoch, failure):
+        if not self.jobs.survives(epoch, failure):
+            self.die("exited with code 70")
 
     def _collective(self, epoch):
         outcome = yield self._group
         if outcome == "raise":
-            self._update(epoch, failure=pb.Failure(kind=pb.Failure.KIND_PEER_LOST, message="Connection reset"))
+            self._fail(epoch, pb.Failure(kind=pb.Failure.KIND_PEER_LOST, message="Connection reset"))
         return outcome
 
     def _start(self):
         yield self.clock.rng.uniform(0.05, 0.3)
         if not (yield from self._suffer(None, self._host.spring("start"))):
-            self._started = True
-            self._update(self.status.epoch, phase=pb.PHASE_IDLE, machine=self._host.machine)
+            self.jobs.on_started(self)
 
-    def _load(self, epoch, load):
+    def load(self, epoch, load):
         if (yield from self._suffer(epoch, self._host.spring("load"))):
             return
         if self._slice:
@@ -178,14 +201,13 @@ class Worker(Process):
                 epoch, phase=pb.PHASE_LOADED, max_blocks=(blocks := self._host.max_blocks), capacity_blocks=blocks
             )
 
-    def _join(self, epoch, join):
+    def join(self, epoch, join):
         self._group.model = self._group.model or PagedModel(join.num_blocks)
         failed = yield from self._suffer(epoch, self._host.spring("join"))
         if not failed and (yield from self._collective(epoch)) != "raise":
             self._update(epoch, phase=pb.PHASE_READY)
 
-    def _step(self, step):
-        group = self._group
+    def step(self, step):
         if (yield from self._suffer(step.epoch, self._host.spring("step") or self._poison(step))):
             return
         if compile_s := self._host.compile_s:
@@ -193,9 +215,16 @@ class Worker(Process):
             yield compile_s
             self.status.compiling = False
         yield self._cluster.step_s
-        key = step.epoch.number, step.step
-        while step.awaits_masks and not self._slice.rank and key not in self._masks and step.epoch == self.status.epoch:
-            yield 0.005
+        if step.awaits_masks and not self._slice.rank:
+            self._unsampled = step
+        else:
+            yield from self._finish(step, None)
+
+    def sample(self, masks):
+        yield from self._finish(self._unsampled, masks)
+
+    def _finish(self, step, masks):
+        group = self._group
         if (outcome := (yield from self._collective(step.epoch))) == "raise":
             return
         if step.epoch == self.status.epoch:
@@ -203,7 +232,7 @@ class Worker(Process):
         if self._slice.rank:
             self._service.do(self._service.on_step, pb.StepResponse(epoch=step.epoch, step=step.step), step)
         else:
-            result = group.model.step(step, self._masks.pop(key, None)) if outcome == "sound" else garbage(step)
+            result = group.model.step(step, masks) if outcome == "sound" else garbage(step)
             self._cluster.garbage_results += outcome != "sound"
             self._service.do(self._service.on_step, result, step)
 
@@ -219,11 +248,9 @@ class Worker(Process):
                     return poison.kind
         return None
 
-    def _leave(self):
+    def leave(self):
         yield 0.005
         while self._cluster.aborts_wait and self._group and self._group.has_hung_rank:
             yield 0.2
         if not (yield from self._suffer(None, self._host.spring("leave"))):
             self._group, self.status.collectives = None, 0
-            if self.status.phase == pb.PHASE_ABORTING:
-                self._update(self.status.epoch, phase=pb.PHASE_IDLE)

@@ -1,15 +1,16 @@
-"""The real Lifecycle and Engine, driven as scheduler/driver.py drives them, over simulated shards."""
+"""The scheduler's real Core, with simulated time and links in place of its Driver."""
 
 from dataclasses import dataclass, field
 
 from phalanx.errors import PhalanxError
-from phalanx.scheduler import events
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.engine import Engine, Token
-from phalanx.scheduler.lifecycle import Lifecycle
+from phalanx.scheduler.engine.engine import Token
+from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.group import events
+from phalanx.scheduler.group.notes import Note
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Request
-from phalanx.scheduler.sequence import Sequence
+from phalanx.scheduler.runtime.core import MASK_WAIT_S, Core
 from tests.simulation.clock import Clock
 from tests.simulation.cluster import Cluster
 from tests.simulation.model import EOS_TOKEN_IDS, VOCAB_SIZE, mask_after, tokens_of
@@ -33,9 +34,9 @@ class World:
     def __init__(self, seed=0, network=None, model_after_s=0.05, **flags):
         self.config = config = Config("fake", **{"tensor_parallel_size": 2} | flags)
         self.clock = Clock(seed)
-        self.engine = Engine(config)
         addresses = [f"host{index}:1" for index in range(config.tensor_parallel_size + config.standby)]
-        self.lifecycle = Lifecycle(config, "run", addresses, self.engine)
+        self._core = Core(config, "run", addresses, self)
+        self.engine, self.lifecycle = self._core.engine, self._core.lifecycle
         self.cluster = Cluster(self.clock, config, self.lifecycle, **network or {})
         self.hosts = self.cluster.hosts
         self.ready = False
@@ -47,7 +48,7 @@ class World:
         self._calls = {}
         self._links = {}
         self._masks_begun = set()
-        self._mask_deadlines = set()
+        self._mask_timer = None
         self.late_masks = 0
         self.clock.after(0, self._tick)
         self.clock.after(model_after_s, self.on_event, events.ModelFound(MODEL))
@@ -57,7 +58,7 @@ class World:
         return [action for _, action in self.log if isinstance(action, events.Report)]
 
     def times(self, event):
-        return [time for time, action in self.log if isinstance(action, events.Note) and action.event == event]
+        return [time for time, action in self.log if isinstance(action, Note) and action.event == event]
 
     def run_until(self, condition=lambda: False, limit_s=120):
         """Or until the scheduler exits."""
@@ -101,31 +102,26 @@ class World:
         if isinstance(event, events.Lost):
             for stream in self._links[event.shard].streams:
                 stream.alive = False
-        for action in self.lifecycle.on(event, self.clock.now):
-            self._perform(action)
+        self._core.on_event(event, self.clock.now)
         self._flush()
 
     def _on_result(self, shard, result):
-        for rank, member in enumerate(self.lifecycle.roster.members):
-            if member.index == shard:
-                self.engine.on_result(rank, result)
-                self._flush()
+        self._core.on_result(shard, result)
+        self._flush()
 
     def _tick(self):
         self.on_event(events.Tick())
         self.clock.after(self.config.tick_s, self._tick)
 
-    def _flush(self):
-        self._send_masks()
-        while step := self.engine.next_step():
-            for member in self.lifecycle.roster.members:
-                self._links[member.index].step(step)
-            self._send_masks()
+    def _flush(self, give_up_on_masks=False):
+        self._core.flush(give_up_on_masks)
         for sequence in self.engine.sequences:
             if sequence.request.sampling.constraint and (sequence, sequence.length) not in self._masks_begun:
                 self._masks_begun.add((sequence, sequence.length))
                 self.clock.after(delay_s := self.clock.rng.choice((0.001, 0.001, 0.1)), self._mask, sequence, delay_s)
-        for sequence, output in self.engine.outputs:
+
+    def deliver(self, outputs):
+        for sequence, output in outputs:
             call = self._calls[sequence]
             assert not call.end, "a request had output after its end"
             if isinstance(output, Token):
@@ -136,25 +132,27 @@ class World:
             else:
                 assert not self.ready, "a request failed while the server was ready"
                 self._end(call, output)
-        self.engine.outputs.clear()
 
     def _mask(self, sequence, took_s):
         sequence.mask, sequence.slow_grammar = mask_after(tokens_of(sequence)), took_s > 0.02
         self._flush()
 
-    def _send_masks(self, overdue=None):
-        step = self.engine.step_awaiting_masks
-        if masks := self.engine.next_masks(give_up=step is overdue):
-            self.late_masks += bool(step.void)
-            self._links[self.lifecycle.roster.members[0].index].step(masks)
-        elif step and (key := (self.lifecycle.epoch.number, step.number)) not in self._mask_deadlines:
-            self._mask_deadlines.add(key)
-            self.clock.after(0.02, lambda: (self._send_masks(overdue=step), self._flush()))
+    def send_step(self, shards, step, batch):
+        self.late_masks += batch is None and bool(self.engine.in_flight[0].void)
+        for shard in shards:
+            self._links[shard].step(step)
+
+    def set_mask_timer(self, is_running):
+        if not is_running:
+            self._mask_timer = None
+        elif not self._mask_timer:
+            timer = self._mask_timer = object()
+            self.clock.after(MASK_WAIT_S, lambda: timer is self._mask_timer and self._flush(give_up_on_masks=True))
 
     def _end(self, call, end):
         call.end, call.ended_at = end, self.clock.now
 
-    def _perform(self, action):
+    def perform(self, action):
         assert self.exit_code is None, "an action followed the exit"
         match action:
             case events.Send(shard, request):
@@ -171,7 +169,7 @@ class World:
                     self.hosts[shard].service.die()
             case events.SetReady(ready):
                 self.ready = ready
-            case events.Note():
+            case Note():
                 self.on_note(action)
             case events.Exit(code):
                 self.exit_code = code

@@ -10,7 +10,7 @@
 namespace phalanx {
 namespace {
 
-constexpr int64_t kBlock = 16;  // BLOCK_SIZE in kernels/ops.py
+constexpr int64_t kBlock = PHALANX_BLOCK_SIZE;
 
 template <class Element>
 struct Cache {

@@ -1,4 +1,4 @@
-// out [count, width] = x[rows]. Limited by cache bandwidth.
+// Copies and sums of whole rows. Limited by cache bandwidth.
 #pragma once
 
 #include "vector.h"
@@ -6,6 +6,14 @@
 namespace phalanx {
 namespace {
 
+// total [tokens, width] += x
+void add(Pool& pool, const float* x, int64_t tokens, int64_t width, float* total) {
+  for_each_row(pool, tokens, width, [&](int64_t t) {
+    for (int64_t i = t * width; i < (t + 1) * width; ++i) total[i] += x[i];
+  });
+}
+
+// out [count, width] = x[rows]
 void take_rows(Pool& pool, const float* x, const int32_t* rows, int64_t count, int64_t width, float* out) {
   for_each_row(pool, count, width, [&](int64_t r) {
     std::memcpy(out + r * width, x + rows[r] * width, width * sizeof(float));

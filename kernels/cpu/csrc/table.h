@@ -16,6 +16,7 @@ namespace {
 
 template <class Element>
 constexpr Kernel kTable[] = {
+    Binding<add>::named("add"),
     Binding<add_layer_norm>::named("add_layer_norm"),
     Binding<add_norm>::named("add_norm"),
     Binding<attention<Element>>::named("attention"),

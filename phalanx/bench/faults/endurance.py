@@ -16,7 +16,7 @@ from phalanx.bench.faults.recover import verdict
 from phalanx.bench.faults.setting import Bench, Row
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import strike
-from phalanx.scheduler.restarts import PROVEN_AFTER_STEPS
+from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS
 
 _SOAK_FAULTS = {"kill": 8, "exception": 6, "device-error": 3, "freeze": 2, "hang-gil": 1}
 """With their weights."""

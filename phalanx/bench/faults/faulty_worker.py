@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard import worker
 from phalanx.shard.reporter import Reporter
+from phalanx.shard.worker import worker
 
 if TYPE_CHECKING:
-    from phalanx.shard.rank import Rank
+    from phalanx.shard.worker.rank import Rank
 
 FOLDER_VARIABLE = "PHALANX_FAULT_FOLDER"
 
@@ -105,8 +105,8 @@ def _new_rank(reporter: Reporter) -> "Rank":
                 reporter.set_compiling(False)
 
     reach(["start"], None)
-    from phalanx.shard.inputs import ints
-    from phalanx.shard.rank import Rank
+    from phalanx.shard.runner.inputs import ints
+    from phalanx.shard.worker.rank import Rank
 
     class FaultyRank(Rank):
         rank: int | None = None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from phalanx.bench.deployment import Deployment, wait_for
 from phalanx.bench.faults import faulty_worker
-from phalanx.shard.worker_process import WORKER_MODULE_VARIABLE
+from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 
 
 class FaultyDeployment(Deployment):

@@ -15,7 +15,7 @@ from phalanx.bench.faults.injection import FaultyDeployment
 from phalanx.bench.faults.setting import Bench, Row, problems
 from phalanx.bench.faults.streams import Streams, varied_calls
 from phalanx.bench.faults.teardown import SEQUENCE, children_gone_at, strike, teardown_events
-from phalanx.scheduler.lifecycle import EXIT_CANNOT_START, EXIT_GROUP_LOST
+from phalanx.scheduler.group.lifecycle import EXIT_CANNOT_START, EXIT_GROUP_LOST
 
 _ENDINGS = {
     "kill": ("worker", signal.SIGKILL),

@@ -14,7 +14,7 @@ from phalanx.bench.faults.network import Network
 from phalanx.bench.faults.setting import Bench, Row, problems
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import CUTS, INJECTED, SEQUENCE, SIGNALS, logged_at, strike, teardown_events
-from phalanx.scheduler.restarts import PROVEN_AFTER_STEPS
+from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS
 
 _ONE_MACHINE = (*SIGNALS, *INJECTED, "kill-all", "freeze-all", "kill-in-recovery")
 _REMOTE = ("new-address", *CUTS)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.bench.faults.network import Network
-from phalanx.flags import flag
+from phalanx.host.flags import flag
 
 Row = dict[str, Any]
 """One line of a suite's table. "problems" lists what went wrong; times are reported, and never judged."""

@@ -10,7 +10,7 @@ from phalanx.bench.faults.hostile import suite as hostile
 from phalanx.bench.faults.setting import Bench, Row, Setting
 from phalanx.bench.results import write_results
 from phalanx.errors import ConfigError
-from phalanx.hub import CONFIG, fetch
+from phalanx.formats.hub import CONFIG, fetch
 
 SUITES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "teardown": teardown.table,

@@ -14,7 +14,7 @@ from phalanx.bench.faults.injection import FaultyDeployment
 from phalanx.bench.faults.setting import Bench, Row, problems
 from phalanx.bench.faults.streams import Streams, varied_calls
 from phalanx.errors import PhalanxError, UnavailableError
-from phalanx.scheduler.lifecycle import EXIT_GROUP_LOST
+from phalanx.scheduler.group.lifecycle import EXIT_GROUP_LOST
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 INJECTED = ("exception", "device-error", "hang", "hang-gil")

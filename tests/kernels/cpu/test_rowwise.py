@@ -47,6 +47,13 @@ def test_gelu(float_ops, reference, shape, spread):
     assert_close(float_ops.gelu(x), reference.gelu(x), atol=5e-7, rtol=2e-6)
 
 
+def test_add(float_ops):
+    x, total = torch.randn(2, 37, 3001, generator=torch.Generator().manual_seed(0))
+    expected = total + x
+    float_ops.add(x, total)
+    assert torch.equal(total, expected)
+
+
 def test_take_rows(float_ops):
     x, rows = torch.randn(9, 3001), torch.tensor([8, 0, 0, 3, 5], dtype=torch.int32)
     assert torch.equal(float_ops.take_rows(x, rows), x[rows])

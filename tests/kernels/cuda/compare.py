@@ -4,9 +4,9 @@ import dataclasses
 
 import torch
 
-from phalanx.kernels.ops import BLOCK_SIZE
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.reference import ReferenceOps
+from phalanx.protos import BLOCK_SIZE
 from tests.kernels.cases import make_layout, random_tables
 
 

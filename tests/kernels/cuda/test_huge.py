@@ -6,7 +6,8 @@ import functools
 import pytest
 import torch
 
-from phalanx.kernels.ops import BLOCK_SIZE, KVCache, Layout, Weight
+from phalanx.kernels.ops import KVCache, Layout, Weight
+from phalanx.protos import BLOCK_SIZE
 from tests.kernels.cases import make_layout, make_sampling, rope_table
 from tests.kernels.cuda.compare import assert_matches, copy_to, nan_cache, random_quantized, reference
 

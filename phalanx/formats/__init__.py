@@ -1,0 +1,1 @@
+"""What schedulers, shards and clients must all read alike."""

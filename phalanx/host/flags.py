@@ -1,0 +1,137 @@
+"""Flags that are declared once, as dataclass fields, for the command line and the environment."""
+
+import argparse
+import dataclasses
+import math
+import os
+import re
+import types
+import typing
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from phalanx.errors import ConfigError
+from phalanx.host.encodings import decode_text
+
+T = TypeVar("T")
+
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def flag(
+    default: T,
+    help: str,
+    *,
+    choices: Collection[str] = (),
+    minimum: float = 0,
+    maximum: float = math.inf,
+    short: str = "",
+    secret: bool = False,
+    fallback: str = "",
+) -> T:
+    """A field `a_b` or `a_b_s` (seconds) is the flag --a-b and the variable PHALANX_A_B.
+
+    A secret can also be read from --a-b-file or PHALANX_A_B_FILE. `fallback` is another program's variable for
+    one value, which counts if none of ours is set.
+    """
+    metadata = {"help": help, "choices": choices, "minimum": minimum, "maximum": maximum, "short": short}
+    metadata |= {"secret": secret, "fallback": fallback}
+    return dataclasses.field(default=default, metadata=metadata, repr=not secret)
+
+
+def flag_name(field: dataclasses.Field[Any]) -> str:
+    return "--" + field.name.removesuffix("_s").replace("_", "-")
+
+
+def variable_name(field: dataclasses.Field[Any]) -> str:
+    return "PHALANX_" + field.name.removesuffix("_s").upper()
+
+
+def flag_fields(config: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(config) if field.metadata]
+
+
+def without_secrets(config: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    secrets = {field.name for field in flag_fields(config) if field.metadata["secret"]}
+    return {name: value for name, value in values.items() if name not in secrets}
+
+
+def check_flags(config: Any) -> None:
+    for field in flag_fields(config):
+        value, rules = getattr(config, field.name), field.metadata
+        if rules["choices"] and value is not None and value not in rules["choices"]:
+            raise ConfigError(f"{flag_name(field)} is {value!r}; choose from {', '.join(rules['choices'])}.")
+        if rules["secret"] and value is not None:
+            for text in value if isinstance(value, tuple) else [value]:
+                _check_secret(flag_name(field), text)
+        if isinstance(value, int | float) and not (rules["minimum"] <= value <= rules["maximum"] and value < math.inf):
+            upper = f"to {rules['maximum']}" if rules["maximum"] < math.inf else "or more"
+            raise ConfigError(f"{flag_name(field)} is {value}; it must be {rules['minimum']} {upper}.")
+
+
+def add_flags(parser: argparse.ArgumentParser, config: type) -> None:
+    for field in flag_fields(config):
+        rules, kind = field.metadata, _kind(field)
+        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if kind is tuple:
+            options = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
+        elif kind is not bool:
+            metavar = "SECONDS" if field.name.endswith("_s") else {int: "N", float: "X"}.get(kind, "TEXT")
+            options = {"type": kind, "metavar": "|".join(rules["choices"]) or metavar}
+        default = "" if field.default in (None, "", ()) else f" (default: {field.default})"
+        names = [flag_name(field), *filter(None, [rules["short"]])]
+        parser.add_argument(*names, dest=field.name, default=None, help=rules["help"] + default, **options)
+        if rules["secret"]:
+            parser.add_argument(f"{flag_name(field)}-file", metavar="FILE", help="the same, from a file")
+
+
+def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
+    """The values of the command's flags that were given; the command line wins over the environment."""
+    values = {}
+    for field in flag_fields(config):
+        kind = _kind(field)
+        text = _secret_from_file(field, arguments, environ) or environ.get(variable_name(field), "").strip()
+        if (value := getattr(arguments, field.name)) is not None:
+            values[field.name] = tuple(value) if kind is tuple else value
+        # Kubernetes sets PHALANX_PORT to tcp://... beside a Service that is called phalanx.
+        elif text and not (kind is int and text.startswith("tcp://")):
+            try:
+                value = _BOOLEANS[text.lower()] if kind is bool else text.split() if kind is tuple else text
+                values[field.name] = kind(value)
+            except (KeyError, ValueError):
+                wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
+                raise ConfigError(f"{variable_name(field)} is {text!r}; it must be {wanted}.") from None
+        elif (name := field.metadata["fallback"]) and (text := environ.get(name, "")):
+            if field.metadata["secret"]:
+                _check_secret(name, text.strip())
+            values[field.name] = (text.strip(),) if kind is tuple else kind(text.strip())
+    return values
+
+
+def _check_secret(source: str, text: str) -> None:
+    if not re.fullmatch("[!-~]+", text):
+        raise ConfigError(f"{source} must be printable ASCII, with no spaces, and not empty.")
+
+
+def _secret_from_file(field: dataclasses.Field[Any], arguments: argparse.Namespace, environ: Mapping[str, str]) -> str:
+    if not field.metadata["secret"]:
+        return ""
+    if (path := getattr(arguments, f"{field.name}_file")) is None and not (
+        path := environ.get(f"{variable_name(field)}_FILE")
+    ):
+        return ""
+    try:
+        # An empty file must not mean that no secret is needed.
+        if not (text := decode_text(Path(path).read_bytes()).strip()):
+            raise ConfigError(f"{flag_name(field)}-file {path} is empty.")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "it is not text")
+        raise ConfigError(f"Cannot read {flag_name(field)}-file {path}: {reason}.") from None
+    return text
+
+
+def _kind(field: dataclasses.Field[Any]) -> Any:
+    if isinstance(field.type, types.UnionType):
+        return typing.get_args(field.type)[0]
+    return typing.get_origin(field.type) or field.type

@@ -1,0 +1,1 @@
+"""Addresses, TLS, keys, and what every gRPC server shares."""

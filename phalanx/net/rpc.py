@@ -1,0 +1,158 @@
+"""What every gRPC endpoint of ours shares: addresses, the status of each error, health and reflection."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from phalanx import errors
+from phalanx.net.addresses import join_address, listen
+from phalanx.net.api_keys import check_key
+from phalanx.net.rpc_connections import Connections
+from phalanx.net.rpc_messages import Arrivals
+from phalanx.net.tls import Tls
+from phalanx.protos import SERVER_OPTIONS
+
+STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
+    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.QuarantinedError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+LIVENESS = "liveness"
+
+Context = grpc.aio.ServicerContext[Any, Any]
+AroundCall = Callable[[str, Context], contextlib.AbstractAsyncContextManager[object]]
+"""Takes a method's path, and does at least what `with_statuses` does."""
+
+_VLLM_HEALTH = "/vllm.grpc.engine.VllmEngine/HealthCheck"
+_LONGEST_DETAILS = 600
+"""A status travels in a header, escaped, and clients drop a call whose headers pass 8 KiB."""
+
+
+@contextlib.asynccontextmanager
+async def with_statuses(context: Context) -> AsyncIterator[None]:
+    """Ends a call with the status of the error that it raises."""
+    try:
+        yield
+    except errors.PhalanxError as error:
+        await context.abort(STATUS_CODES[type(error)], str(error)[:_LONGEST_DETAILS])
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Who may call a server, and for how long they may keep it waiting."""
+
+    max_connections: int
+    keys: Sequence[str] = ()
+    tls: Tls | None = None
+    open_reflection: bool = False
+    send_timeout_s: float = 30
+
+
+class _Gate(grpc.aio.ServerInterceptor):
+    """Checks the key before a message is read. Health needs no key, since balancers and orchestrators have none."""
+
+    def __init__(self, server: "Server", rules: Rules, connections: Connections) -> None:
+        self._server = server
+        self._keys = rules.keys
+        self._connections = connections
+        self._open = (f"/{health.SERVICE_NAME}/", _VLLM_HEALTH, *["/grpc.reflection."] * rules.open_reflection)
+        # Apart, so that callers with no key cannot use up the patience that is meant for those with one.
+        self._arrivals, self._open_arrivals = Arrivals(rules.send_timeout_s), Arrivals(0)
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        is_open = details.method.startswith(self._open)
+        try:
+            if not is_open:
+                check_key(dict(details.invocation_metadata or ()).get("authorization"), self._keys)
+        except errors.UnauthenticatedError as error:
+            return grpc.stream_stream_rpc_method_handler(functools.partial(self._refuse, details.method, error))
+        if not (handler := await continuation(details)):
+            return None
+        # Every method is given a stream of requests, since gRPC itself would wait for a single one without limit.
+        wrap = (
+            grpc.stream_stream_rpc_method_handler
+            if handler.response_streaming
+            else grpc.stream_unary_rpc_method_handler
+        )
+        serve = functools.partial(self._serve, details.method, is_open, handler)
+        return wrap(serve, handler.request_deserializer, handler.response_serializer)
+
+    async def _serve(self, method: str, is_open: bool, handler: Any, request: Any, context: Context) -> Any:
+        try:
+            if not (is_open or method.startswith("/grpc.reflection.")):
+                await self._server.before_call()
+            if not handler.request_streaming:
+                request = await (self._open_arrivals if is_open else self._arrivals).read(context)
+        except errors.PhalanxError as error:
+            await self._refuse(method, error, request, context)
+        behaviour = handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
+        with contextlib.nullcontext() if is_open else self._connections.in_use(context.peer()):
+            if not inspect.isasyncgen(result := behaviour(request, context)):
+                return await result if inspect.isawaitable(result) else result
+            async with contextlib.aclosing(result):
+                async for response in result:
+                    await context.write(response)
+        return None
+
+    async def _refuse(self, method: str, error: errors.PhalanxError, _: object, context: Context) -> None:
+        async with self._server.around_refusal(method, context):
+            raise error
+
+
+class Server:
+    """A bound gRPC server with standard health and reflection. Add services to `grpc`, then `start`."""
+
+    def __init__(self, host: str, port: int, service_name: str, flag: str, rules: Rules) -> None:
+        # gRPC does not say why a bind failed, and is content if one of a name's addresses binds.
+        with listen(host, port, flag) as trial:
+            self.ip: str = trial.getsockname()[0]
+        self.around_refusal: AroundCall = lambda _, context: with_statuses(context)
+        self.before_call: Callable[[], Awaitable[None]] = _at_once
+        """Can hold back or refuse calls, except those of health and reflection."""
+        self._connections = Connections(rules.max_connections)
+        options = (*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", rules.max_connections))
+        self.grpc = grpc.aio.server(options=options, interceptors=[_Gate(self, rules, self._connections)])
+        try:
+            address = join_address(self.ip, port)
+            self.port = (
+                self.grpc.add_secure_port(address, rules.tls.server_credentials())
+                if rules.tls
+                else self.grpc.add_insecure_port(address)
+            )
+        except RuntimeError:
+            raise errors.ConfigError(f"Cannot listen on {join_address(host, port)}; change {flag}.") from None
+        self.service_names = [service_name]
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+
+    async def start(self) -> None:
+        names = [*self.service_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self.grpc)
+        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        await self.set_ready(False)
+        await self.grpc.start()
+        self._keeping_room = asyncio.create_task(self._connections.keep_room(self.port))
+
+    async def stop(self, grace_s: float) -> None:
+        self._keeping_room.cancel()
+        await self.grpc.stop(grace_s)
+
+    async def set_ready(self, ready: bool) -> None:
+        status = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
+        for name in ("", *self.service_names):
+            await self._health.set(name, status)
+
+
+async def _at_once() -> None:
+    """Holds nothing back."""

@@ -1,0 +1,1 @@
+"""The three APIs. Each is a thin adapter over the frontend."""

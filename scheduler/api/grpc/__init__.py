@@ -1,0 +1,1 @@
+"""phalanx.v1, our own gRPC API."""

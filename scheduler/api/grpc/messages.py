@@ -1,0 +1,108 @@
+"""Between the messages of phalanx.v1 and the scheduler's own types."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from phalanx.errors import InvalidRequestError
+from phalanx.protos import as_int64, shard_pb2
+from phalanx.protos import inference_pb2 as pb
+from phalanx.scheduler.frontend.frontend import Prompt
+from phalanx.scheduler.frontend.output import Delta
+from phalanx.scheduler.request import JSON_OBJECT, Constraint, require
+from phalanx.scheduler.text.conversation import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Conversation,
+    Message,
+    Tool,
+    ToolCall,
+    parse_object,
+)
+
+
+def sampling_size(message: pb.SamplingParams) -> int:
+    """The work of `read_sampling`, in characters."""
+    return len(message.stop) + len(message.stop_token_ids) + len(message.logit_bias) + 10 * len(message.choice.choices)
+
+
+def read_sampling(message: pb.SamplingParams) -> dict[str, Any]:
+    """The fields of `Sampling` that are set."""
+    given: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
+    given.pop("model_defaults", None)
+    # A view would keep the whole message in memory.
+    for name, kind in (("stop", tuple), ("stop_token_ids", tuple), ("logit_bias", dict)):
+        if name in given:
+            require(len(given[name]) <= 1 << 20, f"The size of {name}", len(given[name]), "far smaller")
+            given[name] = kind(given[name])
+    match constraint := message.WhichOneof("constraint"):
+        case "json_object":
+            given["constraint"] = JSON_OBJECT if given.pop(constraint) else None
+        case "choice":
+            given["constraint"] = Constraint(constraint, json.dumps(list(given.pop(constraint).choices)))
+        case "json_schema" | "regex" | "grammar":
+            given["constraint"] = Constraint(constraint, given.pop(constraint))
+    return given
+
+
+def read_prompt(message: Any, inputs: tuple[str, ...]) -> Prompt:
+    match [name for name in inputs if getattr(message, name)]:
+        case ["messages"]:
+            return _read_conversation(message.messages, message.chat)
+        case [_] if message.chat.ListFields():
+            raise InvalidRequestError("chat is set, and there are no messages.")
+        case [name]:
+            prompt: Prompt = getattr(message, name)
+            return prompt
+        case []:
+            raise InvalidRequestError(f"The prompt is empty; set one of {', '.join(inputs)}.")
+        case several:
+            raise InvalidRequestError(f"The request has {' and '.join(several)}; set only one.")
+
+
+def _read_conversation(messages: Any, options: pb.ChatOptions) -> Conversation:
+    require(len(messages) <= MAX_MESSAGES, "The number of messages", len(messages), f"at most {MAX_MESSAGES:,}")
+    require(len(options.tools) <= MAX_TOOLS, "The number of tools", len(options.tools), f"at most {MAX_TOOLS}")
+    given: dict[str, Any] = {field.name: value for field, value in options.ListFields()}
+    given["template_variables"] = parse_object(options.template_variables, "template_variables")
+    given["tools"] = [
+        Tool(tool.name, tool.description, parse_object(tool.parameters, f"tools[{index}].parameters"))
+        for index, tool in enumerate(options.tools)
+    ]
+    turns = [
+        Message(m.role, m.content, [ToolCall(c.id, c.name, c.arguments) for c in m.tool_calls], m.tool_call_id, m.name)
+        for m in messages
+    ]
+    return Conversation(turns, **given)
+
+
+def write_response(delta: Delta, weights_id: str) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(
+        text=delta.text,
+        token_ids=delta.token_ids,
+        request_id=delta.request.id,
+        index=delta.index,
+        seed=as_int64(delta.request.seed),
+        weights_id=weights_id,
+    )
+    if delta.logprobs or delta.prompt_logprobs or delta.tool_calls:
+        response.logprobs.extend(_write_logprobs(delta.logprobs))
+        response.prompt_logprobs.extend(_write_logprobs(delta.prompt_logprobs))
+        response.tool_calls.extend(pb.ToolCall(**vars(call)) for call in delta.tool_calls)
+    if delta.finish_reason:
+        response.finish_reason = delta.finish_reason
+        response.usage.prompt_tokens = len(delta.request.prompt)
+        response.usage.completion_tokens = delta.completion_tokens
+        response.usage.cached_tokens = delta.cached_tokens
+    if isinstance(delta.stop_reason, str):
+        response.stop_string = delta.stop_reason
+    elif delta.stop_reason is not None:
+        response.stop_token_id = delta.stop_reason
+    return response
+
+
+def _write_logprobs(entries: Iterable[shard_pb2.Logprobs]) -> list[pb.TokenLogprobs]:
+    return [
+        pb.TokenLogprobs(logprob=e.logprob, rank=e.rank, top_token_ids=e.top_token_ids, top_logprobs=e.top_logprobs)
+        for e in entries
+    ]

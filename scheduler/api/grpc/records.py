@@ -1,0 +1,39 @@
+"""Gives each call of either gRPC service its record, its id and the status of its error."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from phalanx.errors import PhalanxError
+from phalanx.net.rpc import with_statuses
+from phalanx.scheduler.telemetry.call_log import ID_HEADER, CallLog, CallRecord
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_GENERATING = ("/Generate", "/GenerateStream")
+
+
+@contextlib.asynccontextmanager
+async def recorded(records: CallLog, method: str, context: Context, request_id: str = "") -> AsyncIterator[CallRecord]:
+    """`method` is a whole path, such as /phalanx.v1.InferenceService/Generate."""
+    api, generates = "vllm_grpc" if method.startswith("/vllm.") else "grpc", method.endswith(_GENERATING)
+    async with with_statuses(context):
+        try:
+            with records.open(api, method[:200], context.invocation_metadata() or (), generates) as record:
+                record.rename(request_id)
+                # Not in the initial metadata: once a client has any, it no longer retries the call.
+                context.set_trailing_metadata(((ID_HEADER, record.header_id),))
+                try:
+                    yield record
+                # A write to a caller that has left can fail before its task is cancelled.
+                except grpc.aio.BaseError:
+                    record.end("cancelled")
+                    raise
+        except PhalanxError:
+            raise
+        except Exception:
+            if record.error is None:
+                raise
+            await context.abort(grpc.StatusCode.INTERNAL, "The server failed; its log has the cause.")

@@ -1,0 +1,102 @@
+"""phalanx.v1.InferenceService."""
+
+import functools
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from phalanx import __version__
+from phalanx.errors import UnavailableError
+from phalanx.protos import inference_pb2 as pb
+from phalanx.protos import inference_pb2_grpc
+from phalanx.scheduler.api.grpc.messages import read_prompt, read_sampling, sampling_size, write_response
+from phalanx.scheduler.api.grpc.records import Context, recorded
+from phalanx.scheduler.frontend.frontend import Call, Frontend
+from phalanx.scheduler.frontend.output import Delta
+from phalanx.scheduler.telemetry.call_log import CallRecord
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
+
+
+class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+
+    async def Generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with (
+            self._recorded("Generate", context, message.request_id) as record,
+            self._frontend.generate(await self._prepare(record, message)) as stream,
+        ):
+            first, *others = [await self._write(delta) for delta in await stream.whole()]
+            first.others.extend(others)
+        return first
+
+    async def GenerateStream(self, message: pb.GenerateRequest, context: Context) -> None:
+        async with (
+            self._recorded("GenerateStream", context, message.request_id) as record,
+            self._frontend.generate(await self._prepare(record, message)) as stream,
+        ):
+            async for delta in stream:
+                await context.write(await self._write(delta))
+
+    async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with self._recorded("Tokenize", context):
+            prompt: Any = await self._read_prompt(message, ("prompt", "messages"))
+            token_ids = await self._frontend.tokenize(prompt, _add_special_tokens(message))
+        return pb.TokenizeResponse(token_ids=token_ids)
+
+    async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        async with self._recorded("Detokenize", context):
+            token_ids, tokenizer = message.token_ids, self._frontend.served().tokenizer
+            whole, piece = await self._frontend.detokenize(token_ids), functools.cache(lambda i: tokenizer.decode([i]))
+            pieces = await self._frontend.off_loop(10 * len(token_ids), lambda: [piece(i) for i in token_ids])
+        return pb.DetokenizeResponse(text=whole, pieces=pieces)
+
+    async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
+        async with self._recorded("GetModelInfo", context):
+            config, (model, placement, tokenizer) = self._frontend.config, self._frontend.served()
+        return pb.GetModelInfoResponse(
+            model=config.model,
+            model_type=model.model_type,
+            max_model_len=placement.max_model_len,
+            vocab_size=model.vocab_size,
+            eos_token_ids=sorted(model.eos_token_ids),
+            has_chat_template=tokenizer.has_chat_template,
+            tensor_parallel_size=config.tensor_parallel_size,
+            dtype=placement.dtype,
+            device=placement.device,
+            version=__version__,
+            served_model_names=config.model_names,
+            default_sampling=pb.SamplingParams(**model.sampling_defaults),
+            weights_id=placement.weights_id,
+        )
+
+    def _recorded(self, method: str, context: Context, request_id: str = "") -> AbstractAsyncContextManager[CallRecord]:
+        return recorded(self._frontend.call_log, f"/{SERVICE_NAME}/{method}", context, request_id)
+
+    async def _prepare(self, record: CallRecord, message: pb.GenerateRequest) -> Call:
+        if message.weights_id not in ("", ours := self._frontend.served().placement.weights_id):
+            raise UnavailableError(
+                f"The request needs the weights {message.weights_id[:64]}, and this server has {ours}: another model, "
+                "or another version of it."
+            )
+        sampling = await self._frontend.off_loop(
+            sampling_size(message.sampling),
+            lambda: self._frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults),
+        )
+        prompt = await self._read_prompt(message, ("prompt", "token_ids", "messages"))
+        return await self._frontend.prepare(
+            record, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids
+        )
+
+    async def _write(self, delta: Delta) -> pb.GenerateResponse:
+        size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
+        weights_id = self._frontend.served().placement.weights_id
+        return await self._frontend.off_loop(size, lambda: write_response(delta, weights_id))
+
+    async def _read_prompt(self, message: Any, inputs: tuple[str, ...]) -> Any:
+        size = message.chat.ByteSize() + 32 * len(message.messages)
+        return await self._frontend.off_loop(size, lambda: read_prompt(message, inputs))
+
+
+def _add_special_tokens(message: pb.GenerateRequest | pb.TokenizeRequest) -> bool | None:
+    return message.add_special_tokens if message.HasField("add_special_tokens") else None

@@ -1,0 +1,66 @@
+"""Routes a request, once it has shown its key."""
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from phalanx.errors import PhalanxError, UnauthenticatedError, UnavailableError
+from phalanx.net.api_keys import check_key
+from phalanx.scheduler.api.http.acceptor import Acceptor
+from phalanx.scheduler.api.http.errors import error_response
+from phalanx.scheduler.api.http.openai.openapi import docs_routes
+from phalanx.scheduler.api.http.openai.routes import api_routes
+from phalanx.scheduler.api.http.probes import health_routes, status_routes
+from phalanx.scheduler.api.http.records import record_of
+from phalanx.scheduler.api.start import Start
+from phalanx.scheduler.frontend.frontend import Frontend
+
+_OPEN_PATHS = ("/", "/health", "/live", "/docs", "/openapi.json")
+
+
+class App:
+    def __init__(self, frontend: Frontend, start: Start, acceptor: Acceptor, only_health: bool) -> None:
+        self._api_keys = frontend.config.api_key
+        self._start = start
+        self._acceptor = acceptor
+        self._only_health = only_health
+        probes = health_routes(frontend) + ([] if only_health else status_routes(frontend))
+        api = [] if only_health else api_routes(frontend)
+        self._probe_paths = {route.path for route in probes}
+        handlers = dict.fromkeys((PhalanxError, HTTPException, ClientDisconnect, Exception), _on_error)
+        self._router = Starlette(routes=[*probes, *api, *docs_routes(api)], exception_handlers=handlers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"].rstrip("/") or "/"
+        if self._only_health and path not in self._probe_paths:
+            return await Response(status_code=404)(scope, receive, send)
+        try:
+            if path not in _OPEN_PATHS:
+                check_key(Headers(scope=scope).get("authorization"), self._api_keys)
+        except UnauthenticatedError as error:
+            return await error_response(error)(scope, receive, send)
+        if path in self._probe_paths:
+            # A balancer's check may not follow the redirect that a trailing slash would get.
+            return await self._router({**scope, "path": path}, receive, send)
+        try:
+            if path not in _OPEN_PATHS:
+                await self._start.wait()
+        except UnavailableError as error:
+            record_of(scope).fail(error)
+            return await error_response(error)(scope, receive, send)
+        with self._acceptor.for_request(scope, receive) as receive:
+            await self._router(scope, receive, send)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error.detail = f"{error.detail}: {request.method} {request.scope['path']}. /docs lists the routes."
+        record_of(request.scope).end("invalid")
+    elif isinstance(error, ClientDisconnect):
+        record_of(request.scope).end("cancelled")
+    else:
+        record_of(request.scope).fail(error)
+    return error_response(error)

@@ -1,0 +1,57 @@
+"""The HTTP status of each error, and OpenAI's shape for it."""
+
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from phalanx import errors
+from phalanx.scheduler.api.http.encoding import encode
+
+_LONGEST_MESSAGE = 1000
+
+
+class FieldError(errors.InvalidRequestError):
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field} {problem}.")
+        self.field = field
+
+
+class UnknownModelError(errors.InvalidRequestError):
+    """The request names a model that is not served here."""
+
+
+class TooLargeError(errors.InvalidRequestError):
+    """The body is over the limit."""
+
+
+STATUSES: dict[type, tuple[int, str]] = {
+    errors.InvalidRequestError: (400, "invalid_request_error"),
+    errors.QuarantinedError: (400, "quarantined_error"),
+    errors.UnauthenticatedError: (401, "authentication_error"),
+    UnknownModelError: (404, "not_found_error"),
+    errors.DeadlineError: (408, "timeout_error"),
+    TooLargeError: (413, "invalid_request_error"),
+    errors.OverloadedError: (429, "rate_limit_error"),
+    errors.UnavailableError: (503, "unavailable_error"),
+}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+        kind = "not_found_error" if status == 404 else "invalid_request_error"
+    elif known := next((STATUSES[base] for base in type(error).__mro__ if base in STATUSES), None):
+        (status, kind), message = known, str(error)
+    else:
+        status, kind, message = 500, "server_error", "The server failed; its log has the cause."
+    field = error.field if isinstance(error, FieldError) else None
+    return {"error": {"message": message[:_LONGEST_MESSAGE], "type": kind, "param": field, "code": status}}
+
+
+def error_response(error: Exception) -> Response:
+    body = error_body(error)
+    status = body["error"]["code"]
+    headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
+    return Response(encode(body), status, headers, "application/json")

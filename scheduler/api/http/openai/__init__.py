@@ -1,0 +1,1 @@
+"""The OpenAI API, and the routes that vLLM adds to it."""

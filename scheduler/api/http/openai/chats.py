@@ -1,0 +1,76 @@
+"""The fields that make a conversation."""
+
+import json
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from phalanx.formats.chat_content import text_of
+from phalanx.scheduler.api.http.openai.fields import Fields, Items
+from phalanx.scheduler.text import conversation
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Fields):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+    def read(self) -> conversation.ToolCall:
+        arguments = self.function.arguments or ""
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        return conversation.ToolCall(self.id or "", self.function.name, text)
+
+
+class Message(Fields):
+    unsupported: ClassVar = {"audio": (), "function_call": ()}
+
+    role: str = Field(examples=["user"], description="system, developer, user, assistant, tool or another.")
+    content: str | list[Any] | None = Field(None, description='Or a list of {"type": "text", "text": ...}.')
+    name: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    def read(self, where: str) -> conversation.Message:
+        text, calls = text_of(self.content, where), [call.read() for call in self.tool_calls or ()]
+        return conversation.Message(self.role, text, calls, self.tool_call_id or "", self.name or "")
+
+
+class Function(Fields):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatFields(Fields):
+    tools: Items[Tool] | None = None
+    tool_choice: Literal["auto", "required", "none"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: Items[dict[str, Any]] | None = Field(None, description="A variable of the chat template.")
+    reasoning_effort: str | None = Field(None, description="A variable of the chat template.")
+
+    def conversation(self, messages: list[Message]) -> conversation.Conversation:
+        choice, functions = self.tool_choice or "auto", [tool.function for tool in self.tools or ()]
+        variables = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
+        return conversation.Conversation(
+            messages=[message.read(f"messages[{index}]") for index, message in enumerate(messages)],
+            tools=[conversation.Tool(f.name, f.description or "", f.parameters or {}) for f in functions],
+            tool_choice="auto" if isinstance(choice, Tool) else choice,
+            tool_name=choice.function.name if isinstance(choice, Tool) else "",
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=bool(self.continue_final_message),
+            template_variables=(self.chat_template_kwargs or {}) | {k: v for k, v in variables.items() if v},
+        )

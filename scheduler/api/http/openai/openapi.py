@@ -1,0 +1,88 @@
+"""/openapi.json, and /docs, which shows it."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+
+from phalanx import __version__
+from phalanx.scheduler.api.http.openai import requests, responses
+
+_REFERENCE = "#/components/schemas/{model}"
+_BODIES: dict[str, tuple[Any, Any]] = {
+    "/v1/completions": (requests.CompletionRequest, responses.Completion),
+    "/v1/chat/completions": (requests.ChatRequest, responses.ChatCompletion),
+    "/v1/models": (None, responses.ModelList),
+    "/v1/models/{model}": (None, responses.ModelCard),
+    "/tokenize": (requests.TokenizeRequest, responses.Tokenized),
+    "/detokenize": (requests.DetokenizeRequest, responses.Detokenized),
+    "/version": (None, responses.Version),
+}
+_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
+_DOCS = f"""<!DOCTYPE html>
+<title>Phalanx</title>
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css">
+<main></main>
+<script src="{_SWAGGER}/swagger-ui-bundle.js"></script>
+<script>SwaggerUIBundle({{url: "openapi.json", dom_id: "main", deepLinking: true}})</script>
+"""
+
+
+def docs_routes(api: Sequence[Route]) -> list[Route]:
+    schema = functools.cache(lambda: describe(api))
+
+    async def openapi(_: Request) -> Response:
+        return JSONResponse(schema())
+
+    async def docs(_: Request) -> Response:
+        return HTMLResponse(_DOCS)
+
+    return [Route("/openapi.json", openapi), Route("/docs", docs)]
+
+
+def describe(api: Sequence[Route]) -> dict[str, Any]:
+    models = [responses.ErrorResponse, *(model for pair in _BODIES.values() for model in pair if model)]
+    _, found = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
+    key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has --api-key."}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Phalanx", "version": __version__},
+        "paths": {route.path_format: _operation(route) for route in api},
+        "components": {"schemas": found["$defs"], "securitySchemes": {"key": key}},
+        "security": [{"key": []}],
+    }
+
+
+def _operation(route: Route) -> dict[str, Any]:
+    request, response = _BODIES[route.path_format]
+    method = "post" if request else "get"
+    operation: dict[str, Any] = {
+        "summary": route.name.replace("_", " ").title(),
+        "description": route.endpoint.__doc__,
+        # Generated clients name their functions after it.
+        "operationId": re.sub(r"\W", "_", f"{route.name}{route.path_format}_{method}"),
+        "responses": {
+            "200": {"description": "Success", "content": _content(response)},
+            "default": {"description": "A refusal or a failure", "content": _content(responses.ErrorResponse)},
+        },
+    }
+    if route.param_convertors:
+        operation["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string", "title": name.title()}}
+            for name in route.param_convertors
+        ]
+    if request:
+        operation["requestBody"] = {"required": True, "content": _content(request)}
+    if request and issubclass(request, requests.GenerationRequest):
+        operation["responses"]["200"]["content"]["text/event-stream"] = {}
+    return {method: operation}
+
+
+def _content(model: type) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=model.__name__)}}}

@@ -1,0 +1,183 @@
+"""Deltas as OpenAI's completions and chat completions. Plain dictionaries, since this runs for every token."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from phalanx.scheduler.api.http.encoding import encode, encode_large
+from phalanx.scheduler.api.http.openai.logprobs import Scores
+from phalanx.scheduler.api.http.openai.requests import CompletionRequest, GenerationRequest, StreamOptions
+from phalanx.scheduler.frontend.frontend import Call
+from phalanx.scheduler.frontend.output import Delta
+from phalanx.scheduler.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+class Reply:
+    """Keeps no reference to the body, which may be far larger than its tokens."""
+
+    ID_PREFIX: str
+    OBJECTS: tuple[str, str]
+    """The value of `object` in a whole reply, and in a chunk of a stream."""
+
+    def __init__(self, call: Call, body: GenerationRequest, model: str, scores: Scores) -> None:
+        options = body.stream_options or StreamOptions()
+        self.is_stream = bool(body.stream)
+        self._ends_with_usage = bool(options.include_usage)
+        self._usage_in_chunks = self._ends_with_usage and bool(options.continuous_usage_stats)
+        self._with_token_ids = bool(body.return_token_ids)
+        self._repeats_prompt = self._with_token_ids
+        self._prompt_logprobs = body.prompt_logprobs
+        self._scores = scores
+        self._call = call
+        self._sampling = call.requests[0].sampling
+        self._counts: dict[int, tuple[int, int]] = {}
+        """Generated and cached tokens of each completion that has begun."""
+        head = {"id": self.ID_PREFIX + call.id, "object": self.OBJECTS[self.is_stream], "created": int(time.time())}
+        self._opening = encode({**head, "model": model, "system_fingerprint": call.weights_id})[:-1] + ',"choices":['
+
+    def cost(self, delta: Delta) -> int:
+        """The work of writing the delta, in the units of `Frontend.off_loop`."""
+        scores = len(delta.logprobs) * (1 + (self._sampling.logprobs or 0))
+        scores += len(delta.prompt_logprobs) * (1 + (self._sampling.prompt_logprobs or 0))
+        cost = 20 + 10 * scores + len(delta.token_ids)
+        if delta.tool_calls:
+            cost += sum(len(call.arguments) for call in delta.tool_calls) // 16
+        return cost + len(delta.request.prompt) if self._repeats_prompt and delta.index not in self._counts else cost
+
+    def whole(self, deltas: Sequence[Delta]) -> str:
+        choices = ",".join(encode_large(self._write(delta)) for delta in deltas)
+        rest = encode_large({"usage": self._total_usage(), **self._beside_choices(deltas[0])})
+        return f"{self._opening}{choices}],{rest[1:]}"
+
+    def events(self, delta: Delta, to_json: Callable[[Any], str] = encode) -> str:
+        first = "" if delta.index in self._counts else self._first_event(delta)
+        choice = to_json(self._write(delta))
+        return first + self._event(choice, self._usage_so_far(delta))
+
+    def last_event(self) -> str:
+        return self._event("", {"usage": self._total_usage()}) if self._ends_with_usage else ""
+
+    def _write(self, delta: Delta) -> Json:
+        choice = self._choice(delta, is_first=delta.index not in self._counts)
+        self._counts[delta.index] = delta.completion_tokens, delta.cached_tokens
+        choice["finish_reason"], choice["stop_reason"] = delta.finish_reason or None, delta.stop_reason
+        if self._with_token_ids:
+            choice["token_ids"] = delta.token_ids
+        return choice
+
+    def _choice(self, delta: Delta, is_first: bool) -> Json:
+        raise NotImplementedError
+
+    def _first_event(self, delta: Delta) -> str:
+        return ""
+
+    def _beside_choices(self, delta: Delta) -> Json:
+        return {}
+
+    def _event(self, choice: str, rest: Json) -> str:
+        return f"data: {self._opening}{choice}]{',' + encode_large(rest)[1:] if rest else '}'}\n\n"
+
+    def _about_prompt(self, delta: Delta) -> Json:
+        about, prompt = dict[str, Any](), delta.request.prompt
+        if self._prompt_logprobs is not None:
+            about["prompt_logprobs"] = self._scores.for_prompt(prompt, delta.prompt_logprobs, self._prompt_logprobs)
+        if self._with_token_ids:
+            about["prompt_token_ids"] = list(prompt)
+        return about
+
+    def _usage_so_far(self, delta: Delta) -> Json:
+        if not self._usage_in_chunks:
+            return {}
+        return {"usage": _usage(len(delta.request.prompt), *self._counts.get(delta.index, (0, delta.cached_tokens)))}
+
+    def _total_usage(self) -> Json:
+        """A prompt counts once, however many completions it has."""
+        firsts = range(0, len(self._call.requests), self._sampling.n)
+        prompt = sum(len(self._call.requests[index].prompt) for index in firsts)
+        generated = sum(generated for generated, _ in self._counts.values())
+        return _usage(prompt, generated, sum(self._counts[index][1] for index in firsts))
+
+
+class CompletionReply(Reply):
+    ID_PREFIX, OBJECTS = "cmpl-", ("text_completion", "text_completion")
+
+    def __init__(self, call: Call, body: CompletionRequest, model: str, scores: Scores, tokenizer: Tokenizer) -> None:
+        super().__init__(call, body, model, scores)
+        self._tokenizer = tokenizer
+        self._echo, self._only_echoes = bool(body.echo), body.only_echoes
+        self._repeats_prompt |= self._echo
+        self._as_sent = body.prompts() if body.echo and not body.truncate_prompt_tokens else None
+        self._offsets: dict[int, int] = {}
+
+    def _write(self, delta: Delta) -> Json:
+        if self._only_echoes:
+            delta = replace(delta, text="", token_ids=[], logprobs=[], completion_tokens=0)
+            delta.finish_reason, delta.stop_reason = "length", None
+        return super()._write(delta)
+
+    def _choice(self, delta: Delta, is_first: bool) -> Json:
+        echoes = is_first and self._echo
+        echo = self._prompt_text(delta) if echoes else ""
+        choice = {"index": delta.index, "text": echo + delta.text, "logprobs": None}
+        if (count := self._sampling.logprobs) is not None:
+            widths = (self._scores.width(i, self._sampling.skip_special_tokens) for i in delta.token_ids)
+            start = self._offsets.get(delta.index, len(echo))
+            *offsets, self._offsets[delta.index] = itertools.accumulate(widths, initial=start)
+            prompt = delta.request.prompt if echoes else ()
+            entries = [None, *delta.prompt_logprobs, *delta.logprobs] if echoes else delta.logprobs
+            offsets = self._scores.prompt_offsets(prompt, echo) + offsets
+            choice["logprobs"] = self._scores.for_completion([*prompt, *delta.token_ids], entries, offsets, count)
+        return choice | self._about_prompt(delta) if is_first else choice
+
+    def _prompt_text(self, delta: Delta) -> str:
+        sent = self._as_sent and self._as_sent[delta.index // self._sampling.n]
+        return sent if isinstance(sent, str) else self._tokenizer.decode(delta.request.prompt)
+
+
+class ChatReply(Reply):
+    ID_PREFIX, OBJECTS = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, call: Call, body: GenerationRequest, model: str, scores: Scores) -> None:
+        super().__init__(call, body, model, scores)
+        self._calls_sent: dict[int, int] = {}
+
+    def _choice(self, delta: Delta, is_first: bool) -> Json:
+        message: Json = {"content": delta.text}
+        if delta.tool_calls:
+            message = {"content": delta.text or None, "tool_calls": self._tool_calls(delta)}
+        logprobs = self._scores.for_chat(delta.token_ids, delta.logprobs) if delta.logprobs else None
+        if self.is_stream:
+            return {"index": delta.index, "delta": message, "logprobs": logprobs}
+        return {"index": delta.index, "message": {"role": "assistant", **message}, "logprobs": logprobs}
+
+    def _first_event(self, delta: Delta) -> str:
+        role = {"role": "assistant", "content": ""}
+        choice = {"index": delta.index, "delta": role, "logprobs": None, "finish_reason": None}
+        return self._event(
+            encode(choice), self._usage_so_far(delta) | ({} if self._counts else self._about_prompt(delta))
+        )
+
+    def _beside_choices(self, delta: Delta) -> Json:
+        return self._about_prompt(delta)
+
+    def _tool_calls(self, delta: Delta) -> list[Json]:
+        sent = self._calls_sent.get(delta.index, 0)
+        self._calls_sent[delta.index] = sent + len(delta.tool_calls)
+        return [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            | ({"index": index} if self.is_stream else {})
+            for index, call in enumerate(delta.tool_calls, sent)
+        ]
+
+
+def _usage(prompt: int, generated: int, cached: int) -> Json:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

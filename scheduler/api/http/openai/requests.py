@@ -1,0 +1,137 @@
+"""The body of each route. These give types only: ranges are checked by `Sampling`, for every API."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from pydantic import Field, field_validator
+
+from phalanx.errors import InvalidRequestError
+from phalanx.scheduler.api.http.errors import FieldError
+from phalanx.scheduler.api.http.openai.chats import ChatFields, Message
+from phalanx.scheduler.api.http.openai.constraints import ConstraintFields
+from phalanx.scheduler.api.http.openai.fields import Body, Fields, Float32, Int32, Items, TokenIds
+from phalanx.scheduler.frontend.frontend import Prompt
+from phalanx.scheduler.request import require
+from phalanx.scheduler.text.conversation import Conversation
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class SamplingFields(Fields):
+    """Those with the name and meaning that they have in `Sampling`."""
+
+    max_tokens: Int32 | None = None
+    min_tokens: Int32 | None = None
+    n: int | None = None
+    temperature: Float32 | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: Float32 | None = None
+    logit_bias: dict[int, float] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: TokenIds | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: Int32 | None = None
+    prompt_logprobs: int | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _bound_errors(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            require(len(given) <= 1024, "The size of logit_bias", len(given), "at most 1,024")
+        return given
+
+
+class GenerationRequest(SamplingFields, ConstraintFields, Body):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    request_id: str | None = Field(None, description="Used if there is no X-Request-Id header.")
+
+    def prompts(self) -> Sequence[Prompt]:
+        raise NotImplementedError
+
+    def sampling(self) -> dict[str, Any]:
+        """The fields of `Sampling` that are set."""
+        given = {name: getattr(self, name) for name in SamplingFields.model_fields} | self._own_sampling()
+        given.update(stop=[self.stop] if isinstance(self.stop, str) else self.stop, constraint=self.constraint())
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _own_sampling(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | TokenIds | Items[str] | Items[TokenIds] = Field(examples=["Once upon a time"])
+    max_tokens: Int32 | None = Field(16, description="null sets no limit. 0 needs echo.")
+    max_completion_tokens: Int32 | None = None
+    echo: bool | None = None
+    logprobs: int | None = None
+
+    @property
+    def only_echoes(self) -> bool:
+        return bool(self.echo) and self._max_tokens == 0
+
+    def prompts(self) -> Sequence[Prompt]:
+        if not self.prompt:
+            raise InvalidRequestError("The prompt is empty.")
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return cast(Sequence[Prompt], [self.prompt] if is_one else self.prompt)
+
+    @property
+    def _max_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def _own_sampling(self) -> dict[str, Any]:
+        # A prompt is scored by the step that draws its first token.
+        own = {"logprobs": self.logprobs, "max_tokens": 1 if self.only_echoes else self._max_tokens}
+        if self.echo and self.logprobs is not None:
+            own["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
+        return own
+
+
+class ChatRequest(GenerationRequest, ChatFields):
+    messages: Items[Message]
+    max_completion_tokens: Int32 | None = Field(None, description="Takes the place of max_tokens.")
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+
+    def prompts(self) -> Sequence[Prompt]:
+        return [self.conversation(self.messages)]
+
+    def _own_sampling(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("top_logprobs", "needs logprobs to be true")
+        return {
+            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+            "max_tokens": self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+        }
+
+
+class TokenizeRequest(Body, ChatFields):
+    prompt: str | None = None
+    messages: Items[Message] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+    def input(self) -> str | Conversation:
+        if self.messages is not None and self.prompt is None:
+            return self.conversation(self.messages)
+        if self.prompt is not None and self.messages is None:
+            return self.prompt
+        raise InvalidRequestError("Set one of prompt and messages.")
+
+
+class DetokenizeRequest(Body):
+    tokens: TokenIds

@@ -1,0 +1,136 @@
+"""What the OpenAPI page says of responses. Nothing is built from these; tests hold the real responses to them."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from phalanx.scheduler.api.http.openai.chats import ToolCall
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(defer_build=True, extra="forbid")
+
+
+class PromptDetails(_Shape):
+    cached_tokens: int
+
+
+class Usage(_Shape):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class PromptLogprob(_Shape):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+class _AboutPrompt(_Shape):
+    prompt_logprobs: list[dict[str, PromptLogprob] | None] | None = None
+    prompt_token_ids: list[int] | None = None
+
+
+class _Choice(_Shape):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    stop_reason: str | int | None
+    token_ids: list[int] | None = None
+
+
+class _Reply(_Shape):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: Usage
+
+
+class CompletionLogprobs(_Shape):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(_AboutPrompt, _Choice):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class Completion(_Reply):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class TopLogprob(_Shape):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(_Shape):
+    content: list[TokenLogprob]
+
+
+class AssistantMessage(_Shape):
+    role: Literal["assistant"]
+    content: str | None
+    tool_calls: list[ToolCall] | None = None
+
+
+class ChatChoice(_Choice):
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(_AboutPrompt, _Reply):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class ModelCard(_Shape):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    root: str
+    parent: None
+    max_model_len: int
+
+
+class ModelList(_Shape):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Tokenized(_Shape):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(_Shape):
+    prompt: str
+
+
+class Version(_Shape):
+    version: str
+
+
+class Error(_Shape):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorResponse(_Shape):
+    error: Error

@@ -1,0 +1,139 @@
+"""The routes of the OpenAI API, and those that vLLM adds to it."""
+
+import functools
+import time
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from phalanx import __version__
+from phalanx.scheduler.api.http.bodies import Bodies
+from phalanx.scheduler.api.http.encoding import encode_large
+from phalanx.scheduler.api.http.errors import UnknownModelError
+from phalanx.scheduler.api.http.openai.delivery import Delivery, while_connected
+from phalanx.scheduler.api.http.openai.logprobs import Pieces, Scores
+from phalanx.scheduler.api.http.openai.replies import ChatReply, CompletionReply
+from phalanx.scheduler.api.http.openai.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeRequest,
+)
+from phalanx.scheduler.api.http.records import record_of
+from phalanx.scheduler.frontend.frontend import Call, Frontend
+
+
+def api_routes(frontend: Frontend) -> list[Route]:
+    """Each one's docstring describes it in /docs."""
+    routes = _Routes(frontend)
+    return [
+        Route("/v1/completions", routes.completions, methods=["POST"]),
+        Route("/v1/chat/completions", routes.chat_completions, methods=["POST"]),
+        Route("/v1/models", routes.models),
+        Route("/v1/models/{model:path}", routes.model),
+        Route("/tokenize", routes.tokenize, methods=["POST"]),
+        Route("/detokenize", routes.detokenize, methods=["POST"]),
+        Route("/version", routes.version),
+    ]
+
+
+class _Routes:
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._bodies = Bodies(frontend)
+        self._created = int(time.time())
+
+    async def completions(self, request: Request) -> Response:
+        """Continues each prompt. With `stream`, the response is server-sent events."""
+        async with self._bodies.read(request, CompletionRequest) as body:
+            call, name = await self._prepare(request, body), self._name(body.model)
+        reply = CompletionReply(call, body, name, self._scores(body), self._frontend.served().tokenizer)
+        return Delivery(self._frontend, call, reply)
+
+    async def chat_completions(self, request: Request) -> Response:
+        """Answers a conversation. With `stream`, the response is server-sent events."""
+        async with self._bodies.read(request, ChatRequest) as body:
+            call, name = await self._prepare(request, body), self._name(body.model)
+        return Delivery(self._frontend, call, ChatReply(call, body, name, self._scores(body)))
+
+    async def models(self, _: Request) -> Response:
+        """Lists each name of the one model."""
+        return _json({"object": "list", "data": [self._card(name) for name in self._frontend.config.model_names]})
+
+    async def model(self, request: Request) -> Response:
+        """Describes the model."""
+        return _json(self._card(self._name(request.path_params["model"])))
+
+    async def tokenize(self, request: Request) -> Response:
+        """Gives the tokens that a prompt or a conversation would be run as."""
+        frontend = self._frontend
+        async with self._bodies.read(request, TokenizeRequest) as body, while_connected(request.receive):
+            self._name(body.model)
+            prompt = await frontend.off_loop(_cost(request), body.input)
+            tokens = await frontend.tokenize(prompt, body.add_special_tokens)
+            _, placement, tokenizer = frontend.served()
+
+            def write() -> Response:
+                names = [tokenizer.backend.id_to_token(i) for i in tokens] if body.return_token_strs else None
+                lengths = {"count": len(tokens), "max_model_len": placement.max_model_len}
+                return _json({**lengths, "tokens": tokens, "token_strs": names})
+
+            return await frontend.off_loop(len(tokens), write)
+
+    async def detokenize(self, request: Request) -> Response:
+        """Gives the text of tokens, special ones included."""
+        async with self._bodies.read(request, DetokenizeRequest) as body:
+            self._name(body.model)
+            text = await self._frontend.detokenize(body.tokens)
+            return await self._frontend.off_loop(len(text) // 16, lambda: _json({"prompt": text}))
+
+    async def version(self, _: Request) -> Response:
+        """Gives the version of Phalanx."""
+        return _json({"version": __version__})
+
+    async def _prepare(self, request: Request, body: GenerationRequest) -> Call:
+        frontend, record = self._frontend, record_of(request.scope)
+        if not record.has_header_id:
+            record.rename(body.request_id)
+        self._name(body.model)
+        async with while_connected(request.receive):
+            prompts, sampling = await frontend.off_loop(
+                _cost(request), lambda: (body.prompts(), frontend.sampling(body.sampling()))
+            )
+            return await frontend.prepare(record, prompts, sampling, body.add_special_tokens)
+
+    def _name(self, asked: str | None) -> str:
+        names = self._frontend.config.model_names
+        if asked and asked not in names:
+            raise UnknownModelError(f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.")
+        return asked or names[0]
+
+    def _card(self, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "phalanx",
+            "root": self._frontend.config.model,
+            "parent": None,
+            "max_model_len": self._frontend.served().placement.max_model_len,
+        }
+
+    def _scores(self, body: GenerationRequest) -> Scores:
+        return Scores(self._pieces, bool(body.return_tokens_as_token_ids))
+
+    @functools.cached_property
+    def _pieces(self) -> Pieces:
+        return Pieces(self._frontend.served().tokenizer)
+
+
+def _cost(request: Request) -> int:
+    cost: int = request.state.cost
+    return cost
+
+
+def _json(value: dict[str, Any]) -> Response:
+    return Response(encode_large(value), media_type="application/json")

@@ -1,0 +1,36 @@
+"""The routes that always answer: readiness, liveness, metrics, status and its page."""
+
+import asyncio
+import importlib
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from phalanx.scheduler.api.http.page.document import page_response
+from phalanx.scheduler.frontend.frontend import Frontend
+
+
+def health_routes(frontend: Frontend) -> list[Route]:
+    async def health(_: Request) -> Response:
+        return JSONResponse({"ready": frontend.ready}, 200 if frontend.ready else 503)
+
+    async def live(_: Request) -> Response:
+        return JSONResponse({"live": True})
+
+    return [Route("/health", health), Route("/live", live)]
+
+
+def status_routes(frontend: Frontend) -> list[Route]:
+    async def status(_: Request) -> Response:
+        return JSONResponse(frontend.status(), headers={"cache-control": "no-store"})
+
+    async def metrics(_: Request) -> Response:
+        # In a thread, since the first import would hold up a step.
+        await asyncio.to_thread(importlib.import_module, "phalanx.scheduler.telemetry.metrics")
+        return Response(frontend.metrics(), media_type="text/plain; version=0.0.4")
+
+    async def page(_: Request) -> Response:
+        return page_response(needs_key=bool(frontend.config.api_key))
+
+    return [Route("/status", status), Route("/metrics", metrics), Route("/", page)]

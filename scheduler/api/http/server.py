@@ -1,0 +1,76 @@
+"""An HTTP port."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from phalanx.scheduler.api.http.acceptor import Acceptor
+from phalanx.scheduler.api.http.app import App
+from phalanx.scheduler.api.http.connection import connection_class, patience_s
+from phalanx.scheduler.api.http.records import recorded
+from phalanx.scheduler.api.start import Start
+from phalanx.scheduler.frontend.frontend import Frontend
+
+_KEEP_ALIVE_S = 75
+"""Longer than balancers and clients keep an idle connection, so that we never close one that they are about to use."""
+
+
+class HttpServer(uvicorn.Server):
+    """Run it with `serve([])`: its acceptor does the accepting."""
+
+    def __init__(
+        self, frontend: Frontend, start: Start, listener: socket.socket, max_connections: int, only_health: bool
+    ) -> None:
+        self._acceptor = Acceptor(listener, max_connections, self._serve_connection)
+        self._connection_class = connection_class(frontend.config)
+        tls = None if only_health else frontend.config.tls
+        self._tls = tls.context(is_server=True) if tls else None
+        self._handshake_s = patience_s(frontend.config) if tls else None
+        config = uvicorn.Config(
+            recorded(App(frontend, start, self._acceptor, only_health), frontend.call_log),
+            http=self._connection_class,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        config.load()
+        super().__init__(config)
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self.should_exit = self.force_exit = True
+        self._stopping.set()
+
+    async def main_loop(self) -> None:
+        """Wakes once a second, for the Date header. uvicorn's own wakes ten times."""
+        async with asyncio.TaskGroup() as tasks:
+            accepting = tasks.create_task(self._acceptor.run())
+            while not await self.on_tick(0):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(1):
+                        await self._stopping.wait()
+            accepting.cancel()
+
+    async def _serve_connection(self, accepted: socket.socket) -> None:
+        connection = self._connection_class(config=self.config, server_state=self.server_state, app_state={})
+        # A handshake that fails is the client's affair.
+        with contextlib.suppress(OSError):
+            transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: connection, accepted, ssl=self._tls, ssl_handshake_timeout=self._handshake_s
+            )
+            try:
+                await connection.closed.wait()
+            except asyncio.CancelledError:
+                transport.abort()
+                raise
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the lifecycle's: this port must answer throughout a drain."""
+        yield

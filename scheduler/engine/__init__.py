@@ -1,0 +1,1 @@
+"""Requests in, steps out. Nothing here has I/O or a clock."""

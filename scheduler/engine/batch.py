@@ -1,0 +1,59 @@
+"""What one step computes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import NamedTuple
+
+from phalanx.scheduler.engine.sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    """The positions of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    samples: bool
+    scored: range
+
+
+@dataclass
+class Batch:
+    """Nearly every token is a follower's, so those are kept as columns, which Python goes through several times faster.
+
+    A follower is a plain sequence that computes just the token which the previous step samples.
+    """
+
+    followers: list[Sequence] = field(default_factory=list)
+    stops: list[int] = field(default_factory=list)
+    """Each follower's context, with that token."""
+    chunks: list[Chunk] = field(default_factory=list)
+    """All the rest. In the step they come after the followers."""
+
+    def __len__(self) -> int:
+        return len(self.followers) + len(self.chunks)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return map(Chunk._make, self.entries())
+
+    def entries(self) -> Iterator[tuple[Sequence, int, int, bool, range]]:
+        """The fields of each chunk, as plain tuples, which cost far less to make."""
+        starts = [stop - 1 for stop in self.stops]
+        return chain(zip(self.followers, starts, self.stops, repeat(True), repeat(range(0))), self.chunks)
+
+    @property
+    def query_lens(self) -> list[int]:
+        return [1] * len(self.followers) + [chunk.stop - chunk.start for chunk in self.chunks]
+
+    @property
+    def context_lens(self) -> list[int]:
+        return self.stops + [chunk.stop for chunk in self.chunks]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.followers) + sum(chunk.stop - chunk.start for chunk in self.chunks)
+
+    @property
+    def sampled(self) -> list[Sequence]:
+        return self.followers + [chunk.sequence for chunk in self.chunks if chunk.samples]

@@ -1,0 +1,208 @@
+"""Continuous batching: which tokens of which sequences go into the next step.
+
+Shards run steps in the order sent. So a block can be freed, reused or shared as soon as a step is scheduled, without
+waiting for its result.
+"""
+
+import bisect
+from array import array
+from collections import deque
+from itertools import islice
+from operator import attrgetter
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.engine.batch import Batch, Chunk
+from phalanx.scheduler.engine.blocks import BlockPool
+from phalanx.scheduler.engine.budget import Budget
+from phalanx.scheduler.engine.places import Places
+from phalanx.scheduler.engine.sequence import Sequence
+
+_PRIORITY = attrgetter("priority")
+_IS_EXTRA = attrgetter("is_extra")
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+class Batcher:
+    """First come, first served, by `Places`. The oldest sequence can take the blocks of all others, so none starves."""
+
+    def __init__(self, prefix_caching: bool) -> None:
+        self.pool = BlockPool(0)
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self.preemptions = 0
+        self.places = Places()
+        self._prefix_caching = prefix_caching
+
+    def add(self, sequence: Sequence) -> None:
+        self.places.arrive(sequence)
+        bisect.insort(self.waiting, sequence, key=_PRIORITY)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._unlist(sequence)
+        self._release(sequence)
+        if heir := self.places.leave(sequence):
+            self._unlist(heir)
+            self.places.rank(heir, is_extra=False)
+            bisect.insort(self.running if heir.blocks else self.waiting, heir, key=_PRIORITY)
+
+    def reset(self, num_blocks: int) -> None:
+        """Forgets the steps in flight and the whole cache. Every sequence will be prefilled again."""
+        while self.running:
+            self._requeue(self.running[-1])
+        for sequence in self.waiting:
+            sequence.pending = 0
+        self.pool = BlockPool(num_blocks)
+
+    def schedule(self, budget: Budget) -> Batch:
+        """The next step, which may be empty. At most one other step may be in flight."""
+        batch, preemptions = Batch(), self.preemptions
+        self._carry_on(0, self._first_extra(), batch, budget)
+        if preemptions == self.preemptions:
+            self._start(batch, budget, extras=False)
+        self._carry_on(self._first_extra(), len(self.running), batch, budget)
+        if preemptions == self.preemptions:
+            self._start(batch, budget, extras=True)
+        return batch
+
+    def schedule_alone(self, sequence: Sequence, max_tokens: int) -> Batch:
+        """A step of one sequence, out of turn. No other step may be in flight."""
+        while not (sequence.blocks and self._grow(sequence)):
+            if not self._admit(sequence):
+                self._preempt()
+        return Batch(chunks=[self._take(sequence, max_tokens)])
+
+    def _first_extra(self) -> int:
+        return bisect.bisect(self.running, False, key=_IS_EXTRA)
+
+    def _carry_on(self, first: int, end: int, batch: Batch, budget: Budget) -> None:
+        followers, stops, tokens = batch.followers, batch.stops, budget.tokens
+        # Preemption only ever shortens the list from its end, which has not been scheduled yet.
+        for sequence in islice(self.running, first, end):
+            if not tokens:
+                break
+            stop = sequence.scheduled + 1
+            if sequence.pending and sequence.is_plain and stop < sequence.run_limit:
+                if stop % BLOCK_SIZE == 1:
+                    if not self._grow(sequence):
+                        break
+                    self._publish(sequence)
+                followers.append(sequence)
+                stops.append(stop)
+                sequence.scheduled = stop
+                sequence.pending += 1
+                tokens -= 1
+            elif sequence.can_run:
+                # One that is too costly sits the step out, and holds up none of those behind it.
+                cost = budget.cost(sequence)
+                if cost is not None and self._grow(sequence):
+                    budget.tokens = tokens
+                    self._add_chunk(sequence, cost, batch, budget)
+                    tokens = budget.tokens
+        budget.tokens = tokens
+
+    def _start(self, batch: Batch, budget: Budget, extras: bool) -> None:
+        while budget.admits and self.waiting and (sequence := self.waiting[0]).is_extra == extras:
+            if not self._admit(sequence, displaces=not extras):
+                return
+            budget.admitted_blocks += len(sequence.blocks)
+            # If it is too costly, it waits among the running.
+            if (cost := budget.cost(sequence)) is not None:
+                self._add_chunk(sequence, cost, batch, budget)
+
+    def _add_chunk(self, sequence: Sequence, cost: int, batch: Batch, budget: Budget) -> None:
+        budget.spend(sequence, min(sequence.wanted - sequence.scheduled, most := budget.tokens), cost)
+        batch.chunks.append(self._take(sequence, most))
+
+    @staticmethod
+    def take_back(sequence: Sequence) -> None:
+        """Forgets the sample that is its only one in flight. Its last token will be computed again."""
+        sequence.pending = 0
+        sequence.scheduled = min(sequence.scheduled, sequence.length - 1)
+
+    def lengthen_rope(self, sequence: Sequence) -> None:
+        """It will be prefilled again, with the frequencies of a long sequence. None of its steps may be in flight."""
+        self._requeue(sequence)
+        sequence.lengthen_rope()
+
+    def _admit(self, sequence: Sequence, displaces: bool = False) -> bool:
+        """Gives it blocks for all of its tokens at once, so that a long prefill is not begun only to be preempted.
+
+        If it displaces, extras give up their places and blocks for it. None of them may be in the step being made.
+        """
+
+        def make_room() -> bool:
+            return bool(displaces and self.running and self.running[-1].is_extra and self._preempt())
+
+        if sequence.pending or (len(self.running) >= self.places.max_seqs and not make_room()):
+            return False
+        hits: list[int] = []
+        # The last token is always computed, since its logits are needed.
+        reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
+        for index in range(reusable // BLOCK_SIZE if self._prefix_caching else 0):
+            if (block := self.pool.find(sequence.key(index))) is None:
+                break
+            hits.append(block)
+        needed = blocks_for(sequence.length)
+        while needed - sum(map(self.pool.is_held, hits)) > self.pool.free:
+            if not make_room():
+                return False
+        self._unlist(sequence)
+        for block in hits:
+            self.pool.share(block)
+        sequence.blocks = array("i", hits + [self.pool.allocate() for _ in range(needed - len(hits))])
+        sequence.published = len(hits)
+        sequence.scheduled = len(hits) * BLOCK_SIZE
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.scheduled
+        bisect.insort(self.running, sequence, key=_PRIORITY)
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds room for its next token. False if that cost it its own place."""
+        if len(sequence.blocks) * BLOCK_SIZE < sequence.wanted:
+            while not self.pool.free:
+                if self._preempt() is sequence:
+                    return False
+            sequence.blocks.append(self.pool.allocate())
+        return True
+
+    def _take(self, sequence: Sequence, max_tokens: int) -> Chunk:
+        start, stop = sequence.scheduled, min(sequence.wanted, sequence.scheduled + max_tokens)
+        unscored = sequence.unscored
+        scored = range(max(start, unscored.start), min(stop, unscored.stop))
+        chunk = Chunk(sequence, start, stop, stop == sequence.wanted, scored)
+        sequence.scheduled = stop
+        sequence.pending += chunk.samples
+        self._publish(sequence)
+        return chunk
+
+    def _publish(self, sequence: Sequence) -> None:
+        if self._prefix_caching:
+            full = min(sequence.scheduled, sequence.length) // BLOCK_SIZE
+            for index in range(sequence.published, full):
+                self.pool.publish(sequence.blocks[index], sequence.key(index))
+            sequence.published = full
+
+    def _preempt(self) -> Sequence:
+        youngest = self.running[-1]
+        self._requeue(youngest)
+        self.preemptions += 1
+        return youngest
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._unlist(sequence)
+        self._release(sequence)
+        bisect.insort(self.waiting, sequence, key=_PRIORITY)
+
+    def _unlist(self, sequence: Sequence) -> None:
+        listed = self.running if sequence.blocks else self.waiting
+        del listed[bisect.bisect_left(listed, sequence.priority, key=_PRIORITY)]
+
+    def _release(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self.pool.release(sequence.blocks)
+        sequence.blocks = array("i")
+        sequence.scheduled = sequence.published = 0

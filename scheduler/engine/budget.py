@@ -1,0 +1,44 @@
+"""What is left of a step, in tokens and in bytes. No step, result or set of masks can outgrow a message."""
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.engine.step_encoder import StepEncoder
+
+MAX_STEP_TOKENS = 32_768
+"""A token takes at most 300 bytes of a step or of its result, with its sequence's settings and log-probabilities."""
+MAX_VARIABLE_BYTES = 12 << 20
+"""For all that does not follow from the number of tokens: tables, biases, penalties and masks."""
+
+# Looking blocks up and holding them is work for the event loop, even when they are all cached.
+_MAX_ADMITTED_BLOCKS = 32_768
+
+
+class Budget:
+    def __init__(self, tokens: int, encoder: StepEncoder) -> None:
+        self._encoder = encoder
+        self.tokens = min(tokens, MAX_STEP_TOKENS)
+        self.admitted_blocks = 0
+        self._bytes = 0
+        self._biases: set[int] = set()
+
+    @property
+    def admits(self) -> bool:
+        return self.tokens > 0 and self.admitted_blocks < _MAX_ADMITTED_BLOCKS
+
+    def cost(self, sequence: Sequence) -> int | None:
+        """At least what it would add to the step, or None if that does not fit. The first sequence always fits."""
+        request = sequence.request
+        cost = request.shared.mask_bytes
+        if (biases := sequence.biases_at(sequence.wanted)) and id(biases) not in self._biases:
+            cost += len(biases.token_ids) + len(biases.values)
+        has_table, has_tally = self._encoder.shards_hold(sequence)
+        if not has_table:
+            cost += 4 * (sequence.wanted // BLOCK_SIZE)
+        if request.sampling.has_penalties and not has_tally:
+            cost += 4 * (len(request.penalised_prompt) + len(sequence.output))
+        return None if cost and self._bytes and self._bytes + cost > MAX_VARIABLE_BYTES else cost
+
+    def spend(self, sequence: Sequence, tokens: int, cost: int) -> None:
+        self.tokens -= tokens
+        self._bytes += cost
+        self._biases.add(id(sequence.biases_at(sequence.wanted)))

@@ -1,0 +1,236 @@
+"""Requests in, steps out, results in, tokens out. No I/O and no clock."""
+
+from array import array
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from phalanx.errors import OverloadedError, PhalanxError, QuarantinedError, UnavailableError
+from phalanx.formats.rope_config import RopeSwitch
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.engine.batch import Batch
+from phalanx.scheduler.engine.batcher import Batcher
+from phalanx.scheduler.engine.budget import MAX_STEP_TOKENS, Budget
+from phalanx.scheduler.engine.quarantine import Quarantine, Verdict
+from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.engine.step_encoder import StepEncoder
+from phalanx.scheduler.request import Request
+
+_STEPS_IN_FLIGHT = 2
+_GUILTY = "This request crashed the shards repeatedly, even when run alone, and will not be run again"
+
+
+class Token(NamedTuple):
+    token_id: int
+    logprobs: pb.Logprobs | None
+    finish_reason: str
+
+
+class Started(NamedTuple):
+    """A request has been given its first step."""
+
+    looked_up_tokens: int
+    cached_tokens: int
+    """What the prefix cache was asked for, and what it had."""
+    prompt_scores: list[pb.Logprobs]
+    """Filled in by the time of the first token, if the request wants them."""
+
+
+@dataclass
+class Step:
+    number: int
+    batch: Batch
+    results: dict[int, pb.StepResponse] = field(default_factory=dict)
+    """By rank."""
+    awaits_masks: bool = False
+    void: set[Sequence] = field(default_factory=set)
+    """Sequences whose masks came too late. Their tokens from this step are dropped."""
+
+
+def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
+    """A part of a message keeps all of it in memory."""
+    copy = pb.Logprobs()
+    copy.CopyFrom(logprobs)
+    return copy
+
+
+class Engine:
+    def __init__(self, config: Config) -> None:
+        self.batcher = Batcher(config.enable_prefix_caching)
+        self.in_flight: deque[Step] = deque()
+        self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
+        """For the caller to take. A sequence's last is an error, or a token with a finish reason."""
+        self.refusal = "The server is still starting."
+        """Why no request is taken; empty while they are."""
+        self.generated_tokens = 0
+        self.fruitful_steps = 0
+        """How many steps of this epoch have delivered a token."""
+        self.rope_switch: RopeSwitch | None = None
+        """The model's, which must be set before any request is taken."""
+        self._config = config
+        self._quarantine = Quarantine()
+        self._epoch: pb.Epoch | None = None
+        self._encoder = StepEncoder()
+        self._max_step_tokens = 0
+        self._lacks_graphs = False
+        self._steps = 0
+        self._arrivals = 0
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [*self.batcher.running, *self.batcher.waiting]
+
+    @property
+    def is_isolating(self) -> bool:
+        """Whether there is a suspect, which runs alone before anything else does."""
+        return self._quarantine.next_suspect() is not None
+
+    def submit(self, request: Request, now: float) -> Sequence:
+        if self.refusal:
+            raise UnavailableError(self.refusal)
+        if self._quarantine.is_banned(request, now):
+            raise QuarantinedError(f"{_GUILTY}.")
+        if len(self.batcher.waiting) >= self._config.max_queued_requests:
+            waiting = len(self.batcher.waiting)
+            raise OverloadedError(f"{waiting:,} requests are waiting; try later, or raise --max-queued-requests.")
+        self._arrivals += 1
+        sequence = Sequence(request, self._arrivals, now, self.rope_switch)
+        self.batcher.add(sequence)
+        self._quarantine.arrive(sequence)
+        return sequence
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Frees its place and its blocks at once. Does nothing if it has ended."""
+        if not sequence.finished:
+            sequence.finished = True
+            self.batcher.remove(sequence)
+            self._quarantine.leave(sequence)
+
+    def fail(self, sequence: Sequence, error: PhalanxError) -> None:
+        self.cancel(sequence)
+        self.outputs.append((sequence, error))
+
+    def open_epoch(
+        self, epoch: pb.Epoch, num_blocks: int, max_step_tokens: int, max_seqs: int, lacks_graphs: bool = False
+    ) -> None:
+        self._epoch = epoch
+        self._lacks_graphs = lacks_graphs
+        self.batcher.places.max_seqs = max_seqs
+        self._max_step_tokens = max_step_tokens
+        self._steps, self._encoder = 0, StepEncoder()
+        self.batcher.reset(num_blocks)
+
+    def fence(self) -> list[Step]:
+        """Ends the epoch. Returns the steps that were in flight, none of whose tokens will ever count."""
+        abandoned = list(self.in_flight)
+        self._epoch, self._encoder, self.fruitful_steps = None, StepEncoder(), 0
+        self.in_flight.clear()
+        self.batcher.reset(self.batcher.pool.size)
+        return abandoned
+
+    def blame(self, abandoned: list[Step], cause: str, now: float) -> Verdict:
+        """Holds a failure against the sequences that were in flight, and fails one that is guilty."""
+        in_flight = dict.fromkeys(chunk.sequence for step in abandoned for chunk in step.batch)
+        suspects = [sequence for sequence in in_flight if not sequence.finished]
+        verdict = self._quarantine.strike(suspects, len(in_flight) == 1, now)
+        if verdict.guilty:
+            self.fail(verdict.guilty, QuarantinedError(f"{_GUILTY}: {cause}"))
+        return verdict
+
+    def next_step(self) -> pb.StepRequest | None:
+        """A step to send to every rank, if one is due."""
+        if self._epoch is None or len(self.in_flight) >= _STEPS_IN_FLIGHT:
+            return None
+        if self.step_awaiting_masks:
+            return None
+        if suspect := self._quarantine.next_suspect():
+            if self.in_flight or not suspect.can_run:
+                return None
+            batch = self.batcher.schedule_alone(suspect, min(self._max_step_tokens, MAX_STEP_TOKENS))
+        else:
+            batch = self.batcher.schedule(Budget(self._max_step_tokens, self._encoder))
+        if not batch:
+            return self._idle_step(self._epoch)
+        self._steps += 1
+        step = self._encoder.encode(self._epoch, self._steps, batch)
+        self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks))
+        return step
+
+    def _idle_step(self, epoch: pb.Epoch) -> pb.StepRequest | None:
+        """Has the ranks capture their CUDA graphs one at a time, so that a new request waits for one at most."""
+        if not self._lacks_graphs or self.in_flight or self.batcher.running or self.batcher.waiting:
+            return None
+        self._steps += 1
+        self.in_flight.append(Step(self._steps, Batch()))
+        return pb.StepRequest(epoch=epoch, step=self._steps, captures_graph=True)
+
+    @property
+    def step_awaiting_masks(self) -> Step | None:
+        """The oldest step, if its masks are all that holds it up."""
+        return self.in_flight[0] if self.in_flight and self.in_flight[0].awaits_masks else None
+
+    def next_masks(self, give_up: bool = False) -> pb.StepRequest | None:
+        """Masks to send to rank 0, if all are ready. Giving up on the rest lets the step go on without them."""
+        if not (step := self.step_awaiting_masks):
+            return None
+        sampled = enumerate(step.batch.sampled)
+        guided = {i: s for i, s in sampled if s.request.sampling.constraint and not s.finished}
+        masks = {index: sequence.mask for index, sequence in guided.items() if sequence.mask is not None}
+        if len(masks) < len(guided) and not give_up:
+            return None
+        step.awaits_masks, step.void = False, {sequence for sequence in guided.values() if sequence.mask is None}
+        for sequence in step.void:
+            sequence.slow_grammar = True
+            self.batcher.take_back(sequence)
+        ready = pb.Masks(samples=array("i", masks).tobytes(), bits=b"".join(masks.values()))
+        return pb.StepRequest(epoch=self._epoch, step=step.number, masks=ready)
+
+    def on_result(self, rank: int, result: pb.StepResponse) -> None:
+        if self._epoch is None or result.epoch != self._epoch:
+            return
+        for step in self.in_flight:
+            if step.number == result.step:
+                step.results[rank] = result
+        # Rank 0's tokens alone prove nothing: a collective that was cut short gives it garbage, not an error.
+        while self.in_flight and len(self.in_flight[0].results) == self._config.tensor_parallel_size:
+            self._commit(self.in_flight.popleft())
+
+    def _commit(self, step: Step) -> None:
+        result = step.results[0]
+        if not step.batch:
+            self._lacks_graphs = result.lacks_graphs
+        all_logprobs, scores = iter(result.logprobs), iter(result.scores)
+        for chunk in step.batch.chunks:
+            for position, score in zip(chunk.scored, scores, strict=False):
+                # After a preemption, two steps in flight can score the same position.
+                if position == len(chunk.sequence.scores):
+                    chunk.sequence.scores.append(_detached(score))
+        has_strikes, void, outputs = self._quarantine.has_strikes, step.void, []
+        for sequence, token_id in zip(step.batch.sampled, result.token_ids[:], strict=True):
+            logprobs = _detached(next(all_logprobs)) if sequence.wants_logprobs else None
+            if sequence.finished or (void and sequence in void):
+                continue
+            sequence.pending -= 1
+            sequence.mask = None
+            sequence.output.append(token_id)
+            sequence.length += 1
+            if has_strikes:
+                self._quarantine.on_token(sequence)
+            may_end = token_id in sequence.end_token_ids or sequence.length >= sequence.run_limit
+            finish_reason = self._end_or_lengthen(sequence) if may_end else ""
+            # Token's own constructor would take as long as the rest of this loop.
+            outputs.append((sequence, tuple.__new__(Token, (token_id, logprobs, finish_reason))))
+        self.generated_tokens += len(outputs)
+        self.fruitful_steps += bool(outputs)
+        self.outputs += outputs
+
+    def _end_or_lengthen(self, sequence: Sequence) -> str:
+        """Returns the finish reason, if it has one."""
+        stops = sequence.output[-1] in sequence.end_token_ids
+        if not stops and sequence.has_outgrown_rope:
+            self.batcher.lengthen_rope(sequence)
+            return ""
+        self._quarantine.clear(sequence)
+        self.cancel(sequence)
+        return "stop" if stops else "length"

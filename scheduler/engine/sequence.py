@@ -1,0 +1,105 @@
+"""A request in progress."""
+
+from array import array
+
+from phalanx.formats.rope_config import RopeSwitch
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.engine.blocks import block_key
+from phalanx.scheduler.request import Biases, Request
+
+
+class Sequence:
+    """Prefill and decode are one thing here: computing the tokens from `scheduled` up to `wanted`."""
+
+    def __init__(self, request: Request, number: int, arrived_at: float, rope_switch: RopeSwitch | None = None) -> None:
+        self.request = request
+        self.number = number
+        """Its place in the order of arrival."""
+        self.priority, self.is_extra = number, False
+        """The lowest goes first. `Places` sets both."""
+        self.arrived_at = arrived_at
+        self.output = array("i", request.resumed)
+        """What has been delivered. With the request, this is all that a recovery needs."""
+        self.length = len(request.prompt) + len(self.output)
+        self.cached_tokens: int | None = None
+        """What the prefix cache saved when it first ran."""
+        self.finished = False
+        self.scores: list[pb.Logprobs] = []
+        """The log-probabilities of the prompt's tokens, from its second on."""
+
+        self.mask: bytes | None = None
+        """What its grammar allows next, once that is known."""
+        self.slow_grammar = False
+        """If so, no step waits for its mask: it sits steps out until the mask is there."""
+
+        self.pending = 0
+        """Tokens that steps in flight will add."""
+        self.scheduled = 0
+        """Tokens whose keys and values are in `blocks`, or will be once the steps in flight have run."""
+        self.blocks = array("i")
+        self.published = 0
+        """Blocks that have been offered to the prefix cache."""
+        self._keys: list[bytes] = []
+        """Prefix-cache keys for the blocks that hold output. The prompt's are kept on the request."""
+
+        sampling = request.sampling
+        self.is_plain = not (sampling.logit_bias or sampling.min_tokens or sampling.constraint)
+        self.end_token_ids = request.end_token_ids
+        self.wants_logprobs = sampling.logprobs is not None
+        """Copies, since every token needs them."""
+
+        self.rope_switch = rope_switch
+        self.rope_len = 0
+        """The least length that RoPE takes it to have, or 0 if it is short. Its keys and values depend on this."""
+        self.run_limit = request.max_len
+        if rope_switch and rope_switch.recomputes and self.length > rope_switch.length:
+            self.rope_len = rope_switch.length + 1
+        elif rope_switch and len(request.prompt) > rope_switch.length:
+            # Resumed tokens do not count: the first server rotated the prompt before it had them.
+            self.rope_len = len(request.prompt)
+        elif rope_switch and rope_switch.recomputes:
+            self.run_limit = min(request.max_len, rope_switch.length + 1)
+
+    @property
+    def wanted(self) -> int:
+        return self.length + self.pending
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed for the prompt's log-probabilities."""
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return range(len(self.scores), len(self.request.prompt) - 1 if wanted else 0)
+
+    @property
+    def can_run(self) -> bool:
+        held_up = self.slow_grammar and (self.pending or self.mask is None)
+        return self.wanted < self.run_limit and not held_up
+
+    @property
+    def has_outgrown_rope(self) -> bool:
+        """If so, it goes no further until its blocks have been released and `lengthen_rope` called."""
+        return self.length == self.run_limit < self.request.max_len
+
+    def lengthen_rope(self) -> None:
+        self.rope_len, self.run_limit, self._keys = self.run_limit, self.request.max_len, []
+
+    def biases_at(self, length: int) -> Biases | None:
+        """For the token that follows that many."""
+        request = self.request
+        is_early = length - len(request.prompt) < request.sampling.min_tokens
+        return request.shared.early_biases if is_early else request.shared.biases
+
+    def key(self, index: int) -> bytes:
+        """The prefix-cache key of a block whose tokens are all known."""
+        first = 0 if index < (in_prompt := len(self.request.prompt) // BLOCK_SIZE) else in_prompt
+        keys = self.request.prompt_keys.setdefault(self.rope_len, []) if index < in_prompt else self._keys
+        while (block := first + len(keys)) <= index:
+            previous = self.key(block - 1) if block else self.rope_len.to_bytes(4, "little")
+            keys.append(block_key(previous, self.token_range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE).tobytes()))
+        return keys[index - first]
+
+    def token_range(self, start: int, stop: int) -> "array[int]":
+        """The tokens at start:stop, apart from any that a step is still sampling."""
+        prompt_len = len(prompt := self.request.prompt)
+        return prompt[start:stop] + self.output[max(start - prompt_len, 0) : max(stop - prompt_len, 0)]

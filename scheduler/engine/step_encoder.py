@@ -1,0 +1,150 @@
+"""Packs a batch into the message that every rank gets."""
+
+import struct
+from array import array
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.engine.batch import Batch
+from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.request import Biases, Request
+
+_HOTTEST = 1e30
+"""Still finite as a float32."""
+
+_SETTINGS = struct.Struct("<fiffi4xQ")
+_COLUMNS = ("temperatures", "top_ks", "top_ps", "min_ps", "logprobs")
+
+
+class _Sent:
+    """What the ranks kept of a sequence from the last step, which the next one refers to in place of repeating."""
+
+    __slots__ = ("blocks", "index", "penalties", "sample", "settings", "table", "tallied_tokens", "tally")
+
+    def __init__(self, sequence: Sequence) -> None:
+        self.table = sequence.blocks
+        """A sequence that is preempted gets another array, so this tells whether the rest still holds."""
+        self.index, self.blocks, self.sample = -1, 0, 0
+        """Its place among the sequences, the blocks of its table, and its place among the samples."""
+        self.tally, self.tallied_tokens = 0, 0
+        """Its place among the penalties, from 1, and the tokens that were known."""
+        sampling = sequence.request.sampling
+        self.settings = _pack_settings(sequence.request)
+        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        self.penalties = array("f", penalties).tobytes() if sampling.has_penalties else b""
+
+    def tokens(self, sequence: Sequence, start: int, stop: int) -> "array[int]":
+        """A token that the last step is still sampling is given as a reference to that sample."""
+        tokens = sequence.token_range(start, stop)
+        if stop > sequence.length:
+            tokens.append(-1 - self.sample)
+        return tokens
+
+
+class StepEncoder:
+    """For the steps of one epoch, in order."""
+
+    def __init__(self) -> None:
+        self._last: dict[Sequence, _Sent] = {}
+
+    def shards_hold(self, sequence: Sequence) -> tuple[bool, bool]:
+        """Whether the next step can leave out its block table, and the tokens that its penalties count."""
+        sent = self._last.get(sequence)
+        return (True, sent.tally > 0) if sent and sent.table is sequence.blocks else (False, False)
+
+    def encode(self, epoch: pb.Epoch, number: int, batch: Batch) -> pb.StepRequest:
+        step = pb.StepRequest(epoch=epoch, step=number)
+        last, extras, self._last = self._last, _Extras(step), (present := dict[Sequence, _Sent]())
+        token_ids, block_tables = array("i"), array("i")
+        kept_tables, sampled, settings = list[int](), list[int](), list[bytes]()
+        for index, (sequence, start, stop, samples, scored) in enumerate(batch.entries()):
+            if (sent := last.get(sequence)) is None or sent.table is not sequence.blocks:
+                sent = _Sent(sequence)
+            present[sequence] = sent
+            if scored:
+                extras.score(sequence, scored, len(token_ids) - start)
+            if start == sequence.length:
+                token_ids.append(-1 - sent.sample)
+            else:
+                token_ids += sent.tokens(sequence, start, stop)
+            kept_tables.append(sent.index)
+            sent.index = index
+            if stop > sent.blocks * BLOCK_SIZE:
+                block_tables += sequence.blocks[sent.blocks : (blocks := -(-stop // BLOCK_SIZE))]
+                sent.blocks = blocks
+            if not samples:
+                sent.tally = 0
+                continue
+            if not sequence.is_plain:
+                extras.adjust(sequence, stop, len(sampled))
+            if sent.penalties:
+                extras.penalise(sequence, sent, stop, len(sampled))
+            sent.sample = len(sampled)
+            settings.append(sent.settings)
+            sampled.append(index)
+
+        step.token_ids, step.block_tables = token_ids.tobytes(), block_tables.tobytes()
+        step.kept_tables, step.sampled = _packed(kept_tables), _packed(sampled)
+        step.query_lens, step.context_lens = _packed(batch.query_lens), _packed(batch.context_lens)
+        if next(iter(present)).rope_switch:
+            step.rope_lens = _packed([sequence.rope_len for sequence in present])
+        if rows := memoryview(b"".join(settings)):
+            for column, name in enumerate(_COLUMNS):
+                setattr(step, name, rows.cast("i")[column :: _SETTINGS.size // 4].tobytes())
+            step.seeds = rows.cast("Q")[3 :: _SETTINGS.size // 8].tobytes()
+        extras.finish()
+        return step
+
+
+def _packed(values: list[int]) -> bytes:
+    return struct.pack(f"<{len(values)}i", *values)
+
+
+def _pack_settings(request: Request) -> bytes:
+    sampling = request.sampling
+    temperature = 0 if sampling.is_greedy else min(sampling.temperature, _HOTTEST)
+    top_k, logprobs = min(max(sampling.top_k, 0), 2**31 - 1), -1 if sampling.logprobs is None else sampling.logprobs
+    return _SETTINGS.pack(temperature, top_k, sampling.top_p, sampling.min_p, logprobs, request.seed % 2**64)
+
+
+class _Extras:
+    """The parts of a step that most sequences do without."""
+
+    def __init__(self, step: pb.StepRequest) -> None:
+        self._step = step
+        self._rows, self._next_ids, self._tops = array("i"), array("i"), array("i")
+        self._biases: dict[int, tuple[Biases, list[int]]] = {}
+        """By identity: the completions of a call share theirs."""
+        self._penalised, self._penalties, self._tallied_ids = list[int](), list[bytes](), array("i")
+
+    def score(self, sequence: Sequence, positions: range, row_of_position_0: int) -> None:
+        self._rows.extend(row_of_position_0 + position for position in positions)
+        self._next_ids += sequence.request.prompt[positions.start + 1 : positions.stop + 1]
+        self._tops.extend([sequence.request.sampling.prompt_logprobs or 0] * len(positions))
+
+    def adjust(self, sequence: Sequence, stop: int, sample: int) -> None:
+        if biases := sequence.biases_at(stop):
+            self._biases.setdefault(id(biases), (biases, []))[1].append(sample)
+        self._step.awaits_masks |= bool(sequence.request.sampling.constraint)
+
+    def penalise(self, sequence: Sequence, sent: _Sent, stop: int, sample: int) -> None:
+        if sent.tally:
+            start = sent.tallied_tokens
+            self._penalised += sample, sent.tally, stop - start, 0
+        else:
+            start, of_prompt = len(sequence.request.prompt), sequence.request.penalised_prompt
+            self._penalised += sample, 0, len(of_prompt) + stop - start, len(of_prompt)
+            self._tallied_ids += of_prompt
+        self._penalties.append(sent.penalties)
+        self._tallied_ids += sent.tokens(sequence, start, stop)
+        sent.tally, sent.tallied_tokens = len(self._penalties), sequence.length
+
+    def finish(self) -> None:
+        step = self._step
+        step.scored_rows, step.scored_token_ids = self._rows.tobytes(), self._next_ids.tobytes()
+        step.scored_logprobs = self._tops.tobytes()
+        for biases, samples in self._biases.values():
+            step.biases.add(samples=_packed(samples), token_ids=biases.token_ids, values=biases.values)
+        if self._penalties:
+            step.penalties.rows, step.penalties.settings = _packed(self._penalised), b"".join(self._penalties)
+            step.penalties.token_ids = self._tallied_ids.tobytes()

@@ -1,0 +1,170 @@
+"""The requests of one call, while they run."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from time import monotonic
+from typing import Self
+
+from phalanx.errors import DeadlineError, PhalanxError
+from phalanx.scheduler.engine.engine import Started, Token
+from phalanx.scheduler.frontend.output import Delta, Output
+from phalanx.scheduler.request import Request
+from phalanx.scheduler.runtime.door import Door
+from phalanx.scheduler.runtime.pacer import Pacer
+from phalanx.scheduler.telemetry.call_timing import RequestTiming
+from phalanx.scheduler.text.grammars.guides import Grammars, Guide
+
+
+@dataclass(slots=True, eq=False)
+class _Listener:
+    """Every token passes through here, so it calls the stream only when there is something to do."""
+
+    stream: "CallStream"
+    output: Output
+    timing: RequestTiming
+    to_guide: asyncio.Queue[int] | None = None
+
+    def on_start(self, started: Started) -> None:
+        self.output.started = started
+        self.timing.on_scheduled(started)
+
+    def on_output(self, token: Token | PhalanxError, now: float) -> None:
+        if not isinstance(token, Token):
+            return self.stream.fail(token)
+        try:
+            finish_reason = self.output.add(token)
+        except Exception as error:
+            return self.stream.fail(error)
+        self.timing.on_token(now)
+        if not self.output.is_unread:
+            self.stream.announce(self.output, is_first=self.timing.tokens == 1)
+        if finish_reason:
+            self.timing.on_finish(finish_reason)
+            self.stream.finish(self.output.index)
+        elif self.to_guide:
+            self.to_guide.put_nowait(token.token_id)
+
+
+class CallStream:
+    """An iterator of deltas, which ends once every completion has had one with a finish reason.
+
+    A reader that has fallen behind gets all that it missed in one delta.
+    """
+
+    def __init__(self, door: Door, pacer: Pacer, grammars: Grammars) -> None:
+        self.left_at: float | None = None
+        """When the reader left with a delta, if it has not come back for the next."""
+        self._door = door
+        self._pacer = pacer
+        self._grammars = grammars
+        self._running: dict[int, Request] = {}
+        self._guides: dict[int, asyncio.Task[None]] = {}
+        self._unread: dict[int, Output] = {}
+        self._due: dict[int, None] = {}
+        """The unread outputs that the pacer has let through, in order."""
+        self._error: Exception | None = None
+        self._news: asyncio.Future[None] | None = None
+
+    def start(self, output: Output, timing: RequestTiming) -> None:
+        request, listener = output.request, _Listener(self, output, timing)
+        self._door.submit(request, listener)
+        self._running[output.index] = request
+        if constraint := request.sampling.constraint:
+            listener.to_guide = asyncio.Queue()
+            following = self._follow(request, Guide(self._grammars, constraint), listener.to_guide)
+            self._guides[output.index] = asyncio.create_task(following)
+
+    def close(self) -> None:
+        """Cancels what is still running."""
+        self._end(list(self._running))
+        self._wake_reader()
+
+    async def whole(self) -> list[Delta]:
+        """Each completion in one delta, by index."""
+        while self._running:
+            await self._next_news()
+        if self._error:
+            raise self._error
+        return [output.take() for _, output in sorted(self._unread.items())]
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Delta:
+        self.left_at = None
+        while self._running and not self._due:
+            await self._next_news()
+        if not self._unread:
+            raise self._error or StopAsyncIteration
+        self.left_at = monotonic()
+        self._due.pop(index := next(iter(self._due or self._unread)), None)
+        return self._unread.pop(index).take()
+
+    def announce(self, output: Output, is_first: bool) -> None:
+        """A first token does not wait its turn, and nor does a last."""
+        index, output.is_unread = output.index, True
+        self._unread[index] = output
+        if is_first:
+            self._make_due(index)
+        else:
+            self._pacer.add(functools.partial(self._make_due, index))
+
+    def finish(self, index: int) -> None:
+        self._end([index])
+        self._make_due(index)
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self.close()
+
+    def _make_due(self, index: int) -> None:
+        if index in self._unread:
+            self._due[index] = None
+            self._wake_reader()
+
+    def _next_news(self) -> asyncio.Future[None]:
+        self._news = asyncio.Future()
+        return self._news
+
+    def _wake_reader(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
+
+    async def _follow(self, request: Request, guide: Guide, tokens: asyncio.Queue[int]) -> None:
+        with contextlib.closing(guide):
+            try:
+                self._door.set_mask(request, *await guide.advance(list(request.resumed)))
+                while True:
+                    self._door.set_mask(request, *await guide.advance([await tokens.get()]))
+            except Exception as error:
+                self.fail(error)
+
+    def _end(self, indices: list[int]) -> None:
+        self._door.cancel([self._running.pop(index) for index in indices])
+        for index in indices:
+            if index in self._guides:
+                self._guides.pop(index).cancel()
+
+
+@contextlib.asynccontextmanager
+async def read_within(stream: CallStream, limit_s: float) -> AsyncIterator[None]:
+    """Interrupts its block if the reader stays away that long. A timer for each delta would cost too much."""
+
+    async def watch() -> None:
+        while (away_s := monotonic() - (stream.left_at or monotonic())) < limit_s:  # noqa: ASYNC110
+            await asyncio.sleep(limit_s - away_s)
+        stalled.reschedule(0)
+
+    stalled, watcher = asyncio.timeout(None), asyncio.create_task(watch())
+    try:
+        async with stalled:
+            yield
+    except TimeoutError:
+        if not stalled.expired():
+            raise
+        raise DeadlineError(f"The client read nothing for {limit_s:g} s (--send-timeout).") from None
+    finally:
+        watcher.cancel()

@@ -1,0 +1,254 @@
+"""What every API calls: prompts in, text out.
+
+call = await frontend.prepare(record, prompts, frontend.sampling(given))
+async with frontend.generate(call) as deltas:
+    async for delta in deltas: ...
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import random
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from phalanx.errors import InvalidRequestError, OverloadedError
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.frontend.call_stream import CallStream, read_within
+from phalanx.scheduler.frontend.output import Output
+from phalanx.scheduler.request import Limits, Request, Sampling, check_token_ids, new_requests, require, resume
+from phalanx.scheduler.runtime.door import Door, Served
+from phalanx.scheduler.runtime.pacer import Pacer
+from phalanx.scheduler.telemetry.call_log import CallLog, CallRecord
+from phalanx.scheduler.telemetry.call_timing import RequestTiming
+from phalanx.scheduler.telemetry.counters import Counters
+from phalanx.scheduler.telemetry.snapshot import Snapshot
+from phalanx.scheduler.telemetry.status import describe
+from phalanx.scheduler.text import tools
+from phalanx.scheduler.text.conversation import Conversation
+from phalanx.scheduler.text.grammars.guides import Grammars, Guide
+
+T = TypeVar("T")
+
+Prompt = str | Sequence[int] | Conversation
+
+_INLINE_CHARACTERS = 2_000
+_LONG_CHARACTERS = 200_000
+_WAITING_CHARACTERS = 128 << 20
+_MAX_DETOKENIZED = _MAX_SCORED = 1 << 20
+
+
+@dataclass(frozen=True)
+class Call:
+    """Checked, and ready to run."""
+
+    record: CallRecord
+    outputs: list[Output]
+    """n for each prompt in turn."""
+    weights_id: str
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @functools.cached_property
+    def requests(self) -> list[Request]:
+        return [output.request for output in self.outputs]
+
+
+class Frontend:
+    def __init__(self, config: Config, door: Door, pacer: Pacer, counters: Counters) -> None:
+        self.config = config
+        self.call_log = CallLog(config, counters)
+        self._door = door
+        self._pacer = pacer
+        self._counters = counters
+        # Huge prompts queue apart, so that they delay only each other.
+        self._tokenizers = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize-long")
+        self._waiting_characters = [0, 0]
+        self._open = 0
+        """Completions, from before they are tokenised until they have been read."""
+        self._idle = asyncio.Event()
+        self._seeds = None if self.config.seed is None else random.Random(self.config.seed)
+        self._grammars: Grammars | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self._door.ready
+
+    def served(self) -> Served:
+        return self._door.served()
+
+    def snapshot(self) -> Snapshot:
+        return self._door.snapshot()
+
+    def status(self) -> dict[str, Any]:
+        return describe(self.config, self.snapshot())
+
+    def metrics(self) -> bytes:
+        from phalanx.scheduler.telemetry.metrics import render
+
+        return render(self.config, self.snapshot(), self._counters)
+
+    def sampling(self, given: Mapping[str, Any], model_defaults: bool = True) -> Sampling:
+        """From the fields of `Sampling` that a caller has set."""
+        defaults = self.served().model.sampling_defaults if model_defaults else {}
+        if given.get("min_tokens", 0) > defaults.get("max_tokens", 0):
+            defaults = {name: value for name, value in defaults.items() if name != "max_tokens"}
+        return Sampling(**{**defaults, **given})
+
+    async def tokenize(self, prompt: str | Conversation, add_special_tokens: bool | None = None) -> list[int]:
+        """The result may be longer than the context."""
+        self.served()
+        return list(await self.off_loop(_size(prompt), lambda: self._encode(prompt, add_special_tokens, None)))
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        model, _, tokenizer = self.served()
+        count = len(token_ids)
+        require(count <= _MAX_DETOKENIZED, "The number of tokens", count, f"at most {_MAX_DETOKENIZED:,}")
+
+        def work() -> str:
+            check_token_ids("the request", token_ids, model.vocab_size)
+            return tokenizer.decode(token_ids)
+
+        return await self.off_loop(count, work)
+
+    async def prepare(
+        self,
+        record: CallRecord,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        add_special_tokens: bool | None = None,
+        resumed: Sequence[int] = (),
+    ) -> Call:
+        """Only a single prompt may be a conversation."""
+        limits, count, most = self._limits, len(prompts) * sampling.n, self.config.max_queued_requests
+        require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
+        record.sampling, new_reader = sampling, None
+
+        def work() -> list[Output]:
+            encoded = (self._encode(prompt, add_special_tokens, sampling) for prompt in prompts)
+            firsts = new_requests(record.id, encoded, sampling, limits, self._seeds)
+            requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
+            tokenizer = self.served().tokenizer
+            return [
+                Output(i, resume(request, resumed, limits), tokenizer, new_reader) for i, request in enumerate(requests)
+            ]
+
+        with self._opening(count):
+            if isinstance(prompts[0], Conversation):
+                plan = functools.partial(tools.plan_calls, prompts[0], sampling, self._tool_format)
+                sampling, new_reader = await self.off_loop(_INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
+            size = sum(map(_size, prompts)) + 50 * (count + len(resumed)) + _settings_size(sampling)
+            call = Call(record, await self.off_loop(size, work), self.served().placement.weights_id)
+            # The caller's own lists are far larger than what its requests keep of them.
+            sampling = record.sampling = call.requests[0].sampling
+            if sampling.prompt_logprobs is not None:
+                scored = sum(len(request.prompt) for request in call.requests)
+                require(
+                    scored <= _MAX_SCORED,
+                    "With prompt_logprobs, prompt tokens times n",
+                    scored,
+                    f"at most {_MAX_SCORED:,}",
+                )
+            if sampling.constraint:
+                with contextlib.closing(Guide(self._started_grammars(), sampling.constraint)) as trial:
+                    await trial.advance(list(resumed))
+        return call
+
+    @contextlib.asynccontextmanager
+    async def generate(self, call: Call) -> AsyncIterator[CallStream]:
+        """Entering queues the call, or raises. Leaving cancels what is left of it."""
+        stream = CallStream(self._door, self._pacer, self._started_grammars())
+        with self._opening(len(call.requests)), contextlib.closing(stream):
+            for output in call.outputs:
+                timing = RequestTiming(self._counters, output.request, call.record.arrived_at)
+                stream.start(output, timing)
+                call.record.timings.append(timing)
+            call.record.is_accepted = True
+            async with read_within(stream, self.config.send_timeout_s):
+                yield stream
+
+    async def off_loop(self, characters: int, work: Callable[[], T]) -> T:
+        """Does work on this much text, in a thread unless it is quick."""
+        if characters < _INLINE_CHARACTERS:
+            return work()
+        lane = int(characters > _LONG_CHARACTERS)
+        if self._waiting_characters[lane] > _WAITING_CHARACTERS:
+            raise OverloadedError("Too much text is waiting to be tokenised; try later.")
+        self._waiting_characters[lane] += characters
+        try:
+            in_context = functools.partial(contextvars.copy_context().run, work)
+            return await asyncio.get_running_loop().run_in_executor(self._tokenizers[lane], in_context)
+        finally:
+            self._waiting_characters[lane] -= characters
+
+    async def close(self, timeout_s: float) -> None:
+        """Waits for readers first: a request is over for the engine before its last tokens have been sent."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self._open:
+                    self._idle.clear()
+                    await self._idle.wait()
+        for executor in self._tokenizers:
+            executor.shutdown(wait=False, cancel_futures=True)
+        if self._grammars:
+            await self._grammars.close()
+
+    @functools.cached_property
+    def _limits(self) -> Limits:
+        model, placement, _ = self.served()
+        return Limits(placement.max_model_len, model.vocab_size, model.eos_token_ids)
+
+    @functools.cached_property
+    def _tool_format(self) -> str | None:
+        return self.config.tool_call_parser or tools.detect_format(self.served().tokenizer.pretrained.chat_template)
+
+    def _started_grammars(self) -> Grammars:
+        self._grammars = self._grammars or Grammars(self.served().tokenizer, self._limits)
+        return self._grammars
+
+    @contextlib.contextmanager
+    def _opening(self, count: int) -> Iterator[None]:
+        """Bounds what the engine's queue does not: calls that are being prepared, or are finished and unread."""
+        if self._open + count > 2 * (self.config.max_queued_requests + self.served().placement.limits.max_seqs):
+            raise OverloadedError(f"{self._open:,} requests are open; try later, or raise --max-queued-requests.")
+        self._open += count
+        try:
+            yield
+        finally:
+            self._open -= count
+            self._idle.set()
+
+    def _encode(self, prompt: Prompt, add_special_tokens: bool | None, to_run: Sampling | None) -> Sequence[int]:
+        tokenizer, is_chat = self.served().tokenizer, isinstance(prompt, Conversation)
+        if isinstance(prompt, Conversation):
+            prompt = tokenizer.render(prompt)
+        if not isinstance(prompt, str):
+            return prompt
+        if to_run and not prompt:
+            raise InvalidRequestError("The prompt is empty.")
+        # Tokenising takes hundreds of bytes for each character, so what cannot fit is not tokenised.
+        if to_run and len(prompt) > (most := self._limits.max_model_len * tokenizer.longest_token + _LONG_CHARACTERS):
+            if not to_run.truncate_prompt_tokens:
+                raise self._limits.too_long(
+                    f"{len(prompt):,} characters, over {len(prompt) // tokenizer.longest_token:,} tokens"
+                )
+            prompt = prompt[-most:]
+        return tokenizer.encode(prompt, not is_chat if add_special_tokens is None else add_special_tokens)
+
+
+def _size(prompt: Prompt) -> int:
+    if isinstance(prompt, Conversation):
+        # Never inline: a template is compiled on its first use.
+        return _INLINE_CHARACTERS + 32 * len(prompt.messages) + prompt.characters
+    return len(prompt)
+
+
+def _settings_size(sampling: Sampling) -> int:
+    """As characters to tokenise, each of which is far more work than one of a constraint's text."""
+    text = sum(map(len, sampling.stop)) + (len(sampling.constraint.text) if sampling.constraint else 0)
+    return len(sampling.stop_token_ids) + len(sampling.logit_bias) + text // 50

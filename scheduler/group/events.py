@@ -1,0 +1,152 @@
+"""What the lifecycle is told, and what it asks for. A shard is named by its index among the configured ones."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from phalanx.formats.rope_config import RopeSwitch
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.group.device_limits import DeviceLimits
+from phalanx.scheduler.group.faults import Cause, Fault
+from phalanx.scheduler.group.notes import Note
+from phalanx.scheduler.model import Model
+
+
+class Work(NamedTuple):
+    """What the engine is doing. It comes with every event."""
+
+    open_requests: int
+    oldest_step: int | None
+    """The number of the oldest step in flight."""
+    fruitful_steps: int
+    """How many steps of this epoch have delivered a token."""
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed. It must come at least once a heartbeat interval."""
+
+
+@dataclass(frozen=True)
+class ModelFound:
+    model: Model
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    shard: int
+    address: str
+    response: pb.ControlResponse
+
+
+@dataclass(frozen=True)
+class Lost:
+    """A link has ended, and will say nothing more."""
+
+    shard: int
+    cause: Cause
+    detail: str
+
+
+@dataclass(frozen=True)
+class Stop:
+    """SIGTERM or SIGINT."""
+
+
+@dataclass(frozen=True)
+class CannotStart:
+    """The model's config or tokenizer cannot be had."""
+
+    detail: str
+
+
+@dataclass(frozen=True)
+class Blamed:
+    """The answer to `Blame`."""
+
+    guilty_id: str | None
+    is_search: bool
+    """Whether the failure is a step in the search for a guilty request."""
+
+
+Event = Tick | ModelFound | Heartbeat | Lost | Stop | CannotStart | Blamed
+
+
+@dataclass(frozen=True)
+class OpenEpoch:
+    """Lets the engine send steps to a new group, whose KV cache is empty."""
+
+    epoch: pb.Epoch
+    num_blocks: int
+    limits: DeviceLimits
+    lacks_graphs: bool
+    rope_switch: RopeSwitch | None
+
+
+@dataclass(frozen=True)
+class Fence:
+    """Has the engine drop its steps in flight, and send no more."""
+
+
+@dataclass(frozen=True)
+class Blame:
+    """Holds a fault against the requests in the steps that the fence dropped."""
+
+    cause: str
+
+
+@dataclass(frozen=True)
+class Refuse:
+    """Gives every new request this error. With no reason, they are taken."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class FailRequests:
+    reason: str
+    arrived_before: float
+
+
+@dataclass(frozen=True)
+class Connect:
+    """Opens a link, and starts the shard if it is ours. A remote one is tried until it answers."""
+
+    shard: int
+    epoch: pb.Epoch
+
+
+@dataclass(frozen=True)
+class Disconnect:
+    """Drops a link, and kills the shard if it is ours. No event of that link follows."""
+
+    shard: int
+
+
+@dataclass(frozen=True)
+class Send:
+    shard: int
+    request: pb.ControlRequest
+
+
+@dataclass(frozen=True)
+class SetReady:
+    ready: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """Asks for the error line and the crash report of a teardown."""
+
+    fault: Fault
+    outcome: str
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Exit:
+    code: int
+
+
+EngineAction = OpenEpoch | Fence | Blame | Refuse | FailRequests
+IoAction = Connect | Disconnect | Send | SetReady | Note | Report | Exit
+Action = EngineAction | IoAction

@@ -1,0 +1,148 @@
+"""What the lifecycle tells the log, /status and crash reports. A note's own fields are those of its log line."""
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from phalanx.scheduler.group.faults import Fault
+
+
+@dataclass(frozen=True, kw_only=True)
+class Note:
+    event: ClassVar[str]
+    """The value of `lifecycle` in the log, and of `event` in a crash report's timeline."""
+    message: str
+    level: str = "debug"
+    epoch: int = 0
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)[len(fields(Note)) :]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Misfit(Note):
+    """The group runs, but not as well as it could."""
+
+    event = "placement"
+    level: str = "warning"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheShrunk(Misfit):
+    message: str = "A replacement has less memory, so the KV cache is smaller"
+    kv_blocks: int
+    before: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class FellBack(Note):
+    event = "fallback"
+    level: str = "warning"
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading(Note):
+    event = "load"
+    message: str = "Loading the model"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joining(Note):
+    event = "join"
+    message: str = "Joining the group"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving(Note):
+    """The first group is ready."""
+
+    event = "serve"
+    message: str = "Serving"
+    level: str = "info"
+    device: str
+    dtype: str
+    after_s: float
+    kv_blocks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovered(Note):
+    event = "serve"
+    message: str = "Recovered"
+    level: str = "info"
+    after_s: float
+    open_requests: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Promoted(Note):
+    event = "promote"
+    message: str = "A standby takes over"
+    level: str = "info"
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StandbyLost(Note):
+    event = "standby_lost"
+    level: str = "warning"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draining(Note):
+    event = "drain"
+    message: str = "Stopping"
+    level: str = "info"
+    open_requests: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutShort(Note):
+    event = "cut"
+    message: str = "Stopping before every request has finished"
+    level: str = "warning"
+    open_requests: int
+
+
+# The five steps of a teardown.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fenced(Note):
+    event = "fence"
+    message: str = "Ending the group"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aborting(Note):
+    event = "abort"
+    message: str = "Telling every rank to leave the group"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collected(Note):
+    event = "collect"
+    message: str = "Collected the ranks that are idle and sound"
+    ranks: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Killing(Note):
+    event = "kill"
+    message: str = "Killing the ranks that did not confirm"
+    ranks: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gone(Note):
+    event = "report"
+    message: str = "The group is gone"
+    fault: Fault | None
+    """None after a normal stop."""
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return {"fault": self.fault.summary} if self.fault else {}

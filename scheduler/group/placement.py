@@ -1,0 +1,195 @@
+"""Fits the flags to the shards at hand: device, type, threads, transport and the size of the KV cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from phalanx.errors import ConfigError
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits
+from phalanx.scheduler.group.shard_view import ShardView
+from phalanx.scheduler.model import Model
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Settled by the first group and kept by every later one, since open requests depend on it."""
+
+    device: str
+    dtype: str
+    reference_kernels: bool
+    limits: DeviceLimits
+    positions: int
+    """The longest context that shards prepare for."""
+    warnings: tuple[str, ...] = ()
+    num_blocks: int = 0
+    """0 until the first group has loaded."""
+    weights_id: str = ""
+    """The fingerprint of the first group's checkpoint."""
+    arithmetic: tuple[str, ...] = ()
+    """For each rank, what its bits depend on."""
+    gpu_free_bytes: int = 0
+    """The least that a rank of the first group found free, and so what the cache's size counts on."""
+
+    @property
+    def max_model_len(self) -> int:
+        return min(self.positions, self.num_blocks * BLOCK_SIZE)
+
+
+def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placement:
+    machines = [member.beat.worker.machine for member in members]
+    if (config.max_model_len or 0) > model.max_positions:
+        raise ConfigError(f"--max-model-len is {config.max_model_len:,}, and this model takes {model.max_positions:,}.")
+    warnings = []
+    on_gpu = config.device == "cuda" or (config.device == "auto" and all(_assign_gpus(members)))
+    if not on_gpu and config.device == "auto":
+        if problem := _gpu_problem(members):
+            warnings.append(f"{problem}. Until then, every shard runs on the CPU")
+        elif any(machine.gpus for machine in machines):
+            warnings.append(f"{_too_few_gpus(members)}, so all run on CPU; lower --tensor-parallel-size to use GPUs")
+    reference_kernels = config.kernels == "reference"
+    if not (on_gpu or reference_kernels or all(machine.native_cpu_kernels for machine in machines)):
+        if config.deterministic:
+            raise ConfigError("--deterministic needs the native CPU kernels; install g++, and then Phalanx again.")
+        warnings.append("The native CPU kernels are not built, so plain torch is used, which is much slower")
+        reference_kernels = True
+
+    has_bfloat16 = not on_gpu or all(machine.gpu_bfloat16 for machine in machines)
+    dtype = {"half": "float16", "float": "float32"}.get(config.dtype, config.dtype)
+    if dtype == "auto":
+        dtype = "bfloat16" if has_bfloat16 and model.checkpoint_dtype != "float16" else "float16"
+    if dtype == "bfloat16" and not has_bfloat16:
+        raise ConfigError("These GPUs have no bfloat16; use --dtype float16.")
+    cards = list(zip(machines, _assign_gpus(members), strict=True))
+    sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
+    placement = Placement(
+        device="cuda" if on_gpu else "cpu",
+        dtype=dtype,
+        reference_kernels=reference_kernels,
+        limits=choose_limits(config, min(sizes) if on_gpu else None),
+        positions=config.max_model_len or model.max_positions,
+        warnings=tuple(warnings),
+    )
+    return replace(placement, arithmetic=tuple(arithmetic_of(config, placement, *card) for card in cards))
+
+
+def arithmetic_of(config: Config, placement: Placement, machine: pb.Machine, gpu: str) -> str:
+    """Empty where no recovery promises the same bits."""
+    if placement.device == "cuda":
+        return f"the GPU {machine.gpu_names.get(gpu)}" if config.deterministic else ""
+    if placement.reference_kernels:
+        return ""
+    return f"the {machine.instruction_set} kernels" if machine.native_cpu_kernels else "no native kernels"
+
+
+def plan_loads(
+    config: Config,
+    model: Model,
+    placement: Placement,
+    members: Sequence[ShardView],
+    fallbacks: Mapping[str, str] | None = None,
+) -> list[pb.Load]:
+    """Each rank's Load."""
+    machines = [member.beat.worker.machine for member in members]
+    gpus = _assign_gpus(members) if placement.device == "cuda" else [""] * len(members)
+    if placement.device == "cuda" and not all(gpus):
+        problem = _gpu_problem(members) or f"{_too_few_gpus(members)}; lower --tensor-parallel-size"
+        raise ConfigError(f"{problem}, or use --device cpu.")
+    if len(versions := {machine.versions.get("torch", "").partition("+")[0] for machine in machines}) > 1:
+        raise ConfigError(f"The shards run different versions of torch ({', '.join(sorted(versions))}); use one.")
+    loads = []
+    for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True)):
+        local_ranks = sum(other.host_id == machine.host_id for other in machines)
+        wanted = pb.Slice(
+            model=model.name,
+            revision=model.revision,
+            folder=model.folder,
+            config_json=model.config_json,
+            rank=rank,
+            size=len(members),
+            dtype=placement.dtype,
+            gpu=gpu,
+            threads=config.threads or max(1, machine.cores // local_ranks),
+            reference_kernels=placement.reference_kernels,
+            max_model_len=placement.positions,
+            max_num_batched_tokens=placement.limits.max_step_tokens,
+            max_num_seqs=placement.limits.max_seqs,
+            vocab_size=model.vocab_size,
+            enforce_eager=config.enforce_eager,
+            deterministic=config.deterministic,
+            quantization=config.quantization,
+            load_format=config.load_format,
+            fallbacks=fallbacks,
+        )
+        load = pb.Load(
+            slice=wanted,
+            transport=_transport(placement, machines),
+            peers=[member.address for member in members],
+            kv_cache_bytes=config.kv_cache_memory_bytes,
+            gpu_memory_utilization=config.gpu_memory_utilization,
+            local_ranks=local_ranks,
+            self_check=not placement.num_blocks,
+            gpu_free_bytes=placement.gpu_free_bytes,
+            abort_timeout_s=placement.limits.abort_timeout_s,
+        )
+        loads.append(load)
+    return loads
+
+
+def agree_on_weights(placement: Placement, members: Sequence[ShardView]) -> Placement:
+    """Slices of different checkpoints make nonsense, and so does a change in the middle of a request."""
+    ranks: dict[str, list[str]] = {}
+    for rank, member in enumerate(members):
+        ranks.setdefault(member.beat.worker.weights_id, []).append(f"rank {rank} ({member.address})")
+    holders = {found: f"{found} on {', '.join(names)}" for found, names in ranks.items()}
+    if placement.weights_id and (others := [text for found, text in holders.items() if found != placement.weights_id]):
+        raise ConfigError(
+            f"The server began with the weights {placement.weights_id}, and now finds {'; '.join(others)}. "
+            "Put the old files back, or restart the server."
+        )
+    if len(holders) > 1:
+        raise ConfigError(f"The shards hold different weights: {'; '.join(holders.values())}. Give all the same files.")
+    return replace(placement, weights_id=next(iter(holders)))
+
+
+def size_cache(config: Config, placement: Placement, members: Sequence[ShardView]) -> Placement:
+    """The smallest rank decides."""
+    num_blocks = config.num_gpu_blocks_override or min(member.beat.worker.max_blocks for member in members)
+    tokens, warnings = num_blocks * BLOCK_SIZE, []
+    if tokens < placement.positions:
+        memory = "--gpu-memory-utilization" if placement.device == "cuda" else "--kv-cache-memory-bytes"
+        if config.max_model_len:
+            raise ConfigError(f"The KV cache holds {tokens:,} tokens; lower --max-model-len, or raise {memory}.")
+        warnings.append(f"The context is limited to the {tokens:,} tokens that the KV cache holds; raise {memory}")
+    free_bytes = min(member.beat.worker.gpu_free_bytes for member in members)
+    return replace(placement, num_blocks=num_blocks, gpu_free_bytes=free_bytes, warnings=tuple(warnings))
+
+
+def _transport(placement: Placement, machines: Sequence[pb.Machine]) -> pb.Transport:
+    native_cpu = placement.device == "cpu" and not placement.reference_kernels
+    if native_cpu and len({machine.namespace_id for machine in machines}) == 1:
+        # For a group of one too: its collectives are where a replayed step reports progress and can be aborted.
+        return pb.TRANSPORT_SHARED_BUFFER
+    if len(machines) == 1:
+        return pb.TRANSPORT_NONE
+    return pb.TRANSPORT_NCCL if placement.device == "cuda" else pb.TRANSPORT_GLOO
+
+
+def _assign_gpus(members: Sequence[ShardView]) -> list[str]:
+    """A GPU for each rank, or "" for one that must go without. Survivors keep theirs; then the choosiest choose."""
+    seen = [member.beat.worker.machine.gpus for member in members]
+    gpus = [""] * len(members)
+    for rank in sorted(range(len(members)), key=lambda r: (members[r].gpu not in seen[r], len(seen[r]))):
+        choices = sorted(seen[rank], key=lambda gpu: gpu != members[rank].gpu)
+        gpus[rank] = next((gpu for gpu in choices if gpu not in gpus), "")
+    return gpus
+
+
+def _gpu_problem(members: Sequence[ShardView]) -> str:
+    return next(filter(None, (member.beat.worker.machine.gpu_problem for member in members)), "")
+
+
+def _too_few_gpus(members: Sequence[ShardView]) -> str:
+    found = sum(map(bool, _assign_gpus(members)))
+    return f"Each shard needs a GPU of its own (shards: {len(members)}, GPUs: {found})"

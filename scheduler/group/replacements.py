@@ -1,0 +1,39 @@
+"""Whether a shard can take a rank in a group that open requests already depend on."""
+
+from collections.abc import Sequence
+
+from phalanx.errors import ConfigError
+from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.group.placement import Placement, arithmetic_of
+from phalanx.scheduler.group.shard_view import ShardView
+
+
+def misfit(config: Config, placement: Placement, rank: int, shard: ShardView) -> str:
+    """Why it cannot have the rank, or "" if it can."""
+    machine, wanted = shard.beat.worker.machine, placement.arithmetic[rank]
+    if placement.device == "cuda" and placement.dtype == "bfloat16" and not machine.gpu_bfloat16:
+        return "its GPU has no bfloat16"
+    found = {arithmetic_of(config, placement, machine, gpu) for gpu in machine.gpus or [""]}
+    if wanted in found:
+        return ""
+    return f"it has {' or '.join(sorted(found))}, and the rank began with {wanted}, so open streams would change"
+
+
+def check_members(config: Config, placement: Placement, members: Sequence[ShardView]) -> None:
+    for rank, member in enumerate(members):
+        if reason := misfit(config, placement, rank, member):
+            raise ConfigError(f"{member.address} cannot be rank {rank}: {reason}. Give it a machine like the first.")
+
+
+def blocks_that_fit(config: Config, placement: Placement, members: Sequence[ShardView]) -> int:
+    """A replacement with less memory makes this epoch's cache smaller, as long as the longest request still fits."""
+    rank, smallest = min(enumerate(members), key=lambda entry: entry[1].beat.worker.capacity_blocks)
+    blocks = config.num_gpu_blocks_override or min(smallest.beat.worker.capacity_blocks, placement.num_blocks)
+    if blocks * BLOCK_SIZE < placement.max_model_len:
+        raise ConfigError(
+            f"{smallest.address} cannot be rank {rank}: its KV cache would hold {blocks * BLOCK_SIZE:,} tokens, and a "
+            f"request may have {placement.max_model_len:,}. Give it more memory, or restart with a lower "
+            "--max-model-len."
+        )
+    return blocks

@@ -1,0 +1,109 @@
+"""What the scheduler has heard from each shard."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.group.events import Heartbeat, Lost
+from phalanx.scheduler.group.faults import Cause, Fault
+
+_FAILURES = {
+    pb.Failure.KIND_DEVICE: Cause.DEVICE_ERROR,
+    pb.Failure.KIND_PEER_LOST: Cause.PEER_LOST,
+    pb.Failure.KIND_CONFIG: Cause.MISCONFIGURED,
+}
+
+
+@dataclass(eq=False)
+class ShardView:
+    index: int
+    address: str
+    linked: bool = False
+    """A link is open, or being opened."""
+    lost: Lost | None = None
+    beat: pb.ControlResponse = field(default_factory=pb.ControlResponse)
+    """The latest heartbeat of the present link. Its worker_id is 0 until there is one."""
+    heard_at: float = 0
+    woke_at: float = 0
+    """When a heartbeat last ended a silence."""
+    alive_at: float = 0
+    worker_since: float = 0
+    reached_at: dict[int, float] = field(default_factory=dict)
+    """For each rank that it cannot reach, when it last could."""
+    written_off: int = 0
+    """The last worker whose end is no longer news."""
+    gpu: str = ""
+    retry_at: float = 0
+
+    @property
+    def connected(self) -> bool:
+        return self.linked and self.beat.worker_id > 0
+
+    @property
+    def has_worker(self) -> bool:
+        return self.connected and not self.beat.exit and self.beat.worker_id > self.written_off
+
+    def hear(self, heartbeat: Heartbeat, config: Config, now: float) -> None:
+        beat = heartbeat.response
+        if now - self.heard_at > config.hearsay_limit_s / 2:
+            self.woke_at = now
+        if not self.connected:
+            self.heard_at = now
+            self.written_off = beat.worker_id if beat.exit else 0
+        if beat.worker_id != self.beat.worker_id:
+            self.worker_since = self.alive_at = now
+        if beat.responsive:
+            self.alive_at = now
+        self.reached_at = {rank: self.reached_at.get(rank, self.heard_at) for rank in beat.unreachable_ranks}
+        self.address, self.beat, self.heard_at = heartbeat.address, beat, now
+
+    def unlink(self) -> None:
+        self.linked, self.lost, self.beat, self.reached_at = False, None, pb.ControlResponse(), {}
+
+    def is_in(self, phase: pb.Phase, epoch: pb.Epoch) -> bool:
+        status = self.beat.worker
+        return self.has_worker and not self.lost and status.phase == phase and status.epoch == epoch
+
+    def fault(self, rank: int | None, epochs: list[pb.Epoch], config: Config, now: float) -> Fault | None:
+        """What is wrong with this shard by itself. Failures that it reports count only if from one of `epochs`."""
+        status, is_news = self.beat.worker, self.connected and self.beat.worker_id > self.written_off
+        reported = None
+        if is_news and status.HasField("failure") and (status.epoch in epochs or self.beat.exit):
+            failure = status.failure
+            reported = Fault(_FAILURES.get(failure.kind, Cause.EXCEPTION), rank, failure.message, failure.traceback)
+            if reported.cause != Cause.PEER_LOST:
+                return reported
+        if is_news and self.beat.exit:
+            return Fault(
+                Cause.EXITED, rank, f"its worker (pid {self.beat.pid}) {self.beat.exit}", signalled=self.beat.signalled
+            )
+        if self.lost:
+            return Fault(self.lost.cause, rank, self.lost.detail)
+        if self.connected and now - self.heard_at > config.silence_limit_s:
+            detail = f"no heartbeat from {self.address} for {now - self.heard_at:.1f} s; it is frozen or cut off"
+            return Fault(Cause.UNREACHABLE, rank, detail)
+        # If heartbeats are late too, it is not yet known that the worker alone is silent.
+        limit_s = config.hearsay_limit_s
+        if is_news and now - self.alive_at > limit_s and self.heard_at - self.alive_at > limit_s / 2:
+            detail = f"its worker (pid {self.beat.pid}) has been frozen for {now - self.alive_at:.1f} s"
+            return Fault(Cause.FROZEN, rank, detail, signalled=self.beat.signalled)
+        return reported
+
+    @property
+    def state(self) -> str:
+        if self.lost or not self.connected:
+            return "connecting" if self.linked and not self.lost else "lost"
+        return "exited" if self.beat.exit else self.phase
+
+    @property
+    def phase(self) -> str:
+        """What its worker was last heard to be doing."""
+        return pb.Phase.Name(self.beat.worker.phase or pb.PHASE_STARTING).removeprefix("PHASE_").lower()
+
+    def describe(self) -> dict[str, Any]:
+        status = self.beat.worker
+        described = {"pid": self.beat.pid or None, "address": self.address, "state": self.state}
+        if status.total and self.state in ("downloading", "loading"):
+            described["progress"] = f"{status.done / status.total:.0%}"
+        return described

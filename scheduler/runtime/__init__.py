@@ -1,0 +1,1 @@
+"""Runs the engine and the group's lifecycle, and does their I/O."""

@@ -1,0 +1,46 @@
+"""All that the APIs can ask of the engine and the group."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from phalanx.errors import PhalanxError
+from phalanx.scheduler.engine.engine import Started, Token
+from phalanx.scheduler.group.placement import Placement
+from phalanx.scheduler.model import Model
+from phalanx.scheduler.request import Request
+from phalanx.scheduler.telemetry.snapshot import Snapshot
+from phalanx.scheduler.text.tokenizer import Tokenizer
+
+
+class Served(NamedTuple):
+    """What never changes once the first group is ready."""
+
+    model: Model
+    placement: Placement
+    tokenizer: Tokenizer
+
+
+class Listener(Protocol):
+    """Gets a request's outputs. The last is an error, or a token with a finish reason."""
+
+    def on_start(self, started: Started) -> None: ...
+
+    def on_output(self, token: Token | PhalanxError, now: float) -> None:
+        """`now` is a monotonic time."""
+
+
+class Door(Protocol):
+    ready: bool
+
+    def served(self) -> Served:
+        """Raises UnavailableError until the first group is ready."""
+
+    def submit(self, request: Request, listener: Listener) -> None:
+        """Queues the request, or raises. The caller must `cancel` it in the end, even if it has finished."""
+
+    def cancel(self, requests: Iterable[Request]) -> None: ...
+
+    def set_mask(self, request: Request, mask: bytes, was_slow: bool) -> None:
+        """What its grammar allows after the last token that was delivered."""
+
+    def snapshot(self) -> Snapshot: ...

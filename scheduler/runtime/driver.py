@@ -1,0 +1,222 @@
+"""Gives the core its sockets, its clock and its log, and is the door for the APIs. It decides nothing."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Sequence as Listed
+from typing import NoReturn
+
+from phalanx.errors import PhalanxError, UnavailableError
+from phalanx.host.clock import WatchClock
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.engine.batch import Batch
+from phalanx.scheduler.engine.engine import Started, Token
+from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.group import events
+from phalanx.scheduler.group.notes import Note
+from phalanx.scheduler.model import Model
+from phalanx.scheduler.request import Request
+from phalanx.scheduler.runtime.core import MASK_WAIT_S, Core
+from phalanx.scheduler.runtime.door import Listener, Served
+from phalanx.scheduler.runtime.link import Endpoint, Link
+from phalanx.scheduler.runtime.pacer import Pacer
+from phalanx.scheduler.runtime.snapshots import read_group, read_load
+from phalanx.scheduler.telemetry.counters import Counters
+from phalanx.scheduler.telemetry.crash_report import CrashReports
+from phalanx.scheduler.telemetry.group_log import GroupLog
+from phalanx.scheduler.telemetry.progress import ProgressLog
+from phalanx.scheduler.telemetry.snapshot import Snapshot
+from phalanx.scheduler.text.tokenizer import Tokenizer
+
+
+class Driver:
+    def __init__(
+        self, config: Config, endpoints: Listed[Endpoint], set_ready: Callable[[bool], Awaitable[None]]
+    ) -> None:
+        run_id = secrets.token_hex(6)
+        self.ready = False
+        self.counters = Counters()
+        self.pacer = Pacer()
+        self._crash_reports = CrashReports(config, run_id)
+        self.log = GroupLog(self._crash_reports, self.counters)
+        self._config = config
+        self._core = Core(config, run_id, [endpoint.address for endpoint in endpoints], self)
+        self._tokenizer: Tokenizer | None = None
+        self._endpoints = endpoints
+        self._set_ready = set_ready
+        self._clock = WatchClock(2 * config.tick_s)
+        self._links: dict[int, tuple[Link, asyncio.Task[None]]] = {}
+        self._closings: dict[int, asyncio.Task[None]] = {}
+        self._sequences: dict[Request, Sequence] = {}
+        self._listeners: dict[Sequence, Listener] = {}
+        self._unstarted: set[Sequence] = set()
+        self._mask_timer: asyncio.TimerHandle | None = None
+        self._tasks: set[asyncio.Future[None]] = set()
+        self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> int:
+        """Returns the process's exit code, once no shard of ours is left."""
+        self._spawn(self._tick())
+        try:
+            return await self._exit_code
+        finally:
+            for shard in list(self._links):
+                self._disconnect(shard, gently=True)
+            await asyncio.gather(*self._closings.values())
+            for task in self._tasks:
+                task.cancel()
+            self._crash_reports.wait(0.5)
+
+    def on_event(self, event: events.Event) -> None:
+        with self._changing():
+            self._core.on_event(event, self._clock())
+
+    def on_model(self, model: Model, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.on_event(events.ModelFound(model))
+
+    def crash(self, error: BaseException) -> None:
+        if not self._exit_code.done():
+            self._exit_code.set_exception(error)
+
+    # The door
+
+    def served(self) -> Served:
+        lifecycle = self._core.lifecycle
+        if not (lifecycle.has_served and lifecycle.model and lifecycle.placement and self._tokenizer):
+            raise UnavailableError(self._core.engine.refusal)
+        return Served(lifecycle.model, lifecycle.placement, self._tokenizer)
+
+    def submit(self, request: Request, listener: Listener) -> None:
+        sequence = self._sequences[request] = self._core.engine.submit(request, self._clock())
+        self._listeners[sequence] = listener
+        self._unstarted.add(sequence)
+        self.pacer.after_arrival()
+        # Not at once, so that requests which arrive together share a step.
+        asyncio.get_running_loop().call_soon(self._flush)
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        with self._changing():
+            for sequence in map(self._sequences.pop, requests):
+                del self._listeners[sequence]
+                self._unstarted.discard(sequence)
+                self._core.engine.cancel(sequence)
+
+    def set_mask(self, request: Request, mask: bytes, was_slow: bool) -> None:
+        if sequence := self._sequences.get(request):
+            with self._changing():
+                sequence.mask, sequence.slow_grammar = mask, was_slow
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.ready, read_group(self._core.lifecycle), read_load(self._core.engine), [*self.log.notes])
+
+    # What the core asks for
+
+    def perform(self, action: events.IoAction) -> None:
+        match action:
+            case events.Send(shard, request):
+                self._links[shard][0].commands.put_nowait(request)
+            case events.Connect(shard, epoch):
+                link = Link(shard, self._endpoints[shard], self._config, epoch, self.on_event, self._on_result)
+                self._links[shard] = link, self._spawn(self._run_link(link, self._closings.get(shard)))
+            case events.Disconnect(shard):
+                self._disconnect(shard, gently=False)
+            case events.SetReady(ready):
+                self.ready = ready
+                self._spawn(self._set_ready(ready))
+            case Note():
+                self.log.note(action)
+            case events.Report():
+                self.log.report(action, self._decode)
+            case events.Exit(code):
+                self._exit_code.set_result(code)
+
+    def send_step(self, shards: Listed[int], step: pb.StepRequest, batch: Batch | None) -> None:
+        payload = step.SerializeToString()
+        for shard in shards:
+            self._links[shard][0].steps.put_nowait(payload)
+        if batch:
+            self.counters.step_tokens.observe(batch.tokens)
+            for sequence in (chunk.sequence for chunk in batch.chunks if chunk.sequence in self._unstarted):
+                self._unstarted.remove(sequence)
+                looked_up = sequence.length if self._config.enable_prefix_caching else 0
+                self._listeners[sequence].on_start(Started(looked_up, sequence.cached_tokens or 0, sequence.scores))
+
+    def deliver(self, outputs: list[tuple[Sequence, Token | PhalanxError]]) -> None:
+        # Behind the writing of the steps, so that the shards work while tokens become text.
+        asyncio.get_running_loop().call_soon(self._tell_listeners, outputs)
+
+    def set_mask_timer(self, is_running: bool) -> None:
+        if is_running:
+            self._mask_timer = self._mask_timer or asyncio.get_running_loop().call_later(MASK_WAIT_S, self._flush, True)
+        elif self._mask_timer:
+            self._mask_timer.cancel()
+            self._mask_timer = None
+
+    def _on_result(self, shard: int, result: pb.StepResponse) -> None:
+        with self._changing():
+            self._core.on_result(shard, result)
+
+    def _flush(self, give_up_on_masks: bool = False) -> None:
+        with self._changing(give_up_on_masks):
+            pass
+
+    @contextlib.contextmanager
+    def _changing(self, give_up_on_masks: bool = False) -> Iterator[None]:
+        """Sends the steps and tokens that follow from a change. A bug here ends the process, and never hangs it."""
+        try:
+            yield
+            self._core.flush(give_up_on_masks)
+        except Exception as error:
+            self.crash(error)
+
+    def _tell_listeners(self, outputs: list[tuple[Sequence, Token | PhalanxError]]) -> None:
+        now = time.monotonic()
+        for sequence, output in outputs:
+            if listener := self._listeners.get(sequence):
+                listener.on_output(output, now)
+        self.pacer.after_step()
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self._tokenizer.decode(token_ids) if self._tokenizer else ""
+
+    async def _tick(self) -> NoReturn:
+        lifecycle, progress = self._core.lifecycle, ProgressLog()
+        while True:
+            self.on_event(events.Tick())
+            progress.update(
+                lifecycle.summary, (member.describe() for member in lifecycle.roster.members), self._clock()
+            )
+            await asyncio.sleep(self._config.tick_s)
+
+    @staticmethod
+    async def _run_link(link: Link, closing: asyncio.Task[None] | None) -> None:
+        if closing:
+            await asyncio.shield(closing)
+        await link.run()
+
+    def _disconnect(self, shard: int, gently: bool) -> None:
+        link, task = self._links.pop(shard)
+        link.mute()
+        task.cancel()
+        earlier = self._closings.get(shard)
+
+        async def close() -> None:
+            await asyncio.wait([task, earlier or task])
+            await self._endpoints[shard].close(gently)
+
+        self._closings[shard] = self._spawn(close())
+
+    def _spawn(self, work: Awaitable[None]) -> asyncio.Task[None]:
+        def done(task: asyncio.Future[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self.crash(error)
+
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+        return task

@@ -1,0 +1,41 @@
+"""Reads the lifecycle and the engine into a snapshot."""
+
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.engine.engine import Engine
+from phalanx.scheduler.group.lifecycle import Lifecycle
+from phalanx.scheduler.telemetry.snapshot import Group, Load
+
+
+def read_group(lifecycle: Lifecycle) -> Group:
+    roster = lifecycle.roster
+    return Group(
+        state=lifecycle.summary,
+        run_id=lifecycle.epoch.run_id,
+        epoch=lifecycle.epoch.number,
+        placement=lifecycle.placement,
+        max_seqs=lifecycle.limits.max_seqs,
+        shards=[
+            {"rank": rank, **member.describe(), "kernels": member.beat.worker.kernels or None}
+            for rank, member in enumerate(roster.members)
+        ],
+        standbys=[standby.describe() for standby in roster.standbys],
+        idle_standbys=sum(standby.is_in(pb.PHASE_IDLE, lifecycle.epoch) for standby in roster.standbys),
+        fallbacks=dict(lifecycle.fallbacks.reasons),
+        last_fault=lifecycle.last_fault,
+        open_fault=lifecycle.open_fault,
+    )
+
+
+def read_load(engine: Engine) -> Load:
+    running, waiting, pool = engine.batcher.running, engine.batcher.waiting, engine.batcher.pool
+    return Load(
+        running=len(running),
+        waiting=len(waiting),
+        running_prompt_tokens=sum(len(sequence.request.prompt) for sequence in running),
+        running_cached_tokens=sum(sequence.cached_tokens or 0 for sequence in running),
+        waiting_tokens=sum(sequence.length for sequence in waiting),
+        used_blocks=pool.size - pool.free,
+        total_blocks=pool.size,
+        generated_tokens=engine.generated_tokens,
+        preemptions=engine.batcher.preemptions,
+    )

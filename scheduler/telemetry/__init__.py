@@ -1,0 +1,1 @@
+"""Logs, metrics, traces, /status and crash reports."""

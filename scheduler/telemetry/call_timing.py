@@ -1,0 +1,51 @@
+"""When each thing happened to one completion."""
+
+from time import monotonic
+
+from phalanx.scheduler.engine.engine import Started
+from phalanx.scheduler.request import Request
+from phalanx.scheduler.telemetry.counters import Counters
+
+
+class RequestTiming:
+    """Times are monotonic, and 0 until then. A preemption or a recovery lengthens a phase, and never repeats one."""
+
+    def __init__(self, counters: Counters, request: Request, arrived_at: float) -> None:
+        self.prompt_tokens = len(request.prompt)
+        self.max_tokens = request.max_len - len(request.prompt)
+        self.tokens = self.cached_tokens = 0
+        self.finish_reason = ""
+        self.arrived_at = arrived_at
+        self.queued_at = monotonic()
+        self.scheduled_at = self.first_token_at = self.last_token_at = 0.0
+        self._counters = counters
+
+    def on_scheduled(self, started: Started) -> None:
+        self.scheduled_at, self.cached_tokens = monotonic(), started.cached_tokens
+        self._counters.prefix_queries += started.looked_up_tokens
+        self._counters.prefix_hits += started.cached_tokens
+
+    def on_token(self, now: float) -> None:
+        if self.tokens:
+            self._counters.inter_token_s.observe(now - self.last_token_at)
+        else:
+            self.first_token_at = now
+            self._counters.first_token_s.observe(now - self.arrived_at)
+            self._counters.prompt_tokens += self.prompt_tokens
+        self.tokens += 1
+        self.last_token_at = now
+
+    def on_finish(self, reason: str) -> None:
+        counters, decode_s = self._counters, self.last_token_at - self.first_token_at
+        self.finish_reason = reason
+        counters.finishes["length" if reason == "length" else "stop"] += 1
+        counters.end_to_end_s.observe(self.last_token_at - self.arrived_at)
+        counters.queue_s.observe(self.scheduled_at - self.queued_at)
+        counters.prefill_s.observe(self.first_token_at - self.scheduled_at)
+        counters.decode_s.observe(decode_s)
+        counters.inference_s.observe(self.last_token_at - self.scheduled_at)
+        if self.tokens > 1:
+            counters.mean_token_s.observe(decode_s / (self.tokens - 1))
+        counters.prompt_length.observe(self.prompt_tokens)
+        counters.output_length.observe(self.tokens)
+        counters.max_tokens.observe(self.max_tokens)

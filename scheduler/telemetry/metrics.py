@@ -1,0 +1,133 @@
+"""What /metrics says. It is imported by the first scrape, to spare a start."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from phalanx import __version__
+from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.telemetry.counters import Counters, Histogram
+from phalanx.scheduler.telemetry.snapshot import Snapshot
+
+_STATES = ("starting", "serving", "recovering", "draining", "stopping")
+_OLDER_NAMES = {
+    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
+    "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
+    "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
+    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+}
+
+Labels = tuple[tuple[str, str], ...]
+
+
+def render(config: Config, snapshot: Snapshot, counters: Counters) -> bytes:
+    """In Prometheus's text format. Call it on the event loop, so that its numbers are of one moment."""
+    registry = CollectorRegistry()
+    registry.register(_Families(config, snapshot, counters))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)
+
+
+class _Families(Collector):
+    def __init__(self, config: Config, snapshot: Snapshot, counters: Counters) -> None:
+        self._config = config
+        self._snapshot = snapshot
+        self._counters = counters
+
+    def collect(self) -> Iterator[Metric]:
+        for family in itertools.chain(self._load(), self._latencies(), self._sizes(), self._group()):
+            yield family
+            if older := _OLDER_NAMES.get(family.name):
+                alias = Metric(older, f"An older name of {family.name}.", family.type)
+                alias.samples = [s._replace(name=s.name.replace(family.name, older)) for s in family.samples]
+                yield alias
+
+    def _load(self) -> Iterator[Metric]:
+        config, counters, load = self._config, self._counters, self._snapshot.load
+        gauge, counter = self._gauge, self._counter
+        yield gauge("vllm:num_requests_running", "Completions that hold KV blocks.", load.running)
+        yield gauge("vllm:num_requests_waiting", "Completions in the queue.", load.waiting)
+        yield gauge("vllm:kv_cache_usage_perc", "The share of KV blocks that are held, from 0 to 1.", load.cache_usage)
+        if load.total_blocks:
+            cache = (
+                ("block_size", str(BLOCK_SIZE)),
+                ("num_gpu_blocks", str(load.total_blocks)),
+                ("enable_prefix_caching", str(config.enable_prefix_caching)),
+                ("gpu_memory_utilization", str(config.gpu_memory_utilization)),
+            )
+            yield gauge("vllm:cache_config_info", "The KV cache's settings.", {cache: 1})
+        yield counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", counters.prefix_queries)
+        yield counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", counters.prefix_hits)
+        yield counter("vllm:num_preemptions", "Completions queued again for lack of KV blocks.", load.preemptions)
+        yield counter("vllm:prompt_tokens", "Tokens of prompts that were prefilled.", counters.prompt_tokens)
+        yield counter("vllm:generation_tokens", "Tokens generated.", counters.generation_tokens)
+        finishes: dict[Labels, float] = {(("finished_reason", k),): n for k, n in counters.finishes.items()}
+        yield counter("vllm:request_success", "Completions that ended, by reason.", finishes)
+
+    def _latencies(self) -> Iterator[Metric]:
+        counters = self._counters
+        for name, meaning, histogram in (
+            ("time_to_first_token", "From arrival to the first token.", counters.first_token_s),
+            ("inter_token_latency", "From one token to the next.", counters.inter_token_s),
+            ("request_time_per_output_token", "A completion's mean time between tokens.", counters.mean_token_s),
+            ("e2e_request_latency", "From arrival to the last token.", counters.end_to_end_s),
+            ("request_queue_time", "From being queued to the first step.", counters.queue_s),
+            ("request_prefill_time", "From the first step to the first token.", counters.prefill_s),
+            ("request_decode_time", "From the first token to the last.", counters.decode_s),
+            ("request_inference_time", "From the first step to the last token.", counters.inference_s),
+        ):
+            yield self._histogram(f"vllm:{name}_seconds", meaning, histogram)
+
+    def _sizes(self) -> Iterator[Metric]:
+        counters, placement = self._counters, self._snapshot.group.placement
+        for name, meaning, histogram in (
+            ("vllm:request_prompt_tokens", "A completion's prompt tokens.", counters.prompt_length),
+            ("vllm:request_generation_tokens", "A completion's generated tokens.", counters.output_length),
+            ("vllm:request_max_num_generation_tokens", "A request's longest completion.", counters.longest_output),
+            ("vllm:request_params_max_tokens", "A completion's limit on tokens.", counters.max_tokens),
+        ):
+            yield self._histogram(name, meaning, histogram, placement.max_model_len if placement else 0)
+        yield self._histogram("vllm:request_params_n", "A request's n.", counters.choices)
+        yield self._histogram("vllm:iteration_tokens_total", "Tokens computed in a step.", counters.step_tokens)
+
+    def _group(self) -> Iterator[Metric]:
+        counters, group, gauge, counter = self._counters, self._snapshot.group, self._gauge, self._counter
+        yield gauge("phalanx_build_info", "The version.", {(("version", __version__),): 1})
+        yield gauge("phalanx_ready", "1 while health checks pass.", self._snapshot.ready)
+        states: dict[Labels, float] = {(("state", state),): state == group.state for state in _STATES}
+        yield gauge("phalanx_state", "1 for the present state.", states)
+        yield gauge("phalanx_epoch", "The number of the present group.", group.epoch)
+        faults: dict[Labels, float] = {(("cause", cause.value),): n for cause, n in counters.faults.items()}
+        yield counter("phalanx_faults", "Groups lost, by cause.", faults)
+        yield self._histogram("phalanx_recovery_seconds", "From finding a fault to serving again.", counters.recovery_s)
+        yield gauge("phalanx_standbys_ready", "Standbys that could take over now.", group.idle_standbys)
+        yield gauge("phalanx_standbys_configured", "Shards beyond those of the group.", len(group.standbys))
+        yield gauge("phalanx_requests_open", "Requests that have arrived and not ended.", counters.open_requests)
+        requests: dict[Labels, float] = {(("api", a), ("outcome", o)): n for (a, o), n in counters.requests.items()}
+        yield counter("phalanx_requests", "Requests that ended, by API and outcome.", requests)
+
+    def _gauge(self, name: str, meaning: str, values: float | Mapping[Labels, float]) -> Metric:
+        return self._add(Metric(name, meaning, "gauge"), "", values)
+
+    def _counter(self, name: str, meaning: str, values: float | Mapping[Labels, float]) -> Metric:
+        return self._add(Metric(name, meaning, "counter"), "_total", values)
+
+    def _histogram(self, name: str, meaning: str, histogram: Histogram, most: float = math.inf) -> Metric:
+        family, totals = Metric(name, meaning, "histogram"), list(itertools.accumulate(histogram.counts))
+        buckets = [(bound, total) for bound, total in zip(histogram.bounds, totals, strict=False) if bound <= most]
+        self._add(family, "_bucket", {(("le", floatToGoString(b)),): n for b, n in [*buckets, (math.inf, totals[-1])]})
+        self._add(family, "_count", totals[-1])
+        return self._add(family, "_sum", histogram.sum)
+
+    def _add(self, family: Metric, suffix: str, values: float | Mapping[Labels, float]) -> Metric:
+        shared = {"model_name": self._config.model_names[0]}
+        if family.name.startswith("vllm:"):
+            shared["engine"] = "0"
+        for labels, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+            family.add_sample(family.name + suffix, shared | dict(labels), float(value))
+        return family

@@ -1,0 +1,52 @@
+"""The state of the group and the engine at one moment. /status, /metrics and the load reports read only this."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx.scheduler.group.faults import Fault
+from phalanx.scheduler.group.notes import Note
+from phalanx.scheduler.group.placement import Placement
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    running_prompt_tokens: int
+    running_cached_tokens: int
+    waiting_tokens: int
+    used_blocks: int
+    total_blocks: int
+    generated_tokens: int
+    preemptions: int
+
+    @property
+    def cache_usage(self) -> float:
+        return self.used_blocks / max(1, self.total_blocks)
+
+
+@dataclass(frozen=True)
+class Group:
+    state: str
+    run_id: str
+    epoch: int
+    placement: Placement | None
+    max_seqs: int
+    shards: Sequence[Mapping[str, Any]]
+    standbys: Sequence[Mapping[str, Any]]
+    """Both as /status lists them."""
+    idle_standbys: int
+    fallbacks: Mapping[str, str]
+    last_fault: Fault | None
+    open_fault: Fault | None
+    """What the group is being torn down for. The blame may still move."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    ready: bool
+    group: Group
+    load: Load
+    notes: Sequence[tuple[str, Note]]
+    """The latest, oldest first, each with its time."""

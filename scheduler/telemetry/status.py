@@ -1,0 +1,62 @@
+"""What /status says."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from phalanx import __version__
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.group import notes
+from phalanx.scheduler.group.faults import Fault
+from phalanx.scheduler.telemetry.crash_report import timestamp
+from phalanx.scheduler.telemetry.snapshot import Snapshot
+
+
+def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
+    group, load = snapshot.group, snapshot.load
+    return {
+        "state": group.state,
+        "epoch": group.epoch,
+        "run_id": group.run_id,
+        "time": timestamp(),
+        "model": config.model,
+        "version": __version__,
+        "device": group.placement and group.placement.device,
+        "dtype": group.placement and group.placement.dtype,
+        "fallbacks": group.fallbacks,
+        "shards": group.shards,
+        "standbys": group.standbys,
+        "requests": {"running": load.running, "waiting": load.waiting},
+        "kv_blocks": {"used": load.used_blocks, "total": load.total_blocks},
+        "generated_tokens": load.generated_tokens,
+        "preemptions": load.preemptions,
+        "last_fault": group.last_fault and group.last_fault.summary,
+        "timeline": _describe_timeline(snapshot.notes, group.open_fault),
+    }
+
+
+def _describe_timeline(timed: Iterable[tuple[str, notes.Note]], open_fault: Fault | None) -> list[dict[str, Any]]:
+    """A fault is dated by its fence and blamed by its report, since a teardown may find a better cause."""
+    timeline: list[dict[str, Any]] = []
+    fence: dict[str, Any] | None = None
+    for time, note in timed:
+        entry = {"time": time, "epoch": note.epoch}
+        match note:
+            case notes.Serving():
+                timeline.append(entry | {"event": "serving", "after_s": note.after_s})
+            case notes.Recovered():
+                timeline.append(entry | {"event": "recovered", "after_s": note.after_s})
+            case notes.Fenced():
+                fence = {"time": time, "epoch": note.epoch - 1, "event": "fault"}
+            case notes.Gone() if fence and note.fault:
+                timeline.append(fence | note.fault.summary)
+            case notes.Promoted():
+                timeline.append(entry | {"event": "standby_promoted", "rank": note.rank})
+            case notes.StandbyLost():
+                timeline.append(entry | {"event": "standby_lost"})
+            case notes.FellBack():
+                timeline.append(entry | {"event": "fallback", "path": note.path, "detail": note.reason})
+            case notes.Draining():
+                timeline.append(entry | {"event": "draining"})
+    if fence and open_fault:
+        timeline.append(fence | open_fault.summary)
+    return sorted(timeline, key=lambda entry: entry["time"])

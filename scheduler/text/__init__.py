@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, tool calls and grammars."""

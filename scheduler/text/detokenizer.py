@@ -1,0 +1,70 @@
+"""Tokens to text, as they come."""
+
+from collections.abc import Container, Sequence
+
+from phalanx.scheduler.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+_LONGEST_WINDOW = 64
+
+
+class Detokenizer:
+    """Gives whole characters only. A token's text can depend on those before it, so a short window is decoded."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Container[int]) -> None:
+        self._tokenizer = tokenizer
+        self._hidden = hidden
+        self._window: list[int] = []
+        tail = [token_id for token_id in prompt[-8:] if token_id not in tokenizer.special_ids]
+        for length in range(1, len(tail) + 1):
+            if (decoded := self._decode(tail[-length:])) and _INCOMPLETE not in decoded:
+                self._window = tail[-length:]
+                break
+        self._context = len(self._window)
+        """Tokens of the window that are there only as context."""
+        self._given = 0
+        """Characters of the window's text that have been given out, if it has more than context."""
+
+    def add(self, token_id: int) -> str:
+        if token_id in self._hidden:
+            return ""
+        if len(self._window) == self._context:
+            if self._context and (piece := self._tokenizer.pieces.get(token_id) or self._tokenizer.piece(token_id)):
+                self._window, self._context = [token_id], 1
+                return piece
+            self._given = len(self._decode(self._window))
+        self._window.append(token_id)
+        decoded = self._decode(self._window)
+        # A run of bytes that are not UTF-8 must not grow the window for ever.
+        whole = decoded if len(self._window) > _LONGEST_WINDOW else decoded.rstrip(_INCOMPLETE)
+        new, self._given = whole[self._given :], max(self._given, len(whole))
+        if whole == decoded:
+            del self._window[: self._context]
+            self._context = len(self._window)
+        return new
+
+    def _decode(self, token_ids: list[int]) -> str:
+        decoded: str = self._tokenizer.backend.decode(token_ids, skip_special_tokens=False)
+        return decoded
+
+
+class StopStrings:
+    """Holds text back for as long as it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], keep: bool = False) -> None:
+        self._stops = stops
+        self._keep = keep
+        self.held = ""
+        self.found: str | None = None
+
+    def add(self, new: str) -> str:
+        if not self._stops:
+            return new
+        text = self.held + new
+        if matches := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
+            (start, self.found), self.held = min(matches), ""
+            return text[: start + self._keep * len(self.found)]
+        starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        cut = next(starts, len(text))
+        self.held = text[cut:]
+        return text[:cut]

@@ -1,0 +1,73 @@
+"""Each kind of constraint as a grammar that llguidance can compile, and its complaints in plain words."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import llguidance
+from llguidance import LLMatcher
+
+from phalanx.scheduler.text.grammars.schemas import adapt
+
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""Given the choice, a model can fill all of its output with white space."""
+
+_REASONS = {
+    "NoExtension": "no text can match it; look for a rule or $ref that leads only to itself, or rules that conflict",
+    '"propertyNames"': "its propertyNames is too complex; give just an enum, a pattern, or minLength and maxLength",
+    "lexer error: too many": "it is too complex; shorten its repetitions, or use fewer of them",
+    "grammar.symbols.len()": "it has too many properties or rules; split it up",
+    "maximum recursion": "it is nested too deeply, or has a $ref that leads only to itself",
+}
+
+
+def source(kind: Any, text: str, special_ids: Mapping[str, int]) -> str:
+    match kind:
+        case "json_schema":
+            schema = json.loads(text)
+            if not (schema is True or isinstance(schema, dict)):
+                raise ValueError("it must be a JSON object")
+            return LLMatcher.grammar_from_json_schema(json.dumps({} if schema is True else adapt(schema)), _JSON_STYLE)
+        case "choice":
+            if not (choices := json.loads(text)):
+                raise ValueError("it has no choices")
+            # As one terminal they make a trie. As rules, each would be tried at every step.
+            return "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, choices))
+        case "tools":
+            return _calls(special_ids, **json.loads(text))
+    return llguidance.grammar_from(kind, text)
+
+
+def explain(error: BaseException) -> str:
+    said = str(error).partition("<backtrace>")[0].replace("<non-verbose/>", "") or type(error).__name__
+    return next((reason for sign, reason in _REASONS.items() if sign in said.partition("\n")[0]), said)
+
+
+def _calls(
+    special_ids: Mapping[str, int],
+    schemas: Mapping[str, Any],
+    single: bool,
+    lead: str,
+    tags: list[str],
+    arguments_key: str,
+    separator: str,
+) -> str:
+    """Each schema is a grammar of its own, so that its $refs keep their meaning."""
+
+    def tag(text: str) -> str:
+        return f"<[{special_ids[text]}]>" if text in special_ids else _literal(text)
+
+    bodies = " | ".join(f"call_{index}" for index in range(len(schemas)))
+    rules = [
+        f"start: {f'({tag(lead)})?' if lead else ''} call {'' if single else f'({_literal(separator)} call)*'}",
+        f'call: {tag(tags[0])} "\\n" ({bodies}) "\\n" {tag(tags[1])}' if tags else f"call: {bodies}",
+    ]
+    for index, (name, parameters) in enumerate(schemas.items()):
+        schema = {"type": "object", **adapt(parameters), "x-guidance": _JSON_STYLE}
+        opening = _literal(f'{{"name": "{name}", "{arguments_key}": ')
+        rules += [f'call_{index}: {opening} arguments_{index} "}}"', f"arguments_{index}: %json {json.dumps(schema)}"]
+    return "\n".join(rules)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,74 @@
+"""Turns prompts and conversations into tokens, and tokens into text."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Tokenizer as Backend
+
+from phalanx.errors import InvalidRequestError, OverloadedError
+from phalanx.host.resources import available_memory
+from phalanx.scheduler.text.conversation import Conversation
+from phalanx.scheduler.text.templates.rendering import render_chat
+
+_MEMORY_PER_BYTE = 200
+"""About the peak of tokenising English."""
+
+
+class Tokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        self.backend: Backend = pretrained.backend_tokenizer
+        # A saved tokenizer may be set to cut or pad its input, in silence.
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.eos_token_id: int | None = pretrained.eos_token_id
+        self.has_chat_template = bool(pretrained.chat_template)
+        vocabulary = self.backend.get_vocab()
+        self.vocab_size = max(vocabulary.values(), default=-1) + 1
+        self.longest_token = max(map(len, vocabulary), default=1)
+        """No token stands for more characters than this."""
+        self.pieces: dict[int, str | None] = {}
+        """What `piece` has found."""
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._joins_by_context = any(name in str(self.backend.decoder) for name in ("WordPiece", "BPEDecoder", "CTC"))
+        self._not_variables = {*inspect.signature(pretrained.apply_chat_template).parameters, "messages", "self"}
+
+    def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            size = len(prompt.encode())
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"The prompt has half of a surrogate pair, at {error.start:,}.") from None
+        if size > 1 << 20 and size * _MEMORY_PER_BYTE > available_memory():
+            raise OverloadedError(f"The server has too little memory to tokenise {size:,} bytes; send less at once.")
+        # Unlike encode, this releases the GIL.
+        token_ids: list[int] = self.backend.encode_batch_fast([prompt], add_special_tokens=add_special_tokens)[0].ids
+        return token_ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """With special tokens. Like `encode`, it releases the GIL."""
+        text: str = self.backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
+        return text
+
+    def piece(self, token_id: int) -> str | None:
+        """The text that a token adds after whole characters. None for part of one, or if neighbours matter."""
+        if token_id not in self.pieces:
+            before, after = (self.backend.decode(self._anchor + ids, False) for ids in ([], [token_id]))
+            is_own = before and after.startswith(before) and "\ufffd" not in after and not self._joins_by_context
+            self.pieces[token_id] = after[len(before) :] if is_own else None
+        return self.pieces[token_id]
+
+    def render(self, conversation: Conversation) -> str:
+        if not self.has_chat_template:
+            raise InvalidRequestError(
+                "This model has no chat template; send a prompt in place of messages, or set --chat-template."
+            )
+        # One of these is chat_template, with which a caller could run a template of its own.
+        if reserved := sorted(self._not_variables.intersection(conversation.template_variables) - {"documents"}):
+            raise InvalidRequestError(f"{reserved[0]} cannot be set as a variable of the chat template.")
+        arguments = conversation.template_arguments() | dict(conversation.template_variables)
+        return render_chat(self.pretrained, **arguments)

@@ -1,0 +1,24 @@
+"""InternLM2 and 2.5: a Llama under other names, with queries, keys and values interleaved in one projection."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from phalanx.shard.models.architecture import Architecture, Names
+from phalanx.shard.models.families import llama
+
+_NAMES = Names(
+    embedding="tok_embeddings",
+    output="output",
+    attention_norm="attention_norm",
+    qkv=("attention.wqkv",),
+    attention_out="attention.wo",
+    mlp_norm="ffn_norm",
+    up=("feed_forward.w1", "feed_forward.w3"),
+    down="feed_forward.w2",
+)
+
+
+def describe(config: Mapping[str, Any]) -> Architecture:
+    model = llama.describe({**config, "attention_bias": config.get("bias", True)})
+    return replace(model, names=_NAMES, interleaved_qkv=True)

@@ -1,0 +1,1 @@
+"""From a step's message to its tokens."""

@@ -1,0 +1,157 @@
+"""CUDA graphs of short steps, none of which is trusted until it has agreed with an eager run."""
+
+import contextlib
+import functools
+import gc
+import time
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from phalanx.host.logs import log
+from phalanx.kernels.ops import Ops
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.collectives.group import Group, GroupAbortedError, PeerLostError
+from phalanx.shard.device.self_check import explain
+from phalanx.shard.device.staging import Staging
+from phalanx.shard.reporter import Findings
+from phalanx.shard.runner.graph_sizes import Size, commonest_first, smallest_fit
+from phalanx.shard.runner.inputs import Inputs, ints
+from phalanx.shard.runner.replays import Eager, Forward, Head
+
+_POLL_S = 0.0002
+_TOLERANCE = 0.05
+"""How far a replay may be from an eager run, as a share of a row's norm. NCCL and cuBLAS may sum in another order."""
+
+
+class Graphs(Eager):
+    """A size runs eagerly when it is first met, and is captured when it is next met. Every rank gets the same steps, so
+    all capture together. They vote on the outcome, because their collectives must keep the same sizes.
+    """
+
+    def __init__(
+        self,
+        forward: Forward,
+        sizes: Sequence[Size],
+        width: int,
+        ops: Ops,
+        group: Group,
+        proven: Collection[str],
+        findings: Findings,
+    ) -> None:
+        """`proven` names the sizes that passed their check in an earlier epoch."""
+        super().__init__(forward)
+        self.sizes = list(sizes)
+        self._ops = ops
+        self._group, self._proven, self._findings = group, set(proven), findings
+        self._tolerance = 0 if ops.deterministic else _TOLERANCE
+        # Every graph leaves its result here, so all can share one pool and be replayed in any order.
+        self._output = torch.empty(max(s.tokens for s in sizes), width, dtype=ops.activation_dtype, device=ops.device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._warm: set[Size] = set()
+        self._graphs: dict[Size, torch.cuda.CUDAGraph] = {}
+
+    def next_missing(self) -> Size | None:
+        return next((size for size in commonest_first(self.sizes) if size not in self._graphs), None)
+
+    def padding(self, step: pb.StepRequest) -> Size | None:
+        return smallest_fit(self.sizes, len(ints(step.token_ids)), len(ints(step.query_lens)))
+
+    def run(self, inputs: Inputs, rows: Tensor | None, head: Head, staging: Staging) -> Tensor:
+        if not inputs.padded_to:
+            return super().run(inputs, rows, head, staging)
+        # A graph computes every row, so that it does not depend on which are wanted.
+        hidden = self._run(inputs.padded_to, inputs.tokens, functools.partial(self._forward, inputs, None), staging)
+        # The head stays outside: it is two launches, and would be most of each graph's memory.
+        return head(hidden if rows is None else self._ops.take_rows(hidden, rows))
+
+    def destroy(self, path: str | None = None) -> None:
+        """Not left to garbage collection: NCCL's abort waits for them, and a traceback may still refer to one."""
+        self.sizes = [size for size in self.sizes if path not in (None, size.path)]
+        for size in self._graphs.keys() - self.sizes:
+            self._graphs.pop(size).reset()
+
+    def _run(self, size: Size, tokens: int, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+        """For one size, `forward` must always read the same addresses. Rows after the first `tokens` are padding."""
+        if size in self._graphs:
+            return self._replay(size)
+        if size not in self._warm:
+            self._warm.add(size)
+            return forward()
+        if str(size) not in self._proven:
+            return self._capture_and_check(size, tokens, forward, staging)
+        if not self._capture(size, forward):
+            raise RuntimeError(f"The CUDA graph {size} could be captured before, and now cannot.")
+        return self._replay(size)
+
+    def _capture_and_check(self, size: Size, tokens: int, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+        self._findings.checking(size.path)
+        replayed = None
+        failed = not self._capture(size, forward)
+        if not self._vote(self._output.new_full([], failed), staging)[1]:
+            # So that a replay which writes nothing cannot pass.
+            self._output.fill_(torch.inf)
+            replayed = self._replay(size)[:tokens].float().nan_to_num()
+        # Last, so that the step's keys and values are right whatever the graph wrote.
+        eager = forward()
+        if replayed is not None:
+            expected = eager[:tokens].float().nan_to_num()
+            agrees = (replayed - expected).norm(dim=1) <= self._tolerance * expected.norm(dim=1)
+            here, anywhere = self._vote(~agrees.all(), staging)
+            if here:
+                self._findings.failed(size.path, f"a replay of {size.tokens} tokens differs from its eager run")
+        if replayed is None or anywhere:
+            self.destroy(size.path)
+        else:
+            self._findings.proven(str(size))
+        self._findings.checking("")
+        return eager
+
+    def _vote(self, objects: Tensor, staging: Staging) -> tuple[bool, bool]:
+        """Whether this rank objects, and whether any does. Waits for the device."""
+        own = objects.float().view(1, 1)
+        votes = staging.download(torch.cat([own, self._group.all_reduce(own.clone())]))
+        staging.seal()
+        while not staging.is_done():
+            self._group.check()
+            time.sleep(_POLL_S)
+        # An aborted collective ends with garbage.
+        self._group.check()
+        return bool(votes[0]), bool(votes[1])
+
+    def _replay(self, size: Size) -> Tensor:
+        self._group.replay(self._graphs[size].replay)
+        return self._output[: size.tokens]
+
+    def _capture(self, size: Size, forward: Callable[[], Tensor]) -> bool:
+        try:
+            self._record(size, forward)
+        except (GroupAbortedError, PeerLostError):
+            raise
+        except Exception as error:
+            # If the device itself is broken, its next use says so.
+            self._findings.failed(size.path, f"a step of {size.tokens} tokens cannot be captured: {explain(error)}")
+            # torch may still take the old pool to be in a capture.
+            self._pool = torch.cuda.graph_pool_handle()
+            return False
+        log.debug("Captured a CUDA graph", **size._asdict())
+        return True
+
+    def _record(self, size: Size, forward: Callable[[], Tensor]) -> None:
+        # torch.cuda.graph would wait for the device, and empty the allocator's cache.
+        graph = self._graphs[size] = torch.cuda.CUDAGraph()
+        with contextlib.ExitStack() as cleanup:
+            if gc.isenabled():
+                # A destructor that called CUDA would spoil the capture.
+                gc.disable()
+                cleanup.callback(gc.enable)
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                self._output[: size.tokens].copy_(forward())
+            except BaseException:
+                # A stream that is left capturing can run nothing more.
+                with contextlib.suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()

@@ -1,0 +1,193 @@
+"""Turns a step's message into tensors."""
+
+import operator
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from phalanx.kernels.ops import Layout
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.device.staging import Destination, Staging
+from phalanx.shard.models.rope_table import RopeTable
+from phalanx.shard.runner.block_tables import Tables
+from phalanx.shard.runner.graph_sizes import Size
+
+Ints = npt.NDArray[np.int32]
+
+SPARE_BLOCKS = 2
+"""The cache has these after the scheduler's: one that padding writes to, and one for the inputs of `made_up`."""
+
+
+def ints(packed: "bytes | array[int]") -> Ints:
+    return np.frombuffer(packed, "<i4")
+
+
+def indices(packed: bytes, limit: int) -> Ints:
+    """Kernels trust what they are given, and on a GPU one bad index costs the process."""
+    values = ints(packed)
+    # Read as unsigned, a negative index is a huge one.
+    if len(values) and values.view(np.uint32).max() >= limit:
+        raise ValueError("A step has an index out of range.")
+    return values
+
+
+def _check_tokens(lowest: int, highest: int, previous: int, vocab_size: int) -> None:
+    if lowest < -previous or highest >= vocab_size:
+        raise ValueError("A step has a token id out of range.")
+
+
+def resolve_tokens(token_ids: Ints, previous: Tensor, vocab_size: int, staging: Staging) -> Tensor:
+    """Puts the previous step's samples in the places that refer to them, on the device: they may not exist yet."""
+    lowest = int(token_ids.min())
+    _check_tokens(lowest, int(token_ids.max()), len(previous), vocab_size)
+    known = staging.upload(token_ids)
+    if lowest >= 0:
+        return known
+    sources = np.where(token_ids < 0, -1 - token_ids, len(previous) + np.arange(len(token_ids)))
+    return torch.cat([previous, known]).index_select(0, staging.upload(sources))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    token_ids: Tensor  # [T]
+    layout: Layout
+    sampled_rows: Tensor  # [R]
+    shape: tuple[int, int, int]
+    """T, S and R. Inputs of one shape are at the same addresses, so one capture serves them all.
+
+    Those of token_ids and layout do not depend on R.
+    """
+    tokens: int
+    """T, less the padding."""
+    padded_to: Size | None
+
+
+class InputBuffer:
+    """One buffer on the device that every step's inputs are copied into."""
+
+    def __init__(self, limits: pb.Slice, num_blocks: int, device: torch.device, rope: RopeTable | None = None) -> None:
+        self._limits = limits
+        self._num_blocks = num_blocks
+        self._tables = Tables()
+        self._rope = rope
+        tables = limits.max_num_seqs * -(-limits.max_model_len // BLOCK_SIZE)
+        size = 2 * limits.max_num_batched_tokens + 3 * limits.max_num_seqs + 1 + tables
+        self._layout = Destination(size, device)
+        self._token_ids = Destination(limits.max_num_batched_tokens, device)
+        self._sampled_rows = Destination(limits.max_num_seqs, device)
+        self._shape = 0, 0, 0
+        self._views: list[Tensor] = []
+
+    def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, size: Size | None = None) -> Inputs:
+        """Plain Python, because numpy's many kinds of call would take most of a small step's time. See staging.py."""
+        limits, tables = self._limits, array("i", indices(self._tables.expand(step), self._num_blocks).tobytes())
+        token_ids, sampled = array("i", step.token_ids), array("i", step.sampled)
+        query_lens, context_lens = array("i", step.query_lens).tolist(), array("i", step.context_lens).tolist()
+        if sampled and not 0 <= min(sampled) <= max(sampled) < len(query_lens):
+            raise ValueError("A step has an index out of range.")
+        if not (
+            0 < len(query_lens) == len(context_lens) <= limits.max_num_seqs
+            and len(token_ids) == sum(query_lens) <= limits.max_num_batched_tokens
+            and min(query_lens) > 0
+            and all(map(operator.le, query_lens, context_lens))
+            and max(context_lens) <= limits.max_model_len
+            and len(tables) == sum([-(-length // BLOCK_SIZE) for length in context_lens])
+            and len(sampled) <= len(query_lens)
+            and len(step.rope_lens) in (0, len(step.query_lens))
+        ):
+            raise ValueError(f"Step {step.step} has a length out of range.")
+        rope_lens = ints(step.rope_lens)
+        return self._write(token_ids, query_lens, context_lens, tables, sampled, rope_lens, previous, staging, size)
+
+    def made_up(self, size: Size, first_token: int, previous: Tensor, staging: Staging) -> Inputs:
+        """Inputs for a graph that touch no block of the scheduler's, and that the next step knows nothing of.
+
+        All sequences are starts of one short text, so they can share a block: they write the same values to it.
+        """
+        longest = min(BLOCK_SIZE, self._limits.max_model_len, size.tokens)
+        spans = [range(index % longest, index % longest + 1) for index in range(size.sequences)]
+        if size.kind == "prefill":
+            spans = [range(longest)] * min(size.tokens // longest, size.sequences)
+        token_ids = array("i", [(first_token + p) % self._limits.vocab_size for span in spans for p in span])
+        lengths = [len(span) for span in spans], [span.stop for span in spans]
+        tables = array("i", [self._num_blocks + 1] * len(spans))
+        return self._write(token_ids, *lengths, tables, [], ints(b""), previous, staging, size)
+
+    def _write(
+        self,
+        token_ids: "array[int]",
+        query_lens: list[int],
+        context_lens: list[int],
+        tables: "array[int]",
+        sampled: Sequence[int],
+        rope_lens: Ints,
+        previous: Tensor,
+        staging: Staging,
+        size: Size | None,
+    ) -> Inputs:
+        limits, tokens = self._limits, len(token_ids)
+        query_starts = [0, *accumulate(query_lens)]
+        table_starts = [0, *accumulate([-(-length // BLOCK_SIZE) for length in context_lens[:-1]])]
+        positions, slots = _places(query_lens, context_lens, table_starts, tables)
+        if self._rope and self._rope.varies:
+            least_lens = np.zeros(len(query_lens), np.int32)
+            least_lens[: len(rope_lens)] = rope_lens
+            positions = self._rope.place(np.array(positions), least_lens.repeat(query_lens), staging).tolist()
+        if size:
+            rows, sequences = size.tokens - tokens, size.sequences - len(query_lens)
+            token_ids.extend([0] * rows)
+            positions += [0] * rows
+            slots += [self._num_blocks * BLOCK_SIZE] * rows
+            # A decode's padding is sequences of one token. A prefill's is empty sequences, and rows that are in none.
+            length = int(size.kind == "decode")
+            query_starts += [tokens + length * (index + 1) for index in range(sequences)]
+            context_lens = context_lens + [length] * sequences
+            table_starts += [len(tables)] * sequences
+            tables.extend([self._num_blocks] * bool(sequences))
+        packed = array("i", [*positions, *slots, *query_starts, *context_lens, *table_starts]) + tables
+        staging.write(ints(packed), self._layout)
+        staging.write(ints(array("i", [query_starts[index + 1] - 1 for index in sampled])), self._sampled_rows)
+        ids, sampled_rows, *views = self._views_for((len(token_ids), len(context_lens), len(sampled)))
+        if previous.is_cpu:
+            earlier = previous.tolist()
+            _check_tokens(min(token_ids), max(token_ids), len(earlier), limits.vocab_size)
+            known = [token if token >= 0 else earlier[-1 - token] for token in token_ids]
+            staging.write(ints(array("i", known)), self._token_ids)
+        else:
+            ids.copy_(resolve_tokens(ints(token_ids), previous, limits.vocab_size, staging))
+        layout = Layout(*views, max_query_len=max(query_lens), max_context_len=max(context_lens))  # type: ignore[arg-type, misc]
+        return Inputs(ids, layout, sampled_rows, self._shape, tokens, size)
+
+    def _views_for(self, shape: tuple[int, int, int]) -> list[Tensor]:
+        """The token ids, the sampled rows, and the layout's tensors. Most steps have the shape of the last."""
+        if shape != self._shape:
+            (tokens, sequences, samples), layout = shape, self._layout.tensor
+            sizes = [tokens, tokens, sequences + 1, sequences, sequences]
+            self._views = [self._token_ids.tensor[:tokens], self._sampled_rows.tensor[:samples]]
+            self._views += layout.split([*sizes, len(layout) - sum(sizes)])
+            self._shape = shape
+        return self._views
+
+
+def _places(
+    query_lens: list[int], context_lens: list[int], table_starts: list[int], tables: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    """Each token's position and slot."""
+    positions: list[int] = []
+    slots: list[int] = []
+    for length, end, table in zip(query_lens, context_lens, table_starts, strict=True):
+        start = end - length
+        positions += range(start, end)
+        while start < end:
+            offset = start % BLOCK_SIZE
+            slot, count = tables[table + start // BLOCK_SIZE] * BLOCK_SIZE + offset, BLOCK_SIZE - offset
+            slots += range(slot, slot + (count if start + count < end else end - start))
+            start += count
+    return positions, slots

@@ -1,0 +1,48 @@
+"""A step that the device may still be running."""
+
+import time
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.collectives.group import Group
+from phalanx.shard.device.staging import Staging
+from phalanx.shard.runner.logprobs import Logprobs
+
+_POLL_S = 0.001
+
+
+@dataclass
+class Launched:
+    step: pb.StepRequest
+    group: Group
+    staging: Staging
+    logits: Tensor | None = None
+    """Held until they are sampled."""
+    token_ids: Tensor | None = None
+    logprobs: Logprobs | None = None
+    scores: list[Logprobs] = field(default_factory=list)
+    lacks_graphs: bool = False
+
+    def read(self) -> pb.StepResponse | None:
+        """None until the device has finished it."""
+        done = self.logits is None and self.staging.is_done()
+        # Second, because an aborted collective ends with garbage, not an error.
+        self.group.check()
+        if not done:
+            return None
+        return pb.StepResponse(
+            epoch=self.step.epoch,
+            step=self.step.step,
+            token_ids=[] if self.token_ids is None else self.token_ids.tolist(),
+            logprobs=self.logprobs.read() if self.logprobs else [],
+            scores=[score for part in self.scores for score in part.read()],
+            lacks_graphs=self.lacks_graphs,
+        )
+
+    def wait(self) -> pb.StepResponse:
+        """Polls, so that an abort ends the wait even if a kernel never does."""
+        while (response := self.read()) is None:
+            time.sleep(_POLL_S)
+        return response

@@ -1,0 +1,191 @@
+"""Runs steps on one rank's slice of a model."""
+
+import itertools
+import json
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phalanx.errors import ConfigError, first_line
+from phalanx.kernels.checks.subject import Specimens
+from phalanx.kernels.ops import KVCache, Ops
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.collectives.group import Group
+from phalanx.shard.device.staging import Staging
+from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.reporter import Findings
+from phalanx.shard.runner.graph_sizes import graph_sizes
+from phalanx.shard.runner.graphs import Graphs
+from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints
+from phalanx.shard.runner.launched import Launched
+from phalanx.shard.runner.logprobs import Logprobs
+from phalanx.shard.runner.replays import Eager, Recordings
+from phalanx.shard.runner.sampler import Sampler
+from phalanx.shard.runner.warmup import trial_step
+from phalanx.shard.weights.checkpoint import Checkpoint
+from phalanx.shard.weights.quantization.scheme import read_scheme
+
+MAX_LAUNCHED = 2
+"""The steps that may have been launched and not yet read."""
+
+_SCORED_AT_ONCE = 64
+
+
+class Runner:
+    """The weights and the cache outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
+
+    def __init__(
+        self,
+        wanted: pb.Slice,
+        model: Architecture,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        specimens: Specimens | None = None,
+    ) -> None:
+        if ops.device.type == "cuda":
+            # The default stream cannot be captured. With one stream for everything, nothing needs ordering.
+            torch.cuda.set_stream(torch.cuda.Stream(ops.device))
+        self.slice = wanted
+        self.ops = ops
+        scheme = read_scheme(json.loads(wanted.config_json or "{}"), wanted.quantization)
+        self.decoder = Decoder(
+            model,
+            checkpoint,
+            ops,
+            wanted.rank,
+            wanted.size,
+            wanted.max_model_len,
+            scheme,
+            wanted.max_num_batched_tokens,
+            specimens,
+        )
+        has_graphs = ops.graph_safe and not wanted.enforce_eager
+        self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
+        self._caches: list[KVCache] = []
+        self._num_blocks = 0
+        self._inputs: InputBuffer | None = None
+        self._stagings = itertools.cycle([Staging(ops.device) for _ in range(MAX_LAUNCHED)])
+        self._sampler = Sampler(ops, wanted.max_num_seqs)
+        self._group = Group()
+        self._replays: Eager | None = None
+        self._previous = self._no_tokens = torch.zeros(0, dtype=torch.int32, device=ops.device)
+
+    @property
+    def lacks_graphs(self) -> bool:
+        return bool(self._replays and self._replays.next_missing())
+
+    def join(
+        self, group: Group, num_blocks: int, known: pb.GraphChecks | None = None, findings: Findings | None = None
+    ) -> None:
+        """Takes a group that has met, and proves it with a prefill and a decode, which also compile the kernels."""
+        self.allocate(num_blocks)
+        self._group = group
+        self._replays = self._choose_replays(known or pb.GraphChecks(), findings or Findings())
+        length = min(2, self.slice.max_num_batched_tokens, self.slice.max_model_len - 1)
+        self.launch(trial_step([length], [length])).wait()
+        self.launch(trial_step([1], [length + 1])).wait()
+
+    def allocate(self, num_blocks: int) -> None:
+        """Replaces the KV cache, unless it has this size."""
+        if num_blocks == self._num_blocks:
+            return
+        self._caches, self._num_blocks = [], 0
+        try:
+            self._caches = self.decoder.new_caches(num_blocks + SPARE_BLOCKS)
+            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device, self.decoder.rope)
+        except (OSError, MemoryError, RuntimeError) as error:
+            raise ConfigError(
+                f"Cannot allocate a KV cache of {num_blocks * self.decoder.block_bytes / 2**30:,.1f} GiB "
+                f"({first_line(error)}); lower --kv-cache-memory-bytes or --gpu-memory-utilization."
+            ) from error
+        self._num_blocks = num_blocks
+
+    def leave(self) -> None:
+        if self._replays:
+            self._replays.destroy()
+        self._group, self._replays, self._previous = Group(), None, self._no_tokens
+
+    def launch(self, step: pb.StepRequest) -> Launched:
+        """Queues a step on the device. Steps must be read in order, and no more than MAX_LAUNCHED be unread.
+
+        If the result awaits masks, `sample` must be called before the next launch.
+        """
+        launched = Launched(step, self._group, next(self._stagings))
+        launched.staging.reset()
+        if step.captures_graph:
+            self._capture_next(launched)
+            return launched
+        launched.logits = self._forward(launched)
+        if self._group.rank or not step.awaits_masks:
+            self.sample(launched, pb.Masks())
+        return launched
+
+    def sample(self, launched: Launched, masks: pb.Masks) -> None:
+        step, staging, logits, tokens = launched.step, launched.staging, launched.logits, self._no_tokens
+        assert logits is not None
+        if step.sampled and self._group.rank == 0:
+            logits = self._trimmed(logits)
+            tokens = self._sampler.sample(logits, step, masks, self._previous, staging)
+            launched.token_ids = staging.download(tokens)
+            if max((wanted := ints(step.logprobs)).tolist(), default=-1) >= 0:
+                launched.logprobs = Logprobs(logits, tokens, wanted, staging)
+        elif step.sampled:
+            tokens = staging.upload(np.zeros(len(ints(step.sampled)), np.int32))
+        self._previous = self._group.broadcast(tokens) if step.sampled else tokens
+        staging.seal()
+        launched.logits = None
+
+    def _choose_replays(self, known: pb.GraphChecks, findings: Findings) -> Eager:
+        if not self._group.capturable:
+            return Eager(self._hidden)
+        if sizes := [size for size in self.graph_sizes if size.path not in known.avoided]:
+            width = self.decoder.model.hidden_size
+            return Graphs(self._hidden, sizes, width, self.ops, self._group, known.proven, findings)
+        return Recordings(self._hidden, self.ops)
+
+    def _forward(self, launched: Launched) -> Tensor:
+        """On rank 0, the logits of the step's samples."""
+        assert self._inputs and self._replays
+        step, staging = launched.step, launched.staging
+        inputs = self._inputs.fill(step, self._previous, staging, self._replays.padding(step))
+
+        def head(hidden: Tensor) -> Tensor:
+            if step.scored_rows:
+                self._score(launched, hidden)
+                hidden = self.ops.take_rows(hidden, inputs.sampled_rows)
+            return self.decoder.logits(hidden, self._group)
+
+        return self._replays.run(inputs, None if step.scored_rows else inputs.sampled_rows, head, staging)
+
+    def _capture_next(self, launched: Launched) -> None:
+        assert self._inputs and self._replays
+        size = self._replays.next_missing()
+        # Twice, for the eager run and the capture. Each has its own text, so the second cannot lean on the first.
+        for first_token in (1, 2):
+            if size and size == self._replays.next_missing():
+                inputs = self._inputs.made_up(size, first_token, self._no_tokens, launched.staging)
+                self._replays.run(inputs, None, lambda hidden: hidden, launched.staging)
+        launched.lacks_graphs = self.lacks_graphs
+        launched.staging.seal()
+
+    def _score(self, launched: Launched, hidden: Tensor) -> None:
+        """A few rows at a time: the logits of a whole prefill would take gigabytes."""
+        step, staging = launched.step, launched.staging
+        rows, token_ids = indices(step.scored_rows, len(hidden)), indices(step.scored_token_ids, self.slice.vocab_size)
+        for start in range(0, len(rows), _SCORED_AT_ONCE):
+            part = slice(start, start + _SCORED_AT_ONCE)
+            logits = self.decoder.logits(self.ops.take_rows(hidden, staging.upload(rows[part])), self._group)
+            if self._group.rank == 0:
+                logits, wanted = self._trimmed(logits), ints(step.scored_logprobs)[part]
+                launched.scores.append(Logprobs(logits, staging.upload(token_ids[part]), wanted, staging))
+
+    def _trimmed(self, logits: Tensor) -> Tensor:
+        """In float32, and without the embedding's padding. Even a torch call that changes nothing takes time."""
+        if logits.shape[1] > self.slice.vocab_size:
+            logits = logits[:, : self.slice.vocab_size]
+        return logits if logits.dtype is torch.float32 else logits.float()
+
+    def _hidden(self, inputs: Inputs, rows: Tensor | None) -> Tensor:
+        return self.decoder.forward(inputs.token_ids, inputs.layout, self._caches, self._group, rows)

@@ -1,0 +1,85 @@
+"""From logits to tokens, on rank 0. Nothing here waits for the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phalanx.kernels.ops import Ops, Sampling
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.device.staging import Destination, Staging
+from phalanx.shard.runner.inputs import indices, ints
+from phalanx.shard.runner.penalties import Penalties
+
+_SHORT_LIST = 1024
+
+
+class Sampler:
+    """Keeps the last step's settings on the device, since most steps have the same."""
+
+    def __init__(self, ops: Ops, max_samples: int) -> None:
+        self._ops = ops
+        self._positions = Destination(max_samples, ops.device)
+        self._penalties = Penalties()
+        self._last: tuple[tuple[bytes, ...], Sampling] | None = None
+
+    def sample(
+        self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
+    ) -> Tensor:
+        """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
+        if step.biases or step.penalties.rows or masks.samples:
+            logits = logits.clone(memory_format=torch.contiguous_format)
+        if step.biases:
+            _bias(logits, step, staging)
+        if step.penalties.rows:
+            self._penalties.apply(logits, step.penalties, previous, staging)
+        if masks.samples:
+            _mask(logits, masks, staging)
+        key = step.sampled, step.temperatures, step.top_ks, step.top_ps, step.min_ps, step.seeds
+        if not self._last or self._last[0] != key:
+            self._last = key, self._upload(step, staging)
+        staging.write(ints(step.context_lens)[ints(step.sampled)], self._positions)
+        return self._ops.sample(logits, self._last[1])
+
+    def _upload(self, step: pb.StepRequest, staging: Staging) -> Sampling:
+        samples = len(ints(step.sampled))
+
+        def column(packed: bytes, dtype: str) -> Tensor:
+            values = np.frombuffer(packed, dtype)
+            if len(values) != samples:
+                raise ValueError(f"Step {step.step} has {len(values)} settings for {samples} samples.")
+            return staging.upload(values)
+
+        return Sampling(
+            temperatures=column(step.temperatures, "<f4"),
+            top_ks=column(step.top_ks, "<i4"),
+            top_ps=column(step.top_ps, "<f4"),
+            min_ps=column(step.min_ps, "<f4"),
+            seeds=column(step.seeds, "<i8"),
+            positions=self._positions.tensor[:samples],
+        )
+
+
+def _bias(logits: Tensor, step: pb.StepRequest, staging: Staging) -> None:
+    """Short lists are joined into one launch. A long one goes row by row, so that it is never held once for each."""
+    (rows, vocab_size), places, values = logits.shape, [], []
+    for biases in step.biases:
+        samples, token_ids = indices(biases.samples, rows).astype(np.int64), indices(biases.token_ids, vocab_size)
+        added = np.frombuffer(biases.values, "<f4")
+        if len(token_ids) <= _SHORT_LIST:
+            places.append((samples[:, None] * vocab_size + token_ids).ravel())
+            values.append(np.tile(added, len(samples)))
+        else:
+            uploaded = staging.upload(token_ids), staging.upload(added)
+            for sample in samples.tolist():
+                logits[sample].index_add_(0, *uploaded)
+    if places:
+        logits.view(-1).index_add_(0, staging.upload(np.concatenate(places)), staging.upload(np.concatenate(values)))
+
+
+def _mask(logits: Tensor, masks: pb.Masks, staging: Staging) -> None:
+    rows = staging.upload(indices(masks.samples, len(logits)).astype(np.int64))
+    bits = staging.upload(np.frombuffer(masks.bits, np.uint8).reshape(len(rows), -1, 1))
+    forbidden = (bits & staging.upload(1 << np.arange(8, dtype=np.uint8))).flatten(1)[:, : logits.shape[1]] == 0
+    # What the grammar allows must beat what it forbids, even if a bias or a penalty has ruled it out.
+    allowed = logits.index_select(0, rows).nan_to_num_(torch.finfo(logits.dtype).min)
+    logits.index_copy_(0, rows, allowed.masked_fill_(forbidden, -torch.inf))

@@ -1,0 +1,1 @@
+"""A shard's gRPC service. Nothing here imports torch."""

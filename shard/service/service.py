@@ -1,0 +1,203 @@
+"""A shard's gRPC service. It never imports torch, so it can answer for a worker that is frozen, stuck or dead."""
+
+import asyncio
+import contextlib
+import ipaddress
+import os
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+import grpc
+
+from phalanx import __version__
+from phalanx.errors import ConfigError
+from phalanx.host import logs
+from phalanx.host.clock import WatchClock
+from phalanx.host.descriptors import connections_per_port
+from phalanx.host.logs import log
+from phalanx.host.processes import bind_to_parent, on_stop_signals
+from phalanx.net import rpc
+from phalanx.net.addresses import join_address, split_address
+from phalanx.protos import RUN_ID_KEY
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.service.keeper import Keeper
+from phalanx.shard.service.session import Session
+from phalanx.shard.service.worker_process import WorkerProcess
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["ShardService"].full_name
+_MOST_CONNECTIONS = 1024
+"""A shard hears only from its scheduler, its peers and probes."""
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class ShardService:
+    """A child of `phalanx serve` stops with its session. A shard on its own waits for the next scheduler."""
+
+    def __init__(self, server: rpc.Server, log_level: str, is_child: bool) -> None:
+        self.stopping = asyncio.Event()
+        self._server = server
+        self._log_level = log_level
+        self._is_child = is_child
+        self._session: Session | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_ready = False
+        self._worker: WorkerProcess
+        self._keeper = Keeper(self)
+        handlers = {
+            "Control": grpc.stream_stream_rpc_method_handler(
+                self._control, pb.ControlRequest.FromString, pb.ControlResponse.SerializeToString
+            ),
+            # Steps pass through as bytes.
+            "Step": grpc.stream_stream_rpc_method_handler(self._step),
+        }
+        server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
+
+    async def run(self) -> None:
+        await self.stopping.wait()
+        self._keeper.is_stopping = True
+        if self._session:
+            self._session.end("the shard is stopping")
+        await self._server.stop(0.05)
+        await self._worker.stop(timeout_s=10)
+
+    # What the keeper asks for
+
+    def new_worker(self) -> WorkerProcess:
+        self._worker = WorkerProcess(self._log_level, lambda: self._keeper.on_change(), self._on_step)
+        return self._worker
+
+    def after(self, delay_s: float, call: Callable[[], None]) -> None:
+        async def wait() -> None:
+            # Time for which this process was frozen too is not held against the worker.
+            clock = WatchClock(0.2)
+            while clock() < delay_s:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+            call()
+
+        self._spawn(wait())
+
+    def watch_peers(self, load: pb.Load | None) -> None:
+        if self._session:
+            self._session.watch_peers(load)
+
+    def on_news(self) -> None:
+        if self._session:
+            self._session.changed.set()
+        worker = self._worker
+        if (is_ready := not worker.exit and worker.status.phase != pb.PHASE_STARTING) != self._is_ready:
+            self._is_ready = is_ready
+            self._spawn(self._server.set_ready(is_ready))
+
+    # The streams
+
+    async def _control(self, requests: AsyncIterator[pb.ControlRequest], context: Context) -> None:
+        first = await context.read()
+        if not isinstance(first, pb.ControlRequest) or not first.epoch.run_id or first.attach.heartbeat_interval_s <= 0:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the first message must be an Attach")
+        if first.attach.version != __version__:
+            versions = f"it runs Phalanx {__version__}, and the scheduler {first.attach.version}; use one version"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, versions)
+        if self._session and self._session.run_id != first.epoch.run_id:
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, "another scheduler is using it")
+        if self._session and self._session.attach.attempt > first.attach.attempt:
+            await context.abort(grpc.StatusCode.ABORTED, "a later attempt has attached")
+        if self._session:
+            self._session.end("it connected again")
+        session = self._session = Session(first.epoch.run_id, first.attach)
+        if not self._is_child:
+            log.info("A scheduler attached", peer=context.peer())
+        self._keeper.attach(first.epoch, first.attach)
+        try:
+            await _until_ended(
+                session, self._listen(session, context), self._beat(session, context), session.watch_scheduler()
+            )
+        finally:
+            if self._session is session:
+                self._detach(session)
+        await context.abort(grpc.StatusCode.UNAVAILABLE, f"it let go of the scheduler: {session.ended.result()}")
+
+    async def _step(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        session = self._session
+        if not session or (RUN_ID_KEY, session.run_id) not in tuple(context.invocation_metadata() or ()):
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "only the attached scheduler may send steps")
+
+        async def take_steps() -> None:
+            async for step in requests:
+                self._worker.take_step(step)
+
+        async def give_results() -> None:
+            while True:
+                await context.write(await session.results.get())
+
+        await _until_ended(session, take_steps(), give_results())
+
+    async def _listen(self, session: Session, context: Context) -> None:
+        while isinstance(request := await context.read(), pb.ControlRequest) and not session.ended.done():
+            session.heard()
+            self._keeper.obey(request)
+
+    async def _beat(self, session: Session, context: Context) -> None:
+        while True:
+            await context.write(self._keeper.heartbeat(session.peers.unreachable() if session.peers else []))
+            await session.next_beat()
+
+    def _detach(self, session: Session) -> None:
+        self._session = None
+        if self._is_child:
+            self.stopping.set()
+        elif not self.stopping.is_set():
+            log.info("The scheduler left; waiting for the next", reason=session.ended.result())
+            self._keeper.detach()
+
+    def _on_step(self, result: bytes) -> None:
+        if self._session:
+            self._session.results.put_nowait(result)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+async def _until_ended(session: Session, *parts: Coroutine[Any, Any, None]) -> None:
+    """Runs the parts of a stream until one of them stops or the session ends. Either ends both."""
+    tasks = [asyncio.create_task(part) for part in parts]
+    watched: list[asyncio.Future[Any]] = [session.ended, *tasks]
+    try:
+        await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        session.end("its stream closed")
+        for task in tasks:
+            if not task.cancel() and not task.cancelled() and (error := task.exception()):
+                log.debug("A stream broke", exc_info=error)
+
+
+async def serve(listen: str, secret: str | None, log_level: str, port_fd: int | None = None) -> None:
+    """Runs a shard until it is stopped. A child of `phalanx serve` writes its port to `port_fd`."""
+    host, port = split_address(listen)
+    rules = rpc.Rules(connections_per_port(1, _MOST_CONNECTIONS), [secret] if secret else [], open_reflection=True)
+    server = rpc.Server(host, port, SERVICE_NAME, "--listen", rules)
+    if not (secret or ipaddress.ip_address(server.ip).is_loopback):
+        raise ConfigError(
+            f"Anyone who reached {listen} could make this shard load a model; set --shard-secret-file or "
+            "PHALANX_SHARD_SECRET, here and on the scheduler."
+        )
+    service = ShardService(server, log_level, is_child=port_fd is not None)
+    await server.start()
+    if port_fd is None:
+        on_stop_signals(service.stopping.set)
+        log.info("Waiting for a scheduler", address=join_address(host, server.port))
+    else:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(port_fd, str(server.port).encode())
+    await service.run()
+
+
+if __name__ == "__main__":
+    bind_to_parent()
+    logs.configure(sys.argv[2], shard_pid=os.getpid())
+    # The parent wrote the secret before it started us.
+    parent_fd = int(sys.argv[1])
+    asyncio.run(serve("127.0.0.1:0", os.read(parent_fd, 64).decode(), sys.argv[2], parent_fd))

@@ -1,0 +1,71 @@
+"""The layouts of AWQ and GPTQ checkpoints.
+
+For a matrix [rows, columns] with G groups of columns, and n codes to an int32:
+
+|      | qweight             | qzeros        | scales    | order in an int32, from its low bits |
+| AWQ  | [columns, rows / n] | [G, rows / n] | [G, rows] | 0 2 4 6 1 3 5 7                      |
+| GPTQ | [columns / n, rows] | [G, rows / n] | [G, rows] | 0 1 2 ...                            |
+
+GPTQ's first version stores each zero less one. Its g_idx [columns], if there is one, has the group of each column.
+"""
+
+import torch
+from torch import Tensor
+
+from phalanx.errors import ConfigError
+from phalanx.kernels.quantized import Quantized, regroup
+from phalanx.shard.weights.checkpoint import Checkpoint
+from phalanx.shard.weights.quantization.scheme import Scheme
+
+_AWQ_PLACES = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7]).argsort()
+
+
+def column_groups(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: int) -> Tensor:
+    size = columns if scheme.group_size == -1 else scheme.group_size
+    if not checkpoint.has(f"{name}.g_idx"):
+        return torch.arange(columns) // size
+    groups = checkpoint.read(f"{name}.g_idx", (columns,), integers=True).long()
+    if not 0 <= groups.min() <= groups.max() < -(-columns // size):
+        raise ConfigError(f"{name}.g_idx does not fit the group size of {size} in config.json.")
+    return groups
+
+
+def read_packed(
+    checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, int], rows: Tensor, columns: Tensor
+) -> Quantized:
+    all_rows, all_columns = shape
+    all_groups = 1 if scheme.group_size == -1 else -(-all_columns // scheme.group_size)
+    present, groups = column_groups(checkpoint, scheme, name, all_columns)[columns].unique(return_inverse=True)
+    per_word = 32 // scheme.bits
+
+    def read(part: str, sizes: tuple[int, int], first: Tensor, second: Tensor, packed: int | None) -> Tensor:
+        """[len(first), len(second)] of a stored tensor, whose dimension `packed` is in words."""
+        indices, units = (first, second), [per_word if dimension == packed else 1 for dimension in range(2)]
+        spans = [range(int(i.min()) // unit, int(i.max()) // unit + 1) for i, unit in zip(indices, units, strict=True)]
+        stored_shape = tuple(-(-size // unit) for size, unit in zip(sizes, units, strict=True))
+        stored = checkpoint.read(f"{name}.{part}", stored_shape, *spans, integers=packed is not None)
+        first, second = (i - span.start * unit for i, span, unit in zip(indices, spans, units, strict=True))
+        if packed is None:
+            return stored[first][:, second]
+        if stored.dtype != torch.int32:
+            raise ConfigError(f"{name}.{part} is {stored.dtype}, and {scheme.format} packs into int32.")
+        if packed == 1:
+            return _unpack(stored[first], second, scheme)
+        return _unpack(stored.T[second], first, scheme).T
+
+    codes = read("qweight", (all_columns, all_rows), columns, rows, packed=int(scheme.format == "awq"))
+    zeros = read("qzeros", (all_groups, all_rows), present, rows, packed=1)
+    if scheme.format == "gptq":
+        zeros = (zeros + 1) & (2**scheme.bits - 1)
+    scales = read("scales", (all_groups, all_rows), present, rows, packed=None)
+    return regroup(codes.T, zeros.T, scales.T, groups, scheme.bits)
+
+
+def _unpack(words: Tensor, wanted: Tensor, scheme: Scheme) -> Tensor:
+    """Some of the codes in each row of int32, as uint8."""
+    if scheme.format == "awq":
+        wanted = wanted // 8 * 8 + _AWQ_PLACES[wanted % 8]
+    octets = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
+    if scheme.bits == 8:
+        return octets.index_select(1, wanted)
+    return octets.index_select(1, wanted // 2).bitwise_right_shift_((wanted % 2 * 4).byte()).bitwise_and_(15)

@@ -1,0 +1,1 @@
+"""The process that holds a rank's weights and device."""

@@ -1,0 +1,118 @@
+"""How much of a device's memory is left for the KV cache."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import torch
+
+from phalanx.errors import ConfigError, first_line
+from phalanx.host.logs import log
+from phalanx.host.resources import available_memory
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.device.devices import is_out_of_memory
+from phalanx.shard.runner.inputs import SPARE_BLOCKS
+from phalanx.shard.runner.runner import Runner
+from phalanx.shard.runner.warmup import StandInGroup, largest_step
+
+_CPU_CACHE_BYTES = 4 << 30
+# What the profiling pass cannot see, since it is allocated later and outside torch.
+_NCCL_BYTES = 1 << 30
+_BYTES_PER_GRAPH = 32 << 20
+_POLL_S, _LONGEST_WAIT_S = 0.05, 20
+_SLACK_BYTES = 256 << 20
+"""Contexts differ a little in size."""
+
+
+@contextlib.contextmanager
+def explaining_shortage(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ConfigError) or not is_out_of_memory(error):
+            raise
+        headline = ". ".join(first_line(error).split(". ")[:3]).rstrip(".")
+        raise ConfigError(f"There is not enough memory for {what} ({headline}); {remedy}.") from error
+
+
+def release(device: torch.device) -> None:
+    """Frees the pool of an old epoch's graphs, which torch cannot do in the middle of capturing new ones."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def wait_for_release(device: torch.device, wanted_bytes: int) -> int:
+    """A dead worker's memory can come back some time after its exit. Returns what is free on a GPU in the end."""
+    if device.type != "cuda":
+        return 0
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    while (free := torch.cuda.mem_get_info(device)[0]) < wanted_bytes - _SLACK_BYTES:
+        if time.monotonic() > deadline:
+            sizes = {"free_gib": round(free / 2**30, 2), "free_before_gib": round(wanted_bytes / 2**30, 2)}
+            log.warning(f"The GPU's memory did not come back within {_LONGEST_WAIT_S} s; loading anyway", **sizes)
+            break
+        time.sleep(_POLL_S)
+    return free
+
+
+def cache_bytes(runner: Runner, load: pb.Load) -> int:
+    if load.kv_cache_bytes:
+        return load.kv_cache_bytes
+    if runner.ops.device.type == "cuda":
+        return gpu_cache_bytes(runner, load.gpu_memory_utilization)
+    return cpu_cache_bytes(runner.decoder.block_bytes, max(load.local_ranks, 1))
+
+
+def spare_bytes(device: torch.device, load: pb.Load, cache: int) -> int:
+    """What a cache of that size could grow by, if it had to match that of the rank's first holder."""
+    if load.kv_cache_bytes:
+        return 0
+    if device.type != "cuda":
+        return max(available_memory() // max(load.local_ranks, 1) - cache, 0)
+    free, total = torch.cuda.mem_get_info(device)
+    return max(free + torch.cuda.memory_reserved(device) - int(total * load.gpu_memory_utilization), 0)
+
+
+def cpu_cache_bytes(block_bytes: int, local_ranks: int) -> int:
+    """A rank's share of half of what the weights leave. Steps, the scheduler and standbys need the other half.
+
+    A rank that finishes loading early sees memory that its neighbours are about to take. That is safe, because the
+    group takes the smallest answer, the last rank sees all the weights, and no cache is made until it has answered.
+    """
+    left = available_memory()
+    if (share := min(_CPU_CACHE_BYTES, left // 2) // local_ranks) < block_bytes:
+        raise ConfigError(
+            f"There is no room for a KV cache: the weights leave {left / 2**20:,.0f} MiB of the machine's or the "
+            "container's memory; give it more, or use --quantization int8."
+        )
+    return share
+
+
+def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
+    """Runs the largest step, and gives the cache what that leaves of our share of the GPU."""
+    device, limits = runner.ops.device, runner.slice
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    with explaining_shortage("the largest step", "lower --max-num-batched-tokens or --max-num-seqs"):
+        runner.join(StandInGroup(limits.rank, limits.size, runner.ops.deterministic), num_blocks=1)
+        runner.launch(largest_step(limits)).wait()
+        runner.leave()
+    peak = torch.cuda.max_memory_reserved(device)
+    torch.cuda.empty_cache()
+    held = torch.cuda.memory_reserved(device)
+    free, total = torch.cuda.mem_get_info(device)
+    # Graphs of as many tokens reuse each other's memory.
+    graphs = len({(size.kind, size.tokens) for size in runner.graph_sizes})
+    reserve = _NCCL_BYTES * (limits.size > 1) + _BYTES_PER_GRAPH * graphs
+    share = int(total * utilization)
+    left = min(share, free + held) - peak - reserve
+    sizes = {"weights": held, "step": peak - held, "reserve": reserve, "kv_cache": left}
+    log.info("Profiled the GPU's memory", **{f"{name}_gib": round(size / 2**30, 2) for name, size in sizes.items()})
+    if left < (SPARE_BLOCKS + 1) * runner.decoder.block_bytes:
+        first = "raise --gpu-memory-utilization" if share < free + held else "stop what else uses the GPU"
+        raise ConfigError(
+            f"There is no room for a KV cache on {device}: the weights take {held / 2**30:.1f} GiB and a step "
+            f"{(peak - held + reserve) / 2**30:.1f}, of the {min(share, free + held) / 2**30:.1f} available; {first}, "
+            "raise --tensor-parallel-size, or lower --max-num-batched-tokens or --max-num-seqs."
+        )
+    return left - SPARE_BLOCKS * runner.decoder.block_bytes

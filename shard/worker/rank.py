@@ -1,0 +1,184 @@
+"""What a worker's compute thread does: load a slice, join a group, step, and leave."""
+
+import functools
+import gc
+import json
+from collections import deque
+
+from phalanx.errors import ConfigError
+from phalanx.kernels.checks.subject import Specimens
+from phalanx.kernels.tuned import KernelsUnavailable, TunedOps
+from phalanx.protos import MAX_BLOCKS
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard import models
+from phalanx.shard.collectives import new_group
+from phalanx.shard.collectives.group import Group, PeerLostError
+from phalanx.shard.device import devices
+from phalanx.shard.device.self_check import check_kernels, shorten
+from phalanx.shard.reporter import Findings, Reporter
+from phalanx.shard.runner.launched import Launched
+from phalanx.shard.runner.runner import MAX_LAUNCHED, Runner
+from phalanx.shard.weights.checkpoint import Checkpoint, DummyCheckpoint
+from phalanx.shard.weights.files import find_weights
+from phalanx.shard.weights.quantization.scheme import read_scheme
+from phalanx.shard.worker import memory
+
+
+class _FailedChecks(Exception):
+    def __init__(self, reasons: dict[str, str]) -> None:
+        self.reasons = reasons
+
+
+class Rank:
+    def __init__(self, reporter: Reporter) -> None:
+        self.group: Group | None = None
+        """Changed only under the reporter's lock, so that an abort cannot miss it."""
+        self.machine = devices.describe_machine()
+        self._reporter = reporter
+        self._runner: Runner | None = None
+        self._run_id = ""
+        self._max_blocks = self._capacity_blocks = 0
+        self._gpu_free_bytes = 0
+        self._weights_id = ""
+        self._on_trial: Checkpoint | None = None
+        """The runner's checkpoint, until a scheduler has accepted it."""
+        self.launched: deque[Launched] = deque()
+        """The steps that have not been answered. While there are any, `answer` must be called."""
+
+    def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
+        # A second load in one epoch finds the group of the first, which nobody has joined.
+        if self.group:
+            self.leave()
+        # Weights that were refused are loaded again once their files have been put right.
+        if self._on_trial and self._on_trial.has_changed():
+            self._runner = self._on_trial = None
+        if self._runner:
+            # They change when a peer joins or leaves this machine, which is no reason to load again.
+            self._runner.slice.threads = load.slice.threads
+            devices.set_threads(self._runner.ops, load.slice.threads)
+        # A new scheduler may mean new files under the old name.
+        if not self._runner or self._runner.slice != load.slice or self._run_id != epoch.run_id:
+            self._runner = None
+            try:
+                self._runner = self._new_runner(load, Findings(self._reporter, epoch))
+            except _FailedChecks as failed:
+                reasons = {path: shorten(reason) for path, reason in failed.reasons.items()}
+                count = len(load.slice.fallbacks)
+                self._reporter.update(epoch, phase=pb.PHASE_LOADED, fallback_count=count, failed_checks=reasons)
+                return
+            self._run_id = epoch.run_id
+        group = new_group(load.transport, self._runner.ops, load.slice.rank, load.peers)
+        with self._reporter.lock:
+            if epoch != self._reporter.status.epoch:
+                group.close()
+                return
+            self.group = group
+        self._reporter.update(
+            epoch,
+            phase=pb.PHASE_LOADED,
+            max_blocks=self._max_blocks,
+            fallback_count=len(load.slice.fallbacks),
+            capacity_blocks=self._capacity_blocks,
+            gpu_free_bytes=self._gpu_free_bytes,
+            kernels=self._runner.ops.name,
+            weights_id=self._weights_id,
+            rendezvous=group.open() if group.rank == 0 else "",
+        )
+
+    def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
+        assert self._runner and self.group
+        self._on_trial = None
+        self.group.join(join.rendezvous)
+        with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
+            self._runner.join(self.group, join.num_blocks, join.graphs, Findings(self._reporter, epoch))
+        self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
+
+    def step(self, step: pb.StepRequest) -> None:
+        """Returns once the step is queued, so that the next can be queued behind it and the device never idles."""
+        assert self._runner
+        if len(self.launched) == MAX_LAUNCHED:
+            self.launched[0].wait()
+        self.answer()
+        self.launched.append(self._runner.launch(step))
+        self.answer()
+
+    def sample(self, masks: pb.Masks) -> None:
+        """Finishes the last step, which awaits its masks."""
+        assert self._runner
+        self._runner.sample(self.launched[-1], masks)
+        self.answer()
+
+    def answer(self) -> None:
+        while self.launched and (response := self.launched[0].read()) is not None:
+            self.launched.popleft()
+            self._reporter.send_step(response)
+
+    def leave(self) -> None:
+        """Drops an aborted group. Returning means that the device is idle and works."""
+        if self._runner and self.group:
+            self.launched.clear()
+            # Captures go first: they hold the group's buffers, and NCCL's abort waits for them.
+            self._runner.leave()
+            self.group.close()
+            devices.check(self._runner.ops.device)
+            memory.release(self._runner.ops.device)
+        with self._reporter.lock:
+            self.group = None
+
+    @staticmethod
+    def failure_kind(error: Exception) -> pb.Failure.Kind:
+        if devices.is_sticky(error):
+            return pb.Failure.KIND_DEVICE
+        if isinstance(error, ConfigError):
+            return pb.Failure.KIND_CONFIG
+        return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION
+
+    def _new_runner(self, load: pb.Load, findings: Findings) -> Runner:
+        def progress(phase: pb.Phase, done: int, total: int) -> None:
+            # Whatever the epoch: a load that outlives its own is what the next one is waiting for.
+            with self._reporter.lock:
+                if (status := self._reporter.status).phase in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING):
+                    status.phase, status.done, status.total = phase, done, total
+
+        wanted = load.slice
+        model = models.describe(wanted.config_json)
+        # What the config alone rules out is refused before any download.
+        read_scheme(json.loads(wanted.config_json), wanted.quantization)
+        downloading, loading = (functools.partial(progress, p) for p in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING))
+        if wanted.load_format == "dummy":
+            checkpoint: Checkpoint = DummyCheckpoint(loading)
+        else:
+            files = find_weights(wanted.model, wanted.revision, wanted.folder, wanted.load_format, downloading)
+            checkpoint = Checkpoint(files, loading)
+        self._weights_id, self._on_trial = checkpoint.fingerprint(), checkpoint
+        remedy = "raise --tensor-parallel-size, or stop what else uses the device"
+        specimens = Specimens() if load.self_check else None
+        with memory.explaining_shortage("the weights", remedy):
+            try:
+                ops = devices.open_ops(wanted, self._reporter.set_compiling)
+            except KernelsUnavailable as error:
+                raise _FailedChecks({devices.WHOLE_BACK_END: str(error)}) from None
+            # This process may hold an earlier slice's memory.
+            gc.collect()
+            memory.release(ops.device)
+            self._gpu_free_bytes = memory.wait_for_release(ops.device, load.gpu_free_bytes)
+            runner = Runner(wanted, model, checkpoint, ops, specimens)
+        if wanted.rank == 0:
+            checkpoint.refuse_unread()
+        if isinstance(ops, TunedOps):
+            failed = ops.unbuilt
+            if specimens and not failed:
+                with memory.explaining_shortage("the self-check", remedy):
+                    failed = check_kernels(ops, runner.decoder.subject(specimens, wanted.vocab_size), findings.checking)
+            # Triton does not say when a compilation has failed.
+            self._reporter.set_compiling(False)
+            if failed:
+                raise _FailedChecks(failed)
+        block_bytes = runner.decoder.block_bytes
+        cache_bytes = memory.cache_bytes(runner, load)
+        capacity_bytes = cache_bytes + memory.spare_bytes(ops.device, load, cache_bytes)
+        self._max_blocks = min(cache_bytes // block_bytes, MAX_BLOCKS)
+        self._capacity_blocks = min(capacity_bytes // block_bytes, MAX_BLOCKS)
+        if not self._max_blocks:
+            raise ConfigError(f"One KV block takes {block_bytes:,} bytes; raise --kv-cache-memory-bytes.")
+        return runner

@@ -1,0 +1,134 @@
+"""The status page, in a real browser against real servers."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+
+import pytest
+from playwright.sync_api import expect
+
+from phalanx.bench.deployment import Deployment
+from phalanx.bench.faults.streams import Streams, varied_calls
+from tests.commands import http_code, serving
+from tests.scheduler.api.http.page.browser import CHROMIUM, chromium
+from tests.scheduler.api.http.page.proxy import balancing
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+expect.set_options(timeout=90_000)
+
+KEY = "open-sesame"
+MARKUP = "<img src=x onerror=alert(1)>"
+_QUICK_POLLS = "{ const wait = setTimeout; window.setTimeout = (f, ms) => wait(f, ms === 1000 ? 250 : ms); }"
+
+
+@pytest.fixture(scope="module")
+def server(tiny, tmp_path_factory):
+    with serving(shutil.copytree(tiny, tmp_path_factory.mktemp("page") / MARKUP), "-tp", 2, "--api-key", KEY) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """A test takes from `errors` those that it expects."""
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.set_default_timeout(90_000)
+        page.add_init_script(_QUICK_POLLS)
+        page.errors, urls = [], set()
+        page.on("console", lambda message: page.errors.append(message.text))
+        page.on("pageerror", lambda error: page.errors.append(str(error)))
+        page.on("request", lambda request: urls.add(request.url))
+        yield page
+        assert page.errors == []
+        assert urls == {page.url, f"{page.url.rstrip('/')}/status"}
+
+
+def enter(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def test_the_page_holds_no_data_until_it_has_the_key(server, page):
+    reply = page.goto(f"http://{server.address('http')}/")
+    assert "default-src 'none'" in reply.headers["content-security-policy"]
+    assert "unsafe" not in reply.headers["content-security-policy"]
+    assert server.status()["run_id"] not in reply.text() and "onerror" not in reply.text()
+    assert http_code(server, "/status") == 401
+    for key, refusal in [("ключ", "cannot carry"), ("wrong", "refused that key")]:
+        enter(page, key)
+        expect(page.locator("#refusal")).to_contain_text(refusal)
+        expect(page.locator("main")).to_be_hidden()
+    enter(page, KEY)
+    expect(page.locator("#state")).to_have_text("Serving")
+    assert "401" in page.errors.pop()
+    expect(page.locator("#model")).to_contain_text(MARKUP)
+    page.set_viewport_size({"width": 320, "height": 640})
+    assert page.evaluate("() => document.documentElement.scrollWidth") == 320
+
+
+def test_a_killed_shard_shows_as_a_recovery_and_stays_in_the_timeline(server, page):
+    page.goto(f"http://{server.address('http')}/")
+    enter(page, KEY)
+    with Streams(server, varied_calls(1, max_tokens=100), repeat=True):
+        expect(page.locator("#rate")).to_have_text(re.compile("^[1-9]"))
+        expect(page.locator("#line")).to_have_attribute("d", re.compile(r"L[\d.]+ \d\d?\."))
+        os.kill(server.worker(1), signal.SIGKILL)
+        expect(page.locator("#state")).to_have_text("Recovering")
+        expect(page.locator("#shards li").nth(1)).to_contain_text("Starting")
+        expect(page.locator("#waiting")).to_have_text("1 waiting")
+    expect(page.locator("#state")).to_have_text("Serving")
+
+    page.reload()
+    status = server.status()
+    _, fault, recovery = status["timeline"]
+    assert (fault["epoch"], recovery["epoch"]) == (1, 2)
+    titles = [re.compile(r"Recovered in [\d.]+ s"), "Fault at rank 1: exited", re.compile("Started in")]
+    expect(page.locator("#timeline strong")).to_have_text(titles)
+    assert float(page.locator("#timeline strong").first.inner_text().split()[2]) == pytest.approx(
+        recovery["after_s"], abs=0.06
+    )
+    expect(page.locator("#timeline li").nth(1)).to_contain_text("SIGKILL")
+    expect(page.locator("#shards li").nth(1)).to_contain_text(f"pid {status['shards'][1]['pid']}")
+    expect(page.locator("#epoch")).to_have_text("2")
+
+
+def test_runs_behind_one_address_are_kept_apart(server, page, tiny):
+    with server.client() as client:
+        client.generate("Hi", max_tokens=50, ignore_eos=True)
+    with Deployment() as deployment, socket.create_server(("127.0.0.1", 0)) as silent, balancing(server) as proxy:
+        other = deployment.scheduler(tiny, [f"127.0.0.1:{silent.getsockname()[1]}"])
+        other_id = other.wait_status(bool, "a status")["run_id"]
+        page.goto(proxy.url)
+        enter(page, KEY)
+        expect(page.locator("#state")).to_have_text("Serving")
+
+        proxy.replicas = [server, other]
+        expect(page.locator("#runs option")).to_have_count(2)
+        for _ in range(6):
+            page.wait_for_event("requestfinished")
+            assert page.locator("#state").inner_text() == "Serving"
+        # Both are idle, so any throughput would be the difference between their counters.
+        assert set(re.findall(r" (-?[\d.]+)", page.locator("#line").get_attribute("d"))) == {"100.0"}
+
+        proxy.replicas = []
+        expect(page.locator("#state")).to_have_text("Unreachable")
+        expect(page.locator("#notice")).to_contain_text("HTTP 503")
+        proxy.replicas = [other]
+        expect(page.locator("#state")).to_have_text("Starting")
+        expect(page.locator("#about")).to_contain_text(other_id)
+        expect(page.locator("#generated")).to_have_text("0 since launch")
+        expect(page.locator("#notice")).to_be_hidden()
+
+        page.locator("#runs").select_option(server.status()["run_id"])
+        expect(page.locator("#notice")).to_contain_text("no longer answers")
+    expect(page.locator("#notice")).to_contain_text("cannot be reached")
+    page.close()
+    page.errors[:] = [error for error in page.errors if not error.startswith("Failed to load resource")]

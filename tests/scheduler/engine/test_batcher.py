@@ -1,0 +1,168 @@
+"""The batcher and its pool under random load, driven through the engine with two steps in flight."""
+
+import random
+from collections import Counter, deque
+from dataclasses import replace
+
+import pytest
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.engine import batcher, engine, sequence, step_encoder
+from phalanx.scheduler.engine.blocks import block_key
+from phalanx.scheduler.engine.engine import Engine
+from phalanx.shard.runner.block_tables import Tables
+from tests.simulation.model import PagedModel, alone, chunks, mask_after, random_request, scores_alone, tokens_of
+
+
+class Trial:
+    def __init__(self, seed):
+        self.seen = Counter()
+        self._rng = rng = random.Random(seed)
+        self._num_blocks = rng.choice((1, 3, 5, 8, 12, 40))
+        self._max_tokens = rng.choice((1, 2, 7, 16, 33, 200))
+        self._max_seqs = rng.choice((1, 2, 3, 16))
+        self._engine = Engine(Config("fake", enable_prefix_caching=rng.random() < 0.8))
+        self._engine.refusal = ""
+        self._grammars = seed % 2
+        self._epochs = 0
+        self._streams = {}
+        self._cancelled = set()
+        self._open_epoch()
+
+    def run(self):
+        rng, engine, arrivals = self._rng, self._engine, 10
+        while arrivals or engine.sequences:
+            draw = rng.random()
+            if arrivals and (draw < 0.2 or not engine.sequences):
+                arrivals -= 1
+                request = random_request(rng, arrivals, self._num_blocks * BLOCK_SIZE, 30, self._grammars)
+                for index in range(rng.choice((1, 1, 1, 1, 3))):
+                    self._streams[engine.submit(replace(request, seed=request.seed + index), 0)] = []
+            elif draw > 0.99:
+                self._cancel(rng.choice(engine.sequences))
+            elif draw > 0.98 and self._epochs < 4:
+                # Twice in a row makes suspects, which run alone and out of turn.
+                for _ in range(rng.choice((1, 2)) if self._epochs == 1 else 1):
+                    engine.blame(engine.fence(), "a fault", 0)
+                    self._open_epoch()
+                    self._send()
+            late = self._compute_masks()
+            self._send()
+            assert self._sent or late or not engine.sequences, "requests are open and no step is due"
+            if self._sent and rng.random() < 0.8:
+                self._answer()
+            self._check_pool()
+        for open_sequence, tokens in self._streams.items():
+            expected = alone(open_sequence.request)
+            assert tokens == (expected[: len(tokens)] if open_sequence in self._cancelled else expected), "wrong tokens"
+            if tokens:
+                scores = [score.rank for score in open_sequence.scores]
+                assert scores == scores_alone(open_sequence.request), "wrong scores"
+            self.seen["prefix hits"] += bool(open_sequence.cached_tokens)
+        self.seen["preemptions"] = engine.batcher.preemptions
+        return self
+
+    def _open_epoch(self):
+        self._epochs += 1
+        self._engine.open_epoch(
+            pb.Epoch(run_id="run", number=self._epochs), self._num_blocks, self._max_tokens, self._max_seqs
+        )
+        self._model, self._sent, self._idle_steps = PagedModel(self._num_blocks), deque(), 0
+        self._masks, self._tables = {}, Tables()
+
+    def _compute_masks(self):
+        """Returns whether some are left for later."""
+        unknown = [each for each in self._engine.sequences if each.request.sampling.constraint and not each.mask]
+        for each in unknown:
+            if self._rng.random() < 0.6:
+                each.mask, each.slow_grammar = mask_after(tokens_of(each)), self._rng.random() < 0.2
+        return not all(each.mask for each in unknown)
+
+    def _send_masks(self, give_up=False):
+        if message := self._engine.next_masks(give_up):
+            assert message.step == self._sent[-1].step, "a step has overtaken the masks of the last"
+            self._masks[message.step] = message.masks
+            self.seen["late masks"] += bool(self._engine.in_flight[0].void)
+
+    def _cancel(self, victim):
+        self.seen["cancels in flight"] += bool(victim.pending)
+        self._cancelled.add(victim)
+        self._engine.cancel(victim)
+        self._check_pool()
+
+    def _send(self):
+        self._send_masks()
+        while step := self._engine.next_step():
+            self._sent.append(step)
+            self.seen["steps sent ahead"] += len(self._sent) == 2
+            self.seen["steps alone"] += self._engine.is_isolating
+            self._check_step(list(chunks(step, self._tables)))
+
+    def _answer(self):
+        oldest = min(self._engine.sequences, key=lambda each: each.priority, default=None)
+        self._send_masks(give_up=True)
+        step = self._sent.popleft()
+        self._engine.on_result(0, self._model.step(step, self._masks.pop(step.step) if step.awaits_masks else None))
+        self._idle_steps += 1
+        for each, token in self._engine.outputs:
+            assert each not in self._cancelled
+            assert (token.logprobs is None) == (each.request.sampling.logprobs is None)
+            assert token.logprobs is None or token.logprobs.logprob == -token.token_id
+            self._streams[each].append(token.token_id)
+            if each is oldest or each.finished:
+                self._idle_steps = 0
+        self._engine.outputs.clear()
+        # Time to prefill the longest context, after each of the others that may be ahead of it as a suspect.
+        assert self._idle_steps < 4 * (100 // self._max_tokens + 10), "the oldest request starves"
+
+    def _check_step(self, batch):
+        assert len(batch) <= self._max_seqs
+        assert all(stop > start for start, stop, _ in batch)
+        assert sum(stop - start for start, stop, _ in batch) <= self._max_tokens
+        written = [block for start, _, table in batch for block in table[start // BLOCK_SIZE :]]
+        assert len(written) == len(set(written)), "a block has two writers"
+        # A block may be filled and shared in one step, by a later sequence that only reads it.
+        holders = Counter(block for each in self._engine.batcher.running for block in each.blocks)
+        for _, _, table in batch:
+            holders.subtract(table)
+        for start, _, table in batch:
+            assert not any(holders[block] for block in table[start // BLOCK_SIZE :]), "a shared block is written"
+            holders.update(table)
+
+    def _check_pool(self):
+        pool = self._engine.batcher.pool
+        held = {block for each in self._engine.sequences for block in each.blocks}
+        assert pool.free == self._num_blocks - len(held), "a block has leaked"
+        assert all(map(pool.is_held, held))
+        assert not any(each.blocks for each in self._engine.batcher.waiting)
+
+
+def test_each_request_gets_the_tokens_that_it_would_alone():
+    seen = Counter()
+    for seed in range(400):
+        try:
+            seen += Trial(seed).run().seen
+        except Exception as error:
+            error.add_note(f"In trial {seed}")
+            raise
+    for name in ("preemptions", "prefix hits", "cancels in flight", "steps sent ahead", "steps alone", "late masks"):
+        assert seen[name] >= 50, name
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "planted", "symptom"),
+    [
+        (sequence, "block_key", lambda previous, tokens: block_key(b"", tokens), "wrong tokens|shared block"),
+        (step_encoder._Sent, "sample", property(lambda self: 0, lambda self, index: None), "wrong tokens"),
+        (batcher.BlockPool, "release", lambda self, blocks: None, "leaked|no step is due"),
+        (sequence.Sequence, "unscored", property(lambda self: range(0)), "wrong scores"),
+        (engine.Step, "void", property(lambda self: (), lambda self, late: None), "wrong tokens|no step is due"),
+    ],
+)
+def test_the_trials_catch_a_planted_bug(owner, name, planted, symptom, monkeypatch):
+    monkeypatch.setattr(owner, name, planted, raising=False)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(100):
+            Trial(seed).run()

@@ -1,0 +1,156 @@
+from dataclasses import replace
+
+import pytest
+
+from phalanx.errors import ConfigError
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.group.placement import place, plan_loads, size_cache
+from phalanx.scheduler.group.shard_view import ShardView
+from tests.simulation.world import MODEL, World
+
+
+def _shard(gpus="", max_blocks=0, **machine):
+    machine = {"host_id": "h", "cores": 8, "native_cpu_kernels": True, "gpu_bfloat16": True} | machine
+    status = pb.WorkerStatus(machine=pb.Machine(gpus=list(gpus), **machine), max_blocks=max_blocks)
+    return ShardView(0, "host:1", beat=pb.ControlResponse(worker=status))
+
+
+def _plan(members, model=MODEL, **flags):
+    config = Config("fake", tensor_parallel_size=len(members), **flags)
+    placement = place(config, model, members)
+    return placement, plan_loads(config, model, placement, members)
+
+
+def test_without_a_gpu_shards_quietly_share_their_machines_cores():
+    placement, loads = _plan([_shard(), _shard(), _shard(host_id="other")])
+    assert (placement.device, placement.warnings) == ("cpu", ())
+    assert [(load.slice.threads, load.local_ranks) for load in loads] == [(4, 2), (4, 2), (8, 1)]
+
+
+def test_two_shards_with_one_gpu_run_on_cpu_with_a_warning():
+    placement, loads = _plan([_shard("a"), _shard("a")])
+    assert [load.slice.gpu for load in loads] == ["", ""]
+    assert "(shards: 2, GPUs: 1), so all run on CPU" in placement.warnings[0]
+
+
+@pytest.mark.parametrize("gpus", ["", "a"])
+def test_device_cuda_never_falls_back(gpus):
+    with pytest.raises(ConfigError, match=f"shards: 2, GPUs: {len(gpus)}"):
+        _plan([_shard(gpus), _shard(gpus)], device="cuda")
+
+
+def test_device_cpu_leaves_gpus_alone():
+    placement, loads = _plan([_shard("a")], device="cpu")
+    assert (loads[0].slice.gpu, placement.warnings) == ("", ())
+
+
+@pytest.mark.parametrize(("seen", "given"), [(["abc", "abc"], "ab"), (["b", "a"], "ba"), (["ab", "a"], "ba")])
+def test_each_rank_gets_a_gpu_of_its_own(seen, given):
+    placement, loads = _plan([_shard(gpus) for gpus in seen])
+    assert (placement.device, [load.slice.gpu for load in loads]) == ("cuda", list(given))
+
+
+@pytest.mark.parametrize(("seen", "after"), [(["abc"] * 3, ["a", "b"]), (["a", "b", "c"], ["a", "c"])])
+def test_a_standby_takes_the_lost_ranks_gpu_if_it_sees_it(seen, after):
+    world = World(standby=1)
+    for host, gpus in zip(world.hosts, seen, strict=True):
+        host.machine.gpus.extend(gpus)
+    world.serve().run_for(1).hosts[1].inject("kill")
+    world.run_until(lambda: world.reports).serve()
+    members = world.lifecycle.roster.members
+    assert [(member.index, member.gpu) for member in members] == list(zip((0, 2), after, strict=True))
+
+
+def test_a_survivor_keeps_its_gpu_though_a_lower_rank_is_new():
+    new, survivor = _shard("ab"), _shard("ab")
+    survivor.gpu = "a"
+    assert [load.slice.gpu for load in _plan([new, survivor])[1]] == ["b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "checkpoint", "flag", "dtype"),
+    [
+        (True, "bfloat16", "auto", "bfloat16"),
+        (True, "float16", "auto", "float16"),
+        (False, "bfloat16", "auto", "float16"),
+        (True, "bfloat16", "half", "float16"),
+    ],
+)
+def test_dtype(has_bfloat16, checkpoint, flag, dtype):
+    members = [_shard("a"), _shard("b", gpu_bfloat16=has_bfloat16)]
+    assert _plan(members, replace(MODEL, checkpoint_dtype=checkpoint), dtype=flag)[0].dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("members", "flags", "transport"),
+    [
+        ([_shard()], {}, pb.TRANSPORT_SHARED_BUFFER),
+        ([_shard(), _shard()], {}, pb.TRANSPORT_SHARED_BUFFER),
+        ([_shard(), _shard(namespace_id="other")], {}, pb.TRANSPORT_GLOO),
+        ([_shard(), _shard(native_cpu_kernels=False)], {}, pb.TRANSPORT_GLOO),
+        ([_shard()], {"kernels": "reference"}, pb.TRANSPORT_NONE),
+        ([_shard("a")], {}, pb.TRANSPORT_NONE),
+        ([_shard("a"), _shard("b")], {}, pb.TRANSPORT_NCCL),
+    ],
+)
+def test_transport(members, flags, transport):
+    assert {load.transport for load in _plan(members, **flags)[1]} == {transport}
+
+
+@pytest.mark.parametrize(
+    ("members", "flags", "message"),
+    [
+        ([_shard("a", gpu_bfloat16=False)], {"dtype": "bfloat16"}, "no bfloat16"),
+        ([_shard()], {"max_model_len": 5000}, "this model takes 4,096"),
+        ([_shard(versions={"torch": "2.11"}), _shard(versions={"torch": "2.12"})], {}, "versions of torch"),
+    ],
+)
+def test_what_cannot_work_is_refused(members, flags, message):
+    with pytest.raises(ConfigError, match=message):
+        _plan(members, **flags)
+
+
+def test_a_small_cache_shortens_the_default_context_but_not_one_that_was_asked_for():
+    members = [_shard(max_blocks=500), _shard(max_blocks=10)]
+    placement = size_cache(Config("fake"), _plan(members)[0], members)
+    assert (placement.num_blocks, placement.max_model_len) == (10, 160)
+    assert "limited to the 160 tokens" in placement.warnings[0]
+    with pytest.raises(ConfigError, match=r"holds 160 tokens.*--kv-cache-memory-bytes"):
+        size_cache(Config("fake", max_model_len=161), _plan(members, max_model_len=161)[0], members)
+
+
+@pytest.mark.parametrize(
+    ("gib", "flags", "limits"),
+    [
+        ((), {}, (512, 256, 2)),
+        ((14.6, 14.6), {}, (2048, 128, 10)),
+        ((79.1, 39.4), {}, (4096, 256, 10)),
+        ((79.1, 139), {}, (8192, 512, 10)),
+        ((79.1, 79.1), {"max_num_batched_tokens": 9, "max_num_seqs": 8, "abort_timeout_s": 7}, (9, 8, 7)),
+    ],
+)
+def test_limits_suit_the_smallest_card(gib, flags, limits):
+    sizes = {name: int(size * 2**30) for name, size in zip("ab", gib, strict=False)}
+    placement, loads = _plan([_shard(sizes, gpu_memory_bytes=sizes | {"unused": 1})] * 2, **flags)
+    assert placement.limits == limits
+    assert {(x.slice.max_num_batched_tokens, x.slice.max_num_seqs, x.abort_timeout_s) for x in loads} == {limits}
+
+
+@pytest.mark.parametrize(("gpus", "waited_s"), [("", 2), ("ab", 10)])
+def test_a_rank_that_cannot_leave_has_its_devices_deadline(gpus, waited_s):
+    world = World()
+    for host in world.hosts:
+        host.machine.gpus.extend(gpus)
+    world.serve().hosts[0].service.worker.leave = lambda: (wait for wait in [99])
+    world.hosts[1].inject("kill")
+    world.run_until(lambda: world.reports)
+    assert world.times("kill")[0] - world.times("fence")[0] == pytest.approx(waited_s, abs=0.3)
+
+
+def test_only_the_first_group_checks_its_kernels_and_later_ones_wait_for_its_memory():
+    members, config = [_shard("a", max_blocks=500), _shard("b", max_blocks=500)], Config("fake")
+    placement, first = _plan(members)
+    members[0].beat.worker.gpu_free_bytes, members[1].beat.worker.gpu_free_bytes = 70, 60
+    later = plan_loads(config, MODEL, size_cache(config, placement, members), members)
+    assert [(load.self_check, load.gpu_free_bytes) for load in first + later] == [(True, 0)] * 2 + [(False, 60)] * 2

@@ -1,0 +1,74 @@
+# For `promtool test rules`. Replica a has each trouble, and replica b comes close to it.
+rule_files:
+  - ../../../deploy/monitoring/alerts.yml
+evaluation_interval: 1m
+
+tests:
+  - name: readiness
+    interval: 1m
+    input_series:
+      - {series: 'phalanx_ready{job="phalanx", instance="a"}', values: 1 0x20}
+      - {series: 'phalanx_ready{job="phalanx", instance="b"}', values: 1 0 1x10 0x8}
+    promql_expr_test:
+      - {expr: &firing 'count by (alertname, instance) (ALERTS{alertstate="firing"})', eval_time: 1m, exp_samples: []}
+      - expr: *firing
+        eval_time: 12m
+        exp_samples: [{labels: '{alertname="PhalanxReplicaNotReady", instance="a"}', value: 1}]
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="PhalanxReplicaNotReady", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxNoReplicaReady"}', value: 1}
+
+  - name: no scheduler can be scraped
+    interval: 1m
+    input_series:
+      - {series: 'up{job="phalanx", instance="a"}', values: 0x5}
+      - {series: 'up{job="other", instance="b"}', values: 0x5}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="PhalanxSchedulerDown", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxNoReplicaReady"}', value: 1}
+
+  - name: trouble in a replica that is ready
+    interval: 1m
+    input_series:
+      - {series: 'phalanx_ready{job="phalanx", instance="a"}', values: 1x30}
+      - {series: 'phalanx_faults_total{job="phalanx", instance="a", cause="exited"}', values: 0x5 1x5 2x20}
+      - {series: 'phalanx_faults_total{job="phalanx", instance="a", cause="frozen"}', values: 0x15 1x15}
+      - {series: 'phalanx_faults_total{job="phalanx", instance="b", cause="exited"}', values: 0x5 1x5 2x20}
+      - {series: 'phalanx_standbys_configured{job="phalanx", instance="a"}', values: 1x30}
+      - {series: 'phalanx_standbys_configured{job="phalanx", instance="b"}', values: 1x30}
+      - {series: 'phalanx_standbys_ready{job="phalanx", instance="a"}', values: 0x30}
+      - {series: 'phalanx_standbys_ready{job="phalanx", instance="b"}', values: 1x15 0x15}
+      - {series: 'phalanx_requests_total{job="phalanx", instance="a", outcome="ok"}', values: 0+1000x30}
+      - {series: 'phalanx_requests_total{job="phalanx", instance="b", outcome="ok"}', values: 0+1000x30}
+      - {series: 'phalanx_requests_total{job="phalanx", instance="a", outcome="failed"}', values: 0+20x30}
+      - {series: 'phalanx_requests_total{job="phalanx", instance="b", outcome="failed"}', values: 0+5x30}
+      - {series: 'phalanx_requests_total{job="phalanx", instance="b", outcome="invalid"}', values: 0+500x30}
+      - {series: 'phalanx_requests_total{job="phalanx", instance="a", outcome="quarantined"}', values: 0x20 1x10}
+      - {series: 'phalanx_requests_total{job="phalanx", instance="b", outcome="quarantined"}', values: 0 1x30}
+      - {series: 'phalanx_requests_total{job="phalanx", instance="a", outcome="overloaded"}', values: 0+9x30}
+      - {series: 'phalanx_requests_total{job="phalanx", instance="b", outcome="overloaded"}', values: 0x22 500x8}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="phalanx", instance="a", le="10.0"}', values: 0+90x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="phalanx", instance="a", le="20.0"}', values: 0+100x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="phalanx", instance="a", le="+Inf"}', values: 0+100x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="phalanx", instance="b", le="10.0"}', values: 0+97x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="phalanx", instance="b", le="20.0"}', values: 0+100x30}
+      - {series: 'vllm:time_to_first_token_seconds_bucket{job="phalanx", instance="b", le="+Inf"}', values: 0+100x30}
+      - {series: 'vllm:num_preemptions_total{job="phalanx", instance="a"}', values: 0+10x30}
+      - {series: 'vllm:num_preemptions_total{job="phalanx", instance="b"}', values: 0+3x30}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 2m, exp_samples: [{labels: '{alertname="PhalanxRequestQuarantined", instance="b"}', value: 1}]}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="PhalanxRepeatedFaults", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxStandbyMissing", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxRequestsFailing", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxRequestQuarantined", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxOverloaded", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxSlowFirstToken", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxKvCacheThrashing", instance="a"}', value: 1}

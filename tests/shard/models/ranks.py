@@ -1,0 +1,93 @@
+"""The real engine, runners, CPU kernels and collectives in one process, with a thread for each rank."""
+
+import functools
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from phalanx.formats import rope_config
+from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.engine.engine import Engine
+from phalanx.scheduler.request import Limits, Sampling, new_request, resume
+from phalanx.shard.collectives import new_group
+from tests.shard.stand_ins import new_runner
+
+MAX_LEN = 96
+VOCAB_SIZE = 257
+
+
+class Ranks:
+    def __init__(self, folder, size, num_blocks=40, step_tokens=27, quantization=""):
+        self._shape = num_blocks, step_tokens
+        self._epoch = 0
+        self.engine = Engine(Config("tiny", tensor_parallel_size=size))
+        self.engine.refusal = ""
+        self.engine.rope_switch = rope_config.rope_switch(json.loads((folder / "config.json").read_text()))
+        limits = {"max_model_len": MAX_LEN, "max_num_batched_tokens": step_tokens, "quantization": quantization}
+        self._runners = [new_runner(folder, CpuOps(torch.float32, 1), rank=r, size=size, **limits) for r in range(size)]
+        transport = pb.TRANSPORT_SHARED_BUFFER if size > 1 else pb.TRANSPORT_NONE
+        self._groups = [new_group(transport, each.ops, each.slice.rank, [""] * size) for each in self._runners]
+        self._threads = ThreadPoolExecutor(size)
+
+    def __enter__(self):
+        rendezvous = self._groups[0].open()
+        self._on_each(lambda runner, group: group.join(rendezvous))
+        self._on_each(lambda runner, group: runner.join(group, self._shape[0]))
+        self._open_epoch()
+        return self
+
+    def __exit__(self, *error):
+        self._abort()
+        self._threads.shutdown()
+        for runner, group in zip(self._runners, self._groups, strict=True):
+            runner.leave()
+            group.close()
+
+    def generate(self, prompts, max_tokens, fail_at=(), resumed=(), **sampling):
+        """Each prompt's sequence, and the log-probabilities of its output. Steps in `fail_at` end their epoch."""
+        engine, steps = self.engine, 0
+        sampling = Sampling(max_tokens=max_tokens, seed=0, temperature=1, logprobs=20, **sampling)
+        limits = Limits(MAX_LEN, VOCAB_SIZE, frozenset())
+        requests = [resume(new_request("", prompt, sampling, limits), resumed, limits) for prompt in prompts]
+        outputs = {engine.submit(request, 0): [] for request in requests}
+        sent = []
+        while engine.sequences or sent:
+            sent += iter(engine.next_step, None)
+            results = self._on_each(functools.partial(_run, sent.pop(0)))
+            if (steps := steps + 1) in fail_at:
+                engine.fence()
+                sent.clear()
+                self._open_epoch()
+            for rank, result in enumerate(results):
+                engine.on_result(rank, result)
+        for sequence, token in engine.outputs:
+            outputs[sequence].append(token.logprobs)
+        engine.outputs.clear()
+        return list(outputs.items())
+
+    def _open_epoch(self):
+        self._epoch += 1
+        self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epoch), *self._shape, 6)
+
+    def _on_each(self, call):
+        def run(runner, group):
+            try:
+                return call(runner, group)
+            except BaseException:
+                self._abort()
+                raise
+
+        return list(self._threads.map(run, self._runners, self._groups))
+
+    def _abort(self):
+        for group in self._groups:
+            group.abort()
+
+
+def _run(step, runner, group):
+    launched = runner.launch(step)
+    launched.wait()
+    return launched.read()

@@ -1,0 +1,120 @@
+"""A small random checkpoint of each family and feature, against transformers."""
+
+import pytest
+import torch
+
+from phalanx.shard.weights.quantization.rounding import quantize
+from tests.packing import save_packed
+from tests.shard.models.cases import CASES, ORIGINAL, save_case
+from tests.shard.models.expected import assert_match, generated_logprobs, prompt_logprobs, prompt_of
+from tests.shard.models.ranks import Ranks
+from tests.simulation.model import tokens_of
+
+
+def check(model, folder, sizes=(1, 2, 4), **options):
+    """One sequence crosses the window and the original context as it decodes, and one starts past them."""
+    prompts, known = [prompt_of(ORIGINAL - 3), prompt_of(ORIGINAL + 21)], {}
+    for size in sizes:
+        with Ranks(folder, size, **options) as ranks:
+            results = ranks.generate(prompts, 8, prompt_logprobs=20)
+        for prompt, (sequence, logprobs) in zip(prompts, results, strict=True):
+            output = sequence.output.tolist()
+            if (key := tokens_of(sequence).tobytes()) not in known:
+                known[key] = torch.cat([prompt_logprobs(model, prompt), generated_logprobs(model, prompt, output)])
+            assert_match([*sequence.scores, *logprobs], tokens_of(sequence)[1:], known[key])
+
+
+def round_output(model):
+    """A new parameter, so that an embedding that was tied to it stays as it is."""
+    model.lm_head.weight = torch.nn.Parameter(quantize(model.lm_head.weight.detach(), 8).dense(), requires_grad=False)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_match_transformers_at_1_2_and_4_shards(tmp_path, case):
+    model, publish = save_case(tmp_path, case)
+    publish(tmp_path)
+    check(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "format", "options"),
+    [
+        ("qwen2-later-windows", "awq", {}),
+        ("phi3-partial-longrope", "awq", {}),
+        ("llama3", "gptq", {}),
+        ("phi3-window", "gptq", {"shuffled": True}),
+        ("qwen3", "gptq_v2", {"shuffled": True, "bits": 8}),
+    ],
+)
+def test_a_packed_model_matches_its_dequantised_self(tmp_path, case, format, options):
+    model, publish = save_case(source := tmp_path / "dense", case, intermediate_size=224)
+    publish(source)
+    dequantised = save_packed(source, tmp_path / "packed", format, 32, **options)
+    assert not model.load_state_dict(dequantised, strict=False).unexpected_keys
+    check(model, tmp_path / "packed")
+
+
+def test_packed_interleaved_projections_match_their_dequantised_selves(tmp_path):
+    # Rows are rounded one by one, so it does not matter whether they were interleaved first.
+    model, publish = save_case(source := tmp_path / "dense", "internlm2", intermediate_size=224)
+    model.load_state_dict(save_packed(source, tmp_path / "llama", "awq", 32))
+    publish(source)
+    save_packed(source, tmp_path / "packed", "awq", 32)
+    check(model, tmp_path / "packed")
+
+
+@pytest.mark.parametrize("case", ["qwen2-later-windows", "gpt2"])
+def test_int8_matches_its_dequantised_self(tmp_path, case):
+    """Every rank's share of every matrix here is whole groups of 128, so the rounding is that of the whole matrix."""
+    sizes = {"hidden_size": 512, "num_attention_heads": 4, "initializer_range": 0.04, "num_hidden_layers": 1}
+    sizes |= {"n_inner": 512} if case == "gpt2" else {"intermediate_size": 512, "num_key_value_heads": 2}
+    model, publish = save_case(tmp_path, case, **sizes)
+    publish(tmp_path)
+    for name, matrix in model.state_dict().items():
+        if ".0." in name and matrix.dim() == 2:
+            matrix = matrix.T if case == "gpt2" else matrix
+            matrix.copy_(quantize(matrix, 8).dense())
+    round_output(model)
+    check(model, tmp_path, quantization="int8")
+
+
+def test_int8_rounds_what_a_packed_checkpoint_left_dense(tmp_path):
+    model, publish = save_case(source := tmp_path / "dense", "llama3", intermediate_size=224)
+    publish(source)
+    model.load_state_dict(save_packed(source, tmp_path / "packed", "awq", 32), strict=False)
+    round_output(model)
+    check(model, tmp_path / "packed", sizes=(2,), quantization="int8")
+
+
+@pytest.mark.parametrize("case", ["internlm2", "phi3-longrope"])
+def test_rope_that_depends_on_length_does_not_depend_on_scheduling(tmp_path, case):
+    model, publish = save_case(tmp_path, case)
+    publish(tmp_path)
+    # They share their first blocks, on both sides of the original context and at its edges.
+    prompts = [prompt_of(length) for length in (50, 20, ORIGINAL, ORIGINAL + 1, 60, 50, ORIGINAL - 1)]
+
+    def run(ranks, prompts, **options):
+        return [(tokens_of(sequence), logprobs) for sequence, logprobs in ranks.generate(prompts, 18, **options)]
+
+    alone = []
+    for prompt in prompts:
+        with Ranks(tmp_path, 1, step_tokens=64) as ranks:
+            ((tokens, logprobs),) = run(ranks, [prompt])
+        output = tokens[len(prompt) :].tolist()
+        assert_match(logprobs, output, generated_logprobs(model, prompt, output))
+        alone.append((tokens, logprobs))
+
+    with Ranks(tmp_path, 1, step_tokens=13) as ranks:
+        assert run(ranks, prompts) == alone
+        again = ranks.generate(prompts, 18)
+        assert [(tokens_of(sequence), logprobs) for sequence, logprobs in again] == alone
+        assert all(sequence.cached_tokens for sequence, _ in again)
+        assert run(ranks, prompts, fail_at=range(5, 200, 23)) == alone
+    with Ranks(tmp_path, 1, num_blocks=8) as ranks:
+        assert run(ranks, prompts) == alone
+        assert ranks.engine.batcher.preemptions
+        # As on another server, before and after the output has passed the switch.
+        for prompt, (tokens, logprobs) in zip(prompts, alone, strict=True):
+            for cut in (1, 17):
+                resumed = tokens[len(prompt) :][:cut]
+                assert run(ranks, [prompt], resumed=resumed) == [(tokens, logprobs[cut:])]

@@ -33,3 +33,9 @@ def deployment():
     with FaultyDeployment() as deployment:
         deployment.environment["PHALANX_DEVICE"] = "cpu"
         yield deployment
+
+
+@pytest.fixture(scope="module")
+def faulty():
+    with FaultyDeployment() as deployment:
+        yield deployment

@@ -12,17 +12,13 @@ from operator import attrgetter
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.engine.batch import Batch, Chunk
-from phalanx.scheduler.engine.blocks import BlockPool
+from phalanx.scheduler.engine.blocks import BlockPool, blocks_for
 from phalanx.scheduler.engine.budget import Budget
 from phalanx.scheduler.engine.places import Places
 from phalanx.scheduler.engine.sequence import Sequence
 
 _PRIORITY = attrgetter("priority")
 _IS_EXTRA = attrgetter("is_extra")
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
 
 
 class Batcher:

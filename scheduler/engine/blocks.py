@@ -4,6 +4,12 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from phalanx.protos import BLOCK_SIZE
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
 
 def block_key(previous_key: bytes, packed_tokens: bytes) -> bytes:
     """Names a full block's contents, with all that precedes it. A collision would leak one user's context."""

@@ -6,6 +6,7 @@ from array import array
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.batch import Batch
+from phalanx.scheduler.engine.blocks import blocks_for
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.request import Biases, Request
 
@@ -70,7 +71,7 @@ class StepEncoder:
             kept_tables.append(sent.index)
             sent.index = index
             if stop > sent.blocks * BLOCK_SIZE:
-                block_tables += sequence.blocks[sent.blocks : (blocks := -(-stop // BLOCK_SIZE))]
+                block_tables += sequence.blocks[sent.blocks : (blocks := blocks_for(stop))]
                 sent.blocks = blocks
             if not samples:
                 sent.tally = 0

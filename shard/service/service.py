@@ -19,6 +19,7 @@ from phalanx.host.logs import log
 from phalanx.host.processes import bind_to_parent, on_stop_signals
 from phalanx.net import rpc
 from phalanx.net.addresses import join_address, split_address
+from phalanx.net.rpc import Context
 from phalanx.protos import RUN_ID_KEY
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.service.keeper import Keeper
@@ -28,8 +29,6 @@ from phalanx.shard.service.worker_process import WorkerProcess
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["ShardService"].full_name
 _MOST_CONNECTIONS = 1024
 """A shard hears only from its scheduler, its peers and probes."""
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class ShardService:

@@ -2,15 +2,12 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
 
 import grpc
 
 from phalanx.errors import PhalanxError
-from phalanx.net.rpc import with_statuses
+from phalanx.net.rpc import Context, with_statuses
 from phalanx.scheduler.telemetry.call_log import ID_HEADER, CallLog, CallRecord
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 _GENERATING = ("/Generate", "/GenerateStream")
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from phalanx import __version__
 from phalanx.errors import UnavailableError
+from phalanx.net.rpc import Context
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos import inference_pb2_grpc
 from phalanx.scheduler.api.grpc.messages import read_prompt, read_sampling, sampling_size, write_response
-from phalanx.scheduler.api.grpc.records import Context, recorded
+from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.frontend.frontend import Call, Frontend
 from phalanx.scheduler.frontend.output import Delta
 from phalanx.scheduler.telemetry.call_log import CallRecord
@@ -24,19 +25,19 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with (
             self._recorded("Generate", context, message.request_id) as record,
-            self._frontend.generate(await self._prepare(record, message)) as stream,
+            self._frontend.generate(call := await self._prepare(record, message)) as stream,
         ):
-            first, *others = [await self._write(delta) for delta in await stream.whole()]
+            first, *others = [await self._write(call, delta) for delta in await stream.whole()]
             first.others.extend(others)
         return first
 
     async def GenerateStream(self, message: pb.GenerateRequest, context: Context) -> None:
         async with (
             self._recorded("GenerateStream", context, message.request_id) as record,
-            self._frontend.generate(await self._prepare(record, message)) as stream,
+            self._frontend.generate(call := await self._prepare(record, message)) as stream,
         ):
             async for delta in stream:
-                await context.write(await self._write(delta))
+                await context.write(await self._write(call, delta))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._recorded("Tokenize", context):
@@ -88,10 +89,9 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             record, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids
         )
 
-    async def _write(self, delta: Delta) -> pb.GenerateResponse:
+    async def _write(self, call: Call, delta: Delta) -> pb.GenerateResponse:
         size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
-        weights_id = self._frontend.served().placement.weights_id
-        return await self._frontend.off_loop(size, lambda: write_response(delta, weights_id))
+        return await self._frontend.off_loop(size, lambda: write_response(delta, call.weights_id))
 
     async def _read_prompt(self, message: Any, inputs: tuple[str, ...]) -> Any:
         size = message.chat.ByteSize() + 32 * len(message.messages)

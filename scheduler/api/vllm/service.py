@@ -13,8 +13,9 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import vllm_engine_pb2_grpc as stubs
 
 from phalanx.errors import DeadlineError
+from phalanx.net.rpc import Context
 from phalanx.scheduler.api.grpc.messages import sampling_size
-from phalanx.scheduler.api.grpc.records import Context, recorded
+from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.api.vllm.messages import read_request, write_chunk, write_complete
 from phalanx.scheduler.api.vllm.reports import Reports
 from phalanx.scheduler.api.vllm.tokenizer import zip_tokenizer

@@ -13,7 +13,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from phalanx.bench.faults.injection import FaultyDeployment
 from phalanx.client import Client
 from phalanx.errors import InvalidRequestError, UnauthenticatedError
 from tests.commands import grpc_health
@@ -39,12 +38,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "enrol", "parameters": SCHEMA}},
     {"type": "function", "function": {"name": "ping"}},
 ]
-
-
-@pytest.fixture(scope="module")
-def faulty():
-    with FaultyDeployment() as deployment:
-        yield deployment
 
 
 @pytest.fixture(scope="module")

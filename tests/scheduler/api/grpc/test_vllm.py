@@ -22,7 +22,6 @@ from google.protobuf import json_format
 from transformers import AutoTokenizer
 
 from phalanx.bench.deployment import Deployment, Process, wait_for
-from phalanx.bench.faults.injection import FaultyDeployment
 from tests.commands import grpc_health
 
 pb = pytest.importorskip("smg_grpc_proto.generated.vllm_engine_pb2")
@@ -41,12 +40,6 @@ SCHEMA = {
     "required": ["name", "age"],
     "additionalProperties": False,
 }
-
-
-@pytest.fixture(scope="module")
-def faulty():
-    with FaultyDeployment() as deployment:
-        yield deployment
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 from phalanx.bench.deployment import wait_for
-from phalanx.bench.faults.injection import FaultyDeployment
 from phalanx.errors import InvalidRequestError
 from phalanx.scheduler.api.http.bodies import MAX_BYTES, MAX_DEPTH, Shape
 from tests.commands import UP, http_code, readiness
@@ -32,12 +31,6 @@ from tests.scheduler.api.http.calls import (
 
 SLOTS, QUEUE = 2, 100
 ENDLESS = {"prompt": "a", "messages": CHAT, "max_tokens": None, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def faulty():
-    with FaultyDeployment() as deployment:
-        yield deployment
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,21 @@ def wait_for(condition: Callable[[], T | None], what: str, timeout_s: float = 12
             raise PhalanxError(f"Gave up after {timeout_s:g} s of waiting for {what}.")
         time.sleep(every_s)
     return result
+
+
+_reservations: list[socket.socket] = []
+
+
+def reserve_port() -> int:
+    """A loopback port that refuses connections until a server is told to listen on it.
+
+    It stays bound for as long as this process lives. A port that was merely found free can go to the next server that
+    asks for any port.
+    """
+    _reservations.append(reservation := socket.socket())
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return int(reservation.getsockname()[1])
 
 
 class Process:
@@ -205,7 +221,11 @@ class Deployment:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        # The logs go with the folder, and often they alone explain the error.
+        for process in self._started if error and not isinstance(error, PhalanxError) else ():
+            for line in process.complaints()[-5:]:
+                error.add_note(f"Process {process.pid} said: {line['event']}")  # type: ignore[union-attr]
         self.close()
 
     def _start(self, kind: Callable[..., T], arguments: Sequence[object], prefix: Sequence[str] = ()) -> T:

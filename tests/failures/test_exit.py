@@ -4,13 +4,12 @@ import fcntl
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 
 import pytest
 
-from phalanx.bench.deployment import wait_for
+from phalanx.bench.deployment import reserve_port, wait_for
 from phalanx.bench.faults.streams import Streams
 from phalanx.bench.faults.teardown import SEQUENCE, teardown_events
 from phalanx.errors import UnavailableError
@@ -138,8 +137,7 @@ def test_a_crash_dir_that_cannot_be_written_costs_only_the_report(deployment, ti
 def test_a_log_that_nobody_reads_holds_nothing_up(deployment, tiny):
     reader, writer = os.pipe()
     os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = reserve_port()
 
     def worker():
         try:

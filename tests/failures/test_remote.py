@@ -2,11 +2,11 @@
 
 import os
 import signal
-import socket
 
 import grpc
 import pytest
 
+from phalanx.bench.deployment import reserve_port
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
 from phalanx.protos import shard_pb2 as pb
 from phalanx.protos.shard_pb2_grpc import ShardServiceStub
@@ -64,8 +64,7 @@ def test_a_shard_of_another_version_is_refused(deployment):
 
 
 def test_any_start_order_standbys_and_a_shard_that_wakes_late(deployment, tiny):
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        addresses = [f"127.0.0.1:{free.getsockname()[1]}" for free in (a, b)]
+    addresses = [f"127.0.0.1:{reserve_port()}" for _ in range(2)]
     # Gloo, whose abandoned collectives can still write when their peer wakes.
     standby = shard_address(deployment.shard())
     server = deployment.scheduler(tiny, [*addresses, standby], "-tp", 2, "--kernels", "reference")

@@ -2,12 +2,11 @@
 
 import contextlib
 import select
-import socket
 
 import grpc
 import pytest
 
-from phalanx.bench.deployment import Deployment
+from phalanx.bench.deployment import Deployment, reserve_port
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos.inference_pb2_grpc import InferenceServiceStub
 from tests.commands import DOWN, UP, liveness, readiness
@@ -19,8 +18,7 @@ from tests.scheduler.api.http.calls import COMPLETIONS, begin
     [("a shard comes", 200, (200, "OK")), ("it is stopped", 200, (503, "UNAVAILABLE")), ("", 1, (503, "UNAVAILABLE"))],
 )
 def test_they_wait_for_the_start_if_asked_to(tiny, then, wait_s, outcome):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{reserve_port()}"
     with Deployment() as deployment:
         server = deployment.scheduler(tiny, [address], "--device", "cpu", "--wait-for-start", wait_s)
         with (

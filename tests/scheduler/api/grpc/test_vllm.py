@@ -21,7 +21,7 @@ import pytest
 from google.protobuf import json_format
 from transformers import AutoTokenizer
 
-from phalanx.bench.deployment import Deployment, Process, wait_for
+from phalanx.bench.deployment import Deployment, Process, reserve_port, wait_for
 from tests.commands import grpc_health
 
 pb = pytest.importorskip("smg_grpc_proto.generated.vllm_engine_pb2")
@@ -335,8 +335,7 @@ def test_a_server_that_is_starting_says_so(tiny):
 def gateway(server, tmp_path_factory):
     if not importlib.util.find_spec("smg"):
         pytest.skip("smg is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-        port, metrics_port = one.getsockname()[1], two.getsockname()[1]
+    port, metrics_port = reserve_port(), reserve_port()
     flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}".split()
     command = [sys.executable, "-m", "smg", "launch", "--worker-urls", f"grpc://{server.address('grpc')}", *flags]
     process = Process(command, os.environ, tmp_path_factory.mktemp("smg") / "log")

@@ -54,7 +54,6 @@ def make_layout(sequences: int, queries: int, context: int) -> Layout:
         table_starts=torch.arange(sequences).int() * blocks,
         block_tables=tables.flatten().int(),
         max_query_len=queries,
-        max_context_len=context,
     )
 
 

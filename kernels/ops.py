@@ -1,11 +1,12 @@
 """The operations that models are written against, and that each back end implements.
 
 Shapes use T for a step's tokens, S for its sequences, R for its sampled rows, H and G for this rank's query and
-KV heads (H is a multiple of G), and D for the head size. Activations are contiguous and in `Ops.activation_dtype`.
+KV heads (H is a multiple of G), D for the head size, and L for the layers.
+Activations are contiguous and in `Ops.activation_dtype`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -39,6 +40,19 @@ class KVCache:
     head_size: int
 
 
+class KVLayers:
+    """The caches that hold the same KV heads, one for each layer, for ops that go through all in one call."""
+
+    def __init__(self, caches: Sequence[KVCache]) -> None:
+        self.caches = caches
+        self.kv_heads, self.head_size = caches[0].kv_heads, caches[0].head_size
+        addresses = [(cache.keys.data_ptr(), cache.values.data_ptr()) for cache in caches]
+        self.addresses = torch.tensor(addresses, dtype=torch.int64, device=caches[0].keys.device)
+
+    def rows_shape(self, tokens: int) -> tuple[int, ...]:
+        return self.kv_heads, tokens, len(self.caches), 2, self.head_size
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where a step's tokens sit in their sequences and in the cache. Tensors are int32, on the device.
@@ -54,10 +68,8 @@ class Layout:
     context_lens: Tensor  # [S], this step's tokens included
     table_starts: Tensor  # [S], where each sequence's blocks start in block_tables
     block_tables: Tensor  # [at least the blocks in use]
-    # For choosing a launch shape. They change between replays, so a captured call may depend only on whether
-    # max_query_len is 1.
+    # For choosing a launch shape. It changes between replays, so a captured call may depend only on whether it is 1.
     max_query_len: int
-    max_context_len: int
 
 
 @dataclass(frozen=True)
@@ -161,6 +173,17 @@ class Ops(ABC):
 
         With a window, a token sees only that many positions, its own included.
         """
+
+    @abstractmethod
+    def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
+        """Copies int32 slots [T] to contiguous rows [G, T, L, 2, D] of `dtype`, each key before its value.
+
+        Rows are laid out alike on every back end.
+        """
+
+    @abstractmethod
+    def copy_in(self, layers: KVLayers, blocks: Tensor, rows: Tensor) -> None:
+        """Fills int32 blocks [N], which all differ, from rows [G, N * BLOCK_SIZE, L, 2, D]."""
 
     @abstractmethod
     def silu_gate(self, x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx.kernels.ops import KVCache, Layout, Ops, Sampling, Weight
+from phalanx.kernels.ops import KVCache, KVLayers, Layout, Ops, Sampling, Weight
 from phalanx.protos import BLOCK_SIZE
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -105,6 +105,17 @@ class ReferenceOps(Ops):
             )
             outputs.append(output.transpose(0, 1).flatten(1))
         return functional.pad(torch.cat(outputs), (0, 0, 0, len(qkv) - starts[-1])).to(qkv.dtype)
+
+    def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
+        blocks, offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE
+        for layer, cache in enumerate(layers.caches):
+            for half, part in enumerate((cache.keys, cache.values)):
+                rows[:, :, layer, half] = part[blocks, :, offsets].transpose(0, 1)
+
+    def copy_in(self, layers: KVLayers, blocks: Tensor, rows: Tensor) -> None:
+        for layer, cache in enumerate(layers.caches):
+            for half, part in enumerate((cache.keys, cache.values)):
+                part[blocks] = rows[:, :, layer, half].unflatten(1, (-1, BLOCK_SIZE)).transpose(0, 1)
 
     def silu_gate(self, x: Tensor) -> Tensor:
         gate, up = x.float().chunk(2, -1)

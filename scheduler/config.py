@@ -26,7 +26,7 @@ class Config:
     )
     seed: int | None = flag(None, "makes the seeds of requests that have none repeatable")
     tensor_parallel_size: int = flag(1, "the shards in the group", minimum=1, short="-tp")
-    standby: int = flag(0, "spare shards, already started, that take the place of a lost one")
+    standby: int = flag(0, "spare shards, already started, that take the place of a lost one; `serve` has 1")
 
     host: str = flag("127.0.0.1", "the address that both ports listen on")
     port: int = flag(8000, "the HTTP port; 0 takes a free one", maximum=65535)
@@ -80,6 +80,9 @@ class Config:
     kv_cache_memory_bytes: int | None = flag(
         None, "each shard's KV cache (default: what is left of a GPU; on CPU up to 4 GiB a machine)", minimum=1
     )
+    kv_mirror_memory_bytes: int | None = flag(
+        None, "the copy of the KV cache that outlives a fault; 0 turns it off (default: up to a third of free memory)"
+    )
     num_gpu_blocks_override: int | None = flag(
         None, "the KV cache in blocks of 16 tokens, on any device", minimum=1, maximum=MAX_BLOCKS
     )
@@ -118,6 +121,10 @@ class Config:
     @property
     def tls(self) -> Tls | None:
         return Tls(self.ssl_ca_certs, self.ssl_certfile, self.ssl_keyfile) if self.ssl_certfile else None
+
+    @property
+    def has_mirror(self) -> bool:
+        return self.kv_mirror_memory_bytes != 0 and self.on_failure == "recover"
 
     @property
     def model_names(self) -> tuple[str, ...]:

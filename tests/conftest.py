@@ -10,6 +10,8 @@ from tests.models import save_tiny_llama
 
 # Or each of the hundreds of processes that the tests start would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A standby would import torch once more for each of them. Tests that need one ask for it.
+os.environ["PHALANX_STANDBY"] = "0"
 # OpenMP's threads spin for each other, which costs many times the work itself when other tests hold the cores.
 torch.set_num_threads(1)
 restore_signals_for_children()

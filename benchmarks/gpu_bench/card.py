@@ -58,7 +58,6 @@ def decode_attention(shape: Shape, device: torch.device, dtype: str) -> dict[str
         table_starts=ints(torch.arange(batch) * blocks),
         block_tables=ints(tables.flatten()),
         max_query_len=1,
-        max_context_len=length,
     )
     width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
     qkv = torch.randn(batch, width, device=device, dtype=ops.activation_dtype)

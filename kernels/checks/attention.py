@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from phalanx.kernels.checks.judge import Judge
-from phalanx.kernels.ops import Layout
+from phalanx.kernels.checks.judge import Disagreement, Judge
+from phalanx.kernels.ops import KVLayers, Layout
 from phalanx.protos import BLOCK_SIZE
 
 _CONTEXTS = (1100, 150, 17, 1)
@@ -47,6 +47,25 @@ class AttentionTrials:
             if judge.ops.attention_paths["rope_store"] == "rope_store":
                 judge.compare(ours.cpu()[written], wanted[written])
 
+    def copy(self) -> None:
+        """Out of two layers, into other blocks of two more, and out again. `store` must have run."""
+        ops, cache, table = self._judge.ops, self._cache, self._tables[0][:3]
+        slots = (table[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE).int()).flatten()
+        stored = KVLayers([cache, cache])
+        expected = torch.empty(shape := stored.rows_shape(len(slots)))
+        self._judge.reference.copy_out(KVLayers([self._expected_cache] * 2), slots, expected)
+        rows = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
+        ops.copy_out(stored, slots.to(ops.device), rows)
+        self._judge.compare(rows, expected, dtype=ops.dtype)
+
+        blank = KVLayers([ops.new_cache(len(table), cache.kv_heads, cache.head_size) for _ in range(2)])
+        blocks, sent = torch.tensor([2, 0, 1], dtype=torch.int32), self._judge.random(*shape).to(ops.dtype)
+        ops.copy_in(blank, blocks.to(ops.device), sent.to(ops.device))
+        slots = (blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE).int()).flatten()
+        ops.copy_out(blank, slots.to(ops.device), rows)
+        if not torch.equal(rows.cpu(), sent):
+            raise Disagreement("blocks that were copied into the cache came out changed")
+
     def decode(self, window: int) -> None:
         self._attend([1, 1, 1, 1], window)
 
@@ -76,5 +95,4 @@ class AttentionTrials:
             table_starts=ints([0, *itertools.accumulate(map(len, self._tables[:-1]))]),
             block_tables=torch.cat(self._tables),
             max_query_len=max(query_lens),
-            max_context_len=max(_CONTEXTS),
         )

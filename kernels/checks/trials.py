@@ -54,6 +54,7 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
         yield paths["rope_store"], cases.store
         # Otherwise the cache is wrong, and attention has its turn when the model is loaded again.
         if not has_failed(paths["rope_store"]):
+            yield paths["copy"], cases.copy
             yield from ((paths["decode"], partial(cases.decode, window)) for window in subject.windows)
             yield from ((paths["prefill"], partial(cases.prefill, window)) for window in subject.windows)
     yield "sample", partial(_sample, judge, subject.vocab_size)

@@ -13,7 +13,7 @@ import phalanx.kernels.cpu._native as _native
 from phalanx.kernels.cpu.memory import Slabs, reserve, round_up
 from phalanx.kernels.cpu.quantized import HEADER_BYTES, QuantizedWeight, checked
 from phalanx.kernels.cpu.stream import Stream, check
-from phalanx.kernels.ops import KVCache, Layout, Sampling, Weight
+from phalanx.kernels.ops import KVCache, KVLayers, Layout, Sampling, Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import TunedOps, unless_avoided
@@ -33,7 +33,7 @@ class CpuOps(TunedOps):
     """
 
     name = "cpu"
-    attention_paths = dict.fromkeys(("rope_store", "decode", "prefill"), "attention")
+    attention_paths = dict.fromkeys(("rope_store", "decode", "prefill", "copy"), "attention")
 
     def __init__(
         self, dtype: torch.dtype, threads: int, *, portable: bool = False, avoided: Collection[str] = ()
@@ -172,6 +172,14 @@ class CpuOps(TunedOps):
         self.stream.call("attention", qkv, tokens, heads, *paged, sequences, *tables, scale, window, out)
         return out
 
+    @unless_avoided("attention")
+    def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
+        self._copy("copy_out", layers, slots, 1, rows)
+
+    @unless_avoided("attention")
+    def copy_in(self, layers: KVLayers, blocks: Tensor, rows: Tensor) -> None:
+        self._copy("copy_in", layers, blocks, BLOCK_SIZE, rows)
+
     @unless_avoided("silu_gate")
     def silu_gate(self, x: Tensor) -> Tensor:
         tokens, both = check("x", x, float32, None, None)
@@ -221,6 +229,13 @@ class CpuOps(TunedOps):
         # A recording cannot hold torch's calls. Only sampling is never part of one.
         return None if self.avoided - {"sample"} else self.stream.capture(forward)
 
+    def _copy(self, kernel: str, layers: KVLayers, places: Tensor, tokens_each: int, rows: Tensor) -> None:
+        (count,) = check("The slots or blocks", places, int32, None)
+        check("rows", rows, self.dtype, *layers.rows_shape(count * tokens_each))
+        self._check_cache(layers.caches[0])
+        shape = len(layers.caches), layers.kv_heads, layers.head_size
+        self.stream.call(kernel, layers.addresses, *shape, places, count, rows)
+
     def _check_weight(self, weight: Weight) -> None:
         check("A packed weight", weight.data, self.dtype, round_up(weight.rows, _STRIP) * weight.columns)
         if weight.bias is not None:
@@ -233,11 +248,14 @@ class CpuOps(TunedOps):
         check("weight", weight, float32, width)
         return tokens, width
 
-    def _check_heads(self, qkv: Tensor, cache: KVCache) -> tuple[int, int]:
-        """Returns the counts of tokens and of query heads."""
+    def _check_cache(self, cache: KVCache) -> None:
         half = BLOCK_SIZE * round_up(cache.head_size, _STRIP)
         if cache.keys.dtype != self.dtype or cache.keys.stride() != (cache.kv_heads * 2 * half, 2 * half, 1):
             raise ValueError(f"The cache was not made by the {self.dtype} CPU kernels.")
+
+    def _check_heads(self, qkv: Tensor, cache: KVCache) -> tuple[int, int]:
+        """Returns the counts of tokens and of query heads."""
+        self._check_cache(cache)
         tokens, width = check("qkv", qkv, float32, None, None)
         groups, rest = divmod(width, cache.kv_heads * cache.head_size)
         if rest or groups < 3:

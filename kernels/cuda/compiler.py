@@ -17,6 +17,7 @@ SOURCES = {
     "add_layer_norm": "layer_norm.cu",
     "norm_heads": "head_norm.cu",
     "rope_store": "rope.cu",
+    "copy_kv": "copy.cu",
     "silu_gate": "activation.cu",
     "gelu": "gelu.cu",
     "sample": "sample.cu",

@@ -13,7 +13,7 @@ from phalanx.kernels.cuda.driver import Context, DriverError
 from phalanx.kernels.cuda.linear import invariant_linear
 from phalanx.kernels.cuda.quantized_linear import QuantizedLinear
 from phalanx.kernels.cuda.quantized_weight import PackedWeight
-from phalanx.kernels.ops import KVCache, Layout, Sampling, Weight
+from phalanx.kernels.ops import KVCache, KVLayers, Layout, Sampling, Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import KernelsUnavailable, TunedOps, unless_avoided
@@ -32,7 +32,7 @@ class CudaOps(TunedOps):
 
     name = "cuda"
     attention_paths = MappingProxyType(
-        {"rope_store": "rope_store", "decode": "attention:decode", "prefill": "attention:prefill"}
+        {"rope_store": "rope_store", "decode": "attention:decode", "prefill": "attention:prefill", "copy": "copy_kv"}
     )
     # On a GPU, torch computes every element of an activation in the same way.
     exact_paths = (*TunedOps.exact_paths, "silu_gate", "gelu")
@@ -159,6 +159,14 @@ class CudaOps(TunedOps):
         self._context.activate()
         return paged_attention(qkv, cache, layout, scale, window, self._architecture, self._multiprocessors, unsplit)
 
+    @unless_avoided("copy_kv")
+    def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
+        self._copy(layers, slots, rows, inward=False)
+
+    @unless_avoided("copy_kv")
+    def copy_in(self, layers: KVLayers, blocks: Tensor, rows: Tensor) -> None:
+        self._copy(layers, blocks, rows, inward=True)
+
     @unless_avoided("silu_gate")
     def silu_gate(self, x: Tensor) -> Tensor:
         return self._activation("silu_gate", x, x.shape[1] // 2)
@@ -177,6 +185,12 @@ class CudaOps(TunedOps):
         arguments = tokens, logits, logits.stride(0), vocabulary, *filters, sampling.seeds, sampling.positions
         self._context.launch("sample", (rows, 1), _MAX_THREADS, *arguments)
         return tokens
+
+    def _copy(self, layers: KVLayers, places: Tensor, rows: Tensor, inward: bool) -> None:
+        heads, tokens, count, _, size = rows.shape
+        threads = min(self._threads(2 * count * size), _ACTIVATION_THREADS)
+        arguments = rows, layers.addresses, places, tokens, count, heads, size, int(inward)
+        self._context.launch("copy_kv", (tokens, heads), threads, *arguments)
 
     def _activation(self, name: str, x: Tensor, width: int) -> Tensor:
         tokens = x.shape[0]

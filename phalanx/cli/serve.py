@@ -35,5 +35,7 @@ def run_scheduler(config: Config, endpoints: Sequence[Endpoint]) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = Config(**read_settings(arguments))
+    settings = read_settings(arguments)
+    settings.setdefault("standby", 0 if settings.get("on_failure") == "exit" else 1)
+    config = Config(**settings)
     return run_scheduler(config, [ChildShard(config) for _ in range(config.tensor_parallel_size + config.standby)])

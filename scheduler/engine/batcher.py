@@ -7,18 +7,21 @@ waiting for its result.
 import bisect
 from array import array
 from collections import deque
-from itertools import islice
+from collections.abc import Mapping
+from itertools import compress, count, islice
 from operator import attrgetter
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.engine.batch import Batch, Chunk
 from phalanx.scheduler.engine.blocks import BlockPool, blocks_for
 from phalanx.scheduler.engine.budget import Budget
+from phalanx.scheduler.engine.mirror import MirroredPool
 from phalanx.scheduler.engine.places import Places
 from phalanx.scheduler.engine.sequence import Sequence
 
 _PRIORITY = attrgetter("priority")
 _IS_EXTRA = attrgetter("is_extra")
+_IS_BEHIND = attrgetter("is_behind")
 
 
 class Batcher:
@@ -26,11 +29,14 @@ class Batcher:
 
     def __init__(self, prefix_caching: bool) -> None:
         self.pool = BlockPool(0)
+        self.mirror: MirroredPool | None = None
+        """The pool, if it has a mirror."""
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
         self.places = Places()
         self._prefix_caching = prefix_caching
+        self._is_resuming = False
 
     def add(self, sequence: Sequence) -> None:
         self.places.arrive(sequence)
@@ -44,21 +50,41 @@ class Batcher:
             self.places.rank(heir, is_extra=False)
             bisect.insort(self.running if heir.blocks else self.waiting, heir, key=_PRIORITY)
 
-    def reset(self, num_blocks: int) -> None:
+    def reset(self, pool: BlockPool) -> None:
         """Forgets the steps in flight and the whole cache. Every sequence will be prefilled again."""
         while self.running:
             self._requeue(self.running[-1])
         for sequence in self.waiting:
+            sequence.pending, sequence.is_behind = 0, False
+        self.pool, self.mirror, self._is_resuming = pool, pool if isinstance(pool, MirroredPool) else None, False
+
+    def rewind(self, epoch: int) -> int:
+        """Forgets the steps in flight, and takes each sequence back to what the mirror has. Returns the tokens kept."""
+        assert self.mirror
+        sound, were_running, kept = self.mirror.rewind(epoch), self.running[:], 0
+        for sequence in were_running:
+            kept += self._rewind(sequence, self.mirror, sound)
+        for sequence in (*were_running, *self.waiting):
             sequence.pending = 0
-        self.pool = BlockPool(num_blocks)
+        whole = {sequence for sequence in self.running if sequence.length - sequence.scheduled <= BLOCK_SIZE}
+        for sequence in were_running:
+            sequence.is_behind = bool(whole) and sequence not in whole
+        self._is_resuming = bool(whole)
+        return kept
 
     def schedule(self, budget: Budget) -> Batch:
         """The next step, which may be empty. At most one other step may be in flight."""
         batch, preemptions = Batch(), self.preemptions
-        self._carry_on(0, self._first_extra(), batch, budget)
+        if self._is_resuming:
+            # Nothing is prefilled until every stream that is whole has been restored.
+            self._carry_on(0, len(self.running), batch, budget)
+            self._is_resuming = not self._may_restore
+            if batch:
+                return batch
+        self._catch_up(self._carry_on(0, self._first_extra(), batch, budget), batch, budget)
         if preemptions == self.preemptions:
             self._start(batch, budget, extras=False)
-        self._carry_on(self._first_extra(), len(self.running), batch, budget)
+        self._catch_up(self._carry_on(self._first_extra(), len(self.running), batch, budget), batch, budget)
         if preemptions == self.preemptions:
             self._start(batch, budget, extras=True)
         return batch
@@ -73,8 +99,13 @@ class Batcher:
     def _first_extra(self) -> int:
         return bisect.bisect(self.running, False, key=_IS_EXTRA)
 
-    def _carry_on(self, first: int, end: int, batch: Batch, budget: Budget) -> None:
-        followers, stops, tokens = batch.followers, batch.stops, budget.tokens
+    @property
+    def _may_restore(self) -> bool:
+        return not self.mirror or self.mirror.may_restore
+
+    def _carry_on(self, first: int, end: int, batch: Batch, budget: Budget) -> list[Sequence]:
+        """Returns those that are behind, which it leaves out."""
+        followers, stops, tokens, behind = batch.followers, batch.stops, budget.tokens, []
         # Preemption only ever shortens the list from its end, which has not been scheduled yet.
         for sequence in islice(self.running, first, end):
             if not tokens:
@@ -90,7 +121,10 @@ class Batcher:
                 sequence.scheduled = stop
                 sequence.pending += 1
                 tokens -= 1
-            elif sequence.can_run:
+            elif sequence.is_behind:
+                if self._grow(sequence):
+                    behind.append(sequence)
+            elif sequence.can_run and (sequence.is_restored or self._may_restore):
                 # One that is too costly sits the step out, and holds up none of those behind it.
                 cost = budget.cost(sequence)
                 if cost is not None and self._grow(sequence):
@@ -98,9 +132,18 @@ class Batcher:
                     self._add_chunk(sequence, cost, batch, budget)
                     tokens = budget.tokens
         budget.tokens = tokens
+        return behind
+
+    def _catch_up(self, behind: list[Sequence], batch: Batch, budget: Budget) -> None:
+        for sequence in behind:
+            if not (budget.tokens and budget.catch_up_tokens):
+                return
+            can_run = sequence.can_run and (sequence.is_restored or self._may_restore)
+            if can_run and (cost := budget.cost(sequence)) is not None:
+                self._add_chunk(sequence, cost, batch, budget)
 
     def _start(self, batch: Batch, budget: Budget, extras: bool) -> None:
-        while budget.admits and self.waiting and (sequence := self.waiting[0]).is_extra == extras:
+        while self.waiting and budget.admits and self._may_restore and (sequence := self.waiting[0]).is_extra == extras:
             if not self._admit(sequence, displaces=not extras):
                 return
             budget.admitted_blocks += len(sequence.blocks)
@@ -109,8 +152,12 @@ class Batcher:
                 self._add_chunk(sequence, cost, batch, budget)
 
     def _add_chunk(self, sequence: Sequence, cost: int, batch: Batch, budget: Budget) -> None:
-        budget.spend(sequence, min(sequence.wanted - sequence.scheduled, most := budget.tokens), cost)
-        batch.chunks.append(self._take(sequence, most))
+        tokens = min(sequence.wanted - sequence.scheduled, budget.tokens)
+        if sequence.is_behind and not all(map(_IS_BEHIND, self.running)):
+            tokens = min(tokens, budget.catch_up_tokens)
+            budget.catch_up_tokens -= tokens
+        budget.spend(sequence, tokens, cost)
+        batch.chunks.append(self._take(sequence, tokens))
 
     @staticmethod
     def take_back(sequence: Sequence) -> None:
@@ -149,7 +196,7 @@ class Batcher:
         for block in hits:
             self.pool.share(block)
         sequence.blocks = array("i", hits + [self.pool.allocate() for _ in range(needed - len(hits))])
-        sequence.published = len(hits)
+        sequence.published, sequence.is_restored = len(hits), not (hits and self.mirror and self.mirror.absent)
         sequence.scheduled = len(hits) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.scheduled
@@ -172,8 +219,26 @@ class Batcher:
         chunk = Chunk(sequence, start, stop, stop == sequence.wanted, scored)
         sequence.scheduled = stop
         sequence.pending += chunk.samples
+        sequence.is_behind &= not chunk.samples
+        if self.mirror and not sequence.is_restored:
+            self.mirror.restore(sequence.blocks)
+            sequence.is_restored = True
         self._publish(sequence)
         return chunk
+
+    def _rewind(self, sequence: Sequence, mirror: MirroredPool, sound: Mapping[int, int]) -> int:
+        blocks = sequence.blocks
+        first = next(compress(count(), map(sound.__contains__, blocks)), len(blocks))
+        trusted = first * BLOCK_SIZE + (sound[blocks[first]] if first < len(blocks) else 0)
+        kept = sequence.scheduled = min(trusted, sequence.scheduled, sequence.length - 1)
+        sequence.published, sequence.is_restored = min(sequence.published, kept // BLOCK_SIZE), False
+        # Of those that shared what is lost, one computes it again, and the rest then find it in the prefix cache.
+        if not kept or any(map(mirror.is_shared, blocks[kept // BLOCK_SIZE :])):
+            self._requeue(sequence)
+            return kept - kept % BLOCK_SIZE
+        for block in blocks[blocks_for(kept) :]:
+            mirror.clear(block)
+        return kept
 
     def _publish(self, sequence: Sequence) -> None:
         if self._prefix_caching:

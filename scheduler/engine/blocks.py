@@ -1,4 +1,4 @@
-"""The KV blocks of one epoch, and the prefix cache over them."""
+"""The blocks of the KV cache, and the prefix cache over them."""
 
 import hashlib
 from collections import OrderedDict
@@ -60,6 +60,23 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
+
+    def is_published(self, block: int) -> bool:
+        return block in self._key_of
+
+    def unpublish(self, block: int) -> None:
+        if key := self._key_of.pop(block, None):
+            del self._block_of[key]
+            if block in self._idle:
+                del self._idle[block]
+                self._blank.append(block)
+
+    def is_shared(self, block: int) -> bool:
+        return self._holders[block] > 1
+
+    def in_use(self) -> set[int]:
+        """The blocks that are held or cached."""
+        return self._holders.keys() | self._key_of.keys()
 
     def release(self, blocks: Sequence[int]) -> None:
         # Backwards, so that a prefix outlasts what follows it.

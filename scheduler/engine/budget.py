@@ -11,19 +11,22 @@ MAX_VARIABLE_BYTES = 12 << 20
 
 # Looking blocks up and holding them is work for the event loop, even when they are all cached.
 _MAX_ADMITTED_BLOCKS = 32_768
+_CATCH_UP_SHARE = 4
+"""After a fault, what is prefilled again gets a quarter of a step, so that the steps of other streams stay short."""
 
 
 class Budget:
     def __init__(self, tokens: int, encoder: StepEncoder) -> None:
         self._encoder = encoder
         self.tokens = min(tokens, MAX_STEP_TOKENS)
+        self.catch_up_tokens = max(self.tokens // _CATCH_UP_SHARE, 1)
         self.admitted_blocks = 0
         self._bytes = 0
         self._biases: set[int] = set()
 
     @property
     def admits(self) -> bool:
-        return self.tokens > 0 and self.admitted_blocks < _MAX_ADMITTED_BLOCKS
+        return self.tokens > 0 and self.catch_up_tokens > 0 and self.admitted_blocks < _MAX_ADMITTED_BLOCKS
 
     def cost(self, sequence: Sequence) -> int | None:
         """At least what it would add to the step, or None if that does not fit. The first sequence always fits."""

@@ -7,11 +7,15 @@ from typing import NamedTuple
 
 from phalanx.errors import OverloadedError, PhalanxError, QuarantinedError, UnavailableError
 from phalanx.formats.rope_config import RopeSwitch
+from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.batcher import Batcher
+from phalanx.scheduler.engine.blocks import BlockPool
 from phalanx.scheduler.engine.budget import MAX_STEP_TOKENS, Budget
+from phalanx.scheduler.engine.mirror import MirroredPool
+from phalanx.scheduler.engine.pages import Pages
 from phalanx.scheduler.engine.quarantine import Quarantine, Verdict
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.step_encoder import StepEncoder
@@ -68,6 +72,9 @@ class Engine:
         """How many steps of this epoch have delivered a token."""
         self.rope_switch: RopeSwitch | None = None
         """The model's, which must be set before any request is taken."""
+        self.pages = Pages()
+        self.kept_tokens = self.lost_tokens = 0
+        """Of the tokens that running sequences had computed before the last fault."""
         self._config = config
         self._quarantine = Quarantine()
         self._epoch: pb.Epoch | None = None
@@ -111,22 +118,35 @@ class Engine:
         self.cancel(sequence)
         self.outputs.append((sequence, error))
 
-    def open_epoch(
-        self, epoch: pb.Epoch, num_blocks: int, max_step_tokens: int, max_seqs: int, lacks_graphs: bool = False
-    ) -> None:
+    def clear_cache(self, num_blocks: int, mirror_pages: int = 0, block_bytes: int = 0) -> None:
+        """Between epochs. Every sequence will be prefilled again."""
+        self.kept_tokens, self.lost_tokens = 0, self.kept_tokens + self.lost_tokens
+        self.batcher.reset(MirroredPool(num_blocks, self.pages, block_bytes) if mirror_pages else BlockPool(num_blocks))
+        self.pages.reset(mirror_pages)
+
+    def open_epoch(self, epoch: pb.Epoch, max_step_tokens: int, max_seqs: int, lacks_graphs: bool = False) -> None:
+        """The cache is what the last fence left, unless it has been cleared since."""
         self._epoch = epoch
         self._lacks_graphs = lacks_graphs
         self.batcher.places.max_seqs = max_seqs
         self._max_step_tokens = max_step_tokens
         self._steps, self._encoder = 0, StepEncoder()
-        self.batcher.reset(num_blocks)
 
     def fence(self) -> list[Step]:
         """Ends the epoch. Returns the steps that were in flight, none of whose tokens will ever count."""
-        abandoned = list(self.in_flight)
+        if self._epoch is None:
+            return []
+        abandoned, epoch = list(self.in_flight), self._epoch.number
         self._epoch, self._encoder, self.fruitful_steps = None, StepEncoder(), 0
         self.in_flight.clear()
-        self.batcher.reset(self.batcher.pool.size)
+        starts = {chunk.sequence: chunk.start for step in reversed(abandoned) for chunk in step.batch}
+        computed = sum(min(each.scheduled, starts.get(each, each.scheduled)) for each in self.batcher.running)
+        if self.batcher.mirror:
+            self.kept_tokens = self.batcher.rewind(epoch)
+        else:
+            self.kept_tokens = 0
+            self.batcher.reset(BlockPool(self.batcher.pool.size))
+        self.lost_tokens = max(computed - self.kept_tokens, 0)
         return abandoned
 
     def blame(self, abandoned: list[Step], cause: str, now: float) -> Verdict:
@@ -154,6 +174,8 @@ class Engine:
             return self._idle_step(self._epoch)
         self._steps += 1
         step = self._encoder.encode(self._epoch, self._steps, batch)
+        if mirror := self.batcher.mirror:
+            mirror.plan(step, batch, most_saves=-(-self._max_step_tokens // BLOCK_SIZE))
         self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks))
         return step
 
@@ -198,6 +220,8 @@ class Engine:
 
     def _commit(self, step: Step) -> None:
         result = step.results[0]
+        if mirror := self.batcher.mirror:
+            mirror.confirm(step.number, step.results.values())
         if not step.batch:
             self._lacks_graphs = result.lacks_graphs
         all_logprobs, scores = iter(result.logprobs), iter(result.scores)

@@ -40,6 +40,10 @@ class Sequence:
         self.blocks = array("i")
         self.published = 0
         """Blocks that have been offered to the prefix cache."""
+        self.is_restored = True
+        """False while some of its blocks may be only in the mirror."""
+        self.is_behind = False
+        """It has to be prefilled after a fault that left other streams whole. It gets only what those do not need."""
         self._keys: list[bytes] = []
         """Prefix-cache keys for the blocks that hold output. The prompt's are kept on the request."""
 

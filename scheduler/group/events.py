@@ -71,15 +71,25 @@ class Blamed:
 Event = Tick | ModelFound | Heartbeat | Lost | Stop | CannotStart | Blamed
 
 
+class MirrorPlan(NamedTuple):
+    pages: int = 0
+    """0 if the group has no KV mirror."""
+    block_bytes: int = 0
+    """On an average rank."""
+    kept_epoch: int = 0
+    """The epoch whose KV cache the group carries on, or 0 if it starts with an empty one."""
+
+
 @dataclass(frozen=True)
 class OpenEpoch:
-    """Lets the engine send steps to a new group, whose KV cache is empty."""
+    """Lets the engine send steps to a new group."""
 
     epoch: pb.Epoch
     num_blocks: int
     limits: DeviceLimits
     lacks_graphs: bool
     rope_switch: RopeSwitch | None
+    mirror: MirrorPlan
 
 
 @dataclass(frozen=True)

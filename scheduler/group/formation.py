@@ -7,6 +7,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import notes, placement, replacements
 from phalanx.scheduler.group.events import Action, Send
 from phalanx.scheduler.group.fallbacks import Fallbacks
+from phalanx.scheduler.group.lineage import Lineage
 from phalanx.scheduler.group.roster import Roster
 from phalanx.scheduler.group.shard_view import ShardView
 from phalanx.scheduler.model import Model
@@ -15,13 +16,14 @@ from phalanx.scheduler.model import Model
 class Formation:
     """The first group settles the placement, and later ones keep it. Members that do not fit it raise ConfigError."""
 
-    def __init__(self, config: Config, roster: Roster, fallbacks: Fallbacks) -> None:
+    def __init__(self, config: Config, roster: Roster, fallbacks: Fallbacks, lineage: Lineage) -> None:
         self.placement: placement.Placement | None = None
         self.num_blocks = 0
         """The size of the KV cache in the group that joined last."""
         self._config = config
         self._roster = roster
         self._fallbacks = fallbacks
+        self._lineage = lineage
         self._fallbacks_sent = 0
 
     @property
@@ -47,7 +49,7 @@ class Formation:
         self._fallbacks_sent = len(avoided)
         yield notes.Loading()
         for member, load in zip(members, loads, strict=True):
-            member.gpu = load.slice.gpu
+            member.gpu, load.mirror_key = load.slice.gpu, self._lineage.key
             yield Send(member.index, pb.ControlRequest(epoch=epoch, load=load))
 
     def join(self, epoch: pb.Epoch) -> Iterator[Action]:
@@ -60,7 +62,14 @@ class Formation:
         self.num_blocks = replacements.blocks_that_fit(config, self.placement, members)
         if self.num_blocks < self.placement.num_blocks:
             yield notes.CacheShrunk(kv_blocks=self.num_blocks, before=self.placement.num_blocks)
+        statuses = [member.beat.worker for member in members]
+        yield from self._lineage.join(epoch.number, statuses, self._fallbacks.kernels, self.num_blocks)
         yield notes.Joining()
-        rendezvous = members[0].beat.worker.rendezvous
-        join = pb.Join(rendezvous=rendezvous, num_blocks=self.num_blocks, graphs=self._fallbacks.graphs)
+        join = pb.Join(
+            rendezvous=statuses[0].rendezvous,
+            num_blocks=self.num_blocks,
+            graphs=self._fallbacks.graphs,
+            mirrors=self._lineage.plan.pages > 0,
+            kept_epoch=self._lineage.plan.kept_epoch,
+        )
         yield from (Send(member.index, pb.ControlRequest(epoch=epoch, join=join)) for member in members)

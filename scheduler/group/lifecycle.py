@@ -20,8 +20,9 @@ from phalanx.scheduler.group.events import Action, Event, Send, SetReady, Work
 from phalanx.scheduler.group.fallbacks import Fallbacks
 from phalanx.scheduler.group.faults import LASTING, SYMPTOMS, Cause, Fault
 from phalanx.scheduler.group.formation import Formation
+from phalanx.scheduler.group.lineage import Lineage
 from phalanx.scheduler.group.placement import Placement
-from phalanx.scheduler.group.restarts import Restarts
+from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS, Restarts
 from phalanx.scheduler.group.roster import Roster
 from phalanx.scheduler.group.teardown import Teardown
 from phalanx.scheduler.group.watchdog import Watchdog, find_partition
@@ -47,7 +48,7 @@ _AWAITED = {State.GATHERING: pb.PHASE_IDLE, State.LOADING: pb.PHASE_LOADED, Stat
 
 
 class Lifecycle:
-    def __init__(self, config: Config, run_id: str, addresses: Sequence[str]) -> None:
+    def __init__(self, config: Config, run_id: str, addresses: Sequence[str], mirror_key: bytes = b"") -> None:
         self.state = State.GATHERING
         self.epoch = pb.Epoch(run_id=run_id, number=1)
         self.roster = Roster(config, addresses)
@@ -56,7 +57,9 @@ class Lifecycle:
         self.last_fault: Fault | None = None
         self.has_served = False
         self._config = config
-        self._formation = Formation(config, self.roster, self.fallbacks)
+        self._lineage = Lineage(config, mirror_key)
+        self._formation = Formation(config, self.roster, self.fallbacks, self._lineage)
+        self._failed_early = False
         self._work = Work(0, None, 0)
         self._takes_requests = False
         self._watchdog = Watchdog(config)
@@ -183,14 +186,20 @@ class Lifecycle:
     def _serve(self, model: Model, placement: Placement, now: float) -> Iterator[Action]:
         self._enter(State.SERVING, now)
         num_blocks, lacks_graphs = self._formation.num_blocks, self.roster.members[0].beat.worker.lacks_graphs
-        yield events.OpenEpoch(self.epoch, num_blocks, placement.limits, lacks_graphs, model.rope_switch)
+        self._lineage.serve()
+        mirror = self._lineage.plan
+        yield events.OpenEpoch(self.epoch, num_blocks, placement.limits, lacks_graphs, model.rope_switch, mirror)
         if self.has_served:
             yield notes.Recovered(after_s=round(now - self._down_since, 2), open_requests=self._work.open_requests)
         else:
             self.has_served = self._takes_requests = True
             yield events.Refuse("")
             yield notes.Serving(
-                device=placement.device, dtype=placement.dtype, after_s=round(now, 2), kv_blocks=placement.num_blocks
+                device=placement.device,
+                dtype=placement.dtype,
+                after_s=round(now, 2),
+                kv_blocks=placement.num_blocks,
+                kv_mirror_blocks=min(mirror.pages, num_blocks),
             )
         yield SetReady(not self._drain.has_begun)
 
@@ -237,6 +246,7 @@ class Lifecycle:
     # Ending it
 
     def _fence(self, fault: Fault | None, now: float) -> Iterator[Action]:
+        self._failed_early = self._work.oldest_step is not None and self._work.fruitful_steps < PROVEN_AFTER_STEPS
         if self.state == State.SERVING:
             self._down_since = now
             self._restarts.served(now - self._entered_at, self._work.fruitful_steps)
@@ -268,6 +278,8 @@ class Lifecycle:
         self.last_fault = fault
         will_recover, is_explained = self._will_recover(fault), bool(self.fallbacks.suspect(fault))
         yield from self.fallbacks.blame(fault)
+        if self._failed_early and fault.request_may_cause:
+            self._lineage.distrust()
         if fault.request_may_cause and will_recover and not is_explained:
             self._awaits_blame = True
             yield events.Blame(str(fault))

@@ -5,6 +5,9 @@ from typing import Any, ClassVar
 
 from phalanx.scheduler.group.faults import Fault
 
+PHASES = ("detect", "abort", "start", "load", "join", "restore", "first_step")
+"""Of the pause that a fault causes."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Note:
@@ -65,6 +68,7 @@ class Serving(Note):
     dtype: str
     after_s: float
     kv_blocks: int
+    kv_mirror_blocks: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +78,25 @@ class Recovered(Note):
     level: str = "info"
     after_s: float
     open_requests: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheLost(Note):
+    event = "cache_lost"
+    level: str = "info"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resumed(Note):
+    """A recovery as its streams saw it."""
+
+    event = "resume"
+    level: str = "info"
+    streams: int
+    pause_s: float
+    phases_s: dict[str, float]
+    kept_tokens: int
+    recomputed_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,9 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.engine import Engine, Step, Token
 from phalanx.scheduler.engine.sequence import Sequence
-from phalanx.scheduler.group import events
+from phalanx.scheduler.group import events, notes
 from phalanx.scheduler.group.lifecycle import Lifecycle
+from phalanx.scheduler.runtime.stopwatch import Stopwatch
 from phalanx.scheduler.telemetry.crash_report import describe_steps
 
 MASK_WAIT_S = 0.02
@@ -33,12 +34,15 @@ class Io(Protocol):
 class Core:
     """After any change to it or to its engine, `flush` sends the steps and the tokens that follow."""
 
-    def __init__(self, config: Config, run_id: str, addresses: Listed[str], io: Io) -> None:
+    def __init__(self, config: Config, run_id: str, addresses: Listed[str], io: Io, mirror_key: bytes = b"") -> None:
         self.engine = Engine(config)
-        self.lifecycle = Lifecycle(config, run_id, addresses)
+        self.lifecycle = Lifecycle(config, run_id, addresses, mirror_key)
         self._config = config
         self._io = io
         self._abandoned: list[Step] = []
+        self._stopwatch: Stopwatch | None = None
+        self._oldest_step: Step | None = None
+        self._oldest_since = 0.0
 
     def on_event(self, event: events.Event, now: float) -> None:
         engine = self.engine
@@ -53,8 +57,10 @@ class Core:
         for rank, member in enumerate(self.lifecycle.roster.members):
             if member.index == shard:
                 self.engine.on_result(rank, result)
+                if self._stopwatch and result.epoch.number == self._stopwatch.epoch:
+                    self._stopwatch.on_restore(rank, result.restore_s)
 
-    def flush(self, give_up_on_masks: bool = False) -> None:
+    def flush(self, now: float, give_up_on_masks: bool = False) -> None:
         engine = self.engine
         self._send_masks(give_up_on_masks)
         while step := engine.next_step():
@@ -64,6 +70,11 @@ class Core:
         if outputs := engine.outputs:
             engine.outputs = []
             self._io.deliver(outputs)
+        if (oldest := engine.in_flight[0] if engine.in_flight else None) is not self._oldest_step:
+            self._oldest_step, self._oldest_since = oldest, now
+        if self._stopwatch and self._stopwatch.is_over(sequence for sequence, _ in outputs):
+            self._io.perform(self._stopwatch.stop(now))
+            self._stopwatch = None
 
     def _send_masks(self, give_up: bool = False) -> None:
         if masks := self.engine.next_masks(give_up):
@@ -73,10 +84,15 @@ class Core:
     def _perform(self, action: events.Action, now: float) -> None:
         engine = self.engine
         match action:
-            case events.OpenEpoch(epoch, num_blocks, limits, lacks_graphs, rope_switch):
+            case events.OpenEpoch(epoch, num_blocks, limits, lacks_graphs, rope_switch, mirror):
                 engine.rope_switch = rope_switch
-                engine.open_epoch(epoch, num_blocks, limits.max_step_tokens, limits.max_seqs, lacks_graphs)
+                if not mirror.kept_epoch:
+                    engine.clear_cache(num_blocks, mirror.pages, mirror.block_bytes)
+                engine.open_epoch(epoch, limits.max_step_tokens, limits.max_seqs, lacks_graphs)
+                if self._stopwatch:
+                    self._stopwatch.on_open(epoch.number, engine.kept_tokens, engine.lost_tokens, now)
             case events.Fence():
+                self._start_stopwatch(now)
                 self._abandoned = engine.fence()
             case events.Refuse(reason):
                 engine.refusal = reason
@@ -91,4 +107,16 @@ class Core:
                 steps, self._abandoned = describe_steps(self._abandoned, self._config.crash_report_prompts), []
                 self._io.perform(replace(action, details=action.details | {"steps_in_flight": steps}))
             case _:
+                if self._stopwatch and isinstance(action, notes.Note):
+                    self._stopwatch.on_note(action, now)
                 self._io.perform(action)
+
+    def _start_stopwatch(self, now: float) -> None:
+        last = self._stopwatch
+        if not self.lifecycle.has_served or (last and not last.epoch):
+            return
+        if last:
+            self._io.perform(last.stop(now))
+        streams = [sequence for sequence in self.engine.batcher.running if sequence.output]
+        stalled_at = now if last or not self.engine.in_flight else self._oldest_since
+        self._stopwatch = Stopwatch(stalled_at, [*streams, *(last.paused if last else ())])

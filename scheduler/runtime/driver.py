@@ -9,6 +9,7 @@ from collections.abc import Sequence as Listed
 from typing import NoReturn
 
 from phalanx.errors import PhalanxError, UnavailableError
+from phalanx.host import mirror_memory
 from phalanx.host.clock import WatchClock
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
@@ -43,7 +44,8 @@ class Driver:
         self._crash_reports = CrashReports(config, run_id)
         self.log = GroupLog(self._crash_reports, self.counters)
         self._config = config
-        self._core = Core(config, run_id, [endpoint.address for endpoint in endpoints], self)
+        self._mirror_key = secrets.token_bytes(16) if config.has_mirror else b""
+        self._core = Core(config, run_id, [endpoint.address for endpoint in endpoints], self, self._mirror_key)
         self._tokenizer: Tokenizer | None = None
         self._endpoints = endpoints
         self._set_ready = set_ready
@@ -59,6 +61,8 @@ class Driver:
 
     async def run(self) -> int:
         """Returns the process's exit code, once no shard of ours is left."""
+        if self._mirror_key and not any(endpoint.is_remote for endpoint in self._endpoints):
+            self._spawn(mirror_memory.hold(self._mirror_key))
         self._spawn(self._tick())
         try:
             return await self._exit_code
@@ -120,7 +124,8 @@ class Driver:
             case events.Send(shard, request):
                 self._links[shard][0].commands.put_nowait(request)
             case events.Connect(shard, epoch):
-                link = Link(shard, self._endpoints[shard], self._config, epoch, self.on_event, self._on_result)
+                endpoint, key = self._endpoints[shard], self._mirror_key
+                link = Link(shard, endpoint, self._config, epoch, key, self.on_event, self._on_result)
                 self._links[shard] = link, self._spawn(self._run_link(link, self._closings.get(shard)))
             case events.Disconnect(shard):
                 self._disconnect(shard, gently=False)
@@ -169,7 +174,7 @@ class Driver:
         """Sends the steps and tokens that follow from a change. A bug here ends the process, and never hangs it."""
         try:
             yield
-            self._core.flush(give_up_on_masks)
+            self._core.flush(self._clock(), give_up_on_masks)
         except Exception as error:
             self.crash(error)
 

@@ -55,6 +55,7 @@ class Link:
         endpoint: Endpoint,
         config: Config,
         epoch: pb.Epoch,
+        mirror_key: bytes,
         on_event: Callable[[Event], None],
         on_result: Callable[[int, pb.StepResponse], None],
     ) -> None:
@@ -64,6 +65,7 @@ class Link:
         self._endpoint = endpoint
         self._config = config
         self._epoch = epoch
+        self._mirror_key = mirror_key
         self._on_event = on_event
         self._on_result = on_result
         self._attached = False
@@ -112,6 +114,7 @@ class Link:
             heartbeat_interval_s=self._config.heartbeat_interval_s,
             scheduler_timeout_s=self._config.scheduler_timeout_s,
             attempt=time.monotonic_ns(),
+            mirror_key=self._mirror_key,
         )
         control = shard_pb2_grpc.ShardServiceStub(channel).Control(metadata=self._endpoint.metadata)
         tasks = [

@@ -36,6 +36,8 @@ def read_load(engine: Engine) -> Load:
         waiting_tokens=sum(sequence.length for sequence in waiting),
         used_blocks=pool.size - pool.free,
         total_blocks=pool.size,
+        mirrored_blocks=engine.batcher.mirror.saved_blocks if engine.batcher.mirror else 0,
+        mirror_blocks=min(engine.pages.size, pool.size),
         generated_tokens=engine.generated_tokens,
         preemptions=engine.batcher.preemptions,
     )

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from phalanx.scheduler.group.faults import Cause
+from phalanx.scheduler.group.notes import PHASES
 
 APIS = ("openai", "grpc", "vllm_grpc")
 OUTCOMES = (
@@ -47,6 +48,8 @@ class Counters:
         self.open_requests = 0
         self.finishes = dict.fromkeys(("stop", "length", "abort"), 0)
         self.faults = dict.fromkeys(Cause, 0)
+        self.recovery_tokens = dict.fromkeys(("kept", "recomputed"), 0)
+        self.last_phases_s = dict.fromkeys(PHASES, 0.0)
         self.prompt_tokens = self.prefix_queries = self.prefix_hits = 0
 
         self.first_token_s = Histogram(_FIRST_TOKEN_S)
@@ -58,6 +61,7 @@ class Counters:
         self.decode_s = Histogram(_REQUEST_S)
         self.inference_s = Histogram(_REQUEST_S)
         self.recovery_s = Histogram(_RECOVERY_S)
+        self.pause_s = Histogram(_RECOVERY_S)
 
         self.prompt_length = Histogram(_LENGTHS)
         self.output_length = Histogram(_LENGTHS)

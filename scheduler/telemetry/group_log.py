@@ -41,6 +41,11 @@ class GroupLog:
             case notes.Recovered(epoch=epoch, after_s=after_s):
                 self._counters.recovery_s.observe(after_s)
                 self.incidents.append(Incident("recovery", time.monotonic(), {"epoch": epoch, "after_s": after_s}))
+            case notes.Resumed():
+                self._counters.pause_s.observe(note.pause_s)
+                self._counters.last_phases_s = note.phases_s
+                self._counters.recovery_tokens["kept"] += note.kept_tokens
+                self._counters.recovery_tokens["recomputed"] += note.recomputed_tokens
 
     def report(self, report: events.Report, decode: Callable[[list[int]], str]) -> None:
         fault, epoch = report.fault, report.details["epoch"]

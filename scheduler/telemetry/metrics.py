@@ -40,7 +40,7 @@ class _Families(Collector):
         self._counters = counters
 
     def collect(self) -> Iterator[Metric]:
-        for family in itertools.chain(self._load(), self._latencies(), self._sizes(), self._group()):
+        for family in itertools.chain(self._load(), self._latencies(), self._sizes(), self._group(), self._pauses()):
             yield family
             if older := _OLDER_NAMES.get(family.name):
                 alias = Metric(older, f"An older name of {family.name}.", family.type)
@@ -110,6 +110,16 @@ class _Families(Collector):
         yield gauge("phalanx_requests_open", "Requests that have arrived and not ended.", counters.open_requests)
         requests: dict[Labels, float] = {(("api", a), ("outcome", o)): n for (a, o), n in counters.requests.items()}
         yield counter("phalanx_requests", "Requests that ended, by API and outcome.", requests)
+
+    def _pauses(self) -> Iterator[Metric]:
+        counters, load, gauge = self._counters, self._snapshot.load, self._gauge
+        yield self._histogram("phalanx_pause_seconds", "From a fault until every stream has resumed.", counters.pause_s)
+        phases: dict[Labels, float] = {(("phase", phase),): s for phase, s in counters.last_phases_s.items()}
+        yield gauge("phalanx_last_pause_seconds", "The latest pause, by phase.", phases)
+        tokens: dict[Labels, float] = {(("outcome", outcome),): n for outcome, n in counters.recovery_tokens.items()}
+        yield self._counter("phalanx_recovery_tokens", "Tokens of running requests at a fault, by outcome.", tokens)
+        yield gauge("phalanx_kv_mirror_blocks_used", "KV blocks that the mirror has.", load.mirrored_blocks)
+        yield gauge("phalanx_kv_mirror_blocks", "KV blocks that the mirror has room for.", load.mirror_blocks)
 
     def _gauge(self, name: str, meaning: str, values: float | Mapping[Labels, float]) -> Metric:
         return self._add(Metric(name, meaning, "gauge"), "", values)

@@ -18,6 +18,8 @@ class Load:
     waiting_tokens: int
     used_blocks: int
     total_blocks: int
+    mirrored_blocks: int
+    mirror_blocks: int
     generated_tokens: int
     preemptions: int
 

@@ -27,6 +27,7 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "standbys": group.standbys,
         "requests": {"running": load.running, "waiting": load.waiting},
         "kv_blocks": {"used": load.used_blocks, "total": load.total_blocks},
+        "kv_mirror_blocks": {"used": load.mirrored_blocks, "total": load.mirror_blocks},
         "generated_tokens": load.generated_tokens,
         "preemptions": load.preemptions,
         "last_fault": group.last_fault and group.last_fault.summary,
@@ -45,6 +46,10 @@ def _describe_timeline(timed: Iterable[tuple[str, notes.Note]], open_fault: Faul
                 timeline.append(entry | {"event": "serving", "after_s": note.after_s})
             case notes.Recovered():
                 timeline.append(entry | {"event": "recovered", "after_s": note.after_s})
+            case notes.Resumed():
+                timeline.append(entry | {"event": "resumed", **note.details})
+            case notes.CacheLost():
+                timeline.append(entry | {"event": "cache_lost", "detail": note.message})
             case notes.Fenced():
                 fence = {"time": time, "epoch": note.epoch - 1, "event": "fault"}
             case notes.Gone() if fence and note.fault:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from phalanx.kernels.checks.subject import Specimens, Subject
-from phalanx.kernels.ops import KVCache, Layout, Ops
+from phalanx.kernels.ops import KVCache, KVLayers, Layout, Ops
 from phalanx.protos import BLOCK_SIZE
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.architecture import Architecture
@@ -70,6 +70,14 @@ class Decoder:
         """The size of one KV block on this rank, over all layers."""
         values = 2 * self.model.layers * sum(self._kv_heads) * BLOCK_SIZE * self.model.head_size
         return values * self.ops.dtype.itemsize
+
+    @property
+    def kv_heads(self) -> range:
+        """Those of the model that this rank holds."""
+        return range(self._runs[0].kv.start, self._runs[-1].kv.stop)
+
+    def by_run(self, caches: Sequence[KVCache]) -> list[KVLayers]:
+        return [KVLayers(caches[run :: len(self._runs)]) for run in range(len(self._runs))]
 
     def new_caches(self, num_blocks: int) -> list[KVCache]:
         """One for each run of heads in each layer."""

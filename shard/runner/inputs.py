@@ -22,7 +22,7 @@ from phalanx.shard.runner.graph_sizes import Size
 Ints = npt.NDArray[np.int32]
 
 SPARE_BLOCKS = 2
-"""The cache has these after the scheduler's: one that padding writes to, and one for the inputs of `made_up`."""
+"""These follow the scheduler's: one that padding writes to, and one for steps that no request asked for."""
 
 
 def ints(packed: "bytes | array[int]") -> Ints:
@@ -64,9 +64,13 @@ class Inputs:
 
     Those of token_ids and layout do not depend on R.
     """
-    tokens: int
-    """T, less the padding."""
+    slots: list[int]
+    """Those of the tokens that are not padding."""
     padded_to: Size | None
+
+    @property
+    def tokens(self) -> int:
+        return len(self.slots)
 
 
 class InputBuffer:
@@ -87,7 +91,9 @@ class InputBuffer:
 
     def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, size: Size | None = None) -> Inputs:
         """Plain Python, because numpy's many kinds of call would take most of a small step's time. See staging.py."""
-        limits, tables = self._limits, array("i", indices(self._tables.expand(step), self._num_blocks).tobytes())
+        # The scheduler's steps count from 1. Only our own may use a spare block.
+        limits, blocks = self._limits, self._num_blocks + (0 if step.step else SPARE_BLOCKS)
+        tables = array("i", indices(self._tables.expand(step), blocks).tobytes())
         token_ids, sampled = array("i", step.token_ids), array("i", step.sampled)
         query_lens, context_lens = array("i", step.query_lens).tolist(), array("i", step.context_lens).tolist()
         if sampled and not 0 <= min(sampled) <= max(sampled) < len(query_lens):
@@ -162,8 +168,8 @@ class InputBuffer:
             staging.write(ints(array("i", known)), self._token_ids)
         else:
             ids.copy_(resolve_tokens(ints(token_ids), previous, limits.vocab_size, staging))
-        layout = Layout(*views, max_query_len=max(query_lens), max_context_len=max(context_lens))  # type: ignore[arg-type, misc]
-        return Inputs(ids, layout, sampled_rows, self._shape, tokens, size)
+        layout = Layout(*views, max_query_len=max(query_lens))  # type: ignore[arg-type, misc]
+        return Inputs(ids, layout, sampled_rows, self._shape, slots[:tokens], size)
 
     def _views_for(self, shape: tuple[int, int, int]) -> list[Tensor]:
         """The token ids, the sampled rows, and the layout's tensors. Most steps have the shape of the last."""

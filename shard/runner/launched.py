@@ -18,6 +18,8 @@ class Launched:
     step: pb.StepRequest
     group: Group
     staging: Staging
+    slots: list[int] = field(default_factory=list)
+    """Those that it writes."""
     logits: Tensor | None = None
     """Held until they are sampled."""
     token_ids: Tensor | None = None

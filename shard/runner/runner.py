@@ -23,7 +23,7 @@ from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.logprobs import Logprobs
 from phalanx.shard.runner.replays import Eager, Recordings
 from phalanx.shard.runner.sampler import Sampler
-from phalanx.shard.runner.warmup import trial_step
+from phalanx.shard.runner.warmup import join_steps
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization.scheme import read_scheme
 
@@ -63,7 +63,7 @@ class Runner:
         )
         has_graphs = ops.graph_safe and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
-        self._caches: list[KVCache] = []
+        self.caches: list[KVCache] = []
         self._num_blocks = 0
         self._inputs: InputBuffer | None = None
         self._stagings = itertools.cycle([Staging(ops.device) for _ in range(MAX_LAUNCHED)])
@@ -79,21 +79,22 @@ class Runner:
     def join(
         self, group: Group, num_blocks: int, known: pb.GraphChecks | None = None, findings: Findings | None = None
     ) -> None:
-        """Takes a group that has met, and proves it with a prefill and a decode, which also compile the kernels."""
+        """Takes a group that has met, and proves it with trial steps, which also compile the kernels."""
         self.allocate(num_blocks)
         self._group = group
         self._replays = self._choose_replays(known or pb.GraphChecks(), findings or Findings())
-        length = min(2, self.slice.max_num_batched_tokens, self.slice.max_model_len - 1)
-        self.launch(trial_step([length], [length])).wait()
-        self.launch(trial_step([1], [length + 1])).wait()
+        for step in join_steps(
+            self.slice, num_blocks, compiles=self.ops.device.type == "cuda" or bool(self.graph_sizes)
+        ):
+            self.launch(step).wait()
 
     def allocate(self, num_blocks: int) -> None:
         """Replaces the KV cache, unless it has this size."""
         if num_blocks == self._num_blocks:
             return
-        self._caches, self._num_blocks = [], 0
+        self.caches, self._num_blocks = [], 0
         try:
-            self._caches = self.decoder.new_caches(num_blocks + SPARE_BLOCKS)
+            self.caches = self.decoder.new_caches(num_blocks + SPARE_BLOCKS)
             self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device, self.decoder.rope)
         except (OSError, MemoryError, RuntimeError) as error:
             raise ConfigError(
@@ -150,6 +151,7 @@ class Runner:
         assert self._inputs and self._replays
         step, staging = launched.step, launched.staging
         inputs = self._inputs.fill(step, self._previous, staging, self._replays.padding(step))
+        launched.slots = inputs.slots
 
         def head(hidden: Tensor) -> Tensor:
             if step.scored_rows:
@@ -188,4 +190,4 @@ class Runner:
         return logits if logits.dtype is torch.float32 else logits.float()
 
     def _hidden(self, inputs: Inputs, rows: Tensor | None) -> Tensor:
-        return self.decoder.forward(inputs.token_ids, inputs.layout, self._caches, self._group, rows)
+        return self.decoder.forward(inputs.token_ids, inputs.layout, self.caches, self._group, rows)

@@ -11,8 +11,8 @@ from phalanx.shard.collectives.group import Group
 from phalanx.shard.weights.partition import split
 
 
-def trial_step(query_lens: Sequence[int], context_lens: Sequence[int]) -> pb.StepRequest:
-    """Every sequence samples with every costly option, and all their blocks are block 0."""
+def trial_step(query_lens: Sequence[int], context_lens: Sequence[int], block: int = 0) -> pb.StepRequest:
+    """Every sequence samples with every costly option, and all their blocks are that one."""
 
     def each(value: float, dtype: str = "<i4", count: int = len(query_lens)) -> bytes:
         return np.full(count, value, dtype).tobytes()
@@ -21,7 +21,7 @@ def trial_step(query_lens: Sequence[int], context_lens: Sequence[int]) -> pb.Ste
         token_ids=each(0, count=sum(query_lens)),
         query_lens=np.array(query_lens, "<i4").tobytes(),
         context_lens=np.array(context_lens, "<i4").tobytes(),
-        block_tables=each(0, count=sum(-(-length // BLOCK_SIZE) for length in context_lens)),
+        block_tables=each(block, count=sum(-(-length // BLOCK_SIZE) for length in context_lens)),
         sampled=np.arange(len(query_lens), dtype="<i4").tobytes(),
         temperatures=each(1, "<f4"),
         top_ks=each(0),
@@ -33,6 +33,17 @@ def trial_step(query_lens: Sequence[int], context_lens: Sequence[int]) -> pb.Ste
             rows=np.array([0, 0, 1, 0], "<i4").tobytes(), settings=each(1, "<f4", 3), token_ids=each(0, count=1)
         ),
     )
+
+
+def join_steps(limits: pb.Slice, num_blocks: int, compiles: bool = True) -> list[pb.StepRequest]:
+    """A decode, and before it a prefill if that has kernels of its own to compile.
+
+    They use a spare block, since the scheduler's blocks may hold what open streams need.
+    """
+    length, block = min(2, limits.max_num_batched_tokens, limits.max_model_len - 1), num_blocks + 1
+    if not compiles:
+        return [trial_step([1], [1], block)]
+    return [trial_step([length], [length], block), trial_step([1], [length + 1], block)]
 
 
 def largest_step(limits: pb.Slice) -> pb.StepRequest:

@@ -12,7 +12,7 @@ import grpc
 
 from phalanx import __version__
 from phalanx.errors import ConfigError
-from phalanx.host import logs
+from phalanx.host import logs, mirror_memory
 from phalanx.host.clock import WatchClock
 from phalanx.host.descriptors import connections_per_port
 from phalanx.host.logs import log
@@ -42,6 +42,8 @@ class ShardService:
         self._session: Session | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_ready = False
+        self._mirror: tuple[bytes, asyncio.Task[None]] | None = None
+        self._sessions = 0
         self._worker: WorkerProcess
         self._keeper = Keeper(self)
         handlers = {
@@ -107,6 +109,8 @@ class ShardService:
         session = self._session = Session(first.epoch.run_id, first.attach)
         if not self._is_child:
             log.info("A scheduler attached", peer=context.peer())
+        self._sessions += 1
+        self._hold_mirror(first.attach.mirror_key)
         self._keeper.attach(first.epoch, first.attach)
         try:
             await _until_ended(
@@ -149,6 +153,17 @@ class ShardService:
         elif not self.stopping.is_set():
             log.info("The scheduler left; waiting for the next", reason=session.ended.result())
             self._keeper.detach()
+            # If only the connection broke, the same scheduler will soon be back for its mirror.
+            sessions, delay_s = self._sessions, session.attach.scheduler_timeout_s
+            self.after(delay_s, lambda: self._hold_mirror(b"") if sessions == self._sessions else None)
+
+    def _hold_mirror(self, key: bytes) -> None:
+        """In place of any other."""
+        if self._mirror and self._mirror[0] != key:
+            self._mirror[1].cancel()
+            self._mirror = None
+        if key and not self._mirror:
+            self._mirror = key, asyncio.create_task(mirror_memory.hold(key))
 
     def _on_step(self, result: bytes) -> None:
         if self._session:

@@ -63,12 +63,21 @@ def cache_bytes(runner: Runner, load: pb.Load) -> int:
     return cpu_cache_bytes(runner.decoder.block_bytes, max(load.local_ranks, 1))
 
 
-def spare_bytes(device: torch.device, load: pb.Load, cache: int) -> int:
-    """What a cache of that size could grow by, if it had to match that of the rank's first holder."""
+def mirror_bytes(device: torch.device, load: pb.Load, cache: int) -> int:
+    """A third of the host's memory that the caches leave, so that two servers on one machine both fit."""
+    caches = 0 if device.type == "cuda" else cache * max(load.local_ranks, 1)
+    return max(available_memory() - caches, 0) // 3
+
+
+def spare_bytes(device: torch.device, load: pb.Load, cache: int, mirrored: int = 0) -> int:
+    """What a cache of that size could grow by, if it had to match that of the rank's first holder.
+
+    The bytes that are `mirrored` count as free, because they were when the first cache was sized.
+    """
     if load.kv_cache_bytes:
         return 0
     if device.type != "cuda":
-        return max(available_memory() // max(load.local_ranks, 1) - cache, 0)
+        return max((available_memory() + mirrored) // max(load.local_ranks, 1) - cache, 0)
     free, total = torch.cuda.mem_get_info(device)
     return max(free + torch.cuda.memory_reserved(device) - int(total * load.gpu_memory_utilization), 0)
 

@@ -6,6 +6,7 @@ import json
 from collections import deque
 
 from phalanx.errors import ConfigError
+from phalanx.host import mirror_memory
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.tuned import KernelsUnavailable, TunedOps
 from phalanx.protos import MAX_BLOCKS
@@ -15,6 +16,7 @@ from phalanx.shard.collectives import new_group
 from phalanx.shard.collectives.group import Group, PeerLostError
 from phalanx.shard.device import devices
 from phalanx.shard.device.self_check import check_kernels, shorten
+from phalanx.shard.mirror.cache_mirror import CacheMirror
 from phalanx.shard.reporter import Findings, Reporter
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.runner import MAX_LAUNCHED, Runner
@@ -22,6 +24,8 @@ from phalanx.shard.weights.checkpoint import Checkpoint, DummyCheckpoint
 from phalanx.shard.weights.files import find_weights
 from phalanx.shard.weights.quantization.scheme import read_scheme
 from phalanx.shard.worker import memory
+
+_MIRROR_WAIT_S = 2
 
 
 class _FailedChecks(Exception):
@@ -36,6 +40,11 @@ class Rank:
         self.machine = devices.describe_machine()
         self._reporter = reporter
         self._runner: Runner | None = None
+        self._mirror: CacheMirror | None = None
+        """It goes with the runner."""
+        self._mirror_memory: mirror_memory.MirrorMemory | None = None
+        """Held from a load until the group is left."""
+        self._mirror_room_bytes = 0
         self._run_id = ""
         self._max_blocks = self._capacity_blocks = 0
         self._gpu_free_bytes = 0
@@ -52,13 +61,21 @@ class Rank:
         # Weights that were refused are loaded again once their files have been put right.
         if self._on_trial and self._on_trial.has_changed():
             self._runner = self._on_trial = None
+        self._mirror_memory = mirror_memory.fetch(load.mirror_key, _MIRROR_WAIT_S) if load.mirror_key else None
+        try:
+            self._load(epoch, load)
+        finally:
+            if not self.group:
+                self._release_mirror()
+
+    def _load(self, epoch: pb.Epoch, load: pb.Load) -> None:
         if self._runner:
             # They change when a peer joins or leaves this machine, which is no reason to load again.
             self._runner.slice.threads = load.slice.threads
             devices.set_threads(self._runner.ops, load.slice.threads)
         # A new scheduler may mean new files under the old name.
         if not self._runner or self._runner.slice != load.slice or self._run_id != epoch.run_id:
-            self._runner = None
+            self._runner = self._mirror = None
             try:
                 self._runner = self._new_runner(load, Findings(self._reporter, epoch))
             except _FailedChecks as failed:
@@ -73,9 +90,13 @@ class Rank:
                 group.close()
                 return
             self.group = group
+        mirror = None
+        if self._mirror and (held := self._mirror_memory):
+            mirror = pb.MirrorStatus(id=held.id, page_bytes=self._mirror.page_bytes, room_bytes=self._mirror_room_bytes)
         self._reporter.update(
             epoch,
             phase=pb.PHASE_LOADED,
+            mirror=mirror,
             max_blocks=self._max_blocks,
             fallback_count=len(load.slice.fallbacks),
             capacity_blocks=self._capacity_blocks,
@@ -88,9 +109,16 @@ class Rank:
     def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
         assert self._runner and self.group
         self._on_trial = None
+        # First, since a join that fails later may already have replaced the cache.
+        if self._mirror:
+            self._mirror.carry_on(epoch.number, join.kept_epoch)
         self.group.join(join.rendezvous)
         with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
             self._runner.join(self.group, join.num_blocks, join.graphs, Findings(self._reporter, epoch))
+        if join.mirrors:
+            assert self._mirror and self._mirror_memory
+            runs = self._runner.decoder.by_run(self._runner.caches)
+            self._mirror.open(self._mirror_memory, epoch.number, runs, self._between_restores)
         self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
 
     def step(self, step: pb.StepRequest) -> None:
@@ -99,7 +127,11 @@ class Rank:
         if len(self.launched) == MAX_LAUNCHED:
             self.launched[0].wait()
         self.answer()
-        self.launched.append(self._runner.launch(step))
+        if self._mirror:
+            self._mirror.before(step)
+        self.launched.append(launched := self._runner.launch(step))
+        if self._mirror:
+            self._mirror.after(step, launched.slots)
         self.answer()
 
     def sample(self, masks: pb.Masks) -> None:
@@ -111,10 +143,13 @@ class Rank:
     def answer(self) -> None:
         while self.launched and (response := self.launched[0].read()) is not None:
             self.launched.popleft()
+            if self._mirror:
+                self._mirror.report(response)
             self._reporter.send_step(response)
 
     def leave(self) -> None:
         """Drops an aborted group. Returning means that the device is idle and works."""
+        self._release_mirror()
         if self._runner and self.group:
             self.launched.clear()
             # Captures go first: they hold the group's buffers, and NCCL's abort waits for them.
@@ -132,6 +167,21 @@ class Rank:
         if isinstance(error, ConfigError):
             return pb.Failure.KIND_CONFIG
         return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION
+
+    def _between_restores(self) -> None:
+        """A long restore can be aborted, and shows the watchdog that it moves."""
+        assert self.group
+        self.group.check()
+        with self._reporter.lock:
+            self._reporter.status.done += 1
+
+    def _release_mirror(self) -> None:
+        """Closing the files tells other ranks that this one will write no more, so the copier must stop first."""
+        if self._mirror:
+            self._mirror.close()
+        if self._mirror_memory:
+            self._mirror_memory.close()
+            self._mirror_memory = None
 
     def _new_runner(self, load: pb.Load, findings: Findings) -> Runner:
         def progress(phase: pb.Phase, done: int, total: int) -> None:
@@ -163,6 +213,9 @@ class Rank:
             memory.release(ops.device)
             self._gpu_free_bytes = memory.wait_for_release(ops.device, load.gpu_free_bytes)
             runner = Runner(wanted, model, checkpoint, ops, specimens)
+            if load.mirror_key:
+                heads, most = runner.decoder.kv_heads, wanted.max_num_batched_tokens
+                self._mirror = CacheMirror(ops, model, heads, most)
         if wanted.rank == 0:
             checkpoint.refuse_unread()
         if isinstance(ops, TunedOps):
@@ -176,7 +229,9 @@ class Rank:
                 raise _FailedChecks(failed)
         block_bytes = runner.decoder.block_bytes
         cache_bytes = memory.cache_bytes(runner, load)
-        capacity_bytes = cache_bytes + memory.spare_bytes(ops.device, load, cache_bytes)
+        mirrored = self._mirror_memory.committed_bytes if self._mirror_memory else 0
+        capacity_bytes = cache_bytes + memory.spare_bytes(ops.device, load, cache_bytes, mirrored)
+        self._mirror_room_bytes = memory.mirror_bytes(ops.device, load, cache_bytes)
         self._max_blocks = min(cache_bytes // block_bytes, MAX_BLOCKS)
         self._capacity_blocks = min(capacity_bytes // block_bytes, MAX_BLOCKS)
         if not self._max_blocks:

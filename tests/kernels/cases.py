@@ -31,7 +31,6 @@ def make_layout(spans, tables, device="cpu"):
         table_starts=ints(itertools.accumulate(map(len, tables[:-1]), initial=0)),
         block_tables=ints(itertools.chain(*tables)),
         max_query_len=max(stop - start for start, stop in spans),
-        max_context_len=max(stop for _, stop in spans),
     )
 
 

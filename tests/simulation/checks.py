@@ -55,7 +55,7 @@ def _check_streams(world):
 def _check_teardowns(world):
     names = [getattr(action, "event", type(action).__name__) for _, action in world.log]
     steps = " ".join(name for name in names if name in (*_TEARDOWN, "Report", "load", "join", "serve", "Exit"))
-    forming, teardown = "(load (join (serve )?)?)?", " ".join(_TEARDOWN)
+    forming, teardown = "((load )+(join (serve )?)?)?", " ".join(_TEARDOWN)
     pattern = f"({forming}{teardown} Report )*({forming}{teardown} )?Exit"
     assert re.fullmatch(pattern, steps), f"the teardown is out of order: {steps}"
     injuries = world.cluster.injuries

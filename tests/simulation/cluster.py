@@ -1,8 +1,11 @@
 """The machines that shards run on, and the faults that they suffer."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from phalanx.protos import shard_pb2 as pb
+from tests.simulation.memory import Machine
+from tests.simulation.model import tokens_of
 from tests.simulation.service import Service
 from tests.simulation.worker import Group
 
@@ -30,7 +33,20 @@ class Injury(NamedTuple):
 
 
 class Cluster:
-    def __init__(self, clock, config, lifecycle, remote=False, lateness_s=0, loss=0, on_break="raise", reap_s=0.005):
+    def __init__(
+        self,
+        clock,
+        config,
+        lifecycle,
+        remote=False,
+        lateness_s=0,
+        loss=0,
+        on_break="raise",
+        reap_s=0.005,
+        one_machine=False,
+        lag=0,
+        skips=0,
+    ):
         self.clock = clock
         self.config = config
         self.remote = remote
@@ -43,12 +59,33 @@ class Cluster:
         """By a request's seed."""
         self.injuries = []
         self.garbage_results = self.stale_results = 0
+        self.lag, self.skips = lag, skips
+        """The most steps that a copy to the mirror is behind, and the share of steps that are never copied."""
+        self.seen = Counter()
+        self.batches = {}
+        """By epoch and step."""
         self._lifecycle = lifecycle
         self._loss = loss
         self._on_break = on_break
         self._groups = {}
         self.hosts = [Host(self, shard.index, shard.address) for shard in lifecycle.roster.shards]
         self._by_address = {host.address: host for host in self.hosts}
+        shared = Machine()
+        for host in self.hosts:
+            host.memory = shared if one_machine or not remote else Machine()
+
+    def check_contexts(self, step, contexts):
+        """Slots that follow from each other may still be another sequence's."""
+        for chunk, context in zip(self.batches[step.epoch.number, step.step], contexts, strict=True):
+            known = tokens_of(chunk.sequence)[: len(context)].tolist()
+            assert context[: len(known)] == known, "a step read a slot that is stale or garbage"
+
+    def on_service_died(self, host):
+        holders = [other for other in self.hosts if other.memory is host.memory]
+        if self.remote and not any(holder.service.alive for holder in holders):
+            memory = Machine()
+            for holder in holders:
+                holder.memory = memory
 
     def group(self, epoch, size):
         return self._groups.setdefault(epoch.number, Group(size, self._on_break))
@@ -80,6 +117,8 @@ class Host:
         self.max_blocks = 256
         self.load_parts = 1
         self.compile_s = 0
+        self.fails_check = False
+        self.memory = None
         self.cut = self.partitioned = False
         self.traps = {}
         """By job; each springs once."""

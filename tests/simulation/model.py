@@ -8,6 +8,7 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.request import JSON_OBJECT, Limits, Sampling, new_request
 from phalanx.shard.runner.block_tables import Tables
+from tests.simulation.memory import GARBAGE
 
 VOCAB_SIZE = 1000
 EOS_TOKEN_IDS = frozenset(range(0, VOCAB_SIZE, 40))
@@ -82,32 +83,59 @@ def chunks(step, kept):
     assert offset == len(tables)
 
 
-class PagedModel:
-    """Knows only what the StepRequests of one epoch tell it."""
+def slots_of(table, start, stop):
+    return [table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE for position in range(start, stop)]
 
-    def __init__(self, num_blocks):
-        self._cache = [[-1] * BLOCK_SIZE for _ in range(num_blocks)]
-        self._samples, self._histories = [], []
+
+class PagedModel:
+    """One rank, which knows only what the StepRequests of one epoch tell it.
+
+    A slot holds its token, an entry that depends on every token up to it, and all else that real keys depend on.
+    """
+
+    def __init__(self, cache, kind=0):
+        self.samples = []
+        self.written = []
+        """The last step's slots."""
+        self.contexts = []
+        """And the tokens that each of its sequences found there."""
+        self._cache, self._kind = cache, kind
+        self._histories = []
         self._tables = Tables()
+
+    def spoil(self, step):
+        """As a step does whose collectives were cut short."""
+        self.written = [
+            slot for start, stop, table in chunks(step, self._tables) for slot in slots_of(table, start, stop)
+        ]
+        self._cache.update(dict.fromkeys(self.written, GARBAGE))
 
     def step(self, step, masks=None):
         tokens, batch, rows = iter(self._resolve(step.token_ids)), list(chunks(step, self._tables)), []
-        for start, stop, table in batch:
-            entry = self._cache[table[(start - 1) // BLOCK_SIZE]][(start - 1) % BLOCK_SIZE] if start else 0
-            for position in range(start, stop):
-                entry = hash((entry, next(tokens)))
-                self._cache[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = entry
-                rows.append(entry)
+        self.written, self.contexts, entries = [], [], []
+        for index, (start, stop, table) in enumerate(batch):
+            kind, slots = (self._kind, step.rope_lens[4 * index : 4 * index + 4]), slots_of(table, 0, stop)
+            context, entry = [], 0
+            for position, slot in enumerate(slots):
+                if position >= start:
+                    self._cache[slot] = (token := next(tokens)), hash((entry, token)), kind
+                held = self._cache.get(slot)
+                assert held and held[1:] == (hash((entry, held[0])), kind), (
+                    "a step read a slot that is stale or garbage"
+                )
+                context.append(held)
+                entry = held[1]
+            self.written += slots[start:]
+            self.contexts.append([held[0] for held in context])
+            entries.append([held[1] for held in context])
+            rows += entries[-1][start:]
         histories = self._read_penalties(step.penalties)
-        self._samples = []
-        for sample, (index, seed) in enumerate(zip(array("i", step.sampled), array("Q", step.seeds), strict=True)):
-            _, stop, table = batch[index]
-            context = [entry for block in table for entry in self._cache[block]][:stop]
-            self._samples.append(_sample(context, seed, histories.get(sample, ())))
+        samples = enumerate(zip(array("i", step.sampled), array("Q", step.seeds), strict=True))
+        self.samples = [_sample(entries[index], seed, histories.get(sample, ())) for sample, (index, seed) in samples]
         for index, sample in enumerate(array("i", masks.samples) if masks else ()):
-            self._samples[sample] = _masked(self._samples[sample], masks.bits[8 * index : 8 * index + 8])
+            self.samples[sample] = _masked(self.samples[sample], masks.bits[8 * index : 8 * index + 8])
         scored = zip(array("i", step.scored_rows), array("i", step.scored_token_ids), strict=True)
-        return response(step, self._samples, [hash((rows[row], token)) % VOCAB_SIZE for row, token in scored])
+        return response(step, self.samples, [hash((rows[row], token)) % VOCAB_SIZE for row, token in scored])
 
     def _read_penalties(self, penalties):
         histories, known, ids = {}, [], iter(array("i", penalties.token_ids))
@@ -119,7 +147,7 @@ class PagedModel:
         return histories
 
     def _resolve(self, packed):
-        return [token if token >= 0 else self._samples[-1 - token] for token in array("i", packed)]
+        return [token if token >= 0 else self.samples[-1 - token] for token in array("i", packed)]
 
 
 def response(step, token_ids, scores=()):

@@ -24,6 +24,7 @@ class Schedule:
             "loss": rng.choice((0, 0.15)),
             "on_break": rng.choice(("raise", "garbage", "block")),
             "reap_s": 0.5,
+            "one_machine": seed % 3 == 0,
         }
         self.world = World(
             seed,
@@ -33,6 +34,7 @@ class Schedule:
             on_failure="exit" if self.plot not in ("poison", "defect", "kills") and rng.random() < 0.2 else "recover",
             max_restarts=rng.choice({"poison": (1, 5), "defect": (0, 2, 4)}.get(self.plot, (5,))),
             num_gpu_blocks_override=_NUM_BLOCKS,
+            kv_mirror_memory_bytes=None if seed % 5 else 0,
             max_model_len=16 * _NUM_BLOCKS,
             max_num_batched_tokens=rng.choice((24, 128)),
             max_num_seqs=rng.choice((2, 8)),

@@ -82,6 +82,7 @@ class Service(Process):
     def die(self):
         self.alive = False
         self.worker.die("was killed by SIGKILL")
+        self.host.cluster.on_service_died(self.host)
         if self.link:
             self.link.sever()
 

@@ -34,15 +34,9 @@ def _ignore_the_epoch_of_a_result(patch):
     patch(Engine, "on_result", planted)
 
 
-def _keep_the_prefix_cache_across_epochs(patch):
+def _keep_the_prefix_cache_without_a_mirror(patch):
     reset = Batcher.reset
-
-    def planted(self, num_blocks):
-        pool = self.pool
-        reset(self, num_blocks)
-        self.pool = pool if pool.size else self.pool
-
-    patch(Batcher, "reset", planted)
+    patch(Batcher, "reset", lambda self, pool: reset(self, self.pool if self.pool.size else pool))
 
 
 def _blame_the_rank_that_lost_its_peer(patch):
@@ -100,9 +94,9 @@ def _notice_a_freeze_late(patch):
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
-        (_commit_on_rank_0_alone, "wrong tokens"),
-        (_ignore_the_epoch_of_a_result, "wrong tokens"),
-        (_keep_the_prefix_cache_across_epochs, "wrong tokens"),
+        (_commit_on_rank_0_alone, "wrong tokens|garbage"),
+        (_ignore_the_epoch_of_a_result, "wrong tokens|garbage"),
+        (_keep_the_prefix_cache_without_a_mirror, "stale or garbage"),
         (_blame_the_rank_that_lost_its_peer, "was blamed on|not quarantined"),
         (_stay_ready_after_the_fence, "was ready"),
         (_wait_for_ever_for_a_rank_to_confirm, "no end in sight"),

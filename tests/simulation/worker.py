@@ -1,15 +1,20 @@
-"""A worker around the real Jobs and Reporter. Its rank, and the collectives between ranks, are models."""
+"""A worker around the real Jobs, Reporter and Mirror. Its rank, and the collectives between ranks, are models."""
 
 from array import array
 from collections import defaultdict, deque
 from types import SimpleNamespace
 
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.mirror.mirror import Mirror
 from phalanx.shard.reporter import Reporter
+from phalanx.shard.runner import warmup
 from phalanx.shard.worker.jobs import Job, Jobs
 from tests.simulation.clock import Process
+from tests.simulation.memory import Copier
 from tests.simulation.model import PagedModel, garbage
 
+PAGE_BYTES = 64 << 20
+"""So large that a restore takes several steps."""
 _FOR_EVER = object()
 
 
@@ -17,7 +22,6 @@ class Group:
     """One epoch's collectives. Once a peer is gone they raise, return garbage or block, as `on_break` says."""
 
     def __init__(self, size, on_break):
-        self.model = None
         self.has_hung_rank = False
         self._size = size
         self._on_break = on_break
@@ -29,7 +33,9 @@ class Group:
         if self._broken:
             self.sever()
         elif len(self._waiting[number]) == self._size:
-            for each in self._waiting.pop(number):
+            workers = sorted(self._waiting.pop(number), key=lambda each: each.rank)
+            for each in workers:
+                each.compute(workers[0])
                 each.release("sound")
 
     def sever(self):
@@ -67,7 +73,9 @@ class Worker(Process):
         self._cluster = service.host.cluster
         self._slice = None
         self._group = None
-        self._unsampled = None
+        self._cache, self._mirror = {}, Mirror()
+        self._model = self._copier = None
+        self._unsampled = self._computing = self._result = None
         self._in_collective = False
         self._queued = deque()
         self._job = None
@@ -84,6 +92,18 @@ class Worker(Process):
     @property
     def group(self):
         return self._group and SimpleNamespace(abort=lambda: (self.release("garbage"), self._group.sever()))
+
+    @property
+    def rank(self):
+        return self._slice.rank
+
+    def compute(self, first):
+        """Runs the step whose collective every rank has reached. `first` is rank 0, which has run it."""
+        if self._computing:
+            step, masks = self._computing
+            self._result = self._model.step(step, masks)
+            self._model.samples = first._model.samples
+            self._cluster.check_contexts(step, self._model.contexts)
 
     def command(self, request):
         self.do(self.jobs.obey, request)
@@ -109,6 +129,7 @@ class Worker(Process):
         """Peers notice at once. The service does when the OS has closed the process, which can be much later."""
         if self.alive:
             self.alive = False
+            self._close_mirror()
             if self._group:
                 self._group.sever()
             self.clock.after(self.clock.rng.choice((0.005, 0.005, self._cluster.reap_s)), self._reap, how)
@@ -194,17 +215,34 @@ class Worker(Process):
             for _ in range(self._host.load_parts):
                 yield 0.1
                 self.status.done += 1
+            self._slice, self._cache, self._mirror = None, {}, Mirror()
+            if self._host.fails_check and not load.slice.fallbacks:
+                self._update(epoch, phase=pb.PHASE_LOADED, failed_checks={"linear": "it is wrong"})
+                return
             self._slice = load.slice
         if epoch == self.status.epoch:
             self._group = self._cluster.group(epoch, load.slice.size)
+            mirror = pb.MirrorStatus(id=self._host.memory.id, page_bytes=PAGE_BYTES, room_bytes=1000 * PAGE_BYTES)
             self._update(
-                epoch, phase=pb.PHASE_LOADED, max_blocks=(blocks := self._host.max_blocks), capacity_blocks=blocks
+                epoch,
+                phase=pb.PHASE_LOADED,
+                max_blocks=self._host.max_blocks,
+                capacity_blocks=self._host.max_blocks,
+                fallback_count=len(load.slice.fallbacks),
+                mirror=mirror if load.mirror_key else None,
             )
 
     def join(self, epoch, join):
-        self._group.model = self._group.model or PagedModel(join.num_blocks)
+        self._mirror.carry_on(epoch.number, join.kept_epoch)
+        self._model, self._computing = PagedModel(self._cache, (self.rank, len(self._slice.fallbacks))), None
+        for step in warmup.join_steps(self._slice, join.num_blocks):
+            self._model.spoil(step)
         failed = yield from self._suffer(epoch, self._host.spring("join"))
         if not failed and (yield from self._collective(epoch)) != "raise":
+            if join.mirrors:
+                cluster, where = self._cluster, (self._cache, self._host.memory, self.rank, epoch.number)
+                self._copier = Copier(*where, self.clock.rng, cluster.seen, cluster.lag, cluster.skips)
+                self._mirror.use(self._copier)
             self._update(epoch, phase=pb.PHASE_READY)
 
     def step(self, step):
@@ -214,6 +252,7 @@ class Worker(Process):
             self._host.compile_s, self.status.compiling = 0, True
             yield compile_s
             self.status.compiling = False
+        self._mirror.before(step)
         yield self._cluster.step_s
         if step.awaits_masks and not self._slice.rank:
             self._unsampled = step
@@ -224,17 +263,28 @@ class Worker(Process):
         yield from self._finish(self._unsampled, masks)
 
     def _finish(self, step, masks):
-        group = self._group
-        if (outcome := (yield from self._collective(step.epoch))) == "raise":
+        self._computing, self._result = (step, masks), None
+        outcome = yield from self._collective(step.epoch)
+        if not self._result:
+            self._model.spoil(step)
+        if outcome == "raise":
             return
+        self._mirror.after(step, self._model.written)
         if step.epoch == self.status.epoch:
             self.status.finished_step = step.step
-        if self._slice.rank:
-            self._service.do(self._service.on_step, pb.StepResponse(epoch=step.epoch, step=step.step), step)
+        if self.rank:
+            result = pb.StepResponse(epoch=step.epoch, step=step.step)
         else:
-            result = group.model.step(step, masks) if outcome == "sound" else garbage(step)
+            result = self._result if outcome == "sound" else garbage(step)
             self._cluster.garbage_results += outcome != "sound"
-            self._service.do(self._service.on_step, result, step)
+        self._mirror.report(result)
+        self._service.do(self._service.on_step, result, step)
+
+    def _close_mirror(self):
+        if self._copier:
+            self._copier.close()
+        self._copier = None
+        self._mirror.use(None)
 
     def _poison(self, step):
         if self._cluster.poisons:
@@ -249,6 +299,9 @@ class Worker(Process):
         return None
 
     def leave(self):
+        if self._copier:
+            self._copier.catch_up(self.clock.rng.randrange(2))
+        self._close_mirror()
         yield 0.005
         while self._cluster.aborts_wait and self._group and self._group.has_hung_rank:
             yield 0.2

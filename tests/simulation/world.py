@@ -1,6 +1,6 @@
 """The scheduler's real Core, with simulated time and links in place of its Driver."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from phalanx.errors import PhalanxError
 from phalanx.scheduler.config import Config
@@ -31,11 +31,11 @@ class Call:
 
 
 class World:
-    def __init__(self, seed=0, network=None, model_after_s=0.05, **flags):
+    def __init__(self, seed=0, network=None, model_after_s=0.05, rope_switch=None, **flags):
         self.config = config = Config("fake", **{"tensor_parallel_size": 2} | flags)
         self.clock = Clock(seed)
         addresses = [f"host{index}:1" for index in range(config.tensor_parallel_size + config.standby)]
-        self._core = Core(config, "run", addresses, self)
+        self._core = Core(config, "run", addresses, self, b"key" if config.has_mirror else b"")
         self.engine, self.lifecycle = self._core.engine, self._core.lifecycle
         self.cluster = Cluster(self.clock, config, self.lifecycle, **network or {})
         self.hosts = self.cluster.hosts
@@ -51,7 +51,7 @@ class World:
         self._mask_timer = None
         self.late_masks = 0
         self.clock.after(0, self._tick)
-        self.clock.after(model_after_s, self.on_event, events.ModelFound(MODEL))
+        self.clock.after(model_after_s, self.on_event, events.ModelFound(replace(MODEL, rope_switch=rope_switch)))
 
     @property
     def reports(self):
@@ -114,7 +114,7 @@ class World:
         self.clock.after(self.config.tick_s, self._tick)
 
     def _flush(self, give_up_on_masks=False):
-        self._core.flush(give_up_on_masks)
+        self._core.flush(self.clock.now, give_up_on_masks)
         for sequence in self.engine.sequences:
             if sequence.request.sampling.constraint and (sequence, sequence.length) not in self._masks_begun:
                 self._masks_begun.add((sequence, sequence.length))
@@ -139,6 +139,8 @@ class World:
 
     def send_step(self, shards, step, batch):
         self.late_masks += batch is None and bool(self.engine.in_flight[0].void)
+        if batch is not None:
+            self.cluster.batches[step.epoch.number, step.step] = batch
         for shard in shards:
             self._links[shard].step(step)
 

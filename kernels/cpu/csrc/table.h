@@ -3,6 +3,7 @@
 
 #include "activation.h"
 #include "attention.h"
+#include "copy.h"
 #include "linear.h"
 #include "norm.h"
 #include "quantized.h"
@@ -20,6 +21,8 @@ constexpr Kernel kTable[] = {
     Binding<add_layer_norm>::named("add_layer_norm"),
     Binding<add_norm>::named("add_norm"),
     Binding<attention<Element>>::named("attention"),
+    Binding<copy_in<Element>>::named("copy_in"),
+    Binding<copy_out<Element>>::named("copy_out"),
     Binding<embed<Element>>::named("embed"),
     Binding<gelu>::named("gelu"),
     Binding<linear<Element>>::named("linear"),

@@ -16,7 +16,7 @@ def decodes(ops, positions, tables):
     """The tensors of a step, which have the same shapes whatever the positions."""
     layout = make_layout([(p, p + 1) for p in positions], tables)
     token_ids = torch.tensor(positions, dtype=torch.int32) % WIDTH
-    return copy_to(ops.device, token_ids, 1), copy_to(ops.device, dataclasses.replace(layout, max_context_len=None), 1)
+    return copy_to(ops.device, token_ids, 1), copy_to(ops.device, layout, 1)
 
 
 def every_op(ops, cache):

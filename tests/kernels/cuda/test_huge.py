@@ -156,7 +156,6 @@ def test_queries_and_their_outputs(ops):
         table_starts=ints([0, blocks, blocks + 1]),
         block_tables=ending_with(ops, near.block_tables, blocks + 2),
         max_query_len=filler,
-        max_context_len=filler,
     )
     qkv, cache = torch.randn(3, (heads + 2) * head_size).half(), nan_cache(torch.float16, 3, 1, head_size)
     cache.keys[0] = cache.values[0] = 0

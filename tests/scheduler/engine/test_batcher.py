@@ -12,7 +12,9 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import batcher, engine, sequence, step_encoder
 from phalanx.scheduler.engine.blocks import block_key
 from phalanx.scheduler.engine.engine import Engine
+from phalanx.shard.mirror.mirror import Mirror
 from phalanx.shard.runner.block_tables import Tables
+from tests.simulation.memory import Copier, Machine
 from tests.simulation.model import PagedModel, alone, chunks, mask_after, random_request, scores_alone, tokens_of
 
 
@@ -26,6 +28,7 @@ class Trial:
         self._engine = Engine(Config("fake", enable_prefix_caching=rng.random() < 0.8))
         self._engine.refusal = ""
         self._grammars = seed % 2
+        self._pages, self._machine = rng.choice((0, 2, self._num_blocks, 80)), Machine()
         self._epochs = 0
         self._streams = {}
         self._cancelled = set()
@@ -66,10 +69,15 @@ class Trial:
 
     def _open_epoch(self):
         self._epochs += 1
-        self._engine.open_epoch(
-            pb.Epoch(run_id="run", number=self._epochs), self._num_blocks, self._max_tokens, self._max_seqs
-        )
-        self._model, self._sent, self._idle_steps = PagedModel(self._num_blocks), deque(), 0
+        epoch, kept_epoch = pb.Epoch(run_id="run", number=self._epochs), self._epochs - 1 if self._pages else 0
+        if not kept_epoch:
+            self._engine.clear_cache(self._num_blocks, self._pages, self._rng.choice((1, 1 << 26)))
+        self._engine.open_epoch(epoch, self._max_tokens, self._max_seqs)
+        self._cache, self._mirror = {}, Mirror()
+        if self._pages:
+            lag, skips = self._rng.choice(((0, 0), (2, 0.1)))
+            self._mirror.use(Copier(self._cache, self._machine, 0, 0, self._rng, self.seen, lag, skips))
+        self._model, self._sent, self._idle_steps = PagedModel(self._cache), deque(), 0
         self._masks, self._tables = {}, Tables()
 
     def _compute_masks(self):
@@ -104,7 +112,11 @@ class Trial:
         oldest = min(self._engine.sequences, key=lambda each: each.priority, default=None)
         self._send_masks(give_up=True)
         step = self._sent.popleft()
-        self._engine.on_result(0, self._model.step(step, self._masks.pop(step.step) if step.awaits_masks else None))
+        self._mirror.before(step)
+        result = self._model.step(step, self._masks.pop(step.step) if step.awaits_masks else None)
+        self._mirror.after(step, self._model.written)
+        self._mirror.report(result)
+        self._engine.on_result(0, result)
         self._idle_steps += 1
         for each, token in self._engine.outputs:
             assert each not in self._cancelled
@@ -147,14 +159,22 @@ def test_each_request_gets_the_tokens_that_it_would_alone():
         except Exception as error:
             error.add_note(f"In trial {seed}")
             raise
-    for name in ("preemptions", "prefix hits", "cancels in flight", "steps sent ahead", "steps alone", "late masks"):
+    for name in (
+        "preemptions",
+        "prefix hits",
+        "cancels in flight",
+        "steps sent ahead",
+        "steps alone",
+        "late masks",
+        "restores",
+    ):
         assert seen[name] >= 50, name
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "planted", "symptom"),
     [
-        (sequence, "block_key", lambda previous, tokens: block_key(b"", tokens), "wrong tokens|shared block"),
+        (sequence, "block_key", lambda previous, tokens: block_key(b"", tokens), "stale or garbage|shared block"),
         (step_encoder._Sent, "sample", property(lambda self: 0, lambda self, index: None), "wrong tokens"),
         (batcher.BlockPool, "release", lambda self, blocks: None, "leaked|no step is due"),
         (sequence.Sequence, "unscored", property(lambda self: range(0)), "wrong scores"),

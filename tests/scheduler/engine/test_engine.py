@@ -9,12 +9,11 @@ from phalanx.scheduler.engine.engine import Engine
 from tests.simulation.model import make_request, response
 
 
-def _serving(**flags):
+def _serving(num_blocks=8, max_step_tokens=64, lacks_graphs=False, **flags):
     engine = Engine(Config("fake", **flags))
     engine.refusal = ""
-    engine.open_epoch(
-        pb.Epoch(run_id="run", number=1), num_blocks=8, max_step_tokens=64, max_seqs=flags.get("max_num_seqs", 256)
-    )
+    engine.clear_cache(num_blocks)
+    engine.open_epoch(pb.Epoch(run_id="run", number=1), max_step_tokens, flags.get("max_num_seqs", 256), lacks_graphs)
     return engine
 
 
@@ -73,8 +72,7 @@ def test_no_step_is_sent_ahead_of_the_last_token():
 
 def test_the_size_of_a_decode_does_not_depend_on_its_context_even_with_penalties():
     def decode_bytes(prompt_len):
-        engine = _serving()
-        engine.open_epoch(pb.Epoch(run_id="run", number=1), num_blocks=256, max_step_tokens=4096, max_seqs=256)
+        engine = _serving(num_blocks=256, max_step_tokens=4096)
         engine.submit(make_request("a", [1] * prompt_len, presence_penalty=1), 0)
         first, _ = engine.next_step(), engine.next_step()
         engine.on_result(0, response(first, [7]))
@@ -84,8 +82,7 @@ def test_the_size_of_a_decode_does_not_depend_on_its_context_even_with_penalties
 
 
 def test_graphs_are_captured_one_at_a_time_and_only_while_nothing_else_is_open():
-    engine = _serving()
-    engine.open_epoch(pb.Epoch(run_id="run", number=1), 8, 64, 8, lacks_graphs=True)
+    engine = _serving(lacks_graphs=True)
 
     def answer(step, **fields):
         for rank in range(2):

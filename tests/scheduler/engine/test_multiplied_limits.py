@@ -61,7 +61,8 @@ class Trial:
         self.engine = Engine(Config("fake", enable_prefix_caching=rng.random() < 0.8))
         self.engine.refusal = ""
         tokens, seqs, blocks = rng.choice((4096, 1 << 20)), rng.choice((256, 1024)), 1 << 16
-        self.engine.open_epoch(pb.Epoch(run_id="run", number=1), blocks, tokens, seqs)
+        self.engine.clear_cache(blocks, mirror_pages=blocks, block_bytes=1024)
+        self.engine.open_epoch(pb.Epoch(run_id="run", number=1), tokens, seqs)
         wanted = pb.Slice(max_num_seqs=seqs, max_num_batched_tokens=tokens, max_model_len=CONTEXT)
         wanted.vocab_size = VOCABULARY
         self._shard, self._staging = InputBuffer(wanted, blocks, CPU), Staging(CPU)
@@ -84,7 +85,7 @@ class Trial:
         assert len(json.dumps(describe_steps(engine.in_flight, True), default=list)) < 4 << 20, "a report is too large"
         self._shard.fill(step, self._previous, self._staging)
         asked = array("i", step.logprobs)
-        result = pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=[1] * len(asked))
+        result = pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=[1] * len(asked), mirrored_step=step.step)
         result.logprobs.extend(LARGEST_SCORE for wanted in asked if wanted >= 0)
         result.scores.extend([LARGEST_SCORE] * (len(step.scored_rows) // 4))
         sizes = [message.ByteSize() for message in (step, engine.next_masks(), result) if message]

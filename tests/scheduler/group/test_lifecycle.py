@@ -73,7 +73,7 @@ def test_each_request_waits_the_recovery_timeout_and_no_longer():
 
 
 def test_the_queue_is_bounded_during_a_recovery():
-    world, _ = _recovering(max_queued_requests=2)
+    world, _ = _recovering(max_queued_requests=1)
     assert world.submit(make_request("fits")).end is None
     assert isinstance(world.submit(make_request("refused")).end, OverloadedError)
 

@@ -1,0 +1,199 @@
+"""What the KV mirror holds of each block, and so what is left of the cache after a fault.
+
+A slot counts once its step has been committed and every rank has copied it. Blocks are reused and published when a step
+is scheduled, so every step that has not got that far is remembered, and a fault undoes the trust in what it wrote.
+"""
+
+from array import array
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.engine.batch import Batch
+from phalanx.scheduler.engine.blocks import BlockPool, blocks_for
+from phalanx.scheduler.engine.pages import Pages
+
+_FIRST_RESTORE_BYTES = 128 << 20
+_RESTORE_DOUBLINGS = 3
+"""A rank's share of one step. It starts small, so that the first streams resume early, and grows so that few steps
+stand between them and the last."""
+_MOST_RESTORED_BLOCKS = 32_768
+
+
+class _Unconfirmed(NamedTuple):
+    number: int
+    batch: Batch
+    tables: list[Sequence[int]]
+    """As they were, for a sequence gets another when it is preempted."""
+    saves: Sequence[int]
+    taken_pages: Sequence[int]
+    """From other blocks, which an earlier step may be writing."""
+
+    def writes(self) -> Iterator[tuple[int, int]]:
+        """Each block that it writes, and the first offset in it."""
+        for (_, start, stop, _, _), table in zip(self.batch.entries(), self.tables, strict=True):
+            for index in range(start // BLOCK_SIZE, blocks_for(stop)):
+                yield table[index], max(start - index * BLOCK_SIZE, 0)
+        yield from ((block, 0) for block in self.saves)
+
+
+class MirroredPool(BlockPool):
+    """When pages run short, blocks that are held take them from those that are not."""
+
+    def __init__(self, size: int, pages: Pages, block_bytes: int) -> None:
+        """`block_bytes` is the size of a block on one rank."""
+        super().__init__(size)
+        self.absent: set[int] = set()
+        """Blocks that no step has used since the last fault. A rank may have them only in the mirror."""
+        self._pages = pages
+        self._page_of: dict[int, int] = {}
+        self._saved: set[int] = set()
+        """Blocks whose pages have all that they do, or will once every step is confirmed."""
+        self._spare: OrderedDict[int, None] = OrderedDict()
+        """Blocks that have a page and no holder, the least useful first."""
+        self._empty: dict[int, None] = {}
+        self._unsaved: OrderedDict[int, None] = OrderedDict()
+        """Both are held and not saved. No step has written the first, so they need only a page."""
+        self._restores: dict[int, int] = {}
+        self._first_allowance = max(_FIRST_RESTORE_BYTES // block_bytes, 1)
+        self._doublings = 0
+        self._unconfirmed: deque[_Unconfirmed] = deque()
+        self._unmirrored_steps: set[int] = set()
+
+    @property
+    def saved_blocks(self) -> int:
+        return len(self._saved)
+
+    @property
+    def may_restore(self) -> bool:
+        """Whether the step being made has room to restore another sequence, however long."""
+        return len(self._restores) < min(self._first_allowance << self._doublings, _MOST_RESTORED_BLOCKS)
+
+    def allocate(self) -> int:
+        self._spare.pop(block := super().allocate(), None)
+        self.clear(block)
+        return block
+
+    def share(self, block: int) -> None:
+        super().share(block)
+        self._spare.pop(block, None)
+        if block not in self._saved:
+            self._unsaved[block] = None
+
+    def release(self, blocks: Sequence[int]) -> None:
+        super().release(blocks)
+        for block in reversed(blocks):
+            if not self.is_held(block):
+                self._empty.pop(block, None)
+                self._unsaved.pop(block, None)
+                if block in self._page_of:
+                    self._spare[block] = None
+                    self._spare.move_to_end(block, last=self.is_published(block))
+
+    def clear(self, block: int) -> None:
+        """Forgets what a held block has, so that it can be written from its start."""
+        self.unpublish(block)
+        self._saved.discard(block)
+        self.absent.discard(block)
+        self._empty[block] = None
+
+    def restore(self, blocks: Iterable[int]) -> None:
+        """Has the step being made bring back those that are absent."""
+        for block in sorted(self.absent.intersection(blocks)):
+            self.absent.remove(block)
+            self._restores[block] = page = self._page_of[block]
+            # Its old slots can be read from there, but new ones could be overwritten.
+            if self._pages.is_barred(page):
+                self._saved.remove(block)
+                self._unsaved[block] = None
+
+    def plan(self, step: pb.StepRequest, batch: Batch, most_saves: int) -> None:
+        """Adds the mirror's part to a step."""
+        pages, taken, saves = dict[int, int](), list[int](), array("i")
+        if self._restores:
+            step.restores = _packed(self._restores)
+            for block in self._restores.keys() - self._saved:
+                self._pages.give_back(self._page_of.pop(block))
+                pages[block] = -1
+        self._doublings = 0 if self.may_restore else min(self._doublings + 1, _RESTORE_DOUBLINGS)
+        self._restores = {}
+        while self._unsaved and len(saves) < most_saves and self._find_page(next(iter(self._unsaved)), pages, taken):
+            saves.append(self._unsaved.popitem(last=False)[0])
+        for block in self._empty:
+            if not self._find_page(block, pages, taken):
+                self._unsaved[block] = None
+        self._empty = {}
+        if pages:
+            step.pages, step.saves = _packed(pages), saves.tobytes()
+        tables: list[Sequence[int]] = [sequence.blocks for sequence in batch.followers]
+        tables += [chunk.sequence.blocks for chunk in batch.chunks]
+        self._unconfirmed.append(_Unconfirmed(step.step, batch, tables, saves, taken))
+
+    def confirm(self, number: int, results: Collection[pb.StepResponse]) -> None:
+        """Takes every rank's answer to the step that is being committed."""
+        stragglers, last = set[int](), number
+        for result in results:
+            last = min(last, result.mirrored_step)
+            stragglers.update(result.stragglers)
+            self._unmirrored_steps.update(result.unmirrored_steps)
+        if not self._pages.keep_barred(stragglers):
+            self._unmirrored_steps.add(number)
+        while self._unconfirmed and self._unconfirmed[0].number <= last:
+            if (step := self._unconfirmed.popleft()).number in self._unmirrored_steps:
+                self._unmirrored_steps.remove(step.number)
+                for block, _ in step.writes():
+                    self._saved.discard(block)
+                    if self.is_held(block) and block not in self._empty:
+                        self._unsaved[block] = None
+
+    def rewind(self, epoch: int) -> dict[int, int]:
+        """Ends an epoch. Returns the blocks that cannot be trusted whole, each with the number of slots that can.
+
+        The caller must release or clear every held block that lies past the part which a sequence keeps.
+        """
+        sound = dict.fromkeys(self.in_use() - self._saved, 0)
+        endangered = set[int]()
+        for step in self._unconfirmed:
+            endangered.update(step.taken_pages)
+            for block, offset in step.writes():
+                sound[block] = min(sound.get(block, BLOCK_SIZE), offset)
+                endangered.add(self._page_of.get(block, -1))
+        self._pages.bar(epoch, endangered)
+        for block, slots in sound.items():
+            self.unpublish(block)
+            if not slots:
+                self._saved.discard(block)
+            if block in self._spare:
+                self._spare.move_to_end(block, last=False)
+        self.absent = set(self._saved)
+        self._doublings = 0
+        for pending in (self._empty, self._unsaved, self._unconfirmed, self._unmirrored_steps):
+            pending.clear()
+        return sound
+
+    def _find_page(self, block: int, changes: dict[int, int], taken: list[int]) -> bool:
+        page = self._page_of.pop(block, None)
+        if page is not None and self._pages.is_barred(page):
+            self._pages.give_back(page)
+            page = None
+        while page is None and (page := self._pages.take()) is None:
+            if not self._spare:
+                return False
+            donor, _ = self._spare.popitem(last=False)
+            self._pages.give_back(given := self._page_of.pop(donor))
+            taken.append(given)
+            changes[donor] = -1
+            self._saved.discard(donor)
+            if donor in self.absent:
+                self.absent.remove(donor)
+                self.unpublish(donor)
+        self._page_of[block] = changes[block] = page
+        self._saved.add(block)
+        return True
+
+
+def _packed(pages: dict[int, int]) -> bytes:
+    return array("i", chain.from_iterable(pages.items())).tobytes()

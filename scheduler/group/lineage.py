@@ -1,0 +1,76 @@
+"""Whether a new group can carry on the KV cache of the last one that served."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.group import notes
+from phalanx.scheduler.group.events import MirrorPlan
+
+
+class _Cache(NamedTuple):
+    """All that a cache's contents depend on, beyond the weights, type and arithmetic that the placement fixes."""
+
+    epoch: int
+    mirror_ids: list[str]
+    fallbacks: set[str]
+    num_blocks: int
+
+
+class Lineage:
+    def __init__(self, config: Config, key: bytes) -> None:
+        self.key = key
+        """Empty if the mirror is off."""
+        self.plan = MirrorPlan()
+        """For the group that joined last."""
+        self._config = config
+        self._pages: int | None = None
+        self._joined: _Cache | None = None
+        self._served: _Cache | None = None
+        self._is_distrusted = False
+
+    def join(
+        self, epoch: int, statuses: Sequence[pb.WorkerStatus], fallbacks: Collection[str], num_blocks: int
+    ) -> Iterator[notes.Note]:
+        """Settles `plan`."""
+        self.plan, self._joined = MirrorPlan(), None
+        if not self.key:
+            return
+        mirrors = [status.mirror for status in statuses]
+        if lacking := [rank for rank, mirror in enumerate(mirrors) if not mirror.id]:
+            yield notes.Misfit(message=f"Rank {lacking[0]} cannot reach a KV mirror, so this group runs without one")
+            return
+        if self._pages is None:
+            size = self._config.kv_mirror_memory_bytes or min(mirror.room_bytes for mirror in mirrors)
+            # More than the cache has, so that pages which are barred after a fault cost no cached block.
+            self._pages = min(size // mirrors[0].page_bytes, 2 * num_blocks)
+            if not self._pages:
+                advice = f"a block takes {mirrors[0].page_bytes:,} bytes; raise --kv-mirror-memory-bytes"
+                yield notes.Misfit(message=f"There is no room for a KV mirror: {advice}")
+        if not self._pages:
+            return
+        self._joined = _Cache(epoch, [mirror.id for mirror in mirrors], set(fallbacks), num_blocks)
+        kept_epoch = 0
+        if self._served and (reason := self._why_not(self._served, self._joined)):
+            yield notes.CacheLost(message=f"The KV cache is not kept, because {reason}")
+        elif self._served:
+            kept_epoch = self._served.epoch
+        self.plan = MirrorPlan(self._pages, -(-mirrors[0].page_bytes // len(mirrors)), kept_epoch)
+
+    def serve(self) -> None:
+        self._served, self._is_distrusted = self._joined, False
+
+    def distrust(self) -> None:
+        """The group that served crashed soon after it began. If it had restored a cache, that may be why."""
+        self._is_distrusted |= bool(self.plan.kept_epoch)
+
+    def _why_not(self, old: _Cache, new: _Cache) -> str:
+        if self._is_distrusted:
+            return "the group crashed again straight after it was restored"
+        for rank, (before, after) in enumerate(zip(old.mirror_ids, new.mirror_ids, strict=True)):
+            if before != after:
+                return f"rank {rank} has another mirror: it has moved, or every holder of its old one was lost"
+        if old.fallbacks != new.fallbacks:
+            return "the kernels have changed"
+        return "its size has changed" if old.num_blocks != new.num_blocks else ""

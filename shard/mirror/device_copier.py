@@ -1,0 +1,146 @@
+"""Copies between a GPU's cache and the mirror. A step never waits for a copy out: a thread makes it later.
+
+By then a later step may have overwritten the slot. That is harmless. Either it wrote the same token again, or the block
+has a new owner, whose own rows follow in order.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+import torch
+
+from phalanx.errors import first_line
+from phalanx.kernels.ops import KVLayers, Ops
+from phalanx.shard.mirror import files
+from phalanx.shard.mirror.files import MirrorFiles, Transfer
+from phalanx.shard.mirror.host_copier import HostCopier, Piece
+
+_POLL_S = 0.0005
+_THREADS = 4
+"""One thread copies a few gigabytes a second, which is less than the bus does."""
+_STEPS_BEHIND = 8
+"""In the largest steps. Beyond this, steps are left out until the thread has caught up."""
+
+
+class _Closed(Exception):
+    pass
+
+
+class _Save(NamedTuple):
+    step: int
+    slots: Sequence[int]
+    places: Sequence[int]
+    computed: torch.cuda.Event
+
+
+class _Pinned:
+    """A piece's twin in pinned memory, which is free to be used again once the device has passed `copied`."""
+
+    def __init__(self, piece: Piece) -> None:
+        self.rows = torch.empty_like(piece.rows, device="cpu", pin_memory=piece.rows.is_cuda)
+        self.indices = torch.empty_like(piece.indices.tensor, device="cpu", pin_memory=piece.rows.is_cuda)
+        self.bytes = self.rows.numpy().data
+        self.copied = torch.cuda.Event()
+
+    def upload_indices(self, indices: Sequence[int], piece: Piece) -> None:
+        self.indices.numpy()[: len(indices)] = indices
+        piece.indices.tensor.copy_(self.indices, non_blocking=True)
+
+
+class DeviceCopier(HostCopier):
+    piece_bytes = 32 << 20
+
+    def __init__(self, ops: Ops, token_bytes: int, max_step_tokens: int) -> None:
+        super().__init__(ops, token_bytes)
+        self._outward = _Pinned(self._piece)
+        self._restored = Piece(ops, token_bytes, self.piece_bytes)
+        self._inward = [_Pinned(self._restored) for _ in range(2)]
+        self._stream = torch.cuda.Stream(ops.device)
+        self._helpers = ThreadPoolExecutor(_THREADS, "mirror-copy")
+        self._most_behind = _STEPS_BEHIND * max_step_tokens
+        self._queued = self._copied = 0
+        """Tokens. Each count has one thread that changes it."""
+        self._saves: queue.SimpleQueue[_Save | None] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def open(self, mirror: MirrorFiles, runs: Sequence[KVLayers], between: Callable[[], None]) -> None:
+        super().open(mirror, runs, between)
+        self._saves, self._queued, self._copied = queue.SimpleQueue(), 0, 0
+        self._closing.clear()
+        self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._saves.put(None)
+        if self._thread:
+            self._thread.join()
+        super().close()
+
+    def save(self, step: int, slots: Sequence[int], places: Sequence[int]) -> None:
+        if self._queued - self._copied > self._most_behind:
+            self._give_up(step, "the host cannot copy as fast as the GPU computes")
+            slots = places = ()
+        (computed := torch.cuda.Event()).record()
+        self._queued += len(slots)
+        self._saves.put(_Save(step, slots, places, computed))
+
+    def _work(self) -> None:
+        while (save := self._saves.get()) and not self._closing.is_set():
+            try:
+                with torch.cuda.stream(self._stream):
+                    _wait(save.computed, self._check_open)
+                    super().save(save.step, save.slots, save.places)
+            except _Closed:
+                return
+            except RuntimeError as error:
+                # If the device is broken, the compute thread finds that too, and reports it.
+                self._give_up(save.step, first_line(error))
+                self._mirrored_step = save.step
+            self._copied += len(save.slots)
+
+    def _save_piece(self, slots: Sequence[int], places: Sequence[int]) -> None:
+        piece, pinned, size = self._piece, self._outward, len(slots) * self._token_bytes
+        # An epoch may have ended in the middle of a piece.
+        _wait(pinned.copied, self._check_open)
+        pinned.upload_indices(slots, piece)
+        self._copy(self._ops.copy_out, piece, len(slots), len(slots))
+        pinned.rows[:size].copy_(piece.rows[:size], non_blocking=True)
+        pinned.copied.record()
+        _wait(pinned.copied, self._check_open)
+        self._share_out(files.write, self._files.transfers(pinned.bytes, places))
+
+    def _restore_piece(self, blocks: Sequence[int], places: Sequence[int]) -> None:
+        """On the compute stream, ahead of the step. One pinned buffer is filled while the other is being uploaded."""
+        self._inward.reverse()
+        piece, pinned, size = self._restored, self._inward[0], len(places) * self._token_bytes
+        _wait(pinned.copied, self._between)
+        self._share_out(files.read, self._files.transfers(pinned.bytes, places))
+        pinned.upload_indices(blocks, piece)
+        piece.rows[:size].copy_(pinned.rows[:size], non_blocking=True)
+        pinned.copied.record()
+        self._copy(self._ops.copy_in, piece, len(blocks), len(places))
+
+    def _share_out(self, move: Callable[[Sequence[Transfer]], None], transfers: list[Transfer]) -> None:
+        each = -(-len(transfers) // _THREADS)
+        parts = [self._helpers.submit(move, transfers[at : at + each]) for at in range(0, len(transfers), each)]
+        # All of them first, so that none still writes after an error.
+        for part in wait(parts).done:
+            part.result()
+
+    def _check_open(self) -> None:
+        if self._closing.is_set():
+            raise _Closed
+
+
+def _wait(event: torch.cuda.Event, check: Callable[[], None]) -> None:
+    """Polls, since a stream that is stuck in a collective never gets there."""
+    check()
+    while not event.query():
+        time.sleep(_POLL_S)
+        check()

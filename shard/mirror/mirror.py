@@ -1,0 +1,93 @@
+"""Carries out what each step says about the mirror. It has no torch and no I/O, so the simulation runs it too."""
+
+import time
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+
+
+class Copier(Protocol):
+    """Moves keys and values between this rank's cache and the mirror. A *place* is page * BLOCK_SIZE + offset."""
+
+    def restore(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
+        """Steps that are launched after this see the blocks."""
+
+    def save(self, step: int, slots: Sequence[int], places: Sequence[int]) -> None:
+        """Called for every step, in order, once it has been launched. The copy may be made later."""
+
+    def progress(self) -> tuple[int, list[int]]:
+        """The last step that it has finished with, and those since the last call that it could not copy."""
+
+    def stragglers(self) -> list[int]:
+        """The earlier epochs whose workers can still write to the mirror."""
+
+
+class Mirror:
+    """It lasts as long as the cache does. The scheduler alone knows what is valid: this only knows what it has."""
+
+    def __init__(self) -> None:
+        self._in_cache: set[int] = set()
+        self._epoch = 0
+        """The last that this cache was a part of."""
+        self._copier: Copier | None = None
+        self._page_of: dict[int, int] = {}
+        self._findings: deque[tuple[list[int], float]] = deque()
+
+    def carry_on(self, epoch: int, kept_epoch: int) -> None:
+        """A shard that sat an epoch out may come back with its worker, whose blocks have long had other contents."""
+        if not 0 < kept_epoch <= self._epoch:
+            self._in_cache.clear()
+        self._epoch = epoch
+
+    def use(self, copier: Copier | None) -> None:
+        """For the steps of one epoch."""
+        self._copier, self._page_of = copier, {}
+        self._findings.clear()
+
+    def before(self, step: pb.StepRequest) -> None:
+        if not (copier := self._copier):
+            return
+        stragglers, restore_s = copier.stragglers(), 0.0
+        if step.restores:
+            started, pages = time.monotonic(), _pairs(step.restores)
+            if lacking := [block for block in pages if block not in self._in_cache]:
+                copier.restore(lacking, [pages[block] for block in lacking])
+                restore_s = time.monotonic() - started
+            self._assign(pages)
+        if step.pages:
+            self._assign(_pairs(step.pages))
+        self._findings.append((stragglers, restore_s))
+
+    def after(self, step: pb.StepRequest, written: Sequence[int]) -> None:
+        """`written` are the slots of its tokens."""
+        if not self._copier:
+            return
+        page_of, whole = self._page_of, dict.fromkeys(array("i", step.saves))
+        slots = [slot for slot in written if page_of.get(block := slot // BLOCK_SIZE, -1) >= 0 and block not in whole]
+        for block in whole:
+            slots += range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
+        self._copier.save(step.step, slots, [page_of[s // BLOCK_SIZE] * BLOCK_SIZE + s % BLOCK_SIZE for s in slots])
+
+    def report(self, response: pb.StepResponse) -> None:
+        """Adds to the answer to the oldest step."""
+        if not self._copier:
+            return
+        stragglers, response.restore_s = self._findings.popleft()
+        response.mirrored_step, unmirrored = self._copier.progress()
+        if stragglers or unmirrored:
+            response.stragglers.extend(stragglers)
+            response.unmirrored_steps.extend(unmirrored)
+
+    def _assign(self, pages: dict[int, int]) -> None:
+        """A block that is named has just been restored, or is written by this epoch's steps before any reads it."""
+        self._page_of |= pages
+        self._in_cache.update(pages)
+
+
+def _pairs(packed: bytes) -> dict[int, int]:
+    values = array("i", packed)
+    return dict(zip(values[::2], values[1::2], strict=True))

@@ -1,0 +1,62 @@
+"""What each slot of a rank's cache and of a machine's mirror holds, and a copier for the real Mirror."""
+
+import itertools
+from collections import deque
+
+from phalanx.protos import BLOCK_SIZE
+
+GARBAGE = "garbage"
+
+
+class Machine:
+    """The shards that share a mirror. It is lost with the last of its holders."""
+
+    _ids = itertools.count()
+
+    def __init__(self):
+        self.id = f"mirror{next(self._ids)}"
+        self.rows = {}
+        """By rank and place."""
+        self.writers = {}
+        """The epoch of each copier that is open."""
+
+
+class Copier:
+    """With a lag it copies as a GPU's does: later, and whatever the slot holds by then."""
+
+    def __init__(self, cache, machine, rank, epoch, rng, seen, lag=0, skips=0):
+        self._cache, self._machine, self._rank, self._epoch = cache, machine, rank, epoch
+        self._rng, self._seen, self._lag, self._skips = rng, seen, lag, skips
+        self._saves, self._mirrored_step, self._unmirrored = deque(), 0, []
+        machine.writers[self] = epoch
+
+    def close(self):
+        self._machine.writers.pop(self, None)
+
+    def restore(self, blocks, pages):
+        self._seen["restores"] += 1
+        for (block, page), offset in itertools.product(zip(blocks, pages, strict=True), range(BLOCK_SIZE)):
+            self._cache[block * BLOCK_SIZE + offset] = self._machine.rows.get((self._rank, page * BLOCK_SIZE + offset))
+
+    def save(self, step, slots, places):
+        if self._rng.random() < self._skips:
+            self._seen["steps not copied"] += 1
+            self._unmirrored.append(step)
+            slots = places = ()
+        self._saves.append((step, slots, places))
+        self.catch_up(self._rng.randint(0, self._lag))
+
+    def catch_up(self, left=0):
+        while len(self._saves) > left:
+            self._mirrored_step, slots, places = self._saves.popleft()
+            if places and max(self._machine.writers.values(), default=0) > self._epoch:
+                self._seen["writes by stragglers"] += 1
+            for slot, place in zip(slots, places, strict=True):
+                self._machine.rows[self._rank, place] = self._cache.get(slot)
+
+    def progress(self):
+        unmirrored, self._unmirrored = self._unmirrored, []
+        return self._mirrored_step, unmirrored
+
+    def stragglers(self):
+        return sorted({epoch for epoch in self._machine.writers.values() if epoch < self._epoch})

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from phalanx.bench.faults import moments
 from phalanx.bench.faults.setting import Bench, Setting
 from phalanx.bench.faults.streams import Stream, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import lose_shard
@@ -71,6 +72,14 @@ def test_streams_survive_several_faults_at_once(bench):
 def test_streams_survive_cuts_and_shards_that_come_back_on_a_new_address(bench):
     rows = bench("recover", "--only", "new-address,cut,cut-peers")
     assert [(row["failed"], row["changed"]) for row in rows] == [(0, 0)] * 6
+
+
+@pytest.mark.slow
+def test_a_fault_at_any_moment_of_the_mirror_changes_no_token(bench):
+    rows = bench("moments")
+    assert [row["case"] for row in rows] == ["layer 0", "layer 1", "layer 2", *moments.FAULTS[1:]]
+    assert all(row["changed"] == 0 < row["kept_tokens"] for row in rows)
+    assert [row["teardowns"] for row in rows[-2:]] == [2, 2]
 
 
 @pytest.mark.slow

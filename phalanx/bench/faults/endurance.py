@@ -1,5 +1,6 @@
 """Long runs: many faults, and none."""
 
+import os
 import random
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
@@ -14,42 +16,55 @@ from phalanx.bench.deployment import Deployment, Server
 from phalanx.bench.faults.injection import FaultyDeployment
 from phalanx.bench.faults.recover import verdict
 from phalanx.bench.faults.setting import Bench, Row
-from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
+from phalanx.bench.faults.streams import Streams, long_calls, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import strike
 from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS
 
 _SOAK_FAULTS = {"kill": 8, "exception": 6, "device-error": 3, "freeze": 2, "hang-gil": 1}
 """With their weights."""
+_SOAK_CALLS = [call for first in (1, 2) for call in long_calls(4, shared=200, own=180, max_tokens=100, first=first)]
+_SOAK_FLAGS = "--num-gpu-blocks-override", 128, "--max-model-len", 512
 _BUSY_LOOPS = 4
 _PAUSE_S = 10
 
 
 def soak(bench: Bench) -> Iterator[Row]:
-    """Rank 0's worker only ever throws, so that one process lives through every epoch and its growth can be seen."""
-    rng, runs, calls = random.Random(bench.setting.seed), bench.setting.runs or 100, varied_calls(8, max_tokens=24)
+    """The streams need more than the cache holds, so they preempt and evict each other throughout."""
+    rng, runs = random.Random(bench.setting.seed), bench.setting.runs or 100
     with FaultyDeployment() as deployment:
-        server = deployment.serve(bench.model, "-tp", bench.size, "--standby", 1)
+        server = deployment.serve(bench.model, "-tp", bench.size, "--standby", 1, *_SOAK_FLAGS)
         server.wait_serving()
-        judge = undisturbed(server, calls)
-        survivor = psutil.Process(server.worker(0))
-        watched = {
-            "scheduler": psutil.Process(server.pid),
-            "service": psutil.Process(survivor.ppid()),
-            "worker": survivor,
-        }
+        judge = undisturbed(server, _SOAK_CALLS)
         struck: Counter[str] = Counter()
-        with Streams(server, calls, repeat=True) as streams:
+        with Streams(server, _SOAK_CALLS, repeat=True) as streams:
             for done in range(1, runs + 1):
                 (fault,) = rng.choices(list(_SOAK_FAULTS), list(_SOAK_FAULTS.values()))
-                epoch = server.status()["epoch"]
-                time.sleep(rng.uniform(0, 1))
-                strike(deployment, server, fault, rng.randrange(0 if fault == "exception" else 1, bench.size))
-                struck[fault] += 1
-                _wait_for_progress(server, epoch + 1, len(calls))
+                epoch, rank = server.status()["epoch"], rng.randrange(bench.size)
+                time.sleep(rng.uniform(0, 0.2))
+                strike(deployment, server, fault, rank)
+                struck[f"{fault} at rank {rank}"] += 1
+                _wait_for_progress(server, epoch + 1, len(_SOAK_CALLS))
                 if done % max(1, runs // 5) == 0:
-                    yield {"faults": done, **{name: _usage(process) for name, process in watched.items()}}
+                    yield {"faults": done, **_usages(server)}
             counts = judge(streams.finish())
-        yield {"faults": dict(struck), **verdict(counts, one_epoch_a_fault=server.status()["epoch"] == runs + 1)}
+        status, resumed = server.status(), server.log(lifecycle="resume")
+        yield {
+            "faults": dict(sorted(struck.items())),
+            "preemptions": status["preemptions"],
+            **{name: sum(line[name] for line in resumed) for name in ("kept_tokens", "recomputed_tokens")},
+            **verdict(counts, one_epoch_a_fault=status["epoch"] == runs + 1),
+        }
+
+
+def _usages(server: Server) -> Row:
+    """Services live through every epoch. Workers come and go, so theirs is the most of any."""
+    server.wait_serving(standbys=1)
+    services = (scheduler := psutil.Process(server.pid)).children()
+    kinds = {"scheduler": [scheduler], "service": services, "worker": [w for s in services for w in s.children()]}
+    usages = {kind: [_usage(process) for process in processes] for kind, processes in kinds.items()}
+    files = [fd for fd in Path(f"/proc/{server.pid}/fd").iterdir() if "phalanx-mirror" in os.path.realpath(fd)]
+    most = {kind: {name: max(each[name] for each in found) for name in found[0]} for kind, found in usages.items()}
+    return {**most, "mirror_MiB": sum(512 * file.stat().st_blocks for file in files) / 2**20}
 
 
 def _wait_for_progress(server: Server, epoch: int, streams: int) -> None:

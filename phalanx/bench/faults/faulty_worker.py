@@ -8,10 +8,12 @@ import signal
 import threading
 import time
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+from unittest import mock
 
+from phalanx.bench.faults.step_kinds import StepKinds
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.reporter import Reporter
 from phalanx.shard.worker import worker
@@ -28,6 +30,8 @@ DEVICE_FAULTS = Path(__file__).with_name("device_faults.cu")
 
 _SLOW_S = 4
 _TWIN = "-twin"
+_IN_THE_LAST_LAYER = {"chunk", "prefix-hit", "eviction", "preemption"}
+"""Steps of these kinds fail once they have written their blocks, and others before they begin."""
 
 
 def _raise(error: Exception) -> NoReturn:
@@ -75,6 +79,7 @@ _FAULTS: dict[str, Callable[[], object]] = {
     "kill": lambda: signal.raise_signal(signal.SIGKILL),
     "segfault": lambda: signal.raise_signal(signal.SIGSEGV),
     "freeze": lambda: signal.raise_signal(signal.SIGSTOP),
+    "freeze-shard": lambda: os.killpg(0, signal.SIGSTOP),
     "exception": lambda: _raise(MemoryError("injected: out of memory")),
     "device-error": lambda: _raise(RuntimeError("CUDA error: an illegal memory access was encountered (injected)")),
     "illegal-access": lambda: _launch("illegal_access"),
@@ -89,10 +94,14 @@ def _new_rank(reporter: Reporter) -> "Rank":
     folder = Path(os.environ[FOLDER_VARIABLE])
     sharing = os.environ.get(SHARE_GPU_VARIABLE)
 
-    def reach(places: Collection[str], rank: int | None, marks: Collection[tuple[str, int]] = ()) -> None:
+    def orders() -> Iterator[tuple[Path, dict[str, Any]]]:
         for path in folder.glob("*.order"):
             with contextlib.suppress(FileNotFoundError):
-                order = json.loads(path.read_text())
+                yield path, json.loads(path.read_text())
+
+    def reach(places: Collection[str], rank: int | None, marks: Collection[tuple[str, int]] = ()) -> None:
+        for path, order in orders() if places else ():
+            with contextlib.suppress(FileNotFoundError):
                 if order["at"] not in places or order["rank"] not in (None, rank):
                     continue
                 if not order["marks"]:
@@ -105,11 +114,16 @@ def _new_rank(reporter: Reporter) -> "Rank":
                 reporter.set_compiling(False)
 
     reach(["start"], None)
+    from phalanx.shard.mirror import files
+    from phalanx.shard.models.blocks import Attention
     from phalanx.shard.runner.inputs import ints
     from phalanx.shard.worker.rank import Rank
 
     class FaultyRank(Rank):
         rank: int | None = None
+        kinds = StepKinds()
+        places: Iterator[set[str]] = iter(())
+        """For each layer of the present step."""
 
         def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
             self.rank = load.slice.rank
@@ -119,21 +133,44 @@ def _new_rank(reporter: Reporter) -> "Rank":
             super().load(epoch, load)
 
         def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
+            self.places = iter(())
             reach(["join"], self.rank)
             super().join(epoch, join)
 
         def step(self, step: pb.StepRequest) -> None:
-            if not step.captures_graph:
-                kind = "prefill" if ints(step.query_lens).max() > 1 else "decode"
-                marks = {("token_id", token_id) for token_id in ints(step.token_ids).tolist()}
-                reach(["step", kind], self.rank, marks | {("seed", seed) for seed in array("q", step.seeds)})
-            super().step(step)
+            if step.captures_graph:
+                return super().step(step)
+            kinds, marks = self.kinds.of(step), {("token_id", token_id) for token_id in ints(step.token_ids).tolist()}
+            reach(kinds - _IN_THE_LAST_LAYER, self.rank, marks | {("seed", seed) for seed in array("q", step.seeds)})
+            assert self._runner
+            places = [{f"layer-{layer}"} for layer in range(self._runner.decoder.model.layers)]
+            places[-1] |= kinds & _IN_THE_LAST_LAYER
+            if not any(order["at"] in place for _, order in orders() for place in places):
+                return super().step(step)
+            # A replay has no Python between its layers.
+            self.places = iter(places)
+            with mock.patch.object(self._runner.ops, "replay", lambda key, forward: forward()):
+                return super().step(step)
 
         def leave(self) -> None:
             reach(["leave"], self.rank)
             super().leave()
 
     faulty = FaultyRank(reporter)
+
+    def reaching(owner: object, name: str, places: Callable[[], Collection[str]], is_before: bool = False) -> None:
+        function = getattr(owner, name)
+
+        def call(*arguments: Any) -> Any:
+            result = None if is_before else function(*arguments)
+            reach(places(), faulty.rank)
+            return function(*arguments) if is_before else result
+
+        setattr(owner, name, call)
+
+    reaching(Attention, "forward", lambda: next(faulty.places, ()))
+    reaching(files, "read", lambda: ["restore"])
+    reaching(files, "write", lambda: ["save"], is_before=True)
     if sharing:
         faulty.machine.gpus[:] = [gpu + suffix for gpu in faulty.machine.gpus[:1] for suffix in ("", _TWIN)]
         sizes = faulty.machine.gpu_memory_bytes

@@ -1,8 +1,6 @@
 """Faults under `--on-failure recover`, as the open streams see them."""
 
 import os
-import random
-import signal
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,14 +11,11 @@ from phalanx.bench.faults.injection import FaultyDeployment
 from phalanx.bench.faults.network import Network
 from phalanx.bench.faults.setting import Bench, Row, problems
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
-from phalanx.bench.faults.teardown import CUTS, INJECTED, SEQUENCE, SIGNALS, logged_at, strike, teardown_events
-from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS
+from phalanx.bench.faults.teardown import CUTS, INJECTED, SEQUENCE, SIGNALS, strike, teardown_events
 
 _ONE_MACHINE = (*SIGNALS, *INJECTED, "kill-all", "freeze-all", "kill-in-recovery")
 _REMOTE = ("new-address", *CUTS)
 FAULTS = (*_ONE_MACHINE, *_REMOTE)
-
-_PAUSE_SIZES = ((16, 128), (16, 500), (16, 2000))
 
 
 def verdict(counts: dict[str, int], **checks: object) -> Row:
@@ -109,43 +104,3 @@ def _across_hosts(bench: Bench, network: Network, faults: list[str]) -> Iterator
         for fault in faults:
             for rank in range(bench.size):
                 yield trials.run(fault, rank, lambda: disturb(fault, rank))  # noqa: B023
-
-
-def pauses(bench: Bench) -> Iterator[Row]:
-    """The longest pause after a kill, against the tokens in flight."""
-    for standby in (0, 1):
-        with Deployment() as deployment:
-            server = deployment.serve(bench.model, "-tp", bench.size, "--standby", standby)
-            server.wait_serving()
-            if not standby:
-                yield {
-                    "case": "cold start",
-                    "longest_pause_s": logged_at(server.logged(lifecycle="serve")) - server.started_at,
-                }
-            for trial, (count, length) in enumerate([(4, 16)] * 4 + list(_PAUSE_SIZES if standby else ())):
-                server.wait_serving(standbys=standby)
-                case = "with a standby" if standby else "without"
-                yield {"case": case, "rank": trial % bench.size, **_pause(server, trial % bench.size, count, length)}
-
-
-def _pause(server: Server, rank: int, count: int, length: int) -> dict[str, Any]:
-    with server.client() as client:
-        vocabulary = range(client.model_info().vocab_size)
-    calls = [(random.choices(vocabulary, k=length), {"ignore_eos": True}) for _ in range(count)]
-    with Streams(server, calls) as streams:
-        streams.wait_for_tokens(2)
-        status = server.status()
-        tokens = sum(length + len(stream.token_ids) for stream in streams.all)
-        struck_at = time.time()
-        os.kill(status["shards"][rank]["pid"], signal.SIGKILL)
-        streams.wait_for_tokens(since=logged_at(server.logged(lifecycle="serve", epoch=status["epoch"] + 1)))
-        pauses_s = [stream.longest_pause_s(struck_at) for stream in streams.all]
-        # Or the next kill would count as a failure in a row, and its recovery would back off.
-        streams.wait_for_tokens(PROVEN_AFTER_STEPS, since=struck_at)
-        return {
-            "streams": count,
-            "tokens_in_flight": tokens,
-            "shortest_pause_s": min(pauses_s),
-            "longest_pause_s": max(pauses_s),
-            "problems": problems(all_open=not any(stream.ended for stream in streams.all)),
-        }

@@ -13,11 +13,14 @@ Row = dict[str, Any]
 @dataclass(frozen=True)
 class Setting:
     suites: str = flag(
-        "teardown,recover", "some of teardown, recover, pause, soak, leaks, calm and hostile, with commas"
+        "teardown,recover",
+        "some of teardown, recover, moments, pause, mirror, soak, leaks, calm and hostile, with commas",
     )
-    only: str = flag("", "run just these faults of teardown, recover, leaks and hostile, with commas")
+    only: str = flag("", "run just these cases of teardown, recover, moments, pause, leaks and hostile, with commas")
     tensor_parallel_size: int = flag(2, "the shards in the group", minimum=2, short="-tp")
-    runs: int | None = flag(None, "faults in the soak (default: 100), and runs of leaks (default: 200)", minimum=1)
+    runs: int | None = flag(
+        None, "faults in the soak (default: 100), runs of leaks (200), and pairs of servers in mirror (4)", minimum=1
+    )
     duration_s: float = flag(600, "the length of calm")
     patience_s: float = flag(300, "the time that the cases of hostile have to end", minimum=1)
     jobs: int = flag(1, "runs of leaks at once", minimum=1)

@@ -1,6 +1,7 @@
 """Open streams, and what each of them saw."""
 
 import itertools
+import random
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ Call = tuple[Prompt, dict[str, Any]]
 """A prompt and its sampling parameters."""
 
 _TOPICS = ("the sea", "a lighthouse", "bread", "Saturn", "a chess game", "rain", "an old map")
+_TOKEN_IDS = range(32, 127)
 _SETTINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
     {"temperature": 1},
@@ -32,6 +34,14 @@ def varied_calls(count: int, max_tokens: int) -> list[Call]:
         )
         for n, topic, settings in zip(range(count), itertools.cycle(_TOPICS), itertools.cycle(_SETTINGS))
     ]
+
+
+def long_calls(count: int, shared: int, own: int, max_tokens: int, first: int = 0) -> list[Call]:
+    """The same, with prompts of token ids that begin alike. Another `first` gives other prompts."""
+    rng = random.Random(first)
+    start = rng.choices(_TOKEN_IDS, k=shared)
+    calls = varied_calls(count, max_tokens)
+    return [(start + rng.choices(_TOKEN_IDS, k=own), {"logprobs": 0} | settings) for _, settings in calls]
 
 
 class Stream:

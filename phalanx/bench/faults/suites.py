@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from phalanx.bench.deployment import Deployment
-from phalanx.bench.faults import endurance, leaks, network, recover, teardown
+from phalanx.bench.faults import endurance, leaks, moments, network, pause, recover, teardown
 from phalanx.bench.faults.hostile import suite as hostile
 from phalanx.bench.faults.setting import Bench, Row, Setting
 from phalanx.bench.results import write_results
@@ -15,7 +15,9 @@ from phalanx.formats.hub import CONFIG, fetch
 SUITES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "teardown": teardown.table,
     "recover": recover.table,
-    "pause": recover.pauses,
+    "moments": moments.table,
+    "pause": pause.table,
+    "mirror": pause.cost,
     "soak": endurance.soak,
     "leaks": leaks.table,
     "calm": endurance.calm,
@@ -32,6 +34,8 @@ def run(setting: Setting, model: str) -> int:
         known = {
             "teardown": teardown.FAULTS,
             "recover": recover.FAULTS,
+            "moments": moments.FAULTS,
+            "pause": tuple(pause.CASES),
             "leaks": leaks.FAULTS,
             "hostile": hostile.FAULTS,
         }

@@ -33,7 +33,11 @@ class InstantRank:
         if load.slice.rank == 0:
             tokenizer = Tokenizer.from_file(f"{load.slice.folder}/tokenizer.json")
             self._token_ids = tokenizer.encode("\n".join(topics.values())).ids
-        self._reporter.update(epoch, phase=pb.PHASE_LOADED, max_blocks=1 << 20, capacity_blocks=1 << 20, kernels="none")
+        # So that the scheduler keeps track of a mirror, as it does by default.
+        mirror = pb.MirrorStatus(id="none", page_bytes=1, room_bytes=1 << 30)
+        self._reporter.update(
+            epoch, phase=pb.PHASE_LOADED, max_blocks=1 << 20, capacity_blocks=1 << 20, kernels="none", mirror=mirror
+        )
 
     def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
         self._reporter.update(epoch, phase=pb.PHASE_READY)
@@ -46,7 +50,9 @@ class InstantRank:
             time.sleep(max(0, self._free_at - time.monotonic()))
         start = random.randrange(max(1, len(self._token_ids) - len(step.sampled)))
         token_ids = self._token_ids[start : start + len(step.sampled) // 4]
-        self._reporter.send_step(pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids))
+        self._reporter.send_step(
+            pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids, mirrored_step=step.step)
+        )
 
 
 class TimingJobs(Jobs):

@@ -174,7 +174,7 @@ def serving(step_ms: int, *more_flags: object) -> Iterator[Server]:
         config = json.loads(Path(folder, "config.json").read_text())
         Path(folder, "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
         flags = "--device", "cpu", "--log-level", "info", "--max-num-batched-tokens", 65_536
-        server = deployment.serve(folder, "-tp", SHARDS, *flags, *more_flags)
+        server = deployment.serve(folder, "-tp", SHARDS, "--standby", 0, *flags, *more_flags)
         server.wait_serving()
         yield server
 

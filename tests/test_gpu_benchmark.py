@@ -36,12 +36,13 @@ def test_a_rehearsal_measures_everything_and_leaves_nothing(tmp_path):
     assert 0 < results["shares"]["mixed_idle"] < 1
     ours = results["default"]
     only_ours = set(ours) - set(results["transformers"]) - {"self_check_s"}
-    assert only_ours == {"ready_s", "idle", "mixed_tokens_per_s", "mixed_idle", "recovery_pause_s"}
+    assert only_ours == {"ready_s", "idle", "mixed_tokens_per_s", "mixed_idle", "recovery_pause_s", "recovery"}
     assert (ours["idle"]["prefill_step_share"], ours["idle"]["sequences_per_step"]) == (0, 4)
     assert 0 < ours["mixed_idle"]["prefill_step_share"] < 0.5
     assert 1 < ours["mixed_idle"]["sequences_per_step"] <= 4
     # The new worker has to import torch, which takes far longer than any step.
     assert ours["recovery_pause_s"] > 0.2
+    assert ours["recovery"]["recomputed_tokens"] == 0 < ours["recovery"]["kept_tokens"]
     assert "not measured" not in result.stdout
     assert not list(scratch.glob("phalanx-*"))
 

@@ -40,6 +40,8 @@ def phalanx(model: Path, shape: Shape, device: torch.device, dtype: str, flags: 
             yield from checked(_measure(server, shape, device, order_file, is_default=not flags), server.status)
             if not flags:
                 yield "recovery_pause_s", traffic.recovery_pause_s(server, shape)
+                resumed = server.logged(lifecycle="resume")
+                yield "recovery", {name: resumed[name] for name in ("phases_s", "kept_tokens", "recomputed_tokens")}
             refuse_fallbacks(server.status())
         finally:
             for line in server.complaints():

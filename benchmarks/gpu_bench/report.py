@@ -82,6 +82,10 @@ def _remarks(results: Results) -> Iterator[str]:
         )
     if "recovery_pause_s" in ours:
         yield f"When the worker is killed under a full batch, streams pause for {ours['recovery_pause_s']:.1f} s."
+    if recovery := ours.get("recovery"):
+        phases = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in recovery["phases_s"].items())
+        tokens = "{kept_tokens:,} tokens were kept, and {recomputed_tokens:,} recomputed".format(**recovery)
+        yield f"{tokens}. In seconds: {phases}."
     for name, figures in results.items():
         if "fallbacks" in figures:
             yield f"FAILED: the {name} server ran on fallbacks, and not on the tuned kernels: {figures['fallbacks']}"

@@ -78,7 +78,8 @@ def recovery_pause_s(server: Server, shape: Shape) -> float:
         )
         for index in range(shape.batch)
     ]
-    epoch, worker = server.status()["epoch"], server.worker(0)
+    status = server.wait_serving(standbys=len(server.status()["standbys"]), timeout_s=_RECOVERY_LIMIT_S)
+    epoch, worker = status["epoch"], server.worker(0)
     with Streams(server, calls, repeat=True) as streams:
         streams.wait_for_tokens(5, timeout_s=_RECOVERY_LIMIT_S)
         killed_at = time.time()

@@ -25,14 +25,16 @@ def test_sixteen_streams_of_a_real_model_survive_the_loss_of_each_rank(deploymen
             after = server.wait_serving(before["epoch"] + 1)
             counts = judge(streams.finish())
         assert (counts["failed"], counts["changed"]) == (0, 0)
+        resumed = server.logged(lifecycle="resume", epoch=after["epoch"])
+        assert resumed["recomputed_tokens"] == 0 < resumed["kept_tokens"]
         assert after["shards"][rank]["pid"] == before["standbys"][0]["pid"]
         assert after["shards"][1 - rank]["pid"] == before["shards"][1 - rank]["pid"]
     assert [line["rank"] for line in server.complaints()] == [0, 1]
 
 
-def test_a_recovery_keeps_unseeded_draws_and_loaded_weights_but_no_old_blocks(deployment, tiny, tmp_path):
+def test_a_recovery_keeps_unseeded_draws_and_loaded_weights_but_with_no_mirror_no_blocks(deployment, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    server = deployment.serve(folder, "-tp", 2)
+    server = deployment.serve(folder, "-tp", 2, "--kv-mirror-memory-bytes", 0)
     server.wait_serving()
     (folder / "model.safetensors").unlink()
     with server.client() as client:

@@ -94,5 +94,9 @@ def survive(deployment, server, fault, rank, calls):
     assert any(stream.times[0] < struck_at < stream.times[-1] for stream in seen if stream.times)
     assert server.status()["epoch"] == epoch + 1, server.complaints()
     check_no_fallbacks(server)
+    resumed = server.logged(lifecycle="resume", epoch=epoch + 1)
+    # Tokens are right without the mirror too. Only a second crash in a row may do without it.
+    assert resumed["kept_tokens"] > resumed["recomputed_tokens"] or server.log(lifecycle="cache_lost", epoch=epoch + 1)
+    assert all("straight after" in line["event"] for line in server.log(lifecycle="cache_lost"))
     (report,) = server.wait_for(lambda: [r for r in deployment.crash_reports() if r["epoch"] == epoch], "the report")
     return seen, (report["fault"]["cause"], report["fault"]["rank"])

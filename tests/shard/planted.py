@@ -11,7 +11,7 @@ VARIABLE = "PLANTED"
 PATHS = {
     **{name: name for name in ("embed", "linear", "add_norm", "add_layer_norm", "norm_heads", "silu_gate", "gelu")},
     **{name: name for name in ("add", "take_rows", "sample", "attention", "replay")},
-    "rope_store": "attention",
+    **dict.fromkeys(("rope_store", "copy_out", "copy_in"), "attention"),
     "linear_int4": "quantized_linear",
     "linear_int8": "quantized_linear",
 }
@@ -30,6 +30,10 @@ def plant(replace, kernel, spoil=None):
             out = arguments[0 if name in ("rope_store", "norm_heads") else -1]
             if spoil:
                 spoil(out)
+            elif name == "copy_out":
+                out.neg_()
+            elif name == "copy_in":
+                call(stream, name, *arguments[:-1], -out)
             elif name == "sample":
                 out.bitwise_xor_(1)
             else:

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from phalanx.kernels.ops import KVCache, Layout, Weight
+from phalanx.kernels.ops import KVCache, KVLayers, Layout, Weight
 from phalanx.protos import BLOCK_SIZE
 from tests.kernels.cases import make_layout, make_sampling, rope_table
 from tests.kernels.cuda.compare import assert_matches, copy_to, nan_cache, random_quantized, reference
@@ -71,6 +71,19 @@ def test_norm_heads(ops):
     ops.norm_heads(huge, weights.to(ops.device), 128, 1e-5)
     oracle.norm_heads(qkv, weights, 128, 1e-5)
     assert_matches(huge[-2:], qkv)
+
+
+def test_copy_kv(ops):
+    blocks = 2**31 // (BLOCK_SIZE * WIDTH) + 2
+    like = torch.empty(0, dtype=torch.float16, device=ops.device)
+    keys, values = (like.new_empty(blocks, 8, BLOCK_SIZE, WIDTH // 8) for _ in range(2))
+    layers = KVLayers([KVCache(keys, values, 8, WIDTH // 8)])
+    rows = torch.randn(layers.rows_shape(BLOCK_SIZE)).half().to(ops.device)
+    ops.copy_in(layers, torch.tensor([blocks - 1], dtype=torch.int32, device=ops.device), rows)
+    assert torch.equal(keys[-1, -1, -1], rows[-1, -1, 0, 0])
+    out = rows.new_empty(layers.rows_shape(1))
+    ops.copy_out(layers, torch.tensor([blocks * BLOCK_SIZE - 1], dtype=torch.int32, device=ops.device), out)
+    assert torch.equal(out[-1, 0], rows[-1, -1])
 
 
 def test_gelu(ops):

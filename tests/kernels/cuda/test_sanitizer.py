@@ -25,6 +25,7 @@ TESTS = {
         "test_ops.py::test_gelu",
         "test_ops.py::test_norm_heads",
         "test_ops.py::test_rope_store",
+        "test_mirror.py::test_copy",
         "test_quantized.py::test_each_tile_on_a_ragged_shape[torch.float16-3]",
         "test_sample.py::test_a_large_vocabulary_with_settings_for_each_row",
         "test_attention.py::test_prefill_and_decode_in_one_batch[torch.float16-5-1-80]",

@@ -31,7 +31,7 @@ def plant_cuda(monkeypatch, *kernels):
     launch = Context.launch
 
     def wrong(context, name, grid, threads, first, *arguments):
-        if name in kernels and name not in ("rope_store", "norm_heads"):
+        if name in kernels and name not in ("rope_store", "norm_heads", "copy_kv"):
             first.fill_(1)
         launch(context, name, (grid[0] - (name in kernels), grid[1]), threads, first, *arguments)
 
@@ -69,7 +69,7 @@ def test_sound_kernels_pass(make_ops, awq, deterministic):
 
 
 def test_wrong_cuda_kernels_are_replaced(make_ops, awq, monkeypatch):
-    wrong = {"embed", "add_norm", "norm_heads", "rope_store", "sample"}
+    wrong = {"embed", "add_norm", "norm_heads", "rope_store", "copy_kv", "sample"}
     plant_cuda(monkeypatch, *wrong)
     ops, rounds = settle(awq[0], make_ops)
     assert list(map(set, rounds)) == [wrong]

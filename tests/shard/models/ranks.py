@@ -1,4 +1,4 @@
-"""The real engine, runners, CPU kernels and collectives in one process, with a thread for each rank."""
+"""The real engine, runners, CPU kernels, collectives and mirror in one process, with a thread for each rank."""
 
 import functools
 import json
@@ -13,6 +13,8 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.request import Limits, Sampling, new_request, resume
 from phalanx.shard.collectives import new_group
+from phalanx.shard.mirror.cache_mirror import CacheMirror
+from tests.shard.mirror.rig import new_memory
 from tests.shard.stand_ins import new_runner
 
 MAX_LEN = 96
@@ -31,6 +33,8 @@ class Ranks:
         transport = pb.TRANSPORT_SHARED_BUFFER if size > 1 else pb.TRANSPORT_NONE
         self._groups = [new_group(transport, each.ops, each.slice.rank, [""] * size) for each in self._runners]
         self._threads = ThreadPoolExecutor(size)
+        self._memory, self._mirrors = new_memory(), {}
+        self.engine.clear_cache(num_blocks, 2 * num_blocks, block_bytes=1)
 
     def __enter__(self):
         rendezvous = self._groups[0].open()
@@ -42,12 +46,16 @@ class Ranks:
     def __exit__(self, *error):
         self._abort()
         self._threads.shutdown()
+        self._memory.close()
         for runner, group in zip(self._runners, self._groups, strict=True):
             runner.leave()
             group.close()
 
     def generate(self, prompts, max_tokens, fail_at=(), resumed=(), **sampling):
-        """Each prompt's sequence, and the log-probabilities of its output. Steps in `fail_at` end their epoch."""
+        """Each prompt's sequence, and the log-probabilities of its output.
+
+        Steps in `fail_at` end their epoch, and every rank loses its cache.
+        """
         engine, steps = self.engine, 0
         sampling = Sampling(max_tokens=max_tokens, seed=0, temperature=1, logprobs=20, **sampling)
         limits = Limits(MAX_LEN, VOCAB_SIZE, frozenset())
@@ -56,7 +64,7 @@ class Ranks:
         sent = []
         while engine.sequences or sent:
             sent += iter(engine.next_step, None)
-            results = self._on_each(functools.partial(_run, sent.pop(0)))
+            results = self._on_each(functools.partial(self._run, sent.pop(0)))
             if (steps := steps + 1) in fail_at:
                 engine.fence()
                 sent.clear()
@@ -70,7 +78,19 @@ class Ranks:
 
     def _open_epoch(self):
         self._epoch += 1
-        self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epoch), *self._shape, 6)
+        self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epoch), self._shape[1], 6)
+        for runner in self._runners:
+            for cache in runner.caches:
+                cache.keys.fill_(torch.nan)
+            decoder = runner.decoder
+            mirror = self._mirrors[runner] = CacheMirror(runner.ops, decoder.model, decoder.kv_heads, self._shape[1])
+            mirror.open(self._memory, self._epoch, decoder.by_run(runner.caches), lambda: None)
+
+    def _run(self, step, runner, group):
+        (mirror := self._mirrors[runner]).before(step)
+        mirror.after(step, (launched := runner.launch(step)).slots)
+        mirror.report(response := launched.wait())
+        return response
 
     def _on_each(self, call):
         def run(runner, group):
@@ -85,9 +105,3 @@ class Ranks:
     def _abort(self):
         for group in self._groups:
             group.abort()
-
-
-def _run(step, runner, group):
-    launched = runner.launch(step)
-    launched.wait()
-    return launched.read()

@@ -85,7 +85,7 @@ def test_a_bad_graph_changes_no_token_and_costs_only_its_kind(tiny, history, mon
 
     def spoil(inputs):
         def replay():
-            for cache in runner._caches if fault == "spoils the cache" else []:
+            for cache in runner.caches if fault == "spoils the cache" else []:
                 cache.values[inputs.layout.slots // 16, :, inputs.layout.slots % 16] = torch.nan
 
         return replay

@@ -60,6 +60,7 @@ def test_ranks_read_only_their_own_slices(tiny):
 def test_no_bad_index_reaches_a_kernel(wrong):
     buffer = InputBuffer(pb.Slice(max_num_seqs=2, max_num_batched_tokens=8, max_model_len=32, vocab_size=100), 4, CPU)
     good = {
+        "step": 1,
         "token_ids": packed(1, -2),
         "query_lens": packed(2),
         "context_lens": packed(17),

@@ -104,12 +104,17 @@ function timelineRow(entry) {
   );
 }
 
-function wordsFor({ event, rank, cause, path, detail, after_s }) {
+function wordsFor(entry) {
+  const { event, rank, cause, path, detail, after_s } = entry;
   switch (event) {
     case "serving":
       return ["good", `Started in ${duration(after_s)}`];
     case "recovered":
       return ["good", `Recovered in ${duration(after_s)}`];
+    case "resumed":
+      return ["good", `Streams paused for ${duration(entry.pause_s)}`, pauseDetail(entry)];
+    case "cache_lost":
+      return ["plain", "Requests are prefilled again", detail];
     case "fault":
       return ["bad", `Fault${rank === null ? ", rank unknown" : ` at rank ${rank}`}: ${cause.replaceAll("_", " ")}`, detail];
     case "fallback":
@@ -119,4 +124,10 @@ function wordsFor({ event, rank, cause, path, detail, after_s }) {
     default:
       return ["busy", sentence(event.replaceAll("_", " "))];
   }
+}
+
+function pauseDetail({ phases_s, kept_tokens, recomputed_tokens }) {
+  const phases = Object.entries(phases_s).map(([phase, seconds]) => `${phase.replace("_", " ")} ${duration(seconds)}`);
+  const tokens = `${number(kept_tokens)} tokens kept, ${number(recomputed_tokens)} recomputed`;
+  return joined(tokens, phases.join(", "));
 }

@@ -83,19 +83,23 @@ def test_a_killed_shard_shows_as_a_recovery_and_stays_in_the_timeline(server, pa
         os.kill(server.worker(1), signal.SIGKILL)
         expect(page.locator("#state")).to_have_text("Recovering")
         expect(page.locator("#shards li").nth(1)).to_contain_text("Starting")
-        expect(page.locator("#waiting")).to_have_text("1 waiting")
+        with Streams(server, varied_calls(1, max_tokens=1)):
+            expect(page.locator("#waiting")).to_have_text(re.compile("[12] waiting"))
     expect(page.locator("#state")).to_have_text("Serving")
 
+    status = server.wait_status(lambda status: status["timeline"][-1]["event"] == "resumed", "the streams to resume")
     page.reload()
-    status = server.status()
-    _, fault, recovery = status["timeline"]
+    _, fault, recovery, resumed = status["timeline"]
     assert (fault["epoch"], recovery["epoch"]) == (1, 2)
-    titles = [re.compile(r"Recovered in [\d.]+ s"), "Fault at rank 1: exited", re.compile("Started in")]
+    titles = [re.compile(rf"{words} [\d.]+ s") for words in ("Streams paused for", "Recovered in")]
+    titles += ["Fault at rank 1: exited", re.compile("Started in")]
     expect(page.locator("#timeline strong")).to_have_text(titles)
-    assert float(page.locator("#timeline strong").first.inner_text().split()[2]) == pytest.approx(
+    assert float(page.locator("#timeline strong").nth(1).inner_text().split()[2]) == pytest.approx(
         recovery["after_s"], abs=0.06
     )
-    expect(page.locator("#timeline li").nth(1)).to_contain_text("SIGKILL")
+    tokens = f"{resumed['kept_tokens']:,} tokens kept, 0 recomputed"
+    expect(page.locator("#timeline li").first).to_contain_text(re.compile(f"{tokens} · detect .* first step [\\d.]+ s"))
+    expect(page.locator("#timeline li").nth(2)).to_contain_text("SIGKILL")
     expect(page.locator("#shards li").nth(1)).to_contain_text(f"pid {status['shards'][1]['pid']}")
     expect(page.locator("#epoch")).to_have_text("2")
 

@@ -1,0 +1,76 @@
+"""A cache, a real mirror and a copier between them."""
+
+import contextlib
+import io
+import os
+import threading
+import time
+from types import SimpleNamespace
+
+import torch
+
+from phalanx.host.mirror_memory import FILES, MirrorMemory
+from phalanx.kernels.ops import KVLayers
+from phalanx.protos import BLOCK_SIZE
+from phalanx.shard.mirror.files import MirrorFiles
+
+LAYERS, HEAD_SIZE, BLOCKS = 3, 24, 12
+
+
+def new_memory():
+    return MirrorMemory("test", [io.FileIO(os.memfd_create("test"), "r+") for _ in range(FILES)])
+
+
+def stand_in_for_streams(monkeypatch):
+    """Returns an event of threading's. While it is clear, the device reaches nothing that has been queued."""
+    (is_moving := threading.Event()).set()
+    monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=lambda: None, query=is_moving.is_set))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    return is_moving
+
+
+def slots_of(blocks):
+    return [block * BLOCK_SIZE + offset for block in blocks for offset in range(BLOCK_SIZE)]
+
+
+def random_rows(dtype, heads, blocks):
+    return torch.randn(heads, blocks * BLOCK_SIZE, LAYERS, 2, HEAD_SIZE).to(dtype)
+
+
+class Rig:
+    def __init__(self, ops, memory, heads, new_copier):
+        self.ops = ops
+        self.layers = KVLayers([ops.new_cache(BLOCKS, len(heads), HEAD_SIZE) for _ in range(LAYERS)])
+        row_bytes = LAYERS * 2 * HEAD_SIZE * ops.dtype.itemsize
+        self.copier = new_copier(ops, row_bytes * len(heads))
+        self.copier.open(MirrorFiles(memory, heads, row_bytes, 1), [self.layers], lambda: None)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.copier.close()
+
+    def fill(self, blocks, rows):
+        self.ops.copy_in(self.layers, self._ints(blocks), rows.contiguous().to(self.ops.device))
+
+    def read(self, blocks):
+        shape = self.layers.rows_shape(len(blocks) * BLOCK_SIZE)
+        rows = torch.empty(shape, dtype=self.ops.dtype, device=self.ops.device)
+        self.ops.copy_out(self.layers, self._ints(slots_of(blocks)), rows)
+        return rows.cpu()
+
+    def wait_for(self, step):
+        """Returns the steps that were not copied."""
+        unmirrored, deadline = [], time.monotonic() + 60
+        while True:
+            reached, more = self.copier.progress()
+            unmirrored += more
+            if reached >= step:
+                return unmirrored
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
+
+    def _ints(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.ops.device)

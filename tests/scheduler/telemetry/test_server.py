@@ -224,7 +224,7 @@ def test_a_fault_is_counted_and_traced_and_all_that_monitoring_names_exists(serv
         call = open_stream(channel, "grpc", request_id="survivor")
         next(call)
         os.kill(server.worker(0), signal.SIGKILL)
-        server.wait_for(lambda: Scrape(server)("phalanx_recovery_seconds_count"), "a recovery")
+        server.wait_for(lambda: Scrape(server)("phalanx_pause_seconds_count"), "a recovery")
         assert server.worker(0) == standby
         call.cancel()
     after = Scrape(server)
@@ -232,6 +232,13 @@ def test_a_fault_is_counted_and_traced_and_all_that_monitoring_names_exists(serv
     assert (after("phalanx_epoch"), after("phalanx_recovery_seconds_count")) == (2, 1)
     assert after("phalanx_recovery_seconds_sum") == server.logged(event="Recovered")["after_s"]
     assert "request_id" not in server.logged(event="Recovered")
+    resumed = server.logged(lifecycle="resume")
+    assert after("phalanx_pause_seconds_sum") == resumed["pause_s"]
+    assert {phase: after("phalanx_last_pause_seconds", phase=phase) for phase in resumed["phases_s"]} == resumed[
+        "phases_s"
+    ]
+    assert after("phalanx_recovery_tokens_total", outcome="kept") == resumed["kept_tokens"] > 0
+    assert 0 < after("phalanx_kv_mirror_blocks_used") <= after("phalanx_kv_mirror_blocks")
 
     fault, recovery = server.wait_for(lambda: collector.spans.get("survivor"), "its span", 30).events
     assert (fault.name, attributes(fault)) == ("fault", {"epoch": 1, "cause": "exited", "rank": 0})

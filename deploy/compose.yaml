@@ -19,8 +19,8 @@ x-environment: &environment
 x-after-secret: &after-secret
   secret: {condition: service_completed_successfully}
 
-# Holds the network namespace of a replica's shards. Their shared buffer is passed over an abstract socket, which
-# belongs to one. If a shard held it, that shard's restart would cut the other off.
+# Holds the network namespace of a replica's shards. Their shared buffer and KV mirror are passed over abstract
+# sockets, which belong to one. If a shard held it, that shard's restart would cut the other off.
 x-namespace: &namespace
   <<: *service
   build: *small-image

@@ -81,7 +81,7 @@ def test_copy_kv(ops):
     rows = torch.randn(layers.rows_shape(BLOCK_SIZE)).half().to(ops.device)
     ops.copy_in(layers, torch.tensor([blocks - 1], dtype=torch.int32, device=ops.device), rows)
     assert torch.equal(keys[-1, -1, -1], rows[-1, -1, 0, 0])
-    out = rows.new_empty(layers.rows_shape(1))
+    out = rows.new_empty(*layers.rows_shape(1))
     ops.copy_out(layers, torch.tensor([blocks * BLOCK_SIZE - 1], dtype=torch.int32, device=ops.device), out)
     assert torch.equal(out[-1, 0], rows[-1, -1])
 

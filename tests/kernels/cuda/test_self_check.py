@@ -72,7 +72,8 @@ def test_wrong_cuda_kernels_are_replaced(make_ops, awq, monkeypatch):
     wrong = {"embed", "add_norm", "norm_heads", "rope_store", "copy_kv", "sample"}
     plant_cuda(monkeypatch, *wrong)
     ops, rounds = settle(awq[0], make_ops)
-    assert list(map(set, rounds)) == [wrong]
+    # The copy is tried on what rope_store wrote, so only once that is right.
+    assert list(map(set, rounds)) == [wrong - {"copy_kv"}, {"copy_kv"}]
     assert ops.graph_safe and ops.graph_safe_prefill
     check_generation(ops, *awq, monkeypatch, 0.03, waits=True)
 

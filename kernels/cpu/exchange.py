@@ -51,14 +51,37 @@ class Exchange:
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         """float32 [R, widths[rank]] -> [R, sum(widths)] on rank 0. Other ranks get their own x back."""
-        if len(widths) != self.size or min(widths) < 0:
-            raise ValueError(f"Each of the {self.size} ranks needs a width, and {list(widths)} is not that.")
-        rows, _ = check("x", x, torch.float32, None, widths[self.rank])
-        out = self._stream.empty(rows, sum(widths)) if self.rank == 0 and self.size > 1 else x
-        self._stream.call("gather", self._handle, x, rows, torch.tensor(widths, dtype=torch.int32, device="cpu"), out)
+        table = self._check_widths([x], widths)
+        out = self._place([x], widths) if self.rank == 0 else None
+        self._stream.call("gather", self._handle, x if self.rank else None, x.shape[1], len(x), table, out)
+        return x if out is None else out
+
+    def all_gather(self, parts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
+        """float32 parts that side by side are [T, widths[rank]] -> [T, sum(widths)]."""
+        table = self._check_widths(parts, widths)
+        out = self._place(parts, widths)
+        self._stream.call("gather", self._handle, out[:, sum(widths[: self.rank]) :], sum(widths), len(out), table, out)
         return out
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrites an int32 tensor with rank 0's."""
         check("x", x, torch.int32, *x.shape)
         self._stream.call("broadcast", self._handle, x, x.numel())
+
+    def _check_widths(self, parts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
+        if len(widths) != self.size or min(widths) < 0:
+            raise ValueError(f"Each of the {self.size} ranks needs a width, and {list(widths)} is not that.")
+        width = sum(check("x", part, torch.float32, len(parts[0]), None)[1] for part in parts)
+        if width != widths[self.rank]:
+            raise ValueError(f"Rank {self.rank} must give {widths[self.rank]} columns, not {width}.")
+        return torch.tensor(widths, dtype=torch.int32, device="cpu")
+
+    def _place(self, parts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
+        """The result of a gather, with only this rank's columns filled."""
+        if self.size == len(parts) == 1:
+            return parts[0]
+        out, column = self._stream.empty(len(parts[0]), sum(widths)), sum(widths[: self.rank])
+        for part in parts:
+            self._stream.call("place", part, *part.shape, out[:, column:], sum(widths))
+            column += part.shape[1]
+        return out

@@ -3,7 +3,7 @@
 Shapes: x is [T, K], the weight is [N, K], the bias is [N] or absent, and out is [T, N]. All are contiguous, and any
     may hold more than 2^31 elements.
 Order: one float32 sum for each output, over K in ascending tiles; then the bias; then one rounding. The tiles depend
-    on the weight and the GPU alone, so every batch runs the same machine code.
+    on the type and the GPU alone, so every batch, and every share of a weight's rows, is summed alike.
 Speed: in decode, the bandwidth that N / SIDE programs can draw, because K is never split. In prefill, the tensor
     cores, fed by tiles that are smaller than cuBLAS's.
 """
@@ -17,12 +17,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from phalanx.kernels.cuda import triton_bugs
 from phalanx.kernels.ops import Weight
 
 # Programs that run together cover this many tiles of tokens, and so find each other's weights in L2.
 _BAND = tl.constexpr(8)
-_TALL_ROWS = 12288
 
 
 @dataclass(frozen=True)
@@ -35,12 +33,10 @@ class Tiles:
     stages: int
 
 
-def choose_tiles(dtype: torch.dtype, weight_rows: int, architecture: int) -> Tiles:
+def choose_tiles(dtype: torch.dtype, architecture: int) -> Tiles:
     if dtype == torch.float32 or architecture < 80:
         return Tiles(side=32, depth=16, warps=4, stages=2)
-    # Large tiles suit prefill, but in decode only a tall weight has enough of them to occupy the GPU.
-    if weight_rows >= _TALL_ROWS:
-        return Tiles(side=128, depth=64, warps=4 if triton_bugs.races_with_eight_warps(architecture) else 8, stages=3)
+    # Larger tiles would suit prefill, but in decode few weights have enough of them to occupy the GPU.
     return Tiles(side=64, depth=64, warps=4, stages=5)
 
 
@@ -48,7 +44,7 @@ def invariant_linear(x: Tensor, weight: Weight, architecture: int) -> Tensor:
     """`Ops.linear`, on the calling thread's current GPU."""
     tokens = x.shape[0]
     out = x.new_empty(tokens, weight.rows)
-    tiles = choose_tiles(x.dtype, weight.rows, architecture)
+    tiles = choose_tiles(x.dtype, architecture)
     if programs := -(-tokens // tiles.side) * -(-weight.rows // tiles.side):
         product[(programs,)](
             *(out, x, weight.data, weight.bias, tokens, weight.rows, weight.columns),

@@ -47,10 +47,16 @@ class DistributedGroup(Group):
         return total
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        parts = self._all_gather(functional.pad(x, (0, max(widths) - x.shape[1])))
-        return (
-            torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1) if not self.rank else x
-        )
+        parts = self._uneven_gather(x, widths)
+        return x if self.rank else torch.cat(parts, 1)
+
+    def all_gather(self, parts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
+        return torch.cat(self._uneven_gather(torch.cat(list(parts), 1) if len(parts) > 1 else parts[0], widths), 1)
+
+    def _uneven_gather(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        if padding := max(widths) - x.shape[1]:
+            x = functional.pad(x, (0, padding))
+        return [part[:, :width] for part, width in zip(self._all_gather(x), widths, strict=True)]
 
     def _own_ip(self) -> str:
         try:

@@ -59,6 +59,12 @@ class Group:
         self._enter()
         return x
 
+    def all_gather(self, parts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
+        """Rank r gives parts that side by side are [T, widths[r]], and every rank gets [T, sum(widths)]."""
+        self._enter()
+        (whole,) = parts
+        return whole
+
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's int32 x. It may be x itself."""
         self._enter()

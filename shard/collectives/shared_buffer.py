@@ -60,6 +60,9 @@ class SharedBufferGroup(Group):
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         return self._joined.gather(x, widths)
 
+    def all_gather(self, parts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
+        return self._joined.all_gather(parts, widths)
+
     def broadcast(self, x: Tensor) -> Tensor:
         self._joined.broadcast(x)
         return x

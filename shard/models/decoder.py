@@ -27,12 +27,14 @@ class Decoder:
         scheme: Scheme | None = None,
         max_step_tokens: int = 0,
         specimens: Specimens | None = None,
+        gathers: bool = False,
     ) -> None:
+        """`gathers` chooses `GatheredProjection`, which gives the same bits at any size."""
         self.model = model
         self.ops = ops
         self.rope = RopeTable(model.rope, max_model_len, max_step_tokens or max_model_len, ops.device)
 
-        reader = Reader(model, checkpoint, scheme, ops, rank, size, specimens)
+        reader = Reader(model, checkpoint, scheme, ops, rank, size, specimens, gathers)
         self._runs = reader.runs
         self._kv_heads = [len(heads.kv) for heads in reader.runs]
         self._first_token = reader.vocabularies[rank].start
@@ -42,23 +44,25 @@ class Decoder:
         self._output = reader.output() or self._embedding
         self._layers = [reader.layer(index) for index in range(model.layers)]
         self._final_norm = reader.final_norm()
+        self.weight_bytes = reader.weight_bytes
 
     def forward(
         self, token_ids: Tensor, layout: Layout, caches: Sequence[KVCache], group: Group, rows: Tensor | None = None
     ) -> Tensor:
         """Extends the caches by token_ids [T], and returns the last hidden states of `rows`, or of all."""
         ops, runs = self.ops, len(self._runs)
+        # All terms but one are zero, so this sum is exact.
         residual = group.all_reduce(ops.embed(token_ids, self._embedding, self._first_token))
         x = ops.embed(layout.positions, self._positions, 0) if self._positions else None
         for index, layer in enumerate(self._layers):
             x, own = layer.attention_norm.add_and_norm(ops, x, residual), caches[index * runs : (index + 1) * runs]
-            x = group.all_reduce(layer.attention.forward(ops, x, layout, self.rope.cos_sin, own))
+            x = layer.attention.forward(ops, x, layout, self.rope.cos_sin, own, group)
             # No cache depends on the last MLP.
             if rows is not None and layer is self._layers[-1]:
                 if not len(rows):
                     return x[:0]
                 x, residual = ops.take_rows(x, rows), ops.take_rows(residual, rows)
-            x = group.all_reduce(layer.mlp.forward(ops, layer.mlp_norm.add_and_norm(ops, x, residual)))
+            x = layer.mlp.forward(ops, layer.mlp_norm.add_and_norm(ops, x, residual), group)
         return self._final_norm.add_and_norm(ops, x, residual)
 
     def logits(self, hidden: Tensor, group: Group) -> Tensor:

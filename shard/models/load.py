@@ -7,6 +7,7 @@ from torch import Tensor
 
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Ops, Weight
+from phalanx.shard.models import blocks
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.blocks import Attention, HeadRun, Layer, LayerNorm, Mlp, Norm, RmsNorm
 from phalanx.shard.weights.checkpoint import Checkpoint
@@ -29,10 +30,14 @@ class Reader:
         rank: int,
         size: int,
         specimens: Specimens | None = None,
+        gathers: bool = False,
     ) -> None:
         counts = model.query_heads, model.kv_heads, size
         # Each further run is five more kernels a layer, and only on a CPU are they next to free to start.
-        self.runs = balance_heads(*counts)[rank] if ops.device.type == "cpu" else [split_heads(*counts)[rank]]
+        self._all_runs = balance_heads(*counts) if ops.device.type == "cpu" else [[run] for run in split_heads(*counts)]
+        self.runs = self._all_runs[rank]
+        # On one shard the two are the same product, and a sum is one collective fewer.
+        self._gathers = gathers and size > 1
         self.vocabularies = split(model.embedding_rows, size, ALIGNMENT)
         self._model, self._checkpoint, self._ops, self._rank, self._size = model, checkpoint, ops, rank, size
         self._matrices = Matrices(checkpoint, scheme, ops, specimens)
@@ -44,6 +49,10 @@ class Reader:
         self._has_packed_output = checkpoint.has(f"{model.names.output}.qweight")
         is_quantized = self._has_packed_output or self._rounds_dense
         self._shares_embedding = model.tied_embeddings and ops.multiplies_tables and not is_quantized
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._matrices.packed_bytes
 
     def embedding(self) -> Weight:
         model = self._model
@@ -76,6 +85,7 @@ class Reader:
             attention_norm=self._norm(prefix + names.attention_norm),
             attention=Attention(
                 runs=[self._head_run(prefix, heads) for heads in self.runs],
+                out=self._attention_out(prefix + names.attention_out),
                 scale=model.scales[index] if model.scales else model.head_size**-0.5,
                 window=model.windows[index] if model.windows else 0,
             ),
@@ -84,26 +94,48 @@ class Reader:
         )
 
     def _mlp(self, prefix: str) -> Mlp:
-        model, names = self._model, self._model.names
-        neurons = self._matrices.split_inputs(prefix + names.down, model.mlp_size, self._size)[self._rank]
-        up = _in_turn([prefix + name for name in names.up], [(model.mlp_size, neurons)] * (2 if model.gated else 1))
+        model, names, matrices = self._model, self._model.names, self._matrices
+        name, width = prefix + names.down, model.mlp_size
+        order = matrices.order_inputs(name, width)
+        shares = split(width, self._size, ALIGNMENT if self._gathers else matrices.input_unit(name, width))
+        neurons = order[shares[self._rank].start : shares[self._rank].stop]
+        up = _in_turn([prefix + name for name in names.up], [(width, neurons)] * (2 if model.gated else 1))
         return Mlp(
             up=self._by_rows(up, model.mlp_bias),
             activate=self._ops.silu_gate if model.gated else self._ops.gelu,
-            down=self._by_columns(prefix + names.down, model.mlp_size, neurons, model.mlp_bias),
+            down=self._gathered(name, order, list(map(len, shares)), model.mlp_bias)
+            if self._gathers
+            else blocks.ReducedProjection([self._by_columns(name, width, neurons, model.mlp_bias)]),
         )
 
     def _head_run(self, prefix: str, heads: Heads) -> HeadRun:
         model, names = self._model, self._model.names
-        attended = model.query_heads * model.head_size, self._elements(heads.query)
-        norms, has_bias = [prefix + name for name in names.head_norms], model.attention_out_bias
+        norms = [prefix + name for name in names.head_norms]
         return HeadRun(
             qkv=self._by_rows(self._qkv([prefix + name for name in names.qkv], heads), model.qkv_bias),
             head_norm=RmsNorm(self._head_norms(norms, heads), model.norm_eps) if norms else None,
-            out=self._by_columns(
-                prefix + names.attention_out, *attended, has_bias and heads == self.runs[0], heads.muted
-            ),
         )
+
+    def _attention_out(self, name: str) -> blocks.Projection:
+        model = self._model
+        width, has_bias = model.query_heads * model.head_size, model.attention_out_bias
+        if self._gathers:
+            heads = [sum(len(run.query) for run in runs if not run.muted) for runs in self._all_runs]
+            return self._gathered(name, range(width), [count * model.head_size for count in heads], has_bias)
+        return blocks.ReducedProjection(
+            [
+                self._by_columns(name, width, self._elements(run.query), has_bias and not index, run.muted)
+                for index, run in enumerate(self.runs)
+            ]
+        )
+
+    def _gathered(self, name: str, columns: Indices, inputs: Sequence[int], has_bias: bool) -> blocks.Projection:
+        """`columns` are all of them, in the order in which the ranks give their inputs."""
+        rows, matrices = len(self._hidden), self._matrices
+        shares = split(rows, self._size, ALIGNMENT)
+        matrix = matrices.read(name, (rows, len(columns)), shares[self._rank], columns, self._model.transposed)
+        bias = matrices.read_dense(f"{name}.bias", (rows,), shares[self._rank]) if has_bias else None
+        return blocks.GatheredProjection(matrices.pack([matrix], bias), inputs, list(map(len, shares)))
 
     def _qkv(self, names: Sequence[str], heads: Heads) -> list[Part]:
         model, width = self._model, self._model.head_size

@@ -60,6 +60,7 @@ class Runner:
             scheme,
             wanted.max_num_batched_tokens,
             specimens,
+            wanted.gathers,
         )
         has_graphs = ops.graph_safe and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
@@ -115,8 +116,10 @@ class Runner:
         """
         launched = Launched(step, self._group, next(self._stagings))
         launched.staging.reset()
-        if step.captures_graph:
-            self._capture_next(launched)
+        if not step.query_lens:
+            if step.captures_graph:
+                self._capture_next(launched)
+            launched.staging.seal()
             return launched
         launched.logits = self._forward(launched)
         if self._group.rank or not step.awaits_masks:
@@ -170,7 +173,6 @@ class Runner:
                 inputs = self._inputs.made_up(size, first_token, self._no_tokens, launched.staging)
                 self._replays.run(inputs, None, lambda hidden: hidden, launched.staging)
         launched.lacks_graphs = self.lacks_graphs
-        launched.staging.seal()
 
     def _score(self, launched: Launched, hidden: Tensor) -> None:
         """A few rows at a time: the logits of a whole prefill would take gigabytes."""

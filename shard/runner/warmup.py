@@ -69,3 +69,6 @@ class StandInGroup(Group):
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         return x if self.size == 1 else x.new_zeros(2, len(x), sum(widths))[0].clone()
+
+    def all_gather(self, parts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
+        return self.gather(parts[0], widths)

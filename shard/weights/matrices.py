@@ -11,7 +11,6 @@ from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.shard.weights.checkpoint import Checkpoint
-from phalanx.shard.weights.partition import split
 from phalanx.shard.weights.quantization.packed import column_groups, read_packed
 from phalanx.shard.weights.quantization.rounding import group_size_for, quantize
 from phalanx.shard.weights.quantization.scheme import Scheme
@@ -35,31 +34,47 @@ class Matrices:
         self, checkpoint: Checkpoint, scheme: Scheme | None, ops: Ops, specimens: Specimens | None = None
     ) -> None:
         """Each kind of matrix that is packed is added to `specimens`, for the self-check."""
+        self.packed_bytes = 0
         self._specimens = specimens
         self._checkpoint = checkpoint
         self._scheme = scheme
         self._ops = ops
 
-    def split_inputs(self, name: str, columns: int, size: int) -> list[Indices]:
-        """Shares out a matrix's inputs, in any order that keeps its quantisation groups whole. For an MLP's last."""
-        if not self._scheme:
-            return list(split(columns, size, ALIGNMENT))
-        unit = self._scheme.group_size if self._scheme.group_size > 0 and self._is_packed(name) else 0
-        parts = split(columns, size, unit or group_size_for(columns))
-        if not self._is_packed(name):
-            return list(parts)
+    def order_inputs(self, name: str, columns: int) -> Indices:
+        """All of a matrix's inputs, with each quantisation group's together. An MLP's last can take any order."""
+        if not (self._scheme and self._is_packed(name)):
+            return range(columns)
         order = column_groups(self._checkpoint, self._scheme, name, columns).argsort(stable=True)
-        return list(parts) if bool((order.diff() == 1).all()) else [order[part.start : part.stop] for part in parts]
+        return range(columns) if bool((order.diff() == 1).all()) else order
+
+    def input_unit(self, name: str, columns: int) -> int:
+        """Inputs in that order are best cut at multiples of this."""
+        if not self._scheme:
+            return ALIGNMENT
+        is_given = self._scheme.group_size > 0 and self._is_packed(name)
+        return self._scheme.group_size if is_given else group_size_for(columns)
 
     def read(
         self, name: str, shape: tuple[int, int], rows: Indices, columns: Indices, transposed: bool = False
     ) -> Matrix:
         """`transposed` says that a dense checkpoint holds it as [inputs, outputs]."""
-        if self._scheme and self._is_packed(name):
-            return read_packed(self._checkpoint, self._scheme, name, shape, as_tensor(rows), as_tensor(columns))
-        if transposed:
-            return self.read_dense(f"{name}.weight", shape[::-1], columns, rows).T
-        return self.read_dense(f"{name}.weight", shape, rows, columns)
+
+        def dense(columns: Indices) -> Tensor:
+            if transposed:
+                return self.read_dense(f"{name}.weight", shape[::-1], columns, rows).T
+            return self.read_dense(f"{name}.weight", shape, rows, columns)
+
+        scheme, is_dummy = self._scheme, self._checkpoint.is_dummy
+        if scheme and self._is_packed(name):
+            return read_packed(self._checkpoint, scheme, name, shape, as_tensor(rows), as_tensor(columns))
+        if not (scheme and (scheme.rounds_dense or is_dummy)):
+            return dense(columns)
+        # The groups are those of the whole matrix, and are rounded whole, so that no code depends on the split.
+        assert isinstance(columns, range)
+        size = group_size_for(shape[1])
+        first, end = columns.start // size * size, min(-(-columns.stop // size) * size, shape[1])
+        kept = slice(columns.start - first, columns.stop - first)
+        return quantize(dense(range(first, end)), scheme.bits if is_dummy else 8, size, kept)
 
     def read_dense(self, tensor_name: str, shape: tuple[int, ...], *indices: Indices) -> Tensor:
         """Also for a bias, whose rows go with its matrix's."""
@@ -71,9 +86,7 @@ class Matrices:
 
     def pack(self, parts: Sequence[Matrix], bias: Tensor | None = None, muted: bool = False) -> Weight:
         """Fuses matrices with the same inputs, by rows. A muted one gives only its bias."""
-        scheme, dense = self._scheme, [part for part in parts if isinstance(part, Tensor)]
-        if scheme and len(dense) == len(parts) and (scheme.rounds_dense or self._checkpoint.is_dummy):
-            parts, dense = [quantize(part, scheme.bits if self._checkpoint.is_dummy else 8) for part in dense], []
+        dense = [part for part in parts if isinstance(part, Tensor)]
         quantized = [part for part in parts if isinstance(part, Quantized)]
         if dense and not quantized:
             matrix = torch.cat(dense) if len(dense) > 1 else dense[0]
@@ -88,12 +101,14 @@ class Matrices:
         """As it is, whatever the scheme."""
         ops = self._ops
         weight = ops.pack_quantized(matrix, bias) if isinstance(matrix, Quantized) else ops.pack(matrix, bias)
+        self.packed_bytes += weight.data.nbytes
         if self._specimens:
             self._specimens.add_matrix(weight, matrix, bias)
         return weight
 
     def pack_table(self, matrix: Tensor, is_multiplied: bool = False) -> Weight:
         weight = self._ops.pack_table(matrix)
+        self.packed_bytes += weight.data.nbytes
         if self._specimens:
             self._specimens.add_table(weight, matrix)
             if is_multiplied:
@@ -106,4 +121,4 @@ class Matrices:
 
 
 def _grouping(matrix: Quantized) -> object:
-    return matrix.group_size, None if matrix.sources is None else matrix.sources.tolist()
+    return matrix.bits, matrix.group_size, None if matrix.sources is None else matrix.sources.tolist()

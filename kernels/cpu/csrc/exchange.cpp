@@ -33,15 +33,24 @@ float* Exchange::slot(int rank) const {
   return reinterpret_cast<float*>(arrivals_ + 1) + (rounds_ % 2 * size_ + rank) * kSlotWords;
 }
 
-void Exchange::round(const void* words, int64_t count) {
+float* Exchange::begin_round() {
+  ++rounds_;
+  return slot(rank_);
+}
+
+void Exchange::meet() {
   // abort() cannot change the shared word, so a wake-up from it could come just before the sleep and be lost.
   static constexpr timespec kAbortCheck{0, 2'000'000};
-  const uint32_t everyone = ++rounds_ * size_;
-  if (count > 0) std::memcpy(slot(rank_), words, count * 4);
+  const uint32_t everyone = rounds_ * size_;
   if (arrivals_->value.fetch_add(1) + 1 == everyone) arrivals_->wake();
   // The count wraps, so compare by difference.
   arrivals_->wait([&](uint32_t count) { return int32_t(count - everyone) >= 0 || aborted_.load(); }, &kAbortCheck);
   if (aborted_.load()) throw Aborted{};
+}
+
+void Exchange::round(const void* words, int64_t count) {
+  std::memcpy(begin_round(), words, count * 4);
+  meet();
 }
 
 // Every rank computes ((x0 + x1) + x2) + ...
@@ -57,23 +66,34 @@ void Exchange::all_reduce(float* x, int64_t count) {
   }
 }
 
-// x is [rows, widths[rank]]. Rank 0 alone writes out, [rows, sum of widths].
-void Exchange::gather(const float* x, int64_t rows, const int32_t* widths, float* out) {
+// Gives the others `own` [rows, widths[rank]], and fills their columns of out [rows, sum of widths]. A rank that has
+// nothing to give, or wants nothing, passes null.
+void Exchange::gather(const float* own, int64_t own_stride, int64_t rows, const int32_t* widths, float* out) {
   if (!enter()) return;
   const int64_t out_width = std::accumulate(widths, widths + size_, int64_t{0});
   const int64_t longest = rows * *std::max_element(widths, widths + size_);
   for (int64_t start = 0; start < longest; start += kSlotWords) {
-    const auto stop = [&](int rank) { return std::min(start + kSlotWords, rows * widths[rank]); };
-    round(x + start, rank_ == 0 ? 0 : stop(rank_) - start);
-    if (rank_ != 0) continue;
-    float* columns = out;
-    for (int rank = 0; rank < size_; columns += widths[rank++]) {
-      const float* part = rank == 0 ? x + start : slot(rank);
-      for (int64_t i = start, words; i < stop(rank); i += words) {
-        const int64_t row = i / widths[rank], column = i % widths[rank];
-        words = std::min(widths[rank] - column, stop(rank) - i);
-        std::memcpy(columns + row * out_width + column, part + (i - start), words * 4);
+    // Calls copy(row, column, offset in the slot, words) for the runs of a rank's values that this round carries.
+    const auto each_run = [&](int rank, auto copy) {
+      const int64_t width = widths[rank], stop = std::min(start + kSlotWords, rows * width);
+      for (int64_t i = start, words; i < stop; i += words) {
+        words = std::min(width - i % width, stop - i);
+        copy(i / width, i % width, i - start, words);
       }
+    };
+    float* const ours = begin_round();
+    if (own) {
+      each_run(rank_, [&](int64_t row, int64_t column, int64_t offset, int64_t words) {
+        std::memcpy(ours + offset, own + row * own_stride + column, words * 4);
+      });
+    }
+    meet();
+    float* columns = out;
+    for (int rank = 0; out && rank < size_; columns += widths[rank++]) {
+      if (rank == rank_) continue;
+      each_run(rank, [&](int64_t row, int64_t column, int64_t offset, int64_t words) {
+        std::memcpy(columns + row * out_width + column, slot(rank) + offset, words * 4);
+      });
     }
   }
 }
@@ -91,14 +111,21 @@ namespace {
 
 void all_reduce(Pool&, Exchange* exchange, float* x, int64_t count) { exchange->all_reduce(x, count); }
 void broadcast(Pool&, Exchange* exchange, int32_t* x, int64_t count) { exchange->broadcast(x, count); }
-void gather(Pool&, Exchange* exchange, const float* x, int64_t rows, const int32_t* widths, float* out) {
-  exchange->gather(x, rows, widths, out);
+void gather(Pool&, Exchange* exchange, const float* own, int64_t own_stride, int64_t rows, const int32_t* widths,
+            float* out) {
+  exchange->gather(own, own_stride, rows, widths, out);
+}
+
+// Copies x [rows, width] to rows of `out` that are `stride` apart.
+void place(Pool&, const float* x, int64_t rows, int64_t width, float* out, int64_t stride) {
+  for (int64_t row = 0; row < rows; ++row) std::memcpy(out + row * stride, x + row * width, width * 4);
 }
 
 constexpr Kernel kCollectives[] = {
     Binding<all_reduce>::named("all_reduce"),
     Binding<broadcast>::named("broadcast"),
     Binding<gather>::named("gather"),
+    Binding<place>::named("place"),
 };
 
 }  // namespace

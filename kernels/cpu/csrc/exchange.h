@@ -25,7 +25,7 @@ class Exchange {
 
   // These throw Aborted.
   void all_reduce(float* x, int64_t count);
-  void gather(const float* x, int64_t rows, const int32_t* widths, float* out);
+  void gather(const float* own, int64_t own_stride, int64_t rows, const int32_t* widths, float* out);
   void broadcast(int32_t* x, int64_t count);
 
   // These may be called from any thread.
@@ -34,7 +34,9 @@ class Exchange {
 
  private:
   bool enter();  // false if there is nobody to exchange with
-  void round(const void* words, int64_t count);
+  float* begin_round();  // gives the slot to fill
+  void meet();
+  void round(const void* words, int64_t count);  // both
   float* slot(int rank) const;  // of the latest round
 
   const int rank_, size_;

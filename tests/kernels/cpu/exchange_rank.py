@@ -32,6 +32,8 @@ def take_part(fd, rank, size):
         x = contribution(rank, rows, widths[rank])
         parts = [contribution(r, rows, widths[r]) for r in range(size)]
         assert torch.equal(exchange.gather(x, widths[:size]), x if rank else torch.cat(parts, 1))
+        halves = [half.contiguous() for half in x.tensor_split(2, 1)]
+        assert torch.equal(exchange.all_gather(halves, widths[:size]), torch.cat(parts, 1))
 
     x, ids = torch.zeros(2, 4), torch.zeros(3, dtype=torch.int32)
 

@@ -110,7 +110,7 @@ def test_bad_arguments(ops, buffer):
         ("float32", lambda: exchange.all_reduce(torch.ones(2).half())),
         ("int32", lambda: exchange.broadcast(torch.arange(2))),
         ("needs a width", lambda: exchange.gather(torch.ones(1, 2), [2])),
-        (r"\[any, 3\]", lambda: exchange.gather(torch.ones(1, 2), [2, 3])),
+        ("must give 3 columns", lambda: exchange.gather(torch.ones(1, 2), [2, 3])),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -30,10 +30,6 @@ def test_linear(ops, tokens, rows, columns, has_bias):
     check_linear(ops, tokens, rows, columns, has_bias)
 
 
-def test_linear_with_the_tiles_of_a_tall_weight(make_ops):
-    check_linear(make_ops(torch.float16, deterministic=True), 3, 12_300, 80, False)
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU: too large to emulate")
 def test_linear_at_a_size_where_cublas_splits_its_sums(ops):
     check_linear(ops, 300, 1024, 4096, False)

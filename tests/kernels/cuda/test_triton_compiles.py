@@ -59,15 +59,14 @@ def assert_avoids_known_bugs(kernel, architecture):
 
 
 def step(architecture, dtype, head_size, spans, window=0, offset=0, deterministic=False):
-    """Attention over the heads of Llama-3-8B, and products with a short weight and a tall one."""
+    """Attention over the heads of Llama-3-8B, and a product."""
     tables, num_blocks = random_tables([stop for _, stop in spans])
     layout = copy_to("cpu", make_layout(spans, tables), offset)
     qkv = torch.empty(len(layout.slots), (32 + 2 * 8) * head_size, dtype=dtype)
     ops = reference(dtype)
     cache = ops.new_cache(num_blocks, 8, head_size)
     attention.paged_attention(qkv, cache, layout, 0.1, window, architecture, 132, deterministic)
-    for rows in (16, 16384):
-        linear.invariant_linear(qkv.new_empty(len(qkv), 16), ops.pack(torch.zeros(rows, 16)), architecture)
+    linear.invariant_linear(qkv.new_empty(len(qkv), 16), ops.pack(torch.zeros(16, 16)), architecture)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,8 @@ def joined(pool, *arguments):
 def test_two_epochs_in_one_process(nccl, pool, dtype):
     def run(group):
         gathered = group.gather(torch.full((2, 2 - group.rank), group.rank + 1, dtype=dtype), [2, 1])
+        parts = [torch.full((2, 1), group.rank + 1, dtype=dtype)] * (2 - group.rank)
+        assert group.all_gather(parts, [2, 1]).tolist() == [[1, 1, 2]] * 2
         total = group.all_reduce(torch.arange(4, dtype=dtype)[::2] + group.rank)
         tokens = group.broadcast(torch.tensor([7 + group.rank], dtype=torch.int32))
         return gathered.tolist(), total.tolist(), tokens.tolist()

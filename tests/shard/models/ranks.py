@@ -22,16 +22,19 @@ VOCAB_SIZE = 257
 
 
 class Ranks:
-    def __init__(self, folder, size, num_blocks=40, step_tokens=27, quantization=""):
+    def __init__(self, folder, size, num_blocks=40, step_tokens=27, new_ops=None, transport=None, **fields):
+        """`fields` are those of each rank's slice."""
         self._shape = num_blocks, step_tokens
         self._epoch = 0
         self.engine = Engine(Config("tiny", tensor_parallel_size=size))
         self.engine.refusal = ""
         self.engine.rope_switch = rope_config.rope_switch(json.loads((folder / "config.json").read_text()))
-        limits = {"max_model_len": MAX_LEN, "max_num_batched_tokens": step_tokens, "quantization": quantization}
-        self._runners = [new_runner(folder, CpuOps(torch.float32, 1), rank=r, size=size, **limits) for r in range(size)]
-        transport = pb.TRANSPORT_SHARED_BUFFER if size > 1 else pb.TRANSPORT_NONE
-        self._groups = [new_group(transport, each.ops, each.slice.rank, [""] * size) for each in self._runners]
+        fields = {"max_model_len": MAX_LEN, "max_num_batched_tokens": step_tokens, "gathers": True} | fields
+        new_ops = new_ops or functools.partial(CpuOps, torch.float32, 1)
+        self._runners = [new_runner(folder, new_ops(), rank=rank, size=size, **fields) for rank in range(size)]
+        transport = transport or (pb.TRANSPORT_SHARED_BUFFER if size > 1 else pb.TRANSPORT_NONE)
+        peers = ["127.0.0.1:1"] * size
+        self._groups = [new_group(transport, each.ops, each.slice.rank, peers) for each in self._runners]
         self._threads = ThreadPoolExecutor(size)
         self._memory, self._mirrors = new_memory(), {}
         self.engine.clear_cache(num_blocks, 2 * num_blocks, block_bytes=1)
@@ -58,7 +61,7 @@ class Ranks:
         """
         engine, steps = self.engine, 0
         sampling = Sampling(max_tokens=max_tokens, seed=0, temperature=1, logprobs=20, **sampling)
-        limits = Limits(MAX_LEN, VOCAB_SIZE, frozenset())
+        limits = Limits(MAX_LEN, self._runners[0].slice.vocab_size, frozenset())
         requests = [resume(new_request("", prompt, sampling, limits), resumed, limits) for prompt in prompts]
         outputs = {engine.submit(request, 0): [] for request in requests}
         sent = []

@@ -12,10 +12,13 @@ from tests.simulation.model import tokens_of
 
 
 def check(model, folder, sizes=(1, 2, 4), **options):
-    """One sequence crosses the window and the original context as it decodes, and one starts past them."""
+    """One sequence crosses the window and the original context as it decodes, and one starts past them.
+
+    The ranks all-reduce. test_shard_counts.py shows that all-gathers give the very bits of one shard.
+    """
     prompts, known = [prompt_of(ORIGINAL - 3), prompt_of(ORIGINAL + 21)], {}
     for size in sizes:
-        with Ranks(folder, size, **options) as ranks:
+        with Ranks(folder, size, gathers=False, **options) as ranks:
             results = ranks.generate(prompts, 8, prompt_logprobs=20)
         for prompt, (sequence, logprobs) in zip(prompts, results, strict=True):
             output = sequence.output.tolist()
@@ -65,9 +68,8 @@ def test_packed_interleaved_projections_match_their_dequantised_selves(tmp_path)
 
 @pytest.mark.parametrize("case", ["qwen2-later-windows", "gpt2"])
 def test_int8_matches_its_dequantised_self(tmp_path, case):
-    """Every rank's share of every matrix here is whole groups of 128, so the rounding is that of the whole matrix."""
-    sizes = {"hidden_size": 512, "num_attention_heads": 4, "initializer_range": 0.04, "num_hidden_layers": 1}
-    sizes |= {"n_inner": 512} if case == "gpt2" else {"intermediate_size": 512, "num_key_value_heads": 2}
+    sizes = {"hidden_size": 256, "num_attention_heads": 4, "initializer_range": 0.04, "num_hidden_layers": 1}
+    sizes |= {"n_inner": 384} if case == "gpt2" else {"intermediate_size": 384, "num_key_value_heads": 2}
     model, publish = save_case(tmp_path, case, **sizes)
     publish(tmp_path)
     for name, matrix in model.state_dict().items():

@@ -75,7 +75,7 @@ def test_other_group_sizes_and_a_zero_of_zero(tmp_path, format, group_size):
 
 def test_ranks_get_whole_groups_however_they_are_shuffled():
     shuffled = matrices(THEIRS, SCHEMES["gptq_shuffled"])
-    shares = shuffled.split_inputs("gptq_shuffled", 128, 2)
+    shares = shuffled.order_inputs("gptq_shuffled", 128).split(shuffled.input_unit("gptq_shuffled", 128))
     assert sorted(torch.cat(shares).tolist()) == list(range(128))
     for share in shares:
         part = shuffled.read("gptq_shuffled", (32, 128), range(32), share)

@@ -40,6 +40,36 @@ PHASE_JOINING: Phase
 PHASE_READY: Phase
 PHASE_ABORTING: Phase
 
+class ListShardsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListShardsResponse(_message.Message):
+    __slots__ = ("status_json",)
+    STATUS_JSON_FIELD_NUMBER: _ClassVar[int]
+    status_json: str
+    def __init__(self, status_json: _Optional[str] = ...) -> None: ...
+
+class AddShardRequest(_message.Message):
+    __slots__ = ("address",)
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    def __init__(self, address: _Optional[str] = ...) -> None: ...
+
+class AddShardResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DrainShardRequest(_message.Message):
+    __slots__ = ("address",)
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    def __init__(self, address: _Optional[str] = ...) -> None: ...
+
+class DrainShardResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Epoch(_message.Message):
     __slots__ = ("run_id", "number")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -67,25 +97,27 @@ class ControlRequest(_message.Message):
     def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt", "mirror_key")
+    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt", "mirror_key", "address")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
     SCHEDULER_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     MIRROR_KEY_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
     version: str
     heartbeat_interval_s: float
     scheduler_timeout_s: float
     attempt: int
     mirror_key: bytes
-    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., attempt: _Optional[int] = ..., mirror_key: _Optional[bytes] = ...) -> None: ...
+    address: str
+    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., attempt: _Optional[int] = ..., mirror_key: _Optional[bytes] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s", "mirror_key")
+    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s", "mirror_key", "ahead", "weight_bytes")
     SLICE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +128,8 @@ class Load(_message.Message):
     GPU_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ABORT_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     MIRROR_KEY_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     slice: Slice
     transport: Transport
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -106,10 +140,12 @@ class Load(_message.Message):
     gpu_free_bytes: int
     abort_timeout_s: float
     mirror_key: bytes
-    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ..., mirror_key: _Optional[bytes] = ...) -> None: ...
+    ahead: int
+    weight_bytes: int
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ..., mirror_key: _Optional[bytes] = ..., ahead: _Optional[int] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ("model", "revision", "folder", "config_json", "rank", "size", "dtype", "gpu", "threads", "reference_kernels", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "vocab_size", "enforce_eager", "deterministic", "quantization", "load_format", "fallbacks")
+    __slots__ = ("model", "revision", "folder", "config_json", "rank", "size", "dtype", "gpu", "threads", "reference_kernels", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "vocab_size", "enforce_eager", "deterministic", "quantization", "load_format", "fallbacks", "gathers")
     class FallbacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,6 +172,7 @@ class Slice(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     LOAD_FORMAT_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    GATHERS_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     folder: str
@@ -155,7 +192,8 @@ class Slice(_message.Message):
     quantization: str
     load_format: str
     fallbacks: _containers.ScalarMap[str, str]
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    gathers: bool
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., gathers: bool = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("rendezvous", "num_blocks", "graphs", "mirrors", "kept_epoch")
@@ -190,7 +228,7 @@ class Kill(_message.Message):
     def __init__(self, worker_id: _Optional[int] = ...) -> None: ...
 
 class ControlResponse(_message.Message):
-    __slots__ = ("worker_id", "pid", "exit", "responsive", "worker", "stacks", "unreachable_ranks", "signalled")
+    __slots__ = ("worker_id", "pid", "exit", "responsive", "worker", "stacks", "unreachable_ranks", "signalled", "stopping")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
@@ -199,6 +237,7 @@ class ControlResponse(_message.Message):
     STACKS_FIELD_NUMBER: _ClassVar[int]
     UNREACHABLE_RANKS_FIELD_NUMBER: _ClassVar[int]
     SIGNALLED_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
     worker_id: int
     pid: int
     exit: str
@@ -207,10 +246,11 @@ class ControlResponse(_message.Message):
     stacks: str
     unreachable_ranks: _containers.RepeatedScalarFieldContainer[int]
     signalled: bool
-    def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ..., signalled: bool = ...) -> None: ...
+    stopping: bool
+    def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ..., signalled: bool = ..., stopping: bool = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror")
+    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes")
     class FailedChecksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +279,8 @@ class WorkerStatus(_message.Message):
     LACKS_GRAPHS_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     MIRROR_FIELD_NUMBER: _ClassVar[int]
+    PREPARED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     phase: Phase
     done: int
@@ -260,7 +302,9 @@ class WorkerStatus(_message.Message):
     lacks_graphs: bool
     capacity_blocks: int
     mirror: MirrorStatus
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ...) -> None: ...
+    prepared: int
+    weight_bytes: int
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ..., prepared: _Optional[int] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
 
 class MirrorStatus(_message.Message):
     __slots__ = ("id", "page_bytes", "room_bytes")

@@ -144,3 +144,166 @@ class ShardService(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class RosterServiceStub(object):
+    """Served by a scheduler on its gRPC port, for `phalanx shards`. Calls need the shard secret in place of an API key.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.ListShards = channel.unary_unary(
+                '/phalanx.shard.v1.RosterService/ListShards',
+                request_serializer=phalanx_dot_protos_dot_shard__pb2.ListShardsRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_shard__pb2.ListShardsResponse.FromString,
+                _registered_method=True)
+        self.AddShard = channel.unary_unary(
+                '/phalanx.shard.v1.RosterService/AddShard',
+                request_serializer=phalanx_dot_protos_dot_shard__pb2.AddShardRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_shard__pb2.AddShardResponse.FromString,
+                _registered_method=True)
+        self.DrainShard = channel.unary_unary(
+                '/phalanx.shard.v1.RosterService/DrainShard',
+                request_serializer=phalanx_dot_protos_dot_shard__pb2.DrainShardRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_shard__pb2.DrainShardResponse.FromString,
+                _registered_method=True)
+
+
+class RosterServiceServicer(object):
+    """Served by a scheduler on its gRPC port, for `phalanx shards`. Calls need the shard secret in place of an API key.
+    """
+
+    def ListShards(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddShard(self, request, context):
+        """Attaches a shard as a standby, which fills any rank that is missing. Returns once its worker has started.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainShard(self, request, context):
+        """Takes a shard out by a planned change, and forgets it. Returns once that is done.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_RosterServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'ListShards': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListShards,
+                    request_deserializer=phalanx_dot_protos_dot_shard__pb2.ListShardsRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_shard__pb2.ListShardsResponse.SerializeToString,
+            ),
+            'AddShard': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddShard,
+                    request_deserializer=phalanx_dot_protos_dot_shard__pb2.AddShardRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_shard__pb2.AddShardResponse.SerializeToString,
+            ),
+            'DrainShard': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainShard,
+                    request_deserializer=phalanx_dot_protos_dot_shard__pb2.DrainShardRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_shard__pb2.DrainShardResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'phalanx.shard.v1.RosterService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('phalanx.shard.v1.RosterService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class RosterService(object):
+    """Served by a scheduler on its gRPC port, for `phalanx shards`. Calls need the shard secret in place of an API key.
+    """
+
+    @staticmethod
+    def ListShards(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.shard.v1.RosterService/ListShards',
+            phalanx_dot_protos_dot_shard__pb2.ListShardsRequest.SerializeToString,
+            phalanx_dot_protos_dot_shard__pb2.ListShardsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddShard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.shard.v1.RosterService/AddShard',
+            phalanx_dot_protos_dot_shard__pb2.AddShardRequest.SerializeToString,
+            phalanx_dot_protos_dot_shard__pb2.AddShardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainShard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.shard.v1.RosterService/DrainShard',
+            phalanx_dot_protos_dot_shard__pb2.DrainShardRequest.SerializeToString,
+            phalanx_dot_protos_dot_shard__pb2.DrainShardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -103,6 +103,19 @@ class Config:
     crash_dir: str | None = flag(None, "where crash reports go (default: ~/.local/state/phalanx/crashes)")
     crash_report_prompts: bool = flag(False, "put the text of prompts in crash reports")
 
+    min_shards: int | None = flag(
+        None, "the fewest shards that the group goes on with (default: --tensor-parallel-size)", minimum=1
+    )
+    shrink_after_s: float = flag(1, "the time that a lost shard's place is kept before the group goes on without it")
+    grow_after_s: float = flag(5, "the time that a shard must be back before it rejoins; doubled each time it is lost")
+    exchange: str = flag(
+        "auto",
+        "how shards combine their work; all-gather gives the same bits at any shard count, and auto chooses it on CPU "
+        "and with --deterministic",
+        choices=("auto", "all-gather", "all-reduce"),
+    )
+    shard_secret: str | None = flag(None, "the secret of remote shards, which `phalanx shards` needs too", secret=True)
+
     # vLLM's flags for what Phalanx always does.
     enable_chunked_prefill: bool = flag(True, "always on")
     enable_auto_tool_choice: bool = flag(True, "always on")
@@ -115,12 +128,18 @@ class Config:
                 raise ConfigError(f"--{name.replace('_', '-')} cannot be turned off.")
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise ConfigError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
+        if self.fewest_shards > self.tensor_parallel_size:
+            raise ConfigError(f"--min-shards is {self.min_shards}, and the group has {self.tensor_parallel_size}.")
         if self.deterministic and self.kernels == "reference":
             raise ConfigError("The reference kernels are not deterministic; drop --deterministic or --kernels.")
 
     @property
     def tls(self) -> Tls | None:
         return Tls(self.ssl_ca_certs, self.ssl_certfile, self.ssl_keyfile) if self.ssl_certfile else None
+
+    @property
+    def fewest_shards(self) -> int:
+        return self.min_shards or self.tensor_parallel_size
 
     @property
     def has_mirror(self) -> bool:

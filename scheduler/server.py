@@ -18,6 +18,7 @@ from phalanx.net import rpc
 from phalanx.net.addresses import join_address, listen
 from phalanx.protos import inference_pb2_grpc
 from phalanx.scheduler.api.grpc.records import recorded
+from phalanx.scheduler.api.grpc.roster import add_roster_service
 from phalanx.scheduler.api.grpc.service import SERVICE_NAME, InferenceService
 from phalanx.scheduler.api.http.server import HttpServer
 from phalanx.scheduler.api.start import Start
@@ -26,7 +27,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.frontend.frontend import Frontend
 from phalanx.scheduler.group import events
 from phalanx.scheduler.loading import load_model
-from phalanx.scheduler.runtime.driver import Driver
+from phalanx.scheduler.runtime.driver import MOST_ADDED_SHARDS, Driver
 from phalanx.scheduler.runtime.link import Endpoint
 
 _HEALTH_CONNECTIONS = 64
@@ -62,6 +63,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     grpc_server.before_call = start.wait
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontend), grpc_server.grpc)
     add_vllm_service(grpc_server, frontend)
+    add_roster_service(grpc_server, config, driver)
     await grpc_server.start()
     http_servers = [HttpServer(frontend, start, listeners["http"], max_connections, only_health=False)]
     if "health" in listeners:
@@ -98,7 +100,8 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
 def _connections_per_port(config: Config) -> int:
     wanted = max(MOST_CONNECTIONS, 2 * config.max_queued_requests + (config.max_num_seqs or 0))
     set_aside = 0 if config.health_port is None else _HEALTH_CONNECTIONS
-    return connections_per_port(2, wanted, config.tensor_parallel_size + config.standby, set_aside)
+    shards = config.tensor_parallel_size + config.standby + (MOST_ADDED_SHARDS if config.shard_secret else 0)
+    return connections_per_port(2, wanted, shards, set_aside)
 
 
 def _start_tracing(driver: Driver, frontend: Frontend) -> Callable[[], None]:

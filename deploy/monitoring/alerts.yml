@@ -34,6 +34,14 @@ groups:
           summary: "{{ $labels.instance }} has lost its group three times or more in 30 minutes."
           runbook: docs/monitoring.md#phalanxrepeatedfaults
 
+      - alert: PhalanxDegraded
+        expr: phalanx_rank_missing{job="phalanx"} == 1 and on (instance) phalanx_degraded{job="phalanx"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} serves without rank {{ $labels.rank }}."
+          runbook: docs/monitoring.md#phalanxdegraded
+
       - alert: PhalanxStandbyMissing
         expr: phalanx_standbys_ready{job="phalanx"} < phalanx_standbys_configured{job="phalanx"}
         for: 15m

@@ -14,6 +14,7 @@ COMMANDS = {
     "serve": "run a scheduler and its shards on this machine",
     "scheduler": "run a scheduler for shards that run elsewhere",
     "shard": "run one shard, which learns its model and rank from a scheduler",
+    "shards": "list, add or drain the shards of a running scheduler",
     "generate": "complete a prompt, or a file of prompts, on a running server",
     "chat": "talk to the model of a running server",
     "status": "show the state of a running server",

@@ -11,17 +11,24 @@ from phalanx.net.api_keys import VLLM_KEY_VARIABLE
 
 
 @dataclass(frozen=True)
-class AccessFlags:
-    api_key: tuple[str, ...] = flag((), "one of the server's keys", secret=True, fallback=VLLM_KEY_VARIABLE)
+class TlsFlags:
     tls: bool = flag(False, "use TLS; any of the next three implies it")
     tls_ca: str | None = flag(None, "a file of the authorities to trust (default: the usual ones)")
     tls_cert: str | None = flag(None, "our certificate, for mutual TLS")
     tls_key: str | None = flag(None, "its key")
 
-    def access(self) -> dict[str, Any]:
+    def chosen_tls(self) -> Tls | None:
         files = self.tls_ca, self.tls_cert, self.tls_key
+        return Tls(*files) if self.tls or any(files) else None
+
+
+@dataclass(frozen=True)
+class AccessFlags(TlsFlags):
+    api_key: tuple[str, ...] = flag((), "one of the server's keys", secret=True, fallback=VLLM_KEY_VARIABLE)
+
+    def access(self) -> dict[str, Any]:
         # The variable and the file are the server's too, and may list several keys.
-        return {"api_key": next(iter(self.api_key), None), "tls": Tls(*files) if self.tls or any(files) else None}
+        return {"api_key": next(iter(self.api_key), None), "tls": self.chosen_tls()}
 
 
 @dataclass(frozen=True)

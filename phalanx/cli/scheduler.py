@@ -14,7 +14,6 @@ from phalanx.scheduler.runtime.link import Endpoint
 @dataclass(frozen=True)
 class Remote:
     shards: str = flag("", "HOST:PORT,... in rank order; those beyond --tensor-parallel-size are standbys")
-    shard_secret: str | None = flag(None, "the secret that the shards were given", secret=True)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,4 +38,4 @@ def run(arguments: argparse.Namespace) -> int:
             f"{size} ranks and {standby} standbys need more shards than the {len(addresses)} in --shards."
         )
     config = Config(**settings | {"standby": len(addresses) - size})
-    return serve.run_scheduler(config, [Endpoint(address, remote.shard_secret) for address in addresses])
+    return serve.run_scheduler(config, [Endpoint(address, config.shard_secret) for address in addresses])

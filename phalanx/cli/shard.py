@@ -13,6 +13,7 @@ from phalanx.shard.service import service
 class ShardFlags:
     listen: str = flag("127.0.0.1:50061", "the HOST:PORT to listen on")
     shard_secret: str | None = flag(None, "what a scheduler must show; required beyond loopback", secret=True)
+    drain_timeout_s: float = flag(30, "the time after SIGTERM that its group has to go on without it")
     log_level: str = flag("info", "the least that is logged", choices=logs.LEVELS)
 
 
@@ -24,5 +25,5 @@ def run(arguments: argparse.Namespace) -> int:
     flags = ShardFlags(**read_flags(ShardFlags, arguments))
     check_flags(flags)
     logs.configure(flags.log_level)
-    asyncio.run(service.serve(flags.listen, flags.shard_secret, flags.log_level))
+    asyncio.run(service.serve(flags.listen, flags.shard_secret, flags.log_level, drain_timeout_s=flags.drain_timeout_s))
     return 0

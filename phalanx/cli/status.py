@@ -36,14 +36,22 @@ def _render(status: dict[str, Any]) -> str:
         f"{requests['running']} running, {requests['waiting']} waiting; "
         f"{blocks['used']:,} of {blocks['total']:,} KV blocks in use",
         "",
-        f"{'rank':<9}{'pid':<9}{'address':<24}state",
+        *render_shards(status),
     ]
-    for shard in status["shards"] + status["standbys"]:
-        state = f"{shard['state']} {shard.get('progress', '')}".strip()
-        lines.append(f"{shard.get('rank', 'standby'):<9}{shard['pid'] or '-':<9}{shard['address'] or '-':<23} {state}")
     if fallbacks := status.get("fallbacks"):
         lines += ["", *(f"A safe path replaces {path}: {reason}" for path, reason in fallbacks.items())]
     if fault := status["last_fault"]:
         rank = "" if fault["rank"] is None else f" at rank {fault['rank']}"
         lines += ["", f"Last fault{rank}: {fault['detail']}"]
     return "\n".join(lines)
+
+
+def render_shards(group: dict[str, Any]) -> list[str]:
+    lines = [f"{'rank':<9}{'pid':<9}{'address':<24}state"]
+    for shard in group["shards"] + group["standbys"]:
+        state = f"{shard['state']} {shard.get('progress', '')}".strip() + ", leaving" * shard.get("leaving", False)
+        state += f": {shard['problem']}" if "problem" in shard else ""
+        lines.append(f"{shard.get('rank', 'standby'):<9}{shard['pid'] or '-':<9}{shard['address'] or '-':<23} {state}")
+    if group.get("degraded"):
+        lines += ["", f"Degraded: {len(group['shards'])} of {group['full_size']} shards."]
+    return lines + [line for missing in group.get("missing", ()) for line in ("", missing["message"])]

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 
 from phalanx import errors
 from phalanx.net.addresses import join_address, listen
-from phalanx.net.api_keys import check_key
+from phalanx.net.api_keys import check_key, check_secret
 from phalanx.net.rpc_connections import Connections
 from phalanx.net.rpc_messages import Arrivals
 from phalanx.net.tls import Tls
@@ -72,9 +72,12 @@ class _Gate(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         is_open = details.method.startswith(self._open)
+        authorization = dict(details.invocation_metadata or ()).get("authorization")
         try:
-            if not is_open:
-                check_key(dict(details.invocation_metadata or ()).get("authorization"), self._keys)
+            if (service := _service_of(details.method)) in self._server.secrets:
+                check_secret(authorization, self._server.secrets[service])
+            elif not is_open:
+                check_key(authorization, self._keys)
         except errors.UnauthenticatedError as error:
             return grpc.stream_stream_rpc_method_handler(functools.partial(self._refuse, details.method, error))
         if not (handler := await continuation(details)):
@@ -90,7 +93,7 @@ class _Gate(grpc.aio.ServerInterceptor):
 
     async def _serve(self, method: str, is_open: bool, handler: Any, request: Any, context: Context) -> Any:
         try:
-            if not (is_open or method.startswith("/grpc.reflection.")):
+            if not (is_open or method.startswith("/grpc.reflection.") or _service_of(method) in self._server.secrets):
                 await self._server.before_call()
             if not handler.request_streaming:
                 request = await (self._open_arrivals if is_open else self._arrivals).read(context)
@@ -119,7 +122,9 @@ class Server:
             self.ip: str = trial.getsockname()[0]
         self.around_refusal: AroundCall = lambda _, context: with_statuses(context)
         self.before_call: Callable[[], Awaitable[None]] = _at_once
-        """Can hold back or refuse calls, except those of health and reflection."""
+        """Can hold back or refuse calls, except those of health, reflection and operators."""
+        self.secrets: dict[str, str | None] = {}
+        """Services for operators, each with the secret that it takes in place of a key. With none it is closed."""
         self._connections = Connections(rules.max_connections)
         options = (*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", rules.max_connections))
         self.grpc = grpc.aio.server(options=options, interceptors=[_Gate(self, rules, self._connections)])
@@ -152,6 +157,10 @@ class Server:
         status = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
         for name in ("", *self.service_names):
             await self._health.set(name, status)
+
+
+def _service_of(method: str) -> str:
+    return method.rpartition("/")[0].lstrip("/")
 
 
 async def _at_once() -> None:

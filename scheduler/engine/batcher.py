@@ -33,6 +33,8 @@ class Batcher:
         """The pool, if it has a mirror."""
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
+        self.too_long: dict[Sequence, None] = {}
+        """Those that the whole cache of a smaller group cannot hold. They wait apart, for the next epoch."""
         self.preemptions = 0
         self.places = Places()
         self._prefix_caching = prefix_caching
@@ -71,6 +73,22 @@ class Batcher:
             sequence.is_behind = bool(whole) and sequence not in whole
         self._is_resuming = bool(whole)
         return kept
+
+    def resize(self, num_blocks: int) -> int:
+        """After `rewind`. The youngest give way until the rest fit. Returns the tokens that they had."""
+        had = sum(sequence.scheduled for sequence in self.running)
+        while self.pool.size - self.pool.free > num_blocks:
+            self._preempt()
+        moves = self.pool.resize(num_blocks)
+        for sequence in self.running:
+            sequence.blocks = array("i", map(moves.__getitem__, sequence.blocks))
+        return had - sum(sequence.scheduled for sequence in self.running)
+
+    def requeue_too_long(self) -> None:
+        self.waiting, self.too_long = deque(sorted([*self.waiting, *self.too_long], key=_PRIORITY)), {}
+
+    def can_hold(self, sequence: Sequence) -> bool:
+        return sequence.wanted <= self.pool.size * BLOCK_SIZE
 
     def schedule(self, budget: Budget) -> Batch:
         """The next step, which may be empty. At most one other step may be in flight."""
@@ -144,6 +162,9 @@ class Batcher:
 
     def _start(self, batch: Batch, budget: Budget, extras: bool) -> None:
         while self.waiting and budget.admits and self._may_restore and (sequence := self.waiting[0]).is_extra == extras:
+            if not self.can_hold(sequence):
+                self.too_long[self.waiting.popleft()] = None
+                continue
             if not self._admit(sequence, displaces=not extras):
                 return
             budget.admitted_blocks += len(sequence.blocks)
@@ -259,6 +280,9 @@ class Batcher:
         bisect.insort(self.waiting, sequence, key=_PRIORITY)
 
     def _unlist(self, sequence: Sequence) -> None:
+        if sequence in self.too_long:
+            del self.too_long[sequence]
+            return
         listed = self.running if sequence.blocks else self.waiting
         del listed[bisect.bisect_left(listed, sequence.priority, key=_PRIORITY)]
 

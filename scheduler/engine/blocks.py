@@ -3,6 +3,7 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import chain
 
 from phalanx.protos import BLOCK_SIZE
 
@@ -88,3 +89,15 @@ class BlockPool:
                     self._idle[block] = None
                 else:
                     self._blank.append(block)
+
+    def resize(self, size: int) -> dict[int, int]:
+        """Evicts cached blocks until the rest fit, which the held ones must. Returns the new number of each."""
+        while len(self._holders) + len(self._idle) > size:
+            self.unpublish(next(iter(self._idle)))
+        moves = {block: number for number, block in enumerate(chain(self._holders, self._idle))}
+        self.size, self._never_used, self._blank = size, len(moves), []
+        self._holders = {moves[block]: count for block, count in self._holders.items()}
+        self._idle = OrderedDict.fromkeys(map(moves.__getitem__, self._idle))
+        self._key_of = {moves[block]: key for block, key in self._key_of.items()}
+        self._block_of = {key: block for block, key in self._key_of.items()}
+        return moves

@@ -75,7 +75,11 @@ class Engine:
         self.pages = Pages()
         self.kept_tokens = self.lost_tokens = 0
         """Of the tokens that running sequences had computed before the last fault."""
+        self.is_pausing = False
+        """If so, it computes nothing more in this epoch, and only brings the mirror up to date."""
         self._config = config
+        self._ranks = config.tensor_parallel_size
+        self._too_long_since: dict[Sequence, float] = {}
         self._quarantine = Quarantine()
         self._epoch: pb.Epoch | None = None
         self._encoder = StepEncoder()
@@ -86,20 +90,28 @@ class Engine:
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [*self.batcher.running, *self.batcher.waiting]
+        return [*self.batcher.running, *self.batcher.waiting, *self.batcher.too_long]
+
+    @property
+    def queued(self) -> int:
+        return len(self.batcher.waiting) + len(self.batcher.too_long)
+
+    @property
+    def has_paused(self) -> bool:
+        """Whether a fence would now lose nothing that the mirror can keep."""
+        return self.is_pausing and not self.in_flight and not (self.batcher.mirror and self.batcher.mirror.is_behind)
 
     @property
     def is_isolating(self) -> bool:
         """Whether there is a suspect, which runs alone before anything else does."""
-        return self._quarantine.next_suspect() is not None
+        return self._quarantine.next_suspect(self.batcher.can_hold) is not None
 
     def submit(self, request: Request, now: float) -> Sequence:
         if self.refusal:
             raise UnavailableError(self.refusal)
         if self._quarantine.is_banned(request, now):
             raise QuarantinedError(f"{_GUILTY}.")
-        if len(self.batcher.waiting) >= self._config.max_queued_requests:
-            waiting = len(self.batcher.waiting)
+        if (waiting := self.queued) >= self._config.max_queued_requests:
             raise OverloadedError(f"{waiting:,} requests are waiting; try later, or raise --max-queued-requests.")
         self._arrivals += 1
         sequence = Sequence(request, self._arrivals, now, self.rope_switch)
@@ -124,9 +136,27 @@ class Engine:
         self.batcher.reset(MirroredPool(num_blocks, self.pages, block_bytes) if mirror_pages else BlockPool(num_blocks))
         self.pages.reset(mirror_pages)
 
-    def open_epoch(self, epoch: pb.Epoch, max_step_tokens: int, max_seqs: int, lacks_graphs: bool = False) -> None:
+    def fail_too_long(self, now: float) -> None:
+        """Ends the requests that have waited too long for the group to grow."""
+        since = self._too_long_since = {each: self._too_long_since.get(each, now) for each in self.batcher.too_long}
+        limit_s, tokens = self._config.recovery_timeout_s, self.batcher.pool.size * BLOCK_SIZE
+        for sequence in [sequence for sequence, at in since.items() if now - at >= limit_s]:
+            reason = f"The group is short of shards, so its KV cache holds only {tokens:,} tokens"
+            self.fail(sequence, UnavailableError(f"{reason}; this request needs more, and has waited {limit_s:g} s."))
+
+    def keep_cache(self, num_blocks: int, block_bytes: int) -> None:
+        """Between epochs, for a group that may have another size."""
+        assert self.batcher.mirror
+        self.batcher.mirror.block_bytes = block_bytes
+        if num_blocks != self.batcher.pool.size:
+            preempted = min(self.batcher.resize(num_blocks), self.kept_tokens)
+            self.kept_tokens, self.lost_tokens = self.kept_tokens - preempted, self.lost_tokens + preempted
+
+    def open_epoch(
+        self, epoch: pb.Epoch, max_step_tokens: int, max_seqs: int, lacks_graphs: bool = False, ranks: int = 0
+    ) -> None:
         """The cache is what the last fence left, unless it has been cleared since."""
-        self._epoch = epoch
+        self._epoch, self._ranks = epoch, ranks or self._ranks
         self._lacks_graphs = lacks_graphs
         self.batcher.places.max_seqs = max_seqs
         self._max_step_tokens = max_step_tokens
@@ -139,6 +169,8 @@ class Engine:
         abandoned, epoch = list(self.in_flight), self._epoch.number
         self._epoch, self._encoder, self.fruitful_steps = None, StepEncoder(), 0
         self.in_flight.clear()
+        self.is_pausing = False
+        self.batcher.requeue_too_long()
         starts = {chunk.sequence: chunk.start for step in reversed(abandoned) for chunk in step.batch}
         computed = sum(min(each.scheduled, starts.get(each, each.scheduled)) for each in self.batcher.running)
         if self.batcher.mirror:
@@ -164,7 +196,9 @@ class Engine:
             return None
         if self.step_awaiting_masks:
             return None
-        if suspect := self._quarantine.next_suspect():
+        if self.is_pausing:
+            return None if self.in_flight or self.has_paused else self._send(pb.StepRequest(epoch=self._epoch), Batch())
+        if suspect := self._quarantine.next_suspect(self.batcher.can_hold):
             if self.in_flight or not suspect.can_run:
                 return None
             batch = self.batcher.schedule_alone(suspect, min(self._max_step_tokens, MAX_STEP_TOKENS))
@@ -172,8 +206,10 @@ class Engine:
             batch = self.batcher.schedule(Budget(self._max_step_tokens, self._encoder))
         if not batch:
             return self._idle_step(self._epoch)
-        self._steps += 1
-        step = self._encoder.encode(self._epoch, self._steps, batch)
+        return self._send(self._encoder.encode(self._epoch, self._steps + 1, batch), batch)
+
+    def _send(self, step: pb.StepRequest, batch: Batch) -> pb.StepRequest:
+        step.step = self._steps = self._steps + 1
         if mirror := self.batcher.mirror:
             mirror.plan(step, batch, most_saves=-(-self._max_step_tokens // BLOCK_SIZE))
         self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks))
@@ -215,7 +251,7 @@ class Engine:
             if step.number == result.step:
                 step.results[rank] = result
         # Rank 0's tokens alone prove nothing: a collective that was cut short gives it garbage, not an error.
-        while self.in_flight and len(self.in_flight[0].results) == self._config.tensor_parallel_size:
+        while self.in_flight and len(self.in_flight[0].results) == self._ranks:
             self._commit(self.in_flight.popleft())
 
     def _commit(self, step: Step) -> None:

@@ -44,8 +44,9 @@ class MirroredPool(BlockPool):
     """When pages run short, blocks that are held take them from those that are not."""
 
     def __init__(self, size: int, pages: Pages, block_bytes: int) -> None:
-        """`block_bytes` is the size of a block on one rank."""
         super().__init__(size)
+        self.block_bytes = block_bytes
+        """On one rank."""
         self.absent: set[int] = set()
         """Blocks that no step has used since the last fault. A rank may have them only in the mirror."""
         self._pages = pages
@@ -58,7 +59,7 @@ class MirroredPool(BlockPool):
         self._unsaved: OrderedDict[int, None] = OrderedDict()
         """Both are held and not saved. No step has written the first, so they need only a page."""
         self._restores: dict[int, int] = {}
-        self._first_allowance = max(_FIRST_RESTORE_BYTES // block_bytes, 1)
+        self._lacks_pages = False
         self._doublings = 0
         self._unconfirmed: deque[_Unconfirmed] = deque()
         self._unmirrored_steps: set[int] = set()
@@ -70,7 +71,15 @@ class MirroredPool(BlockPool):
     @property
     def may_restore(self) -> bool:
         """Whether the step being made has room to restore another sequence, however long."""
-        return len(self._restores) < min(self._first_allowance << self._doublings, _MOST_RESTORED_BLOCKS)
+        allowance = max(_FIRST_RESTORE_BYTES // self.block_bytes, 1) << self._doublings
+        return len(self._restores) < min(allowance, _MOST_RESTORED_BLOCKS)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether steps with no tokens would let the mirror get more of the cache."""
+        return any(step.batch or step.saves for step in self._unconfirmed) or (
+            bool(self._unsaved) and not self._lacks_pages
+        )
 
     def allocate(self) -> int:
         self._spare.pop(block := super().allocate(), None)
@@ -122,6 +131,7 @@ class MirroredPool(BlockPool):
         self._restores = {}
         while self._unsaved and len(saves) < most_saves and self._find_page(next(iter(self._unsaved)), pages, taken):
             saves.append(self._unsaved.popitem(last=False)[0])
+        self._lacks_pages = bool(self._unsaved) and not saves
         for block in self._empty:
             if not self._find_page(block, pages, taken):
                 self._unsaved[block] = None
@@ -173,6 +183,18 @@ class MirroredPool(BlockPool):
         for pending in (self._empty, self._unsaved, self._unconfirmed, self._unmirrored_steps):
             pending.clear()
         return sound
+
+    def resize(self, size: int) -> dict[int, int]:
+        """Between epochs, when every block that counts is absent. Blocks keep their pages."""
+        moves = super().resize(size)
+        for block in self._page_of.keys() - moves.keys():
+            self._pages.give_back(self._page_of[block])
+        self._page_of = {moves[block]: page for block, page in self._page_of.items() if block in moves}
+        self._spare = OrderedDict.fromkeys(moves[block] for block in self._spare if block in moves)
+        self._empty = dict.fromkeys(moves[block] for block in self._empty)
+        self._saved = {moves[block] for block in self._saved if block in moves}
+        self.absent = set(self._saved)
+        return moves
 
     def _find_page(self, block: int, changes: dict[int, int], taken: list[int]) -> bool:
         page = self._page_of.pop(block, None)

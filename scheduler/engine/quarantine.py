@@ -1,6 +1,6 @@
 """Finds the request that crashes the shards, since replaying it would repeat the crash for ever."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,9 +49,9 @@ class Quarantine:
     def has_strikes(self) -> bool:
         return bool(self._records)
 
-    def next_suspect(self) -> Sequence | None:
+    def next_suspect(self, fits: Callable[[Sequence], bool]) -> Sequence | None:
         """The sequence that must run alone before anything else runs."""
-        suspects = (sequence for sequence, record in self._records.items() if record.is_suspect)
+        suspects = (sequence for sequence, record in self._records.items() if record.is_suspect and fits(sequence))
         return min(suspects, key=lambda sequence: sequence.number, default=None)
 
     def strike(self, in_flight: Collection[Sequence], was_alone: bool, now: float) -> Verdict:

@@ -1,4 +1,4 @@
-"""What the lifecycle is told, and what it asks for. A shard is named by its index among the configured ones."""
+"""What the lifecycle is told, and what it asks for. A shard is named by its index, which is never used again."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ class Work(NamedTuple):
     """The number of the oldest step in flight."""
     fruitful_steps: int
     """How many steps of this epoch have delivered a token."""
+    has_paused: bool = False
+    """Whether `Pause` has taken full effect."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,19 @@ class Blamed:
     """Whether the failure is a step in the search for a guilty request."""
 
 
-Event = Tick | ModelFound | Heartbeat | Lost | Stop | CannotStart | Blamed
+@dataclass(frozen=True)
+class AddShard:
+    """If it is known already, it is no longer drained or held out."""
+
+    address: str
+
+
+@dataclass(frozen=True)
+class DrainShard:
+    address: str
+
+
+Event = Tick | ModelFound | Heartbeat | Lost | Stop | CannotStart | Blamed | AddShard | DrainShard
 
 
 class MirrorPlan(NamedTuple):
@@ -90,6 +104,12 @@ class OpenEpoch:
     lacks_graphs: bool
     rope_switch: RopeSwitch | None
     mirror: MirrorPlan
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Has the engine finish its steps in flight, and bring the mirror up to date."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +143,7 @@ class Connect:
 
     shard: int
     epoch: pb.Epoch
+    address: str
 
 
 @dataclass(frozen=True)
@@ -157,6 +178,6 @@ class Exit:
     code: int
 
 
-EngineAction = OpenEpoch | Fence | Blame | Refuse | FailRequests
+EngineAction = OpenEpoch | Pause | Fence | Blame | Refuse | FailRequests
 IoAction = Connect | Disconnect | Send | SetReady | Note | Report | Exit
 Action = EngineAction | IoAction

@@ -37,6 +37,10 @@ class Fallbacks:
         self._checking = [status.checking for status in statuses]
         self._proven_graphs.update(size for status in statuses for size in status.proven_graphs)
 
+    def doubt_graphs(self) -> None:
+        """Those of a group of a new size record other kernels."""
+        self._proven_graphs.clear()
+
     def suspect(self, fault: Fault) -> str:
         """The path whose check ended the last group with this fault, if there is one that is still in use."""
         crashed = fault.cause == Cause.EXITED and fault.detail.endswith(_CRASHES)

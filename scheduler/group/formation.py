@@ -1,6 +1,7 @@
 """What the members of a new group are told: which slice to load, and then how to join."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
@@ -8,8 +9,8 @@ from phalanx.scheduler.group import notes, placement, replacements
 from phalanx.scheduler.group.events import Action, Send
 from phalanx.scheduler.group.fallbacks import Fallbacks
 from phalanx.scheduler.group.lineage import Lineage
-from phalanx.scheduler.group.roster import Roster
-from phalanx.scheduler.group.shard_view import ShardView
+from phalanx.scheduler.group.members.roster import Roster
+from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.model import Model
 
 
@@ -25,6 +26,10 @@ class Formation:
         self._fallbacks = fallbacks
         self._lineage = lineage
         self._fallbacks_sent = 0
+        self._usual_blocks: dict[int, int] = {}
+        """For each size of group, the cache that the first one had."""
+        self._weight_bytes = self._joined_size = 0
+        """Of the group that joined last."""
 
     @property
     def is_loaded(self) -> bool:
@@ -36,20 +41,32 @@ class Formation:
         """Whether a kernel has failed its check since that load."""
         return len(self._fallbacks.kernels) > self._fallbacks_sent
 
-    def fits(self, rank: int, shard: ShardView) -> bool:
-        return not (self.placement and replacements.misfit(self._config, self.placement, rank, shard))
+    def misfit(self, rank: int, shard: ShardView) -> str:
+        return replacements.misfit(self._config, self.placement, rank, shard) if self.placement else ""
+
+    def plan(self, model: Model, members: Sequence[ShardView], gpus: Mapping[ShardView, str]) -> list[pb.Load]:
+        """The loads of a group that need not be the present one. `gpus` are for those that have none yet."""
+        assert self.placement
+        placed = [replace(member, gpu=gpus.get(member, member.gpu)) for member in members]
+        loads = placement.plan_loads(self._config, model, self.placement, placed, self._fallbacks.kernels)
+        for load in loads:
+            load.mirror_key = self._lineage.key
+            load.weight_bytes = self._weight_bytes // len(members) if gpus or len(members) != self._joined_size else 0
+            # Triton compiles other kernels for other shapes. The CPU's are the same.
+            load.self_check |= bool(load.slice.gpu) and len(members) not in self._usual_blocks
+        return loads
 
     def load(self, model: Model, epoch: pb.Epoch) -> Iterator[Action]:
-        config, members, avoided = self._config, self._roster.members, self._fallbacks.kernels
+        config, members = self._config, self._roster.members
         if not self.placement:
             self.placement = placement.place(config, model, members)
             yield from (notes.Misfit(message=warning) for warning in self.placement.warnings)
-        loads = placement.plan_loads(config, model, self.placement, members, avoided)
+        loads = self.plan(model, members, {})
         replacements.check_members(config, self.placement, members)
-        self._fallbacks_sent = len(avoided)
+        self._fallbacks_sent = len(self._fallbacks.kernels)
         yield notes.Loading()
         for member, load in zip(members, loads, strict=True):
-            member.gpu, load.mirror_key = load.slice.gpu, self._lineage.key
+            member.gpu = load.slice.gpu
             yield Send(member.index, pb.ControlRequest(epoch=epoch, load=load))
 
     def join(self, epoch: pb.Epoch) -> Iterator[Action]:
@@ -59,10 +76,15 @@ class Formation:
         if not self.placement.num_blocks:
             self.placement = placement.size_cache(config, self.placement, members)
             yield from (notes.Misfit(message=warning) for warning in self.placement.warnings)
-        self.num_blocks = replacements.blocks_that_fit(config, self.placement, members)
-        if self.num_blocks < self.placement.num_blocks:
-            yield notes.CacheShrunk(kv_blocks=self.num_blocks, before=self.placement.num_blocks)
-        statuses = [member.beat.worker for member in members]
+        statuses, size = [member.beat.worker for member in members], len(members)
+        if size not in self._usual_blocks:
+            self._fallbacks.doubt_graphs()
+        most = config.num_gpu_blocks_override or min(status.max_blocks for status in statuses)
+        usual = self._usual_blocks.setdefault(size, most)
+        self.num_blocks = replacements.blocks_that_fit(config, self.placement, members, usual)
+        if self.num_blocks < usual:
+            yield notes.CacheShrunk(kv_blocks=self.num_blocks, before=usual)
+        self._weight_bytes, self._joined_size = sum(status.weight_bytes for status in statuses), size
         yield from self._lineage.join(epoch.number, statuses, self._fallbacks.kernels, self.num_blocks)
         yield notes.Joining()
         join = pb.Join(
@@ -70,6 +92,6 @@ class Formation:
             num_blocks=self.num_blocks,
             graphs=self._fallbacks.graphs,
             mirrors=self._lineage.plan.pages > 0,
-            kept_epoch=self._lineage.plan.kept_epoch,
+            kept_epoch=self._lineage.numbered_as,
         )
         yield from (Send(member.index, pb.ControlRequest(epoch=epoch, join=join)) for member in members)

@@ -3,10 +3,11 @@
 gathering -> loading -> joining -> serving
     ^            any of these -> tearing down -> stopped
     '--------------------------------'
+
+A planned change takes the same way round, once the serving group has paused.
 """
 
 import enum
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -14,16 +15,19 @@ from phalanx.errors import ConfigError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import events, notes
+from phalanx.scheduler.group.availability import Availability
 from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits
 from phalanx.scheduler.group.drain import Drain
-from phalanx.scheduler.group.events import Action, Event, Send, SetReady, Work
+from phalanx.scheduler.group.events import Action, Event, Send, Work
 from phalanx.scheduler.group.fallbacks import Fallbacks
 from phalanx.scheduler.group.faults import LASTING, SYMPTOMS, Cause, Fault
 from phalanx.scheduler.group.formation import Formation
 from phalanx.scheduler.group.lineage import Lineage
+from phalanx.scheduler.group.members.missing import Missing
+from phalanx.scheduler.group.members.resizer import Resizer
+from phalanx.scheduler.group.members.roster import Roster
 from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS, Restarts
-from phalanx.scheduler.group.roster import Roster
 from phalanx.scheduler.group.teardown import Teardown
 from phalanx.scheduler.group.watchdog import Watchdog, find_partition
 from phalanx.scheduler.model import Model
@@ -59,11 +63,13 @@ class Lifecycle:
         self._config = config
         self._lineage = Lineage(config, mirror_key)
         self._formation = Formation(config, self.roster, self.fallbacks, self._lineage)
-        self._failed_early = False
+        self.resizer = Resizer(config, self.roster, self._formation)
+        self._paused_at: float | None = None
+        self._was_forming = self._failed_early = False
         self._work = Work(0, None, 0)
-        self._takes_requests = False
         self._watchdog = Watchdog(config)
         self._drain = Drain(config)
+        self._availability = Availability(config, self._drain)
         self._restarts = Restarts(config.max_restarts)
         self._entered_at = 0.0
         self._heartbeats_sent_at = 0.0
@@ -76,10 +82,12 @@ class Lifecycle:
     @property
     def summary(self) -> str:
         """The state, as /status gives it."""
-        if self.state == State.STOPPED or (self._teardown and not self._will_recover(self._teardown.fault)):
+        if self.state == State.STOPPED or (self._teardown and not self._goes_on(self._teardown)):
             return "stopping"
         if self.state == State.SERVING:
             return "draining" if self._drain.has_begun else "serving"
+        if self.resizer.is_planned and not self.open_fault:
+            return "changing"
         return "recovering" if self.has_served else "starting"
 
     @property
@@ -95,6 +103,15 @@ class Lifecycle:
     def open_fault(self) -> Fault | None:
         """What the group is being torn down for. The blame may still move."""
         return self._teardown.fault if self._teardown else None
+
+    def missing(self, now: float) -> list[Missing]:
+        config = self._config
+        tries = max(config.max_restarts - self._restarts.failures, 0) + 1
+        outlook = max(self._entered_at + tries * config.start_timeout_s - now, 0), "the scheduler gives up and exits"
+        if not self._availability.has_timed_out:
+            left_s = max(self._down_since + config.recovery_timeout_s - now, 0)
+            outlook = min(outlook, (left_s, "open requests fail, and new ones are refused"))
+        return self.resizer.missing(self.epoch, outlook, now)
 
     def on(self, event: Event, now: float, work: Work) -> list[Action]:
         if self.state == State.STOPPED:
@@ -115,18 +132,29 @@ class Lifecycle:
             case events.ModelFound(model):
                 self.model = model
             case events.Heartbeat():
-                (shard := self.roster.shards[event.shard]).hear(event, self._config, now)
+                (shard := self.roster.find(event.shard)).hear(event, self._config, now)
                 status = shard.beat.worker
                 if status.failed_checks and status.epoch == self.epoch and shard in self.roster.members:
                     yield from self.fallbacks.hear(status, self.roster.members.index(shard))
             case events.Lost():
-                self.roster.shards[event.shard].lost = event
+                self.roster.find(event.shard).lost = event
+            case events.AddShard(address):
+                if not (added := self.roster.named(address)):
+                    added = self.roster.add(address)
+                    yield notes.Added(address=address)
+                added.is_drained, added.retry_at, added.trouble = False, 0, ""
+                self.roster.holds.clear(added)
+                if added not in self.roster.members:
+                    yield from self.roster.start([added], self.epoch, now)
+            case events.DrainShard(address):
+                if drained := self.roster.named(address):
+                    drained.is_drained, drained.trouble = True, "it was drained"
             case events.CannotStart(detail):
                 self._cannot_start = Fault(Cause.MISCONFIGURED, None, detail)
             case events.Stop():
                 self._drain.signal(now)
                 if not self._drain.hurry:
-                    yield SetReady(False)
+                    yield self._availability.set_ready(False)
                     yield notes.Draining(open_requests=self._work.open_requests)
             case events.Blamed(guilty_id, is_search):
                 self._restarts.failed(is_search, convicted=guilty_id is not None)
@@ -137,20 +165,23 @@ class Lifecycle:
             return
         yield from self._send_heartbeats(now)
         yield from self.roster.check_standbys(self.epoch, now)
-        yield from self._limit_requests(now)
+        yield from self.resizer.retire()
         if self._teardown:
             yield from self._teardown.advance(now, self._drain.hurry)
+        cause = self.last_fault or "a shard was told to stop"
+        yield from self._availability.advance(self.summary, now - self._down_since, cause, now)
+        if self._teardown:
             if self._teardown.done:
-                yield from self._judge(self._teardown.fault, now)
+                yield from self._judge(self._teardown, now)
         elif fault := self._find_fault(now):
-            yield from self._fence(fault, now)
+            yield from self._fail(fault, now)
         elif self._is_drained(now):
             yield from self._fence(None, now)
         else:
             try:
                 yield from self._form(now)
             except ConfigError as error:
-                yield from self._fence(Fault(Cause.MISCONFIGURED, None, str(error)), now)
+                yield from self._fail(Fault(Cause.MISCONFIGURED, None, str(error)), now)
 
     def _enter(self, state: State, now: float) -> None:
         self.state, self._entered_at = state, now
@@ -164,14 +195,14 @@ class Lifecycle:
             return all(member.is_in(phase, self.epoch) for member in self.roster.members)
 
         if self.state == State.GATHERING and now >= self._resume_at:
-            # At first the shards keep the order they were given in, unless one does not answer.
-            if self.has_served or now > self._config.heartbeat_timeout_s:
-                yield from self.roster.promote(self.epoch, not self.has_served, formation.fits)
-            if self.model and all_in(pb.PHASE_IDLE):
+            yield from self.resizer.gather(self.epoch, now)
+            if self.model and self.resizer.may_load and all_in(pb.PHASE_IDLE):
                 yield from formation.load(self.model, self.epoch)
                 self._enter(State.LOADING, now)
             else:
-                yield from self.roster.start(self.roster.shards, self.epoch, now)
+                # A planned change needs no new worker, whose start would only slow it.
+                wanted = self.roster.members if self.resizer.is_planned else self.roster.shards
+                yield from self.roster.start(wanted, self.epoch, now)
         elif self.state == State.LOADING and self.model and all_in(pb.PHASE_LOADED) and formation.is_loaded:
             if formation.must_reload:
                 yield from formation.load(self.model, self.epoch)
@@ -180,20 +211,38 @@ class Lifecycle:
                 self._enter(State.JOINING, now)
         elif self.state == State.JOINING and self.model and self.placement and all_in(pb.PHASE_READY):
             yield from self._serve(self.model, self.placement, now)
-        elif self.state == State.SERVING and now - self._entered_at > _STANDBY_DELAY_S and not self._drain.has_begun:
-            yield from self.roster.start(self.roster.standbys, self.epoch, now)
+        elif self.state == State.SERVING and self.model:
+            if now - self._entered_at > _STANDBY_DELAY_S and not self._drain.has_begun:
+                yield from self.roster.start(self.roster.standbys, self.epoch, now)
+            yield from self._change(self.model, now)
+        elif not self.has_served and any(member.beat.stopping for member in self.roster.members):
+            yield from self.resizer.refuse_leavers("the group was still starting")
+
+    def _change(self, model: Model, now: float) -> Iterator[Action]:
+        if self._paused_at is None:
+            yield from self.resizer.prepare(model, self.epoch, not self._drain.has_begun, now)
+            if self.resizer.is_prepared:
+                self._paused_at = now
+                yield events.Pause()
+        elif self._work.has_paused or now - self._paused_at > self._config.step_timeout_s:
+            self.resizer.commit()
+            yield from self._fence(None, now, is_change=True)
 
     def _serve(self, model: Model, placement: Placement, now: float) -> Iterator[Action]:
         self._enter(State.SERVING, now)
         num_blocks, lacks_graphs = self._formation.num_blocks, self.roster.members[0].beat.worker.lacks_graphs
+        was_planned, size, after_s = self.resizer.is_planned, len(self.roster.members), round(now - self._down_since, 2)
         self._lineage.serve()
+        self.resizer.served()
         mirror = self._lineage.plan
-        yield events.OpenEpoch(self.epoch, num_blocks, placement.limits, lacks_graphs, model.rope_switch, mirror)
-        if self.has_served:
-            yield notes.Recovered(after_s=round(now - self._down_since, 2), open_requests=self._work.open_requests)
+        yield events.OpenEpoch(self.epoch, num_blocks, placement.limits, lacks_graphs, model.rope_switch, mirror, size)
+        yield from self._availability.serve()
+        if was_planned:
+            yield notes.Changed(after_s=after_s, shards=size, of=len(self.roster.seats))
+        elif self.has_served:
+            yield notes.Recovered(after_s=after_s, open_requests=self._work.open_requests)
         else:
-            self.has_served = self._takes_requests = True
-            yield events.Refuse("")
+            self.has_served = True
             yield notes.Serving(
                 device=placement.device,
                 dtype=placement.dtype,
@@ -201,7 +250,7 @@ class Lifecycle:
                 kv_blocks=placement.num_blocks,
                 kv_mirror_blocks=min(mirror.pages, num_blocks),
             )
-        yield SetReady(not self._drain.has_begun)
+        yield self._availability.set_ready(not self._drain.has_begun)
 
     # Watching it
 
@@ -231,21 +280,24 @@ class Lifecycle:
             return None
         return self._watchdog.find_late_rank(self.epoch, _AWAITED[self.state], self.roster.members, now)
 
-    def _limit_requests(self, now: float) -> Iterator[Action]:
-        if self._takes_requests and self._drain.refuses_requests(now):
-            self._takes_requests = False
-            yield events.Refuse("The server is stopping.")
-        if self.summary == "recovering" and now - self._down_since > (limit_s := self._config.recovery_timeout_s):
-            reason = f"The shards did not recover within {limit_s:g} s of a fault: {self.last_fault}"
-            yield events.FailRequests(reason, arrived_before=now - limit_s)
-
     def _is_drained(self, now: float) -> bool:
         drain = self._drain
         return drain.has_begun and (not self.has_served or drain.is_over(self._work.open_requests > 0, now))
 
     # Ending it
 
-    def _fence(self, fault: Fault | None, now: float) -> Iterator[Action]:
+    def _fail(self, fault: Fault, now: float) -> Iterator[Action]:
+        """A change that does not fit its shards is taken back, and is no fault."""
+        resizer = self.resizer
+        is_unfit = resizer.is_too_small(fault) or (resizer.is_planned and fault.cause == Cause.MISCONFIGURED)
+        if is_unfit and not self._cannot_start:
+            yield from resizer.give_up(fault, now)
+            yield from self._fence(None, now, is_change=True)
+        else:
+            yield from self._fence(fault, now)
+
+    def _fence(self, fault: Fault | None, now: float, is_change: bool = False) -> Iterator[Action]:
+        self._was_forming, self._paused_at = self.state in (State.LOADING, State.JOINING), None
         self._failed_early = self._work.oldest_step is not None and self._work.fruitful_steps < PROVEN_AFTER_STEPS
         if self.state == State.SERVING:
             self._down_since = now
@@ -255,28 +307,44 @@ class Lifecycle:
         statuses = [member.beat.worker for member in self.roster.members]
         self.fallbacks.fence([status if status.epoch == old else pb.WorkerStatus() for status in statuses])
         repeated, timeout_s = self._restarts.failures > 0, self.limits.abort_timeout_s
-        self._teardown = Teardown(self._config, self.roster, fault, old, self.epoch, repeated, timeout_s)
+        self._teardown = Teardown(self._config, self.roster, fault, old, self.epoch, repeated, timeout_s, is_change)
         self.last_fault = fault or self.last_fault
         self._enter(State.TEARING_DOWN, now)
-        yield SetReady(False)
+        if not (is_change and self.resizer.is_planned):
+            yield self._availability.set_ready(False)
         yield notes.Fenced(level="info" if fault and self.has_served else "debug")
         yield from self._teardown.abort(now)
 
-    def _will_recover(self, fault: Fault | None) -> bool:
-        if not fault or self._drain.hurry or self._config.on_failure == "exit":
+    def _goes_on(self, teardown: Teardown) -> bool:
+        if not (fault := teardown.fault):
+            return teardown.is_change and not self._drain.hurry
+        if self._drain.hurry or self._config.on_failure == "exit":
             return False
-        return self.has_served or fault.cause not in LASTING or bool(self.fallbacks.suspect(fault))
+        is_explained = self.fallbacks.suspect(fault) or self._blames_gpu(fault)
+        return self.has_served or fault.cause not in LASTING or bool(is_explained)
 
-    def _judge(self, fault: Fault | None, now: float) -> Iterator[Action]:
-        """The group is gone. A kernel that was being checked may explain that, or else a request may."""
+    def _blames_gpu(self, fault: Fault) -> bool:
+        return self._was_forming and not self.fallbacks.suspect(fault) and self.resizer.blames_gpu(fault)
+
+    def _judge(self, teardown: Teardown, now: float) -> Iterator[Action]:
+        """The group is gone. A kernel that was being checked may explain that, or else a GPU or a request may."""
+        fault, will_recover = teardown.fault, self._goes_on(teardown)
         yield notes.Gone(fault=fault)
+        if not fault and will_recover:
+            self._teardown = None
+            yield from self._gather(now, now)
+            return
         if not fault:
             if self._work.open_requests:
                 yield notes.CutShort(open_requests=self._work.open_requests)
             yield from self._exit(0, "The server stopped before this request finished.")
             return
         self.last_fault = fault
-        will_recover, is_explained = self._will_recover(fault), bool(self.fallbacks.suspect(fault))
+        is_explained = bool(self.fallbacks.suspect(fault))
+        if fault.rank is not None and self._blames_gpu(fault):
+            self.resizer.bar_gpu(fault.rank, now)
+        if self.resizer.is_planned:
+            yield from self.resizer.undo(str(fault), now)
         yield from self.fallbacks.blame(fault)
         if self._failed_early and fault.request_may_cause:
             self._lineage.distrust()
@@ -295,8 +363,7 @@ class Lifecycle:
         self._teardown, self._awaits_blame = None, False
         if will_recover and not self._restarts.exhausted:
             yield events.Report(fault, "recovering", details)
-            self._resume_at = now + self._restarts.backoff_s
-            self._enter(State.GATHERING, now)
+            yield from self._gather(now + self._restarts.backoff_s, now)
         else:
             yield events.Report(
                 fault, f"exiting after {self._restarts.exhausted}" if will_recover else "exiting", details
@@ -304,8 +371,12 @@ class Lifecycle:
             code = EXIT_GROUP_LOST if self.has_served else EXIT_CANNOT_START
             yield from self._exit(code, f"The shards failed: {fault}")
 
+    def _gather(self, resume_at: float, now: float) -> Iterator[Action]:
+        self._resume_at = resume_at
+        self._enter(State.GATHERING, now)
+        yield from self.resizer.reseat(self.epoch, now)
+
     def _exit(self, code: int, reason: str) -> Iterator[Action]:
         self.state, self._teardown = State.STOPPED, None
-        yield events.Refuse(reason)
-        yield events.FailRequests(reason, arrived_before=math.inf)
+        yield from self._availability.close(reason)
         yield events.Exit(code)

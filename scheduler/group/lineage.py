@@ -16,6 +16,7 @@ class _Cache(NamedTuple):
     mirror_ids: list[str]
     fallbacks: set[str]
     num_blocks: int
+    """If it changes, the blocks get new numbers, so only the mirror's copies count."""
 
 
 class Lineage:
@@ -24,6 +25,8 @@ class Lineage:
         """Empty if the mirror is off."""
         self.plan = MirrorPlan()
         """For the group that joined last."""
+        self.numbered_as = 0
+        """The epoch whose blocks that group has under the same numbers, or 0."""
         self._config = config
         self._pages: int | None = None
         self._joined: _Cache | None = None
@@ -34,7 +37,7 @@ class Lineage:
         self, epoch: int, statuses: Sequence[pb.WorkerStatus], fallbacks: Collection[str], num_blocks: int
     ) -> Iterator[notes.Note]:
         """Settles `plan`."""
-        self.plan, self._joined = MirrorPlan(), None
+        self.plan, self.numbered_as, self._joined = MirrorPlan(), 0, None
         if not self.key:
             return
         mirrors = [status.mirror for status in statuses]
@@ -56,6 +59,7 @@ class Lineage:
             yield notes.CacheLost(message=f"The KV cache is not kept, because {reason}")
         elif self._served:
             kept_epoch = self._served.epoch
+            self.numbered_as = kept_epoch if self._served.num_blocks == num_blocks else 0
         self.plan = MirrorPlan(self._pages, -(-mirrors[0].page_bytes // len(mirrors)), kept_epoch)
 
     def serve(self) -> None:
@@ -68,9 +72,9 @@ class Lineage:
     def _why_not(self, old: _Cache, new: _Cache) -> str:
         if self._is_distrusted:
             return "the group crashed again straight after it was restored"
-        for rank, (before, after) in enumerate(zip(old.mirror_ids, new.mirror_ids, strict=True)):
+        if len(old.mirror_ids) != len(new.mirror_ids) and len({*old.mirror_ids, *new.mirror_ids}) > 1:
+            return "the group has changed size, and its ranks do not all share one mirror"
+        for rank, (before, after) in enumerate(zip(old.mirror_ids, new.mirror_ids, strict=False)):
             if before != after:
                 return f"rank {rank} has another mirror: it has moved, or every holder of its old one was lost"
-        if old.fallbacks != new.fallbacks:
-            return "the kernels have changed"
-        return "its size has changed" if old.num_blocks != new.num_blocks else ""
+        return "the kernels have changed" if old.fallbacks != new.fallbacks else ""

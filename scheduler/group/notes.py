@@ -81,6 +81,47 @@ class Recovered(Note):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Changed(Note):
+    """The group of a planned change is ready."""
+
+    event = "serve"
+    message: str = "The group has changed"
+    level: str = "info"
+    after_s: float
+    shards: int
+    of: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shrinking(Note):
+    event = "shrink"
+    message: str = "The group goes on with fewer shards"
+    level: str = "warning"
+    shards: int
+    of: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Added(Note):
+    event = "add"
+    message: str = "A shard was added"
+    level: str = "info"
+    address: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Removed(Added):
+    event = "remove"
+    message: str = "A shard was drained"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotDrained(Note):
+    event = "not_drained"
+    level: str = "warning"
+
+
+@dataclass(frozen=True, kw_only=True)
 class CacheLost(Note):
     event = "cache_lost"
     level: str = "info"
@@ -88,7 +129,7 @@ class CacheLost(Note):
 
 @dataclass(frozen=True, kw_only=True)
 class Resumed(Note):
-    """A recovery as its streams saw it."""
+    """A recovery or a planned change, as its streams saw it."""
 
     event = "resume"
     level: str = "info"
@@ -97,6 +138,7 @@ class Resumed(Note):
     phases_s: dict[str, float]
     kept_tokens: int
     recomputed_tokens: int
+    planned: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +206,7 @@ class Gone(Note):
     event = "report"
     message: str = "The group is gone"
     fault: Fault | None
-    """None after a normal stop."""
+    """None after a normal stop or a planned change."""
 
     @property
     def details(self) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits
-from phalanx.scheduler.group.shard_view import ShardView
+from phalanx.scheduler.group.members.gpus import assign_gpus
+from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.model import Model
 
 
@@ -24,7 +25,7 @@ class Placement:
     """The longest context that shards prepare for."""
     warnings: tuple[str, ...] = ()
     num_blocks: int = 0
-    """0 until the first group has loaded."""
+    """0 until the first group has loaded. A group of another size has another number."""
     weights_id: str = ""
     """The fingerprint of the first group's checkpoint."""
     arithmetic: tuple[str, ...] = ()
@@ -42,7 +43,7 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
     if (config.max_model_len or 0) > model.max_positions:
         raise ConfigError(f"--max-model-len is {config.max_model_len:,}, and this model takes {model.max_positions:,}.")
     warnings = []
-    on_gpu = config.device == "cuda" or (config.device == "auto" and all(_assign_gpus(members)))
+    on_gpu = config.device == "cuda" or (config.device == "auto" and all(assign_gpus(members)))
     if not on_gpu and config.device == "auto":
         if problem := _gpu_problem(members):
             warnings.append(f"{problem}. Until then, every shard runs on the CPU")
@@ -61,7 +62,7 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         dtype = "bfloat16" if has_bfloat16 and model.checkpoint_dtype != "float16" else "float16"
     if dtype == "bfloat16" and not has_bfloat16:
         raise ConfigError("These GPUs have no bfloat16; use --dtype float16.")
-    cards = list(zip(machines, _assign_gpus(members), strict=True))
+    cards = list(zip(machines, assign_gpus(members), strict=True))
     sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
     placement = Placement(
         device="cuda" if on_gpu else "cpu",
@@ -71,7 +72,10 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         positions=config.max_model_len or model.max_positions,
         warnings=tuple(warnings),
     )
-    return replace(placement, arithmetic=tuple(arithmetic_of(config, placement, *card) for card in cards))
+    arithmetic = tuple(arithmetic_of(config, placement, *card) for card in cards)
+    if len(kinds := sorted(set(arithmetic))) > 1 and config.fewest_shards < len(members):
+        warnings.append(f"The shards have {' and '.join(kinds)}, so the group cannot shrink and keep its tokens")
+    return replace(placement, arithmetic=arithmetic, warnings=tuple(warnings))
 
 
 def arithmetic_of(config: Config, placement: Placement, machine: pb.Machine, gpu: str) -> str:
@@ -92,12 +96,13 @@ def plan_loads(
 ) -> list[pb.Load]:
     """Each rank's Load."""
     machines = [member.beat.worker.machine for member in members]
-    gpus = _assign_gpus(members) if placement.device == "cuda" else [""] * len(members)
+    gpus = assign_gpus(members) if placement.device == "cuda" else [""] * len(members)
     if placement.device == "cuda" and not all(gpus):
         problem = _gpu_problem(members) or f"{_too_few_gpus(members)}; lower --tensor-parallel-size"
         raise ConfigError(f"{problem}, or use --device cpu.")
     if len(versions := {machine.versions.get("torch", "").partition("+")[0] for machine in machines}) > 1:
         raise ConfigError(f"The shards run different versions of torch ({', '.join(sorted(versions))}); use one.")
+    is_exact = config.deterministic or (placement.device == "cpu" and not placement.reference_kernels)
     loads = []
     for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True)):
         local_ranks = sum(other.host_id == machine.host_id for other in machines)
@@ -121,6 +126,7 @@ def plan_loads(
             quantization=config.quantization,
             load_format=config.load_format,
             fallbacks=fallbacks,
+            gathers=is_exact if config.exchange == "auto" else config.exchange == "all-gather",
         )
         load = pb.Load(
             slice=wanted,
@@ -176,20 +182,10 @@ def _transport(placement: Placement, machines: Sequence[pb.Machine]) -> pb.Trans
     return pb.TRANSPORT_NCCL if placement.device == "cuda" else pb.TRANSPORT_GLOO
 
 
-def _assign_gpus(members: Sequence[ShardView]) -> list[str]:
-    """A GPU for each rank, or "" for one that must go without. Survivors keep theirs; then the choosiest choose."""
-    seen = [member.beat.worker.machine.gpus for member in members]
-    gpus = [""] * len(members)
-    for rank in sorted(range(len(members)), key=lambda r: (members[r].gpu not in seen[r], len(seen[r]))):
-        choices = sorted(seen[rank], key=lambda gpu: gpu != members[rank].gpu)
-        gpus[rank] = next((gpu for gpu in choices if gpu not in gpus), "")
-    return gpus
-
-
 def _gpu_problem(members: Sequence[ShardView]) -> str:
     return next(filter(None, (member.beat.worker.machine.gpu_problem for member in members)), "")
 
 
 def _too_few_gpus(members: Sequence[ShardView]) -> str:
-    found = sum(map(bool, _assign_gpus(members)))
+    found = sum(map(bool, assign_gpus(members)))
     return f"Each shard needs a GPU of its own (shards: {len(members)}, GPUs: {found})"

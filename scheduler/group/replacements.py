@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from phalanx.errors import ConfigError
 from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.config import Config
+from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.group.placement import Placement, arithmetic_of
-from phalanx.scheduler.group.shard_view import ShardView
 
 
 def misfit(config: Config, placement: Placement, rank: int, shard: ShardView) -> str:
     """Why it cannot have the rank, or "" if it can."""
-    machine, wanted = shard.beat.worker.machine, placement.arithmetic[rank]
+    machine, wanted = shard.beat.worker.machine, placement.arithmetic[min(rank, len(placement.arithmetic) - 1)]
     if placement.device == "cuda" and placement.dtype == "bfloat16" and not machine.gpu_bfloat16:
         return "its GPU has no bfloat16"
     found = {arithmetic_of(config, placement, machine, gpu) for gpu in machine.gpus or [""]}
@@ -26,11 +26,14 @@ def check_members(config: Config, placement: Placement, members: Sequence[ShardV
             raise ConfigError(f"{member.address} cannot be rank {rank}: {reason}. Give it a machine like the first.")
 
 
-def blocks_that_fit(config: Config, placement: Placement, members: Sequence[ShardView]) -> int:
-    """A replacement with less memory makes this epoch's cache smaller, as long as the longest request still fits."""
+def blocks_that_fit(config: Config, placement: Placement, members: Sequence[ShardView], usual: int) -> int:
+    """A replacement with less memory makes this epoch's cache smaller, as long as the longest request still fits.
+
+    `usual` is the cache of a group of this size. If even that is too small for it, such a request waits.
+    """
     rank, smallest = min(enumerate(members), key=lambda entry: entry[1].beat.worker.capacity_blocks)
-    blocks = config.num_gpu_blocks_override or min(smallest.beat.worker.capacity_blocks, placement.num_blocks)
-    if blocks * BLOCK_SIZE < placement.max_model_len:
+    blocks = config.num_gpu_blocks_override or min(smallest.beat.worker.capacity_blocks, usual)
+    if blocks * BLOCK_SIZE < placement.max_model_len <= usual * BLOCK_SIZE:
         raise ConfigError(
             f"{smallest.address} cannot be rank {rank}: its KV cache would hold {blocks * BLOCK_SIZE:,} tokens, and a "
             f"request may have {placement.max_model_len:,}. Give it more memory, or restart with a lower "

@@ -9,15 +9,15 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.events import Action, Send
 from phalanx.scheduler.group.faults import SYMPTOMS, Cause, Fault
-from phalanx.scheduler.group.roster import Roster
-from phalanx.scheduler.group.shard_view import ShardView
+from phalanx.scheduler.group.members.roster import Roster
+from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.group.watchdog import find_laggard
 
 _PAST_WAITING_FOR = (Cause.EXITED, Cause.DISCONNECTED, Cause.FROZEN, Cause.UNREACHABLE, Cause.REFUSED)
 
 
 class Teardown:
-    """The same steps for every cause. `fault` is None in a normal stop."""
+    """The same steps for every cause. `fault` is None in a normal stop, and in a change until something goes wrong."""
 
     def __init__(
         self,
@@ -28,8 +28,10 @@ class Teardown:
         new: pb.Epoch,
         repeated: bool,
         timeout_s: float,
+        is_change: bool = False,
     ) -> None:
         self.fault = fault
+        self.is_change = is_change
         self.done = False
         self.ranks: list[dict[str, Any]] = [
             {
@@ -76,6 +78,10 @@ class Teardown:
     def _collect(self, now: float, hurry: bool) -> Iterator[Action]:
         members = self._roster.members
         faults = [m.fault(rank, self._epochs, self._config, now) for rank, m in enumerate(members)]
+        if self.is_change and not self.fault:
+            # A rank that found its slice too large is the reason for this change, and no news.
+            news = [fault for fault, m in zip(faults, members, strict=True) if fault and not m.beat.stopping]
+            self.fault = next((fault for fault in news if fault.cause not in (Cause.MISCONFIGURED, *SYMPTOMS)), None)
         if self.fault and self.fault.cause in SYMPTOMS:
             self.fault = next((fault for fault in faults if fault and self._explains(fault, self.fault)), self.fault)
         gone = [rank for rank, fault in enumerate(faults) if self._is_gone(members[rank], fault)]
@@ -83,6 +89,8 @@ class Teardown:
         if silent and now < self._deadline and not hurry:
             return
 
+        if self.is_change and not self.fault and silent and not hurry:
+            self.fault = Fault(Cause.STUCK, None, f"it did not leave its group within {self._timeout_s:g} s")
         self._blame(silent)
         doomed = sorted({*gone, *silent, *self._distrusted()})
         confirmed = [rank for rank in range(len(members)) if rank not in gone and rank not in silent]
@@ -91,6 +99,8 @@ class Teardown:
         yield notes.Killing(level="warning" if unasked else "debug", ranks=doomed)
         for rank, described in enumerate(self.ranks):
             described |= {"confirmed": rank in confirmed, "replaced": rank in doomed}
+            if rank in doomed or (self.fault and self.fault.rank == rank):
+                members[rank].trouble = cause.detail if (cause := faults[rank] or self.fault) else ""
         self._doomed = [members[rank] for rank in doomed]
         self._deadline = now + self._timeout_s
         for shard in self._doomed:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group.faults import Cause, Fault
-from phalanx.scheduler.group.shard_view import ShardView
+from phalanx.scheduler.group.members.shard_view import ShardView
 
 _SLOWEST_STEP_MARGIN = 5
 _SLOWEST_STEP_HALF_LIFE_S = 600

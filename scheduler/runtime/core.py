@@ -47,11 +47,12 @@ class Core:
     def on_event(self, event: events.Event, now: float) -> None:
         engine = self.engine
         oldest_step = engine.in_flight[0].number if engine.in_flight else None
-        work = events.Work(
-            len(engine.batcher.running) + len(engine.batcher.waiting), oldest_step, engine.fruitful_steps
-        )
+        open_requests = len(engine.batcher.running) + engine.queued
+        work = events.Work(open_requests, oldest_step, engine.fruitful_steps, engine.has_paused)
         for action in self.lifecycle.on(event, now, work):
             self._perform(action, now)
+        if isinstance(event, events.Tick) and self.lifecycle.summary in ("serving", "draining"):
+            engine.fail_too_long(now)
 
     def on_result(self, shard: int, result: pb.StepResponse) -> None:
         for rank, member in enumerate(self.lifecycle.roster.members):
@@ -75,6 +76,8 @@ class Core:
         if self._stopwatch and self._stopwatch.is_over(sequence for sequence, _ in outputs):
             self._io.perform(self._stopwatch.stop(now))
             self._stopwatch = None
+        if engine.has_paused:
+            self.on_event(events.Tick(), now)
 
     def _send_masks(self, give_up: bool = False) -> None:
         if masks := self.engine.next_masks(give_up):
@@ -84,13 +87,17 @@ class Core:
     def _perform(self, action: events.Action, now: float) -> None:
         engine = self.engine
         match action:
-            case events.OpenEpoch(epoch, num_blocks, limits, lacks_graphs, rope_switch, mirror):
+            case events.OpenEpoch(epoch, num_blocks, limits, lacks_graphs, rope_switch, mirror, ranks):
                 engine.rope_switch = rope_switch
-                if not mirror.kept_epoch:
+                if mirror.kept_epoch:
+                    engine.keep_cache(num_blocks, mirror.block_bytes)
+                else:
                     engine.clear_cache(num_blocks, mirror.pages, mirror.block_bytes)
-                engine.open_epoch(epoch, limits.max_step_tokens, limits.max_seqs, lacks_graphs)
+                engine.open_epoch(epoch, limits.max_step_tokens, limits.max_seqs, lacks_graphs, ranks)
                 if self._stopwatch:
                     self._stopwatch.on_open(epoch.number, engine.kept_tokens, engine.lost_tokens, now)
+            case events.Pause():
+                engine.is_pausing = True
             case events.Fence():
                 self._start_stopwatch(now)
                 self._abandoned = engine.fence()

@@ -43,4 +43,9 @@ class Door(Protocol):
     def set_mask(self, request: Request, mask: bytes, was_slow: bool) -> None:
         """What its grammar allows after the last token that was delivered."""
 
+    def add_shard(self, address: str) -> None: ...
+
+    def drain_shard(self, address: str) -> None:
+        """Both begin a change or raise. Snapshots show how it goes."""
+
     def snapshot(self) -> Snapshot: ...

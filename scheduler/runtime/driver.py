@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from collections.abc import Sequence as Listed
 from typing import NoReturn
 
-from phalanx.errors import PhalanxError, UnavailableError
+from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
 from phalanx.host import mirror_memory
 from phalanx.host.clock import WatchClock
 from phalanx.protos import shard_pb2 as pb
@@ -32,6 +32,9 @@ from phalanx.scheduler.telemetry.progress import ProgressLog
 from phalanx.scheduler.telemetry.snapshot import Snapshot
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
+MOST_ADDED_SHARDS = 8
+"""Beyond those that the scheduler began with. Descriptors are kept for so many."""
+
 
 class Driver:
     def __init__(
@@ -47,7 +50,8 @@ class Driver:
         self._mirror_key = secrets.token_bytes(16) if config.has_mirror else b""
         self._core = Core(config, run_id, [endpoint.address for endpoint in endpoints], self, self._mirror_key)
         self._tokenizer: Tokenizer | None = None
-        self._endpoints = endpoints
+        self._endpoints = dict(enumerate(endpoints))
+        self._most_shards = len(endpoints) + MOST_ADDED_SHARDS
         self._set_ready = set_ready
         self._clock = WatchClock(2 * config.tick_s)
         self._links: dict[int, tuple[Link, asyncio.Task[None]]] = {}
@@ -61,7 +65,7 @@ class Driver:
 
     async def run(self) -> int:
         """Returns the process's exit code, once no shard of ours is left."""
-        if self._mirror_key and not any(endpoint.is_remote for endpoint in self._endpoints):
+        if self._mirror_key and not any(endpoint.is_remote for endpoint in self._endpoints.values()):
             self._spawn(mirror_memory.hold(self._mirror_key))
         self._spawn(self._tick())
         try:
@@ -114,8 +118,24 @@ class Driver:
             with self._changing():
                 sequence.mask, sequence.slow_grammar = mask, was_slow
 
+    def add_shard(self, address: str) -> None:
+        roster = self._core.lifecycle.roster
+        if not roster.named(address) and len(roster.shards) >= self._most_shards:
+            raise InvalidRequestError(f"The scheduler has {len(roster.shards)} shards, and takes no more; drain one.")
+        self.on_event(events.AddShard(address))
+
+    def drain_shard(self, address: str) -> None:
+        lifecycle = self._core.lifecycle
+        if not (shard := lifecycle.roster.named(address)):
+            known = ", ".join(shard.address for shard in lifecycle.roster.shards)
+            raise InvalidRequestError(f"There is no shard {address[:100]}; the scheduler has {known}.")
+        if reason := lifecycle.resizer.why_not_drain(shard, lifecycle.epoch, self._clock()):
+            raise InvalidRequestError(reason)
+        self.on_event(events.DrainShard(address))
+
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.ready, read_group(self._core.lifecycle), read_load(self._core.engine), [*self.log.notes])
+        group = read_group(self._core.lifecycle, self._clock())
+        return Snapshot(self.ready, group, read_load(self._core.engine), [*self.log.notes])
 
     # What the core asks for
 
@@ -123,9 +143,9 @@ class Driver:
         match action:
             case events.Send(shard, request):
                 self._links[shard][0].commands.put_nowait(request)
-            case events.Connect(shard, epoch):
-                endpoint, key = self._endpoints[shard], self._mirror_key
-                link = Link(shard, endpoint, self._config, epoch, key, self.on_event, self._on_result)
+            case events.Connect(shard, epoch, address):
+                endpoint = self._endpoints.setdefault(shard, Endpoint(address, self._config.shard_secret))
+                link = Link(shard, endpoint, self._config, epoch, self._mirror_key, self.on_event, self._on_result)
                 self._links[shard] = link, self._spawn(self._run_link(link, self._closings.get(shard)))
             case events.Disconnect(shard):
                 self._disconnect(shard, gently=False)
@@ -192,9 +212,9 @@ class Driver:
         lifecycle, progress = self._core.lifecycle, ProgressLog()
         while True:
             self.on_event(events.Tick())
-            progress.update(
-                lifecycle.summary, (member.describe() for member in lifecycle.roster.members), self._clock()
-            )
+            state, now = lifecycle.summary, self._clock()
+            progress.update(state, (member.describe() for member in lifecycle.roster.members), now)
+            progress.update_missing(state, lifecycle.missing(now), now)
             await asyncio.sleep(self._config.tick_s)
 
     @staticmethod

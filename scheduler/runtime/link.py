@@ -115,6 +115,7 @@ class Link:
             scheduler_timeout_s=self._config.scheduler_timeout_s,
             attempt=time.monotonic_ns(),
             mirror_key=self._mirror_key,
+            address=self._endpoint.address,
         )
         control = shard_pb2_grpc.ShardServiceStub(channel).Control(metadata=self._endpoint.metadata)
         tasks = [

@@ -1,13 +1,21 @@
 """Reads the lifecycle and the engine into a snapshot."""
 
+from typing import Any
+
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.group.lifecycle import Lifecycle
+from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.telemetry.snapshot import Group, Load
 
 
-def read_group(lifecycle: Lifecycle) -> Group:
+def read_group(lifecycle: Lifecycle, now: float) -> Group:
     roster = lifecycle.roster
+
+    def describe(shard: ShardView) -> dict[str, Any]:
+        problem = lifecycle.resizer.problem(shard)
+        return shard.describe() | ({"problem": problem} if problem else {})
+
     return Group(
         state=lifecycle.summary,
         run_id=lifecycle.epoch.run_id,
@@ -15,11 +23,14 @@ def read_group(lifecycle: Lifecycle) -> Group:
         placement=lifecycle.placement,
         max_seqs=lifecycle.limits.max_seqs,
         shards=[
-            {"rank": rank, **member.describe(), "kernels": member.beat.worker.kernels or None}
+            {"rank": rank, **describe(member), "kernels": member.beat.worker.kernels or None}
             for rank, member in enumerate(roster.members)
         ],
-        standbys=[standby.describe() for standby in roster.standbys],
+        standbys=list(map(describe, roster.standbys)),
         idle_standbys=sum(standby.is_in(pb.PHASE_IDLE, lifecycle.epoch) for standby in roster.standbys),
+        full_size=len(roster.seats),
+        fewest_shards=lifecycle.resizer.fewest,
+        missing=lifecycle.missing(now),
         fallbacks=dict(lifecycle.fallbacks.reasons),
         last_fault=lifecycle.last_fault,
         open_fault=lifecycle.open_fault,
@@ -27,7 +38,11 @@ def read_group(lifecycle: Lifecycle) -> Group:
 
 
 def read_load(engine: Engine) -> Load:
-    running, waiting, pool = engine.batcher.running, engine.batcher.waiting, engine.batcher.pool
+    running, waiting, pool = (
+        engine.batcher.running,
+        [*engine.batcher.waiting, *engine.batcher.too_long],
+        engine.batcher.pool,
+    )
     return Load(
         running=len(running),
         waiting=len(waiting),

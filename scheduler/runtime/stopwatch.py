@@ -21,10 +21,12 @@ class Stopwatch:
         self._seconds = dict.fromkeys(notes.PHASES, 0.0)
         self._phase, self._since = "detect", stalled_at
         self._streams = len(self.paused)
+        self._is_planned = False
         self._kept = self._recomputed = 0
         self._restore_s: dict[int, float] = {}
 
     def on_note(self, note: notes.Note, now: float) -> None:
+        self._is_planned |= isinstance(note, notes.Changed)
         if phase := _BEGINS.get(type(note)):
             self._begin(phase, now)
 
@@ -55,6 +57,7 @@ class Stopwatch:
             phases_s={phase: round(spent, 3) for phase, spent in seconds.items()},
             kept_tokens=self._kept,
             recomputed_tokens=self._recomputed,
+            planned=self._is_planned,
         )
 
     def _begin(self, phase: str, now: float) -> None:

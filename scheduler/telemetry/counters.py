@@ -50,7 +50,7 @@ class Counters:
         self.faults = dict.fromkeys(Cause, 0)
         self.recovery_tokens = dict.fromkeys(("kept", "recomputed"), 0)
         self.last_phases_s = dict.fromkeys(PHASES, 0.0)
-        self.prompt_tokens = self.prefix_queries = self.prefix_hits = 0
+        self.prompt_tokens = self.prefix_queries = self.prefix_hits = self.planned_changes = 0
 
         self.first_token_s = Histogram(_FIRST_TOKEN_S)
         self.inter_token_s = Histogram(_TOKEN_S)

@@ -13,7 +13,7 @@ from phalanx.scheduler.telemetry.crash_report import CrashReports, timestamp
 
 
 class Incident(NamedTuple):
-    """A fault or a recovery, for the traces of the requests that were open."""
+    """A fault, a recovery or a planned change, for the traces of the requests that were open."""
 
     name: str
     at: float
@@ -41,7 +41,10 @@ class GroupLog:
             case notes.Recovered(epoch=epoch, after_s=after_s):
                 self._counters.recovery_s.observe(after_s)
                 self.incidents.append(Incident("recovery", time.monotonic(), {"epoch": epoch, "after_s": after_s}))
-            case notes.Resumed():
+            case notes.Changed(epoch=epoch, shards=shards):
+                self._counters.planned_changes += 1
+                self.incidents.append(Incident("change", time.monotonic(), {"epoch": epoch, "shards": shards}))
+            case notes.Resumed(planned=False):
                 self._counters.pause_s.observe(note.pause_s)
                 self._counters.last_phases_s = note.phases_s
                 self._counters.recovery_tokens["kept"] += note.kept_tokens

@@ -14,7 +14,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.telemetry.counters import Counters, Histogram
 from phalanx.scheduler.telemetry.snapshot import Snapshot
 
-_STATES = ("starting", "serving", "recovering", "draining", "stopping")
+_STATES = ("starting", "serving", "recovering", "changing", "draining", "stopping")
 _OLDER_NAMES = {
     "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
     "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
@@ -105,8 +105,16 @@ class _Families(Collector):
         faults: dict[Labels, float] = {(("cause", cause.value),): n for cause, n in counters.faults.items()}
         yield counter("phalanx_faults", "Groups lost, by cause.", faults)
         yield self._histogram("phalanx_recovery_seconds", "From finding a fault to serving again.", counters.recovery_s)
+        yield counter("phalanx_planned_changes", "Changes of the group that were no fault.", counters.planned_changes)
+        yield gauge("phalanx_shards", "Shards in the group.", len(group.shards))
+        yield gauge("phalanx_shards_configured", "Shards in the full group.", group.full_size)
+        yield gauge("phalanx_degraded", "1 while the group has fewer.", group.is_degraded)
+        missing = {each.rank for each in group.missing}
+        ranks: dict[Labels, float] = {(("rank", str(rank)),): rank in missing for rank in range(group.full_size)}
+        yield gauge("phalanx_rank_missing", "1 for a rank of the full group that has no shard.", ranks)
+        spare = max(len(group.shards) + len(group.standbys) - group.full_size, 0)
         yield gauge("phalanx_standbys_ready", "Standbys that could take over now.", group.idle_standbys)
-        yield gauge("phalanx_standbys_configured", "Shards beyond those of the group.", len(group.standbys))
+        yield gauge("phalanx_standbys_configured", "Shards beyond those of the full group.", spare)
         yield gauge("phalanx_requests_open", "Requests that have arrived and not ended.", counters.open_requests)
         requests: dict[Labels, float] = {(("api", a), ("outcome", o)): n for (a, o), n in counters.requests.items()}
         yield counter("phalanx_requests", "Requests that ended, by API and outcome.", requests)

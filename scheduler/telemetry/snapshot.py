@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.scheduler.group.faults import Fault
+from phalanx.scheduler.group.members.missing import Missing
 from phalanx.scheduler.group.notes import Note
 from phalanx.scheduler.group.placement import Placement
 
@@ -39,10 +40,17 @@ class Group:
     standbys: Sequence[Mapping[str, Any]]
     """Both as /status lists them."""
     idle_standbys: int
+    full_size: int
+    fewest_shards: int
+    missing: Sequence[Missing]
     fallbacks: Mapping[str, str]
     last_fault: Fault | None
     open_fault: Fault | None
     """What the group is being torn down for. The blame may still move."""
+
+    @property
+    def is_degraded(self) -> bool:
+        return len(self.shards) < self.full_size
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What /status says."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 from phalanx import __version__
@@ -8,14 +9,13 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.faults import Fault
 from phalanx.scheduler.telemetry.crash_report import timestamp
-from phalanx.scheduler.telemetry.snapshot import Snapshot
+from phalanx.scheduler.telemetry.snapshot import Group, Snapshot
 
 
 def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
     group, load = snapshot.group, snapshot.load
     return {
-        "state": group.state,
-        "epoch": group.epoch,
+        **describe_group(group),
         "run_id": group.run_id,
         "time": timestamp(),
         "model": config.model,
@@ -23,8 +23,6 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "device": group.placement and group.placement.device,
         "dtype": group.placement and group.placement.dtype,
         "fallbacks": group.fallbacks,
-        "shards": group.shards,
-        "standbys": group.standbys,
         "requests": {"running": load.running, "waiting": load.waiting},
         "kv_blocks": {"used": load.used_blocks, "total": load.total_blocks},
         "kv_mirror_blocks": {"used": load.mirrored_blocks, "total": load.mirror_blocks},
@@ -32,6 +30,19 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "preemptions": load.preemptions,
         "last_fault": group.last_fault and group.last_fault.summary,
         "timeline": _describe_timeline(snapshot.notes, group.open_fault),
+    }
+
+
+def describe_group(group: Group) -> dict[str, Any]:
+    return {
+        "state": group.state,
+        "epoch": group.epoch,
+        "degraded": group.is_degraded,
+        "full_size": group.full_size,
+        "min_shards": group.fewest_shards,
+        "shards": group.shards,
+        "standbys": group.standbys,
+        "missing": [{**asdict(missing), "message": str(missing)} for missing in group.missing],
     }
 
 
@@ -48,6 +59,13 @@ def _describe_timeline(timed: Iterable[tuple[str, notes.Note]], open_fault: Faul
                 timeline.append(entry | {"event": "recovered", "after_s": note.after_s})
             case notes.Resumed():
                 timeline.append(entry | {"event": "resumed", **note.details})
+            case notes.Changed():
+                timeline.append(entry | {"event": "changed", **note.details})
+            case notes.Shrinking():
+                timeline.append(entry | {"event": "shrunk", **note.details})
+            case notes.Added():
+                event = "shard_drained" if isinstance(note, notes.Removed) else "shard_added"
+                timeline.append(entry | {"event": event, "detail": note.address})
             case notes.CacheLost():
                 timeline.append(entry | {"event": "cache_lost", "detail": note.message})
             case notes.Fenced():

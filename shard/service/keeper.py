@@ -44,7 +44,8 @@ class Io(Protocol):
 class Keeper:
     def __init__(self, io: Io) -> None:
         self.worker = io.new_worker()
-        self.is_stopping = False
+        self.is_leaving = self.is_stopping = False
+        """The shard has been told to stop, and it has begun to."""
         self._io = io
         self._worker_id = 1
         self._epoch = pb.Epoch()
@@ -66,6 +67,10 @@ class Keeper:
         self._kill_unless_aborted()
         self._start_worker()
 
+    def leave(self) -> None:
+        self.is_leaving = True
+        self._io.on_news()
+
     def obey(self, request: pb.ControlRequest) -> None:
         if request.epoch.run_id == self._epoch.run_id and request.epoch.number > self._epoch.number:
             self._abort(request.epoch)
@@ -76,14 +81,14 @@ class Keeper:
                 self.worker.kill()
             case "load":
                 self._abort_timeout_s = request.load.abort_timeout_s
-                self._io.watch_peers(request.load)
+                self._io.watch_peers(None if request.load.ahead else request.load)
                 self.worker.command(request)
             case "join":
                 self.worker.command(request)
 
     def heartbeat(self, unreachable_ranks: list[int]) -> pb.ControlResponse:
         response = self.worker.describe()
-        response.worker_id = self._worker_id
+        response.worker_id, response.stopping = self._worker_id, self.is_leaving
         response.unreachable_ranks.extend(unreachable_ranks)
         return response
 

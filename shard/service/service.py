@@ -55,6 +55,15 @@ class ShardService:
         }
         server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
 
+    def on_stop_signal(self, drain_timeout_s: float) -> None:
+        """The scheduler gets the time to move this shard's rank. It ends the session when it has, or cannot."""
+        if self._keeper.is_leaving or not self._session:
+            self.stopping.set()
+            return
+        log.info("Stopping, once the scheduler has let go of this shard", timeout_s=drain_timeout_s)
+        self._keeper.leave()
+        self.after(drain_timeout_s, self.stopping.set)
+
     async def run(self) -> None:
         await self.stopping.wait()
         self._keeper.is_stopping = True
@@ -102,6 +111,8 @@ class ShardService:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, versions)
         if self._session and self._session.run_id != first.epoch.run_id:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "another scheduler is using it")
+        if self._session and (known := self._session.attach.address) != first.attach.address:
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"it is attached already, as {known}")
         if self._session and self._session.attach.attempt > first.attach.attempt:
             await context.abort(grpc.StatusCode.ABORTED, "a later attempt has attached")
         if self._session:
@@ -148,7 +159,7 @@ class ShardService:
 
     def _detach(self, session: Session) -> None:
         self._session = None
-        if self._is_child:
+        if self._is_child or self._keeper.is_leaving:
             self.stopping.set()
         elif not self.stopping.is_set():
             log.info("The scheduler left; waiting for the next", reason=session.ended.result())
@@ -188,7 +199,9 @@ async def _until_ended(session: Session, *parts: Coroutine[Any, Any, None]) -> N
                 log.debug("A stream broke", exc_info=error)
 
 
-async def serve(listen: str, secret: str | None, log_level: str, port_fd: int | None = None) -> None:
+async def serve(
+    listen: str, secret: str | None, log_level: str, port_fd: int | None = None, drain_timeout_s: float = 0
+) -> None:
     """Runs a shard until it is stopped. A child of `phalanx serve` writes its port to `port_fd`."""
     host, port = split_address(listen)
     rules = rpc.Rules(connections_per_port(1, _MOST_CONNECTIONS), [secret] if secret else [], open_reflection=True)
@@ -201,7 +214,7 @@ async def serve(listen: str, secret: str | None, log_level: str, port_fd: int | 
     service = ShardService(server, log_level, is_child=port_fd is not None)
     await server.start()
     if port_fd is None:
-        on_stop_signals(service.stopping.set)
+        on_stop_signals(lambda: service.on_stop_signal(drain_timeout_s))
         log.info("Waiting for a scheduler", address=join_address(host, server.port))
     else:
         with contextlib.suppress(BrokenPipeError):

@@ -22,6 +22,11 @@ _BYTES_PER_GRAPH = 32 << 20
 _POLL_S, _LONGEST_WAIT_S = 0.05, 20
 _SLACK_BYTES = 256 << 20
 """Contexts differ a little in size."""
+_NEIGHBOURS_WAIT_S = 2
+
+
+class NoRoomError(ConfigError):
+    """The weights of a slice would not fit."""
 
 
 @contextlib.contextmanager
@@ -53,6 +58,21 @@ def wait_for_release(device: torch.device, wanted_bytes: int) -> int:
             break
         time.sleep(_POLL_S)
     return free
+
+
+def check_room(device: torch.device, load: pb.Load) -> None:
+    """Before a slice of a new size is read. On the CPU, trying would end with the kernel killing some process."""
+    if not load.weight_bytes:
+        return
+    if device.type == "cuda":
+        room = int(torch.cuda.mem_get_info(device)[1] * load.gpu_memory_utilization)
+    else:
+        # Its neighbours are dropping their old slices at this moment.
+        deadline = time.monotonic() + (0 if load.ahead else _NEIGHBOURS_WAIT_S)
+        while (room := available_memory() // load.local_ranks) < load.weight_bytes and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+    if room < load.weight_bytes:
+        raise NoRoomError(f"Its weights would take {load.weight_bytes / 2**30:.2f} GiB, and it has {room / 2**30:.2f}.")
 
 
 def cache_bytes(runner: Runner, load: pb.Load) -> int:

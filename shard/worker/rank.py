@@ -47,6 +47,7 @@ class Rank:
         self._mirror_room_bytes = 0
         self._run_id = ""
         self._max_blocks = self._capacity_blocks = 0
+        self._is_sized = False
         self._gpu_free_bytes = 0
         self._weights_id = ""
         self._on_trial: Checkpoint | None = None
@@ -69,21 +70,25 @@ class Rank:
                 self._release_mirror()
 
     def _load(self, epoch: pb.Epoch, load: pb.Load) -> None:
-        if self._runner:
-            # They change when a peer joins or leaves this machine, which is no reason to load again.
-            self._runner.slice.threads = load.slice.threads
-            devices.set_threads(self._runner.ops, load.slice.threads)
-        # A new scheduler may mean new files under the old name.
-        if not self._runner or self._runner.slice != load.slice or self._run_id != epoch.run_id:
-            self._runner = self._mirror = None
-            try:
-                self._runner = self._new_runner(load, Findings(self._reporter, epoch))
-            except _FailedChecks as failed:
+        try:
+            self._hold_slice(epoch, load)
+        except _FailedChecks as failed:
+            if not load.ahead:
                 reasons = {path: shorten(reason) for path, reason in failed.reasons.items()}
                 count = len(load.slice.fallbacks)
                 self._reporter.update(epoch, phase=pb.PHASE_LOADED, fallback_count=count, failed_checks=reasons)
                 return
-            self._run_id = epoch.run_id
+        except memory.NoRoomError:
+            # The slices of the present group may be in the way.
+            if not load.ahead:
+                raise
+        if load.ahead:
+            weights_id = self._weights_id if self._runner else ""
+            self._reporter.update(epoch, phase=pb.PHASE_IDLE, prepared=load.ahead, weights_id=weights_id)
+            return
+        assert self._runner
+        if not self._is_sized:
+            self._size_cache(self._runner, load)
         group = new_group(load.transport, self._runner.ops, load.slice.rank, load.peers)
         with self._reporter.lock:
             if epoch != self._reporter.status.epoch:
@@ -103,6 +108,7 @@ class Rank:
             gpu_free_bytes=self._gpu_free_bytes,
             kernels=self._runner.ops.name,
             weights_id=self._weights_id,
+            weight_bytes=self._runner.decoder.weight_bytes,
             rendezvous=group.open() if group.rank == 0 else "",
         )
 
@@ -183,6 +189,24 @@ class Rank:
             self._mirror_memory.close()
             self._mirror_memory = None
 
+    def _hold_slice(self, epoch: pb.Epoch, load: pb.Load) -> None:
+        if self._runner:
+            # They change when a peer joins or leaves this machine, which is no reason to load again.
+            self._runner.slice.threads = load.slice.threads
+            devices.set_threads(self._runner.ops, load.slice.threads)
+        # A new scheduler may mean new files under the old name.
+        if self._runner and self._runner.slice == load.slice and self._run_id == epoch.run_id:
+            return
+        if self._runner and self._runner.slice.gpu == load.slice.gpu:
+            # No dead worker holds this GPU's memory, and what this process has kept of it will not come back.
+            load.gpu_free_bytes = 0
+        self._runner = self._mirror = None
+        self._is_sized = False
+        self._runner, self._run_id = self._new_runner(load, Findings(self._reporter, epoch)), epoch.run_id
+        # Measuring a GPU takes a step, which is best done ahead. The host's memory is about to change.
+        if load.slice.gpu:
+            self._size_cache(self._runner, load)
+
     def _new_runner(self, load: pb.Load, findings: Findings) -> Runner:
         def progress(phase: pb.Phase, done: int, total: int) -> None:
             # Whatever the epoch: a load that outlives its own is what the next one is waiting for.
@@ -212,6 +236,7 @@ class Rank:
             gc.collect()
             memory.release(ops.device)
             self._gpu_free_bytes = memory.wait_for_release(ops.device, load.gpu_free_bytes)
+            memory.check_room(ops.device, load)
             runner = Runner(wanted, model, checkpoint, ops, specimens)
             if load.mirror_key:
                 heads, most = runner.decoder.kv_heads, wanted.max_num_batched_tokens
@@ -227,6 +252,10 @@ class Rank:
             self._reporter.set_compiling(False)
             if failed:
                 raise _FailedChecks(failed)
+        return runner
+
+    def _size_cache(self, runner: Runner, load: pb.Load) -> None:
+        ops = runner.ops
         block_bytes = runner.decoder.block_bytes
         cache_bytes = memory.cache_bytes(runner, load)
         mirrored = self._mirror_memory.committed_bytes if self._mirror_memory else 0
@@ -236,4 +265,4 @@ class Rank:
         self._capacity_blocks = min(capacity_bytes // block_bytes, MAX_BLOCKS)
         if not self._max_blocks:
             raise ConfigError(f"One KV block takes {block_bytes:,} bytes; raise --kv-cache-memory-bytes.")
-        return runner
+        self._is_sized = True

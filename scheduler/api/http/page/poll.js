@@ -39,7 +39,7 @@ function draw() {
   const trouble = problem || (runs.isSilent(run) ? "This run no longer answers here, though another does." : "");
   const age = run ? ` What is shown is from ${clock(run.heardAt)}.` : "";
   if (trouble) drawState("unreachable", `${trouble}${age} Still trying.`);
-  else drawState(run.status.state);
+  else drawState(run.status.state === "serving" && run.status.degraded ? "degraded" : run.status.state);
   if (run) {
     drawChoice(runs);
     drawRun(run);

@@ -72,16 +72,28 @@ function drawRun(run) {
   setText("blocks", total ? `${number(used)} of ${number(total)} blocks` : "not allocated");
   setText("epoch", number(status.epoch));
   setText("last-fault", fault ? `last fault ${clock(fault.time)}` : status.last_fault ? "no recent fault" : "no faults");
-  setChildren("shards", [...status.shards, ...status.standbys].map(shardRow));
+  setText("size", status.degraded ? `${status.shards.length} of ${status.full_size}` : "");
+  setChildren("shards", [...status.missing.map(missingRow), ...[...status.shards, ...status.standbys].map(shardRow)]);
   const rows = status.timeline.map(timelineRow).reverse();
   setChildren("timeline", rows.length ? rows : [element("li", { className: "quiet" }, "Nothing yet.")]);
   drawChart(run);
   byId("status").hidden = false;
 }
 
-function shardRow({ rank, state, progress, pid, address, kernels }) {
+function missingRow({ rank, address, reason, left_s, then, advice }) {
+  const outlook = left_s === null ? sentence(then) : `In ${duration(left_s)} ${then}`;
+  return element(
+    "li",
+    { className: "missing" },
+    element("strong", {}, `Rank ${rank}`),
+    element("span", { className: "badge", tone: "bad" }, "Missing"),
+    element("span", {}, `${address}: ${reason}. ${outlook}. ${advice.replaceAll("`", "")}`),
+  );
+}
+
+function shardRow({ rank, state, progress, pid, address, kernels, leaving, problem }) {
   const name = rank === undefined ? "Standby" : `Rank ${rank}`;
-  const facts = joined(pid && `pid ${pid}`, address, kernels && `${kernels} kernels`);
+  const facts = joined(pid && `pid ${pid}`, address, kernels && `${kernels} kernels`, leaving && "leaving", problem);
   const row = element(
     "li",
     {},
@@ -113,6 +125,13 @@ function wordsFor(entry) {
       return ["good", `Recovered in ${duration(after_s)}`];
     case "resumed":
       return ["good", `Streams paused for ${duration(entry.pause_s)}`, pauseDetail(entry)];
+    case "changed":
+      return ["good", `Changed to ${entry.shards} of ${entry.of} shards in ${duration(after_s)}`];
+    case "shrunk":
+      return ["bad", `Going on with ${entry.shards} of ${entry.of} shards`];
+    case "shard_added":
+    case "shard_drained":
+      return ["plain", sentence(event.replace("_", " ")), detail];
     case "cache_lost":
       return ["plain", "Requests are prefilled again", detail];
     case "fault":

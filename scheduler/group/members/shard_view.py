@@ -35,6 +35,11 @@ class ShardView:
     """The last worker whose end is no longer news."""
     gpu: str = ""
     retry_at: float = 0
+    well_since: float = 0
+    """Since when its worker has been up."""
+    is_drained: bool = False
+    trouble: str = ""
+    """Why it last lost its rank or its worker, or could not have a rank."""
 
     @property
     def connected(self) -> bool:
@@ -44,10 +49,22 @@ class ShardView:
     def has_worker(self) -> bool:
         return self.connected and not self.beat.exit and self.beat.worker_id > self.written_off
 
+    @property
+    def is_up(self) -> bool:
+        return self.has_worker and not self.lost and self.phase != "starting"
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.is_drained or self.beat.stopping
+
     def hear(self, heartbeat: Heartbeat, config: Config, now: float) -> None:
         beat = heartbeat.response
         if now - self.heard_at > config.hearsay_limit_s / 2:
             self.woke_at = now
+        if not self.is_up or beat.worker_id != self.beat.worker_id:
+            self.well_since = now
+        if beat.stopping:
+            self.trouble = "it was told to stop"
         if not self.connected:
             self.heard_at = now
             self.written_off = beat.worker_id if beat.exit else 0
@@ -104,6 +121,8 @@ class ShardView:
     def describe(self) -> dict[str, Any]:
         status = self.beat.worker
         described = {"pid": self.beat.pid or None, "address": self.address, "state": self.state}
+        if self.is_leaving:
+            described["leaving"] = True
         if status.total and self.state in ("downloading", "loading"):
             described["progress"] = f"{status.done / status.total:.0%}"
         return described

@@ -1,0 +1,134 @@
+"""Which shard has which rank, which are standbys, and keeping all of them started."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.group import notes
+from phalanx.scheduler.group.events import Action, Connect, Disconnect, Send
+from phalanx.scheduler.group.faults import Cause, Fault
+from phalanx.scheduler.group.members.holds import Holds
+from phalanx.scheduler.group.members.shard_view import ShardView
+
+_START_RETRY_S = 1
+_STANDBY_RETRY_S = 2
+
+Seats = list[ShardView | None]
+"""For each rank of the full group, its shard. A smaller group numbers its ranks without the gaps."""
+
+
+class Vacancy(NamedTuple):
+    holder: ShardView
+    """The last."""
+    address: str
+    reason: str
+
+
+class Roster:
+    def __init__(self, config: Config, addresses: Sequence[str]) -> None:
+        self._config = config
+        self._indices = itertools.count()
+        self.shards = [ShardView(next(self._indices), address) for address in addresses]
+        self.members = self.shards[: config.tensor_parallel_size]
+        """By rank."""
+        self.seats: Seats = [*self.members]
+        self.vacancies: dict[int, Vacancy] = {}
+        self.holds = Holds(config.grow_after_s)
+        self._complaints: dict[ShardView, Cause] = {}
+
+    @property
+    def standbys(self) -> list[ShardView]:
+        return [shard for shard in self.shards if shard not in self.members]
+
+    def find(self, index: int) -> ShardView:
+        return next(shard for shard in self.shards if shard.index == index)
+
+    def named(self, address: str) -> ShardView | None:
+        return next((shard for shard in self.shards if shard.address == address), None)
+
+    def add(self, address: str) -> ShardView:
+        self.shards.append(shard := ShardView(next(self._indices), address))
+        return shard
+
+    def remove(self, shard: ShardView) -> Iterator[Action]:
+        if shard.linked:
+            yield from self.drop(shard)
+        self.shards.remove(shard)
+        self.holds.clear(shard)
+        self._complaints.pop(shard, None)
+
+    def reseat(self, seats: Seats) -> list[ShardView]:
+        """Only between epochs. Returns the members that are left out."""
+        for seat, (old, new) in enumerate(zip(self.seats, seats, strict=True)):
+            if new:
+                self.vacancies.pop(seat, None)
+            elif old:
+                self.vacancies[seat] = Vacancy(old, old.address, old.trouble)
+        unseated = [member for member in self.members if member not in seats]
+        self.seats, self.members = [*seats], [shard for shard in seats if shard]
+        for shard in unseated:
+            shard.gpu = ""
+        return unseated
+
+    def start(self, shards: Sequence[ShardView], epoch: pb.Epoch, now: float) -> Iterator[Action]:
+        """Sees that each has a link and a worker."""
+        for shard in shards:
+            if now < shard.retry_at or shard.is_leaving:
+                continue
+            if not shard.linked:
+                shard.linked = True
+                yield Connect(shard.index, epoch, shard.address)
+            elif shard.connected and shard.beat.exit:
+                shard.retry_at = now + _START_RETRY_S
+                yield Send(shard.index, pb.ControlRequest(epoch=epoch, start=pb.Start()))
+
+    def remove_worker(self, shard: ShardView, epoch: pb.Epoch, now: float) -> Iterator[Action]:
+        """Has its service kill it, or drops the whole shard if the service does not answer."""
+        if shard.lost or now - shard.heard_at > self._config.silence_limit_s:
+            yield from self.drop(shard)
+        elif not shard.beat.exit:
+            yield Send(shard.index, pb.ControlRequest(epoch=epoch, kill=pb.Kill(worker_id=shard.beat.worker_id)))
+
+    def write_off(self, standby: ShardView, epoch: pb.Epoch, now: float) -> Iterator[Action]:
+        """Ends its worker, and so frees its memory. It gets a new one a little later."""
+        standby.written_off, standby.retry_at, standby.gpu = standby.beat.worker_id, now + _STANDBY_RETRY_S, ""
+        yield from self.remove_worker(standby, epoch, now)
+
+    def reject(self, standby: ShardView, fault: Fault, epoch: pb.Epoch, now: float) -> Iterator[Action]:
+        standby.trouble = fault.detail
+        if standby not in self._complaints:
+            self.holds.strike(standby, now)
+        if self._complaints.get(standby) != fault.cause:
+            self._complaints[standby] = fault.cause
+            yield notes.StandbyLost(message=f"A standby failed and will be replaced: {fault}")
+        yield from self.write_off(standby, epoch, now)
+
+    def drop(self, shard: ShardView) -> Iterator[Action]:
+        shard.unlink()
+        yield Disconnect(shard.index)
+
+    def dismiss(self, shard: ShardView, now: float) -> Iterator[Action]:
+        """Lets one stop that has been told to. It is called again soon, since it may be restarted."""
+        shard.retry_at = now + _START_RETRY_S
+        self.holds.strike(shard, now)
+        yield from self.drop(shard)
+
+    def check_standbys(self, epoch: pb.Epoch, now: float) -> Iterator[Action]:
+        """A standby's fault costs only the standby."""
+        for shard in self.standbys:
+            if shard.beat.stopping:
+                yield from self.dismiss(shard, now)
+                continue
+            if shard.is_in(pb.PHASE_IDLE, epoch):
+                self._complaints.pop(shard, None)
+            fault = shard.fault(None, [epoch], self._config, now)
+            late = shard.state == "starting" and now - shard.worker_since > self._config.start_timeout_s
+            if not fault and late and shard.has_worker:
+                fault = Fault(Cause.TIMED_OUT, None, f"its worker (pid {shard.beat.pid}) did not start in time")
+            if fault:
+                yield from self.reject(shard, fault, epoch, now)
+            # The kill may have been lost with the shard's place in the group.
+            elif shard.connected and not shard.has_worker and not shard.beat.exit and now >= shard.retry_at:
+                yield from self.drop(shard)

@@ -6,7 +6,7 @@ from phalanx.errors import QuarantinedError, UnavailableError
 from phalanx.scheduler.group import events
 from phalanx.scheduler.group.faults import Cause
 from phalanx.scheduler.group.lifecycle import EXIT_CANNOT_START, EXIT_GROUP_LOST
-from phalanx.scheduler.group.notes import Note
+from phalanx.scheduler.group.notes import Note, Resumed
 from tests.simulation.model import alone
 
 _TEARDOWN = ("fence", "abort", "collect", "kill", "report")
@@ -25,11 +25,16 @@ _CAUSES = {
 def check(schedule):
     world = schedule.world
     _check_streams(world)
-    _check_teardowns(world)
-    _check_readiness(world)
+    changes = schedule.plot in ("planned", "resize")
+    _check_teardowns(world, changes)
+    _check_readiness(world, changes)
     _check_exit(schedule)
     if schedule.plot == "calm" and world.config.drain_timeout_s > 1:
         assert all(getattr(action, "level", "") != "warning" for _, action in world.log), "a calm run warned"
+    if schedule.plot == "planned":
+        assert not world.reports, "a planned change was a fault"
+        assert all(note.level in ("debug", "info") for note in world.noted(Note)), "a planned change warned"
+        assert not any(note.recomputed_tokens for note in world.noted(Resumed)), "something was computed twice"
     if schedule.plot == "single":
         _check_blame(world)
     if schedule.plot == "poison":
@@ -52,24 +57,26 @@ def _check_streams(world):
     assert sorted(filter(None, named)) == sorted(convicted), "the reports do not name the guilty requests"
 
 
-def _check_teardowns(world):
+def _check_teardowns(world, changes):
     names = [getattr(action, "event", type(action).__name__) for _, action in world.log]
     steps = " ".join(name for name in names if name in (*_TEARDOWN, "Report", "load", "join", "serve", "Exit"))
     forming, teardown = "((load )+(join (serve )?)?)?", " ".join(_TEARDOWN)
-    pattern = f"({forming}{teardown} Report )*({forming}{teardown} )?Exit"
+    pattern = f"({forming}{teardown} (Report ){'?' * changes})*({forming}{teardown} )?Exit"
     assert re.fullmatch(pattern, steps), f"the teardown is out of order: {steps}"
     injuries = world.cluster.injuries
-    for count, fenced_at in enumerate(world.times("fence")[: len(world.reports)]):
-        assert sum(injury.time <= fenced_at for injury in injuries) > count, "a teardown had no fault"
+    # A fault may come to light while a planned change takes the old group down.
+    reported = [time for time, action in world.log if isinstance(action, events.Report)]
+    for count, found_at in enumerate(reported if changes else world.times("fence")[: len(reported)]):
+        assert sum(injury.time <= found_at for injury in injuries) > count, "a teardown had no fault"
 
 
-def _check_readiness(world):
+def _check_readiness(world, changes):
     ready = serving = stopping = False
     for _, action in world.log:
         if isinstance(action, events.SetReady):
             ready = action.ready
         elif isinstance(action, Note):
-            serving = action.event == "serve" or (serving and action.event != "fence")
+            serving = action.event == "serve" or (serving and (changes or action.event != "fence"))
             stopping |= action.event == "drain"
         assert not ready or (serving and not stopping), "the server was ready without a group, or while stopping"
 

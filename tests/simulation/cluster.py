@@ -68,11 +68,18 @@ class Cluster:
         self._loss = loss
         self._on_break = on_break
         self._groups = {}
-        self.hosts = [Host(self, shard.index, shard.address) for shard in lifecycle.roster.shards]
-        self._by_address = {host.address: host for host in self.hosts}
-        shared = Machine()
-        for host in self.hosts:
-            host.memory = shared if one_machine or not remote else Machine()
+        self.hosts, self._by_address, self._is_one_machine = [], {}, one_machine or not remote
+        self.broken_gpus = set()
+        self.kv_heads = 5
+        """So that two ranks and three hold different ones."""
+        for shard in lifecycle.roster.shards:
+            self.add_host(shard.address)
+
+    def add_host(self, address):
+        host = self._by_address[address] = Host(self, len(self.hosts), address)
+        host.memory = self.hosts[0].memory if self.hosts and self._is_one_machine else Machine()
+        self.hosts.append(host)
+        return host
 
     def check_contexts(self, step, contexts):
         """Slots that follow from each other may still be another sequence's."""
@@ -91,7 +98,7 @@ class Cluster:
         return self._groups.setdefault(epoch.number, Group(size, self._on_break))
 
     def is_heard(self, host):
-        return self._lifecycle.roster.shards[host.index].connected
+        return any(shard.index == host.index and shard.connected for shard in self._lifecycle.roster.shards)
 
     def loses(self):
         return self.clock.rng.random() < self._loss
@@ -115,6 +122,9 @@ class Host:
         self.address = address
         self.machine = pb.Machine(host_id=address if cluster.remote else "here", cores=2, native_cpu_kernels=True)
         self.max_blocks = 256
+        self.blocks_by_size = {}
+        """In place of `max_blocks`. With 0, the weights do not fit."""
+        self.weights_id = "weights"
         self.load_parts = 1
         self.compile_s = 0
         self.fails_check = False
@@ -171,6 +181,16 @@ class Host:
         service.die()
         if self.cluster.remote:
             self.clock.after(min(lasting_s, 0.5), self.start_service)
+
+    def _lose_node(self, service, lasting_s):
+        service.die()
+        self.clock.after(lasting_s, self.start_service)
+
+    def terminate(self, back_after_s=1000):
+        """SIGTERM to a `phalanx shard`."""
+        if self.service.alive and not self.service.keeper.is_leaving:
+            self.cluster.record("terminate", self)
+            self.service.do(self.service.terminate, back_after_s)
 
     def _freeze_worker(self, service, lasting_s):
         self._freeze([service.worker], lasting_s)

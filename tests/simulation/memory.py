@@ -16,7 +16,7 @@ class Machine:
     def __init__(self):
         self.id = f"mirror{next(self._ids)}"
         self.rows = {}
-        """By rank and place."""
+        """By KV head and place."""
         self.writers = {}
         """The epoch of each copier that is open."""
 
@@ -24,8 +24,8 @@ class Machine:
 class Copier:
     """With a lag it copies as a GPU's does: later, and whatever the slot holds by then."""
 
-    def __init__(self, cache, machine, rank, epoch, rng, seen, lag=0, skips=0):
-        self._cache, self._machine, self._rank, self._epoch = cache, machine, rank, epoch
+    def __init__(self, cache, machine, heads, epoch, rng, seen, lag=0, skips=0):
+        self._cache, self._machine, self._heads, self._epoch = cache, machine, heads, epoch
         self._rng, self._seen, self._lag, self._skips = rng, seen, lag, skips
         self._saves, self._mirrored_step, self._unmirrored = deque(), 0, []
         machine.writers[self] = epoch
@@ -36,7 +36,8 @@ class Copier:
     def restore(self, blocks, pages):
         self._seen["restores"] += 1
         for (block, page), offset in itertools.product(zip(blocks, pages, strict=True), range(BLOCK_SIZE)):
-            self._cache[block * BLOCK_SIZE + offset] = self._machine.rows.get((self._rank, page * BLOCK_SIZE + offset))
+            row, *others = {self._machine.rows.get((head, page * BLOCK_SIZE + offset)) for head in self._heads}
+            self._cache[block * BLOCK_SIZE + offset] = GARBAGE if others else row
 
     def save(self, step, slots, places):
         if self._rng.random() < self._skips:
@@ -51,8 +52,8 @@ class Copier:
             self._mirrored_step, slots, places = self._saves.popleft()
             if places and max(self._machine.writers.values(), default=0) > self._epoch:
                 self._seen["writes by stragglers"] += 1
-            for slot, place in zip(slots, places, strict=True):
-                self._machine.rows[self._rank, place] = self._cache.get(slot)
+            for head, (slot, place) in itertools.product(self._heads, zip(slots, places, strict=True)):
+                self._machine.rows[head, place] = self._cache.get(slot)
 
     def progress(self):
         unmirrored, self._unmirrored = self._unmirrored, []

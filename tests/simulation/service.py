@@ -73,6 +73,7 @@ class Service(Process):
         self._lost_last = False
         self._peers = []
         self._workers = 0
+        self._back_after_s = 0
         self.keeper = Keeper(self)
 
     @property
@@ -86,6 +87,15 @@ class Service(Process):
         if self.link:
             self.link.sever()
 
+    def terminate(self, back_after_s):
+        self._back_after_s = back_after_s
+        self.keeper.leave()
+        self.after(30 if self.link else 0, self._stop)
+
+    def _stop(self):
+        self.die()
+        self.clock.after(self._back_after_s, self.host.start_service)
+
     def attach(self, link):
         self.link = link
         self.keeper.attach(link.epoch, pb.Attach())
@@ -94,7 +104,7 @@ class Service(Process):
     def detach(self, link):
         if link is self.link:
             self.link = None
-            self.keeper.detach()
+            self._stop() if self.keeper.is_leaving else self.keeper.detach()
 
     def obey(self, link, request):
         if link is self.link:

@@ -18,7 +18,7 @@ def _commit_on_rank_0_alone(patch):
     on_result = Engine.on_result
 
     def planted(self, rank, result):
-        for each in range(self._config.tensor_parallel_size if rank == 0 else 0):
+        for each in range(self._ranks if rank == 0 else 0):
             on_result(self, each, result)
 
     patch(Engine, "on_result", planted)

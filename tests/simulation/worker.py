@@ -4,10 +4,12 @@ from array import array
 from collections import defaultdict, deque
 from types import SimpleNamespace
 
+from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.mirror.mirror import Mirror
 from phalanx.shard.reporter import Reporter
 from phalanx.shard.runner import warmup
+from phalanx.shard.weights.partition import split
 from phalanx.shard.worker.jobs import Job, Jobs
 from tests.simulation.clock import Process
 from tests.simulation.memory import Copier
@@ -71,7 +73,7 @@ class Worker(Process):
         self._service = service
         self._host = service.host
         self._cluster = service.host.cluster
-        self._slice = None
+        self._slice = self._num_blocks = None
         self._group = None
         self._cache, self._mirror = {}, Mirror()
         self._model = self._copier = None
@@ -103,6 +105,7 @@ class Worker(Process):
             step, masks = self._computing
             self._result = self._model.step(step, masks)
             self._model.samples = first._model.samples
+            assert max(self._model.written, default=0) < self._num_blocks * BLOCK_SIZE, "a step wrote past the cache"
             self._cluster.check_contexts(step, self._model.contexts)
 
     def command(self, request):
@@ -207,8 +210,14 @@ class Worker(Process):
             self.jobs.on_started(self)
 
     def load(self, epoch, load):
+        if load.slice.gpu in self._cluster.broken_gpus:
+            self._cluster.record("device_error", self._host, "load")
+            return (yield from self._suffer(epoch, "device_error"))
         if (yield from self._suffer(epoch, self._host.spring("load"))):
             return
+        if not (blocks := self._host.blocks_by_size.get(load.slice.size, self._host.max_blocks)):
+            self._slice = None
+            return self._fail(epoch, pb.Failure(kind=pb.Failure.KIND_CONFIG, message="There is no room."))
         if self._slice:
             self._slice.threads = load.slice.threads
         if self._slice != load.slice:
@@ -216,31 +225,38 @@ class Worker(Process):
                 yield 0.1
                 self.status.done += 1
             self._slice, self._cache, self._mirror = None, {}, Mirror()
-            if self._host.fails_check and not load.slice.fallbacks:
+            self._cluster.seen["loads ahead" if load.ahead else "loads"] += 1
+            if self._host.fails_check and not load.slice.fallbacks and not load.ahead:
                 self._update(epoch, phase=pb.PHASE_LOADED, failed_checks={"linear": "it is wrong"})
                 return
             self._slice = load.slice
-        if epoch == self.status.epoch:
+        if load.ahead:
+            self._update(epoch, phase=pb.PHASE_IDLE, prepared=load.ahead, weights_id=self._host.weights_id)
+        elif epoch == self.status.epoch:
             self._group = self._cluster.group(epoch, load.slice.size)
             mirror = pb.MirrorStatus(id=self._host.memory.id, page_bytes=PAGE_BYTES, room_bytes=1000 * PAGE_BYTES)
             self._update(
                 epoch,
                 phase=pb.PHASE_LOADED,
-                max_blocks=self._host.max_blocks,
-                capacity_blocks=self._host.max_blocks,
+                max_blocks=blocks,
+                capacity_blocks=blocks,
+                weights_id=self._host.weights_id,
                 fallback_count=len(load.slice.fallbacks),
                 mirror=mirror if load.mirror_key else None,
             )
 
     def join(self, epoch, join):
         self._mirror.carry_on(epoch.number, join.kept_epoch)
-        self._model, self._computing = PagedModel(self._cache, (self.rank, len(self._slice.fallbacks))), None
+        if join.num_blocks != self._num_blocks:
+            self._cache, self._num_blocks = {}, join.num_blocks
+        self._model, self._computing = PagedModel(self._cache, len(self._slice.fallbacks)), None
         for step in warmup.join_steps(self._slice, join.num_blocks):
             self._model.spoil(step)
         failed = yield from self._suffer(epoch, self._host.spring("join"))
         if not failed and (yield from self._collective(epoch)) != "raise":
             if join.mirrors:
-                cluster, where = self._cluster, (self._cache, self._host.memory, self.rank, epoch.number)
+                heads = split(self._cluster.kv_heads, self._slice.size)[self.rank]
+                cluster, where = self._cluster, (self._cache, self._host.memory, heads, epoch.number)
                 self._copier = Copier(*where, self.clock.rng, cluster.seen, cluster.lag, cluster.skips)
                 self._mirror.use(self._copier)
             self._update(epoch, phase=pb.PHASE_READY)

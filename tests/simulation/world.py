@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from phalanx.errors import PhalanxError
+from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Token
 from phalanx.scheduler.engine.sequence import Sequence
@@ -79,6 +80,25 @@ class World:
     def signal(self):
         self.on_event(events.Stop())
 
+    def add_shard(self):
+        host = self.cluster.add_host(f"host{len(self.hosts)}:1")
+        self.on_event(events.AddShard(host.address))
+        return host
+
+    def drain(self, host):
+        """Returns why it is refused, if it is."""
+        shard = self.lifecycle.roster.named(host.address)
+        if not (reason := self.lifecycle.resizer.why_not_drain(shard, self.lifecycle.epoch, self.clock.now)):
+            self.on_event(events.DrainShard(host.address))
+        return reason
+
+    @property
+    def members(self):
+        return [self.hosts[member.index] for member in self.lifecycle.roster.members]
+
+    def noted(self, kind):
+        return [note for _, note in self.log if isinstance(note, kind)]
+
     def submit(self, request):
         call = Call(request)
         self.calls.append(call)
@@ -111,6 +131,7 @@ class World:
 
     def _tick(self):
         self.on_event(events.Tick())
+        assert not (self.ready and self.lifecycle.summary == "recovering"), "the server was ready in a recovery"
         self.clock.after(self.config.tick_s, self._tick)
 
     def _flush(self, give_up_on_masks=False):
@@ -130,7 +151,8 @@ class World:
                 if output.finish_reason:
                     self._end(call, output.finish_reason)
             else:
-                assert not self.ready, "a request failed while the server was ready"
+                is_too_long = sequence.length > self.engine.batcher.pool.size * BLOCK_SIZE
+                assert is_too_long or not self.ready, "a request failed while the server was ready"
                 self._end(call, output)
 
     def _mask(self, sequence, took_s):

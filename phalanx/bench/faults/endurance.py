@@ -22,8 +22,8 @@ from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS
 
 _SOAK_FAULTS = {"kill": 8, "exception": 6, "device-error": 3, "freeze": 2, "hang-gil": 1}
 """With their weights."""
-_SOAK_CALLS = [call for first in (1, 2) for call in long_calls(4, shared=200, own=180, max_tokens=100, first=first)]
-_SOAK_FLAGS = "--num-gpu-blocks-override", 128, "--max-model-len", 512
+SOAK_CALLS = [call for first in (1, 2) for call in long_calls(4, shared=200, own=180, max_tokens=100, first=first)]
+SOAK_FLAGS = "--num-gpu-blocks-override", 128, "--max-model-len", 512
 _BUSY_LOOPS = 4
 _PAUSE_S = 10
 
@@ -32,18 +32,18 @@ def soak(bench: Bench) -> Iterator[Row]:
     """The streams need more than the cache holds, so they preempt and evict each other throughout."""
     rng, runs = random.Random(bench.setting.seed), bench.setting.runs or 100
     with FaultyDeployment() as deployment:
-        server = deployment.serve(bench.model, "-tp", bench.size, "--standby", 1, *_SOAK_FLAGS)
+        server = deployment.serve(bench.model, "-tp", bench.size, "--standby", 1, *SOAK_FLAGS)
         server.wait_serving()
-        judge = undisturbed(server, _SOAK_CALLS)
+        judge = undisturbed(server, SOAK_CALLS)
         struck: Counter[str] = Counter()
-        with Streams(server, _SOAK_CALLS, repeat=True) as streams:
+        with Streams(server, SOAK_CALLS, repeat=True) as streams:
             for done in range(1, runs + 1):
                 (fault,) = rng.choices(list(_SOAK_FAULTS), list(_SOAK_FAULTS.values()))
                 epoch, rank = server.status()["epoch"], rng.randrange(bench.size)
                 time.sleep(rng.uniform(0, 0.2))
                 strike(deployment, server, fault, rank)
                 struck[f"{fault} at rank {rank}"] += 1
-                _wait_for_progress(server, epoch + 1, len(_SOAK_CALLS))
+                wait_for_progress(server, epoch + 1, len(SOAK_CALLS))
                 if done % max(1, runs // 5) == 0:
                     yield {"faults": done, **_usages(server)}
             counts = judge(streams.finish())
@@ -61,19 +61,19 @@ def _usages(server: Server) -> Row:
     server.wait_serving(standbys=1)
     services = (scheduler := psutil.Process(server.pid)).children()
     kinds = {"scheduler": [scheduler], "service": services, "worker": [w for s in services for w in s.children()]}
-    usages = {kind: [_usage(process) for process in processes] for kind, processes in kinds.items()}
+    usages = {kind: [usage(process) for process in processes] for kind, processes in kinds.items()}
     files = [fd for fd in Path(f"/proc/{server.pid}/fd").iterdir() if "phalanx-mirror" in os.path.realpath(fd)]
     most = {kind: {name: max(each[name] for each in found) for name in found[0]} for kind, found in usages.items()}
     return {**most, "mirror_MiB": sum(512 * file.stat().st_blocks for file in files) / 2**20}
 
 
-def _wait_for_progress(server: Server, epoch: int, streams: int) -> None:
+def wait_for_progress(server: Server, epoch: int, streams: int) -> None:
     """Enough that the next fault does not count against --max-restarts, or against a request."""
     enough = server.wait_serving(epoch)["generated_tokens"] + streams * PROVEN_AFTER_STEPS
     server.wait_status(lambda status: status["generated_tokens"] >= enough, "tokens")
 
 
-def _usage(process: psutil.Process) -> dict[str, int]:
+def usage(process: psutil.Process) -> dict[str, int]:
     return {"MiB": process.memory_info().rss >> 20, "threads": process.num_threads(), "fds": process.num_fds()}
 
 

@@ -14,12 +14,12 @@ Row = dict[str, Any]
 class Setting:
     suites: str = flag(
         "teardown,recover",
-        "some of teardown, recover, moments, pause, mirror, soak, leaks, calm and hostile, with commas",
+        "with commas: teardown, recover, moments, pause, mirror, soak, resize, resize-soak, leaks, calm, hostile",
     )
-    only: str = flag("", "run just these cases of teardown, recover, moments, pause, leaks and hostile, with commas")
+    only: str = flag("", "run just these cases of the suites that have cases, with commas")
     tensor_parallel_size: int = flag(2, "the shards in the group", minimum=2, short="-tp")
     runs: int | None = flag(
-        None, "faults in the soak (default: 100), runs of leaks (200), and pairs of servers in mirror (4)", minimum=1
+        None, "rounds of soak (default: 100), resize-soak (30), leaks (200) and mirror (4)", minimum=1
     )
     duration_s: float = flag(600, "the length of calm")
     patience_s: float = flag(300, "the time that the cases of hostile have to end", minimum=1)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 
 from phalanx.bench.deployment import Deployment
-from phalanx.bench.faults import endurance, leaks, moments, network, pause, recover, teardown
+from phalanx.bench.faults import endurance, leaks, moments, network, pause, recover, resize, teardown
 from phalanx.bench.faults.hostile import suite as hostile
 from phalanx.bench.faults.setting import Bench, Row, Setting
 from phalanx.bench.results import write_results
@@ -19,6 +19,8 @@ SUITES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "pause": pause.table,
     "mirror": pause.cost,
     "soak": endurance.soak,
+    "resize": resize.table,
+    "resize-soak": resize.soak,
     "leaks": leaks.table,
     "calm": endurance.calm,
     "hostile": hostile.table,
@@ -36,6 +38,7 @@ def run(setting: Setting, model: str) -> int:
             "recover": recover.FAULTS,
             "moments": moments.FAULTS,
             "pause": tuple(pause.CASES),
+            "resize": tuple(resize.CASES),
             "leaks": leaks.FAULTS,
             "hostile": hostile.FAULTS,
         }

@@ -5,8 +5,8 @@ import pytest
 from phalanx.errors import ConfigError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
+from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.group.placement import place, plan_loads, size_cache
-from phalanx.scheduler.group.shard_view import ShardView
 from tests.simulation.world import MODEL, World
 
 

@@ -33,6 +33,8 @@ x-shard: &shard
   environment: *environment
   volumes: ["${MODELS:-models}:/models", "kernels:/kernels", "secrets:/secrets:ro"]
   depends_on: *after-secret
+  # A shard that is stopped alone gives its group 30 s to go on without it.
+  stop_grace_period: 40s
 
 x-first-shard: &first-shard
   <<: *shard
@@ -54,6 +56,7 @@ x-scheduler: &scheduler
     PHALANX_API_KEY:
     VLLM_API_KEY:
     PHALANX_DEVICE: cpu
+    PHALANX_MIN_SHARDS: ${PHALANX_MIN_SHARDS:-1}
     PHALANX_HOST: 0.0.0.0
     PHALANX_PORT: 8000
     PHALANX_GRPC_PORT: 50051

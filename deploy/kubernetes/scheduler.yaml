@@ -42,6 +42,8 @@ spec:
             - Qwen/Qwen2.5-7B-Instruct
             - --shards=phalanx-rank0-$(REPLICA).phalanx-shards:50061,phalanx-rank1-$(REPLICA).phalanx-shards:50061
             - --device=cuda
+            # While a shard's pod is away, the other serves alone.
+            - --min-shards=1
             # Requests keep coming until every node has seen that this pod is going.
             - --drain-delay=10
             - --drain-timeout=60

@@ -22,8 +22,8 @@ items:
         spec: &pod
           enableServiceLinks: false
           automountServiceAccountToken: false
-          # The sleep before SIGTERM counts against this.
-          terminationGracePeriodSeconds: 95
+          # The sleep before SIGTERM, and the 30 s that the group then has to go on without this shard.
+          terminationGracePeriodSeconds: 115
           affinity:
             podAntiAffinity:
               requiredDuringSchedulingIgnoredDuringExecution:
@@ -50,7 +50,7 @@ items:
                     secretKeyRef: {name: phalanx, key: hf-token, optional: true}
               ports:
                 - {name: grpc, containerPort: 50061}
-              # A shard stops at SIGTERM, so it gets none until a scheduler that was deleted with it has gone.
+              # A shard leaves its group at SIGTERM, so it gets none until a scheduler deleted with it has gone.
               lifecycle:
                 preStop:
                   sleep: {seconds: 80}

@@ -94,16 +94,24 @@ class Drill:
 
     def kill_shard(self, _):
         self.stack.kill("shard-a0")
+        self.wait_for_size("a", 1)
         self.stack.up("shard-a0", "scheduler-a")
-        return {"status": self.status("a")}
+        return {"status": self.wait_for_size("a", 2)}
 
     def freeze_shard(self, _):
         self.stack.signal("shard-b1", signal.SIGSTOP)
-        wait_for(lambda: self.status("b")["state"] == "recovering", "the fault", every_s=0.2)
-        time.sleep(1)
+        wait_for(lambda: self.status("b")["last_fault"], "the fault", every_s=0.2)
+        self.wait_for_size("b", 1)
         self.stack.signal("shard-b1", signal.SIGCONT)
         self.stack.up("scheduler-b")
-        return {"status": self.status("b")}
+        return {"status": self.wait_for_size("b", 2)}
+
+    def wait_for_size(self, replica, size):
+        def has_size():
+            status = self.status(replica)
+            return status["state"] == "serving" and len(status["shards"]) == size and status
+
+        return wait_for(has_size, f"replica {replica} with {size} shards", every_s=0.2)
 
     def restart_replicas(self, _):
         codes = {}

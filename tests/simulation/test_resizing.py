@@ -13,22 +13,24 @@ from phalanx.scheduler.group.members.resizer import Resizer
 from tests.simulation.checks import check
 from tests.simulation.resize_schedules import ResizeSchedule
 
+pytestmark = pytest.mark.slow
+
 SCHEDULES = 300
 
 # At most half of what the seeds give.
 _AT_LEAST = {
-    "shrink": 1,
-    "planned changes": 1,
-    "planned changes that kept tokens": 1,
-    "remove": 1,
-    "not_drained": 1,
-    "loads ahead": 1,
-    "fault while LOADING": 1,
-    "fault while JOINING": 1,
-    "fault while TEARING_DOWN": 1,
-    "does not fit": 1,
-    "do not all share one mirror": 1,
-    "preemptions": 1,
+    "shrink": 80,
+    "planned changes": 400,
+    "planned changes that kept tokens": 300,
+    "remove": 150,
+    "not_drained": 5,
+    "loads ahead": 300,
+    "fault while LOADING": 40,
+    "fault while JOINING": 15,
+    "fault while TEARING_DOWN": 10,
+    "does not fit": 3,
+    "do not all share one mirror": 15,
+    "preemptions": 70,
 }
 
 
@@ -48,12 +50,7 @@ def test_no_stream_changes_and_every_group_grows_back():
             seen.update([note.event, *(words for words in _AT_LEAST if " " in words and words in note.message)])
             if isinstance(note, notes.Resumed) and note.planned:
                 seen.update(["planned changes", *["planned changes that kept tokens"] * bool(note.kept_tokens)])
-    print(seen)
     assert {name: seen[name] for name, least in _AT_LEAST.items() if seen[name] < least} == {}
-
-
-def _keep_the_old_numbers_on_ranks(patch):
-    patch(Lineage, "numbered_as", property(lambda self: self.plan.kept_epoch, lambda *_: None), raising=False)
 
 
 def _keep_the_old_numbers_of_pages(patch):
@@ -76,14 +73,13 @@ def _trust_another_machines_mirror(patch):
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
-        (_keep_the_old_numbers_on_ranks, "stale or garbage"),
         (_keep_the_old_numbers_of_pages, "stale or garbage"),
         (_trust_another_machines_mirror, "stale or garbage"),
         (lambda patch: patch(Engine, "keep_cache", lambda *_: None), "past the cache"),
         (lambda patch: patch(mirror.MirroredPool, "is_behind", False), "computed twice"),
         (lambda patch: patch(Engine, "has_paused", property(lambda self: self.is_pausing)), "computed twice"),
         (lambda patch: patch(Batcher, "requeue_too_long", lambda self: None), "no end in sight"),
-        (lambda patch: patch(Resizer, "is_too_small", lambda *_: False), "had no fault"),
+        (lambda patch: patch(Resizer, "is_too_small", lambda *_: False), "no end in sight"),
     ],
 )
 def test_the_simulation_catches(plant, symptom, monkeypatch):

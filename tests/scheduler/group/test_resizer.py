@@ -268,3 +268,13 @@ def test_a_group_of_mixed_arithmetic_keeps_its_size():
         host.machine.gpu_names.update({"gpu0": "A100", "gpu1": "A100", "gpu2": "H100"})
     assert "the group cannot shrink and keep its tokens" in _complaints(world.serve())[0]
     assert "the group needs 3" in world.drain(world.hosts[1])
+
+
+@pytest.mark.parametrize("blocks", [100, 200])
+def test_a_survivors_cache_is_not_trusted_once_its_blocks_have_new_numbers(blocks):
+    call = _streaming(world := _world(blocks={3: 150}, min_shards=3))
+    world.hosts[1].inject("kill")
+    for host in world.hosts:
+        host.blocks_by_size = {3: blocks}
+    _finish(world, call)
+    assert world.noted(notes.Resumed)[-1].recomputed_tokens == 0

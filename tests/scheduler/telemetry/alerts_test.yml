@@ -39,6 +39,11 @@ tests:
       - {series: 'phalanx_faults_total{job="phalanx", instance="a", cause="exited"}', values: 0x5 1x5 2x20}
       - {series: 'phalanx_faults_total{job="phalanx", instance="a", cause="frozen"}', values: 0x15 1x15}
       - {series: 'phalanx_faults_total{job="phalanx", instance="b", cause="exited"}', values: 0x5 1x5 2x20}
+      - {series: 'phalanx_degraded{job="phalanx", instance="a"}', values: 1x30}
+      - {series: 'phalanx_degraded{job="phalanx", instance="b"}', values: 0x22 1x8}
+      - {series: 'phalanx_rank_missing{job="phalanx", instance="a", rank="0"}', values: 0x30}
+      - {series: 'phalanx_rank_missing{job="phalanx", instance="a", rank="1"}', values: 1x30}
+      - {series: 'phalanx_rank_missing{job="phalanx", instance="b", rank="1"}', values: 0x22 1x8}
       - {series: 'phalanx_standbys_configured{job="phalanx", instance="a"}', values: 1x30}
       - {series: 'phalanx_standbys_configured{job="phalanx", instance="b"}', values: 1x30}
       - {series: 'phalanx_standbys_ready{job="phalanx", instance="a"}', values: 0x30}
@@ -66,6 +71,7 @@ tests:
         eval_time: 25m
         exp_samples:
           - {labels: '{alertname="PhalanxRepeatedFaults", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxDegraded", instance="a"}', value: 1}
           - {labels: '{alertname="PhalanxStandbyMissing", instance="a"}', value: 1}
           - {labels: '{alertname="PhalanxRequestsFailing", instance="a"}', value: 1}
           - {labels: '{alertname="PhalanxRequestQuarantined", instance="a"}', value: 1}

@@ -9,7 +9,7 @@ import socket
 import pytest
 from playwright.sync_api import expect
 
-from phalanx.bench.deployment import Deployment
+from phalanx.bench.deployment import Deployment, reserve_port
 from phalanx.bench.faults.streams import Streams, varied_calls
 from tests.commands import http_code, serving
 from tests.scheduler.api.http.page.browser import CHROMIUM, chromium
@@ -136,3 +136,19 @@ def test_runs_behind_one_address_are_kept_apart(server, page, tiny):
     expect(page.locator("#notice")).to_contain_text("cannot be reached")
     page.close()
     page.errors[:] = [error for error in page.errors if not error.startswith("Failed to load resource")]
+
+
+def test_a_smaller_group_says_which_rank_is_missing_and_what_to_do(page, tiny):
+    with Deployment() as deployment:
+        addresses = [f"127.0.0.1:{reserve_port()}" for _ in range(2)]
+        shards = [deployment.shard(address) for address in addresses]
+        server = deployment.scheduler(tiny, addresses, "--min-shards", 1)
+        server.wait_serving()
+        page.goto(f"http://{server.address('http')}/")
+        shards[1].popen.kill()
+        expect(page.locator("#state")).to_have_text("Degraded")
+        expect(page.locator("#size")).to_have_text("1 of 2")
+        expect(page.locator("#shards .missing")).to_contain_text(re.compile(f"Rank 1.*Start the shard at {addresses[1]}"))
+        page.set_viewport_size({"width": 320, "height": 640})
+        assert page.evaluate("() => document.documentElement.scrollWidth") == 320
+        page.close()

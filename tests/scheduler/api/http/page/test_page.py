@@ -148,7 +148,9 @@ def test_a_smaller_group_says_which_rank_is_missing_and_what_to_do(page, tiny):
         shards[1].popen.kill()
         expect(page.locator("#state")).to_have_text("Degraded")
         expect(page.locator("#size")).to_have_text("1 of 2")
-        expect(page.locator("#shards .missing")).to_contain_text(re.compile(f"Rank 1.*Start the shard at {addresses[1]}"))
+        expect(page.locator("#shards .missing")).to_contain_text(
+            re.compile(f"Rank 1.*Start the shard at {addresses[1]}")
+        )
         page.set_viewport_size({"width": 320, "height": 640})
         assert page.evaluate("() => document.documentElement.scrollWidth") == 320
         page.close()

@@ -178,7 +178,8 @@ class RosterServiceServicer(object):
     """
 
     def ListShards(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """The ranks, the standbys, and what is missing.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')

@@ -160,7 +160,7 @@ def soak(bench: Bench) -> Iterator[Row]:
 
 
 def _usages(replica: Replica) -> Row:
-    workers = []
+    workers: list[dict[str, int]] = []
     for shard in replica.shards.values():
         with contextlib.suppress(psutil.Error):
             workers += map(usage, psutil.Process(shard.pid).children())

@@ -14,8 +14,8 @@ setup(
     ext_modules=[
         Extension(
             "phalanx.kernels.cpu._native",
-            sources=sorted(map(str, SOURCES.glob("*.cpp"))),
-            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            sources=sorted(map(str, SOURCES.rglob("*.cpp"))),
+            depends=sorted(map(str, SOURCES.rglob("*.h"))),
             # Left to fuse multiplies and adds, a compiler rounds one expression differently in different loops.
             extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"],
             extra_link_args=["-pthread"],

@@ -159,12 +159,12 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="135M")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--portable", action="store_true", help="use the kernels that every processor can run")
+    parser.add_argument("--instruction-set", default="", help="the default is the fastest that this processor has")
     parser.add_argument("--seconds", type=float, default=0.2, help="the least time spent on each figure")
     args = parser.parse_args()
 
     torch.set_num_threads(1)  # Idle OpenMP threads spin, on the cores being measured.
-    ops = CpuOps(getattr(torch, args.dtype), args.threads, portable=args.portable)
+    ops = CpuOps(getattr(torch, args.dtype), args.threads, instruction_set=args.instruction_set)
     print(f"{args.model}, {args.dtype}, {ops.instruction_set}, {args.threads} threads, load {os.getloadavg()[0]:.2f}")
     bench = Bench(ops, MODELS[args.model], args.seconds)
     for group in args.kernels:

@@ -21,7 +21,7 @@ _arrivals: deque[float] = deque()
 
 class InstantRank:
     group = launched = None
-    machine = pb.Machine(cores=1, native_cpu_kernels=True)
+    machine = pb.Machine(cores=1, native_cpu_kernels=True, instruction_sets=["portable"])
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter

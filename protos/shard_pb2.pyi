@@ -145,7 +145,7 @@ class Load(_message.Message):
     def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ..., mirror_key: _Optional[bytes] = ..., ahead: _Optional[int] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ("model", "revision", "folder", "config_json", "rank", "size", "dtype", "gpu", "threads", "reference_kernels", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "vocab_size", "enforce_eager", "deterministic", "quantization", "load_format", "fallbacks", "gathers")
+    __slots__ = ("model", "revision", "folder", "config_json", "rank", "size", "dtype", "gpu", "threads", "reference_kernels", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "vocab_size", "enforce_eager", "deterministic", "quantization", "load_format", "fallbacks", "gathers", "instruction_set")
     class FallbacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +173,7 @@ class Slice(_message.Message):
     LOAD_FORMAT_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     GATHERS_FIELD_NUMBER: _ClassVar[int]
+    INSTRUCTION_SET_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
     folder: str
@@ -193,7 +194,8 @@ class Slice(_message.Message):
     load_format: str
     fallbacks: _containers.ScalarMap[str, str]
     gathers: bool
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., gathers: bool = ...) -> None: ...
+    instruction_set: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., gathers: bool = ..., instruction_set: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("rendezvous", "num_blocks", "graphs", "mirrors", "kept_epoch")
@@ -339,7 +341,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("host_id", "namespace_id", "gpus", "gpu_bfloat16", "cores", "native_cpu_kernels", "versions", "gpu_memory_bytes", "gpu_problem", "instruction_set", "gpu_names")
+    __slots__ = ("host_id", "namespace_id", "gpus", "gpu_bfloat16", "cores", "native_cpu_kernels", "versions", "gpu_memory_bytes", "gpu_problem", "instruction_sets", "gpu_names")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -370,7 +372,7 @@ class Machine(_message.Message):
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     GPU_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     GPU_PROBLEM_FIELD_NUMBER: _ClassVar[int]
-    INSTRUCTION_SET_FIELD_NUMBER: _ClassVar[int]
+    INSTRUCTION_SETS_FIELD_NUMBER: _ClassVar[int]
     GPU_NAMES_FIELD_NUMBER: _ClassVar[int]
     host_id: str
     namespace_id: str
@@ -381,9 +383,9 @@ class Machine(_message.Message):
     versions: _containers.ScalarMap[str, str]
     gpu_memory_bytes: _containers.ScalarMap[str, int]
     gpu_problem: str
-    instruction_set: str
+    instruction_sets: _containers.RepeatedScalarFieldContainer[str]
     gpu_names: _containers.ScalarMap[str, str]
-    def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ..., instruction_set: _Optional[str] = ..., gpu_names: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ..., instruction_sets: _Optional[_Iterable[str]] = ..., gpu_names: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "biases", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph", "restores", "pages", "saves")

@@ -63,6 +63,11 @@ class Config:
     kernels: str = flag("auto", "reference runs plain torch in place of our kernels", choices=("auto", "reference"))
     enforce_eager: bool = flag(False, "launch each kernel of a step, in place of replaying a CUDA graph")
     deterministic: bool = flag(False, "on GPUs, make a request's tokens independent of its batch; CPU shards always do")
+    cpu_arithmetic: str = flag(
+        "auto",
+        "the instructions that CPU shards compute with; auto is the fastest that the whole first group has",
+        choices=("auto", "avx512-bf16", "avx512", "avx2", "neon", "portable"),
+    )
     threads: int | None = flag(None, "threads of each CPU shard (default: its share of the cores)", minimum=1)
 
     max_model_len: int | None = flag(

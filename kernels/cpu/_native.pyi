@@ -3,7 +3,9 @@ from typing import NewType
 Pool = NewType("Pool", object)
 Exchange = NewType("Exchange", object)
 
-def best_instruction_set() -> str: ...
+def instruction_sets() -> list[str]:
+    """Those that this processor has, fastest first."""
+
 def new_pool(threads: int, /) -> Pool: ...
 def encode(instruction_set: str, dtype: str, kernel: str, arguments: list[float | Exchange], /) -> bytes:
     """One call of a kernel, with pointers given as addresses. Calls can be concatenated."""

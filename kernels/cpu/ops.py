@@ -19,31 +19,34 @@ from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import TunedOps, unless_avoided
 from phalanx.protos import BLOCK_SIZE
 
-_STRIP = 16
-"""Weight rows and cached heads are padded to a multiple of this: the widest kStrip in csrc/element.h."""
-_TRIAL_TOKENS = (1, 2, 11)
-"""Products have code of their own for one token and for two. Eleven are a full tile and a short one."""
+_PANEL_ROWS = 16
+"""Weight rows and cached heads are padded to a multiple of this, as in csrc/element.h."""
+_TRIAL_TOKENS = (1, 2, 15)
+"""Products have code of their own for each height of tile. Fifteen tokens are a full tile and a short one."""
 
 
 class CpuOps(TunedOps):
     """Weights and the cache are in `dtype`; activations and sums are float32.
 
     No output's bits depend on the rest of its batch, on how a prefill was chunked or on `threads`. They do depend on
-    the instruction set, and so do the layouts: `portable` forces the one that every processor has.
+    the instruction set, which by default is the fastest that this processor has.
     """
 
     name = "cpu"
     attention_paths = dict.fromkeys(("rope_store", "decode", "prefill", "copy"), "attention")
 
     def __init__(
-        self, dtype: torch.dtype, threads: int, *, portable: bool = False, avoided: Collection[str] = ()
+        self, dtype: torch.dtype, threads: int, *, instruction_set: str = "", avoided: Collection[str] = ()
     ) -> None:
         if dtype not in (torch.bfloat16, torch.float16, float32):
             raise ValueError(f"The CPU kernels take bfloat16, float16 or float32, not {dtype}.")
         if threads < 1:
             raise ValueError(f"The CPU kernels need at least one thread, not {threads}.")
         super().__init__(torch.device("cpu"), dtype, float32, avoided)
-        self.instruction_set = "portable" if portable else _native.best_instruction_set()
+        supported = _native.instruction_sets()
+        self.instruction_set = instruction_set or supported[0]
+        if self.instruction_set not in supported:
+            raise ValueError(f"This processor has {', '.join(supported)}, and not {instruction_set}.")
         self.stream = Stream(self.instruction_set, dtype, threads)
         self._slabs = Slabs()
 
@@ -68,7 +71,7 @@ class CpuOps(TunedOps):
         if matrix.dim() != 2:
             raise ValueError(f"A weight must be a matrix, not {list(matrix.shape)}.")
         rows, columns = matrix.shape
-        data = self._slabs.empty(round_up(rows, _STRIP) * columns, self.dtype)
+        data = self._slabs.empty(_packed_size(rows, columns), self.dtype)
         weight = Weight(data, None if bias is None else self.vector(bias), rows, columns)
         self._check_weight(weight)
         matrix = matrix.to(self.device, self.dtype)
@@ -81,7 +84,7 @@ class CpuOps(TunedOps):
         (rows, groups), bits, group_size = matrix.scales.shape, matrix.bits, matrix.group_size
         if bias is not None:
             check("bias", bias := self.vector(bias), float32, rows)
-        data = self._slabs.empty(round_up(rows, _STRIP) * groups * (HEADER_BYTES + group_size * bits // 8), torch.uint8)
+        data = self._slabs.empty(round_up(rows, _PANEL_ROWS) * groups * (HEADER_BYTES + group_size * bits // 8), torch.uint8)
         self.stream.call(f"pack_int{bits}", matrix.codes, matrix.zeros, matrix.scales, rows, groups, group_size, data)
         return QuantizedWeight(data, bias, rows, matrix.columns, bits, groups, group_size, matrix.sources)
 
@@ -89,7 +92,7 @@ class CpuOps(TunedOps):
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         if kv_heads < 1 or head_size < 2 or head_size % 2:
             raise ValueError(f"A cache needs heads of an even size, not {kv_heads} of size {head_size}.")
-        keys, values = reserve((num_blocks, kv_heads, 2, BLOCK_SIZE * round_up(head_size, _STRIP)), self.dtype).unbind(
+        keys, values = reserve((num_blocks, kv_heads, 2, BLOCK_SIZE * round_up(head_size, _PANEL_ROWS)), self.dtype).unbind(
             2
         )
         return KVCache(keys, values, kv_heads, head_size)
@@ -114,7 +117,8 @@ class CpuOps(TunedOps):
             self.stream.call(kernel, x, tokens, weight.columns, weight.sources, arranged, *packed, out)
         else:
             self._check_weight(weight)
-            self.stream.call("linear", x, tokens, weight.data, weight.bias, weight.rows, weight.columns, out)
+            rounded = self.stream.empty(tokens, round_up(weight.columns, 32) // 2 + 16)
+            self.stream.call("linear", x, tokens, rounded, weight.data, weight.bias, weight.rows, weight.columns, out)
         return out
 
     @unless_avoided("add")
@@ -237,7 +241,7 @@ class CpuOps(TunedOps):
         self.stream.call(kernel, layers.addresses, *shape, places, count, rows)
 
     def _check_weight(self, weight: Weight) -> None:
-        check("A packed weight", weight.data, self.dtype, round_up(weight.rows, _STRIP) * weight.columns)
+        check("A packed weight", weight.data, self.dtype, _packed_size(weight.rows, weight.columns))
         if weight.bias is not None:
             check("bias", weight.bias, float32, weight.rows)
 
@@ -249,7 +253,7 @@ class CpuOps(TunedOps):
         return tokens, width
 
     def _check_cache(self, cache: KVCache) -> None:
-        half = BLOCK_SIZE * round_up(cache.head_size, _STRIP)
+        half = BLOCK_SIZE * round_up(cache.head_size, _PANEL_ROWS)
         if cache.keys.dtype != self.dtype or cache.keys.stride() != (cache.kv_heads * 2 * half, 2 * half, 1):
             raise ValueError(f"The cache was not made by the {self.dtype} CPU kernels.")
 
@@ -264,3 +268,7 @@ class CpuOps(TunedOps):
                 f"for {cache.kv_heads} KV heads of size {cache.head_size}."
             )
         return tokens, (groups - 2) * cache.kv_heads
+
+
+def _packed_size(rows: int, columns: int) -> int:
+    return round_up(rows, _PANEL_ROWS) * round_up(columns, 2)

@@ -136,7 +136,7 @@ def judge_cpu(host: Host, shards: int) -> Verdict:
     if shards > host.cores:
         return Verdict("warn", "CPU", finding, f"{shards} shards would share cores; lower --tensor-parallel-size.")
     if host.instruction_set == "portable":
-        return Verdict("warn", "CPU", finding, "The fast kernels need an x86-64 processor, or VM, with AVX2.")
+        return Verdict("warn", "CPU", finding, "The fast kernels need AVX2 on x86-64, or dot products on Arm (v8.2).")
     return Verdict("ok", "CPU", finding)
 
 

@@ -28,6 +28,8 @@ class Placement:
     """0 until the first group has loaded. A group of another size has another number."""
     weights_id: str = ""
     """The fingerprint of the first group's checkpoint."""
+    instruction_set: str = ""
+    """That of every rank, if they use the native CPU kernels."""
     arithmetic: tuple[str, ...] = ()
     """For each rank, what its bits depend on."""
     gpu_free_bytes: int = 0
@@ -70,8 +72,9 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         reference_kernels=reference_kernels,
         limits=choose_limits(config, min(sizes) if on_gpu else None),
         positions=config.max_model_len or model.max_positions,
-        warnings=tuple(warnings),
     )
+    if not (on_gpu or reference_kernels):
+        placement = replace(placement, instruction_set=_agree_on_instruction_set(config, members, warnings))
     arithmetic = tuple(arithmetic_of(config, placement, *card) for card in cards)
     if len(kinds := sorted(set(arithmetic))) > 1 and config.fewest_shards < len(members):
         warnings.append(f"The shards have {' and '.join(kinds)}, so the group cannot shrink and keep its tokens")
@@ -84,7 +87,10 @@ def arithmetic_of(config: Config, placement: Placement, machine: pb.Machine, gpu
         return f"the GPU {machine.gpu_names.get(gpu)}" if config.deterministic else ""
     if placement.reference_kernels:
         return ""
-    return f"the {machine.instruction_set} kernels" if machine.native_cpu_kernels else "no native kernels"
+    if not machine.native_cpu_kernels:
+        return "no native kernels"
+    has_it = placement.instruction_set in machine.instruction_sets
+    return f"the {placement.instruction_set if has_it else machine.instruction_sets[0]} kernels"
 
 
 def plan_loads(
@@ -127,6 +133,7 @@ def plan_loads(
             load_format=config.load_format,
             fallbacks=fallbacks,
             gathers=is_exact if config.exchange == "auto" else config.exchange == "all-gather",
+            instruction_set=placement.instruction_set,
         )
         load = pb.Load(
             slice=wanted,
@@ -170,6 +177,19 @@ def size_cache(config: Config, placement: Placement, members: Sequence[ShardView
         warnings.append(f"The context is limited to the {tokens:,} tokens that the KV cache holds; raise {memory}")
     free_bytes = min(member.beat.worker.gpu_free_bytes for member in members)
     return replace(placement, num_blocks=num_blocks, gpu_free_bytes=free_bytes, warnings=tuple(warnings))
+
+
+def _agree_on_instruction_set(config: Config, members: Sequence[ShardView], warnings: list[str]) -> str:
+    offers = {member.address: member.beat.worker.machine.instruction_sets for member in members}
+    if config.cpu_arithmetic != "auto":
+        for address, names in offers.items():
+            if config.cpu_arithmetic not in names:
+                raise ConfigError(f"--cpu-arithmetic is {config.cpu_arithmetic}, and {address} has {', '.join(names)}.")
+        return config.cpu_arithmetic
+    shared = next(name for name in offers[members[0].address] if all(name in names for names in offers.values()))
+    if faster := [f"{address} has {names[0]}" for address, names in offers.items() if names[0] != shared]:
+        warnings.append(f"The group computes with {shared}, the fastest that all its shards have, though {faster[0]}")
+    return shared
 
 
 def _transport(placement: Placement, machines: Sequence[pb.Machine]) -> pb.Transport:

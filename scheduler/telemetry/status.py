@@ -22,6 +22,7 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "version": __version__,
         "device": group.placement and group.placement.device,
         "dtype": group.placement and group.placement.dtype,
+        "arithmetic": group.placement and (group.placement.instruction_set or None),
         "fallbacks": group.fallbacks,
         "requests": {"running": load.running, "waiting": load.waiting},
         "kv_blocks": {"used": load.used_blocks, "total": load.total_blocks},

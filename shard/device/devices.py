@@ -49,9 +49,9 @@ def _gpu_problem() -> str:
 def describe_machine() -> pb.Machine:
     gpus = _gpu_uuids()
     try:
-        instruction_set = importlib.import_module("phalanx.kernels.cpu._native").best_instruction_set()
+        instruction_sets = importlib.import_module("phalanx.kernels.cpu._native").instruction_sets()
     except ImportError:
-        instruction_set = ""
+        instruction_sets = []
     host_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return pb.Machine(
         host_id=host_id,
@@ -61,8 +61,8 @@ def describe_machine() -> pb.Machine:
         gpu_memory_bytes={gpu: torch.cuda.get_device_properties(i).total_memory for i, gpu in enumerate(gpus)},
         gpu_problem="" if gpus else _gpu_problem(),
         cores=available_cores(),
-        native_cpu_kernels=bool(instruction_set),
-        instruction_set=instruction_set,
+        native_cpu_kernels=bool(instruction_sets),
+        instruction_sets=instruction_sets,
         gpu_names={gpu: torch.cuda.get_device_name(index) for index, gpu in enumerate(gpus)},
         versions={"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda or ""},
     )
@@ -84,7 +84,7 @@ def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
     else:
         from phalanx.kernels.cpu.ops import CpuOps
 
-        ops = CpuOps(dtype, wanted.threads, avoided=avoided)
+        ops = CpuOps(dtype, wanted.threads, instruction_set=wanted.instruction_set, avoided=avoided)
     set_threads(ops, wanted.threads)
     if wanted.deterministic and (inexact := avoided.difference(ops.exact_paths if isinstance(ops, TunedOps) else ())):
         path = min(inexact)

@@ -121,6 +121,7 @@ class Host:
         self.index = index
         self.address = address
         self.machine = pb.Machine(host_id=address if cluster.remote else "here", cores=2, native_cpu_kernels=True)
+        self.machine.instruction_sets[:] = ["avx2", "portable"]
         self.max_blocks = 256
         self.blocks_by_size = {}
         """In place of `max_blocks`. With 0, the weights do not fit."""

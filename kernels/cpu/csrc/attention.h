@@ -6,7 +6,8 @@
 // positions in order, and a position that only other rows of the tile can see adds an exact zero. So a token gets the
 // same bits in a decode as in any chunk of a prefill.
 //
-// A prefill is limited by multiply_adds, and a decode by memory bandwidth.
+// With bfloat16 dot products, queries and softmax weights are rounded to bfloat16. A prefill is limited by arithmetic,
+// and a decode by memory bandwidth.
 #pragma once
 
 #include "cache.h"
@@ -16,6 +17,9 @@ namespace phalanx {
 namespace {
 
 constexpr int64_t kSpan = 256;
+constexpr int kAttentionRows = std::min(kTileRows, 6);
+// A sequence with no more new tokens than this is taken to find nothing of its context in the processor's caches.
+constexpr int64_t kLongestDecode = 16;
 
 // One KV head of one sequence.
 template <class Element>
@@ -24,10 +28,8 @@ struct Context {
   const int32_t* table;
   int64_t head;
 
-  const Element* keys(uint64_t position) const { return cache.keys(table[position / kBlock], head, position % kBlock); }
-  const Element* values(uint64_t position) const {
-    return cache.values(table[position / kBlock], head, position % kBlock);
-  }
+  const Element* keys(uint64_t position) const { return cache.keys(table[position / kBlock], head); }
+  const Element* values(uint64_t position) const { return cache.values(table[position / kBlock], head); }
 };
 
 // Positions whose keys will be scored next.
@@ -38,9 +40,7 @@ struct Next {
 
   // A span's worth of blocks of keys. If there are fewer, the last repeats.
   void list(const Element** blocks) const {
-    for (int64_t i = 0; i < kSpan / kBlock; ++i) {
-      blocks[i] = context.keys(std::min(begin + i * kBlock, end - 1) / kBlock * kBlock);
-    }
+    for (int64_t i = 0; i < kSpan / kBlock; ++i) blocks[i] = context.keys(std::min(begin + i * kBlock, end - 1));
   }
 };
 
@@ -53,22 +53,30 @@ struct Query {
   float mass = 0;  // the sum so far of 2^(score - peak)
 };
 
-// Fills scores [Rows, kSpan] for the strips that overlap positions [begin, end). queries is [Rows, head_size].
-template <int Rows, class Element>
-__attribute__((noinline)) void score(const Context<Element>& context, const float* queries, int64_t begin, int64_t end,
-                                     float* scores) {
-  const int64_t head_size = context.cache.head_size;
-  for (int64_t position = begin / kStrip * kStrip; position < end; position += kStrip) {
-    const Element *keys = context.keys(position), *values = keys + kBlock * context.cache.padded_size;
-    const Element* next_keys = context.keys(std::min(position + 2 * kStrip, end - 1));
-    Tile<Rows, 1> tile;
+// Fills scores [Rows, kSpan] for the blocks that overlap positions [begin, end). queries is [Rows, padded_size].
+template <int Rows, bool Cold, class Element>
+__attribute__((noinline)) void score(const Context<Element>& context, const Input<Element>* queries, int64_t begin,
+                                     int64_t end, float* scores) {
+  constexpr int64_t kPanels = kAttentionPanels, kWidth = kPanels * kBlock;
+  const int64_t head_size = context.cache.head_size, padded_size = context.cache.padded_size;
+  for (int64_t position = begin / kWidth * kWidth; position < end; position += kWidth) {
+    // A block outside the range may not exist, so its neighbour is scored in its place.
+    const auto keys_at = [&](int64_t block) { return context.keys(std::clamp(position + block * kBlock, begin, end - 1)); };
+    const Element* step = keys_at(0);
+    int64_t apart[kPanels], next[kPanels];
+    PHALANX_UNROLL for (int p = 0; p < kPanels; ++p) {
+      apart[p] = keys_at(p) - step;
+      next[p] = keys_at(p + std::max<int64_t>(kPanels, 2)) - step;
+    }
+    Tile<Rows, kPanels> tile;
     tile.clear();
-    for (int64_t d = 0; d < head_size; d += 2) {
-      // Blocks are scattered, so the processor cannot guess what comes next.
-      __builtin_prefetch(next_keys + d * kStrip);
-      __builtin_prefetch(values + d * kStrip, 0, 2);
-      tile.add(queries + d, head_size, keys + d * kStrip, 0);
-      tile.add(queries + d + 1, head_size, keys + (d + 1) * kStrip, 0);
+    for (int64_t d = 0; d < head_size; d += 2, step += kStep) {
+      // Blocks are scattered, so the processor cannot guess what comes next: more keys, and these blocks' values.
+      PHALANX_UNROLL for (int p = 0; Cold && p < kPanels; ++p) {
+        __builtin_prefetch(step + next[p]);
+        __builtin_prefetch(step + apart[p] + kBlock * padded_size, 0, 2);
+      }
+      tile.add(queries + d, padded_size, step, apart);
     }
     tile.store_to(scores + position % kSpan, kSpan);
   }
@@ -95,36 +103,38 @@ PHALANX_INLINE void exponentiate(Vec (&x)[Count]) {
   PHALANX_UNROLL for (int v = 0; v < Count; ++v) x[v] = series[v] * Vec(Bits(rounded[v]) << 23);
 }
 
-// Replaces Count vectors of scores with their weights, which it adds to `mass` in order.
-template <int Count>
-PHALANX_INLINE void weigh(float* scores, float peak, Vec& mass) {
+// Turns Count vectors of scores into weights, which it adds to `mass` in order.
+template <int Count, class Weight>
+PHALANX_INLINE void weigh(const float* scores, float peak, Weight* to, Vec& mass) {
   Vec weights[Count];
   PHALANX_UNROLL for (int v = 0; v < Count; ++v) weights[v] = load(scores + v * kLanes) - peak;
   exponentiate(weights);
   PHALANX_UNROLL for (int v = 0; v < Count; ++v) {
-    store(scores + v * kLanes, weights[v]);
+    store(to + v * kLanes, weights[v]);
     mass += weights[v];
   }
 }
 
 // Turns a row's scores for positions [begin, end) of a span into weights, and rescales its sums to the new peak.
-inline void soften(Query& query, int64_t begin, int64_t end, float* scores, float* sums, int64_t padded_size) {
+template <class Weight>
+void soften(Query& query, int64_t begin, int64_t end, float* scores, Weight* weights, float* sums, int64_t padded_size) {
   const int64_t span = begin / kSpan * kSpan;
-  const int64_t first = (begin - span) / kStrip * kStrip, last = ceil_div(end - span, kStrip) * kStrip;
+  const int64_t first = (begin - span) / kBlock * kBlock, last = ceil_div(end - span, kBlock) * kBlock;
   // Overwritten, because an unused slot may have scored NaN.
   for (int64_t i = first; i < std::min(query.begin - span, last); ++i) scores[i] = -kInfinity;
   for (int64_t i = std::max(query.end - span, first); i < last; ++i) scores[i] = -kInfinity;
 
   Vec low = splat(query.peak), high = low;
-  for (int64_t i = first; i < last; i += kStrip) {
+  int64_t i = first;
+  for (; i + 2 * kLanes <= last; i += 2 * kLanes) {
     low = larger(load(scores + i), low);
     high = larger(load(scores + i + kLanes), high);
   }
+  if (i < last) low = larger(load(scores + i), low);
   const float peak = largest_lane(larger(low, high));
   Vec mass{};
-  int64_t i = first;
-  for (; i + kStrip < last; i += 2 * kStrip) weigh<4>(scores + i, peak, mass);
-  if (i < last) weigh<2>(scores + i, peak, mass);
+  for (i = first; i + 4 * kLanes <= last; i += 4 * kLanes) weigh<4>(scores + i, peak, weights + i, mass);
+  for (; i < last; i += kBlock) weigh<kVectors>(scores + i, peak, weights + i, mass);
   if (peak != query.peak) {
     Vec decay[] = {splat(query.peak - peak)};
     exponentiate(decay);
@@ -135,57 +145,72 @@ inline void soften(Query& query, int64_t begin, int64_t end, float* scores, floa
   query.mass += sum_lanes(mass);
 }
 
-// The strip of `mix` that starts at element d of the head.
-template <int Rows, class Element>
-__attribute__((noinline)) void mix_strip(const float* weights, const Element* const* values, const Element* const* upcoming,
-                                         int64_t count, int64_t d, float* sums, int64_t padded_size) {
-  Tile<Rows, 1> tile;
+// sums [Rows, padded_size] += weights [Rows, kSpan] @ the values at offsets [begin, end) of a span, for the Panels panels
+// from element d of the head. `steps` has the first panel's step for each two offsets.
+template <int Rows, int Panels, class Element>
+__attribute__((noinline)) void mix_panels(const Input<Element>* weights, const Element* const* steps,
+                                          const Element* const* upcoming, uint64_t begin, uint64_t end, int64_t d,
+                                          float* sums, int64_t padded_size) {
+  int64_t apart[Panels];
+  PHALANX_UNROLL for (int p = 0; p < Panels; ++p) apart[p] = p * kValuePanel;
+  const int64_t first = d * kBlock;
+  Tile<Rows, Panels> tile;
   tile.load_from(sums + d, padded_size);
-  int64_t i = 0;
-  for (; upcoming && i + 2 <= count; i += 2) {
-    __builtin_prefetch(upcoming[i / kBlock] + i % kBlock * kStrip + d * kBlock, 0, 2);
-    tile.add(weights + i, kSpan, values[i] + d * kBlock, 0);
-    tile.add(weights + i + 1, kSpan, values[i + 1] + d * kBlock, 0);
+  uint64_t i = begin / 2;
+  if (begin % 2) tile.template add<kSecond>(weights + 2 * i, kSpan, steps[i] + first, apart), ++i;
+  for (; upcoming && i < end / 2; ++i) {
+    const Element* ahead = upcoming[2 * i / kBlock] + i % (kBlock / 2) * kStep + first;
+    PHALANX_UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(ahead + apart[p], 0, 2);
+    tile.add(weights + 2 * i, kSpan, steps[i] + first, apart);
   }
-  for (; i < count; ++i) tile.add(weights + i, kSpan, values[i] + d * kBlock, 0);
+  for (; i < end / 2; ++i) tile.add(weights + 2 * i, kSpan, steps[i] + first, apart);
+  if (end % 2) tile.template add<kFirst>(weights + 2 * i, kSpan, steps[i] + first, apart);
   tile.store_to(sums + d, padded_size);
 }
 
 // sums [Rows, padded_size] += weights [Rows, kSpan] @ the values at positions [begin, end).
 template <int Rows, class Element>
-void mix(const Context<Element>& context, const float* weights, int64_t begin, int64_t end,
+void mix(const Context<Element>& context, const Input<Element>* weights, int64_t begin, int64_t end,
          const Element* const* upcoming, float* sums) {
   const int64_t padded_size = context.cache.padded_size, span = begin / kSpan * kSpan;
   // Looked up first so that the product is one flat loop. In a loop over blocks, GCC keeps the sums in memory.
-  const Element* values[kSpan];
+  const Element* steps[kSpan / 2];
   for (int64_t i = (begin - span) / kBlock * kBlock; i < end - span; i += kBlock) {
     const Element* block = context.values(span + i);
-    PHALANX_UNROLL for (int offset = 0; offset < kBlock; ++offset) values[i + offset] = block + offset * kStrip;
+    PHALANX_UNROLL for (int step = 0; step < kBlock / 2; ++step) steps[i / 2 + step] = block + step * kStep;
   }
-  for (int64_t d = 0; d < padded_size; d += kStrip) {
-    mix_strip<Rows>(weights + (begin - span), values + (begin - span), upcoming, end - begin, d, sums, padded_size);
+  for (int64_t d = 0; d < padded_size; d += kAttentionPanels * kPanelRows) {
+    with_count<kAttentionPanels>(std::min<int64_t>(kAttentionPanels, (padded_size - d) / kPanelRows), [&](auto panels) {
+      mix_panels<Rows, panels()>(weights, steps, upcoming, begin - span, end - span, d, sums, padded_size);
+    });
   }
 }
 
-// The rows are in order of position.
+// The rows are in order of position. `next` is for a tile that finds nothing in the processor's caches.
 template <int Rows, class Element>
 void attend(const Context<Element>& context, Query* rows, float scale, const Next<Element>* next) {
+  using Factor = Input<Element>;
   const int64_t head_size = context.cache.head_size, padded_size = context.cache.padded_size;
   alignas(kCacheLine) float scores[Rows * kSpan];
-  float* queries = static_cast<float*>(__builtin_alloca(Rows * head_size * sizeof(float)));
-  float* sums = static_cast<float*>(__builtin_alloca_with_align(Rows * padded_size * sizeof(float), 8 * kCacheLine));
+  alignas(kCacheLine) Factor weights[Rows * kSpan];
+  float* sums = static_cast<float*>(__builtin_alloca_with_align(2 * Rows * padded_size * sizeof(float), 8 * kCacheLine));
+  Factor* queries = reinterpret_cast<Factor*>(sums + Rows * padded_size);
   std::memset(sums, 0, Rows * padded_size * sizeof(float));
   const float to_base_two = scale * 1.44269504f;
   for (int r = 0; r < Rows; ++r) {
-    for (int64_t d = 0; d < head_size; ++d) queries[r * head_size + d] = rows[r].in[d] * to_base_two;
+    for (int64_t d = 0; d < head_size; d += kLanes) {
+      store(queries + r * padded_size + d, load(rows[r].in + d, head_size - d) * to_base_two);
+    }
   }
   for (int64_t begin = rows[0].begin, end; begin < rows[Rows - 1].end; begin = end) {
     end = std::min((begin / kSpan + 1) * kSpan, rows[Rows - 1].end);
-    score<Rows>(context, queries, begin, end, scores);
-    for (int r = 0; r < Rows; ++r) soften(rows[r], begin, end, scores + r * kSpan, sums + r * padded_size, padded_size);
+    (next ? score<Rows, true, Element> : score<Rows, false, Element>)(context, queries, begin, end, scores);
+    for (int r = 0; r < Rows; ++r) {
+      soften(rows[r], begin, end, scores + r * kSpan, weights + r * kSpan, sums + r * padded_size, padded_size);
+    }
     const Element* upcoming[kSpan / kBlock];
     if (next) (end < rows[Rows - 1].end ? Next<Element>{context, end, rows[Rows - 1].end} : *next).list(upcoming);
-    mix<Rows>(context, scores, begin, end, next ? upcoming : nullptr, sums);
+    mix<Rows>(context, weights, begin, end, next ? upcoming : nullptr, sums);
   }
   for (int r = 0; r < Rows; ++r) {
     const float share = 1 / rows[r].mass;
@@ -212,11 +237,11 @@ void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Elem
     const int64_t after = (s + 1) % sequences, after_end = context_lens[after];
     const Next<Element> next{{cache, block_tables + table_starts[after], std::min(kv_head + !after, kv_heads - 1)},
                              window ? std::max<int64_t>(0, after_end - window) : 0, after_end};
-    const Next<Element>* wanted = length == 1 && after_end > 0 ? &next : nullptr;
+    const Next<Element>* wanted = length <= kLongestDecode && token == first_token && after_end > 0 ? &next : nullptr;
 
-    for (int64_t pair = ceil_div(first_pair, kTileRows) * kTileRows; pair < end_pair; pair += kTileRows) {
-      const int64_t height = std::min<int64_t>(kTileRows, length * group - pair);
-      Query rows[kTileRows];
+    for (int64_t pair = ceil_div(first_pair, kAttentionRows) * kAttentionRows; pair < end_pair; pair += kAttentionRows) {
+      const int64_t height = std::min<int64_t>(kAttentionRows, length * group - pair);
+      Query rows[kAttentionRows];
       for (int64_t r = 0; r < height; ++r) {
         const int64_t i = (pair + r) / group, t = first_token + i, head = kv_head * group + (pair + r) % group;
         rows[r].in = qkv + (t * (heads + 2 * kv_heads) + head) * head_size;
@@ -224,7 +249,7 @@ void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Elem
         rows[r].end = context_lens[s] - length + i + 1;
         rows[r].begin = window ? std::max<int64_t>(0, rows[r].end - window) : 0;
       }
-      with_rows(height, [&](auto constant) { attend<decltype(constant)::value>(context, rows, scale, wanted); });
+      with_count<kAttentionRows>(height, [&](auto count) { attend<count()>(context, rows, scale, wanted); });
     }
   });
 }

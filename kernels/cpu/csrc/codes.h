@@ -1,7 +1,8 @@
 // The packed layout of a quantised matrix, as kernels/quantized.py defines one: [panels][groups][header, words].
 //
-// A panel is kStrip rows, and the last is padded with zeros. Words are [group_size / kPerWord][kStrip], and each holds
-// the codes of kPerWord columns of one row, the first in its lowest bits. A product reads a panel front to back.
+// A panel is 16 rows, and the last is padded with zeros. Words are [group_size / kPerWord][16], and each holds the codes
+// of kPerWord columns of one row. Its bytes are four columns in order, and with 4-bit codes their upper halves are the
+// next four. A product reads a panel front to back.
 #pragma once
 
 #include "element.h"
@@ -9,65 +10,85 @@
 namespace phalanx {
 namespace {
 
+constexpr int kLargestGroup = 128;
+
 // A byte would hold a zero, but the words would then straddle cache lines.
 struct Header {
-  Float16 scales[kStrip], zeros[kStrip];
+  Float16 scales[kPanelRows], zeros[kPanelRows];
 };
 
 template <int Width>
 struct Codes {
   static constexpr int kPerWord = 32 / Width;
   static constexpr uint32_t kLargest = (1 << Width) - 1;
+  // What is taken from each code and each zero, so that the codes fit signed bytes.
+#ifdef PHALANX_BYTE_DOTS
+  static constexpr uint32_t kOffset = Width == 8 && kSignedCodes ? 128 : 0;
+#else
+  static constexpr uint32_t kOffset = 0;
+#endif
 
-  static constexpr int64_t group_bytes(int64_t group_size) { return sizeof(Header) + group_size * kStrip * Width / 8; }
-
-  // Code j of each word, over weight_of(j). Masking a code where it lies saves a shift. The last is shifted instead,
-  // because its top bit would be read as a sign.
-  static PHALANX_INLINE Vec widen(Bits words, int j) {
-    const Bits code = j == kPerWord - 1 ? words >> j * Width : words & kLargest << j * Width;
-    return __builtin_convertvector(Mask(code), Vec);
-  }
-  static constexpr float weight_of(int j) { return j == kPerWord - 1 ? 1 : 1.f / (1 << j * Width); }
+  static constexpr int64_t group_bytes(int64_t group_size) { return sizeof(Header) + group_size * kPanelRows * Width / 8; }
+  static constexpr int shift(int j) { return j % 4 * 8 + j / 4 * 4; }
 
   // From one byte a code.
   static PHALANX_INLINE uint32_t word(const uint8_t* codes) {
-    if constexpr (Width == 8) return read<uint32_t>(codes);
-    uint64_t merged = read<uint64_t>(codes);
-    merged = (merged | merged >> 4) & 0x00FF00FF00FF00FF;
-    merged = (merged | merged >> 8) & 0x0000FFFF0000FFFF;
-    return merged | merged >> 16;
+    if constexpr (Width == 8) return read<uint32_t>(codes) ^ kOffset * 0x01010101;
+    return read<uint32_t>(codes) | read<uint32_t>(codes + 4) << 4;
   }
 };
-
-// Hides where a pointer points. GCC would otherwise keep words and offsets for later, and spill to make room for them.
-// Small changes to the loop that uses it can cost a quarter of a prefill's speed, so measure each.
-template <class T>
-PHALANX_INLINE void conceal(T*& pointer) {
-  asm volatile("" : "+r"(pointer));
-}
 
 // Limited by the page faults of its output.
 template <int Width>
 void pack_codes(Pool& pool, const uint8_t* codes, const uint8_t* zeros, const Float16* scales, int64_t rows,
                 int64_t groups, int64_t group_size, char* packed) {
-  constexpr int kPerWord = Codes<Width>::kPerWord;
-  const int64_t group_bytes = Codes<Width>::group_bytes(group_size);
-  for_each_row(pool, ceil_div(rows, kStrip), groups * group_size * kStrip, [&](int64_t panel) {
-    const int64_t present = std::min<int64_t>(kStrip, rows - panel * kStrip);
+  using Code = Codes<Width>;
+  const int64_t group_bytes = Code::group_bytes(group_size);
+  for_each_row(pool, ceil_div(rows, kPanelRows), groups * group_size * kPanelRows, [&](int64_t panel) {
+    const int64_t present = std::min<int64_t>(kPanelRows, rows - panel * kPanelRows);
     for (int64_t g = 0; g < groups; ++g) {
       Header* header = reinterpret_cast<Header*>(packed + (panel * groups + g) * group_bytes);
       uint32_t* words = reinterpret_cast<uint32_t*>(header + 1);
-      if (present < kStrip) std::memset(header, 0, group_bytes);
+      if (present < kPanelRows) std::memset(header, 0, group_bytes);
+      float wide_zeros[kPanelRows] = {};
       for (int i = 0; i < present; ++i) {
-        const int64_t from = (panel * kStrip + i) * groups + g;
-        header->scales[place<Float16>(i)] = scales[from];
-        narrow(zeros[from], header->zeros[place<Float16>(i)]);
-        for (int64_t w = 0; w < group_size / kPerWord; ++w) {
-          words[w * kStrip + i] = Codes<Width>::word(codes + from * group_size + w * kPerWord);
+        const int64_t from = (panel * kPanelRows + i) * groups + g;
+        header->scales[i] = scales[from];
+        wide_zeros[i] = float(zeros[from]) - Code::kOffset;
+        for (int64_t w = 0; w < group_size / Code::kPerWord; ++w) {
+          words[w * kPanelRows + i] = Code::word(codes + from * group_size + w * Code::kPerWord);
         }
       }
+      for (int i = 0; i < kPanelRows; i += kLanes) narrow(load(wide_zeros + i), header->zeros + i);
     }
   });
+}
+
+// The inputs to `count` stored columns from `first`. They are copied to `buffer` if the columns are out of order.
+PHALANX_INLINE const float* gather(const float* x, const int32_t* sources, int64_t first, int64_t count, float* buffer) {
+  if (!sources) return x + first;
+  for (int64_t k = 0; k < count; ++k) buffer[k] = x[sources[first + k]];
+  return buffer;
+}
+
+// What follows inputs that were rounded to multiples of a step.
+struct Trailer {
+  float step, minus_sum;
+};
+
+// Magnitudes are compared as integers, so that a NaN wins and reaches the outputs. The floor keeps 1 / step finite.
+PHALANX_INLINE float largest_magnitude(const float* x, int64_t count) {
+  const auto greater = [](auto a, auto b) __attribute__((always_inline)) { return a > b ? a : b; };
+  Mask magnitudes = Mask(splat(0x1p-100f));
+  for (int64_t k = 0; k < count; k += kLanes) magnitudes = greater(read<Mask>(x + k) & 0x7FFFFFFF, magnitudes);
+  const int32_t largest = fold(magnitudes, greater);
+  return read<float>(&largest);
+}
+
+// total += scale * step * (sum - zero * the sum of the inputs)
+PHALANX_INLINE void add_group(Vec sum, Vec scales, Vec zeros, const char* trailer, float* total) {
+  const Vec step = splat(read<float>(trailer)), minus_sum = splat(read<float>(trailer + sizeof(float)));
+  store(total, multiply_add(multiply_add(zeros, minus_sum, sum), scales * step, load(total)));
 }
 
 }  // namespace

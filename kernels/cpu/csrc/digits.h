@@ -8,8 +8,9 @@
 #pragma once
 
 #include "codes.h"
+#include "product.h"
 
-#ifdef PHALANX_AVX2
+#ifdef PHALANX_AVX2_DIGITS
 namespace phalanx {
 namespace {
 
@@ -19,25 +20,11 @@ constexpr int kDigits = 3;
 // A stream is read a span at a time, so it is prefetched further ahead than in linear.h.
 constexpr int64_t kDigitLeadBytes = 1536;
 
-// A span's inputs are [words][even columns, odd columns][kDigits][4] bytes, and then this.
-struct Trailer {
-  float step, minus_sum;
-};
-
+// A span's inputs are [span / 4][kDigits][4] bytes, and then a Trailer.
 constexpr int64_t span_bytes(int64_t span) { return kDigits * span + sizeof(Trailer); }
 
 PHALANX_INLINE char* split_span(const float* x, int64_t span, char* to) {
-  // Magnitudes are compared as integers, so that a NaN wins and reaches the outputs. The floor keeps 1 / step finite.
-  Mask magnitudes = Mask(splat(0x1p-100f));
-  for (int64_t k = 0; k < span; k += kLanes) {
-    const Mask next = read<Mask>(x + k) & 0x7FFFFFFF;
-    magnitudes = next > magnitudes ? next : magnitudes;
-  }
-  int32_t largest = 0;
-  PHALANX_UNROLL for (int i = 0; i < kLanes; ++i) largest = std::max(largest, magnitudes[i]);
-  const float step = read<float>(&largest) * 0x1p-20f, per_step = 1 / step;
-
-  const __m256i by_parity = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+  const float step = largest_magnitude(x, span) * 0x1p-20f, per_step = 1 / step;
   const __m256i closed = _mm256_setr_epi32(0, 1, 2, 4, 5, 6, 3, 7);
   const __m256i by_digit = _mm256_broadcastsi128_si256(_mm_setr_epi32(0x0C080400, 0x0D090501, 0x0E0A0602, -1));
   Bits sums{};
@@ -48,15 +35,12 @@ PHALANX_INLINE char* split_span(const float* x, int64_t span, char* to) {
     const Bits raised = steps + (64 | 64 << 7 | 64 << 14);
     const Bits fields = (raised & 0x7F) | (raised << 1 & 0x7F00) | (raised << 2 & 0xFF0000);
     __m256i digits = _mm256_sub_epi8(__m256i(fields), _mm256_set1_epi8(64));
-    digits = _mm256_shuffle_epi8(_mm256_permutevar8x32_epi32(digits, by_parity), by_digit);
+    digits = _mm256_shuffle_epi8(digits, by_digit);
     // The last 8 bytes are written over, by the next word's digits or by the trailer.
     store(reinterpret_cast<float*>(to), Vec(_mm256_permutevar8x32_epi32(digits, closed)));
   }
-  uint32_t sum = 0;
-  PHALANX_UNROLL for (int i = 0; i < kLanes; ++i) sum += sums[i];
-  const Trailer trailer{step, -float(int32_t(sum))};
-  std::memcpy(to, &trailer, sizeof trailer);
-  return to + sizeof trailer;
+  write(to, Trailer{step, -float(int32_t(sum_lanes(sums)))});
+  return to + sizeof(Trailer);
 }
 
 // One token's inputs in the order of the stored columns. They take less room than they would as floats.
@@ -64,12 +48,18 @@ inline void split_inputs(const float* x, const int32_t* sources, int64_t groups,
   const int64_t span = std::min(group_size, kLongestSpan);
   for (int64_t first = 0; first < groups * group_size; first += span) {
     float gathered[kLongestSpan];
-    for (int64_t k = 0; sources && k < span; ++k) gathered[k] = x[sources[first + k]];
-    to = split_span(sources ? gathered : x + first, span, to);
+    to = split_span(gather(x, sources, first, span, gathered), span, to);
   }
 }
 
-// One token's sums for one digit and a strip of outputs, in 16-bit lanes.
+// A value for each row of a panel.
+struct Strip {
+  Vec low, high;
+};
+
+PHALANX_INLINE Strip widen_strip(const Float16* from) { return {widen(from), widen(from + kLanes)}; }
+
+// One token's sums for one digit and a panel, in 16-bit lanes.
 struct DigitSums {
   __m256i low, high;
 
@@ -107,15 +97,13 @@ struct TokenSums {
 
 PHALANX_INLINE void add_scaled(Strip sums, const Strip& scales, const Strip& zeros, const char* trailer,
                                float* totals) {
-  const Vec step = splat(read<Trailer>(trailer).step), minus_sum = splat(read<Trailer>(trailer).minus_sum);
-  const Vec low = multiply_add(zeros.low, minus_sum, sums.low), high = multiply_add(zeros.high, minus_sum, sums.high);
-  store(totals, multiply_add(low, scales.low * step, load(totals)));
-  store(totals + kLanes, multiply_add(high, scales.high * step, load(totals + kLanes)));
+  add_group(sums.low, scales.low, zeros.low, trailer, totals);
+  add_group(sums.high, scales.high, zeros.high, trailer, totals + kLanes);
 }
 
 PHALANX_INLINE Bits nibbles(const char* words, int odd) { return read<Bits>(words) >> 4 * odd & 0x0F0F0F0F; }
 
-// Adds one token's products to totals [Panels, kStrip], for panels that are `apart` bytes apart.
+// Adds one token's products to totals [Panels, kPanelRows], for panels that are `apart` bytes apart.
 template <int Panels>
 __attribute__((noinline)) void multiply_one(const char* x, const char* from, int64_t apart, int64_t groups,
                                             int64_t group_size, float* totals) {
@@ -123,7 +111,7 @@ __attribute__((noinline)) void multiply_one(const char* x, const char* from, int
   for (int64_t g = 0; g < groups; ++g) {
     const char* const headers = from;
     from += sizeof(Header);
-    for (int64_t k = 0; k < group_size; k += span, from += span * kStrip / 2, x += span_bytes(span)) {
+    for (int64_t k = 0; k < group_size; k += span, from += span * kPanelRows / 2, x += span_bytes(span)) {
       PHALANX_UNROLL for (int p = 0; p < Panels; ++p) {
         const Header* header = reinterpret_cast<const Header*>(headers + p * apart);
         const char *words = from + p * apart, *digits = x;
@@ -135,20 +123,20 @@ __attribute__((noinline)) void multiply_one(const char* x, const char* from, int
           sums.add(digits + 4 * kDigits, nibbles(words, 1), nibbles(words + sizeof(Bits), 1));
           words += 2 * sizeof(Bits);
         } while ((digits += 8 * kDigits) < x + kDigits * span);
-        add_scaled(sums.join(), widen(header->scales), widen(header->zeros), digits, totals + p * kStrip);
+        add_scaled(sums.join(), widen_strip(header->scales), widen_strip(header->zeros), digits, totals + p * kPanelRows);
       }
     }
   }
 }
 
-// Adds one panel's products to totals [tokens, kStrip], for inputs that are `stride` bytes apart. A span's codes are
+// Adds one panel's products to totals [tokens, kPanelRows], for inputs that are `stride` bytes apart. A span's codes are
 // spread to bytes once for all the tokens, which take them two at a time.
 template <int Span>
 __attribute__((noinline)) void multiply_many(const char* x, int64_t stride, int64_t tokens, const char* from,
                                              int64_t groups, int64_t group_size, float* totals) {
   for (int64_t g = 0; g < groups; ++g) {
     const Header* header = reinterpret_cast<const Header*>(from);
-    const Strip scales = widen(header->scales), zeros = widen(header->zeros);
+    const Strip scales = widen_strip(header->scales), zeros = widen_strip(header->zeros);
     __builtin_prefetch(from + kDigitLeadBytes);
     from += sizeof(Header);
     for (int64_t k = 0; k < group_size; k += Span, x += span_bytes(Span)) {
@@ -165,18 +153,52 @@ __attribute__((noinline)) void multiply_many(const char* x, int64_t stride, int6
         TokenSums one{}, two{};
         if (t + 1 == tokens) {
           for (int i = 0; i < Span / 4; ++i) one.add(first + 4 * kDigits * i, codes[i][0], codes[i][1]);
-          add_scaled(one.join(), scales, zeros, first + kDigits * Span, totals + t * kStrip);
+          add_scaled(one.join(), scales, zeros, first + kDigits * Span, totals + t * kPanelRows);
           break;
         }
         PHALANX_UNROLL for (int i = 0; i < Span / 4; ++i) {
           one.add(first + 4 * kDigits * i, codes[i][0], codes[i][1]);
           two.add(second + 4 * kDigits * i, codes[i][0], codes[i][1]);
         }
-        add_scaled(one.join(), scales, zeros, first + kDigits * Span, totals + t * kStrip);
-        add_scaled(two.join(), scales, zeros, second + kDigits * Span, totals + (t + 1) * kStrip);
+        add_scaled(one.join(), scales, zeros, first + kDigits * Span, totals + t * kPanelRows);
+        add_scaled(two.join(), scales, zeros, second + kDigits * Span, totals + (t + 1) * kPanelRows);
       }
     }
   }
+}
+
+void linear_digits(Pool& pool, const float* x, int64_t tokens, int64_t columns, const int32_t* sources, char* digits,
+                   const char* packed, int64_t groups, int64_t group_size, const Outputs& outputs) {
+  constexpr int64_t kLongestBand = 32;
+  const int64_t span = std::min(group_size, kLongestSpan), stride = groups * group_size / span * span_bytes(span);
+  const int64_t panels = ceil_div(outputs.rows, kPanelRows), panel_bytes = groups * Codes<4>::group_bytes(group_size);
+  for_each_row(pool, tokens, columns, [&](int64_t t) {
+    split_inputs(x + t * columns, sources, groups, group_size, digits + t * stride);
+  });
+
+  if (tokens == 1) {
+    const int64_t step = panels / kStreams;
+    pool.for_each(step + panels % kStreams, [&](int64_t chunk) {
+      const bool whole = chunk < step;
+      const int64_t panel = whole ? chunk : chunk + (kStreams - 1) * step;
+      alignas(kCacheLine) float totals[kStreams * kPanelRows];
+      PHALANX_UNROLL for (int i = 0; i < kStreams * kPanelRows; i += kLanes) store(totals + i, Vec{});
+      const auto multiply = whole ? multiply_one<kStreams> : multiply_one<1>;
+      multiply(digits, packed + panel * panel_bytes, step * panel_bytes, groups, group_size, totals);
+      for (int p = 0; p < (whole ? kStreams : 1); ++p) outputs.put(totals + p * kPanelRows, 0, 0, 1, panel + p * step);
+    });
+    return;
+  }
+
+  const int64_t band = std::clamp<int64_t>(kBandBytes / stride / 2 * 2, 8, kLongestBand);
+  pool.for_each(ceil_div(tokens, band) * panels, [&](int64_t chunk) {
+    const int64_t token = chunk / panels * band, height = std::min(band, tokens - token), panel = chunk % panels;
+    alignas(kCacheLine) float totals[kLongestBand * kPanelRows];
+    std::fill_n(totals, height * kPanelRows, 0.f);
+    const auto multiply = span == kLongestSpan ? multiply_many<kLongestSpan> : multiply_many<kLongestSpan / 2>;
+    multiply(digits + token * stride, stride, height, packed + panel * panel_bytes, groups, group_size, totals);
+    outputs.put(totals, kPanelRows, token, height, panel);
+  });
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
-// The types that weights and the cache are stored in, and the strip: kStrip elements that widen to two vectors.
+// The panel, which is how weights and the cache are laid out for products: 16 rows, as one step for each two columns.
 //
-// Element i of a strip is stored at place<Element>(i). Where widening is done with integer instructions, the two
-// vectors are interleaved, so that each is one half of every 32-bit word and no shuffle is needed.
+// A step of bfloat16 is a word for each row, which holds both its columns. That is what a dot product instruction
+// takes, and without one a shift or a mask widens either column. A step of another type is one column and then the other.
 #pragma once
 
 #include "vector.h"
@@ -9,76 +9,50 @@
 namespace phalanx {
 namespace {
 
-constexpr int kStrip = 2 * kLanes;
+constexpr int kPanelRows = 16, kStep = 2 * kPanelRows;
+// The vectors that one column of a panel fills.
+constexpr int kVectors = kPanelRows / kLanes;
 
-struct BFloat16 {
-  uint16_t bits;
-};
-
-struct Float16 {
-  uint16_t bits;
-};
-
-struct Strip {
-  Vec low, high;
-};
-
+// Where an element lies in its panel.
 template <class Element>
-constexpr int place(int i) {
-#ifdef PHALANX_AVX2
-  constexpr bool interleaved = std::is_same_v<Element, BFloat16>;
-#else
-  constexpr bool interleaved = sizeof(Element) == 2;
-#endif
-  return interleaved ? i % kLanes * 2 + i / kLanes : i;
+constexpr int64_t place(uint64_t row, uint64_t column) {
+  if (std::is_same_v<Element, BFloat16>) return column / 2 * kStep + 2 * row + column % 2;
+  return column * kPanelRows + row;
+}
+
+// Vector v of a step's column 0 or 1.
+PHALANX_INLINE Vec widen(const float* step, int column, int v) { return load(step + column * kPanelRows + v * kLanes); }
+PHALANX_INLINE Vec widen(const Float16* step, int column, int v) {
+  return widen(step + column * kPanelRows + v * kLanes);
+}
+PHALANX_INLINE Vec widen(const BFloat16* step, int column, int v) {
+  const Bits words = read<Bits>(step + 2 * v * kLanes);
+  return Vec(column ? words & 0xFFFF0000u : words << 16);
 }
 
 // Narrowing rounds to nearest, ties to even, as torch does.
-
-PHALANX_INLINE Strip widen(const float* strip) { return {load(strip), load(strip + kLanes)}; }
-PHALANX_INLINE void narrow(float x, float& to) { to = x; }
-
-PHALANX_INLINE Strip widen(const BFloat16* strip) {
-  const Bits pairs = read<Bits>(strip);
-  return {Vec(pairs << 16), Vec(pairs & 0xFFFF0000u)};
+PHALANX_INLINE void narrow(Vec v, float* to) { store(to, v); }
+PHALANX_INLINE void narrow(Vec v, BFloat16* to) {
+  const Bits bits = Bits(v), rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  write(to, __builtin_convertvector(v != v ? Bits{} + 0x7FC0 : rounded, Halves));
 }
 
-PHALANX_INLINE void narrow(float x, BFloat16& to) {
-  const uint32_t bits = read<uint32_t>(&x);
-  to.bits = x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+// Sets a row of a panel from `columns` contiguous elements, an even number.
+template <class Element>
+PHALANX_INLINE void put_row(const Element* from, int64_t columns, Element* panel, int64_t row) {
+  for (int64_t k = 0; k < columns; k += 2, panel += kStep) {
+    if constexpr (std::is_same_v<Element, BFloat16>) write(panel + 2 * row, read<uint32_t>(from + k));
+    else panel[row] = from[k], panel[kPanelRows + row] = from[k + 1];
+  }
 }
 
-#ifdef PHALANX_AVX2
-PHALANX_INLINE Strip widen(const Float16* strip) {
-  return {_mm256_cvtph_ps(read<__m128i>(strip)), _mm256_cvtph_ps(read<__m128i>(strip + kLanes))};
+template <class Element>
+PHALANX_INLINE void get_row(const Element* panel, int64_t row, int64_t columns, Element* to) {
+  for (int64_t k = 0; k < columns; k += 2, panel += kStep) {
+    if constexpr (std::is_same_v<Element, BFloat16>) write(to + k, read<uint32_t>(panel + 2 * row));
+    else to[k] = panel[row], to[k + 1] = panel[kPanelRows + row];
+  }
 }
-
-PHALANX_INLINE void narrow(float x, Float16& to) { to.bits = _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
-#else
-// Of the float16 in the top half of each word.
-PHALANX_INLINE Vec widen_top(Bits words) {
-  const Bits magnitude = (words & 0x7FFF0000u) >> 3;
-  // The product corrects the exponent's bias, for subnormals too.
-  const Bits finite = Bits(Vec(magnitude) * 0x1p112f);
-  const Bits infinite_or_nan = Bits(Mask(magnitude) >= 0x0F800000) & 0x7F800000u;
-  return Vec(finite | infinite_or_nan | (words & 0x80000000u));
-}
-
-PHALANX_INLINE Strip widen(const Float16* strip) {
-  const Bits pairs = read<Bits>(strip);
-  return {widen_top(pairs << 16), widen_top(pairs)};
-}
-
-PHALANX_INLINE void narrow(float x, Float16& to) {
-  const float magnitude = std::fabs(x);
-  const uint32_t bits = read<uint32_t>(&magnitude);
-  if (x != x) to.bits = 0x7E00;
-  else if (magnitude >= 65520.f) to.bits = 0x7C00;
-  else if (magnitude < 0x1p-14f) to.bits = std::lrint(magnitude * 0x1p24f);
-  else to.bits = (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
-  to.bits |= std::signbit(x) << 15;
-}
-#endif
 
 }  // namespace
 }  // namespace phalanx

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "pool.h"
 
@@ -59,9 +60,15 @@ const Kernel* find_in(const Kernel (&table)[N], std::string_view name) {
   return nullptr;
 }
 
-// Each gives null for a name or a type that it does not have.
-const Kernel* find_portable(std::string_view dtype, std::string_view name);
-const Kernel* find_avx2(std::string_view dtype, std::string_view name);
+struct InstructionSet {
+  const char* name;
+  bool (*is_supported)();
+  // Null for a name or a type that it does not have.
+  const Kernel* (*find)(std::string_view dtype, std::string_view name);
+};
+
+// Those that this processor has, fastest first.
+std::vector<const InstructionSet*> supported_sets();
 const Kernel* find_collective(std::string_view name);
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

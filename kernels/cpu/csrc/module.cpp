@@ -37,17 +37,15 @@ PyObject* create(Arguments... arguments) {
   }
 }
 
-bool avx2_supported() {
-#if defined(__x86_64__)
-  // Every processor with both has F16C, which older compilers cannot ask about.
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  return false;
-#endif
+const std::vector<const InstructionSet*>& sets() {
+  static const std::vector<const InstructionSet*> supported = supported_sets();
+  return supported;
 }
 
-PyObject* best_instruction_set(PyObject*, PyObject*) {
-  return PyUnicode_FromString(avx2_supported() ? "avx2" : "portable");
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  PyObject* names = PyList_New(sets().size());
+  for (size_t i = 0; names && i < sets().size(); ++i) PyList_SetItem(names, i, PyUnicode_FromString(sets()[i]->name));
+  return names;
 }
 
 PyObject* new_pool(PyObject*, PyObject* args) {
@@ -59,8 +57,10 @@ PyObject* encode(PyObject*, PyObject* args) {
   const char *instruction_set, *dtype, *name;
   PyObject* values;
   if (!PyArg_ParseTuple(args, "sssO!", &instruction_set, &dtype, &name, &PyList_Type, &values)) return nullptr;
-  const bool avx2 = std::strcmp(instruction_set, "avx2") == 0 && avx2_supported();
-  const Kernel* kernel = avx2 ? find_avx2(dtype, name) : find_portable(dtype, name);
+  const Kernel* kernel = nullptr;
+  for (const InstructionSet* set : sets()) {
+    if (std::strcmp(set->name, instruction_set) == 0) kernel = set->find(dtype, name);
+  }
   if (!kernel) kernel = find_collective(name);
   if (!kernel || kernel->arity != PyList_Size(values)) {
     return PyErr_Format(PyExc_TypeError, "No %s kernel %s takes %zd arguments.", dtype, name, PyList_Size(values));
@@ -117,7 +117,7 @@ PyObject* entered(PyObject*, PyObject* capsule) {
 }
 
 PyMethodDef methods[] = {
-    {"best_instruction_set", best_instruction_set, METH_NOARGS, nullptr},
+    {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"new_pool", new_pool, METH_VARARGS, nullptr},
     {"encode", encode, METH_VARARGS, nullptr},
     {"run", run, METH_VARARGS, nullptr},

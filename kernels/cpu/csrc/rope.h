@@ -1,5 +1,5 @@
 // Rotates the queries and keys of qkv [tokens, heads + 2 * kv_heads, head_size] in place, and stores keys and values
-// at their slots, laid out as in cache.h. No sums. Limited by the scattered writes of the keys.
+// at their slots, laid out as in cache.h. No sums. Limited by the scattered writes to the cache.
 #pragma once
 
 #include "cache.h"
@@ -27,17 +27,15 @@ void rope_store(Pool& pool, float* qkv, int64_t tokens, int64_t heads, const flo
     for (int64_t h = 0; h < heads + kv_heads; ++h) {
       rotate(row + h * head_size, cos_sin + positions[t] * head_size, head_size / 2);
     }
-    const int64_t block = slots[t] / kBlock, offset = slots[t] % kBlock;
+    const int64_t padded_size = cache.padded_size;
+    Element* const key = static_cast<Element*>(__builtin_alloca(2 * padded_size * sizeof(Element)));
     for (int64_t g = 0; g < kv_heads; ++g) {
-      const float *key = row + (heads + g) * head_size, *value = key + kv_heads * head_size;
-      Element* lane = cache.keys(block, g, offset) + place<Element>(offset % kStrip);
-      for (int64_t d = 0; d < head_size; ++d) narrow(key[d], lane[d * kStrip]);
-      Element* strip = cache.values(block, g, offset);
-      for (int64_t d = 0; d < cache.padded_size; d += kStrip, strip += kBlock * kStrip) {
-        PHALANX_UNROLL for (int i = 0; i < kStrip; ++i) {
-          narrow(d + i < head_size ? value[d + i] : 0, strip[place<Element>(i)]);
-        }
+      const float* const from = row + (heads + g) * head_size;
+      for (int64_t d = 0; d < head_size; d += kLanes) {
+        narrow(load(from + d, head_size - d), key + d);
+        narrow(load(from + kv_heads * head_size + d, head_size - d), key + padded_size + d);
       }
+      cache.put(slots[t] / kBlock, g, slots[t] % kBlock, key, key + padded_size);
     }
   });
 }

@@ -1,7 +1,7 @@
-// The inner loop of every product: Rows x (Panels * kStrip) sums, held in registers.
+// The inner loop of every product: Rows x (Panels * kPanelRows) sums, held in registers.
 //
-// A panel is a sequence of strips, one for each k. Each sum takes its terms in order of k, one multiply_add each, so
-// its bits do not depend on the tile's shape or on its place in it. Batch invariance rests on that.
+// Each sum takes the steps of its panel in order, and each step in the same way, so its bits do not depend on the
+// tile's shape or on its place in it. Batch invariance rests on that.
 #pragma once
 
 #include "element.h"
@@ -9,69 +9,79 @@
 namespace phalanx {
 namespace {
 
-// Twelve sums, a strip, a multiplier and a mask fill the sixteen registers of AVX2.
-constexpr int kTileRows = 6;
-
-// low, high += *x * strip
-PHALANX_INLINE void add_product(const float* x, const Strip& strip, Vec& low, Vec& high) {
-  const Vec multiplier = splat(*x);
-#ifdef PHALANX_AVX2
-  // With no register to spare, GCC spills the sums if it is free to choose these instructions' forms and order.
-  asm volatile("vfmadd231ps %3, %2, %0\n\tvfmadd231ps %4, %2, %1"
-               : "+&x"(low), "+&x"(high)
-               : "x"(multiplier), "x"(strip.low), "x"(strip.high));
+// What a panel of Element is multiplied by. For dot products, the other side is rounded to bfloat16 too.
+#ifdef PHALANX_PAIR_DOTS
+template <class Element>
+using Input = std::conditional_t<std::is_same_v<Element, BFloat16>, BFloat16, float>;
 #else
-  low = multiply_add(multiplier, strip.low, low);
-  high = multiply_add(multiplier, strip.high, high);
+template <class Element>
+using Input = float;
 #endif
-}
+
+// Which of a step's columns count. One that does not may hold anything, NaN included.
+enum Columns { kFirst = 1, kSecond = 2, kBoth = 3 };
 
 // Every loop here must unroll, or the sums live in memory and run at a third of the speed.
 template <int Rows, int Panels>
 struct Tile {
-  Vec low[Rows][Panels], high[Rows][Panels];
+  static constexpr int kWidth = Panels * kVectors;
+  Vec sums[Rows][kWidth];
 
   PHALANX_INLINE void clear() {
     PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
-      PHALANX_UNROLL for (int p = 0; p < Panels; ++p) low[r][p] = high[r][p] = Vec{};
+      PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = Vec{};
     }
   }
 
   PHALANX_INLINE void load_from(const float* from, int64_t row_stride) {
     PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
-      PHALANX_UNROLL for (int p = 0; p < Panels; ++p) {
-        low[r][p] = load(from + r * row_stride + p * kStrip);
-        high[r][p] = load(from + r * row_stride + p * kStrip + kLanes);
-      }
+      PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) sums[r][v] = load(from + r * row_stride + v * kLanes);
     }
   }
 
   PHALANX_INLINE void store_to(float* to, int64_t row_stride) const {
     PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
-      PHALANX_UNROLL for (int p = 0; p < Panels; ++p) {
-        store(to + r * row_stride + p * kStrip, low[r][p]);
-        store(to + r * row_stride + p * kStrip + kLanes, high[r][p]);
+      PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) store(to + r * row_stride + v * kLanes, sums[r][v]);
+    }
+  }
+
+  // One step, which for panel p is at step + apart[p]. Row r's two inputs are at x + r * row_stride.
+  template <Columns Wanted = kBoth, class Element>
+  PHALANX_INLINE void add(const float* x, int64_t row_stride, const Element* step, const int64_t (&apart)[Panels]) {
+    PHALANX_UNROLL for (int j = 0; j < 2; ++j) {
+      if (!(Wanted >> j & 1)) continue;
+      if (Rows > 2) conceal(step);
+      Vec column[kWidth];
+      PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) column[v] = widen(step + apart[v / kVectors], j, v % kVectors);
+      PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec multiplier = splat(x[r * row_stride + j]);
+        PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) accumulate(sums[r][v], multiplier, column[v]);
       }
     }
   }
 
-  // One k: sums[r][p] += x[r * row_stride] * strip[p * panel_stride].
-  template <class Element>
-  PHALANX_INLINE void add(const float* x, int64_t row_stride, const Element* strip, int64_t panel_stride) {
-    PHALANX_UNROLL for (int p = 0; p < Panels; ++p) {
-      const Strip wide = widen(strip + p * panel_stride);
-      PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
-        add_product(x + r * row_stride, wide, low[r][p], high[r][p]);
-      }
+#ifdef PHALANX_PAIR_DOTS
+  // The input for a column that does not count must be finite.
+  template <Columns Wanted = kBoth>
+  PHALANX_INLINE void add(const BFloat16* x, int64_t row_stride, const BFloat16* step, const int64_t (&apart)[Panels]) {
+    constexpr uint32_t kKept = (Wanted & kFirst ? 0xFFFFu : 0) | (Wanted & kSecond ? 0xFFFF0000u : 0);
+    Bits words[kWidth];
+    PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) {
+      words[v] = read<Bits>(step + apart[v / kVectors] + v % kVectors * 2 * kLanes) & kKept;
+    }
+    PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Bits multiplier = Bits(splat(read<float>(x + r * row_stride)));
+      PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) dot_pairs(sums[r][v], multiplier, words[v]);
     }
   }
+#endif
 };
 
-// Calls body with `rows` as a compile-time constant, if it is from 1 to Rows.
-template <int Rows = kTileRows, class Body>
-PHALANX_INLINE void with_rows(int64_t rows, const Body& body) {
-  if (rows == Rows) body(std::integral_constant<int, Rows>{});
-  else if constexpr (Rows > 1) with_rows<Rows - 1>(rows, body);
+// Calls body with `count` as a compile-time constant, if it is from 1 to Most.
+template <int Most, class Body>
+PHALANX_INLINE void with_count(int64_t count, const Body& body) {
+  if (count == Most) body(std::integral_constant<int, Most>{});
+  else if constexpr (Most > 1) with_count<Most - 1>(count, body);
 }
 
 }  // namespace

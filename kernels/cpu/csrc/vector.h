@@ -1,41 +1,19 @@
-// The vector type that kernels are written over. Nothing here depends on where in a vector a value sits, except the
-// order of sum_lanes.
+// What kernels use beside the operations of their instruction set, which sets/lanes.h lists. Nothing here depends on
+// where in a vector a value sits, except the order of sum_lanes.
 #pragma once
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-#include <limits>
-
-#include "kernel.h"
-
-#if defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
-#define PHALANX_INLINE inline __attribute__((always_inline))
-#define PHALANX_UNROLL _Pragma("GCC unroll 16")
+#include "sets/lanes.h"
 
 namespace phalanx {
 namespace {
 
-#ifdef PHALANX_AVX2
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
-#endif
-
-using Vec = float __attribute__((vector_size(4 * kLanes)));
-using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
-
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-template <class To>
-PHALANX_INLINE To read(const void* from) {
-  To to;
-  std::memcpy(&to, from, sizeof to);
-  return to;
+// Hides where a pointer points. GCC would otherwise keep what it has read for later, and spill to make room for it.
+// Small changes to a loop that uses this can cost a quarter of a prefill's speed, so measure each.
+template <class T>
+PHALANX_INLINE void conceal(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
 }
 
 PHALANX_INLINE Vec load(const float* from) { return read<Vec>(from); }
@@ -43,24 +21,6 @@ PHALANX_INLINE void store(float* to, Vec v) {
   using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
   *reinterpret_cast<Unaligned*>(to) = v;
 }
-
-#ifdef PHALANX_AVX2
-PHALANX_INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
-PHALANX_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-PHALANX_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
-PHALANX_INLINE unsigned lanes_set(Mask mask) { return _mm256_movemask_ps(Vec(mask)); }
-#else
-PHALANX_INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
-#if defined(__aarch64__)
-PHALANX_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
-#else
-PHALANX_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
-#endif
-// b if either is NaN.
-PHALANX_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
-// Bit i is lane i.
-PHALANX_INLINE unsigned lanes_set(Mask mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
-#endif
 
 // For the end of a row, where `count` may be less than a vector.
 PHALANX_INLINE Vec load(const float* from, int64_t count, float filler = 0) {
@@ -77,16 +37,26 @@ PHALANX_INLINE void store(float* to, Vec v, int64_t count) {
   for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
-PHALANX_INLINE float sum_lanes(Vec v) {
-  float sum = v[0];
-  PHALANX_UNROLL for (int i = 1; i < kLanes; ++i) sum += v[i];
-  return sum;
+// Combines a vector's halves until one lane is left.
+template <class Vector, class Combine>
+PHALANX_INLINE auto fold(Vector v, const Combine& combine) {
+  using Lane = std::decay_t<decltype(v[0])>;
+  if constexpr (sizeof v == 16) {
+    return Lane(combine(combine(v[0], v[2]), combine(v[1], v[3])));
+  } else {
+    typedef Lane Half __attribute__((vector_size(sizeof v / 2)));
+    return fold(combine(read<Half>(&v), read<Half>(reinterpret_cast<const char*>(&v) + sizeof(Half))), combine);
+  }
 }
 
+template <class Vector>
+PHALANX_INLINE auto sum_lanes(Vector v) {
+  return fold(v, [](auto a, auto b) __attribute__((always_inline)) { return a + b; });
+}
+
+// No lane may be NaN.
 PHALANX_INLINE float largest_lane(Vec v) {
-  float largest = v[0];
-  PHALANX_UNROLL for (int i = 1; i < kLanes; ++i) largest = v[i] > largest ? v[i] : largest;
-  return largest;
+  return fold(v, [](auto a, auto b) __attribute__((always_inline)) { return a > b ? a : b; });
 }
 
 // e^x for x <= 0, to a few units in the last place. Exactly 1 at 0 and exactly 0 below -87; NaN stays NaN.

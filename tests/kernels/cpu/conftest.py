@@ -1,8 +1,12 @@
+import functools
+
 import pytest
 import torch
 
+from phalanx.kernels.cpu import _native
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.reference import ReferenceOps
+from tests.kernels.cpu.arm.emulated import EmulatedOps, start_driver
 
 
 @pytest.fixture(autouse=True)
@@ -10,20 +14,35 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[False, True], ids=["best", "portable"])
-def portable(request):
-    return request.param
+@pytest.fixture(scope="session")
+def arm_driver(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    with start_driver(own if worker_id == "master" else own.parent) as driver:
+        yield driver
+
+
+@pytest.fixture(params=[*_native.instruction_sets(), pytest.param("neon-in-qemu", marks=pytest.mark.slow)])
+def new_ops(request):
+    """Takes a type and a number of threads."""
+    if request.param == "neon-in-qemu":
+        return functools.partial(EmulatedOps, request.getfixturevalue("arm_driver"), "neon")
+    return functools.partial(CpuOps, instruction_set=request.param)
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
-def ops(request, portable):
-    return CpuOps(request.param, 3, portable=portable)
+def ops(request, new_ops):
+    return new_ops(request.param, 3)
 
 
 @pytest.fixture
-def float_ops(portable):
+def float_ops(new_ops):
     """For the ops that touch neither weights nor the cache."""
-    return CpuOps(torch.float32, 3, portable=portable)
+    return new_ops(torch.float32, 3)
+
+
+@pytest.fixture
+def rounds_inputs(ops):
+    return (ops.instruction_set, ops.dtype) == ("avx512-bf16", torch.bfloat16)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from phalanx.kernels.cpu.ops import CpuOps
 from tests.kernels.cases import make_layout, random_tables, rope_table
 
 
@@ -27,7 +26,7 @@ def step(ops, cache, sequences, spans, tables, window):
     ("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 2, 8), (7, 1, 80), (4, 2, 2), (4, 1, 128), (5, 1, 22)]
 )
 @pytest.mark.parametrize("window", [0, 1, 37])
-def test_mixed_batch_matches_reference(ops, reference, heads, kv_heads, head_size, window):
+def test_mixed_batch_matches_reference(ops, reference, rounds_inputs, heads, kv_heads, head_size, window):
     lengths, cached = [290, 17, 48, 3], [270, 16, 1, 2]
     sequences = [torch.randn(length, (heads + 2 * kv_heads) * head_size) for length in lengths]
     tables, num_blocks = random_tables(lengths)
@@ -42,17 +41,18 @@ def test_mixed_batch_matches_reference(ops, reference, heads, kv_heads, head_siz
         assert_close(qkv, rotated)
         for part in (theirs.keys, theirs.values):
             part.copy_(part.to(ops.dtype))
-        assert_close(
-            ops.attention(qkv, ours, layout, 0.2, window), reference.attention(rotated, theirs, layout, 0.2, window)
-        )
+        found = ops.attention(qkv, ours, layout, 0.2, window)
+        expected = reference.attention(rotated, theirs, layout, 0.2, window)
+        assert_close(found, expected, **{"atol": 2**-5, "rtol": 0} if rounds_inputs else {})
+        assert (found - expected).norm() <= 2**-7 * expected.norm()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (1, 1), (7, 1)])
 @pytest.mark.parametrize("window", [0, 3, 100])
-def test_a_token_has_the_same_bits_however_it_is_reached(ops, portable, heads, kv_heads, window):
+def test_a_token_has_the_same_bits_however_it_is_reached(ops, new_ops, heads, kv_heads, window):
     length, head_size = 530, 24
     sequence, neighbour = 3 * torch.randn(2, length, (heads + 2 * kv_heads) * head_size)
-    alone = CpuOps(ops.dtype, 1, portable=portable)
+    alone = new_ops(ops.dtype, 1)
     tables, num_blocks = random_tables([length])
     whole = step(alone, alone.new_cache(num_blocks, kv_heads, head_size), [sequence], [(0, length)], tables, window)
 

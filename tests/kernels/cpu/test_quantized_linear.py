@@ -19,25 +19,27 @@ def scattered_matrix(rows, bits):
     return regroup(matrix.codes[:, :301], matrix.zeros, matrix.scales, torch.randint(5, (301,)), bits)
 
 
-def assert_within_rounding(out, x, matrix, bias=None):
-    """Within a few float32 roundings of the sum of the terms' sizes."""
+def assert_within_rounding(ops, weight, x, matrix, bias=None):
+    """Within a few float32 roundings of the sum of the terms' sizes, unless bytes.h rounds the inputs to 15 bits."""
+    is_coarse = ops.dtype != torch.float32 and ops.instruction_set not in ("avx2", "portable")
+    out = ops.linear(x, weight)
     dense, x = matrix.dense().double(), x.double()
     expected, size = x @ dense.T, x.abs() @ dense.abs().T
     if bias is not None:
         expected, size = expected + bias, size + bias.abs()
     assert out.shape == expected.shape
-    assert ((out - expected).abs() <= 2**-20 * size).all()
+    assert ((out - expected).abs() <= (2**-12 if is_coarse else 2**-20) * size).all()
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 @pytest.mark.parametrize(("rows", "groups", "biased"), [(0, 1, True), (1, 1, False), (48, 9, False), (125, 3, True)])
-def test_matches_the_dequantised_matrix(float_ops, bits, group_size, rows, groups, biased):
+def test_matches_the_dequantised_matrix(ops, bits, group_size, rows, groups, biased):
     matrix, bias = random_matrix(rows, groups, group_size, bits), torch.randn(rows) if biased else None
-    weight = float_ops.pack_quantized(matrix, bias)
-    for tokens in (0, 1, 2, 3, 4, 5, 6, 7, 16, 100):
+    weight = ops.pack_quantized(matrix, bias)
+    for tokens in (0, 1, 2, 3, 4, 5, 6, 7, 50):
         x = torch.randn(tokens, matrix.columns)
-        assert_within_rounding(float_ops.linear(x, weight), x, matrix, bias)
+        assert_within_rounding(ops, weight, x, matrix, bias)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -48,14 +50,14 @@ def test_every_code_is_read_back_exactly_from_a_strided_matrix(ops, bits):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_the_largest_sums_do_not_overflow(float_ops, bits):
+def test_the_largest_sums_do_not_overflow(ops, bits):
     codes, zeros = torch.full((3, 128), 2**bits - 1, dtype=torch.uint8), torch.zeros(3, 1, dtype=torch.uint8)
     matrix = Quantized(codes, zeros, torch.ones(3, 1).half(), bits, 128)
-    weight, x = float_ops.pack_quantized(matrix), torch.tensor([[2.0**99], [-1.0], [2.0**-70], [0.0]]).repeat(1, 128)
+    weight, x = ops.pack_quantized(matrix), torch.tensor([[2.0**99], [-1.0], [2.0**-70], [0.0]]).repeat(1, 128)
     # Beside a 1, each of this number's two lower digits in csrc/digits.h is the least that there is.
     x = torch.cat([x, torch.full((1, 128), -(64 + 64 * 128) / 2**20).index_fill(1, torch.tensor([0, 64]), 1)])
     for part in (x, *x.split(1)):
-        assert_within_rounding(float_ops.linear(part, weight), part, matrix)
+        assert_within_rounding(ops, weight, part, matrix)
 
 
 def test_an_outlier_costs_other_groups_no_precision(float_ops):
@@ -78,17 +80,17 @@ def test_sources_pick_the_inputs(float_ops, bits):
     matrix = scattered_matrix(37, bits)
     assert len(matrix.sources) > matrix.columns
     x = torch.randn(9, matrix.columns)
-    assert_within_rounding(float_ops.linear(x, float_ops.pack_quantized(matrix)), x, matrix)
+    assert_within_rounding(float_ops, float_ops.pack_quantized(matrix), x, matrix)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(float_ops, portable, bits):
-    alone, bias = CpuOps(torch.float32, 1, portable=portable), torch.randn(83)
+def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(ops, new_ops, bits):
+    alone, bias = new_ops(ops.dtype, 1), torch.randn(83)
     for matrix in (random_matrix(83, 19, 64, bits), scattered_matrix(83, bits)):
         x = torch.randn(101, matrix.columns)
-        whole, weight = alone.linear(x, alone.pack_quantized(matrix, bias)), float_ops.pack_quantized(matrix, bias)
+        whole, weight = alone.linear(x, alone.pack_quantized(matrix, bias)), ops.pack_quantized(matrix, bias)
         for size in (1, 2, 3, 4, 5, 16, 101):
-            assert torch.equal(torch.cat([float_ops.linear(part, weight) for part in x.split(size)]), whole)
+            assert torch.equal(torch.cat([ops.linear(part, weight) for part in x.split(size)]), whole)
 
 
 def test_a_replay_follows_its_input(float_ops):

@@ -150,11 +150,12 @@ def test_a_model_that_cannot_be_had_is_not_forgotten_in_a_teardown():
     assert str(world.reports[-1].fault) == "There is no such model."
 
 
-def _with_a_standby(**changes):
+def _with_a_standby(max_blocks=0, instruction_sets=()):
     """Ranks 0 and 1 share a machine. Rank 1 is then killed, with a request open."""
     world = World(standby=1, max_model_len=1600, max_restarts=1)
-    for name, value in changes.items():
-        setattr(world.hosts[2] if name == "max_blocks" else world.hosts[2].machine, name, value)
+    world.hosts[2].max_blocks = max_blocks or world.hosts[2].max_blocks
+    if instruction_sets:
+        world.hosts[2].machine.instruction_sets[:] = instruction_sets
     call = world.serve().run_for(1).submit(make_request("open", max_tokens=50))
     world.run_for(0.1).hosts[1].inject("kill")
     return world.run_until(lambda: call.end), call
@@ -171,15 +172,13 @@ def test_a_replacement_with_too_little_memory_is_refused_by_name():
 
 
 def test_a_standby_with_another_instruction_set_is_passed_over():
-    world, call = _with_a_standby(instruction_set="portable")
+    world, call = _with_a_standby(instruction_sets=["portable"])
     assert (call.tokens, world.times("promote"), len(world.reports)) == (alone(call.request), [], 1)
 
 
 def test_a_shard_that_comes_back_with_another_instruction_set_is_refused_by_name():
     world = World(max_restarts=1)
-    for host in world.hosts:
-        host.machine.instruction_set = "avx2"
-    world.serve().hosts[1].machine.instruction_set = "portable"
+    world.serve().hosts[1].machine.instruction_sets[:] = ["portable"]
     world.hosts[1].inject("kill")
     assert world.run_until().exit_code == 3
     said = "host1:1 cannot be rank 1: it has the portable kernels, and the rank began with the avx2 kernels"

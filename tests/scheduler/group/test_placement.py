@@ -12,6 +12,7 @@ from tests.simulation.world import MODEL, World
 
 def _shard(gpus="", max_blocks=0, **machine):
     machine = {"host_id": "h", "cores": 8, "native_cpu_kernels": True, "gpu_bfloat16": True} | machine
+    machine.setdefault("instruction_sets", ["avx512", "avx2", "portable"])
     status = pb.WorkerStatus(machine=pb.Machine(gpus=list(gpus), **machine), max_blocks=max_blocks)
     return ShardView(0, "host:1", beat=pb.ControlResponse(worker=status))
 
@@ -154,3 +155,21 @@ def test_only_the_first_group_checks_its_kernels_and_later_ones_wait_for_its_mem
     members[0].beat.worker.gpu_free_bytes, members[1].beat.worker.gpu_free_bytes = 70, 60
     later = plan_loads(config, MODEL, size_cache(config, placement, members), members)
     assert [(load.self_check, load.gpu_free_bytes) for load in first + later] == [(True, 0)] * 2 + [(False, 60)] * 2
+
+
+def test_a_group_computes_with_the_fastest_instructions_that_all_its_shards_have():
+    assert {load.slice.instruction_set for load in _plan([_shard(), _shard()])[1]} == {"avx512"}
+    members = [_shard(), replace(_shard(instruction_sets=["avx2", "portable"]), address="old:1")]
+    placement, loads = _plan(members, min_shards=1)
+    assert {load.slice.instruction_set for load in loads} == {"avx2"}
+    assert len(set(placement.arithmetic)) == 1
+    assert placement.warnings == (
+        "The group computes with avx2, the fastest that all its shards have, though host:1 has avx512",
+    )
+
+
+def test_a_pinned_arithmetic_is_used_or_refused_by_name():
+    placement, (load,) = _plan([_shard()], cpu_arithmetic="avx2")
+    assert (load.slice.instruction_set, placement.warnings) == ("avx2", ())
+    with pytest.raises(ConfigError, match="--cpu-arithmetic is neon, and host:1 has avx512, avx2, portable"):
+        _plan([_shard()], cpu_arithmetic="neon")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from phalanx.kernels.cpu import _native
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.weights.checkpoint import Checkpoint
@@ -38,10 +39,10 @@ def test_each_family(tmp_path, case):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("portable", [False, True])
-def test_each_type_and_instruction_set(tmp_path, dtype, portable):
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+def test_each_type_and_instruction_set(tmp_path, dtype, instruction_set):
     save_tiny_llama(tmp_path)
-    check(tmp_path, new_ops=lambda: CpuOps(dtype, 1, portable=portable))
+    check(tmp_path, new_ops=lambda: CpuOps(dtype, 1, instruction_set=instruction_set))
 
 
 @pytest.mark.parametrize("case", ["llama-dynamic-biases", "gpt2-options", "internlm2"])

@@ -1,0 +1,94 @@
+// Cuts out [tokens, rows] = x @ weight.T + bias into tiles, and shares them among threads, for any kind of weight.
+//
+// A tile's panels are far apart, so each is part of a stream that runs on into the next chunk's. A Method has kRows
+// and kPanels, its largest tile; token_bytes and panel_bytes; and multiply<Rows, Panels>(token, work, sums).
+#pragma once
+
+#include "tile.h"
+
+namespace phalanx {
+namespace {
+
+// A band of x is multiplied by every panel before the next band is, so it should stay in the level 2 cache.
+constexpr int64_t kBandBytes = kLanes * (16 << 10);
+
+// One or two tokens take several panels at once: a core reads faster from three streams than from one.
+constexpr int kFewTokens = 2, kStreams = 3;
+// How far a stream is prefetched ahead of its use. Much more than this is slower than no prefetching.
+constexpr int64_t kLeadBytes = 768;
+
+// Tokens in tiles, and tiles in bands. Tiles are as even as can be, since a short one is slow: 16 tokens are 6 + 5 + 5.
+struct Bands {
+  int64_t tiles, count, short_tile, long_tiles;
+
+  Bands(int64_t tokens, int64_t tile_rows, int64_t token_bytes)
+      : tiles(ceil_div(tokens, tile_rows)),
+        count(ceil_div(tiles, std::max<int64_t>(4, kBandBytes / (tile_rows * (token_bytes + 1))))),
+        short_tile(tokens / tiles),
+        long_tiles(tokens % tiles) {}
+
+  int64_t first_tile(int64_t band) const { return band * tiles / count; }
+  int64_t first_token(int64_t tile) const { return tile * short_tile + std::min(tile, long_tiles); }
+  int64_t height(int64_t tile) const { return short_tile + (tile < long_tiles); }
+};
+
+// A tile's panels, and what it prefetches of each stream.
+template <int Panels>
+struct Work {
+  int64_t panels[Panels];
+  int64_t lead;    // in bytes from the panel's start
+  int64_t shares;  // it moves on by one byte for this many that it reads
+};
+
+struct Outputs {
+  float* out;
+  const float* bias;
+  int64_t rows;
+
+  // A panel's outputs for `height` tokens: sums + bias, if there is one.
+  PHALANX_INLINE void put(const float* sums, int64_t sums_stride, int64_t token, int64_t height, int64_t panel) const {
+    const int64_t row = panel * kPanelRows, width = std::min<int64_t>(kPanelRows, rows - row);
+    for (int64_t r = 0; r < height; ++r) {
+      for (int64_t i = 0; i < width; i += kLanes) {
+        const Vec sum = load(sums + r * sums_stride + i);
+        store(out + (token + r) * rows + row + i, bias ? sum + load(bias + row + i, width - i) : sum, width - i);
+      }
+    }
+  }
+};
+
+template <int MostRows, int Panels, class Method>
+void multiply_in_tiles(Pool& pool, const Method& method, int64_t tokens, const Outputs& outputs) {
+  const int64_t panels = ceil_div(outputs.rows, kPanelRows), apart = ceil_div(panels, Panels);
+  const Bands bands(tokens, MostRows, method.token_bytes);
+  pool.for_each(bands.count * apart, [&](int64_t chunk) {
+    const int64_t band = chunk / apart, first = chunk % apart;
+    const int64_t first_tile = bands.first_tile(band), end_tile = bands.first_tile(band + 1);
+    // A band's tiles each fetch a share of the next panels.
+    Work<Panels> work{{}, bands.tiles == 1 ? kLeadBytes : method.panel_bytes, end_tile - first_tile};
+    // A stream that has ended repeats the first, and its sums are dropped.
+    for (int p = 0; p < Panels; ++p) work.panels[p] = first + p * apart < panels ? first + p * apart : first;
+    for (int64_t tile = first_tile; tile < end_tile; ++tile, work.lead += method.panel_bytes / work.shares) {
+      const int64_t token = bands.first_token(tile), height = bands.height(tile);
+      alignas(kCacheLine) float sums[MostRows * Panels * kPanelRows];
+      with_count<MostRows>(height, [&](auto rows) { method.template multiply<rows()>(token, work, sums); });
+      for (int p = 0; p < Panels && first + p * apart < panels; ++p) {
+        outputs.put(sums + p * kPanelRows, Panels * kPanelRows, token, height, work.panels[p]);
+      }
+    }
+  });
+}
+
+template <class Method>
+void multiply(Pool& pool, const Method& method, int64_t tokens, const Outputs& outputs) {
+  if (tokens == 0) return;
+  if constexpr (Method::kPanels < kStreams) {
+    // As many tokens as the registers hold the sums of.
+    constexpr int kFew = std::clamp(Method::kRows * Method::kPanels / kStreams, 1, kFewTokens);
+    if (tokens <= kFew) return multiply_in_tiles<kFew, kStreams>(pool, method, tokens, outputs);
+  }
+  multiply_in_tiles<Method::kRows, Method::kPanels>(pool, method, tokens, outputs);
+}
+
+}  // namespace
+}  // namespace phalanx

@@ -1,0 +1,32 @@
+// The operations that both AVX-512 sets have.
+#pragma once
+
+#define PHALANX_LANES 16
+#define PHALANX_BYTE_DOTS
+#include "lanes.h"
+
+namespace phalanx {
+namespace {
+
+// 24 sums of the 32 registers. A head of 64 is four panels.
+constexpr int kTileRows = 8, kTilePanels = 3, kAttentionPanels = 4;
+constexpr bool kSignedCodes = false;
+
+PHALANX_INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
+PHALANX_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+PHALANX_INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+PHALANX_INLINE unsigned lanes_set(Mask mask) { return _mm512_movepi32_mask(__m512i(mask)); }
+PHALANX_INLINE Vec widen(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+PHALANX_INLINE void narrow(Vec v, Float16* to) { write(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+// Given the intrinsics instead, GCC copies sums between registers and spills some.
+PHALANX_INLINE void accumulate(Vec& sum, Vec a, Vec b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+PHALANX_INLINE void dot_bytes(Mask& sum, Bits codes, Bits digits) {
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(digits));
+}
+
+}  // namespace
+}  // namespace phalanx

@@ -1,0 +1,28 @@
+// AVX-512 with bfloat16 dot products: Zen 4, Sapphire Rapids and later.
+#if defined(__x86_64__)
+#include "prelude.h"
+
+PHALANX_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,fma,f16c")
+#define PHALANX_PAIR_DOTS
+#include "avx512.h"
+
+namespace phalanx {
+namespace {
+
+PHALANX_INLINE void dot_pairs(Vec& sum, Bits a, Bits b) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+// Subnormals become zero, as they would in dot_pairs.
+PHALANX_INLINE void store(BFloat16* to, Vec v) { write(to, _mm512_cvtneps_pbh(v)); }
+
+}  // namespace
+}  // namespace phalanx
+
+#include "../table.h"
+PHALANX_END_TARGET
+
+extern const phalanx::InstructionSet kAvx512Bf16{
+    "avx512-bf16", [] { return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16"); },
+    phalanx::find};
+#endif

@@ -1,0 +1,51 @@
+// The types that an instruction set's operations are written over. Each set defines:
+//
+//   kTileRows, kTilePanels    the largest tile of a product that its registers hold (tile.h)
+//   kAttentionPanels          likewise, for up to six rows
+//   splat(x)                  x in every lane
+//   multiply_add(a, b, c)     a * b + c, rounded in the same way wherever it is used
+//   accumulate(sum, a, b)     sum = multiply_add(a, b, sum), in a tile
+//   larger(a, b)              b if either is NaN
+//   lanes_set(mask)           bit i is lane i
+//   widen(from)               kLanes Float16 values
+//   narrow(v, to)             to kLanes Float16 values, rounding to nearest and ties to even
+//
+// With PHALANX_PAIR_DOTS it also has dot_pairs(sum, a, b) for words of two bfloat16, and with PHALANX_BYTE_DOTS,
+// dot_bytes(sum, codes, digits) for words of four bytes. Digits are signed, and codes are if kSignedCodes says so.
+#pragma once
+
+#define PHALANX_INLINE inline __attribute__((always_inline))
+#define PHALANX_UNROLL _Pragma("GCC unroll 32")
+
+namespace phalanx {
+namespace {
+
+constexpr int kLanes = PHALANX_LANES;
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+struct Float16 {
+  uint16_t bits;
+};
+
+template <class To>
+PHALANX_INLINE To read(const void* from) {
+  To to;
+  std::memcpy(&to, from, sizeof to);
+  return to;
+}
+
+template <class From>
+PHALANX_INLINE void write(void* to, From from) {
+  std::memcpy(to, &from, sizeof from);
+}
+
+}  // namespace
+}  // namespace phalanx

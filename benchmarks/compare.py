@@ -1,4 +1,4 @@
-"""Phalanx, llama.cpp and transformers in turn, on the same cores and the same prompts.
+"""Phalanx, llama.cpp, OpenVINO GenAI and transformers in turn, on the same cores and the same prompts.
 
     python -m benchmarks.compare --llama-bin DIR --llama-converter FILE [--write-page docs/performance.md]
 
@@ -19,66 +19,92 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks.comparison import engines, report
-from benchmarks.comparison.limits import Limits, measure_limits
+from benchmarks.comparison.limits import Limits, has_bfloat16_dots, measure_limits
 from benchmarks.comparison.overheads import measure_overheads
+from benchmarks.comparison.workloads import (
+    COPY,
+    ONE,
+    PLAIN_INPUT_LENS,
+    PREFILL,
+    PROSE,
+    PROSE_SIXTEEN,
+    WORKLOADS,
+    tokens_of,
+)
 from phalanx.bench.load import random_prompt, summarise
 from phalanx.bench.results import check_writable, write_results
 from tests.packing import save_packed
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-WORKLOADS = {"1 request": (1, 128, 128), "16 requests": (16, 128, 128), "Prefill of 1,024": (1, 1024, 1)}
-"""Requests, tokens in, tokens out."""
-LIMIT = "The machine's limit"
-
-
-def tokens_of(requests: int, input_len: int, output_len: int) -> int:
-    return requests * (input_len if output_len == 1 else output_len)
+PARTS = ["plain", "extras", "quantised", "speculation", "overheads"]
 
 
 async def take_turns(
     running: dict[str, engines.Engine], works: list[str], rounds: int, rates: report.Rates, limits: list[Limits]
 ) -> None:
     for engine in running.values():
-        await engine([random_prompt(random.Random(), 64)], 8)
+        await engine([random_prompt(random.Random(), 64)], 8, 0)
     for round in range(rounds):
         limits.append(measure_limits())
         for work in works:
-            # New each round, or a prefix cache would do the work.
-            requests, input_len, output_len = WORKLOADS[work]
-            prompts = [random_prompt(random.Random(), input_len) for _ in range(requests)]
-            for name, engine in running.items():
+            requests, prompt, output_len, temperature = WORKLOADS[work]
+            prompts, input_lens = [prompt() for _ in range(requests)], None
+            for name, engine in list(running.items())[:: -1 if round % 2 else 1]:
                 # It takes as long as the others together, and is never close.
                 if name == "transformers" and round:
                     continue
-                traces = await engine(prompts, output_len)
-                if {(t.prompt_tokens, t.output_tokens, t.error) for t in traces} != {(input_len, output_len, "")}:
+                traces = await engine(prompts, output_len, temperature)
+                input_lens = input_lens or [trace.prompt_tokens for trace in traces]
+                if [(t.prompt_tokens, t.output_tokens, t.error) for t in traces] != [
+                    (n, output_len, "") for n in input_lens
+                ]:
                     raise SystemExit(f"{name} did other work than was asked: {summarise(traces)}")
-                rate = tokens_of(*WORKLOADS[work]) * summarise(traces)["requests_per_s"] / requests
+                rate = tokens_of(work) * summarise(traces)["requests_per_s"] / requests
                 rates[name].setdefault(work, []).append(rate)
                 print(f"{work}: {name}: {rate:.1f}", file=sys.stderr)
 
 
 async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits: list[Limits]) -> report.Rates:
     rates: report.Rates = defaultdict(dict)
+    parts, rounds = arguments.parts, arguments.rounds
 
-    def ours(*flags: object) -> engines.Engine:
-        return engines.at_address(stack.enter_context(engines.phalanx(*flags)).address("http"))
+    def ours(model: Path, shards: int, *flags: str, guesses: bool = False) -> engines.Engine:
+        server = engines.phalanx(model, shards, *flags, *[] if guesses else ["--no-speculation"])
+        return engines.at_address(stack.enter_context(server).address("http"))
 
-    def theirs(kind: str) -> engines.Engine:
-        path = engines.gguf(folder, name, kind, arguments.llama_bin, arguments.llama_converter, arguments.gguf_cache)
-        return stack.enter_context(engines.llama_cpp(arguments.llama_bin, path))
+    def file(kind: str) -> Path:
+        return engines.gguf(folder, name, kind, arguments.llama_bin, arguments.llama_converter, arguments.gguf_cache)
+
+    def theirs(kind: str, *flags: str) -> engines.Engine:
+        return stack.enter_context(engines.llama_cpp(arguments.llama_bin, file(kind), *flags))
 
     with contextlib.ExitStack() as stack:
-        running = {"Phalanx, 2 shards": ours(folder, 2), "Phalanx": ours(folder, 1), report.BASELINE: theirs("F16")}
-        running["transformers"] = engines.transformers(folder)
-        await take_turns(running, [*WORKLOADS], arguments.rounds, rates, limits)
-    for work, sizes in WORKLOADS.items():
-        rates[LIMIT][work] = [tokens_of(*sizes) / each.seconds(folder, *sizes) for each in limits[-arguments.rounds :]]
+        peers = dict(
+            zip(report.PEERS, [theirs("F16"), theirs("BF16"), engines.openvino(folder, file("F16"))], strict=True)
+        )
+        plain = {"Phalanx": ours(folder, 1)}
+        if "plain" in parts:
+            extras = {}
+            if "extras" in parts:
+                extras = {"Phalanx, 2 shards": ours(folder, 2), "transformers": engines.transformers(folder)}
+            await take_turns(plain | peers | extras, [*PLAIN_INPUT_LENS], rounds, rates, limits)
+            for work, input_len in PLAIN_INPUT_LENS.items():
+                sizes = WORKLOADS[work].requests, input_len, WORKLOADS[work].output_len
+                rates[report.LIMIT][work] = [
+                    tokens_of(work) / each.seconds(folder, *sizes) for each in limits[-rounds:]
+                ]
+        if "speculation" in parts:
+            plain[report.GUESSING] = ours(folder, 1, guesses=True)
+            peers[report.LLAMA_GUESSING] = theirs("BF16" if has_bfloat16_dots() else "F16", *engines.LLAMA_NGRAM)
+            await take_turns(plain | peers, [COPY], rounds, rates, limits)
+            await take_turns(plain, [PROSE, PROSE_SIXTEEN], rounds, rates, limits)
     with contextlib.ExitStack() as stack:
-        save_packed(folder, packed := Path(stack.enter_context(tempfile.TemporaryDirectory())), "awq", group_size=64)
-        running = {"Phalanx, int8": ours(folder, 1, "-q", "int8"), "llama.cpp, Q8_0": theirs("Q8_0")}
-        running |= {"Phalanx, int4": ours(packed, 1, "-q", "int8"), "llama.cpp, Q4_0": theirs("Q4_0")}
-        await take_turns(running, ["1 request"], arguments.rounds, rates, limits)
+        if "quantised" in parts:
+            packed = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            save_packed(folder, packed, "awq", group_size=64)
+            running = {"Phalanx, int8": ours(folder, 1, "-q", "int8"), "llama.cpp, Q8_0": theirs("Q8_0")}
+            running |= {"Phalanx, int4": ours(packed, 1, "-q", "int8"), "llama.cpp, Q4_0": theirs("Q4_0")}
+            await take_turns(running, [ONE, PREFILL], rounds, rates, limits)
     return rates
 
 
@@ -89,6 +115,7 @@ def main() -> None:
     parser.add_argument("--llama-converter", type=Path, required=True, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--gguf-cache", type=Path, default=Path("build/gguf"))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="extras are 2 shards and transformers")
     parser.add_argument("--write-page", type=Path, help="a page whose table and plot to replace")
     parser.add_argument("--output-json")
     arguments = parser.parse_args()
@@ -99,9 +126,9 @@ def main() -> None:
     files = ["*.json", "*.safetensors"]
     folders = {model.split("/")[-1]: Path(snapshot_download(model, allow_patterns=files)) for model in arguments.models}
 
-    overheads = asyncio.run(measure_overheads(next(iter(folders.values())), arguments.rounds))
-    print(overheads, file=sys.stderr)
-    results, limits = {"overheads": overheads, "rates": {}}, []
+    results, limits = {"rates": {}}, []
+    if "overheads" in arguments.parts:
+        results["overheads"] = asyncio.run(measure_overheads(next(iter(folders.values())), arguments.rounds))
     for name, folder in folders.items():
         results["rates"][name] = asyncio.run(compare(name, folder, arguments, limits))
         results["limits"] = Limits(*map(statistics.median, zip(*limits, strict=True)))._asdict()

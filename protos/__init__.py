@@ -27,6 +27,8 @@ RUN_ID_KEY = "phalanx-run-id"
 BLOCK_SIZE = 16
 """Tokens in a KV block. setup.py compiles it into the CPU kernels."""
 MAX_LOGPROBS = 20
+MAX_GUESSING_STEP = 64
+"""The most tokens, and so samples, in a step that has guesses."""
 MAX_BLOCKS = 2**26
 """So that the index of any slot fits an int32."""
 

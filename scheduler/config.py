@@ -8,6 +8,7 @@ from phalanx.host.logs import LEVELS
 from phalanx.net.api_keys import VLLM_KEY_VARIABLE
 from phalanx.net.tls import Tls
 from phalanx.protos import MAX_BLOCKS
+from phalanx.scheduler.ngram_settings import read_ngram_settings
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,10 @@ class Config:
     )
     max_queued_requests: int = flag(4096, "the most requests that wait for their turn", minimum=1)
     enable_prefix_caching: bool = flag(True, "reuse the KV blocks of earlier requests with the same start")
+    speculation: bool | None = flag(
+        None, "guess a request's next tokens from its own text (default: where that cannot change a token)"
+    )
+    speculative_config: str | None = flag(None, "vLLM's JSON for its ngram method, which turns speculation on")
     gpu_memory_utilization: float = flag(0.9, "the share of each GPU's memory to use", minimum=0.01, maximum=1)
     kv_cache_memory_bytes: int | None = flag(
         None, "each shard's KV cache (default: what is left of a GPU; on CPU up to 4 GiB a machine)", minimum=1
@@ -135,6 +140,9 @@ class Config:
             raise ConfigError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
         if self.fewest_shards > self.tensor_parallel_size:
             raise ConfigError(f"--min-shards is {self.min_shards}, and the group has {self.tensor_parallel_size}.")
+        read_ngram_settings(self.speculative_config)
+        if self.speculative_config and self.speculation is False:
+            raise ConfigError("--speculative-config turns speculation on, and --no-speculation turns it off; drop one.")
         if self.deterministic and self.kernels == "reference":
             raise ConfigError("The reference kernels are not deterministic; drop --deterministic or --kernels.")
 

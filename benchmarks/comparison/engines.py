@@ -10,19 +10,21 @@ import urllib.request
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 
+from benchmarks.comparison.limits import has_bfloat16_dots
 from phalanx.bench.callers import Trace, openai_caller
 from phalanx.bench.deployment import Deployment, Server, wait_for
 from phalanx.bench.load import send
 
-Engine = Callable[[Sequence[str], int], Awaitable[list[Trace]]]
-"""Completes prompts at once, each by a number of tokens."""
+Engine = Callable[[Sequence[str], int, float], Awaitable[list[Trace]]]
+"""Completes prompts at once, each by a number of tokens, at a temperature."""
 
 THREADS = len(os.sched_getaffinity(0))
+LLAMA_NGRAM = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "15"]
 
 
 def at_address(address: str) -> Engine:
-    async def run(prompts: Sequence[str], output_len: int) -> list[Trace]:
-        async with openai_caller(address, None, False, None) as call:
+    async def run(prompts: Sequence[str], output_len: int, temperature: float = 0) -> list[Trace]:
+        async with openai_caller(address, None, False, None, temperature) as call:
             return await send(call, prompts, output_len, len(prompts))
 
     return run
@@ -38,11 +40,10 @@ def phalanx(folder: Path, shards: int, *flags: str) -> Iterator[Server]:
 
 
 def gguf(folder: Path, name: str, kind: str, programs: Path, converter: Path, cache: Path) -> Path:
-    """F16 is llama.cpp's fastest 16-bit type."""
     if not (path := cache / f"{name}-{kind}.gguf").exists():
         part = path.with_suffix(".part")
-        if kind == "F16":
-            command = [sys.executable, converter, folder, "--outtype", "f16", "--outfile", part]
+        if kind in ("F16", "BF16"):
+            command = [sys.executable, converter, folder, "--outtype", kind.lower(), "--outfile", part]
         else:
             command = [programs / "llama-quantize", gguf(folder, name, "F16", programs, converter, cache), part, kind]
         if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
@@ -52,7 +53,7 @@ def gguf(folder: Path, name: str, kind: str, programs: Path, converter: Path, ca
 
 
 @contextlib.contextmanager
-def llama_cpp(programs: Path, model: Path) -> Iterator[Engine]:
+def llama_cpp(programs: Path, model: Path, *more: str) -> Iterator[Engine]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -62,7 +63,7 @@ def llama_cpp(programs: Path, model: Path) -> Iterator[Engine]:
             return True
         return False
 
-    flags = f"-t {THREADS} -np 16 -c 18432 --cache-ram 0 --host 127.0.0.1 --port {port}".split()
+    flags = f"-t {THREADS} -np 16 -c 18432 --cache-ram 0 --host 127.0.0.1 --port {port}".split() + list(more)
     quiet = subprocess.DEVNULL
     with subprocess.Popen([programs / "llama-server", "-m", model, *flags], stdout=quiet, stderr=quiet) as server:
         try:
@@ -72,16 +73,40 @@ def llama_cpp(programs: Path, model: Path) -> Iterator[Engine]:
             server.kill()
 
 
+def openvino(folder: Path, model: Path) -> Engine:
+    """Called directly, at its default precision. It is greedy whatever the temperature."""
+    import numpy as np
+    import openvino as ov
+    import openvino_genai as genai
+    from tokenizers import Tokenizer
+
+    limits = genai.SchedulerConfig()
+    limits.cache_size, limits.max_num_batched_tokens = 1, 1024
+    pipeline = genai.ContinuousBatchingPipeline(model, limits, "CPU", {"INFERENCE_NUM_THREADS": THREADS})
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    async def run(prompts: Sequence[str], output_len: int, temperature: float = 0) -> list[Trace]:
+        started, settings = time.perf_counter(), genai.GenerationConfig(max_new_tokens=output_len, ignore_eos=True)
+        inputs = [tokenizer.encode(prompt).ids for prompt in prompts]
+        results = pipeline.generate([ov.Tensor(np.array([ids], np.int64)) for ids in inputs], [settings] * len(inputs))
+        pairs = zip(inputs, results, strict=True)
+        return [Trace(started, [time.perf_counter()], len(ids), len(each.m_generation_ids[0])) for ids, each in pairs]
+
+    return run
+
+
 def transformers(folder: Path) -> Engine:
-    """Called directly, as one batch. On a processor without bfloat16 arithmetic, float32 is its fastest type."""
+    """Called directly, as one greedy batch, in the type that this processor is fastest in."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    network = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    network = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16 if has_bfloat16_dots() else torch.float32
+    )
     tokenizer = AutoTokenizer.from_pretrained(folder)
     torch.set_num_threads(THREADS)
 
-    async def run(prompts: Sequence[str], output_len: int) -> list[Trace]:
+    async def run(prompts: Sequence[str], output_len: int, temperature: float = 0) -> list[Trace]:
         started, batch = time.perf_counter(), tokenizer(list(prompts), return_tensors="pt")
         output = network.generate(**batch, min_new_tokens=output_len, max_new_tokens=output_len, do_sample=False)
         input_len = batch.input_ids.shape[1]

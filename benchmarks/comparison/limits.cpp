@@ -1,4 +1,5 @@
-// Prints the most GB/s that all cores can read from memory, and their float32 GFLOP/s in fused multiply-adds.
+// Prints the most GB/s that all cores can read from memory, and their GFLOP/s in float32 multiply-adds or in
+// bfloat16 dot products, whichever is more.
 #include <omp.h>
 #include <sys/mman.h>
 
@@ -49,7 +50,7 @@ int main() {
       for (const Vec& sum : sums) sink = sum[0];
     }));
   }
-  const double multiplying = best_seconds([&](long) {
+  double multiplying = best_seconds([&](long) {
     Vec sums[12], factor = data[0];
     for (int s = 0; s < 12; ++s) sums[s] = data[s + 1];
     for (long i = 0; i < rounds; ++i) {
@@ -60,5 +61,15 @@ int main() {
     for (const Vec& sum : sums) total += sum;
     for (size_t lane = 0; lane < sizeof(Vec) / 4; ++lane) sink = total[lane];
   });
+#ifdef __AVX512BF16__
+  // Each does twice the work. A dot product's latency is longer, so it takes more sums to fill the pipes.
+  multiplying = std::min(multiplying, best_seconds([&](long) {
+    Vec sums[24] = {}, factor = data[0];
+    for (long i = 0; i < rounds / 4; ++i) {
+#pragma GCC unroll 24
+      for (int s = 0; s < 24; ++s) asm volatile("vdpbf16ps %1, %1, %0" : "+v"(sums[s]) : "v"(factor));
+    }
+  }));
+#endif
   std::printf("%f %f\n", bytes / reading / 1e9, threads * rounds * 12 * 2 * (sizeof(Vec) / 4) / multiplying / 1e9);
 }

@@ -13,7 +13,7 @@ class Limits(NamedTuple):
     gflop_per_s: float
 
     def seconds(self, folder: Path, requests: int, input_len: int, output_len: int) -> float:
-        """For a Llama in 16 bits, if each step were bound only by reading its weights and cache, or by float32 sums."""
+        """For a Llama in 16 bits, if each step were bound only by reading its weights and cache, or by arithmetic."""
         config = json.loads((folder / "config.json").read_text())
         hidden, layers = config["hidden_size"], config["num_hidden_layers"]
         kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -26,6 +26,10 @@ class Limits(NamedTuple):
             return max(flop / self.gflop_per_s, size / self.gb_per_s) / 1e9
 
         return step_s(input_len, input_len / 2) + (output_len - 1) * step_s(1, input_len + output_len / 2)
+
+
+def has_bfloat16_dots() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def measure_limits() -> Limits:

@@ -84,7 +84,9 @@ class CpuOps(TunedOps):
         (rows, groups), bits, group_size = matrix.scales.shape, matrix.bits, matrix.group_size
         if bias is not None:
             check("bias", bias := self.vector(bias), float32, rows)
-        data = self._slabs.empty(round_up(rows, _PANEL_ROWS) * groups * (HEADER_BYTES + group_size * bits // 8), torch.uint8)
+        data = self._slabs.empty(
+            round_up(rows, _PANEL_ROWS) * groups * (HEADER_BYTES + group_size * bits // 8), torch.uint8
+        )
         self.stream.call(f"pack_int{bits}", matrix.codes, matrix.zeros, matrix.scales, rows, groups, group_size, data)
         return QuantizedWeight(data, bias, rows, matrix.columns, bits, groups, group_size, matrix.sources)
 
@@ -92,9 +94,9 @@ class CpuOps(TunedOps):
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         if kv_heads < 1 or head_size < 2 or head_size % 2:
             raise ValueError(f"A cache needs heads of an even size, not {kv_heads} of size {head_size}.")
-        keys, values = reserve((num_blocks, kv_heads, 2, BLOCK_SIZE * round_up(head_size, _PANEL_ROWS)), self.dtype).unbind(
-            2
-        )
+        keys, values = reserve(
+            (num_blocks, kv_heads, 2, BLOCK_SIZE * round_up(head_size, _PANEL_ROWS)), self.dtype
+        ).unbind(2)
         return KVCache(keys, values, kv_heads, head_size)
 
     @unless_avoided("embed")

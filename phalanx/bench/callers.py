@@ -21,7 +21,7 @@ class Trace:
 
 
 Caller = Callable[[str, int], Awaitable[Trace]]
-"""Completes a prompt by a number of tokens, greedily and past any end token."""
+"""Completes a prompt by a number of tokens, by default greedily, and past any end token."""
 
 
 @contextlib.asynccontextmanager
@@ -42,7 +42,9 @@ async def grpc_caller(address: str, api_key: str | None, chat: bool) -> AsyncIte
 
 
 @contextlib.asynccontextmanager
-async def openai_caller(base_url: str, api_key: str | None, chat: bool, model: str | None) -> AsyncIterator[Caller]:
+async def openai_caller(
+    base_url: str, api_key: str | None, chat: bool, model: str | None, temperature: float = 0
+) -> AsyncIterator[Caller]:
     try:
         import aiohttp
     except ImportError:
@@ -51,7 +53,7 @@ async def openai_caller(base_url: str, api_key: str | None, chat: bool, model: s
 
     async def call(text: str, output_len: int) -> Trace:
         prompt = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
-        body = {"model": model, **prompt, "max_tokens": output_len, "temperature": 0, "ignore_eos": True}
+        body = {"model": model, **prompt, "max_tokens": output_len, "temperature": temperature, "ignore_eos": True}
         trace, options = Trace(), {"stream": True, "stream_options": {"include_usage": True}}
         try:
             async with session.post(f"{root}/{'chat/' * chat}completions", json=body | options) as response:

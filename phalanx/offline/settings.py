@@ -1,6 +1,7 @@
 """Makes the scheduler's Config from the keywords of `LLM`."""
 
 import dataclasses
+import json
 import numbers
 import os
 import re
@@ -24,7 +25,7 @@ _HARMLESS: dict[str, Collection[Any]] = {
     **dict.fromkeys(("tokenizer_mode", "kv_cache_dtype", "model_impl"), ("auto",)),
     **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size"), (1,)),
     **dict.fromkeys(("skip_tokenizer_init", "enable_lora", "enable_sleep_mode", "cpu_offload_gb"), (False,)),
-    **dict.fromkeys(("hf_overrides", "mm_processor_kwargs", "speculative_config", "rope_scaling"), ({},)),
+    **dict.fromkeys(("hf_overrides", "mm_processor_kwargs", "rope_scaling"), ({},)),
     **dict.fromkeys(("tokenizer_revision", "download_dir", "hf_token"), (None,)),
 }
 _OF_A_PUBLIC_SERVER = ("health_port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
@@ -39,6 +40,8 @@ def make_config(given: Mapping[str, Any]) -> Config:
     ours = _FIELDS.keys() - {"enable_chunked_prefill"}
     refuse_others({name: given[name] for name in given if name not in ours}, _HARMLESS, ours, BadSettingError)
     values = {name: _typed(name, value) for name, value in given.items() if name in ours and value is not None}
+    if values.get("speculative_config") == "{}":
+        del values["speculative_config"]
     if "model" not in values:
         raise BadSettingError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
     if values.get("max_model_len") == -1:
@@ -63,6 +66,8 @@ def _typed(name: str, value: Any) -> Any:
     if typing.get_origin(declared) is tuple:
         return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
     kind = next(iter(typing.get_args(declared)), declared)
+    if name == "speculative_config" and isinstance(value, dict):
+        return json.dumps(value, default=str)
     if name == "dtype" or (kind is str and isinstance(value, os.PathLike)):
         return str(value).removeprefix("torch.") if name == "dtype" else os.fspath(value)
     if not isinstance(value, {int: numbers.Integral, float: numbers.Real}.get(kind, kind)):

@@ -1,5 +1,6 @@
 """What one step computes."""
 
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, repeat
@@ -30,6 +31,8 @@ class Batch:
     """Each follower's context, with that token."""
     chunks: list[Chunk] = field(default_factory=list)
     """All the rest. In the step they come after the followers."""
+    guesses: "dict[Sequence, array[int]]" = field(default_factory=dict)
+    """The last positions of those sequences' chunks, each of which is sampled too. A step with any has no followers."""
 
     def __len__(self) -> int:
         return len(self.followers) + len(self.chunks)
@@ -56,4 +59,8 @@ class Batch:
 
     @property
     def sampled(self) -> list[Sequence]:
-        return self.followers + [chunk.sequence for chunk in self.chunks if chunk.samples]
+        """The sequence of each sample."""
+        sampled = self.followers + [chunk.sequence for chunk in self.chunks if chunk.samples]
+        if self.guesses:
+            return [sequence for sequence in sampled for _ in range(1 + len(self.guesses.get(sequence, ())))]
+        return sampled

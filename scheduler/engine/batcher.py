@@ -114,6 +114,14 @@ class Batcher:
                 self._preempt()
         return Batch(chunks=[self._take(sequence, max_tokens)])
 
+    def reserve(self, sequence: Sequence, wanted: int) -> int:
+        """Schedules up to that many guesses after its last token, and returns how many. They preempt nothing."""
+        while len(sequence.blocks) * BLOCK_SIZE < sequence.scheduled + wanted and self.pool.free:
+            sequence.blocks.append(self.pool.allocate())
+        count = min(wanted, len(sequence.blocks) * BLOCK_SIZE - sequence.scheduled)
+        sequence.scheduled += count
+        return count
+
     def _first_extra(self) -> int:
         return bisect.bisect(self.running, False, key=_IS_EXTRA)
 

@@ -45,3 +45,11 @@ class Budget:
         self.tokens -= tokens
         self._bytes += cost
         self._biases.add(id(sequence.biases_at(sequence.wanted)))
+
+    def room_for_guesses(self, sequence: Sequence, wanted: int) -> int:
+        """Spends on as many as fit, each with a mask of its own."""
+        count, cost = min(wanted, self.tokens), sequence.request.shared.mask_bytes
+        if cost:
+            count = min(count, max(MAX_VARIABLE_BYTES - self._bytes, 0) // cost)
+        self.spend(sequence, count, count * cost)
+        return count

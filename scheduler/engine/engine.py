@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
 from phalanx.errors import OverloadedError, PhalanxError, QuarantinedError, UnavailableError
@@ -18,7 +19,9 @@ from phalanx.scheduler.engine.mirror import MirroredPool
 from phalanx.scheduler.engine.pages import Pages
 from phalanx.scheduler.engine.quarantine import Quarantine, Verdict
 from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.engine.speculator import Speculator
 from phalanx.scheduler.engine.step_encoder import StepEncoder
+from phalanx.scheduler.ngram_settings import read_ngram_settings
 from phalanx.scheduler.request import Request
 
 _STEPS_IN_FLIGHT = 2
@@ -50,6 +53,8 @@ class Step:
     awaits_masks: bool = False
     void: set[Sequence] = field(default_factory=set)
     """Sequences whose masks came too late. Their tokens from this step are dropped."""
+    masked: dict[Sequence, int] = field(default_factory=dict)
+    """For each sequence with a grammar, how many of its samples had a mask."""
 
 
 def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
@@ -62,6 +67,7 @@ def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
 class Engine:
     def __init__(self, config: Config) -> None:
         self.batcher = Batcher(config.enable_prefix_caching)
+        self.speculator = Speculator(self.batcher, read_ngram_settings(config.speculative_config))
         self.in_flight: deque[Step] = deque()
         self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
         """For the caller to take. A sequence's last is an error, or a token with a finish reason."""
@@ -194,7 +200,7 @@ class Engine:
         """A step to send to every rank, if one is due."""
         if self._epoch is None or len(self.in_flight) >= _STEPS_IN_FLIGHT:
             return None
-        if self.step_awaiting_masks:
+        if self.step_awaiting_masks or (self.in_flight and self.in_flight[0].batch.guesses):
             return None
         if self.is_pausing:
             return None if self.in_flight or self.has_paused else self._send(pb.StepRequest(epoch=self._epoch), Batch())
@@ -203,7 +209,13 @@ class Engine:
                 return None
             batch = self.batcher.schedule_alone(suspect, min(self._max_step_tokens, MAX_STEP_TOKENS))
         else:
-            batch = self.batcher.schedule(Budget(self._max_step_tokens, self._encoder))
+            # While a crash is unexplained, a step computes only what its sequences would have to.
+            guesses = {} if self._quarantine.has_strikes else self.speculator.guesses()
+            if guesses and self.in_flight:
+                return None
+            batch = self.batcher.schedule(budget := Budget(self._max_step_tokens, self._encoder))
+            if guesses:
+                self.speculator.extend(batch, guesses, budget)
         if not batch:
             return self._idle_step(self._epoch)
         return self._send(self._encoder.encode(self._epoch, self._steps + 1, batch), batch)
@@ -232,12 +244,16 @@ class Engine:
         """Masks to send to rank 0, if all are ready. Giving up on the rest lets the step go on without them."""
         if not (step := self.step_awaiting_masks):
             return None
-        sampled = enumerate(step.batch.sampled)
-        guided = {i: s for i, s in sampled if s.request.sampling.constraint and not s.finished}
-        masks = {index: sequence.mask for index, sequence in guided.items() if sequence.mask is not None}
-        if len(masks) < len(guided) and not give_up:
+        masks, guided = dict[int, bytes](), dict[Sequence, int]()
+        for sample, sequence in enumerate(step.batch.sampled):
+            if sequence.request.sampling.constraint and not sequence.finished:
+                guided.setdefault(sequence, sample)
+        if not (give_up or all(sequence.mask is not None for sequence in guided)):
             return None
-        step.awaits_masks, step.void = False, {sequence for sequence in guided.values() if sequence.mask is None}
+        for sequence, first in guided.items():
+            step.masked[sequence] = len(found := sequence.masks_for(step.batch.guesses.get(sequence, ())))
+            masks.update(enumerate(found, first))
+        step.awaits_masks, step.void = False, {sequence for sequence in guided if sequence.mask is None}
         for sequence in step.void:
             sequence.slow_grammar = True
             self.batcher.take_back(sequence)
@@ -267,9 +283,15 @@ class Engine:
                 if position == len(chunk.sequence.scores):
                     chunk.sequence.scores.append(_detached(score))
         has_strikes, void, outputs = self._quarantine.has_strikes, step.void, []
-        for sequence, token_id in zip(step.batch.sampled, result.token_ids[:], strict=True):
+        sampled, token_ids = step.batch.sampled, result.token_ids[:]
+        counting = (
+            self.speculator.verify(step.batch, token_ids, step.masked)
+            if step.batch.guesses
+            else repeat(True, len(sampled))
+        )
+        for sequence, token_id, counts in zip(sampled, token_ids, counting, strict=True):
             logprobs = _detached(next(all_logprobs)) if sequence.wants_logprobs else None
-            if sequence.finished or (void and sequence in void):
+            if sequence.finished or not counts or (void and sequence in void):
                 continue
             sequence.pending -= 1
             sequence.mask = None

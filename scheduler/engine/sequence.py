@@ -1,6 +1,7 @@
 """A request in progress."""
 
 from array import array
+from collections.abc import Sequence as Listed
 
 from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
@@ -30,11 +31,15 @@ class Sequence:
 
         self.mask: bytes | None = None
         """What its grammar allows next, once that is known."""
+        self.guess_masks: Listed[tuple[int, bytes]] = ()
+        """With the mask: tokens that might follow in turn, each with what the grammar allows after it."""
         self.slow_grammar = False
         """If so, no step waits for its mask: it sits steps out until the mask is there."""
 
         self.pending = 0
         """Tokens that steps in flight will add."""
+        self.guesses: Listed[int] = ()
+        """What its last step took to follow its tokens, until that step is committed."""
         self.scheduled = 0
         """Tokens whose keys and values are in `blocks`, or will be once the steps in flight have run."""
         self.blocks = array("i")
@@ -81,6 +86,14 @@ class Sequence:
         return self.wanted < self.run_limit and not held_up
 
     @property
+    def room_for_guesses(self) -> int:
+        """Guesses stop short of its last token, and of the place where `min_tokens` changes its biases."""
+        if self.slow_grammar:
+            return 0
+        change = len(self.request.prompt) + self.request.sampling.min_tokens
+        return (min(change, self.run_limit) if self.length < change else self.run_limit) - self.length - 1
+
+    @property
     def has_outgrown_rope(self) -> bool:
         """If so, it goes no further until its blocks have been released and `lengthen_rope` called."""
         return self.length == self.run_limit < self.request.max_len
@@ -93,6 +106,17 @@ class Sequence:
         request = self.request
         is_early = length - len(request.prompt) < request.sampling.min_tokens
         return request.shared.early_biases if is_early else request.shared.biases
+
+    def masks_for(self, guesses: Listed[int]) -> list[bytes]:
+        """Its mask, and the one after each guess, as far as they are known."""
+        if self.mask is None:
+            return []
+        masks = [self.mask]
+        for guess, (token, mask) in zip(guesses, self.guess_masks, strict=False):
+            if guess != token:
+                break
+            masks.append(mask)
+        return masks
 
     def key(self, index: int) -> bytes:
         """The prefix-cache key of a block whose tokens are all known."""

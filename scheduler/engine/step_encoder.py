@@ -58,20 +58,26 @@ class StepEncoder:
         last, extras, self._last = self._last, _Extras(step), (present := dict[Sequence, _Sent]())
         token_ids, block_tables = array("i"), array("i")
         kept_tables, sampled, settings = list[int](), list[int](), list[bytes]()
+        guesses = batch.guesses
         for index, (sequence, start, stop, samples, scored) in enumerate(batch.entries()):
             if (sent := last.get(sequence)) is None or sent.table is not sequence.blocks:
                 sent = _Sent(sequence)
             present[sequence] = sent
             if scored:
                 extras.score(sequence, scored, len(token_ids) - start)
+            guessed, end = None, stop
             if start == sequence.length:
                 token_ids.append(-1 - sent.sample)
+            elif guessed := guesses.get(sequence):
+                stop -= len(guessed)
+                token_ids += sent.tokens(sequence, start, stop) + guessed
             else:
                 token_ids += sent.tokens(sequence, start, stop)
             kept_tables.append(sent.index)
             sent.index = index
-            if stop > sent.blocks * BLOCK_SIZE:
-                block_tables += sequence.blocks[sent.blocks : (blocks := blocks_for(stop))]
+            # After wrong guesses, a context can be shorter than it was.
+            if not 0 <= sent.blocks * BLOCK_SIZE - end < BLOCK_SIZE:
+                block_tables += sequence.blocks[sent.blocks : (blocks := blocks_for(end))]
                 sent.blocks = blocks
             if not samples:
                 sent.tally = 0
@@ -83,6 +89,10 @@ class StepEncoder:
             sent.sample = len(sampled)
             settings.append(sent.settings)
             sampled.append(index)
+            if guessed:
+                extras.guess(sequence, sent, guessed, len(sampled))
+                settings += [sent.settings] * len(guessed)
+                sampled += [index] * len(guessed)
 
         step.token_ids, step.block_tables = token_ids.tobytes(), block_tables.tobytes()
         step.kept_tables, step.sampled = _packed(kept_tables), _packed(sampled)
@@ -139,6 +149,14 @@ class _Extras:
         self._penalties.append(sent.penalties)
         self._tallied_ids += sent.tokens(sequence, start, stop)
         sent.tally, sent.tallied_tokens = len(self._penalties), sequence.length
+
+    def guess(self, sequence: Sequence, sent: _Sent, tokens: "array[int]", first_sample: int) -> None:
+        for sample, token in enumerate(tokens, first_sample):
+            self.adjust(sequence, sequence.length, sample)
+            if sent.penalties:
+                self._penalised += sample, -1, 1, 0
+                self._penalties.append(sent.penalties)
+                self._tallied_ids.append(token)
 
     def finish(self) -> None:
         step = self._step

@@ -136,9 +136,10 @@ class CallStream:
     async def _follow(self, request: Request, guide: Guide, tokens: asyncio.Queue[int]) -> None:
         with contextlib.closing(guide):
             try:
-                self._door.set_mask(request, *await guide.advance(list(request.resumed)))
+                new = list(request.resumed)
                 while True:
-                    self._door.set_mask(request, *await guide.advance([await tokens.get()]))
+                    self._door.set_mask(request, await guide.advance(new, self._door.guesses(request)))
+                    new = [await tokens.get(), *(tokens.get_nowait() for _ in range(tokens.qsize()))]
             except Exception as error:
                 self.fail(error)
 

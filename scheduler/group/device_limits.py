@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from phalanx.protos import MAX_GUESSING_STEP
 from phalanx.scheduler.config import Config
 
 
@@ -9,12 +10,15 @@ class DeviceLimits(NamedTuple):
     max_step_tokens: int
     max_seqs: int
     abort_timeout_s: float
+    spare_tokens: int = 0
+    """Up to this many, a step's time is that of reading the weights, so guesses are almost free. 0 if none are made."""
 
 
 _CPU = DeviceLimits(512, 256, 2)
 # By the least memory in GiB. A step's activations and logits are taken from the KV cache, which a small card cannot
 # spare. An abort waits for the kernels of two steps and for NCCL's own threads, which takes seconds with a large model.
 _GPUS = {70: DeviceLimits(8192, 512, 10), 30: DeviceLimits(4096, 256, 10), 0: DeviceLimits(2048, 128, 10)}
+_SPARE_TOKENS = {"avx512-bf16": 16, "avx512": 8, "avx2": 6, "neon": 6}
 
 
 def choose_limits(config: Config, gpu_bytes: int | None = None) -> DeviceLimits:
@@ -26,6 +30,16 @@ def choose_limits(config: Config, gpu_bytes: int | None = None) -> DeviceLimits:
 def highest_limits(config: Config) -> DeviceLimits:
     """For code that does not know the device."""
     return _given(config, DeviceLimits(*map(max, _CPU, *_GPUS.values())))
+
+
+def spare_tokens(config: Config, on_gpu: bool, instruction_set: str, dtype: str) -> int:
+    """`instruction_set` is empty without the native CPU kernels."""
+    is_wanted = config.speculation or config.speculative_config
+    if not is_wanted and (config.speculation is False or not (instruction_set or config.deterministic)):
+        return 0
+    if instruction_set == "avx512-bf16" and dtype != "bfloat16":
+        instruction_set = "avx512"
+    return MAX_GUESSING_STEP if on_gpu else _SPARE_TOKENS.get(instruction_set, 4 if is_wanted else 0)
 
 
 def _given(config: Config, usual: DeviceLimits) -> DeviceLimits:

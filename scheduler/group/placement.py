@@ -7,7 +7,7 @@ from phalanx.errors import ConfigError
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits
+from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits, spare_tokens
 from phalanx.scheduler.group.members.gpus import assign_gpus
 from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.model import Model
@@ -66,15 +66,16 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         raise ConfigError("These GPUs have no bfloat16; use --dtype float16.")
     cards = list(zip(machines, assign_gpus(members), strict=True))
     sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
+    instruction_set = "" if on_gpu or reference_kernels else _agree_on_instruction_set(config, members, warnings)
+    limits = choose_limits(config, min(sizes) if on_gpu else None)
     placement = Placement(
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
         reference_kernels=reference_kernels,
-        limits=choose_limits(config, min(sizes) if on_gpu else None),
+        limits=limits._replace(spare_tokens=spare_tokens(config, on_gpu, instruction_set, dtype)),
         positions=config.max_model_len or model.max_positions,
+        instruction_set=instruction_set,
     )
-    if not (on_gpu or reference_kernels):
-        placement = replace(placement, instruction_set=_agree_on_instruction_set(config, members, warnings))
     arithmetic = tuple(arithmetic_of(config, placement, *card) for card in cards)
     if len(kinds := sorted(set(arithmetic))) > 1 and config.fewest_shards < len(members):
         warnings.append(f"The shards have {' and '.join(kinds)}, so the group cannot shrink and keep its tokens")

@@ -24,7 +24,9 @@ def check_members(config: Config, placement: Placement, members: Sequence[ShardV
     for rank, member in enumerate(members):
         if reason := misfit(config, placement, rank, member):
             pin = ", or restart with a --cpu-arithmetic that all have" if placement.instruction_set else ""
-            raise ConfigError(f"{member.address} cannot be rank {rank}: {reason}. Give it a machine like the first{pin}.")
+            raise ConfigError(
+                f"{member.address} cannot be rank {rank}: {reason}. Give it a machine like the first{pin}."
+            )
 
 
 def blocks_that_fit(config: Config, placement: Placement, members: Sequence[ShardView], usual: int) -> int:

@@ -1,6 +1,6 @@
 """All that the APIs can ask of the engine and the group."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from phalanx.errors import PhalanxError
@@ -9,6 +9,7 @@ from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.telemetry.snapshot import Snapshot
+from phalanx.scheduler.text.grammars.guides import Mask
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
 
@@ -40,7 +41,10 @@ class Door(Protocol):
 
     def cancel(self, requests: Iterable[Request]) -> None: ...
 
-    def set_mask(self, request: Request, mask: bytes, was_slow: bool) -> None:
+    def guesses(self, request: Request) -> Sequence[int]:
+        """The tokens that a step is trying after the last one that was delivered."""
+
+    def set_mask(self, request: Request, mask: Mask) -> None:
         """What its grammar allows after the last token that was delivered."""
 
     def add_shard(self, address: str) -> None: ...

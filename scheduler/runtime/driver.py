@@ -30,6 +30,7 @@ from phalanx.scheduler.telemetry.crash_report import CrashReports
 from phalanx.scheduler.telemetry.group_log import GroupLog
 from phalanx.scheduler.telemetry.progress import ProgressLog
 from phalanx.scheduler.telemetry.snapshot import Snapshot
+from phalanx.scheduler.text.grammars.guides import Mask
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
 MOST_ADDED_SHARDS = 8
@@ -113,10 +114,13 @@ class Driver:
                 self._unstarted.discard(sequence)
                 self._core.engine.cancel(sequence)
 
-    def set_mask(self, request: Request, mask: bytes, was_slow: bool) -> None:
+    def guesses(self, request: Request) -> Listed[int]:
+        return sequence.guesses if (sequence := self._sequences.get(request)) else ()
+
+    def set_mask(self, request: Request, mask: Mask) -> None:
         if sequence := self._sequences.get(request):
             with self._changing():
-                sequence.mask, sequence.slow_grammar = mask, was_slow
+                sequence.mask, sequence.slow_grammar, sequence.guess_masks = mask
 
     def add_shard(self, address: str) -> None:
         roster = self._core.lifecycle.roster

@@ -1,5 +1,6 @@
 """Reads the lifecycle and the engine into a snapshot."""
 
+import copy
 from typing import Any
 
 from phalanx.protos import shard_pb2 as pb
@@ -55,4 +56,5 @@ def read_load(engine: Engine) -> Load:
         mirror_blocks=min(engine.pages.size, pool.size),
         generated_tokens=engine.generated_tokens,
         preemptions=engine.batcher.preemptions,
+        acceptance=copy.deepcopy(engine.speculator.acceptance),
     )

@@ -68,6 +68,12 @@ class _Families(Collector):
         yield counter("vllm:generation_tokens", "Tokens generated.", counters.generation_tokens)
         finishes: dict[Labels, float] = {(("finished_reason", k),): n for k, n in counters.finishes.items()}
         yield counter("vllm:request_success", "Completions that ended, by reason.", finishes)
+        guesses = load.acceptance
+        yield counter("vllm:spec_decode_num_drafts", "Times that a completion had guesses in a step.", guesses.drafts)
+        yield counter("vllm:spec_decode_num_draft_tokens", "Tokens guessed.", guesses.guessed)
+        yield counter("vllm:spec_decode_num_accepted_tokens", "Tokens guessed right.", sum(guesses.accepted))
+        places: dict[Labels, float] = {(("position", str(i)),): n for i, n in enumerate(guesses.accepted)}
+        yield counter("vllm:spec_decode_num_accepted_tokens_per_pos", "Those, by place among a step's guesses.", places)
 
     def _latencies(self) -> Iterator[Metric]:
         counters = self._counters

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from phalanx.scheduler.engine.speculator import Acceptance
 from phalanx.scheduler.group.faults import Fault
 from phalanx.scheduler.group.members.missing import Missing
 from phalanx.scheduler.group.notes import Note
@@ -23,6 +24,7 @@ class Load:
     mirror_blocks: int
     generated_tokens: int
     preemptions: int
+    acceptance: Acceptance
 
     @property
     def cache_usage(self) -> float:

@@ -28,6 +28,11 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "kv_blocks": {"used": load.used_blocks, "total": load.total_blocks},
         "kv_mirror_blocks": {"used": load.mirrored_blocks, "total": load.mirror_blocks},
         "generated_tokens": load.generated_tokens,
+        "speculation": {
+            "enabled": bool(group.placement and group.placement.limits.spare_tokens),
+            "guessed_tokens": load.acceptance.guessed,
+            "accepted_tokens": sum(load.acceptance.accepted),
+        },
         "preemptions": load.preemptions,
         "last_fault": group.last_fault and group.last_fault.summary,
         "timeline": _describe_timeline(snapshot.notes, group.open_fault),

@@ -19,6 +19,8 @@ class Tables:
             table = self._last[kept] if kept >= 0 else b""
             if (missing := 4 * -(-length // BLOCK_SIZE) - len(table)) > 0:
                 table += added[taken : (taken := taken + missing)]
+            elif missing:
+                table = table[:missing]
             tables.append(table)
         self._last = tables
         return b"".join([*tables, added[taken:]])

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.ops import Layout
-from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import BLOCK_SIZE, MAX_GUESSING_STEP
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Destination, Staging
 from phalanx.shard.models.rope_table import RopeTable
@@ -36,6 +36,19 @@ def indices(packed: bytes, limit: int) -> Ints:
     if len(values) and values.view(np.uint32).max() >= limit:
         raise ValueError("A step has an index out of range.")
     return values
+
+
+def most_samples(limits: pb.Slice) -> int:
+    return max(limits.max_num_seqs, MAX_GUESSING_STEP)
+
+
+def rows_from_end(sampled: Sequence[int]) -> list[int]:
+    """For each sample, how many of its sequence's tokens follow the one that it is for."""
+    after = [0] * len(sampled)
+    if len(set(sampled)) < len(sampled):
+        for sample in reversed(range(len(sampled) - 1)):
+            after[sample] = after[sample + 1] + 1 if sampled[sample] == sampled[sample + 1] else 0
+    return after
 
 
 def _check_tokens(lowest: int, highest: int, previous: int, vocab_size: int) -> None:
@@ -85,7 +98,7 @@ class InputBuffer:
         size = 2 * limits.max_num_batched_tokens + 3 * limits.max_num_seqs + 1 + tables
         self._layout = Destination(size, device)
         self._token_ids = Destination(limits.max_num_batched_tokens, device)
-        self._sampled_rows = Destination(limits.max_num_seqs, device)
+        self._sampled_rows = Destination(most_samples(limits), device)
         self._shape = 0, 0, 0
         self._views: list[Tensor] = []
 
@@ -105,7 +118,8 @@ class InputBuffer:
             and all(map(operator.le, query_lens, context_lens))
             and max(context_lens) <= limits.max_model_len
             and len(tables) == sum([-(-length // BLOCK_SIZE) for length in context_lens])
-            and len(sampled) <= len(query_lens)
+            and len(sampled) <= most_samples(limits)
+            and all(map(operator.lt, rows_from_end(sampled), map(query_lens.__getitem__, sampled)))
             and len(step.rope_lens) in (0, len(step.query_lens))
         ):
             raise ValueError(f"Step {step.step} has a length out of range.")
@@ -159,7 +173,10 @@ class InputBuffer:
             tables.extend([self._num_blocks] * bool(sequences))
         packed = array("i", [*positions, *slots, *query_starts, *context_lens, *table_starts]) + tables
         staging.write(ints(packed), self._layout)
-        staging.write(ints(array("i", [query_starts[index + 1] - 1 for index in sampled])), self._sampled_rows)
+        ends = zip(sampled, rows_from_end(sampled), strict=True)
+        staging.write(
+            ints(array("i", [query_starts[index + 1] - 1 - after for index, after in ends])), self._sampled_rows
+        )
         ids, sampled_rows, *views = self._views_for((len(token_ids), len(context_lens), len(sampled)))
         if previous.is_cpu:
             earlier = previous.tolist()

@@ -40,7 +40,8 @@ class Penalties:
     def apply(self, logits: Tensor, penalties: pb.Penalties, previous: Tensor, staging: Staging) -> None:
         """In place, on many sequences at once. It must be given each step that has penalties, in order."""
         (samples, vocab_size), rows = logits.shape, ints(penalties.rows).reshape(-1, 4)
-        if rows.min() < 0 or rows[:, 0].max() >= samples or rows[:, 1].max() > len(self._tallies):
+        is_negative = (rows < (0, -1, 0, 0)).any() or rows[0, 1] < 0
+        if is_negative or rows[:, 0].max() >= samples or rows[:, 1].max() > len(self._tallies):
             raise ValueError("A step has penalties with an index out of range.")
         all_starts = rows[:, 0].astype(np.int64) * vocab_size
         all_settings = np.frombuffer(penalties.settings, "<f4").reshape(len(rows), 3)
@@ -63,15 +64,24 @@ class Penalties:
     def _extend(self, rows: list[list[int]], new: "array[int]") -> "Iterator[tuple[array[int], array[int], list[int]]]":
         """For some rows at a time: their tokens in turn, the counts of those, and how many each row has."""
         tokens, counts, lengths, tallies, end = array("i"), array("i"), [], [], 0
+        # Samples that are still unknown, and guesses: they count for this step only.
+        passing = array("i")
         for _, kept, length, prompt_len in rows:
             start, first, end = len(tokens), end, end + length
-            tally = self._tallies[kept - 1] if kept else _Tally(new[first : first + prompt_len])
-            for token in new[first + prompt_len : end]:
-                if token >= 0:
-                    tally.count(token)
-                else:
-                    tokens.append(token)
-                    counts.append(1)
+            if kept < 0:
+                passing += new[first:end]
+            else:
+                tally, passing = (
+                    self._tallies[kept - 1] if kept else _Tally(new[first : first + prompt_len]),
+                    array("i"),
+                )
+                for token in new[first + prompt_len : end]:
+                    if token >= 0:
+                        tally.count(token)
+                    else:
+                        passing.append(token)
+            tokens += passing
+            counts += array("i", [1]) * len(passing)
             tokens += tally.tokens
             counts += tally.counts
             lengths.append(len(tokens) - start)

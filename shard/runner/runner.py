@@ -18,7 +18,7 @@ from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.reporter import Findings
 from phalanx.shard.runner.graph_sizes import graph_sizes
 from phalanx.shard.runner.graphs import Graphs
-from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints
+from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints, most_samples
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.logprobs import Logprobs
 from phalanx.shard.runner.replays import Eager, Recordings
@@ -68,7 +68,7 @@ class Runner:
         self._num_blocks = 0
         self._inputs: InputBuffer | None = None
         self._stagings = itertools.cycle([Staging(ops.device) for _ in range(MAX_LAUNCHED)])
-        self._sampler = Sampler(ops, wanted.max_num_seqs)
+        self._sampler = Sampler(ops, most_samples(wanted))
         self._group = Group()
         self._replays: Eager | None = None
         self._previous = self._no_tokens = torch.zeros(0, dtype=torch.int32, device=ops.device)

@@ -1,5 +1,7 @@
 """From logits to tokens, on rank 0. Nothing here waits for the device."""
 
+from array import array
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from phalanx.kernels.ops import Ops, Sampling
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Destination, Staging
-from phalanx.shard.runner.inputs import indices, ints
+from phalanx.shard.runner.inputs import indices, ints, rows_from_end
 from phalanx.shard.runner.penalties import Penalties
 
 _SHORT_LIST = 1024
@@ -37,7 +39,9 @@ class Sampler:
         key = step.sampled, step.temperatures, step.top_ks, step.top_ps, step.min_ps, step.seeds
         if not self._last or self._last[0] != key:
             self._last = key, self._upload(step, staging)
-        staging.write(ints(step.context_lens)[ints(step.sampled)], self._positions)
+        lengths, sampled = array("i", step.context_lens), array("i", step.sampled)
+        positions = [lengths[index] - after for index, after in zip(sampled, rows_from_end(sampled), strict=True)]
+        staging.write(ints(array("i", positions)), self._positions)
         return self._ops.sample(logits, self._last[1])
 
     def _upload(self, step: pb.StepRequest, staging: Staging) -> Sampling:

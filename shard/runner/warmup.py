@@ -8,13 +8,17 @@ from torch import Tensor
 from phalanx.protos import BLOCK_SIZE, MAX_LOGPROBS
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.runner.inputs import most_samples
 from phalanx.shard.weights.partition import split
 
 
-def trial_step(query_lens: Sequence[int], context_lens: Sequence[int], block: int = 0) -> pb.StepRequest:
+def trial_step(
+    query_lens: Sequence[int], context_lens: Sequence[int], block: int = 0, samples_each: int = 1
+) -> pb.StepRequest:
     """Every sequence samples with every costly option, and all their blocks are that one."""
+    sampled = np.arange(len(query_lens), dtype="<i4").repeat(samples_each)
 
-    def each(value: float, dtype: str = "<i4", count: int = len(query_lens)) -> bytes:
+    def each(value: float, dtype: str = "<i4", count: int = len(sampled)) -> bytes:
         return np.full(count, value, dtype).tobytes()
 
     return pb.StepRequest(
@@ -22,7 +26,7 @@ def trial_step(query_lens: Sequence[int], context_lens: Sequence[int], block: in
         query_lens=np.array(query_lens, "<i4").tobytes(),
         context_lens=np.array(context_lens, "<i4").tobytes(),
         block_tables=each(block, count=sum(-(-length // BLOCK_SIZE) for length in context_lens)),
-        sampled=np.arange(len(query_lens), dtype="<i4").tobytes(),
+        sampled=sampled.tobytes(),
         temperatures=each(1, "<f4"),
         top_ks=each(0),
         top_ps=each(1, "<f4"),
@@ -50,7 +54,7 @@ def largest_step(limits: pb.Slice) -> pb.StepRequest:
     """The most tokens and the most samples that the scheduler can send at once."""
     tokens = min(limits.max_num_batched_tokens, limits.max_num_seqs * limits.max_model_len)
     lengths = [len(part) for part in split(tokens, min(tokens, limits.max_num_seqs))]
-    step = trial_step(lengths, lengths)
+    step = trial_step(lengths, lengths, samples_each=min(most_samples(limits) // len(lengths), *lengths))
     step.scored_rows = step.scored_token_ids = step.scored_logprobs = bytes(4 * min(tokens, 256))
     return step
 

@@ -1,5 +1,8 @@
 """On CPU, a request's tokens and log-probabilities do not depend on how it was scheduled."""
 
+import os
+import signal
+
 import pytest
 
 from phalanx.bench.faults.streams import Streams, varied_calls
@@ -52,3 +55,29 @@ def test_a_real_model_among_others_in_chunks_on_more_threads_and_after_a_prefix_
         again = client.generate(prompt, **sampling)
     assert again.usage.cached_tokens == (again.usage.prompt_tokens - 1) // 16 * 16 > 0
     assert (again.token_ids, [entry.logprob for entry in again.logprobs]) == (alone[2][0], alone[2][2])
+
+
+def test_speculation_changes_nothing_whatever_a_request_asks_for_and_through_a_kill(shards):
+    passage = "The ferry leaves the north pier at six, and it calls at three islands before noon. "
+    asks = [
+        {"temperature": 0},
+        {"temperature": 0.6, "top_p": 0.9, "seed": 3, "repetition_penalty": 0.9, "presence_penalty": 0.1},
+        {"temperature": 0, "stop": ["three isl"]},
+        {"temperature": 0, "regex": r"( [A-Za-z]+,?){1,12}( [a-z]+)*\."},
+        {"temperature": 0.5, "seed": 1, "regex": r"[^s]*"},
+    ]
+    calls = [(passage * 3 + "The ferry", {"max_tokens": 48, "logprobs": 2} | ask) for ask in asks]
+    with shards.serving(REAL, 2, "--no-speculation") as server:
+        expected = run(server, calls)
+        assert server.status()["speculation"] == {"enabled": False, "guessed_tokens": 0, "accepted_tokens": 0}
+    with shards.serving(REAL, 2) as server:
+        for call, content in zip(calls, expected, strict=True):
+            before = server.status()["speculation"]
+            assert run(server, [call]) == [content]
+            assert server.status()["speculation"]["guessed_tokens"] > before["guessed_tokens"]
+            assert call is calls[-1] or server.status()["speculation"]["accepted_tokens"] > before["accepted_tokens"]
+        worker = server.worker(1)
+        with Streams(server, calls[:2]) as streams:
+            streams.wait_for_tokens(2)
+            os.kill(worker, signal.SIGKILL)
+            assert [stream.content for stream in streams.finish()] == expected[:2]

@@ -6,8 +6,10 @@ from array import array
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.engine.guesser import Guess
 from phalanx.scheduler.request import JSON_OBJECT, Limits, Sampling, new_request
 from phalanx.shard.runner.block_tables import Tables
+from phalanx.shard.runner.inputs import rows_from_end
 from tests.simulation.memory import GARBAGE
 
 VOCAB_SIZE = 1000
@@ -67,6 +69,26 @@ def random_request(rng, name, max_model_len, max_tokens, grammars=False):
         prompt_logprobs=rng.choice((None, None, None, 0)),
         constraint=rng.choice((None, JSON_OBJECT)) if grammars else None,
     )
+
+
+class Oracle:
+    """A guesser that knows the right tokens, and spoils some."""
+
+    def __init__(self, rng, tokens, sequence, vocab_size=VOCAB_SIZE):
+        self._rng, self._tokens, self._sequence, self._vocab_size = rng, tokens, sequence, vocab_size
+
+    def guess(self, most):
+        rng, start = self._rng, len(self._sequence.output)
+        count = rng.randint(0, max(most, 0)) if rng.random() < 0.8 else 0
+        right = [*self._tokens[start : start + count], *[1] * count][:count]
+        return Guess(array("i", [t if rng.random() < 0.85 else rng.randrange(self._vocab_size) for t in right]), count)
+
+
+def set_masks(sequence, count=64):
+    """As a grammar does, for up to `count` guesses."""
+    tokens, guesses = tokens_of(sequence).tolist(), list(sequence.guesses)[:count]
+    sequence.mask = mask_after(tokens)
+    sequence.guess_masks = [(token, mask_after(tokens + guesses[: i + 1])) for i, token in enumerate(guesses)]
 
 
 def tokens_of(sequence):
@@ -130,8 +152,12 @@ class PagedModel:
             entries.append([held[1] for held in context])
             rows += entries[-1][start:]
         histories = self._read_penalties(step.penalties)
-        samples = enumerate(zip(array("i", step.sampled), array("Q", step.seeds), strict=True))
-        self.samples = [_sample(entries[index], seed, histories.get(sample, ())) for sample, (index, seed) in samples]
+        sampled = array("i", step.sampled)
+        samples = enumerate(zip(sampled, rows_from_end(sampled), array("Q", step.seeds), strict=True))
+        self.samples = [
+            _sample(entries[index][: len(entries[index]) - after], seed, histories.get(sample, ()))
+            for sample, (index, after, seed) in samples
+        ]
         for index, sample in enumerate(array("i", masks.samples) if masks else ()):
             self.samples[sample] = _masked(self.samples[sample], masks.bits[8 * index : 8 * index + 8])
         scored = zip(array("i", step.scored_rows), array("i", step.scored_token_ids), strict=True)
@@ -140,7 +166,8 @@ class PagedModel:
     def _read_penalties(self, penalties):
         histories, known, ids = {}, [], iter(array("i", penalties.token_ids))
         for sample, kept, length, _ in struct.iter_unpack("<4i", penalties.rows):
-            tokens = (self._histories[kept - 1] if kept else []) + [next(ids) for _ in range(length)]
+            own = [next(ids) for _ in range(length)]
+            tokens = (self._histories[kept - 1] if kept > 0 else histories[sample - 1] if kept else []) + own
             histories[sample] = self._resolve(tokens)
             known.append([token for token in tokens if token >= 0])
         self._histories = known

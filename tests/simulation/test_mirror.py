@@ -23,6 +23,7 @@ _AT_LEAST = {
     "recoveries that kept a part": 50,
     "faults before every stream had resumed": 5,
     "preemptions": 50,
+    "guesses": 500,
     "steps not copied": 100,
     "writes by stragglers": 10,
     "has another mirror": 10,
@@ -40,6 +41,7 @@ def test_no_step_reads_a_slot_that_is_stale_or_garbage():
             error.add_note(f"In schedule {seed}, after {schedule.world.cluster.injuries}")
             raise
         seen += schedule.world.cluster.seen + Counter(preemptions=schedule.world.engine.batcher.preemptions)
+        seen["guesses"] += schedule.world.engine.speculator.acceptance.guessed
         for _, note in schedule.world.log:
             if isinstance(note, notes.Resumed):
                 assert note.pause_s == pytest.approx(sum(note.phases_s.values()), abs=0.005)

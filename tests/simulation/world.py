@@ -1,5 +1,6 @@
 """The scheduler's real Core, with simulated time and links in place of its Driver."""
 
+import random
 from dataclasses import dataclass, field, replace
 
 from phalanx.errors import PhalanxError
@@ -14,7 +15,7 @@ from phalanx.scheduler.request import Request
 from phalanx.scheduler.runtime.core import MASK_WAIT_S, Core
 from tests.simulation.clock import Clock
 from tests.simulation.cluster import Cluster
-from tests.simulation.model import EOS_TOKEN_IDS, VOCAB_SIZE, mask_after, tokens_of
+from tests.simulation.model import EOS_TOKEN_IDS, VOCAB_SIZE, Oracle, alone, set_masks
 from tests.simulation.service import Link
 
 MODEL = Model("fake", "", "", "{}", "llama", "bfloat16", 4096, VOCAB_SIZE, EOS_TOKEN_IDS)
@@ -40,6 +41,10 @@ class World:
         self.engine, self.lifecycle = self._core.engine, self._core.lifecycle
         self.cluster = Cluster(self.clock, config, self.lifecycle, **network or {})
         self.hosts = self.cluster.hosts
+        self._guess_rng = random.Random(seed)
+        if seed % 3 == 2:
+            # The simulated model never repeats itself, so the real guesser finds next to nothing.
+            self.engine.speculator.new_guesser = lambda each, _: Oracle(self._guess_rng, alone(each.request), each)
         self.ready = False
         self.exit_code = None
         self.log = []
@@ -156,7 +161,8 @@ class World:
                 self._end(call, output)
 
     def _mask(self, sequence, took_s):
-        sequence.mask, sequence.slow_grammar = mask_after(tokens_of(sequence)), took_s > 0.02
+        set_masks(sequence, self._guess_rng.choice((1, 64, 64)))
+        sequence.slow_grammar = took_s > 0.02
         self._flush()
 
     def send_step(self, shards, step, batch):

@@ -26,6 +26,8 @@ _BUSY = "The server is busy with grammars that take too much time or memory; try
 class Mask(NamedTuple):
     bits: bytes
     was_slow: bool
+    after_guesses: Sequence[tuple[int, bytes]] = ()
+    """The guesses that the grammar allows in turn, as far as there was time, each with the mask that follows it."""
 
 
 @dataclass(eq=False)
@@ -49,6 +51,7 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self.ids = itertools.count(1)
+        self.mask_bytes = 4 * -(-limits.vocab_size // 32)
         self._tokenizer = tokenizer
         self._limits = limits
         self._shared: dict[bool, GrammarProcess] = {}
@@ -122,12 +125,14 @@ class Guide:
         self._id = next(grammars.ids)
         self._process: GrammarProcess | None = None
         self._token_ids: list[int] = []
+        self._guesses: list[int] = []
         self._is_under_way = self._is_sheltered = False
 
-    async def advance(self, token_ids: Sequence[int]) -> Mask:
+    async def advance(self, token_ids: Sequence[int], guesses: Sequence[int] = ()) -> Mask:
         """What may follow these new tokens. The first call for a constraint compiles it."""
         grammar = self._grammar = self._grammar or self._grammars.hold(self._constraint)
         self._token_ids += token_ids
+        self._guesses = list(guesses)
         if self._token_ids:
             outcome: Mask | PhalanxError = await self._follow(grammar, token_ids)
         else:
@@ -183,11 +188,13 @@ class Guide:
             self._leave_process()
             process.define(grammar.id, grammar.constraint)
             self._process, token_ids = process, self._token_ids
-        kind, payload = await process.advance(self._id, grammar.id, token_ids)
+        kind, payload = await process.advance(self._id, grammar.id, token_ids, self._guesses)
         if kind == wire.ERROR:
             grammar.is_suspect |= process.has_overrun
             raise self._refusal(" ".join(payload.decode()[:_LONGEST_REASON].split()))
-        return Mask(payload, kind == wire.SLOW_MASK)
+        size = self._grammars.mask_bytes
+        bits, *later = (payload[start : start + size] for start in range(0, len(payload), size))
+        return Mask(bits, kind == wire.SLOW_MASK, list(zip(self._guesses, later, strict=False)))
 
     def _leave_process(self) -> None:
         if self._process:

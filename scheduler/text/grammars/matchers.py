@@ -39,7 +39,7 @@ class _Grammar:
     """The kind and text of each constraint that the output may match."""
     compiled: list[LLMatcher] = field(default_factory=list)
     compiling: threading.Lock = field(default_factory=threading.Lock)
-    jobs: deque[tuple[int, list[int]]] = field(default_factory=deque)
+    jobs: deque[tuple[int, list[int], list[int]]] = field(default_factory=deque)
     threads: int = 0
 
 
@@ -65,11 +65,11 @@ class Matchers:
     def forget(self, grammar: int) -> None:
         del self._grammars[grammar]
 
-    def advance(self, guide: int, grammar_id: int, token_ids: list[int]) -> None:
+    def advance(self, guide: int, grammar_id: int, token_ids: list[int], guesses: list[int]) -> None:
         self._guides.setdefault(guide, [])
         grammar = self._grammars[grammar_id]
         with self._queueing:
-            grammar.jobs.append((guide, token_ids))
+            grammar.jobs.append((guide, token_ids, guesses))
             if grammar.threads < _THREADS_PER_GRAMMAR:
                 grammar.threads += 1
                 self._pool.submit(self._work, grammar)
@@ -84,10 +84,10 @@ class Matchers:
                 if not grammar.jobs:
                     grammar.threads -= 1
                     return
-                guide, token_ids = grammar.jobs.popleft()
-            self._answer(grammar, guide, token_ids)
+                job = grammar.jobs.popleft()
+            self._answer(grammar, *job)
 
-    def _answer(self, grammar: _Grammar, guide: int, token_ids: list[int]) -> None:
+    def _answer(self, grammar: _Grammar, guide: int, token_ids: list[int], guesses: list[int]) -> None:
         if (matchers := self._guides.get(guide)) is None:
             return
         try:
@@ -101,6 +101,8 @@ class Matchers:
                     # A lexer that has run out of room in forced text says so only at the next token.
                     for matcher in matchers:
                         _after([matcher.deep_copy()], matcher.compute_ff_tokens()[:1])
+                if guesses and kind == wire.MASK:
+                    payload += self._guess_masks(matchers, guesses, started + _SLOW_S)
         except BaseException as error:
             # A panic in Rust is no Exception.
             kind, payload = wire.ERROR, explain(error).encode(errors="replace")
@@ -133,6 +135,16 @@ class Matchers:
         if len(masks) == 1:
             return masks[0]
         return functools.reduce(operator.or_, map(int.from_bytes, masks)).to_bytes(size)
+
+    def _guess_masks(self, matchers: list[LLMatcher], guesses: list[int], deadline: float) -> bytes:
+        """On copies, so that a guess which the grammar forbids, or which passes a limit, only ends the list."""
+        matchers, masks = [matcher.deep_copy() for matcher in matchers], b""
+        with contextlib.suppress(ValueError):
+            for token in guesses:
+                if time.thread_time() > deadline:
+                    break
+                masks += self._mask(matchers := _after(matchers, [token]))
+        return masks
 
     def _say_busy(self) -> None:
         with self._sending, contextlib.suppress(OSError):

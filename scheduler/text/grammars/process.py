@@ -52,12 +52,14 @@ class GrammarProcess:
             self._defined.remove(grammar)
             self._send(wire.FORGET, grammar)
 
-    async def advance(self, guide: int, grammar: int, token_ids: Sequence[int]) -> tuple[int, bytes]:
+    async def advance(
+        self, guide: int, grammar: int, token_ids: Sequence[int], guesses: Sequence[int] = ()
+    ) -> tuple[int, bytes]:
         """One at a time for each guide."""
         if not self._answers:
             self._heard_at = time.monotonic()
         answer = self._answers[guide] = asyncio.Future[tuple[int, bytes]]()
-        self._send(wire.ADVANCE, guide, json.dumps([grammar, token_ids]).encode())
+        self._send(wire.ADVANCE, guide, json.dumps([grammar, token_ids, guesses]).encode())
         try:
             kind, payload = await answer
         finally:

@@ -7,7 +7,7 @@ START and DEFINE carry a line of JSON and then a long text as it is: the tokeniz
 """
 
 MASK, SLOW_MASK, ERROR, SUSPECTED, ENDING, BUSY = range(6)
-"""From it: a mask, a mask that took long, or the text of an error.
+"""From it: a mask, a mask that took long, or the text of an error. A mask may be followed by those after guesses.
 
 BUSY says that a long job is running within its budget, however slow the machine.
 

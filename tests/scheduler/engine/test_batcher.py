@@ -15,7 +15,7 @@ from phalanx.scheduler.engine.engine import Engine
 from phalanx.shard.mirror.mirror import Mirror
 from phalanx.shard.runner.block_tables import Tables
 from tests.simulation.memory import Copier, Machine
-from tests.simulation.model import PagedModel, alone, chunks, mask_after, random_request, scores_alone, tokens_of
+from tests.simulation.model import Oracle, PagedModel, alone, chunks, random_request, scores_alone, set_masks
 
 
 class Trial:
@@ -27,6 +27,8 @@ class Trial:
         self._max_seqs = rng.choice((1, 2, 3, 16))
         self._engine = Engine(Config("fake", enable_prefix_caching=rng.random() < 0.8))
         self._engine.refusal = ""
+        self._engine.speculator.spare_tokens = (0, 6, 64)[seed % 3]
+        self._engine.speculator.new_guesser = lambda each, _: Oracle(rng, alone(each.request), each)
         self._grammars = seed % 2
         self._pages, self._machine = rng.choice((0, 2, self._num_blocks, 80)), Machine()
         self._epochs = 0
@@ -65,6 +67,10 @@ class Trial:
                 assert scores == scores_alone(open_sequence.request), "wrong scores"
             self.seen["prefix hits"] += bool(open_sequence.cached_tokens)
         self.seen["preemptions"] = engine.batcher.preemptions
+        guesses = engine.speculator.acceptance
+        self.seen.update(
+            {"right guesses": sum(guesses.accepted), "wrong guesses": guesses.guessed - sum(guesses.accepted)}
+        )
         return self
 
     def _open_epoch(self):
@@ -76,7 +82,7 @@ class Trial:
         self._cache, self._mirror = {}, Mirror()
         if self._pages:
             lag, skips = self._rng.choice(((0, 0), (2, 0.1)))
-            self._mirror.use(Copier(self._cache, self._machine, 0, 0, self._rng, self.seen, lag, skips))
+            self._mirror.use(Copier(self._cache, self._machine, [0], 0, self._rng, self.seen, lag, skips))
         self._model, self._sent, self._idle_steps = PagedModel(self._cache), deque(), 0
         self._masks, self._tables = {}, Tables()
 
@@ -85,7 +91,8 @@ class Trial:
         unknown = [each for each in self._engine.sequences if each.request.sampling.constraint and not each.mask]
         for each in unknown:
             if self._rng.random() < 0.6:
-                each.mask, each.slow_grammar = mask_after(tokens_of(each)), self._rng.random() < 0.2
+                set_masks(each, self._rng.choice((1, 64)))
+                each.slow_grammar = self._rng.random() < 0.2
         return not all(each.mask for each in unknown)
 
     def _send_masks(self, give_up=False):
@@ -161,6 +168,8 @@ def test_each_request_gets_the_tokens_that_it_would_alone():
             raise
     for name in (
         "preemptions",
+        "right guesses",
+        "wrong guesses",
         "prefix hits",
         "cancels in flight",
         "steps sent ahead",
@@ -176,6 +185,8 @@ def test_each_request_gets_the_tokens_that_it_would_alone():
     [
         (sequence, "block_key", lambda previous, tokens: block_key(b"", tokens), "stale or garbage|shared block"),
         (step_encoder._Sent, "sample", property(lambda self: 0, lambda self, index: None), "wrong tokens"),
+        (engine.Step, "masked", property(lambda self: {}, lambda self, counts: None), "wrong tokens"),
+        (step_encoder._Extras, "guess", lambda *_: None, "wrong tokens"),
         (batcher.BlockPool, "release", lambda self, blocks: None, "leaked|no step is due"),
         (sequence.Sequence, "unscored", property(lambda self: range(0)), "wrong scores"),
         (engine.Step, "void", property(lambda self: (), lambda self, late: None), "wrong tokens|no step is due"),

@@ -60,7 +60,7 @@ class Ranks:
         Steps in `fail_at` end their epoch, and every rank loses its cache.
         """
         engine, steps = self.engine, 0
-        sampling = Sampling(max_tokens=max_tokens, seed=0, temperature=1, logprobs=20, **sampling)
+        sampling = Sampling(**{"max_tokens": max_tokens, "seed": 0, "temperature": 1, "logprobs": 20} | sampling)
         limits = Limits(MAX_LEN, self._runners[0].slice.vocab_size, frozenset())
         requests = [resume(new_request("", prompt, sampling, limits), resumed, limits) for prompt in prompts]
         outputs = {engine.submit(request, 0): [] for request in requests}

@@ -1,0 +1,95 @@
+"""Decides when a step also computes guesses at its sequences' next tokens, and which of its samples then count.
+
+Every guessed position is sampled just as it would be in a step of its own. A sample counts only if each one before it
+equals its guess, so guesses change how many steps a sequence takes, and never its tokens.
+
+A guess must follow a token that is known, so a step with guesses is the only one in flight. That costs every sequence a
+round trip, which the guesses have to be likely to repay.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from phalanx.protos import MAX_GUESSING_STEP
+from phalanx.scheduler.engine.batch import Batch
+from phalanx.scheduler.engine.batcher import Batcher
+from phalanx.scheduler.engine.budget import Budget
+from phalanx.scheduler.engine.guesser import Guess, Guesser
+from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.ngram_settings import NgramSettings
+
+_LEAST_GAIN = 0.25
+"""In tokens, for each sequence of the step."""
+
+
+@dataclass
+class Acceptance:
+    """Counts since launch, of committed steps."""
+
+    drafts: int
+    """The times that a sequence had guesses."""
+    guessed: int
+    accepted: list[int]
+    """By their place among a sequence's guesses."""
+
+
+class Speculator:
+    def __init__(self, batcher: Batcher, settings: NgramSettings) -> None:
+        self.spare_tokens = 0
+        """A step of this many takes hardly longer than a step of one. 0 turns speculation off."""
+        self.acceptance = Acceptance(0, 0, [0] * min(settings.most_guesses, MAX_GUESSING_STEP - 1))
+        self.new_guesser: Callable[[Sequence, NgramSettings], Guesser] = Guesser
+        self._batcher, self._settings = batcher, settings
+        self._guessers: dict[Sequence, Guesser] = {}
+
+    def guesses(self) -> dict[Sequence, Guess]:
+        """Those that are worth a step, from the tokens so far. There are none under load."""
+        running, known, self._guessers = self._batcher.running, self._guessers, {}
+        if self._batcher.waiting or len(running) > min(self.spare_tokens // 2, self._settings.most_sequences):
+            return {}
+        self._guessers = {each: known.get(each) or self.new_guesser(each, self._settings) for each in running}
+        if any(each.wanted - each.scheduled > 1 for each in running):
+            return {}
+        spare = self.spare_tokens - len(running)
+        guesses = self._ask(running, spare)
+        if sum(len(guess.tokens) for guess in guesses.values()) > spare:
+            guesses = self._ask(list(guesses), spare // len(guesses))
+        return guesses if sum(guess.gain for guess in guesses.values()) >= _LEAST_GAIN * len(running) else {}
+
+    def extend(self, batch: Batch, guesses: dict[Sequence, Guess], budget: Budget) -> None:
+        """For a step that has nothing in flight before it."""
+        for index, chunk in enumerate(batch.chunks):
+            sequence = chunk.sequence
+            if sequence in guesses and chunk.samples:
+                wanted = budget.room_for_guesses(sequence, len(guesses[sequence].tokens))
+                if count := self._batcher.reserve(sequence, wanted):
+                    batch.chunks[index] = chunk._replace(stop=chunk.stop + count)
+                    sequence.guesses = batch.guesses[sequence] = guesses[sequence].tokens[:count]
+
+    def verify(self, batch: Batch, token_ids: list[int], masked: dict[Sequence, int]) -> list[bool]:
+        """Whether each sample counts. A sequence in `masked` had masks for only that many of its samples.
+
+        Each sequence is left as if it had computed only its right guesses. The slots of the rest are written again.
+        """
+        counts: list[bool] = []
+        for chunk in (chunk for chunk in batch.chunks if chunk.samples):
+            sequence, right = chunk.sequence, 0
+            guessed = batch.guesses.get(sequence, ())
+            most = min(len(guessed), masked.get(sequence, MAX_GUESSING_STEP) - 1)
+            while right < most and token_ids[len(counts) + right] == guessed[right]:
+                self.acceptance.accepted[right] += 1
+                right += 1
+            counts += [True] * (1 + right) + [False] * (len(guessed) - right)
+            if guessed:
+                self.acceptance.drafts += 1
+                self.acceptance.guessed += len(guessed)
+                sequence.guesses = ()
+                if sequence.pending and not sequence.finished:
+                    sequence.pending += right
+                    sequence.scheduled -= len(guessed) - right
+        return counts
+
+    def _ask(self, sequences: list[Sequence], most: int) -> dict[Sequence, Guess]:
+        most = min(most, self._settings.most_guesses)
+        guesses = {each: self._guessers[each].guess(min(most, each.room_for_guesses)) for each in sequences}
+        return {sequence: guess for sequence, guess in guesses.items() if guess.tokens}

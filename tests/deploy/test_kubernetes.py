@@ -91,7 +91,7 @@ def parse(monkeypatch, tmp_path):
     """Runs a pod's command line up to where it would start serving."""
     seen = {}
 
-    async def serve_shard(listen, secret, _):
+    async def serve_shard(listen, secret, _, drain_timeout_s):
         seen.update(listen=listen, secret=secret)
 
     monkeypatch.setattr(logs, "configure", lambda _: None)

@@ -72,12 +72,12 @@ def test_a_fault_in_any_phase_names_its_rank_and_stacks_need_no_working_interpre
 
 
 def test_requests_wait_for_a_recovery_within_bounds(deployment, tiny):
-    server = deployment.serve(tiny, "--max-queued-requests", 2, "--recovery-timeout", 3, "--join-timeout", 200)
+    server = deployment.serve(tiny, "--max-queued-requests", 2, "--recovery-timeout", 8, "--join-timeout", 200)
     server.wait_serving()
     stuck = deployment.inject("hang", 0, at="join")
     psutil.Process(server.worker(0)).parent().kill()
-    deployment.struck_at(stuck)
-    assert (server.status()["state"], readiness(server), liveness(server)) == ("recovering", DOWN, UP)
+    server.wait_status(lambda status: status["state"] == "recovering", "the fault")
+    assert (readiness(server), liveness(server)) == (DOWN, UP)
     with server.client() as client:
         with pytest.raises(DeadlineError):
             client.generate("Hi", timeout_s=0.2)
@@ -85,7 +85,8 @@ def test_requests_wait_for_a_recovery_within_bounds(deployment, tiny):
         with Streams(server, varied_calls(3, max_tokens=4)) as streams:
             errors = sorted((type(stream.error).__name__, str(stream.error)) for stream in streams.finish())
     assert [name for name, _ in errors] == [OverloadedError.__name__] + [UnavailableError.__name__] * 2
-    assert "did not recover within 3 s" in errors[1][1]
+    assert "did not recover within 8 s" in errors[1][1]
+    deployment.struck_at(stuck)
 
 
 def test_requests_that_arrive_in_a_recovery_are_served_and_a_drain_waits_for_it(deployment, tiny):

@@ -35,3 +35,14 @@ def test_deterministic_tokens_depend_on_no_batch_and_no_recovery(model, deployme
     expected = {repr(stream.call): stream.content for stream in alone}
     for stream in survive(deployment, server, "illegal-access", 0, calls(200))[0]:
         assert stream.content == expected[repr(stream.call)]
+
+
+def test_deterministic_tokens_do_not_depend_on_speculation(model, deployment):
+    # A bias on few tokens makes any model repeat itself, so that guesses are both right and wrong.
+    biased = [(prompt, sampling | {"logit_bias": {7: 100, 8: 100}}) for prompt, sampling in calls(200)[:4]]
+    results = []
+    for flag in ("--no-speculation", "--speculation"):
+        server = model.serve(deployment, "--deterministic", "--standby", 0, "--kv-cache-memory-bytes", 1 << 28, flag)
+        results.append([stream.content for stream in run(server, biased)])
+    assert results[0] == results[1]
+    assert server.status()["speculation"]["accepted_tokens"] > 0

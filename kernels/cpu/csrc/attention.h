@@ -20,6 +20,8 @@ constexpr int64_t kSpan = 256;
 constexpr int kAttentionRows = std::min(kTileRows, 6);
 // A sequence with no more new tokens than this is taken to find nothing of its context in the processor's caches.
 constexpr int64_t kLongestDecode = 16;
+// How many blocks ahead it prefetches keys.
+constexpr int kKeyLead = std::max(kAttentionPanels, 2);
 
 // One KV head of one sequence.
 template <class Element>
@@ -53,32 +55,44 @@ struct Query {
   float mass = 0;  // the sum so far of 2^(score - peak)
 };
 
-// Fills scores [Rows, kSpan] for the blocks that overlap positions [begin, end). queries is [Rows, padded_size].
+// scores [Rows, kSpan] = queries [Rows, padded_size] @ the keys of some blocks. A cold tile prefetches what follows:
+// blocks are scattered, so the processor cannot guess that. Inlined in a loop, GCC would keep the sums in memory.
 template <int Rows, bool Cold, class Element>
-__attribute__((noinline)) void score(const Context<Element>& context, const Input<Element>* queries, int64_t begin,
-                                     int64_t end, float* scores) {
-  constexpr int64_t kPanels = kAttentionPanels, kWidth = kPanels * kBlock;
-  const int64_t head_size = context.cache.head_size, padded_size = context.cache.padded_size;
-  for (int64_t position = begin / kWidth * kWidth; position < end; position += kWidth) {
-    // A block outside the range may not exist, so its neighbour is scored in its place.
-    const auto keys_at = [&](int64_t block) { return context.keys(std::clamp(position + block * kBlock, begin, end - 1)); };
-    const Element* step = keys_at(0);
-    int64_t apart[kPanels], next[kPanels];
-    PHALANX_UNROLL for (int p = 0; p < kPanels; ++p) {
-      apart[p] = keys_at(p) - step;
-      next[p] = keys_at(p + std::max<int64_t>(kPanels, 2)) - step;
+__attribute__((noinline)) void score_blocks(const Input<Element>* queries, const Element* const* keys,
+                                            int64_t head_size, int64_t padded_size, float* scores) {
+  constexpr int kPanels = kAttentionPanels;
+  const Element* step = keys[0];
+  int64_t apart[kPanels], next[kPanels];
+  PHALANX_UNROLL for (int p = 0; p < kPanels; ++p) apart[p] = keys[p] - step, next[p] = keys[p + kKeyLead] - step;
+  Tile<Rows, kPanels> tile;
+  tile.clear();
+  const Input<Element>* const end = queries + head_size;
+  do {
+    PHALANX_UNROLL for (int p = 0; p < (Cold ? kPanels : 0); ++p) {
+      __builtin_prefetch(step + next[p]);
+      // These blocks' values.
+      __builtin_prefetch(step + apart[p] + kBlock * padded_size, 0, 2);
     }
-    Tile<Rows, kPanels> tile;
-    tile.clear();
-    for (int64_t d = 0; d < head_size; d += 2, step += kStep) {
-      // Blocks are scattered, so the processor cannot guess what comes next: more keys, and these blocks' values.
-      PHALANX_UNROLL for (int p = 0; Cold && p < kPanels; ++p) {
-        __builtin_prefetch(step + next[p]);
-        __builtin_prefetch(step + apart[p] + kBlock * padded_size, 0, 2);
-      }
-      tile.add(queries + d, padded_size, step, apart);
-    }
-    tile.store_to(scores + position % kSpan, kSpan);
+    tile.add(queries, padded_size, step, apart);
+    step += kStep;
+  } while ((queries += 2) < end);
+  tile.store_to(scores, kSpan);
+}
+
+// Fills scores [Rows, kSpan] for the blocks that overlap positions [begin, end).
+template <int Rows, bool Cold, class Element>
+void score(const Context<Element>& context, const Input<Element>* queries, int64_t begin, int64_t end, float* scores) {
+  constexpr int64_t kPanels = kAttentionPanels;
+  const int64_t span = begin / kSpan * kSpan, head_size = context.cache.head_size;
+  const int64_t first = (begin - span) / (kPanels * kBlock) * kPanels;
+  const int64_t last = ceil_div(end - span, kPanels * kBlock) * kPanels;
+  // A block outside the range may not exist, so its neighbour is scored in its place.
+  const Element* keys[kSpan / kBlock + kKeyLead];
+  for (int64_t b = first; b < last + kKeyLead; ++b) {
+    keys[b] = context.keys(std::clamp(span + b * kBlock, begin, end - 1));
+  }
+  for (int64_t b = first; b < last; b += kPanels) {
+    score_blocks<Rows, Cold>(queries, keys + b, head_size, context.cache.padded_size, scores + b * kBlock);
   }
 }
 
@@ -117,7 +131,8 @@ PHALANX_INLINE void weigh(const float* scores, float peak, Weight* to, Vec& mass
 
 // Turns a row's scores for positions [begin, end) of a span into weights, and rescales its sums to the new peak.
 template <class Weight>
-void soften(Query& query, int64_t begin, int64_t end, float* scores, Weight* weights, float* sums, int64_t padded_size) {
+void soften(Query& query, int64_t begin, int64_t end, float* scores, Weight* weights, float* sums,
+            int64_t padded_size) {
   const int64_t span = begin / kSpan * kSpan;
   const int64_t first = (begin - span) / kBlock * kBlock, last = ceil_div(end - span, kBlock) * kBlock;
   // Overwritten, because an unused slot may have scored NaN.
@@ -145,8 +160,8 @@ void soften(Query& query, int64_t begin, int64_t end, float* scores, Weight* wei
   query.mass += sum_lanes(mass);
 }
 
-// sums [Rows, padded_size] += weights [Rows, kSpan] @ the values at offsets [begin, end) of a span, for the Panels panels
-// from element d of the head. `steps` has the first panel's step for each two offsets.
+// sums [Rows, padded_size] += weights [Rows, kSpan] @ the values at offsets [begin, end) of a span, for the Panels
+// panels from element d of the head. `steps` has the first panel's step for each two offsets.
 template <int Rows, int Panels, class Element>
 __attribute__((noinline)) void mix_panels(const Input<Element>* weights, const Element* const* steps,
                                           const Element* const* upcoming, uint64_t begin, uint64_t end, int64_t d,
@@ -193,9 +208,10 @@ void attend(const Context<Element>& context, Query* rows, float scale, const Nex
   const int64_t head_size = context.cache.head_size, padded_size = context.cache.padded_size;
   alignas(kCacheLine) float scores[Rows * kSpan];
   alignas(kCacheLine) Factor weights[Rows * kSpan];
-  float* sums = static_cast<float*>(__builtin_alloca_with_align(2 * Rows * padded_size * sizeof(float), 8 * kCacheLine));
+  const int64_t sums_bytes = Rows * padded_size * sizeof(float);
+  float* sums = static_cast<float*>(__builtin_alloca_with_align(2 * sums_bytes, 8 * kCacheLine));
   Factor* queries = reinterpret_cast<Factor*>(sums + Rows * padded_size);
-  std::memset(sums, 0, Rows * padded_size * sizeof(float));
+  std::memset(sums, 0, sums_bytes);
   const float to_base_two = scale * 1.44269504f;
   for (int r = 0; r < Rows; ++r) {
     for (int64_t d = 0; d < head_size; d += kLanes) {
@@ -239,7 +255,8 @@ void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Elem
                              window ? std::max<int64_t>(0, after_end - window) : 0, after_end};
     const Next<Element>* wanted = length <= kLongestDecode && token == first_token && after_end > 0 ? &next : nullptr;
 
-    for (int64_t pair = ceil_div(first_pair, kAttentionRows) * kAttentionRows; pair < end_pair; pair += kAttentionRows) {
+    const int64_t first_tile = ceil_div(first_pair, kAttentionRows);
+    for (int64_t pair = first_tile * kAttentionRows; pair < end_pair; pair += kAttentionRows) {
       const int64_t height = std::min<int64_t>(kAttentionRows, length * group - pair);
       Query rows[kAttentionRows];
       for (int64_t r = 0; r < height; ++r) {

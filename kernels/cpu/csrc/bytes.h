@@ -2,8 +2,8 @@
 //
 // A token's inputs to a group are rounded to multiples of a step, and each is split into digits in base 256. With two
 // digits the step is 2^-14 of the largest of them, and with three 2^-22. In each group an output sums input * code
-// exactly, and then in float32 takes away zero * (the sum of the inputs). It sums scale * step * that over the groups in
-// order. A few tokens are limited by memory bandwidth, and many by the dot products.
+// exactly, and then in float32 takes away zero * (the sum of the inputs). It sums scale * step * that over the groups
+// in order. A few tokens are limited by memory bandwidth, and many by the dot products.
 #pragma once
 
 #include "codes.h"
@@ -89,9 +89,8 @@ struct ByteProduct {
       } while ((x += Digits * kRun) < end);
 
       PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) {
-        const Header* header = reinterpret_cast<const Header*>(headers + apart[v / kVectors]);
-        const Vec scales = widen(header->scales + v % kVectors * kLanes);
-        const Vec zeros = widen(header->zeros + v % kVectors * kLanes);
+        const char* const header = headers + apart[v / kVectors];
+        const Vec scales = scales_of(header, v % kVectors), zeros = zeros_of(header, v % kVectors);
         PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
           Vec sum = __builtin_convertvector(sums[r][0][v] + sums[r][1][v] * 256, Vec);
           if (Digits == 3) sum = multiply_add(__builtin_convertvector(sums[r][Digits - 1][v], Vec), splat(65536), sum);

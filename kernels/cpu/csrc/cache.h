@@ -20,7 +20,9 @@ struct Cache {
   int64_t kv_heads, head_size;
   int64_t padded_size = ceil_div(head_size, kPanelRows) * kPanelRows;  // as CpuOps.new_cache pads it
 
-  Element* keys(int64_t block, int64_t head) const { return data + (block * kv_heads + head) * 2 * kBlock * padded_size; }
+  Element* keys(int64_t block, int64_t head) const {
+    return data + (block * kv_heads + head) * 2 * kBlock * padded_size;
+  }
   Element* values(int64_t block, int64_t head) const { return keys(block, head) + kBlock * padded_size; }
 
   // Stores the key and value of the token at `offset` in a block, with zeros in the value's padding. Another thread

@@ -1,8 +1,8 @@
 // The packed layout of a quantised matrix, as kernels/quantized.py defines one: [panels][groups][header, words].
 //
-// A panel is 16 rows, and the last is padded with zeros. Words are [group_size / kPerWord][16], and each holds the codes
-// of kPerWord columns of one row. Its bytes are four columns in order, and with 4-bit codes their upper halves are the
-// next four. A product reads a panel front to back.
+// A panel is 16 rows, and the last is padded with zeros. Words are [group_size / kPerWord][16], and each holds the
+// codes of kPerWord columns of one row. Its bytes are four columns in order, and with 4-bit codes their upper halves
+// are the next four. A product reads a panel front to back.
 #pragma once
 
 #include "element.h"
@@ -17,6 +17,14 @@ struct Header {
   Float16 scales[kPanelRows], zeros[kPanelRows];
 };
 
+// Vector v of the scales, and of the zeros, of the header at `at`.
+PHALANX_INLINE Vec scales_of(const char* at, int v) {
+  return widen(reinterpret_cast<const Header*>(at)->scales + v * kLanes);
+}
+PHALANX_INLINE Vec zeros_of(const char* at, int v) {
+  return widen(reinterpret_cast<const Header*>(at)->zeros + v * kLanes);
+}
+
 template <int Width>
 struct Codes {
   static constexpr int kPerWord = 32 / Width;
@@ -28,7 +36,9 @@ struct Codes {
   static constexpr uint32_t kOffset = 0;
 #endif
 
-  static constexpr int64_t group_bytes(int64_t group_size) { return sizeof(Header) + group_size * kPanelRows * Width / 8; }
+  static constexpr int64_t group_bytes(int64_t group_size) {
+    return sizeof(Header) + group_size * kPanelRows * Width / 8;
+  }
   static constexpr int shift(int j) { return j % 4 * 8 + j / 4 * 4; }
 
   // From one byte a code.
@@ -65,7 +75,8 @@ void pack_codes(Pool& pool, const uint8_t* codes, const uint8_t* zeros, const Fl
 }
 
 // The inputs to `count` stored columns from `first`. They are copied to `buffer` if the columns are out of order.
-PHALANX_INLINE const float* gather(const float* x, const int32_t* sources, int64_t first, int64_t count, float* buffer) {
+PHALANX_INLINE const float* gather(const float* x, const int32_t* sources, int64_t first, int64_t count,
+                                   float* buffer) {
   if (!sources) return x + first;
   for (int64_t k = 0; k < count; ++k) buffer[k] = x[sources[first + k]];
   return buffer;

@@ -30,7 +30,9 @@ void copy_in(Pool& pool, const int64_t* caches, int64_t layers, int64_t kv_heads
     const int64_t head = part / layers / count, block = blocks[part / layers % count], layer = part % layers;
     const Cache<Element> cache{reinterpret_cast<Element*>(caches[2 * layer]), kv_heads, head_size};
     const Element* key = rows + part / layers * kBlock * row + layer * 2 * head_size;
-    for (int64_t offset = 0; offset < kBlock; ++offset, key += row) cache.put(block, head, offset, key, key + head_size);
+    for (int64_t offset = 0; offset < kBlock; ++offset, key += row) {
+      cache.put(block, head, offset, key, key + head_size);
+    }
   });
 }
 

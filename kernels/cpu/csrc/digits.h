@@ -123,14 +123,15 @@ __attribute__((noinline)) void multiply_one(const char* x, const char* from, int
           sums.add(digits + 4 * kDigits, nibbles(words, 1), nibbles(words + sizeof(Bits), 1));
           words += 2 * sizeof(Bits);
         } while ((digits += 8 * kDigits) < x + kDigits * span);
-        add_scaled(sums.join(), widen_strip(header->scales), widen_strip(header->zeros), digits, totals + p * kPanelRows);
+        const Strip scales = widen_strip(header->scales), zeros = widen_strip(header->zeros);
+        add_scaled(sums.join(), scales, zeros, digits, totals + p * kPanelRows);
       }
     }
   }
 }
 
-// Adds one panel's products to totals [tokens, kPanelRows], for inputs that are `stride` bytes apart. A span's codes are
-// spread to bytes once for all the tokens, which take them two at a time.
+// Adds one panel's products to totals [tokens, kPanelRows], for inputs that are `stride` bytes apart. A span's codes
+// are spread to bytes once for all the tokens, which take them two at a time.
 template <int Span>
 __attribute__((noinline)) void multiply_many(const char* x, int64_t stride, int64_t tokens, const char* from,
                                              int64_t groups, int64_t group_size, float* totals) {

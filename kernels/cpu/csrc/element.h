@@ -1,7 +1,7 @@
 // The panel, which is how weights and the cache are laid out for products: 16 rows, as one step for each two columns.
 //
 // A step of bfloat16 is a word for each row, which holds both its columns. That is what a dot product instruction
-// takes, and without one a shift or a mask widens either column. A step of another type is one column and then the other.
+// takes, and without one a shift or a mask widens either column. Other types have a column at a time.
 #pragma once
 
 #include "vector.h"

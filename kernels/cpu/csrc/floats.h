@@ -61,7 +61,7 @@ struct FloatProduct {
       Vec sums[Rows][kWidth];
       PHALANX_UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(headers + apart[p] + kLeadBytes);
       PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) {
-        const Vec zeros = widen(reinterpret_cast<const Header*>(headers + apart[v / kVectors])->zeros + v % kVectors * kLanes);
+        const Vec zeros = zeros_of(headers + apart[v / kVectors], v % kVectors);
         PHALANX_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = zeros * input_sums[r * stride + g];
       }
       from += sizeof(Header);
@@ -76,14 +76,16 @@ struct FloatProduct {
             }
             PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
               const Vec multiplier = splat(inputs[r][j]);
-              PHALANX_UNROLL for (int v = 0; v < kVectors; ++v) accumulate(sums[r][p * kVectors + v], multiplier, codes[v]);
+              PHALANX_UNROLL for (int v = 0; v < kVectors; ++v) {
+                accumulate(sums[r][p * kVectors + v], multiplier, codes[v]);
+              }
             }
           }
         }
         PHALANX_UNROLL for (int r = 0; r < Rows; ++r) conceal(inputs[r] += Code::kPerWord);
       }
       PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) {
-        const Vec scales = widen(reinterpret_cast<const Header*>(headers + apart[v / kVectors])->scales + v % kVectors * kLanes);
+        const Vec scales = scales_of(headers + apart[v / kVectors], v % kVectors);
         PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
           float* total = totals + (r * kWidth + v) * kLanes;
           store(total, multiply_add(sums[r][v], scales, load(total)));

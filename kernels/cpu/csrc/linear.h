@@ -49,7 +49,9 @@ void linear(Pool& pool, const float* x, int64_t tokens, Input<Element>* rounded,
     // An odd number of cache lines, so that a tile's rows fall in different sets of the cache.
     const int64_t stride = (ceil_div(columns, 32) | 1) * 32;
     for_each_row(pool, tokens, columns, [&](int64_t t) {
-      for (int64_t k = 0; k < columns; k += kLanes) store(rounded + t * stride + k, load(x + t * columns + k, columns - k));
+      for (int64_t k = 0; k < columns; k += kLanes) {
+        store(rounded + t * stride + k, load(x + t * columns + k, columns - k));
+      }
     });
     multiply(pool, Dense<Element>{rounded, stride, packed, columns}, tokens, {out, bias, rows});
   }

@@ -13,7 +13,8 @@ namespace {
 constexpr int64_t kBandBytes = kLanes * (16 << 10);
 
 // One or two tokens take several panels at once: a core reads faster from three streams than from one.
-constexpr int kFewTokens = 2, kStreams = 3;
+// Short vectors leave registers for only two.
+constexpr int kFewTokens = 2, kStreams = kVectors < 4 ? 3 : 2;
 // How far a stream is prefetched ahead of its use. Much more than this is slower than no prefetching.
 constexpr int64_t kLeadBytes = 768;
 

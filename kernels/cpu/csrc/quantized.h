@@ -16,7 +16,9 @@ void linear_codes(Pool& pool, const float* x, int64_t tokens, int64_t columns, c
                   const char* packed, const float* bias, int64_t rows, int64_t groups, int64_t group_size, float* out) {
   const Outputs outputs{out, bias, rows};
 #ifdef PHALANX_AVX2_DIGITS
-  if (Width == 4) return linear_digits(pool, x, tokens, columns, sources, arranged, packed, groups, group_size, outputs);
+  if (Width == 4) {
+    return linear_digits(pool, x, tokens, columns, sources, arranged, packed, groups, group_size, outputs);
+  }
 #endif
 #ifdef PHALANX_BYTE_DOTS
   const ByteProduct<Width, sizeof(Element) == 4 ? 3 : 2> method{arranged, packed, groups, group_size};

@@ -19,7 +19,9 @@ void pack(Pool& pool, const Element* matrix, int64_t rows, int64_t columns, int6
     const bool is_whole = present == kPanelRows && columns % 2 == 0;
     if (is_whole && column_stride == 1) {
       for (int64_t k = 0; k < columns; k += 2) {
-        PHALANX_UNROLL for (int i = 0; i < kPanelRows; ++i) put_row(from + i * row_stride + k, 2, to + k * kPanelRows, i);
+        PHALANX_UNROLL for (int i = 0; i < kPanelRows; ++i) {
+          put_row(from + i * row_stride + k, 2, to + k * kPanelRows, i);
+        }
       }
       return;
     }

@@ -35,7 +35,10 @@ def assert_within_rounding(ops, weight, x, matrix, bias=None):
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 @pytest.mark.parametrize(("rows", "groups", "biased"), [(0, 1, True), (1, 1, False), (48, 9, False), (125, 3, True)])
 def test_matches_the_dequantised_matrix(ops, bits, group_size, rows, groups, biased):
-    matrix, bias = random_matrix(rows, groups, group_size, bits), torch.randn(rows) if biased else None
+    matrix, bias = (
+        random_matrix(rows, groups, group_size, bits),
+        torch.randn(rows).to(ops.dtype).float() if biased else None,
+    )
     weight = ops.pack_quantized(matrix, bias)
     for tokens in (0, 1, 2, 3, 4, 5, 6, 7, 50):
         x = torch.randn(tokens, matrix.columns)

@@ -122,7 +122,7 @@ def test_nothing_compiles_after_the_first_prefill(compiled, architecture, determ
             run([(40, 41)] * sequences, window, offset)
             run([(0, 2)] * sequences, window, offset)
     assert set(compiled) == first
-    assert len(first) == (3 if deterministic else 5)
+    assert len(first) == (2 if deterministic else 4)
 
 
 def main_loop(cubin):

@@ -21,11 +21,11 @@ def _poisoned(**flags):
 def test_two_failures_make_suspects_which_run_oldest_first():
     quarantine, older, younger = Quarantine(), _sequence(1), _sequence(2)
     quarantine.strike([younger, older], False, 0)
-    assert quarantine.next_suspect() is None
+    assert quarantine.next_suspect(bool) is None
     quarantine.strike([younger, older], False, 0)
-    assert quarantine.next_suspect() is older
+    assert quarantine.next_suspect(bool) is older
     quarantine.clear(older)
-    assert quarantine.next_suspect() is younger
+    assert quarantine.next_suspect(bool) is younger
 
 
 @pytest.mark.parametrize(("tokens", "is_convicted"), [(1, True), (TOKENS_TO_CLEAR - 1, True), (TOKENS_TO_CLEAR, False)])
@@ -83,7 +83,7 @@ def test_only_a_prompt_retry_inherits_strikes(arrived_at, seed, inherits):
         quarantine.strike([first], True, 0)
     quarantine.leave(first)
     quarantine.arrive(second)
-    assert quarantine.next_suspect() is (second if inherits else None)
+    assert quarantine.next_suspect(bool) is (second if inherits else None)
 
 
 def test_a_retry_of_a_guilty_request_costs_no_teardown():

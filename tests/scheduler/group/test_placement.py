@@ -173,3 +173,19 @@ def test_a_pinned_arithmetic_is_used_or_refused_by_name():
     assert (load.slice.instruction_set, placement.warnings) == ("avx2", ())
     with pytest.raises(ConfigError, match="--cpu-arithmetic is neon, and host:1 has avx512, avx2, portable"):
         _plan([_shard()], cpu_arithmetic="neon")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "spare_tokens"),
+    [
+        ("", {}, 8),
+        ("", {"speculation": False}, 0),
+        ("", {"kernels": "reference"}, 0),
+        ("a", {}, 0),
+        ("a", {"deterministic": True}, 64),
+        ("a", {"speculation": True}, 64),
+        ("a", {"speculative_config": '{"method": "ngram"}'}, 64),
+    ],
+)
+def test_speculation_is_on_by_default_only_where_it_changes_no_token(gpus, flags, spare_tokens):
+    assert _plan([_shard(gpus)], **flags)[0].limits.spare_tokens == spare_tokens

@@ -144,3 +144,15 @@ def test_every_short_step_has_a_size_that_is_within_the_limits_and_not_much_larg
 def test_the_sizes_of_a_first_request_are_captured_first():
     sizes = graph_sizes(pb.Slice(max_num_seqs=512, max_num_batched_tokens=8192), prefill=True)
     assert {smallest_fit(sizes, tokens, 1) for tokens in range(1, 129)} <= set(commonest_first(sizes)[:10])
+
+
+def test_a_step_with_guesses_is_a_replay_that_samples_each_as_its_own_step_would(tiny, history):
+    texts, eager, runner = [[3, 1, 4, 1, 5], [9, 2, 6]], joined(tiny, enforce_eager=True), joined(tiny)
+    steps = [greedy_step([text[:length]], [length], [[0]]) for text in texts for length in range(2, len(text) + 1)]
+    expected = [eager.launch(step).wait().token_ids[0] for step in steps]
+    while runner.launch(CAPTURE).wait().lacks_graphs:
+        pass
+    runner.launch(greedy_step([text[:1] for text in texts], [1, 1], [[1], [2]])).wait()
+    history.clear()
+    guessing = greedy_step([text[1:] for text in texts], [5, 3], [[1], [2]], sampled=[0, 0, 0, 0, 1, 1])
+    assert (runner.launch(guessing).wait().token_ids, history) == (expected, ["replay"])

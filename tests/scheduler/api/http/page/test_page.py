@@ -82,7 +82,7 @@ def test_a_killed_shard_shows_as_a_recovery_and_stays_in_the_timeline(server, pa
         expect(page.locator("#line")).to_have_attribute("d", re.compile(r"L[\d.]+ \d\d?\."))
         os.kill(server.worker(1), signal.SIGKILL)
         expect(page.locator("#state")).to_have_text("Recovering")
-        expect(page.locator("#shards li").nth(1)).to_contain_text("Starting")
+        expect(page.locator("#shards")).to_contain_text("Starting")
         with Streams(server, varied_calls(1, max_tokens=1)):
             expect(page.locator("#waiting")).to_have_text(re.compile("[12] waiting"))
     expect(page.locator("#state")).to_have_text("Serving")

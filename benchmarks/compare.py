@@ -31,8 +31,9 @@ from benchmarks.comparison.workloads import (
     WORKLOADS,
     tokens_of,
 )
-from phalanx.bench.load import random_prompt, summarise
+from phalanx.bench.load import random_prompt
 from phalanx.bench.results import check_writable, write_results
+from phalanx.bench.summary import span_s
 from tests.packing import save_packed
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
@@ -55,11 +56,10 @@ async def take_turns(
                     continue
                 traces = await engine(prompts, output_len, temperature)
                 input_lens = input_lens or [trace.prompt_tokens for trace in traces]
-                if [(t.prompt_tokens, t.output_tokens, t.error) for t in traces] != [
-                    (n, output_len, "") for n in input_lens
-                ]:
-                    raise SystemExit(f"{name} did other work than was asked: {summarise(traces)}")
-                rate = tokens_of(work) * summarise(traces)["requests_per_s"] / requests
+                done = [(trace.prompt_tokens, trace.output_tokens, trace.error) for trace in traces]
+                if done != [(length, output_len, "") for length in input_lens]:
+                    raise SystemExit(f"{name} did other work than was asked: {done}")
+                rate = tokens_of(work) / span_s(traces)
                 rates[name].setdefault(work, []).append(rate)
                 print(f"{work}: {name}: {rate:.1f}", file=sys.stderr)
 

@@ -37,6 +37,8 @@ from phalanx.bench.summary import span_s
 from tests.packing import save_packed
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+SETTLE_S = 0.6
+"""Between turns, so that what one engine does once it is idle does not slow the next."""
 PARTS = ["plain", "extras", "quantised", "speculation", "overheads"]
 
 
@@ -54,6 +56,7 @@ async def take_turns(
                 # It takes as long as the others together, and is never close.
                 if name == "transformers" and round:
                     continue
+                await asyncio.sleep(SETTLE_S)
                 traces = await engine(prompts, output_len, temperature)
                 input_lens = input_lens or [trace.prompt_tokens for trace in traces]
                 done = [(trace.prompt_tokens, trace.output_tokens, trace.error) for trace in traces]

@@ -198,18 +198,18 @@ class Slice(_message.Message):
     def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., gathers: bool = ..., instruction_set: _Optional[str] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("rendezvous", "num_blocks", "graphs", "mirrors", "kept_epoch")
+    __slots__ = ("rendezvous", "num_blocks", "graphs", "mirror_pages", "kept_epoch")
     RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     GRAPHS_FIELD_NUMBER: _ClassVar[int]
-    MIRRORS_FIELD_NUMBER: _ClassVar[int]
+    MIRROR_PAGES_FIELD_NUMBER: _ClassVar[int]
     KEPT_EPOCH_FIELD_NUMBER: _ClassVar[int]
     rendezvous: str
     num_blocks: int
     graphs: GraphChecks
-    mirrors: bool
+    mirror_pages: int
     kept_epoch: int
-    def __init__(self, rendezvous: _Optional[str] = ..., num_blocks: _Optional[int] = ..., graphs: _Optional[_Union[GraphChecks, _Mapping]] = ..., mirrors: bool = ..., kept_epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, rendezvous: _Optional[str] = ..., num_blocks: _Optional[int] = ..., graphs: _Optional[_Union[GraphChecks, _Mapping]] = ..., mirror_pages: _Optional[int] = ..., kept_epoch: _Optional[int] = ...) -> None: ...
 
 class GraphChecks(_message.Message):
     __slots__ = ("avoided", "proven")

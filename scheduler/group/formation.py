@@ -91,7 +91,7 @@ class Formation:
             rendezvous=statuses[0].rendezvous,
             num_blocks=self.num_blocks,
             graphs=self._fallbacks.graphs,
-            mirrors=self._lineage.plan.pages > 0,
+            mirror_pages=self._lineage.plan.pages,
             kept_epoch=self._lineage.numbered_as,
         )
         yield from (Send(member.index, pb.ControlRequest(epoch=epoch, join=join)) for member in members)

@@ -1,6 +1,6 @@
 """Puts a real cache, its copier and the mirror's files together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from phalanx.host.mirror_memory import MirrorMemory
 from phalanx.kernels.ops import KVLayers, Ops
@@ -24,8 +24,13 @@ class CacheMirror(Mirror):
         self.copier = HostCopier(ops, token_bytes) if on_host else DeviceCopier(ops, token_bytes, max_step_tokens)
 
     def open(self, memory: MirrorMemory, epoch: int, runs: Sequence[KVLayers], between: Callable[[], None]) -> None:
-        self.copier.open(MirrorFiles(memory, self._heads, self._row_bytes, epoch), runs, between)
+        self._files = MirrorFiles(memory, self._heads, self._row_bytes, epoch)
+        self.copier.open(self._files, runs, between)
         self.use(self.copier)
+
+    def commit(self, pages: range) -> Iterator[None]:
+        """Takes the memory of this rank's part of them, a piece at a time. Only while it is open."""
+        return self._files.commit(range(pages.start * BLOCK_SIZE, pages.stop * BLOCK_SIZE))
 
     def close(self) -> None:
         self.copier.close()

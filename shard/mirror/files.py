@@ -7,9 +7,10 @@ SIGBUS, and a killed worker would take its page tables apart before anyone heard
 """
 
 import fcntl
+import mmap
 import os
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from phalanx.host.mirror_memory import FILES, MirrorMemory
@@ -47,6 +48,15 @@ class MirrorFiles:
             for head, (fd, region) in enumerate(self._regions)
             for start, stop in pairwise(edges)
         ]
+
+    def commit(self, places: range) -> Iterator[None]:
+        """Takes the memory for these rows, a head at a time. The mapping is never touched, so it cannot fault."""
+        for fd, region in self._regions:
+            start, stop = (region + place * self._row_bytes for place in (places.start, places.stop))
+            start -= start % mmap.ALLOCATIONGRANULARITY
+            os.posix_fallocate(fd, start, stop - start)
+            mmap.mmap(fd, stop - start, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=start).close()
+            yield
 
     def _locked(self, start: int, stop: int) -> list[int]:
         if start >= stop:

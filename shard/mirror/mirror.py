@@ -30,6 +30,8 @@ class Mirror:
     """It lasts as long as the cache does. The scheduler alone knows what is valid: this only knows what it has."""
 
     def __init__(self) -> None:
+        self.used_pages = 0
+        """One more than the highest that it has heard of."""
         self._in_cache: set[int] = set()
         self._epoch = 0
         """The last that this cache was a part of."""
@@ -85,6 +87,7 @@ class Mirror:
     def _assign(self, pages: dict[int, int]) -> None:
         """A block that is named has just been restored, or is written by this epoch's steps before any reads it."""
         self._page_of |= pages
+        self.used_pages = max(self.used_pages, max(pages.values()) + 1)
         self._in_cache.update(pages)
 
 

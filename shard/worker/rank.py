@@ -24,6 +24,7 @@ from phalanx.shard.weights.checkpoint import Checkpoint, DummyCheckpoint
 from phalanx.shard.weights.files import find_weights
 from phalanx.shard.weights.quantization.scheme import read_scheme
 from phalanx.shard.worker import memory
+from phalanx.shard.worker.headroom import Headroom
 
 _MIRROR_WAIT_S = 2
 
@@ -52,6 +53,8 @@ class Rank:
         self._weights_id = ""
         self._on_trial: Checkpoint | None = None
         """The runner's checkpoint, until a scheduler has accepted it."""
+        self.headroom: Headroom | None = None
+        """From a join until the group is left."""
         self.launched: deque[Launched] = deque()
         """The steps that have not been answered. While there are any, `answer` must be called."""
 
@@ -121,10 +124,11 @@ class Rank:
         self.group.join(join.rendezvous)
         with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
             self._runner.join(self.group, join.num_blocks, join.graphs, Findings(self._reporter, epoch))
-        if join.mirrors:
+        if join.mirror_pages:
             assert self._mirror and self._mirror_memory
             runs = self._runner.decoder.by_run(self._runner.caches)
             self._mirror.open(self._mirror_memory, epoch.number, runs, self._between_restores)
+        self.headroom = Headroom(epoch, join, self._runner.caches, self._runner.decoder.block_bytes, self._mirror)
         self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
 
     def step(self, step: pb.StepRequest) -> None:
@@ -139,6 +143,8 @@ class Rank:
         if self._mirror:
             self._mirror.after(step, launched.slots)
         self.answer()
+        if self.headroom:
+            self.headroom.on_step(launched.slots)
 
     def sample(self, masks: pb.Masks) -> None:
         """Finishes the last step, which awaits its masks."""
@@ -155,6 +161,7 @@ class Rank:
 
     def leave(self) -> None:
         """Drops an aborted group. Returning means that the device is idle and works."""
+        self.headroom = None
         self._release_mirror()
         if self._runner and self.group:
             self.launched.clear()

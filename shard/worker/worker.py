@@ -3,6 +3,7 @@
 The main thread computes. Two more, which never touch the device, read commands and send heartbeats.
 """
 
+import contextlib
 import faulthandler
 import gc
 import os
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 _EXIT_BROKEN = 70
 _DEVICE_POLL_S = 0.0002
+_IDLE_S = 0.02
+"""Longer than the gap between two steps of a request."""
 
 
 def _new_rank(reporter: Reporter) -> "Rank":
@@ -61,10 +64,15 @@ class Worker:
             self._run_job(rank, self._next_job(rank))
 
     def _next_job(self, rank: "Rank") -> Job:
-        try:
-            return self._queue.get(timeout=_DEVICE_POLL_S if rank.launched else None)
-        except queue.Empty:
+        with contextlib.suppress(queue.Empty):
+            if rank.launched:
+                return self._queue.get(timeout=_DEVICE_POLL_S)
+            return self._queue.get(timeout=_IDLE_S if rank.headroom and rank.headroom.is_short else None)
+        if rank.launched:
             return Job(rank.launched[0].step.epoch, type(rank).answer)
+        headroom = rank.headroom
+        assert headroom
+        return Job(headroom.epoch, lambda _: headroom.commit(lambda: not self._queue.empty()))
 
     def _run_job(self, rank: "Rank", job: Job) -> None:
         try:

@@ -254,7 +254,7 @@ class Worker(Process):
             self._model.spoil(step)
         failed = yield from self._suffer(epoch, self._host.spring("join"))
         if not failed and (yield from self._collective(epoch)) != "raise":
-            if join.mirrors:
+            if join.mirror_pages:
                 heads = split(self._cluster.kv_heads, self._slice.size)[self.rank]
                 cluster, where = self._cluster, (self._cache, self._host.memory, heads, epoch.number)
                 self._copier = Copier(*where, self.clock.rng, cluster.seen, cluster.lag, cluster.skips)

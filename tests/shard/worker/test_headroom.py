@@ -1,0 +1,52 @@
+import psutil
+import torch
+
+from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.collectives.group import Group
+from phalanx.shard.mirror.cache_mirror import CacheMirror
+from phalanx.shard.worker.headroom import Headroom
+from tests.shard.mirror.rig import new_memory
+from tests.shard.stand_ins import greedy_step, new_runner, packed
+
+
+def test_the_mirror_is_committed_ahead_of_its_use_within_its_size_and_no_contents_change(tiny):
+    runner, memory = new_runner(tiny, CpuOps(torch.bfloat16, 1)), new_memory()
+    runner.join(Group(), 600)
+    decoder = runner.decoder
+    mirror = CacheMirror(runner.ops, decoder.model, decoder.kv_heads, 32)
+    mirror.open(memory, 1, decoder.by_run(runner.caches), lambda: None)
+    headroom = Headroom(
+        pb.Epoch(), pb.Join(num_blocks=600, mirror_pages=400), runner.caches, decoder.block_bytes, mirror
+    )
+
+    def run(step):
+        mirror.before(step)
+        mirror.after(step, (launched := runner.launch(step)).slots)
+        return launched.wait()
+
+    def committed_pages():
+        while headroom.is_short:
+            headroom.commit(lambda: True)
+        return memory.committed_bytes / mirror.page_bytes
+
+    run(greedy_step([range(16)], [16], [[3]], pages=packed(3, 0)))
+    expected = run(follower := greedy_step([[5]], [17], [[3, 4]]))
+    assert 257 <= committed_pages() < 270
+    assert run(follower) == expected
+    runner.caches[0].keys[3].fill_(torch.nan)
+    mirror.copier.restore([3], [0])
+    assert run(follower) == expected
+    run(greedy_step([[1]], [1], [[5]], pages=packed(5, 1, 6, 250)))
+    assert 385 < committed_pages() < 410
+
+
+def test_a_cache_is_committed_a_bounded_way_ahead():
+    cache, process = CpuOps(torch.bfloat16, 1).new_cache(4096, 16, 128), psutil.Process()
+    headroom = Headroom(pb.Epoch(), pb.Join(num_blocks=4096), [cache], 128 << 10, None)
+    before = process.memory_info().rss
+    headroom.commit(lambda: False)
+    assert not headroom.is_short
+    assert 28 << 20 < process.memory_info().rss - before < 64 << 20
+    headroom.on_step([16 * 100])
+    assert headroom.is_short

@@ -8,6 +8,7 @@ docs/performance.md has the method, and how to build a fair llama.cpp.
 import argparse
 import asyncio
 import contextlib
+import json
 import random
 import signal
 import statistics
@@ -39,7 +40,7 @@ from tests.packing import save_packed
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 SETTLE_S = 0.6
 """Between turns, so that what one engine does once it is idle does not slow the next."""
-PARTS = ["plain", "extras", "quantised", "speculation", "overheads"]
+PARTS = ["plain", "openvino", "extras", "quantised", "speculation", "overheads"]
 
 
 async def take_turns(
@@ -82,16 +83,18 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits
         return stack.enter_context(engines.llama_cpp(arguments.llama_bin, file(kind), *flags))
 
     with contextlib.ExitStack() as stack:
-        peers = dict(
-            zip(report.PEERS, [theirs("F16"), theirs("BF16"), engines.openvino(folder, file("F16"))], strict=True)
-        )
+        peers = {report.PEERS[0]: theirs("F16"), report.PEERS[1]: theirs("BF16")}
+        if "openvino" in parts:
+            peers[report.PEERS[2]] = engines.openvino(folder, file("F16"))
         plain = {"Phalanx": ours(folder, 1)}
         if "plain" in parts:
             extras = {}
             if "extras" in parts:
                 extras = {"Phalanx, 2 shards": ours(folder, 2), "transformers": engines.transformers(folder)}
+                extras[report.FOREIGN] = ours(folder, 1, "--model-impl", "transformers")
             await take_turns(plain | peers | extras, [*PLAIN_INPUT_LENS], rounds, rates, limits)
-            for work, input_len in PLAIN_INPUT_LENS.items():
+            is_llama = json.loads((folder / "config.json").read_text())["model_type"] == "llama"
+            for work, input_len in PLAIN_INPUT_LENS.items() if is_llama else ():
                 sizes = WORKLOADS[work].requests, input_len, WORKLOADS[work].output_len
                 rates[report.LIMIT][work] = [
                     tokens_of(work) / each.seconds(folder, *sizes) for each in limits[-rounds:]
@@ -113,12 +116,19 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=MODELS, help="hub names of Llama models")
+    parser.add_argument("models", nargs="*", default=MODELS, help="hub names")
     parser.add_argument("--llama-bin", type=Path, required=True, help="the folder of llama-server and llama-quantize")
     parser.add_argument("--llama-converter", type=Path, required=True, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--gguf-cache", type=Path, default=Path("build/gguf"))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="extras are 2 shards and transformers")
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        choices=PARTS,
+        default=PARTS,
+        help="extras are 2 shards, transformers, and --model-impl transformers",
+    )
+    parser.add_argument("--add-to", type=Path, help="an earlier --output-json, whose other models to keep")
     parser.add_argument("--write-page", type=Path, help="a page whose table and plot to replace")
     parser.add_argument("--output-json")
     arguments = parser.parse_args()
@@ -126,10 +136,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     check_writable(arguments.output_json)
     arguments.gguf_cache.mkdir(parents=True, exist_ok=True)
-    files = ["*.json", "*.safetensors"]
+    files = ["*.json", "*.safetensors", "*.txt"]
     folders = {model.split("/")[-1]: Path(snapshot_download(model, allow_patterns=files)) for model in arguments.models}
 
-    results, limits = {"rates": {}}, []
+    results, limits = json.loads(arguments.add_to.read_text())["results"] if arguments.add_to else {"rates": {}}, []
     if "overheads" in arguments.parts:
         results["overheads"] = asyncio.run(measure_overheads(next(iter(folders.values())), arguments.rounds))
     for name, folder in folders.items():

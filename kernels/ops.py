@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from phalanx.kernels.experts import Experts, Routing, Scoring
 from phalanx.kernels.quantized import Quantized
 
 _MAX_REPLAYS = 64
@@ -84,6 +85,30 @@ class Sampling:
     positions: Tensor  # int32, the position that the new token will have
 
 
+@dataclass(frozen=True)
+class WideNorm:
+    """An RMS norm of all of a model's queries together, and one of all its keys, for the heads that one rank has."""
+
+    weights: Tensor  # [(H + G) * D]
+    own_query_heads: int
+    all_query_heads: int
+    head_size: int
+    eps: float
+
+
+@dataclass(frozen=True)
+class Softening:
+    """What some models do to attention's scores before the softmax."""
+
+    cap: float = 0
+    """Each becomes cap * tanh(score / cap)."""
+    sinks: Tensor | None = None
+    """[H], a score for each head that takes its share of the softmax and adds no value."""
+
+
+PLAIN = Softening()
+
+
 class Ops(ABC):
     """A back end, bound to a device and to the type of its weights and cache."""
 
@@ -115,9 +140,12 @@ class Ops(ABC):
     def set_threads(self, threads: int) -> None:  # noqa: B027
         """For a back end with threads of its own. No result depends on their number."""
 
-    def vector(self, values: Tensor) -> Tensor:
+    def vector(self, values: Tensor, plus: float = 0) -> Tensor:
         """Prepares a norm weight or a bias from a host tensor of any float type."""
-        return values.to(self.dtype).to(self.device, self.activation_dtype, copy=True).contiguous()
+        values = values.to(self.dtype)
+        return (
+            (values.float() + plus if plus else values).to(self.device, self.activation_dtype, copy=True).contiguous()
+        )
 
     @abstractmethod
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
@@ -131,6 +159,14 @@ class Ops(ABC):
         """For `linear` only. A back end with kernels for it keeps it packed, in a subclass of Weight."""
         return self.pack(matrix.dense(), bias)
 
+    def pack_expert(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
+        """For `join_experts`."""
+        return self.pack_quantized(matrix, bias) if isinstance(matrix, Quantized) else self.pack(matrix, bias)
+
+    @abstractmethod
+    def join_experts(self, weights: list[Weight]) -> Experts:
+        """For `expert_linear`. They must have one shape and coding."""
+
     @abstractmethod
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         """Allocates one layer's cache, uninitialised."""
@@ -142,6 +178,22 @@ class Ops(ABC):
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         """[T, columns] -> [T, rows]: x @ weight.T + bias."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, choices: int, scoring: Scoring) -> Routing:
+        """Chooses among [T, E]. NaN counts as minus infinity."""
+
+    @abstractmethod
+    def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+        """An input for each token or for each choice -> [T * K, rows]: `linear` with each choice's expert."""
+
+    @abstractmethod
+    def mix_experts(self, x: Tensor, routing: Routing) -> Tensor:
+        """[T * K, width] -> [T, width]: each token's rows times their weights, added in order."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float, cap: float = 0) -> None:
+        """Multiplies [T, width] in place. With a cap, each product p then becomes cap * tanh(p / cap)."""
 
     @abstractmethod
     def add(self, x: Tensor, total: Tensor) -> None:
@@ -160,6 +212,14 @@ class Ops(ABC):
         """Replaces each of the first N heads of qkv with its RMS norm times its part of weights [N * D]."""
 
     @abstractmethod
+    def head_squares(self, qkv: Tensor, sources: Tensor, head_size: int) -> Tensor:
+        """int32 [N] -> float32 [T, N]: the sum of the squares of each of those heads of qkv, or 0 for -1."""
+
+    @abstractmethod
+    def norm_across(self, qkv: Tensor, norm: WideNorm, squares: Tensor) -> None:
+        """In place. `squares` has `head_squares` of all the model's query heads, and then of all its key heads."""
+
+    @abstractmethod
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         """Rotates the queries of qkv [T, (H + 2G) * D] in place, and writes rotated keys and values to the cache.
 
@@ -168,7 +228,9 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
+    def attention(
+        self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0, softening: Softening = PLAIN
+    ) -> Tensor:
         """Causal attention of the queries in qkv over the cache -> [T, H * D].
 
         With a window, a token sees only that many positions, its own included.
@@ -188,6 +250,14 @@ class Ops(ABC):
     @abstractmethod
     def silu_gate(self, x: Tensor) -> Tensor:
         """[T, 2 * width] -> [T, width]: silu(first half) * second half."""
+
+    @abstractmethod
+    def gelu_gate(self, x: Tensor) -> Tensor:
+        """The same with `gelu`."""
+
+    @abstractmethod
+    def clamped_gate(self, x: Tensor, slope: float, limit: float) -> Tensor:
+        """Likewise gate * sigmoid(slope * gate) * (up + 1), with the gate at most the limit, and the up within it."""
 
     @abstractmethod
     def gelu(self, x: Tensor) -> Tensor:

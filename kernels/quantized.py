@@ -14,6 +14,8 @@ class Quantized:
 
     It multiplies input k, or with `sources` input sources[k]. Sources put scattered groups together, and pad short ones
     with columns whose value is zero.
+
+    With `is_float` a code is a minifloat, E4M3 or E2M1 by its bits. The zeros are then 0, and the scales float32.
     """
 
     codes: Tensor  # uint8 [rows, groups * group_size], each below 2**bits
@@ -22,6 +24,7 @@ class Quantized:
     bits: int  # 4 or 8
     columns: int  # the width of the input
     sources: Tensor | None = None  # int32 [groups * group_size]
+    is_float: bool = False
 
     @property
     def rows(self) -> int:
@@ -34,22 +37,32 @@ class Quantized:
 
     def dense(self) -> Tensor:
         """float32 [rows, columns]."""
-        codes = self.codes.unflatten(1, (-1, self.group_size)).float()
+        codes = _minifloats(self.codes, self.bits) if self.is_float else self.codes.float()
+        codes = codes.unflatten(1, (-1, self.group_size))
         values: Tensor = codes.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)
         if self.sources is None:
             return values
         return values.new_zeros(self.rows, self.columns).index_add_(1, self.sources.long(), values)
 
 
-def regroup(codes: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor, bits: int) -> Quantized:
+def _minifloats(codes: Tensor, bits: int) -> Tensor:
+    # E2M1's fields, moved into the low end of E4M3's exponent and the top of its fraction, are 2^-6 of their value.
+    octets = codes if bits == 8 else (codes & 8) << 4 | (codes & 7) << 2
+    return octets.view(torch.float8_e4m3fn).float() * (1 if bits == 8 else 64)
+
+
+def regroup(
+    codes: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor, bits: int, is_float: bool = False
+) -> Quantized:
     """From groups of any size and order: column k of codes has column groups[k] of zeros and scales."""
     present, counts = groups.unique(return_counts=True)
     size = min(GROUP_SIZES, key=lambda size: int((-counts % size).sum()))
     padded = counts + -counts % size
     owners = present.repeat_interleave(padded // size)
-    zeros, scales, columns = zeros[:, owners], scales[:, owners].half(), len(groups)
+    zeros, scales, columns = zeros[:, owners], scales[:, owners], len(groups)
+    scales = scales.float() if is_float else scales.half()
     if padded.sum() == columns and bool((groups.diff() >= 0).all()):
-        return Quantized(codes.contiguous(), zeros.contiguous(), scales.contiguous(), bits, columns)
+        return Quantized(codes.contiguous(), zeros.contiguous(), scales.contiguous(), bits, columns, None, is_float)
 
     order = groups.argsort(stable=True)
     gaps = padded - counts
@@ -57,4 +70,4 @@ def regroup(codes: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor, bits: 
     stored = zeros.repeat_interleave(size, 1)
     stored[:, places] = codes[:, order]
     sources = torch.zeros(stored.shape[1], dtype=torch.int32).index_copy_(0, places, order.int())
-    return Quantized(stored.contiguous(), zeros.contiguous(), scales.contiguous(), bits, columns, sources)
+    return Quantized(stored.contiguous(), zeros.contiguous(), scales.contiguous(), bits, columns, sources, is_float)

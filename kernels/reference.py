@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx.kernels.ops import KVCache, KVLayers, Layout, Ops, Sampling, Weight
+from phalanx.kernels.experts import Experts, Routing, Scoring, sort_choices
+from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Ops, Sampling, Softening, Weight, WideNorm
 from phalanx.protos import BLOCK_SIZE
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -29,6 +30,17 @@ def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
+def _softened_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, softening: Softening) -> Tensor:
+    keys, values = (part.repeat_interleave(len(queries) // len(keys), 0) for part in (keys, values))
+    scores = queries @ keys.mT
+    if softening.cap:
+        scores = (scores / softening.cap).tanh_() * softening.cap
+    total = scores.masked_fill_(~visible, -torch.inf).logsumexp(-1, keepdim=True)
+    if softening.sinks is not None:
+        total = total.logaddexp(softening.sinks.float()[:, None, None])
+    return scores.sub_(total).exp_() @ values
+
+
 class ReferenceOps(Ops):
     """Weights are [rows, columns], and each cache is [blocks, G, BLOCK_SIZE, D]."""
 
@@ -41,6 +53,9 @@ class ReferenceOps(Ops):
         data = matrix.to(self.device, self.dtype, copy=True).contiguous()
         return Weight(data, None if bias is None else self.vector(bias), *matrix.shape)
 
+    def join_experts(self, weights: list[Weight]) -> Experts:
+        return Experts(weights, torch.empty(0))
+
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         keys, values = torch.empty(2, num_blocks, kv_heads, BLOCK_SIZE, head_size, dtype=self.dtype, device=self.device)
         return KVCache(keys, values, kv_heads, head_size)
@@ -52,6 +67,33 @@ class ReferenceOps(Ops):
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x, weight.data, weight.bias)
+
+    def route(self, logits: Tensor, choices: int, scoring: Scoring) -> Routing:
+        wide = logits.float().nan_to_num(-torch.inf, torch.inf, -torch.inf)
+        best, experts = (part[:, :choices] for part in wide.sort(descending=True, stable=True))
+        if scoring == "all":
+            weights = wide.softmax(1).gather(1, experts)
+        else:
+            weights = best.sigmoid() if scoring == "sigmoid" else best.softmax(1)
+        return sort_choices(experts.int().contiguous(), weights.contiguous(), logits.shape[1])
+
+    def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+        order, starts = routing.order.long(), routing.starts.tolist()
+        out = x.new_empty(len(order), experts.weights[0].rows)
+        for expert, weight in enumerate(experts.weights):
+            if len(rows := order[starts[expert] : starts[expert + 1]]):
+                out[rows] = self.linear(x[rows // (len(order) // len(x))], weight)
+        return out
+
+    def mix_experts(self, x: Tensor, routing: Routing) -> Tensor:
+        first, *rest = (x.float().unflatten(0, routing.weights.shape) * routing.weights[..., None]).unbind(1)
+        return sum(rest, first).to(x.dtype).contiguous()
+
+    def scale(self, x: Tensor, factor: float, cap: float = 0) -> None:
+        if cap:
+            x.copy_(x.float().mul(factor / cap).tanh_().mul_(cap))
+        else:
+            x *= factor
 
     def add(self, x: Tensor, total: Tensor) -> None:
         total += x
@@ -73,6 +115,17 @@ class ReferenceOps(Ops):
         heads = qkv[:, : len(weights)].unflatten(1, (-1, head_size))
         heads.copy_(functional.rms_norm(heads.float(), [head_size], eps=eps) * weights.view(-1, head_size))
 
+    def head_squares(self, qkv: Tensor, sources: Tensor, head_size: int) -> Tensor:
+        squares = qkv.float().unflatten(1, (-1, head_size)).square().sum(-1)
+        return squares.index_select(1, sources.clamp(min=0)).masked_fill_(sources < 0, 0)
+
+    def norm_across(self, qkv: Tensor, norm: WideNorm, squares: Tensor) -> None:
+        edge, end = norm.own_query_heads * norm.head_size, len(norm.weights)
+        parts = squares.tensor_split([norm.all_query_heads], 1)
+        for columns, part in zip((slice(edge), slice(edge, end)), parts, strict=True):
+            scale = torch.rsqrt(part.mean(1, keepdim=True) / norm.head_size + norm.eps)
+            qkv[:, columns] = qkv[:, columns].float() * scale * norm.weights[columns]
+
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         heads = qkv.view(len(qkv), -1, cache.head_size)
         rotated, values = heads[:, : -cache.kv_heads], heads[:, -cache.kv_heads :]
@@ -83,7 +136,9 @@ class ReferenceOps(Ops):
         cache.keys[blocks, :, offsets] = rotated[:, -cache.kv_heads :].to(self.dtype)
         cache.values[blocks, :, offsets] = values.to(self.dtype)
 
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
+    def attention(
+        self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0, softening: Softening = PLAIN
+    ) -> Tensor:
         queries = qkv.view(len(qkv), -1, cache.head_size)[:, : -2 * cache.kv_heads]
         starts = layout.query_starts.tolist()
         outputs = []
@@ -100,9 +155,13 @@ class ReferenceOps(Ops):
             positions = torch.arange(length, device=self.device)
             distance = positions[starts[s] - starts[s + 1] :, None] - positions
             visible = (distance >= 0) & (distance < (window or length))
-            output = functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1).float(), keys, values, visible, scale=scale, enable_gqa=True
-            )
+            own = queries[rows].transpose(0, 1).float()
+            if softening.cap or softening.sinks is not None:
+                output = _softened_attention(own * scale, keys, values, visible, softening)
+            else:
+                output = functional.scaled_dot_product_attention(
+                    own, keys, values, visible, scale=scale, enable_gqa=True
+                )
             outputs.append(output.transpose(0, 1).flatten(1))
         return functional.pad(torch.cat(outputs), (0, 0, 0, len(qkv) - starts[-1])).to(qkv.dtype)
 
@@ -120,6 +179,15 @@ class ReferenceOps(Ops):
     def silu_gate(self, x: Tensor) -> Tensor:
         gate, up = x.float().chunk(2, -1)
         return (functional.silu(gate) * up).to(x.dtype)
+
+    def gelu_gate(self, x: Tensor) -> Tensor:
+        gate, up = x.float().chunk(2, -1)
+        return (functional.gelu(gate, approximate="tanh") * up).to(x.dtype)
+
+    def clamped_gate(self, x: Tensor, slope: float, limit: float) -> Tensor:
+        gate, up = x.float().chunk(2, -1)
+        gate = gate.clamp(max=limit)
+        return (gate * (slope * gate).sigmoid() * (up.clamp(-limit, limit) + 1)).to(x.dtype)
 
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x.float(), approximate="tanh").to(x.dtype)

@@ -21,13 +21,14 @@ class Codes(Weight):
     scales: Tensor
     bits: int
     sources: Tensor | None
+    is_float: bool
 
 
 def keep_codes(matrix: Quantized, bias: Tensor | None, device: torch.device) -> Codes:
     codes = matrix.codes if matrix.bits == 8 else matrix.codes[:, 0::2] | matrix.codes[:, 1::2] << 4
-    codes, zeros, scales = (part.to(device, copy=True) for part in (codes, matrix.zeros, matrix.scales))
+    codes, zeros, scales = (part.to(device, copy=True).contiguous() for part in (codes, matrix.zeros, matrix.scales))
     sources = None if matrix.sources is None else matrix.sources.to(device, copy=True)
-    return Codes(codes, bias, matrix.rows, matrix.columns, zeros, scales, matrix.bits, sources)
+    return Codes(codes, bias, matrix.rows, matrix.columns, zeros, scales, matrix.bits, sources, matrix.is_float)
 
 
 def linear_in_pieces(x: Tensor, weight: Weight) -> Tensor:
@@ -48,4 +49,6 @@ def _values(weight: Weight, rows: slice) -> Tensor:
     if not isinstance(weight, Codes):
         return data
     codes = data if weight.bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(1)
-    return Quantized(codes, weight.zeros[rows], weight.scales[rows], weight.bits, codes.shape[1]).dense()
+    return Quantized(
+        codes, weight.zeros[rows], weight.scales[rows], weight.bits, codes.shape[1], None, weight.is_float
+    ).dense()

@@ -42,7 +42,16 @@ class TunedOps(ReferenceOps):
 
     attention_paths: Mapping[str, str]
     """The path behind rope_store, decode, prefill and copy. Those that share a private layout share a path."""
-    exact_paths: Collection[str] = ("embed", "add", "take_rows", "rope_store", "copy_kv", "sample", "replay")
+    exact_paths: Collection[str] = (
+        "embed",
+        "add",
+        "take_rows",
+        "mix_experts",
+        "rope_store",
+        "copy_kv",
+        "sample",
+        "replay",
+    )
     """Those whose safe paths give a row the same bits in any batch. torch's sums and products do not."""
 
     def __init__(

@@ -54,9 +54,24 @@ class Config:
     )
     quantization: str | None = flag(
         None,
-        "int8 quantises 16-bit weights while loading; awq and gptq are found without this flag",
-        choices=("int8", "awq", "awq_marlin", "gptq", "gptq_marlin"),
+        "int8 quantises 16-bit weights while loading; a checkpoint's own quantisation is found without this flag",
+        choices=(
+            "int8",
+            "awq",
+            "awq_marlin",
+            "gptq",
+            "gptq_marlin",
+            "fp8",
+            "fbgemm_fp8",
+            "compressed-tensors",
+            "mxfp4",
+        ),
         short="-q",
+    )
+    model_impl: str = flag(
+        "auto",
+        "whose code runs the model; auto uses transformers' if Phalanx has none",
+        choices=("auto", "phalanx", "vllm", "transformers"),
     )
     load_format: str = flag(
         "auto", "auto prefers safetensors to pt; dummy makes up weights", choices=("auto", "safetensors", "pt", "dummy")

@@ -7,6 +7,7 @@ from typing import Any
 
 from phalanx.errors import ConfigError, InvalidRequestError
 from phalanx.formats import hub, rope_config
+from phalanx.formats.text_config import text_config
 from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
 from phalanx.scheduler.config import Config
@@ -34,7 +35,7 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         raise ConfigError(f"The model {name!r} has no config.json.")
     # A hub snapshot is named for its commit, which pins every shard to the same files.
     name, revision = (str(config_path.parent), None) if os.path.isdir(name) else (name, config_path.parent.name)
-    config = hub.read_json(config_path)
+    config = text_config(hub.read_json(config_path))
     if (rows := config.get("vocab_size")) is None:
         raise ConfigError(
             f"{config_path} has no vocab_size; it is not the config of a language model that Phalanx runs."

@@ -50,10 +50,12 @@ def save_tiny(folder, model_type, max_shard_size="1GB", **overrides):
         settings |= {"bos_token_id": 256, "max_position_embeddings": 128}
         del settings["intermediate_size"], settings["num_key_value_heads"]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | overrides)).eval()
+    config = AutoConfig.for_model(model_type, **settings | overrides)
+    # The default attention leaves out Gemma 2's cap.
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if name.endswith("bias") or "norm" in name or "ln_" in name:
+            if name.endswith(("bias", "sinks")) or "norm" in name or "ln_" in name:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
     model.save_pretrained(Path(folder), max_shard_size=max_shard_size)
     return model

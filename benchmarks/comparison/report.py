@@ -12,9 +12,10 @@ Rates = dict[str, dict[str, list[float]]]
 
 PEERS = ("llama.cpp, F16", "llama.cpp, BF16", "OpenVINO GenAI")
 GUESSING, LLAMA_GUESSING = "Phalanx, speculating", "llama.cpp, speculating"
+FOREIGN = "Phalanx, `--model-impl transformers`"
 LIMIT = "The machine's limit"
 _COLUMNS = (ONE, SIXTEEN, PREFILL, COPY)
-_ORDER = (*PEERS, "transformers", "Phalanx", "Phalanx, 2 shards", LIMIT, LLAMA_GUESSING, GUESSING)
+_ORDER = (*PEERS, "transformers", "Phalanx", "Phalanx, 2 shards", FOREIGN, LIMIT, LLAMA_GUESSING, GUESSING)
 _COMPARISONS = [
     *((f"{work}, over the best peer", "Phalanx", work, PEERS) for work in (ONE, SIXTEEN, PREFILL)),
     *((f"{work}, int8 over Q8_0", "Phalanx, int8", work, ["llama.cpp, Q8_0"]) for work in (ONE, PREFILL)),

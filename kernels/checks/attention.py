@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.checks.judge import Disagreement, Judge
-from phalanx.kernels.ops import KVLayers, Layout
+from phalanx.kernels.ops import KVLayers, Layout, Softening
 from phalanx.protos import BLOCK_SIZE
 
 _CONTEXTS = (1100, 150, 17, 1)
@@ -19,8 +19,19 @@ _LONGEST_WINDOW = 100
 class AttentionTrials:
     """Four sequences in shuffled blocks, in the back end's cache and in the reference's."""
 
-    def __init__(self, judge: Judge, heads: int, kv_heads: int, head_size: int, scale: float) -> None:
+    def __init__(
+        self,
+        judge: Judge,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        scale: float,
+        cap: float = 0,
+        has_sinks: bool = False,
+    ) -> None:
         self._judge, self._scale = judge, scale
+        # A model's own cap would hardly change such scores.
+        self._softening = Softening(min(cap, 3), 4 * judge.random(heads) if has_sinks else None)
         self._width = (heads + 2 * kv_heads) * head_size
         self._query_width = heads * head_size
         counts = [-(-length // BLOCK_SIZE) for length in _CONTEXTS]
@@ -77,8 +88,10 @@ class AttentionTrials:
         judge, layout, window = self._judge, self._layout(query_lens), min(window, _LONGEST_WINDOW)
         # Larger queries give a few keys most of the weight, so that a wrong key shows.
         qkv = 2 * judge.random(sum(query_lens), self._width)
-        actual = judge.ops.attention(judge.activation(qkv), self._cache, judge.moved(layout), self._scale, window)
-        expected = judge.reference.attention(qkv, self._expected_cache, layout, self._scale, window)
+        ops, cap, sinks = judge.ops, self._softening.cap, self._softening.sinks
+        moved = judge.moved(layout), self._scale, window, Softening(cap, None if sinks is None else ops.vector(sinks))
+        actual = ops.attention(judge.activation(qkv), self._cache, *moved)
+        expected = judge.reference.attention(qkv, self._expected_cache, layout, self._scale, window, self._softening)
         judge.compare(actual, expected, dtype=judge.ops.dtype)
 
     def _layout(self, query_lens: Sequence[int]) -> Layout:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from phalanx.kernels.experts import Experts, Scoring
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
 
@@ -37,15 +38,27 @@ class Specimen:
         return self.values.dense() if isinstance(self.values, Quantized) else self.values.to(dtype).float()
 
 
+@dataclass(frozen=True)
+class ExpertSpecimens:
+    experts: Experts
+    by_id: dict[int, Specimen]
+    """Of a few."""
+
+
 @dataclass
 class Specimens:
     """The first of each kind. Later layers repeat the kinds of the first."""
 
     matrices: dict[object, Specimen] = field(default_factory=dict)
     tables: list[Specimen] = field(default_factory=list)
+    experts: dict[object, ExpertSpecimens] = field(default_factory=dict)
 
     def add_matrix(self, weight: Weight, matrix: Tensor | Quantized, bias: Tensor | None = None) -> None:
-        coding = (matrix.bits, matrix.group_size, matrix.sources is None) if isinstance(matrix, Quantized) else None
+        coding = (
+            (matrix.bits, matrix.is_float, matrix.group_size, matrix.sources is None)
+            if isinstance(matrix, Quantized)
+            else None
+        )
         if (kind := (weight.rows, weight.columns, bias is None, coding)) not in self.matrices:
             self.matrices[kind] = Specimen.of(weight, matrix, bias)
 
@@ -61,7 +74,8 @@ class Subject:
     hidden_size: int
     norm_eps: float
     layer_norm: bool
-    gated: bool
+    activation: tuple[str, tuple[float, ...]]
+    """The op, and its settings."""
     up_widths: frozenset[int]
     """The columns that the activation takes."""
     heads: frozenset[tuple[int, int]]
@@ -71,3 +85,8 @@ class Subject:
     scale: float
     windows: frozenset[int]
     vocab_size: int
+    score_cap: float = 0
+    has_sinks: bool = False
+    wide_norms: bool = False
+    routers: frozenset[tuple[int, int, Scoring]] = frozenset()
+    """The experts, the choices and the scoring of each."""

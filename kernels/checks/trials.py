@@ -5,10 +5,11 @@ from functools import partial
 
 import torch
 
+from phalanx.kernels.checks import experts
 from phalanx.kernels.checks.attention import AttentionTrials
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.subject import Specimen, Subject
-from phalanx.kernels.ops import Sampling
+from phalanx.kernels.ops import Sampling, WideNorm
 from phalanx.kernels.tuned import TunedOps
 
 _TOKENS = 5
@@ -38,19 +39,31 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
     for specimen in subject.specimens.matrices.values():
         for path, counts in ops.product_paths(specimen.weight).items():
             yield path, partial(_linear, judge, specimen, counts)
+    for count, choices, scoring in subject.routers:
+        yield "route", partial(experts.route, judge, count, choices, scoring)
+        yield "mix_experts", partial(experts.mix, judge, count, choices, subject.hidden_size)
+    # The safe path of experts is `linear`, so a weight's layout follows from that.
+    if not (has_failed("linear") or has_failed("quantized_linear")):
+        yield from (
+            ("expert_linear", partial(experts.product, judge, each)) for each in subject.specimens.experts.values()
+        )
+    yield "scale", partial(_scale, judge, subject.hidden_size)
     yield "add", partial(_add, judge, subject.hidden_size)
     # The trial of replays needs it, whichever norm the model has.
     yield "add_norm", partial(_norm, judge, "add_norm", 1, subject)
     if subject.layer_norm:
         yield "add_layer_norm", partial(_norm, judge, "add_layer_norm", 2, subject)
     for width in subject.up_widths:
-        activation = "silu_gate" if subject.gated else "gelu"
-        yield activation, partial(_activation, judge, activation, width)
+        yield subject.activation[0], partial(_activation, judge, *subject.activation, width)
     yield "take_rows", partial(_take_rows, judge, subject.hidden_size)
     for heads, kv_heads in subject.heads:
         if subject.head_norms:
             yield "norm_heads", partial(_norm_heads, judge, heads, kv_heads, subject)
-        cases = AttentionTrials(judge, heads, kv_heads, subject.head_size, subject.scale)
+        if subject.wide_norms:
+            yield "head_squares", partial(_head_squares, judge, heads + kv_heads, subject.head_size)
+            yield "norm_across", partial(_norm_across, judge, heads, kv_heads, subject)
+        softening = subject.score_cap, subject.has_sinks
+        cases = AttentionTrials(judge, heads, kv_heads, subject.head_size, subject.scale, *softening)
         yield paths["rope_store"], cases.store
         # Otherwise the cache is wrong, and attention has its turn when the model is loaded again.
         if not has_failed(paths["rope_store"]):
@@ -102,9 +115,33 @@ def _norm(judge: Judge, op: str, vector_count: int, subject: Subject) -> None:
         judge.compare(residual, expected_sum)
 
 
-def _activation(judge: Judge, op: str, width: int) -> None:
-    x = 2 * judge.random(_TOKENS, width)
-    judge.compare(getattr(judge.ops, op)(judge.activation(x)), getattr(judge.reference, op)(x))
+def _activation(judge: Judge, op: str, settings: Sequence[float], width: int) -> None:
+    x = (8 if settings else 2) * judge.random(_TOKENS, width)
+    judge.compare(getattr(judge.ops, op)(judge.activation(x), *settings), getattr(judge.reference, op)(x, *settings))
+
+
+def _scale(judge: Judge, width: int) -> None:
+    for cap in (0, 2):
+        actual = judge.activation(expected := judge.random(_TOKENS, width))
+        judge.ops.scale(actual, 1.5, cap)
+        judge.reference.scale(expected, 1.5, cap)
+        judge.compare(actual, expected)
+
+
+def _head_squares(judge: Judge, heads: int, size: int) -> None:
+    x, sources = judge.random(_TOKENS, heads * size), torch.tensor([-1, *range(heads), -1], dtype=torch.int32)
+    actual = judge.ops.head_squares(judge.activation(x), sources.to(judge.ops.device), size)
+    judge.compare(actual, judge.reference.head_squares(x, sources, size))
+
+
+def _norm_across(judge: Judge, heads: int, kv_heads: int, subject: Subject) -> None:
+    ops, size = judge.ops, subject.head_size
+    expected, weights = judge.random(_TOKENS, (heads + 2 * kv_heads) * size), judge.random((heads + kv_heads) * size)
+    actual, squares = judge.activation(expected), size * judge.random(_TOKENS, heads + kv_heads + 3).exp()
+    rest = heads, heads + 2, size, subject.norm_eps
+    ops.norm_across(actual, WideNorm(ops.vector(weights), *rest), squares.to(ops.device))
+    judge.reference.norm_across(expected, WideNorm(weights, *rest), squares)
+    judge.compare(actual, expected)
 
 
 def _take_rows(judge: Judge, width: int) -> None:

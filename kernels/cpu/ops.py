@@ -13,7 +13,8 @@ import phalanx.kernels.cpu._native as _native
 from phalanx.kernels.cpu.memory import Slabs, reserve, round_up
 from phalanx.kernels.cpu.quantized import HEADER_BYTES, QuantizedWeight, checked
 from phalanx.kernels.cpu.stream import Stream, check
-from phalanx.kernels.ops import KVCache, KVLayers, Layout, Sampling, Weight
+from phalanx.kernels.experts import SCORINGS, Experts, Routing, Scoring, address_table
+from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Sampling, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import TunedOps, unless_avoided
@@ -87,8 +88,9 @@ class CpuOps(TunedOps):
         data = self._slabs.empty(
             round_up(rows, _PANEL_ROWS) * groups * (HEADER_BYTES + group_size * bits // 8), torch.uint8
         )
-        self.stream.call(f"pack_int{bits}", matrix.codes, matrix.zeros, matrix.scales, rows, groups, group_size, data)
-        return QuantizedWeight(data, bias, rows, matrix.columns, bits, groups, group_size, matrix.sources)
+        coding = f"{'float' if matrix.is_float else 'int'}{bits}"
+        self.stream.call(f"pack_{coding}", matrix.codes, matrix.zeros, matrix.scales, rows, groups, group_size, data)
+        return QuantizedWeight(data, bias, rows, matrix.columns, coding, groups, group_size, matrix.sources)
 
     @unless_avoided("attention")
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
@@ -111,17 +113,68 @@ class CpuOps(TunedOps):
         if isinstance(weight, Codes) or ("linear" in self.avoided and not isinstance(weight, QuantizedWeight)):
             return super().linear(x, weight)
         tokens, _ = check("x", x, float32, None, weight.columns)
-        out = self.stream.empty(tokens, weight.rows)
+        out, arranged = self.stream.empty(tokens, weight.rows), self._scratch(tokens, weight)
         if isinstance(weight, QuantizedWeight):
-            arranged = self.stream.empty(tokens, weight.groups * (weight.group_size + 1))
             packed = weight.data, weight.bias, weight.rows, weight.groups, weight.group_size
-            kernel = f"linear_int{weight.bits}"
-            self.stream.call(kernel, x, tokens, weight.columns, weight.sources, arranged, *packed, out)
+            self.stream.call(
+                f"linear_{weight.coding}", x, tokens, weight.columns, weight.sources, arranged, *packed, out
+            )
         else:
             self._check_weight(weight)
-            rounded = self.stream.empty(tokens, round_up(weight.columns, 32) // 2 + 16)
-            self.stream.call("linear", x, tokens, rounded, weight.data, weight.bias, weight.rows, weight.columns, out)
+            self.stream.call("linear", x, tokens, arranged, weight.data, weight.bias, weight.rows, weight.columns, out)
         return out
+
+    def join_experts(self, weights: list[Weight]) -> Experts:
+        if len({(type(w), w.rows, w.columns, w.data.shape, getattr(w, "group_size", 0)) for w in weights}) != 1:
+            raise ValueError("Experts must have one shape and coding.")
+        return Experts(
+            weights, address_table([(w.data, w.bias, getattr(w, "sources", None)) for w in weights], self.device)
+        )
+
+    @unless_avoided("route")
+    def route(self, logits: Tensor, choices: int, scoring: Scoring) -> Routing:
+        tokens, count = check("logits", logits, float32, None, None)
+        if not 0 < choices <= count:
+            raise ValueError(f"A token cannot choose {choices} of {count} experts.")
+        empty = self.stream.empty
+        parts = empty(tokens, choices, dtype=int32), empty(tokens, choices)
+        routing = Routing(*parts, empty(tokens * choices, dtype=int32), empty(count + 1, dtype=int32))
+        self.stream.call("route", logits, tokens, count, choices, SCORINGS.index(scoring), *vars(routing).values())
+        return routing
+
+    def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+        first, count = experts.weights[0], len(experts.weights)
+        is_coded = isinstance(first, QuantizedWeight)
+        if "expert_linear" in self.avoided or isinstance(first, Codes) or ("linear" in self.avoided and not is_coded):
+            return super().expert_linear(x, experts, routing)
+        (inputs, _), (tokens, each) = (
+            check("x", x, float32, None, first.columns),
+            check("experts", routing.experts, int32, None, None),
+        )
+        check("order", routing.order, int32, choices := tokens * each)
+        check("starts", routing.starts, int32, count + 1)
+        if inputs not in (tokens, choices):
+            raise ValueError(f"x has {inputs} rows, for {tokens} tokens with {each} experts each.")
+        coding, *groups = (
+            (first.coding, first.groups, first.group_size) if isinstance(first, QuantizedWeight) else ("dense", 0, 0)
+        )
+        sizes = choices, 1 if inputs == choices else each, first.columns
+        plan = routing.experts, routing.order, routing.starts, experts.addresses, count
+        out, arranged = self.stream.empty(choices, first.rows), self._scratch(choices, first)
+        self.stream.call(f"experts_{coding}", x, *sizes, *plan, arranged, first.rows, *groups, out, holding=experts)
+        return out
+
+    @unless_avoided("mix_experts")
+    def mix_experts(self, x: Tensor, routing: Routing) -> Tensor:
+        tokens, each = check("weights", routing.weights, float32, None, None)
+        _, width = check("x", x, float32, tokens * each, None)
+        out = self.stream.empty(tokens, width)
+        self.stream.call("mix_experts", x, routing.weights, tokens, each, width, out)
+        return out
+
+    @unless_avoided("scale")
+    def scale(self, x: Tensor, factor: float, cap: float = 0) -> None:
+        self.stream.call("scale", x, *check("x", x, float32, None, None), float(factor), float(cap))
 
     @unless_avoided("add")
     def add(self, x: Tensor, total: Tensor) -> None:
@@ -152,6 +205,25 @@ class CpuOps(TunedOps):
             raise ValueError(f"{normed} weights are not whole heads of size {head_size} within {width} columns.")
         self.stream.call("norm_heads", qkv, weights, tokens, width, normed // head_size, head_size, eps)
 
+    @unless_avoided("head_squares")
+    def head_squares(self, qkv: Tensor, sources: Tensor, head_size: int) -> Tensor:
+        (tokens, width), (count,) = check("qkv", qkv, float32, None, None), check("sources", sources, int32, None)
+        out = self.stream.empty(tokens, count)
+        self.stream.call("head_squares", qkv, sources, tokens, width, count, head_size, out)
+        return out
+
+    @unless_avoided("norm_across")
+    def norm_across(self, qkv: Tensor, norm: WideNorm, squares: Tensor) -> None:
+        (tokens, width), (normed,) = (
+            check("qkv", qkv, float32, None, None),
+            check("weights", norm.weights, float32, None),
+        )
+        _, count = check("squares", squares, float32, tokens, None)
+        if not ((queries := norm.own_query_heads * norm.head_size) <= normed <= width and norm.all_query_heads < count):
+            raise ValueError(f"The norm does not fit {width} columns and the squares of {count} heads.")
+        sizes = tokens, width, normed, queries, count, norm.all_query_heads, norm.head_size
+        self.stream.call("norm_across", qkv, norm.weights, squares, *sizes, norm.eps)
+
     @unless_avoided("attention")
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         tokens, heads = self._check_heads(qkv, cache)
@@ -162,7 +234,9 @@ class CpuOps(TunedOps):
         self.stream.call("rope_store", qkv, tokens, heads, cos_sin, layout.positions, layout.slots, *paged)
 
     @unless_avoided("attention")
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
+    def attention(
+        self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0, softening: Softening = PLAIN
+    ) -> Tensor:
         tokens, heads = self._check_heads(qkv, cache)
         (sequences,) = check("context_lens", layout.context_lens, int32, None)
         check("query_starts", layout.query_starts, int32, sequences + 1)
@@ -174,8 +248,11 @@ class CpuOps(TunedOps):
             raise ValueError(f"The window must be 0 or more, not {window}.")
         paged = cache.keys, cache.kv_heads, cache.head_size
         tables = layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables
+        if softening.sinks is not None:
+            check("sinks", softening.sinks, float32, heads)
+        softened = float(softening.cap), softening.sinks
         out = self.stream.empty(tokens, heads * cache.head_size)
-        self.stream.call("attention", qkv, tokens, heads, *paged, sequences, *tables, scale, window, out)
+        self.stream.call("attention", qkv, tokens, heads, *paged, sequences, *tables, scale, window, *softened, out)
         return out
 
     @unless_avoided("attention")
@@ -188,12 +265,15 @@ class CpuOps(TunedOps):
 
     @unless_avoided("silu_gate")
     def silu_gate(self, x: Tensor) -> Tensor:
-        tokens, both = check("x", x, float32, None, None)
-        if both % 2:
-            raise ValueError(f"x must have two halves, not {both} columns.")
-        out = self.stream.empty(tokens, both // 2)
-        self.stream.call("silu_gate", x, tokens, both // 2, out)
-        return out
+        return self._gate("silu_gate", x)
+
+    @unless_avoided("gelu_gate")
+    def gelu_gate(self, x: Tensor) -> Tensor:
+        return self._gate("gelu_gate", x)
+
+    @unless_avoided("clamped_gate")
+    def clamped_gate(self, x: Tensor, slope: float, limit: float) -> Tensor:
+        return self._gate("clamped_gate", x, float(slope), float(limit))
 
     @unless_avoided("gelu")
     def gelu(self, x: Tensor) -> Tensor:
@@ -235,12 +315,27 @@ class CpuOps(TunedOps):
         # A recording cannot hold torch's calls. Only sampling is never part of one.
         return None if self.avoided - {"sample"} else self.stream.capture(forward)
 
+    def _scratch(self, tokens: int, weight: Weight) -> Tensor:
+        """For a product's inputs, as its kernel arranges them."""
+        return self.stream.empty(
+            tokens,
+            weight.groups * (weight.group_size + 1) if isinstance(weight, QuantizedWeight) else weight.columns + 48,
+        )
+
+    def _gate(self, kernel: str, x: Tensor, *settings: float) -> Tensor:
+        tokens, both = check("x", x, float32, None, None)
+        if both % 2:
+            raise ValueError(f"x must have two halves, not {both} columns.")
+        out = self.stream.empty(tokens, both // 2)
+        self.stream.call(kernel, x, tokens, both // 2, out, *settings)
+        return out
+
     def _copy(self, kernel: str, layers: KVLayers, places: Tensor, tokens_each: int, rows: Tensor) -> None:
         (count,) = check("The slots or blocks", places, int32, None)
         check("rows", rows, self.dtype, *layers.rows_shape(count * tokens_each))
         self._check_cache(layers.caches[0])
         shape = len(layers.caches), layers.kv_heads, layers.head_size
-        self.stream.call(kernel, layers.addresses, *shape, places, count, rows)
+        self.stream.call(kernel, layers.addresses, *shape, places, count, rows, holding=layers)
 
     def _check_weight(self, weight: Weight) -> None:
         check("A packed weight", weight.data, self.dtype, _packed_size(weight.rows, weight.columns))

@@ -17,7 +17,8 @@ HEADER_BYTES = 4
 class QuantizedWeight(Weight):
     """`data` is laid out as in csrc/codes.h."""
 
-    bits: int
+    coding: str
+    """As in the names of kernels."""
     groups: int
     group_size: int
     sources: Tensor | None
@@ -27,7 +28,7 @@ def checked(matrix: Quantized) -> Quantized:
     """The matrix with contiguous parts, and with a copy of its sources, which a weight keeps."""
     codes, zeros, scales = (part.contiguous() for part in (matrix.codes, matrix.zeros, matrix.scales))
     rows, stored = check("codes", codes, torch.uint8, None, None)
-    _, groups = check("scales", scales, torch.float16, rows, None)
+    _, groups = check("scales", scales, torch.float32 if matrix.is_float else torch.float16, rows, None)
     check("zeros", zeros, torch.uint8, rows, groups)
     if matrix.bits not in (4, 8):
         raise ValueError(f"The CPU kernels take codes of 4 or 8 bits, not {matrix.bits}.")
@@ -40,4 +41,4 @@ def checked(matrix: Quantized) -> Quantized:
             raise ValueError(f"The sources must be among the {matrix.columns} columns of the input.")
     elif stored != matrix.columns:
         raise ValueError(f"{stored} stored columns need sources to take an input of {matrix.columns}.")
-    return Quantized(codes, zeros, scales, matrix.bits, matrix.columns, sources)
+    return Quantized(codes, zeros, scales, matrix.bits, matrix.columns, sources, matrix.is_float)

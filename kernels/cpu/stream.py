@@ -59,8 +59,8 @@ class Stream:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return self._arena.empty(shape, dtype)
 
-    def call(self, kernel: str, *arguments: "Argument") -> None:
-        """Tensors are passed as pointers, and None as a null one."""
+    def call(self, kernel: str, *arguments: "Argument", holding: object = None) -> None:
+        """Tensors are passed as pointers, and None as a null one. `holding` owns what an address table points to."""
         values = [a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in arguments]
         call = _native.encode(*self._variant, kernel, values)
         if self._recording is None:
@@ -68,6 +68,7 @@ class Stream:
             return
         self._recording.calls.append(call)
         owners = self._recording.owners
+        owners[id(holding)] = holding
         for argument, value in zip(arguments, values, strict=True):
             if isinstance(argument, int) or id(argument) in owners:
                 continue

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from phalanx.kernels.cuda import attention_kernels as kernels
 from phalanx.kernels.cuda import triton_bugs
-from phalanx.kernels.ops import KVCache, Layout
+from phalanx.kernels.ops import PLAIN, KVCache, Layout, Softening
 
 _MIN_DOT_SIDE = 16
 _MIN_SPLITS, _MAX_SPLITS = 4, 32
@@ -68,6 +68,7 @@ def paged_attention(
     architecture: int,
     multiprocessors: int,
     unsplit: bool = False,
+    softening: Softening = PLAIN,
 ) -> Tensor:
     """`Ops.attention`, on the calling thread's current GPU. With `unsplit`, the prefill kernel takes decodes too."""
     tokens, sequences = qkv.shape[0], layout.context_lens.shape[0]
@@ -84,14 +85,14 @@ def paged_attention(
         min(window or _NO_WINDOW, _NO_WINDOW),
     )
     every_kernel = {"D": head_size, "num_stages": tiles.stages, "enable_fp_fusion": True}
-    constants = {"G": kv_heads, "GROUP": group, **every_kernel}
+    constants = {"G": kv_heads, "GROUP": group, "CAP": softening.cap * math.log2(math.e), **every_kernel}
 
     shortest = 1 if unsplit else 2
     if layout.max_query_len >= shortest:
         front, back = _split_head(head_size)
         shape = {"ROWS": tiles.prefill_rows, "KEYS": tiles.prefill_keys, "FRONT": front, "BACK": back}
         kernels.prefill[tokens * group // tiles.prefill_rows + sequences, kv_heads](
-            out, *inputs, sequences, shortest, **shape, **constants
+            out, *inputs, softening.sinks, sequences, shortest, **shape, **constants
         )
     if unsplit:
         return out
@@ -107,5 +108,7 @@ def paged_attention(
     shape = {"ROWS": _MIN_DOT_SIDE, "KEYS": tiles.decode_keys, "FRONT": padded, "BACK": 0}
     kernels.decode[sequences, head_tiles, splits](parts, log_sums, *inputs, **shape, **constants)
     shape = {"H": heads, "PADDED_D": padded, "MAX_SPLITS": _MAX_SPLITS}
-    kernels.merge[sequences, heads](out, parts, log_sums, layout.query_starts, splits, **shape, **every_kernel)
+    kernels.merge[sequences, heads](
+        out, parts, log_sums, layout.query_starts, softening.sinks, splits, **shape, **every_kernel
+    )
     return out

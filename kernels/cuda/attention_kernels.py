@@ -14,7 +14,7 @@ Speed: the tensor cores in prefill, and the bandwidth of the cache in decode.
 import triton
 import triton.language as tl
 
-from phalanx.kernels.cuda.attention_tile import attend
+from phalanx.kernels.cuda.attention_tile import TO_BASE_TWO, attend
 
 # A shorter context is split as if it had this length, and leaves its last splits idle.
 _MIN_SPLIT_CONTEXT = tl.constexpr(1024)
@@ -37,10 +37,12 @@ def prefill(
     block_tables: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    sinks: tl.tensor,
     sequences: tl.tensor,
     shortest: tl.tensor,
     G: tl.constexpr,
     GROUP: tl.constexpr,
+    CAP: tl.constexpr,
     D: tl.constexpr,
     FRONT: tl.constexpr,
     BACK: tl.constexpr,
@@ -83,7 +85,7 @@ def prefill(
     wanted = first_row + tl.arange(0, ROWS) <= last_row
     attend(
         out_rows, wanted, query_rows, positions, keys, values, table, kv_head, start, stop, scale, window,
-        G, D, FRONT, BACK, KEYS,
+        sinks, heads, G, CAP, D, FRONT, BACK, KEYS,
     )  # fmt: skip
 
 
@@ -102,6 +104,7 @@ def decode(
     window: tl.tensor,
     G: tl.constexpr,
     GROUP: tl.constexpr,
+    CAP: tl.constexpr,
     D: tl.constexpr,
     FRONT: tl.constexpr,
     BACK: tl.constexpr,
@@ -140,7 +143,7 @@ def decode(
     out_rows = parts + entries * D
     log_sum = attend(
         out_rows, rows < GROUP, query_rows, positions, keys, values, table, kv_head, start, stop, scale, window,
-        G, D, FRONT, BACK, KEYS,
+        None, heads, G, CAP, D, FRONT, BACK, KEYS,
     )  # fmt: skip
     tl.store(log_sums + entries, log_sum, rows < GROUP)
 
@@ -151,6 +154,7 @@ def merge(
     parts: tl.tensor,
     log_sums: tl.tensor,
     query_starts: tl.tensor,
+    sinks: tl.tensor,
     splits: tl.tensor,
     H: tl.constexpr,
     D: tl.constexpr,
@@ -166,9 +170,14 @@ def merge(
 
     entries = (sequence.to(tl.int64) * H + head) * splits + tl.arange(0, MAX_SPLITS)
     log_sum = tl.load(log_sums + entries, tl.arange(0, MAX_SPLITS) < splits, -float("inf"))
-    weights = tl.exp2(log_sum - tl.max(log_sum, 0))
+    highest = tl.max(log_sum, 0)
+    weights = tl.exp2(log_sum - highest)
+    total = tl.sum(weights, 0)
+    if sinks is not None:
+        # If this overflows, the result is zero, as it should be.
+        total += tl.exp2(tl.load(sinks + head).to(tl.float32) * TO_BASE_TWO - highest)
     columns = tl.arange(0, PADDED_D)
     written = (log_sum != -float("inf"))[:, None] & (columns < D)[None, :]
     outputs = tl.load(parts + (entries * D)[:, None] + columns[None, :], written, 0.0)
-    output = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights, 0)
+    output = tl.sum(outputs * weights[:, None], 0) / total
     tl.store(out + (token.to(tl.int64) * H + head) * D + columns, output, columns < D)

@@ -16,6 +16,7 @@ import triton.language as tl
 from phalanx.protos import BLOCK_SIZE
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
+TO_BASE_TWO = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -37,7 +38,10 @@ def attend(
     stop: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    sinks: tl.tensor,
+    heads: tl.tensor,
     G: tl.constexpr,
+    CAP: tl.constexpr,
     D: tl.constexpr,
     FRONT: tl.constexpr,
     BACK: tl.constexpr,
@@ -58,6 +62,9 @@ def attend(
     # Finite, because a row may see nothing in its first tiles, and inf - inf is NaN.
     highest = tl.full([ROWS], -1e38, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        highest = tl.load(sinks + heads).to(tl.float32) * TO_BASE_TWO
+        total += 1
 
     origin = start // KEYS * KEYS
     ahead = origin + tl.arange(0, KEYS)
@@ -74,8 +81,11 @@ def attend(
         if BACK > 0:
             back_keys = _load(keys + offsets, present, back, D)
             scores = tl.dot(back_queries, tl.trans(back_keys), scores, input_precision="ieee")
+        scores *= scale
+        if CAP > 0:
+            scores = CAP - 2 * CAP / (tl.exp(scores * (2 / CAP)) + 1)
         distance = positions[:, None] - seen[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores * scale, -float("inf"))
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1))
         weights = tl.exp2(scores - new_highest[:, None])
         decay = tl.exp2(highest - new_highest)

@@ -21,6 +21,12 @@ SOURCES = {
     "silu_gate": "activation.cu",
     "gelu": "gelu.cu",
     "sample": "sample.cu",
+    "gelu_gate": "gelu_gate.cu",
+    "clamped_gate": "clamped_gate.cu",
+    "head_squares": "head_squares.cu",
+    "norm_across": "norm_across.cu",
+    "route": "route.cu",
+    "mix_experts": "mix.cu",
 }
 """Each kernel's name, and its file."""
 

@@ -4,14 +4,7 @@
 // Launch:  grid.x is T. Any number of thread blocks along grid.y share a row.
 // Order:   no sums. The arithmetic is float32, rounded once.
 // Speed:   memory bandwidth.
-#include "reduce.cuh"
-#include "scalar.cuh"
-
-// (1 + tanh(u)) / 2 is the sigmoid of 2u, which is cheaper and does not cancel for negative u.
-__device__ inline float gelu_of(float x) {
-  constexpr float TWICE_ROOT_OF_2_OVER_PI = 1.5957691216f, CUBIC = 0.044715f;
-  return x / (1 + expf(-TWICE_ROOT_OF_2_OVER_PI * x * (1 + CUBIC * x * x)));
-}
+#include "gate.cuh"
 
 template <int N>
 __device__ void gelu_row(Scalar* out, const Scalar* x, int width) {

@@ -1,21 +1,24 @@
 """The ops on an NVIDIA GPU. None of them waits for the device."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 
 import torch
 import triton
 from torch import Tensor
 
+from phalanx.kernels.cuda import grouped
 from phalanx.kernels.cuda.attention import paged_attention
 from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, CompileError, build_cubin
 from phalanx.kernels.cuda.driver import Context, DriverError
 from phalanx.kernels.cuda.linear import invariant_linear
 from phalanx.kernels.cuda.quantized_linear import QuantizedLinear
 from phalanx.kernels.cuda.quantized_weight import PackedWeight
-from phalanx.kernels.ops import KVCache, KVLayers, Layout, Sampling, Weight
+from phalanx.kernels.experts import SCORINGS, Experts, Routing, Scoring, sort_choices
+from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Sampling, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
-from phalanx.kernels.safe_linear import Codes
+from phalanx.kernels.safe_linear import Codes, keep_codes
 from phalanx.kernels.tuned import KernelsUnavailable, TunedOps, unless_avoided
 
 _WARP = 32
@@ -27,15 +30,20 @@ _TRIAL_TOKENS = (1, 24, 300)
 """A decode, a batch of them, and several tiles of a prefill."""
 
 
+@dataclass(frozen=True)
+class _Minifloats(Codes):
+    alone: Experts
+
+
 class CudaOps(TunedOps):
-    """Keeps the reference's layouts, `add` and `take_rows`, and unless deterministic its dense `linear` (cuBLAS)."""
+    """Keeps the reference's layouts, `add`, `scale` and `take_rows`, and unless deterministic its dense `linear`."""
 
     name = "cuda"
     attention_paths = MappingProxyType(
         {"rope_store": "rope_store", "decode": "attention:decode", "prefill": "attention:prefill", "copy": "copy_kv"}
     )
     # On a GPU, torch computes every element of an activation in the same way.
-    exact_paths = (*TunedOps.exact_paths, "silu_gate", "gelu")
+    exact_paths = (*TunedOps.exact_paths, "silu_gate", "gelu_gate", "clamped_gate", "gelu", "scale")
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, deterministic: bool = False, avoided: Collection[str] = ()
@@ -81,25 +89,38 @@ class CudaOps(TunedOps):
 
     @property
     def graph_safe(self) -> bool:
-        # The reference's attention reads lengths on the host.
-        return not {"attention:decode", "attention:prefill"} <= self.avoided
+        # The reference's attention and experts read lengths on the host.
+        return "expert_linear" not in self.avoided and not {"attention:decode", "attention:prefill"} <= self.avoided
 
     @property
     def graph_safe_prefill(self) -> bool:
         return "attention:prefill" not in self.avoided
 
     def product_paths(self, weight: Weight) -> Mapping[str, Sequence[int]]:
+        if isinstance(weight, _Minifloats):
+            return {"minifloat_linear": _TRIAL_TOKENS}
         if isinstance(weight, PackedWeight | Codes):
             return self._quantized.paths()
         return {"linear": _TRIAL_TOKENS}
 
     def pack_quantized(self, matrix: Quantized, bias: Tensor | None = None) -> Weight:
+        if matrix.is_float:
+            codes = self.pack_expert(matrix, bias)
+            return _Minifloats(**vars(codes), alone=self.join_experts([codes]))
         if not self._quantized.tiles:
             return super().pack_quantized(matrix, bias)
         self._context.activate()
         weight = self._quantized.pack(matrix, None if bias is None else self.vector(bias), self.device)
         self.unbuilt |= self._quantized.compile(weight)
         return weight
+
+    def pack_expert(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
+        if isinstance(matrix, Quantized):
+            return keep_codes(matrix, None if bias is None else self.vector(bias), self.device)
+        return self.pack(matrix, bias)
+
+    def join_experts(self, weights: list[Weight]) -> Experts:
+        return grouped.join(weights, self.device)
 
     @unless_avoided("embed")
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
@@ -113,10 +134,46 @@ class CudaOps(TunedOps):
         if isinstance(weight, PackedWeight):
             self._context.activate()
             return self._quantized.multiply(x, weight)
+        if isinstance(weight, _Minifloats) and "minifloat_linear" not in self.avoided:
+            self._context.activate()
+            return grouped.grouped_linear(x, weight.alone, None, self._architecture)
         if not self.deterministic or isinstance(weight, Codes):
             return super().linear(x, weight)
         self._context.activate()
         return invariant_linear(x, weight, self._architecture)
+
+    @unless_avoided("route")
+    def route(self, logits: Tensor, choices: int, scoring: Scoring) -> Routing:
+        tokens, count = logits.shape
+        experts, weights = (logits.new_empty(tokens, choices, dtype=kind) for kind in (torch.int32, torch.float32))
+        arguments = experts, weights, logits, count, choices, SCORINGS.index(scoring)
+        self._context.launch("route", (tokens, 1), _WARP, *arguments)
+        return sort_choices(experts, weights, count)
+
+    def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+        if "expert_linear" in self.avoided:
+            return super().expert_linear(x, experts, routing)
+        self._context.activate()
+        return grouped.grouped_linear(x, experts, routing, self._architecture)
+
+    @unless_avoided("mix_experts")
+    def mix_experts(self, x: Tensor, routing: Routing) -> Tensor:
+        tokens, choices = routing.weights.shape
+        return self._activation("mix_experts", x, x.shape[1], routing.weights, choices, tokens=tokens)
+
+    @unless_avoided("head_squares")
+    def head_squares(self, qkv: Tensor, sources: Tensor, head_size: int) -> Tensor:
+        (tokens, width), count = qkv.shape, len(sources)
+        out, grid = qkv.new_empty(tokens, count, dtype=torch.float32), (tokens, -(-count // _HEADS_PER_BLOCK))
+        self._context.launch("head_squares", grid, _HEADS_PER_BLOCK * _WARP, out, qkv, sources, width, count, head_size)
+        return out
+
+    @unless_avoided("norm_across")
+    def norm_across(self, qkv: Tensor, norm: WideNorm, squares: Tensor) -> None:
+        (tokens, width), normed, size = qkv.shape, len(norm.weights), norm.head_size
+        sizes = width, normed, norm.own_query_heads * size, squares.shape[1], norm.all_query_heads, size
+        arguments = qkv, norm.weights, squares, *sizes, float(norm.eps)
+        self._context.launch("norm_across", (tokens, 1), self._threads(normed), *arguments)
 
     @unless_avoided("add_norm")
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -151,13 +208,17 @@ class CudaOps(TunedOps):
             "rope_store", (tokens, 1), self._threads(width // 2), *tensors, heads, cache.kv_heads, cache.head_size
         )
 
-    def attention(self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0) -> Tensor:
+    def attention(
+        self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0, softening: Softening = PLAIN
+    ) -> Tensor:
         # The prefill kernel can take decodes too. Only it, unsplit, is sure to give them the bits of a chunk's tokens.
         unsplit = self.deterministic or "attention:decode" in self.avoided
         if "attention:prefill" in self.avoided and (unsplit or layout.max_query_len > 1):
-            return super().attention(qkv, cache, layout, scale, window)
+            return super().attention(qkv, cache, layout, scale, window, softening)
         self._context.activate()
-        return paged_attention(qkv, cache, layout, scale, window, self._architecture, self._multiprocessors, unsplit)
+        return paged_attention(
+            qkv, cache, layout, scale, window, self._architecture, self._multiprocessors, unsplit, softening
+        )
 
     @unless_avoided("copy_kv")
     def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
@@ -170,6 +231,14 @@ class CudaOps(TunedOps):
     @unless_avoided("silu_gate")
     def silu_gate(self, x: Tensor) -> Tensor:
         return self._activation("silu_gate", x, x.shape[1] // 2)
+
+    @unless_avoided("gelu_gate")
+    def gelu_gate(self, x: Tensor) -> Tensor:
+        return self._activation("gelu_gate", x, x.shape[1] // 2)
+
+    @unless_avoided("clamped_gate")
+    def clamped_gate(self, x: Tensor, slope: float, limit: float) -> Tensor:
+        return self._activation("clamped_gate", x, x.shape[1] // 2, float(slope), float(limit))
 
     @unless_avoided("gelu")
     def gelu(self, x: Tensor) -> Tensor:
@@ -192,11 +261,13 @@ class CudaOps(TunedOps):
         arguments = rows, layers.addresses, places, tokens, count, heads, size, int(inward)
         self._context.launch("copy_kv", (tokens, heads), threads, *arguments)
 
-    def _activation(self, name: str, x: Tensor, width: int) -> Tensor:
-        tokens = x.shape[0]
+    def _activation(self, name: str, x: Tensor, width: int, *more: Tensor | float, tokens: int | None = None) -> Tensor:
+        tokens = x.shape[0] if tokens is None else tokens
         out = x.new_empty(tokens, width)
         chunks = -(-width * self.dtype.itemsize // (_VECTOR_BYTES * _ACTIVATION_THREADS))
-        self._context.launch(name, (tokens, chunks), min(self._threads(width), _ACTIVATION_THREADS), out, x, width)
+        self._context.launch(
+            name, (tokens, chunks), min(self._threads(width), _ACTIVATION_THREADS), out, x, width, *more
+        )
         return out
 
     def _threads(self, items: int) -> int:

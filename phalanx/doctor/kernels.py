@@ -1,4 +1,4 @@
-"""A shard's self-check, on made-up models that between them use every op and every kind of matrix."""
+"""A shard's self-check, on made-up models that between them use every op."""
 
 import json
 from collections.abc import Callable, Collection
@@ -24,10 +24,14 @@ _QWEN = {
     "num_key_value_heads": 2,
     "head_dim": 128,
 }
+_SMALL = _QWEN | {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 _MODELS = (
     (_QWEN, ""),
     (_QWEN | {"quantization_config": {"quant_method": "awq"}}, ""),
     ({"model_type": "gpt2", "n_embd": 256, "n_head": 2, "n_layer": 1, "n_positions": 32}, "int8"),
+    (_SMALL | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}, ""),
+    (_SMALL | {"model_type": "gemma2"}, ""),
+    (_SMALL | {"model_type": "olmo2"}, ""),
 )
 
 

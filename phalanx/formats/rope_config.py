@@ -47,7 +47,8 @@ def max_positions(config: Mapping[str, Any]) -> int:
     """The longest sequence. Some kinds of RoPE scaling reach past what the config declares."""
     settings, declared = rope_settings(config), _declared_positions(config)
     match settings["rope_type"]:
-        case "linear" | "dynamic":
+        # Gemma 3 declares the length that its scaling reaches.
+        case "linear" | "dynamic" if not str(config.get("model_type")).startswith("gemma3"):
             return max(declared, int(declared * settings["factor"]))
         case "yarn":
             return max(declared, int(settings[_ORIGINAL] * settings["factor"]))

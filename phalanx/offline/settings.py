@@ -22,7 +22,7 @@ _HARMLESS: dict[str, Collection[Any]] = {
     **dict.fromkeys(("enable_chunked_prefill", "guided_decoding_backend", "num_scheduler_steps"), ANY),
     **dict.fromkeys(("allowed_local_media_path", "limit_mm_per_prompt"), ANY),
     **dict.fromkeys(("task", "runner"), ("auto", "generate")),
-    **dict.fromkeys(("tokenizer_mode", "kv_cache_dtype", "model_impl"), ("auto",)),
+    **dict.fromkeys(("tokenizer_mode", "kv_cache_dtype"), ("auto",)),
     **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size"), (1,)),
     **dict.fromkeys(("skip_tokenizer_init", "enable_lora", "enable_sleep_mode", "cpu_offload_gb"), (False,)),
     **dict.fromkeys(("hf_overrides", "mm_processor_kwargs", "rope_scaling"), ({},)),

@@ -135,6 +135,7 @@ def plan_loads(
             fallbacks=fallbacks,
             gathers=is_exact if config.exchange == "auto" else config.exchange == "all-gather",
             instruction_set=placement.instruction_set,
+            model_impl=config.model_impl,
         )
         load = pb.Load(
             slice=wanted,
@@ -176,6 +177,13 @@ def size_cache(config: Config, placement: Placement, members: Sequence[ShardView
         if config.max_model_len:
             raise ConfigError(f"The KV cache holds {tokens:,} tokens; lower --max-model-len, or raise {memory}.")
         warnings.append(f"The context is limited to the {tokens:,} tokens that the KV cache holds; raise {memory}")
+    if members[0].beat.worker.uses_transformers:
+        if config.model_impl == "auto":
+            warnings.append(
+                "Phalanx has no code of its own for this model, so it runs through transformers', more slowly"
+            )
+        if not (config.speculation or config.speculative_config):
+            placement = replace(placement, limits=placement.limits._replace(spare_tokens=0))
     free_bytes = min(member.beat.worker.gpu_free_bytes for member in members)
     return replace(placement, num_blocks=num_blocks, gpu_free_bytes=free_bytes, warnings=tuple(warnings))
 

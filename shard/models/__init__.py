@@ -5,58 +5,97 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from phalanx.errors import ConfigError
+from phalanx.formats.text_config import text_config
 from phalanx.shard.models.architecture import Architecture
-from phalanx.shard.models.families import gpt2, internlm2, llama, mistral, phi3, qwen2, qwen3
+from phalanx.shard.models.families import (
+    gemma2,
+    gemma3,
+    gpt2,
+    gpt_oss,
+    granite,
+    granitemoe,
+    internlm2,
+    llama,
+    mistral,
+    mixtral,
+    olmo2,
+    phi3,
+    qwen2,
+    qwen2_moe,
+    qwen3,
+    qwen3_moe,
+)
+from phalanx.shard.models.foreign import config as foreign
 
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
+    "gemma2": gemma2.describe,
+    "gemma3": gemma3.describe,
+    "gemma3_text": gemma3.describe,
     "gpt2": gpt2.describe,
+    "gpt_oss": gpt_oss.describe,
+    "granite": granite.describe,
+    "granitemoe": granitemoe.describe,
     "internlm2": internlm2.describe,
     "llama": llama.describe,
     "mistral": mistral.describe,
+    "mixtral": mixtral.describe,
+    "olmo2": olmo2.describe,
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
+    "qwen2_moe": qwen2_moe.describe,
     "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3_moe.describe,
 }
 
 # Variants of these families use them, and keep the family's model_type.
 _UNIMPLEMENTED = (
     "add_cross_attention",
     "attention_chunk_size",
-    "attn_logit_softcapping",
     "dual_chunk_attention_config",
-    "final_logit_softcapping",
-    "num_experts",
-    "num_local_experts",
     "per_layer_config",
     "rope_interleaved",
     "use_bidirectional_attention",
 )
+_OF_SOME_FAMILIES = {
+    "attn_logit_softcapping": "score_cap",
+    "final_logit_softcapping": "logit_cap",
+    "num_experts": "experts",
+    "num_local_experts": "experts",
+}
+"""With the field that is set for a family that has them."""
 
 
-def describe(config_json: str) -> Architecture:
-    """Reads a config.json, and refuses anything in it that would change the maths and is not implemented."""
-    config = json.loads(config_json)
+def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
+    """Reads a config.json, and refuses anything in it that would change the maths and is not implemented.
+
+    `implementation` is --model-impl.
+    """
+    config = text_config(json.loads(config_json))
     model_type = str(config.get("model_type"))
+    if implementation == "transformers" or (implementation == "auto" and model_type not in FAMILIES):
+        return foreign.describe(json.loads(config_json))
     if model_type not in FAMILIES:
         raise ConfigError(f"The model type {model_type!r} is not supported; Phalanx runs: {', '.join(FAMILIES)}.")
     try:
-        _refuse_variants(config)
-        return FAMILIES[model_type](config)
+        _refuse_other_heads(config)
+        model = FAMILIES[model_type](config)
     except KeyError as error:
         raise ConfigError(f"The model's config.json lacks {error}.") from None
     except (TypeError, ValueError, ArithmeticError) as error:
         raise ConfigError(f"The model's config.json has a value of the wrong kind: {error}.") from None
+    for name in (*_UNIMPLEMENTED, *(key for key, ours in _OF_SOME_FAMILIES.items() if not getattr(model, ours))):
+        if config.get(name):
+            raise ConfigError(f"The model's config.json sets {name}, which is not supported.")
+    if config.get("is_causal") is False:
+        raise ConfigError("The model's config.json turns is_causal off, which is not supported.")
+    return model
 
 
-def _refuse_variants(config: Mapping[str, Any]) -> None:
-    known = {f"{family}{head}" for family in FAMILIES for head in ("forcausallm", "lmheadmodel")}
+def _refuse_other_heads(config: Mapping[str, Any]) -> None:
+    heads = ("forcausallm", "lmheadmodel", "forconditionalgeneration")
+    known = {f"{family.replace('_', '')}{head}" for family in FAMILIES for head in heads}
     if (classes := config.get("architectures")) and known.isdisjoint(str(name).lower() for name in classes):
         raise ConfigError(
             f"The architecture {', '.join(classes)} is not supported; "
             f"Phalanx runs the causal language models of: {', '.join(FAMILIES)}."
         )
-    for name in _UNIMPLEMENTED:
-        if config.get(name):
-            raise ConfigError(f"The model's config.json sets {name}, which is not supported.")
-    if config.get("is_causal") is False:
-        raise ConfigError("The model's config.json turns is_causal off, which is not supported.")

@@ -1,8 +1,11 @@
 """What the decoder needs to know about a model. The defaults are Llama's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from phalanx.errors import ConfigError
+from phalanx.kernels.experts import Scoring
 from phalanx.shard.models.rope import Rope
 
 
@@ -11,6 +14,9 @@ class Names:
     """A checkpoint's modules. All but `output` follow `base`, and a layer's also follow `layers` and a number."""
 
     base: str = "model."
+    other_bases: tuple[str, ...] = ()
+    unused: str = ""
+    """A pattern for the tensors of a part that we leave out."""
     embedding: str = "embed_tokens"
     positions: str = ""
     final_norm: str = "norm"
@@ -18,15 +24,59 @@ class Names:
     layers: str = "layers"
 
     attention_norm: str = "input_layernorm"
+    """Empty, as `mlp_norm` may be, if the block takes the residual as it is."""
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     """A module each for queries, keys and values, or one that holds them in that order."""
     head_norms: tuple[str, ...] = ()
     """The norms of each query head and each key head, if there are any."""
+    wide_norms: tuple[str, ...] = ()
+    """Likewise of all the queries together, and of all the keys."""
+    sinks: str = ""
     attention_out: str = "self_attn.o_proj"
     mlp_norm: str = "post_attention_layernorm"
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     """The gate and the rest, or one that holds all."""
     down: str = "mlp.down_proj"
+    after_norms: tuple[str, ...] = ()
+    """The norms of the attention's output and of the MLP's, if there are any."""
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """A layer's modules in one layout of a checkpoint. {} stands for an expert's number."""
+
+    router: str
+    up: tuple[str, ...]
+    down: str
+    stacked: bool = False
+    """Whether each tensor holds every expert."""
+    interleaved: bool = False
+    """Whether the rows of the gate and of the rest alternate."""
+    transposed: bool = False
+
+
+STACKED_EXPERTS = ExpertNames("mlp.gate", ("mlp.experts.gate_up_proj",), "mlp.experts.down_proj", stacked=True)
+"""As transformers 5 holds them."""
+
+
+@dataclass(frozen=True)
+class MixtureShape:
+    count: int
+    choices: int
+    width: int
+    layouts: tuple[ExpertNames, ...]
+    scoring: Scoring = "chosen"
+    dense_layers: frozenset[int] = frozenset()
+    shared: ExpertNames | None = None
+    shared_width: int = 0
+
+    def __post_init__(self) -> None:
+        sizes = self.count, self.choices, self.width
+        if not all(isinstance(size, int) and size > 0 for size in sizes) or self.choices > self.count:
+            raise ConfigError(
+                f"The model's config.json has each token choose {self.choices!r} of {self.count!r} experts "
+                f"of width {self.width!r}."
+            )
 
 
 @dataclass(frozen=True)
@@ -53,8 +103,22 @@ class Architecture:
     """The rows of an embedding of positions."""
     layer_norm: bool = False
     """Rather than RMS norm."""
-    gated: bool = True
-    """Whether the MLP has a SiLU gate, rather than a GELU."""
+    norm_offset: float = 0
+    """What is added to the weights of norms."""
+    activation: tuple[str, tuple[float, ...]] = ("silu_gate", ())
+    """The MLP's op, and its settings."""
+    experts: MixtureShape | None = None
+    window_rope: Rope | None = None
+    """That of the layers with a window, if they have their own."""
+    embedding_scale: float = 1
+    block_scale: float = 1
+    """What each block's output is multiplied by."""
+    logit_scale: float = 1
+    logit_cap: float = 0
+    score_cap: float = 0
+    """The caps of `Ops.scale`, for logits and for attention's scores."""
+    foreign_config: Mapping[str, Any] | None = None
+    """The config.json, if transformers' code runs the model. Little but the sizes of attention then counts."""
     interleaved_qkv: bool = False
     """Whether a fused projection has each KV group's queries, key and value together."""
     transposed: bool = False

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from phalanx.kernels.ops import KVCache, Layout, Ops, Weight
+from phalanx.kernels.ops import KVCache, Layout, Ops, Softening, Weight, WideNorm
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.models.mixture import Mixture
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,14 @@ class LayerNorm:
         return ops.add_layer_norm(x, residual, self.weight, self.bias, self.eps)
 
 
-Norm = RmsNorm | LayerNorm
+class NoNorm:
+    def add_and_norm(self, ops: Ops, x: Tensor | None, residual: Tensor) -> Tensor:
+        if x is not None:
+            ops.add(x, residual)
+        return residual
+
+
+Norm = RmsNorm | LayerNorm | NoNorm
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,10 @@ class HeadRun:
 
     qkv: Weight
     head_norm: RmsNorm | None
+    softening: Softening
+    wide_norm: WideNorm | None
+    own_heads: Tensor | None
+    """For a wide norm: the place here of each of the model's query and key heads, or -1 if another run counts it."""
 
 
 @dataclass(frozen=True)
@@ -83,14 +95,29 @@ class Attention:
         self, ops: Ops, x: Tensor, layout: Layout, cos_sin: Tensor, caches: Sequence[KVCache], group: Group
     ) -> Tensor:
         """There is a cache for each run."""
-        attended = []
-        for run, cache in zip(self.runs, caches, strict=True):
-            qkv = ops.linear(x, run.qkv)
+        projected, attended = [ops.linear(x, run.qkv) for run in self.runs], []
+        if self.runs[0].wide_norm:
+            self._norm_across(ops, projected, group)
+        for run, qkv, cache in zip(self.runs, projected, caches, strict=True):
             if run.head_norm:
                 ops.norm_heads(qkv, run.head_norm.weight, cache.head_size, run.head_norm.eps)
             ops.rope_store(qkv, cos_sin, cache, layout)
-            attended.append(ops.attention(qkv, cache, layout, self.scale, self.window))
+            attended.append(ops.attention(qkv, cache, layout, self.scale, self.window, run.softening))
         return self.out.forward(ops, attended, group)
+
+    def _norm_across(self, ops: Ops, projected: Sequence[Tensor], group: Group) -> None:
+        """Each head is counted by one run of one rank, so these sums are exact: all terms but one are zero."""
+        runs = [
+            (run.wide_norm, run.own_heads, qkv)
+            for run, qkv in zip(self.runs, projected, strict=True)
+            if run.wide_norm and run.own_heads is not None
+        ]
+        squares, *terms = (ops.head_squares(qkv, own, norm.head_size) for norm, own, qkv in runs)
+        for term in terms:
+            ops.add(term, squares)
+        squares = group.all_reduce(squares)
+        for norm, _, qkv in runs:
+            ops.norm_across(qkv, norm, squares)
 
 
 @dataclass(frozen=True)
@@ -108,4 +135,6 @@ class Layer:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: Mlp
+    mlp: Mlp | Mixture
+    after_norms: Sequence[Norm]
+    """None, or those of the attention's output and of the MLP's."""

@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.checks.subject import Specimens
-from phalanx.kernels.ops import Ops, Weight
+from phalanx.kernels.ops import Ops, Softening, Weight, WideNorm
 from phalanx.shard.models import blocks
 from phalanx.shard.models.architecture import Architecture
-from phalanx.shard.models.blocks import Attention, HeadRun, Layer, LayerNorm, Mlp, Norm, RmsNorm
+from phalanx.shard.models.blocks import Attention, HeadRun, Layer, LayerNorm, NoNorm, Norm, RmsNorm
+from phalanx.shard.models.load_mlp import MlpReader
+from phalanx.shard.models.slicer import Part, Slicer, in_turn
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.matrices import ALIGNMENT, Indices, Matrices, as_tensor
 from phalanx.shard.weights.partition import Heads, balance_heads, split, split_heads
 from phalanx.shard.weights.quantization.rounding import quantize
 from phalanx.shard.weights.quantization.scheme import Scheme
-
-Part = tuple[str, int, Indices]
-"""A module, its outputs, and those that we want."""
 
 
 class Reader:
@@ -34,19 +33,29 @@ class Reader:
     ) -> None:
         counts = model.query_heads, model.kv_heads, size
         # Each further run is five more kernels a layer, and only on a CPU are they next to free to start.
-        self._all_runs = balance_heads(*counts) if ops.device.type == "cpu" else [[run] for run in split_heads(*counts)]
-        self.runs = self._all_runs[rank]
-        # On one shard the two are the same product, and a sum is one collective fewer.
-        self._gathers = gathers and size > 1
+        is_balanced = ops.device.type == "cpu" and not model.foreign_config
+        self.all_runs = balance_heads(*counts) if is_balanced else [[run] for run in split_heads(*counts)]
+        self.runs = self.all_runs[rank]
         self.vocabularies = split(model.embedding_rows, size, ALIGNMENT)
-        self._model, self._checkpoint, self._ops, self._rank, self._size = model, checkpoint, ops, rank, size
+        self._model, self.checkpoint, self._ops, self._rank = model, checkpoint, ops, rank
         self._matrices = Matrices(checkpoint, scheme, ops, specimens)
+        # On one shard the two exchanges are the same product, and a sum is one collective fewer.
+        self.slicer = Slicer(self._matrices, model.hidden_size, rank, size, gathers and size > 1, model.transposed)
+        self._pack = self._matrices.pack_whole
+        self._mlps = MlpReader(model, self.slicer, ops)
         self._rounds_dense = scheme is not None and scheme.rounds_dense
         self._hidden = range(model.hidden_size)
+        names = model.names
         # A model that was saved without its head, as GPT-2 was, has no prefix.
-        base, first = model.names.base, f"{model.names.embedding}.weight"
-        self._base = "" if checkpoint.has(first) and not checkpoint.has(base + first) else base
-        self._has_packed_output = checkpoint.has(f"{model.names.output}.qweight")
+        bases = [
+            base for base in (names.base, *names.other_bases, "") if checkpoint.has(f"{base}{names.embedding}.weight")
+        ]
+        self._base = bases[0] if bases else names.base
+        self._output = (
+            self._base.removesuffix(names.base) + names.output if self._base.endswith(names.base) else names.output
+        )
+        checkpoint.unused += f"|{names.unused}" if names.unused else ""
+        self._has_packed_output = self._matrices.is_packed(self._output)
         is_quantized = self._has_packed_output or self._rounds_dense
         self._shares_embedding = model.tied_embeddings and ops.multiplies_tables and not is_quantized
 
@@ -70,72 +79,60 @@ class Reader:
         if self._shares_embedding:
             return None
         if self._has_packed_output:
-            return self._by_rows([(model.names.output, model.embedding_rows, ours)], has_bias=False)
-        name = self._base + model.names.embedding if model.tied_embeddings else model.names.output
+            return self._pack(*self.slicer.by_rows([(self._output, model.embedding_rows, ours)], has_bias=False))
+        name = self._base + model.names.embedding if model.tied_embeddings else self._output
         matrix = self._dense(name, model.embedding_rows, ours)
         return self._matrices.pack_whole(quantize(matrix, 8) if self._rounds_dense else matrix)
 
     def final_norm(self) -> Norm:
-        return self._norm(self._base + self._model.names.final_norm)
+        return self._norm(self._base, self._model.names.final_norm)
 
     def layer(self, index: int) -> Layer:
         model, names = self._model, self._model.names
         prefix = f"{self._base}{names.layers}.{index}."
         return Layer(
-            attention_norm=self._norm(prefix + names.attention_norm),
+            attention_norm=self._norm(prefix, names.attention_norm),
             attention=Attention(
                 runs=[self._head_run(prefix, heads) for heads in self.runs],
                 out=self._attention_out(prefix + names.attention_out),
                 scale=model.scales[index] if model.scales else model.head_size**-0.5,
                 window=model.windows[index] if model.windows else 0,
             ),
-            mlp_norm=self._norm(prefix + names.mlp_norm),
-            mlp=self._mlp(prefix),
-        )
-
-    def _mlp(self, prefix: str) -> Mlp:
-        model, names, matrices = self._model, self._model.names, self._matrices
-        name, width = prefix + names.down, model.mlp_size
-        order = matrices.order_inputs(name, width)
-        shares = split(width, self._size, ALIGNMENT if self._gathers else matrices.input_unit(name, width))
-        neurons = order[shares[self._rank].start : shares[self._rank].stop]
-        up = _in_turn([prefix + name for name in names.up], [(width, neurons)] * (2 if model.gated else 1))
-        return Mlp(
-            up=self._by_rows(up, model.mlp_bias),
-            activate=self._ops.silu_gate if model.gated else self._ops.gelu,
-            down=self._gathered(name, order, list(map(len, shares)), model.mlp_bias)
-            if self._gathers
-            else blocks.ReducedProjection([self._by_columns(name, width, neurons, model.mlp_bias)]),
+            mlp_norm=self._norm(prefix, names.mlp_norm),
+            mlp=self._mlps.layer(prefix, index),
+            after_norms=[self._norm(prefix, name) for name in names.after_norms],
         )
 
     def _head_run(self, prefix: str, heads: Heads) -> HeadRun:
-        model, names = self._model, self._model.names
-        norms = [prefix + name for name in names.head_norms]
+        model, names, sinks = self._model, self._model.names, None
+        norms, wide_norms = ([prefix + name for name in both] for both in (names.head_norms, names.wide_norms))
+        if names.sinks:
+            sinks = self._ops.vector(self.checkpoint.read(prefix + names.sinks, (model.query_heads,), heads.query))
         return HeadRun(
-            qkv=self._by_rows(self._qkv([prefix + name for name in names.qkv], heads), model.qkv_bias),
+            qkv=self._pack(
+                *self.slicer.by_rows(self._qkv([prefix + name for name in names.qkv], heads), model.qkv_bias)
+            ),
             head_norm=RmsNorm(self._head_norms(norms, heads), model.norm_eps) if norms else None,
+            softening=Softening(model.score_cap, sinks),
+            wide_norm=self._wide_norm(wide_norms, heads) if wide_norms else None,
+            own_heads=self._own_heads(heads) if wide_norms else None,
         )
 
     def _attention_out(self, name: str) -> blocks.Projection:
-        model = self._model
+        model, slicer = self._model, self.slicer
         width, has_bias = model.query_heads * model.head_size, model.attention_out_bias
-        if self._gathers:
-            heads = [sum(len(run.query) for run in runs if not run.muted) for runs in self._all_runs]
-            return self._gathered(name, range(width), [count * model.head_size for count in heads], has_bias)
+        if slicer.gathers:
+            inputs = [sum(len(run.query) for run in runs if not run.muted) * model.head_size for runs in self.all_runs]
+            weight = self._pack(*slicer.whole_rows(name, range(width), has_bias))
+            return blocks.GatheredProjection(weight, inputs, list(map(len, slicer.output_shares)))
         return blocks.ReducedProjection(
             [
-                self._by_columns(name, width, self._elements(run.query), has_bias and not index, run.muted)
+                self._pack(
+                    *slicer.by_columns(name, width, self._elements(run.query), has_bias and not index, run.muted)
+                )
                 for index, run in enumerate(self.runs)
             ]
         )
-
-    def _gathered(self, name: str, columns: Indices, inputs: Sequence[int], has_bias: bool) -> blocks.Projection:
-        """`columns` are all of them, in the order in which the ranks give their inputs."""
-        rows, matrices = len(self._hidden), self._matrices
-        shares = split(rows, self._size, ALIGNMENT)
-        matrix = matrices.read(name, (rows, len(columns)), shares[self._rank], columns, self._model.transposed)
-        bias = matrices.read_dense(f"{name}.bias", (rows,), shares[self._rank]) if has_bias else None
-        return blocks.GatheredProjection(matrices.pack([matrix], bias), inputs, list(map(len, shares)))
 
     def _qkv(self, names: Sequence[str], heads: Heads) -> list[Part]:
         model, width = self._model, self._model.head_size
@@ -145,7 +142,7 @@ class Reader:
             rows[:2] = [as_tensor(part).view(-1, width)[:, order].flatten() for part in rows[:2]]
         counts = [count * width for count in (model.query_heads, model.kv_heads, model.kv_heads)]
         if not model.interleaved_qkv:
-            return _in_turn(names, list(zip(counts, rows, strict=True)))
+            return in_turn(names, list(zip(counts, rows, strict=True)))
         places = torch.arange(sum(counts)).view(model.kv_heads, -1).split([n // model.kv_heads for n in counts], 1)
         ours = [stored.flatten()[as_tensor(part)] for stored, part in zip(places, rows, strict=True)]
         return [(names[0], sum(counts), torch.cat(ours))]
@@ -153,43 +150,39 @@ class Reader:
     def _elements(self, heads: range) -> range:
         return range(heads.start * self._model.head_size, heads.stop * self._model.head_size)
 
-    def _by_rows(self, parts: Sequence[Part], has_bias: bool) -> Weight:
-        """Fuses our rows of several projections of the hidden state."""
-        matrices, hidden = self._matrices, self._hidden
-        read = [matrices.read(name, (n, len(hidden)), ours, hidden, self._model.transposed) for name, n, ours in parts]
-        biases = [matrices.read_dense(f"{name}.bias", (n,), ours) for name, n, ours in parts if has_bias]
-        return matrices.pack(read, torch.cat(biases) if has_bias else None)
-
-    def _by_columns(self, name: str, columns: int, ours: Indices, has_bias: bool, muted: bool = False) -> Weight:
-        """Our term of a projection that the ranks sum. Only rank 0 adds the bias."""
-        rows = len(self._hidden)
-        matrix = self._matrices.read(name, (rows, columns), self._hidden, ours, self._model.transposed)
-        bias = self._checkpoint.read(f"{name}.bias", (rows,)) if has_bias and self._rank == 0 else None
-        return self._matrices.pack([matrix], bias, muted)
-
     def _dense(self, name: str, rows: int, ours: range) -> Tensor:
-        return self._checkpoint.read(f"{name}.weight", (rows, len(self._hidden)), ours)
+        return self.checkpoint.read(f"{name}.weight", (rows, len(self._hidden)), ours)
 
-    def _norm(self, name: str) -> Norm:
-        def read(kind: str) -> Tensor:
-            return self._ops.vector(self._checkpoint.read(f"{name}.{kind}", (len(self._hidden),)))
+    def _norm(self, prefix: str, name: str) -> Norm:
+        def read(kind: str, plus: float = 0) -> Tensor:
+            return self._ops.vector(self.checkpoint.read(f"{prefix}{name}.{kind}", (len(self._hidden),)), plus)
 
-        eps = self._model.norm_eps
-        return LayerNorm(read("weight"), read("bias"), eps) if self._model.layer_norm else RmsNorm(read("weight"), eps)
+        if not name:
+            return NoNorm()
+        weight, eps = read("weight", self._model.norm_offset), self._model.norm_eps
+        return LayerNorm(weight, read("bias"), eps) if self._model.layer_norm else RmsNorm(weight, eps)
 
     def _head_norms(self, names: Sequence[str], heads: Heads) -> Tensor:
-        query, key = (self._checkpoint.read(f"{name}.weight", (self._model.head_size,)) for name in names)
-        return self._ops.vector(torch.cat([query.repeat(len(heads.query)), key.repeat(len(heads.kv))]))
+        query, key = (self.checkpoint.read(f"{name}.weight", (self._model.head_size,)) for name in names)
+        weights = torch.cat([query.repeat(len(heads.query)), key.repeat(len(heads.kv))])
+        return self._ops.vector(weights, self._model.norm_offset)
 
+    def _wide_norm(self, names: Sequence[str], heads: Heads) -> WideNorm:
+        model = self._model
+        parts = zip(names, (model.query_heads, model.kv_heads), (heads.query, heads.kv), strict=True)
+        read = [
+            self.checkpoint.read(f"{name}.weight", (n * model.head_size,), self._elements(ours))
+            for name, n, ours in parts
+        ]
+        return WideNorm(
+            self._ops.vector(torch.cat(read)), len(heads.query), model.query_heads, model.head_size, model.norm_eps
+        )
 
-def _in_turn(names: Sequence[str], sections: Sequence[tuple[int, Indices]]) -> list[Part]:
-    """Finds sections (their rows, and ours) in a module each, or else one after another in a single module."""
-    if len(names) > 1:
-        return [(name, *section) for name, section in zip(names, sections, strict=True)]
-    parts: list[Part] = []
-    total, start = sum(rows for rows, _ in sections), 0
-    for rows, ours in sections:
-        moved = range(start + ours.start, start + ours.stop) if isinstance(ours, range) else start + ours
-        parts.append((names[0], total, moved))
-        start += rows
-    return parts
+    def _own_heads(self, heads: Heads) -> Tensor:
+        """A key head that several runs hold is counted by the one with its first query head."""
+        queries, group = self._model.query_heads, self._model.query_heads // self._model.kv_heads
+        counted = range(0) if heads.muted else heads.query
+        places = [head - heads.query.start if head in counted else -1 for head in range(queries)]
+        first_key = len(heads.query) - heads.kv.start
+        places += [first_key + head if head * group in counted else -1 for head in range(self._model.kv_heads)]
+        return torch.tensor(places, dtype=torch.int32, device=self._ops.device)

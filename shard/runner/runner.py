@@ -15,6 +15,7 @@ from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.models.foreign.decoder import ForeignDecoder
 from phalanx.shard.reporter import Findings
 from phalanx.shard.runner.graph_sizes import graph_sizes
 from phalanx.shard.runner.graphs import Graphs
@@ -50,7 +51,7 @@ class Runner:
         self.slice = wanted
         self.ops = ops
         scheme = read_scheme(json.loads(wanted.config_json or "{}"), wanted.quantization)
-        self.decoder = Decoder(
+        self.decoder = (ForeignDecoder if model.foreign_config else Decoder)(
             model,
             checkpoint,
             ops,
@@ -62,7 +63,7 @@ class Runner:
             specimens,
             wanted.gathers,
         )
-        has_graphs = ops.graph_safe and not wanted.enforce_eager
+        has_graphs = ops.graph_safe and self.decoder.is_replayable and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
         self.caches: list[KVCache] = []
         self._num_blocks = 0
@@ -142,7 +143,7 @@ class Runner:
         launched.logits = None
 
     def _choose_replays(self, known: pb.GraphChecks, findings: Findings) -> Eager:
-        if not self._group.capturable:
+        if not (self._group.capturable and self.decoder.is_replayable):
             return Eager(self._hidden)
         if sizes := [size for size in self.graph_sizes if size.path not in known.avoided]:
             width = self.decoder.model.hidden_size

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import re
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -16,8 +17,12 @@ from phalanx.shard.weights.formats import File, Stored, list_tensors
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _WINDOW_BYTES = 4 << 20
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)
-_HARMLESS = re.compile(r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.attn\.(masked_)?bias$|^v_head\.")
-"""Tables and masks that follow from the config, and the value head that reinforcement learning leaves."""
+_HARMLESS = (
+    r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.(attn|attention)\.(masked_)?bias$|^v_head\."
+    r"|\.(weight_shape|(input|output)_(scale(_ub)?|zero_point)|[qkv]_(scale|zero_point)|kv_scale|activation_scale)$"
+)
+"""Tables and masks that follow from the config, the value head that reinforcement learning leaves, and the scales of
+activations and of the cache, which we do not quantise."""
 
 
 class Checkpoint:
@@ -27,6 +32,8 @@ class Checkpoint:
     """Whether it makes up every float tensor that it is asked for."""
 
     def __init__(self, files: list[Path], progress: hub.Progress) -> None:
+        self.unused = _HARMLESS
+        """A pattern for the tensors that need not be read."""
         self._progress = progress
         self._read: set[str] = set()
         self._bytes_read = self._trimmed_at = 0
@@ -38,18 +45,32 @@ class Checkpoint:
                 if first is not stored and first.sample() != stored.sample():
                     raise ConfigError(f"{first.file.path} and {file.path} hold different values of {name}.")
 
+    @property
+    def names(self) -> Collection[str]:
+        return self._tensors.keys()
+
     def has(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, shape: tuple[int, ...], *ranges: range, integers: bool = False) -> Tensor:
-        """Part of a tensor that must have `shape`, with a range for each leading dimension. It may be a view."""
+    def layout(self, name: str) -> Tensor:
+        """A tensor of its shape and type, on the meta device."""
         if name not in self._tensors:
             raise ConfigError(f"The checkpoint lacks {name}, which its config.json calls for.")
-        stored = self._tensors[name]
-        layout = stored.layout
+        return self._tensors[name].layout
+
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        *ranges: range,
+        integers: bool = False,
+        dtypes: Collection[torch.dtype] = (),
+    ) -> Tensor:
+        """Part of a tensor that must have `shape`, with a range for each leading dimension. It may be a view."""
+        layout, stored = self.layout(name), self._tensors[name]
         if layout.shape != shape:
             raise ConfigError(f"{name} has shape {list(layout.shape)}, and config.json calls for {list(shape)}.")
-        if layout.dtype not in ((torch.int32, torch.int64) if integers else _FLOAT_TYPES):
+        if layout.dtype not in (dtypes or ((torch.int32, torch.int64) if integers else _FLOAT_TYPES)):
             raise ConfigError(f"{name} is stored as {layout.dtype}, which its config.json does not call for.")
         self._read.add(name)
         self._progress(len(self._read), len(self._tensors))
@@ -65,6 +86,8 @@ class Checkpoint:
         self._bytes_read += part.nbytes
         if stored.offset % layout.itemsize == 0 and (part.is_contiguous() or layout.nbytes <= spare):
             return part
+        if not part.dim():
+            return part.clone()
         # Columns bring their whole rows into memory, so a window of rows is mapped at a time.
         copy = torch.empty(part.shape, dtype=part.dtype)
         step = max(1, spare // max(1, layout.stride(0) * layout.itemsize))
@@ -90,12 +113,12 @@ class Checkpoint:
 
     def _is_harmless(self, name: str) -> bool:
         stored = self._tensors[name]
-        if _HARMLESS.search(name):
+        if re.search(self.unused, name):
             return True
         if name.endswith(".bias"):
             # GPTQ writes one for each matrix.
             return not stored.view().any()
-        if name in ("lm_head.weight", "output.weight"):
+        if name.removeprefix("language_model.") in ("lm_head.weight", "output.weight"):
             return any(_is_copy(stored, self._tensors[other]) for other in self._read)
         return False
 
@@ -116,7 +139,14 @@ class DummyCheckpoint(Checkpoint):
     def __init__(self, progress: hub.Progress) -> None:
         super().__init__([], progress)
 
-    def read(self, name: str, shape: tuple[int, ...], *ranges: range, integers: bool = False) -> Tensor:
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        *ranges: range,
+        integers: bool = False,
+        dtypes: Collection[torch.dtype] = (),
+    ) -> Tensor:
         self._read.add(name)
         self._progress(len(self._read), 0)
         # Each row is the one before, moved along by a place: a rank draws a vector, and not the whole matrix.

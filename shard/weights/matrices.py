@@ -1,19 +1,22 @@
 """A rank's share of each of a layer's matrices, dense or quantised."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from phalanx.errors import ConfigError
-from phalanx.kernels.checks.subject import Specimens
+from phalanx.kernels.checks.subject import ExpertSpecimens, Specimen, Specimens
+from phalanx.kernels.experts import Experts
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization.packed import column_groups, read_packed
 from phalanx.shard.weights.quantization.rounding import group_size_for, quantize
+from phalanx.shard.weights.quantization.scaled import read_scaled, scale_name, scaled_groups
 from phalanx.shard.weights.quantization.scheme import Scheme
+from phalanx.shard.weights.stacked import OneExpert
 
 Indices = range | Tensor
 """Rows or columns, in the order wanted. A tensor is int64."""
@@ -40,18 +43,32 @@ class Matrices:
         self._scheme = scheme
         self._ops = ops
 
+    def of_expert(self, expert: int, count: int) -> "Matrices":
+        """For reading from tensors that hold all of a layer's experts."""
+        return Matrices(OneExpert(self._checkpoint, expert, count), self._scheme, self._ops)
+
+    def has(self, name: str) -> bool:
+        return self._checkpoint.has(f"{name}.weight") or self.is_packed(name)
+
+    def is_packed(self, name: str) -> bool:
+        """A checkpoint may leave some matrices dense."""
+        if self._scheme and self._scheme.format == "scaled":
+            return bool(scale_name(self._checkpoint, name))
+        return self._checkpoint.has(f"{name}.qweight")
+
     def order_inputs(self, name: str, columns: int) -> Indices:
         """All of a matrix's inputs, with each quantisation group's together. An MLP's last can take any order."""
-        if not (self._scheme and self._is_packed(name)):
+        if not (self._scheme and self.is_packed(name)):
             return range(columns)
-        order = column_groups(self._checkpoint, self._scheme, name, columns).argsort(stable=True)
+        groups_of = scaled_groups if self._scheme.format == "scaled" else column_groups
+        order = groups_of(self._checkpoint, self._scheme, name, columns).argsort(stable=True)
         return range(columns) if bool((order.diff() == 1).all()) else order
 
     def input_unit(self, name: str, columns: int) -> int:
         """Inputs in that order are best cut at multiples of this."""
         if not self._scheme:
             return ALIGNMENT
-        is_given = self._scheme.group_size > 0 and self._is_packed(name)
+        is_given = self._scheme.group_size > 0 and self.is_packed(name)
         return self._scheme.group_size if is_given else group_size_for(columns)
 
     def read(
@@ -65,8 +82,9 @@ class Matrices:
             return self.read_dense(f"{name}.weight", shape, rows, columns)
 
         scheme, is_dummy = self._scheme, self._checkpoint.is_dummy
-        if scheme and self._is_packed(name):
-            return read_packed(self._checkpoint, scheme, name, shape, as_tensor(rows), as_tensor(columns))
+        if scheme and self.is_packed(name):
+            read = read_scaled if scheme.format == "scaled" else read_packed
+            return read(self._checkpoint, scheme, name, shape, as_tensor(rows), as_tensor(columns))
         if not (scheme and (scheme.rounds_dense or is_dummy)):
             return dense(columns)
         # The groups are those of the whole matrix, and are rounded whole, so that no code depends on the split.
@@ -84,18 +102,22 @@ class Matrices:
             part = part if isinstance(wanted, range) else part.index_select(dimension, wanted - span.start)
         return part
 
-    def pack(self, parts: Sequence[Matrix], bias: Tensor | None = None, muted: bool = False) -> Weight:
-        """Fuses matrices with the same inputs, by rows. A muted one gives only its bias."""
-        dense = [part for part in parts if isinstance(part, Tensor)]
-        quantized = [part for part in parts if isinstance(part, Quantized)]
-        if dense and not quantized:
-            matrix = torch.cat(dense) if len(dense) > 1 else dense[0]
-            return self.pack_whole(torch.zeros_like(matrix) if muted else matrix, bias)
-        if dense or any(_grouping(part) != _grouping(quantized[0]) for part in quantized):
-            raise ConfigError("The checkpoint quantises projections of one input differently, which is not supported.")
-        fields = {key: torch.cat([getattr(part, key) for part in quantized]) for key in ("codes", "zeros", "scales")}
-        fields["scales"] *= not muted
-        return self.pack_whole(replace(quantized[0], **fields), bias)  # type: ignore[arg-type]
+    def pack_experts(self, count: int, shares: Iterable[tuple[Matrix, Tensor | None]]) -> Experts:
+        """Takes one at a time, so that only one is ever held twice."""
+        weights, kinds, specimens = [], set(), {}
+        for expert, (matrix, bias) in enumerate(shares):
+            weights.append(weight := self._ops.pack_expert(matrix, bias))
+            self.packed_bytes += weight.data.nbytes
+            coding = (*_coding(matrix), matrix.sources is None) if isinstance(matrix, Quantized) else None
+            kinds.add(kind := (weight.rows, weight.columns, weight.data.shape, bias is None, coding))
+            if self._specimens and kind not in self._specimens.experts and expert in (0, count // 2, count - 1):
+                specimens[expert] = Specimen.of(weight, matrix, bias)
+        if len(kinds) > 1:
+            raise ConfigError("The checkpoint quantises the experts of one layer differently, which is not supported.")
+        experts = self._ops.join_experts(weights)
+        if self._specimens and specimens:
+            self._specimens.experts[kinds.pop()] = ExpertSpecimens(experts, specimens)
+        return experts
 
     def pack_whole(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
         """As it is, whatever the scheme."""
@@ -115,10 +137,24 @@ class Matrices:
                 self._specimens.add_matrix(weight, matrix)
         return weight
 
-    def _is_packed(self, name: str) -> bool:
-        """A checkpoint may leave some matrices dense."""
-        return self._checkpoint.has(f"{name}.qweight")
+
+def fuse(parts: Sequence[Matrix], muted: bool = False) -> Matrix:
+    """Joins matrices with the same inputs, by rows. A muted one is all zeros."""
+    dense = [part for part in parts if isinstance(part, Tensor)]
+    quantized = [part for part in parts if isinstance(part, Quantized)]
+    if dense and not quantized:
+        matrix = torch.cat(dense) if len(dense) > 1 else dense[0]
+        return torch.zeros_like(matrix) if muted else matrix
+    if dense or any(_grouping(part) != _grouping(quantized[0]) for part in quantized):
+        raise ConfigError("The checkpoint quantises projections of one input differently, which is not supported.")
+    fields = {key: torch.cat([getattr(part, key) for part in quantized]) for key in ("codes", "zeros", "scales")}
+    fields["scales"] *= not muted
+    return replace(quantized[0], **fields)  # type: ignore[arg-type]
+
+
+def _coding(matrix: Quantized) -> tuple[int, bool, int]:
+    return matrix.bits, matrix.is_float, matrix.group_size
 
 
 def _grouping(matrix: Quantized) -> object:
-    return matrix.bits, matrix.group_size, None if matrix.sources is None else matrix.sources.tolist()
+    return _coding(matrix), None if matrix.sources is None else matrix.sources.tolist()

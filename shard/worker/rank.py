@@ -110,6 +110,7 @@ class Rank:
             capacity_blocks=self._capacity_blocks,
             gpu_free_bytes=self._gpu_free_bytes,
             kernels=self._runner.ops.name,
+            uses_transformers=bool(self._runner.decoder.model.foreign_config),
             weights_id=self._weights_id,
             weight_bytes=self._runner.decoder.weight_bytes,
             rendezvous=group.open() if group.rank == 0 else "",
@@ -222,7 +223,9 @@ class Rank:
                     status.phase, status.done, status.total = phase, done, total
 
         wanted = load.slice
-        model = models.describe(wanted.config_json)
+        model = models.describe(wanted.config_json, wanted.model_impl)
+        if model.foreign_config and wanted.deterministic:
+            raise ConfigError("--deterministic cannot be kept: this model runs through transformers' code.")
         # What the config alone rules out is refused before any download.
         read_scheme(json.loads(wanted.config_json), wanted.quantization)
         downloading, loading = (functools.partial(progress, p) for p in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING))

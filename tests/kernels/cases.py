@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from phalanx.kernels.ops import Layout, Sampling
+from phalanx.kernels.quantized import regroup
 from phalanx.protos import BLOCK_SIZE
 
 
@@ -53,3 +54,19 @@ def make_sampling(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=0, 
         seeds=column(seed, torch.int64),
         positions=column(list(range(rows)) if position is None else position, torch.int32),
     )
+
+
+def random_coded(rows, columns, coding):
+    """A matrix in one of CODINGS, whose products with unit inputs are about one."""
+    if coding == "dense":
+        return torch.randn(rows, columns) / columns**0.5
+    bits, is_float = 8 if coding.endswith("8") else 4, coding.startswith("float")
+    codes, zeros = (torch.randint(2**bits, (rows, n), dtype=torch.uint8) for n in (columns, -(-columns // 32)))
+    # The largest E4M3 codes are NaN.
+    codes[is_float & (codes & 127 == 127)] = 0
+    scales = (torch.rand(zeros.shape) + 1) / (2**bits * columns**0.5)
+    groups = torch.randperm(columns) // 32 if coding == "scattered" else torch.arange(columns) // 32
+    return regroup(codes, zeros * (not is_float), scales, groups, bits, is_float)
+
+
+CODINGS = ["dense", "int4", "int8", "float4", "float8", "scattered"]

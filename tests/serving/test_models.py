@@ -5,7 +5,8 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.models import GPT2, LARGER, save_tiny_llama
+from phalanx.bench.faults.streams import Streams, varied_calls
+from tests.models import GPT2, LARGER, save_tiny, save_tiny_llama
 from tests.packing import save_packed
 from tests.shard.models.cases import ORIGINAL, save_case
 from tests.shard.models.expected import generated_logprobs
@@ -95,3 +96,18 @@ def test_greedy_tokens_of_real_weights_equal_transformers(shards, name, count):
         assert response.token_ids == expected.indices.tolist()
         assert response.text == tokenizer.decode(expected.indices, skip_special_tokens=True)
         assert [entry.logprob for entry in response.logprobs] == pytest.approx(expected.values.tolist(), abs=5e-4)
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "cohere"])
+def test_experts_and_a_model_that_runs_through_transformers_survive_a_kill(deployment, tmp_path, model_type):
+    save_tiny(tmp_path, model_type, num_hidden_layers=2, pad_token_id=None)
+    server, calls = deployment.serve(tmp_path, "-tp", 2), varied_calls(1, 30)
+    status, is_foreign = server.wait_serving(), model_type == "cohere"
+    assert (status["fallbacks"], status["speculation"]["enabled"]) == ({}, not is_foreign)
+    assert ["runs through transformers" in line["event"] for line in server.complaints()] == [True] * is_foreign
+    with Streams(server, calls) as streams:
+        (expected,) = streams.finish()
+    deployment.inject("kill", 1, at="decode")
+    with Streams(server, calls) as streams:
+        assert streams.finish()[0].token_ids == expected.token_ids
+    assert server.status()["epoch"] == 2

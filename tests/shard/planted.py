@@ -24,8 +24,8 @@ def plant(replace, kernel, spoil=None):
 
     call = Stream.call
 
-    def wrong(stream, name, *arguments):
-        call(stream, name, *arguments)
+    def wrong(stream, name, *arguments, **options):
+        call(stream, name, *arguments, **options)
         if name == kernel:
             out = arguments[0 if name in ("rope_store", "norm_heads") else -1]
             if spoil:

@@ -29,7 +29,7 @@ def new_runner(folder, ops, specimens=None, **limits):
     defaults = {"size": 1, "max_model_len": 64, "max_num_batched_tokens": 32, "max_num_seqs": 6, "vocab_size": 257}
     wanted = pb.Slice(**defaults | limits, config_json=(folder / "config.json").read_text())
     checkpoint = Checkpoint([folder / "model.safetensors"], lambda done, total: None)
-    return Runner(wanted, models.describe(wanted.config_json), checkpoint, ops, specimens)
+    return Runner(wanted, models.describe(wanted.config_json, wanted.model_impl), checkpoint, ops, specimens)
 
 
 def self_check(folder, ops, **limits):

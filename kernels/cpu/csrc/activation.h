@@ -12,24 +12,56 @@ PHALANX_INLINE Vec sigmoid(Vec x) {
   return (x < 0.f ? small : splat(1)) / (1.f + small);
 }
 
-// silu(x[:, :width]) * x[:, width:]
-void silu_gate(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out) {
+// cap * tanh(x / cap), in which tanh(u) is 2 sigmoid(2u) - 1.
+PHALANX_INLINE Vec capped(Vec x, float cap) { return multiply_add(sigmoid(x * (2 / cap)), splat(2 * cap), splat(-cap)); }
+
+// By the tanh approximation, in which (1 + tanh(u)) / 2 is sigmoid(2u).
+PHALANX_INLINE Vec gelu_of(Vec v) {
+  constexpr float kSlope = 1.59576912f;  // 2 sqrt(2 / pi)
+  return v * sigmoid(v * (kSlope + kSlope * 0.044715f * v * v));
+}
+
+// combine(x[:, :width], x[:, width:])
+template <class Combine>
+void gate_rows(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out, const Combine& combine) {
   for_each_row(pool, tokens, 2 * width, [&](int64_t t) {
     const float* row = x + t * 2 * width;
     for (int64_t i = 0; i < width; i += kLanes) {
-      const Vec gate = load(row + i, width - i), up = load(row + width + i, width - i);
-      store(out + t * width + i, gate * sigmoid(gate) * up, width - i);
+      store(out + t * width + i, combine(load(row + i, width - i), load(row + width + i, width - i)), width - i);
     }
   });
 }
 
-// The tanh approximation, in which (1 + tanh(u)) / 2 is sigmoid(2u).
+void silu_gate(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out) {
+  gate_rows(pool, x, tokens, width, out, [](Vec gate, Vec up) { return gate * sigmoid(gate) * up; });
+}
+
+void gelu_gate(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out) {
+  gate_rows(pool, x, tokens, width, out, [](Vec gate, Vec up) { return gelu_of(gate) * up; });
+}
+
+void clamped_gate(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out, float slope, float limit) {
+  gate_rows(pool, x, tokens, width, out, [=](Vec gate, Vec up) {
+    gate = -larger(splat(-limit), -gate);
+    up = larger(splat(-limit), -larger(splat(-limit), -up));
+    return gate * sigmoid(gate * slope) * (up + 1.f);
+  });
+}
+
 void gelu(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out) {
-  constexpr float kSlope = 1.59576912f;  // 2 sqrt(2 / pi)
   for_each_row(pool, tokens, width, [&](int64_t t) {
     for (int64_t i = 0; i < width; i += kLanes) {
-      const Vec v = load(x + t * width + i, width - i);
-      store(out + t * width + i, v * sigmoid(v * (kSlope + kSlope * 0.044715f * v * v)), width - i);
+      store(out + t * width + i, gelu_of(load(x + t * width + i, width - i)), width - i);
+    }
+  });
+}
+
+// In place.
+void scale(Pool& pool, float* x, int64_t tokens, int64_t width, float factor, float cap) {
+  for_each_row(pool, tokens, width, [&](int64_t t) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec product = load(x + t * width + i, width - i) * factor;
+      store(x + t * width + i, cap ? capped(product, cap) : product, width - i);
     }
   });
 }

@@ -10,6 +10,7 @@
 // and a decode by memory bandwidth.
 #pragma once
 
+#include "activation.h"
 #include "cache.h"
 #include "tile.h"
 
@@ -17,6 +18,7 @@ namespace phalanx {
 namespace {
 
 constexpr int64_t kSpan = 256;
+constexpr float kToBaseTwo = 1.44269504f;
 constexpr int kAttentionRows = std::min(kTileRows, 6);
 // A sequence with no more new tokens than this is taken to find nothing of its context in the processor's caches.
 constexpr int64_t kLongestDecode = 16;
@@ -132,9 +134,10 @@ PHALANX_INLINE void weigh(const float* scores, float peak, Weight* to, Vec& mass
 // Turns a row's scores for positions [begin, end) of a span into weights, and rescales its sums to the new peak.
 template <class Weight>
 void soften(Query& query, int64_t begin, int64_t end, float* scores, Weight* weights, float* sums,
-            int64_t padded_size) {
+            int64_t padded_size, float cap) {
   const int64_t span = begin / kSpan * kSpan;
   const int64_t first = (begin - span) / kBlock * kBlock, last = ceil_div(end - span, kBlock) * kBlock;
+  for (int64_t i = first; cap && i < last; i += kLanes) store(scores + i, capped(load(scores + i), cap * kToBaseTwo));
   // Overwritten, because an unused slot may have scored NaN.
   for (int64_t i = first; i < std::min(query.begin - span, last); ++i) scores[i] = -kInfinity;
   for (int64_t i = std::max(query.end - span, first); i < last; ++i) scores[i] = -kInfinity;
@@ -203,7 +206,7 @@ void mix(const Context<Element>& context, const Input<Element>* weights, int64_t
 
 // The rows are in order of position. `next` is for a tile that finds nothing in the processor's caches.
 template <int Rows, class Element>
-void attend(const Context<Element>& context, Query* rows, float scale, const Next<Element>* next) {
+void attend(const Context<Element>& context, Query* rows, float scale, float cap, const Next<Element>* next) {
   using Factor = Input<Element>;
   const int64_t head_size = context.cache.head_size, padded_size = context.cache.padded_size;
   alignas(kCacheLine) float scores[Rows * kSpan];
@@ -212,7 +215,7 @@ void attend(const Context<Element>& context, Query* rows, float scale, const Nex
   float* sums = static_cast<float*>(__builtin_alloca_with_align(2 * sums_bytes, 8 * kCacheLine));
   Factor* queries = reinterpret_cast<Factor*>(sums + Rows * padded_size);
   std::memset(sums, 0, sums_bytes);
-  const float to_base_two = scale * 1.44269504f;
+  const float to_base_two = scale * kToBaseTwo;
   for (int r = 0; r < Rows; ++r) {
     for (int64_t d = 0; d < head_size; d += kLanes) {
       store(queries + r * padded_size + d, load(rows[r].in + d, head_size - d) * to_base_two);
@@ -222,7 +225,7 @@ void attend(const Context<Element>& context, Query* rows, float scale, const Nex
     end = std::min((begin / kSpan + 1) * kSpan, rows[Rows - 1].end);
     (next ? score<Rows, true, Element> : score<Rows, false, Element>)(context, queries, begin, end, scores);
     for (int r = 0; r < Rows; ++r) {
-      soften(rows[r], begin, end, scores + r * kSpan, weights + r * kSpan, sums + r * padded_size, padded_size);
+      soften(rows[r], begin, end, scores + r * kSpan, weights + r * kSpan, sums + r * padded_size, padded_size, cap);
     }
     const Element* upcoming[kSpan / kBlock];
     if (next) (end < rows[Rows - 1].end ? Next<Element>{context, end, rows[Rows - 1].end} : *next).list(upcoming);
@@ -239,7 +242,8 @@ void attend(const Context<Element>& context, Query* rows, float scale, const Nex
 template <class Element>
 void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Element* cache_data, int64_t kv_heads,
                int64_t head_size, int64_t sequences, const int32_t* query_starts, const int32_t* context_lens,
-               const int32_t* table_starts, const int32_t* block_tables, float scale, int64_t window, float* out) {
+               const int32_t* table_starts, const int32_t* block_tables, float scale, int64_t window, float cap,
+               const float* sinks, float* out) {
   const Cache<Element> cache{cache_data, kv_heads, head_size};
   const int64_t group = heads / kv_heads;
   // A chunk is one token and KV head, and computes the tiles that start in it, which may be none.
@@ -265,8 +269,9 @@ void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Elem
         rows[r].out = out + (t * heads + head) * head_size;
         rows[r].end = context_lens[s] - length + i + 1;
         rows[r].begin = window ? std::max<int64_t>(0, rows[r].end - window) : 0;
+        if (sinks) rows[r].peak = sinks[head] * kToBaseTwo, rows[r].mass = 1;
       }
-      with_count<kAttentionRows>(height, [&](auto count) { attend<count()>(context, rows, scale, wanted); });
+      with_count<kAttentionRows>(height, [&](auto count) { attend<count()>(context, rows, scale, cap, wanted); });
     }
   });
 }

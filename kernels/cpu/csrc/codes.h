@@ -12,7 +12,13 @@ namespace {
 
 constexpr int kLargestGroup = 128;
 
-// A byte would hold a zero, but the words would then straddle cache lines.
+enum Format { kDense, kInt4, kInt8, kFloat4, kFloat8 };
+
+constexpr int width_of(Format coding) { return coding == kInt4 || coding == kFloat4 ? 4 : 8; }
+constexpr bool is_float(Format coding) { return coding == kFloat4 || coding == kFloat8; }
+
+// For minifloats it is 16 float32 scales instead. A byte would hold a zero, but the words would then straddle
+// cache lines.
 struct Header {
   Float16 scales[kPanelRows], zeros[kPanelRows];
 };
@@ -25,13 +31,13 @@ PHALANX_INLINE Vec zeros_of(const char* at, int v) {
   return widen(reinterpret_cast<const Header*>(at)->zeros + v * kLanes);
 }
 
-template <int Width>
+template <int Width, bool IsFloat = false>
 struct Codes {
   static constexpr int kPerWord = 32 / Width;
   static constexpr uint32_t kLargest = (1 << Width) - 1;
   // What is taken from each code and each zero, so that the codes fit signed bytes.
 #ifdef PHALANX_BYTE_DOTS
-  static constexpr uint32_t kOffset = Width == 8 && kSignedCodes ? 128 : 0;
+  static constexpr uint32_t kOffset = Width == 8 && !IsFloat && kSignedCodes ? 128 : 0;
 #else
   static constexpr uint32_t kOffset = 0;
 #endif
@@ -49,10 +55,10 @@ struct Codes {
 };
 
 // Limited by the page faults of its output.
-template <int Width>
-void pack_codes(Pool& pool, const uint8_t* codes, const uint8_t* zeros, const Float16* scales, int64_t rows,
+template <Format Coding>
+void pack_codes(Pool& pool, const uint8_t* codes, const uint8_t* zeros, const void* scales, int64_t rows,
                 int64_t groups, int64_t group_size, char* packed) {
-  using Code = Codes<Width>;
+  using Code = Codes<width_of(Coding), is_float(Coding)>;
   const int64_t group_bytes = Code::group_bytes(group_size);
   for_each_row(pool, ceil_div(rows, kPanelRows), groups * group_size * kPanelRows, [&](int64_t panel) {
     const int64_t present = std::min<int64_t>(kPanelRows, rows - panel * kPanelRows);
@@ -63,13 +69,16 @@ void pack_codes(Pool& pool, const uint8_t* codes, const uint8_t* zeros, const Fl
       float wide_zeros[kPanelRows] = {};
       for (int i = 0; i < present; ++i) {
         const int64_t from = (panel * kPanelRows + i) * groups + g;
-        header->scales[i] = scales[from];
+        if (is_float(Coding)) reinterpret_cast<float*>(header)[i] = static_cast<const float*>(scales)[from];
+        else header->scales[i] = static_cast<const Float16*>(scales)[from];
         wide_zeros[i] = float(zeros[from]) - Code::kOffset;
         for (int64_t w = 0; w < group_size / Code::kPerWord; ++w) {
           words[w * kPanelRows + i] = Code::word(codes + from * group_size + w * Code::kPerWord);
         }
       }
-      for (int i = 0; i < kPanelRows; i += kLanes) narrow(load(wide_zeros + i), header->zeros + i);
+      for (int i = 0; !is_float(Coding) && i < kPanelRows; i += kLanes) {
+        narrow(load(wide_zeros + i), header->zeros + i);
+      }
     }
   });
 }

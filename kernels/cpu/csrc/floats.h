@@ -1,4 +1,4 @@
-// Products with 4-bit and 8-bit codes in float32, for processors with no dot product of bytes.
+// Products with 4-bit and 8-bit codes in float32: for minifloats, and where there is no dot product of bytes.
 //
 // In each group an output starts from -zero * (the sum of the group's inputs) and adds input * code for its columns in
 // order. It sums scale * that over the groups in order. One token is limited by memory bandwidth, and many by
@@ -11,9 +11,9 @@
 namespace phalanx {
 namespace {
 
-template <int Width>
+template <int Width, bool IsFloat>
 struct FloatProduct {
-  using Code = Codes<Width>;
+  using Code = Codes<Width, IsFloat>;
   static constexpr int kRows = kTileRows, kPanels = kTilePanels;
 
   char* arranged;
@@ -25,22 +25,35 @@ struct FloatProduct {
   // Code j of each word, over weight_of(j). Masking a code where it lies saves a shift. The last is shifted instead,
   // because its top bit would be read as a sign.
   static PHALANX_INLINE Vec widen_code(Bits words, int j) {
+    if constexpr (IsFloat) return widen_minifloat(words << (32 - Width - Code::shift(j)));
     const Bits code = j == Code::kPerWord - 1 ? words >> Code::shift(j) : words & Code::kLargest << Code::shift(j);
     return __builtin_convertvector(Mask(code), Vec);
   }
-  static constexpr float weight_of(int j) { return j == Code::kPerWord - 1 ? 1 : 1.f / (1 << Code::shift(j)); }
+  static constexpr float weight_of(int j) {
+    return IsFloat || j == Code::kPerWord - 1 ? 1 : 1.f / (1 << Code::shift(j));
+  }
+
+  // Of the code at the top of each word. Read as a normal number, a subnormal is too large by as much as it lacks of
+  // the least normal one. So no float32 is subnormal on the way, which some processors take a hundred cycles over.
+  static PHALANX_INLINE Vec widen_minifloat(Bits words) {
+    constexpr int kExponent = Width == 8 ? 4 : 2, kBias = (1 << (kExponent - 1)) - 1;
+    constexpr uint32_t kFields = (Code::kLargest >> 1) << (32 - Width);
+    const Vec normal = Vec(((words & kFields) >> (8 - kExponent)) + ((127 - kBias) << 23));
+    const Vec negated = larger(-normal, multiply_add(normal, splat(-2), splat(2.f / (1 << kBias))));
+    return Vec(Bits(negated) ^ (~words & 0x80000000u));
+  }
 
   // A token's inputs in the order of the stored columns, each times its weight_of, and then minus each group's sum.
   void arrange(int64_t token, const float* inputs, const int32_t* sources) const {
-    float *const to = reinterpret_cast<float*>(arranged) + token * stride, weights[8];
-    for (int j = 0; j < 8; ++j) weights[j] = weight_of(j % Code::kPerWord);
+    float *const to = reinterpret_cast<float*>(arranged) + token * stride, weights[16];
+    for (int j = 0; j < 16; ++j) weights[j] = weight_of(j % Code::kPerWord);
     for (int64_t g = 0; g < groups; ++g) {
       float gathered[kLargestGroup];
       const float* x = gather(inputs, sources, g * group_size, group_size, gathered);
       Vec sums{};
       for (int64_t k = 0; k < group_size; k += kLanes) {
         sums += load(x + k);
-        store(to + g * group_size + k, load(x + k) * load(weights + k % 8));
+        store(to + g * group_size + k, load(x + k) * load(weights + k % 16));
       }
       to[groups * group_size + g] = -sum_lanes(sums);
     }
@@ -61,7 +74,7 @@ struct FloatProduct {
       Vec sums[Rows][kWidth];
       PHALANX_UNROLL for (int p = 0; p < Panels; ++p) __builtin_prefetch(headers + apart[p] + kLeadBytes);
       PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) {
-        const Vec zeros = zeros_of(headers + apart[v / kVectors], v % kVectors);
+        const Vec zeros = IsFloat ? Vec{} : zeros_of(headers + apart[v / kVectors], v % kVectors);
         PHALANX_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = zeros * input_sums[r * stride + g];
       }
       from += sizeof(Header);
@@ -85,7 +98,8 @@ struct FloatProduct {
         PHALANX_UNROLL for (int r = 0; r < Rows; ++r) conceal(inputs[r] += Code::kPerWord);
       }
       PHALANX_UNROLL for (int v = 0; v < kWidth; ++v) {
-        const Vec scales = scales_of(headers + apart[v / kVectors], v % kVectors);
+        const char* const header = headers + apart[v / kVectors];
+        const Vec scales = IsFloat ? read<Vec>(header + v % kVectors * sizeof(Vec)) : scales_of(header, v % kVectors);
         PHALANX_UNROLL for (int r = 0; r < Rows; ++r) {
           float* total = totals + (r * kWidth + v) * kLanes;
           store(total, multiply_add(sums[r][v], scales, load(total)));

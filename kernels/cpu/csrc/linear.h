@@ -20,6 +20,19 @@ struct Dense {
   int64_t token_bytes = stride * sizeof *x, panel_size = ceil_div(columns, 2) * kStep;
   int64_t panel_bytes = panel_size * sizeof(Element);
 
+  // Over inputs that `arrange` will write. Rows are an odd number of 64 bytes, so that they fall in different sets of
+  // the cache.
+  static Dense over(char* arranged, const char* packed, int64_t columns) {
+    constexpr int64_t kLine = kCacheLine / sizeof(Input<Element>);
+    const int64_t stride = (ceil_div(columns, kLine) | 1) * kLine;
+    return {reinterpret_cast<Input<Element>*>(arranged), stride, reinterpret_cast<const Element*>(packed), columns};
+  }
+
+  void arrange(int64_t token, const float* inputs, const int32_t*) const {
+    Input<Element>* const to = const_cast<Input<Element>*>(x) + token * stride;
+    for (int64_t k = 0; k < columns; k += kLanes) store(to + k, load(inputs + k, columns - k));
+  }
+
   template <int Rows, int Panels>
   __attribute__((noinline)) void multiply(int64_t token, const Work<Panels>& work, float* sums) const {
     int64_t apart[Panels];
@@ -39,21 +52,17 @@ struct Dense {
   }
 };
 
-// `rounded` is scratch, with room for each token's inputs in whole cache lines, and a line more.
+// `arranged` is scratch, [tokens, columns + 48] floats.
 template <class Element>
-void linear(Pool& pool, const float* x, int64_t tokens, Input<Element>* rounded, const Element* packed,
-            const float* bias, int64_t rows, int64_t columns, float* out) {
+void linear(Pool& pool, const float* x, int64_t tokens, char* arranged, const char* packed, const float* bias,
+            int64_t rows, int64_t columns, float* out) {
   if constexpr (std::is_same_v<Input<Element>, float>) {
-    multiply(pool, Dense<Element>{x, columns, packed, columns}, tokens, {out, bias, rows});
+    const Dense<Element> method{x, columns, reinterpret_cast<const Element*>(packed), columns};
+    multiply(pool, method, tokens, {out, bias, rows});
   } else {
-    // An odd number of cache lines, so that a tile's rows fall in different sets of the cache.
-    const int64_t stride = (ceil_div(columns, 32) | 1) * 32;
-    for_each_row(pool, tokens, columns, [&](int64_t t) {
-      for (int64_t k = 0; k < columns; k += kLanes) {
-        store(rounded + t * stride + k, load(x + t * columns + k, columns - k));
-      }
-    });
-    multiply(pool, Dense<Element>{rounded, stride, packed, columns}, tokens, {out, bias, rows});
+    const auto method = Dense<Element>::over(arranged, packed, columns);
+    for_each_row(pool, tokens, columns, [&](int64_t t) { method.arrange(t, x + t * columns, nullptr); });
+    multiply(pool, method, tokens, {out, bias, rows});
   }
 }
 

@@ -40,6 +40,35 @@ void norm_heads(Pool& pool, float* qkv, const float* weights, int64_t tokens, in
   });
 }
 
+void head_squares(Pool& pool, const float* qkv, const int32_t* sources, int64_t tokens, int64_t width, int64_t count,
+                  int64_t head_size, float* out) {
+  for_each_row(pool, tokens, width, [&](int64_t t) {
+    for (int64_t h = 0; h < count; ++h) {
+      Vec squares{};
+      for (int64_t i = 0; sources[h] >= 0 && i < head_size; i += kLanes) {
+        const Vec v = load(qkv + t * width + sources[h] * head_size + i, head_size - i);
+        squares = multiply_add(v, v, squares);
+      }
+      out[t * count + h] = sum_lanes(squares);
+    }
+  });
+}
+
+// In place, on the first `normed` columns of qkv, of which `queries` are queries. Heads' squares are summed in order.
+void norm_across(Pool& pool, float* qkv, const float* weights, const float* squares, int64_t tokens, int64_t width,
+                 int64_t normed, int64_t queries, int64_t count, int64_t query_heads, int64_t head_size, float eps) {
+  for_each_row(pool, tokens, normed, [&](int64_t t) {
+    const auto norm = [&](int64_t begin, int64_t end, int64_t first_head, int64_t end_head) {
+      float total = 0;
+      for (int64_t h = first_head; h < end_head; ++h) total += squares[t * count + h];
+      const float scale = 1 / std::sqrt(total / ((end_head - first_head) * head_size) + eps);
+      for (int64_t i = begin; i < end; ++i) qkv[t * width + i] = qkv[t * width + i] * scale * weights[i];
+    };
+    norm(0, queries, 0, query_heads);
+    norm(queries, normed, query_heads, count);
+  });
+}
+
 void add_layer_norm(Pool& pool, const float* x, float* residual, const float* weight, const float* bias, int64_t tokens,
                     int64_t width, float eps, float* out) {
   for_each_row(pool, tokens, width, [&](int64_t t) {

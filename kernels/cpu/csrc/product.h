@@ -20,16 +20,17 @@ constexpr int64_t kLeadBytes = 768;
 
 // Tokens in tiles, and tiles in bands. Tiles are as even as can be, since a short one is slow: 16 tokens are 6 + 5 + 5.
 struct Bands {
-  int64_t tiles, count, short_tile, long_tiles;
+  int64_t tiles, count, short_tile, long_tiles, origin;
 
-  Bands(int64_t tokens, int64_t tile_rows, int64_t token_bytes)
+  Bands(int64_t tokens, int64_t tile_rows, int64_t token_bytes, int64_t origin = 0)
       : tiles(ceil_div(tokens, tile_rows)),
         count(ceil_div(tiles, std::max<int64_t>(4, kBandBytes / (tile_rows * (token_bytes + 1))))),
         short_tile(tokens / tiles),
-        long_tiles(tokens % tiles) {}
+        long_tiles(tokens % tiles),
+        origin(origin) {}
 
   int64_t first_tile(int64_t band) const { return band * tiles / count; }
-  int64_t first_token(int64_t tile) const { return tile * short_tile + std::min(tile, long_tiles); }
+  int64_t first_token(int64_t tile) const { return origin + tile * short_tile + std::min(tile, long_tiles); }
   int64_t height(int64_t tile) const { return short_tile + (tile < long_tiles); }
 };
 
@@ -45,50 +46,63 @@ struct Outputs {
   float* out;
   const float* bias;
   int64_t rows;
+  const int32_t* order = nullptr;  // where each token goes, if not in its own place
 
   // A panel's outputs for `height` tokens: sums + bias, if there is one.
   PHALANX_INLINE void put(const float* sums, int64_t sums_stride, int64_t token, int64_t height, int64_t panel) const {
     const int64_t row = panel * kPanelRows, width = std::min<int64_t>(kPanelRows, rows - row);
     for (int64_t r = 0; r < height; ++r) {
+      float* const to = out + (order ? order[token + r] : token + r) * rows + row;
       for (int64_t i = 0; i < width; i += kLanes) {
         const Vec sum = load(sums + r * sums_stride + i);
-        store(out + (token + r) * rows + row + i, bias ? sum + load(bias + row + i, width - i) : sum, width - i);
+        store(to + i, bias ? sum + load(bias + row + i, width - i) : sum, width - i);
       }
     }
   }
 };
 
+// Some tiles, for the panels of which `first` is the first.
 template <int MostRows, int Panels, class Method>
-void multiply_in_tiles(Pool& pool, const Method& method, int64_t tokens, const Outputs& outputs) {
+void multiply_band(const Method& method, const Bands& bands, int64_t first_tile, int64_t end_tile, int64_t first,
+                   const Outputs& outputs) {
   const int64_t panels = ceil_div(outputs.rows, kPanelRows), apart = ceil_div(panels, Panels);
-  const Bands bands(tokens, MostRows, method.token_bytes);
-  pool.for_each(bands.count * apart, [&](int64_t chunk) {
-    const int64_t band = chunk / apart, first = chunk % apart;
-    const int64_t first_tile = bands.first_tile(band), end_tile = bands.first_tile(band + 1);
-    // A band's tiles each fetch a share of the next panels.
-    Work<Panels> work{{}, bands.tiles == 1 ? kLeadBytes : method.panel_bytes, end_tile - first_tile};
-    // A stream that has ended repeats the first, and its sums are dropped.
-    for (int p = 0; p < Panels; ++p) work.panels[p] = first + p * apart < panels ? first + p * apart : first;
-    for (int64_t tile = first_tile; tile < end_tile; ++tile, work.lead += method.panel_bytes / work.shares) {
-      const int64_t token = bands.first_token(tile), height = bands.height(tile);
-      alignas(kCacheLine) float sums[MostRows * Panels * kPanelRows];
-      with_count<MostRows>(height, [&](auto rows) { method.template multiply<rows()>(token, work, sums); });
-      for (int p = 0; p < Panels && first + p * apart < panels; ++p) {
-        outputs.put(sums + p * kPanelRows, Panels * kPanelRows, token, height, work.panels[p]);
-      }
+  // A band's tiles each fetch a share of the next panels.
+  Work<Panels> work{{}, bands.tiles == 1 ? kLeadBytes : method.panel_bytes, end_tile - first_tile};
+  // A stream that has ended repeats the first, and its sums are dropped.
+  for (int p = 0; p < Panels; ++p) work.panels[p] = first + p * apart < panels ? first + p * apart : first;
+  for (int64_t tile = first_tile; tile < end_tile; ++tile, work.lead += method.panel_bytes / work.shares) {
+    const int64_t token = bands.first_token(tile), height = bands.height(tile);
+    alignas(kCacheLine) float sums[MostRows * Panels * kPanelRows];
+    with_count<MostRows>(height, [&](auto rows) { method.template multiply<rows()>(token, work, sums); });
+    for (int p = 0; p < Panels && first + p * apart < panels; ++p) {
+      outputs.put(sums + p * kPanelRows, Panels * kPanelRows, token, height, work.panels[p]);
     }
-  });
+  }
+}
+
+// Calls body with the most rows and the panels of the tile that suits this many tokens, as constants.
+template <class Method, class Body>
+void with_tile(int64_t tokens, const Body& body) {
+  using std::integral_constant;
+  if constexpr (Method::kPanels < kStreams) {
+    // As many tokens as the registers hold the sums of.
+    constexpr int kFew = std::clamp(Method::kRows * Method::kPanels / kStreams, 1, kFewTokens);
+    if (tokens <= kFew) return body(integral_constant<int, kFew>{}, integral_constant<int, kStreams>{});
+  }
+  body(integral_constant<int, Method::kRows>{}, integral_constant<int, Method::kPanels>{});
 }
 
 template <class Method>
 void multiply(Pool& pool, const Method& method, int64_t tokens, const Outputs& outputs) {
   if (tokens == 0) return;
-  if constexpr (Method::kPanels < kStreams) {
-    // As many tokens as the registers hold the sums of.
-    constexpr int kFew = std::clamp(Method::kRows * Method::kPanels / kStreams, 1, kFewTokens);
-    if (tokens <= kFew) return multiply_in_tiles<kFew, kStreams>(pool, method, tokens, outputs);
-  }
-  multiply_in_tiles<Method::kRows, Method::kPanels>(pool, method, tokens, outputs);
+  with_tile<Method>(tokens, [&](auto most_rows, auto panels) {
+    const int64_t apart = ceil_div(ceil_div(outputs.rows, kPanelRows), panels());
+    const Bands bands(tokens, most_rows(), method.token_bytes);
+    pool.for_each(bands.count * apart, [&](int64_t chunk) {
+      const int64_t first_tile = bands.first_tile(chunk / apart), end_tile = bands.first_tile(chunk / apart + 1);
+      multiply_band<most_rows(), panels()>(method, bands, first_tile, end_tile, chunk % apart, outputs);
+    });
+  });
 }
 
 }  // namespace

@@ -10,21 +10,26 @@
 namespace phalanx {
 namespace {
 
-// `arranged` is scratch, [tokens, groups * (group_size + 1)] floats. Element is the model's type.
-template <int Width, class Element>
+// Element is the model's type.
+template <Format Coding, class Element>
+#ifdef PHALANX_BYTE_DOTS
+using CodeProduct = std::conditional_t<is_float(Coding), FloatProduct<width_of(Coding), true>,
+                                       ByteProduct<width_of(Coding), sizeof(Element) == 4 ? 3 : 2>>;
+#else
+using CodeProduct = FloatProduct<width_of(Coding), is_float(Coding)>;
+#endif
+
+// `arranged` is scratch, [tokens, groups * (group_size + 1)] floats.
+template <Format Coding, class Element>
 void linear_codes(Pool& pool, const float* x, int64_t tokens, int64_t columns, const int32_t* sources, char* arranged,
                   const char* packed, const float* bias, int64_t rows, int64_t groups, int64_t group_size, float* out) {
   const Outputs outputs{out, bias, rows};
 #ifdef PHALANX_AVX2_DIGITS
-  if (Width == 4) {
+  if (Coding == kInt4) {
     return linear_digits(pool, x, tokens, columns, sources, arranged, packed, groups, group_size, outputs);
   }
 #endif
-#ifdef PHALANX_BYTE_DOTS
-  const ByteProduct<Width, sizeof(Element) == 4 ? 3 : 2> method{arranged, packed, groups, group_size};
-#else
-  const FloatProduct<Width> method{arranged, packed, groups, group_size};
-#endif
+  const CodeProduct<Coding, Element> method{arranged, packed, groups, group_size};
   for_each_row(pool, tokens, columns, [&](int64_t t) { method.arrange(t, x + t * columns, sources); });
   multiply(pool, method, tokens, outputs);
 }

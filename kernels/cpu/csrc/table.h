@@ -4,10 +4,12 @@
 #include "activation.h"
 #include "attention.h"
 #include "copy.h"
+#include "experts.h"
 #include "linear.h"
 #include "norm.h"
 #include "quantized.h"
 #include "rope.h"
+#include "routing.h"
 #include "rows.h"
 #include "sample.h"
 #include "weights.h"
@@ -21,19 +23,35 @@ constexpr Kernel kTable[] = {
     Binding<add_layer_norm>::named("add_layer_norm"),
     Binding<add_norm>::named("add_norm"),
     Binding<attention<Element>>::named("attention"),
+    Binding<clamped_gate>::named("clamped_gate"),
     Binding<copy_in<Element>>::named("copy_in"),
     Binding<copy_out<Element>>::named("copy_out"),
     Binding<embed<Element>>::named("embed"),
+    Binding<expert_linear<kDense, Element>>::named("experts_dense"),
+    Binding<expert_linear<kFloat4, Element>>::named("experts_float4"),
+    Binding<expert_linear<kFloat8, Element>>::named("experts_float8"),
+    Binding<expert_linear<kInt4, Element>>::named("experts_int4"),
+    Binding<expert_linear<kInt8, Element>>::named("experts_int8"),
     Binding<gelu>::named("gelu"),
+    Binding<gelu_gate>::named("gelu_gate"),
+    Binding<head_squares>::named("head_squares"),
     Binding<linear<Element>>::named("linear"),
-    Binding<linear_codes<4, Element>>::named("linear_int4"),
-    Binding<linear_codes<8, Element>>::named("linear_int8"),
+    Binding<linear_codes<kFloat4, Element>>::named("linear_float4"),
+    Binding<linear_codes<kFloat8, Element>>::named("linear_float8"),
+    Binding<linear_codes<kInt4, Element>>::named("linear_int4"),
+    Binding<linear_codes<kInt8, Element>>::named("linear_int8"),
+    Binding<mix_experts>::named("mix_experts"),
+    Binding<norm_across>::named("norm_across"),
     Binding<norm_heads>::named("norm_heads"),
     Binding<pack<Element>>::named("pack"),
-    Binding<pack_codes<4>>::named("pack_int4"),
-    Binding<pack_codes<8>>::named("pack_int8"),
+    Binding<pack_codes<kFloat4>>::named("pack_float4"),
+    Binding<pack_codes<kFloat8>>::named("pack_float8"),
+    Binding<pack_codes<kInt4>>::named("pack_int4"),
+    Binding<pack_codes<kInt8>>::named("pack_int8"),
     Binding<rope_store<Element>>::named("rope_store"),
+    Binding<route>::named("route"),
     Binding<sample>::named("sample"),
+    Binding<scale>::named("scale"),
     Binding<silu_gate>::named("silu_gate"),
     Binding<take_rows>::named("take_rows"),
 };

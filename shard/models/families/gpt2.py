@@ -48,6 +48,6 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         scales=tuple(scale / (index + 1) if by_depth else scale for index in range(layers)),
         learned_positions=max_positions(config),
         layer_norm=True,
-        gated=False,
+        activation=("gelu", ()),
         transposed=True,
     )

@@ -15,4 +15,4 @@ def describe(config: Mapping[str, Any]) -> Architecture:
 
 def windows(config: Mapping[str, Any]) -> tuple[int, ...]:
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
-    return read_windows(config, window, config.get("max_window_layers", 28))
+    return read_windows(config, window, range(config.get("max_window_layers", 28), config["num_hidden_layers"]))

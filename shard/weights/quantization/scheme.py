@@ -10,12 +10,18 @@ from phalanx.errors import ConfigError
 @dataclass(frozen=True)
 class Scheme:
     format: str
-    """awq, gptq or gptq_v2 for what a checkpoint holds, and int8 for what is made while loading."""
+    """awq, gptq, gptq_v2 or scaled for what a checkpoint holds, and int8 for what is made while loading."""
     bits: int
     group_size: int
     """The inputs that share a scale; -1 is all of them."""
     rounds_dense: bool = False
     """Whether the matrices that the checkpoint holds dense become int8, the output matrix among them."""
+    block_rows: int = 0
+    """The outputs that share a scale, if it is that of a block."""
+
+
+_METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
+_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", None)
 
 
 def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
@@ -28,9 +34,9 @@ def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
             )
         return Scheme("int8", 8, 128, rounds_dense=True) if requested else None
     method = str(settings.get("quant_method")).lower() if isinstance(settings, Mapping) else None
-    if method not in ("awq", "gptq"):
+    if method not in _METHODS:
         raise ConfigError(
-            f"The checkpoint is quantised with {method}, which is not supported; Phalanx has awq and gptq."
+            f"The checkpoint is quantised with {method}, which is not supported; Phalanx has {', '.join(_METHODS)}."
         )
     if requested not in ("", "int8", method):
         raise ConfigError(f"--quantization is {requested}, and the checkpoint is {method}; drop the flag.")
@@ -42,6 +48,16 @@ def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
             raise ConfigError(f"The checkpoint is {method} with {name} {value!r}, which is not supported.")
         return value
 
+    if method == "mxfp4":
+        return Scheme("scaled", 4, 32, requested == "int8")
+    if method in ("fp8", "fbgemm_fp8"):
+        setting(("fmt",), "e4m3", ("e4m3",))
+        rows, columns = settings.get("weight_block_size") or (0, -1)
+        return Scheme("scaled", 8, columns, requested == "int8", rows)
+    if method == "compressed-tensors":
+        setting(("format",), None, _COMPRESSED_FORMATS)
+        setting(("transform_config",), None, (None, {}))
+        return _compressed_scheme(settings, requested == "int8")
     group_size = setting(("group_size", "q_group_size"), 128, (-1, *range(32, 1025, 32)))
     if method == "awq":
         setting(("version", "format"), "gemm", ("gemm",))
@@ -55,3 +71,25 @@ def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
     setting(("pack_dtype",), "int32", ("int32",))
     layout = setting(("checkpoint_format", "format"), "gptq", ("gptq", "gptq_v2"))
     return Scheme(layout, setting(("bits",), None, (4, 8)), group_size, requested == "int8")
+
+
+def _compressed_scheme(settings: Mapping[str, Any], rounds_dense: bool) -> Scheme:
+    """Which matrices are quantised, and to how many bits, their tensors show. Activations are never quantised."""
+    if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise ConfigError(
+            f"The checkpoint is compressed-tensors with the sparsity {sparsity!r}, which is not supported."
+        )
+    scheme = Scheme("scaled", 8, -1, rounds_dense)
+    for group in (settings.get("config_groups") or {}).values():
+        if not (weights := group.get("weights")):
+            continue
+        kind, bits, size = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size") or -1
+        if (kind, bits) not in (("int", 4), ("int", 8), ("float", 8)) or group.get("format") not in _COMPRESSED_FORMATS:
+            raise ConfigError(
+                f"The checkpoint is compressed-tensors with {kind}{bits} weights in the format "
+                f"{group.get('format') or settings.get('format')}, which is not supported; "
+                "Phalanx has int4, int8 and float8."
+            )
+        rows, columns = weights.get("block_structure") or (scheme.block_rows, max(size, scheme.group_size))
+        scheme = Scheme("scaled", min(bits, scheme.bits), columns, rounds_dense, rows)
+    return scheme

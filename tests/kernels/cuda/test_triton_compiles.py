@@ -12,12 +12,15 @@ import pytest
 import torch
 from packaging.version import Version
 
-from tests.kernels.cases import make_layout, random_tables
+from phalanx.kernels.ops import Softening
+from phalanx.kernels.safe_linear import keep_codes
+from tests.kernels.cases import make_layout, random_coded, random_tables
 from tests.kernels.cuda.compare import copy_to, random_quantized, reference
 from tests.kernels.cuda.machine_code import dump, usage
 
 triton = pytest.importorskip("triton")
 attention = pytest.importorskip("phalanx.kernels.cuda.attention")
+grouped = pytest.importorskip("phalanx.kernels.cuda.grouped")
 linear = pytest.importorskip("phalanx.kernels.cuda.linear")
 quantized = pytest.importorskip("phalanx.kernels.cuda.quantized_linear")
 
@@ -38,7 +41,7 @@ def compiled(monkeypatch, architecture):
         kernel = run(*arguments, warmup=True, **options)
         kernels[kernel.hash] = kernel
 
-    products = linear.product, quantized.kernels.packed_product, quantized.kernels.add_parts
+    products = linear.product, grouped.product, quantized.kernels.packed_product, quantized.kernels.add_parts
     for function in (attention.kernels.prefill, attention.kernels.decode, attention.kernels.merge, *products):
         monkeypatch.setattr(function, "device_caches", defaultdict(function.create_binder))
         monkeypatch.setattr(function, "run", functools.partial(compile_only, function.run))
@@ -170,3 +173,32 @@ def test_packing_compiles_all_that_a_weight_needs(compiled, architecture, dtype,
         if dtype != torch.float32 and architecture != 100:
             assert re.search(r"LDGSTS\S*\.128", loop), "the next tiles should be copied 16 bytes at a time"
             assert not re.search(r"\b(STS|SHFL|LDG\b|I2F)", loop), "a thread should unpack only its own words, by masks"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "coding"),
+    [(75, "int4"), (80, "scattered"), (86, "int8"), (90, "dense"), (90, "float8"), (100, "float4"), (120, "dense")],
+)
+def test_experts_and_softened_attention_compile_once_and_fit(compiled, architecture, coding):
+    dtype = torch.float16 if architecture < 80 else torch.bfloat16
+    ops, matrix, bias = reference(dtype), random_coded(64, 256, coding), torch.zeros(64, dtype=dtype)
+    weight = ops.pack(matrix, bias) if coding == "dense" else keep_codes(matrix, bias, "cpu")
+    experts = grouped.join([weight] * 4, "cpu")
+    for tokens in (1, 16, 33):
+        routing = ops.route(torch.randn(tokens, 4), 2, "chosen")
+        for rows in (tokens, 2 * tokens):
+            grouped.grouped_linear(torch.empty(rows, 256, dtype=dtype), experts, routing, architecture)
+    (kernel,) = compiled.values()
+    assert kernel.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024
+    assert ("mma.sync" in kernel.asm["ptx"]) == (architecture >= 80)
+    assert "wgmma." not in kernel.asm["ptx"]
+    if coding == "dense":
+        assert "cp.async.cg" in kernel.asm["ptx"], "weights should be copied 16 bytes at a time"
+        layout, cache = make_layout([(0, 5)], [[0]]), ops.new_cache(1, 1, 64)
+        softening = Softening(50, torch.zeros(8, dtype=dtype))
+        attention.paged_attention(
+            torch.empty(5, 640, dtype=dtype), cache, layout, 1, 0, architecture, 132, False, softening
+        )
+        for kernel in list(compiled.values())[1:]:
+            assert_avoids_known_bugs(kernel, architecture)
+        assert len(compiled) == 4

@@ -5,12 +5,14 @@ import torch
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.kernels.cpu.stream import Stream
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device import devices
 from tests.models import save_tiny
 from tests.packing import save_packed
+from tests.shard.models.cases import save_case
 from tests.shard.planted import PATHS, plant
 from tests.shard.stand_ins import greedy_step, self_check
 
@@ -27,7 +29,7 @@ def folders(tmp_path_factory):
     return root
 
 
-def check(folder, avoided=(), dtype=torch.bfloat16):
+def check(folder, avoided=(), dtype=torch.float16):
     return self_check(folder, CpuOps(dtype, 1, avoided=avoided), quantization="int8" * (folder.name == "int8"))
 
 
@@ -111,3 +113,35 @@ def test_deterministic_takes_only_safe_paths_that_keep_its_promise(path, is_exac
     else:
         with pytest.raises(ConfigError, match=rf"--deterministic cannot be kept: .* {path} \(it is wrong\)"):
             devices.open_ops(wanted, print)
+
+
+@pytest.mark.parametrize(
+    ("case", "kernel", "path"),
+    [
+        ("granitemoe", "route", "route"),
+        ("granitemoe", "scale", "scale"),
+        ("qwen2_moe", "mix_experts", "mix_experts"),
+        ("gpt_oss", "experts_dense", "expert_linear"),
+        ("gpt_oss", "clamped_gate", "clamped_gate"),
+        ("gemma2", "gelu_gate", "gelu_gate"),
+        ("olmo2", "head_squares", "head_squares"),
+        ("olmo2", "norm_across", "norm_across"),
+    ],
+)
+def test_a_kernel_that_only_some_families_use_is_checked_and_has_a_safe_path(tmp_path, monkeypatch, case, kernel, path):
+    save_case(tmp_path, case)
+    runner, failed = check(tmp_path, dtype=torch.float32)
+    expected, call = logprobs(runner), Stream.call
+    assert failed == {}
+
+    def wrong(stream, name, *arguments, **options):
+        call(stream, name, *arguments, **options)
+        for tensor in arguments if name == kernel else ():
+            if isinstance(tensor, torch.Tensor) and tensor.dim() == 2 and tensor.is_floating_point():
+                tensor[-1] += 1
+
+    monkeypatch.setattr(Stream, "call", wrong)
+    assert list(check(tmp_path, dtype=torch.float32)[1]) == [path]
+    runner, failed = check(tmp_path, [path], torch.float32)
+    assert failed == {}
+    assert logprobs(runner) == pytest.approx(expected, abs=1e-4)

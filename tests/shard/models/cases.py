@@ -23,7 +23,38 @@ def longrope(pairs=8, **settings):
 
 
 DYNAMIC = rope("dynamic", ORIGINAL, factor=3.0)
+GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 20, "pad_token_id": None, **WINDOW}
+GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 44}
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 2, "moe_intermediate_size": 50}
+MIXTURES = {
+    "granitemoe": ("granitemoe", {**GRANITE, **EXPERTS, "tie_word_embeddings": True}, None),
+    "mixtral": ("mixtral", EXPERTS, checkpoints.as_transformers_4),
+    "qwen2_moe": ("qwen2_moe", {**QWEN_EXPERTS, **QWEN_WINDOW, "shared_expert_intermediate_size": 70}, None),
+    "qwen3_moe": ("qwen3_moe", {**QWEN_EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [0], "head_dim": 32}, None),
+    "gpt_oss": (
+        "gpt_oss",
+        {**EXPERTS, **WINDOW, "head_dim": 16, "swiglu_limit": 1.5, **rope("yarn", factor=4.0)},
+        None,
+    ),
+}
 CASES = {
+    **MIXTURES,
+    "granite": ("granite", GRANITE, None),
+    "olmo2": ("olmo2", {"pad_token_id": None}, None),
+    "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, None),
+    "gemma3": (
+        "gemma3_text",
+        {
+            **GEMMA,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+            },
+        },
+        None,
+    ),
     "llama2": ("llama", {"num_key_value_heads": 6, **rope("linear", 32, factor=4.0)}, checkpoints.as_transformers_4),
     "llama3": (
         "llama",

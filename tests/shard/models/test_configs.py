@@ -27,7 +27,7 @@ def describe(**changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mixtral"}, "'mixtral' is not supported"),
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({**GPT2, "activation_function": "gelu"}, "'gelu' is not supported"),

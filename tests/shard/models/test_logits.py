@@ -1,11 +1,18 @@
 """A small random checkpoint of each family and feature, against transformers."""
 
+import functools
+import json
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
+from phalanx.kernels.reference import ReferenceOps
+from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.weights.quantization.rounding import quantize
 from tests.packing import save_packed
-from tests.shard.models.cases import CASES, ORIGINAL, save_case
+from tests.shard.models.cases import CASES, MIXTURES, ORIGINAL, save_case
 from tests.shard.models.expected import assert_match, generated_logprobs, prompt_logprobs, prompt_of
 from tests.shard.models.ranks import Ranks
 from tests.simulation.model import tokens_of
@@ -120,3 +127,41 @@ def test_rope_that_depends_on_length_does_not_depend_on_scheduling(tmp_path, cas
             for cut in (1, 17):
                 resumed = tokens[len(prompt) :][:cut]
                 assert run(ranks, [prompt], resumed=resumed) == [(tokens, logprobs[cut:])]
+
+
+@pytest.mark.parametrize("case", MIXTURES)
+def test_experts_as_transformers_5_holds_them_at_3_shards(tmp_path, case):
+    model, _ = save_case(tmp_path, case)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    check(model, tmp_path, (3,))
+
+
+@pytest.mark.parametrize("case", ["granite", "olmo2", "gemma2", "gemma3", "qwen2_moe", "gpt_oss"])
+def test_the_reference_ops_at_3_shards(tmp_path, case):
+    new_ops = functools.partial(ReferenceOps, torch.device("cpu"), torch.float32)
+    check(save_case(tmp_path, case)[0], tmp_path, (3,), new_ops=new_ops, transport=pb.TRANSPORT_GLOO)
+
+
+@pytest.mark.parametrize("base", ["language_model.model.", "model.language_model."])
+def test_the_text_of_a_gemma_3_with_an_image_side(tmp_path, base):
+    model, _ = save_case(tmp_path, "gemma3")
+    tensors = {
+        name.replace("model.", base, 1): value for name, value in load_file(tmp_path / "model.safetensors").items()
+    }
+    save_file(
+        tensors | {"vision_tower.vision_model.post_layernorm.weight": torch.ones(3)}, tmp_path / "model.safetensors"
+    )
+    text = json.loads((tmp_path / "config.json").read_text())
+    del text["rope_parameters"], text["layer_types"], text["architectures"]
+    text |= {"rope_theta": 500, "rope_local_base_freq": 30, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}
+    config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": text | {"sliding_window_pattern": 2}}))
+    check(model, tmp_path, (2,))
+
+
+@pytest.mark.parametrize(("format", "options"), [("awq", {}), ("gptq", {"shuffled": True})])
+def test_packed_experts_match_their_dequantised_selves(tmp_path, format, options):
+    save_case(source := tmp_path / "dense", "qwen3_moe", moe_intermediate_size=96, intermediate_size=224, num_experts=8)
+    dequantised = save_packed(source, tmp_path / "packed", format, 32, **options)
+    save_file(load_file(source / "model.safetensors") | dequantised, source / "model.safetensors", {"format": "pt"})
+    check(AutoModelForCausalLM.from_pretrained(source, experts_implementation="eager"), tmp_path / "packed", (1, 3))

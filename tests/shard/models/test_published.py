@@ -63,7 +63,7 @@ def stored_shapes(config):
 class Shapes:
     """A checkpoint."""
 
-    is_dummy = False
+    is_dummy, unused = False, ""
 
     def __init__(self, shapes):
         self.shapes, self.used = shapes, set()
@@ -71,7 +71,7 @@ class Shapes:
     def has(self, name):
         return name in self.shapes
 
-    def read(self, name, shape, *ranges, integers=False):
+    def read(self, name, shape, *ranges, integers=False, dtypes=()):
         assert shape == self.shapes[name]
         assert all(0 <= part.start < part.stop <= size for part, size in zip(ranges, shape, strict=False))
         self.used.add(name)
@@ -120,3 +120,33 @@ def test_the_plan_is_valid_at_2_4_and_8_shards(name, monkeypatch):
             values.append(sum(rows * columns for rows, columns in (qkv, attention_out, up, down)))
         assert held == {"vocabulary": vocabulary, "heads": heads, "kv_heads": max(kv_heads, size), "neurons": neurons}
         assert max(values) < 1.15 * sum(values) / size
+
+
+GEMMA3_27B = {"hidden_size": 5376, "intermediate_size": 21504, "num_attention_heads": 32, "num_key_value_heads": 16}
+LARGE = {
+    "Mixtral-8x7B": {"model_type": "mixtral"},
+    "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True},
+    "gpt-oss-120b": {"model_type": "gpt_oss"},
+    "Gemma-3-27B": {"model_type": "gemma3_text", "head_dim": 128, "query_pre_attn_scalar": 168, **GEMMA3_27B},
+}
+"""What is not given is transformers' default, which for the first three is that very model's."""
+
+
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("gathers", [False, True])
+def test_ranks_hold_every_weight_of_a_large_model_between_them_in_even_shares(name, gathers):
+    config = AutoConfig.for_model(**LARGE[name], num_hidden_layers=1).to_dict()
+    model, shapes = models.describe(json.dumps(config)), stored_shapes(LARGE[name] | {"num_hidden_layers": 1})
+    if model.tied_embeddings:
+        del shapes["lm_head.weight"]
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1 and not name.endswith("bias")}
+    total = sum(torch.Size(shape).numel() for shape in matrices.values())
+    for size in (2, 4, 8):
+        held = []
+        for rank in range(size):
+            checkpoint, ops = Shapes(shapes), Recorder()
+            Decoder(model, checkpoint, ops, rank, size, 64, gathers=gathers)
+            assert rank or checkpoint.used == shapes.keys()
+            held.append(sum(rows * columns for rows, columns in ops.shapes))
+        assert total <= sum(held) < 1.01 * total
+        assert max(held) < 1.05 * total / size

@@ -45,7 +45,7 @@ def test_each_type_and_instruction_set(tmp_path, dtype, instruction_set):
     check(tmp_path, new_ops=lambda: CpuOps(dtype, 1, instruction_set=instruction_set))
 
 
-@pytest.mark.parametrize("case", ["llama-dynamic-biases", "gpt2-options", "internlm2"])
+@pytest.mark.parametrize("case", ["llama-dynamic-biases", "gpt2-options", "internlm2", "granitemoe", "gpt_oss"])
 def test_int8(tmp_path, case):
     save_case(tmp_path, case)[1](tmp_path)
     check(tmp_path, quantization="int8")

@@ -32,11 +32,21 @@ def save(folder, form, hidden, layers):
                     "scales": torch.ones(columns // 128, rows).half(),
                 }
             tensors |= {f"{prefix}.{name}.{key}": part for key, part in parts.items()}
+        if form == "experts":
+            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{prefix}.mlp.")}
+            shapes = {
+                "gate.weight": (8, hidden),
+                "experts.gate_up_proj": (8, hidden, hidden),
+                "experts.down_proj": (8, hidden, hidden // 2),
+            }
+            tensors |= {f"{prefix}.mlp.{name}": torch.ones(shape, dtype=torch.half) for name, shape in shapes.items()}
     folder.mkdir()
     write, name = (torch.save, "pytorch_model.bin") if form == "bin" else (save_file, "model.safetensors")
     write(tensors, folder / name)
     config = {"model_type": "llama", "hidden_size": hidden, "intermediate_size": mlp, "vocab_size": vocabulary}
     config |= {"num_hidden_layers": layers, "num_attention_heads": 8, "max_position_embeddings": 64}
+    if form == "experts":
+        config |= {"model_type": "mixtral", "intermediate_size": hidden // 2}
     if form in ("awq", "gptq"):
         config["quantization_config"] = {"quant_method": form, "bits": 4, "group_size": 128}
     (folder / "config.json").write_text(json.dumps(config))
@@ -47,7 +57,7 @@ def save(folder, form, hidden, layers):
 @pytest.mark.slow
 def test_the_peak_of_a_load(tmp_path):
     cases, slices = [], {}
-    for form, layers in {"dense": 12, "bin": 12, "awq": 32, "gptq": 32, "int8": 20}.items():
+    for form, layers in {"dense": 12, "bin": 12, "awq": 32, "gptq": 32, "int8": 20, "experts": 9}.items():
         save(small := tmp_path / f"small-{form}", form, 512, 1)
         whole = save(tmp_path / form, form, 1024, layers)
         cases += [(str(small), str(tmp_path / form), "int8" * (form == "int8"), size) for size in SIZES]

@@ -25,7 +25,7 @@ def test_launching_a_step_reads_nothing_from_the_device(tiny, monkeypatch):
         def rope_store(self, qkv, cos_sin, cache, layout):
             pass
 
-        def attention(self, qkv, cache, layout, scale, window=0):
+        def attention(self, qkv, cache, layout, scale, *options):
             return qkv[:, : -2 * cache.kv_heads * cache.head_size]
 
         def sample(self, logits, sampling):

@@ -12,6 +12,7 @@ import torch
 
 from phalanx.kernels.cpu import ops as cpu_ops
 from phalanx.kernels.cpu.memory import round_up
+from phalanx.kernels.ops import KVLayers
 from phalanx.protos import BLOCK_SIZE
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -36,18 +37,13 @@ class EmulatedOps(cpu_ops.CpuOps):
     def __init__(self, driver, instruction_set, dtype, threads):
         super().__init__(dtype, 1, instruction_set="portable")
         self.instruction_set = instruction_set
-        self._driver, self._threads, self._layers = driver, threads, None
+        self._driver, self._threads = driver, threads
         self.stream.call = self._call
 
     def capture(self, forward):
         pytest.skip("Replays do not cross into the emulator.")
 
-    def _copy(self, kernel, layers, *arguments):
-        self._layers = layers
-        super()._copy(kernel, layers, *arguments)
-        self._layers = None
-
-    def _call(self, kernel, *arguments):
+    def _call(self, kernel, *arguments, holding=None):
         """Sends the arguments with all the memory that they lie in, and takes that memory back."""
         memory, starts, pointers = bytearray(round_up(8 * len(arguments), 64)), {}, []
 
@@ -63,10 +59,15 @@ class EmulatedOps(cpu_ops.CpuOps):
             return offset
 
         for i, argument in enumerate(arguments):
-            if self._layers and argument is self._layers.addresses:
+            if holding and argument is holding.addresses:
                 table = point(8 * i, argument.clone())
-                for layer, cache in enumerate(self._layers.caches):
-                    point(table + 16 * layer, cache.keys)
+                if isinstance(holding, KVLayers):
+                    parts = [part for cache in holding.caches for part in (cache.keys, cache.values)]
+                else:
+                    parts = [part for w in holding.weights for part in (w.data, w.bias, getattr(w, "sources", None))]
+                for index, part in enumerate(parts):
+                    if part is not None:
+                        point(table + 8 * index, part)
             elif isinstance(argument, torch.Tensor):
                 point(8 * i, argument)
             else:

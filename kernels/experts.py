@@ -1,0 +1,44 @@
+"""What the ops of a mixture of experts take and give. A *choice* is one of a token's K experts: row t * K + j."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from phalanx.kernels.ops import Weight
+
+Scoring = Literal["chosen", "all", "sigmoid"]
+"""A choice's weight is the softmax of its logit among the chosen or among all, or else its sigmoid."""
+SCORINGS: tuple[Scoring, ...] = ("chosen", "all", "sigmoid")
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Matrices of one shape and coding."""
+
+    weights: "Sequence[Weight]"
+    addresses: Tensor
+    """int64 [E, parts] on the device: where each one's tensors are, in the back end's order, or 0 for one it lacks."""
+
+
+def address_table(rows: Sequence[Sequence[Tensor | None]], device: torch.device) -> Tensor:
+    addresses = [[0 if part is None else part.data_ptr() for part in parts] for parts in rows]
+    return torch.tensor(addresses, dtype=torch.int64, device=device)
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: Tensor  # int32 [T, K], by falling logit, and among equals by id
+    weights: Tensor  # float32 [T, K]
+    order: Tensor  # int32 [T * K], the choices by expert
+    starts: Tensor  # int32 [E + 1], where each expert's choices start in `order`
+
+
+def sort_choices(experts: Tensor, weights: Tensor, count: int) -> Routing:
+    """It never reads the device, so a CUDA graph can hold it."""
+    ranked, order = experts.flatten().sort(stable=True)
+    bounds = torch.arange(count + 1, dtype=torch.int32, device=experts.device)
+    return Routing(experts, weights, order.int(), torch.searchsorted(ranked, bounds, out_int32=True))

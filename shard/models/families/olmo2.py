@@ -1,0 +1,19 @@
+"""OLMo 2: norms after each block and none before, and norms of all the queries and of all the keys."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from phalanx.shard.models.architecture import Architecture, Names
+from phalanx.shard.models.families import llama
+
+_NAMES = Names(
+    attention_norm="",
+    mlp_norm="",
+    after_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+    wide_norms=("self_attn.q_norm", "self_attn.k_norm"),
+)
+
+
+def describe(config: Mapping[str, Any]) -> Architecture:
+    return replace(llama.describe({"rms_norm_eps": 1e-5, **config}), names=_NAMES)

@@ -1,0 +1,1 @@
+"""Models that no family of ours describes, run through transformers' own code."""

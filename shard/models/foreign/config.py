@@ -1,0 +1,85 @@
+"""Decides from a config.json alone whether transformers' code for a model can run on our attention."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from phalanx.errors import ConfigError, first_line
+from phalanx.formats.rope_config import rope_switch
+from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.models.rope import Rope
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_RECURRENT = ("state_size", "mamba_d_state", "lru_width")
+_OTHER_ATTENTION = (
+    "kv_lora_rank",
+    "num_kv_shared_layers",
+    "attention_chunk_size",
+    "alibi",
+    "use_bidirectional_attention",
+)
+
+
+def open_config(settings: Mapping[str, Any]) -> "PreTrainedConfig":
+    from transformers import CONFIG_MAPPING
+
+    # Matrices are read by our code, which knows the quantisation.
+    plain = {key: value for key, value in settings.items() if key != "quantization_config"}
+    config: PreTrainedConfig = CONFIG_MAPPING[settings["model_type"]].from_dict(plain)
+    return config
+
+
+def describe(settings: Mapping[str, Any]) -> Architecture:
+    import transformers
+
+    model_type = str(settings.get("model_type"))
+
+    def refuse(reason: str) -> NoReturn:
+        raise ConfigError(f"The model type {model_type!r} is not supported: {reason}.")
+
+    if model_type not in transformers.CONFIG_MAPPING:
+        refuse(f"Phalanx has no code for it, and nor has transformers {transformers.__version__}")
+    try:
+        config: Any = open_config(settings)
+    except Exception as error:
+        raise ConfigError(f"transformers cannot read the model's config.json: {first_line(error)}") from None
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if config.is_encoder_decoder or is_masked or not getattr(config, "is_causal", True):
+        refuse("it is an encoder, or has one, and Phalanx runs only decoders")
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.get_text_config() is not config:
+        refuse("it is not a causal language model of text alone")
+    code: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if config.architectures and code.__name__.lower() not in map(str.lower, config.architectures):
+        refuse(f"its architecture is {', '.join(config.architectures)}, and only {code.__name__} generates text")
+    kinds = getattr(config, "layer_types", None) or []
+    others = sorted(set(kinds) - {"full_attention", "sliding_attention"})
+    if others or not hasattr(config, "num_attention_heads") or any(hasattr(config, name) for name in _RECURRENT):
+        refuse(f"it has {', '.join(others) or 'recurrent'} layers, whose state a KV cache cannot hold")
+    if found := [name for name in _OTHER_ATTENTION if getattr(config, name, None)]:
+        refuse(f"its config.json sets {found[0]}, and Phalanx has only ordinary attention")
+    if not code._supports_attention_backend:
+        refuse("transformers' code for it cannot take another implementation of attention")
+    if rope_switch(settings):
+        refuse("its RoPE depends on a sequence's length, which transformers would take from the whole batch")
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    window = min(getattr(config, "sliding_window", None) or 0, 2**30)
+    return Architecture(
+        layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        mlp_size=1,
+        query_heads=heads,
+        kv_heads=1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None) or heads,
+        head_size=head_size,
+        embedding_rows=config.vocab_size,
+        norm_eps=1e-6,
+        rope=Rope.none(head_size),
+        tied_embeddings=getattr(config, "tie_word_embeddings", False),
+        qkv_bias=False,
+        attention_out_bias=False,
+        mlp_bias=False,
+        windows=tuple(window * (kind == "sliding_attention") for kind in kinds) or (window,) * config.num_hidden_layers,
+        score_cap=getattr(config, "attn_logit_softcapping", None) or 0,
+        foreign_config=settings,
+    )

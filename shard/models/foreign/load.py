@@ -1,0 +1,149 @@
+"""Builds transformers' model with no weights, and fills it with one rank's share."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from phalanx.errors import ConfigError
+from phalanx.shard.models.architecture import STACKED_EXPERTS, Architecture, ExpertNames
+from phalanx.shard.models.foreign import modules
+from phalanx.shard.models.foreign.config import open_config
+from phalanx.shard.models.load_mlp import MlpReader
+from phalanx.shard.models.slicer import Slicer
+from phalanx.shard.weights.checkpoint import Checkpoint
+from phalanx.shard.weights.matrices import ALIGNMENT
+from phalanx.shard.weights.partition import split
+
+_ATTENTION = "phalanx"
+_EXPERT_LAYOUTS = (
+    ExpertNames("", ("{}.gate_proj", "{}.up_proj"), "{}.down_proj"),
+    ExpertNames("", ("{}.w1", "{}.w3"), "{}.w2"),
+    ExpertNames("", ("gate_up_proj",), "down_proj", STACKED_EXPERTS.stacked),
+)
+
+
+def build(model: Architecture, attention: modules.PagedAttention) -> Any:
+    """Its parameters are on the meta device. Its buffers, such as RoPE's frequencies, are computed as usual."""
+    from transformers import AttentionInterface, AutoModelForCausalLM
+
+    def without_memory(_: nn.Module, __: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+
+    AttentionInterface.register(_ATTENTION, _attend)
+    with register_module_parameter_registration_hook(without_memory):
+        config = open_config(model.foreign_config or {})
+        network = AutoModelForCausalLM.from_config(config, attn_implementation=_ATTENTION, dtype=torch.float32)
+    for module in network.modules():
+        module.paged_attention = attention
+    return network.eval()
+
+
+def _attend(module: Any, query: Any, key: Any, value: Any, *_: Any, **options: Any) -> tuple[torch.Tensor, None]:
+    return module.paged_attention(query, key, value, **options), None
+
+
+class Filler:
+    def __init__(
+        self, network: Any, model: Architecture, checkpoint: Checkpoint, slicer: Slicer, current: modules.Current
+    ) -> None:
+        self._network, self._model, self._checkpoint = network, model, checkpoint
+        self._slicer, self._current = slicer, current
+        self._stored = _stored_names(network, checkpoint)
+        self._paths = {module: path for path, module in network.named_modules()}
+        self._embedding, self._output = network.get_input_embeddings(), network.get_output_embeddings()
+        self._tied_table: modules.Weight | None = None
+
+    def fill(self) -> None:
+        for module in sorted(self._paths, key=lambda module: module is not self._embedding):
+            path = self._paths[module]
+            if module is self._embedding and type(module) is nn.Embedding:
+                self._network.set_submodule(path, self._table(path, module))
+            elif type(module) is nn.Linear:
+                self._network.set_submodule(path, self._linear(path, module))
+            elif _holds_experts(module):
+                self._network.set_submodule(path, self._experts(path, module))
+            else:
+                self._fill_whole(path, module)
+
+    def _name(self, path: str) -> str:
+        """The checkpoint's name for a module."""
+        return self._stored.get(path, path)
+
+    def _table(self, path: str, module: nn.Embedding) -> nn.Module:
+        slicer, shape = self._slicer, (module.num_embeddings, module.embedding_dim)
+        ours = split(shape[0], slicer.size, ALIGNMENT)[slicer.rank]
+        is_shared = self._model.tied_embeddings and self._current.ops.multiplies_tables
+        table = slicer.matrices.pack_table(self._checkpoint.read(f"{self._name(path)}.weight", shape, ours), is_shared)
+        self._tied_table = table if is_shared else None
+        return modules.Embedding(self._current, table, ours.start)
+
+    def _linear(self, path: str, module: nn.Linear) -> nn.Module:
+        slicer, matrices, (rows, columns) = self._slicer, self._slicer.matrices, module.weight.shape
+        is_tied = module is self._output and self._model.tied_embeddings
+        shares = split(rows, slicer.size, ALIGNMENT) if rows >= slicer.size * ALIGNMENT or is_tied else []
+        ours, name = shares[slicer.rank] if shares else range(rows), self._name(path)
+        bias = None if module.bias is None else matrices.read_dense(f"{name}.bias", (rows,), ours)
+        if is_tied and self._tied_table and bias is None:
+            packed = self._tied_table
+        else:
+            name = self._name(self._paths[self._embedding]) if is_tied else name
+            packed = matrices.pack_whole(matrices.read(name, (rows, columns), ours, range(columns)), bias)
+        return modules.Linear(self._current, packed, list(map(len, shares)))
+
+    def _experts(self, path: str, module: Any) -> nn.Module:
+        count, _, width = module.down_proj.shape
+        is_plain = type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+        if (
+            not is_plain
+            or len(list(module.parameters())) != 2
+            or ("_apply_gate" in vars(type(module)) and _has_own_gate(module))
+        ):
+            raise ConfigError(
+                f"The model is not supported: the experts of {type(module).__name__} are not plain SiLU MLPs."
+            )
+        reader, prefix = MlpReader(self._model, self._slicer, self._current.ops), f"{self._name(path)}."
+        names = reader.find_layout(prefix, _EXPERT_LAYOUTS, count)
+        return modules.Experts(self._current, reader.bank(prefix, names, count, width))
+
+    def _fill_whole(self, path: str, module: nn.Module) -> None:
+        """Norms, learned positions and the like, which every rank holds."""
+        ops, prefix = self._current.ops, f"{self._name(path)}." * bool(path)
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            values = ops.vector(self._checkpoint.read(prefix + name, tuple(parameter.shape)))
+            setattr(module, name, nn.Parameter(values, requires_grad=False))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if name not in module._non_persistent_buffers_set and self._checkpoint.has(prefix + name):
+                stored = self._checkpoint.layout(prefix + name).dtype
+                buffer = self._checkpoint.read(prefix + name, tuple(buffer.shape), dtypes=[stored]).to(buffer.dtype)
+            setattr(module, name, buffer.to(ops.device, copy=True))
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    own = dict(module.named_parameters(recurse=False))
+    return {"gate_up_proj", "down_proj"} <= own.keys() and own["down_proj"].dim() == 3
+
+
+def _has_own_gate(module: Any) -> bool:
+    """transformers gives every class of experts the usual gate, unless it defines another."""
+    return bool(type(module)._apply_gate.__qualname__.startswith(type(module).__name__))
+
+
+def _stored_names(network: Any, checkpoint: Checkpoint) -> dict[str, str]:
+    """Each module's name in the checkpoint. transformers has renamed some since they were published."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    rules = get_model_conversion_mapping(network)
+    paths, found = {path for path, _ in network.named_modules()}, {}
+    for stored in checkpoint.names:
+        name = stored
+        for rule in rules:
+            name = rule.rename_source_key(name)[0] if isinstance(rule, WeightRenaming) else name
+        # An expert that is a module in the checkpoint is a part of one here.
+        for dropped in (1, 3):
+            module, theirs = name.rsplit(".", dropped)[0], stored.rsplit(".", dropped)[0]
+            for path in {module, f"{network.base_model_prefix}.{module}"} & paths:
+                found.setdefault(path, theirs)
+    return found

@@ -1,0 +1,111 @@
+"""Reads one rank's share of an MLP, or of a mixture of them. Every rank has a slice of each expert."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from phalanx.errors import ConfigError
+from phalanx.kernels.ops import Ops, Weight
+from phalanx.shard.models import blocks, mixture
+from phalanx.shard.models.architecture import Architecture, ExpertNames
+from phalanx.shard.models.slicer import Part, Share, Slicer, in_turn
+from phalanx.shard.weights.matrices import ALIGNMENT, as_tensor
+from phalanx.shard.weights.partition import split
+
+
+@dataclass(frozen=True)
+class MlpReader:
+    model: Architecture
+    slicer: Slicer
+    ops: Ops
+
+    def layer(self, prefix: str, index: int) -> blocks.Mlp | mixture.Mixture:
+        experts = self.model.experts
+        if not experts or index in experts.dense_layers:
+            return self._dense(prefix)
+        names = self.find_layout(prefix, experts.layouts, experts.count)
+        router = mixture.Router(self._router(prefix + names.router, experts.count), experts.choices, experts.scoring)
+        banks = [(router, self.bank(prefix, names, experts.count, experts.width))]
+        if experts.shared_width and (shared := experts.shared):
+            gate = mixture.Router(self._router(prefix + shared.router, 1), 1, "sigmoid")
+            banks.append((gate, self.bank(prefix, shared, 1, experts.shared_width)))
+        return mixture.Mixture(banks)
+
+    def find_layout(self, prefix: str, layouts: Sequence[ExpertNames], count: int) -> ExpertNames:
+        matrices = self.slicer.matrices
+        for names in layouts:
+            if (matrices.of_expert(0, count) if names.stacked else matrices).has(prefix + names.down.format(0)):
+                return names
+        # Reading it will say what the checkpoint lacks.
+        return layouts[0]
+
+    def bank(self, prefix: str, names: ExpertNames, count: int, width: int) -> mixture.Bank:
+        matrices = self.slicer.matrices
+
+        def each() -> Iterator[tuple[Slicer, list[str], str]]:
+            for expert in range(count):
+                own = matrices.of_expert(expert, count) if names.stacked else matrices
+                slicer = replace(self.slicer, matrices=own, transposed=names.transposed)
+                yield slicer, [prefix + name.format(expert) for name in names.up], prefix + names.down.format(expert)
+
+        slicer, _, down = next(each())
+        shares = self._shares(slicer, down, width)
+        if not all(shares):
+            raise ConfigError(f"An expert's {width} neurons are too few for {self.slicer.size} shards.")
+        return mixture.Bank(
+            up=matrices.pack_experts(count, (self._up(*found, shares, names.interleaved) for found in each())),
+            activate=self._activation(),
+            down=matrices.pack_experts(count, (self._down(slicer, down, shares) for slicer, _, down in each())),
+            widths=(list(map(len, shares)), list(map(len, slicer.output_shares))) if slicer.gathers else None,
+        )
+
+    def _dense(self, prefix: str) -> blocks.Mlp:
+        slicer, names, pack = self.slicer, self.model.names, self.slicer.matrices.pack_whole
+        shares = self._shares(slicer, down := prefix + names.down, self.model.mlp_size)
+        up = pack(*self._up(slicer, [prefix + name for name in names.up], down, shares))
+        last = pack(*self._down(slicer, down, shares))
+        if not slicer.gathers:
+            return blocks.Mlp(up, self._activation(), blocks.ReducedProjection([last]))
+        widths = list(map(len, shares)), list(map(len, slicer.output_shares))
+        return blocks.Mlp(up, self._activation(), blocks.GatheredProjection(last, *widths))
+
+    def _activation(self) -> Callable[[Tensor], Tensor]:
+        op, settings = self.model.activation
+        return partial(_activate, getattr(self.ops, op), settings)
+
+    def _router(self, name: str, count: int) -> Weight:
+        """Whole on every rank, and never rounded: a small error in it changes a token's experts."""
+        matrices, shape = self.slicer.matrices, (count, self.model.hidden_size)
+        whole = range(shape[0]), range(shape[1])
+        is_packed = matrices.is_packed(name)
+        matrix = (
+            matrices.read(name, shape, *whole) if is_packed else matrices.read_dense(f"{name}.weight", shape, *whole)
+        )
+        bias = matrices.read_dense(f"{name}.bias", shape[:1], whole[0]) if self.model.mlp_bias else None
+        return matrices.pack_whole(matrix, bias)
+
+    @staticmethod
+    def _shares(slicer: Slicer, down: str, width: int) -> list[range]:
+        return split(width, slicer.size, ALIGNMENT if slicer.gathers else slicer.matrices.input_unit(down, width))
+
+    def _up(self, slicer: Slicer, up: list[str], down: str, shares: list[range], interleaved: bool = False) -> Share:
+        width, ours = shares[-1].stop, shares[slicer.rank]
+        neurons = slicer.matrices.order_inputs(down, width)[ours.start : ours.stop]
+        parts: list[Part] = in_turn(up, [(width, neurons)] * (1 if self.model.activation[0] == "gelu" else 2))
+        if interleaved:
+            parts = [(up[0], 2 * width, torch.cat([2 * as_tensor(neurons) + half for half in (0, 1)]))]
+        return slicer.by_rows(parts, self.model.mlp_bias)
+
+    def _down(self, slicer: Slicer, down: str, shares: list[range]) -> Share:
+        width, ours = shares[-1].stop, shares[slicer.rank]
+        order = slicer.matrices.order_inputs(down, width)
+        if slicer.gathers:
+            return slicer.whole_rows(down, order, self.model.mlp_bias)
+        return slicer.by_columns(down, width, order[ours.start : ours.stop], self.model.mlp_bias)
+
+
+def _activate(op: Callable[..., Tensor], settings: Sequence[float], x: Tensor) -> Tensor:
+    return op(x, *settings)

@@ -1,0 +1,64 @@
+"""The kernels that only some families use: those of experts, minifloats, other gates and softened attention."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from phalanx.kernels.experts import SCORINGS
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.collectives.group import Group
+from tests.kernels.cases import CODINGS, random_coded
+from tests.kernels.cuda.compare import copy_to, reference
+from tests.shard.models.cases import save_case
+from tests.shard.stand_ins import greedy_step, self_check
+
+pytestmark = pytest.mark.gpu
+EXACT = reference(torch.float32)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_routing_matches_the_reference(make_ops, scoring):
+    ops = make_ops(torch.float16)
+    for count, choices in ((1, 1), (7, 3), (130, 8)):
+        logits = ((4 * torch.randn(5, count)).round() / 2).half()
+        logits[0], logits[1, -1] = torch.nan, torch.nan
+        ours = ops.route(logits.to(ops.device), choices, scoring)
+        for name, value in vars(EXACT.route(logits, choices, scoring)).items():
+            assert_close(getattr(ours, name).cpu(), value, equal_nan=True)
+
+
+@pytest.mark.parametrize(("dtype", "coding"), [(torch.float32, "dense"), *((torch.float16, each) for each in CODINGS)])
+def test_each_choice_gets_its_experts_product_with_the_same_bits_in_any_batch(make_ops, dtype, coding):
+    ops, columns = make_ops(dtype), 70 if coding == "dense" else 96
+    shares = [(random_coded(69, columns, coding), torch.randn(69).half()) for _ in range(3)]
+    ours, theirs = (each.join_experts([each.pack_expert(*share) for share in shares]) for each in (ops, EXACT))
+    logits, x = torch.randn(36, 3).index_fill(1, torch.tensor(1), -9), torch.randn(36, columns).to(dtype)
+
+    def first(tokens):
+        routing = copy_to(ops.device, EXACT.route(logits[:tokens], 2, "chosen"))
+        return ops.expert_linear(x[:tokens].to(ops.device), ours, routing).cpu()
+
+    whole, expected = first(36), EXACT.expert_linear(x.float(), theirs, EXACT.route(logits, 2, "chosen"))
+    assert_close(whole.float(), expected, atol=4e-3, rtol=2e-3)
+    assert torch.equal(first(1), whole[:2])
+    if coding.startswith("float"):
+        alone = ops.linear(x.to(ops.device), ops.pack_quantized(*shares[0])).cpu()
+        assert_close(alone.float(), EXACT.linear(x.float(), theirs.weights[0]), atol=4e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("case", ["gpt_oss", "gemma2", "olmo2"])
+def test_a_family_passes_its_self_check_and_gives_transformers_logprobs(make_ops, tmp_path, case):
+    shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    model, _ = save_case(tmp_path, case, num_hidden_layers=1, intermediate_size=24, **shape)
+    runner, failed = self_check(tmp_path, make_ops(torch.float32), enforce_eager=True)
+    assert failed == {}
+    runner.join(Group(), 2, pb.GraphChecks())
+    tokens = [3, 9, 27, 81]
+    for step in (greedy_step([tokens[:]], [4], [[0]]), greedy_step([[-1]], [5], [[0]])):
+        response = runner.launch(step).wait()
+        expected = model(torch.tensor([tokens])).logits[0, -1, :257].log_softmax(-1).max(0)
+        assert (response.token_ids, response.logprobs[0].logprob) == (
+            [expected.indices],
+            pytest.approx(expected.values.item(), abs=1e-4),
+        )
+        tokens += response.token_ids

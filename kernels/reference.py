@@ -87,7 +87,8 @@ class ReferenceOps(Ops):
 
     def mix_experts(self, x: Tensor, routing: Routing) -> Tensor:
         first, *rest = (x.float().unflatten(0, routing.weights.shape) * routing.weights[..., None]).unbind(1)
-        return sum(rest, first).to(x.dtype).contiguous()
+        total: Tensor = sum(rest, first)
+        return total.to(x.dtype).contiguous()
 
     def scale(self, x: Tensor, factor: float, cap: float = 0) -> None:
         if cap:
@@ -116,7 +117,7 @@ class ReferenceOps(Ops):
         heads.copy_(functional.rms_norm(heads.float(), [head_size], eps=eps) * weights.view(-1, head_size))
 
     def head_squares(self, qkv: Tensor, sources: Tensor, head_size: int) -> Tensor:
-        squares = qkv.float().unflatten(1, (-1, head_size)).square().sum(-1)
+        squares: Tensor = qkv.float().unflatten(1, (-1, head_size)).square().sum(-1)
         return squares.index_select(1, sources.clamp(min=0)).masked_fill_(sources < 0, 0)
 
     def norm_across(self, qkv: Tensor, norm: WideNorm, squares: Tensor) -> None:

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from phalanx.errors import ConfigError
+from phalanx.kernels.ops import Weight
 from phalanx.shard.models.architecture import STACKED_EXPERTS, Architecture, ExpertNames
 from phalanx.shard.models.foreign import modules
 from phalanx.shard.models.foreign.config import open_config
@@ -28,7 +29,7 @@ def build(model: Architecture, attention: modules.PagedAttention) -> Any:
     """Its parameters are on the meta device. Its buffers, such as RoPE's frequencies, are computed as usual."""
     from transformers import AttentionInterface, AutoModelForCausalLM
 
-    def without_memory(_: nn.Module, __: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def without_memory(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
         return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
     AttentionInterface.register(_ATTENTION, _attend)
@@ -53,7 +54,7 @@ class Filler:
         self._stored = _stored_names(network, checkpoint)
         self._paths = {module: path for path, module in network.named_modules()}
         self._embedding, self._output = network.get_input_embeddings(), network.get_output_embeddings()
-        self._tied_table: modules.Weight | None = None
+        self._tied_table: Weight | None = None
 
     def fill(self) -> None:
         for module in sorted(self._paths, key=lambda module: module is not self._embedding):
@@ -136,7 +137,7 @@ def _stored_names(network: Any, checkpoint: Checkpoint) -> dict[str, str]:
     from transformers.core_model_loading import WeightRenaming
 
     rules = get_model_conversion_mapping(network)
-    paths, found = {path for path, _ in network.named_modules()}, {}
+    paths, found = {path for path, _ in network.named_modules()}, dict[str, str]()
     for stored in checkpoint.names:
         name = stored
         for rule in rules:

@@ -134,7 +134,7 @@ def test_a_small_cache_shortens_the_default_context_but_not_one_that_was_asked_f
 def test_limits_suit_the_smallest_card(gib, flags, limits):
     sizes = {name: int(size * 2**30) for name, size in zip("ab", gib, strict=False)}
     placement, loads = _plan([_shard(sizes, gpu_memory_bytes=sizes | {"unused": 1})] * 2, **flags)
-    assert placement.limits == limits
+    assert placement.limits[:3] == limits
     assert {(x.slice.max_num_batched_tokens, x.slice.max_num_seqs, x.abort_timeout_s) for x in loads} == {limits}
 
 

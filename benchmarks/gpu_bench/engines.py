@@ -35,7 +35,10 @@ def phalanx(model: Path, shape: Shape, device: torch.device, dtype: str, flags: 
     with Deployment(environment | {"HF_HUB_OFFLINE": "1"}) as deployment:
         order_file = deployment.folder / "order.json"
         deployment.environment[profiled_worker.ORDER_VARIABLE] = str(order_file)
-        server = deployment.serve(model, "--device", device.type, "--dtype", dtype, *_PATIENCE, *flags)
+        # Random weights fall into loops, which speculation would turn into speed that no real model has.
+        server = deployment.serve(
+            model, "--device", device.type, "--dtype", dtype, "--no-speculation", *_PATIENCE, *flags
+        )
         try:
             yield from checked(_measure(server, shape, device, order_file, is_default=not flags), server.status)
             if not flags:

@@ -1,4 +1,5 @@
-// out = gate * sigmoid(slope * gate) * (up + 1), with gate at most the limit and up within it. gate.cuh has the contract.
+// out = gate * sigmoid(slope * gate) * (up + 1), with gate at most the limit and up within it.
+// gate.cuh has the contract.
 #include "gate.cuh"
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)

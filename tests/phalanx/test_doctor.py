@@ -144,7 +144,8 @@ def test_every_op_is_checked_and_a_wrong_one_is_named(monkeypatch):
     plant(monkeypatch.setattr, "gelu")
     passed, failed = kernels.self_check(lambda avoided: CpuOps(torch.bfloat16, 1, avoided=avoided))
     assert list(failed) == ["gelu"]
-    assert {*passed, *failed} == {*PATHS.values()}
+    of_some_families = "route expert_linear mix_experts scale gelu_gate clamped_gate head_squares norm_across"
+    assert {*passed, *failed} == {*PATHS.values(), *of_some_families.split()}
 
 
 def gpus(*found, shards=1, **changes):

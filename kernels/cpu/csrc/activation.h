@@ -13,7 +13,9 @@ PHALANX_INLINE Vec sigmoid(Vec x) {
 }
 
 // cap * tanh(x / cap), in which tanh(u) is 2 sigmoid(2u) - 1.
-PHALANX_INLINE Vec capped(Vec x, float cap) { return multiply_add(sigmoid(x * (2 / cap)), splat(2 * cap), splat(-cap)); }
+PHALANX_INLINE Vec capped(Vec x, float cap) {
+  return multiply_add(sigmoid(x * (2 / cap)), splat(2 * cap), splat(-cap));
+}
 
 // By the tanh approximation, in which (1 + tanh(u)) / 2 is sigmoid(2u).
 PHALANX_INLINE Vec gelu_of(Vec v) {

@@ -121,9 +121,9 @@ PHALANX_INLINE void exponentiate(Vec (&x)[Count]) {
 
 // Turns Count vectors of scores into weights, which it adds to `mass` in order.
 template <int Count, class Weight>
-PHALANX_INLINE void weigh(const float* scores, float peak, Weight* to, Vec& mass) {
+PHALANX_INLINE void weigh(const float* scores, float scale, float peak, Weight* to, Vec& mass) {
   Vec weights[Count];
-  PHALANX_UNROLL for (int v = 0; v < Count; ++v) weights[v] = load(scores + v * kLanes) - peak;
+  PHALANX_UNROLL for (int v = 0; v < Count; ++v) weights[v] = load(scores + v * kLanes) * scale - peak;
   exponentiate(weights);
   PHALANX_UNROLL for (int v = 0; v < Count; ++v) {
     store(to + v * kLanes, weights[v]);
@@ -132,27 +132,28 @@ PHALANX_INLINE void weigh(const float* scores, float peak, Weight* to, Vec& mass
 }
 
 // Turns a row's scores for positions [begin, end) of a span into weights, and rescales its sums to the new peak.
+// Scores, and the cap, are not yet scaled: a query that was scaled first would be rounded even if it is a bfloat16.
 template <class Weight>
 void soften(Query& query, int64_t begin, int64_t end, float* scores, Weight* weights, float* sums,
-            int64_t padded_size, float cap) {
+            int64_t padded_size, float scale, float cap) {
   const int64_t span = begin / kSpan * kSpan;
   const int64_t first = (begin - span) / kBlock * kBlock, last = ceil_div(end - span, kBlock) * kBlock;
-  for (int64_t i = first; cap && i < last; i += kLanes) store(scores + i, capped(load(scores + i), cap * kToBaseTwo));
+  for (int64_t i = first; cap && i < last; i += kLanes) store(scores + i, capped(load(scores + i), cap));
   // Overwritten, because an unused slot may have scored NaN.
   for (int64_t i = first; i < std::min(query.begin - span, last); ++i) scores[i] = -kInfinity;
   for (int64_t i = std::max(query.end - span, first); i < last; ++i) scores[i] = -kInfinity;
 
-  Vec low = splat(query.peak), high = low;
+  Vec low = splat(-kInfinity), high = low;
   int64_t i = first;
   for (; i + 2 * kLanes <= last; i += 2 * kLanes) {
     low = larger(load(scores + i), low);
     high = larger(load(scores + i + kLanes), high);
   }
   if (i < last) low = larger(load(scores + i), low);
-  const float peak = largest_lane(larger(low, high));
+  const float peak = std::max(query.peak, largest_lane(larger(low, high)) * scale);
   Vec mass{};
-  for (i = first; i + 4 * kLanes <= last; i += 4 * kLanes) weigh<4>(scores + i, peak, weights + i, mass);
-  for (; i < last; i += kBlock) weigh<kVectors>(scores + i, peak, weights + i, mass);
+  for (i = first; i + 4 * kLanes <= last; i += 4 * kLanes) weigh<4>(scores + i, scale, peak, weights + i, mass);
+  for (; i < last; i += kBlock) weigh<kVectors>(scores + i, scale, peak, weights + i, mass);
   if (peak != query.peak) {
     Vec decay[] = {splat(query.peak - peak)};
     exponentiate(decay);
@@ -215,17 +216,17 @@ void attend(const Context<Element>& context, Query* rows, float scale, float cap
   float* sums = static_cast<float*>(__builtin_alloca_with_align(2 * sums_bytes, 8 * kCacheLine));
   Factor* queries = reinterpret_cast<Factor*>(sums + Rows * padded_size);
   std::memset(sums, 0, sums_bytes);
-  const float to_base_two = scale * kToBaseTwo;
   for (int r = 0; r < Rows; ++r) {
     for (int64_t d = 0; d < head_size; d += kLanes) {
-      store(queries + r * padded_size + d, load(rows[r].in + d, head_size - d) * to_base_two);
+      store(queries + r * padded_size + d, load(rows[r].in + d, head_size - d));
     }
   }
   for (int64_t begin = rows[0].begin, end; begin < rows[Rows - 1].end; begin = end) {
     end = std::min((begin / kSpan + 1) * kSpan, rows[Rows - 1].end);
     (next ? score<Rows, true, Element> : score<Rows, false, Element>)(context, queries, begin, end, scores);
     for (int r = 0; r < Rows; ++r) {
-      soften(rows[r], begin, end, scores + r * kSpan, weights + r * kSpan, sums + r * padded_size, padded_size, cap);
+      soften(rows[r], begin, end, scores + r * kSpan, weights + r * kSpan, sums + r * padded_size, padded_size,
+             scale * kToBaseTwo, cap / scale);
     }
     const Element* upcoming[kSpan / kBlock];
     if (next) (end < rows[Rows - 1].end ? Next<Element>{context, end, rows[Rows - 1].end} : *next).list(upcoming);

@@ -92,7 +92,7 @@ def test_int8_is_within_half_a_step(columns):
 @pytest.mark.parametrize(
     ("settings", "requested", "cause"),
     [
-        ({"quant_method": "fp8"}, "", "quantised with fp8"),
+        ({"quant_method": "bitsandbytes"}, "", "quantised with bitsandbytes"),
         ({"quant_method": "awq", "version": "gemv"}, "", "version 'gemv'"),
         ({"quant_method": "awq", "zero_point": False}, "", "zero_point False"),
         ({"quant_method": "gptq", "bits": 3}, "", "bits 3"),

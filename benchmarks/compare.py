@@ -50,10 +50,11 @@ async def take_turns(
         await engine([random_prompt(random.Random(), 64)], 8, 0)
     for round in range(rounds):
         limits.append(measure_limits())
-        for work in works:
+        # One request is quick, and its ratio is the closest, so it takes three turns a round.
+        for turn, work in enumerate(each for work in works for each in [work] * (3 if work == ONE else 1)):
             requests, prompt, output_len, temperature = WORKLOADS[work]
             prompts, input_lens = [prompt() for _ in range(requests)], None
-            for name, engine in list(running.items())[:: -1 if round % 2 else 1]:
+            for name, engine in list(running.items())[:: -1 if (round + turn) % 2 else 1]:
                 # It takes as long as the others together, and is never close.
                 if name == "transformers" and round:
                     continue

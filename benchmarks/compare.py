@@ -73,6 +73,10 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits
     rates: report.Rates = defaultdict(dict)
     parts, rounds = arguments.parts, arguments.rounds
 
+    async def measure(running: dict[str, engines.Engine], *works: str) -> None:
+        if chosen := [work for work in works if work in arguments.workloads]:
+            await take_turns(running, chosen, rounds, rates, limits)
+
     def ours(model: Path, shards: int, *flags: str, guesses: bool = False) -> engines.Engine:
         server = engines.phalanx(model, shards, *flags, *[] if guesses else ["--no-speculation"])
         return engines.at_address(stack.enter_context(server).address("http"))
@@ -93,9 +97,11 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits
             if "extras" in parts:
                 extras = {"Phalanx, 2 shards": ours(folder, 2), "transformers": engines.transformers(folder)}
                 extras[report.FOREIGN] = ours(folder, 1, "--model-impl", "transformers")
-            await take_turns(plain | peers | extras, [*PLAIN_INPUT_LENS], rounds, rates, limits)
+            await measure(plain | peers | extras, *PLAIN_INPUT_LENS)
             is_llama = json.loads((folder / "config.json").read_text())["model_type"] == "llama"
-            for work, input_len in PLAIN_INPUT_LENS.items() if is_llama else ():
+            for work, input_len in PLAIN_INPUT_LENS.items():
+                if not (is_llama and work in arguments.workloads):
+                    continue
                 sizes = WORKLOADS[work].requests, input_len, WORKLOADS[work].output_len
                 rates[report.LIMIT][work] = [
                     tokens_of(work) / each.seconds(folder, *sizes) for each in limits[-rounds:]
@@ -103,15 +109,15 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits
         if "speculation" in parts:
             plain[report.GUESSING] = ours(folder, 1, guesses=True)
             peers[report.LLAMA_GUESSING] = theirs("BF16" if has_bfloat16_dots() else "F16", *engines.LLAMA_NGRAM)
-            await take_turns(plain | peers, [COPY], rounds, rates, limits)
-            await take_turns(plain, [PROSE, PROSE_SIXTEEN], rounds, rates, limits)
+            await measure(plain | peers, COPY)
+            await measure(plain, PROSE, PROSE_SIXTEEN)
     with contextlib.ExitStack() as stack:
         if "quantised" in parts:
             packed = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             save_packed(folder, packed, "awq", group_size=64)
             running = {"Phalanx, int8": ours(folder, 1, "-q", "int8"), "llama.cpp, Q8_0": theirs("Q8_0")}
             running |= {"Phalanx, int4": ours(packed, 1, "-q", "int8"), "llama.cpp, Q4_0": theirs("Q4_0")}
-            await take_turns(running, [ONE, PREFILL], rounds, rates, limits)
+            await measure(running, ONE, PREFILL)
     return rates
 
 
@@ -121,7 +127,7 @@ def main() -> None:
     parser.add_argument("--llama-bin", type=Path, required=True, help="the folder of llama-server and llama-quantize")
     parser.add_argument("--llama-converter", type=Path, required=True, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--gguf-cache", type=Path, default=Path("build/gguf"))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--parts",
         nargs="+",
@@ -129,7 +135,10 @@ def main() -> None:
         default=PARTS,
         help="extras are 2 shards, transformers, and --model-impl transformers",
     )
-    parser.add_argument("--add-to", type=Path, help="an earlier --output-json, whose other models to keep")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    parser.add_argument(
+        "--add-to", type=Path, help="an earlier --output-json, whose other models and workloads to keep"
+    )
     parser.add_argument("--write-page", type=Path, help="a page whose table and plot to replace")
     parser.add_argument("--output-json")
     arguments = parser.parse_args()
@@ -144,7 +153,8 @@ def main() -> None:
     if "overheads" in arguments.parts:
         results["overheads"] = asyncio.run(measure_overheads(next(iter(folders.values())), arguments.rounds))
     for name, folder in folders.items():
-        results["rates"][name] = asyncio.run(compare(name, folder, arguments, limits))
+        for engine, by_work in asyncio.run(compare(name, folder, arguments, limits)).items():
+            results["rates"].setdefault(name, {}).setdefault(engine, {}).update(by_work)
         results["limits"] = Limits(*map(statistics.median, zip(*limits, strict=True)))._asdict()
         write_results(
             arguments.output_json, "compare", {"models": arguments.models, "threads": engines.THREADS}, results

@@ -51,7 +51,7 @@ async def take_turns(
     for round in range(rounds):
         limits.append(measure_limits())
         # One request is quick, and its ratio is the closest, so it takes three turns a round.
-        for turn, work in enumerate(each for work in works for each in [work] * (3 if work == ONE else 1)):
+        for turn, work in enumerate(works + [ONE] * 2 * (ONE in works)):
             requests, prompt, output_len, temperature = WORKLOADS[work]
             prompts, input_lens = [prompt() for _ in range(requests)], None
             for name, engine in list(running.items())[:: -1 if (round + turn) % 2 else 1]:

@@ -35,7 +35,7 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         raise ConfigError(f"The model {name!r} has no config.json.")
     # A hub snapshot is named for its commit, which pins every shard to the same files.
     name, revision = (str(config_path.parent), None) if os.path.isdir(name) else (name, config_path.parent.name)
-    config = text_config(hub.read_json(config_path))
+    config = text_config(as_written := hub.read_json(config_path))
     if (rows := config.get("vocab_size")) is None:
         raise ConfigError(
             f"{config_path} has no vocab_size; it is not the config of a language model that Phalanx runs."
@@ -43,7 +43,7 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
     if not isinstance(rows, int) or rows < 1:
         raise ConfigError(f"{config_path} has vocab_size {rows!r}; it must be a positive integer.")
     if quantization := _find_quantization(source, revision, config.get("quantization_config")):
-        config["quantization_config"] = quantization
+        as_written["quantization_config"] = quantization
     generation_path = hub.fetch(source, revision, "generation_config.json")
     generation = hub.read_json(generation_path) if generation_path else {}
     if settings.tokenizer:
@@ -62,7 +62,7 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         name=name,
         revision=revision or "",
         folder=str(config_path.parent),
-        config_json=json.dumps(config),
+        config_json=json.dumps(as_written),
         model_type=str(config.get("model_type")),
         checkpoint_dtype=str(config.get("dtype") or config.get("torch_dtype")),
         max_positions=rope_config.max_positions(config),

@@ -85,7 +85,11 @@ def write_page(results: dict[str, Any], page: Path) -> None:
         for place, (label, (names, colour)) in enumerate(bars.items()):
             heights = [max(_median(rates, n, work) for n in names) / top for work, top in zip(works, best, strict=True)]
             places = [index + 0.27 * (place - 1) for index in range(len(works))]
-            axes.bar_label(axes.bar(places, heights, 0.25, color=colour, label=label), fmt="%.1f", fontsize=7)
+            axes.bar_label(
+                axes.bar(places, heights, 0.25, color=colour, label=label),
+                fmt=lambda h: f"{h:.2f}" * bool(h),
+                fontsize=7,
+            )
         axes.set(title=model, xticks=range(len(works)))
         axes.set_xticklabels(works, fontsize=8)
         axes.spines[["top", "right"]].set_visible(False)

@@ -57,6 +57,7 @@ def test_a_real_model_among_others_in_chunks_on_more_threads_and_after_a_prefix_
     assert (again.token_ids, [entry.logprob for entry in again.logprobs]) == (alone[2][0], alone[2][2])
 
 
+@pytest.mark.slow
 def test_speculation_changes_nothing_whatever_a_request_asks_for_and_through_a_kill(shards):
     passage = "The ferry leaves the north pier at six, and it calls at three islands before noon. "
     asks = [

@@ -98,6 +98,7 @@ def test_greedy_tokens_of_real_weights_equal_transformers(shards, name, count):
         assert [entry.logprob for entry in response.logprobs] == pytest.approx(expected.values.tolist(), abs=5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["granitemoe", "cohere"])
 def test_experts_and_a_model_that_runs_through_transformers_survive_a_kill(deployment, tmp_path, model_type):
     save_tiny(tmp_path, model_type, num_hidden_layers=2, pad_token_id=None)

@@ -21,7 +21,10 @@ def arm_driver(tmp_path_factory, worker_id):
         yield driver
 
 
-@pytest.fixture(params=[*_native.instruction_sets(), pytest.param("neon-in-qemu", marks=pytest.mark.slow)])
+FASTEST, *OTHERS = *_native.instruction_sets(), "neon-in-qemu"
+
+
+@pytest.fixture(params=[FASTEST, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
 def new_ops(request):
     """Takes a type and a number of threads."""
     if request.param == "neon-in-qemu":

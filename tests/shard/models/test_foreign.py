@@ -36,6 +36,7 @@ def test_logprobs_match_transformers_at_1_and_2_shards(tmp_path, model_type):
     check(model, tmp_path, (1, 2), model_impl="auto")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["mistral", "gemma2", "mixtral"])
 def test_a_family_of_ours_can_be_sent_there_too_even_with_more_shards_than_heads(tmp_path, case):
     check(save_case(tmp_path, case)[0], tmp_path, (7,), model_impl="transformers")

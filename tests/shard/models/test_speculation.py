@@ -68,6 +68,7 @@ def test_any_guesses_and_settings(tmp_path, instruction_set, size, quantization)
         assert_guessed_right_and_wrong(ranks, 50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_each_family_across_its_windows_and_its_change_of_rope(tmp_path, case):
     save_case(tmp_path, case)[1](tmp_path)

@@ -118,7 +118,7 @@ def test_slowness_is_no_fault(deployment, tiny):
         assert len(client.generate("Hi", max_tokens=4, ignore_eos=True).token_ids) == 4
         deployment.struck_at(compiling)
     # Between them these take much longer than the step timeout.
-    with Streams(server, [([n] * 12_000, {"max_tokens": 1}) for n in range(6)]) as streams:
+    with Streams(server, [([n] * 12_000, {"max_tokens": 1, "ignore_eos": True}) for n in range(6)]) as streams:
         streams.wait_for_tokens()
         assert [stream.finish_reason for stream in streams.finish()] == ["length"] * 6
     assert (server.status()["epoch"], readiness(server), server.complaints()) == (1, UP, [])

@@ -41,9 +41,12 @@ def test_every_kernel_compiles(architecture):
 @pytest.mark.parametrize("name", SOURCES)
 def test_loads_are_vectors_and_reductions_are_shuffles(name):
     code = dump(build_cubin(SOURCE_DIR / SOURCES[name], torch.bfloat16, 90), "-sass")
-    assert "LDG.E.128" in code
-    assert name == "sample" or "STG.E.128" in code
-    assert ("SHFL.BFLY" in code) == (name in ("add_norm", "add_layer_norm", "norm_heads", "sample"))
+    # These three take an element at a time.
+    if name not in ("route", "head_squares", "norm_across"):
+        assert "LDG.E.128" in code
+        assert name == "sample" or "STG.E.128" in code
+    reduces = name in ("add_norm", "add_layer_norm", "norm_heads", "sample", "route", "head_squares")
+    assert ("SHFL.BFLY" in code) == reduces
 
 
 def test_a_second_build_comes_from_the_cache(monkeypatch):

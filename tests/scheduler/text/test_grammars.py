@@ -274,7 +274,7 @@ def test_runaway_grammars_are_refused_in_bounded_memory_and_hold_up_no_other(run
         assert await walker.walk(choice(regexes[-1])) == regexes[-1]
         # llguidance gives up on the last case by itself, in a fraction of a second.
         assert len(bad) == 1 or not all(task.done() for task in bad)
-        while not all(task.done() for task in bad):
+        while not (peak and all(task.done() for task in bad)):
             assert await walker.walk(steady) == expected
             for child in psutil.Process().children():
                 with contextlib.suppress(psutil.Error):

@@ -66,6 +66,11 @@ def _unpack(words: Tensor, wanted: Tensor, scheme: Scheme) -> Tensor:
     if scheme.format == "awq":
         wanted = wanted // 8 * 8 + _AWQ_PLACES[wanted % 8]
     octets = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
-    if scheme.bits == 8:
+    return unpack_octets(octets, wanted, scheme.bits)
+
+
+def unpack_octets(octets: Tensor, wanted: Tensor, bits: int) -> Tensor:
+    """Some of the codes in each row of bytes. Of two codes in a byte, the low one comes first."""
+    if bits == 8:
         return octets.index_select(1, wanted)
     return octets.index_select(1, wanted // 2).bitwise_right_shift_((wanted % 2 * 4).byte()).bitwise_and_(15)

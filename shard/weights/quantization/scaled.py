@@ -16,6 +16,7 @@ from torch import Tensor
 from phalanx.errors import ConfigError
 from phalanx.kernels.quantized import Quantized, regroup
 from phalanx.shard.weights.checkpoint import Checkpoint
+from phalanx.shard.weights.quantization.packed import unpack_octets
 from phalanx.shard.weights.quantization.scheme import Scheme
 
 _MX_GROUP = 32
@@ -51,7 +52,7 @@ def read_scaled(
 
     def codes_of(part: str, stored: tuple[int, ...], dtype: torch.dtype, bits: int) -> Tensor:
         read = checkpoint.read(f"{name}.{part}", (shape[0], *stored), span, dtypes=[dtype])
-        return _unpack(read.contiguous().view(torch.uint8).flatten(1)[rows - span.start], columns, bits)
+        return unpack_octets(read.contiguous().view(torch.uint8).flatten(1)[rows - span.start], columns, bits)
 
     if checkpoint.has(f"{name}.blocks"):
         count = shape[1] // _MX_GROUP
@@ -75,7 +76,7 @@ def read_scaled(
         stored = _whole(checkpoint, zero_name)
         if stored.dtype == torch.int32:
             octets = stored.T.contiguous().view(-1).view(torch.uint8).view(stored.shape[1], -1)
-            zeros = _unpack(octets, torch.arange(len(scales)), bits).T
+            zeros = unpack_octets(octets, torch.arange(len(scales)), bits).T
         elif not is_float:
             zeros = (zeros + stored.long()).byte()
     return regroup(codes, zeros[owners], scales[owners].float(), groups, bits, is_float)
@@ -97,9 +98,3 @@ def _block(name: str, length: int, count: int, given: int) -> int:
             f"{name} has {count} scales for {length} rows or columns, which config.json does not explain."
         )
     return length // count
-
-
-def _unpack(octets: Tensor, wanted: Tensor, bits: int) -> Tensor:
-    if bits == 8:
-        return octets.index_select(1, wanted)
-    return octets.index_select(1, wanted // 2).bitwise_right_shift_((wanted % 2 * 4).byte()).bitwise_and_(15)

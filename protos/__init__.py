@@ -1,7 +1,11 @@
 """The contracts (under phalanx/), their stubs (from scripts/generate-stubs), and the constants that they state."""
 
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_PIXEL_BYTES = 64 << 20
+"""What a step may hold of images, on top of that."""
+
 CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", 32 << 20),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     # Otherwise a new channel inherits the connection, and the back-off, of an old one to the same address.
     ("grpc.use_local_subchannel_pool", 1),
@@ -9,7 +13,6 @@ CHANNEL_OPTIONS = (
 """For channels between our own processes. The limit is the one that the contracts state."""
 
 SERVER_OPTIONS = (
-    ("grpc.max_receive_message_length", 32 << 20),
     # With the default, two servers share one port in silence.
     ("grpc.so_reuseport", 0),
     # Clients may ping to detect a frozen server, also while a stream is paused.
@@ -29,6 +32,8 @@ BLOCK_SIZE = 16
 MAX_LOGPROBS = 20
 MAX_GUESSING_STEP = 64
 """The most tokens, and so samples, in a step that has guesses."""
+MAX_IMAGE_ROWS = 32_768
+"""The encoded rows of images that a group keeps."""
 MAX_BLOCKS = 2**26
 """So that the index of any slot fits an int32."""
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ephalanx/protos/inference.proto\x12\nphalanx.v1\"\xae\x02\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12)\n\x08messages\x18\x03 \x03(\x0b\x32\x17.phalanx.v1.ChatMessage\x12,\n\x08sampling\x18\x04 \x01(\x0b\x32\x1a.phalanx.v1.SamplingParams\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12%\n\x04\x63hat\x18\x06 \x01(\x0b\x32\x17.phalanx.v1.ChatOptions\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10resume_token_ids\x18\x08 \x03(\x05\x12\x12\n\nweights_id\x18\t \x01(\tB\x15\n\x13_add_special_tokens\"\x8a\x02\n\x0b\x43hatOptions\x12\x1f\n\x05tools\x18\x01 \x03(\x0b\x32\x10.phalanx.v1.Tool\x12\x13\n\x0btool_choice\x18\x02 \x01(\t\x12\x11\n\ttool_name\x18\x03 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x06 \x01(\x08\x12\x1a\n\x12template_variables\x18\x07 \x01(\tB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"z\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12(\n\ntool_calls\x18\x03 \x03(\x0b\x32\x14.phalanx.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\"\x8e\x07\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x02H\x02\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\x12\n\x05top_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x04\x88\x01\x01\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x16\n\x0estop_token_ids\x18\t \x03(\x05\x12\x18\n\x10presence_penalty\x18\n \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x02\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x02H\x05\x88\x01\x01\x12\x15\n\x08logprobs\x18\r \x01(\x05H\x06\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0e \x01(\x05H\x07\x88\x01\x01\x12\x0e\n\x01n\x18\x0f \x01(\x05H\x08\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x10 \x01(\x05\x12=\n\nlogit_bias\x18\x11 \x03(\x0b\x32).phalanx.v1.SamplingParams.LogitBiasEntry\x12\"\n\x1ainclude_stop_str_in_output\x18\x12 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x13 \x01(\x08H\t\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x14 \x01(\x05H\n\x88\x01\x01\x12\x16\n\x0emodel_defaults\x18\x15 \x01(\x08\x12\x15\n\x0bjson_schema\x18\x16 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x17 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x18 \x01(\tH\x00\x12$\n\x06\x63hoice\x18\x19 \x01(\x0b\x32\x12.phalanx.v1.ChoiceH\x00\x12\x11\n\x07grammar\x18\x1a \x01(\tH\x00\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0c\n\nconstraintB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x04\n\x02_nB\x16\n\x14_skip_special_tokensB\x19\n\x17_truncate_prompt_tokens\"\x19\n\x06\x43hoice\x12\x0f\n\x07\x63hoices\x18\x01 \x03(\t\"\xa9\x03\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12+\n\x08logprobs\x18\x04 \x03(\x0b\x32\x19.phalanx.v1.TokenLogprobs\x12 \n\x05usage\x18\x05 \x01(\x0b\x32\x11.phalanx.v1.Usage\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\r\n\x05index\x18\x07 \x01(\x05\x12,\n\x06others\x18\x08 \x03(\x0b\x32\x1c.phalanx.v1.GenerateResponse\x12\x32\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x19.phalanx.v1.TokenLogprobs\x12(\n\ntool_calls\x18\n \x03(\x0b\x32\x14.phalanx.v1.ToolCall\x12\x15\n\x0bstop_string\x18\x0b \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x0c \x01(\x05H\x00\x12\x0c\n\x04seed\x18\r \x01(\x03\x12\x12\n\nweights_id\x18\x0e \x01(\tB\r\n\x0bstop_reason\"[\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\x05\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\xab\x01\n\x0fTokenizeRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12)\n\x08messages\x18\x02 \x03(\x0b\x32\x17.phalanx.v1.ChatMessage\x12%\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x17.phalanx.v1.ChatOptions\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"2\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pieces\x18\x02 \x03(\t\"\x15\n\x13GetModelInfoRequest\"\xca\x02\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08\x12\x1c\n\x14tensor_parallel_size\x18\x07 \x01(\x05\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x0f\n\x07version\x18\n \x01(\t\x12\x1a\n\x12served_model_names\x18\x0b \x03(\t\x12\x34\n\x10\x64\x65\x66\x61ult_sampling\x18\x0c \x01(\x0b\x32\x1a.phalanx.v1.SamplingParams\x12\x12\n\nweights_id\x18\r \x01(\t2\x8f\x03\n\x10InferenceService\x12\x45\n\x08Generate\x12\x1b.phalanx.v1.GenerateRequest\x1a\x1c.phalanx.v1.GenerateResponse\x12M\n\x0eGenerateStream\x12\x1b.phalanx.v1.GenerateRequest\x1a\x1c.phalanx.v1.GenerateResponse0\x01\x12\x45\n\x08Tokenize\x12\x1b.phalanx.v1.TokenizeRequest\x1a\x1c.phalanx.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.phalanx.v1.DetokenizeRequest\x1a\x1e.phalanx.v1.DetokenizeResponse\x12Q\n\x0cGetModelInfo\x12\x1f.phalanx.v1.GetModelInfoRequest\x1a .phalanx.v1.GetModelInfoResponseB\x16Z\x14phalanx/v1;phalanxv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ephalanx/protos/inference.proto\x12\nphalanx.v1\"\xd1\x02\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12)\n\x08messages\x18\x03 \x03(\x0b\x32\x17.phalanx.v1.ChatMessage\x12,\n\x08sampling\x18\x04 \x01(\x0b\x32\x1a.phalanx.v1.SamplingParams\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12%\n\x04\x63hat\x18\x06 \x01(\x0b\x32\x17.phalanx.v1.ChatOptions\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10resume_token_ids\x18\x08 \x03(\x05\x12\x12\n\nweights_id\x18\t \x01(\t\x12!\n\x06images\x18\n \x03(\x0b\x32\x11.phalanx.v1.ImageB\x15\n\x13_add_special_tokens\"0\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"L\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\"\n\x05image\x18\x02 \x01(\x0b\x32\x11.phalanx.v1.ImageH\x00\x42\t\n\x07\x63ontent\"\x8a\x02\n\x0b\x43hatOptions\x12\x1f\n\x05tools\x18\x01 \x03(\x0b\x32\x10.phalanx.v1.Tool\x12\x13\n\x0btool_choice\x18\x02 \x01(\t\x12\x11\n\ttool_name\x18\x03 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x06 \x01(\x08\x12\x1a\n\x12template_variables\x18\x07 \x01(\tB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"\xa2\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12(\n\ntool_calls\x18\x03 \x03(\x0b\x32\x14.phalanx.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12&\n\x05parts\x18\x06 \x03(\x0b\x32\x17.phalanx.v1.ContentPart\"\x8e\x07\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x02H\x02\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\x12\n\x05top_p\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\r\n\x05min_p\x18\x05 \x01(\x02\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x04\x88\x01\x01\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x16\n\x0estop_token_ids\x18\t \x03(\x05\x12\x18\n\x10presence_penalty\x18\n \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x02\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x02H\x05\x88\x01\x01\x12\x15\n\x08logprobs\x18\r \x01(\x05H\x06\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0e \x01(\x05H\x07\x88\x01\x01\x12\x0e\n\x01n\x18\x0f \x01(\x05H\x08\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x10 \x01(\x05\x12=\n\nlogit_bias\x18\x11 \x03(\x0b\x32).phalanx.v1.SamplingParams.LogitBiasEntry\x12\"\n\x1ainclude_stop_str_in_output\x18\x12 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x13 \x01(\x08H\t\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x14 \x01(\x05H\n\x88\x01\x01\x12\x16\n\x0emodel_defaults\x18\x15 \x01(\x08\x12\x15\n\x0bjson_schema\x18\x16 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x17 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x18 \x01(\tH\x00\x12$\n\x06\x63hoice\x18\x19 \x01(\x0b\x32\x12.phalanx.v1.ChoiceH\x00\x12\x11\n\x07grammar\x18\x1a \x01(\tH\x00\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0c\n\nconstraintB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x04\n\x02_nB\x16\n\x14_skip_special_tokensB\x19\n\x17_truncate_prompt_tokens\"\x19\n\x06\x43hoice\x12\x0f\n\x07\x63hoices\x18\x01 \x03(\t\"\xa9\x03\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\x12+\n\x08logprobs\x18\x04 \x03(\x0b\x32\x19.phalanx.v1.TokenLogprobs\x12 \n\x05usage\x18\x05 \x01(\x0b\x32\x11.phalanx.v1.Usage\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\r\n\x05index\x18\x07 \x01(\x05\x12,\n\x06others\x18\x08 \x03(\x0b\x32\x1c.phalanx.v1.GenerateResponse\x12\x32\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x19.phalanx.v1.TokenLogprobs\x12(\n\ntool_calls\x18\n \x03(\x0b\x32\x14.phalanx.v1.ToolCall\x12\x15\n\x0bstop_string\x18\x0b \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x0c \x01(\x05H\x00\x12\x0c\n\x04seed\x18\r \x01(\x03\x12\x12\n\nweights_id\x18\x0e \x01(\tB\r\n\x0bstop_reason\"[\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12\x15\n\rtop_token_ids\x18\x02 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x02\x12\x0c\n\x04rank\x18\x04 \x01(\x05\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\xe1\x01\n\x0fTokenizeRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12)\n\x08messages\x18\x02 \x03(\x0b\x32\x17.phalanx.v1.ChatMessage\x12%\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x17.phalanx.v1.ChatOptions\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12!\n\x06images\x18\x05 \x03(\x0b\x32\x11.phalanx.v1.Image\x12\x11\n\ttoken_ids\x18\x06 \x03(\x05\x42\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"2\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pieces\x18\x02 \x03(\t\"\x15\n\x13GetModelInfoRequest\"\xde\x02\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\nmodel_type\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x12\n\nvocab_size\x18\x04 \x01(\x05\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08\x12\x1c\n\x14tensor_parallel_size\x18\x07 \x01(\x05\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x0f\n\x07version\x18\n \x01(\t\x12\x1a\n\x12served_model_names\x18\x0b \x03(\t\x12\x34\n\x10\x64\x65\x66\x61ult_sampling\x18\x0c \x01(\x0b\x32\x1a.phalanx.v1.SamplingParams\x12\x12\n\nweights_id\x18\r \x01(\t\x12\x12\n\nmax_images\x18\x0e \x01(\x05\x32\x8f\x03\n\x10InferenceService\x12\x45\n\x08Generate\x12\x1b.phalanx.v1.GenerateRequest\x1a\x1c.phalanx.v1.GenerateResponse\x12M\n\x0eGenerateStream\x12\x1b.phalanx.v1.GenerateRequest\x1a\x1c.phalanx.v1.GenerateResponse0\x01\x12\x45\n\x08Tokenize\x12\x1b.phalanx.v1.TokenizeRequest\x1a\x1c.phalanx.v1.TokenizeResponse\x12K\n\nDetokenize\x12\x1d.phalanx.v1.DetokenizeRequest\x1a\x1e.phalanx.v1.DetokenizeResponse\x12Q\n\x0cGetModelInfo\x12\x1f.phalanx.v1.GetModelInfoRequest\x1a .phalanx.v1.GetModelInfoResponseB\x16Z\x14phalanx/v1;phalanxv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,39 +35,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_GENERATEREQUEST']._serialized_start=47
-  _globals['_GENERATEREQUEST']._serialized_end=349
-  _globals['_CHATOPTIONS']._serialized_start=352
-  _globals['_CHATOPTIONS']._serialized_end=618
-  _globals['_TOOL']._serialized_start=620
-  _globals['_TOOL']._serialized_end=681
-  _globals['_TOOLCALL']._serialized_start=683
-  _globals['_TOOLCALL']._serialized_end=738
-  _globals['_CHATMESSAGE']._serialized_start=740
-  _globals['_CHATMESSAGE']._serialized_end=862
-  _globals['_SAMPLINGPARAMS']._serialized_start=865
-  _globals['_SAMPLINGPARAMS']._serialized_end=1775
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1550
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1598
-  _globals['_CHOICE']._serialized_start=1777
-  _globals['_CHOICE']._serialized_end=1802
-  _globals['_GENERATERESPONSE']._serialized_start=1805
-  _globals['_GENERATERESPONSE']._serialized_end=2230
-  _globals['_TOKENLOGPROBS']._serialized_start=2232
-  _globals['_TOKENLOGPROBS']._serialized_end=2323
-  _globals['_USAGE']._serialized_start=2325
-  _globals['_USAGE']._serialized_end=2405
-  _globals['_TOKENIZEREQUEST']._serialized_start=2408
-  _globals['_TOKENIZEREQUEST']._serialized_end=2579
-  _globals['_TOKENIZERESPONSE']._serialized_start=2581
-  _globals['_TOKENIZERESPONSE']._serialized_end=2618
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2620
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2658
-  _globals['_DETOKENIZERESPONSE']._serialized_start=2660
-  _globals['_DETOKENIZERESPONSE']._serialized_end=2710
-  _globals['_GETMODELINFOREQUEST']._serialized_start=2712
-  _globals['_GETMODELINFOREQUEST']._serialized_end=2733
-  _globals['_GETMODELINFORESPONSE']._serialized_start=2736
-  _globals['_GETMODELINFORESPONSE']._serialized_end=3066
-  _globals['_INFERENCESERVICE']._serialized_start=3069
-  _globals['_INFERENCESERVICE']._serialized_end=3468
+  _globals['_GENERATEREQUEST']._serialized_end=384
+  _globals['_IMAGE']._serialized_start=386
+  _globals['_IMAGE']._serialized_end=434
+  _globals['_CONTENTPART']._serialized_start=436
+  _globals['_CONTENTPART']._serialized_end=512
+  _globals['_CHATOPTIONS']._serialized_start=515
+  _globals['_CHATOPTIONS']._serialized_end=781
+  _globals['_TOOL']._serialized_start=783
+  _globals['_TOOL']._serialized_end=844
+  _globals['_TOOLCALL']._serialized_start=846
+  _globals['_TOOLCALL']._serialized_end=901
+  _globals['_CHATMESSAGE']._serialized_start=904
+  _globals['_CHATMESSAGE']._serialized_end=1066
+  _globals['_SAMPLINGPARAMS']._serialized_start=1069
+  _globals['_SAMPLINGPARAMS']._serialized_end=1979
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1754
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1802
+  _globals['_CHOICE']._serialized_start=1981
+  _globals['_CHOICE']._serialized_end=2006
+  _globals['_GENERATERESPONSE']._serialized_start=2009
+  _globals['_GENERATERESPONSE']._serialized_end=2434
+  _globals['_TOKENLOGPROBS']._serialized_start=2436
+  _globals['_TOKENLOGPROBS']._serialized_end=2527
+  _globals['_USAGE']._serialized_start=2529
+  _globals['_USAGE']._serialized_end=2609
+  _globals['_TOKENIZEREQUEST']._serialized_start=2612
+  _globals['_TOKENIZEREQUEST']._serialized_end=2837
+  _globals['_TOKENIZERESPONSE']._serialized_start=2839
+  _globals['_TOKENIZERESPONSE']._serialized_end=2876
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2878
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2916
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2918
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2968
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2970
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2991
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2994
+  _globals['_GETMODELINFORESPONSE']._serialized_end=3344
+  _globals['_INFERENCESERVICE']._serialized_start=3347
+  _globals['_INFERENCESERVICE']._serialized_end=3746
 # @@protoc_insertion_point(module_scope)

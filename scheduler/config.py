@@ -8,6 +8,7 @@ from phalanx.host.logs import LEVELS
 from phalanx.net.api_keys import VLLM_KEY_VARIABLE
 from phalanx.net.tls import Tls
 from phalanx.protos import MAX_BLOCKS
+from phalanx.scheduler.image_settings import read_image_limit, read_object
 from phalanx.scheduler.ngram_settings import read_ngram_settings
 
 
@@ -28,6 +29,12 @@ class Config:
     seed: int | None = flag(None, "makes the seeds of requests that have none repeatable")
     tensor_parallel_size: int = flag(1, "the shards in the group", minimum=1, short="-tp")
     standby: int = flag(0, "spare shards, already started, that take the place of a lost one; `serve` has 1")
+
+    language_model_only: bool = flag(False, "take no images, and do not load the model's image tower")
+    limit_mm_per_prompt: str | None = flag(None, 'the most images in a prompt, as {"image": N} (default: 64)')
+    mm_processor_kwargs: str | None = flag(None, "JSON that overrides the settings of the model's image processor")
+    allowed_media_domains: tuple[str, ...] = flag((), "the hosts that images may be fetched from")
+    allowed_local_media_path: str | None = flag(None, "the folder that file: URLs may read images from")
 
     host: str = flag("127.0.0.1", "the address that both ports listen on")
     port: int = flag(8000, "the HTTP port; 0 takes a free one", maximum=65535)
@@ -155,6 +162,8 @@ class Config:
             raise ConfigError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
         if self.fewest_shards > self.tensor_parallel_size:
             raise ConfigError(f"--min-shards is {self.min_shards}, and the group has {self.tensor_parallel_size}.")
+        read_image_limit(self.limit_mm_per_prompt)
+        read_object("--mm-processor-kwargs", self.mm_processor_kwargs)
         read_ngram_settings(self.speculative_config)
         if self.speculative_config and self.speculation is False:
             raise ConfigError("--speculative-config turns speculation on, and --no-speculation turns it off; drop one.")
@@ -168,6 +177,10 @@ class Config:
     @property
     def fewest_shards(self) -> int:
         return self.min_shards or self.tensor_parallel_size
+
+    @property
+    def image_limit(self) -> int:
+        return 0 if self.language_model_only else read_image_limit(self.limit_mm_per_prompt)
 
     @property
     def has_mirror(self) -> bool:

@@ -11,11 +11,13 @@ from phalanx.formats.text_config import text_config
 from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
 from phalanx.scheduler.config import Config
+from phalanx.scheduler.images.side_files import check_side, find_side
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tokenizer_files import VOCABULARIES, load_tokenizer
+from phalanx.vision.side import ImageSide
 
 _QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _SAMPLING_DEFAULTS = {
@@ -46,10 +48,13 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         as_written["quantization_config"] = quantization
     generation_path = hub.fetch(source, revision, "generation_config.json")
     generation = hub.read_json(generation_path) if generation_path else {}
+    side = find_side(as_written, settings, source, revision)
     if settings.tokenizer:
-        tokenizer = _load_tokenizer(settings, hub.choose_source(settings.tokenizer, None, *VOCABULARIES), None)
+        tokenizer = _load_tokenizer(settings, hub.choose_source(settings.tokenizer, None, *VOCABULARIES), None, side)
     else:
-        tokenizer = _load_tokenizer(settings, source, revision)
+        tokenizer = _load_tokenizer(settings, source, revision, side)
+    if takes_images := bool(side and settings.image_limit):
+        check_side(tokenizer, settings)
 
     eos_token_ids: set[int] = set()
     for found in (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_token_id):
@@ -70,6 +75,7 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         vocab_size=vocab_size,
         eos_token_ids=frozenset(token_id for token_id in eos_token_ids if 0 <= token_id < vocab_size),
         sampling_defaults=_sampling_defaults(generation) if settings.generation_config == "auto" else {},
+        image_settings=json.dumps(side.settings) if side and takes_images else "",
     )
     return model, tokenizer
 
@@ -84,13 +90,17 @@ def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
     return in_config
 
 
-def _load_tokenizer(settings: Config, name: str, revision: str | None) -> Tokenizer:
+def _load_tokenizer(settings: Config, name: str, revision: str | None, side: ImageSide | None) -> Tokenizer:
     from jinja2 import TemplateSyntaxError
 
     template = _read_template(settings.chat_template)
     pretrained = load_tokenizer(name, revision, settings.trust_remote_code)
+    if side and not template:
+        # The processor's template is the one that knows of images.
+        of_processor = hub.read_json(path) if (path := hub.fetch(name, revision, "chat_template.json")) else {}
+        pretrained.chat_template = of_processor.get("chat_template") or pretrained.chat_template or side.chat_template
     pretrained.chat_template = template or pretrained.chat_template
-    tokenizer = Tokenizer(pretrained)
+    tokenizer = Tokenizer(pretrained, side)
     # Given files that its class does not read, transformers makes a tokenizer of the special tokens alone.
     if tokenizer.backend.get_vocab_size() <= len(tokenizer.special_ids):
         raise ConfigError(f"The model {name!r} has no tokenizer; it needs tokenizer.json or tokenizer.model.")

@@ -23,3 +23,5 @@ class Model:
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Fields of `Sampling`, from generation_config.json."""
     rope_switch: RopeSwitch | None = None
+    image_settings: str = ""
+    """Those of its image processor, in JSON. Empty if it takes no images."""

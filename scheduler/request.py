@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from phalanx.errors import InvalidRequestError
 from phalanx.protos import MAX_LOGPROBS
+from phalanx.scheduler.image import PlacedImage
 from phalanx.scheduler.token_sets import token_set
 
 MAX_N = 128
@@ -127,6 +128,13 @@ class Limits:
         )
 
 
+class Illustrated(NamedTuple):
+    """A prompt with its images' tokens in place."""
+
+    token_ids: Sequence[int]
+    images: tuple[PlacedImage, ...] = ()
+
+
 class Biases(NamedTuple):
     """What is added to some logits, packed as a step has it."""
 
@@ -172,6 +180,11 @@ class Request:
     """For sequences to keep the prefix-cache keys of the prompt's blocks in."""
     resumed: Sequence[int] = field(default=(), repr=False)
     """Output that its caller already has, from another server."""
+    images: tuple[PlacedImage, ...] = field(default=(), repr=False)
+    images_end: int = 0
+    """Where the last of them stops."""
+    rope_shift: int = 0
+    """How far RoPE's positions trail the tokens' own from there on."""
 
     @property
     def end_token_ids(self) -> Set[int]:
@@ -179,13 +192,21 @@ class Request:
 
 
 def new_request(
-    request_id: str, prompt: Sequence[int], sampling: Sampling, limits: Limits, seeds: random.Random | None = None
+    request_id: str,
+    prompt: Sequence[int] | Illustrated,
+    sampling: Sampling,
+    limits: Limits,
+    seeds: random.Random | None = None,
 ) -> Request:
     return new_requests(request_id, [prompt], sampling, limits, seeds)[0]
 
 
 def new_requests(
-    request_id: str, prompts: Iterable[Sequence[int]], sampling: Sampling, limits: Limits, seeds: random.Random | None
+    request_id: str,
+    prompts: Iterable[Sequence[int] | Illustrated],
+    sampling: Sampling,
+    limits: Limits,
+    seeds: random.Random | None,
 ) -> list[Request]:
     """The first completion of each of a call's prompts."""
     require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
@@ -196,7 +217,9 @@ def new_requests(
     sampling = replace(sampling, stop_token_ids=token_set(sampling.stop_token_ids))
     shared, requests = _share(sampling, limits), []
     for given in prompts:
-        prompt = _fit(given, sampling, limits)
+        prompt, images = _fit(given if isinstance(given, Illustrated) else Illustrated(given), sampling, limits)
+        contents = b"".join([prompt.tobytes(), *(placed.image.digest for placed in images)])
+        penalised = set(prompt) if sampling.repetition_penalty != 1 else set()
         request = Request(
             id=request_id or secrets.token_hex(8),
             prompt=prompt,
@@ -204,8 +227,11 @@ def new_requests(
             seed=(seeds or secrets.SystemRandom()).getrandbits(_SEED_BITS) if sampling.seed is None else sampling.seed,
             max_len=min(limits.max_model_len, len(prompt) + (sampling.max_tokens or limits.max_model_len)),
             shared=shared,
-            fingerprint=hashlib.blake2b(prompt, key=shared.digest, digest_size=16).digest(),
-            penalised_prompt=array("i", sorted(set(prompt)) if sampling.repetition_penalty != 1 else ()),
+            fingerprint=hashlib.blake2b(contents, key=shared.digest, digest_size=16).digest(),
+            penalised_prompt=array("i", sorted(token_id for token_id in penalised if token_id < limits.vocab_size)),
+            images=images,
+            images_end=images[-1].stop if images else 0,
+            rope_shift=sum(placed.image.saved_positions for placed in images),
         )
         requests.append(request)
     return requests
@@ -225,15 +251,24 @@ def _share(sampling: Sampling, limits: Limits) -> Shared:
     )
 
 
-def _fit(prompt: Sequence[int], sampling: Sampling, limits: Limits) -> "array[int]":
+def _fit(given: Illustrated, sampling: Sampling, limits: Limits) -> "tuple[array[int], tuple[PlacedImage, ...]]":
+    prompt, images = given
     if kept := sampling.truncate_prompt_tokens:
         prompt = prompt[-kept:] if kept > 0 else prompt[-max(1, limits.max_model_len - (sampling.max_tokens or 1)) :]
+        images = tuple(placed._replace(start=placed.start + len(prompt) - len(given.token_ids)) for placed in images)
+        if any(placed.start < 0 < placed.stop for placed in images):
+            raise InvalidRequestError("truncate_prompt_tokens would cut through an image; keep more tokens, or fewer.")
+        images = tuple(placed for placed in images if placed.start >= 0)
     if not prompt:
         raise InvalidRequestError("The prompt has no tokens.")
     if len(prompt) >= limits.max_model_len:
         raise limits.too_long(f"{len(prompt):,} tokens")
-    check_token_ids("the prompt", prompt, limits.vocab_size)
-    return array("i", prompt)
+    # Molmo's image tokens are past the end of its vocabulary: it reads them, and never writes one.
+    for start, stop in zip([0, *(p.stop for p in images)], [*(p.start for p in images), len(prompt)], strict=True):
+        check_token_ids("the prompt", prompt[start:stop] if images else prompt, limits.vocab_size)
+    if images and sampling.prompt_logprobs is not None and max(prompt) >= limits.vocab_size:
+        raise InvalidRequestError("This model gives no probability to an image's tokens; leave prompt_logprobs out.")
+    return array("i", prompt), images
 
 
 def resume(request: Request, token_ids: Sequence[int], limits: Limits) -> Request:

@@ -16,7 +16,7 @@ from phalanx.host.logs import log
 from phalanx.host.processes import STOP_SIGNALS, on_stop_signals
 from phalanx.net import rpc
 from phalanx.net.addresses import join_address, listen
-from phalanx.protos import inference_pb2_grpc
+from phalanx.protos import MAX_MESSAGE_BYTES, inference_pb2_grpc
 from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.api.grpc.roster import add_roster_service
 from phalanx.scheduler.api.grpc.service import SERVICE_NAME, InferenceService
@@ -36,7 +36,7 @@ _LAST_WORDS_S = 0.1
 """For final responses to reach their clients. An open health watch would hold a longer grace for all of it."""
 
 
-async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
+async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: int = MAX_MESSAGE_BYTES) -> int:
     """Takes over the process, and returns its exit code."""
     loop = asyncio.get_running_loop()
     # A step makes and frees objects for each of its tokens. At Python's 700, collecting is half of its cost.
@@ -47,13 +47,20 @@ async def run(config: Config, endpoints: Sequence[Endpoint]) -> int:
     listeners = {"http": listen(config.host, config.port, "--port")}
     if config.health_port is not None:
         listeners["health"] = listen(config.host, config.health_port, "--health-port")
-    rules = rpc.Rules(max_connections, config.api_key, config.tls, send_timeout_s=config.send_timeout_s)
+    rules = rpc.Rules(
+        max_connections,
+        config.api_key,
+        config.tls,
+        send_timeout_s=config.send_timeout_s,
+        max_message_bytes=max_message_bytes,
+    )
     grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port", rules)
     start = Start(config.wait_for_start_s)
 
     async def set_ready(ready: bool) -> None:
         if ready:
             start.end(is_ready=True)
+            frontend.prompts.start()
         await grpc_server.set_ready(ready)
 
     driver = Driver(config, endpoints, set_ready)

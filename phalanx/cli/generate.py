@@ -1,8 +1,10 @@
 """phalanx generate"""
 
 import argparse
+import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from phalanx.cli.requests import RequestFlags, read_options
 from phalanx.client import Prompt
@@ -28,12 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output-file", metavar="FILE", help="their results (default: standard output)")
     parser.add_argument("--input-format", choices=("auto", "text", "json"), default="auto", help="(default: auto)")
+    parser.add_argument(
+        "--image", action="append", metavar="FILE", help="a picture or its URL, for a user's turn; it can be repeated"
+    )
     add_flags(parser, GenerateFlags)
 
 
 def run(arguments: argparse.Namespace) -> int:
     connect, options = read_options(GenerateFlags, arguments)
     if arguments.input_file is not None:
+        if arguments.image:
+            raise InvalidRequestError("--image goes with one prompt; in a file, give each line's messages their own.")
         from phalanx.cli.generate_file import run_file
 
         return run_file(arguments.input_file, arguments.input_format, arguments.output_file, connect, options)
@@ -41,6 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise InvalidRequestError("--output-file needs --input-file.")
     text = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
     prompt: Prompt = [{"role": "user", "content": text}] if options.pop("chat") and text else text
+    if arguments.image:
+        images = [{"image": name if re.match("(data|https?|file):", name) else Path(name)} for name in arguments.image]
+        prompt = [{"role": "user", "content": [*images, text]}]
     with connect() as client:
         printed = False
         try:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from phalanx.client.field_types import check_types
+from phalanx.client.images import image_message, list_images
 from phalanx.errors import InvalidRequestError
-from phalanx.formats.chat_content import text_of
+from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.protos import inference_pb2 as pb
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -54,6 +55,8 @@ def _fill_input(request: Any, prompt: Any, options: Mapping[str, Any]) -> dict[s
         request.MergeFrom(type(request)(**{name: _plain(name, prompt)}))
     with _sending("add_special_tokens"):
         request.MergeFrom(type(request)(add_special_tokens=rest.pop("add_special_tokens", None)))
+    with _sending("images"):
+        request.images.extend(list_images(rest.pop("images", [])))
     if "resume_token_ids" in rest:
         with _sending("resume_token_ids"):
             request.resume_token_ids[:] = rest.pop("resume_token_ids")
@@ -93,7 +96,11 @@ def _function(value: Any, *names: str) -> Any:
 
 def _message(message: Mapping[str, Any], where: str) -> dict[str, Any]:
     fields = {name: _plain(name, value) for name, value in message.items() if value}
-    return fields | {"content": text_of(message.get("content"), where)}
+    parts = parts_of(message.get("content"), where)
+    if all(isinstance(part, str) for part in parts):
+        return fields | {"content": text_of(parts)}
+    sent = [{"text": p} if isinstance(p, str) else {"image": image_message(p.source, p.where)} for p in parts]
+    return fields | {"content": "", "parts": sent}
 
 
 @contextlib.contextmanager

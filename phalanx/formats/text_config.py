@@ -16,11 +16,40 @@ _GEMMA3 = {
     "rope_local_base_freq": 10_000,
 }
 
+# So do SmolVLM2's.
+_LLAMA = {"hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32, "num_attention_heads": 32}
+_QWEN_VL = {"rope_theta": 1_000_000, "rms_norm_eps": 1e-5, "max_position_embeddings": 32_768}
+_OF_THE_WHOLE = ("model_type", "architectures", "dtype", "torch_dtype", "quantization_config", "eos_token_id")
+
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Applying it again changes nothing."""
-    if config.get("model_type") not in ("gemma3", "gemma3_text"):
-        return dict(config)
+    match config.get("model_type"):
+        case "gemma3" | "gemma3_text":
+            return _gemma3(config)
+        case "idefics3" | "smolvlm" if "text_model_type" not in config:
+            inner = config.get("text_config") or {}
+            own = {key: config.get(key) for key in (*_OF_THE_WHOLE, "tie_word_embeddings")}
+            return _LLAMA | inner | own | {"text_model_type": inner.get("model_type", "llama")}
+        case "qwen2_5_vl" if "mrope_section" not in config:
+            return _qwen_vl(config)
+    return dict(config)
+
+
+def _qwen_vl(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 4 wrote it flat. Its RoPE is of a usual kind, apart from the axes."""
+    inner = config.get("text_config") or config
+    flat: dict[str, Any] = (
+        _QWEN_VL | dict(inner) | {key: config[key] for key in _OF_THE_WHOLE if config.get(key) is not None}
+    )
+    flat["tie_word_embeddings"] = bool(config.get("tie_word_embeddings") or inner.get("tie_word_embeddings"))
+    rope = flat.pop("rope_scaling", None) or flat.get("rope_parameters") or {}
+    flat["mrope_section"] = rope.get("mrope_section", [16, 24, 24])
+    flat["rope_parameters"] = {k: v for k, v in rope.items() if k != "mrope_section" and v != "mrope"}
+    return flat
+
+
+def _gemma3(config: Mapping[str, Any]) -> dict[str, Any]:
     outer = {key: value for key, value in config.items() if key != "text_config" and value is not None}
     flat: dict[str, Any] = _GEMMA3 | (config.get("text_config") or {}) | outer
     if "full_attention" in (by_kind := flat.get("rope_parameters") or {}):

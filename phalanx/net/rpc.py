@@ -18,7 +18,7 @@ from phalanx.net.api_keys import check_key, check_secret
 from phalanx.net.rpc_connections import Connections
 from phalanx.net.rpc_messages import Arrivals
 from phalanx.net.tls import Tls
-from phalanx.protos import SERVER_OPTIONS
+from phalanx.protos import MAX_MESSAGE_BYTES, SERVER_OPTIONS
 
 STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -57,6 +57,7 @@ class Rules:
     tls: Tls | None = None
     open_reflection: bool = False
     send_timeout_s: float = 30
+    max_message_bytes: int = MAX_MESSAGE_BYTES
 
 
 class _Gate(grpc.aio.ServerInterceptor):
@@ -126,7 +127,11 @@ class Server:
         self.secrets: dict[str, str | None] = {}
         """Services for operators, each with the secret that it takes in place of a key. With none it is closed."""
         self._connections = Connections(rules.max_connections)
-        options = (*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", rules.max_connections))
+        options = (
+            *SERVER_OPTIONS,
+            ("grpc.max_allowed_incoming_connections", rules.max_connections),
+            ("grpc.max_receive_message_length", rules.max_message_bytes),
+        )
         self.grpc = grpc.aio.server(options=options, interceptors=[_Gate(self, rules, self._connections)])
         try:
             address = join_address(self.ip, port)

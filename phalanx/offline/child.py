@@ -8,6 +8,9 @@ import sys
 from phalanx.host.processes import STOP_SIGNALS, bind_to_parent, exit_without_finalisers
 from phalanx.net import event_loop
 
+_MAX_MESSAGE_BYTES = 1 << 30
+"""Its one caller sends pictures without loss, and a photograph can then take over 100 MiB."""
+
 
 def main() -> None:
     bind_to_parent()
@@ -30,7 +33,7 @@ def main() -> None:
     config = Config(**settings)
     logs.configure(config.log_level)
     shards = [ChildShard(config) for _ in range(config.tensor_parallel_size + config.standby)]
-    code = event_loop.run(server.run(config, shards))
+    code = event_loop.run(server.run(config, shards, _MAX_MESSAGE_BYTES))
 
 
 if __name__ == "__main__":

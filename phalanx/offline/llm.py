@@ -7,32 +7,42 @@ import os
 import random
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from phalanx.client import Client
 from phalanx.client.messages import detokenize_request, generate_request, tokenize_request
 from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
-from phalanx.formats.chat_content import text_of
+from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.offline.batch import call_all
 from phalanx.offline.outputs import RequestOutput, request_output, scored_token_ids
 from phalanx.offline.params import SamplingParams
 from phalanx.offline.private_server import PrivateServer
 from phalanx.offline.progress import UseTqdm, progress_bar
-from phalanx.offline.prompts import PromptType, check_conversation, list_conversations, list_prompts, read_prompt
+from phalanx.offline.prompts import (
+    PromptType,
+    check_conversation,
+    list_conversations,
+    list_prompts,
+    read_images,
+    read_prompt,
+)
 from phalanx.offline.refusals import ANY, BadArgumentError, about_prompt, refuse_others
 from phalanx.offline.settings import make_config, with_keywords
 from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.group.device_limits import highest_limits
 from phalanx.scheduler.request import Limits, new_request
+from phalanx.scheduler.text.templates.images import MARKER
 from phalanx.scheduler.text.templates.rendering import render_chat
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Input = list[int] | pb.TokenizeRequest
 Messages = Sequence[Mapping[str, Any]]
 
 _HARMLESS = {
     **dict.fromkeys(("lora_request", "prompt_adapter_request", "guided_options_request"), (None,)),
     **dict.fromkeys(("mm_processor_kwargs", "tokenization_kwargs"), ({},)),
-    "chat_template_content_format": ("auto", "string"),
+    "chat_template_content_format": ("auto", "string", "openai"),
     "priority": ANY,
 }
 
@@ -45,7 +55,6 @@ class LLM:
         # Drawn here, because the order in which requests reach the server varies.
         self._seeds = random.Random(self._config.seed)
         self._request_ids = itertools.count()
-        self._tokenizer: Any = None
         self._server = PrivateServer(self._config)
         self._stop = weakref.finalize(self, self._server.stop)
         try:
@@ -66,15 +75,16 @@ class LLM:
         """One result for each prompt, in order. Every prompt is checked before any is run."""
         refuse_others(others, _HARMLESS)
         listed = list_prompts(prompts)
-        params, texts, token_ids = self._list_params(sampling_params, len(listed)), [], []
+        params, texts, inputs = self._list_params(sampling_params, len(listed)), [], list[Input]()
         for index, prompt in enumerate(listed):
             with about_prompt(index):
-                text, ids = read_prompt(prompt)
+                (text, ids), images = read_prompt(prompt), read_images(prompt)
+                given = (text or "") if ids is None else ids
+                inputs.append(
+                    tokenize_request(given, {"images": images}) if images or isinstance(given, str) else given
+                )
             texts.append(text)
-            token_ids.append(ids)
-        unknown = [text if ids is None else None for text, ids in zip(texts, token_ids, strict=True)]
-        found = self._tokenize(unknown, {}, use_tqdm)
-        return self._run(texts, [ids or new for ids, new in zip(token_ids, found, strict=True)], params, use_tqdm)
+        return self._run(texts, inputs, self._tokenize(inputs, use_tqdm), params, use_tqdm)
 
     def chat(
         self,
@@ -94,20 +104,23 @@ class LLM:
         conversations = list_conversations(messages)
         params = self._list_params(sampling_params, len(conversations))
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
-        variables, texts = dict(chat_template_kwargs or {}), []
+        variables, texts, inputs = dict(chat_template_kwargs or {}), [], []
         for index, conversation in enumerate(conversations):
             with about_prompt(index):
                 check_conversation(conversation)
                 # A server runs no template that comes with a request.
                 if chat_template:
-                    texts.append(self._render(conversation, chat_template, {"tools": tools, **options, **variables}))
-        if chat_template:
-            token_ids = self._tokenize(texts, {"add_special_tokens": False}, use_tqdm)
-        else:
-            arguments = {"tools": tools, "template_variables": variables, **options}
-            token_ids = self._tokenize(conversations, arguments, use_tqdm)
+                    text, images = self._render(conversation, chat_template, {"tools": tools, **options, **variables})
+                    texts.append(text)
+                    inputs.append(tokenize_request(text, {"add_special_tokens": False, "images": images}))
+                else:
+                    inputs.append(
+                        tokenize_request(conversation, {"tools": tools, "template_variables": variables, **options})
+                    )
+        token_ids = self._tokenize(inputs, use_tqdm)
+        if not chat_template:
             texts = [response.text for response in self._call("Detokenize", map(detokenize_request, token_ids))]
-        return self._run(texts, token_ids, params, use_tqdm)
+        return self._run(texts, inputs, token_ids, params, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply when a call gives none."""
@@ -118,11 +131,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """A transformers tokenizer like the server's. The first call imports transformers."""
-        if self._tokenizer is None:
-            from phalanx.scheduler.loading import load_model
-
-            self._tokenizer = load_model(self._config)[1].pretrained
-        return self._tokenizer
+        return self._tokenizer.pretrained
 
     def close(self) -> None:
         """Ends the processes, and frees their devices. Garbage collection and the caller's exit do the same."""
@@ -143,25 +152,34 @@ class LLM:
             raise BadArgumentError(f"There are {count:,} prompts and {len(listed):,} sampling_params.")
         return listed
 
-    def _render(self, conversation: Messages, template: str, options: Mapping[str, Any]) -> str:
-        turns = [{**m, "content": text_of(m.get("content"), f"messages[{i}]")} for i, m in enumerate(conversation)]
-        return render_chat(self.get_tokenizer(), turns, chat_template=template, **options)
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        from phalanx.scheduler.loading import load_model
 
-    def _tokenize(self, prompts: Sequence[Any], options: Mapping[str, Any], use_tqdm: UseTqdm) -> list[list[int]]:
-        """A prompt that is None has no tokens."""
+        return load_model(self._config)[1]
 
-        def requests() -> Iterator[pb.TokenizeRequest | None]:
-            for index, prompt in enumerate(prompts):
-                with about_prompt(index):
-                    request = None if prompt is None else tokenize_request(prompt, options)
-                yield request
+    def _render(self, conversation: Messages, template: str, options: Mapping[str, Any]) -> tuple[str, list[Any]]:
+        """The prompt, and its images."""
+        parts = [parts_of(turn.get("content"), f"messages[{index}]") for index, turn in enumerate(conversation)]
+        turns = [{**turn, "content": text_of(own, MARKER)} for turn, own in zip(conversation, parts, strict=True)]
+        side, images = self._tokenizer.image_side, [p.source for own in parts for p in own if not isinstance(p, str)]
+        return render_chat(self.get_tokenizer(), turns, image_side=side, chat_template=template, **options), images
 
-        with contextlib.closing(progress_bar(use_tqdm, len(prompts), "Adding requests", delay=1, leave=False)) as bar:
-            responses = self._call("Tokenize", requests(), bar)
-        return [list(response.token_ids) if response else [] for response in responses]
+    def _tokenize(self, inputs: Sequence[Input], use_tqdm: UseTqdm) -> list[list[int]]:
+        with contextlib.closing(progress_bar(use_tqdm, len(inputs), "Adding requests", delay=1, leave=False)) as bar:
+            responses = self._call("Tokenize", (None if isinstance(each, list) else each for each in inputs), bar)
+        return [
+            given if isinstance(given, list) else list(response.token_ids)
+            for given, response in zip(inputs, responses, strict=True)
+        ]
 
     def _run(
-        self, texts: Sequence[str | None], prompts: list[list[int]], params: Sequence[SamplingParams], use_tqdm: UseTqdm
+        self,
+        texts: Sequence[str | None],
+        inputs: Sequence[Input],
+        prompts: list[list[int]],
+        params: Sequence[SamplingParams],
+        use_tqdm: UseTqdm,
     ) -> list[RequestOutput]:
         limits, previous = Limits(self._info.max_model_len, self._info.vocab_size, frozenset()), None
         requests = []
@@ -169,16 +187,25 @@ class LLM:
             with about_prompt(index):
                 if own is not previous:
                     previous, sampling, template = own, own.checked(), generate_request("", "", own.options())
+                # An image's tokens need not be in the vocabulary.
+                own_limits = replace(limits, vocab_size=2**31) if _has_images(inputs[index]) else limits
                 try:
-                    checked = new_request(str(next(self._request_ids)), prompts[index], sampling, limits, self._seeds)
+                    checked = new_request(
+                        str(next(self._request_ids)), prompts[index], sampling, own_limits, self._seeds
+                    )
                 except InvalidRequestError as error:
                     raise InvalidRequestError(with_keywords(str(error))) from None
             prompts[index] = list(checked.prompt)
             requests.append((checked, template.sampling))
 
         def messages() -> Iterator[pb.GenerateRequest]:
-            for checked, shared in requests:
-                message = pb.GenerateRequest(token_ids=checked.prompt, request_id=checked.id, sampling=shared)
+            for given, (checked, shared) in zip(inputs, requests, strict=True):
+                fields: dict[str, Any] = {"token_ids": checked.prompt}
+                if not isinstance(given, list) and _has_images(given):
+                    fields = {field.name: value for field, value in given.ListFields()}
+                    # Calls stay in the text.
+                    fields.get("chat", pb.ChatOptions()).tool_choice = "none"
+                message = pb.GenerateRequest(**fields, request_id=checked.id, sampling=shared)
                 message.sampling.seed = checked.seed
                 yield message
 
@@ -215,3 +242,7 @@ class LLM:
                 if bar is not None:
                     bar.update(1)
         return responses
+
+
+def _has_images(given: Input) -> bool:
+    return not isinstance(given, list) and bool(given.images or any(message.parts for message in given.messages))

@@ -2,25 +2,30 @@
 
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
+from phalanx.client.images import list_images
 from phalanx.errors import InvalidRequestError
-from phalanx.offline.refusals import BadArgumentError, refuse_others
+from phalanx.offline.refusals import ANY, BadArgumentError, refuse_others
+from phalanx.protos import inference_pb2 as pb
 
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt
 
-_HARMLESS: dict[str, Any] = dict.fromkeys(
-    ("multi_modal_data", "mm_processor_kwargs", "prompt_embeds", "cache_salt"), ({},)
-)
+_HARMLESS: dict[str, Any] = {
+    **dict.fromkeys(("mm_processor_kwargs", "prompt_embeds", "cache_salt"), ({},)),
+    **dict.fromkeys(("multi_modal_data", "multi_modal_uuids"), ANY),
+}
 
 
 def list_prompts(prompts: Any) -> list[Any]:
@@ -51,6 +56,13 @@ def read_prompt(prompt: Any) -> tuple[str | None, list[int] | None]:
         if all(isinstance(token_id, int | numbers.Integral) for token_id in token_ids):
             return text, list(map(int, token_ids))
     raise InvalidRequestError(f"It is {prompt!r:.80}; give text, token ids, or a dict with prompt or prompt_token_ids.")
+
+
+def read_images(prompt: Any) -> list[pb.Image]:
+    data = (prompt.get("multi_modal_data") if isinstance(prompt, Mapping) else None) or {}
+    if not isinstance(data, Mapping) or any(kind != "image" and value is not None for kind, value in data.items()):
+        raise InvalidRequestError('multi_modal_data must be {"image": ...}; Phalanx takes no other kind.')
+    return [] if data.get("image") is None else list_images(data["image"])
 
 
 def check_conversation(messages: Any) -> None:

@@ -20,12 +20,11 @@ _HARMLESS: dict[str, Collection[Any]] = {
     **dict.fromkeys(("compilation_config", "max_seq_len_to_capture", "distributed_executor_backend"), ANY),
     **dict.fromkeys(("disable_custom_all_reduce", "disable_async_output_proc", "async_scheduling"), ANY),
     **dict.fromkeys(("enable_chunked_prefill", "guided_decoding_backend", "num_scheduler_steps"), ANY),
-    **dict.fromkeys(("allowed_local_media_path", "limit_mm_per_prompt"), ANY),
     **dict.fromkeys(("task", "runner"), ("auto", "generate")),
     **dict.fromkeys(("tokenizer_mode", "kv_cache_dtype"), ("auto",)),
     **dict.fromkeys(("pipeline_parallel_size", "data_parallel_size"), (1,)),
     **dict.fromkeys(("skip_tokenizer_init", "enable_lora", "enable_sleep_mode", "cpu_offload_gb"), (False,)),
-    **dict.fromkeys(("hf_overrides", "mm_processor_kwargs", "rope_scaling"), ({},)),
+    **dict.fromkeys(("hf_overrides", "rope_scaling"), ({},)),
     **dict.fromkeys(("tokenizer_revision", "download_dir", "hf_token"), (None,)),
 }
 _OF_A_PUBLIC_SERVER = ("health_port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
@@ -47,7 +46,7 @@ def make_config(given: Mapping[str, Any]) -> Config:
     if values.get("max_model_len") == -1:
         del values["max_model_len"]
     # The caller may change its directory before it asks for the tokenizer.
-    for name in ("model", "tokenizer", "chat_template"):
+    for name in ("model", "tokenizer", "chat_template", "allowed_local_media_path"):
         if os.path.exists(values.get(name, "")):
             values[name] = os.path.abspath(values[name])
     try:
@@ -66,7 +65,7 @@ def _typed(name: str, value: Any) -> Any:
     if typing.get_origin(declared) is tuple:
         return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
     kind = next(iter(typing.get_args(declared)), declared)
-    if name == "speculative_config" and isinstance(value, dict):
+    if name in ("speculative_config", "limit_mm_per_prompt", "mm_processor_kwargs") and isinstance(value, dict):
         return json.dumps(value, default=str)
     if name == "dtype" or (kind is str and isinstance(value, os.PathLike)):
         return str(value).removeprefix("torch.") if name == "dtype" else os.fspath(value)

@@ -107,12 +107,12 @@ class Batcher:
             self._start(batch, budget, extras=True)
         return batch
 
-    def schedule_alone(self, sequence: Sequence, max_tokens: int) -> Batch:
+    def schedule_alone(self, sequence: Sequence, budget: Budget) -> Batch:
         """A step of one sequence, out of turn. No other step may be in flight."""
         while not (sequence.blocks and self._grow(sequence)):
             if not self._admit(sequence):
                 self._preempt()
-        return Batch(chunks=[self._take(sequence, max_tokens)])
+        return Batch(chunks=[self._take(sequence, budget.images.fit(sequence, budget.tokens))])
 
     def reserve(self, sequence: Sequence, wanted: int) -> int:
         """Schedules up to that many guesses after its last token, and returns how many. They preempt nothing."""
@@ -182,9 +182,10 @@ class Batcher:
 
     def _add_chunk(self, sequence: Sequence, cost: int, batch: Batch, budget: Budget) -> None:
         tokens = min(sequence.wanted - sequence.scheduled, budget.tokens)
-        if sequence.is_behind and not all(map(_IS_BEHIND, self.running)):
-            tokens = min(tokens, budget.catch_up_tokens)
-            budget.catch_up_tokens -= tokens
+        yields = sequence.is_behind and not all(map(_IS_BEHIND, self.running))
+        if not (tokens := budget.images.fit(sequence, min(tokens, budget.catch_up_tokens) if yields else tokens)):
+            return
+        budget.catch_up_tokens -= tokens * yields
         budget.spend(sequence, tokens, cost)
         batch.chunks.append(self._take(sequence, tokens))
 

@@ -1,6 +1,7 @@
 """What is left of a step, in tokens and in bytes. No step, result or set of masks can outgrow a message."""
 
 from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.engine.image_cache import ImageCache
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.step_encoder import StepEncoder
 
@@ -16,7 +17,8 @@ _CATCH_UP_SHARE = 4
 
 
 class Budget:
-    def __init__(self, tokens: int, encoder: StepEncoder) -> None:
+    def __init__(self, tokens: int, encoder: StepEncoder, images: ImageCache | None = None) -> None:
+        self.images = images or ImageCache()
         self._encoder = encoder
         self.tokens = min(tokens, MAX_STEP_TOKENS)
         self.catch_up_tokens = max(self.tokens // _CATCH_UP_SHARE, 1)
@@ -26,7 +28,9 @@ class Budget:
 
     @property
     def admits(self) -> bool:
-        return self.tokens > 0 and self.catch_up_tokens > 0 and self.admitted_blocks < _MAX_ADMITTED_BLOCKS
+        # Behind a chunk that its images cut short, another completion of the prompt would not find it in the cache.
+        has_tokens = self.tokens > 0 and self.catch_up_tokens > 0 and not self.images.is_full
+        return has_tokens and self.admitted_blocks < _MAX_ADMITTED_BLOCKS
 
     def cost(self, sequence: Sequence) -> int | None:
         """At least what it would add to the step, or None if that does not fit. The first sequence always fits."""

@@ -14,7 +14,8 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.batcher import Batcher
 from phalanx.scheduler.engine.blocks import BlockPool
-from phalanx.scheduler.engine.budget import MAX_STEP_TOKENS, Budget
+from phalanx.scheduler.engine.budget import Budget
+from phalanx.scheduler.engine.image_cache import ImageCache
 from phalanx.scheduler.engine.mirror import MirroredPool
 from phalanx.scheduler.engine.pages import Pages
 from phalanx.scheduler.engine.quarantine import Quarantine, Verdict
@@ -88,7 +89,7 @@ class Engine:
         self._too_long_since: dict[Sequence, float] = {}
         self._quarantine = Quarantine()
         self._epoch: pb.Epoch | None = None
-        self._encoder = StepEncoder()
+        self._encoder, self.images = StepEncoder(), ImageCache()
         self._max_step_tokens = 0
         self._lacks_graphs = False
         self._steps = 0
@@ -159,14 +160,20 @@ class Engine:
             self.kept_tokens, self.lost_tokens = self.kept_tokens - preempted, self.lost_tokens + preempted
 
     def open_epoch(
-        self, epoch: pb.Epoch, max_step_tokens: int, max_seqs: int, lacks_graphs: bool = False, ranks: int = 0
+        self,
+        epoch: pb.Epoch,
+        max_step_tokens: int,
+        max_seqs: int,
+        lacks_graphs: bool = False,
+        ranks: int = 0,
+        pieces_each: int = 1,
     ) -> None:
         """The cache is what the last fence left, unless it has been cleared since."""
         self._epoch, self._ranks = epoch, ranks or self._ranks
         self._lacks_graphs = lacks_graphs
         self.batcher.places.max_seqs = max_seqs
         self._max_step_tokens = max_step_tokens
-        self._steps, self._encoder = 0, StepEncoder()
+        self._steps, self._encoder, self.images = 0, StepEncoder(), ImageCache(self._ranks, pieces_each)
 
     def fence(self) -> list[Step]:
         """Ends the epoch. Returns the steps that were in flight, none of whose tokens will ever count."""
@@ -204,21 +211,23 @@ class Engine:
             return None
         if self.is_pausing:
             return None if self.in_flight or self.has_paused else self._send(pb.StepRequest(epoch=self._epoch), Batch())
+        budget = Budget(self._max_step_tokens, self._encoder, self.images)
         if suspect := self._quarantine.next_suspect(self.batcher.can_hold):
             if self.in_flight or not suspect.can_run:
                 return None
-            batch = self.batcher.schedule_alone(suspect, min(self._max_step_tokens, MAX_STEP_TOKENS))
+            batch = self.batcher.schedule_alone(suspect, budget)
         else:
             # While a crash is unexplained, a step computes only what its sequences would have to.
             guesses = {} if self._quarantine.has_strikes else self.speculator.guesses()
             if guesses and self.in_flight:
                 return None
-            batch = self.batcher.schedule(budget := Budget(self._max_step_tokens, self._encoder))
+            batch = self.batcher.schedule(budget)
             if guesses:
                 self.speculator.extend(batch, guesses, budget)
         if not batch:
             return self._idle_step(self._epoch)
-        return self._send(self._encoder.encode(self._epoch, self._steps + 1, batch), batch)
+        self.images.plan(step := self._encoder.encode(self._epoch, self._steps + 1, batch), batch)
+        return self._send(step, batch)
 
     def _send(self, step: pb.StepRequest, batch: Batch) -> pb.StepRequest:
         step.step = self._steps = self._steps + 1

@@ -27,7 +27,8 @@ class Guesser:
     def __init__(self, sequence: Sequence, settings: NgramSettings) -> None:
         self._sequence, self._settings = sequence, settings
         self._known = sequence.length
-        self._tokens = sequence.token_range(max(self._known - _WINDOW, 0), self._known)
+        # An image's tokens are never written, and need not even be in the vocabulary.
+        self._tokens = sequence.token_range(max(self._known - _WINDOW, sequence.request.images_end), self._known)
         self._chances = list(_FIRST_CHANCES)
         self._source, self._matched = self._search()
         """The last `matched` tokens also come just before `source`."""

@@ -124,10 +124,18 @@ class Sequence:
         keys = self.request.prompt_keys.setdefault(self.rope_len, []) if index < in_prompt else self._keys
         while (block := first + len(keys)) <= index:
             previous = self.key(block - 1) if block else self.rope_len.to_bytes(4, "little")
-            keys.append(block_key(previous, self.token_range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE).tobytes()))
+            keys.append(block_key(previous, self._contents(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)))
         return keys[index - first]
 
     def token_range(self, start: int, stop: int) -> "array[int]":
         """The tokens at start:stop, apart from any that a step is still sampling."""
         prompt_len = len(prompt := self.request.prompt)
         return prompt[start:stop] + self.output[max(start - prompt_len, 0) : max(stop - prompt_len, 0)]
+
+    def _contents(self, start: int, stop: int) -> bytes:
+        """The tokens of all images look alike, so a block also names each image that begins in it."""
+        contents = self.token_range(start, stop).tobytes()
+        for first, image in self.request.images if start < self.request.images_end else ():
+            if start <= first < stop:
+                contents += bytes([first - start]) + image.digest
+        return contents

@@ -8,6 +8,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.blocks import blocks_for
 from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.image import rope_axes
 from phalanx.scheduler.request import Biases, Request
 
 _HOTTEST = 1e30
@@ -20,7 +21,7 @@ _COLUMNS = ("temperatures", "top_ks", "top_ps", "min_ps", "logprobs")
 class _Sent:
     """What the ranks kept of a sequence from the last step, which the next one refers to in place of repeating."""
 
-    __slots__ = ("blocks", "index", "penalties", "sample", "settings", "table", "tallied_tokens", "tally")
+    __slots__ = ("blocks", "has_axes", "index", "penalties", "sample", "settings", "table", "tallied_tokens", "tally")
 
     def __init__(self, sequence: Sequence) -> None:
         self.table = sequence.blocks
@@ -29,6 +30,7 @@ class _Sent:
         """Its place among the sequences, the blocks of its table, and its place among the samples."""
         self.tally, self.tallied_tokens = 0, 0
         """Its place among the penalties, from 1, and the tokens that were known."""
+        self.has_axes = any(placed.image.grid[0] for placed in sequence.request.images)
         sampling = sequence.request.sampling
         self.settings = _pack_settings(sequence.request)
         penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
@@ -58,11 +60,12 @@ class StepEncoder:
         last, extras, self._last = self._last, _Extras(step), (present := dict[Sequence, _Sent]())
         token_ids, block_tables = array("i"), array("i")
         kept_tables, sampled, settings = list[int](), list[int](), list[bytes]()
-        guesses = batch.guesses
+        guesses, has_axes = batch.guesses, False
         for index, (sequence, start, stop, samples, scored) in enumerate(batch.entries()):
             if (sent := last.get(sequence)) is None or sent.table is not sequence.blocks:
                 sent = _Sent(sequence)
             present[sequence] = sent
+            has_axes |= sent.has_axes
             if scored:
                 extras.score(sequence, scored, len(token_ids) - start)
             guessed, end = None, stop
@@ -103,8 +106,22 @@ class StepEncoder:
             for column, name in enumerate(_COLUMNS):
                 setattr(step, name, rows.cast("i")[column :: _SETTINGS.size // 4].tobytes())
             step.seeds = rows.cast("Q")[3 :: _SETTINGS.size // 8].tobytes()
+        if has_axes:
+            _place_on_axes(step, batch)
         extras.finish()
         return step
+
+
+def _place_on_axes(step: pb.StepRequest, batch: Batch) -> None:
+    axes, first_row, shifts = array("i"), 0, array("i")
+    for sequence, start, stop, *_ in batch.entries():
+        request = sequence.request
+        shifts.append(request.rope_shift)
+        if start < request.images_end:
+            for row, place in enumerate(rope_axes(request.images, start, stop), first_row):
+                axes.extend((row, *place))
+        first_row += stop - start
+    step.rope_shifts, step.rope_axes = shifts.tobytes(), axes.tobytes()
 
 
 def _packed(values: list[int]) -> bytes:

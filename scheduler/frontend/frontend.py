@@ -15,11 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from phalanx.errors import InvalidRequestError, OverloadedError
+from phalanx.errors import OverloadedError
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.frontend.call_stream import CallStream, read_within
 from phalanx.scheduler.frontend.output import Output
-from phalanx.scheduler.request import Limits, Request, Sampling, check_token_ids, new_requests, require, resume
+from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
+from phalanx.scheduler.request import Request, Sampling, check_token_ids, new_requests, require, resume
 from phalanx.scheduler.runtime.door import Door, Served
 from phalanx.scheduler.runtime.pacer import Pacer
 from phalanx.scheduler.telemetry.call_log import CallLog, CallRecord
@@ -33,10 +34,6 @@ from phalanx.scheduler.text.grammars.guides import Grammars, Guide
 
 T = TypeVar("T")
 
-Prompt = str | Sequence[int] | Conversation
-
-_INLINE_CHARACTERS = 2_000
-_LONG_CHARACTERS = 200_000
 _WAITING_CHARACTERS = 128 << 20
 _MAX_DETOKENIZED = _MAX_SCORED = 1 << 20
 
@@ -63,6 +60,7 @@ class Frontend:
     def __init__(self, config: Config, door: Door, pacer: Pacer, counters: Counters) -> None:
         self.config = config
         self.call_log = CallLog(config, counters)
+        self.prompts = Prompts(config, door.served)
         self._door = door
         self._pacer = pacer
         self._counters = counters
@@ -100,10 +98,12 @@ class Frontend:
             defaults = {name: value for name, value in defaults.items() if name != "max_tokens"}
         return Sampling(**{**defaults, **given})
 
-    async def tokenize(self, prompt: str | Conversation, add_special_tokens: bool | None = None) -> list[int]:
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
         """The result may be longer than the context."""
         self.served()
-        return list(await self.off_loop(_size(prompt), lambda: self._encode(prompt, add_special_tokens, None)))
+        images = await self.prompts.load_images(prompt)
+        encode = functools.partial(self.prompts.encode, prompt, images, add_special_tokens, None)
+        return list((await self.off_loop(size_of(prompt, images), encode)).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         model, _, tokenizer = self.served()
@@ -111,7 +111,9 @@ class Frontend:
         require(count <= _MAX_DETOKENIZED, "The number of tokens", count, f"at most {_MAX_DETOKENIZED:,}")
 
         def work() -> str:
-            check_token_ids("the request", token_ids, model.vocab_size)
+            check_token_ids(
+                "the request", token_ids, tokenizer.vocab_size if tokenizer.image_side else model.vocab_size
+            )
             return tokenizer.decode(token_ids)
 
         return await self.off_loop(count, work)
@@ -124,13 +126,13 @@ class Frontend:
         add_special_tokens: bool | None = None,
         resumed: Sequence[int] = (),
     ) -> Call:
-        """Only a single prompt may be a conversation."""
-        limits, count, most = self._limits, len(prompts) * sampling.n, self.config.max_queued_requests
+        """Only a single prompt may be a conversation, or have images."""
+        limits, count, most = self.prompts.limits, len(prompts) * sampling.n, self.config.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
         record.sampling, new_reader = sampling, None
 
         def work() -> list[Output]:
-            encoded = (self._encode(prompt, add_special_tokens, sampling) for prompt in prompts)
+            encoded = (self.prompts.encode(prompt, images, add_special_tokens, sampling) for prompt in prompts)
             firsts = new_requests(record.id, encoded, sampling, limits, self._seeds)
             requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
             tokenizer = self.served().tokenizer
@@ -141,8 +143,13 @@ class Frontend:
         with self._opening(count):
             if isinstance(prompts[0], Conversation):
                 plan = functools.partial(tools.plan_calls, prompts[0], sampling, self._tool_format)
-                sampling, new_reader = await self.off_loop(_INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
-            size = sum(map(_size, prompts)) + 50 * (count + len(resumed)) + _settings_size(sampling)
+                sampling, new_reader = await self.off_loop(INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
+            images = await self.prompts.load_images(prompts[0])
+            size = (
+                sum(size_of(prompt, images) for prompt in prompts)
+                + 50 * (count + len(resumed))
+                + _settings_size(sampling)
+            )
             call = Call(record, await self.off_loop(size, work), self.served().placement.weights_id)
             # The caller's own lists are far larger than what its requests keep of them.
             sampling = record.sampling = call.requests[0].sampling
@@ -174,9 +181,9 @@ class Frontend:
 
     async def off_loop(self, characters: int, work: Callable[[], T]) -> T:
         """Does work on this much text, in a thread unless it is quick."""
-        if characters < _INLINE_CHARACTERS:
+        if characters < INLINE_CHARACTERS:
             return work()
-        lane = int(characters > _LONG_CHARACTERS)
+        lane = int(characters > LONG_CHARACTERS)
         if self._waiting_characters[lane] > _WAITING_CHARACTERS:
             raise OverloadedError("Too much text is waiting to be tokenised; try later.")
         self._waiting_characters[lane] += characters
@@ -195,20 +202,16 @@ class Frontend:
                     await self._idle.wait()
         for executor in self._tokenizers:
             executor.shutdown(wait=False, cancel_futures=True)
+        await self.prompts.close()
         if self._grammars:
             await self._grammars.close()
-
-    @functools.cached_property
-    def _limits(self) -> Limits:
-        model, placement, _ = self.served()
-        return Limits(placement.max_model_len, model.vocab_size, model.eos_token_ids)
 
     @functools.cached_property
     def _tool_format(self) -> str | None:
         return self.config.tool_call_parser or tools.detect_format(self.served().tokenizer.pretrained.chat_template)
 
     def _started_grammars(self) -> Grammars:
-        self._grammars = self._grammars or Grammars(self.served().tokenizer, self._limits)
+        self._grammars = self._grammars or Grammars(self.served().tokenizer, self.prompts.limits)
         return self._grammars
 
     @contextlib.contextmanager
@@ -222,30 +225,6 @@ class Frontend:
         finally:
             self._open -= count
             self._idle.set()
-
-    def _encode(self, prompt: Prompt, add_special_tokens: bool | None, to_run: Sampling | None) -> Sequence[int]:
-        tokenizer, is_chat = self.served().tokenizer, isinstance(prompt, Conversation)
-        if isinstance(prompt, Conversation):
-            prompt = tokenizer.render(prompt)
-        if not isinstance(prompt, str):
-            return prompt
-        if to_run and not prompt:
-            raise InvalidRequestError("The prompt is empty.")
-        # Tokenising takes hundreds of bytes for each character, so what cannot fit is not tokenised.
-        if to_run and len(prompt) > (most := self._limits.max_model_len * tokenizer.longest_token + _LONG_CHARACTERS):
-            if not to_run.truncate_prompt_tokens:
-                raise self._limits.too_long(
-                    f"{len(prompt):,} characters, over {len(prompt) // tokenizer.longest_token:,} tokens"
-                )
-            prompt = prompt[-most:]
-        return tokenizer.encode(prompt, not is_chat if add_special_tokens is None else add_special_tokens)
-
-
-def _size(prompt: Prompt) -> int:
-    if isinstance(prompt, Conversation):
-        # Never inline: a template is compiled on its first use.
-        return _INLINE_CHARACTERS + 32 * len(prompt.messages) + prompt.characters
-    return len(prompt)
 
 
 def _settings_size(sampling: Sampling) -> int:

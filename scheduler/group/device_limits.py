@@ -12,6 +12,8 @@ class DeviceLimits(NamedTuple):
     abort_timeout_s: float
     spare_tokens: int = 0
     """Up to this many, a step's time is that of reading the weights, so guesses are almost free. 0 if none are made."""
+    pieces_each: int = 1
+    """The most pieces of images that a rank encodes in a step. A tile takes a CPU a second or two."""
 
 
 _CPU = DeviceLimits(512, 256, 2)

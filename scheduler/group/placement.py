@@ -72,7 +72,9 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
         reference_kernels=reference_kernels,
-        limits=limits._replace(spare_tokens=spare_tokens(config, on_gpu, instruction_set, dtype)),
+        limits=limits._replace(
+            spare_tokens=spare_tokens(config, on_gpu, instruction_set, dtype), pieces_each=16 if on_gpu else 1
+        ),
         positions=config.max_model_len or model.max_positions,
         instruction_set=instruction_set,
     )
@@ -136,6 +138,7 @@ def plan_loads(
             gathers=is_exact if config.exchange == "auto" else config.exchange == "all-gather",
             instruction_set=placement.instruction_set,
             model_impl=config.model_impl,
+            image_settings=model.image_settings,
         )
         load = pb.Load(
             slice=wanted,

@@ -93,7 +93,9 @@ class Core:
                     engine.keep_cache(num_blocks, mirror.block_bytes)
                 else:
                     engine.clear_cache(num_blocks, mirror.pages, mirror.block_bytes)
-                engine.open_epoch(epoch, limits.max_step_tokens, limits.max_seqs, lacks_graphs, ranks)
+                engine.open_epoch(
+                    epoch, limits.max_step_tokens, limits.max_seqs, lacks_graphs, ranks, limits.pieces_each
+                )
                 engine.speculator.spare_tokens = limits.spare_tokens
                 if self._stopwatch:
                     self._stopwatch.on_open(epoch.number, engine.kept_tokens, engine.lost_tokens, now)

@@ -4,11 +4,13 @@ import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from phalanx.errors import InvalidRequestError
+from phalanx.formats.chat_content import ImagePart, text_of
 from phalanx.scheduler.request import require
+from phalanx.scheduler.text.templates.images import MARKER
 
 MAX_MESSAGES, MAX_TOOLS = 65_536, 128
 _MAX_JSON = 1 << 20
@@ -54,6 +56,19 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
     name: str = ""
+    images: Sequence[ImagePart] = ()
+    """Each has a marker in the content."""
+
+    @classmethod
+    def of(cls, role: str, parts: Sequence[str | ImagePart], *rest: Any) -> "Message":
+        images = [part for part in parts if isinstance(part, ImagePart)]
+        for image in images:
+            if not isinstance(image.source, str | bytes):
+                raise InvalidRequestError(f"The image at {image.where} must be a URL.")
+            # Some templates need system messages moved, which would put the images out of order.
+            if role in ("system", "developer"):
+                raise InvalidRequestError(f"The image at {image.where} is in a {role} message; move it to the user's.")
+        return replace(cls(role, text_of(parts, MARKER), *rest), images=images)
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,10 @@ class Conversation:
             raise InvalidRequestError(f"The chosen tool {self.tool_name[:140]!r} is not among those it may call.")
         if choice == "required" and not names:
             raise InvalidRequestError("tool_choice is required, and there are no tools.")
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def characters(self) -> int:

@@ -10,6 +10,7 @@ from phalanx.errors import InvalidRequestError, OverloadedError
 from phalanx.host.resources import available_memory
 from phalanx.scheduler.text.conversation import Conversation
 from phalanx.scheduler.text.templates.rendering import render_chat
+from phalanx.vision.side import ImageSide
 
 _MEMORY_PER_BYTE = 200
 """About the peak of tokenising English."""
@@ -18,8 +19,10 @@ _MEMORY_PER_BYTE = 200
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, image_side: ImageSide | None = None) -> None:
         self.pretrained = pretrained
+        self.image_side = image_side
+        self.start_token: str = pretrained.bos_token or pretrained.eos_token or ""
         self.backend: Backend = pretrained.backend_tokenizer
         # A saved tokenizer may be set to cut or pad its input, in silence.
         self.backend.no_truncation()
@@ -36,7 +39,12 @@ class Tokenizer:
         """What `piece` has found."""
         self._anchor = self.encode("a", add_special_tokens=False)
         self._joins_by_context = any(name in str(self.backend.decoder) for name in ("WordPiece", "BPEDecoder", "CTC"))
-        self._not_variables = {*inspect.signature(pretrained.apply_chat_template).parameters, "messages", "self"}
+        self._not_variables = {
+            *inspect.signature(pretrained.apply_chat_template).parameters,
+            "messages",
+            "self",
+            "image_side",
+        }
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -71,4 +79,4 @@ class Tokenizer:
         if reserved := sorted(self._not_variables.intersection(conversation.template_variables) - {"documents"}):
             raise InvalidRequestError(f"{reserved[0]} cannot be set as a variable of the chat template.")
         arguments = conversation.template_arguments() | dict(conversation.template_variables)
-        return render_chat(self.pretrained, **arguments)
+        return render_chat(self.pretrained, image_side=self.image_side, **arguments)

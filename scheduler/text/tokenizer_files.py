@@ -35,7 +35,8 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
     kind = str(settings.get("tokenizer_class") or "LlamaTokenizer").removesuffix("Fast")
     # InternLM2's own code does not run under transformers 5, and all that it does is known.
     is_known = kind == "InternLM2Tokenizer"
-    has_code = bool(settings.get("auto_map"))
+    # Molmo's names only a processor, and AutoTokenizer would then run the code of the model's config.
+    has_code = bool(code := settings.get("auto_map")) and (not isinstance(code, dict) or "AutoTokenizer" in code)
     is_plain = kind == "LlamaTokenizer" and not has_code
     try:
         serialized = None if is_known else hub.fetch(name, revision, "tokenizer.json")

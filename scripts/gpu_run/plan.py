@@ -16,6 +16,7 @@ STAGES = {
 # In the order in which they start. Every other file with a GPU test is in stage 3.
 FIRST_TESTS = (
     "tests/gpu/test_generation.py",
+    "tests/gpu/test_images.py",
     "tests/gpu/test_device_faults.py",
     "tests/kernels/cuda/test_ops.py",
     "tests/kernels/cuda/test_mirror.py",

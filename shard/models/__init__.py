@@ -14,13 +14,16 @@ from phalanx.shard.models.families import (
     gpt_oss,
     granite,
     granitemoe,
+    idefics3,
     internlm2,
     llama,
     mistral,
     mixtral,
+    molmo,
     olmo2,
     phi3,
     qwen2,
+    qwen2_5_vl,
     qwen2_moe,
     qwen3,
     qwen3_moe,
@@ -35,16 +38,20 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "gpt_oss": gpt_oss.describe,
     "granite": granite.describe,
     "granitemoe": granitemoe.describe,
+    "idefics3": idefics3.describe,
     "internlm2": internlm2.describe,
     "llama": llama.describe,
     "mistral": mistral.describe,
     "mixtral": mixtral.describe,
+    "molmo": molmo.describe,
     "olmo2": olmo2.describe,
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
+    "qwen2_5_vl": qwen2_5_vl.describe,
     "qwen2_moe": qwen2_moe.describe,
     "qwen3": qwen3.describe,
     "qwen3_moe": qwen3_moe.describe,
+    "smolvlm": idefics3.describe,
 }
 
 # Variants of these families use them, and keep the family's model_type.
@@ -70,10 +77,10 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
 
     `implementation` is --model-impl.
     """
-    config = text_config(json.loads(config_json))
+    config = text_config(as_written := json.loads(config_json))
     model_type = str(config.get("model_type"))
     if implementation == "transformers" or (implementation == "auto" and model_type not in FAMILIES):
-        return foreign.describe(json.loads(config_json))
+        return foreign.describe(as_written)
     if model_type not in FAMILIES:
         raise ConfigError(f"The model type {model_type!r} is not supported; Phalanx runs: {', '.join(FAMILIES)}.")
     try:
@@ -94,7 +101,10 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
 def _refuse_other_heads(config: Mapping[str, Any]) -> None:
     heads = ("forcausallm", "lmheadmodel", "forconditionalgeneration")
     known = {f"{family.replace('_', '')}{head}" for family in FAMILIES for head in heads}
-    if (classes := config.get("architectures")) and known.isdisjoint(str(name).lower() for name in classes):
+    # Molmo was first published under the name of its ancestor.
+    known |= {"olmoforcausallm"} if config["model_type"] == "molmo" else set()
+    classes = config.get("architectures")
+    if classes and known.isdisjoint(str(name).lower().replace("_", "") for name in classes):
         raise ConfigError(
             f"The architecture {', '.join(classes)} is not supported; "
             f"Phalanx runs the causal language models of: {', '.join(FAMILIES)}."

@@ -18,6 +18,8 @@ class Names:
     unused: str = ""
     """A pattern for the tensors of a part that we leave out."""
     embedding: str = "embed_tokens"
+    embedding_tensors: tuple[str, ...] = ("weight",)
+    """Its table, and that of the added rows if there are any."""
     positions: str = ""
     final_norm: str = "norm"
     output: str = "lm_head"
@@ -99,6 +101,10 @@ class Architecture:
     """For each layer, the positions that a token sees, or 0 for all."""
     scales: tuple[float, ...] = ()
     """For each layer, what attention scores are multiplied by, if not by head_size ** -0.5."""
+    added_rows: int = 0
+    """Embeddings past the end of the vocabulary, for tokens that the model reads and never writes."""
+    gate_is_last: bool = False
+    """Whether the gate is the second half of a fused projection."""
     learned_positions: int = 0
     """The rows of an embedding of positions."""
     layer_norm: bool = False

@@ -66,9 +66,17 @@ class Decoder:
         self, token_ids: Tensor, layout: Layout, caches: Sequence[KVCache], group: Group, rows: Tensor | None = None
     ) -> Tensor:
         """Extends the caches by token_ids [T], and returns the last hidden states of `rows`, or of all."""
+        return self.forward_from(self.embed(token_ids), layout, caches, group, rows)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """This rank's term of the embedding. For each token all terms but one are zero, so their sum is exact."""
+        return self.ops.embed(token_ids, self._embedding, self._first_token)
+
+    def forward_from(
+        self, embedded: Tensor, layout: Layout, caches: Sequence[KVCache], group: Group, rows: Tensor | None
+    ) -> Tensor:
         ops, runs = self.ops, len(self._runs)
-        # All terms but one are zero, so this sum is exact.
-        residual = group.all_reduce(ops.embed(token_ids, self._embedding, self._first_token))
+        residual = group.all_reduce(embedded)
         if self._embedding_scale != 1:
             ops.scale(residual, self._embedding_scale)
         x = ops.embed(layout.positions, self._positions, 0) if self._positions else None

@@ -47,13 +47,12 @@ class Reader:
         self._hidden = range(model.hidden_size)
         names = model.names
         # A model that was saved without its head, as GPT-2 was, has no prefix.
-        bases = [
-            base for base in (names.base, *names.other_bases, "") if checkpoint.has(f"{base}{names.embedding}.weight")
-        ]
+        table = f"{names.embedding}.{names.embedding_tensors[0]}"
+        bases = [base for base in (names.base, *names.other_bases, "") if checkpoint.has(base + table)]
         self._base = bases[0] if bases else names.base
-        self._output = (
-            self._base.removesuffix(names.base) + names.output if self._base.endswith(names.base) else names.output
-        )
+        self._table = self._base + table
+        nested = self._base.removesuffix(names.base) + names.output
+        self._output = nested if self._matrices.has(nested) else names.output
         checkpoint.unused += f"|{names.unused}" if names.unused else ""
         self._has_packed_output = self._matrices.is_packed(self._output)
         is_quantized = self._has_packed_output or self._rounds_dense
@@ -65,7 +64,13 @@ class Reader:
 
     def embedding(self) -> Weight:
         model = self._model
-        matrix = self._dense(self._base + model.names.embedding, model.embedding_rows, self.vocabularies[self._rank])
+        matrix = self.checkpoint.read(
+            self._table, (model.embedding_rows, model.hidden_size), self.vocabularies[self._rank]
+        )
+        if model.added_rows:
+            name = f"{self._base}{model.names.embedding}.{model.names.embedding_tensors[1]}"
+            added = self.checkpoint.read(name, (model.added_rows, model.hidden_size))
+            matrix = torch.cat([matrix, added]) if self._rank == self.slicer.size - 1 else matrix
         return self._matrices.pack_table(matrix, is_multiplied=self._shares_embedding)
 
     def positions(self) -> Weight | None:

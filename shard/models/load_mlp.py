@@ -95,6 +95,7 @@ class MlpReader:
         width, ours = shares[-1].stop, shares[slicer.rank]
         neurons = slicer.matrices.order_inputs(down, width)[ours.start : ours.stop]
         parts: list[Part] = in_turn(up, [(width, neurons)] * (1 if self.model.activation[0] == "gelu" else 2))
+        parts = parts[::-1] if self.model.gate_is_last else parts
         if interleaved:
             parts = [(up[0], 2 * width, torch.cat([2 * as_tensor(neurons) + half for half in (0, 1)]))]
         return slicer.by_rows(parts, self.model.mlp_bias)

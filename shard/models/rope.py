@@ -32,6 +32,8 @@ class Rope:
     switch: RopeSwitch | None = None
     long_frequencies: Callable[[Ints], Floats] | None = None
     """Lengths [T, 1] past the switch -> [T, pairs] or [pairs]."""
+    sections: tuple[int, ...] = ()
+    """If a position has several axes, the pairs that each one turns."""
 
     @classmethod
     def none(cls, head_size: int) -> "Rope":

@@ -9,6 +9,7 @@ from phalanx.shard.models.rope import Ints, Rope
 
 class RopeTable:
     """A row for each position. If RoPE depends on a sequence's length, long ones get rows after those, step by step.
+    So do the tokens of images, if it has axes for them.
 
     The table never moves, so captures and graphs stay valid.
     """
@@ -17,7 +18,9 @@ class RopeTable:
         self._rope = rope
         self._fixed = min(max_model_len, rope.switch.length) if rope.switch else max_model_len
         self.varies = self._fixed < max_model_len
-        self.cos_sin = torch.zeros(self._fixed + self.varies * max_step_tokens, rope.head_size, device=device)
+        self._axes = np.tile(np.repeat(np.arange(len(rope.sections)), rope.sections), 2) if rope.sections else None
+        spare = max_step_tokens if self.varies or rope.sections else 0
+        self.cos_sin = torch.zeros(self._fixed + spare, rope.head_size, device=device)
         self.cos_sin[: self._fixed] = torch.from_numpy(rope.cos_sin(np.arange(self._fixed)))
 
     def place(self, positions: Ints, least_lens: Ints, staging: Staging) -> Ints:
@@ -29,4 +32,19 @@ class RopeTable:
         self.cos_sin[self._fixed : self._fixed + len(long)].copy_(values, non_blocking=True)
         rows = positions.copy()
         rows[long] = self._fixed + np.arange(len(long))
+        return rows
+
+    def place_on_axes(self, positions: Ints, axes: Ints, staging: Staging) -> Ints:
+        """Likewise for `StepRequest.rope_axes`. Each column is copied from the row of its own axis."""
+        tokens, places = axes[:, 0], axes[:, 1:]
+        is_within = axes.min(initial=0) >= 0 and (places < self._fixed).all() and (tokens < len(positions)).all()
+        if self._axes is None or not is_within or len(axes) > len(positions):
+            raise ValueError("A step has a position out of range.")
+        rows = positions.copy()
+        if len(axes):
+            sources = staging.upload(places.astype(np.int64))[:, staging.upload(self._axes)]
+            self.cos_sin[self._fixed : self._fixed + len(axes)] = self.cos_sin.gather(0, sources)
+            rows[tokens] = self._fixed + np.arange(len(axes))
+        if not 0 <= rows.min() <= rows.max() < len(self.cos_sin):
+            raise ValueError("A step has a position out of range.")
         return rows

@@ -89,11 +89,19 @@ class Inputs:
 class InputBuffer:
     """One buffer on the device that every step's inputs are copied into."""
 
-    def __init__(self, limits: pb.Slice, num_blocks: int, device: torch.device, rope: RopeTable | None = None) -> None:
+    def __init__(
+        self,
+        limits: pb.Slice,
+        num_blocks: int,
+        device: torch.device,
+        rope: RopeTable | None = None,
+        input_size: int = 0,
+    ) -> None:
+        """`input_size` counts the tokens that the model reads, if they are more than it writes."""
         self._limits = limits
         self._num_blocks = num_blocks
         self._tables = Tables()
-        self._rope = rope
+        self._rope, self._input_size = rope, input_size or limits.vocab_size
         tables = limits.max_num_seqs * -(-limits.max_model_len // BLOCK_SIZE)
         size = 2 * limits.max_num_batched_tokens + 3 * limits.max_num_seqs + 1 + tables
         self._layout = Destination(size, device)
@@ -123,8 +131,7 @@ class InputBuffer:
             and len(step.rope_lens) in (0, len(step.query_lens))
         ):
             raise ValueError(f"Step {step.step} has a length out of range.")
-        rope_lens = ints(step.rope_lens)
-        return self._write(token_ids, query_lens, context_lens, tables, sampled, rope_lens, previous, staging, size)
+        return self._write(token_ids, query_lens, context_lens, tables, sampled, step, previous, staging, size)
 
     def made_up(self, size: Size, first_token: int, previous: Tensor, staging: Staging) -> Inputs:
         """Inputs for a graph that touch no block of the scheduler's, and that the next step knows nothing of.
@@ -138,7 +145,7 @@ class InputBuffer:
         token_ids = array("i", [(first_token + p) % self._limits.vocab_size for span in spans for p in span])
         lengths = [len(span) for span in spans], [span.stop for span in spans]
         tables = array("i", [self._num_blocks + 1] * len(spans))
-        return self._write(token_ids, *lengths, tables, [], ints(b""), previous, staging, size)
+        return self._write(token_ids, *lengths, tables, [], pb.StepRequest(), previous, staging, size)
 
     def _write(
         self,
@@ -147,19 +154,22 @@ class InputBuffer:
         context_lens: list[int],
         tables: "array[int]",
         sampled: Sequence[int],
-        rope_lens: Ints,
+        step: pb.StepRequest,
         previous: Tensor,
         staging: Staging,
         size: Size | None,
     ) -> Inputs:
-        limits, tokens = self._limits, len(token_ids)
+        tokens = len(token_ids)
         query_starts = [0, *accumulate(query_lens)]
         table_starts = [0, *accumulate([-(-length // BLOCK_SIZE) for length in context_lens[:-1]])]
         positions, slots = _places(query_lens, context_lens, table_starts, tables)
         if self._rope and self._rope.varies:
             least_lens = np.zeros(len(query_lens), np.int32)
-            least_lens[: len(rope_lens)] = rope_lens
+            least_lens[: len(step.rope_lens) // 4] = ints(step.rope_lens)
             positions = self._rope.place(np.array(positions), least_lens.repeat(query_lens), staging).tolist()
+        if self._rope and step.rope_shifts:
+            shifted = np.array(positions) - ints(step.rope_shifts).repeat(query_lens)
+            positions = self._rope.place_on_axes(shifted, ints(step.rope_axes).reshape(-1, 4), staging).tolist()
         if size:
             rows, sequences = size.tokens - tokens, size.sequences - len(query_lens)
             token_ids.extend([0] * rows)
@@ -180,11 +190,11 @@ class InputBuffer:
         ids, sampled_rows, *views = self._views_for((len(token_ids), len(context_lens), len(sampled)))
         if previous.is_cpu:
             earlier = previous.tolist()
-            _check_tokens(min(token_ids), max(token_ids), len(earlier), limits.vocab_size)
+            _check_tokens(min(token_ids), max(token_ids), len(earlier), self._input_size)
             known = [token if token >= 0 else earlier[-1 - token] for token in token_ids]
             staging.write(ints(array("i", known)), self._token_ids)
         else:
-            ids.copy_(resolve_tokens(ints(token_ids), previous, limits.vocab_size, staging))
+            ids.copy_(resolve_tokens(ints(token_ids), previous, self._input_size, staging))
         layout = Layout(*views, max_query_len=max(query_lens))  # type: ignore[arg-type, misc]
         return Inputs(ids, layout, sampled_rows, self._shape, slots[:tokens], size)
 

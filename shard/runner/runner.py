@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -16,9 +17,11 @@ from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.foreign.decoder import ForeignDecoder
+from phalanx.shard.models.tower import Tower
 from phalanx.shard.reporter import Findings
 from phalanx.shard.runner.graph_sizes import graph_sizes
 from phalanx.shard.runner.graphs import Graphs
+from phalanx.shard.runner.images import ImageRows
 from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints, most_samples
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.logprobs import Logprobs
@@ -27,6 +30,7 @@ from phalanx.shard.runner.sampler import Sampler
 from phalanx.shard.runner.warmup import join_steps
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization.scheme import read_scheme
+from phalanx.vision import SIDES, open_side
 
 MAX_LAUNCHED = 2
 """The steps that may have been launched and not yet read."""
@@ -50,7 +54,7 @@ class Runner:
             torch.cuda.set_stream(torch.cuda.Stream(ops.device))
         self.slice = wanted
         self.ops = ops
-        scheme = read_scheme(json.loads(wanted.config_json or "{}"), wanted.quantization)
+        scheme = read_scheme(config := json.loads(wanted.config_json or "{}"), wanted.quantization)
         self.decoder = (ForeignDecoder if model.foreign_config else Decoder)(
             model,
             checkpoint,
@@ -63,6 +67,12 @@ class Runner:
             specimens,
             wanted.gathers,
         )
+        self.images: ImageRows | None = None
+        if wanted.image_settings:
+            side = open_side(wanted.config_json, wanted.image_settings)
+            self.images = ImageRows(Tower(side, checkpoint, scheme, ops), wanted)
+        elif config.get("model_type") in SIDES:
+            checkpoint.unused += f"|{SIDES[config['model_type']].tensors}"
         has_graphs = ops.graph_safe and self.decoder.is_replayable and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
         self.caches: list[KVCache] = []
@@ -97,7 +107,9 @@ class Runner:
         self.caches, self._num_blocks = [], 0
         try:
             self.caches = self.decoder.new_caches(num_blocks + SPARE_BLOCKS)
-            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device, self.decoder.rope)
+            model = self.decoder.model
+            input_size = model.embedding_rows + model.added_rows if model.added_rows else 0
+            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device, self.decoder.rope, input_size)
         except (OSError, MemoryError, RuntimeError) as error:
             raise ConfigError(
                 f"Cannot allocate a KV cache of {num_blocks * self.decoder.block_bytes / 2**30:,.1f} GiB "
@@ -108,9 +120,11 @@ class Runner:
     def leave(self) -> None:
         if self._replays:
             self._replays.destroy()
+        if self.images:
+            self.images.clear()
         self._group, self._replays, self._previous = Group(), None, self._no_tokens
 
-    def launch(self, step: pb.StepRequest) -> Launched:
+    def launch(self, step: pb.StepRequest, on_progress: Callable[[], None] = lambda: None) -> Launched:
         """Queues a step on the device. Steps must be read in order, and no more than MAX_LAUNCHED be unread.
 
         If the result awaits masks, `sample` must be called before the next launch.
@@ -122,6 +136,8 @@ class Runner:
                 self._capture_next(launched)
             launched.staging.seal()
             return launched
+        if self.images and step.HasField("images"):
+            self.images.encode(step.images, on_progress)
         launched.logits = self._forward(launched)
         if self._group.rank or not step.awaits_masks:
             self.sample(launched, pb.Masks())
@@ -154,7 +170,9 @@ class Runner:
         """On rank 0, the logits of the step's samples."""
         assert self._inputs and self._replays
         step, staging = launched.step, launched.staging
-        inputs = self._inputs.fill(step, self._previous, staging, self._replays.padding(step))
+        # A step with rows of images is not replayed, since torch puts them in.
+        images = self.images if step.HasField("images") else None
+        inputs = self._inputs.fill(step, self._previous, staging, None if images else self._replays.padding(step))
         launched.slots = inputs.slots
 
         def head(hidden: Tensor) -> Tensor:
@@ -163,7 +181,11 @@ class Runner:
                 hidden = self.ops.take_rows(hidden, inputs.sampled_rows)
             return self.decoder.logits(hidden, self._group)
 
-        return self._replays.run(inputs, None if step.scored_rows else inputs.sampled_rows, head, staging)
+        rows = None if step.scored_rows else inputs.sampled_rows
+        if not images:
+            return self._replays.run(inputs, rows, head, staging)
+        images.insert(step.images, staging, embedded := self.decoder.embed(inputs.token_ids))
+        return head(self.decoder.forward_from(embedded, inputs.layout, self.caches, self._group, rows))
 
     def _capture_next(self, launched: Launched) -> None:
         assert self._inputs and self._replays

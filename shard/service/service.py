@@ -20,7 +20,7 @@ from phalanx.host.processes import bind_to_parent, on_stop_signals
 from phalanx.net import rpc
 from phalanx.net.addresses import join_address, split_address
 from phalanx.net.rpc import Context
-from phalanx.protos import RUN_ID_KEY
+from phalanx.protos import MAX_MESSAGE_BYTES, MAX_PIXEL_BYTES, RUN_ID_KEY
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.service.keeper import Keeper
 from phalanx.shard.service.session import Session
@@ -204,7 +204,12 @@ async def serve(
 ) -> None:
     """Runs a shard until it is stopped. A child of `phalanx serve` writes its port to `port_fd`."""
     host, port = split_address(listen)
-    rules = rpc.Rules(connections_per_port(1, _MOST_CONNECTIONS), [secret] if secret else [], open_reflection=True)
+    rules = rpc.Rules(
+        connections_per_port(1, _MOST_CONNECTIONS),
+        [secret] if secret else [],
+        open_reflection=True,
+        max_message_bytes=MAX_MESSAGE_BYTES + MAX_PIXEL_BYTES,
+    )
     server = rpc.Server(host, port, SERVICE_NAME, "--listen", rules)
     if not (secret or ipaddress.ip_address(server.ip).is_loopback):
         raise ConfigError(

@@ -122,8 +122,11 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
     device, limits = runner.ops.device, runner.slice
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
-    with explaining_shortage("the largest step", "lower --max-num-batched-tokens or --max-num-seqs"):
+    smaller = ", or take smaller images with --mm-processor-kwargs" if runner.images else ""
+    with explaining_shortage("the largest step", f"lower --max-num-batched-tokens or --max-num-seqs{smaller}"):
         runner.join(StandInGroup(limits.rank, limits.size, runner.ops.deterministic), num_blocks=1)
+        if runner.images:
+            runner.images.fill_for_profile()
         runner.launch(largest_step(limits)).wait()
         runner.leave()
     peak = torch.cuda.max_memory_reserved(device)

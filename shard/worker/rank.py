@@ -128,7 +128,7 @@ class Rank:
         if join.mirror_pages:
             assert self._mirror and self._mirror_memory
             runs = self._runner.decoder.by_run(self._runner.caches)
-            self._mirror.open(self._mirror_memory, epoch.number, runs, self._between_restores)
+            self._mirror.open(self._mirror_memory, epoch.number, runs, self._show_progress)
         self.headroom = Headroom(epoch, join, self._runner.caches, self._runner.decoder.block_bytes, self._mirror)
         self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
 
@@ -140,7 +140,7 @@ class Rank:
         self.answer()
         if self._mirror:
             self._mirror.before(step)
-        self.launched.append(launched := self._runner.launch(step))
+        self.launched.append(launched := self._runner.launch(step, self._show_progress))
         if self._mirror:
             self._mirror.after(step, launched.slots)
         self.answer()
@@ -182,8 +182,8 @@ class Rank:
             return pb.Failure.KIND_CONFIG
         return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION
 
-    def _between_restores(self) -> None:
-        """A long restore can be aborted, and shows the watchdog that it moves."""
+    def _show_progress(self) -> None:
+        """A long restore or encoding can be aborted, and shows the watchdog that it moves."""
         assert self.group
         self.group.check()
         with self._reporter.lock:

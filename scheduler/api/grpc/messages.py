@@ -1,14 +1,15 @@
 """Between the messages of phalanx.v1 and the scheduler's own types."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any
 
 from phalanx.errors import InvalidRequestError
+from phalanx.formats.chat_content import ImagePart
 from phalanx.protos import as_int64, shard_pb2
 from phalanx.protos import inference_pb2 as pb
-from phalanx.scheduler.frontend.frontend import Prompt
 from phalanx.scheduler.frontend.output import Delta
+from phalanx.scheduler.frontend.prompts import Prompt, WithImages
 from phalanx.scheduler.request import JSON_OBJECT, Constraint, require
 from phalanx.scheduler.text.conversation import (
     MAX_MESSAGES,
@@ -47,13 +48,17 @@ def read_sampling(message: pb.SamplingParams) -> dict[str, Any]:
 
 def read_prompt(message: Any, inputs: tuple[str, ...]) -> Prompt:
     match [name for name in inputs if getattr(message, name)]:
+        case ["messages"] if message.images:
+            raise InvalidRequestError("images is set, and there are messages; put each image among a message's parts.")
         case ["messages"]:
             return _read_conversation(message.messages, message.chat)
         case [_] if message.chat.ListFields():
             raise InvalidRequestError("chat is set, and there are no messages.")
         case [name]:
             prompt: Prompt = getattr(message, name)
-            return prompt
+            _check_count("images", message.images)
+            images = [_read_image(image, f"images[{index}]") for index, image in enumerate(message.images)]
+            return WithImages(getattr(message, name), images) if images else prompt
         case []:
             raise InvalidRequestError(f"The prompt is empty; set one of {', '.join(inputs)}.")
         case several:
@@ -69,11 +74,27 @@ def _read_conversation(messages: Any, options: pb.ChatOptions) -> Conversation:
         Tool(tool.name, tool.description, parse_object(tool.parameters, f"tools[{index}].parameters"))
         for index, tool in enumerate(options.tools)
     ]
-    turns = [
-        Message(m.role, m.content, [ToolCall(c.id, c.name, c.arguments) for c in m.tool_calls], m.tool_call_id, m.name)
-        for m in messages
+    _check_count("parts", range(sum(len(message.parts) for message in messages)))
+    return Conversation([_read_message(m, f"messages[{index}]") for index, m in enumerate(messages)], **given)
+
+
+def _read_message(message: pb.ChatMessage, where: str) -> Message:
+    parts = [
+        _read_image(part.image, f"{where}.parts[{index}]") if part.HasField("image") else part.text
+        for index, part in enumerate(message.parts)
     ]
-    return Conversation(turns, **given)
+    calls = [ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls]
+    return Message.of(
+        message.role, [*parts, *filter(None, [message.content])], calls, message.tool_call_id, message.name
+    )
+
+
+def _read_image(image: pb.Image, where: str) -> ImagePart:
+    return ImagePart(image.url or image.data, where)
+
+
+def _check_count(name: str, items: Sized) -> None:
+    require(len(items) <= MAX_MESSAGES, f"The number of {name}", len(items), f"at most {MAX_MESSAGES:,}")
 
 
 def write_response(delta: Delta, weights_id: str) -> pb.GenerateResponse:

@@ -41,7 +41,9 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._recorded("Tokenize", context):
-            prompt: Any = await self._read_prompt(message, ("prompt", "messages"))
+            prompt: Any = await self._read_prompt(
+                message, ("prompt", "messages", *["token_ids"] * bool(message.images))
+            )
             token_ids = await self._frontend.tokenize(prompt, _add_special_tokens(message))
         return pb.TokenizeResponse(token_ids=token_ids)
 
@@ -69,6 +71,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             served_model_names=config.model_names,
             default_sampling=pb.SamplingParams(**model.sampling_defaults),
             weights_id=placement.weights_id,
+            max_images=config.image_limit if model.image_settings else 0,
         )
 
     def _recorded(self, method: str, context: Context, request_id: str = "") -> AbstractAsyncContextManager[CallRecord]:
@@ -94,7 +97,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         return await self._frontend.off_loop(size, lambda: write_response(delta, call.weights_id))
 
     async def _read_prompt(self, message: Any, inputs: tuple[str, ...]) -> Any:
-        size = message.chat.ByteSize() + 32 * len(message.messages)
+        size = message.chat.ByteSize() + 32 * len(message.images)
+        size += sum(32 + 32 * len(turn.parts) for turn in message.messages[:100])
         return await self._frontend.off_loop(size, lambda: read_prompt(message, inputs))
 
 

@@ -8,8 +8,8 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from phalanx.errors import InvalidRequestError
 from phalanx.protos import shard_pb2
 from phalanx.scheduler.api.grpc.messages import read_sampling
-from phalanx.scheduler.frontend.frontend import Prompt
 from phalanx.scheduler.frontend.output import Delta
+from phalanx.scheduler.frontend.prompts import Prompt
 from phalanx.scheduler.request import Sampling, require
 
 # What is known, not what is lacking, so that a field from a later smg-grpc-proto is refused too.

@@ -7,8 +7,10 @@ from typing import Any
 
 from phalanx.errors import InvalidRequestError, first_line
 from phalanx.scheduler.text.templates import rewrites
+from phalanx.scheduler.text.templates.images import find_adapter
 from phalanx.scheduler.text.templates.omissions import Part, left_out
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn
+from phalanx.vision.side import ImageSide
 
 _NAMES_DEVELOPER = re.compile(r"""["']developer["']""")
 
@@ -24,15 +26,20 @@ _FOR_OMISSIONS: list[tuple[set[Part], Callable[[Chat], Chat]]] = [
 
 
 def render_chat(
-    pretrained: Any, conversation: Sequence[Turn], tools: Sequence[Any] | None = None, **options: Any
+    pretrained: Any,
+    conversation: Sequence[Turn],
+    tools: Sequence[Any] | None = None,
+    image_side: ImageSide | None = None,
+    **options: Any,
 ) -> str:
     """Takes the arguments of the tokenizer's apply_chat_template."""
     try:
         template = pretrained.get_chat_template(options.pop("chat_template", None), tools)
+        adapt = find_adapter(pretrained, template, image_side.placeholder, image_side.markup) if image_side else list
 
         def render(chat: Chat) -> str:
             apply = pretrained.apply_chat_template
-            return str(apply(list(chat.turns), tools=chat.tools, chat_template=template, tokenize=False, **options))
+            return str(apply(adapt(chat.turns), tools=chat.tools, chat_template=template, tokenize=False, **options))
 
         chat = Chat(conversation, tools)
         if not _NAMES_DEVELOPER.search(template):

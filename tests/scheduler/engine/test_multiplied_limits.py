@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from phalanx.protos import BLOCK_SIZE, MAX_LOGPROBS, SERVER_OPTIONS, inference_pb2
+from phalanx.protos import BLOCK_SIZE, MAX_LOGPROBS, MAX_MESSAGE_BYTES, inference_pb2
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.api.grpc.messages import read_sampling
 from phalanx.scheduler.config import Config
@@ -21,7 +21,7 @@ from phalanx.scheduler.telemetry.crash_report import describe_steps
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.runner.inputs import InputBuffer
 
-MESSAGE_BYTES = dict(SERVER_OPTIONS)["grpc.max_receive_message_length"]
+MESSAGE_BYTES = MAX_MESSAGE_BYTES
 VOCABULARY, CONTEXT, QUEUE = 65_536, 32_768, 1024
 LIMITS = Limits(CONTEXT, VOCABULARY, frozenset({0}))
 CPU = torch.device("cpu")

@@ -5,7 +5,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from phalanx.formats.chat_content import text_of
+from phalanx.formats.chat_content import parts_of
+from phalanx.scheduler.api.http.errors import FieldError
 from phalanx.scheduler.api.http.openai.fields import Fields, Items
 from phalanx.scheduler.text import conversation
 
@@ -30,14 +31,17 @@ class Message(Fields):
     unsupported: ClassVar = {"audio": (), "function_call": ()}
 
     role: str = Field(examples=["user"], description="system, developer, user, assistant, tool or another.")
-    content: str | list[Any] | None = Field(None, description='Or a list of {"type": "text", "text": ...}.')
+    content: str | list[Any] | None = Field(
+        None,
+        description='Or parts: {"type": "text", "text": ...} and {"type": "image_url", "image_url": {"url": ...}}.',
+    )
     name: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
 
     def read(self, where: str) -> conversation.Message:
-        text, calls = text_of(self.content, where), [call.read() for call in self.tool_calls or ()]
-        return conversation.Message(self.role, text, calls, self.tool_call_id or "", self.name or "")
+        parts, calls = parts_of(self.content, where), [call.read() for call in self.tool_calls or ()]
+        return conversation.Message.of(self.role, parts, calls, self.tool_call_id or "", self.name or "")
 
 
 class Function(Fields):
@@ -60,11 +64,12 @@ class ChatFields(Fields):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Items[dict[str, Any]] | None = Field(None, description="A variable of the chat template.")
     reasoning_effort: str | None = Field(None, description="A variable of the chat template.")
+    mm_processor_kwargs: Any = Field(None, description="Refused with images; the server has a flag for it.")
 
     def conversation(self, messages: list[Message]) -> conversation.Conversation:
         choice, functions = self.tool_choice or "auto", [tool.function for tool in self.tools or ()]
         variables = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
-        return conversation.Conversation(
+        chat = conversation.Conversation(
             messages=[message.read(f"messages[{index}]") for index, message in enumerate(messages)],
             tools=[conversation.Tool(f.name, f.description or "", f.parameters or {}) for f in functions],
             tool_choice="auto" if isinstance(choice, Tool) else choice,
@@ -74,3 +79,6 @@ class ChatFields(Fields):
             continue_final_message=bool(self.continue_final_message),
             template_variables=(self.chat_template_kwargs or {}) | {k: v for k, v in variables.items() if v},
         )
+        if self.mm_processor_kwargs and chat.images:
+            raise FieldError("mm_processor_kwargs", "is not supported in a request; use --mm-processor-kwargs")
+        return chat

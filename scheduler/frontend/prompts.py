@@ -1,0 +1,95 @@
+"""Turns each kind of prompt into tokens, with its images in place."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from phalanx.errors import InvalidRequestError
+from phalanx.formats.chat_content import ImagePart
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.image import Image
+from phalanx.scheduler.images.loader import ImageLoader
+from phalanx.scheduler.images.placing import place_images
+from phalanx.scheduler.request import Illustrated, Limits, Sampling
+from phalanx.scheduler.runtime.door import Served
+from phalanx.scheduler.text.conversation import Conversation
+
+INLINE_CHARACTERS = 2_000
+LONG_CHARACTERS = 200_000
+
+
+class WithImages(NamedTuple):
+    """Text or tokens that have a placeholder for each image."""
+
+    prompt: str | Sequence[int]
+    images: Sequence[ImagePart]
+
+
+Prompt = str | Sequence[int] | Conversation | WithImages
+
+
+class Prompts:
+    def __init__(self, config: Config, served: Callable[[], Served]) -> None:
+        self._config, self._served = config, served
+        self._loader: ImageLoader | None = None
+
+    @functools.cached_property
+    def limits(self) -> Limits:
+        model, placement, _ = self._served()
+        return Limits(placement.max_model_len, model.vocab_size, model.eos_token_ids)
+
+    def start(self) -> None:
+        """Once the model is served."""
+        model, _, tokenizer = self._served()
+        if model.image_settings and not self._loader:
+            self._loader = ImageLoader(self._config, model, tokenizer)
+
+    async def close(self) -> None:
+        if self._loader:
+            await self._loader.close()
+
+    async def load_images(self, prompt: Prompt) -> list[Image]:
+        if not (parts := prompt.images if isinstance(prompt, Conversation | WithImages) else ()):
+            return []
+        self.start()
+        if self._loader:
+            return await self._loader.load(parts, self.limits)
+        is_off = self._served().tokenizer.image_side
+        reason = "--language-model-only or --limit-mm-per-prompt turns images off" if is_off else "it reads only text"
+        raise InvalidRequestError(f"{parts[0].where} is an image, and this model takes none: {reason}.")
+
+    def encode(
+        self, prompt: Prompt, images: Sequence[Image], add_special_tokens: bool | None, to_run: Sampling | None
+    ) -> Illustrated:
+        """Safe in any thread."""
+        tokenizer, is_chat = self._served().tokenizer, isinstance(prompt, Conversation)
+        if isinstance(prompt, Conversation | WithImages):
+            prompt = tokenizer.render(prompt) if isinstance(prompt, Conversation) else prompt.prompt
+        if isinstance(text := prompt, str):
+            if to_run and not (text or images):
+                raise InvalidRequestError("The prompt is empty.")
+            if side := tokenizer.image_side:
+                start_token = "" if add_special_tokens is False else tokenizer.start_token
+                text = side.frame(text, is_chat, bool(images), start_token)
+            adds = not is_chat if add_special_tokens is None else add_special_tokens
+            prompt = tokenizer.encode(self._within_reason(text, to_run) if to_run else text, adds)
+        assert not isinstance(prompt, str)
+        return place_images(prompt, images, tokenizer) if images else Illustrated(prompt)
+
+    def _within_reason(self, text: str, sampling: Sampling) -> str:
+        """Tokenising takes hundreds of bytes for each character, so what cannot fit is not tokenised."""
+        longest = self._served().tokenizer.longest_token
+        if len(text) > (most := self.limits.max_model_len * longest + LONG_CHARACTERS):
+            if not sampling.truncate_prompt_tokens:
+                raise self.limits.too_long(f"{len(text):,} characters, over {len(text) // longest:,} tokens")
+            return text[-most:]
+        return text
+
+
+def size_of(prompt: Prompt, images: Sequence[Image] = ()) -> int:
+    """The work of encoding it, in characters."""
+    of_images = sum(len(image.token_ids) for image in images)
+    if isinstance(prompt, Conversation):
+        # Never inline: a template is compiled on its first use.
+        return INLINE_CHARACTERS + 32 * len(prompt.messages) + prompt.characters + of_images
+    return len(prompt.prompt if isinstance(prompt, WithImages) else prompt) + of_images

@@ -1,0 +1,1 @@
+"""From an image's URL or bytes to the tokens and pixels that the engine takes."""

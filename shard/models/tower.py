@@ -1,0 +1,131 @@
+"""A model's image tower, whole on every rank. Its code is its family's, in phalanx/vision."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from phalanx.kernels.ops import Ops
+from phalanx.kernels.quantized import Quantized
+from phalanx.shard.weights.checkpoint import Checkpoint
+from phalanx.shard.weights.matrices import Matrices
+from phalanx.shard.weights.quantization.scheme import Scheme
+from phalanx.vision.side import ImageSide, Layer, Pixels
+
+_ATTENTION = "phalanx_tower"
+_TOKENS_AT_ONCE = 2048
+_LEAST_SHARED_TOKENS = 256
+
+
+class Tower:
+    """Implements `Parts`.
+
+    On a CPU, the number of threads changes with the group's size, and no bit may change with it. So products are our
+    own kernels', attention is cut into tasks by its shape alone, and torch runs all else on one thread.
+    """
+
+    def __init__(self, side: ImageSide, checkpoint: Checkpoint, scheme: Scheme | None, ops: Ops) -> None:
+        self.side = side
+        self._checkpoint, self._ops = checkpoint, ops
+        self._matrices = Matrices(checkpoint, scheme, ops)
+        self._tick: Callable[[], None] = lambda: None
+        self._map: Callable[..., Any] = map
+        self._encode = side.load_tower(self)
+
+    def encode(self, pixels: Pixels, threads: int, tick: Callable[[], None]) -> Tensor:
+        """[rows, hidden size]. `tick` is called many times on the way, and can raise to end it."""
+        with ThreadPoolExecutor(max(threads // torch.get_num_threads(), 1)) as pool, torch.no_grad():
+            self._tick, self._map = tick, pool.map
+            return self._encode(torch.from_numpy(pixels).to(self._ops.device).float())
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._checkpoint.layout(name).shape) if self._checkpoint.has(name) else None
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._ops.vector(self._checkpoint.read(name, shape))
+
+    def linear(self, name: str, rows: int, columns: int, has_bias: bool = True) -> Layer:
+        ops, matrices = self._ops, self._matrices
+        # A tower is a small part of the model, so it is never rounded, and is widened if the checkpoint has it packed.
+        if matrices.is_packed(name):
+            matrix = matrices.read(name, (rows, columns), range(rows), range(columns))
+        else:
+            matrix = self._checkpoint.read(f"{name}.weight", (rows, columns))
+        matrix = matrix.dense() if isinstance(matrix, Quantized) else matrix
+        bias = self.tensor(f"{name}.bias", rows) if has_bias else None
+        if ops.device.type != "cpu":
+            held = matrix.to(ops.device, ops.dtype)
+            return lambda x: self._ticked(functional.linear(x, held, bias))
+        weight = ops.pack(matrix, bias)
+
+        def multiply(x: Tensor) -> Tensor:
+            runs = x.reshape(-1, columns).contiguous().split(_TOKENS_AT_ONCE)
+            return _joined([self._ticked(ops.linear(run, weight)) for run in runs], 0).view(*x.shape[:-1], rows)
+
+        return multiply
+
+    def module(self, build: Callable[[], nn.Module], *prefixes: str) -> Any:
+        from transformers import AttentionInterface
+        from transformers.initialization import no_init_weights
+
+        AttentionInterface.register(_ATTENTION, _attend)
+        # Its parameters are never written to, so they take no memory.
+        with no_init_weights():
+            network = build().eval()
+        prefix = next((p for p in prefixes if any(name.startswith(p) for name in self._checkpoint.names)), prefixes[0])
+        for path, module in list(network.named_modules()):
+            name = f"{prefix}{path}".rstrip(".")
+            if isinstance(module, nn.Linear):
+                product = self.linear(name, module.out_features, module.in_features, module.bias is not None)
+                network.set_submodule(path, _Function(product))
+                continue
+            for own, parameter in list(module.named_parameters(recurse=False)):
+                setattr(module, own, nn.Parameter(self.tensor(f"{name}.{own}", *parameter.shape), requires_grad=False))
+            if config := getattr(module, "config", None):
+                config._attn_implementation, module.phalanx_attend = _ATTENTION, self.attend
+        return network.to(self._ops.device)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if not queries.is_cpu or keys.shape[2] < _LEAST_SHARED_TOKENS:
+            return functional.scaled_dot_product_attention(queries, keys, values)
+        attended = queries.new_empty(queries.transpose(1, 2).shape).transpose(1, 2)
+
+        def run(task: tuple[int, int]) -> None:
+            head, tokens = slice(task[0], task[0] + 1), slice(task[1], task[1] + _TOKENS_AT_ONCE)
+            self._tick()
+            seen = keys[:, head].contiguous(), values[:, head].contiguous()
+            attended[:, head, tokens] = functional.scaled_dot_product_attention(queries[:, head, tokens], *seen)
+
+        _, heads, count, _ = queries.shape
+        list(self._map(run, [(head, first) for head in range(heads) for first in range(0, count, _TOKENS_AT_ONCE)]))
+        return attended
+
+    def skip(self, prefix: str) -> None:
+        self._checkpoint.unused += "|^" + prefix.replace(".", r"\.")
+
+    def normalize(self, pixels: Tensor, mean: Sequence[float], std: Sequence[float], axis: int) -> Tensor:
+        shape = [-1] + [1] * (pixels.dim() - 1 - axis)
+        centred = pixels - pixels.new_tensor(mean).view(shape)
+        return (centred / pixels.new_tensor(std).view(shape)).to(self._ops.activation_dtype)
+
+    def _ticked(self, result: Tensor) -> Tensor:
+        self._tick()
+        return result
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Layer) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
+
+
+def _attend(module: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    """transformers' attention interface. Towers use no mask here, since no piece is padded."""
+    return module.phalanx_attend(queries, keys, values).transpose(1, 2), None

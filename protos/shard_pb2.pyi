@@ -79,7 +79,7 @@ class Epoch(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
-    __slots__ = ("epoch", "attach", "start", "load", "join", "abort", "kill")
+    __slots__ = ("epoch", "attach", "start", "load", "join", "abort", "kill", "warm")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +87,7 @@ class ControlRequest(_message.Message):
     JOIN_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     KILL_FIELD_NUMBER: _ClassVar[int]
+    WARM_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     attach: Attach
     start: Start
@@ -94,7 +95,8 @@ class ControlRequest(_message.Message):
     join: Join
     abort: Abort
     kill: Kill
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ...) -> None: ...
+    warm: Warm
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ..., warm: _Optional[_Union[Warm, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt", "mirror_key", "address")
@@ -115,6 +117,12 @@ class Attach(_message.Message):
 class Start(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Warm(_message.Message):
+    __slots__ = ("model_type",)
+    MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
+    model_type: str
+    def __init__(self, model_type: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s", "mirror_key", "ahead", "weight_bytes")

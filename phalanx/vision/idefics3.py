@@ -19,6 +19,10 @@ class Idefics3(ImageSide):
     _classes = "Idefics3"
     """How transformers' names for the family begin."""
 
+    @classmethod
+    def import_tower(cls) -> None:
+        cls._code("modeling")
+
     def cut(self, picture: "Image") -> Cut:
         found = self._processor(picture, do_rescale=False, do_normalize=False, do_pad=False, return_row_col_info=True)
         (tiles,), ((rows,),), ((columns,),) = found["pixel_values"], found["rows"], found["cols"]
@@ -62,8 +66,9 @@ class Idefics3(ImageSide):
         processor = getattr(self._code("image_processing_pil"), f"{self._classes}ImageProcessorPil")
         return processor(**{**self.settings, "max_image_size": {"longest_edge": self._tile}})
 
-    def _code(self, kind: str) -> Any:
-        family = self._classes.lower()
+    @classmethod
+    def _code(cls, kind: str) -> Any:
+        family = cls._classes.lower()
         return importlib.import_module(f"transformers.models.{family}.{kind}_{family}")
 
 

@@ -1,6 +1,7 @@
 """Qwen2.5-VL: a picture keeps its shape and goes through the tower whole. RoPE has axes for its rows and columns."""
 
 import functools
+import importlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,10 @@ class Qwen25Vl(ImageSide):
     placeholder = patch_token = "<|image_pad|>"
     markup = f"<|vision_start|>{placeholder}<|vision_end|>"
     tensors = r"^(model\.)?visual\."
+
+    @classmethod
+    def import_tower(cls) -> None:
+        importlib.import_module("transformers.models.qwen2_5_vl.modeling_qwen2_5_vl")
 
     def cut(self, picture: "Image") -> Cut:
         found, patch, merge = self._processor(picture), self._vision.patch_size, self._vision.spatial_merge_size

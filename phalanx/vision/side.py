@@ -75,6 +75,10 @@ class ImageSide(ABC):
         """The prompt as the family's own processor would write it. `start_token` is empty if none is wanted."""
         return text
 
+    @classmethod  # noqa: B027
+    def import_tower(cls) -> None:
+        """Does ahead of time any slow imports of `load_tower`."""
+
     @abstractmethod
     def cut(self, picture: "Image") -> Cut:
         """Takes an RGB picture of any size, or raises ValueError."""

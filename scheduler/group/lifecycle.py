@@ -212,6 +212,8 @@ class Lifecycle:
         elif self.state == State.JOINING and self.model and self.placement and all_in(pb.PHASE_READY):
             yield from self._serve(self.model, self.placement, now)
         elif self.state == State.SERVING and self.model:
+            if self.model.image_settings:
+                yield from self.roster.warm_standbys(self.model.model_type, self.epoch)
             if now - self._entered_at > _STANDBY_DELAY_S and not self._drain.has_begun:
                 yield from self.roster.start(self.roster.standbys, self.epoch, now)
             yield from self._change(self.model, now)

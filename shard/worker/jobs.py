@@ -35,6 +35,8 @@ class Jobs:
             case "join":
                 self._reporter.update(request.epoch, phase=pb.PHASE_JOINING)
                 self._queue(Job(request.epoch, lambda rank: rank.join(request.epoch, request.join)))
+            case "warm":
+                self._queue(Job(None, lambda rank: rank.warm(request.warm.model_type)))
             case "abort":
                 self._abort(request.epoch)
 

@@ -1,5 +1,6 @@
 """What a worker's compute thread does: load a slice, join a group, step, and leave."""
 
+import contextlib
 import functools
 import gc
 import json
@@ -25,6 +26,7 @@ from phalanx.shard.weights.files import find_weights
 from phalanx.shard.weights.quantization.scheme import read_scheme
 from phalanx.shard.worker import memory
 from phalanx.shard.worker.headroom import Headroom
+from phalanx.vision import SIDES
 
 _MIRROR_WAIT_S = 2
 
@@ -57,6 +59,11 @@ class Rank:
         """From a join until the group is left."""
         self.launched: deque[Launched] = deque()
         """The steps that have not been answered. While there are any, `answer` must be called."""
+
+    def warm(self, model_type: str) -> None:
+        # Whatever is wrong, a load will say.
+        with contextlib.suppress(Exception):
+            SIDES[model_type].import_tower()
 
     def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
         # A second load in one epoch finds the group of the first, which nobody has joined.

@@ -144,7 +144,9 @@ def save_idefics(folder, family="Idefics3"):
     config = getattr(transformers, f"{family}Config")(
         text_config=TEXT | {"model_type": "llama", "vocab_size": 272},
         vision_config=vision | {"image_size": 64, "patch_size": 4},
-        **{"scale_factor": 4, "image_token_id": 257, "pad_token_id": 256},
+        scale_factor=4,
+        image_token_id=257,
+        pad_token_id=256,
     )
     sizes = {"size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 64}}
     return _save_random(folder, config, "<image>", getattr(transformers, f"{family}ImageProcessorPil")(**sizes))

@@ -5,6 +5,7 @@ import os
 import signal
 from array import array
 
+import psutil
 import pytest
 
 from phalanx.bench.faults.streams import Streams
@@ -115,3 +116,12 @@ def test_streams_keep_their_bits_through_a_kill_and_a_shrink(deployment, request
     assert server.logged(lifecycle="resume")["kept_tokens"]
     for report in tmp_path.glob("crash-*"):
         assert "base64" not in report.read_text() and "NUMPY" not in report.read_text()
+
+
+@pytest.mark.slow
+def test_a_standby_imports_the_towers_code_before_it_is_needed(deployment, idefics):
+    server = deployment.serve(idefics, "--standby", 1)
+    standby = psutil.Process(server.wait_serving(standbys=1)["standbys"][0]["pid"])
+    # Only transformers loads it into a worker.
+    server.wait_for(lambda: any("tokenizers" in mapping.path for mapping in standby.memory_maps()), "the import")
+    assert server.status()["standbys"][0]["state"] == "idle"

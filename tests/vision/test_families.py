@@ -119,8 +119,13 @@ def test_without_its_tower_a_model_reads_text_and_says_why_it_takes_no_image(sha
 
 
 MOLMO_7B = MOLMO | {
-    **{"hidden_size": 3584, "intermediate_size": 37888, "num_attention_heads": 28, "num_key_value_heads": 4},
-    **{"vocab_size": 152064, "embedding_size": 152064, "num_hidden_layers": 28},
+    "hidden_size": 3584,
+    "intermediate_size": 37888,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+    "embedding_size": 152064,
+    "num_hidden_layers": 28,
 }
 
 

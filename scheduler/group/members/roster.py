@@ -84,6 +84,12 @@ class Roster:
                 shard.retry_at = now + _START_RETRY_S
                 yield Send(shard.index, pb.ControlRequest(epoch=epoch, start=pb.Start()))
 
+    def warm_standbys(self, model_type: str, epoch: pb.Epoch) -> Iterator[Action]:
+        for shard in self.standbys:
+            if shard.is_in(pb.PHASE_IDLE, epoch) and shard.warmed_at != shard.worker_since:
+                shard.warmed_at = shard.worker_since
+                yield Send(shard.index, pb.ControlRequest(epoch=epoch, warm=pb.Warm(model_type=model_type)))
+
     def remove_worker(self, shard: ShardView, epoch: pb.Epoch, now: float) -> Iterator[Action]:
         """Has its service kill it, or drops the whole shard if the service does not answer."""
         if shard.lost or now - shard.heard_at > self._config.silence_limit_s:

@@ -33,6 +33,8 @@ class ShardView:
     """For each rank that it cannot reach, when it last could."""
     written_off: int = 0
     """The last worker whose end is no longer news."""
+    warmed_at: float = -1
+    """The `worker_since` of the last worker that was sent a Warm."""
     gpu: str = ""
     retry_at: float = 0
     well_since: float = 0

@@ -6,6 +6,7 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "LLM": "llm",
+    "EngineArgs": "engine_args",
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "outputs"),
     **dict.fromkeys(("GuidedDecodingParams", "SamplingParams", "StructuredOutputsParams"), "params"),
     **dict.fromkeys(("TextPrompt", "TokensPrompt"), "prompts"),

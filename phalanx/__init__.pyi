@@ -1,4 +1,5 @@
 # For type checkers and editors. In __init__.py these imports would tie every module to the client, for import-linter.
+from phalanx.offline.engine_args import EngineArgs as EngineArgs
 from phalanx.offline.llm import LLM as LLM
 from phalanx.offline.outputs import CompletionOutput as CompletionOutput
 from phalanx.offline.outputs import Logprob as Logprob

@@ -1,5 +1,8 @@
 """The one family of errors that Phalanx raises on purpose. Their messages are whole, and need no traceback."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class PhalanxError(Exception):
     """The base of the family."""
@@ -11,6 +14,11 @@ class ConfigError(PhalanxError):
 
 class InvalidRequestError(PhalanxError):
     """The request is wrong, and will be wrong again."""
+
+    def __init__(self, message: str = "", field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        """The field at fault, if it is known."""
 
 
 class UnavailableError(PhalanxError):
@@ -31,6 +39,16 @@ class UnauthenticatedError(PhalanxError):
 
 class DeadlineError(PhalanxError):
     """The caller's deadline passed."""
+
+
+@contextlib.contextmanager
+def about(field: str) -> Iterator[None]:
+    """Names the field in any refusal that does not."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        error.field = error.field or field
+        raise
 
 
 def first_line(error: BaseException) -> str:

@@ -35,6 +35,8 @@ class InferenceServiceStub(object):
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
 
+    Each has google.rpc details: an ErrorInfo, a BadRequest that names the field, or a RetryInfo.
+
     Cancelling a call, or letting its deadline pass, stops the generation and frees its memory.
     """
 
@@ -80,6 +82,8 @@ class InferenceServiceServicer(object):
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
+
+    Each has google.rpc details: an ErrorInfo, a BadRequest that names the field, or a RetryInfo.
 
     Cancelling a call, or letting its deadline pass, stops the generation and frees its memory.
     """
@@ -166,6 +170,8 @@ class InferenceService(object):
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
+
+    Each has google.rpc details: an ErrorInfo, a BadRequest that names the field, or a RetryInfo.
 
     Cancelling a call, or letting its deadline pass, stops the generation and frees its memory.
     """

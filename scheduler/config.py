@@ -8,8 +8,14 @@ from phalanx.host.logs import LEVELS
 from phalanx.net.api_keys import VLLM_KEY_VARIABLE
 from phalanx.net.tls import Tls
 from phalanx.protos import MAX_BLOCKS
-from phalanx.scheduler.image_settings import read_image_limit, read_object
+from phalanx.scheduler.json_settings import read_image_limit, read_list, read_object
 from phalanx.scheduler.ngram_settings import read_ngram_settings
+
+JSON_FLAGS = (
+    *("speculative_config", "limit_mm_per_prompt", "mm_processor_kwargs", "default_chat_template_kwargs"),
+    *("override_generation_config", "hf_overrides", "rope_scaling"),
+)
+"""The first two have readers of their own."""
 
 
 @dataclass(frozen=True)
@@ -18,11 +24,37 @@ class Config:
     revision: str | None = flag(None, "the hub branch, tag or commit")
     served_model_name: tuple[str, ...] = flag((), "the names that requests may give the model (default: MODEL)")
     tokenizer: str | None = flag(None, "the hub name or folder of the tokenizer (default: the model's)")
+    tokenizer_revision: str | None = flag(None, "its branch, tag or commit")
+    download_dir: str | None = flag(None, "where this machine keeps files from the hub (default: HF_HUB_CACHE)")
+    hf_token: str | None = flag(None, "the hub's token, for this machine (default: HF_TOKEN)", secret=True)
+    hf_overrides: str | None = flag(None, "JSON that overrides keys of the model's config.json")
+    rope_scaling: str | None = flag(None, "JSON that overrides that one key")
     trust_remote_code: bool = flag(False, "let a tokenizer run the code that comes with it")
     chat_template: str | None = flag(None, "a Jinja file, or the template itself (default: the tokenizer's)")
-    tool_call_parser: str | None = flag(
-        None, "how the model writes tool calls (default: as its chat template shows)", choices=("hermes", "llama3_json")
+    default_chat_template_kwargs: str | None = flag(
+        None, "variables of the chat template in JSON, which requests override"
     )
+    tool_call_parser: str | None = flag(
+        None,
+        "how the model writes tool calls (default: as its chat template shows)",
+        choices=(
+            "hermes",
+            "llama3_json",
+            "llama4_json",
+            "granite",
+            "granite4",
+            "mistral",
+            "qwen3_coder",
+            "qwen3_xml",
+            "openai",
+        ),
+    )
+    reasoning_parser: str | None = flag(
+        None,
+        "set thought apart in chat completions and gRPC too; auto goes by the chat template, as the other routes do",
+        choices=("auto", "deepseek_r1", "deepseek_v3", "qwen3", "glm45", "nemotron_v3", "openai_gptoss"),
+    )
+    override_generation_config: str | None = flag(None, "JSON that overrides the model's sampling defaults")
     generation_config: str = flag(
         "auto", "auto takes sampling defaults from the model, and vllm uses neutral ones", choices=("auto", "vllm")
     )
@@ -45,7 +77,12 @@ class Config:
     ssl_certfile: str | None = flag(None, "a certificate chain in PEM, which turns TLS on for both ports")
     ssl_keyfile: str | None = flag(None, "its key (default: in the same file)")
     ssl_ca_certs: str | None = flag(None, "authorities, one of which must have signed each client's certificate")
-    health_port: int | None = flag(None, "a port with /health and /live alone, and never TLS", maximum=65535)
+    health_port: int | None = flag(None, "a port with only /health, /ping and /live, and never TLS", maximum=65535)
+    health_port_metrics: bool = flag(False, "serve /metrics and /load on --health-port too, with no key")
+    allowed_origins: tuple[str, ...] = flag((), "the web origins that may call the HTTP port, or *; this turns CORS on")
+    allowed_methods: tuple[str, ...] = flag((), "the methods that they may use (default: all)")
+    allowed_headers: tuple[str, ...] = flag((), "the headers that they may send (default: all)")
+    allow_credentials: bool = flag(False, "let them send cookies")
     send_timeout_s: float = flag(300, "the time that a client may leave its stream unread", minimum=1)
     sse_keep_alive_s: float = flag(15, "an HTTP stream that is silent for this long gets a comment", minimum=0.1)
     wait_for_start_s: float = flag(0, "the time that a request waits for a starting server before it is refused")
@@ -94,7 +131,9 @@ class Config:
     threads: int | None = flag(None, "threads of each CPU shard (default: its share of the cores)", minimum=1)
 
     max_model_len: int | None = flag(
-        None, "the most tokens in a prompt and its output (default: the model's limit, or what fits)", minimum=2
+        None,
+        "the most tokens in a prompt and its output (default, auto or -1: the model's limit, or what fits)",
+        minimum=2,
     )
     max_num_seqs: int | None = flag(
         None, "the most requests that run at once (default: 256 on CPU, and 128 to 512 by a GPU's memory)", minimum=1
@@ -103,6 +142,9 @@ class Config:
         None, "the most tokens in a step (default: 512 on CPU, and 2048 to 8192 by a GPU's memory)", minimum=1
     )
     max_queued_requests: int = flag(4096, "the most requests that wait for their turn", minimum=1)
+    scheduling_policy: str = flag(
+        "fcfs", "priority runs the requests with the lowest priority field first", choices=("fcfs", "priority")
+    )
     enable_prefix_caching: bool = flag(True, "reuse the KV blocks of earlier requests with the same start")
     speculation: bool | None = flag(
         None, "guess a request's next tokens from its own text (default: where that cannot change a token)"
@@ -153,7 +195,12 @@ class Config:
     enable_auto_tool_choice: bool = flag(True, "always on")
     disable_log_requests: bool = flag(True, "no effect: prompts are never logged; see --enable-log-requests")
 
+    ignored_flags: tuple[str, ...] = ()
+    """Those of vLLM's that were given, and have no effect here."""
+
     def __post_init__(self) -> None:
+        if self.max_model_len == -1:
+            object.__setattr__(self, "max_model_len", None)
         check_flags(self)
         for name in ("enable_chunked_prefill", "enable_auto_tool_choice", "disable_log_requests"):
             if not getattr(self, name):
@@ -163,7 +210,12 @@ class Config:
         if self.fewest_shards > self.tensor_parallel_size:
             raise ConfigError(f"--min-shards is {self.min_shards}, and the group has {self.tensor_parallel_size}.")
         read_image_limit(self.limit_mm_per_prompt)
-        read_object("--mm-processor-kwargs", self.mm_processor_kwargs)
+        for name in JSON_FLAGS[2:]:
+            read_object(f"--{name.replace('_', '-')}", getattr(self, name))
+        for words in (self.allowed_origins, self.allowed_methods, self.allowed_headers):
+            read_list(words)
+        if self.health_port_metrics and self.health_port is None:
+            raise ConfigError("--health-port-metrics needs --health-port.")
         read_ngram_settings(self.speculative_config)
         if self.speculative_config and self.speculation is False:
             raise ConfigError("--speculative-config turns speculation on, and --no-speculation turns it off; drop one.")

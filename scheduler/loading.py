@@ -12,11 +12,13 @@ from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.images.side_files import check_side, find_side
+from phalanx.scheduler.json_settings import merged, read_object
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tokenizer_files import VOCABULARIES, load_tokenizer
+from phalanx.scheduler.text.tools import gpt_oss
 from phalanx.vision.side import ImageSide
 
 _QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -28,6 +30,7 @@ _SAMPLING_DEFAULTS = {
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
 }
+_ONLY_BY_FLAG = {name: name for name in ("max_tokens", "presence_penalty", "frequency_penalty")}
 
 
 def load_model(settings: Config) -> tuple[Model, Tokenizer]:
@@ -37,7 +40,13 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         raise ConfigError(f"The model {name!r} has no config.json.")
     # A hub snapshot is named for its commit, which pins every shard to the same files.
     name, revision = (str(config_path.parent), None) if os.path.isdir(name) else (name, config_path.parent.name)
-    config = text_config(as_written := hub.read_json(config_path))
+    overrides = read_object("--hf-overrides", settings.hf_overrides)
+    overrides |= {"rope_scaling": read_object("--rope-scaling", settings.rope_scaling)} if settings.rope_scaling else {}
+    as_written = hub.read_json(config_path)
+    # transformers 5 keeps the base beside the scaling, where an override of the scaling would drop it.
+    if overrides.get("rope_scaling") and "rope_theta" in (as_written.get("rope_parameters") or {}):
+        overrides = {"rope_theta": as_written["rope_parameters"]["rope_theta"]} | overrides
+    config = text_config(as_written := merged(as_written, overrides))
     if (rows := config.get("vocab_size")) is None:
         raise ConfigError(
             f"{config_path} has no vocab_size; it is not the config of a language model that Phalanx runs."
@@ -48,20 +57,26 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         as_written["quantization_config"] = quantization
     generation_path = hub.fetch(source, revision, "generation_config.json")
     generation = hub.read_json(generation_path) if generation_path else {}
+    changes = read_object("--override-generation-config", settings.override_generation_config)
+    generation = {name: value for name, value in generation.items() if name not in changes}
     side = find_side(as_written, settings, source, revision)
-    if settings.tokenizer:
-        tokenizer = _load_tokenizer(settings, hub.choose_source(settings.tokenizer, None, *VOCABULARIES), None, side)
+    if settings.tokenizer or settings.tokenizer_revision not in (None, settings.revision):
+        own = hub.choose_source(settings.tokenizer or settings.model, settings.tokenizer_revision, *VOCABULARIES)
+        tokenizer = _load_tokenizer(settings, own, settings.tokenizer_revision, side)
     else:
         tokenizer = _load_tokenizer(settings, source, revision, side)
     if takes_images := bool(side and settings.image_limit):
         check_side(tokenizer, settings)
 
     eos_token_ids: set[int] = set()
-    for found in (config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer.eos_token_id):
+    for found in (config.get("eos_token_id"), (generation | changes).get("eos_token_id"), tokenizer.eos_token_id):
         listed = found if isinstance(found, list) else [] if found is None else [found]
         if not all(isinstance(token_id, int) for token_id in listed):
             raise ConfigError(f"The model's eos_token_id is {found!r}; it must be a token id or a list of them.")
         eos_token_ids.update(listed)
+    # Its first generation_config.json left out the token that ends a call.
+    if tokenizer.tool_format is gpt_oss.FORMAT and (call := tokenizer.backend.token_to_id(gpt_oss.CALL)) is not None:
+        eos_token_ids.add(call)
     vocab_size = min(rows, tokenizer.vocab_size)
     model = Model(
         name=name,
@@ -74,7 +89,12 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         rope_switch=rope_config.rope_switch(config),
         vocab_size=vocab_size,
         eos_token_ids=frozenset(token_id for token_id in eos_token_ids if 0 <= token_id < vocab_size),
-        sampling_defaults=_sampling_defaults(generation) if settings.generation_config == "auto" else {},
+        sampling_defaults=_sampling_defaults(
+            generation if settings.generation_config == "auto" else {},
+            "generation_config.json",
+            "use --generation-config vllm",
+        )
+        | _sampling_defaults(changes, "--override-generation-config", "correct it"),
         image_settings=json.dumps(side.settings) if side and takes_images else "",
     )
     return model, tokenizer
@@ -100,7 +120,7 @@ def _load_tokenizer(settings: Config, name: str, revision: str | None, side: Ima
         of_processor = hub.read_json(path) if (path := hub.fetch(name, revision, "chat_template.json")) else {}
         pretrained.chat_template = of_processor.get("chat_template") or pretrained.chat_template or side.chat_template
     pretrained.chat_template = template or pretrained.chat_template
-    tokenizer = Tokenizer(pretrained, side)
+    tokenizer = Tokenizer(pretrained, side, settings)
     # Given files that its class does not read, transformers makes a tokenizer of the special tokens alone.
     if tokenizer.backend.get_vocab_size() <= len(tokenizer.special_ids):
         raise ConfigError(f"The model {name!r} has no tokenizer; it needs tokenizer.json or tokenizer.model.")
@@ -125,11 +145,12 @@ def _read_template(given: str | None) -> str | None:
     return template
 
 
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = {ours: generation[key] for key, ours in _SAMPLING_DEFAULTS.items() if generation.get(key) is not None}
+def _sampling_defaults(generation: dict[str, Any], source: str, advice: str) -> dict[str, Any]:
+    names = _SAMPLING_DEFAULTS | (_ONLY_BY_FLAG if source.startswith("--") else {})
+    defaults = {ours: generation[key] for key, ours in names.items() if generation.get(key) is not None}
     try:
         Sampling(**defaults)
         inference_pb2.SamplingParams(**defaults)
     except (InvalidRequestError, TypeError, ValueError) as error:
-        raise ConfigError(f"generation_config.json is wrong ({error}); use --generation-config vllm.") from None
+        raise ConfigError(f"{source} is wrong ({error}); {advice}.") from None
     return defaults

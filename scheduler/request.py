@@ -18,14 +18,15 @@ MAX_N = 128
 _SEED_BITS = 52
 """With a completion's index added, a drawn seed is still exact as a double, which is all that JavaScript has."""
 _GREEDY_BELOW = 1e-5
-_MAX_LISTED_TOKENS = 1024
+_MAX_LISTED_TOKENS = _MAX_BAD_WORDS = 1024
 _MAX_CONSTRAINT = 1 << 20
 
 
-def require(holds: bool, name: str, value: object, rule: str) -> None:
+def require(holds: bool, name: str, value: object, rule: str, field: str = "") -> None:
+    """By default the field is the name's last word."""
     if not holds:
         shown = f"{value:g}" if isinstance(value, float) else value
-        raise InvalidRequestError(f"{name} is {shown}; it must be {rule}.")
+        raise InvalidRequestError(f"{name} is {shown}; it must be {rule}.", field or name.rpartition(" ")[2])
 
 
 def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
@@ -44,7 +45,13 @@ class Constraint:
 
     def __post_init__(self) -> None:
         size = len(self.text)
-        require(size <= _MAX_CONSTRAINT, f"The length of the {self.kind}", size, f"at most {_MAX_CONSTRAINT:,}")
+        require(
+            size <= _MAX_CONSTRAINT,
+            f"The length of the {self.kind}",
+            size,
+            f"at most {_MAX_CONSTRAINT:,}",
+            "constraint",
+        )
 
 
 JSON_OBJECT = Constraint("json_schema", '{"type": "object"}')
@@ -75,6 +82,10 @@ class Sampling:
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     constraint: Constraint | None = None
+    bad_words: Sequence[str] = ()
+    allowed_token_ids: Collection[int] = ()
+    cache_salt: str = ""
+    priority: int = 0
 
     def __post_init__(self) -> None:
         # NaN fails every one of these comparisons.
@@ -95,13 +106,23 @@ class Sampling:
             require(0 <= (count or 0) <= MAX_LOGPROBS, name, count, f"from 0 to {MAX_LOGPROBS}")
         kept = self.truncate_prompt_tokens
         require(kept is None or kept == -1 or kept >= 1, "truncate_prompt_tokens", kept, "positive, or -1")
-        require(len(self.stop) <= 64, "The number of stop strings", len(self.stop), "at most 64")
+        require(len(self.stop) <= 64, "The number of stop strings", len(self.stop), "at most 64", "stop")
         for stop in self.stop:
-            require(1 <= len(stop) <= 1024, "The length of a stop string", len(stop), "from 1 to 1,024")
+            require(1 <= len(stop) <= 1024, "The length of a stop string", len(stop), "from 1 to 1,024", "stop")
         biased = len(self.logit_bias)
         require(biased <= _MAX_LISTED_TOKENS, "The size of logit_bias", biased, f"at most {_MAX_LISTED_TOKENS:,}")
         for bias in self.logit_bias.values():
             require(abs(bias) <= 100, "A value of logit_bias", bias, "from -100 to 100")
+        words = len(self.bad_words)
+        require(words <= _MAX_BAD_WORDS, "The number of bad_words", words, f"at most {_MAX_BAD_WORDS:,}")
+        for length in (len(word.strip()) for word in self.bad_words):
+            require(1 <= length <= 256, "The length of one of bad_words", length, "from 1 to 256")
+        require(len(self.cache_salt) <= 1024, "The length of cache_salt", len(self.cache_salt), "at most 1,024")
+        require(-(2**63) <= self.priority < 2**63, "priority", self.priority, "a signed 64-bit integer")
+
+    @property
+    def is_sifted(self) -> bool:
+        return bool(self.bad_words or self.allowed_token_ids)
 
     @property
     def is_greedy(self) -> bool:
@@ -124,7 +145,8 @@ class Limits:
         # LiteLLM and LangChain know an overflow by the opening words and by the name in brackets.
         return InvalidRequestError(
             f"This model's maximum context length is {self.max_model_len} tokens, at least one of them for the output, "
-            f"and the prompt has {tokens} (context_length_exceeded); shorten it or raise --max-model-len."
+            f"and the prompt has {tokens} (context_length_exceeded); shorten it or raise --max-model-len.",
+            "prompt",
         )
 
 
@@ -155,6 +177,9 @@ class Shared:
     early_biases: Biases | None
     """For a completion that is short of min_tokens, which must not end."""
     mask_bytes: int
+    """0 unless each token waits for a mask."""
+    salt: bytes
+    """What its prefix-cache keys begin from."""
     digest: bytes
 
 
@@ -210,11 +235,12 @@ def new_requests(
 ) -> list[Request]:
     """The first completion of each of a call's prompts."""
     require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
-    stops = len(sampling.stop_token_ids)
-    require(stops <= limits.vocab_size, "The number of stop_token_ids", stops, "at most the vocabulary's size")
-    check_token_ids("stop_token_ids", sampling.stop_token_ids, limits.vocab_size)
+    for name in ("stop_token_ids", "allowed_token_ids"):
+        count = len(listed := getattr(sampling, name))
+        require(count <= limits.vocab_size, f"The number of {name}", count, "at most the vocabulary's size")
+        check_token_ids(name, listed, limits.vocab_size)
+        sampling = replace(sampling, **{name: token_set(listed)})  # type: ignore[arg-type]
     check_token_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
-    sampling = replace(sampling, stop_token_ids=token_set(sampling.stop_token_ids))
     shared, requests = _share(sampling, limits), []
     for given in prompts:
         prompt, images = _fit(given if isinstance(given, Illustrated) else Illustrated(given), sampling, limits)
@@ -246,7 +272,8 @@ def _share(sampling: Sampling, limits: Limits) -> Shared:
         end_token_ids=end_token_ids,
         biases=Biases.of(sampling.logit_bias),
         early_biases=Biases.of({**sampling.logit_bias, **bans}),
-        mask_bytes=4 * -(-limits.vocab_size // 32) if sampling.constraint else 0,
+        mask_bytes=4 * -(-limits.vocab_size // 32) if sampling.constraint or sampling.is_sifted else 0,
+        salt=hashlib.sha256(sampling.cache_salt.encode(errors="surrogatepass")).digest(),
         digest=hashlib.blake2b(repr(sampling).encode()).digest(),
     )
 
@@ -257,17 +284,22 @@ def _fit(given: Illustrated, sampling: Sampling, limits: Limits) -> "tuple[array
         prompt = prompt[-kept:] if kept > 0 else prompt[-max(1, limits.max_model_len - (sampling.max_tokens or 1)) :]
         images = tuple(placed._replace(start=placed.start + len(prompt) - len(given.token_ids)) for placed in images)
         if any(placed.start < 0 < placed.stop for placed in images):
-            raise InvalidRequestError("truncate_prompt_tokens would cut through an image; keep more tokens, or fewer.")
+            raise InvalidRequestError(
+                "truncate_prompt_tokens would cut through an image; keep more tokens, or fewer.",
+                "truncate_prompt_tokens",
+            )
         images = tuple(placed for placed in images if placed.start >= 0)
     if not prompt:
-        raise InvalidRequestError("The prompt has no tokens.")
+        raise InvalidRequestError("The prompt has no tokens.", "prompt")
     if len(prompt) >= limits.max_model_len:
         raise limits.too_long(f"{len(prompt):,} tokens")
     # Molmo's image tokens are past the end of its vocabulary: it reads them, and never writes one.
     for start, stop in zip([0, *(p.stop for p in images)], [*(p.start for p in images), len(prompt)], strict=True):
         check_token_ids("the prompt", prompt[start:stop] if images else prompt, limits.vocab_size)
     if images and sampling.prompt_logprobs is not None and max(prompt) >= limits.vocab_size:
-        raise InvalidRequestError("This model gives no probability to an image's tokens; leave prompt_logprobs out.")
+        raise InvalidRequestError(
+            "This model gives no probability to an image's tokens; leave prompt_logprobs out.", "prompt_logprobs"
+        )
     return array("i", prompt), images
 
 
@@ -281,6 +313,6 @@ def resume(request: Request, token_ids: Sequence[int], limits: Limits) -> Reques
     )
     check_token_ids("resume_token_ids", token_ids, limits.vocab_size)
     if not request.end_token_ids.isdisjoint(token_ids):
-        raise InvalidRequestError("resume_token_ids has an end token, so the completion is over.")
+        raise InvalidRequestError("resume_token_ids has an end token, so the completion is over.", "resume_token_ids")
     # The prompt's log-probabilities came with the first token.
     return replace(request, resumed=array("i", token_ids), sampling=replace(request.sampling, prompt_logprobs=None))

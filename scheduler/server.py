@@ -43,6 +43,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
     gc.set_threshold(20_000)
     # The loop gives up the GIL dozens of times a step. A thread that renders a chat would keep it for 5 ms each time.
     sys.setswitchinterval(0.0005)
+    _point_at_hub(config)
     max_connections = _connections_per_port(config)
     listeners = {"http": listen(config.host, config.port, "--port")}
     if config.health_port is not None:
@@ -88,6 +89,8 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
         max_connections=max_connections,
         **driver.log.addresses,
     )
+    if config.ignored_flags:
+        log.info("These flags of vLLM's have no effect here", flags=" ".join(config.ignored_flags))
 
     threading.Thread(target=_load_model, args=(config, driver, loop), name="model", daemon=True).start()
     try:
@@ -102,6 +105,14 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
             loop.remove_signal_handler(number)
             signal.signal(number, signal.SIG_IGN)
         stop_tracing()
+
+
+def _point_at_hub(config: Config) -> None:
+    """Before the hub's library is imported, here or in a shard that this process starts."""
+    if config.download_dir:
+        os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(config.download_dir))
+    if config.hf_token:
+        os.environ["HF_TOKEN"] = config.hf_token
 
 
 def _connections_per_port(config: Config) -> int:

@@ -8,6 +8,7 @@ from phalanx.formats.hub import fetch
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @functools.cache

@@ -1,14 +1,17 @@
 """The `phalanx` command. A command's module is imported only when it is used, so that each starts quickly."""
 
 import argparse
+import difflib
 import importlib
 import os
 import signal
 import sys
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from phalanx import __version__
 from phalanx.errors import PhalanxError
+from phalanx.host.flags import with_dashes
 
 COMMANDS = {
     "serve": "run a scheduler and its shards on this machine",
@@ -28,6 +31,25 @@ _SERVICES = ("serve", "scheduler", "shard")
 
 
 class Parser(argparse.ArgumentParser):
+    """It takes underscores in flags, and suggests a flag for one that it does not know."""
+
+    takes_vllm_flags = False
+
+    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        words, ignored, known = with_dashes(args, self), list[str](), list(self._option_string_actions)
+        if self.takes_vllm_flags:
+            from phalanx.cli import vllm_lines
+
+            words, ignored = vllm_lines.translate(words)
+            known += vllm_lines.KNOWN_FLAGS
+        arguments, unknown = super().parse_known_args(words, namespace)
+        for name in (word.partition("=")[0].replace("_", "-") for word in unknown if word.startswith("--")):
+            for close in difflib.get_close_matches(name, known, 1, 0.8):
+                self.error(f"there is no flag {name}; did you mean {close}?")
+        if ignored:
+            arguments.ignored_flags = tuple(dict.fromkeys(ignored))
+        return arguments, unknown
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 

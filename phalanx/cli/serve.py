@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from phalanx.cli import Parser
 from phalanx.errors import ConfigError
 from phalanx.host import logs
 from phalanx.host.flags import add_flags, read_flags
@@ -18,7 +19,10 @@ from phalanx.scheduler.runtime.link import Endpoint
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face model name, or a folder")
     parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML, as in `port: 8000`; the command line wins")
     add_flags(parser, Config)
+    if isinstance(parser, Parser):
+        parser.takes_vllm_flags = True
 
 
 def read_settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -26,7 +30,7 @@ def read_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ConfigError(f"The model is given as both {arguments.model!r} and {arguments.model_flag!r}; keep one.")
     if not (model := arguments.model or arguments.model_flag or os.environ.get("PHALANX_MODEL")):
         raise ConfigError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    return {"model": model, **read_flags(Config, arguments)}
+    return {"model": model, "ignored_flags": getattr(arguments, "ignored_flags", ()), **read_flags(Config, arguments)}
 
 
 def run_scheduler(config: Config, endpoints: Sequence[Endpoint]) -> int:

@@ -65,7 +65,8 @@ RULES: dict[str, Rule] = {
         for field in message.DESCRIPTOR.fields
         if field.cpp_type in _SCALARS and isinstance(getattr(message(), field.name), int | float | str)
     },
-    **dict.fromkeys(("token_ids", "stop_token_ids", "resume_token_ids"), _TOKEN_IDS),
+    **dict.fromkeys(("token_ids", "stop_token_ids", "resume_token_ids", "allowed_token_ids"), _TOKEN_IDS),
+    **dict.fromkeys(("bad_words", "allowed_tools"), ("a list of strings", lambda value: _is_list(value, _is_text))),
     **dict.fromkeys(("json_schema", "template_variables", "parameters", "arguments"), _JSON),
     **dict.fromkeys(("messages", "tools", "tool_calls"), _OBJECTS),
     "content": ("a string or a list of parts", lambda value: isinstance(value, str | list | tuple)),

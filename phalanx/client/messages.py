@@ -95,7 +95,8 @@ def _function(value: Any, *names: str) -> Any:
 
 
 def _message(message: Mapping[str, Any], where: str) -> dict[str, Any]:
-    fields = {name: _plain(name, value) for name, value in message.items() if value}
+    given = {name.replace("reasoning_content", "reasoning"): value for name, value in message.items() if value}
+    fields = {name: _plain(name, value) for name, value in given.items()}
     parts = parts_of(message.get("content"), where)
     if all(isinstance(part, str) for part in parts):
         return fields | {"content": text_of(parts)}

@@ -6,7 +6,8 @@ from typing import Any
 
 from phalanx.errors import InvalidRequestError
 
-_TEXT_KEYS = {"text": "text", "refusal": "refusal", "input_text": "text", "output_text": "text"}
+_TEXT_KEYS = dict.fromkeys(("text", "input_text", "output_text", "reasoning_text", "summary_text"), "text")
+_TEXT_KEYS["refusal"] = "refusal"
 _IMAGE_KEYS = {"image_url": "image_url", "input_image": "image_url", "image": "image", "image_pil": "image_pil"}
 
 

@@ -56,6 +56,16 @@ def cache_folder(model: str, commit: str) -> Path:
     return Path(constants.HF_HUB_CACHE, repository, "snapshots", commit)
 
 
+def cached_in(cache: str, model: str | None, revision: str | None) -> str | None:
+    """The folder of a hub model's tokenizer in another cache than the usual one."""
+    if not model or _is_path(model):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(model, "tokenizer_config.json", os.path.expanduser(cache), revision)
+    return os.path.dirname(found) if isinstance(found, str) else None
+
+
 def fetch(model: str, revision: str | None, name: str, progress: Progress = lambda done, total: None) -> Path | None:
     """The local path of one of the model's files, downloaded if need be. None if the model has no such file."""
     if os.path.isdir(model):

@@ -5,9 +5,11 @@ import dataclasses
 import math
 import os
 import re
+import sys
 import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +18,8 @@ from phalanx.host.encodings import decode_text
 
 T = TypeVar("T")
 
-_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmMgGtT])(i?B)?")
 
 
 def flag(
@@ -70,35 +73,59 @@ def check_flags(config: Any) -> None:
             raise ConfigError(f"{flag_name(field)} is {value}; it must be {rules['minimum']} {upper}.")
 
 
+def read_count(text: str) -> int:
+    """As vLLM reads one: 32k is 32,000 and 32K is 32,768. auto is -1, which only some flags take."""
+    if not (found := _SIZE.fullmatch(text.strip())):
+        return -1 if text.strip().lower() == "auto" else int(text)
+    number, letter, suffix = found.groups()
+    is_binary = suffix == "iB" or (letter.isupper() and not suffix)
+    return int(Decimal(number) * (1024 if is_binary else 1000) ** (1 + "kmgt".index(letter.lower())))
+
+
+def with_dashes(words: Sequence[str] | None, parser: argparse.ArgumentParser) -> list[str]:
+    """Underscores in the names of the parser's flags become dashes."""
+    parts = [word.partition("=") for word in (sys.argv[1:] if words is None else words)]
+    known = parser._option_string_actions
+    return [
+        (name if name in known or (new := name.replace("_", "-")) not in known else new) + "".join(rest)
+        for name, *rest in parts
+    ]
+
+
 def add_flags(parser: argparse.ArgumentParser, config: type) -> None:
     for field in flag_fields(config):
-        rules, kind = field.metadata, _kind(field)
-        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-        if kind is tuple:
-            options = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
-        elif kind is not bool:
-            metavar = "SECONDS" if field.name.endswith("_s") else {int: "N", float: "X"}.get(kind, "TEXT")
-            options = {"type": kind, "metavar": "|".join(rules["choices"]) or metavar}
-        default = "" if field.default in (None, "", ()) else f" (default: {field.default})"
-        names = [flag_name(field), *filter(None, [rules["short"]])]
-        parser.add_argument(*names, dest=field.name, default=None, help=rules["help"] + default, **options)
-        if rules["secret"]:
+        add_flag(parser, field)
+        if field.metadata["secret"]:
             parser.add_argument(f"{flag_name(field)}-file", metavar="FILE", help="the same, from a file")
+
+
+def add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field[Any]) -> None:
+    rules, kind = field.metadata, kind_of(field)
+    parser.register("type", int, read_count)
+    options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+    if kind is tuple:
+        options = {"nargs": "+", "action": "extend", "metavar": "TEXT"}
+    elif kind is not bool:
+        metavar = "SECONDS" if field.name.endswith("_s") else {int: "N", float: "X"}.get(kind, "TEXT")
+        options = {"type": kind, "metavar": "|".join(rules["choices"]) or metavar}
+    default = "" if field.default in (None, "", ()) else f" (default: {field.default})"
+    names = [flag_name(field), *filter(None, [rules["short"]])]
+    parser.add_argument(*names, dest=field.name, default=None, help=rules["help"] + default, **options)
 
 
 def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
     """The values of the command's flags that were given; the command line wins over the environment."""
     values = {}
     for field in flag_fields(config):
-        kind = _kind(field)
+        kind = kind_of(field)
         text = _secret_from_file(field, arguments, environ) or environ.get(variable_name(field), "").strip()
         if (value := getattr(arguments, field.name)) is not None:
             values[field.name] = tuple(value) if kind is tuple else value
         # Kubernetes sets PHALANX_PORT to tcp://... beside a Service that is called phalanx.
         elif text and not (kind is int and text.startswith("tcp://")):
             try:
-                value = _BOOLEANS[text.lower()] if kind is bool else text.split() if kind is tuple else text
-                values[field.name] = kind(value)
+                value = BOOLEANS[text.lower()] if kind is bool else text.split() if kind is tuple else text
+                values[field.name] = read_count(text) if kind is int else kind(value)
             except (KeyError, ValueError):
                 wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
                 raise ConfigError(f"{variable_name(field)} is {text!r}; it must be {wanted}.") from None
@@ -131,7 +158,7 @@ def _secret_from_file(field: dataclasses.Field[Any], arguments: argparse.Namespa
     return text
 
 
-def _kind(field: dataclasses.Field[Any]) -> Any:
+def kind_of(field: dataclasses.Field[Any]) -> Any:
     if isinstance(field.type, types.UnionType):
         return typing.get_args(field.type)[0]
     return typing.get_origin(field.type) or field.type

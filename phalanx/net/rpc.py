@@ -16,6 +16,7 @@ from phalanx import errors
 from phalanx.net.addresses import join_address, listen
 from phalanx.net.api_keys import check_key, check_secret
 from phalanx.net.rpc_connections import Connections
+from phalanx.net.rpc_details import describe
 from phalanx.net.rpc_messages import Arrivals
 from phalanx.net.tls import Tls
 from phalanx.protos import MAX_MESSAGE_BYTES, SERVER_OPTIONS
@@ -35,17 +36,17 @@ AroundCall = Callable[[str, Context], contextlib.AbstractAsyncContextManager[obj
 """Takes a method's path, and does at least what `with_statuses` does."""
 
 _VLLM_HEALTH = "/vllm.grpc.engine.VllmEngine/HealthCheck"
-_LONGEST_DETAILS = 600
-"""A status travels in a header, escaped, and clients drop a call whose headers pass 8 KiB."""
 
 
 @contextlib.asynccontextmanager
-async def with_statuses(context: Context) -> AsyncIterator[None]:
-    """Ends a call with the status of the error that it raises."""
+async def with_statuses(context: Context, request: Any = None) -> AsyncIterator[None]:
+    """Ends a call with the status of the error that it raises. The request is for naming the field at fault."""
     try:
         yield
     except errors.PhalanxError as error:
-        await context.abort(STATUS_CODES[type(error)], str(error)[:_LONGEST_DETAILS])
+        code = STATUS_CODES[type(error)]
+        text, details = describe(error, code, request)
+        await context.abort(code, text, (*(context.trailing_metadata() or ()), details))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from phalanx.client import Client
 from phalanx.client.messages import detokenize_request, generate_request, tokenize_request
 from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
 from phalanx.formats.chat_content import parts_of, text_of
+from phalanx.formats.hub import cached_in
 from phalanx.offline.batch import call_all
 from phalanx.offline.outputs import RequestOutput, request_output, scored_token_ids
 from phalanx.offline.params import SamplingParams
@@ -24,6 +25,7 @@ from phalanx.offline.prompts import (
     check_conversation,
     list_conversations,
     list_prompts,
+    read_extras,
     read_images,
     read_prompt,
 )
@@ -84,7 +86,8 @@ class LLM:
                     tokenize_request(given, {"images": images}) if images or isinstance(given, str) else given
                 )
             texts.append(text)
-        return self._run(texts, inputs, self._tokenize(inputs, use_tqdm), params, use_tqdm)
+        extras = read_extras(listed, others.get("priority") if self._config.scheduling_policy == "priority" else None)
+        return self._run(texts, inputs, self._tokenize(inputs, use_tqdm), params, use_tqdm, extras)
 
     def chat(
         self,
@@ -156,7 +159,12 @@ class LLM:
     def _tokenizer(self) -> Any:
         from phalanx.scheduler.loading import load_model
 
-        return load_model(self._config)[1]
+        config = self._config
+        # This process may have imported the hub's library already, with another cache.
+        for name, revision in (("model", config.revision), ("tokenizer", config.tokenizer_revision)):
+            if config.download_dir and (folder := cached_in(config.download_dir, getattr(config, name), revision)):
+                config = replace(config, **{name: folder})  # type: ignore[arg-type]
+        return load_model(config)[1]
 
     def _render(self, conversation: Messages, template: str, options: Mapping[str, Any]) -> tuple[str, list[Any]]:
         """The prompt, and its images."""
@@ -180,6 +188,7 @@ class LLM:
         prompts: list[list[int]],
         params: Sequence[SamplingParams],
         use_tqdm: UseTqdm,
+        extras: Sequence[pb.SamplingParams] = (),
     ) -> list[RequestOutput]:
         limits, previous = Limits(self._info.max_model_len, self._info.vocab_size, frozenset()), None
         requests = []
@@ -199,13 +208,16 @@ class LLM:
             requests.append((checked, template.sampling))
 
         def messages() -> Iterator[pb.GenerateRequest]:
-            for given, (checked, shared) in zip(inputs, requests, strict=True):
+            for index, (given, (checked, shared)) in enumerate(zip(inputs, requests, strict=True)):
                 fields: dict[str, Any] = {"token_ids": checked.prompt}
                 if not isinstance(given, list) and _has_images(given):
                     fields = {field.name: value for field, value in given.ListFields()}
-                    # Calls stay in the text.
-                    fields.get("chat", pb.ChatOptions()).tool_choice = "none"
+                    # Calls and thought stay in the text.
+                    fields.get("chat", chat := pb.ChatOptions(tool_choice="none", separate_reasoning=False)).MergeFrom(
+                        chat
+                    )
                 message = pb.GenerateRequest(**fields, request_id=checked.id, sampling=shared)
+                message.sampling.MergeFrom(extras[index] if extras else pb.SamplingParams())
                 message.sampling.seed = checked.seed
                 yield message
 

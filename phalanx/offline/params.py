@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import enum
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -22,7 +23,7 @@ _HARMLESS_IN_CONSTRAINTS: dict[str, Collection[Any]] = {
 }
 _HARMLESS: dict[str, Collection[Any]] = {
     **dict.fromkeys(("output_kind", "skip_clone", "skip_reading_prefix_cache", "stream_interval"), ANY),
-    **dict.fromkeys(("bad_words", "logits_processors", "allowed_token_ids", "logprob_token_ids"), ([], ())),
+    **dict.fromkeys(("logits_processors", "logprob_token_ids"), ([], ())),
     **dict.fromkeys(("use_beam_search", "flat_logprobs"), (False,)),
     # Only slow tokenizers heed it.
     "spaces_between_special_tokens": ANY,
@@ -72,6 +73,12 @@ class StructuredOutputsParams:
 GuidedDecodingParams = StructuredOutputsParams
 
 
+class RequestOutputKind(enum.Enum):
+    """For `output_kind`, which has no effect: `LLM` returns only finished results."""
+
+    CUMULATIVE, DELTA, FINAL_ONLY = range(3)
+
+
 @dataclass(init=False)
 class SamplingParams:
     """inference.proto says what each field means. None stands for the default, and in max_tokens for no limit."""
@@ -97,6 +104,8 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
     logit_bias: dict[int, float] | None = None
+    bad_words: list[str] | None = None
+    allowed_token_ids: list[int] | None = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None
     """The older name."""

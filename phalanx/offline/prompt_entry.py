@@ -25,7 +25,7 @@ _RENAMED = {
 _HARMLESS = {
     **dict.fromkeys(("model", "user", "stream", "stream_options", "store", "service_tier"), ANY),
     **dict.fromkeys(("echo", "use_beam_search"), (False,)),
-    **dict.fromkeys(("suffix", "bad_words", "allowed_token_ids", "functions", "reasoning_effort"), ("", [])),
+    **dict.fromkeys(("suffix", "functions", "reasoning_effort"), ("", [])),
     "best_of": (1,),
 }
 _KNOWN = {*_INPUTS, *_OPTIONS, *_RENAMED, *_HARMLESS, "top_logprobs", "response_format", "structured_outputs"}

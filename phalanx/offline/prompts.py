@@ -5,26 +5,29 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NotRequired, TypedDict
 
 from phalanx.client.images import list_images
+from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
-from phalanx.offline.refusals import ANY, BadArgumentError, refuse_others
+from phalanx.offline.refusals import ANY, BadArgumentError, about_prompt, refuse_others
 from phalanx.protos import inference_pb2 as pb
 
 
 class TextPrompt(TypedDict):
     prompt: str
     multi_modal_data: NotRequired[Mapping[str, Any]]
+    cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     multi_modal_data: NotRequired[Mapping[str, Any]]
+    cache_salt: NotRequired[str]
 
 
 PromptType = str | list[int] | TextPrompt | TokensPrompt
 
 _HARMLESS: dict[str, Any] = {
-    **dict.fromkeys(("mm_processor_kwargs", "prompt_embeds", "cache_salt"), ({},)),
-    **dict.fromkeys(("multi_modal_data", "multi_modal_uuids"), ANY),
+    **dict.fromkeys(("mm_processor_kwargs", "prompt_embeds"), ({},)),
+    **dict.fromkeys(("multi_modal_data", "multi_modal_uuids", "cache_salt"), ANY),
 }
 
 
@@ -63,6 +66,19 @@ def read_images(prompt: Any) -> list[pb.Image]:
     if not isinstance(data, Mapping) or any(kind != "image" and value is not None for kind, value in data.items()):
         raise InvalidRequestError('multi_modal_data must be {"image": ...}; Phalanx takes no other kind.')
     return [] if data.get("image") is None else list_images(data["image"])
+
+
+def read_extras(prompts: list[Any], priorities: Any) -> list[pb.SamplingParams]:
+    """What each prompt has of its own among the fields of sampling."""
+    priorities = _listed(priorities) if isinstance(priorities, Iterable) else [None] * len(prompts)
+    if len(priorities) != len(prompts):
+        raise BadArgumentError(f"There are {len(prompts):,} prompts and {len(priorities):,} of priority.")
+    extras = []
+    for index, (prompt, priority) in enumerate(zip(prompts, priorities, strict=True)):
+        with about_prompt(index):
+            salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+            extras.append(generate_request("", "", {"cache_salt": salt or None, "priority": priority}).sampling)
+    return extras
 
 
 def check_conversation(messages: Any) -> None:

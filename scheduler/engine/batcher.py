@@ -27,7 +27,7 @@ _IS_BEHIND = attrgetter("is_behind")
 class Batcher:
     """First come, first served, by `Places`. The oldest sequence can take the blocks of all others, so none starves."""
 
-    def __init__(self, prefix_caching: bool) -> None:
+    def __init__(self, prefix_caching: bool, by_priority: bool = False) -> None:
         self.pool = BlockPool(0)
         self.mirror: MirroredPool | None = None
         """The pool, if it has a mirror."""
@@ -36,7 +36,7 @@ class Batcher:
         self.too_long: dict[Sequence, None] = {}
         """Those that the whole cache of a smaller group cannot hold. They wait apart, for the next epoch."""
         self.preemptions = 0
-        self.places = Places()
+        self.places = Places(by_priority)
         self._prefix_caching = prefix_caching
         self._is_resuming = False
 

@@ -67,7 +67,7 @@ def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
 
 class Engine:
     def __init__(self, config: Config) -> None:
-        self.batcher = Batcher(config.enable_prefix_caching)
+        self.batcher = Batcher(config.enable_prefix_caching, config.scheduling_policy == "priority")
         self.speculator = Speculator(self.batcher, read_ngram_settings(config.speculative_config))
         self.in_flight: deque[Step] = deque()
         self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
@@ -255,7 +255,7 @@ class Engine:
             return None
         masks, guided = dict[int, bytes](), dict[Sequence, int]()
         for sample, sequence in enumerate(step.batch.sampled):
-            if sequence.request.sampling.constraint and not sequence.finished:
+            if sequence.request.shared.mask_bytes and not sequence.finished:
                 guided.setdefault(sequence, sample)
         if not (give_up or all(sequence.mask is not None for sequence in guided)):
             return None

@@ -6,7 +6,7 @@ from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.request import Shared
 
 _SHARES = 16
-_EXTRA = 1 << 62
+_PRIORITY, _EXTRA = 1 << 62, 1 << 128
 
 
 class Places:
@@ -15,7 +15,8 @@ class Places:
     When a sequence with a right ends, its call's next extra takes the right over, and queues as a new arrival would.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, by_priority: bool = False) -> None:
+        self._by_priority = by_priority
         self.max_seqs = 0
         self._turns = 0
         self._rights: dict[Shared, int] = {}
@@ -45,6 +46,7 @@ class Places:
         return heir
 
     def rank(self, sequence: Sequence, is_extra: bool) -> None:
-        """Puts it last among its kind."""
+        """Puts it last among those of its kind and its request's priority."""
         self._turns += 1
-        sequence.is_extra, sequence.priority = is_extra, self._turns + _EXTRA * is_extra
+        asked = sequence.request.sampling.priority * self._by_priority
+        sequence.is_extra, sequence.priority = is_extra, self._turns + _PRIORITY * asked + _EXTRA * is_extra

@@ -53,7 +53,7 @@ class Sequence:
         """Prefix-cache keys for the blocks that hold output. The prompt's are kept on the request."""
 
         sampling = request.sampling
-        self.is_plain = not (sampling.logit_bias or sampling.min_tokens or sampling.constraint)
+        self.is_plain = not (sampling.logit_bias or sampling.min_tokens or request.shared.mask_bytes)
         self.end_token_ids = request.end_token_ids
         self.wants_logprobs = sampling.logprobs is not None
         """Copies, since every token needs them."""
@@ -123,7 +123,7 @@ class Sequence:
         first = 0 if index < (in_prompt := len(self.request.prompt) // BLOCK_SIZE) else in_prompt
         keys = self.request.prompt_keys.setdefault(self.rope_len, []) if index < in_prompt else self._keys
         while (block := first + len(keys)) <= index:
-            previous = self.key(block - 1) if block else self.rope_len.to_bytes(4, "little")
+            previous = self.key(block - 1) if block else self.request.shared.salt + self.rope_len.to_bytes(4, "little")
             keys.append(block_key(previous, self._contents(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)))
         return keys[index - first]
 

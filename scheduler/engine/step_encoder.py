@@ -153,7 +153,7 @@ class _Extras:
     def adjust(self, sequence: Sequence, stop: int, sample: int) -> None:
         if biases := sequence.biases_at(stop):
             self._biases.setdefault(id(biases), (biases, []))[1].append(sample)
-        self._step.awaits_masks |= bool(sequence.request.sampling.constraint)
+        self._step.awaits_masks |= bool(sequence.request.shared.mask_bytes)
 
     def penalise(self, sequence: Sequence, sent: _Sent, stop: int, sample: int) -> None:
         if sent.tally:

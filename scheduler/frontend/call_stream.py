@@ -15,7 +15,7 @@ from phalanx.scheduler.request import Request
 from phalanx.scheduler.runtime.door import Door
 from phalanx.scheduler.runtime.pacer import Pacer
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
-from phalanx.scheduler.text.grammars.guides import Grammars, Guide
+from phalanx.scheduler.text.grammars.masks import Guiding
 
 
 @dataclass(slots=True, eq=False)
@@ -54,12 +54,11 @@ class CallStream:
     A reader that has fallen behind gets all that it missed in one delta.
     """
 
-    def __init__(self, door: Door, pacer: Pacer, grammars: Grammars) -> None:
+    def __init__(self, door: Door, pacer: Pacer) -> None:
         self.left_at: float | None = None
         """When the reader left with a delta, if it has not come back for the next."""
         self._door = door
         self._pacer = pacer
-        self._grammars = grammars
         self._running: dict[int, Request] = {}
         self._guides: dict[int, asyncio.Task[None]] = {}
         self._unread: dict[int, Output] = {}
@@ -68,13 +67,13 @@ class CallStream:
         self._error: Exception | None = None
         self._news: asyncio.Future[None] | None = None
 
-    def start(self, output: Output, timing: RequestTiming) -> None:
+    def start(self, output: Output, timing: RequestTiming, guide: Guiding | None) -> None:
         request, listener = output.request, _Listener(self, output, timing)
         self._door.submit(request, listener)
         self._running[output.index] = request
-        if constraint := request.sampling.constraint:
+        if guide:
             listener.to_guide = asyncio.Queue()
-            following = self._follow(request, Guide(self._grammars, constraint), listener.to_guide)
+            following = self._follow(request, guide, listener.to_guide)
             self._guides[output.index] = asyncio.create_task(following)
 
     def close(self) -> None:
@@ -133,7 +132,7 @@ class CallStream:
         if self._news and not self._news.done():
             self._news.set_result(None)
 
-    async def _follow(self, request: Request, guide: Guide, tokens: asyncio.Queue[int]) -> None:
+    async def _follow(self, request: Request, guide: Guiding, tokens: asyncio.Queue[int]) -> None:
         with contextlib.closing(guide):
             try:
                 new = list(request.resumed)

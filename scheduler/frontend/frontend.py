@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from phalanx.errors import OverloadedError
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.frontend.call_stream import CallStream, read_within
+from phalanx.scheduler.frontend.guidance import Guidance
 from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
 from phalanx.scheduler.request import Request, Sampling, check_token_ids, new_requests, require, resume
@@ -28,13 +29,14 @@ from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.telemetry.counters import Counters
 from phalanx.scheduler.telemetry.snapshot import Snapshot
 from phalanx.scheduler.telemetry.status import describe
-from phalanx.scheduler.text import tools
 from phalanx.scheduler.text.conversation import Conversation
-from phalanx.scheduler.text.grammars.guides import Grammars, Guide
+from phalanx.scheduler.text.grammars.guides import Grammars
+from phalanx.scheduler.text.replies.plan import ReplyPlan
 
 T = TypeVar("T")
 
 _WAITING_CHARACTERS = 128 << 20
+_TAIL_TOKENS = 16
 _MAX_DETOKENIZED = _MAX_SCORED = 1 << 20
 
 
@@ -45,6 +47,7 @@ class Call:
     record: CallRecord
     outputs: list[Output]
     """n for each prompt in turn."""
+    guidance: Guidance
     weights_id: str
 
     @property
@@ -77,6 +80,10 @@ class Frontend:
     def ready(self) -> bool:
         return self._door.ready
 
+    @property
+    def open_calls(self) -> int:
+        return self._counters.open_requests
+
     def served(self) -> Served:
         return self._door.served()
 
@@ -108,12 +115,10 @@ class Frontend:
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         model, _, tokenizer = self.served()
         count = len(token_ids)
-        require(count <= _MAX_DETOKENIZED, "The number of tokens", count, f"at most {_MAX_DETOKENIZED:,}")
+        require(count <= _MAX_DETOKENIZED, "The number of tokens", count, f"at most {_MAX_DETOKENIZED:,}", "token_ids")
 
         def work() -> str:
-            check_token_ids(
-                "the request", token_ids, tokenizer.vocab_size if tokenizer.image_side else model.vocab_size
-            )
+            check_token_ids("token_ids", token_ids, tokenizer.vocab_size if tokenizer.image_side else model.vocab_size)
             return tokenizer.decode(token_ids)
 
         return await self.off_loop(count, work)
@@ -129,28 +134,28 @@ class Frontend:
         """Only a single prompt may be a conversation, or have images."""
         limits, count, most = self.prompts.limits, len(prompts) * sampling.n, self.config.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
-        record.sampling, new_reader = sampling, None
+        record.sampling, plan, (_, placement, tokenizer) = sampling, None, self.served()
 
-        def work() -> list[Output]:
+        def work() -> Call:
             encoded = (self.prompts.encode(prompt, images, add_special_tokens, sampling) for prompt in prompts)
             firsts = new_requests(record.id, encoded, sampling, limits, self._seeds)
             requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
-            tokenizer = self.served().tokenizer
-            return [
-                Output(i, resume(request, resumed, limits), tokenizer, new_reader) for i, request in enumerate(requests)
+            tail, markers = (tokenizer.decode(firsts[0].prompt[-_TAIL_TOKENS:]), plan.markers) if plan else ("", ())
+            outputs = [
+                Output(index, resume(request, resumed, limits), tokenizer, plan and plan.reader(tail), markers)
+                for index, request in enumerate(requests)
             ]
+            guidance = Guidance(firsts[0].sampling, plan and plan.prelude(tail), tokenizer, limits)
+            return Call(record, outputs, guidance, placement.weights_id)
 
         with self._opening(count):
-            if isinstance(prompts[0], Conversation):
-                plan = functools.partial(tools.plan_calls, prompts[0], sampling, self._tool_format)
-                sampling, new_reader = await self.off_loop(INLINE_CHARACTERS, plan) if prompts[0].tools else plan()
-            images = await self.prompts.load_images(prompts[0])
-            size = (
-                sum(size_of(prompt, images) for prompt in prompts)
-                + 50 * (count + len(resumed))
-                + _settings_size(sampling)
-            )
-            call = Call(record, await self.off_loop(size, work), self.served().placement.weights_id)
+            if isinstance(chat := prompts[0], Conversation):
+                planning = functools.partial(self._plan, chat, sampling)
+                plan = await self.off_loop(INLINE_CHARACTERS * bool(chat.tools), planning)
+                sampling = plan.sampling
+            images = await self.prompts.load_images(prompts[0], sampling.cache_salt)
+            size = sum(size_of(prompt, images) for prompt in prompts) + 50 * (count + len(resumed))
+            call = await self.off_loop(size + _settings_size(sampling), work)
             # The caller's own lists are far larger than what its requests keep of them.
             sampling = record.sampling = call.requests[0].sampling
             if sampling.prompt_logprobs is not None:
@@ -160,20 +165,19 @@ class Frontend:
                     "With prompt_logprobs, prompt tokens times n",
                     scored,
                     f"at most {_MAX_SCORED:,}",
+                    "prompt_logprobs",
                 )
-            if sampling.constraint:
-                with contextlib.closing(Guide(self._started_grammars(), sampling.constraint)) as trial:
-                    await trial.advance(list(resumed))
+            await call.guidance.check(self._started_grammars(), list(resumed))
         return call
 
     @contextlib.asynccontextmanager
     async def generate(self, call: Call) -> AsyncIterator[CallStream]:
         """Entering queues the call, or raises. Leaving cancels what is left of it."""
-        stream = CallStream(self._door, self._pacer, self._started_grammars())
+        stream = CallStream(self._door, self._pacer)
         with self._opening(len(call.requests)), contextlib.closing(stream):
             for output in call.outputs:
                 timing = RequestTiming(self._counters, output.request, call.record.arrived_at)
-                stream.start(output, timing)
+                stream.start(output, timing, call.guidance.new_guide(self._started_grammars()))
                 call.record.timings.append(timing)
             call.record.is_accepted = True
             async with read_within(stream, self.config.send_timeout_s):
@@ -206,9 +210,10 @@ class Frontend:
         if self._grammars:
             await self._grammars.close()
 
-    @functools.cached_property
-    def _tool_format(self) -> str | None:
-        return self.config.tool_call_parser or tools.detect_format(self.served().tokenizer.pretrained.chat_template)
+    def _plan(self, chat: Conversation, sampling: Sampling) -> ReplyPlan:
+        tokenizer, asked = self.served().tokenizer, chat.separate_reasoning
+        separates = self.config.reasoning_parser is not None if asked is None else asked
+        return ReplyPlan(chat, sampling, tokenizer.tool_format, tokenizer.reasoning if separates else None)
 
     def _started_grammars(self) -> Grammars:
         self._grammars = self._grammars or Grammars(self.served().tokenizer, self.prompts.limits)
@@ -230,4 +235,5 @@ class Frontend:
 def _settings_size(sampling: Sampling) -> int:
     """As characters to tokenise, each of which is far more work than one of a constraint's text."""
     text = sum(map(len, sampling.stop)) + (len(sampling.constraint.text) if sampling.constraint else 0)
-    return len(sampling.stop_token_ids) + len(sampling.logit_bias) + text // 50
+    listed = len(sampling.stop_token_ids) + len(sampling.logit_bias) + len(sampling.allowed_token_ids)
+    return listed + text // 50 + sum(100 + len(word) for word in sampling.bad_words)

@@ -1,16 +1,15 @@
 """One request's tokens, as its caller sees them."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from phalanx.errors import InvalidRequestError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.engine import Started, Token
 from phalanx.scheduler.request import Request
-from phalanx.scheduler.text.conversation import ToolCall
 from phalanx.scheduler.text.detokenizer import Detokenizer, StopStrings
+from phalanx.scheduler.text.replies.reader import Part, Reader
 from phalanx.scheduler.text.tokenizer import Tokenizer
-from phalanx.scheduler.text.tools.readers import CallReader
 
 _LONGEST_BACKLOG = 64
 
@@ -27,20 +26,31 @@ class Delta:
     logprobs: list[pb.Logprobs] = field(default_factory=list)
     prompt_logprobs: list[pb.Logprobs] = field(default_factory=list)
     """In the first delta, for each token of the prompt but its first."""
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    """Thought, text and calls in their order, if the reply can have more than text."""
     finish_reason: str = ""
     stop_reason: str | int | None = None
     """The request's stop string or stop token that ended it."""
     completion_tokens: int = 0
     """So far, in all."""
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    """Those of the completion so far that came before anything but thought did."""
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "thought")
+
+    @property
+    def tool_calls(self) -> list[Part]:
+        return [part for part in self.parts if part.kind == "call"]
 
 
 class Output:
     """Tokens are added as they come, and taken in deltas of any number."""
 
     def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer, new_reader: Callable[[], CallReader] | None
+        self, index: int, request: Request, tokenizer: Tokenizer, reader: Reader | None, markers: Collection[str] = ()
     ) -> None:
         sampling = request.sampling
         self.index = index
@@ -48,19 +58,21 @@ class Output:
         self.started = Started(0, 0, [])
         self.is_unread = False
         """For its reader to set. Taking a delta clears it."""
-        self._reader = new_reader() if new_reader else None
+        self._reader = reader
         hidden = tokenizer.special_ids if sampling.skip_special_tokens else frozenset()
-        if self._reader:
-            hidden -= {tokenizer.backend.token_to_id(marker) for marker in self._reader.MARKERS}
+        if markers:
+            hidden -= set(map(tokenizer.backend.token_to_id, markers))
         self._detokenizer = Detokenizer(tokenizer, request.prompt, hidden)
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
         self._is_plain = not (sampling.stop or self._reader or sampling.logprobs is not None)
-        self._delta, self._texts, self._calls = Delta(index, request), list[str](), 0
+        self._delta, self._texts, self._reasoning_tokens = Delta(index, request), list[str](), 0
         self._backlog: list[int] = []
         """Tokens that are not in the delta yet. If their text cannot end the completion, it is made when wanted."""
         # This leaves the same text held back as the first server had.
         if any(self.add(Token(token_id, None, "")) for token_id in request.resumed):
-            raise InvalidRequestError("resume_token_ids has a stop string, so the completion is over.")
+            raise InvalidRequestError(
+                "resume_token_ids has a stop string, so the completion is over.", "resume_token_ids"
+            )
         self._take()
 
     def add(self, token: Token) -> str:
@@ -85,8 +97,11 @@ class Output:
         if reason:
             text += self._stops.held
         if reader := self._reader:
-            text = reader.add(text) + (reader.finish() if reason else "")
-        self._texts.append(text)
+            reader.add(text, is_last=bool(reason))
+            if reader.is_thinking:
+                self._reasoning_tokens = delta.completion_tokens + len(delta.token_ids)
+        else:
+            self._texts.append(text)
         delta.finish_reason = "tool_calls" if reason == "stop" and reader and reader.calls else reason
         return delta.finish_reason
 
@@ -109,6 +124,7 @@ class Output:
         delta.text, self._texts = "".join(self._texts), []
         delta.completion_tokens += len(delta.token_ids)
         if self._reader:
-            delta.tool_calls, self._calls = self._reader.calls[self._calls :], len(self._reader.calls)
+            delta.parts, delta.reasoning_tokens = self._reader.take_parts(), self._reasoning_tokens
+            delta.text = "".join(part.text for part in delta.parts if part.kind == "text")
         self._delta = Delta(self.index, self.request, completion_tokens=delta.completion_tokens)
         return delta

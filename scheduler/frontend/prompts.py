@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from phalanx.errors import InvalidRequestError
+from phalanx.errors import InvalidRequestError, about
 from phalanx.formats.chat_content import ImagePart
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.image import Image
@@ -48,16 +48,18 @@ class Prompts:
         if self._loader:
             await self._loader.close()
 
-    async def load_images(self, prompt: Prompt) -> list[Image]:
+    async def load_images(self, prompt: Prompt, salt: str = "") -> list[Image]:
         if not (parts := prompt.images if isinstance(prompt, Conversation | WithImages) else ()):
             return []
         self.start()
         if self._loader:
-            return await self._loader.load(parts, self.limits)
+            with about("prompt"):
+                return await self._loader.load(parts, self.limits, salt)
         is_off = self._served().tokenizer.image_side
         reason = "--language-model-only or --limit-mm-per-prompt turns images off" if is_off else "it reads only text"
-        raise InvalidRequestError(f"{parts[0].where} is an image, and this model takes none: {reason}.")
+        raise InvalidRequestError(f"{parts[0].where} is an image, and this model takes none: {reason}.", parts[0].where)
 
+    @about("prompt")
     def encode(
         self, prompt: Prompt, images: Sequence[Image], add_special_tokens: bool | None, to_run: Sampling | None
     ) -> Illustrated:

@@ -43,8 +43,11 @@ class ImageLoader:
         self._waiting_bytes = 0
         self._collected_at = 0.0
 
-    async def load(self, parts: Sequence[ImagePart], limits: Limits) -> list[Image]:
-        """Those of one prompt. It stops as soon as they cannot fit the context."""
+    async def load(self, parts: Sequence[ImagePart], limits: Limits, salt: str) -> list[Image]:
+        """Those of one prompt. It stops as soon as they cannot fit the context.
+
+        Prompts with different salts share nothing, so that timing cannot tell one tenant of another's pictures.
+        """
         if len(parts) > (most := self._config.image_limit):
             raise InvalidRequestError(
                 f"The prompt has {len(parts):,} images, and this server takes {most:,}; raise --limit-mm-per-prompt."
@@ -52,7 +55,9 @@ class ImageLoader:
         images: list[Image] = []
         with self._waiting(sum(len(part.source) for part in parts)):
             for first in range(0, len(parts), _AT_ONCE_IN_A_PROMPT):
-                loads = [asyncio.create_task(self._load(part)) for part in parts[first : first + _AT_ONCE_IN_A_PROMPT]]
+                loads = [
+                    asyncio.create_task(self._load(part, salt)) for part in parts[first : first + _AT_ONCE_IN_A_PROMPT]
+                ]
                 try:
                     images += [await load for load in loads]
                 finally:
@@ -68,27 +73,28 @@ class ImageLoader:
     async def close(self) -> None:
         await self._cutters.close()
 
-    async def _load(self, part: ImagePart) -> Image:
+    async def _load(self, part: ImagePart, salt: str) -> Image:
         try:
             if sources.is_inline(part.source):
-                return await self._decode(part.source)
+                return await self._decode(part.source, salt)
             async with self._fetches:
-                return await self._decode(await sources.fetch(part.source, self._config))
+                return await self._decode(await sources.fetch(part.source, self._config), salt)
         except InvalidRequestError as error:
-            raise InvalidRequestError(f"The image at {part.where} {error}.") from None
+            raise InvalidRequestError(f"The image at {part.where} {error}.", part.where) from None
 
-    async def _decode(self, source: str | bytes) -> Image:
+    async def _decode(self, source: str | bytes, salt: str) -> Image:
         kind, payload, key = await asyncio.to_thread(_identify, source)
+        key += (mark := hashlib.sha256(salt.encode(errors="surrogatepass")).digest())
         if not (image := self._known.get(key)):
             self._check_room()
-            image = await asyncio.to_thread(self._assemble, *await self._cutters.cut(kind, payload))
+            image = await asyncio.to_thread(self._assemble, mark, *await self._cutters.cut(kind, payload))
             image = self._known.setdefault(key, image)
             self._recent.append(image)
             # Again, since many that were waiting for a process all found room.
             self._check_room()
         return image
 
-    def _assemble(self, pixels: list[bytes], cut: bytes) -> Image:
+    def _assemble(self, mark: bytes, pixels: list[bytes], cut: bytes) -> Image:
         text, described, grid = json.loads(cut)
         token_ids = array("i", self._tokenizer.encode(text, add_special_tokens=False))
         patches = [index for index, token_id in enumerate(token_ids) if token_id == self._patch_id]
@@ -99,7 +105,7 @@ class ImageLoader:
             for row, place in enumerate(places):
                 if place >= 0:
                     sources[patches[place]], rows[patches[place]] = len(pieces), row
-            pieces.append(Piece(bytes.fromhex(key), own, len(places)))
+            pieces.append(Piece(bytes.fromhex(key) + mark, own, len(places)))
         return Image(hashlib.sha256(cut).digest(), token_ids, pieces, sources, rows, tuple(grid))
 
     def _check_room(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from phalanx.errors import ConfigError, first_line
 from phalanx.formats import hub
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.image_settings import read_object
+from phalanx.scheduler.json_settings import read_object
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.vision import SIDES
 from phalanx.vision.side import ImageSide

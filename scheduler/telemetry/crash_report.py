@@ -26,7 +26,7 @@ from phalanx.scheduler.request import Sampling
 
 FORMAT_VERSION = 1
 
-_LISTS = ("stop", "stop_token_ids", "logit_bias", "constraint")
+_LISTS = ("stop", "stop_token_ids", "logit_bias", "constraint", "bad_words", "allowed_token_ids", "cache_salt")
 _MAX_LISTED, _MAX_CHARACTERS, _MAX_PROMPT_TOKENS = 32, 4096, 131_072
 _MAX_FOLDER_BYTES = 256 << 20
 _MAX_WRITERS = 8

@@ -24,9 +24,9 @@ def parse_object(text: str, name: str) -> dict[str, Any]:
     try:
         value = json.loads(text or "{}")
     except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{name} is not JSON: {error}.") from None
+        raise InvalidRequestError(f"{name} is not JSON: {error}.", name) from None
     if not isinstance(value, dict):
-        raise InvalidRequestError(f"{name} must be a JSON object.")
+        raise InvalidRequestError(f"{name} must be a JSON object.", name)
     return value
 
 
@@ -56,6 +56,7 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
     name: str = ""
+    reasoning: str = ""
     images: Sequence[ImagePart] = ()
     """Each has a marker in the content."""
 
@@ -64,10 +65,12 @@ class Message:
         images = [part for part in parts if isinstance(part, ImagePart)]
         for image in images:
             if not isinstance(image.source, str | bytes):
-                raise InvalidRequestError(f"The image at {image.where} must be a URL.")
+                raise InvalidRequestError(f"The image at {image.where} must be a URL.", image.where)
             # Some templates need system messages moved, which would put the images out of order.
             if role in ("system", "developer"):
-                raise InvalidRequestError(f"The image at {image.where} is in a {role} message; move it to the user's.")
+                raise InvalidRequestError(
+                    f"The image at {image.where} is in a {role} message; move it to the user's.", image.where
+                )
         return replace(cls(role, text_of(parts, MARKER), *rest), images=images)
 
 
@@ -83,6 +86,9 @@ class Conversation:
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    allowed_tools: Sequence[str] = ()
+    stream_tool_calls: bool = False
+    separate_reasoning: bool | None = None
 
     def __post_init__(self) -> None:
         count = len(self.messages)
@@ -90,22 +96,36 @@ class Conversation:
         for index, message in enumerate(self.messages):
             if not 1 <= len(role := message.role) <= _MAX_ROLE:
                 raise InvalidRequestError(
-                    f"messages[{index}] has the role {role[:40]!r}; give one of 1 to {_MAX_ROLE} characters, like user."
+                    f"messages[{index}] has the role {role[:40]!r}; use 1 to {_MAX_ROLE} characters, like user.",
+                    f"messages[{index}].role",
                 )
         if self.add_generation_prompt and self.continue_final_message:
-            raise InvalidRequestError("Set only one of add_generation_prompt and continue_final_message.")
+            raise InvalidRequestError(
+                "Set only one of add_generation_prompt and continue_final_message.", "continue_final_message"
+            )
         choice = self.tool_choice
         require(choice in ("auto", "required", "none"), "tool_choice", repr(choice[:40]), "auto, required or none")
         require(len(self.tools) <= MAX_TOOLS, "The number of tools", len(self.tools), f"at most {MAX_TOOLS}")
         names = [tool.name for tool in self.tools]
         for name in names:
             rule = "1 to 128 letters, digits and characters of _.:/-"
-            require(bool(_TOOL_NAME.fullmatch(name)), "A tool's name", repr(name[:140]), rule)
-            require(names.count(name) == 1, "A tool's name", repr(name), "unique")
+            require(bool(_TOOL_NAME.fullmatch(name)), "A tool's name", repr(name[:140]), rule, "tools")
+            require(names.count(name) == 1, "A tool's name", repr(name), "unique", "tools")
         if self.tool_name and (self.tool_name not in names or choice == "none"):
-            raise InvalidRequestError(f"The chosen tool {self.tool_name[:140]!r} is not among those it may call.")
+            raise InvalidRequestError(
+                f"The chosen tool {self.tool_name[:140]!r} is not among those it may call.", "tool_name"
+            )
+        if unknown := set(self.allowed_tools).difference(names):
+            raise InvalidRequestError(
+                f"The allowed tool {min(unknown)[:140]!r} is not among the tools.", "allowed_tools"
+            )
         if choice == "required" and not names:
-            raise InvalidRequestError("tool_choice is required, and there are no tools.")
+            raise InvalidRequestError("tool_choice is required, and there are no tools.", "tool_choice")
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        names = {self.tool_name} if self.tool_name else set(self.allowed_tools)
+        return [tool for tool in self.tools if self.tool_choice != "none" and (tool.name in names or not names)]
 
     @property
     def images(self) -> list[ImagePart]:
@@ -114,7 +134,9 @@ class Conversation:
     @property
     def characters(self) -> int:
         """Of the messages."""
-        return sum(len(m.content) + sum(len(call.arguments) for call in m.tool_calls) for m in self.messages)
+        return sum(
+            len(m.content) + len(m.reasoning) + sum(len(call.arguments) for call in m.tool_calls) for m in self.messages
+        )
 
     def template_arguments(self) -> dict[str, Any]:
         """For transformers' apply_chat_template."""
@@ -145,6 +167,8 @@ def _for_template(message: Message, where: str) -> dict[str, Any]:
         for index, call in enumerate(message.tool_calls)
     ]
     optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
+    # Templates have three names for it, and decide themselves which turns keep theirs.
+    optional |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
     return {"role": message.role, "content": message.content} | {key: v for key, v in optional.items() if v}
 
 

@@ -8,8 +8,12 @@ from tokenizers import Tokenizer as Backend
 
 from phalanx.errors import InvalidRequestError, OverloadedError
 from phalanx.host.resources import available_memory
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.json_settings import read_object
 from phalanx.scheduler.text.conversation import Conversation
+from phalanx.scheduler.text.replies.reasoning import find_reasoning
 from phalanx.scheduler.text.templates.rendering import render_chat
+from phalanx.scheduler.text.tools import find_format
 from phalanx.vision.side import ImageSide
 
 _MEMORY_PER_BYTE = 200
@@ -19,9 +23,12 @@ _MEMORY_PER_BYTE = 200
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, pretrained: Any, image_side: ImageSide | None = None) -> None:
-        self.pretrained = pretrained
+    def __init__(self, pretrained: Any, image_side: ImageSide | None = None, flags: Config | None = None) -> None:
+        self.pretrained, flags = pretrained, flags or Config("")
         self.image_side = image_side
+        self.tool_format = find_format(flags.tool_call_parser, pretrained.chat_template)
+        self.reasoning = find_reasoning(flags.reasoning_parser, pretrained.chat_template)
+        self._variables = read_object("--default-chat-template-kwargs", flags.default_chat_template_kwargs)
         self.start_token: str = pretrained.bos_token or pretrained.eos_token or ""
         self.backend: Backend = pretrained.backend_tokenizer
         # A saved tokenizer may be set to cut or pad its input, in silence.
@@ -44,6 +51,7 @@ class Tokenizer:
             "messages",
             "self",
             "image_side",
+            "rewrite_calls",
         }
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
@@ -75,8 +83,17 @@ class Tokenizer:
             raise InvalidRequestError(
                 "This model has no chat template; send a prompt in place of messages, or set --chat-template."
             )
+        variables = self._variables | dict(conversation.template_variables)
         # One of these is chat_template, with which a caller could run a template of its own.
-        if reserved := sorted(self._not_variables.intersection(conversation.template_variables) - {"documents"}):
-            raise InvalidRequestError(f"{reserved[0]} cannot be set as a variable of the chat template.")
-        arguments = conversation.template_arguments() | dict(conversation.template_variables)
-        return render_chat(self.pretrained, image_side=self.image_side, **arguments)
+        if reserved := sorted(self._not_variables.intersection(variables) - {"documents"}):
+            raise InvalidRequestError(
+                f"{reserved[0]} cannot be set as a variable of the chat template.", "template_variables"
+            )
+        arguments = conversation.template_arguments() | variables
+        silenced = self.reasoning if variables.get("reasoning_effort") == "none" else None
+        if silenced:
+            arguments |= {"enable_thinking": False, "thinking": False, "reasoning_effort": "low"}
+        rewrite = self.tool_format.rewrite if self.tool_format else None
+        prompt = render_chat(self.pretrained, image_side=self.image_side, rewrite_calls=rewrite, **arguments)
+        is_open = arguments["add_generation_prompt"]
+        return silenced.silence(prompt, str(self.pretrained.chat_template)) if silenced and is_open else prompt

@@ -21,10 +21,12 @@ from phalanx.scheduler.text.conversation import (
     parse_object,
 )
 
+_LISTS = {"logit_bias": dict, **dict.fromkeys(("stop", "stop_token_ids", "bad_words", "allowed_token_ids"), tuple)}
+
 
 def sampling_size(message: pb.SamplingParams) -> int:
     """The work of `read_sampling`, in characters."""
-    return len(message.stop) + len(message.stop_token_ids) + len(message.logit_bias) + 10 * len(message.choice.choices)
+    return sum(len(getattr(message, name, ())) for name in _LISTS) + 10 * len(message.choice.choices)
 
 
 def read_sampling(message: pb.SamplingParams) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def read_sampling(message: pb.SamplingParams) -> dict[str, Any]:
     given: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
     given.pop("model_defaults", None)
     # A view would keep the whole message in memory.
-    for name, kind in (("stop", tuple), ("stop_token_ids", tuple), ("logit_bias", dict)):
+    for name, kind in _LISTS.items():
         if name in given:
             require(len(given[name]) <= 1 << 20, f"The size of {name}", len(given[name]), "far smaller")
             given[name] = kind(given[name])
@@ -49,20 +51,22 @@ def read_sampling(message: pb.SamplingParams) -> dict[str, Any]:
 def read_prompt(message: Any, inputs: tuple[str, ...]) -> Prompt:
     match [name for name in inputs if getattr(message, name)]:
         case ["messages"] if message.images:
-            raise InvalidRequestError("images is set, and there are messages; put each image among a message's parts.")
+            raise InvalidRequestError(
+                "images is set, and there are messages; put each image among a message's parts.", "images"
+            )
         case ["messages"]:
             return _read_conversation(message.messages, message.chat)
         case [_] if message.chat.ListFields():
-            raise InvalidRequestError("chat is set, and there are no messages.")
+            raise InvalidRequestError("chat is set, and there are no messages.", "chat")
         case [name]:
             prompt: Prompt = getattr(message, name)
             _check_count("images", message.images)
             images = [_read_image(image, f"images[{index}]") for index, image in enumerate(message.images)]
             return WithImages(getattr(message, name), images) if images else prompt
         case []:
-            raise InvalidRequestError(f"The prompt is empty; set one of {', '.join(inputs)}.")
+            raise InvalidRequestError(f"The prompt is empty; set one of {', '.join(inputs)}.", "prompt")
         case several:
-            raise InvalidRequestError(f"The request has {' and '.join(several)}; set only one.")
+            raise InvalidRequestError(f"The request has {' and '.join(several)}; set only one.", several[-1])
 
 
 def _read_conversation(messages: Any, options: pb.ChatOptions) -> Conversation:
@@ -70,6 +74,8 @@ def _read_conversation(messages: Any, options: pb.ChatOptions) -> Conversation:
     require(len(options.tools) <= MAX_TOOLS, "The number of tools", len(options.tools), f"at most {MAX_TOOLS}")
     given: dict[str, Any] = {field.name: value for field, value in options.ListFields()}
     given["template_variables"] = parse_object(options.template_variables, "template_variables")
+    _check_count("allowed_tools", options.allowed_tools)
+    given["allowed_tools"] = list(options.allowed_tools)
     given["tools"] = [
         Tool(tool.name, tool.description, parse_object(tool.parameters, f"tools[{index}].parameters"))
         for index, tool in enumerate(options.tools)
@@ -85,7 +91,12 @@ def _read_message(message: pb.ChatMessage, where: str) -> Message:
     ]
     calls = [ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls]
     return Message.of(
-        message.role, [*parts, *filter(None, [message.content])], calls, message.tool_call_id, message.name
+        message.role,
+        [*parts, *filter(None, [message.content])],
+        calls,
+        message.tool_call_id,
+        message.name,
+        message.reasoning,
     )
 
 
@@ -97,7 +108,7 @@ def _check_count(name: str, items: Sized) -> None:
     require(len(items) <= MAX_MESSAGES, f"The number of {name}", len(items), f"at most {MAX_MESSAGES:,}")
 
 
-def write_response(delta: Delta, weights_id: str) -> pb.GenerateResponse:
+def write_response(delta: Delta, weights_id: str, streams_calls: bool = False) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
         text=delta.text,
         token_ids=delta.token_ids,
@@ -106,10 +117,14 @@ def write_response(delta: Delta, weights_id: str) -> pb.GenerateResponse:
         seed=as_int64(delta.request.seed),
         weights_id=weights_id,
     )
-    if delta.logprobs or delta.prompt_logprobs or delta.tool_calls:
+    if delta.logprobs or delta.prompt_logprobs or delta.parts:
+        response.reasoning = delta.reasoning
         response.logprobs.extend(_write_logprobs(delta.logprobs))
         response.prompt_logprobs.extend(_write_logprobs(delta.prompt_logprobs))
-        response.tool_calls.extend(pb.ToolCall(**vars(call)) for call in delta.tool_calls)
+        response.tool_calls.extend(
+            pb.ToolCall(id=call.id, name=call.name, arguments=call.text, index=call.index * streams_calls)
+            for call in delta.tool_calls
+        )
     if delta.finish_reason:
         response.finish_reason = delta.finish_reason
         response.usage.prompt_tokens = len(delta.request.prompt)

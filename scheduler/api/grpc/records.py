@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 
@@ -13,13 +14,13 @@ _GENERATING = ("/Generate", "/GenerateStream")
 
 
 @contextlib.asynccontextmanager
-async def recorded(records: CallLog, method: str, context: Context, request_id: str = "") -> AsyncIterator[CallRecord]:
+async def recorded(records: CallLog, method: str, context: Context, message: Any = None) -> AsyncIterator[CallRecord]:
     """`method` is a whole path, such as /phalanx.v1.InferenceService/Generate."""
     api, generates = "vllm_grpc" if method.startswith("/vllm.") else "grpc", method.endswith(_GENERATING)
-    async with with_statuses(context):
+    async with with_statuses(context, message):
         try:
             with records.open(api, method[:200], context.invocation_metadata() or (), generates) as record:
-                record.rename(request_id)
+                record.rename(getattr(message, "request_id", ""))
                 # Not in the initial metadata: once a client has any, it no longer retries the call.
                 context.set_trailing_metadata(((ID_HEADER, record.header_id),))
                 try:

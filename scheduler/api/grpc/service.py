@@ -24,23 +24,23 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with (
-            self._recorded("Generate", context, message.request_id) as record,
+            self._recorded("Generate", context, message) as record,
             self._frontend.generate(call := await self._prepare(record, message)) as stream,
         ):
-            first, *others = [await self._write(call, delta) for delta in await stream.whole()]
+            first, *others = [await self._write(call, delta, message) for delta in await stream.whole()]
             first.others.extend(others)
         return first
 
     async def GenerateStream(self, message: pb.GenerateRequest, context: Context) -> None:
         async with (
-            self._recorded("GenerateStream", context, message.request_id) as record,
+            self._recorded("GenerateStream", context, message) as record,
             self._frontend.generate(call := await self._prepare(record, message)) as stream,
         ):
             async for delta in stream:
-                await context.write(await self._write(call, delta))
+                await context.write(await self._write(call, delta, message))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._recorded("Tokenize", context):
+        async with self._recorded("Tokenize", context, message):
             prompt: Any = await self._read_prompt(
                 message, ("prompt", "messages", *["token_ids"] * bool(message.images))
             )
@@ -48,7 +48,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         return pb.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with self._recorded("Detokenize", context):
+        async with self._recorded("Detokenize", context, message):
             token_ids, tokenizer = message.token_ids, self._frontend.served().tokenizer
             whole, piece = await self._frontend.detokenize(token_ids), functools.cache(lambda i: tokenizer.decode([i]))
             pieces = await self._frontend.off_loop(10 * len(token_ids), lambda: [piece(i) for i in token_ids])
@@ -74,8 +74,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             max_images=config.image_limit if model.image_settings else 0,
         )
 
-    def _recorded(self, method: str, context: Context, request_id: str = "") -> AbstractAsyncContextManager[CallRecord]:
-        return recorded(self._frontend.call_log, f"/{SERVICE_NAME}/{method}", context, request_id)
+    def _recorded(self, method: str, context: Context, message: Any = None) -> AbstractAsyncContextManager[CallRecord]:
+        return recorded(self._frontend.call_log, f"/{SERVICE_NAME}/{method}", context, message)
 
     async def _prepare(self, record: CallRecord, message: pb.GenerateRequest) -> Call:
         if message.weights_id not in ("", ours := self._frontend.served().placement.weights_id):
@@ -92,9 +92,11 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             record, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids
         )
 
-    async def _write(self, call: Call, delta: Delta) -> pb.GenerateResponse:
+    async def _write(self, call: Call, delta: Delta, asked: pb.GenerateRequest) -> pb.GenerateResponse:
         size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
-        return await self._frontend.off_loop(size, lambda: write_response(delta, call.weights_id))
+        return await self._frontend.off_loop(
+            size, lambda: write_response(delta, call.weights_id, asked.chat.stream_tool_calls)
+        )
 
     async def _read_prompt(self, message: Any, inputs: tuple[str, ...]) -> Any:
         size = message.chat.ByteSize() + 32 * len(message.images)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -37,7 +37,7 @@ class Bodies:
         self._held_bytes = 0
 
     @contextlib.asynccontextmanager
-    async def read(self, request: Request, model: type[Model]) -> AsyncIterator[Model]:
+    async def read(self, request: Request, validate: Callable[[Any], Model]) -> AsyncIterator[Model]:
         """The body counts against the limit on all bodies until the block ends."""
         _check_size(int(request.headers.get("content-length", 0)))
         data, size = bytearray(), 0
@@ -60,7 +60,7 @@ class Bodies:
                 raise DeadlineError(f"The body came too slowly, and was given up after {size:,} bytes.") from None
             # Parsing costs far less for each byte than the tokenising that off_loop's measure is made for.
             request.state.cost = size // 16
-            yield await self._frontend.off_loop(request.state.cost, lambda: _parse(data, model))
+            yield await self._frontend.off_loop(request.state.cost, lambda: _parse(data, validate))
         finally:
             self._held_bytes -= size
 
@@ -104,7 +104,7 @@ def _check_size(size: int) -> None:
         raise TooLargeError(f"The body is over {MAX_BYTES >> 20} MiB.")
 
 
-def _parse(data: bytearray, model: type[Model]) -> Model:
+def _parse(data: bytearray, validate: Callable[[Any], Model]) -> Model:
     shape = Shape()
     for start in range(0, len(data), _SMALL_BYTES):
         shape.add(bytes(data[start : start + _SMALL_BYTES]))
@@ -115,7 +115,7 @@ def _parse(data: bytearray, model: type[Model]) -> Model:
     if not isinstance(value, dict):
         raise InvalidRequestError("The body must be a JSON object.")
     try:
-        return model.model_validate(value)
+        return validate(value)
     except ValidationError as error:
         found = [(_path(value, detail), detail["msg"]) for detail in error.errors(include_url=False)]
     # Each member of a union has its own complaint, and the deepest is from the member that was meant.

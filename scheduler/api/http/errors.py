@@ -1,4 +1,4 @@
-"""The HTTP status of each error, and OpenAI's shape for it."""
+"""The HTTP status of each error, and its shape in OpenAI's API and in Anthropic's."""
 
 from typing import Any
 
@@ -13,12 +13,11 @@ _LONGEST_MESSAGE = 1000
 
 class FieldError(errors.InvalidRequestError):
     def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"{field} {problem}.")
-        self.field = field
+        super().__init__(f"{field} {problem}.", field)
 
 
-class UnknownModelError(errors.InvalidRequestError):
-    """The request names a model that is not served here."""
+class NotFoundError(errors.InvalidRequestError):
+    """The request names a model that is not served here, or a stored response."""
 
 
 class TooLargeError(errors.InvalidRequestError):
@@ -29,12 +28,13 @@ STATUSES: dict[type, tuple[int, str]] = {
     errors.InvalidRequestError: (400, "invalid_request_error"),
     errors.QuarantinedError: (400, "quarantined_error"),
     errors.UnauthenticatedError: (401, "authentication_error"),
-    UnknownModelError: (404, "not_found_error"),
+    NotFoundError: (404, "not_found_error"),
     errors.DeadlineError: (408, "timeout_error"),
     TooLargeError: (413, "invalid_request_error"),
     errors.OverloadedError: (429, "rate_limit_error"),
     errors.UnavailableError: (503, "unavailable_error"),
 }
+_ANTHROPIC_TYPES = {400: "invalid_request_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
@@ -50,8 +50,13 @@ def error_body(error: Exception) -> dict[str, Any]:
     return {"error": {"message": message[:_LONGEST_MESSAGE], "type": kind, "param": field, "code": status}}
 
 
-def error_response(error: Exception) -> Response:
-    body = error_body(error)
+def anthropic_error_body(error: Exception) -> dict[str, Any]:
+    said = error_body(error)["error"]
+    return {"type": "error", "error": said | {"type": _ANTHROPIC_TYPES.get(said["code"], said["type"])}}
+
+
+def error_response(error: Exception, path: str = "") -> Response:
+    body = (anthropic_error_body if path.startswith("/v1/messages") else error_body)(error)
     status = body["error"]["code"]
     headers = error.headers if isinstance(error, HTTPException) else _HEADERS.get(status)
     return Response(encode(body), status, headers, "application/json")

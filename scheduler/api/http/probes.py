@@ -18,19 +18,28 @@ def health_routes(frontend: Frontend) -> list[Route]:
     async def live(_: Request) -> Response:
         return JSONResponse({"live": True})
 
-    return [Route("/health", health), Route("/live", live)]
+    return [Route("/health", health), Route("/live", live), Route("/ping", health, methods=["GET", "POST"])]
 
 
-def status_routes(frontend: Frontend) -> list[Route]:
-    async def status(_: Request) -> Response:
-        return JSONResponse(frontend.status(), headers={"cache-control": "no-store"})
+def load_routes(frontend: Frontend) -> list[Route]:
+    """What routers poll."""
+
+    async def load(_: Request) -> Response:
+        return JSONResponse({"server_load": frontend.open_calls})
 
     async def metrics(_: Request) -> Response:
         # In a thread, since the first import would hold up a step.
         await asyncio.to_thread(importlib.import_module, "phalanx.scheduler.telemetry.metrics")
         return Response(frontend.metrics(), media_type="text/plain; version=0.0.4")
 
+    return [Route("/load", load), Route("/metrics", metrics)]
+
+
+def status_routes(frontend: Frontend) -> list[Route]:
+    async def status(_: Request) -> Response:
+        return JSONResponse(frontend.status(), headers={"cache-control": "no-store"})
+
     async def page(_: Request) -> Response:
         return page_response(needs_key=bool(frontend.config.api_key))
 
-    return [Route("/status", status), Route("/metrics", metrics), Route("/", page)]
+    return [Route("/status", status), Route("/", page)]

@@ -4,7 +4,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from phalanx.scheduler.telemetry.call_log import ID_HEADER, CallLog, CallRecord
 
-_GENERATING = ("/v1/completions", "/v1/chat/completions")
+_GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/invocations")
 
 
 def record_of(scope: Scope) -> CallRecord:

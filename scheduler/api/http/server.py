@@ -6,13 +6,18 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from phalanx.scheduler.api.http.acceptor import Acceptor
 from phalanx.scheduler.api.http.app import App
 from phalanx.scheduler.api.http.connection import connection_class, patience_s
 from phalanx.scheduler.api.http.records import recorded
 from phalanx.scheduler.api.start import Start
+from phalanx.scheduler.config import Config
 from phalanx.scheduler.frontend.frontend import Frontend
+from phalanx.scheduler.json_settings import read_list
+from phalanx.scheduler.telemetry.call_log import ID_HEADER
 
 _KEEP_ALIVE_S = 75
 """Longer than balancers and clients keep an idle connection, so that we never close one that they are about to use."""
@@ -29,8 +34,9 @@ class HttpServer(uvicorn.Server):
         tls = None if only_health else frontend.config.tls
         self._tls = tls.context(is_server=True) if tls else None
         self._handshake_s = patience_s(frontend.config) if tls else None
+        app = recorded(App(frontend, start, self._acceptor, only_health), frontend.call_log)
         config = uvicorn.Config(
-            recorded(App(frontend, start, self._acceptor, only_health), frontend.call_log),
+            app if only_health else _with_cors(app, frontend.config),
             http=self._connection_class,
             ws="none",
             lifespan="off",
@@ -74,3 +80,13 @@ class HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Signals are the lifecycle's: this port must answer throughout a drain."""
         yield
+
+
+def _with_cors(app: ASGIApp, config: Config) -> ASGIApp:
+    """Outermost, since a browser's preflight has no key."""
+    if not config.allowed_origins:
+        return app
+    origins, methods, headers = map(read_list, (config.allowed_origins, config.allowed_methods, config.allowed_headers))
+    return CORSMiddleware(
+        app, origins, methods or ["*"], headers or ["*"], config.allow_credentials, expose_headers=[ID_HEADER]
+    )

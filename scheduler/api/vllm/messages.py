@@ -34,7 +34,7 @@ def _refuse_others(message: Any, known: set[str]) -> None:
     for field, value in message.ListFields():
         is_empty = not (value.ListFields() if hasattr(value, "ListFields") else value)
         if field.name not in known and not is_empty:
-            raise InvalidRequestError(f"{field.name} is not supported; leave it unset.")
+            raise InvalidRequestError(f"{field.name} is not supported; leave it unset.", field.name)
 
 
 def write_chunk(delta: Delta) -> pb.GenerateResponse:

@@ -54,7 +54,7 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
         self._packing = asyncio.Lock()
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
-        async with self._recorded("Generate", context, message.request_id) as record:
+        async with self._recorded("Generate", context, message) as record:
             with self._abortable(record.id) as open_call:
                 size = sampling_size(message.sampling_params)
                 prompt, given = await self._frontend.off_loop(size, lambda: read_request(message))
@@ -108,8 +108,10 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
     StartProfile = StopProfile = _unimplemented("Phalanx has no profiler to start or stop.")
     SubscribeKvEvents = _unimplemented("Phalanx publishes no KV cache events; poll GetLoads for its load.")
 
-    def _recorded(self, method: str, context: Context, request_id: str = "") -> AbstractAsyncContextManager[CallRecord]:
-        return recorded(self._frontend.call_log, f"/{SERVICE_NAME}/{method}", context, request_id)
+    def _recorded(
+        self, method: str, context: Context, message: object = None
+    ) -> AbstractAsyncContextManager[CallRecord]:
+        return recorded(self._frontend.call_log, f"/{SERVICE_NAME}/{method}", context, message)
 
     async def _send_complete(self, delta: Delta, context: Context) -> None:
         """Only an abort leaves a completion without a finish reason."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import itertools
 import json
@@ -140,7 +141,7 @@ class Guide:
                 grammar.opening = asyncio.create_task(Guide(self._grammars, self._constraint)._open(grammar))
             outcome = await asyncio.shield(grammar.opening)
         if isinstance(outcome, PhalanxError):
-            raise type(outcome)(*outcome.args)
+            raise copy.copy(outcome)
         self._is_under_way = True
         return outcome
 
@@ -157,7 +158,7 @@ class Guide:
             # Only a verdict on the grammar itself is kept.
             if not isinstance(error, InvalidRequestError):
                 grammar.opening = None
-            return type(error)(*error.args)
+            return copy.copy(error)
         finally:
             self.close()
 
@@ -203,4 +204,6 @@ class Guide:
 
     def _refusal(self, reason: str) -> InvalidRequestError:
         name = {"json_schema": "JSON schema", "tools": "tools' parameters"}.get(kind := self._constraint.kind, kind)
-        return InvalidRequestError(f"Cannot enforce the {name}: {reason.rstrip('.')}.")
+        return InvalidRequestError(
+            f"Cannot enforce the {name}: {reason.rstrip('.')}.", "tools" if kind == "tools" else "constraint"
+        )

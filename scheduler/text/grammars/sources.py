@@ -47,25 +47,31 @@ def _calls(
     special_ids: Mapping[str, int],
     schemas: Mapping[str, Any],
     single: bool,
-    lead: str,
-    tags: list[str],
-    arguments_key: str,
+    before: list[str],
+    after: list[str],
     separator: str,
+    opening: list[str],
+    closing: list[str],
+    lead: str,
+    arguments: str,
 ) -> str:
-    """Each schema is a grammar of its own, so that its $refs keep their meaning."""
+    """From a `Layout`. Each schema is a grammar of its own, so that its $refs keep their meaning."""
 
-    def tag(text: str) -> str:
-        return f"<[{special_ids[text]}]>" if text in special_ids else _literal(text)
+    def write(texts: list[str], name: str = "") -> str:
+        named = (text.replace("NAME", name) for text in texts if text)
+        return " ".join(f"<[{special_ids[text]}]>" if text in special_ids else _literal(text) for text in named)
 
-    bodies = " | ".join(f"call_{index}" for index in range(len(schemas)))
+    more = "" if single else f"({write([separator])} call)*"
     rules = [
-        f"start: {f'({tag(lead)})?' if lead else ''} call {'' if single else f'({_literal(separator)} call)*'}",
-        f'call: {tag(tags[0])} "\\n" ({bodies}) "\\n" {tag(tags[1])}' if tags else f"call: {bodies}",
+        f"start: {f'({write([lead])})?' if lead else ''} {write(opening)} call {more} {write(closing)}",
+        "call: " + " | ".join(f"call_{index}" for index in range(len(schemas))),
     ]
     for index, (name, parameters) in enumerate(schemas.items()):
         schema = {"type": "object", **adapt(parameters), "x-guidance": _JSON_STYLE}
-        opening = _literal(f'{{"name": "{name}", "{arguments_key}": ')
-        rules += [f'call_{index}: {opening} arguments_{index} "}}"', f"arguments_{index}: %json {json.dumps(schema)}"]
+        rules.append(f"call_{index}: {write(before, name)} arguments_{index} {write(after)}")
+        rules.append(
+            f"arguments_{index}" + (f"[lazy]: /{arguments}/" if arguments else f": %json {json.dumps(schema)}")
+        )
     return "\n".join(rules)
 
 

@@ -12,11 +12,19 @@ from phalanx.scheduler.text.templates.omissions import Part, left_out
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn
 from phalanx.vision.side import ImageSide
 
+Rewrite = Callable[[Chat], Chat]
+
 _NAMES_DEVELOPER = re.compile(r"""["']developer["']""")
 
 # In both tables, the rewrite that changes least comes first.
-_FOR_ERRORS = rewrites.short_ids, rewrites.one_system, rewrites.calls_as_text
-_FOR_OMISSIONS: list[tuple[set[Part], Callable[[Chat], Chat]]] = [
+_FOR_ERRORS = (
+    rewrites.short_ids,
+    rewrites.one_system,
+    rewrites.remarks_in_thought,
+    rewrites.described_tools,
+    rewrites.calls_as_text,
+)
+_FOR_OMISSIONS: list[tuple[set[Part], Rewrite]] = [
     ({Part.REMARKS}, rewrites.remarks_apart),
     ({Part.CALLS, Part.REMARKS, Part.RESULTS}, rewrites.calls_as_text),
     ({Part.SYSTEM}, rewrites.one_system),
@@ -30,6 +38,7 @@ def render_chat(
     conversation: Sequence[Turn],
     tools: Sequence[Any] | None = None,
     image_side: ImageSide | None = None,
+    rewrite_calls: Rewrite | None = None,
     **options: Any,
 ) -> str:
     """Takes the arguments of the tokenizer's apply_chat_template."""
@@ -44,7 +53,7 @@ def render_chat(
         chat = Chat(conversation, tools)
         if not _NAMES_DEVELOPER.search(template):
             chat = rewrites.developer_as_system(chat)
-        prompt, missing = _complete(*_accepted(chat, render), render)
+        prompt, missing = _complete(*_accepted(chat, render), render, rewrite_calls)
     except Exception as error:
         raise InvalidRequestError(f"The chat template refuses the messages: {first_line(error)}") from error
     if roles := sorted(part for part in missing if isinstance(part, str)):
@@ -68,13 +77,16 @@ def _accepted(chat: Chat, render: Callable[[Chat], str]) -> tuple[Chat, str]:
             chat = other
 
 
-def _complete(chat: Chat, prompt: str, render: Callable[[Chat], str]) -> tuple[str, set[Part | str]]:
+def _complete(
+    chat: Chat, prompt: str, render: Callable[[Chat], str], rewrite_calls: Rewrite | None
+) -> tuple[str, set[Part | str]]:
     """The prompt that leaves out least, and what that is."""
     missing: set[Part | str] = set()
     # A template that parses its messages may take the real ones and refuse the numbers. Then nothing is known.
     with contextlib.suppress(Exception):
         missing = left_out(chat, render)
-    for parts, rewrite in _FOR_OMISSIONS:
+    of_format = [({Part.CALLS}, rewrite_calls)] if rewrite_calls else []
+    for parts, rewrite in (*of_format, *_FOR_OMISSIONS):
         if missing & parts and (other := rewrite(chat)) != chat:
             # A template can raise anything, which only means that this form is not for it.
             with contextlib.suppress(Exception):

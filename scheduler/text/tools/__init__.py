@@ -1,49 +1,25 @@
-"""Tool calls: the grammar that forces them, and the formats in which models write them."""
+"""The formats in which models write tool calls, by their names in --tool-call-parser."""
 
-import json
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from phalanx.scheduler.text.tools import gpt_oss, granite, hermes, llama3, mistral, qwen3_coder
+from phalanx.scheduler.text.tools.format import ToolFormat
 
-from phalanx.errors import InvalidRequestError
-from phalanx.scheduler.request import Constraint, Sampling
-from phalanx.scheduler.text.conversation import Conversation
-from phalanx.scheduler.text.tools.readers import CallReader, HermesReader, JsonReader, Llama3Reader
-
-FORMATS: dict[str, type[CallReader]] = {"hermes": HermesReader, "llama3_json": Llama3Reader}
+FORMATS = {
+    "openai": gpt_oss.FORMAT,
+    "granite": granite.FORMAT,
+    "mistral": mistral.FORMAT,
+    # Before Hermes, whose tags it shares.
+    "qwen3_coder": qwen3_coder.FORMAT,
+    "hermes": hermes.FORMAT,
+    "llama3_json": llama3.FORMAT,
+}
+_OTHER_NAMES = {"qwen3_xml": "qwen3_coder", "granite4": "hermes", "llama4_json": "llama3_json"}
 
 
 def detect_format(chat_template: object) -> str | None:
-    return next((name for name, reader in FORMATS.items() if reader.SIGN in str(chat_template)), None)
+    return next((name for name, found in FORMATS.items() if found.sign in str(chat_template)), None)
 
 
-def plan_calls(
-    conversation: Conversation, sampling: Sampling, tool_format: str | None
-) -> tuple[Sampling, Callable[[], CallReader] | None]:
-    """The sampling for a reply, and what makes a reader of its calls."""
-    if not conversation.tools or conversation.tool_choice == "none":
-        return sampling, None
-    tools = [tool for tool in conversation.tools if conversation.tool_name in ("", tool.name)]
-    names, single = [tool.name for tool in tools], bool(conversation.tool_name or not conversation.parallel_tool_calls)
-    if conversation.tool_name or conversation.tool_choice == "required":
-        if sampling.constraint:
-            raise InvalidRequestError("A forced tool call has a grammar of its own; drop the other output constraint.")
-        schemas = {tool.name: tool.parameters or {"additionalProperties": False} for tool in tools}
-        forced = Constraint("tools", _describe_calls(JsonReader, schemas, single))
-        return replace(sampling, constraint=forced), lambda: JsonReader(names, single)
-    if not tool_format:
-        raise InvalidRequestError(
-            "The format of this model's tool calls is unknown, so tool_choice cannot be auto; make it required or "
-            f"name a tool, or set --tool-call-parser to one of {', '.join(FORMATS)}."
-        )
-    reader = FORMATS[tool_format]
-    if sampling.constraint:
-        # As in any call that the model chooses to make, the arguments need only be an object.
-        calls = _describe_calls(reader, {name: {} for name in names}, single)
-        sampling = replace(sampling, constraint=replace(sampling.constraint, or_calls=calls))
-    return sampling, lambda: reader(names, single)
-
-
-def _describe_calls(reader: type[CallReader], schemas: dict[str, Any], single: bool) -> str:
-    """What grammars/sources.py makes a grammar from."""
-    return json.dumps({"schemas": schemas, "single": single, **reader.LAYOUT._asdict()})
+def find_format(flag: str | None, chat_template: object) -> ToolFormat | None:
+    """By --tool-call-parser, or else by the template."""
+    found = FORMATS.get(_OTHER_NAMES.get(flag or "", flag) or detect_format(chat_template) or "")
+    return mistral.NAMED if found is mistral.FORMAT and mistral.NAMED.sign in str(chat_template) else found

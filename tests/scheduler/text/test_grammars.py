@@ -23,8 +23,9 @@ from phalanx.scheduler.text.conversation import Conversation, Message, Tool
 from phalanx.scheduler.text.grammars import budget, process, wire
 from phalanx.scheduler.text.grammars.budget import Usage, judge
 from phalanx.scheduler.text.grammars.guides import Grammars, Guide
+from phalanx.scheduler.text.replies.plan import ReplyPlan
 from phalanx.scheduler.text.tokenizer import Tokenizer
-from phalanx.scheduler.text.tools import plan_calls
+from phalanx.scheduler.text.tools import FORMATS, mistral
 from tests.models import REAL
 
 END, TOOL_CALL, ROWS = 2, 49_152, 49_154
@@ -198,9 +199,8 @@ def test_a_refusal_can_be_read(run, walker, constraint, reason):
 
 def plan(tool_format, constraint=None, **options):
     tools = [Tool("find", parameters={"properties": {"at": {"type": "string", "format": "path"}}})]
-    return plan_calls(
-        Conversation([Message("user", "Hi")], tools, **options), Sampling(constraint=constraint), tool_format
-    )
+    chat, formats = Conversation([Message("user", "Hi")], tools, **options), FORMATS | {"named": mistral.NAMED}
+    return ReplyPlan(chat, Sampling(constraint=constraint), formats.get(tool_format), None)
 
 
 @pytest.mark.parametrize(
@@ -209,23 +209,27 @@ def plan(tool_format, constraint=None, **options):
         ("hermes", '<tool_call>\n{"name": "find", "arguments": {"at": "a"}}\n</tool_call>'),
         ("llama3_json", '{"name": "find", "parameters": {"at": "a"}}'),
         ("llama3_json", '<|python_tag|>{"name": "find", "parameters": {}}'),
+        ("granite", '<|tool_call|>[{"name": "find", "arguments": {"at": "a"}}]'),
+        ("mistral", '[TOOL_CALLS][{"name": "find", "arguments": {"at": "a"}}]'),
+        ("named", '[TOOL_CALLS]find[ARGS]{"at": "a"}'),
+        ("qwen3_coder", "<tool_call>\n<function=find>\n<parameter=at>\na\n</parameter>\n</function>\n</tool_call>"),
     ],
 )
 @pytest.mark.parametrize("wanted", [schema({"required": ["n"], "type": "object"}), choice('{"n": 1}')])
 def test_with_auto_the_reply_is_a_call_or_matches_the_constraint(run, walker, tool_format, call, wanted):
-    sampling, new_reader = plan(tool_format, wanted)
+    sampling, reader = (planned := plan(tool_format, wanted)).sampling, planned.reader("")
     texts = call, '{"n": 1}', call.replace("find", "lose"), "Hello"
     assert [run(walker.allows(sampling.constraint, text)) for text in texts] == [True, True, False, False]
     with walker.guide(sampling.constraint) as guide:
         first = unpack(run(guide.advance([])))
-    assert (TOOL_CALL in first) == (tool_format == "hermes")
+    assert (TOOL_CALL in first) == call.startswith("<tool_call>")
     assert any(walker.text.decode([token_id]).startswith("{") for token_id in first)
-    reader = new_reader()
-    assert (reader.add(call) + reader.finish(), len(reader.calls)) == ("", 1)
+    reader.add(call, is_last=True)
+    assert [part.name for part in reader.take_parts()] == ["find"]
 
 
 def test_the_parameters_of_a_forced_call_are_adapted_too(run, walker):
-    sampling, _ = plan(None, tool_choice="required")
+    sampling = plan(None, tool_choice="required").sampling
     assert run(walker.allows(sampling.constraint, '{"name": "find", "arguments": {"at": "/a"}}'))
 
 

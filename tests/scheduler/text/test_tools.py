@@ -3,52 +3,121 @@ import random
 
 import pytest
 
+from phalanx.scheduler.text.replies.reader import Reader, read_text
+from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tools import FORMATS, detect_format
+from tests.scheduler.text.replies import ADD, ADDED, SAMPLES, TAGGED, TOOLS
 
-ADD = '{"name": "add", "arguments": {"a": "}</tool_call>é"}}'
-ADDED = ("add", {"a": "}</tool_call>é"})
-TAGGED = f"<tool_call>\n{ADD}\n</tool_call>"
 UNKNOWN = '<tool_call>{"name": "rm", "arguments": {}}</tool_call>'
 
 
+def read(parser, pieces, **options):
+    """The thought, the text, and each call's name and arguments."""
+    reader, parts = Reader(parser, TOOLS, **options), []
+    for index, piece in enumerate(pieces):
+        reader.add(piece, is_last=index == len(pieces) - 1)
+        parts += reader.take_parts()
+    thought, text = ("".join(part.text for part in parts if part.kind == kind) for kind in ("thought", "text"))
+    calls = [part for part in parts if part.kind == "call"]
+    return thought, text, [(c.name, "".join(p.text for p in calls if p.index == c.index)) for c in calls if c.id]
+
+
+def cuts(text, rng):
+    places = sorted(rng.sample(range(len(text) + 1), rng.randint(0, min(len(text), rng.choice([2, 20, 5000])))))
+    return [text[start:stop] for start, stop in zip([0, *places], [*places, len(text)], strict=True)]
+
+
+def parser_of(tool_format, reasoning=None, tail=""):
+    then = FORMATS[tool_format].read if tool_format and reasoning is not HARMONY else read_text
+    return reasoning.parser(tail, then) if reasoning else then
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.reply[:30])
+@pytest.mark.parametrize("streams", [False, True])
+def test_each_format_is_read_however_it_is_cut(sample, streams):
+    rng = random.Random(0)
+    for _ in range(10):
+        parser = parser_of(sample.tools, sample.reasoning, sample.tail)
+        thought, text, calls = read(parser, cuts(sample.reply, rng), streams=streams)
+        assert (thought, text, [(name, json.loads(arguments)) for name, arguments in calls]) == sample.expected
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_any_damage_to_a_reply_is_read_alike_however_it_is_cut(streams):
+    rng = random.Random(1)
+    for _ in range(1500):
+        sample, pieces = rng.choice(SAMPLES), []
+        for piece in cuts(sample.reply, rng):
+            pieces += rng.choices([[piece], [], [piece, piece], [rng.choice(SAMPLES).reply[:20]]], [20, 1, 1, 1])[0]
+        reply = "".join(pieces)[: rng.choice([None, rng.randrange(200)])]
+        parser = parser_of(sample.tools, sample.reasoning, sample.tail)
+        options = {"streams": streams, "single": rng.random() < 0.2}
+        whole = read(parser, [reply], **options)
+        assert read(parser, cuts(reply, rng), **options) == read(parser, [*reply, ""], **options) == whole
+        if not (whole[2] or sample.reasoning or sample.tools == "openai"):
+            assert whole[1] == reply
+        assert streams or all(isinstance(json.loads(arguments), dict) for _, arguments in whole[2])
+
+
 @pytest.mark.parametrize(
-    ("format", "reply", "text", "calls"),
+    ("tool_format", "reply", "text", "calls"),
     [
         ("hermes", "a < b <tool and \n", None, []),
-        ("hermes", f"Let me see.\n{TAGGED}\n{TAGGED}\n", "Let me see.", [ADDED] * 2),
-        ("hermes", f"{TAGGED} Done.", " Done.", [ADDED]),
-        ("hermes", '<tool_call>{"name": "now"}', "", [("now", {})]),
-        ("hermes", '<tool_call>{"name": "now", "arguments": "{\\"a\\": 1}"}</tool_call>', "", [("now", {"a": 1})]),
         ("hermes", f"{UNKNOWN} and {TAGGED}", f"{UNKNOWN} and", [ADDED]),
         ("hermes", '<tool_call>{"name": "add", "arguments": {"a": NaN}}</tool_call>', None, []),
-        ("hermes", '<tool_call>{"name": "add", "argu', None, []),
+        ("hermes", '<tool_call>{"name": "add", "arguments": {"a": 1', None, []),
         ("hermes", "<tool_call>" + "[" * 3000 + "</tool_call>", None, []),
+        ("hermes", '<tool_call>{"name": ' + "[" * 3000 + "]" * 3000 + "}</tool_call>", None, []),
         ("llama3_json", f" Write {ADD}", None, []),
         ("llama3_json", '{"answer": 4}', None, []),
         ("llama3_json", "<|py", None, []),
-        ("llama3_json", f"<|python_tag|>{ADD}; {ADD}", "", [ADDED] * 2),
-        ("llama3_json", '\n{"name": "now", "parameters": {"a": 1}} Done.', " Done.", [("now", {"a": 1})]),
         ("llama3_json", f'{ADD}; {{"name": "a', '; {"name": "a', [ADDED]),
+        ("granite", "[1, 2] is a list", None, []),
+        ("mistral", "[TOOL_CALLS]rm[ARGS]{}", None, []),
+        ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\nunfinished", None, []),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
-def test_calls_are_found_and_no_other_text_is_lost_however_it_is_cut(format, reply, text, calls):
-    rng = random.Random(0)
-    for longest in (1, 3, 9, 30, 10_000):
-        reader, given, rest = FORMATS[format](["add", "now"], False), "", reply
-        while rest:
-            cut = rng.randint(1, longest)
-            given, rest = given + reader.add(rest[:cut]), rest[cut:]
-        assert given + reader.finish() == (reply if text is None else text)
-        assert [(call.name, json.loads(call.arguments)) for call in reader.calls] == calls
+def test_unless_calls_are_streamed_what_is_no_whole_call_stays_text(tool_format, reply, text, calls):
+    _, given, found = read(FORMATS[tool_format].read, [*reply, ""])
+    assert (given, [(name, json.loads(arguments)) for name, arguments in found]) == (text or reply, calls)
 
 
-def test_a_call_is_given_as_it_closes_and_only_the_first_if_one_is_wanted():
-    reader = FORMATS["hermes"](["add"], True)
-    assert (reader.add(f"So{TAGGED}"), len(reader.calls)) == ("So", 1)
-    assert (reader.add(TAGGED), len(reader.calls)) == ("", 1)
+@pytest.mark.parametrize(
+    ("tool_format", "start", "arguments"),
+    [
+        ("hermes", '<tool_call>\n{"name": "add", "arguments": {"a": "one tw', '{"a": "one tw'),
+        ("llama3_json", '{"name": "add", "parameters": {"a": "one tw', '{"a": "one tw'),
+        ("granite", '<|tool_call|>[{"name": "add", "arguments": {"a": "one\ntw', '{"a": "one\\ntw'),
+        ("mistral", '[TOOL_CALLS]add[ARGS]{"a": [1, ', '{"a": [1, '),
+        ("qwen3_coder", '<tool_call>\n<function=add>\n<parameter=a>\n"one" tw', '{"a": "\\"one\\" tw'),
+        ("openai", '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":"o', '{"a":"o'),
+    ],
+)
+def test_arguments_are_given_as_they_come(tool_format, start, arguments):
+    reader = Reader(FORMATS[tool_format].read, TOOLS, streams=True)
+    reader.add(start)
+    assert [(part.name, part.text) for part in reader.take_parts()] == [("add", arguments)]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_only_the_first_call_is_given_if_one_is_wanted(streams):
+    _, text, calls = read(FORMATS["hermes"].read, [f"So{TAGGED}", TAGGED], single=True, streams=streams)
+    assert (text, len(calls), json.loads(calls[0][1])) == ("So", 1, ADDED[1])
+
+
+def test_thought_is_turned_off_whatever_the_template_does():
+    assert THINK.silence("A:<think>\n", "") == "A:<think>\n\n</think>\n\n" == THINK.silence("A:", "")
+    assert THINK.silence("A:", "{{ enable_thinking }}") == "A:"
+    assert THINK.prelude("A:<think>\n\n</think>\n\n", ()) is None
 
 
 def test_the_format_is_read_off_the_template():
-    templates = "{{ '<tool_call>' }}", "{{ 'Environment: ipython' }}", "{{ messages }}", None
-    assert list(map(detect_format, templates)) == ["hermes", "llama3_json", None, None]
+    templates = {
+        "{{ '<tool_call>' }}": "hermes",
+        "{{ 'Environment: ipython' }}": "llama3_json",
+        "<tool_call><function=f><parameter=p>": "qwen3_coder",
+        "{{ messages }}": None,
+        None: None,
+    }
+    assert {template: detect_format(template) for template in templates} == templates

@@ -38,10 +38,13 @@ class Message(Fields):
     name: str | None = None
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning: Any = Field(None, description="The thought of an assistant's turn, for templates that show it.")
+    reasoning_content: Any = Field(None, description="Its older name.")
 
     def read(self, where: str) -> conversation.Message:
         parts, calls = parts_of(self.content, where), [call.read() for call in self.tool_calls or ()]
-        return conversation.Message.of(self.role, parts, calls, self.tool_call_id or "", self.name or "")
+        thought = next((text for text in (self.reasoning, self.reasoning_content) if isinstance(text, str)), "")
+        return conversation.Message.of(self.role, parts, calls, self.tool_call_id or "", self.name or "", thought)
 
 
 class Function(Fields):
@@ -55,25 +58,41 @@ class Tool(Fields):
     function: Function
 
 
+class Allowed(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Tool] = Field(min_length=1)
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
 class ChatFields(Fields):
     tools: Items[Tool] | None = None
-    tool_choice: Literal["auto", "required", "none"] | Tool | None = None
+    tool_choice: Literal["auto", "required", "none"] | Tool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Items[dict[str, Any]] | None = Field(None, description="A variable of the chat template.")
-    reasoning_effort: str | None = Field(None, description="A variable of the chat template.")
+    reasoning_effort: str | None = Field(None, description="Likewise. none turns thought off.")
     mm_processor_kwargs: Any = Field(None, description="Refused with images; the server has a flag for it.")
 
     def conversation(self, messages: list[Message]) -> conversation.Conversation:
         choice, functions = self.tool_choice or "auto", [tool.function for tool in self.tools or ()]
+        allowed = []
+        if isinstance(choice, AllowedTools):
+            allowed = [tool.function.name for tool in choice.allowed_tools.tools]
+            choice = choice.allowed_tools.mode
         variables = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
         chat = conversation.Conversation(
             messages=[message.read(f"messages[{index}]") for index, message in enumerate(messages)],
             tools=[conversation.Tool(f.name, f.description or "", f.parameters or {}) for f in functions],
             tool_choice="auto" if isinstance(choice, Tool) else choice,
             tool_name=choice.function.name if isinstance(choice, Tool) else "",
+            allowed_tools=allowed,
+            stream_tool_calls=True,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=bool(self.continue_final_message),

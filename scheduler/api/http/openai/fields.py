@@ -27,9 +27,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
     # vLLM's:
-    "allowed_token_ids": (),
-    "bad_words": (),
-    "cache_salt": (),
     "chat_template": (),
     "echo": (False,),
     "guided_whitespace_pattern": (),
@@ -56,7 +53,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "typical_p": (1,),
     "xtc_probability": (0,),
 }
-_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "priority"}
+_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _MAX_LOGGED = 100
 _logged: set[str] = set()
 
@@ -83,7 +80,7 @@ class Body(Fields):
     @model_validator(mode="before")
     @classmethod
     def _log_unknown(cls, given: Any) -> Any:
-        for name in given.keys() - cls.model_fields.keys() - UNSUPPORTED.keys() - _HARMLESS:
+        for name in given.keys() - cls.model_fields.keys() - cls.unsupported.keys() - _HARMLESS:
             if len(_logged) >= _MAX_LOGGED:
                 break
             if name[:60] not in _logged:

@@ -7,13 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx.scheduler.api.http.encoding import encode, encode_large
+from phalanx.scheduler.api.http.errors import error_body
 from phalanx.scheduler.api.http.openai.logprobs import Scores
-from phalanx.scheduler.api.http.openai.requests import CompletionRequest, GenerationRequest, StreamOptions
+from phalanx.scheduler.api.http.openai.requests import ChatRequest, CompletionRequest, GenerationRequest, StreamOptions
 from phalanx.scheduler.frontend.frontend import Call
 from phalanx.scheduler.frontend.output import Delta
+from phalanx.scheduler.text.replies.reader import Part
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+
+_DONE = "data: [DONE]\n\n"
+_ABOUT_NO_PROMPT = dict.fromkeys(("prompt_logprobs", "prompt_token_ids"))
+"""vLLM's clients read these, whether or not they asked for them."""
 
 
 class Reply:
@@ -40,17 +46,23 @@ class Reply:
         self._opening = encode({**head, "model": model, "system_fingerprint": call.weights_id})[:-1] + ',"choices":['
 
     def cost(self, delta: Delta) -> int:
-        """The work of writing the delta, in the units of `Frontend.off_loop`."""
         scores = len(delta.logprobs) * (1 + (self._sampling.logprobs or 0))
         scores += len(delta.prompt_logprobs) * (1 + (self._sampling.prompt_logprobs or 0))
         cost = 20 + 10 * scores + len(delta.token_ids)
-        if delta.tool_calls:
-            cost += sum(len(call.arguments) for call in delta.tool_calls) // 16
+        if delta.parts:
+            cost += sum(len(part.text) for part in delta.parts) // 16
         return cost + len(delta.request.prompt) if self._repeats_prompt and delta.index not in self._counts else cost
 
     def whole(self, deltas: Sequence[Delta]) -> str:
         choices = ",".join(encode_large(self._write(delta)) for delta in deltas)
-        rest = encode_large({"usage": self._total_usage(), **self._beside_choices(deltas[0])})
+        rest = encode_large(
+            {
+                "usage": self._total_usage(),
+                "service_tier": None,
+                "kv_transfer_params": None,
+                **self._beside_choices(deltas[0]),
+            }
+        )
         return f"{self._opening}{choices}],{rest[1:]}"
 
     def events(self, delta: Delta, to_json: Callable[[Any], str] = encode) -> str:
@@ -59,14 +71,17 @@ class Reply:
         return first + self._event(choice, self._usage_so_far(delta))
 
     def last_event(self) -> str:
-        return self._event("", {"usage": self._total_usage()}) if self._ends_with_usage else ""
+        return (self._event("", {"usage": self._total_usage()}) if self._ends_with_usage else "") + _DONE
+
+    def error_event(self, error: Exception) -> str:
+        return f"data: {encode(error_body(error))}\n\n{_DONE}"
 
     def _write(self, delta: Delta) -> Json:
         choice = self._choice(delta, is_first=delta.index not in self._counts)
         self._counts[delta.index] = delta.completion_tokens, delta.cached_tokens
         choice["finish_reason"], choice["stop_reason"] = delta.finish_reason or None, delta.stop_reason
-        if self._with_token_ids:
-            choice["token_ids"] = delta.token_ids
+        if self._with_token_ids or not self.is_stream:
+            choice["token_ids"] = delta.token_ids if self._with_token_ids else None
         return choice
 
     def _choice(self, delta: Delta, is_first: bool) -> Json:
@@ -82,7 +97,7 @@ class Reply:
         return f"data: {self._opening}{choice}]{',' + encode_large(rest)[1:] if rest else '}'}\n\n"
 
     def _about_prompt(self, delta: Delta) -> Json:
-        about, prompt = dict[str, Any](), delta.request.prompt
+        about, prompt = dict[str, Any](_ABOUT_NO_PROMPT), delta.request.prompt
         if self._prompt_logprobs is not None:
             about["prompt_logprobs"] = self._scores.for_prompt(prompt, delta.prompt_logprobs, self._prompt_logprobs)
         if self._with_token_ids:
@@ -141,18 +156,24 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     ID_PREFIX, OBJECTS = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, call: Call, body: GenerationRequest, model: str, scores: Scores) -> None:
+    def __init__(self, call: Call, body: ChatRequest, model: str, scores: Scores) -> None:
         super().__init__(call, body, model, scores)
-        self._calls_sent: dict[int, int] = {}
+        self._echo, self._shows_reasoning = body.echoed(), body.include_reasoning is not False
 
     def _choice(self, delta: Delta, is_first: bool) -> Json:
-        message: Json = {"content": delta.text}
-        if delta.tool_calls:
-            message = {"content": delta.text or None, "tool_calls": self._tool_calls(delta)}
+        message: Json = {"content": self._echo + delta.text if is_first else delta.text}
+        if delta.parts:
+            message["content"] = message["content"] or None
+            if self._shows_reasoning and (reasoning := delta.reasoning):
+                # vLLM has had both names, and clients read either.
+                message["reasoning"] = message["reasoning_content"] = reasoning
+            if calls := delta.tool_calls:
+                message["tool_calls"] = list(map(self._tool_call, calls))
         logprobs = self._scores.for_chat(delta.token_ids, delta.logprobs) if delta.logprobs else None
         if self.is_stream:
             return {"index": delta.index, "delta": message, "logprobs": logprobs}
-        return {"index": delta.index, "message": {"role": "assistant", **message}, "logprobs": logprobs}
+        unset = {"role": "assistant", "refusal": None, "reasoning": None, "reasoning_content": None}
+        return {"index": delta.index, "message": unset | message, "logprobs": logprobs}
 
     def _first_event(self, delta: Delta) -> str:
         role = {"role": "assistant", "content": ""}
@@ -164,14 +185,16 @@ class ChatReply(Reply):
     def _beside_choices(self, delta: Delta) -> Json:
         return self._about_prompt(delta)
 
-    def _tool_calls(self, delta: Delta) -> list[Json]:
-        sent = self._calls_sent.get(delta.index, 0)
-        self._calls_sent[delta.index] = sent + len(delta.tool_calls)
-        return [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            | ({"index": index} if self.is_stream else {})
-            for index, call in enumerate(delta.tool_calls, sent)
-        ]
+    def _tool_call(self, call: Part) -> Json:
+        """Only its first part has more than arguments."""
+        written: Json = {"index": call.index} if self.is_stream else {}
+        if call.id:
+            return written | {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.text},
+            }
+        return written | {"function": {"arguments": call.text}}
 
 
 def _usage(prompt: int, generated: int, cached: int) -> Json:

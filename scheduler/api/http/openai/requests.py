@@ -6,6 +6,7 @@ from typing import Any, cast
 from pydantic import Field, field_validator
 
 from phalanx.errors import InvalidRequestError
+from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.scheduler.api.http.errors import FieldError
 from phalanx.scheduler.api.http.openai.chats import ChatFields, Message
 from phalanx.scheduler.api.http.openai.constraints import ConstraintFields
@@ -42,6 +43,16 @@ class SamplingFields(Fields):
     skip_special_tokens: bool | None = None
     truncate_prompt_tokens: Int32 | None = None
     prompt_logprobs: int | None = None
+    bad_words: Items[str] | None = None
+    allowed_token_ids: TokenIds | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+
+    @field_validator("priority", mode="before")
+    @classmethod
+    def _ignore_other_priorities(cls, given: Any) -> Any:
+        """Gateways send words here, such as high."""
+        return given if type(given) is int else None
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -106,6 +117,12 @@ class ChatRequest(GenerationRequest, ChatFields):
     max_completion_tokens: Int32 | None = Field(None, description="Takes the place of max_tokens.")
     logprobs: bool | None = None
     top_logprobs: int | None = None
+    echo: bool | None = Field(None, description="If the last message is the assistant's, the reply begins with it.")
+    include_reasoning: bool | None = Field(None, description="false drops the thought that --reasoning-parser finds.")
+
+    def echoed(self) -> str:
+        last = self.messages[-1]
+        return text_of(parts_of(last.content, "")) if self.echo and last.role == "assistant" else ""
 
     def prompts(self) -> Sequence[Prompt]:
         return [self.conversation(self.messages)]

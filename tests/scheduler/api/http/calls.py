@@ -83,3 +83,12 @@ def wait_for_requests(server, running, waiting):
         return counts and bool(status["kv_blocks"]["used"]) == bool(running)
 
     return server.wait_status(reached, f"{running} requests running and {waiting} waiting", timeout_s=60)
+
+
+def named_events(data):
+    """Those of the Responses API, or of Anthropic's."""
+    *chunks, end = data.decode("ascii").split("\n\n")
+    pairs = [chunk.split("\ndata: ") for chunk in chunks if not chunk.startswith(":")]
+    found = [strict_json(body) for _, body in pairs]
+    assert ([name for name, _ in pairs], end) == ([f"event: {event['type']}" for event in found], "")
+    return found

@@ -11,17 +11,22 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from phalanx import __version__
-from phalanx.scheduler.api.http.openai import requests, responses
+from phalanx.scheduler.api.http.anthropic.request import CountRequest, MessagesRequest
+from phalanx.scheduler.api.http.openai import requests, shapes
+from phalanx.scheduler.api.http.responses.request import ResponsesRequest
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES: dict[str, tuple[Any, Any]] = {
-    "/v1/completions": (requests.CompletionRequest, responses.Completion),
-    "/v1/chat/completions": (requests.ChatRequest, responses.ChatCompletion),
-    "/v1/models": (None, responses.ModelList),
-    "/v1/models/{model}": (None, responses.ModelCard),
-    "/tokenize": (requests.TokenizeRequest, responses.Tokenized),
-    "/detokenize": (requests.DetokenizeRequest, responses.Detokenized),
-    "/version": (None, responses.Version),
+    "/v1/completions": (requests.CompletionRequest, shapes.Completion),
+    "/v1/chat/completions": (requests.ChatRequest, shapes.ChatCompletion),
+    "/v1/responses": (ResponsesRequest, shapes.Response),
+    "/v1/messages": (MessagesRequest, shapes.AnthropicMessage),
+    "/v1/messages/count_tokens": (CountRequest, shapes.TokenCount),
+    "/v1/models": (None, shapes.ModelList),
+    "/v1/models/{model}": (None, shapes.ModelCard),
+    "/tokenize": (requests.TokenizeRequest, shapes.Tokenized),
+    "/detokenize": (requests.DetokenizeRequest, shapes.Detokenized),
+    "/version": (None, shapes.Version),
 }
 _SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
 _DOCS = f"""<!DOCTYPE html>
@@ -47,13 +52,13 @@ def docs_routes(api: Sequence[Route]) -> list[Route]:
 
 
 def describe(api: Sequence[Route]) -> dict[str, Any]:
-    models = [responses.ErrorResponse, *(model for pair in _BODIES.values() for model in pair if model)]
+    models = [shapes.ErrorResponse, *(model for pair in _BODIES.values() for model in pair if model)]
     _, found = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
     key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has --api-key."}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Phalanx", "version": __version__},
-        "paths": {route.path_format: _operation(route) for route in api},
+        "paths": {route.path_format: _operation(route) for route in api if route.include_in_schema},
         "components": {"schemas": found["$defs"], "securitySchemes": {"key": key}},
         "security": [{"key": []}],
     }
@@ -69,7 +74,7 @@ def _operation(route: Route) -> dict[str, Any]:
         "operationId": re.sub(r"\W", "_", f"{route.name}{route.path_format}_{method}"),
         "responses": {
             "200": {"description": "Success", "content": _content(response)},
-            "default": {"description": "A refusal or a failure", "content": _content(responses.ErrorResponse)},
+            "default": {"description": "A refusal or a failure", "content": _content(shapes.ErrorResponse)},
         },
     }
     if route.param_convertors:
@@ -79,7 +84,7 @@ def _operation(route: Route) -> dict[str, Any]:
         ]
     if request:
         operation["requestBody"] = {"required": True, "content": _content(request)}
-    if request and issubclass(request, requests.GenerationRequest):
+    if request and "stream" in request.model_fields:
         operation["responses"]["200"]["content"]["text/event-stream"] = {}
     return {method: operation}
 

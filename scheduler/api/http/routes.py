@@ -1,4 +1,4 @@
-"""The routes of the OpenAI API, and those that vLLM adds to it."""
+"""The routes of OpenAI's APIs and Anthropic's, and those that vLLM adds."""
 
 import functools
 import time
@@ -9,10 +9,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from phalanx import __version__
+from phalanx.scheduler.api.http.anthropic.reply import MessagesReply
+from phalanx.scheduler.api.http.anthropic.request import CountRequest, MessagesRequest
 from phalanx.scheduler.api.http.bodies import Bodies
+from phalanx.scheduler.api.http.delivery import Delivery, while_connected
 from phalanx.scheduler.api.http.encoding import encode_large
-from phalanx.scheduler.api.http.errors import UnknownModelError
-from phalanx.scheduler.api.http.openai.delivery import Delivery, while_connected
+from phalanx.scheduler.api.http.errors import NotFoundError
 from phalanx.scheduler.api.http.openai.logprobs import Pieces, Scores
 from phalanx.scheduler.api.http.openai.replies import ChatReply, CompletionReply
 from phalanx.scheduler.api.http.openai.requests import (
@@ -23,6 +25,8 @@ from phalanx.scheduler.api.http.openai.requests import (
     TokenizeRequest,
 )
 from phalanx.scheduler.api.http.records import record_of
+from phalanx.scheduler.api.http.responses.reply import ResponsesReply
+from phalanx.scheduler.api.http.responses.request import NOTHING_IS_STORED, ResponsesRequest
 from phalanx.scheduler.frontend.frontend import Call, Frontend
 
 
@@ -32,6 +36,16 @@ def api_routes(frontend: Frontend) -> list[Route]:
     return [
         Route("/v1/completions", routes.completions, methods=["POST"]),
         Route("/v1/chat/completions", routes.chat_completions, methods=["POST"]),
+        Route("/v1/responses", routes.responses, methods=["POST"]),
+        Route(
+            "/v1/responses/{id:path}",
+            routes.stored_response,
+            methods=["GET", "POST", "DELETE"],
+            include_in_schema=False,
+        ),
+        Route("/v1/messages", routes.messages, methods=["POST"]),
+        Route("/v1/messages/count_tokens", routes.count_tokens, methods=["POST"]),
+        Route("/invocations", routes.invocations, methods=["POST"], include_in_schema=False),
         Route("/v1/models", routes.models),
         Route("/v1/models/{model:path}", routes.model),
         Route("/tokenize", routes.tokenize, methods=["POST"]),
@@ -48,16 +62,41 @@ class _Routes:
 
     async def completions(self, request: Request) -> Response:
         """Continues each prompt. With `stream`, the response is server-sent events."""
-        async with self._bodies.read(request, CompletionRequest) as body:
-            call, name = await self._prepare(request, body), self._name(body.model)
-        reply = CompletionReply(call, body, name, self._scores(body), self._frontend.served().tokenizer)
-        return Delivery(self._frontend, call, reply)
+        async with self._bodies.read(request, CompletionRequest.model_validate) as body:
+            return await self._complete(request, body)
 
     async def chat_completions(self, request: Request) -> Response:
         """Answers a conversation. With `stream`, the response is server-sent events."""
-        async with self._bodies.read(request, ChatRequest) as body:
+        async with self._bodies.read(request, ChatRequest.model_validate) as body:
+            return await self._complete(request, body)
+
+    async def invocations(self, request: Request) -> Response:
+        """SageMaker's one route for both."""
+        async with self._bodies.read(request, _invoked) as body:
+            return await self._complete(request, body)
+
+    async def responses(self, request: Request) -> Response:
+        """OpenAI's Responses API. Nothing is stored."""
+        async with self._bodies.read(request, ResponsesRequest.model_validate) as body:
             call, name = await self._prepare(request, body), self._name(body.model)
-        return Delivery(self._frontend, call, ChatReply(call, body, name, self._scores(body)))
+            echoed = await self._frontend.off_loop(_cost(request), body.echoed)
+        return Delivery(self._frontend, call, ResponsesReply(call, bool(body.stream), name, echoed, _cost(request)))
+
+    async def stored_response(self, _: Request) -> Response:
+        raise NotFoundError(f"There is no such response: {NOTHING_IS_STORED}.")
+
+    async def messages(self, request: Request) -> Response:
+        """Anthropic's Messages API."""
+        async with self._bodies.read(request, MessagesRequest.model_validate) as body:
+            call, name = await self._prepare(request, body), self._name(body.model)
+        return Delivery(self._frontend, call, MessagesReply(call, bool(body.stream), name))
+
+    async def count_tokens(self, request: Request) -> Response:
+        """Counts the tokens that a request to /v1/messages would have in its prompt."""
+        async with self._bodies.read(request, CountRequest.model_validate) as body, while_connected(request.receive):
+            self._name(body.model)
+            (prompt,) = await self._frontend.off_loop(_cost(request), body.prompts)
+            return _json({"input_tokens": len(await self._frontend.tokenize(prompt))})
 
     async def models(self, _: Request) -> Response:
         """Lists each name of the one model."""
@@ -70,7 +109,7 @@ class _Routes:
     async def tokenize(self, request: Request) -> Response:
         """Gives the tokens that a prompt or a conversation would be run as."""
         frontend = self._frontend
-        async with self._bodies.read(request, TokenizeRequest) as body, while_connected(request.receive):
+        async with self._bodies.read(request, TokenizeRequest.model_validate) as body, while_connected(request.receive):
             self._name(body.model)
             prompt = await frontend.off_loop(_cost(request), body.input)
             tokens = await frontend.tokenize(prompt, body.add_special_tokens)
@@ -85,7 +124,7 @@ class _Routes:
 
     async def detokenize(self, request: Request) -> Response:
         """Gives the text of tokens, special ones included."""
-        async with self._bodies.read(request, DetokenizeRequest) as body:
+        async with self._bodies.read(request, DetokenizeRequest.model_validate) as body:
             self._name(body.model)
             text = await self._frontend.detokenize(body.tokens)
             return await self._frontend.off_loop(len(text) // 16, lambda: _json({"prompt": text}))
@@ -94,7 +133,15 @@ class _Routes:
         """Gives the version of Phalanx."""
         return _json({"version": __version__})
 
-    async def _prepare(self, request: Request, body: GenerationRequest) -> Call:
+    async def _complete(self, request: Request, body: CompletionRequest | ChatRequest) -> Response:
+        call, name, scores = await self._prepare(request, body), self._name(body.model), self._scores(body)
+        if isinstance(body, ChatRequest):
+            return Delivery(self._frontend, call, ChatReply(call, body, name, scores))
+        return Delivery(
+            self._frontend, call, CompletionReply(call, body, name, scores, self._frontend.served().tokenizer)
+        )
+
+    async def _prepare(self, request: Request, body: GenerationRequest | MessagesRequest) -> Call:
         frontend, record = self._frontend, record_of(request.scope)
         if not record.has_header_id:
             record.rename(body.request_id)
@@ -108,7 +155,7 @@ class _Routes:
     def _name(self, asked: str | None) -> str:
         names = self._frontend.config.model_names
         if asked and asked not in names:
-            raise UnknownModelError(f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.")
+            raise NotFoundError(f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.")
         return asked or names[0]
 
     def _card(self, name: str) -> dict[str, Any]:
@@ -128,6 +175,10 @@ class _Routes:
     @functools.cached_property
     def _pieces(self) -> Pieces:
         return Pieces(self._frontend.served().tokenizer)
+
+
+def _invoked(body: dict[str, Any]) -> CompletionRequest | ChatRequest:
+    return ChatRequest.model_validate(body) if "messages" in body else CompletionRequest.model_validate(body)
 
 
 def _cost(request: Request) -> int:

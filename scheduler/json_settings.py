@@ -1,4 +1,4 @@
-"""Reads the flags about images that are written in JSON."""
+"""Reads the flags that are written in JSON."""
 
 import json
 import re
@@ -28,3 +28,19 @@ def read_object(flag: str, given: str | None) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ConfigError(f"{flag} must be a JSON object.")
     return value
+
+
+def read_list(words: tuple[str, ...]) -> list[str]:
+    """Each word is an item, or a JSON list of them as vLLM takes it."""
+    if not (text := " ".join(words)).startswith("["):
+        return list(words)
+    try:
+        return list(map(str, json.loads(text)))
+    except ValueError as error:
+        raise ConfigError(f"{text:.80} is not a JSON list: {error}.") from None
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A model's inner configs are changed key by key. Any other value is replaced."""
+    inner = {name for name in changes if name.endswith("_config") and isinstance(base.get(name), dict)}
+    return base | {k: merged(base[k], v) if k in inner and isinstance(v, dict) else v for k, v in changes.items()}

@@ -3,18 +3,18 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from time import monotonic
+from typing import Any, Protocol
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from phalanx.scheduler.api.http.encoding import encode, encode_large
-from phalanx.scheduler.api.http.errors import error_body
-from phalanx.scheduler.api.http.openai.replies import Reply
+from phalanx.scheduler.api.http.encoding import encode_large
 from phalanx.scheduler.frontend.call_stream import CallStream
 from phalanx.scheduler.frontend.frontend import Call, Frontend
+from phalanx.scheduler.frontend.output import Delta
 
 _CHEAP = 2_000
 _PIECE_BYTES = 256 << 10
@@ -24,7 +24,24 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _COMMENT = ": keep-alive\n\n"
-_DONE = "data: [DONE]\n\n"
+
+
+class Reply(Protocol):
+    """An API's way to write a call's deltas."""
+
+    is_stream: bool
+
+    def cost(self, delta: Delta) -> int:
+        """The work of writing the delta, in the units of `Frontend.off_loop`. It is asked once for each."""
+
+    def whole(self, deltas: Sequence[Delta]) -> str: ...
+
+    def events(self, delta: Delta, to_json: Callable[[Any], str] = ...) -> str: ...
+
+    def last_event(self) -> str: ...
+
+    def error_event(self, error: Exception) -> str:
+        """It ends the stream, in place of the last."""
 
 
 @contextlib.asynccontextmanager
@@ -73,7 +90,7 @@ class Delivery(Response):
             if not self._has_begun:
                 raise
             self._call.record.fail(error)
-            await _send(send, f"data: {encode(error_body(error))}\n\n{_DONE}", is_last=True)
+            await _send(send, self._reply.error_event(error), is_last=True)
 
     async def _send_all(self, stream: CallStream, send: Send) -> None:
         await (self._stream if self._reply.is_stream else self._send_whole)(stream, send)
@@ -87,7 +104,7 @@ class Delivery(Response):
         finally:
             keeping_alive.cancel()
         last = await self._frontend.off_loop(len(self._call.requests), self._reply.last_event)
-        await _send(send, last + _DONE, is_last=True)
+        await _send(send, last, is_last=True)
 
     async def _send_events(self, stream: CallStream, send: Send) -> None:
         reply, spent = self._reply, 0
@@ -99,8 +116,9 @@ class Delivery(Response):
                 stream.left_at = None
                 events = await self._frontend.off_loop(cost, functools.partial(reply.events, delta, encode_large))
                 stream.left_at = monotonic()
-            await _send(send, events)
-            self._silent_since = monotonic()
+            if events:
+                await _send(send, events)
+                self._silent_since = monotonic()
             # Neither reading nor sending gives up the loop while many completions have something to say.
             if (spent := spent + cost) > _CHEAP:
                 spent = 0

@@ -1,6 +1,6 @@
 """What the OpenAPI page says of responses. Nothing is built from these; tests hold the real responses to them."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -46,6 +46,8 @@ class _Reply(_Shape):
     model: str
     system_fingerprint: str
     usage: Usage
+    service_tier: None
+    kv_transfer_params: None
 
 
 class CompletionLogprobs(_Shape):
@@ -82,6 +84,9 @@ class ChatLogprobs(_Shape):
 class AssistantMessage(_Shape):
     role: Literal["assistant"]
     content: str | None
+    refusal: None
+    reasoning: str | None
+    reasoning_content: str | None
     tool_calls: list[ToolCall] | None = None
 
 
@@ -134,3 +139,31 @@ class Error(_Shape):
 
 class ErrorResponse(_Shape):
     error: Error
+    type: Literal["error"] | None = None
+
+
+class Response(_Shape):
+    """As in OpenAI's Responses API. It also repeats the request's settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: str
+    object: Literal["response"]
+    status: Literal["completed", "incomplete"]
+    output: list[dict[str, Any]]
+    usage: dict[str, Any]
+
+
+class AnthropicMessage(_Shape):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[dict[str, Any]]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+    stop_sequence: str | None
+    usage: dict[str, int]
+
+
+class TokenCount(_Shape):
+    input_tokens: int

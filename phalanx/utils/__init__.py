@@ -1,0 +1,5 @@
+"""Where vLLM has these."""
+
+from phalanx.offline.engine_args import FlexibleArgumentParser
+
+__all__ = ["FlexibleArgumentParser"]

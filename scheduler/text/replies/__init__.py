@@ -1,0 +1,1 @@
+"""Splits a reply into thought, text and tool calls, as it streams."""

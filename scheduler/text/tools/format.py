@@ -1,0 +1,43 @@
+"""What a format of tool calls must say of itself."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from phalanx.scheduler.text.replies.reader import Parser, Reader
+from phalanx.scheduler.text.replies.scanner import Reading
+from phalanx.scheduler.text.templates.rewrites import Chat
+
+
+class Layout(NamedTuple):
+    """How a grammar makes a model write calls. Each string is a special token or else text, and NAME is the tool's."""
+
+    before: tuple[str, ...] = ('{"name": "NAME", "arguments": ',)
+    after: tuple[str, ...] = ("}",)
+    """Those around each call's arguments."""
+    separator: str = "; "
+    opening: tuple[str, ...] = ()
+    closing: tuple[str, ...] = ()
+    """Those around all the calls."""
+    lead: str = ""
+    """One that may come first."""
+    arguments: str = ""
+    """A regex whose shortest match they are, if they are not JSON."""
+
+
+class ToolFormat(NamedTuple):
+    sign: str
+    """What a chat template of this format has in it."""
+    markers: tuple[str, ...]
+    """Tokens that the parser must see, even if they are special."""
+    read: Parser
+    layout: Layout | None
+    rewrite: Callable[[Chat], Chat] | None = None
+    """Writes earlier calls as the model does, for a template that would leave some out."""
+
+
+def read_tagged(reader: Reader, tags: tuple[str, ...], calls: Callable[[Reader], Reading[bool]]) -> Reading[None]:
+    """Text, in which each of the tags may begin calls. If `calls` finds none, it must leave the text as it was."""
+    while tag := (yield from reader.until(reader.say, *tags)):
+        if not (yield from calls(reader)):
+            reader.say(tag)
+            reader.at += len(tag)

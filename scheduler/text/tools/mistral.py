@@ -1,0 +1,32 @@
+"""Mistral: after a tag, a JSON list of calls. Since Mistral Small 3.2, each has a tag, its name, and its arguments."""
+
+from phalanx.scheduler.text.replies.reader import Reader
+from phalanx.scheduler.text.replies.scanner import Reading
+from phalanx.scheduler.text.tools.format import Layout, ToolFormat, read_tagged
+from phalanx.scheduler.text.tools.json_calls import read_list
+
+_CALLS, _ID, _ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+
+
+def _named(reader: Reader) -> Reading[bool]:
+    yield from reader.take(_CALLS)
+    name = yield from reader.word("[", "{")
+    if (yield from reader.take(_ID)):
+        yield from reader.word("[", "{")
+    yield from reader.take(_ARGUMENTS)
+    if not ((yield from reader.sees("{")) and reader.begin(name and name.strip())):
+        return False
+    return (yield from reader.json_value(reader.argue))
+
+
+def _calls(reader: Reader) -> Reading[bool]:
+    return (yield from read_list(reader, lambda: reader.take(_CALLS))) or (yield from reader.attempt(_named(reader)))
+
+
+FORMAT = ToolFormat(
+    sign=_CALLS,
+    markers=(_CALLS, _ID, _ARGUMENTS),
+    read=lambda reader: read_tagged(reader, (_CALLS,), _calls),
+    layout=Layout(separator=", ", opening=(_CALLS, "["), closing=("]",)),
+)
+NAMED = FORMAT._replace(sign=_ARGUMENTS, layout=Layout((_CALLS, "NAME", _ARGUMENTS), (), ""))

@@ -1,0 +1,75 @@
+"""Replies as each kind of model writes them, with what they mean."""
+
+from typing import Any, NamedTuple
+
+from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
+
+TYPES = {"a": {"type": "string"}, "n": {"type": "integer"}, "on": {"type": "boolean"}}
+TYPES["maybe"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+TOOLS = {"add": {"type": "object", "properties": TYPES}, "now": {}}
+ARGUMENTS = '{"a": "}</tool_call>é\\""}'
+ADD = f'{{"name": "add", "arguments": {ARGUMENTS}}}'
+ADDED, NOW = ("add", {"a": '}</tool_call>é"'}), ("now", {})
+TAGGED = f"<tool_call>\n{ADD}\n</tool_call>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm, so.<|end|><|start|>assistant"
+
+
+class Sample(NamedTuple):
+    tools: str | None
+    reply: str
+    expected: tuple
+    """The thought, the text and the calls."""
+    reasoning: Any = None
+    tail: str = ""
+
+
+def coded(name, **values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+SAMPLES = [
+    Sample("hermes", f"Let me see.\n{TAGGED}\n{TAGGED}\n", ("", "Let me see.", [ADDED] * 2)),
+    Sample("hermes", f"{TAGGED} Done.", ("", " Done.", [ADDED])),
+    Sample("hermes", '<tool_call>{"name": "now"}', ("", "", [NOW])),
+    Sample(
+        "hermes", '<tool_call>{"name": "now", "arguments": "{\\"a\\": 1}"}</tool_call>', ("", "", [("now", {"a": 1})])
+    ),
+    Sample("hermes", f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "add"}}</tool_call>', ("", "", [ADDED])),
+    Sample("llama3_json", f"<|python_tag|>{ADD}; {ADD}", ("", "", [ADDED] * 2)),
+    Sample("llama3_json", '\n{"type": "function", "name": "now", "parameters": {}} Done.', ("", " Done.", [NOW])),
+    Sample("granite", f'<|tool_call|>[{ADD}, {{"name": "now", "arguments": {{}}}}]', ("", "", [ADDED, NOW])),
+    Sample("granite", f"[\n  {ADD}\n]", ("", "", [ADDED])),
+    Sample("granite", f"One moment. <tool_call>[{ADD}]", ("", "One moment.", [ADDED])),
+    Sample("mistral", f'[TOOL_CALLS][{ADD[:-1]}, "id": "abcdefghi"}}, {ADD}]', ("", "", [ADDED] * 2)),
+    Sample(
+        "mistral",
+        f"So.[TOOL_CALLS]add[CALL_ID]abcdefghi[ARGS]{ARGUMENTS}[TOOL_CALLS]now{{}}",
+        ("", "So.", [ADDED, NOW]),
+    ),
+    Sample(
+        "qwen3_coder",
+        f"So.\n\n{coded('add', a='12', n=12, on=True, maybe=7, more=[1])}\n{coded('now')}",
+        ("", "So.", [("add", {"a": "12", "n": 12, "on": True, "maybe": "7", "more": [1]}), NOW]),
+    ),
+    Sample(
+        "qwen3_coder",
+        coded("add", a='\n  x = "y"\n', maybe=None),
+        ("", "", [("add", {"a": '\n  x = "y"\n', "maybe": None})]),
+    ),
+    Sample(None, "<think>\nHm, so.\n</think>\n\n  Yes. ", ("Hm, so.", "  Yes. ", []), THINK),
+    Sample(None, "\nYes, <think> of it.", ("", "\nYes, <think> of it.", []), THINK),
+    Sample(None, "Hm, </ so.\n</think>\n\nYes.", ("Hm, </ so.", "Yes.", []), THINK, "<think>\n"),
+    Sample(None, "Hm, and never an end", ("Hm, and never an end", "", []), THINK, "<think>\n"),
+    Sample("hermes", f"<think>{TAGGED}?</think>\n\n{TAGGED}", (f"{TAGGED}?", "", [ADDED]), THINK),
+    Sample(None, f"{ANALYSIS}<|channel|>final<|message|>Yes.", ("Hm, so.", "Yes.", []), HARMONY),
+    Sample(
+        "openai",
+        f"{ANALYSIS}<|channel|>commentary<|message|>Adding.<|end|><|start|>assistant<|channel|>commentary "
+        f"to=functions.add <|constrain|>json<|message|>{ARGUMENTS}<|call|>",
+        ("Hm, so.", "Adding.", [ADDED]),
+        HARMONY,
+    ),
+    Sample("openai", " to=functions.now<|channel|>commentary json<|message|>{}", ("", "", [NOW]), HARMONY),
+    Sample("openai", f"{ANALYSIS}<|channel|>final<|message|>Yes.", ("", "Hm, so.\n\nYes.", [])),
+]

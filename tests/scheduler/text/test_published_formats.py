@@ -1,0 +1,103 @@
+"""Each format against what its makers publish.
+
+The hub has Granite's template. CHAT_TEMPLATES may name a folder of more, each as FORMAT.NAME.jinja or none.NAME.jinja.
+openai-harmony downloads its vocabulary, unless TIKTOKEN_ENCODINGS_BASE names a folder with o200k_base.tiktoken.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from phalanx.formats import hub
+from phalanx.scheduler.request import Sampling
+from phalanx.scheduler.text.conversation import Conversation, Message, Tool, ToolCall
+from phalanx.scheduler.text.replies.plan import ReplyPlan
+from phalanx.scheduler.text.replies.reasoning import HARMONY
+from phalanx.scheduler.text.tokenizer import Tokenizer
+from phalanx.scheduler.text.tools import detect_format
+from tests.models import GRANITE
+from tests.scheduler.text.replies import SAMPLES, TOOLS
+from tests.scheduler.text.test_tools import parser_of, read
+
+LOCAL = sorted(Path(os.environ["CHAT_TEMPLATES"]).glob("*.jinja")) if "CHAT_TEMPLATES" in os.environ else []
+ARGUMENTS = {"a": 'two\n"lines"', "n": 3, "on": True}
+TOOL_LIST = [Tool("add", "Adds.", TOOLS["add"]), Tool("now")]
+ASKED = [Message("system", "Be brief."), Message("user", "Add them.")]
+CALLS = [ToolCall("call_1", "add", json.dumps(ARGUMENTS)), ToolCall("call_2", "add", '{"n": 4}')]
+
+
+@pytest.fixture(params=["granite", *LOCAL], ids=lambda source: getattr(source, "stem", source))
+def published(request, tiny):
+    pretrained = PreTrainedTokenizerFast.from_pretrained(tiny, bos_token="<s>")
+    if request.param == "granite":
+        pretrained.chat_template = hub.read_json(hub.fetch(GRANITE, None, "tokenizer_config.json"))["chat_template"]
+    else:
+        pretrained.chat_template = request.param.read_text()
+    expected = getattr(request.param, "name", request.param).partition(".")[0]
+    assert (detect_format(pretrained.chat_template) or "none") == expected
+    return Tokenizer(pretrained)
+
+
+def test_a_turn_as_the_template_writes_it_is_read_back(published):
+    if not published.tool_format:
+        pytest.skip("Its calls are in no format that we read.")
+    turn = Message("assistant", "", CALLS[:1], reasoning="Hm, so.")
+    prompt = published.render(chat := Conversation(ASKED, TOOL_LIST))
+    whole = published.render(Conversation([*ASKED, turn], TOOL_LIST, add_generation_prompt=False))
+    # Some templates move the system message to the last turn.
+    start = whole.rindex(ending := prompt[prompt.rindex("Add them.") :]) + len(ending)
+    reader = ReplyPlan(chat, Sampling(), published.tool_format, published.reasoning).reader(prompt)
+    reader.add(whole[start:], is_last=True)
+    parts = reader.take_parts()
+    assert [(part.name, json.loads(part.text)) for part in parts if part.kind == "call"] == [("add", ARGUMENTS)]
+    assert [part.text for part in parts if part.kind == "thought"] == ["Hm, so."] * ("Hm, so." in whole)
+    # All that is left is the end of the turn, which a model's end token stands for.
+    assert all(len(part.text) < 20 for part in parts if part.kind == "text")
+
+
+def test_history_shows_every_call_and_result_and_only_the_thought_that_the_template_wants(published):
+    turns = [*ASKED, Message("assistant", "Four.", reasoning="Old thought."), Message("user", "Again.")]
+    turns.append(Message("assistant", "A remark.", CALLS, reasoning="New thought."))
+    turns += [Message("tool", f"result {call.id[-1]}", tool_call_id=call.id) for call in CALLS]
+    prompt = published.render(Conversation(turns, TOOL_LIST))
+    assert all(text in prompt for text in ("Be brief.", "A remark.", "lines", "result 1", "result 2"))
+    assert "Old thought." not in prompt
+    template = published.pretrained.chat_template
+    assert ("New thought." in prompt) == ("reasoning_content" in template or "message.thinking" in template)
+    # Llama 3's takes one call at a time, and then has them as text.
+    if published.tool_format and published.tool_format.sign != "ipython":
+        assert "Result of" not in prompt
+
+
+def test_no_effort_leaves_no_room_for_thought(published):
+    usual, silent = (
+        published.render(Conversation(ASKED, template_variables=v)) for v in ({}, {"reasoning_effort": "none"})
+    )
+    if reasoning := published.reasoning:
+        assert reasoning.prelude(usual, ()).closing
+        assert not getattr(reasoning.prelude(silent, ()), "closing", "")
+    else:
+        assert usual == silent
+
+
+@pytest.mark.skipif("TIKTOKEN_ENCODINGS_BASE" not in os.environ, reason="openai-harmony has no vocabulary.")
+@pytest.mark.parametrize(
+    "sample", [sample for sample in SAMPLES if sample.reasoning is HARMONY], ids=lambda s: s.reply[-20:]
+)
+def test_harmony_is_read_as_openais_library_reads_it(sample):
+    import openai_harmony as harmony
+
+    encoding = harmony.load_harmony_encoding("HarmonyGptOss")
+    token_ids = encoding.encode(sample.reply, allowed_special="all")
+    thought, text, calls = "", "", []
+    for message in encoding.parse_messages_from_completion_tokens(token_ids, harmony.Role.ASSISTANT):
+        if message.recipient:
+            calls.append((message.recipient.removeprefix("functions."), message.content[0].text))
+        elif message.channel == "analysis":
+            thought += message.content[0].text
+        else:
+            text += message.content[0].text
+    assert read(parser_of("openai", HARMONY), [sample.reply], streams=True) == (thought, text, calls)

@@ -1,5 +1,6 @@
 """An image as the engine knows it: tokens, and the pixels from which shards compute some of their embeddings."""
 
+import functools
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -29,7 +30,7 @@ class Image:
     """The rows and columns of its tokens, if RoPE has an axis for each. They then take only as many positions as the
     longer side has."""
 
-    @property
+    @functools.cached_property
     def size_bytes(self) -> int:
         return sum(len(piece.pixels) for piece in self.pieces)
 

@@ -37,7 +37,7 @@ def _find(field: str, request: Any) -> str:
     name, fields = re.split(r"\W", field)[0], request.DESCRIPTOR.fields_by_name
     if name in fields:
         return field
-    for outer in fields.keys() & {"sampling", "sampling_params", "chat"}:
+    for outer in {"sampling", "sampling_params", "chat"}.intersection(fields):
         inner = getattr(request, outer)
         if name in inner.DESCRIPTOR.oneofs_by_name:
             return f"{outer}.{inner.WhichOneof(name)}"

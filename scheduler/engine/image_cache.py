@@ -1,5 +1,6 @@
 """Which pieces of images the ranks have encoded. They hold the rows, and the scheduler decides which."""
 
+import operator
 from array import array
 from collections import OrderedDict
 from typing import NamedTuple
@@ -16,6 +17,14 @@ class _Held(NamedTuple):
     rows: int
 
 
+class _Cost(NamedTuple):
+    """Of a step."""
+
+    new_pieces: int = 0
+    pixel_bytes: int = 0
+    rows: int = 0
+
+
 class ImageCache:
     """For one epoch. Pieces are dealt to the ranks in turn, and each is encoded in the first step that needs it.
 
@@ -26,7 +35,8 @@ class ImageCache:
         self.encoded = 0
         self.is_full = False
         """Whether the step being made has had to cut a chunk short."""
-        self._ranks, self._most_pieces = ranks, ranks * pieces_each
+        self._ranks = ranks
+        self._spent, self._most = _Cost(), _Cost(ranks * pieces_each, MAX_PIXEL_BYTES, MAX_IMAGE_ROWS)
         self._held: OrderedDict[bytes, _Held] = OrderedDict()
         """The least recently used first."""
         self._rows = 0
@@ -45,8 +55,9 @@ class ImageCache:
 
     def plan(self, step: pb.StepRequest, batch: Batch) -> None:
         """Adds to a step all that its images need, and begins the next."""
-        needed, self._needed, self.is_full = self._needed, {}, False
-        if needed:
+        self.is_full = False
+        if needed := self._needed:
+            self._needed, self._spent = {}, _Cost()
             self._hold(step.images, needed)
             rows, first_row = array("i"), 0
             for sequence, start, stop, *_ in batch.entries():
@@ -56,15 +67,11 @@ class ImageCache:
             step.images.rows = rows.tobytes()
 
     def _take(self, piece: Piece) -> bool:
-        needed = [*self._needed.values(), piece]
-        new = [each for each in needed if each.key not in self._held]
-        if self._needed and (
-            len(new) > self._most_pieces
-            or sum(len(each.pixels) for each in new) > MAX_PIXEL_BYTES
-            or sum(each.rows for each in needed) > MAX_IMAGE_ROWS
-        ):
+        is_new = piece.key not in self._held
+        wanted = _Cost(*map(operator.add, self._spent, (is_new, is_new * len(piece.pixels), piece.rows)))
+        if self._needed and any(map(operator.gt, wanted, self._most)):
             return False
-        self._needed[piece.key] = piece
+        self._needed[piece.key], self._spent = piece, wanted
         return True
 
     def _hold(self, images: pb.Images, needed: dict[bytes, Piece]) -> None:

@@ -51,7 +51,7 @@ class Tokenizer:
             "messages",
             "self",
             "image_side",
-            "rewrite_calls",
+            "tool_format",
         }
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
@@ -93,7 +93,6 @@ class Tokenizer:
         silenced = self.reasoning if variables.get("reasoning_effort") == "none" else None
         if silenced:
             arguments |= {"enable_thinking": False, "thinking": False, "reasoning_effort": "low"}
-        rewrite = self.tool_format.rewrite if self.tool_format else None
-        prompt = render_chat(self.pretrained, image_side=self.image_side, rewrite_calls=rewrite, **arguments)
+        prompt = render_chat(self.pretrained, image_side=self.image_side, tool_format=self.tool_format, **arguments)
         is_open = arguments["add_generation_prompt"]
         return silenced.silence(prompt, str(self.pretrained.chat_template)) if silenced and is_open else prompt

@@ -238,5 +238,14 @@ def test_every_api_takes_the_same_picture(server, tmp_path):
         reply.usage.prompt_tokens,
     )
     assert ask(server, "/tokenize", {"messages": chat})[1]["count"] == reply.usage.prompt_tokens > 7 * 16
+    image = {"type": "input_image", "image_url": data_url(FILE), "detail": "auto"}
+    turn = {"role": "user", "content": [image, {"type": "input_text", "text": "What?"}]}
+    assert sdk(server).responses.create(input=[turn], temperature=0, max_output_tokens=8).output_text == reply.text
+    image = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": base64.b64encode(FILE).decode()},
+    }
+    turn = {"role": "user", "content": [image, {"type": "text", "text": "What?"}]}
+    assert ask(server, "/v1/messages", {"messages": [turn], **options})[1]["content"][0]["text"] == reply.text
     flags = "--address", server.address("grpc"), "--temperature", 0, "--max-tokens", 8
     assert phalanx("generate", "--image", path, "What?", *flags, text=False).stdout.decode() == f"{reply.text}\n"

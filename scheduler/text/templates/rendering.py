@@ -10,6 +10,7 @@ from phalanx.scheduler.text.templates import rewrites
 from phalanx.scheduler.text.templates.images import find_adapter
 from phalanx.scheduler.text.templates.omissions import Part, left_out
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn
+from phalanx.scheduler.text.tools.format import ToolFormat
 from phalanx.vision.side import ImageSide
 
 Rewrite = Callable[[Chat], Chat]
@@ -17,13 +18,7 @@ Rewrite = Callable[[Chat], Chat]
 _NAMES_DEVELOPER = re.compile(r"""["']developer["']""")
 
 # In both tables, the rewrite that changes least comes first.
-_FOR_ERRORS = (
-    rewrites.short_ids,
-    rewrites.one_system,
-    rewrites.remarks_in_thought,
-    rewrites.described_tools,
-    rewrites.calls_as_text,
-)
+_FOR_ERRORS = rewrites.short_ids, rewrites.one_system, rewrites.calls_as_text
 _FOR_OMISSIONS: list[tuple[set[Part], Rewrite]] = [
     ({Part.REMARKS}, rewrites.remarks_apart),
     ({Part.CALLS, Part.REMARKS, Part.RESULTS}, rewrites.calls_as_text),
@@ -38,7 +33,7 @@ def render_chat(
     conversation: Sequence[Turn],
     tools: Sequence[Any] | None = None,
     image_side: ImageSide | None = None,
-    rewrite_calls: Rewrite | None = None,
+    tool_format: ToolFormat | None = None,
     **options: Any,
 ) -> str:
     """Takes the arguments of the tokenizer's apply_chat_template."""
@@ -51,9 +46,11 @@ def render_chat(
             return str(apply(adapt(chat.turns), tools=chat.tools, chat_template=template, tokenize=False, **options))
 
         chat = Chat(conversation, tools)
+        if tool_format and tool_format.prepare and tool_format.sign in template:
+            chat = tool_format.prepare(chat)
         if not _NAMES_DEVELOPER.search(template):
             chat = rewrites.developer_as_system(chat)
-        prompt, missing = _complete(*_accepted(chat, render), render, rewrite_calls)
+        prompt, missing = _complete(*_accepted(chat, render), render, tool_format.rewrite if tool_format else None)
     except Exception as error:
         raise InvalidRequestError(f"The chat template refuses the messages: {first_line(error)}") from error
     if roles := sorted(part for part in missing if isinstance(part, str)):

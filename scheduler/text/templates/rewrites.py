@@ -60,27 +60,6 @@ def remarks_apart(chat: Chat) -> Chat:
     return chat._replace(turns=turns)
 
 
-def remarks_in_thought(chat: Chat) -> Chat:
-    """gpt-oss's template takes either beside a call, and not both."""
-
-    def merge(turn: Turn) -> Turn:
-        has_both = calls_of(turn) and turn["content"] and turn.get("thinking")
-        return {**turn, "content": "", "thinking": _join(turn["thinking"], turn["content"])} if has_both else turn
-
-    return chat._replace(turns=list(map(merge, chat.turns)))
-
-
-def described_tools(chat: Chat) -> Chat:
-    """Some templates expect a description of every tool."""
-    return chat._replace(
-        tools=chat.tools
-        and [
-            with_function(t, description=function_of(t).get("description", "")) if isinstance(t, Mapping) else t
-            for t in chat.tools
-        ]
-    )
-
-
 def calls_as_text(chat: Chat) -> Chat:
     """Calls are written as forced ones are, and the user gives their results."""
     turns: list[Turn] = []

@@ -33,6 +33,8 @@ class ToolFormat(NamedTuple):
     layout: Layout | None
     rewrite: Callable[[Chat], Chat] | None = None
     """Writes earlier calls as the model does, for a template that would leave some out."""
+    prepare: Callable[[Chat], Chat] | None = None
+    """Brings every conversation into the only shape that the format's own template takes."""
 
 
 def read_tagged(reader: Reader, tags: tuple[str, ...], calls: Callable[[Reader], Reading[bool]]) -> Reading[None]:

@@ -8,7 +8,7 @@ import re
 
 from phalanx.scheduler.text.replies.reader import Parser, Reader, read_text
 from phalanx.scheduler.text.replies.scanner import Reading, Sink
-from phalanx.scheduler.text.templates.rewrites import Chat, Turn, calls_of
+from phalanx.scheduler.text.templates.rewrites import Chat, Turn, calls_of, function_of, with_function
 from phalanx.scheduler.text.tools.format import ToolFormat
 
 CALL = "<|call|>"
@@ -56,11 +56,22 @@ def _calls_apart(chat: Chat) -> Chat:
     return chat._replace(turns=turns)
 
 
+def _prepare(chat: Chat) -> Chat:
+    """Its template takes text or thought beside a call, and not both. It needs a description of every tool."""
+
+    def merge(turn: Turn) -> Turn:
+        has_both = calls_of(turn) and turn["content"] and turn.get("thinking")
+        return {**turn, "content": "", "thinking": f"{turn['thinking']}\n\n{turn['content']}"} if has_both else turn
+
+    tools = [with_function(tool, description=function_of(tool).get("description", "")) for tool in chat.tools or ()]
+    return _calls_apart(Chat(list(map(merge, chat.turns)), tools or None))
+
+
 FORMAT = ToolFormat(
     sign=f"{_CHANNEL}analysis",
     markers=(_START, _CHANNEL, _MESSAGE, "<|constrain|>", *_ENDS),
     # Unless it is set apart, thought stays in the text.
     read=lambda reader: read_messages(reader, lambda text: reader.say(text)),
     layout=None,
-    rewrite=_calls_apart,
+    prepare=_prepare,
 )

@@ -18,15 +18,18 @@ import pytest
 from transformers import AutoTokenizer
 
 from phalanx.errors import InvalidRequestError, OverloadedError
+from phalanx.scheduler.frontend.guidance import Guidance
 from phalanx.scheduler.request import Constraint, Limits, Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message, Tool
 from phalanx.scheduler.text.grammars import budget, process, wire
 from phalanx.scheduler.text.grammars.budget import Usage, judge
 from phalanx.scheduler.text.grammars.guides import Grammars, Guide
 from phalanx.scheduler.text.replies.plan import ReplyPlan
+from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tools import FORMATS, mistral
 from tests.models import REAL
+from tests.scheduler.text.replies import ANALYSIS
 
 END, TOOL_CALL, ROWS = 2, 49_152, 49_154
 """The fine-tune below has rows for its two tags, and none for [PAD]."""
@@ -312,3 +315,44 @@ def test_a_grammar_is_blamed_only_on_evidence():
     assert judge([Usage(1, 1, 3, 3.1, grown), brief], 0)[1:] == ([1], ())
     assert judge([Usage(1, 1, 2, 4, grown), Usage(2, 2, 2, 4, grown), brief], 0)[1:] == ((), [1, 2])
     assert judge([brief], budget.MAX_BYTES + 1)[1:] == ((), ())
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "tail", "allowed", "forbidden"),
+    [
+        (THINK, "", ['{"n": 1}', '<think>Any {</think>\n\n{"n": 1}'], ["Hm", "<think>Hm", "<think></think>\n\nHm"]),
+        (THINK, "<think>\n", ['Hm.</think>\n\n{"n": 1}'], ['{"n": 1}']),
+        (THINK, "</think>\n\n", ['{"n": 1}'], ['<think></think>\n\n{"n": 1}']),
+        (
+            HARMONY,
+            "",
+            [f'{ANALYSIS}<|channel|>final<|message|>{{"n": 1}}', f"{ANALYSIS}{TO_FIND}{{}}"],
+            [
+                '{"n": 1}',
+                f"{ANALYSIS}<|channel|>final<|message|>Hm",
+                f"{ANALYSIS}{TO_FIND.replace('find', 'lose')}{{}}",
+            ],
+        ),
+        (HARMONY, "<|end|>", ['<|start|>assistant<|channel|>final<|message|>{"n": 1}'], [ANALYSIS]),
+    ],
+)
+def test_a_grammar_holds_only_after_the_thought(run, walker, reasoning, tail, allowed, forbidden):
+    limits, prelude = (
+        Limits(99, walker.text.vocab_size, frozenset([walker.text.eos_token_id])),
+        reasoning.prelude(tail, ["find"]),
+    )
+    guidance = Guidance(Sampling(constraint=choice('{"n": 1}')), prelude, walker.text, limits)
+    # A forced run of text has to be in its own tokens.
+    runs = [prelude.opening, prelude.closing, prelude.to_answer, *prelude.to_calls] if prelude else []
+    boundary = "(" + "|".join(map(re.escape, filter(None, [*runs, '{"n": 1}']))) + ")"
+
+    async def takes(text):
+        with contextlib.closing(guidance.new_guide(walker.grammars)) as guide:
+            mask = await guide.advance([])
+            for token_id in (i for part in re.split(boundary, text) for i in walker.text.encode(part, False)):
+                if token_id not in unpack(mask):
+                    return False
+                mask = await guide.advance([token_id])
+            return walker.text.eos_token_id in unpack(mask)
+
+    assert [run(takes(text)) for text in allowed + forbidden] == [True] * len(allowed) + [False] * len(forbidden)

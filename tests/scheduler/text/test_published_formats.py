@@ -63,7 +63,7 @@ def test_history_shows_every_call_and_result_and_only_the_thought_that_the_templ
     turns.append(Message("assistant", "A remark.", CALLS, reasoning="New thought."))
     turns += [Message("tool", f"result {call.id[-1]}", tool_call_id=call.id) for call in CALLS]
     prompt = published.render(Conversation(turns, TOOL_LIST))
-    assert all(text in prompt for text in ("Be brief.", "A remark.", "lines", "result 1", "result 2"))
+    assert all(text in prompt for text in ("Be brief.", "A remark.", "lines", "result 1", "result 2")), prompt
     assert "Old thought." not in prompt
     template = published.pretrained.chat_template
     assert ("New thought." in prompt) == ("reasoning_content" in template or "message.thinking" in template)

@@ -74,7 +74,12 @@ def test_every_event_of_responses_is_in_openais_schema(server):
         events = named_events(begin(server, RESPONSES, body | {"max_output_tokens": most}).getresponse().read())
         assert [TypeAdapter(ResponseStreamEvent).validate_python(event).type for event in events][-1] == last
     assert events[-1]["response"]["output"][-1] | {"id": 0, "call_id": 0} == {
-        "type": "function_call", "id": 0, "call_id": 0, "status": "incomplete", "name": "add", "arguments": '{"a'
+        "type": "function_call",
+        "id": 0,
+        "call_id": 0,
+        "status": "incomplete",
+        "name": "add",
+        "arguments": '{"a',
     }
 
 

@@ -16,6 +16,7 @@ COMMANDS = {
     "shard": "run one shard, which learns its model and rank from a scheduler",
     "shards": "list, add or drain the shards of a running scheduler",
     "generate": "complete a prompt, or a file of prompts, on a running server",
+    "run-batch": "run one of OpenAI's batch files, on a server of its own or a running one",
     "chat": "talk to the model of a running server",
     "status": "show the state of a running server",
     "health": "exit with 0 if a scheduler or a shard is ready, for a container's health check",
@@ -58,9 +59,9 @@ def _run(name: str) -> int:
     }
     try:
         if name in COMMANDS:
-            importlib.import_module(f"{__name__}.{name}").add_arguments(parsers[name])
+            importlib.import_module(f"{__name__}.{name.replace('-', '_')}").add_arguments(parsers[name])
         arguments = parser.parse_args()
-        return int(importlib.import_module(f"{__name__}.{arguments.command}").run(arguments))
+        return int(importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}").run(arguments))
     except SystemExit as stop:
         return int(stop.code or 0)
     except PhalanxError as error:

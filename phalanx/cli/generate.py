@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "-i", "--input-file", metavar="FILE", help="prompts, one a line, as text or JSON; - is standard input"
     )
-    parser.add_argument("-o", "--output-file", metavar="FILE", help="their results (default: standard output)")
+    parser.add_argument(
+        "-o", "--output-file", metavar="FILE", help="their results; those it has are kept (default: standard output)"
+    )
     parser.add_argument("--input-format", choices=("auto", "text", "json"), default="auto", help="(default: auto)")
     parser.add_argument(
         "--image", action="append", metavar="FILE", help="a picture or its URL, for a user's turn; it can be repeated"

@@ -1,4 +1,4 @@
-"""Starts, listens to and stops the processes of one `LLM`."""
+"""Starts, listens to and stops the processes of one `LLM`, or of one `phalanx run-batch`."""
 
 import contextlib
 import dataclasses
@@ -27,8 +27,10 @@ _logger = logging.getLogger("phalanx")
 
 
 class PrivateServer:
-    def __init__(self, config: Config) -> None:
-        self.address = ""
+    def __init__(self, config: Config, reword: Callable[[str], str] = with_keywords) -> None:
+        """`reword` puts the server's messages, which name flags, in the caller's terms."""
+        self.address = self.http_address = ""
+        self._reword = reword
         self._config = config
         self._owner_pid = os.getpid()
         self._child: Child | None = None
@@ -51,8 +53,12 @@ class PrivateServer:
             raise UnavailableError("This LLM is closed.")
         if os.getpid() != self._owner_pid:
             raise UnavailableError("This LLM belongs to the process that made it, and cannot be used in a fork.")
-        if not self._parent.is_alive():
-            raise UnavailableError(f"The server of this LLM {self._ending()} {self._failure}".strip())
+        if ending := self.ending():
+            raise UnavailableError(f"The server of this LLM {ending}")
+
+    def ending(self) -> str:
+        """How it ended, as the rest of a sentence. Empty while it runs."""
+        return "" if self._parent.is_alive() else f"{self._ending()} {self._failure}".strip()
 
     def explain(self, error: UnavailableError) -> UnavailableError:
         """A broken connection says less than the server's last words."""
@@ -61,7 +67,7 @@ class PrivateServer:
             self.check()
         except UnavailableError as ending:
             return ending
-        return UnavailableError(with_keywords(f"{error} {self._failure}".strip()))
+        return UnavailableError(self._reword(f"{error} {self._failure}".strip()))
 
     def stop(self) -> None:
         """Returns once its processes are gone. In a fork of the caller it does nothing."""
@@ -122,7 +128,7 @@ class PrivateServer:
             return
         self._has_shards = True
         fields.pop("timestamp", None)
-        message = with_keywords(event)
+        message = self._reword(event)
         if level >= logging.ERROR and (self.address or not self._failure):
             report = fields.get("crash_report")
             self._failure = f"{message.rstrip('.')}. The crash report is {report}." if report else message
@@ -132,7 +138,7 @@ class PrivateServer:
             with contextlib.suppress(Exception):
                 _logger.log(level, "%s", " ".join([message, *(f"{name}={value}" for name, value in fields.items())]))
         if fields.get("lifecycle") == "serve":
-            self.address, self._failure = fields["grpc"], ""
+            self.http_address, self.address, self._failure = fields["http"], fields["grpc"], ""
 
     def _ending(self) -> str:
         exit = self._child.exit() if self._child else "did not start"

@@ -18,6 +18,8 @@ from phalanx.errors import first_line
 _PATIENCE_S = 600
 """Twice a server's default --recovery-timeout."""
 _RETRY_S = 0.05
+_TURNS_PER_ANSWER = 1.25
+"""More than one, so that the open calls grow back to what the server takes."""
 _CONNECT_S = 30
 _BROKEN_TRIES = 3
 GONE, BROKEN = "server_unavailable", "connection_error"
@@ -92,7 +94,7 @@ class _Sender:
         self.is_cancelled = False
         self._target, self._calls = target, calls
         self._turn, self._has_room = asyncio.Lock(), asyncio.Event()
-        self._open = 0
+        self._open, self._turns = 0, 0.0
         self._answered_at = time.monotonic()
         self._absent_since: float | None = None
         self._gone: Failure | None = None
@@ -140,17 +142,19 @@ class _Sender:
                 self._absent_since = None
                 if reply.status not in (429, 503):
                     self._answered_at = time.monotonic()
+                    self._turns = self._turns + _TURNS_PER_ANSWER if self._turn.locked() else 0
                     self._has_room.set()
                     return reply
                 self._on_refusal(reply)
 
     async def _wait_for_turn(self) -> None:
-        """While any call is turned away, one goes for each answer or pause, so that a full server is not flooded."""
+        """While any call is turned away, the next waits for an answer or a pause, to spare a full server."""
         async with self._turn:
-            if not self._gone:
+            if not self._gone and self._turns < 1:
+                self._has_room.clear()
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._has_room.wait(), _RETRY_S)
-                self._has_room.clear()
+            self._turns = max(self._turns - 1, 0)
 
     def _on_absence(self, error: Exception) -> None:
         self._absent_since = self._absent_since or time.monotonic()

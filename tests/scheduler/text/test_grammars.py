@@ -7,6 +7,7 @@ import enum
 import json
 import pathlib
 import random
+import re
 import uuid
 from typing import Annotated, Literal
 
@@ -33,6 +34,7 @@ from tests.scheduler.text.replies import ANALYSIS
 
 END, TOOL_CALL, ROWS = 2, 49_152, 49_154
 """The fine-tune below has rows for its two tags, and none for [PAD]."""
+TO_FIND = "<|channel|>commentary to=functions.find <|constrain|>json<|message|>"
 RUNAWAY = "((a{1000}){1000}){1000}"
 
 
@@ -338,7 +340,7 @@ def test_a_grammar_is_blamed_only_on_evidence():
 )
 def test_a_grammar_holds_only_after_the_thought(run, walker, reasoning, tail, allowed, forbidden):
     limits, prelude = (
-        Limits(99, walker.text.vocab_size, frozenset([walker.text.eos_token_id])),
+        Limits(99, ROWS, frozenset([END])),
         reasoning.prelude(tail, ["find"]),
     )
     guidance = Guidance(Sampling(constraint=choice('{"n": 1}')), prelude, walker.text, limits)
@@ -353,6 +355,6 @@ def test_a_grammar_holds_only_after_the_thought(run, walker, reasoning, tail, al
                 if token_id not in unpack(mask):
                     return False
                 mask = await guide.advance([token_id])
-            return walker.text.eos_token_id in unpack(mask)
+            return END in unpack(mask)
 
     assert [run(takes(text)) for text in allowed + forbidden] == [True] * len(allowed) + [False] * len(forbidden)

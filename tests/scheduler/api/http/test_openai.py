@@ -395,6 +395,8 @@ def test_responses_match_the_schema_and_schemathesis_finds_no_500(server):
 
     schema = schemathesis.openapi.from_dict(document)
     valid = {COMPLETIONS: {"prompt": "a"}, CHATS: {"messages": CHAT}, "/tokenize": {"messages": CHAT}}
+    valid |= {"/v1/responses": {"input": CHAT, "max_output_tokens": 2}, "/v1/messages/count_tokens": {"messages": CHAT}}
+    valid["/v1/messages"] = {"messages": CHAT, "max_tokens": 2}
     for operation in (result.ok() for result in schema.get_all_operations()):
         modes = list(schemathesis.GenerationMode)[: 1 + (operation.path in valid)]
 

@@ -14,7 +14,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.images.side_files import check_side, find_side
 from phalanx.scheduler.json_settings import merged, read_object
 from phalanx.scheduler.model import Model
-from phalanx.scheduler.request import Sampling
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tokenizer_files import VOCABULARIES, load_tokenizer

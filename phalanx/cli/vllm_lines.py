@@ -38,6 +38,8 @@ def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
         name = OTHER_NAMES.get(name, name[3:] if is_negated else name)
         value: Any = " ".join(values)
         if _arity(name) == 0:
+            if value and value.lower() not in BOOLEANS:
+                raise ConfigError(f"{flag} is {value!r:.80}; it must be true or false.")
             value = BOOLEANS.get(value.lower(), True) != is_negated
         shown = " ".join([flag + f".{key}" * bool(key), *values])
         if rule := RULES.get(name):

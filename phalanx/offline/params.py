@@ -12,7 +12,7 @@ from phalanx.client.field_types import BOOLEAN, RULES, check_type
 from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
 from phalanx.offline.refusals import ANY, BadArgumentError, refuse_others
-from phalanx.scheduler.request import Sampling
+from phalanx.scheduler.sampling import Sampling
 
 _CONSTRAINTS = {"json": "json_schema", **{name: name for name in ("regex", "choice", "grammar", "json_object")}}
 _HARMLESS_IN_CONSTRAINTS: dict[str, Collection[Any]] = {

@@ -29,6 +29,8 @@ _HARMLESS = {
     "best_of": (1,),
 }
 _KNOWN = {*_INPUTS, *_OPTIONS, *_RENAMED, *_HARMLESS, "top_logprobs", "response_format", "structured_outputs"}
+# Beside a prompt this is more likely a label, as in "high". It is a setting inside a wrapper.
+_KNOWN -= {"priority"}
 _WRAPPERS = ("body", "sampling_params", "sampling")
 _ROUTES = ("/v1/completions", "/v1/chat/completions")
 

@@ -21,9 +21,10 @@ from phalanx.scheduler.frontend.call_stream import CallStream, read_within
 from phalanx.scheduler.frontend.guidance import Guidance
 from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
-from phalanx.scheduler.request import Request, Sampling, check_token_ids, new_requests, require, resume
+from phalanx.scheduler.request import Request, check_token_ids, new_requests, resume
 from phalanx.scheduler.runtime.door import Door, Served
 from phalanx.scheduler.runtime.pacer import Pacer
+from phalanx.scheduler.sampling import Sampling, require
 from phalanx.scheduler.telemetry.call_log import CallLog, CallRecord
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.telemetry.counters import Counters

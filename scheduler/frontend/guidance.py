@@ -1,6 +1,7 @@
 """Puts together all that masks a call's tokens."""
 
-from phalanx.scheduler.request import Limits, Sampling
+from phalanx.scheduler.request import Limits
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.grammars.gate import Gate, Gates
 from phalanx.scheduler.text.grammars.guides import Grammars, Guide
 from phalanx.scheduler.text.grammars.masks import Guiding

@@ -10,8 +10,9 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.image import Image
 from phalanx.scheduler.images.loader import ImageLoader
 from phalanx.scheduler.images.placing import place_images
-from phalanx.scheduler.request import Illustrated, Limits, Sampling
+from phalanx.scheduler.request import Illustrated, Limits
 from phalanx.scheduler.runtime.door import Served
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation
 
 INLINE_CHARACTERS = 2_000

@@ -5,7 +5,7 @@ import json
 import os
 import socket
 
-from phalanx.errors import InvalidRequestError
+from phalanx.errors import InvalidRequestError, UnavailableError
 from phalanx.host.frames import Frame, FrameBuffer, frame
 from phalanx.host.processes import Child
 from phalanx.scheduler.images import cutter
@@ -22,7 +22,11 @@ class _Process:
         with theirs:
             # numpy would start a thread for each core, and has no use for them.
             environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-            self.child = Child(cutter.__name__, [str(theirs.fileno())], [theirs.fileno()], environment)
+            try:
+                self.child = Child(cutter.__name__, [str(theirs.fileno())], [theirs.fileno()], environment)
+            except OSError as error:
+                self._socket.close()
+                raise UnavailableError(f"Cannot start a process to decode images: {error.strerror}.") from None
         self._starting = asyncio.create_task(self._send(frame(cutter.START, start)))
 
     async def ask(self, kind: int, payload: bytes) -> list[Frame]:

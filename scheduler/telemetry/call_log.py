@@ -13,7 +13,7 @@ from phalanx import errors
 from phalanx.host import logs
 from phalanx.host.logs import log
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.request import Sampling
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.telemetry.counters import Counters
 

@@ -22,7 +22,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Chunk
 from phalanx.scheduler.engine.engine import Step
 from phalanx.scheduler.group.events import Report
-from phalanx.scheduler.request import Sampling
+from phalanx.scheduler.sampling import Sampling
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from phalanx.errors import InvalidRequestError
 from phalanx.formats.chat_content import ImagePart, text_of
-from phalanx.scheduler.request import require
+from phalanx.scheduler.sampling import require
 from phalanx.scheduler.text.templates.images import MARKER
 
 MAX_MESSAGES, MAX_TOOLS = 65_536, 128

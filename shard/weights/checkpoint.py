@@ -14,6 +14,7 @@ from phalanx.errors import ConfigError
 from phalanx.formats import hub
 from phalanx.shard.weights.formats import File, Stored, list_tensors
 
+INTEGER_TYPES = (torch.int32, torch.int64)
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _WINDOW_BYTES = 4 << 20
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)
@@ -58,19 +59,12 @@ class Checkpoint:
             raise ConfigError(f"The checkpoint lacks {name}, which its config.json calls for.")
         return self._tensors[name].layout
 
-    def read(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        *ranges: range,
-        integers: bool = False,
-        dtypes: Collection[torch.dtype] = (),
-    ) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], *ranges: range, dtypes: Collection[torch.dtype] = ()) -> Tensor:
         """Part of a tensor that must have `shape`, with a range for each leading dimension. It may be a view."""
         layout, stored = self.layout(name), self._tensors[name]
         if layout.shape != shape:
             raise ConfigError(f"{name} has shape {list(layout.shape)}, and config.json calls for {list(shape)}.")
-        if layout.dtype not in (dtypes or ((torch.int32, torch.int64) if integers else _FLOAT_TYPES)):
+        if layout.dtype not in (dtypes or _FLOAT_TYPES):
             raise ConfigError(f"{name} is stored as {layout.dtype}, which its config.json does not call for.")
         self._read.add(name)
         self._progress(len(self._read), len(self._tensors))
@@ -139,14 +133,7 @@ class DummyCheckpoint(Checkpoint):
     def __init__(self, progress: hub.Progress) -> None:
         super().__init__([], progress)
 
-    def read(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        *ranges: range,
-        integers: bool = False,
-        dtypes: Collection[torch.dtype] = (),
-    ) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], *ranges: range, dtypes: Collection[torch.dtype] = ()) -> Tensor:
         self._read.add(name)
         self._progress(len(self._read), 0)
         # Each row is the one before, moved along by a place: a rank draws a vector, and not the whole matrix.

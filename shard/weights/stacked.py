@@ -21,18 +21,9 @@ class OneExpert(Checkpoint):
     def layout(self, name: str) -> Tensor:
         return self._whole.layout(self._stored(name))[0]
 
-    def read(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        *ranges: range,
-        integers: bool = False,
-        dtypes: Collection[torch.dtype] = (),
-    ) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], *ranges: range, dtypes: Collection[torch.dtype] = ()) -> Tensor:
         ours = range(self._expert, self._expert + 1)
-        return self._whole.read(
-            self._stored(name), (self._count, *shape), ours, *ranges, integers=integers, dtypes=dtypes
-        )[0]
+        return self._whole.read(self._stored(name), (self._count, *shape), ours, *ranges, dtypes=dtypes)[0]
 
     def _stored(self, name: str) -> str:
         module, _, part = name.rpartition(".")

@@ -87,6 +87,11 @@ def test_all_that_is_lacking_is_refused_at_once_with_what_to_do():
         assert said in str(raised.value)
 
 
+def test_a_switch_takes_only_true_or_false():
+    with pytest.raises(ConfigError, match="--enforce-eager is 'flase'; it must be true or false"):
+        config("m --enforce-eager=flase")
+
+
 def test_no_flag_is_both_ours_and_in_the_table():
     ours = {flag_name(field)[2:].replace("-", "_") for field in flag_fields(Config)}
     assert not ours & {*RULES, *OTHER_NAMES} and ours.issuperset(OTHER_NAMES.values())

@@ -7,7 +7,8 @@ from array import array
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.guesser import Guess
-from phalanx.scheduler.request import JSON_OBJECT, Limits, Sampling, new_request
+from phalanx.scheduler.request import Limits, new_request
+from phalanx.scheduler.sampling import JSON_OBJECT, Sampling
 from phalanx.shard.runner.block_tables import Tables
 from phalanx.shard.runner.inputs import rows_from_end
 from tests.simulation.memory import GARBAGE

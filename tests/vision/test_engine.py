@@ -14,7 +14,8 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.image import Image, Piece, PlacedImage
-from phalanx.scheduler.request import Illustrated, Limits, Sampling, new_request
+from phalanx.scheduler.request import Illustrated, Limits, new_request
+from phalanx.scheduler.sampling import Sampling
 from tests.commands import shard_address
 from tests.vision.pictures import asking, noise
 

@@ -4,18 +4,23 @@ import json
 import zlib
 from array import array
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from phalanx.errors import ConfigError, InvalidRequestError
+from phalanx.kernels.reference import ReferenceOps
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.images.side_files import find_side
 from phalanx.shard import models
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.tower import Tower
 from phalanx.vision import open_side
 from tests.shard.models.checkpoints import edit_config
 from tests.shard.models.test_published import Recorder, Shapes
+from tests.shard.stand_ins import new_runner
 from tests.vision.expected import transformers_steps
 from tests.vision.models import MOLMO, molmo_shapes, save_idefics, save_qwen
 from tests.vision.pictures import asking, noise, saved
@@ -116,6 +121,19 @@ def test_without_its_tower_a_model_reads_text_and_says_why_it_takes_no_image(sha
         assert client.model_info().max_images == 0
         with pytest.raises(InvalidRequestError, match=r"messages\[0\].parts\[0\] is an image.*--language-model-only"):
             client.generate(asking(saved(noise(9, 9))))
+
+
+@pytest.mark.parametrize("family", ["molmo", "qwen", "idefics"])
+def test_the_memory_profile_encodes_as_much_as_any_picture_can_need(request, family):
+    folder = request.getfixturevalue(family)
+    side = find_side(edit_config(folder), Config(str(folder)), str(folder), None)
+    ops = ReferenceOps(torch.device("cpu"), torch.float32)
+    images = new_runner(folder, ops, max_model_len=2048, image_settings=json.dumps(side.settings)).images
+    with mock.patch.object(images.tower, "encode", wraps=images.tower.encode) as encode:
+        images.fill_for_profile()
+    profiled = max(call.args[0].size for call in encode.call_args_list)
+    cut = [piece.pixels.size for size in ((3000, 2000), (100, 4000)) for piece in side.cut(noise(*size)).pieces]
+    assert profiled / 1.2 < max(cut) <= profiled
 
 
 MOLMO_7B = MOLMO | {

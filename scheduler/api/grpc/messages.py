@@ -10,7 +10,7 @@ from phalanx.protos import as_int64, shard_pb2
 from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.frontend.output import Delta
 from phalanx.scheduler.frontend.prompts import Prompt, WithImages
-from phalanx.scheduler.request import JSON_OBJECT, Constraint, require
+from phalanx.scheduler.sampling import JSON_OBJECT, Constraint, require
 from phalanx.scheduler.text.conversation import (
     MAX_MESSAGES,
     MAX_TOOLS,

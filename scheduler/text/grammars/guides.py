@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from phalanx.errors import InvalidRequestError, OverloadedError, PhalanxError, UnavailableError
 from phalanx.host.logs import log
-from phalanx.scheduler.request import Constraint, Limits
+from phalanx.scheduler.request import Limits
+from phalanx.scheduler.sampling import Constraint
 from phalanx.scheduler.text.grammars import wire
 from phalanx.scheduler.text.grammars.process import BystanderError, GrammarProcess, ProcessLostError
 from phalanx.scheduler.text.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from phalanx.host.frames import Frame, FrameBuffer, frame
 from phalanx.host.logs import log
 from phalanx.host.processes import Child
-from phalanx.scheduler.request import Constraint
+from phalanx.scheduler.sampling import Constraint
 from phalanx.scheduler.text.grammars import wire
 
 MAX_SILENCE_S = 20

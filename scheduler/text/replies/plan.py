@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx.errors import InvalidRequestError
-from phalanx.scheduler.request import Constraint, Sampling
+from phalanx.scheduler.sampling import Constraint, Sampling
 from phalanx.scheduler.text.conversation import Conversation
 from phalanx.scheduler.text.replies.reader import Parser, Reader, read_text
 from phalanx.scheduler.text.replies.reasoning import HARMONY, Prelude, Think

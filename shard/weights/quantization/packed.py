@@ -14,7 +14,7 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.quantized import Quantized, regroup
-from phalanx.shard.weights.checkpoint import Checkpoint
+from phalanx.shard.weights.checkpoint import INTEGER_TYPES, Checkpoint
 from phalanx.shard.weights.quantization.scheme import Scheme
 
 _AWQ_PLACES = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7]).argsort()
@@ -24,7 +24,7 @@ def column_groups(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: in
     size = columns if scheme.group_size == -1 else scheme.group_size
     if not checkpoint.has(f"{name}.g_idx"):
         return torch.arange(columns) // size
-    groups = checkpoint.read(f"{name}.g_idx", (columns,), integers=True).long()
+    groups = checkpoint.read(f"{name}.g_idx", (columns,), dtypes=INTEGER_TYPES).long()
     if not 0 <= groups.min() <= groups.max() < -(-columns // size):
         raise ConfigError(f"{name}.g_idx does not fit the group size of {size} in config.json.")
     return groups
@@ -43,7 +43,7 @@ def read_packed(
         indices, units = (first, second), [per_word if dimension == packed else 1 for dimension in range(2)]
         spans = [range(int(i.min()) // unit, int(i.max()) // unit + 1) for i, unit in zip(indices, units, strict=True)]
         stored_shape = tuple(-(-size // unit) for size, unit in zip(sizes, units, strict=True))
-        stored = checkpoint.read(f"{name}.{part}", stored_shape, *spans, integers=packed is not None)
+        stored = checkpoint.read(f"{name}.{part}", stored_shape, *spans, dtypes=() if packed is None else INTEGER_TYPES)
         first, second = (i - span.start * unit for i, span, unit in zip(indices, spans, units, strict=True))
         if packed is None:
             return stored[first][:, second]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.quantized import Quantized, regroup
-from phalanx.shard.weights.checkpoint import Checkpoint
+from phalanx.shard.weights.checkpoint import INTEGER_TYPES, Checkpoint
 from phalanx.shard.weights.quantization.packed import unpack_octets
 from phalanx.shard.weights.quantization.scheme import Scheme
 
@@ -35,7 +35,7 @@ def scaled_groups(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: in
     shape = checkpoint.layout(scale_name(checkpoint, name)).shape
     count = shape[1] if len(shape) == 2 else 1
     if checkpoint.has(f"{name}.weight_g_idx"):
-        groups = checkpoint.read(f"{name}.weight_g_idx", (columns,), integers=True).long()
+        groups = checkpoint.read(f"{name}.weight_g_idx", (columns,), dtypes=INTEGER_TYPES).long()
         if not 0 <= groups.min() <= groups.max() < count:
             raise ConfigError(f"{name}.weight_g_idx does not fit its {count} groups.")
         return groups

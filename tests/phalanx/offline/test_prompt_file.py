@@ -115,3 +115,9 @@ def test_numbers_from_a_table_with_gaps():
 def test_bad_entries(entry, message):
     with pytest.raises(InvalidRequestError, match=message):
         make_request(entry, {}, chat=False)
+
+
+def test_priority_is_a_label_beside_a_prompt_and_a_setting_inside_a_wrapper():
+    entry = {"prompt": "a", "priority": "high", "sampling": {"priority": 2}}
+    assert make_request(entry, {}, chat=False) == generate_request("a", "", {"priority": 2})
+    assert own_fields(entry) == {"priority": "high"}

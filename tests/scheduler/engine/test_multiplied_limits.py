@@ -16,7 +16,8 @@ from phalanx.scheduler.api.grpc.messages import read_sampling
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import budget
 from phalanx.scheduler.engine.engine import Engine, Token
-from phalanx.scheduler.request import MAX_N, Limits, Sampling, new_requests
+from phalanx.scheduler.request import Limits, new_requests
+from phalanx.scheduler.sampling import MAX_N, Sampling
 from phalanx.scheduler.telemetry.crash_report import describe_steps
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.runner.inputs import InputBuffer

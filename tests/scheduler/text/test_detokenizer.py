@@ -8,7 +8,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from phalanx.errors import OverloadedError
 from phalanx.scheduler.engine.engine import Token
 from phalanx.scheduler.frontend.output import Output
-from phalanx.scheduler.request import Limits, Sampling, new_request
+from phalanx.scheduler.request import Limits, new_request
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.detokenizer import Detokenizer, StopStrings
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from tests.models import REAL

@@ -20,7 +20,8 @@ from transformers import AutoTokenizer
 
 from phalanx.errors import InvalidRequestError, OverloadedError
 from phalanx.scheduler.frontend.guidance import Guidance
-from phalanx.scheduler.request import Constraint, Limits, Sampling
+from phalanx.scheduler.request import Limits
+from phalanx.scheduler.sampling import Constraint, Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message, Tool
 from phalanx.scheduler.text.grammars import budget, process, wire
 from phalanx.scheduler.text.grammars.budget import Usage, judge

@@ -12,7 +12,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from phalanx.formats import hub
-from phalanx.scheduler.request import Sampling
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message, Tool, ToolCall
 from phalanx.scheduler.text.replies.plan import ReplyPlan
 from phalanx.scheduler.text.replies.reasoning import HARMONY

@@ -11,7 +11,8 @@ from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Engine
-from phalanx.scheduler.request import Limits, Sampling, new_request, resume
+from phalanx.scheduler.request import Limits, new_request, resume
+from phalanx.scheduler.sampling import Sampling
 from phalanx.shard.collectives import new_group
 from phalanx.shard.mirror.cache_mirror import CacheMirror
 from tests.shard.mirror.rig import new_memory

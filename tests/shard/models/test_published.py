@@ -71,11 +71,11 @@ class Shapes:
     def has(self, name):
         return name in self.shapes
 
-    def read(self, name, shape, *ranges, integers=False, dtypes=()):
+    def read(self, name, shape, *ranges, dtypes=()):
         assert shape == self.shapes[name]
         assert all(0 <= part.start < part.stop <= size for part, size in zip(ranges, shape, strict=False))
         self.used.add(name)
-        dtype = torch.int32 if integers else torch.float16
+        dtype = torch.int32 if torch.int32 in dtypes else torch.float16
         return torch.empty(*map(len, ranges), *shape[len(ranges) :], dtype=dtype, device=META)
 
 

@@ -10,7 +10,7 @@ from phalanx.formats.chat_content import ImagePart
 from phalanx.scheduler.api.http.errors import FieldError
 from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, Body, Fields, Float32, Int32, Items
 from phalanx.scheduler.frontend.prompts import Prompt
-from phalanx.scheduler.request import Constraint
+from phalanx.scheduler.sampling import Constraint
 from phalanx.scheduler.text import conversation
 from phalanx.scheduler.text.conversation import Conversation, Message, ToolCall
 

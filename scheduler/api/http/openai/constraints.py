@@ -8,7 +8,7 @@ from pydantic import Field
 from phalanx.errors import InvalidRequestError
 from phalanx.scheduler.api.http.errors import FieldError
 from phalanx.scheduler.api.http.openai.fields import Fields, Items
-from phalanx.scheduler.request import JSON_OBJECT, Constraint
+from phalanx.scheduler.sampling import JSON_OBJECT, Constraint
 
 
 class JsonSchema(Fields):

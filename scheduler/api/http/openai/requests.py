@@ -12,7 +12,7 @@ from phalanx.scheduler.api.http.openai.chats import ChatFields, Message
 from phalanx.scheduler.api.http.openai.constraints import ConstraintFields
 from phalanx.scheduler.api.http.openai.fields import Body, Fields, Float32, Int32, Items, TokenIds
 from phalanx.scheduler.frontend.prompts import Prompt
-from phalanx.scheduler.request import require
+from phalanx.scheduler.sampling import require
 from phalanx.scheduler.text.conversation import Conversation
 
 

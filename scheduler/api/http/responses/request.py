@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.scheduler.api.http.errors import FieldError
@@ -14,7 +14,7 @@ from phalanx.scheduler.api.http.openai.constraints import ConstraintFields
 from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, Fields, Int32, Items
 from phalanx.scheduler.api.http.openai.requests import GenerationRequest
 from phalanx.scheduler.frontend.prompts import Prompt
-from phalanx.scheduler.request import JSON_OBJECT, Constraint
+from phalanx.scheduler.sampling import JSON_OBJECT, Constraint
 from phalanx.scheduler.text import conversation
 from phalanx.scheduler.text.conversation import Conversation, Message, ToolCall
 
@@ -51,6 +51,14 @@ class Item(Fields):
 class Tool(Function):
     type: Literal["function"] = Field("function", description="The server runs no tools of its own.")
     strict: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_hosted(cls, given: Any) -> Any:
+        """Or the complaint would be that it has no name."""
+        if isinstance(given, dict) and (kind := given.get("type", "function")) != "function":
+            raise FieldError("tools", f"has one of type {kind!r:.40}, and the server runs none; send only functions")
+        return given
 
 
 class ToolChoice(Fields):

@@ -92,7 +92,7 @@ def test_every_event_of_responses_is_in_openais_schema(server):
             "input[0] refers to an item, and this server stores nothing",
         ),
         ({"background": True}, "background is not supported"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
+        ({"tools": [{"type": "web_search"}]}, "type 'web_search'"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0] is of type 'input_file'",

@@ -16,7 +16,8 @@ from phalanx.scheduler.api.http.openai.requests import ChatRequest
 from phalanx.scheduler.api.http.responses.reply import ResponsesReply
 from phalanx.scheduler.engine.engine import Token
 from phalanx.scheduler.frontend.output import Output
-from phalanx.scheduler.request import Limits, Sampling, new_request
+from phalanx.scheduler.request import Limits, new_request
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.replies.reader import Reader
 from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tokenizer import Tokenizer

@@ -18,7 +18,7 @@ def image_message(source: Any, where: str) -> pb.Image:
         return pb.Image(data=bytes(source))
     if not (isinstance(source, os.PathLike) or hasattr(source, "getexif") or hasattr(source, "__array_interface__")):
         raise InvalidRequestError(
-            f"The image at {where} is a {type(source).__name__}; give bytes, a Path, a URL or one of Pillow's images."
+            f"The image at {where} is of type {type(source).__name__}; give bytes, a Path, a URL or a Pillow image."
         )
     try:
         return pb.Image(data=Path(source).read_bytes() if isinstance(source, os.PathLike) else _write(source))

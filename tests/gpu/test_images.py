@@ -1,6 +1,7 @@
 """Image towers, and RoPE's axes beside CUDA graphs, on a real GPU against transformers."""
 
 import pytest
+import torch
 
 from tests.gpu.serving import REHEARSAL
 from tests.vision.expected import transformers_steps
@@ -8,7 +9,10 @@ from tests.vision.models import save_idefics, save_molmo, save_qwen
 from tests.vision.pictures import asking, noise
 from tests.vision.test_families import AI2, TURNS
 
-pytestmark = pytest.mark.gpu
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), reason="needs an NVIDIA GPU"),
+]
 
 
 def serve(deployment, folder, dtype):

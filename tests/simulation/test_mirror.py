@@ -104,7 +104,8 @@ def _overlooking(field):
 
 
 def _share_blocks_across_rope_lengths(patch):
-    patch(sequence, "block_key", lambda previous, tokens: block_key(previous if len(previous) > 4 else b"", tokens))
+    # A first block follows the salt and the length, which are longer than a key.
+    patch(sequence, "block_key", lambda previous, tokens: block_key(previous[:16], tokens))
 
 
 def _trust_the_cache_of_a_worker_that_sat_out(patch):

@@ -37,7 +37,7 @@ def test_generate_and_chat(qwen):
         for data, cause in (
             ({"image": b"nothing"}, "is not a PNG"),
             ({"image": [picture] * 3}, "raise limit_mm_per_prompt"),
-            ({"image": 3}, "is a int"),
+            ({"image": 3}, "is of type int"),
             ({"video": [picture]}, "no other kind"),
         ):
             with pytest.raises(ValueError, match=f"Prompt 1: .*{cause}"):

@@ -18,8 +18,9 @@ OTHER_NAMES = ["add_special_tokens", "max_completion_tokens", "chat_template_kwa
 
 @pytest.mark.parametrize("name", [*FIELDS, *OTHER_NAMES, "structured_outputs", "sampling_params"])
 def test_every_field_of_a_file_says_what_it_takes(name):
+    fields = {"sampling": {name: [[3]]}} if name == "priority" else {name: [[3]]}
     with pytest.raises(InvalidRequestError, match=rf"^{name} is \[\[3\]\]; it must be \w"):
-        make_request({"messages": HELLO, name: [[3]]}, {}, chat=False)
+        make_request({"messages": HELLO, **fields}, {}, chat=False)
 
 
 @pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(SamplingParams)])

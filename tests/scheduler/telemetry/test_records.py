@@ -12,6 +12,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from structlog.testing import capture_logs
 
 from phalanx import errors
+from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.api.grpc import records
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.telemetry.call_log import CallLog
@@ -46,7 +47,8 @@ def test_by_default_only_the_servers_failures_are_logged(error, is_accepted, out
 
 def test_a_bug_in_a_grpc_call_is_internal_and_has_the_id():
     async def method(_, context):
-        async with records.recorded(CallLog(Config("fake"), Counters()), "/s/Generate", context, "mine"):
+        request = pb.GenerateRequest(request_id="mine")
+        async with records.recorded(CallLog(Config("fake"), Counters()), "/s/Generate", context, request):
             raise KeyError("private")
 
     async def call():

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from phalanx.formats.chat_content import ImagePart
 from phalanx.scheduler.api.http.errors import FieldError
-from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, Body, Fields, Float32, Int32, Items
+from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, Body, CallersTool, Fields, Int32, Items
+from phalanx.scheduler.api.http.openai.requests import SamplingFields
 from phalanx.scheduler.frontend.prompts import Prompt
 from phalanx.scheduler.sampling import Constraint
 from phalanx.scheduler.text import conversation
@@ -79,8 +80,8 @@ class Turn(Fields):
             yield Message.of(self.role, parts, calls, "", "", "\n\n".join(filter(None, thoughts)))
 
 
-class AnthropicTool(Fields):
-    type: Literal["custom"] | None = Field(None, description="The server runs no tools of its own.")
+class AnthropicTool(CallersTool):
+    type: Literal["custom"] | None = None
     name: str
     description: str | None = None
     input_schema: dict[str, Any] | None = None
@@ -143,22 +144,18 @@ class CountRequest(Body):
         return [chat]
 
 
-class MessagesRequest(CountRequest):
+class MessagesRequest(SamplingFields, CountRequest):
     max_tokens: Int32
     stop_sequences: Items[str] | None = None
     stream: bool | None = None
-    temperature: Float32 | None = None
-    top_k: Int32 | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    cache_salt: str | None = None
-    priority: int | None = None
+    n: Literal[1] | None = None
     add_special_tokens: bool | None = None
     request_id: str | None = Field(None, description="Used if there is no X-Request-Id header.")
 
-    def sampling(self) -> dict[str, Any]:
-        names = "max_tokens", "temperature", "top_k", "top_p", "seed", "cache_salt", "priority"
-        given = {name: getattr(self, name) for name in names} | {"stop": self.stop_sequences}
+    def _own_sampling(self) -> dict[str, Any]:
+        given: dict[str, Any] = {"prompt_logprobs": None}
+        if self.stop_sequences:
+            given["stop"] = self.stop_sequences
         if wanted := (self.output_config and self.output_config.format) or self.output_format:
             given["constraint"] = Constraint("json_schema", json.dumps(wanted.json_schema, ensure_ascii=False))
-        return {name: value for name, value in given.items() if value is not None}
+        return given

@@ -61,6 +61,15 @@ class SamplingFields(Fields):
             require(len(given) <= 1024, "The size of logit_bias", len(given), "at most 1,024")
         return given
 
+    def sampling(self) -> dict[str, Any]:
+        """The fields of `Sampling` that are set."""
+        given = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        given |= {"stop": [self.stop] if isinstance(self.stop, str) else self.stop} | self._own_sampling()
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _own_sampling(self) -> dict[str, Any]:
+        raise NotImplementedError
+
 
 class GenerationRequest(SamplingFields, ConstraintFields, Body):
     stream: bool | None = None
@@ -74,13 +83,7 @@ class GenerationRequest(SamplingFields, ConstraintFields, Body):
         raise NotImplementedError
 
     def sampling(self) -> dict[str, Any]:
-        """The fields of `Sampling` that are set."""
-        given = {name: getattr(self, name) for name in SamplingFields.model_fields} | self._own_sampling()
-        given.update(stop=[self.stop] if isinstance(self.stop, str) else self.stop, constraint=self.constraint())
-        return {name: value for name, value in given.items() if value is not None}
-
-    def _own_sampling(self) -> dict[str, Any]:
-        raise NotImplementedError
+        return super().sampling() | {"constraint": self.constraint()}
 
 
 class CompletionRequest(GenerationRequest):

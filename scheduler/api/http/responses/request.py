@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.scheduler.api.http.errors import FieldError
 from phalanx.scheduler.api.http.openai.chats import Function
 from phalanx.scheduler.api.http.openai.constraints import ConstraintFields
-from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, Fields, Int32, Items
+from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, CallersTool, Fields, Int32, Items
 from phalanx.scheduler.api.http.openai.requests import GenerationRequest
 from phalanx.scheduler.frontend.prompts import Prompt
 from phalanx.scheduler.sampling import JSON_OBJECT, Constraint
@@ -33,6 +33,8 @@ class Item(Fields):
 
     def read(self, where: str) -> Message:
         match self.type:
+            case "message" if self.role and self.content is None:
+                raise FieldError(f"{where}.content", "is missing")
             case "message" if self.role:
                 return Message.of(self.role, parts_of(self.content, where))
             case "function_call" if self.name:
@@ -48,17 +50,9 @@ class Item(Fields):
         raise FieldError(f"{where}.type", f"is {self.type!r:.40}, which is not supported")
 
 
-class Tool(Function):
-    type: Literal["function"] = Field("function", description="The server runs no tools of its own.")
+class Tool(Function, CallersTool):
+    type: Literal["function"] = "function"
     strict: bool | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_hosted(cls, given: Any) -> Any:
-        """Or the complaint would be that it has no name."""
-        if isinstance(given, dict) and (kind := given.get("type", "function")) != "function":
-            raise FieldError("tools", f"has one of type {kind!r:.40}, and the server runs none; send only functions")
-        return given
 
 
 class ToolChoice(Fields):

@@ -74,7 +74,7 @@ def test_a_prompt_that_cannot_fit_is_refused_without_being_tokenised(served):
     [
         (["--chat-template", "{% if %}"], "--chat-template has an error on line 1"),
         (["--chat-template", "missing.jinja"], "missing.jinja: No such file"),
-        (["--no-enable-chunked-prefill"], "cannot be turned off"),
+        (["--enable-lora"], "there is no LoRA"),
         (["--api-key", ""], "--api-key must be"),
     ],
 )

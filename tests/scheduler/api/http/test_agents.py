@@ -91,8 +91,9 @@ def test_every_event_of_responses_is_in_openais_schema(server):
             {"input": [{"type": "item_reference", "id": "a"}]},
             "input[0] refers to an item, and this server stores nothing",
         ),
+        ({"input": [{"role": "user"}]}, "input[0].content is missing"),
         ({"background": True}, "background is not supported"),
-        ({"tools": [{"type": "web_search"}]}, "type 'web_search'"),
+        ({"tools": [{"type": "web_search"}]}, "tools has one of type 'web_search'"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0] is of type 'input_file'",
@@ -129,6 +130,12 @@ def test_a_loop_of_calls_over_anthropics_api(server):
     history = [*CHAT, {"role": "assistant", "content": first.content}, {"role": "user", "content": [result]}]
     last = client.create(messages=history, max_tokens=99, stop_sequences=["ree"], **options)
     assert (last.content[0].text, last.stop_reason, last.stop_sequence) == ("It is th", "stop_sequence", "ree")
+
+
+def test_anthropics_api_takes_the_settings_that_vllm_adds(server):
+    options = {"model": "m", "max_tokens": 150, "messages": CHAT, "tools": ANTHROPIC}
+    assert claude(server).messages.create(**options).usage.output_tokens < 150
+    assert claude(server).messages.create(**options, extra_body={"min_tokens": 150}).usage.output_tokens == 150
 
 
 def test_anthropics_errors_have_its_shape(server):

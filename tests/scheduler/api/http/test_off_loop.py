@@ -12,8 +12,8 @@ WATCHED = """
 import asyncio, json, os, threading
 from phalanx import cli
 from phalanx.scheduler import request
-from phalanx.scheduler.api.http.openai import routes, replies
-from phalanx.scheduler.api.http import bodies
+from phalanx.scheduler.api.http.openai import replies
+from phalanx.scheduler.api.http import bodies, routes
 
 turn, run = [0], asyncio.Handle._run
 def count_turn(handle):

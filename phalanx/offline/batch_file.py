@@ -1,6 +1,7 @@
 """OpenAI's batch files: checks the lines of one, makes their results, and knows those again."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +32,9 @@ class BatchFile:
 
     def call(self, index: int) -> Call:
         _, entry = self._entries[index]
-        return Call("POST", entry["url"], entry["body"])
+        # A table is saved with NaN for a gap. That is not null, which lifts a completion's limit of tokens.
+        body = {k: v for k, v in entry["body"].items() if not (isinstance(v, float) and math.isnan(v))}
+        return Call("POST", entry["url"], body)
 
     def record(self, index: int, outcome: Reply | Failure) -> Record:
         line, entry = self._entries[index]

@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -97,6 +98,13 @@ def test_a_batch_longer_than_the_queue_with_bad_lines(server, commands, files):
     for line, (cause, record, said) in enumerate(zip(bad, records[31:], result.stderr.splitlines(), strict=True), 33):
         assert cause in record["error"]["message"] and f"line {line}: {record['error']['message']}" in said
     assert [r["response"] and r["response"]["status_code"] for r in records[31:]] == [None] * 6 + [400, 404]
+
+
+def test_a_tables_gaps_leave_fields_unset(commands, files):
+    gaps = request("gaps", max_tokens=math.nan, seed=math.nan, ignore_eos=True)
+    save(files[0], [gaps, request("floats", max_tokens=3.0, ignore_eos=True)])
+    assert phalanx(*commands["run-batch"]).returncode == 0
+    assert [record["response"]["body"]["usage"]["completion_tokens"] for record in load(files[1])] == [16, 3]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from phalanx.errors import ConfigError, first_line
-from phalanx.host.encodings import decode_text
 from phalanx.host.flags import BOOLEANS, flag_fields, flag_name, kind_of
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, OTHER_NAMES, RULES
@@ -121,7 +120,7 @@ def _read_yaml(path: str) -> dict[Any, Any]:
     import yaml
 
     try:
-        content = yaml.safe_load(decode_text(Path(path).read_bytes()))
+        content = yaml.safe_load(Path(path).read_bytes())
     except yaml.MarkedYAMLError as error:
         line = f", on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"--config {path} is not YAML{line}: {error.problem}.") from None

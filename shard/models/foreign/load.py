@@ -8,7 +8,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.ops import Weight
-from phalanx.shard.models.architecture import STACKED_EXPERTS, Architecture, ExpertNames
+from phalanx.shard.models.architecture import Architecture, ExpertNames
 from phalanx.shard.models.foreign import modules
 from phalanx.shard.models.foreign.config import open_config
 from phalanx.shard.models.load_mlp import MlpReader
@@ -21,7 +21,7 @@ _ATTENTION = "phalanx"
 _EXPERT_LAYOUTS = (
     ExpertNames("", ("{}.gate_proj", "{}.up_proj"), "{}.down_proj"),
     ExpertNames("", ("{}.w1", "{}.w3"), "{}.w2"),
-    ExpertNames("", ("gate_up_proj",), "down_proj", STACKED_EXPERTS.stacked),
+    ExpertNames("", ("gate_up_proj",), "down_proj", stacked=True),
 )
 
 

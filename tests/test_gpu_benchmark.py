@@ -23,6 +23,7 @@ def load(monkeypatch):
     return importlib.import_module
 
 
+@pytest.mark.slow
 def test_a_rehearsal_measures_everything_and_leaves_nothing(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     flags = ["--shape", "tiny", "--device", "cpu", "--engines", "default", "transformers", "--output-json", "out.json"]

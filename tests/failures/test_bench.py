@@ -56,6 +56,7 @@ def test_a_cut_network_ends_the_group(bench):
     assert [row["cause"] for row in rows] == ["unreachable", "unreachable", "partitioned"]
 
 
+@pytest.mark.slow
 def test_every_fault_at_every_rank_is_blamed_and_streams_survive_it(bench):
     rows = bench("recover", "--only", ",".join(CAUSES))
     assert [(row["fault"], row["rank"], row["cause"], row["failed"], row["changed"]) for row in rows] == [
@@ -69,6 +70,7 @@ def test_streams_survive_several_faults_at_once(bench):
     assert [(row["failed"], row["changed"]) for row in rows] == [(0, 0)] * 4
 
 
+@pytest.mark.slow
 def test_streams_survive_cuts_and_shards_that_come_back_on_a_new_address(bench):
     rows = bench("recover", "--only", "new-address,cut,cut-peers")
     assert [(row["failed"], row["changed"]) for row in rows] == [(0, 0)] * 6

@@ -105,6 +105,7 @@ def test_a_second_fault_in_the_teardown_does_not_hide_the_first(deployment, tiny
     assert [shard["replaced"] for shard in deployment.crash_reports()[0]["shards"]] == [True, True]
 
 
+@pytest.mark.slow
 def test_slowness_is_no_fault(deployment, tiny):
     deployment.inject("slow", None, at="start")
     server = deployment.serve(tiny, "--on-failure", "exit", "--step-timeout", 2)

@@ -51,6 +51,7 @@ def test_a_recovery_keeps_unseeded_draws_and_loaded_weights_but_with_no_mirror_n
     assert server.status()["epoch"] == 2
 
 
+@pytest.mark.slow
 def test_a_fault_in_any_phase_names_its_rank_and_stacks_need_no_working_interpreter(deployment, tiny):
     # Over Gloo, the peer of a dead rank has an error of its own to report.
     server = deployment.serve(tiny, "-tp", 2, "--kernels", "reference")
@@ -105,6 +106,7 @@ def test_requests_that_arrive_in_a_recovery_are_served_and_a_drain_waits_for_it(
     assert server.wait() == 0
 
 
+@pytest.mark.slow
 def test_only_the_request_that_crashes_shards_fails(deployment, tiny):
     server = deployment.serve(tiny, "-tp", 2)
     server.wait_serving()

@@ -63,6 +63,7 @@ def test_a_shard_of_another_version_is_refused(deployment):
     assert "the scheduler 0.0.0" in caught.value.details()
 
 
+@pytest.mark.slow
 def test_any_start_order_standbys_and_a_shard_that_wakes_late(deployment, tiny):
     addresses = [f"127.0.0.1:{reserve_port()}" for _ in range(2)]
     # Gloo, whose abandoned collectives can still write when their peer wakes.

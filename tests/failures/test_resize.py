@@ -46,6 +46,7 @@ def _metrics(server):
     return {name.replace(f'model_name="{server.status()["model"]}"', ""): float(value) for name, value in lines}
 
 
+@pytest.mark.slow
 def test_what_an_operator_sees_and_does(tiny):
     calls = long_calls(2, shared=32, own=100, max_tokens=200)
     with FaultyDeployment() as deployment:

@@ -63,6 +63,7 @@ def test_three_stages_share_a_folder_and_go_on_past_a_failure(toy):
     assert "from an earlier run" in again.stderr
 
 
+@pytest.mark.slow
 def test_steps_that_hang_are_killed_in_time_and_keep_no_other_from_running(toy, load):
     toy.add_test("test_a", "assert 1 == 2, 'before the hang'", HANG)
     for lane in range(1, load("machine").Machine("", "").lanes):

@@ -31,6 +31,7 @@ _AT_LEAST = {
 }
 
 
+@pytest.mark.slow
 def test_no_step_reads_a_slot_that_is_stale_or_garbage():
     seen = Counter()
     for seed in range(SCHEDULES):

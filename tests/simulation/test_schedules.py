@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from phalanx.errors import QuarantinedError
 from tests.simulation.checks import check
 from tests.simulation.schedules import Schedule
@@ -84,6 +86,7 @@ def _was_carried_over(call, world):
     return finished and any(call.sequence.arrived_at < time < call.ended_at for time in world.times("fence"))
 
 
+@pytest.mark.slow
 def test_every_schedule_keeps_the_rules():
     seen = Counter()
     for seed in range(SCHEDULES):

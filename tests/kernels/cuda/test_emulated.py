@@ -18,6 +18,7 @@ from tests.kernels.cuda.test_sanitizer import TESTS as SANITIZED
 
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not shutil.which("g++"), reason="the emulator is built with g++")
+@pytest.mark.slow
 def test_the_gpu_tests_pass_on_the_emulator(tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings")
     pytest.importorskip("triton")

@@ -18,6 +18,7 @@ from tests.kernels.cases import make_layout, random_coded, random_tables
 from tests.kernels.cuda.compare import copy_to, random_quantized, reference
 from tests.kernels.cuda.machine_code import dump, usage
 
+pytestmark = pytest.mark.slow
 triton = pytest.importorskip("triton")
 attention = pytest.importorskip("phalanx.kernels.cuda.attention")
 grouped = pytest.importorskip("phalanx.kernels.cuda.grouped")

@@ -37,6 +37,7 @@ def running(processes):
     return list(filter(is_running, processes))
 
 
+@pytest.mark.slow
 def test_a_script(tiny):
     # Python 3.12 warns of any fork in a process with threads.
     with python("-Wignore:This process:DeprecationWarning", Path(__file__).with_name("caller.py"), tiny) as caller:

@@ -23,6 +23,11 @@ def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> N
         require(0 <= extreme < vocab_size, f"A token id in {name}", extreme, f"from 0 to {vocab_size - 1}")
 
 
+def cache_scope(tenant: str, cache_salt: str = "") -> str:
+    """Requests share cached prefixes and images only within one scope. No salt can spell another tenant's scope."""
+    return f"{len(tenant)}:{tenant}{cache_salt}"
+
+
 @dataclass(frozen=True)
 class Limits:
     """What a request is checked against."""
@@ -62,6 +67,8 @@ class Biases(NamedTuple):
 class Shared:
     """What all the completions of a call have in common, worked out once. Its identity stands for the call."""
 
+    tenant: str
+    """The name of its caller's API key. Empty on a server with no keys."""
     end_token_ids: Set[int]
     biases: Biases | None
     early_biases: Biases | None
@@ -112,8 +119,9 @@ def new_request(
     sampling: Sampling,
     limits: Limits,
     seeds: random.Random | None = None,
+    tenant: str = "",
 ) -> Request:
-    return new_requests(request_id, [prompt], sampling, limits, seeds)[0]
+    return new_requests(request_id, [prompt], sampling, limits, seeds, tenant)[0]
 
 
 def new_requests(
@@ -122,6 +130,7 @@ def new_requests(
     sampling: Sampling,
     limits: Limits,
     seeds: random.Random | None,
+    tenant: str = "",
 ) -> list[Request]:
     """The first completion of each of a call's prompts."""
     require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
@@ -131,7 +140,7 @@ def new_requests(
         check_token_ids(name, listed, limits.vocab_size)
         sampling = replace(sampling, **{name: token_set(listed)})  # type: ignore[arg-type]
     check_token_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
-    shared, requests = _share(sampling, limits), []
+    shared, requests = _share(sampling, limits, tenant), []
     for given in prompts:
         prompt, images = _fit(given if isinstance(given, Illustrated) else Illustrated(given), sampling, limits)
         contents = b"".join([prompt.tobytes(), *(placed.image.digest for placed in images)])
@@ -153,17 +162,19 @@ def new_requests(
     return requests
 
 
-def _share(sampling: Sampling, limits: Limits) -> Shared:
+def _share(sampling: Sampling, limits: Limits, tenant: str) -> Shared:
     # A grammar that is complete allows nothing but an end token.
     eos_token_ids = () if sampling.ignore_eos and not sampling.constraint else limits.eos_token_ids
     end_token_ids = token_set([*sampling.stop_token_ids, *eos_token_ids])
     bans = dict.fromkeys(end_token_ids if sampling.min_tokens else (), -math.inf)
+    scope = cache_scope(tenant, sampling.cache_salt).encode(errors="surrogatepass")
     return Shared(
+        tenant=tenant,
         end_token_ids=end_token_ids,
         biases=Biases.of(sampling.logit_bias),
         early_biases=Biases.of({**sampling.logit_bias, **bans}),
         mask_bytes=4 * -(-limits.vocab_size // 32) if sampling.constraint or sampling.is_sifted else 0,
-        salt=hashlib.sha256(sampling.cache_salt.encode(errors="surrogatepass")).digest(),
+        salt=hashlib.sha256(scope).digest(),
         digest=hashlib.blake2b(repr(sampling).encode()).digest(),
     )
 

@@ -73,6 +73,7 @@ class Sampling:
     allowed_token_ids: Collection[int] = ()
     cache_salt: str = ""
     priority: int = 0
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         # NaN fails every one of these comparisons.

@@ -10,18 +10,19 @@ import contextlib
 import contextvars
 import functools
 import random
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from phalanx.errors import OverloadedError
 from phalanx.scheduler.config import Config
+from phalanx.scheduler.frontend.admission import Admission
 from phalanx.scheduler.frontend.call_stream import CallStream, read_within
 from phalanx.scheduler.frontend.guidance import Guidance
 from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
-from phalanx.scheduler.request import Request, check_token_ids, new_requests, resume
+from phalanx.scheduler.request import Request, cache_scope, check_token_ids, new_requests, resume
 from phalanx.scheduler.runtime.door import Door, Served
 from phalanx.scheduler.runtime.pacer import Pacer
 from phalanx.scheduler.sampling import Sampling, require
@@ -71,9 +72,7 @@ class Frontend:
         # Huge prompts queue apart, so that they delay only each other.
         self._tokenizers = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize-long")
         self._waiting_characters = [0, 0]
-        self._open = 0
-        """Completions, from before they are tokenised until they have been read."""
-        self._idle = asyncio.Event()
+        self._admission = Admission(config, door.served)
         self._seeds = None if self.config.seed is None else random.Random(self.config.seed)
         self._grammars: Grammars | None = None
 
@@ -106,10 +105,10 @@ class Frontend:
             defaults = {name: value for name, value in defaults.items() if name != "max_tokens"}
         return Sampling(**{**defaults, **given})
 
-    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+    async def tokenize(self, record: CallRecord, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
         """The result may be longer than the context."""
         self.served()
-        images = await self.prompts.load_images(prompt)
+        images = await self.prompts.load_images(prompt, cache_scope(record.tenant))
         encode = functools.partial(self.prompts.encode, prompt, images, add_special_tokens, None)
         return list((await self.off_loop(size_of(prompt, images), encode)).token_ids)
 
@@ -139,7 +138,7 @@ class Frontend:
 
         def work() -> Call:
             encoded = (self.prompts.encode(prompt, images, add_special_tokens, sampling) for prompt in prompts)
-            firsts = new_requests(record.id, encoded, sampling, limits, self._seeds)
+            firsts = new_requests(record.id, encoded, sampling, limits, self._seeds, record.tenant)
             requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
             tail, markers = (tokenizer.decode(firsts[0].prompt[-_TAIL_TOKENS:]), plan.markers) if plan else ("", ())
             outputs = [
@@ -149,12 +148,12 @@ class Frontend:
             guidance = Guidance(firsts[0].sampling, plan and plan.prelude(tail), tokenizer, limits)
             return Call(record, outputs, guidance, placement.weights_id)
 
-        with self._opening(count):
+        with self._admission.holding(record.tenant, count):
             if isinstance(chat := prompts[0], Conversation):
                 planning = functools.partial(self._plan, chat, sampling)
                 plan = await self.off_loop(INLINE_CHARACTERS * bool(chat.tools), planning)
                 sampling = plan.sampling
-            images = await self.prompts.load_images(prompts[0], sampling.cache_salt)
+            images = await self.prompts.load_images(prompts[0], cache_scope(record.tenant, sampling.cache_salt))
             size = sum(size_of(prompt, images) for prompt in prompts) + 50 * (count + len(resumed))
             call = await self.off_loop(size + _settings_size(sampling), work)
             # The caller's own lists are far larger than what its requests keep of them.
@@ -175,7 +174,7 @@ class Frontend:
     async def generate(self, call: Call) -> AsyncIterator[CallStream]:
         """Entering queues the call, or raises. Leaving cancels what is left of it."""
         stream = CallStream(self._door, self._pacer)
-        with self._opening(len(call.requests)), contextlib.closing(stream):
+        with self._admission.holding(call.record.tenant, len(call.requests)), contextlib.closing(stream):
             for output in call.outputs:
                 timing = RequestTiming(self._counters, output.request, call.record.arrived_at)
                 stream.start(output, timing, call.guidance.new_guide(self._started_grammars()))
@@ -202,9 +201,7 @@ class Frontend:
         """Waits for readers first: a request is over for the engine before its last tokens have been sent."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while self._open:
-                    self._idle.clear()
-                    await self._idle.wait()
+                await self._admission.wait_until_idle()
         for executor in self._tokenizers:
             executor.shutdown(wait=False, cancel_futures=True)
         await self.prompts.close()
@@ -219,18 +216,6 @@ class Frontend:
     def _started_grammars(self) -> Grammars:
         self._grammars = self._grammars or Grammars(self.served().tokenizer, self.prompts.limits)
         return self._grammars
-
-    @contextlib.contextmanager
-    def _opening(self, count: int) -> Iterator[None]:
-        """Bounds what the engine's queue does not: calls that are being prepared, or are finished and unread."""
-        if self._open + count > 2 * (self.config.max_queued_requests + self.served().placement.limits.max_seqs):
-            raise OverloadedError(f"{self._open:,} requests are open; try later, or raise --max-queued-requests.")
-        self._open += count
-        try:
-            yield
-        finally:
-            self._open -= count
-            self._idle.set()
 
 
 def _settings_size(sampling: Sampling) -> int:

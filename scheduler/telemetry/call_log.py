@@ -36,6 +36,8 @@ class CallRecord:
     def __init__(self, api: str, route: str, headers: Iterable[tuple[str, Any]]) -> None:
         self.api = api
         self.route = route
+        self.tenant = ""
+        """The name of the caller's API key. Empty on a server with no keys."""
         self.arrived_at = time.monotonic()
         self.trace_headers: dict[str, list[str]] = {}
         self.id = ""

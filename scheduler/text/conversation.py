@@ -12,7 +12,7 @@ from phalanx.formats.chat_content import ImagePart, text_of
 from phalanx.scheduler.sampling import require
 from phalanx.scheduler.text.templates.images import MARKER
 
-MAX_MESSAGES, MAX_TOOLS = 65_536, 128
+MAX_MESSAGES, MAX_TOOLS = 65_536, 1024
 _MAX_JSON = 1 << 20
 _MAX_ROLE = 64
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
@@ -40,6 +40,8 @@ class Tool:
     name: str
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    strict: bool = False
+    """Whether a call's arguments must match `parameters`, even in a call that the model chooses to make."""
 
 
 @dataclass(frozen=True)
@@ -140,8 +142,9 @@ class Conversation:
 
     def template_arguments(self) -> dict[str, Any]:
         """For transformers' apply_chat_template."""
+        shown = ("name", "description", "parameters")
         tools = [
-            {"type": "function", "function": {key: value for key, value in vars(tool).items() if value}}
+            {"type": "function", "function": {key: value for key in shown if (value := getattr(tool, key))}}
             for tool in self.tools
         ]
         opens_turn = self.add_generation_prompt

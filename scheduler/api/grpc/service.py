@@ -40,11 +40,11 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
                 await context.write(await self._write(call, delta, message))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._recorded("Tokenize", context, message):
+        async with self._recorded("Tokenize", context, message) as record:
             prompt: Any = await self._read_prompt(
                 message, ("prompt", "messages", *["token_ids"] * bool(message.images))
             )
-            token_ids = await self._frontend.tokenize(prompt, _add_special_tokens(message))
+            token_ids = await self._frontend.tokenize(record, prompt, _add_special_tokens(message))
         return pb.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:

@@ -96,7 +96,7 @@ class _Routes:
         async with self._bodies.read(request, CountRequest.model_validate) as body, while_connected(request.receive):
             self._name(body.model)
             (prompt,) = await self._frontend.off_loop(_cost(request), body.prompts)
-            return _json({"input_tokens": len(await self._frontend.tokenize(prompt))})
+            return _json({"input_tokens": len(await self._frontend.tokenize(record_of(request.scope), prompt))})
 
     async def models(self, _: Request) -> Response:
         """Lists each name of the one model."""
@@ -112,7 +112,7 @@ class _Routes:
         async with self._bodies.read(request, TokenizeRequest.model_validate) as body, while_connected(request.receive):
             self._name(body.model)
             prompt = await frontend.off_loop(_cost(request), body.input)
-            tokens = await frontend.tokenize(prompt, body.add_special_tokens)
+            tokens = await frontend.tokenize(record_of(request.scope), prompt, body.add_special_tokens)
             _, placement, tokenizer = frontend.served()
 
             def write() -> Response:

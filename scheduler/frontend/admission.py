@@ -1,0 +1,33 @@
+"""Bounds the completions that the engine's queue does not: those being prepared, and those finished and unread."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+
+from phalanx.errors import OverloadedError
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.runtime.door import Served
+
+
+class Admission:
+    def __init__(self, config: Config, served: Callable[[], Served]) -> None:
+        self._config, self._served = config, served
+        self._open = 0
+        """Completions, from before they are tokenised until they have been read."""
+        self._idle = asyncio.Event()
+
+    @contextlib.contextmanager
+    def holding(self, tenant: str, count: int) -> Iterator[None]:
+        if self._open + count > 2 * (self._config.max_queued_requests + self._served().placement.limits.max_seqs):
+            raise OverloadedError(f"{self._open:,} requests are open; try later, or raise --max-queued-requests.")
+        self._open += count
+        try:
+            yield
+        finally:
+            self._open -= count
+            self._idle.set()
+
+    async def wait_until_idle(self) -> None:
+        while self._open:
+            self._idle.clear()
+            await self._idle.wait()

@@ -33,6 +33,10 @@ class QuarantinedError(PhalanxError):
     """The request crashed the shards repeatedly, even when run alone."""
 
 
+class NotFiniteError(PhalanxError):
+    """The model's logits for the request are NaN or infinite, so no token can be sampled."""
+
+
 class UnauthenticatedError(PhalanxError):
     """The API key is missing or wrong."""
 

@@ -52,7 +52,7 @@ groups:
 
       - alert: PhalanxRequestsFailing
         expr: |
-          sum by (instance) (rate(phalanx_requests_total{job="phalanx", outcome="failed"}[5m]))
+          sum by (instance) (rate(phalanx_requests_total{job="phalanx", outcome=~"failed|not_finite"}[5m]))
             / sum by (instance) (rate(phalanx_requests_total{job="phalanx"}[5m])) > 0.01
         for: 2m
         labels: {severity: critical}

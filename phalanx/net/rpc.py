@@ -26,6 +26,8 @@ STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.QuarantinedError: grpc.StatusCode.FAILED_PRECONDITION,
+    # Not INTERNAL, which a client takes for a crashed server, and retries.
+    errors.NotFiniteError: grpc.StatusCode.DATA_LOSS,
     errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
     errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
 }

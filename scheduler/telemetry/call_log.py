@@ -29,6 +29,7 @@ _OUTCOMES: dict[type, str] = {
     errors.OverloadedError: "overloaded",
     errors.UnavailableError: "unavailable",
     errors.QuarantinedError: "quarantined",
+    errors.NotFiniteError: "not_finite",
 }
 
 
@@ -78,7 +79,7 @@ class CallRecord:
         outcome = next((_OUTCOMES[base] for base in type(error).__mro__ if base in _OUTCOMES), "failed")
         if outcome == "unavailable" and self.is_accepted:
             outcome = "failed"
-        if outcome in ("failed", "quarantined") and not self.outcome:
+        if outcome in ("failed", "quarantined", "not_finite") and not self.outcome:
             self.error = error
         self.end(outcome)
 

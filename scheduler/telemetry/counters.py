@@ -10,7 +10,7 @@ APIS = ("openai", "grpc", "vllm_grpc")
 OUTCOMES = (
     *("ok", "cancelled", "timeout"),
     *("invalid", "unauthenticated", "overloaded", "unavailable"),
-    *("quarantined", "failed"),
+    *("quarantined", "not_finite", "failed"),
 )
 
 # All but the last are vLLM's bounds, so that its histograms and ours can be added up.

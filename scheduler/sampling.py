@@ -74,6 +74,8 @@ class Sampling:
     cache_salt: str = ""
     priority: int = 0
     thinking_token_budget: int | None = None
+    has_strict_calls: bool = False
+    """Whether the reply may call a strict tool. No caller sets it: it follows from the conversation."""
 
     def __post_init__(self) -> None:
         # NaN fails every one of these comparisons.
@@ -107,6 +109,15 @@ class Sampling:
             require(1 <= length <= 256, "The length of one of bad_words", length, "from 1 to 256")
         require(len(self.cache_salt) <= 1024, "The length of cache_salt", len(self.cache_salt), "at most 1,024")
         require(-(2**63) <= self.priority < 2**63, "priority", self.priority, "a signed 64-bit integer")
+        budget = self.thinking_token_budget
+        require(-1 <= (budget or 0) < 2**31, "thinking_token_budget", budget, "from 0 to 2^31 - 1, or -1 for no limit")
+
+    @property
+    def unmasked_tokens(self) -> int | None:
+        """How many tokens of a completion are sure to need no mask. None if no token needs one."""
+        if self.constraint or self.is_sifted or self.has_strict_calls:
+            return 0
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
 
     @property
     def is_sifted(self) -> bool:

@@ -71,6 +71,8 @@ class Graphs(Eager):
         self.sizes = [size for size in self.sizes if path not in (None, size.path)]
         for size in self._graphs.keys() - self.sizes:
             self._graphs.pop(size).reset()
+        # torch asserts if a pool is used after its last graph has gone, or after a capture into it has failed.
+        self._pool = torch.cuda.graph_pool_handle()
 
     def _run(self, size: Size, tokens: int, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
         """For one size, `forward` must always read the same addresses. Rows after the first `tokens` are padding."""
@@ -86,6 +88,8 @@ class Graphs(Eager):
         return self._replay(size)
 
     def _capture_and_check(self, size: Size, tokens: int, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+        # A fault during a check is blamed on the graph, so the steps before this one must have ended.
+        self._wait_for_device(staging)
         self._findings.checking(size.path)
         replayed = None
         failed = not self._capture(size, forward)
@@ -112,13 +116,17 @@ class Graphs(Eager):
         """Whether this rank objects, and whether any does. Waits for the device."""
         own = objects.float().view(1, 1)
         votes = staging.download(torch.cat([own, self._group.all_reduce(own.clone())]))
+        self._wait_for_device(staging)
+        return bool(votes[0]), bool(votes[1])
+
+    def _wait_for_device(self, staging: Staging) -> None:
+        """Polls, so that an abort can end the wait."""
         staging.seal()
         while not staging.is_done():
             self._group.check()
             time.sleep(_POLL_S)
         # An aborted collective ends with garbage.
         self._group.check()
-        return bool(votes[0]), bool(votes[1])
 
     def _replay(self, size: Size) -> Tensor:
         self._group.replay(self._graphs[size].replay)
@@ -132,8 +140,6 @@ class Graphs(Eager):
         except Exception as error:
             # If the device itself is broken, its next use says so.
             self._findings.failed(size.path, f"a step of {size.tokens} tokens cannot be captured: {explain(error)}")
-            # torch may still take the old pool to be in a capture.
-            self._pool = torch.cuda.graph_pool_handle()
             return False
         log.debug("Captured a CUDA graph", **size._asdict())
         return True

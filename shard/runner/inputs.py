@@ -136,7 +136,8 @@ class InputBuffer:
     def made_up(self, size: Size, first_token: int, previous: Tensor, staging: Staging) -> Inputs:
         """Inputs for a graph that touch no block of the scheduler's, and that the next step knows nothing of.
 
-        All sequences are starts of one short text, so they can share a block: they write the same values to it.
+        All sequences are starts of one short text, so they can share a block. Only one row writes each slot: rows of
+        one token can differ in their last bits, and which of them a later read found would be left to chance.
         """
         longest = min(BLOCK_SIZE, self._limits.max_model_len, size.tokens)
         spans = [range(index % longest, index % longest + 1) for index in range(size.sequences)]
@@ -145,7 +146,7 @@ class InputBuffer:
         token_ids = array("i", [(first_token + p) % self._limits.vocab_size for span in spans for p in span])
         lengths = [len(span) for span in spans], [span.stop for span in spans]
         tables = array("i", [self._num_blocks + 1] * len(spans))
-        return self._write(token_ids, *lengths, tables, [], pb.StepRequest(), previous, staging, size)
+        return self._write(token_ids, *lengths, tables, [], pb.StepRequest(), previous, staging, size, shared=True)
 
     def _write(
         self,
@@ -158,11 +159,17 @@ class InputBuffer:
         previous: Tensor,
         staging: Staging,
         size: Size | None,
+        shared: bool = False,
     ) -> Inputs:
+        """With `shared`, a row whose slot an earlier row has writes to the padding's slot."""
+        padding_slot = self._num_blocks * BLOCK_SIZE
         tokens = len(token_ids)
         query_starts = [0, *accumulate(query_lens)]
         table_starts = [0, *accumulate([-(-length // BLOCK_SIZE) for length in context_lens[:-1]])]
         positions, slots = _places(query_lens, context_lens, table_starts, tables)
+        if shared:
+            writers = {slot: row for row, slot in reversed(list(enumerate(slots)))}
+            slots = [slot if writers[slot] == row else padding_slot for row, slot in enumerate(slots)]
         if self._rope and self._rope.varies:
             least_lens = np.zeros(len(query_lens), np.int32)
             least_lens[: len(step.rope_lens) // 4] = ints(step.rope_lens)
@@ -174,7 +181,7 @@ class InputBuffer:
             rows, sequences = size.tokens - tokens, size.sequences - len(query_lens)
             token_ids.extend([0] * rows)
             positions += [0] * rows
-            slots += [self._num_blocks * BLOCK_SIZE] * rows
+            slots += [padding_slot] * rows
             # A decode's padding is sequences of one token. A prefill's is empty sequences, and rows that are in none.
             length = int(size.kind == "decode")
             query_starts += [tokens + length * (index + 1) for index in range(sequences)]

@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from types import SimpleNamespace
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -73,6 +74,8 @@ def stand_in_for_graphs(monkeypatch):
             return function(*arguments, **options or {})
 
         def capture_begin(self, pool, capture_error_mode):
+            assert pool.users != 0, "torch asserts when a pool is used after its last graph has gone"
+            self.pool, pool.users = pool, (pool.users or 0) + 1
             history.append("begin")
             capturing.append(self.__enter__())
 
@@ -88,6 +91,7 @@ def stand_in_for_graphs(monkeypatch):
         def reset(self):
             history.append("reset")
             self.calls = None
+            self.pool.users -= 1
 
     def recorded_forward(decoder, token_ids, layout, caches, group, rows=None):
         if not capturing:
@@ -100,7 +104,7 @@ def stand_in_for_graphs(monkeypatch):
 
     monkeypatch.setattr(Decoder, "forward", recorded_forward)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: SimpleNamespace(users=None))
     return history
 
 

@@ -7,7 +7,9 @@ import torch
 
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group, GroupAbortedError
-from phalanx.shard.runner.graph_sizes import commonest_first, graph_sizes, smallest_fit
+from phalanx.shard.device.staging import Staging
+from phalanx.shard.runner.graph_sizes import Size, commonest_first, graph_sizes, smallest_fit
+from phalanx.shard.runner.inputs import InputBuffer
 from tests.shard.stand_ins import GraphSafeOps, greedy_step, new_runner, packed, stand_in_for_graphs
 
 CAPTURE = pb.StepRequest(captures_graph=True)
@@ -97,6 +99,35 @@ def test_a_bad_graph_changes_no_token_and_costs_only_its_kind(tiny, history, mon
     assert history.count("reset") == 1
 
 
+def test_the_other_kind_is_captured_after_the_only_graph_has_failed_its_check(tiny, history, monkeypatch):
+    runner = joined(tiny, findings=(findings := mock.Mock()))
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
+        runner.launch(CAPTURE).wait()
+    while runner.launch(CAPTURE).wait().lacks_graphs:
+        pass
+    assert [call.args[0] for call in findings.failed.call_args_list] == ["graphs:prefill"]
+    assert findings.proven.call_count == 4
+
+
+def test_a_graph_is_not_blamed_for_an_earlier_step_that_hangs(tiny, history, monkeypatch):
+    runner = joined(tiny, group := Group(), findings := mock.Mock())
+    monkeypatch.setattr(Staging, "is_done", lambda staging: group.abort())
+    with pytest.raises(GroupAbortedError):
+        runner.launch(greedy_step([[1]], [1], [[0]]))
+    assert (findings.mock_calls, history) == ([], [])
+
+
+@pytest.mark.parametrize("size", [Size("decode", 40, 40), Size("prefill", 64, 8)], ids=str)
+def test_one_row_writes_each_slot_that_a_made_up_step_reads(size):
+    limits, cpu = (
+        pb.Slice(max_model_len=64, max_num_batched_tokens=64, max_num_seqs=40, vocab_size=9),
+        torch.device("cpu"),
+    )
+    slots = InputBuffer(limits, 3, cpu).made_up(size, 1, torch.zeros(0), Staging(cpu)).layout.slots
+    assert slots.tolist() == [*range(64, 80), *[48] * (size.tokens - 16)]
+
+
 def test_a_later_epoch_repeats_no_check_and_no_failure(tiny, history):
     runner, findings = joined(tiny), mock.Mock()
     runner.leave()
@@ -120,8 +151,7 @@ def test_readiness_waits_for_no_capture_and_no_graph_outlives_its_epoch(tiny, hi
 
 
 def test_an_abort_ends_a_capture_and_its_graph_is_destroyed(tiny, history):
-    runner = joined(tiny, group := Group())
-    group.abort()
+    runner = joined(tiny, group := Group(), mock.Mock(checking=lambda path: group.abort()))
     with pytest.raises(GroupAbortedError):
         runner.launch(greedy_step([[1]], [1], [[0]]))
     runner.leave()

@@ -77,6 +77,8 @@ def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
     is_plain = wanted.reference_kernels or WHOLE_BACK_END in avoided
     if wanted.gpu:
         torch.cuda.set_device(device := torch.device("cuda", _gpu_uuids().index(wanted.gpu)))
+        # cuDNN builds a plan for each new shape, so each new size of picture would stall every stream.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if is_plain:
         ops: Ops = ReferenceOps(device, dtype)
     elif wanted.gpu:

@@ -91,6 +91,8 @@ class DeviceCopier(HostCopier):
         self._saves.put(_Save(step, slots, places, computed))
 
     def _work(self) -> None:
+        # A new thread is on GPU 0. Leaving a stream would switch back there, and make a context of half a gigabyte.
+        torch.cuda.set_device(self._ops.device)
         while (save := self._saves.get()) and not self._closing.is_set():
             try:
                 with torch.cuda.stream(self._stream):

@@ -26,7 +26,14 @@ def stand_in_for_streams(monkeypatch):
     (is_moving := threading.Event()).set()
     monkeypatch.setattr(torch.cuda, "Event", lambda: SimpleNamespace(record=lambda: None, query=is_moving.is_set))
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    current = threading.local()
+
+    def use_stream(stream):
+        assert hasattr(current, "device"), "a thread that has chosen no GPU would make a context on GPU 0"
+        return contextlib.nullcontext()
+
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(current, "device", device))
+    monkeypatch.setattr(torch.cuda, "stream", use_stream)
     return is_moving
 
 

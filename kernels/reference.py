@@ -12,6 +12,9 @@ from phalanx.protos import BLOCK_SIZE
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
+KEYS_AT_ONCE, SCORES_AT_ONCE = 4096, 1 << 24
+"""Attention works in pieces. All the scores of a long prefill would take tens of gigabytes, and these take 64 MiB."""
+
 
 def _mix(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
     """The SplitMix64 finaliser."""
@@ -30,15 +33,36 @@ def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
-def _softened_attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, softening: Softening) -> Tensor:
-    keys, values = (part.repeat_interleave(len(queries) // len(keys), 0) for part in (keys, values))
-    scores = queries @ keys.mT
-    if softening.cap:
-        scores = (scores / softening.cap).tanh_() * softening.cap
-    total = scores.masked_fill_(~visible, -torch.inf).logsumexp(-1, keepdim=True)
+def _attend(queries: Tensor, first: int, cache: KVCache, table: Tensor, window: int, softening: Softening) -> Tensor:
+    """Scaled float32 queries [H, Q, D] at the positions from `first`, over one sequence's blocks -> [H, Q, D].
+
+    It takes the keys a piece at a time with a running softmax, so its memory does not grow with the context.
+    """
+    heads, count, size = queries.shape
+    stop, grouped = first + count, queries.reshape(cache.kv_heads, -1, size)
+    positions = torch.arange(first, stop, device=queries.device)
+    # A finite start keeps a row free of NaN while every key so far is hidden from it.
+    largest = queries.new_full([heads, count, 1], torch.finfo(torch.float32).min)
+    total, output = torch.zeros_like(largest), torch.zeros_like(queries)
     if softening.sinks is not None:
-        total = total.logaddexp(softening.sinks.float()[:, None, None])
-    return scores.sub_(total).exp_() @ values
+        largest, total = largest.maximum(softening.sinks.float()[:, None, None]), total + 1
+    oldest = max(first + 1 - window, 0) if window else 0
+    for start in range(oldest // BLOCK_SIZE * BLOCK_SIZE, stop, KEYS_AT_ONCE):
+        end = min(start + KEYS_AT_ONCE, stop)
+        blocks = table[start // BLOCK_SIZE : -(-end // BLOCK_SIZE)]
+        keys, values = (
+            part[blocks].transpose(0, 1).flatten(1, 2)[:, : end - start].float() for part in (cache.keys, cache.values)
+        )
+        scores = (grouped @ keys.mT).view(heads, count, -1)
+        if softening.cap:
+            scores.div_(softening.cap).tanh_().mul_(softening.cap)
+        distance = positions[:, None] - torch.arange(start, end, device=queries.device)
+        scores.masked_fill_((distance < 0) | (distance >= min(window or stop, stop)), -torch.inf)
+        before, largest = largest, largest.maximum(scores.amax(-1, keepdim=True))
+        weights, decay = scores.sub_(largest).exp_(), (before - largest).exp()
+        total = total * decay + weights.sum(-1, keepdim=True)
+        output = output * decay + (weights.view(cache.kv_heads, -1, end - start) @ values).view(heads, count, size)
+    return output / total
 
 
 class ReferenceOps(Ops):
@@ -141,30 +165,16 @@ class ReferenceOps(Ops):
         self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0, softening: Softening = PLAIN
     ) -> Tensor:
         queries = qkv.view(len(qkv), -1, cache.head_size)[:, : -2 * cache.kv_heads]
-        starts = layout.query_starts.tolist()
-        outputs = []
-        for s, (length, first) in enumerate(
-            zip(layout.context_lens.tolist(), layout.table_starts.tolist(), strict=True)
-        ):
-            if not length:
-                continue
-            rows = slice(starts[s], starts[s + 1])
-            table = layout.block_tables[first : first + -(-length // BLOCK_SIZE)]
-            keys, values = (
-                part[table].transpose(0, 1).flatten(1, 2)[:, :length].float() for part in (cache.keys, cache.values)
-            )
-            positions = torch.arange(length, device=self.device)
-            distance = positions[starts[s] - starts[s + 1] :, None] - positions
-            visible = (distance >= 0) & (distance < (window or length))
-            own = queries[rows].transpose(0, 1).float()
-            if softening.cap or softening.sinks is not None:
-                output = _softened_attention(own * scale, keys, values, visible, softening)
-            else:
-                output = functional.scaled_dot_product_attention(
-                    own, keys, values, visible, scale=scale, enable_gqa=True
-                )
-            outputs.append(output.transpose(0, 1).flatten(1))
-        return functional.pad(torch.cat(outputs), (0, 0, 0, len(qkv) - starts[-1])).to(qkv.dtype)
+        starts, output = layout.query_starts.tolist(), torch.zeros_like(queries, memory_format=torch.contiguous_format)
+        sequences = zip(layout.context_lens.tolist(), layout.table_starts.tolist(), strict=True)
+        for s, (length, table_start) in enumerate(sequences):
+            table = layout.block_tables[table_start:]
+            at_once = max(SCORES_AT_ONCE // (queries.shape[1] * min(max(length, 1), KEYS_AT_ONCE)), 1)
+            for start in range(starts[s], starts[s + 1], at_once):
+                rows, first = slice(start, min(start + at_once, starts[s + 1])), length - (starts[s + 1] - start)
+                own = queries[rows].transpose(0, 1).float() * scale
+                output[rows] = _attend(own, first, cache, table, window, softening).transpose(0, 1)
+        return output.flatten(1)
 
     def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
         blocks, offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE

@@ -9,16 +9,19 @@ import torch
 from phalanx.errors import ConfigError, first_line
 from phalanx.host.logs import log
 from phalanx.host.resources import available_memory
+from phalanx.kernels.reference import KEYS_AT_ONCE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.devices import is_out_of_memory
 from phalanx.shard.runner.inputs import SPARE_BLOCKS
 from phalanx.shard.runner.runner import Runner
-from phalanx.shard.runner.warmup import StandInGroup, largest_step
+from phalanx.shard.runner.warmup import StandInGroup, largest_step, trial_step
 
 _CPU_CACHE_BYTES = 4 << 30
 # What the profiling pass cannot see, since it is allocated later and outside torch.
 _NCCL_BYTES = 1 << 30
 _BYTES_PER_GRAPH = 32 << 20
+_LONG_CONTEXT = 4 * KEYS_AT_ONCE
+"""Attention's safe path takes more memory for a long context than for many short ones, up to a few of its pieces."""
 _POLL_S, _LONGEST_WAIT_S = 0.05, 20
 _SLACK_BYTES = 256 << 20
 """Contexts differ a little in size."""
@@ -118,7 +121,7 @@ def cpu_cache_bytes(block_bytes: int, local_ranks: int) -> int:
 
 
 def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
-    """Runs the largest step, and gives the cache what that leaves of our share of the GPU."""
+    """Runs the largest step and a long context, and gives the cache what they leave of our share of the GPU."""
     device, limits = runner.ops.device, runner.slice
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
@@ -128,6 +131,8 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
         if runner.images:
             runner.images.fill_for_profile()
         runner.launch(largest_step(limits)).wait()
+        context = min(limits.max_model_len, _LONG_CONTEXT)
+        runner.launch(trial_step([min(limits.max_num_batched_tokens, context)], [context])).wait()
         runner.leave()
     peak = torch.cuda.max_memory_reserved(device)
     torch.cuda.empty_cache()

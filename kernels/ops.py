@@ -6,7 +6,7 @@ Activations are contiguous and in `Ops.activation_dtype`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -162,6 +162,10 @@ class Ops(ABC):
     def pack_expert(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
         """For `join_experts`."""
         return self.pack_quantized(matrix, bias) if isinstance(matrix, Quantized) else self.pack(matrix, bias)
+
+    def pack_experts(self, shares: Iterable[tuple[Tensor | Quantized, Tensor | None]], count: int) -> Experts:
+        """Packs and joins `count` matrices, each with its bias. They must have one shape and coding."""
+        return self.join_experts([self.pack_expert(matrix, bias) for matrix, bias in shares])
 
     @abstractmethod
     def join_experts(self, weights: list[Weight]) -> Experts:

@@ -16,6 +16,7 @@ class Quantized:
     with columns whose value is zero.
 
     With `is_float` a code is a minifloat, E4M3 or E2M1 by its bits. The zeros are then 0, and the scales float32.
+    E2M1's scales are 0 or powers of two, as in MXFP4.
     """
 
     codes: Tensor  # uint8 [rows, groups * group_size], each below 2**bits

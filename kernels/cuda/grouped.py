@@ -10,6 +10,9 @@ Speed: in decode, the bandwidth of the chosen experts. In prefill the tiles, whi
 
 # mypy: allow-untyped-decorators
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -20,6 +23,24 @@ from phalanx.kernels.ops import Weight
 from phalanx.kernels.safe_linear import Codes
 
 _PARTS = tl.constexpr(5)
+_ALIGNMENT_BYTES = 128
+
+
+def stack(weights: Iterable[Weight], count: int) -> list[Weight]:
+    """Moves `count` weights, one at a time, into one allocation for each of their parts.
+
+    torch cuts allocations of 1 to 10 MiB from segments of 20, so separate experts can waste a tenth of the GPU.
+    """
+    banks: dict[str, Tensor] = {}
+    moved = []
+    for expert, weight in enumerate(weights):
+        parts = {name: part for name, part in vars(weight).items() if isinstance(part, Tensor)}
+        for name, part in parts.items():
+            if not expert:
+                banks[name] = part.new_empty(count, part.numel() + -part.nbytes % _ALIGNMENT_BYTES // part.itemsize)
+            parts[name] = banks[name][expert, : part.numel()].view(part.shape).copy_(part)
+        moved.append(replace(weight, **parts))  # type: ignore[arg-type]
+    return moved
 
 
 def join(weights: list[Weight], device: torch.device) -> Experts:
@@ -59,7 +80,7 @@ def grouped_linear(x: Tensor, experts: Experts, routing: Routing | None, archite
 
 @triton.jit
 def _pointer(addresses: tl.tensor, part: tl.constexpr, kind: tl.constexpr) -> tl.tensor:
-    """Every tensor starts an allocation."""
+    """Every tensor starts an allocation, or an aligned row of one from `stack`."""
     return tl.multiple_of(tl.load(addresses + part).to(tl.pointer_type(kind)), 16)
 
 
@@ -128,8 +149,11 @@ def product(
         weight = _pointer(addresses, 0, kind) + features[:, None] * K
     else:
         weight = _pointer(addresses, 0, tl.uint8) + features[:, None] * (K * BITS // 8)
-        zeros = _pointer(addresses, 2, tl.uint8) + features * (K // GROUP)
-        scales = _pointer(addresses, 3, tl.float32 if IS_FLOAT else tl.float16) + features * (K // GROUP)
+        if IS_FLOAT:
+            scales = _pointer(addresses, 3, tl.uint8 if BITS == 4 else tl.float32) + features * (K // GROUP)
+        else:
+            zeros = _pointer(addresses, 2, tl.uint8) + features * (K // GROUP)
+            scales = _pointer(addresses, 3, tl.float16) + features * (K // GROUP)
     sums = tl.zeros([ROWS, SIDE], tl.float32)
     for done in range(0, K, DEPTH):
         terms = done + tl.arange(0, DEPTH)[None, :]
@@ -148,7 +172,11 @@ def product(
             else:
                 right = (codes - tl.load(zeros + done // GROUP).to(tl.int32)[:, None]).to(tl.float32)
             part = tl.dot(left, tl.trans(right.to(kind)), input_precision="ieee")
-            sums = tl.fma(part, tl.load(scales + done // GROUP).to(tl.float32)[None, :], sums)
+            if IS_FLOAT and BITS == 4:
+                scale = (tl.load(scales + done // GROUP).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+            else:
+                scale = tl.load(scales + done // GROUP).to(tl.float32)
+            sums = tl.fma(part, scale[None, :], sums)
     if HAS_BIAS:
         sums += tl.load(_pointer(addresses, 1, kind) + features).to(tl.float32)[None, :]
     stored = (places < stop)[:, None] & (wanted < N)[None, :]

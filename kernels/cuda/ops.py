@@ -1,6 +1,6 @@
 """The ops on an NVIDIA GPU. None of them waits for the device."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -118,6 +118,9 @@ class CudaOps(TunedOps):
         if isinstance(matrix, Quantized):
             return keep_codes(matrix, None if bias is None else self.vector(bias), self.device)
         return self.pack(matrix, bias)
+
+    def pack_experts(self, shares: Iterable[tuple[Tensor | Quantized, Tensor | None]], count: int) -> Experts:
+        return self.join_experts(grouped.stack((self.pack_expert(matrix, bias) for matrix, bias in shares), count))
 
     def join_experts(self, weights: list[Weight]) -> Experts:
         return grouped.join(weights, self.device)

@@ -56,9 +56,9 @@ class MlpReader:
         if not all(shares):
             raise ConfigError(f"An expert's {width} neurons are too few for {self.slicer.size} shards.")
         return mixture.Bank(
-            up=matrices.pack_experts(count, (self._up(*found, shares, names.interleaved) for found in each())),
+            up=matrices.pack_experts(count, lambda: (self._up(*found, shares, names.interleaved) for found in each())),
             activate=self._activation(),
-            down=matrices.pack_experts(count, (self._down(slicer, down, shares) for slicer, _, down in each())),
+            down=matrices.pack_experts(count, lambda: (self._down(slicer, down, shares) for slicer, _, down in each())),
             widths=(list(map(len, shares)), list(map(len, slicer.output_shares))) if slicer.gathers else None,
         )
 

@@ -1,17 +1,19 @@
 """A rank's share of each of a layer's matrices, dense or quantised."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from phalanx.errors import ConfigError
 from phalanx.kernels.checks.subject import ExpertSpecimens, Specimen, Specimens
 from phalanx.kernels.experts import Experts
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.shard.weights.checkpoint import Checkpoint
+from phalanx.shard.weights.quantization.mixed import coding_of, common_coding, recode
 from phalanx.shard.weights.quantization.packed import column_groups, read_packed
 from phalanx.shard.weights.quantization.rounding import group_size_for, quantize
 from phalanx.shard.weights.quantization.scaled import read_scaled, scale_name, scaled_groups
@@ -23,7 +25,14 @@ Indices = range | Tensor
 
 Matrix = Tensor | Quantized
 
+Biased = tuple[Matrix, Tensor | None]
+"""A matrix and its bias."""
+
 ALIGNMENT = 16
+
+
+class _MixedCodings(Exception):
+    """The experts of one bank are quantised differently."""
 
 
 def as_tensor(indices: Indices) -> Tensor:
@@ -102,20 +111,30 @@ class Matrices:
             part = part if isinstance(wanted, range) else part.index_select(dimension, wanted - span.start)
         return part
 
-    def pack_experts(self, count: int, shares: Iterable[tuple[Matrix, Tensor | None]]) -> Experts:
-        """Takes one at a time, so that only one is ever held twice."""
-        weights, kinds, specimens = [], set(), {}
-        for expert, (matrix, bias) in enumerate(shares):
-            weights.append(weight := self._ops.pack_expert(matrix, bias))
-            self.packed_bytes += weight.data.nbytes
-            coding = (*_coding(matrix), matrix.sources is None) if isinstance(matrix, Quantized) else None
-            kinds.add(kind := (weight.rows, weight.columns, weight.data.shape, bias is None, coding))
-            if self._specimens and kind not in self._specimens.experts and expert in (0, count // 2, count - 1):
-                specimens[expert] = Specimen.of(weight, matrix, bias)
-        if len(kinds) > 1:
-            raise ConfigError("The checkpoint quantises the experts of one layer differently, which is not supported.")
-        experts = self._ops.join_experts(weights)
-        if self._specimens and specimens:
+    def pack_experts(self, count: int, read_shares: Callable[[], Iterable[Biased]]) -> Experts:
+        """Takes one expert at a time, so that only one is ever held twice. Mixed codings take further passes."""
+        with contextlib.suppress(_MixedCodings):
+            return self._pack_alike(count, read_shares())
+        coding = common_coding({coding_of(matrix) for matrix, _ in read_shares()})
+        return self._pack_alike(count, ((recode(matrix, coding), bias) for matrix, bias in read_shares()))
+
+    def _pack_alike(self, count: int, shares: Iterable[Biased]) -> Experts:
+        kinds, samples = set(), {}
+
+        def checked() -> Iterator[Biased]:
+            for expert, (matrix, bias) in enumerate(shares):
+                shape = matrix.shape if isinstance(matrix, Tensor) else (matrix.rows, matrix.columns)
+                kinds.add(kind := (*shape, bias is None, coding_of(matrix)))
+                if len(kinds) > 1:
+                    raise _MixedCodings
+                if self._specimens and kind not in self._specimens.experts and expert in (0, count // 2, count - 1):
+                    samples[expert] = matrix, bias
+                yield matrix, bias
+
+        experts = self._ops.pack_experts(checked(), count)
+        self.packed_bytes += sum(weight.data.nbytes for weight in experts.weights)
+        if self._specimens and samples:
+            specimens = {expert: Specimen.of(experts.weights[expert], *share) for expert, share in samples.items()}
             self._specimens.experts[kinds.pop()] = ExpertSpecimens(experts, specimens)
         return experts
 
@@ -140,21 +159,13 @@ class Matrices:
 
 def fuse(parts: Sequence[Matrix], muted: bool = False) -> Matrix:
     """Joins matrices with the same inputs, by rows. A muted one is all zeros."""
-    dense = [part for part in parts if isinstance(part, Tensor)]
-    quantized = [part for part in parts if isinstance(part, Quantized)]
-    if dense and not quantized:
+    orders = (part.sources for part in parts if isinstance(part, Quantized) and part.sources is not None)
+    is_one_order = all(torch.equal(*pair) for pair in itertools.pairwise(orders))
+    coding = common_coding([coding_of(part) for part in parts]) if is_one_order else None
+    parts = [recode(part, coding) for part in parts]
+    if dense := [part for part in parts if isinstance(part, Tensor)]:
         matrix = torch.cat(dense) if len(dense) > 1 else dense[0]
         return torch.zeros_like(matrix) if muted else matrix
-    if dense or any(_grouping(part) != _grouping(quantized[0]) for part in quantized):
-        raise ConfigError("The checkpoint quantises projections of one input differently, which is not supported.")
-    fields = {key: torch.cat([getattr(part, key) for part in quantized]) for key in ("codes", "zeros", "scales")}
+    fields = {key: torch.cat([getattr(part, key) for part in parts]) for key in ("codes", "zeros", "scales")}
     fields["scales"] *= not muted
-    return replace(quantized[0], **fields)  # type: ignore[arg-type]
-
-
-def _coding(matrix: Quantized) -> tuple[int, bool, int]:
-    return matrix.bits, matrix.is_float, matrix.group_size
-
-
-def _grouping(matrix: Quantized) -> object:
-    return _coding(matrix), None if matrix.sources is None else matrix.sources.tolist()
+    return replace(parts[0], **fields)  # type: ignore[type-var]

@@ -65,6 +65,7 @@ def random_coded(rows, columns, coding):
     # The largest E4M3 codes are NaN.
     codes[is_float & (codes & 127 == 127)] = 0
     scales = (torch.rand(zeros.shape) + 1) / (2**bits * columns**0.5)
+    scales = torch.ldexp(torch.ones(zeros.shape), -torch.randint(6, 9, zeros.shape)) if coding == "float4" else scales
     groups = torch.randperm(columns) // 32 if coding == "scattered" else torch.arange(columns) // 32
     return regroup(codes, zeros * (not is_float), scales, groups, bits, is_float)
 

@@ -9,6 +9,8 @@ For a matrix [rows, columns] with G groups of columns, and n codes to an int32:
 GPTQ's first version stores each zero less one. Its g_idx [columns], if there is one, has the group of each column.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ _AWQ_PLACES = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7]).argsort()
 
 
 def column_groups(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: int) -> Tensor:
-    size = columns if scheme.group_size == -1 else scheme.group_size
+    size = _group_size(checkpoint, scheme, name, columns)
     if not checkpoint.has(f"{name}.g_idx"):
         return torch.arange(columns) // size
     groups = checkpoint.read(f"{name}.g_idx", (columns,), dtypes=INTEGER_TYPES).long()
@@ -34,7 +36,11 @@ def read_packed(
     checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, int], rows: Tensor, columns: Tensor
 ) -> Quantized:
     all_rows, all_columns = shape
-    all_groups = 1 if scheme.group_size == -1 else -(-all_columns // scheme.group_size)
+    all_groups = -(-all_columns // _group_size(checkpoint, scheme, name, all_columns))
+    if scheme.format != "awq":
+        # Rules in the config may give this module the other width.
+        words = checkpoint.layout(f"{name}.qweight").shape[0]
+        scheme = replace(scheme, bits=next((b for b in (4, 8) if words == -(-all_columns * b // 32)), scheme.bits))
     present, groups = column_groups(checkpoint, scheme, name, all_columns)[columns].unique(return_inverse=True)
     per_word = 32 // scheme.bits
 
@@ -59,6 +65,18 @@ def read_packed(
         zeros = (zeros + 1) & (2**scheme.bits - 1)
     scales = read("scales", (all_groups, all_rows), present, rows, packed=None)
     return regroup(codes.T, zeros.T, scales.T, groups, scheme.bits)
+
+
+def _group_size(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: int) -> int:
+    """Of the sizes that the config names, the one that gives this module as many groups as it has scales."""
+    usual, *others = (
+        columns if size == -1 else min(size, columns) for size in (scheme.group_size, *scheme.other_group_sizes)
+    )
+    count = checkpoint.layout(f"{name}.scales").shape[0] if others else 0
+    fitting = sorted({size for size in (usual, *others) if -(-columns // size) == count})
+    if len(fitting) > 1 and not checkpoint.has(f"{name}.g_idx"):
+        raise ConfigError(f"{name} has no g_idx, and its scales fit groups of both {fitting[0]} and {fitting[1]}.")
+    return fitting[0] if fitting else usual
 
 
 def _unpack(words: Tensor, wanted: Tensor, scheme: Scheme) -> Tensor:

@@ -57,7 +57,10 @@ def read_scaled(
     if checkpoint.has(f"{name}.blocks"):
         count = shape[1] // _MX_GROUP
         exponents = checkpoint.read(f"{name}.scales", (shape[0], count), span, dtypes=[torch.uint8])[rows - span.start]
-        codes, scales = codes_of("blocks", (count, _MX_GROUP // 2), torch.uint8, 4), (exponents.float() - 127).exp2()
+        codes, scales = (
+            codes_of("blocks", (count, _MX_GROUP // 2), torch.uint8, 4),
+            exponents.view(torch.float8_e8m0fnu).float(),
+        )
         return regroup(codes, torch.zeros_like(exponents), scales, groups, 4, is_float=True)
 
     scales = _whole(checkpoint, scale_name(checkpoint, name))

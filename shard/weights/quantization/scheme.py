@@ -18,6 +18,8 @@ class Scheme:
     """Whether the matrices that the checkpoint holds dense become int8, the output matrix among them."""
     block_rows: int = 0
     """The outputs that share a scale, if it is that of a block."""
+    other_group_sizes: frozenset[int] = frozenset()
+    """Those that GPTQ's `dynamic` rules give some modules. A module's tensors show which size, and how many bits."""
 
 
 _METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
@@ -65,12 +67,31 @@ def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
         if str(settings.get("backend")).lower() == "llm-awq":
             raise ConfigError("The checkpoint is in llm-awq's own layout, which is not supported; use AutoAWQ's.")
         return Scheme("awq", setting(("bits", "w_bit"), 4, (4,)), group_size, requested == "int8")
-    # Bits that vary by layer, adapters, rotated weights and other packings.
-    for name in ("dynamic", "adapter", "rotation", "is_marlin_format"):
+    # Adapters, rotated weights and other packings.
+    for name in ("adapter", "rotation", "is_marlin_format"):
         setting((name,), None, (None, False, {}))
     setting(("pack_dtype",), "int32", ("int32",))
     layout = setting(("checkpoint_format", "format"), "gptq", ("gptq", "gptq_v2"))
-    return Scheme(layout, setting(("bits",), None, (4, 8)), group_size, requested == "int8")
+    bits = setting(("bits",), None, (4, 8))
+    return Scheme(layout, bits, group_size, requested == "int8", other_group_sizes=_dynamic_group_sizes(settings))
+
+
+def _dynamic_group_sizes(settings: Mapping[str, Any]) -> frozenset[int]:
+    """Each rule of `dynamic` overrides the settings for some modules, or if it begins with "-:" leaves them dense."""
+    rules = settings.get("dynamic") or {}
+    if not isinstance(rules, Mapping):
+        raise ConfigError(f"The checkpoint is gptq with dynamic {rules!r}; it must map patterns to settings.")
+    sizes = set()
+    for pattern, changes in rules.items():
+        if pattern.startswith("-:") or not isinstance(changes, Mapping):
+            continue
+        try:
+            own = read_scheme({"quantization_config": {**settings, **changes, "dynamic": None}}, "")
+        except ConfigError as error:
+            raise ConfigError(f"{error} That is for the modules of its dynamic rule {pattern!r}.") from None
+        assert own
+        sizes.add(own.group_size)
+    return frozenset(sizes)
 
 
 def _compressed_scheme(settings: Mapping[str, Any], rounds_dense: bool) -> Scheme:

@@ -31,7 +31,7 @@ def test_routing_matches_the_reference(make_ops, scoring):
 def test_each_choice_gets_its_experts_product_with_the_same_bits_in_any_batch(make_ops, dtype, coding):
     ops, columns = make_ops(dtype), 70 if coding == "dense" else 96
     shares = [(random_coded(69, columns, coding), torch.randn(69).half()) for _ in range(3)]
-    ours, theirs = (each.join_experts([each.pack_expert(*share) for share in shares]) for each in (ops, EXACT))
+    ours, theirs = (each.pack_experts(shares, 3) for each in (ops, EXACT))
     logits, x = torch.randn(36, 3).index_fill(1, torch.tensor(1), -9), torch.randn(36, columns).to(dtype)
 
     def first(tokens):
@@ -44,6 +44,13 @@ def test_each_choice_gets_its_experts_product_with_the_same_bits_in_any_batch(ma
     if coding.startswith("float"):
         alone = ops.linear(x.to(ops.device), ops.pack_quantized(*shares[0])).cpu()
         assert_close(alone.float(), EXACT.linear(x.float(), theirs.weights[0]), atol=4e-3, rtol=2e-3)
+
+
+def test_mxfp4_experts_take_their_size_on_disk_in_one_allocation_for_each_part(make_ops):
+    experts = make_ops(torch.float16).pack_experts(((random_coded(64, 256, "float4"), None) for _ in range(5)), 5)
+    parts = [part for weight in experts.weights for part in vars(weight).values() if isinstance(part, torch.Tensor)]
+    sizes = {part.untyped_storage().data_ptr(): part.untyped_storage().nbytes() for part in parts}
+    assert sorted(sizes.values()) == [5 * 64 * 256 // 32, 5 * 64 * 256 // 2]
 
 
 @pytest.mark.parametrize("case", ["gpt_oss", "gemma2", "olmo2"])

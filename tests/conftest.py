@@ -8,6 +8,8 @@ from phalanx.bench.faults.injection import FaultyDeployment
 from tests.commands import Shards
 from tests.models import save_tiny_llama
 
+pytest_plugins = ["tests.skips"]
+
 # Or each of the hundreds of processes that the tests start would compile the package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A standby would import torch once more for each of them. Tests that need one ask for it.

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from huggingface_hub import try_to_load_from_cache
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from phalanx.bench.faults.streams import Streams, varied_calls
@@ -80,8 +79,6 @@ def test_an_awq_model_matches_its_dequantised_self(shards, tmp_path):
 
 @pytest.mark.parametrize(("name", "count"), [(GPT2, 2), pytest.param(LARGER, 3, marks=pytest.mark.slow)])
 def test_greedy_tokens_of_real_weights_equal_transformers(shards, name, count):
-    if name == LARGER and not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
-        pytest.skip(f"{name} is not cached, and is too large to download for a test")
     prompts = ["The capital of France is", "def fibonacci(n):", "In 1969, people first walked on"]
     with shards.serving(name, count, "--dtype", "float32") as server, server.client() as client:
         responses = [client.generate(p, max_tokens=16, temperature=0, logprobs=0, ignore_eos=True) for p in prompts]

@@ -1,6 +1,6 @@
 """Triton compiles what attention and the products launch, for each architecture, with no GPU and no driver.
 
-.ci/run also runs this file under Triton 3.6, which the oldest supported torch brings.
+.ci/run runs this file under the Triton of constraints.txt, and under 3.6, which the oldest supported torch brings.
 """
 
 import functools

@@ -79,7 +79,7 @@ class Epoch(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
-    __slots__ = ("epoch", "attach", "start", "load", "join", "abort", "kill", "warm")
+    __slots__ = ("epoch", "attach", "start", "load", "join", "abort", "kill", "warm", "verify")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +88,7 @@ class ControlRequest(_message.Message):
     ABORT_FIELD_NUMBER: _ClassVar[int]
     KILL_FIELD_NUMBER: _ClassVar[int]
     WARM_FIELD_NUMBER: _ClassVar[int]
+    VERIFY_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     attach: Attach
     start: Start
@@ -96,7 +97,8 @@ class ControlRequest(_message.Message):
     abort: Abort
     kill: Kill
     warm: Warm
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ..., warm: _Optional[_Union[Warm, _Mapping]] = ...) -> None: ...
+    verify: Verify
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ..., warm: _Optional[_Union[Warm, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt", "mirror_key", "address")
@@ -124,8 +126,28 @@ class Warm(_message.Message):
     model_type: str
     def __init__(self, model_type: _Optional[str] = ...) -> None: ...
 
+class Verify(_message.Message):
+    __slots__ = ("slice", "identity", "number")
+    SLICE_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    slice: Slice
+    identity: Identity
+    number: int
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., number: _Optional[int] = ...) -> None: ...
+
+class Identity(_message.Message):
+    __slots__ = ("weights_id", "settings_digest", "pin_key")
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PIN_KEY_FIELD_NUMBER: _ClassVar[int]
+    weights_id: str
+    settings_digest: str
+    pin_key: bytes
+    def __init__(self, weights_id: _Optional[str] = ..., settings_digest: _Optional[str] = ..., pin_key: _Optional[bytes] = ...) -> None: ...
+
 class Load(_message.Message):
-    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s", "mirror_key", "ahead", "weight_bytes")
+    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s", "mirror_key", "ahead", "weight_bytes", "identity")
     SLICE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +160,7 @@ class Load(_message.Message):
     MIRROR_KEY_FIELD_NUMBER: _ClassVar[int]
     AHEAD_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
     slice: Slice
     transport: Transport
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -150,7 +173,8 @@ class Load(_message.Message):
     mirror_key: bytes
     ahead: int
     weight_bytes: int
-    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ..., mirror_key: _Optional[bytes] = ..., ahead: _Optional[int] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
+    identity: Identity
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ..., mirror_key: _Optional[bytes] = ..., ahead: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ...) -> None: ...
 
 class Slice(_message.Message):
     __slots__ = ("model", "revision", "folder", "config_json", "rank", "size", "dtype", "gpu", "threads", "reference_kernels", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "vocab_size", "enforce_eager", "deterministic", "quantization", "load_format", "fallbacks", "gathers", "instruction_set", "model_impl", "image_settings")
@@ -264,7 +288,7 @@ class ControlResponse(_message.Message):
     def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ..., signalled: bool = ..., stopping: bool = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes", "uses_transformers")
+    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes", "uses_transformers", "has_inexact_fallback", "verified", "files_problem")
     class FailedChecksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -296,6 +320,9 @@ class WorkerStatus(_message.Message):
     PREPARED_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     USES_TRANSFORMERS_FIELD_NUMBER: _ClassVar[int]
+    HAS_INEXACT_FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    VERIFIED_FIELD_NUMBER: _ClassVar[int]
+    FILES_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     phase: Phase
     done: int
@@ -320,7 +347,10 @@ class WorkerStatus(_message.Message):
     prepared: int
     weight_bytes: int
     uses_transformers: bool
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ..., prepared: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., uses_transformers: bool = ...) -> None: ...
+    has_inexact_fallback: bool
+    verified: int
+    files_problem: str
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ..., prepared: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., uses_transformers: bool = ..., has_inexact_fallback: bool = ..., verified: _Optional[int] = ..., files_problem: _Optional[str] = ...) -> None: ...
 
 class MirrorStatus(_message.Message):
     __slots__ = ("id", "page_bytes", "room_bytes")

@@ -1,0 +1,129 @@
+"""A pin is a checkpoint's files, held open so that renaming, replacing or deleting them changes nothing.
+
+The first worker of a network namespace that opens the files offers its pin. Shards' services, and the scheduler of
+`phalanx serve`, then hold it for later workers.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import resource
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from phalanx.errors import ConfigError
+from phalanx.host.handover import RETRY_S, Handover
+
+_PATIENCE_S = 2
+"""For holders that exist and do not answer, such as frozen ones."""
+_OFFER_S = 30
+"""A worker hands its pin out only until the holders have surely taken it."""
+_LONGEST_POLL_S = 2
+_MOST_FILES = 1024
+
+Stamp = tuple[int, ...]
+
+
+class Pin:
+    def __init__(self, fds: Sequence[int]) -> None:
+        """Takes over the descriptors: a memory file with the paths, the table of digests, and then the files."""
+        self.fds = list(fds)
+        self.close = weakref.finalize(self, _close_all, self.fds)
+        names, self.table_fd, *self.file_fds = fds
+        self.paths = [Path(path) for path in json.loads(os.pread(names, os.fstat(names).st_size, 0))]
+
+    @classmethod
+    def open(cls, paths: Sequence[Path]) -> Self:
+        """Its table is empty."""
+        _allow_more_files(2 * len(paths))
+        with contextlib.ExitStack() as cleanup:
+            fds = [os.memfd_create("phalanx-paths"), os.memfd_create("phalanx-digests")]
+            cleanup.callback(_close_all, fds)
+            os.write(fds[0], json.dumps(list(map(str, paths))).encode())
+            for path in paths:
+                try:
+                    fds.append(os.open(path, os.O_RDONLY))
+                except OSError as error:
+                    raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+            cleanup.pop_all()
+        return cls(fds)
+
+    @property
+    def inodes(self) -> list[tuple[int, int]]:
+        return [(status.st_dev, status.st_ino) for status in map(os.fstat, self.file_fds)]
+
+    @property
+    def stamps(self) -> list[Stamp]:
+        """They include the inode's change time, which a program that puts the modification time back cannot set."""
+        return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.fstat, self.file_fds)]
+
+
+def fetch(key: bytes) -> Pin | None:
+    """The pin that this namespace holds under the key, if there is one."""
+    _allow_more_files(_MOST_FILES)
+    deadline = time.monotonic() + _PATIENCE_S
+    while time.monotonic() < deadline:
+        try:
+            listener, _, fds = _handover(key).ask()
+        except ConnectionRefusedError:
+            break
+        except OSError:
+            time.sleep(RETRY_S)
+        else:
+            listener.close()
+            return Pin(fds)
+    return None
+
+
+def offer(key: bytes, pin: Pin) -> bool:
+    """Makes it this namespace's pin, unless there is one already. The caller may close `pin` afterwards."""
+    if not (listener := _handover(key).claim()):
+        return False
+    fds = list(map(os.dup, pin.fds))
+
+    async def hand_out() -> None:
+        with listener, contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(_handover(key).hand_out(listener, b"", fds), _OFFER_S)
+        _close_all(fds)
+
+    threading.Thread(target=asyncio.run, args=(hand_out(),), name="pin", daemon=True).start()
+    return True
+
+
+async def hold(key: bytes) -> None:
+    """Waits for a worker's offer. Then keeps the files open and hands them on, until it is cancelled."""
+    _allow_more_files(_MOST_FILES)
+    handover, started = _handover(key), time.monotonic()
+    while True:
+        with contextlib.suppress(OSError):
+            listener, _, fds = await asyncio.to_thread(handover.ask)
+            break
+        # The offer comes within moments, unless the weights are being downloaded.
+        await asyncio.sleep(min(RETRY_S + (time.monotonic() - started) / 20, _LONGEST_POLL_S))
+    try:
+        await handover.hand_out(listener, b"", fds)
+    finally:
+        listener.close()
+        # Closing a deleted file frees its blocks, which can take longer than a heartbeat may be late.
+        threading.Thread(target=_close_all, args=(fds,), name="pin", daemon=True).start()
+
+
+def _handover(key: bytes) -> Handover:
+    return Handover("weights", key)
+
+
+def _close_all(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def _allow_more_files(count: int) -> None:
+    """A large checkpoint has hundreds of files, which must not take the descriptors that are meant for connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))

@@ -13,6 +13,7 @@ class Model:
     """A hub name or an absolute folder."""
     revision: str
     folder: str
+    """With links resolved."""
     config_json: str
     model_type: str
     checkpoint_dtype: str
@@ -25,3 +26,7 @@ class Model:
     rope_switch: RopeSwitch | None = None
     image_settings: str = ""
     """Those of its image processor, in JSON. Empty if it takes no images."""
+    settings_digest: str = ""
+    """Of all but the weights that decides its output: the config, the tokenizer, the chat template and the defaults."""
+    pin_key: bytes = field(default=b"", repr=False)
+    """The secret under which a machine's processes share the open files of the weights. Empty if there are none."""

@@ -494,14 +494,16 @@ class StepRequest(_message.Message):
     def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., biases: _Optional[_Iterable[_Union[Biases, _Mapping]]] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ..., restores: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., saves: _Optional[bytes] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., rope_shifts: _Optional[bytes] = ..., rope_axes: _Optional[bytes] = ...) -> None: ...
 
 class Images(_message.Message):
-    __slots__ = ("dropped", "pieces", "rows")
+    __slots__ = ("dropped", "pieces", "rows", "begun")
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_FIELD_NUMBER: _ClassVar[int]
     dropped: _containers.RepeatedScalarFieldContainer[int]
     pieces: _containers.RepeatedCompositeFieldContainer[ImagePiece]
     rows: bytes
-    def __init__(self, dropped: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[_Union[ImagePiece, _Mapping]]] = ..., rows: _Optional[bytes] = ...) -> None: ...
+    begun: _containers.RepeatedCompositeFieldContainer[ImagePiece]
+    def __init__(self, dropped: _Optional[_Iterable[int]] = ..., pieces: _Optional[_Iterable[_Union[ImagePiece, _Mapping]]] = ..., rows: _Optional[bytes] = ..., begun: _Optional[_Iterable[_Union[ImagePiece, _Mapping]]] = ...) -> None: ...
 
 class ImagePiece(_message.Message):
     __slots__ = ("number", "rank", "pixels")
@@ -542,7 +544,7 @@ class Penalties(_message.Message):
     def __init__(self, rows: _Optional[bytes] = ..., settings: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores", "lacks_graphs", "mirrored_step", "unmirrored_steps", "stragglers", "restore_s")
+    __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores", "lacks_graphs", "mirrored_step", "unmirrored_steps", "stragglers", "restore_s", "encoded_pieces")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -553,6 +555,7 @@ class StepResponse(_message.Message):
     UNMIRRORED_STEPS_FIELD_NUMBER: _ClassVar[int]
     STRAGGLERS_FIELD_NUMBER: _ClassVar[int]
     RESTORE_S_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_PIECES_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -563,7 +566,8 @@ class StepResponse(_message.Message):
     unmirrored_steps: _containers.RepeatedScalarFieldContainer[int]
     stragglers: _containers.RepeatedScalarFieldContainer[int]
     restore_s: float
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., lacks_graphs: bool = ..., mirrored_step: _Optional[int] = ..., unmirrored_steps: _Optional[_Iterable[int]] = ..., stragglers: _Optional[_Iterable[int]] = ..., restore_s: _Optional[float] = ...) -> None: ...
+    encoded_pieces: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., lacks_graphs: bool = ..., mirrored_step: _Optional[int] = ..., unmirrored_steps: _Optional[_Iterable[int]] = ..., stragglers: _Optional[_Iterable[int]] = ..., restore_s: _Optional[float] = ..., encoded_pieces: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs", "rank")

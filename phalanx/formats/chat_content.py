@@ -24,7 +24,7 @@ def parts_of(content: Any, where: str) -> list[str | ImagePart]:
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, list | tuple):
-        raise InvalidRequestError(f"{where}.content must be a string or a list of parts.")
+        raise InvalidRequestError(f"{where}.content must be a string or a list of parts.", f"{where}.content")
     return [_read_part(part, f"{where}.content[{index}]") for index, part in enumerate(content)]
 
 
@@ -43,11 +43,11 @@ def _read_part(part: Any, where: str) -> str | ImagePart:
     kind = str(part.get("type") or next((key for key in _IMAGE_KEYS if key in part), "text"))
     if key := _TEXT_KEYS.get(kind):
         if not isinstance(text := part.get(key), str):
-            raise InvalidRequestError(f"{where} has no {key}.")
+            raise InvalidRequestError(f"{where} has no {key}.", where)
         return text
     if not (key := _IMAGE_KEYS.get(kind)):
-        raise InvalidRequestError(f"{where} is of type {kind!r:.40}; only text and images are supported.")
+        raise InvalidRequestError(f"{where} is of type {kind!r:.40}; only text and images are supported.", where)
     source = part.get(key, part.get("url"))
     if (source := source.get("url") if isinstance(source, Mapping) else source) is None:
-        raise InvalidRequestError(f"{where} has no {key}.")
+        raise InvalidRequestError(f"{where} has no {key}.", where)
     return ImagePart(source, where)

@@ -11,6 +11,7 @@ from phalanx.errors import InvalidRequestError
 from phalanx.formats.chat_content import ImagePart, text_of
 from phalanx.scheduler.sampling import require
 from phalanx.scheduler.text.templates.images import MARKER
+from phalanx.scheduler.text.templates.rewrites import THOUGHT_KEYS, Arguments
 
 MAX_MESSAGES, MAX_TOOLS = 65_536, 1024
 _MAX_JSON = 1 << 20
@@ -170,8 +171,8 @@ def _for_template(message: Message, where: str) -> dict[str, Any]:
         for index, call in enumerate(message.tool_calls)
     ]
     optional = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
-    # Templates have three names for it, and decide themselves which turns keep theirs.
-    optional |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+    # Templates decide themselves which turns keep their thought.
+    optional |= dict.fromkeys(THOUGHT_KEYS, message.reasoning)
     return {"role": message.role, "content": message.content} | {key: v for key, v in optional.items() if v}
 
 
@@ -179,5 +180,7 @@ def _arguments(text: str, name: str) -> dict[str, Any] | str:
     """A model can write arguments that are no JSON object. They stay text, or its conversation could never go on."""
     _check_length(text, name)
     with contextlib.suppress(InvalidRequestError):
-        return parse_object(text, name)
+        arguments = Arguments(parse_object(text, name))
+        arguments.text = text
+        return arguments
     return text

@@ -4,11 +4,13 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Turn = Mapping[str, Any]
 
+THOUGHT_KEYS = "reasoning_content", "reasoning", "thinking"
+"""Templates have three names for a turn's thought."""
 _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
@@ -17,6 +19,20 @@ class Chat(NamedTuple):
 
     turns: Sequence[Turn]
     tools: Sequence[Any] | None
+
+
+class Arguments(dict[str, Any]):
+    """A call's arguments as templates take them, which remembers the JSON that they were read from."""
+
+    text = ""
+
+
+def arguments_text(call: Mapping[str, Any]) -> str:
+    """As the caller wrote them, where that is known."""
+    arguments = function_of(call).get("arguments", {})
+    if isinstance(arguments, str):
+        return arguments
+    return getattr(arguments, "text", "") or json.dumps(arguments, ensure_ascii=False)
 
 
 def calls_of(turn: Turn) -> Sequence[Mapping[str, Any]]:
@@ -60,21 +76,52 @@ def remarks_apart(chat: Chat) -> Chat:
     return chat._replace(turns=turns)
 
 
-def calls_as_text(chat: Chat) -> Chat:
-    """Calls are written as forced ones are, and the user gives their results."""
+def calls_in_content(chat: Chat, write: Callable[[Sequence[Mapping[str, Any]]], str]) -> Chat:
+    """A turn's calls become the end of its text."""
+
+    def rewrite(turn: Turn) -> Turn:
+        rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+        return rest | {"content": join_texts(turn["content"], write(calls_of(turn)))} if calls_of(turn) else rest
+
+    return chat._replace(turns=list(map(rewrite, chat.turns)))
+
+
+def results_as_text(chat: Chat) -> Chat:
+    """The user gives the results of calls."""
     turns: list[Turn] = []
     names: dict[Any, str] = {}
     for from_outside, run in itertools.groupby(chat.turns, lambda turn: turn["role"] in ("user", "tool")):
         group = list(run)
+        names |= {call.get("id"): function_of(call)["name"] for turn in group for call in calls_of(turn)}
         if from_outside and any(turn["role"] == "tool" for turn in group):
             # In one turn, because templates may want the user and the assistant to alternate.
-            turns.append({"role": "user", "content": _join(*(_reported(turn, names) for turn in group))})
-            continue
-        for turn in group:
-            names |= {call.get("id"): function_of(call)["name"] for call in calls_of(turn)}
-            written = "; ".join(map(_call_text, calls_of(turn)))
-            rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-            turns.append(rest | {"content": _join(turn["content"], written)})
+            group = [{"role": "user", "content": join_texts(*(_reported(turn, names) for turn in group))}]
+        turns += group
+    return chat._replace(turns=turns)
+
+
+def alternating(chat: Chat) -> Chat:
+    """Turns in a row from the user or from the assistant are merged, and the user speaks first, if only emptily."""
+    turns: list[Turn] = []
+    for role, run in itertools.groupby(chat.turns, lambda turn: turn["role"]):
+        group = list(run)
+        if role == "assistant" and all(turn["role"] == "system" for turn in turns):
+            turns.append({"role": "user", "content": ""})
+        turns += [_merged(group)] if role in ("user", "assistant") and len(group) > 1 else group
+    return chat._replace(turns=turns)
+
+
+def late_system_in_place(chat: Chat) -> Chat:
+    """The opening system messages become one, and each later one joins the user's turn beside it.
+
+    Moving it to the start would change the prompt's first tokens, and so spoil the prefix cache for the whole chat.
+    """
+    first = next((index for index, turn in enumerate(chat.turns) if turn["role"] != "system"), len(chat.turns))
+    turns = list(one_system(Chat(chat.turns[:first], None)).turns)
+    for is_told, run in itertools.groupby(chat.turns[first:], lambda turn: turn["role"] in ("user", "system")):
+        group = list(run)
+        has_system = is_told and any(turn["role"] == "system" for turn in group)
+        turns += [{**_merged(group), "role": "user"}] if has_system else group
     return chat._replace(turns=turns)
 
 
@@ -85,8 +132,9 @@ def one_system(chat: Chat) -> Chat:
 
 
 def system_as_text(chat: Chat) -> Chat:
-    text, others = _split_system(chat)
-    return chat._replace(turns=_tell_first(text, others))
+    """For a template that has no system role."""
+    text, others = _split_system(late_system_in_place(chat))
+    return chat._replace(turns=_tell_first(text, others) if text else others)
 
 
 def tools_as_text(chat: Chat) -> Chat:
@@ -95,7 +143,7 @@ def tools_as_text(chat: Chat) -> Chat:
 
 
 def _split_system(chat: Chat) -> tuple[str, list[Turn]]:
-    text = _join(*(turn["content"] for turn in chat.turns if turn["role"] == "system"))
+    text = join_texts(*(turn["content"] for turn in chat.turns if turn["role"] == "system"))
     return text, [turn for turn in chat.turns if turn["role"] != "system"]
 
 
@@ -103,7 +151,7 @@ def _tell_first(text: str, turns: Sequence[Turn]) -> list[Turn]:
     """Puts text at the start of the user's first message."""
     for index, turn in enumerate(turns):
         if turn["role"] == "user":
-            return [*turns[:index], {**turn, "content": _join(text, turn["content"])}, *turns[index + 1 :]]
+            return [*turns[:index], {**turn, "content": join_texts(text, turn["content"])}, *turns[index + 1 :]]
     start = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     return [*turns[:start], {"role": "user", "content": text}, *turns[start:]]
 
@@ -114,11 +162,13 @@ def _reported(turn: Turn, names: Mapping[Any, str]) -> str:
     return f"Result of {turn.get('name') or names.get(turn.get('tool_call_id'), 'the call')}: {turn['content']}"
 
 
-def _call_text(call: Mapping[str, Any]) -> str:
-    arguments = function_of(call).get("arguments", {})
-    written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return f'{{"name": {json.dumps(function_of(call)["name"])}, "arguments": {written}}}'
+def _merged(turns: Sequence[Turn]) -> Turn:
+    merged = {key: value for turn in turns for key, value in turn.items()}
+    for key in merged.keys() & {"content", *THOUGHT_KEYS}:
+        merged[key] = join_texts(*(turn.get(key) for turn in turns))
+    calls = [call for turn in turns for call in calls_of(turn)]
+    return merged | {"tool_calls": calls} if calls else merged
 
 
-def _join(*texts: str | None) -> str:
+def join_texts(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))

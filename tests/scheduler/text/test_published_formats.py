@@ -1,17 +1,10 @@
-"""Each format against what its makers publish.
-
-The hub has Granite's template. CHAT_TEMPLATES may name a folder of more, each as FORMAT.NAME.jinja or none.NAME.jinja.
-openai-harmony downloads its vocabulary, unless TIKTOKEN_ENCODINGS_BASE names a folder with o200k_base.tiktoken.
-"""
+"""Each format against what its makers publish. published.py says how to add templates."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from phalanx.formats import hub
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message, Tool, ToolCall
 from phalanx.scheduler.text.replies.plan import ReplyPlan
@@ -19,21 +12,22 @@ from phalanx.scheduler.text.replies.reasoning import HARMONY
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tools import detect_format
 from tests.models import GRANITE
+from tests.scheduler.text.published import LOCAL, SMOLLM3, from_hub, harmony_encoding
 from tests.scheduler.text.replies import SAMPLES, TOOLS
 from tests.scheduler.text.test_tools import parser_of, read
 
-LOCAL = sorted(Path(os.environ["CHAT_TEMPLATES"]).glob("*.jinja")) if "CHAT_TEMPLATES" in os.environ else []
+FROM_HUB = {"granite": GRANITE, "hermes": SMOLLM3}
 ARGUMENTS = {"a": 'two\n"lines"', "n": 3, "on": True}
 TOOL_LIST = [Tool("add", "Adds.", TOOLS["add"]), Tool("now")]
 ASKED = [Message("system", "Be brief."), Message("user", "Add them.")]
 CALLS = [ToolCall("call_1", "add", json.dumps(ARGUMENTS)), ToolCall("call_2", "add", '{"n": 4}')]
 
 
-@pytest.fixture(params=["granite", *LOCAL], ids=lambda source: getattr(source, "stem", source))
+@pytest.fixture(params=[*FROM_HUB, *LOCAL], ids=lambda source: getattr(source, "stem", source))
 def published(request, tiny):
     pretrained = PreTrainedTokenizerFast.from_pretrained(tiny, bos_token="<s>")
-    if request.param == "granite":
-        pretrained.chat_template = hub.read_json(hub.fetch(GRANITE, None, "tokenizer_config.json"))["chat_template"]
+    if request.param in FROM_HUB:
+        pretrained.chat_template = from_hub(FROM_HUB[request.param]).chat_template
     else:
         pretrained.chat_template = request.param.read_text()
     expected = getattr(request.param, "name", request.param).partition(".")[0]
@@ -67,9 +61,32 @@ def test_history_shows_every_call_and_result_and_only_the_thought_that_the_templ
     assert "Old thought." not in prompt
     template = published.pretrained.chat_template
     assert ("New thought." in prompt) == ("reasoning_content" in template or "message.thinking" in template)
-    # Llama 3's takes one call at a time, and then has them as text.
-    if published.tool_format and published.tool_format.sign != "ipython":
+    if published.tool_format:
         assert "Result of" not in prompt
+
+
+def test_a_long_task_shows_every_call_in_the_format_that_is_read(published):
+    turns = list(ASKED)
+    for n in range(3):
+        turns.append(Message("assistant", f"Step {n}.", [ToolCall(f"call_{n}", "add", f'{{"n": {n}}}')]))
+        turns.append(Message("tool", f"result {n}", tool_call_id=f"call_{n}"))
+    prompt = published.render(Conversation([*turns, Message("user", "Go on.")], TOOL_LIST))
+    assert all(f"Step {n}." in prompt and f"result {n}" in prompt for n in range(3))
+    if layout := published.tool_format and published.tool_format.layout:
+        start = (*layout.opening, *layout.before)[0].partition("NAME")[0]
+        for n in range(3):
+            step = prompt[prompt.index(f"Step {n}.") : prompt.index(f"result {n}")]
+            calls = read(published.tool_format.read, [step[step.index(start) :]])[2]
+            assert [(name, json.loads(arguments)) for name, arguments in calls] == [("add", {"n": n})]
+
+
+@pytest.mark.parametrize(
+    "roles", ["uu", "suu", "usu", "sus", "suasu", "dduu", "sau", "uaau"], ids=lambda roles: f"roles-{roles}"
+)
+def test_turns_in_any_order_are_all_shown(published, roles):
+    names = {"u": "user", "s": "system", "d": "developer", "a": "assistant"}
+    prompt = published.render(Conversation([Message(names[role], f"text {n}.") for n, role in enumerate(roles)]))
+    assert [prompt.count(f"text {n}.") for n in range(len(roles))] == [1] * len(roles)
 
 
 def test_no_effort_leaves_no_room_for_thought(published):
@@ -83,14 +100,13 @@ def test_no_effort_leaves_no_room_for_thought(published):
         assert usual == silent
 
 
-@pytest.mark.skipif("TIKTOKEN_ENCODINGS_BASE" not in os.environ, reason="openai-harmony has no vocabulary.")
 @pytest.mark.parametrize(
     "sample", [sample for sample in SAMPLES if sample.reasoning is HARMONY], ids=lambda s: s.reply[-20:]
 )
 def test_harmony_is_read_as_openais_library_reads_it(sample):
     import openai_harmony as harmony
 
-    encoding = harmony.load_harmony_encoding("HarmonyGptOss")
+    encoding = harmony_encoding()
     token_ids = encoding.encode(sample.reply, allowed_special="all")
     thought, text, calls = "", "", []
     for message in encoding.parse_messages_from_completion_tokens(token_ids, harmony.Role.ASSISTANT):

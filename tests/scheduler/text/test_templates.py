@@ -25,6 +25,10 @@ ANY_ROLE = each(LINE)
 THREE_ROLES = each(LINE, "m.role in ('system', 'user', 'assistant')")
 WITH_CALLS = each("{% if m.content %}" + LINE + "{% endif %}" + CALLS + "{{ m.tool_call_id }}")
 CALLS_OR_TEXT = each("{% if m.tool_calls %}" + CALLS + "{% else %}" + LINE + "{% endif %}")
+ALTERNATING = each(
+    "{{ raise_exception('Alternate.') if (m.role == 'user') != loop.index is odd }}", "m.role != 'system'"
+)
+FIRST_SYSTEM = each("{{ raise_exception('Too late.') if m.role == 'system' and not loop.first }}")
 ASK = Message("user", "Rain?")
 
 
@@ -74,6 +78,44 @@ RULES = [Message("system", "A"), Message("developer", "B"), ASK]
 )
 def test_the_model_sees_all_that_was_sent(render, template, messages, prompt):
     assert render(template, messages) == prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "roles", "prompt"),
+    [
+        (ANY_ROLE, "uusu", "user:0;user:1;system:2;user:3;"),
+        (ALTERNATING + ANY_ROLE, "suuaau", "system:0;user:1\n\n2;assistant:3\n\n4;user:5;"),
+        (ALTERNATING + ANY_ROLE, "sau", "system:0;user:;assistant:1;user:2;"),
+        (FIRST_SYSTEM + ANY_ROLE, "sus", "system:0;user:1\n\n2;"),
+        (FIRST_SYSTEM + ALTERNATING + ANY_ROLE, "suuasu", "system:0;user:1\n\n2;assistant:3;user:4\n\n5;"),
+        (each(LINE, "m.role != 'system'"), "suasu", "user:0\n\n1;assistant:2;user:3\n\n4;"),
+        (refusing("m.role == 'system'") + ALTERNATING + ANY_ROLE, "suuas", "user:0\n\n1\n\n2;assistant:3;user:4;"),
+    ],
+    ids=range(7),
+)
+def test_turns_are_merged_where_they_stand_and_only_if_the_template_insists(render, template, roles, prompt):
+    names = {"u": "user", "s": "system", "a": "assistant"}
+    assert render(template, [Message(names[role], str(n)) for n, role in enumerate(roles)]) == prompt
+
+
+@pytest.mark.parametrize(
+    ("sign", "call"),
+    [
+        ("<tool_call>", '<tool_call>\n{"name": "look", "arguments": {"city": "Oslo"}}\n</tool_call>'),
+        ("[TOOL_CALLS]", '[TOOL_CALLS][{"name": "look", "arguments": {"city": "Oslo"}}]'),
+        ("[TOOL_CALLS] [ARGS]", '[TOOL_CALLS]look[ARGS]{"city": "Oslo"}'),
+        ("ipython", '{"name": "look", "parameters": {"city": "Oslo"}}'),
+        (
+            "<parameter=",
+            "<tool_call>\n<function=look>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>",
+        ),
+    ],
+    ids=["hermes", "mistral", "mistral-args", "llama", "xml"],
+)
+def test_calls_that_have_no_place_are_written_in_the_models_format(render, sign, call):
+    shown, sign = f"user:Rain?;assistant:{call};", "{# " + sign + " #}"
+    assert render(sign + ANY_ROLE, history()) == f"{shown}tool:wet;"
+    assert render(sign + ALTERNATING + ANY_ROLE, history()) == f"{shown}user:Result of look: wet;"
 
 
 def test_tools_are_listed_only_if_the_template_does_not(render):

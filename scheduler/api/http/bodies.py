@@ -13,6 +13,7 @@ from starlette.requests import Request
 from phalanx.errors import DeadlineError, InvalidRequestError, OverloadedError
 from phalanx.scheduler.api.http.connection import patience_s
 from phalanx.scheduler.api.http.errors import FieldError, TooLargeError
+from phalanx.scheduler.api.http.params import param_of
 from phalanx.scheduler.frontend.frontend import Frontend
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -38,7 +39,7 @@ class Bodies:
 
     @contextlib.asynccontextmanager
     async def read(self, request: Request, validate: Callable[[Any], Model]) -> AsyncIterator[Model]:
-        """The body counts against the limit on all bodies until the block ends."""
+        """The body counts against the limit on all bodies until the block ends. Refusals in it get their `param`."""
         _check_size(int(request.headers.get("content-length", 0)))
         data, size = bytearray(), 0
         now = asyncio.get_running_loop().time
@@ -60,7 +61,13 @@ class Bodies:
                 raise DeadlineError(f"The body came too slowly, and was given up after {size:,} bytes.") from None
             # Parsing costs far less for each byte than the tokenising that off_loop's measure is made for.
             request.state.cost = size // 16
-            yield await self._frontend.off_loop(request.state.cost, lambda: _parse(data, validate))
+            body = await self._frontend.off_loop(request.state.cost, lambda: _parse(data, validate))
+            try:
+                yield body
+            except InvalidRequestError as error:
+                if not isinstance(error, FieldError):
+                    error.field = param_of(error.field or "", body)
+                raise
         finally:
             self._held_bytes -= size
 

@@ -38,6 +38,13 @@ _ANTHROPIC_TYPES = {400: "invalid_request_error", 413: "request_too_large", 500:
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
+def is_overflow(error: Exception) -> bool:
+    """Whether a prompt was refused for being longer than the context."""
+    return isinstance(error, errors.InvalidRequestError) and str(error).startswith(
+        "This model's maximum context length"
+    )
+
+
 def error_body(error: Exception) -> dict[str, Any]:
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
@@ -46,12 +53,15 @@ def error_body(error: Exception) -> dict[str, Any]:
         (status, kind), message = known, str(error)
     else:
         status, kind, message = 500, "server_error", "The server failed; its log has the cause."
-    field = error.field if isinstance(error, FieldError) else None
+    field = error.field if isinstance(error, errors.InvalidRequestError) else None
     return {"error": {"message": message[:_LONGEST_MESSAGE], "type": kind, "param": field, "code": status}}
 
 
 def anthropic_error_body(error: Exception) -> dict[str, Any]:
     said = error_body(error)["error"]
+    if is_overflow(error):
+        # Anthropic's clients know an overflow by these words, and shorten the conversation.
+        said["message"] = f"prompt is too long. {said['message']}"
     return {"type": "error", "error": said | {"type": _ANTHROPIC_TYPES.get(said["code"], said["type"])}}
 
 

@@ -9,12 +9,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from phalanx import __version__
+from phalanx.errors import InvalidRequestError
 from phalanx.scheduler.api.http.anthropic.reply import MessagesReply
 from phalanx.scheduler.api.http.anthropic.request import CountRequest, MessagesRequest
 from phalanx.scheduler.api.http.bodies import Bodies
 from phalanx.scheduler.api.http.delivery import Delivery, while_connected
 from phalanx.scheduler.api.http.encoding import encode_large
-from phalanx.scheduler.api.http.errors import NotFoundError
+from phalanx.scheduler.api.http.errors import NotFoundError, is_overflow
 from phalanx.scheduler.api.http.openai.logprobs import Pieces, Scores
 from phalanx.scheduler.api.http.openai.replies import ChatReply, CompletionReply
 from phalanx.scheduler.api.http.openai.requests import (
@@ -27,7 +28,9 @@ from phalanx.scheduler.api.http.openai.requests import (
 from phalanx.scheduler.api.http.records import record_of
 from phalanx.scheduler.api.http.responses.reply import ResponsesReply
 from phalanx.scheduler.api.http.responses.request import NOTHING_IS_STORED, ResponsesRequest
+from phalanx.scheduler.api.http.responses.truncation import shorten
 from phalanx.scheduler.frontend.frontend import Call, Frontend
+from phalanx.scheduler.text.conversation import Conversation
 
 
 def api_routes(frontend: Frontend) -> list[Route]:
@@ -78,9 +81,15 @@ class _Routes:
     async def responses(self, request: Request) -> Response:
         """OpenAI's Responses API. Nothing is stored."""
         async with self._bodies.read(request, ResponsesRequest.model_validate) as body:
-            call, name = await self._prepare(request, body), self._name(body.model)
+            try:
+                call = await self._prepare(request, body)
+            except InvalidRequestError as error:
+                if body.truncation != "auto" or not is_overflow(error):
+                    raise
+                call = await self._prepare_shortened(request, body)
             echoed = await self._frontend.off_loop(_cost(request), body.echoed)
-        return Delivery(self._frontend, call, ResponsesReply(call, bool(body.stream), name, echoed, _cost(request)))
+        reply = ResponsesReply(call, bool(body.stream), self._name(body.model), body.offers, echoed, _cost(request))
+        return Delivery(self._frontend, call, reply)
 
     async def stored_response(self, _: Request) -> Response:
         raise NotFoundError(f"There is no such response: {NOTHING_IS_STORED}.")
@@ -152,10 +161,34 @@ class _Routes:
             )
             return await frontend.prepare(record, prompts, sampling, body.add_special_tokens)
 
+    async def _prepare_shortened(self, request: Request, body: ResponsesRequest) -> Call:
+        frontend, record = self._frontend, record_of(request.scope)
+        _, placement, tokenizer = frontend.served()
+
+        async def fits(chat: Conversation, most: int) -> bool:
+            # Tokenising takes hundreds of bytes for each character, so what cannot fit is not tokenised.
+            if chat.characters > most * tokenizer.longest_token:
+                return False
+            try:
+                return len(await frontend.tokenize(record, chat, body.add_special_tokens)) <= most
+            except InvalidRequestError as error:
+                if not is_overflow(error):
+                    raise
+                return False
+
+        async with while_connected(request.receive):
+            (chat,), sampling = await frontend.off_loop(
+                _cost(request), lambda: (body.prompts(), frontend.sampling(body.sampling()))
+            )
+            chat = await shorten(chat, placement.max_model_len, sampling.max_tokens, fits)
+            return await frontend.prepare(record, [chat], sampling, body.add_special_tokens)
+
     def _name(self, asked: str | None) -> str:
         names = self._frontend.config.model_names
         if asked and asked not in names:
-            raise NotFoundError(f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.")
+            raise NotFoundError(
+                f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.", "model"
+            )
         return asked or names[0]
 
     def _card(self, name: str) -> dict[str, Any]:

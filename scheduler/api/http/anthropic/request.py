@@ -1,19 +1,24 @@
 """The bodies of /v1/messages and of its count_tokens."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
 from phalanx.formats.chat_content import ImagePart
+from phalanx.scheduler.api.http.anthropic.tools import AnthropicTool, AnthropicToolChoice, Toolbox, ToolChange
 from phalanx.scheduler.api.http.errors import FieldError
-from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, Body, CallersTool, Fields, Int32, Items
+from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, Body, Fields, Int32, Items
 from phalanx.scheduler.api.http.openai.requests import SamplingFields
 from phalanx.scheduler.frontend.prompts import Prompt
 from phalanx.scheduler.sampling import Constraint
-from phalanx.scheduler.text import conversation
 from phalanx.scheduler.text.conversation import Conversation, Message, ToolCall
+
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_HOSTED_BLOCKS = ("server_tool_use", "web_search_tool_result", "tool_search_tool_result")
+"""What Anthropic's own tools leave in a conversation that began there. None has text that a model could read."""
 
 
 class Source(Fields):
@@ -23,7 +28,7 @@ class Source(Fields):
 
 
 class ContentBlock(Fields):
-    type: str = Field(description="text, image, tool_use, tool_result, thinking or redacted_thinking.")
+    type: str = Field(description="Such as text, image, thinking, tool_use, tool_result or tool_reference.")
     text: str | None = None
     thinking: str | None = None
     source: Source | None = None
@@ -31,7 +36,9 @@ class ContentBlock(Fields):
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: "str | Items[ContentBlock] | None" = None
+    tool_name: str | None = Field(None, description="Of a tool_reference.")
+    tool: ToolChange | None = Field(None, description="Of a tool_addition or a tool_removal.")
+    content: "str | Items[ContentBlock] | ContentBlock | None" = None
     is_error: bool | None = None
 
     def part(self, where: str) -> str | ImagePart:
@@ -42,59 +49,70 @@ class ContentBlock(Fields):
                 return ImagePart(f"data:;base64,{data}", where)
             case "image", Source(type="url", url=str(url)):
                 return ImagePart(url, where)
+            case "tool_reference", _ if self.tool_name:
+                return f"The tool {self.tool_name} can now be called."
             case "text" | "image", _:
                 raise FieldError(where, "needs text, or else a source with base64 data or a url")
         raise FieldError(f"{where}.type", f"is {self.type!r:.40}, which is not supported there")
 
 
-def _parts(content: str | list[ContentBlock] | None, where: str) -> list[str | ImagePart]:
-    if not isinstance(content, list):
-        return [content or ""]
-    return [block.part(f"{where}[{index}]") for index, block in enumerate(content)]
+def _blocks(content: str | list[ContentBlock] | ContentBlock | None) -> list[ContentBlock]:
+    if content is None or isinstance(content, str):
+        return [ContentBlock.model_validate({"type": "text", "text": content or ""})]
+    return content if isinstance(content, list) else [content]
+
+
+def _system(content: str | list[ContentBlock] | None) -> list[Message]:
+    """Claude Code opens with a line for Anthropic's billing. It varies, so nothing after it would be found cached."""
+    parts = [block.part(f"system[{index}]") for index, block in enumerate(_blocks(content))]
+    if parts and isinstance(first := parts[0], str):
+        parts[:1] = filter(None, [_BILLING_LINE.sub("", first)])
+    return [Message.of("system", parts)] if parts else []
 
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: str | Items[ContentBlock]
 
-    def read(self, where: str) -> Iterator[Message]:
+    def read(self, where: str, toolbox: Toolbox) -> Iterator[Message]:
         """The results of tools arrive in a user's turn, and are messages of their own to a template."""
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
             return
-        parts, calls, thoughts, has_results = [], [], [], False
+        parts: list[str | ImagePart] = []
+        calls, thoughts = [], []
         for index, block in enumerate(self.content):
             place = f"{where}.content[{index}]"
             if block.type == "tool_result":
-                result = ["The tool failed."] * bool(block.is_error) + _parts(block.content, f"{place}.content")
-                yield Message.of("tool", result, (), block.tool_use_id or "")
-                has_results = True
+                yield _result(block, place, toolbox)
             elif block.type == "tool_use":
                 arguments = json.dumps(block.input or {}, ensure_ascii=False)
                 calls.append(ToolCall(block.id or "", block.name or "", arguments))
+                toolbox.load(block.name or "")
             elif block.type in ("thinking", "redacted_thinking"):
                 thoughts.append(block.thinking or "")
-            else:
+            elif block.type == "tool_addition" and block.tool:
+                toolbox.add(block.tool, f"{place}.tool")
+            elif block.type == "tool_removal" and block.tool:
+                toolbox.remove(block.tool)
+            elif block.type not in _HOSTED_BLOCKS:
                 parts.append(block.part(place))
-        if parts or calls or not has_results:
+                toolbox.load(block.tool_name or "")
+        if parts or calls or thoughts or not self.content:
             yield Message.of(self.role, parts, calls, "", "", "\n\n".join(filter(None, thoughts)))
 
 
-class AnthropicTool(CallersTool):
-    type: Literal["custom"] | None = None
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-
-
-class AnthropicToolChoice(Fields):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
+def _result(block: ContentBlock, where: str, toolbox: Toolbox) -> Message:
+    parts: list[str | ImagePart] = ["The tool failed."] if block.is_error else []
+    for index, inner in enumerate(_blocks(block.content)):
+        parts.append(inner.part(f"{where}.content[{index}]"))
+        toolbox.load(inner.tool_name or "")
+    return Message.of("tool", parts, (), block.tool_use_id or "")
 
 
 class Thinking(Fields):
-    type: str = Field(description="disabled turns thought off. A budget has no effect.")
+    type: str = Field(description="disabled turns thought off, and any other type turns it on.")
+    budget_tokens: Int32 | None = Field(None, description="The thought is closed after this many tokens.")
 
 
 class OutputFormat(Fields):
@@ -120,11 +138,10 @@ class CountRequest(Body):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def prompts(self) -> Sequence[Prompt]:
-        messages = [Message.of("system", _parts(self.system, "system"))] if self.system else []
-        messages += [each for index, turn in enumerate(self.messages) for each in turn.read(f"messages[{index}]")]
-        choice, variables = self.tool_choice or AnthropicToolChoice(type="auto"), dict(self.chat_template_kwargs or {})
-        if choice.type == "tool" and not choice.name:
-            raise FieldError("tool_choice.name", "is missing")
+        toolbox, messages = Toolbox(self.tools or ()), _system(self.system)
+        for index, turn in enumerate(self.messages):
+            messages += turn.read(f"messages[{index}]", toolbox)
+        variables = dict(self.chat_template_kwargs or {})
         if self.output_config and self.output_config.effort:
             variables["reasoning_effort"] = self.output_config.effort
         if self.thinking:
@@ -132,10 +149,7 @@ class CountRequest(Body):
         last = messages[-1] if messages else Message("user", "")
         chat = Conversation(
             messages=messages,
-            tools=[conversation.Tool(t.name, t.description or "", t.input_schema or {}) for t in self.tools or ()],
-            tool_choice="none" if choice.type == "none" else "required" if choice.type == "any" else "auto",
-            tool_name=choice.name or "" if choice.type == "tool" else "",
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            **toolbox.offer(self.tool_choice or AnthropicToolChoice(type="auto")),
             continue_final_message=last.role == "assistant" and bool(last.content) and not last.tool_calls,
             template_variables=variables,
             stream_tool_calls=True,
@@ -154,6 +168,8 @@ class MessagesRequest(SamplingFields, CountRequest):
 
     def _own_sampling(self) -> dict[str, Any]:
         given: dict[str, Any] = {"prompt_logprobs": None}
+        if self.thinking and self.thinking.type != "disabled" and self.thinking.budget_tokens is not None:
+            given["thinking_token_budget"] = self.thinking.budget_tokens
         if self.stop_sequences:
             given["stop"] = self.stop_sequences
         if wanted := (self.output_config and self.output_config.format) or self.output_format:

@@ -3,22 +3,26 @@
 import itertools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from phalanx.scheduler.api.http.blocks import Block, BlockReply, Events, Json
 from phalanx.scheduler.api.http.encoding import encode
 from phalanx.scheduler.api.http.errors import error_body
+from phalanx.scheduler.api.http.responses.tools import SEARCH, Offer, input_of, object_of
 from phalanx.scheduler.frontend.frontend import Call
 from phalanx.scheduler.frontend.output import Delta
 
-_STREAMS = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
-_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
+_STREAMS = {"thought": "reasoning_text", "text": "output_text", "function": "function_call_arguments"}
+_PREFIXES = {"thought": "rs", "text": "msg", "function": "fc", "custom": "ctc", SEARCH: "tsc"}
 
 
 class ResponsesReply(BlockReply):
-    def __init__(self, call: Call, is_stream: bool, model: str, echoed: Json, echoed_cost: int) -> None:
+    def __init__(
+        self, call: Call, is_stream: bool, model: str, offers: Sequence[Offer], echoed: Json, echoed_cost: int
+    ) -> None:
         super().__init__(is_stream)
+        self._offers = {offer.function.name: offer for offer in offers}
         self._head = {"id": f"resp_{call.id}", "object": "response", "created_at": int(time.time()), "model": model}
         self._head |= echoed | {"store": False, "previous_response_id": None, "error": None}
         self._echoed_cost = echoed_cost
@@ -58,15 +62,22 @@ class ResponsesReply(BlockReply):
             yield self._event("content_part.added", block, part=_content(block))
 
     def _extend(self, block: Block, text: str) -> Events:
-        yield self._event(f"{_STREAMS[block.first.kind]}.delta", block, delta=text)
+        if stream := _STREAMS.get(self._kind(block)):
+            yield self._event(f"{stream}.delta", block, delta=text)
 
     def _close(self, block: Block, is_cut: bool) -> Events:
-        done = f"{_STREAMS[block.first.kind]}.done"
-        if block.first.kind == "call":
-            yield self._event(done, block, name=block.first.name, arguments=block.text)
-        else:
-            yield self._event(done, block, text=block.text)
-            yield self._event("content_part.done", block, part=_content(block))
+        match kind := self._kind(block):
+            case "function":
+                name = self._offers[block.first.name].name
+                yield self._event(f"{_STREAMS[kind]}.done", block, name=name, arguments=block.text)
+            case "custom":
+                # The model writes the input inside JSON arguments, so it is sent once they are complete.
+                text = input_of(block.text)
+                yield self._event("custom_tool_call_input.delta", block, delta=text)
+                yield self._event("custom_tool_call_input.done", block, input=text)
+            case "thought" | "text":
+                yield self._event(f"{_STREAMS[kind]}.done", block, text=block.text)
+                yield self._event("content_part.done", block, part=_content(block))
         self._items.append(item := self._item(block, "incomplete" if is_cut else "completed"))
         yield {"type": "response.output_item.done", "output_index": block.place, "item": item}
 
@@ -97,12 +108,25 @@ class ResponsesReply(BlockReply):
     def _item(self, block: Block, status: str) -> Json:
         item, first = {"id": self._id(block), "status": status}, block.first
         if first.kind == "call":
-            return {"type": "function_call", **item, "call_id": first.id, "name": first.name, "arguments": block.text}
+            return _call(self._offers[first.name], block.text) | item | {"call_id": first.id}
         own = {"type": "message", "role": "assistant"} if first.kind == "text" else {"type": "reasoning", "summary": []}
         return {**own, **item, "content": [] if status == "in_progress" else [_content(block)]}
 
     def _id(self, block: Block) -> str:
-        return f"{_PREFIXES[block.first.kind]}_{self._nonce}{block.place:02}"
+        return f"{_PREFIXES[self._kind(block)]}_{self._nonce}{block.place:02}"
+
+    def _kind(self, block: Block) -> str:
+        """A call's kind is the type of its tool."""
+        return self._offers[block.first.name].type if block.first.kind == "call" else block.first.kind
+
+
+def _call(offer: Offer, arguments: str) -> Json:
+    if offer.type == SEARCH:
+        return {"type": "tool_search_call", "execution": "client", "arguments": object_of(arguments)}
+    names = {"name": offer.name} | ({"namespace": offer.namespace} if offer.namespace else {})
+    if offer.type == "custom":
+        return {"type": "custom_tool_call", **names, "input": input_of(arguments)}
+    return {"type": "function_call", **names, "arguments": arguments}
 
 
 def _content(block: Block) -> Json:

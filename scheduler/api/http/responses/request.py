@@ -1,5 +1,6 @@
 """The body of /v1/responses."""
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +10,20 @@ from pydantic import Field
 
 from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.scheduler.api.http.errors import FieldError
-from phalanx.scheduler.api.http.openai.chats import Function
 from phalanx.scheduler.api.http.openai.constraints import ConstraintFields
-from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, CallersTool, Fields, Int32, Items
+from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, Fields, Int32, Items
 from phalanx.scheduler.api.http.openai.requests import GenerationRequest
-from phalanx.scheduler.frontend.prompts import Prompt
-from phalanx.scheduler.sampling import JSON_OBJECT, Constraint
+from phalanx.scheduler.api.http.responses.tools import (
+    SEARCH,
+    Offer,
+    ResponsesTool,
+    ToolChoice,
+    arguments_of,
+    choice_of,
+    full_name,
+    offers_of,
+)
+from phalanx.scheduler.sampling import JSON_OBJECT, Constraint, require
 from phalanx.scheduler.text import conversation
 from phalanx.scheduler.text.conversation import Conversation, Message, ToolCall
 
@@ -22,44 +31,52 @@ NOTHING_IS_STORED = "this server stores nothing; send the whole conversation in 
 
 
 class Item(Fields):
-    type: str = Field("message", description="message, function_call, function_call_output or reasoning.")
+    type: str = Field("message", description="message, reasoning, a tool's call or output, or additional_tools.")
     role: str | None = None
     content: str | list[Any] | None = None
     summary: list[Any] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = Field(None, description="Of a custom_tool_call.")
     output: str | list[Any] | None = None
+    execution: str | None = Field(None, description="client, if the caller ran this tool search.")
+    tools: Items[ResponsesTool] | None = Field(None, description="Those that the item makes available.")
 
-    def read(self, where: str) -> Message:
+    def read(self, where: str) -> Message | None:
         match self.type:
             case "message" if self.role and self.content is None:
                 raise FieldError(f"{where}.content", "is missing")
             case "message" if self.role:
                 return Message.of(self.role, parts_of(self.content, where))
-            case "function_call" if self.name:
-                return Message("assistant", "", [ToolCall(self.call_id or "", self.name, self.arguments or "")])
-            case "function_call_output":
+            case "function_call" | "custom_tool_call" if self.name:
+                return self._call(full_name(self.namespace, self.name))
+            case "function_call_output" | "custom_tool_call_output":
                 return Message.of("tool", parts_of(self.output, where), (), self.call_id or "")
+            case "tool_search_call" if self.execution == "client":
+                return self._call(SEARCH)
+            case "tool_search_output" if self.execution == "client":
+                names = ", ".join(offer.function.name for offer in self.offers(where))
+                return Message("tool", f"Tools found: {names or 'none'}.", (), self.call_id or "")
+            case "additional_tools" | "tool_search_call" | "tool_search_output" | "web_search_call":
+                # None has anything for the model to read. A hosted search keeps its results to itself.
+                return None
             case "reasoning":
                 return Message("assistant", "", reasoning=text_of(parts_of(self.content or self.summary, where)))
-            case "message" | "function_call":
+            case "message" | "function_call" | "custom_tool_call":
                 raise FieldError(f"{where}.{'role' if self.type == 'message' else 'name'}", "is missing")
             case "item_reference":
                 raise FieldError(where, f"refers to an item, and {NOTHING_IS_STORED}")
         raise FieldError(f"{where}.type", f"is {self.type!r:.40}, which is not supported")
 
+    def offers(self, where: str) -> list[Offer]:
+        return list(offers_of(self.tools or (), f"{where}.tools"))
 
-class Tool(Function, CallersTool):
-    type: Literal["function"] = "function"
-    strict: bool | None = None
-
-
-class ToolChoice(Fields):
-    type: Literal["function", "allowed_tools"]
-    name: str | None = None
-    mode: Literal["auto", "required"] | None = None
-    tools: Items[Tool] | None = None
+    def _call(self, name: str) -> Message:
+        arguments = arguments_of(self.input or "") if self.type == "custom_tool_call" else self.arguments or ""
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return Message("assistant", "", [ToolCall(self.call_id or "", name, text)])
 
 
 class Format(Fields):
@@ -83,12 +100,12 @@ class ResponsesRequest(GenerationRequest):
     input: str | Items[Item] = Field(examples=["Name three planets."])
     instructions: str | None = None
     max_output_tokens: Int32 | None = None
-    tools: Items[Tool] | None = None
+    tools: Items[ResponsesTool] | None = None
     tool_choice: Literal["auto", "required", "none"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: Text | None = None
     reasoning: Reasoning | None = None
-    truncation: Literal["auto", "disabled"] | None = None
+    truncation: Literal["auto", "disabled"] | None = Field(None, description="auto drops old items that do not fit.")
     metadata: dict[str, str] | None = None
     include: Items[str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -96,22 +113,31 @@ class ResponsesRequest(GenerationRequest):
     conversation: Any = Field(None, description="Likewise.")
     n: Literal[1] | None = None
 
-    def prompts(self) -> Sequence[Prompt]:
+    @functools.cached_property
+    def offers(self) -> list[Offer]:
+        """The request's tools, and then those that its items add. Searches often find a tool more than once."""
+        offers = list(offers_of(self.tools or (), "tools"))
+        added = {
+            offer.function.name: offer
+            for index, item in enumerate(self._items)
+            for offer in item.offers(f"input[{index}]")
+        }
+        offers = [added.pop(offer.function.name, offer) for offer in offers] + list(added.values())
+        most = conversation.MAX_TOOLS
+        require(len(offers) <= most, "The number of tools", len(offers), f"at most {most:,}")
+        return offers
+
+    def prompts(self) -> Sequence[Conversation]:
         for name in ("previous_response_id", "conversation"):
             if getattr(self, name):
                 raise FieldError(name, f"cannot be followed: {NOTHING_IS_STORED}")
         if "message.output_text.logprobs" in (self.include or ()):
             raise FieldError("include", "asks for log-probabilities, which /v1/chat/completions has and this lacks")
-        choice = self.tool_choice or "auto"
-        if isinstance(choice, ToolChoice) and not (choice.name if choice.type == "function" else choice.tools):
-            raise FieldError("tool_choice", "names no tool")
         effort = {"reasoning_effort": self.reasoning.effort} if self.reasoning and self.reasoning.effort else {}
         chat = Conversation(
             messages=self._messages(),
-            tools=[conversation.Tool(t.name, t.description or "", t.parameters or {}) for t in self.tools or ()],
-            tool_choice=choice.mode or "auto" if isinstance(choice, ToolChoice) else choice,
-            tool_name=choice.name or "" if isinstance(choice, ToolChoice) else "",
-            allowed_tools=[tool.name for tool in choice.tools or ()] if isinstance(choice, ToolChoice) else (),
+            tools=[offer.function for offer in self.offers],
+            **choice_of(self.tool_choice, self.offers, has_hosted=any(tool.is_hosted for tool in self.tools or ())),
             parallel_tool_calls=self.parallel_tool_calls is not False,
             template_variables=(self.chat_template_kwargs or {}) | effort,
             stream_tool_calls=True,
@@ -132,7 +158,7 @@ class ResponsesRequest(GenerationRequest):
         return Constraint("json_schema", json.dumps(wanted.json_schema, ensure_ascii=False))
 
     def echoed(self) -> dict[str, Any]:
-        """The settings that a response repeats."""
+        """The settings that a response repeats. Its tools show the caller which were left out."""
         names = {
             "instructions",
             "max_output_tokens",
@@ -146,15 +172,26 @@ class ResponsesRequest(GenerationRequest):
         given = self.model_dump(
             include={*names, "metadata", "parallel_tool_calls", "truncation"}, by_alias=True, exclude_none=True
         )
-        usual = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "truncation": "disabled"}
+        kept = zip(self.tools or (), given.get("tools", ()), strict=True)
+        given["tools"] = [dumped for tool, dumped in kept if not tool.is_hosted]
+        usual = {"tool_choice": "auto", "parallel_tool_calls": True, "truncation": "disabled"}
         return dict.fromkeys(sorted(names)) | usual | {"metadata": {}, "text": {"format": {"type": "text"}}} | given
+
+    @property
+    def _items(self) -> list[Item]:
+        return (
+            [Item.model_validate({"role": "user", "content": self.input})]
+            if isinstance(self.input, str)
+            else self.input
+        )
 
     def _messages(self) -> list[Message]:
         """An assistant's turn arrives as several items: its thought, its text and each of its calls."""
-        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input  # type: ignore[call-arg]
         turns = [Message("system", self.instructions)] if self.instructions else []
-        for index, item in enumerate(items):
-            new, last = item.read(f"input[{index}]"), turns[-1] if turns else None
+        for index, item in enumerate(self._items):
+            if not (new := item.read(f"input[{index}]")):
+                continue
+            last = turns[-1] if turns else None
             is_more = last and last.role == new.role == "assistant" and len(last.tool_calls) < conversation.MAX_TOOLS
             if last and is_more and not (new.reasoning or new.images or (new.content and last.content)):
                 turns[-1] = replace(
@@ -165,6 +202,5 @@ class ResponsesRequest(GenerationRequest):
         return turns
 
     def _own_sampling(self) -> dict[str, Any]:
-        truncated = {"truncate_prompt_tokens": -1} if self.truncation == "auto" else {}
         most = self.max_tokens if self.max_output_tokens is None else self.max_output_tokens
-        return {"max_tokens": most, "prompt_logprobs": None, **truncated}
+        return {"max_tokens": most, "prompt_logprobs": None}

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from tests.commands import serving
 from tests.scheduler.api.http.calls import CHAT, CHATS, ask, begin, named_events, refusal, sdk
-from tests.scheduler.api.http.scripted import CALL, THOUGHT, save_scripted
+from tests.scheduler.api.http.scripted import THOUGHT, save_scripted
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1]}, "b": {"enum": [2]}}, "required": ["a", "b"]}
 SCHEMA["additionalProperties"] = False
@@ -21,7 +21,6 @@ FLAT = [{"type": "function", **tool} for tool in (ADD, OTHER)]
 NESTED = [{"type": "function", "function": tool} for tool in (ADD, OTHER)]
 ANTHROPIC = [{"name": "add", "input_schema": SCHEMA}]
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
-WRITTEN = "".join([*THOUGHT, "Adding.", *CALL])
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +92,7 @@ def test_every_event_of_responses_is_in_openais_schema(server):
         ),
         ({"input": [{"role": "user"}]}, "input[0].content is missing"),
         ({"background": True}, "background is not supported"),
-        ({"tools": [{"type": "web_search"}]}, "tools has one of type 'web_search'"),
+        ({"tools": [{"type": "local_shell"}]}, "tools[0].type is 'local_shell'"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0] is of type 'input_file'",
@@ -143,7 +142,7 @@ def test_anthropics_errors_have_its_shape(server):
         ("wrong", {}, 401, "authentication_error"),
         ("k", {"model": "other"}, 404, "not_found_error"),
         ("k", {"max_tokens": 0}, 400, "invalid_request_error"),
-        ("k", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "invalid_request_error"),
+        ("k", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "invalid_request_error"),
     ):
         with pytest.raises(anthropic.APIStatusError) as raised:
             claude(server, key).messages.create(**{"model": "m", "max_tokens": 5, "messages": CHAT} | fields)
@@ -170,20 +169,9 @@ def test_a_grammar_starts_after_the_thought_and_no_effort_means_none(server):
     assert silent.content[0].text == "Adding."
 
 
-def test_without_the_flag_the_released_apis_keep_thought_in_the_text(server):
-    message = sdk(server).chat.completions.create(model="m", messages=CHAT).choices[0].message
-    assert (message.content, message.reasoning) == (WRITTEN, None)
-    assert ask(server, CHATS, {"messages": CHAT, "guided_choice": ["a"]})[1]["choices"][0]["message"]["content"] == "a"
-    assert (
-        "<calm>"
-        in rendered(server, messages=CHAT)
-        != rendered(server, messages=CHAT, chat_template_kwargs={"mood": ""})
-    )
-    with server.client() as client:
-        parts = list(client.stream(CHAT, tools=NESTED))
-        assert "".join(part.text for part in parts) == "".join([*THOUGHT, "Adding."])
-        assert [call.arguments for part in parts for call in part.tool_calls] == ['{"a": 1, "b": 2}']
-        assert client.generate(CHAT, tools=NESTED, max_tokens=9).text == WRITTEN[: WRITTEN.index('": 1')]
+def test_a_request_overrides_the_default_variables_of_the_template(server):
+    assert "<calm>" in rendered(server, messages=CHAT)
+    assert "<calm>" not in rendered(server, messages=CHAT, chat_template_kwargs={"mood": ""})
 
 
 def test_allowed_tools(server):

@@ -1,19 +1,26 @@
-"""lm-eval and guidellm, unchanged, against the real model. Each is skipped unless it is on PATH."""
+"""lm-eval and guidellm, unchanged, against the real model. `.ci/run` shows how to install them."""
 
 import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from tests.models import REAL, real_folder
 
+pytestmark = pytest.mark.slow
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Germany": "Berlin"}
 
 
+def find(program):
+    """They need older versions of some of our packages, so CI gives them an environment of their own."""
+    return shutil.which(program, path=f"{sys.prefix}/programs/bin") or shutil.which(program)
+
+
 def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not on PATH")
+    return pytest.mark.skipif(not find(program), reason=f"{program} is not installed")
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +30,8 @@ def url(shards):
         assert server.complaints() == []
 
 
-def run(folder, *command):
+def run(folder, program, *arguments):
+    command = find(program), *arguments
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache"), "PYTHONPATH": ""}
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-2000:]

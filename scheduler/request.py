@@ -74,7 +74,7 @@ class Shared:
     early_biases: Biases | None
     """For a completion that is short of min_tokens, which must not end."""
     mask_bytes: int
-    """0 unless each token waits for a mask."""
+    """0 unless some of its tokens may wait for a mask."""
     salt: bytes
     """What its prefix-cache keys begin from."""
     digest: bytes
@@ -95,7 +95,7 @@ class Request:
     """The most tokens that the prompt and the output may have together."""
     shared: Shared = field(repr=False)
     fingerprint: bytes
-    """Equal for requests with the same prompt and settings."""
+    """Equal for requests with the same tenant, prompt and settings, so that a ban tells no tenant what another sent."""
     penalised_prompt: "array[int]" = field(repr=False)
     """The prompt's distinct tokens, if there is a repetition penalty. The other penalties count only the output."""
     prompt_keys: dict[int, list[bytes]] = field(default_factory=dict, repr=False)
@@ -173,9 +173,9 @@ def _share(sampling: Sampling, limits: Limits, tenant: str) -> Shared:
         end_token_ids=end_token_ids,
         biases=Biases.of(sampling.logit_bias),
         early_biases=Biases.of({**sampling.logit_bias, **bans}),
-        mask_bytes=4 * -(-limits.vocab_size // 32) if sampling.constraint or sampling.is_sifted else 0,
+        mask_bytes=4 * -(-limits.vocab_size // 32) if sampling.unmasked_tokens is not None else 0,
         salt=hashlib.sha256(scope).digest(),
-        digest=hashlib.blake2b(repr(sampling).encode()).digest(),
+        digest=hashlib.blake2b(repr((tenant, sampling)).encode()).digest(),
     )
 
 

@@ -137,7 +137,7 @@ class Batcher:
             if not tokens:
                 break
             stop = sequence.scheduled + 1
-            if sequence.pending and sequence.is_plain and stop < sequence.run_limit:
+            if sequence.pending and sequence.is_plain and stop < sequence.run_limit and stop < sequence.masked_from:
                 if stop % BLOCK_SIZE == 1:
                     if not self._grow(sequence):
                         break
@@ -200,6 +200,17 @@ class Batcher:
         self._requeue(sequence)
         sequence.lengthen_rope()
 
+    def evict_prefix(self, sequence: Sequence) -> None:
+        """Drops every cached block of its tokens. Other sequences that hold one of them keep it."""
+        for index in range(sequence.length // BLOCK_SIZE if self._prefix_caching else 0):
+            if (block := self.pool.find(sequence.key(index))) is not None:
+                self.pool.evict(block)
+
+    def start_over(self, sequence: Sequence) -> None:
+        """It will be prefilled again. The caller must drop the samples that steps in flight have for it."""
+        self._requeue(sequence)
+        sequence.pending = 0
+
     def _admit(self, sequence: Sequence, displaces: bool = False) -> bool:
         """Gives it blocks for all of its tokens at once, so that a long prefill is not begun only to be preempted.
 
@@ -214,7 +225,7 @@ class Batcher:
         hits: list[int] = []
         # The last token is always computed, since its logits are needed.
         reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        for index in range(reusable // BLOCK_SIZE if self._prefix_caching else 0):
+        for index in range(reusable // BLOCK_SIZE if self._prefix_caching and not sequence.shares_nothing else 0):
             if (block := self.pool.find(sequence.key(index))) is None:
                 break
             hits.append(block)
@@ -271,7 +282,7 @@ class Batcher:
         return kept
 
     def _publish(self, sequence: Sequence) -> None:
-        if self._prefix_caching:
+        if self._prefix_caching and not sequence.shares_nothing:
             full = min(sequence.scheduled, sequence.length) // BLOCK_SIZE
             for index in range(sequence.published, full):
                 self.pool.publish(sequence.blocks[index], sequence.key(index))

@@ -72,6 +72,10 @@ class BlockPool:
                 del self._idle[block]
                 self._blank.append(block)
 
+    def evict(self, block: int) -> None:
+        """Forgets a cached block whose contents are bad."""
+        self.unpublish(block)
+
     def is_shared(self, block: int) -> bool:
         return self._holders[block] > 1
 

@@ -1,12 +1,13 @@
 """Requests in, steps out, results in, tokens out. No I/O and no clock."""
 
+import math
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import NamedTuple
 
-from phalanx.errors import OverloadedError, PhalanxError, QuarantinedError, UnavailableError
+from phalanx.errors import NotFiniteError, OverloadedError, PhalanxError, QuarantinedError, UnavailableError
 from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
@@ -27,6 +28,10 @@ from phalanx.scheduler.request import Request
 
 _STEPS_IN_FLIGHT = 2
 _GUILTY = "This request crashed the shards repeatedly, even when run alone, and will not be run again"
+_NOT_FINITE = (
+    "The model's logits for this request are NaN or infinite, also when computed a second time, so no token can be "
+    "sampled. Its weights may be damaged, or it may overflow in float16; check the checkpoint, or change --dtype."
+)
 
 
 class Token(NamedTuple):
@@ -54,6 +59,8 @@ class Step:
     awaits_masks: bool = False
     void: set[Sequence] = field(default_factory=set)
     """Sequences whose masks came too late. Their tokens from this step are dropped."""
+    stale: set[Sequence] = field(default_factory=set)
+    """Sequences that have started over since it was sent. Nothing that it computes for them counts."""
     masked: dict[Sequence, int] = field(default_factory=dict)
     """For each sequence with a grammar, how many of its samples had a mask."""
 
@@ -255,13 +262,13 @@ class Engine:
             return None
         masks, guided = dict[int, bytes](), dict[Sequence, int]()
         for sample, sequence in enumerate(step.batch.sampled):
-            if sequence.request.shared.mask_bytes and not sequence.finished:
+            if sequence.length >= sequence.masked_from and not sequence.finished and sequence not in step.stale:
                 guided.setdefault(sequence, sample)
         if not (give_up or all(sequence.mask is not None for sequence in guided)):
             return None
         for sequence, first in guided.items():
             step.masked[sequence] = len(found := sequence.masks_for(step.batch.guesses.get(sequence, ())))
-            masks.update(enumerate(found, first))
+            masks.update((sample, mask) for sample, mask in enumerate(found, first) if mask)
         step.awaits_masks, step.void = False, {sequence for sequence in guided if sequence.mask is None}
         for sequence in step.void:
             sequence.slow_grammar = True
@@ -286,12 +293,17 @@ class Engine:
         if not step.batch:
             self._lacks_graphs = result.lacks_graphs
         all_logprobs, scores = iter(result.logprobs), iter(result.scores)
+        not_finite: dict[Sequence, None] = {}
         for chunk in step.batch.chunks:
             for position, score in zip(chunk.scored, scores, strict=False):
                 # After a preemption, two steps in flight can score the same position.
-                if position == len(chunk.sequence.scores):
+                if position != len(chunk.sequence.scores) or chunk.sequence in step.stale:
+                    continue
+                if math.isnan(score.logprob):
+                    not_finite[chunk.sequence] = None
+                else:
                     chunk.sequence.scores.append(_detached(score))
-        has_strikes, void, outputs = self._quarantine.has_strikes, step.void, []
+        has_strikes, void, outputs = self._quarantine.has_strikes, step.void.union(step.stale, not_finite), []
         sampled, token_ids = step.batch.sampled, result.token_ids[:]
         counting = (
             self.speculator.verify(step.batch, token_ids, step.masked)
@@ -300,6 +312,9 @@ class Engine:
         )
         for sequence, token_id, counts in zip(sampled, token_ids, counting, strict=True):
             logprobs = _detached(next(all_logprobs)) if sequence.wants_logprobs else None
+            if token_id < 0 and counts and sequence not in void:
+                not_finite[sequence] = None
+                continue
             if sequence.finished or not counts or (void and sequence in void):
                 continue
             sequence.pending -= 1
@@ -315,6 +330,25 @@ class Engine:
         self.generated_tokens += len(outputs)
         self.fruitful_steps += bool(outputs)
         self.outputs += outputs
+        for sequence in not_finite:
+            self._on_not_finite(sequence)
+
+    def _on_not_finite(self, sequence: Sequence) -> None:
+        """The first time, the NaN may not be its own, so it is computed again from nothing but its tokens.
+
+        Attention gives later tokens of a chunk a weight of zero, and zero times NaN is NaN. So a bad token or guess
+        spoils the blocks before it too, and those are shared as soon as their step is scheduled.
+        """
+        if sequence.finished:
+            pass
+        elif sequence.shares_nothing:
+            self.fail(sequence, NotFiniteError(_NOT_FINITE))
+        else:
+            sequence.shares_nothing = True
+            self.batcher.start_over(sequence)
+            for step in self.in_flight:
+                step.stale.add(sequence)
+        self.batcher.evict_prefix(sequence)
 
     def _end_or_lengthen(self, sequence: Sequence) -> str:
         """Returns the finish reason, if it has one."""

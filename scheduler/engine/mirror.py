@@ -102,6 +102,13 @@ class MirroredPool(BlockPool):
                     self._spare[block] = None
                     self._spare.move_to_end(block, last=self.is_published(block))
 
+    def evict(self, block: int) -> None:
+        super().evict(block)
+        if block in self._spare:
+            self._spare.move_to_end(block, last=False)
+            self._saved.discard(block)
+            self.absent.discard(block)
+
     def clear(self, block: int) -> None:
         """Forgets what a held block has, so that it can be written from its start."""
         self.unpublish(block)

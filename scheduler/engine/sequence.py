@@ -9,6 +9,9 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.blocks import block_key
 from phalanx.scheduler.request import Biases, Request
 
+_NEVER = 2**30 - 1
+"""Longer than any sequence, and small enough for Python's fast comparison of integers."""
+
 
 class Sequence:
     """Prefill and decode are one thing here: computing the tokens from `scheduled` up to `wanted`."""
@@ -30,7 +33,10 @@ class Sequence:
         """The log-probabilities of the prompt's tokens, from its second on."""
 
         self.mask: bytes | None = None
-        """What its grammar allows next, once that is known."""
+        """What its grammar allows next, once that is known. Empty if it allows every token."""
+        unmasked = request.sampling.unmasked_tokens
+        self.masked_from = _NEVER if unmasked is None else len(request.prompt) + unmasked
+        """The length from which each token waits for a mask. A budget for thought needs none until it is spent."""
         self.guess_masks: Listed[tuple[int, bytes]] = ()
         """With the mask: tokens that might follow in turn, each with what the grammar allows after it."""
         self.slow_grammar = False
@@ -49,11 +55,13 @@ class Sequence:
         """False while some of its blocks may be only in the mirror."""
         self.is_behind = False
         """It has to be prefilled after a fault that left other streams whole. It gets only what those do not need."""
+        self.shares_nothing = False
+        """If so, it does without the prefix cache and guesses, so only its own tokens can make its logits NaN."""
         self._keys: list[bytes] = []
         """Prefix-cache keys for the blocks that hold output. The prompt's are kept on the request."""
 
         sampling = request.sampling
-        self.is_plain = not (sampling.logit_bias or sampling.min_tokens or request.shared.mask_bytes)
+        self.is_plain = not (sampling.logit_bias or sampling.min_tokens)
         self.end_token_ids = request.end_token_ids
         self.wants_logprobs = sampling.logprobs is not None
         """Copies, since every token needs them."""
@@ -87,11 +95,12 @@ class Sequence:
 
     @property
     def room_for_guesses(self) -> int:
-        """Guesses stop short of its last token, and of the place where `min_tokens` changes its biases."""
-        if self.slow_grammar:
+        """Guesses stop short of its last token, of where `min_tokens` changes its biases, and of its first mask."""
+        if self.slow_grammar or self.shares_nothing:
             return 0
         change = len(self.request.prompt) + self.request.sampling.min_tokens
-        return (min(change, self.run_limit) if self.length < change else self.run_limit) - self.length - 1
+        limit = min(change, self.run_limit) if self.length < change else self.run_limit
+        return (min(limit, self.masked_from) if self.length < self.masked_from else limit) - self.length - 1
 
     @property
     def has_outgrown_rope(self) -> bool:
@@ -106,6 +115,9 @@ class Sequence:
         request = self.request
         is_early = length - len(request.prompt) < request.sampling.min_tokens
         return request.shared.early_biases if is_early else request.shared.biases
+
+    def end_masks(self) -> None:
+        self.masked_from, self.slow_grammar = _NEVER, False
 
     def masks_for(self, guesses: Listed[int]) -> list[bytes]:
         """Its mask, and the one after each guess, as far as they are known."""

@@ -13,6 +13,8 @@ from phalanx.scheduler.request import Biases, Request
 
 _HOTTEST = 1e30
 """Still finite as a float32."""
+_WEAKEST_PENALTY, _STRONGEST_PENALTY = 1e-30, 1e30
+"""A logit that a repetition penalty within these multiplies or divides is still finite as a float32."""
 
 _SETTINGS = struct.Struct("<fiffi4xQ")
 _COLUMNS = ("temperatures", "top_ks", "top_ps", "min_ps", "logprobs")
@@ -33,7 +35,8 @@ class _Sent:
         self.has_axes = any(placed.image.grid[0] for placed in sequence.request.images)
         sampling = sequence.request.sampling
         self.settings = _pack_settings(sequence.request)
-        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        repetition = min(max(sampling.repetition_penalty, _WEAKEST_PENALTY), _STRONGEST_PENALTY)
+        penalties = repetition, sampling.presence_penalty, sampling.frequency_penalty
         self.penalties = array("f", penalties).tobytes() if sampling.has_penalties else b""
 
     def tokens(self, sequence: Sequence, start: int, stop: int) -> "array[int]":
@@ -85,7 +88,7 @@ class StepEncoder:
             if not samples:
                 sent.tally = 0
                 continue
-            if not sequence.is_plain:
+            if not sequence.is_plain or stop >= sequence.masked_from:
                 extras.adjust(sequence, stop, len(sampled))
             if sent.penalties:
                 extras.penalise(sequence, sent, stop, len(sampled))
@@ -153,7 +156,7 @@ class _Extras:
     def adjust(self, sequence: Sequence, stop: int, sample: int) -> None:
         if biases := sequence.biases_at(stop):
             self._biases.setdefault(id(biases), (biases, []))[1].append(sample)
-        self._step.awaits_masks |= bool(sequence.request.shared.mask_bytes)
+        self._step.awaits_masks |= stop >= sequence.masked_from
 
     def penalise(self, sequence: Sequence, sent: _Sent, stop: int, sample: int) -> None:
         if sent.tally:

@@ -47,6 +47,9 @@ class Door(Protocol):
     def set_mask(self, request: Request, mask: Mask) -> None:
         """What its grammar allows after the last token that was delivered."""
 
+    def end_masks(self, request: Request) -> None:
+        """None of its tokens needs a mask from now on."""
+
     def add_shard(self, address: str) -> None: ...
 
     def drain_shard(self, address: str) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence as Listed
 from typing import NoReturn
 
 from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
-from phalanx.host import mirror_memory
+from phalanx.host import mirror_memory, pins
 from phalanx.host.clock import WatchClock
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
@@ -85,6 +85,8 @@ class Driver:
 
     def on_model(self, model: Model, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        if model.pin_key and not any(endpoint.is_remote for endpoint in self._endpoints.values()):
+            self._spawn(pins.hold(model.pin_key))
         self.on_event(events.ModelFound(model))
 
     def crash(self, error: BaseException) -> None:
@@ -121,6 +123,11 @@ class Driver:
         if sequence := self._sequences.get(request):
             with self._changing():
                 sequence.mask, sequence.slow_grammar, sequence.guess_masks = mask
+
+    def end_masks(self, request: Request) -> None:
+        if sequence := self._sequences.get(request):
+            with self._changing():
+                sequence.end_masks()
 
     def add_shard(self, address: str) -> None:
         roster = self._core.lifecycle.roster

@@ -1,5 +1,6 @@
 """A step that the device may still be running."""
 
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ class Launched:
     logits: Tensor | None = None
     """Held until they are sampled."""
     token_ids: Tensor | None = None
+    largest_logits: Tensor | None = None
     logprobs: Logprobs | None = None
     scores: list[Logprobs] = field(default_factory=list)
     lacks_graphs: bool = False
@@ -37,7 +39,7 @@ class Launched:
         return pb.StepResponse(
             epoch=self.step.epoch,
             step=self.step.step,
-            token_ids=[] if self.token_ids is None else self.token_ids.tolist(),
+            token_ids=self._read_tokens(),
             logprobs=self.logprobs.read() if self.logprobs else [],
             scores=[score for part in self.scores for score in part.read()],
             lacks_graphs=self.lacks_graphs,
@@ -48,3 +50,10 @@ class Launched:
         while (response := self.read()) is None:
             time.sleep(_POLL_S)
         return response
+
+    def _read_tokens(self) -> list[int]:
+        """-1 for a sample whose logits were not finite. The device keeps a valid id, which the next step may embed."""
+        if self.token_ids is None or self.largest_logits is None:
+            return []
+        samples = zip(self.token_ids.tolist(), self.largest_logits.tolist(), strict=True)
+        return [token_id if math.isfinite(largest) else -1 for token_id, largest in samples]

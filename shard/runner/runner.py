@@ -26,7 +26,7 @@ from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indic
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.logprobs import Logprobs
 from phalanx.shard.runner.replays import Eager, Recordings
-from phalanx.shard.runner.sampler import Sampler
+from phalanx.shard.runner.sampler import Sampler, largest_logits
 from phalanx.shard.runner.warmup import join_steps
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization.scheme import read_scheme
@@ -149,7 +149,7 @@ class Runner:
         if step.sampled and self._group.rank == 0:
             logits = self._trimmed(logits)
             tokens = self._sampler.sample(logits, step, masks, self._previous, staging)
-            launched.token_ids = staging.download(tokens)
+            launched.token_ids, launched.largest_logits = staging.download(tokens), largest_logits(logits, staging)
             if max((wanted := ints(step.logprobs)).tolist(), default=-1) >= 0:
                 launched.logprobs = Logprobs(logits, tokens, wanted, staging)
         elif step.sampled:

@@ -63,6 +63,15 @@ class Sampler:
         )
 
 
+def largest_logits(logits: Tensor, staging: Staging) -> Tensor:
+    """The largest of each row, on the host once `staging` is done. It is NaN if any logit of the row is.
+
+    A row whose largest logit is not finite gives no distribution. Take it before biases and masks, which add minus
+    infinity on purpose and can hide a NaN.
+    """
+    return torch.from_numpy(logits.numpy().max(1)) if logits.is_cpu else staging.download(logits.amax(1))
+
+
 def _bias(logits: Tensor, step: pb.StepRequest, staging: Staging) -> None:
     """Short lists are joined into one launch. A long one goes row by row, so that it is never held once for each."""
     (rows, vocab_size), places, values = logits.shape, [], []

@@ -76,7 +76,7 @@ def _blame_requests_for_outside_kills(patch):
 
 
 def _count_a_sample_that_had_no_mask(patch):
-    patch(Step, "void", property(lambda self: (), lambda self, late: None), raising=False)
+    patch(Step, "void", property(lambda self: set(), lambda self, late: None), raising=False)
 
 
 def _never_back_off(patch):

@@ -245,6 +245,11 @@ class Worker(Process):
                 mirror=mirror if load.mirror_key else None,
             )
 
+    def verify(self, epoch, verify):
+        problem = "" if self._host.weights_id == verify.identity.weights_id else "its files have changed"
+        if verify.number:
+            self._update(epoch, verified=verify.number, files_problem=problem)
+
     def join(self, epoch, join):
         self._mirror.carry_on(epoch.number, join.kept_epoch)
         if join.num_blocks != self._num_blocks:

@@ -19,6 +19,8 @@ from tests.simulation.model import Oracle, PagedModel, alone, chunks, random_req
 
 
 class Trial:
+    new_model = PagedModel
+
     def __init__(self, seed):
         self.seen = Counter()
         self._rng = rng = random.Random(seed)
@@ -60,7 +62,7 @@ class Trial:
                 self._answer()
             self._check_pool()
         for open_sequence, tokens in self._streams.items():
-            expected = alone(open_sequence.request)
+            expected = self._expected(open_sequence)
             assert tokens == (expected[: len(tokens)] if open_sequence in self._cancelled else expected), "wrong tokens"
             if tokens:
                 scores = [score.rank for score in open_sequence.scores]
@@ -73,6 +75,13 @@ class Trial:
         )
         return self
 
+    def _expected(self, sequence):
+        return alone(sequence.request)
+
+    def _take_outputs(self):
+        outputs, self._engine.outputs = self._engine.outputs, []
+        return outputs
+
     def _open_epoch(self):
         self._epochs += 1
         epoch, kept_epoch = pb.Epoch(run_id="run", number=self._epochs), self._epochs - 1 if self._pages else 0
@@ -83,7 +92,7 @@ class Trial:
         if self._pages:
             lag, skips = self._rng.choice(((0, 0), (2, 0.1)))
             self._mirror.use(Copier(self._cache, self._machine, [0], 0, self._rng, self.seen, lag, skips))
-        self._model, self._sent, self._idle_steps = PagedModel(self._cache), deque(), 0
+        self._model, self._sent, self._idle_steps = self.new_model(self._cache), deque(), 0
         self._masks, self._tables = {}, Tables()
 
     def _compute_masks(self):
@@ -125,14 +134,13 @@ class Trial:
         self._mirror.report(result)
         self._engine.on_result(0, result)
         self._idle_steps += 1
-        for each, token in self._engine.outputs:
+        for each, token in self._take_outputs():
             assert each not in self._cancelled
             assert (token.logprobs is None) == (each.request.sampling.logprobs is None)
             assert token.logprobs is None or token.logprobs.logprob == -token.token_id
             self._streams[each].append(token.token_id)
             if each is oldest or each.finished:
                 self._idle_steps = 0
-        self._engine.outputs.clear()
         # Time to prefill the longest context, after each of the others that may be ahead of it as a suspect.
         assert self._idle_steps < 4 * (100 // self._max_tokens + 10), "the oldest request starves"
 
@@ -189,7 +197,7 @@ def test_each_request_gets_the_tokens_that_it_would_alone():
         (step_encoder._Extras, "guess", lambda *_: None, "wrong tokens"),
         (batcher.BlockPool, "release", lambda self, blocks: None, "leaked|no step is due"),
         (sequence.Sequence, "unscored", property(lambda self: range(0)), "wrong scores"),
-        (engine.Step, "void", property(lambda self: (), lambda self, late: None), "wrong tokens|no step is due"),
+        (engine.Step, "void", property(lambda self: set(), lambda self, late: None), "wrong tokens|no step is due"),
     ],
 )
 def test_the_trials_catch_a_planted_bug(owner, name, planted, symptom, monkeypatch):

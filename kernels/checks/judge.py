@@ -45,7 +45,9 @@ class Judge:
         if actual.shape != expected.shape:
             raise Disagreement(f"its result has the shape {list(actual.shape)}, not {list(expected.shape)}")
         tolerance = max(_ROUNDINGS * torch.finfo(dtype or self.ops.activation_dtype).eps, _LEAST_TOLERANCE)
-        scale = expected.square().mean(-1, keepdim=True).sqrt() if scale is None else scale
+        if scale is None:
+            # One NaN in the weights must not make the tolerance of its whole row NaN.
+            scale = expected.nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt()
         found = actual.cpu().float()
         # Written so that NaN fails, unless the weights themselves call for no finite result.
         close = (found - expected).abs() <= tolerance * (expected.abs() + scale)

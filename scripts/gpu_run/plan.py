@@ -18,6 +18,7 @@ FIRST_TESTS = (
     "tests/gpu/test_generation.py",
     "tests/gpu/test_images.py",
     "tests/gpu/test_device_faults.py",
+    "tests/gpu/test_not_finite.py",
     "tests/kernels/cuda/test_ops.py",
     "tests/kernels/cuda/test_mirror.py",
     "tests/kernels/cuda/test_attention.py",

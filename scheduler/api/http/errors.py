@@ -32,6 +32,7 @@ STATUSES: dict[type, tuple[int, str]] = {
     errors.DeadlineError: (408, "timeout_error"),
     TooLargeError: (413, "invalid_request_error"),
     errors.OverloadedError: (429, "rate_limit_error"),
+    errors.NotFiniteError: (500, "not_finite_error"),
     errors.UnavailableError: (503, "unavailable_error"),
 }
 _ANTHROPIC_TYPES = {400: "invalid_request_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}

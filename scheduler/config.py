@@ -7,7 +7,7 @@ from phalanx.host.flags import check_flags, flag
 from phalanx.host.logs import LEVELS
 from phalanx.net.api_keys import VLLM_KEY_VARIABLE
 from phalanx.net.tls import Tls
-from phalanx.protos import MAX_BLOCKS
+from phalanx.protos import MAX_BLOCKS, MAX_LOGPROBS
 from phalanx.scheduler.json_settings import read_image_limit, read_list, read_object
 from phalanx.scheduler.ngram_settings import read_ngram_settings
 
@@ -49,14 +49,18 @@ class Config:
             "openai",
         ),
     )
-    reasoning_parser: str | None = flag(
-        None,
-        "set thought apart in chat completions and gRPC too; auto goes by the chat template, as the other routes do",
-        choices=("auto", "deepseek_r1", "deepseek_v3", "qwen3", "glm45", "nemotron_v3", "openai_gptoss"),
+    reasoning_parser: str = flag(
+        "auto",
+        "how thought is told from the answer; auto goes by the chat template, and none leaves it in the answer",
+        choices=("auto", "none", "deepseek_r1", "deepseek_v3", "qwen3", "glm45", "nemotron_v3", "openai_gptoss"),
     )
     override_generation_config: str | None = flag(None, "JSON that overrides the model's sampling defaults")
     generation_config: str = flag(
         "auto", "auto takes sampling defaults from the model, and vllm uses neutral ones", choices=("auto", "vllm")
+    )
+    max_logprobs: int = flag(
+        MAX_LOGPROBS,
+        f"the most top log-probabilities in a request; -1, or more than {MAX_LOGPROBS}, is {MAX_LOGPROBS}",
     )
     seed: int | None = flag(None, "makes the seeds of requests that have none repeatable")
     tensor_parallel_size: int = flag(1, "the shards in the group", minimum=1, short="-tp")
@@ -201,6 +205,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.max_model_len == -1:
             object.__setattr__(self, "max_model_len", None)
+        if self.max_logprobs == -1 or self.max_logprobs > MAX_LOGPROBS:
+            object.__setattr__(self, "max_logprobs", MAX_LOGPROBS)
         check_flags(self)
         for name in ("enable_chunked_prefill", "enable_auto_tool_choice", "disable_log_requests"):
             if not getattr(self, name):

@@ -11,7 +11,7 @@ from phalanx.protos import MAX_LOGPROBS
 MAX_N = 128
 _GREEDY_BELOW = 1e-5
 _MAX_LISTED_TOKENS = _MAX_BAD_WORDS = 1024
-_MAX_CONSTRAINT = 1 << 20
+_MAX_CONSTRAINT, _MAX_TOOL_SCHEMAS = 1 << 20, 4 << 20
 
 
 def require(holds: bool, name: str, value: object, rule: str, field: str = "") -> None:
@@ -25,20 +25,23 @@ def require(holds: bool, name: str, value: object, rule: str, field: str = "") -
 class Constraint:
     """What the output must match. The text of a choice is a JSON list, and a grammar is in Lark or GBNF."""
 
-    kind: Literal["json_schema", "regex", "choice", "grammar", "tools"]
+    kind: Literal["json_schema", "regex", "choice", "grammar", "tools", "arguments"]
+    """The last two are made from a conversation's tools: whole calls, and one strict tool's arguments."""
     text: str
     or_calls: str = ""
     """The text of a constraint of the kind "tools", which the output may match instead."""
 
     def __post_init__(self) -> None:
-        size = len(self.text)
-        require(
-            size <= _MAX_CONSTRAINT,
-            f"The length of the {self.kind}",
-            size,
-            f"at most {_MAX_CONSTRAINT:,}",
-            "constraint",
-        )
+        (name, field), size = self.called, len(self.text)
+        most = _MAX_TOOL_SCHEMAS if field == "tools" else _MAX_CONSTRAINT
+        require(size <= most, f"The length of the {name}", size, f"at most {most:,}", field)
+
+    @property
+    def called(self) -> tuple[str, str]:
+        """Its name in a refusal, and the field of the request that it came from."""
+        if self.kind in ("tools", "arguments"):
+            return "tools' parameters", "tools"
+        return self.kind.replace("json_schema", "JSON schema"), "constraint"
 
 
 JSON_OBJECT = Constraint("json_schema", '{"type": "object"}')

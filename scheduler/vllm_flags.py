@@ -46,11 +46,12 @@ RULES: dict[str, Rule] = {
         disable_sliding_window disable_hybrid_kv_cache_manager enable_expert_parallel enable_eplb enable_dbo
         enable_flashinfer_autotune calculate_kv_scales use_v2_block_manager worker_use_ray engine_use_ray
         multi_step_stream_outputs skip_mm_profiling disable_mm_preprocessor_cache disable_chunked_mm_input
-        interleave_mm_strings fully_sharded_loras numa_bind scheduler_reserve_full_isl allow_deprecated_quantization""",
+        interleave_mm_strings fully_sharded_loras numa_bind scheduler_reserve_full_isl allow_deprecated_quantization
+        enable_ssl_refresh""",
     ),
     **_rules(
         Rule(1),
-        """block_size swap_space preemption_mode max_logprobs max_log_len uvicorn_log_level logging_config
+        """block_size swap_space preemption_mode max_log_len uvicorn_log_level logging_config
         log_config_file disable_access_log_for_endpoints collect_detailed_traces show_hidden_metrics_for_version
         compilation_config optimization_level performance_mode max_seq_len_to_capture max_context_len_to_capture
         max_cudagraph_capture_size distributed_executor_backend distributed_timeout_seconds num_scheduler_steps
@@ -92,7 +93,6 @@ RULES: dict[str, Rule] = {
     **_lacks("set stream_options.include_usage in each request", "enable_force_include_usage"),
     **_lacks("leave the tools out of such requests", "exclude_tools_when_tool_choice_none"),
     **_lacks("read the tokenizer's own files", "enable_tokenizer_info_endpoint"),
-    **_lacks("certificates are read at the start; restart to change them", "enable_ssl_refresh"),
     **_lacks("--ssl-ca-certs always requires a client certificate", "", "ssl_cert_reqs", 0, 2),
     **_lacks("log-probabilities are always the model's own", "", "logprobs_mode", "raw_logprobs"),
     **_lacks("replies have the role assistant", "", "response_role", "assistant"),

@@ -79,7 +79,7 @@ def _plain(name: str, value: Any) -> Any:
         case "json_schema" | "template_variables" | "parameters" | "arguments" if isinstance(value, Mapping):
             return json.dumps(value)
         case "tools":
-            return [_function(tool, "name", "description", "parameters") for tool in value]
+            return [_function(tool, "name", "description", "parameters", "strict") for tool in value]
         case "tool_calls":
             return [_function(call, "id", "name", "arguments") for call in value]
         case "messages":

@@ -102,7 +102,10 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation or many. Tools are shown to the model, and its calls stay in the text."""
+        """`generate` for one conversation or many. A model's thought is set apart, in each output's `reasoning`.
+
+        Tools are shown to the model, and its calls stay in the text.
+        """
         refuse_others(others, _HARMLESS)
         conversations = list_conversations(messages)
         params = self._list_params(sampling_params, len(conversations))
@@ -123,7 +126,8 @@ class LLM:
         token_ids = self._tokenize(inputs, use_tqdm)
         if not chat_template:
             texts = [response.text for response in self._call("Detokenize", map(detokenize_request, token_ids))]
-        return self._run(texts, inputs, token_ids, params, use_tqdm)
+        separates = self._config.reasoning_parser != "none"
+        return self._run(texts, inputs, token_ids, params, use_tqdm, separates=separates)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply when a call gives none."""
@@ -189,6 +193,7 @@ class LLM:
         params: Sequence[SamplingParams],
         use_tqdm: UseTqdm,
         extras: Sequence[pb.SamplingParams] = (),
+        separates: bool = False,
     ) -> list[RequestOutput]:
         limits, previous = Limits(self._info.max_model_len, self._info.vocab_size, frozenset()), None
         requests = []
@@ -210,13 +215,13 @@ class LLM:
         def messages() -> Iterator[pb.GenerateRequest]:
             for index, (given, (checked, shared)) in enumerate(zip(inputs, requests, strict=True)):
                 fields: dict[str, Any] = {"token_ids": checked.prompt}
-                if not isinstance(given, list) and _has_images(given):
+                # Tokens alone hold no picture, and do not show where a message that is continued began.
+                if not isinstance(given, list) and (_has_images(given) or given.chat.continue_final_message):
                     fields = {field.name: value for field, value in given.ListFields()}
-                    # Calls and thought stay in the text.
-                    fields.get("chat", chat := pb.ChatOptions(tool_choice="none", separate_reasoning=False)).MergeFrom(
-                        chat
-                    )
                 message = pb.GenerateRequest(**fields, request_id=checked.id, sampling=shared)
+                message.chat.separate_reasoning = separates
+                if message.messages:
+                    message.chat.tool_choice = "none"
                 message.sampling.MergeFrom(extras[index] if extras else pb.SamplingParams())
                 message.sampling.seed = checked.seed
                 yield message

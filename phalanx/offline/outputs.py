@@ -24,6 +24,8 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     lora_request: None = None
+    reasoning: str | None = None
+    """From `LLM.chat`, the model's thought, which is then no part of `text`. vLLM has no such field."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -80,6 +82,7 @@ def _completion(response: pb.GenerateResponse, params: SamplingParams, pieces: M
         logprobs=_logprobs(response.token_ids, response.logprobs, pieces) if scored else None,
         finish_reason=response.finish_reason,
         stop_reason=getattr(response, stop) if stop else None,
+        reasoning=response.reasoning if params.detokenize and response.reasoning else None,
     )
 
 

@@ -16,6 +16,7 @@ from phalanx.scheduler.runtime.door import Door
 from phalanx.scheduler.runtime.pacer import Pacer
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.text.grammars.masks import Guiding
+from phalanx.scheduler.text.grammars.thought_limit import ThoughtLimit
 
 
 @dataclass(slots=True, eq=False)
@@ -73,7 +74,7 @@ class CallStream:
         self._running[output.index] = request
         if guide:
             listener.to_guide = asyncio.Queue()
-            following = self._follow(request, guide, listener.to_guide)
+            following = self._follow(listener, guide, listener.to_guide)
             self._guides[output.index] = asyncio.create_task(following)
 
     def close(self) -> None:
@@ -132,12 +133,19 @@ class CallStream:
         if self._news and not self._news.done():
             self._news.set_result(None)
 
-    async def _follow(self, request: Request, guide: Guiding, tokens: asyncio.Queue[int]) -> None:
+    async def _follow(self, listener: _Listener, guide: Guiding, tokens: asyncio.Queue[int]) -> None:
+        request = listener.output.request
         with contextlib.closing(guide):
             try:
-                new = list(request.resumed)
+                new, unmasked = list(request.resumed), request.sampling.unmasked_tokens or 0
                 while True:
-                    self._door.set_mask(request, await guide.advance(new, self._door.guesses(request)))
+                    mask, unmasked = await guide.advance(new, self._door.guesses(request)), unmasked - len(new)
+                    if isinstance(guide, ThoughtLimit) and guide.is_over:
+                        listener.to_guide = None
+                        return self._door.end_masks(request)
+                    # Until its first mask is due the sequence runs ahead, and would take this one for a later token's.
+                    if unmasked <= 0:
+                        self._door.set_mask(request, mask)
                     new = [await tokens.get(), *(tokens.get_nowait() for _ in range(tokens.qsize()))]
             except Exception as error:
                 self.fail(error)

@@ -19,7 +19,7 @@ from phalanx.errors import OverloadedError
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.frontend.admission import Admission
 from phalanx.scheduler.frontend.call_stream import CallStream, read_within
-from phalanx.scheduler.frontend.guidance import Guidance
+from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd
 from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
 from phalanx.scheduler.request import Request, cache_scope, check_token_ids, new_requests, resume
@@ -38,7 +38,6 @@ from phalanx.scheduler.text.replies.plan import ReplyPlan
 T = TypeVar("T")
 
 _WAITING_CHARACTERS = 128 << 20
-_TAIL_TOKENS = 16
 _MAX_DETOKENIZED = _MAX_SCORED = 1 << 20
 
 
@@ -130,29 +129,38 @@ class Frontend:
         sampling: Sampling,
         add_special_tokens: bool | None = None,
         resumed: Sequence[int] = (),
+        is_rendered_chat: bool = False,
     ) -> Call:
-        """Only a single prompt may be a conversation, or have images."""
+        """Only a single prompt may be a conversation, have images, or be a rendered chat.
+
+        A rendered chat is text or tokens, in whose reply thought is set apart as in a conversation's.
+        """
         limits, count, most = self.prompts.limits, len(prompts) * sampling.n, self.config.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
-        record.sampling, plan, (_, placement, tokenizer) = sampling, None, self.served()
+        self._check_logprobs(sampling)
+        record.sampling, (_, placement, tokenizer) = sampling, self.served()
+        chat = prompts[0] if isinstance(prompts[0], Conversation) else None
 
         def work() -> Call:
             encoded = (self.prompts.encode(prompt, images, add_special_tokens, sampling) for prompt in prompts)
             firsts = new_requests(record.id, encoded, sampling, limits, self._seeds, record.tenant)
             requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
-            tail, markers = (tokenizer.decode(firsts[0].prompt[-_TAIL_TOKENS:]), plan.markers) if plan else ("", ())
+            is_read = chat or is_rendered_chat or plan.limited
+            ends = [PromptEnd.of(first.prompt, chat, tokenizer) if is_read else PromptEnd() for first in firsts]
+            readers = (plan.reader(end.tail, end.is_within) for end in ends for _ in range(sampling.n))
             outputs = [
-                Output(index, resume(request, resumed, limits), tokenizer, plan and plan.reader(tail), markers)
-                for index, request in enumerate(requests)
+                Output(index, resume(request, resumed, limits), tokenizer, reader, plan.markers)
+                for index, (request, reader) in enumerate(zip(requests, readers, strict=True))
             ]
-            guidance = Guidance(firsts[0].sampling, plan and plan.prelude(tail), tokenizer, limits)
+            # The guidance keeps the plan, which must not keep the caller's own lists of tokens.
+            plan.sampling = firsts[0].sampling
+            guidance = Guidance(plan, ends, tokenizer, limits, firsts[0].shared.salt)
             return Call(record, outputs, guidance, placement.weights_id)
 
         with self._admission.holding(record.tenant, count):
-            if isinstance(chat := prompts[0], Conversation):
-                planning = functools.partial(self._plan, chat, sampling)
-                plan = await self.off_loop(INLINE_CHARACTERS * bool(chat.tools), planning)
-                sampling = plan.sampling
+            planning = functools.partial(self._plan, chat, sampling, is_rendered_chat)
+            plan = await self.off_loop(INLINE_CHARACTERS * bool(chat and chat.tools), planning)
+            sampling = plan.sampling
             images = await self.prompts.load_images(prompts[0], cache_scope(record.tenant, sampling.cache_salt))
             size = sum(size_of(prompt, images) for prompt in prompts) + 50 * (count + len(resumed))
             call = await self.off_loop(size + _settings_size(sampling), work)
@@ -177,7 +185,8 @@ class Frontend:
         with self._admission.holding(call.record.tenant, len(call.requests)), contextlib.closing(stream):
             for output in call.outputs:
                 timing = RequestTiming(self._counters, output.request, call.record.arrived_at)
-                stream.start(output, timing, call.guidance.new_guide(self._started_grammars()))
+                guide = call.guidance.new_guide(self._started_grammars(), output.index // output.request.sampling.n)
+                stream.start(output, timing, guide)
                 call.record.timings.append(timing)
             call.record.is_accepted = True
             async with read_within(stream, self.config.send_timeout_s):
@@ -208,10 +217,15 @@ class Frontend:
         if self._grammars:
             await self._grammars.close()
 
-    def _plan(self, chat: Conversation, sampling: Sampling) -> ReplyPlan:
-        tokenizer, asked = self.served().tokenizer, chat.separate_reasoning
-        separates = self.config.reasoning_parser is not None if asked is None else asked
-        return ReplyPlan(chat, sampling, tokenizer.tool_format, tokenizer.reasoning if separates else None)
+    def _plan(self, chat: Conversation | None, sampling: Sampling, is_rendered_chat: bool) -> ReplyPlan:
+        tokenizer, asked = self.served().tokenizer, chat.separate_reasoning if chat else is_rendered_chat
+        separates = self.config.reasoning_parser != "none" if asked is None else asked
+        return ReplyPlan(chat, sampling, tokenizer.tool_format, tokenizer.reasoning, separates)
+
+    def _check_logprobs(self, sampling: Sampling) -> None:
+        most = self.config.max_logprobs
+        for name, count in (("logprobs", sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
+            require((count or 0) <= most, name, count, f"at most {most}, which is this server's --max-logprobs")
 
     def _started_grammars(self) -> Grammars:
         self._grammars = self._grammars or Grammars(self.served().tokenizer, self.prompts.limits)

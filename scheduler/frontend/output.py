@@ -7,8 +7,9 @@ from phalanx.errors import InvalidRequestError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.engine import Started, Token
 from phalanx.scheduler.request import Request
-from phalanx.scheduler.text.detokenizer import Detokenizer, StopStrings
+from phalanx.scheduler.text.detokenizer import Detokenizer, hidden_ids
 from phalanx.scheduler.text.replies.reader import Part, Reader
+from phalanx.scheduler.text.replies.stops import StopStrings
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
 _LONGEST_BACKLOG = 64
@@ -59,11 +60,12 @@ class Output:
         self.is_unread = False
         """For its reader to set. Taking a delta clears it."""
         self._reader = reader
-        hidden = tokenizer.special_ids if sampling.skip_special_tokens else frozenset()
-        if markers:
-            hidden -= set(map(tokenizer.backend.token_to_id, markers))
+        self.begins_in_thought = bool(reader and reader.is_in_thought)
+        hidden = hidden_ids(tokenizer, markers, sampling.skip_special_tokens)
         self._detokenizer = Detokenizer(tokenizer, request.prompt, hidden)
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
+        if reader:
+            reader.stops = self._stops
         self._is_plain = not (sampling.stop or self._reader or sampling.logprobs is not None)
         self._delta, self._texts, self._reasoning_tokens = Delta(index, request), list[str](), 0
         self._backlog: list[int] = []
@@ -88,20 +90,18 @@ class Output:
         if logprobs is not None:
             delta.logprobs.append(logprobs)
         text = "" if reason == "stop" and not sampling.include_stop_str_in_output else self._detokenizer.add(token_id)
-        if delta.completion_tokens + len(delta.token_ids) > sampling.min_tokens:
-            text = self._stops.add(text)
+        count = delta.completion_tokens + len(delta.token_ids)
+        self._stops.is_active = count > sampling.min_tokens
+        if reader := self._reader:
+            reader.add(text, is_last=bool(reason))
+            if reader.is_thinking:
+                self._reasoning_tokens = count
+        else:
+            self._texts.append(self._stops.add(text, is_last=bool(reason)))
         if self._stops.found is not None:
             reason, delta.stop_reason = "stop", self._stops.found
         elif reason == "stop" and token_id in sampling.stop_token_ids:
             delta.stop_reason = token_id
-        if reason:
-            text += self._stops.held
-        if reader := self._reader:
-            reader.add(text, is_last=bool(reason))
-            if reader.is_thinking:
-                self._reasoning_tokens = delta.completion_tokens + len(delta.token_ids)
-        else:
-            self._texts.append(text)
         delta.finish_reason = "tool_calls" if reason == "stop" and reader and reader.calls else reason
         return delta.finish_reason
 

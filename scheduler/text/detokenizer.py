@@ -1,6 +1,6 @@
 """Tokens to text, as they come."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
@@ -48,23 +48,7 @@ class Detokenizer:
         return decoded
 
 
-class StopStrings:
-    """Holds text back for as long as it could be the start of a stop string."""
-
-    def __init__(self, stops: Sequence[str], keep: bool = False) -> None:
-        self._stops = stops
-        self._keep = keep
-        self.held = ""
-        self.found: str | None = None
-
-    def add(self, new: str) -> str:
-        if not self._stops:
-            return new
-        text = self.held + new
-        if matches := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
-            (start, self.found), self.held = min(matches), ""
-            return text[: start + self._keep * len(self.found)]
-        starts = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
-        cut = next(starts, len(text))
-        self.held = text[cut:]
-        return text[:cut]
+def hidden_ids(tokenizer: Tokenizer, markers: Collection[str], skips_special: bool) -> Container[int]:
+    """The tokens that add no text. A reader must see its markers, even if they are special."""
+    hidden = tokenizer.special_ids if skips_special else frozenset()
+    return hidden.difference(map(tokenizer.backend.token_to_id, markers)) if markers else hidden

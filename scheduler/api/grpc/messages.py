@@ -56,7 +56,7 @@ def read_prompt(message: Any, inputs: tuple[str, ...]) -> Prompt:
             )
         case ["messages"]:
             return _read_conversation(message.messages, message.chat)
-        case [_] if message.chat.ListFields():
+        case [_] if any(field.name != "separate_reasoning" for field, _ in message.chat.ListFields()):
             raise InvalidRequestError("chat is set, and there are no messages.", "chat")
         case [name]:
             prompt: Prompt = getattr(message, name)
@@ -71,13 +71,13 @@ def read_prompt(message: Any, inputs: tuple[str, ...]) -> Prompt:
 
 def _read_conversation(messages: Any, options: pb.ChatOptions) -> Conversation:
     require(len(messages) <= MAX_MESSAGES, "The number of messages", len(messages), f"at most {MAX_MESSAGES:,}")
-    require(len(options.tools) <= MAX_TOOLS, "The number of tools", len(options.tools), f"at most {MAX_TOOLS}")
+    require(len(options.tools) <= MAX_TOOLS, "The number of tools", len(options.tools), f"at most {MAX_TOOLS:,}")
     given: dict[str, Any] = {field.name: value for field, value in options.ListFields()}
     given["template_variables"] = parse_object(options.template_variables, "template_variables")
     _check_count("allowed_tools", options.allowed_tools)
     given["allowed_tools"] = list(options.allowed_tools)
     given["tools"] = [
-        Tool(tool.name, tool.description, parse_object(tool.parameters, f"tools[{index}].parameters"))
+        Tool(tool.name, tool.description, parse_object(tool.parameters, f"tools[{index}].parameters"), tool.strict)
         for index, tool in enumerate(options.tools)
     ]
     _check_count("parts", range(sum(len(message.parts) for message in messages)))

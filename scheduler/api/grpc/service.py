@@ -88,8 +88,9 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             lambda: self._frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults),
         )
         prompt = await self._read_prompt(message, ("prompt", "token_ids", "messages"))
+        adds_special = _add_special_tokens(message)
         return await self._frontend.prepare(
-            record, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids
+            record, [prompt], sampling, adds_special, message.resume_token_ids, message.chat.separate_reasoning
         )
 
     async def _write(self, call: Call, delta: Delta, asked: pb.GenerateRequest) -> pb.GenerateResponse:

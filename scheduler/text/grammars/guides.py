@@ -27,6 +27,7 @@ _BUSY = "The server is busy with grammars that take too much time or memory; try
 
 class Mask(NamedTuple):
     bits: bytes
+    """Empty if every token is allowed."""
     was_slow: bool
     after_guesses: Sequence[tuple[int, bytes]] = ()
     """The guesses that the grammar allows in turn, as far as there was time, each with the mask that follows it."""
@@ -34,9 +35,10 @@ class Mask(NamedTuple):
 
 @dataclass(eq=False)
 class _Grammar:
-    """What the guides of equal constraints share."""
+    """What the guides of equal constraints share, within one scope."""
 
     id: int
+    scope: bytes
     constraint: Constraint
     guides: int = 0
     opening: asyncio.Task[Mask | PhalanxError] | None = None
@@ -58,12 +60,13 @@ class Grammars:
         self._limits = limits
         self._shared: dict[bool, GrammarProcess] = {}
         self._one_suspect = asyncio.Lock()
-        self._known: dict[Constraint, _Grammar] = {}
+        self._known: dict[tuple[bytes, Constraint], _Grammar] = {}
+        """By the scope of the prefix cache too: a quick compilation would show that another tenant sent the same."""
         self._idle: dict[_Grammar, int] = {}
         """The length of each that has no guide, oldest first. Callers tend to bring the same again."""
 
-    def hold(self, constraint: Constraint) -> _Grammar:
-        grammar = self._known.setdefault(constraint, _Grammar(next(self.ids), constraint))
+    def hold(self, scope: bytes, constraint: Constraint) -> _Grammar:
+        grammar = self._known.setdefault((scope, constraint), _Grammar(next(self.ids), scope, constraint))
         grammar.guides += 1
         self._idle.pop(grammar, None)
         return grammar
@@ -77,7 +80,7 @@ class Grammars:
         self._idle[grammar] = len(grammar.constraint.text)
         while len(self._idle) > _MAX_IDLE or sum(self._idle.values()) > _MAX_IDLE_CHARACTERS:
             oldest = next(iter(self._idle))
-            del self._idle[oldest], self._known[oldest.constraint]
+            del self._idle[oldest], self._known[oldest.scope, oldest.constraint]
             for process in self._shared.values():
                 process.forget(oldest.id)
 
@@ -105,7 +108,7 @@ class Grammars:
 
     def _new_process(self) -> GrammarProcess:
         if not self._limits.eos_token_ids:
-            raise InvalidRequestError("This model has no end token, which structured output needs.")
+            raise InvalidRequestError("This model has no end token, which structured output needs.", "constraint")
         try:
             return GrammarProcess(self._start)
         except OSError as error:
@@ -119,20 +122,20 @@ class Grammars:
 
 
 class Guide:
-    def __init__(self, grammars: Grammars, constraint: Constraint) -> None:
+    def __init__(self, grammars: Grammars, constraint: Constraint, scope: bytes = b"") -> None:
         self._grammars = grammars
-        self._constraint = constraint
+        self._constraint, self._scope = constraint, scope
         self._grammar: _Grammar | None = None
         """Held from the first `advance`: a guide whose task is cancelled before it starts is never closed."""
         self._id = next(grammars.ids)
         self._process: GrammarProcess | None = None
-        self._token_ids: list[int] = []
+        self._token_ids: list[int | str] = []
         self._guesses: list[int] = []
         self._is_under_way = self._is_sheltered = False
 
-    async def advance(self, token_ids: Sequence[int], guesses: Sequence[int] = ()) -> Mask:
-        """What may follow these new tokens. The first call for a constraint compiles it."""
-        grammar = self._grammar = self._grammar or self._grammars.hold(self._constraint)
+    async def advance(self, token_ids: Sequence[int | str], guesses: Sequence[int] = ()) -> Mask:
+        """What may follow these new tokens, or text in their place. The first call for a constraint compiles it."""
+        grammar = self._grammar = self._grammar or self._grammars.hold(self._scope, self._constraint)
         self._token_ids += token_ids
         self._guesses = list(guesses)
         if self._token_ids:
@@ -163,7 +166,7 @@ class Guide:
         finally:
             self.close()
 
-    async def _follow(self, grammar: _Grammar, token_ids: Sequence[int]) -> Mask:
+    async def _follow(self, grammar: _Grammar, token_ids: Sequence[int | str]) -> Mask:
         # Crashes come from compiling, as a rule. So a grammar that has compiled is given a second chance.
         chances, interruptions = 2 if self._is_under_way else 1, 0
         while chances:
@@ -185,7 +188,7 @@ class Guide:
         except ProcessLostError as error:
             raise self._refusal(f"it is too complex, and {error}") from None
 
-    async def _ask(self, process: GrammarProcess, grammar: _Grammar, token_ids: Sequence[int]) -> Mask:
+    async def _ask(self, process: GrammarProcess, grammar: _Grammar, token_ids: Sequence[int | str]) -> Mask:
         if process is not self._process:
             self._leave_process()
             process.define(grammar.id, grammar.constraint)
@@ -204,7 +207,5 @@ class Guide:
             self._process = None
 
     def _refusal(self, reason: str) -> InvalidRequestError:
-        name = {"json_schema": "JSON schema", "tools": "tools' parameters"}.get(kind := self._constraint.kind, kind)
-        return InvalidRequestError(
-            f"Cannot enforce the {name}: {reason.rstrip('.')}.", "tools" if kind == "tools" else "constraint"
-        )
+        name, field = self._constraint.called
+        return InvalidRequestError(f"Cannot enforce the {name}: {reason.rstrip('.')}.", field)

@@ -14,6 +14,11 @@ class Guiding(Protocol):
     def close(self) -> None: ...
 
 
+def unmasked(guesses: Sequence[int]) -> Mask:
+    """Allows every token, now and after each guess."""
+    return Mask(b"", False, [(guess, b"") for guess in guesses])
+
+
 class Bits:
     def __init__(self, vocab_size: int) -> None:
         self.everything = (1 << vocab_size) - 1

@@ -39,7 +39,7 @@ class _Grammar:
     """The kind and text of each constraint that the output may match."""
     compiled: list[LLMatcher] = field(default_factory=list)
     compiling: threading.Lock = field(default_factory=threading.Lock)
-    jobs: deque[tuple[int, list[int], list[int]]] = field(default_factory=deque)
+    jobs: deque[tuple[int, list[int | str], list[int]]] = field(default_factory=deque)
     threads: int = 0
 
 
@@ -65,11 +65,11 @@ class Matchers:
     def forget(self, grammar: int) -> None:
         del self._grammars[grammar]
 
-    def advance(self, guide: int, grammar_id: int, token_ids: list[int], guesses: list[int]) -> None:
+    def advance(self, guide: int, grammar_id: int, output: list[int | str], guesses: list[int]) -> None:
         self._guides.setdefault(guide, [])
         grammar = self._grammars[grammar_id]
         with self._queueing:
-            grammar.jobs.append((guide, token_ids, guesses))
+            grammar.jobs.append((guide, output, guesses))
             if grammar.threads < _THREADS_PER_GRAMMAR:
                 grammar.threads += 1
                 self._pool.submit(self._work, grammar)
@@ -87,14 +87,14 @@ class Matchers:
                 job = grammar.jobs.popleft()
             self._answer(grammar, *job)
 
-    def _answer(self, grammar: _Grammar, guide: int, token_ids: list[int], guesses: list[int]) -> None:
+    def _answer(self, grammar: _Grammar, guide: int, output: list[int | str], guesses: list[int]) -> None:
         if (matchers := self._guides.get(guide)) is None:
             return
         try:
             with self._budget.charging(guide, grammar.id):
-                is_opening, matchers = not (matchers or token_ids), matchers or self._copies(grammar)
+                is_opening, matchers = not (matchers or output), matchers or self._copies(grammar)
                 started = time.thread_time()
-                matchers = _after(matchers, token_ids)
+                matchers = _after(matchers, self._vocabulary.token_ids(output))
                 payload = self._mask(matchers)
                 kind = wire.SLOW_MASK if time.thread_time() - started > _SLOW_S else wire.MASK
                 if is_opening and kind == wire.SLOW_MASK:
@@ -121,7 +121,9 @@ class Matchers:
             raise ValueError(self._problem)
         written, limits = source(kind, text, self._vocabulary.special_ids), LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary.tokenizer, written, log_level=0, limits=limits)
-        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        # A warning names a keyword that is not enforced, which only a strict tool's arguments may have.
+        warnings = [] if kind == "arguments" else matcher.get_grammar_warnings()
+        if problem := matcher.get_error() or "; ".join(warnings):
             raise ValueError(problem)
         return matcher
 

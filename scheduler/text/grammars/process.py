@@ -53,7 +53,7 @@ class GrammarProcess:
             self._send(wire.FORGET, grammar)
 
     async def advance(
-        self, guide: int, grammar: int, token_ids: Sequence[int], guesses: Sequence[int] = ()
+        self, guide: int, grammar: int, token_ids: Sequence[int | str], guesses: Sequence[int] = ()
     ) -> tuple[int, bytes]:
         """One at a time for each guide."""
         if not self._answers:

@@ -7,6 +7,7 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher
 
+from phalanx.scheduler.text.grammars.arguments import arguments_source
 from phalanx.scheduler.text.grammars.schemas import adapt
 
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -35,6 +36,8 @@ def source(kind: Any, text: str, special_ids: Mapping[str, int]) -> str:
             return "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, choices))
         case "tools":
             return _calls(special_ids, **json.loads(text))
+        case "arguments":
+            return arguments_source(**json.loads(text))
     return llguidance.grammar_from(kind, text)
 
 

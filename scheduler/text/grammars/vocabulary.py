@@ -29,6 +29,12 @@ class Vocabulary:
             token_ids = self._whole.greedy_tokenize(text.decode())
         return [piece for token_id in token_ids for piece in self._as_text(token_id)]
 
+    def token_ids(self, output: list[int | str]) -> list[int]:
+        """Output is tokens, or text where a grammar begins in the middle of one."""
+        return [
+            i for part in output for i in (self.tokenizer.greedy_tokenize(part) if isinstance(part, str) else [part])
+        ]
+
     def _as_text(self, token_id: int) -> list[int]:
         if token_id not in self._not_text:
             return [token_id]

@@ -1,4 +1,4 @@
-"""How a conversation's reply is sampled and read: its tools, its thought, and the grammar that follows from them."""
+"""How a reply is sampled and read: its tools, its thought, and the grammar that follows from them."""
 
 import json
 from collections.abc import Mapping
@@ -13,36 +13,56 @@ from phalanx.scheduler.text.replies.reasoning import HARMONY, Prelude, Think
 from phalanx.scheduler.text.tools import FORMATS, gpt_oss, json_calls
 from phalanx.scheduler.text.tools.format import Layout, ToolFormat
 
+NO_ARGUMENTS = {"additionalProperties": False}
+"""The schema of a tool that has none."""
+
 
 class ReplyPlan:
+    """In its methods, `tail` is the end of the prompt, and `is_within` says that the prompt has left a thought open."""
+
     def __init__(
-        self, chat: Conversation, sampling: Sampling, tool_format: ToolFormat | None, reasoning: Think | None
+        self,
+        chat: Conversation | None,
+        sampling: Sampling,
+        tool_format: ToolFormat | None,
+        reasoning: Think | None,
+        separates: bool = True,
     ) -> None:
-        """With `reasoning`, thought is set apart from the text."""
+        """`chat` is None for a plain prompt. `reasoning` is how the model thinks, and `separates` sets that apart."""
+        tools = chat.callable_tools if chat else []
         self.sampling = sampling
-        self._tools = {tool.name: tool.parameters for tool in chat.callable_tools}
-        self._single = bool(chat.tool_name or not chat.parallel_tool_calls)
-        self._streams, self._is_continued = chat.stream_tool_calls, chat.continue_final_message
-        self._is_forced = bool(chat.tool_name or chat.tool_choice == "required")
-        self._reasoning = reasoning
-        self._format = self._plan_calls(tool_format) if self._tools else None
-        self.markers = {*(self._format.markers if self._format else ()), *(reasoning.markers if reasoning else ())}
+        self.tools = {tool.name: tool.parameters for tool in tools}
+        self._single = bool(chat and (chat.tool_name or not chat.parallel_tool_calls))
+        self._streams = bool(chat and chat.stream_tool_calls)
+        self._is_continued = bool(chat and chat.continue_final_message)
+        self._is_forced = bool(chat and (chat.tool_name or chat.tool_choice == "required"))
+        self._strict = frozenset(tool.name for tool in tools if tool.strict and not self._is_forced)
+        self._separated = reasoning if separates else None
+        self._format = self._plan_calls(tool_format) if tools else None
+        # gpt-oss cannot call a tool without its channels, whether or not its thought is set apart.
+        self._gated = self._separated or (HARMONY if self._format is gpt_oss.FORMAT else None)
+        # A constraint that holds from the first token leaves no room for thought.
+        is_limited = sampling.thinking_token_budget not in (None, -1) and (self._gated or not self.sampling.constraint)
+        self.limited = reasoning if is_limited else None
+        """How the model thinks, if its thought has a budget."""
+        budget = sampling.thinking_token_budget if self.limited else None
+        if self._strict or budget != sampling.thinking_token_budget:
+            self.sampling = replace(self.sampling, has_strict_calls=bool(self._strict), thinking_token_budget=budget)
+        self.markers = {marker for each in (self._format, self._separated) if each for marker in each.markers}
         """Tokens that a reader must see, even if they are special."""
 
-    def reader(self, tail: str) -> Reader | None:
-        """`tail` is the end of the prompt."""
+    def reader(self, tail: str, is_within: bool = False) -> Reader | None:
+        """None if the reply is nothing but text."""
         parser: Parser | None = self._format and self._format.read
-        if self._reasoning:
-            is_read_there = self._reasoning is HARMONY and self._format is gpt_oss.FORMAT
-            parser = self._reasoning.parser(tail, parser if parser and not is_read_there else read_text)
-        return parser and Reader(parser, self._tools, self._single, self._streams)
+        if self._separated:
+            is_read_there = self._separated is HARMONY and self._format is gpt_oss.FORMAT
+            parser = self._separated.parser(tail, parser if parser and not is_read_there else read_text, is_within)
+        return parser and Reader(parser, self.tools, self._single, self._streams, self._strict)
 
-    def prelude(self, tail: str) -> Prelude | None:
-        # gpt-oss cannot call a tool without its channels, whether or not its thought is set apart.
-        reasoning = self._reasoning or (HARMONY if self._format is gpt_oss.FORMAT else None)
-        if not (reasoning and self.sampling.constraint):
+    def prelude(self, tail: str, is_within: bool = False) -> Prelude | None:
+        if not (self._gated and self.sampling.constraint):
             return None
-        prelude = reasoning.prelude(tail, self._tools if self._format is gpt_oss.FORMAT else ())
+        prelude = self._gated.prelude(tail, self.tools if self._format is gpt_oss.FORMAT else (), is_within)
         return None if prelude and prelude.opening and self._is_continued else prelude
 
     def _plan_calls(self, tool_format: ToolFormat | None) -> ToolFormat:
@@ -52,7 +72,7 @@ class ReplyPlan:
                 raise InvalidRequestError(
                     "A forced tool call has a grammar of its own; drop the other output constraint.", "tool_choice"
                 )
-            schemas = {name: schema or {"additionalProperties": False} for name, schema in self._tools.items()}
+            schemas = {name: schema or NO_ARGUMENTS for name, schema in self.tools.items()}
             forced = Constraint("tools", self._describe_calls(Layout(), schemas))
             self.sampling = replace(self.sampling, constraint=forced)
             return json_calls.FORMAT
@@ -63,8 +83,8 @@ class ReplyPlan:
                 "tool_choice",
             )
         if constraint and tool_format.layout:
-            # As in any call that the model chooses to make, the arguments need only be an object.
-            calls = self._describe_calls(tool_format.layout, {name: {} for name in self._tools})
+            # The arguments need only be an object here. A strict tool's schema is a mask of its own.
+            calls = self._describe_calls(tool_format.layout, {name: {} for name in self.tools})
             self.sampling = replace(self.sampling, constraint=replace(constraint, or_calls=calls))
         return tool_format
 

@@ -2,13 +2,15 @@
 
 import json
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from phalanx.scheduler.text.replies.scanner import Reading, Scanner
+from phalanx.scheduler.text.replies.stops import StopStrings
 
 Parser = Callable[["Reader"], Reading[None]]
+Syntax = Literal["name", "field", "object", "xml"]
 
 
 @dataclass(slots=True)
@@ -22,6 +24,22 @@ class Part:
     id: str = ""
     name: str = ""
     """Only in a call's first part."""
+
+
+@dataclass(slots=True)
+class Expected:
+    """A stretch of a call that a grammar must hold, because a tool is strict."""
+
+    tool: str
+    """Empty for the syntax "name"."""
+    syntax: Syntax
+    """What comes next. In a call that is a JSON object: "name" is its first key, and "field" is the member with the
+    arguments, after the tool's name. In other calls: the arguments alone, as an "object" of JSON or as "xml"."""
+    head: str
+    """What had come of it already, in the token that began it."""
+    is_open: bool = True
+    is_whole: bool = False
+    """Whether it ended with a call's complete arguments."""
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -48,11 +66,24 @@ class Reader(Scanner):
     """A streamed call counts once its arguments begin, however they end. Any other must be whole and valid."""
 
     def __init__(
-        self, parser: Parser, tools: Mapping[str, Mapping[str, Any]], single: bool = False, streams: bool = False
+        self,
+        parser: Parser,
+        tools: Mapping[str, Mapping[str, Any]],
+        single: bool = False,
+        streams: bool = False,
+        strict: Collection[str] = (),
     ) -> None:
         """`tools` has the schema of each. With `single`, calls after the first are dropped."""
         super().__init__()
-        self.tools = tools
+        self.tools, self.strict = tools, strict
+        self.stops = StopStrings()
+        """Looked for only in the answer, which they end. Its caller may replace them before the first text."""
+        self.is_in_thought, self.is_in_answer = False, True
+        """Where the parser stands. Between the two, as in a message's header, it is in neither."""
+        self.is_tagged = False
+        """Whether the call being read came after a tag. Without one, it may yet turn out to be an answer in JSON."""
+        self.pairs_tags = True
+        """For the XML format: false once a value has had an opening tag that nothing closed."""
         self.calls = 0
         self.is_thinking = False
         """Whether the last that it wrote was thought."""
@@ -62,21 +93,47 @@ class Reader(Scanner):
         """White space that is held back, since that around a thought or before a call is part of neither."""
         self._has_thought = self._is_attempting = False
         self._name, self._arguments = "", list[str]()
+        self._expected: Expected | None = None
+        self._untaken: list[Expected] = []
         self._parser = parser(self)
+        # So that a parser of thought has left the answer before any text comes.
+        next(self._parser, None)
 
     def add(self, new: str, is_last: bool = False) -> None:
         if not self._is_attempting:
             self.text, self.at = self.text[self.at :], 0
-        self.text, self.has_ended = self.text + new, is_last
+        self.text += self.stops.add(new, is_last) if self.is_in_answer else new
+        self.has_ended = is_last or self.stops.found is not None
         next(self._parser, None)
-        if is_last and not self.calls:
+        if self.has_ended and not self.calls:
             self._write(Part("text", self._space["text"]))
 
     def take_parts(self) -> list[Part]:
         parts, self._parts = self._parts, []
         return parts
 
+    def take_expected(self) -> list[Expected]:
+        """Those that have begun since the last time."""
+        expected, self._untaken = self._untaken, []
+        return expected
+
     # For parsers
+
+    def leave_answer(self) -> None:
+        self.text, self.stops.held, self.is_in_answer = self.text + self.stops.held, "", False
+
+    def enter_answer(self, passed: str = "") -> None:
+        """`passed` is text of the answer that the parser had to pass before it could tell. It is read again."""
+        if not self.is_in_answer:
+            self.text, self.at = self.stops.add(passed + self.text[self.at :], self.has_ended), 0
+            self.is_in_answer, self.has_ended = True, self.has_ended or self.stops.found is not None
+
+    def read_thought(self, *ends: str, is_begun: bool = False) -> Reading[str]:
+        """Like `until`. White space at its start is kept only if the prompt has begun the thought."""
+        self.is_in_thought, self._has_thought = True, self._has_thought or is_begun
+        end = yield from self.until(self.think, *ends)
+        self.is_in_thought = False
+        return end
 
     def say(self, text: str) -> None:
         self._write_trimmed("text", text)
@@ -91,6 +148,7 @@ class Reader(Scanner):
         start, self._is_attempting, self._name, self._arguments = self.at, True, "", []
         is_whole = yield from call
         self._is_attempting = False
+        self.end_expected()
         if self._name and (self._streams or (is_whole and self._write_whole())):
             return True
         self.at = start
@@ -104,6 +162,23 @@ class Reader(Scanner):
         if self._streams:
             self._open_call()
         return True
+
+    def expect(self, tool: object, syntax: Syntax) -> None:
+        """Within an attempt, as soon as it is known what comes next. It has an effect only if that tool is strict."""
+        self.end_expected()
+        if (self.strict and self.is_tagged) if syntax == "name" else (isinstance(tool, str) and tool in self.strict):
+            self._expected = Expected(str(tool), syntax, self.text[self.at :])
+            self._untaken.append(self._expected)
+
+    def end_expected(self, is_whole: bool = False) -> None:
+        if self._expected:
+            self._expected.is_open, self._expected.is_whole, self._expected = False, is_whole, None
+
+    def json_arguments(self) -> Reading[bool]:
+        """Passes a call's arguments, and says whether they came to their end."""
+        is_whole = yield from self.json_value(self.argue)
+        self.end_expected(is_whole)
+        return is_whole
 
     def argue(self, text: str) -> None:
         if not self._streams:

@@ -1,5 +1,6 @@
 """The ways in which models think before they answer."""
 
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -26,6 +27,23 @@ class Think:
 
     sign = "</think>"
     markers: tuple[str, ...] = ("<think>", "</think>")
+    opening, closing = "<think>", "</think>"
+
+    def is_unfinished(self, turn: str) -> bool:
+        """Whether the text of an assistant's turn is a thought that has not been closed."""
+        return turn.startswith(self.opening) and self.closing not in turn
+
+    def reopen(self, prompt: str, turn: str) -> str:
+        """For a prompt that continues a turn. Qwen's templates put an empty thought before one that is unfinished."""
+        start = prompt.rfind(turn.strip())
+        if start < 0 or not self.is_unfinished(turn.lstrip()):
+            return prompt
+        before = re.sub(r"<think>\s*</think>\s*\Z", "", prompt[:start])
+        return before + prompt[start:]
+
+    def closings(self, has_tools: bool, leads_on: bool) -> tuple[str, ...]:
+        """The texts, one of which ends a thought that is cut short. With `leads_on`, they go on to the answer."""
+        return ("\n</think>\n\n" if leads_on else "\n</think>",)
 
     def silence(self, prompt: str, template: str) -> str:
         """For a prompt that was rendered with enable_thinking off, which not every template heeds."""
@@ -34,26 +52,28 @@ class Think:
         is_off = "enable_thinking" in template or prompt.rstrip().endswith("</think>")
         return prompt if is_off else f"{prompt}<think>\n\n</think>\n\n"
 
-    def parser(self, tail: str, then: Parser) -> Parser:
-        """`tail` is the end of the prompt."""
-        is_open = self._is_open(tail)
+    def parser(self, tail: str, then: Parser, is_within: bool = False) -> Parser:
+        """`tail` is the end of the prompt. With `is_within`, the prompt has left a thought unfinished."""
+        is_fresh = self._is_open(tail)
+        is_open = is_fresh or is_within
 
         def read(reader: Reader) -> Reading[None]:
+            reader.leave_answer()
             space = "" if is_open else (yield from reader.skip())
             if is_open or (yield from reader.take("<think>")):
-                yield from reader.until(reader.think, "</think>")
+                yield from reader.read_thought("</think>", is_begun=is_within and not is_fresh)
                 yield from reader.take("</think>")
                 yield from reader.skip("\r\n")
-            else:
-                reader.say(space)
+                space = ""
+            reader.enter_answer(space)
             yield from then(reader)
 
         return read
 
-    def prelude(self, tail: str, tools: Collection[str]) -> Prelude | None:
+    def prelude(self, tail: str, tools: Collection[str], is_within: bool = False) -> Prelude | None:
         if tail.rstrip().endswith("</think>"):
             return None
-        return Prelude("" if self._is_open(tail) else "<think>", True, "</think>", "\n\n")
+        return Prelude("" if is_within or self._is_open(tail) else "<think>", True, "</think>", "\n\n")
 
     def _is_open(self, tail: str) -> bool:
         return tail.rstrip().endswith("<think>")
@@ -63,18 +83,24 @@ class Harmony(Think):
     """gpt-oss, whose thought is a message on a channel of its own."""
 
     sign, markers = gpt_oss.FORMAT.sign, gpt_oss.FORMAT.markers
-    _opening = "<|channel|>analysis<|message|>"
+    opening, closing = "<|channel|>analysis<|message|>", "<|end|>"
+    _start = "<|start|>assistant<|channel|>"
+
+    def closings(self, has_tools: bool, leads_on: bool) -> tuple[str, ...]:
+        # Left to choose the next channel, the model would begin another thought.
+        channels = ("final<|message|>", "commentary") if has_tools else ("final<|message|>",)
+        return tuple(f"<|end|>{self._start}{channel}" for channel in channels) if leads_on else ("<|end|>",)
 
     def silence(self, prompt: str, template: str) -> str:
-        return f"{prompt}{self._opening}<|end|>"
+        return f"{prompt}{self.opening}<|end|>"
 
-    def parser(self, tail: str, then: Parser) -> Parser:
-        return lambda reader: gpt_oss.read_messages(reader, reader.think, then)
+    def parser(self, tail: str, then: Parser, is_within: bool = False) -> Parser:
+        return lambda reader: gpt_oss.read_messages(reader, True, then, is_within)
 
-    def prelude(self, tail: str, tools: Collection[str]) -> Prelude | None:
-        start, is_closed = "<|start|>assistant<|channel|>", tail.endswith("<|end|>")
+    def prelude(self, tail: str, tools: Collection[str], is_within: bool = False) -> Prelude | None:
+        start, is_closed = self._start, tail.endswith("<|end|>")
         calls = tuple(f"{start}commentary to=functions.{name} <|constrain|>json<|message|>" for name in tools)
-        opening, closing = ("", "") if is_closed else (self._opening, "<|end|>")
+        opening, closing = ("", "") if is_closed else ("" if is_within else self.opening, "<|end|>")
         return Prelude(opening, False, closing, f"{start}final<|message|>", calls)
 
 
@@ -82,7 +108,7 @@ THINK, HARMONY = Think(), Harmony()
 
 
 def find_reasoning(flag: str | None, chat_template: object) -> Think | None:
-    """By --reasoning-parser, or else by the template."""
-    if flag not in (None, "auto"):
+    """By --reasoning-parser, or else by the template. With none the model still thinks, so that can be limited."""
+    if flag not in (None, "auto", "none"):
         return HARMONY if flag == "openai_gptoss" else THINK
     return next((found for found in (HARMONY, THINK) if found.sign in str(chat_template)), None)

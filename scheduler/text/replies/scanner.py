@@ -35,7 +35,7 @@ class Scanner:
     def sees(self, *tags: str) -> Reading[str]:
         """The one that comes next, if any. None may be the start of another."""
         while not (found := next((tag for tag in tags if self.text.startswith(tag, self.at)), "")):
-            if self.has_ended or not self._may_begin(tags, self.at):
+            if self.has_ended or not self.may_begin(tags, self.at):
                 break
             yield
         return found
@@ -54,7 +54,7 @@ class Scanner:
             end, tag = min(found, default=(len(self.text), ""))
             if not self.has_ended:
                 tail = range(max(self.at, len(self.text) - max(map(len, tags), default=0) + 1), end)
-                end, tag = next(((place, "") for place in tail if self._may_begin(tags, place)), (end, tag))
+                end, tag = next(((place, "") for place in tail if self.may_begin(tags, place)), (end, tag))
             sink(self.text[self.at : end])
             self.at = end
             if tag or self.has_ended:
@@ -83,6 +83,7 @@ class Scanner:
                 return True
         return False
 
-    def _may_begin(self, tags: tuple[str, ...], place: int) -> bool:
+    def may_begin(self, tags: tuple[str, ...], place: int) -> bool:
+        """Whether the text from that place on is the start of one of the tags."""
         left = len(self.text) - place
         return any(left < len(tag) and tag.startswith(self.text[place:]) for tag in tags)

@@ -16,6 +16,9 @@ _OTHER_NAMES = {"qwen3_xml": "qwen3_coder", "granite4": "hermes", "llama4_json":
 
 
 def detect_format(chat_template: object) -> str | None:
+    # GLM has Hermes's outer tags around a format of its own. Read as Hermes's, its calls would stay in the text.
+    if "<arg_key>" in str(chat_template):
+        return None
     return next((name for name, found in FORMATS.items() if found.sign in str(chat_template)), None)
 
 

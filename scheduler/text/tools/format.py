@@ -40,6 +40,7 @@ class ToolFormat(NamedTuple):
 def read_tagged(reader: Reader, tags: tuple[str, ...], calls: Callable[[Reader], Reading[bool]]) -> Reading[None]:
     """Text, in which each of the tags may begin calls. If `calls` finds none, it must leave the text as it was."""
     while tag := (yield from reader.until(reader.say, *tags)):
+        reader.is_tagged = True
         if not (yield from calls(reader)):
             reader.say(tag)
             reader.at += len(tag)

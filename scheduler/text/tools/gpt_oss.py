@@ -7,7 +7,7 @@ this one to it.
 import re
 
 from phalanx.scheduler.text.replies.reader import Parser, Reader, read_text
-from phalanx.scheduler.text.replies.scanner import Reading, Sink
+from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn, calls_of, function_of, with_function
 from phalanx.scheduler.text.tools.format import ToolFormat
 
@@ -17,28 +17,42 @@ _ENDS = "<|end|>", "<|return|>", CALL
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
 
 
-def read_messages(reader: Reader, think: Sink, read_answer: Parser = read_text) -> Reading[None]:
-    while (yield from reader.peek()):
-        header: list[str] = []
-        if (yield from reader.sees(_START, _CHANNEL, " to=")) and (yield from reader.until(header.append, _MESSAGE)):
+def read_messages(
+    reader: Reader, separates: bool, read_answer: Parser = read_text, is_within: bool = False
+) -> Reading[None]:
+    """Unless it `separates`, thought stays in the text. With `is_within`, the reply begins inside a thought."""
+    reader.leave_answer()
+    while is_within or (yield from reader.peek()):
+        header: list[str] = [f"{_CHANNEL}analysis"] if is_within else []
+        has_header = not is_within and (yield from reader.sees(_START, _CHANNEL, " to="))
+        if has_header and (yield from reader.until(header.append, _MESSAGE)):
             reader.at += len(_MESSAGE)
         channel, recipient = "".join(header).partition(_CHANNEL)[2], _RECIPIENT.search("".join(header))
-        sink = think if channel.startswith("analysis") else reader.say
-        if recipient and not (yield from reader.attempt(_call(reader, recipient[1]))):
+        is_analysis = channel.startswith("analysis")
+        is_thought = is_analysis and separates
+        sink = reader.think if is_thought else reader.say
+        if not is_thought:
+            reader.enter_answer()
+        if recipient and not (yield from reader.attempt(_call(reader, recipient[1].removeprefix("functions.")))):
             sink(f"{recipient[0]} ")
-        elif not recipient and sink is not think and read_answer is not read_text:
+        elif not (recipient or is_analysis) and read_answer is not read_text:
             return (yield from read_answer(reader))
-        end = yield from reader.until(sink, *_ENDS, _START)
-        reader.at += len(end) * (end != _START)
-        if (yield from reader.peek()) and sink is think:
-            think("\n\n")
+        if is_thought and not recipient:
+            end = yield from reader.read_thought(*_ENDS, _START, is_begun=is_within)
+        else:
+            end = yield from reader.until(sink, *_ENDS, _START)
+        reader.at, is_within = reader.at + len(end) * (end != _START), False
+        reader.leave_answer()
+        if (yield from reader.peek()) and is_analysis:
+            sink("\n\n")
 
 
-def _call(reader: Reader, recipient: str) -> Reading[bool]:
+def _call(reader: Reader, name: str) -> Reading[bool]:
+    reader.expect(name, "object")
     yield from reader.skip()
-    if not ((yield from reader.sees("{")) and reader.begin(recipient.removeprefix("functions."))):
+    if not ((yield from reader.sees("{")) and reader.begin(name)):
         return False
-    return (yield from reader.json_value(reader.argue))
+    return (yield from reader.json_arguments())
 
 
 def _calls_apart(chat: Chat) -> Chat:
@@ -70,8 +84,7 @@ def _prepare(chat: Chat) -> Chat:
 FORMAT = ToolFormat(
     sign=f"{_CHANNEL}analysis",
     markers=(_START, _CHANNEL, _MESSAGE, "<|constrain|>", *_ENDS),
-    # Unless it is set apart, thought stays in the text.
-    read=lambda reader: read_messages(reader, lambda text: reader.say(text)),
+    read=lambda reader: read_messages(reader, separates=False),
     layout=None,
     prepare=_prepare,
 )

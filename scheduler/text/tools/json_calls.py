@@ -8,23 +8,31 @@ from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.tools.format import Layout, ToolFormat
 
 _ARGUMENTS = ("arguments", "parameters")
+_DEMANDS = {"required", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
+"""The keywords with which a schema can rule out an empty object."""
 
 
 def read_call(reader: Reader) -> Reading[bool]:
     """Its arguments are streamed if they are an object, and come after its name."""
     fields, has_begun, mark = dict[str, Any](), False, (yield from reader.take("{"))
+    if mark:
+        reader.expect("", "name")
     try:
         while mark in ("{", ","):
             if (yield from reader.take('"')) == "" or (key := (yield from reader.word('"'))) is None:
                 return False
+            if not fields:
+                reader.end_expected()
             if not ((yield from reader.take('"')) and (yield from reader.take(":"))):
                 return False
             yield from reader.skip()
             if key in _ARGUMENTS and "name" in fields and not has_begun and (yield from reader.peek()) == "{":
-                if not (has_begun := reader.begin(fields["name"]) and (yield from reader.json_value(reader.argue))):
+                if not (has_begun := reader.begin(fields["name"]) and (yield from reader.json_arguments())):
                     return False
             else:
                 fields[key] = yield from _value(reader)
+                if key == "name" and not has_begun:
+                    reader.expect(fields[key], "field")
             mark = yield from reader.take(",", "}")
         return bool(mark) and (has_begun or _begin_late(reader, fields))
     except (ValueError, RecursionError):
@@ -74,8 +82,11 @@ def _value(reader: Reader) -> Reading[Any]:
 def _begin_late(reader: Reader, fields: dict[str, Any]) -> bool:
     arguments: Any = next((fields[key] for key in _ARGUMENTS if key in fields), {})
     arguments = decode_json(arguments) if isinstance(arguments, str) else arguments
-    written = encode_json(arguments)
-    if has_begun := isinstance(arguments, dict) and reader.begin(fields.get("name")):
+    written, name = encode_json(arguments), fields.get("name")
+    # No grammar has held these arguments, so a strict tool's call counts only if it rightly has none.
+    if isinstance(name, str) and name in reader.strict and (arguments or reader.tools[name].keys() & _DEMANDS):
+        return False
+    if has_begun := isinstance(arguments, dict) and reader.begin(name):
         reader.argue(written)
     return has_begun
 

@@ -14,9 +14,11 @@ def _named(reader: Reader) -> Reading[bool]:
     if (yield from reader.take(_ID)):
         yield from reader.word("[", "{")
     yield from reader.take(_ARGUMENTS)
-    if not ((yield from reader.sees("{")) and reader.begin(name and name.strip())):
+    reader.expect(name := name and name.strip(), "object")
+    yield from reader.skip()
+    if not ((yield from reader.sees("{")) and reader.begin(name)):
         return False
-    return (yield from reader.json_value(reader.argue))
+    return (yield from reader.json_arguments())
 
 
 def _calls(reader: Reader) -> Reading[bool]:

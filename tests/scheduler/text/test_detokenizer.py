@@ -10,7 +10,8 @@ from phalanx.scheduler.engine.engine import Token
 from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.request import Limits, new_request
 from phalanx.scheduler.sampling import Sampling
-from phalanx.scheduler.text.detokenizer import Detokenizer, StopStrings
+from phalanx.scheduler.text.detokenizer import Detokenizer
+from phalanx.scheduler.text.replies.stops import StopStrings
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from tests.models import REAL
 

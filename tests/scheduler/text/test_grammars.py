@@ -19,7 +19,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from phalanx.errors import InvalidRequestError, OverloadedError
-from phalanx.scheduler.frontend.guidance import Guidance
+from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd
 from phalanx.scheduler.request import Limits
 from phalanx.scheduler.sampling import Constraint, Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message, Tool
@@ -340,11 +340,10 @@ def test_a_grammar_is_blamed_only_on_evidence():
     ],
 )
 def test_a_grammar_holds_only_after_the_thought(run, walker, reasoning, tail, allowed, forbidden):
-    limits, prelude = (
-        Limits(99, ROWS, frozenset([END])),
-        reasoning.prelude(tail, ["find"]),
-    )
-    guidance = Guidance(Sampling(constraint=choice('{"n": 1}')), prelude, walker.text, limits)
+    chat = Conversation([Message("user", "Hi")], [Tool("find")] * (reasoning is HARMONY))
+    planned = ReplyPlan(chat, Sampling(constraint=choice('{"n": 1}')), FORMATS["openai"], reasoning)
+    prelude = planned.prelude(tail)
+    guidance = Guidance(planned, [PromptEnd(tail=tail)], walker.text, Limits(99, ROWS, frozenset([END])))
     # A forced run of text has to be in its own tokens.
     runs = [prelude.opening, prelude.closing, prelude.to_answer, *prelude.to_calls] if prelude else []
     boundary = "(" + "|".join(map(re.escape, filter(None, [*runs, '{"n": 1}']))) + ")"

@@ -51,6 +51,7 @@ class Function(Fields):
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = Field(None, description="Holds the arguments to the schema, even with tool_choice auto.")
 
 
 class Tool(Fields):
@@ -88,7 +89,9 @@ class ChatFields(Fields):
         variables = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
         chat = conversation.Conversation(
             messages=[message.read(f"messages[{index}]") for index, message in enumerate(messages)],
-            tools=[conversation.Tool(f.name, f.description or "", f.parameters or {}) for f in functions],
+            tools=[
+                conversation.Tool(f.name, f.description or "", f.parameters or {}, bool(f.strict)) for f in functions
+            ],
             tool_choice="auto" if isinstance(choice, Tool) else choice,
             tool_name=choice.function.name if isinstance(choice, Tool) else "",
             allowed_tools=allowed,

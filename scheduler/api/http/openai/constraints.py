@@ -71,7 +71,8 @@ class ConstraintFields(Fields):
             case [(_, kind, value)]:
                 return Constraint(kind, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
             case several:
-                raise InvalidRequestError(f"The request has {' and '.join(n for n, *_ in several)}; set only one.")
+                names = [name for name, *_ in several]
+                raise InvalidRequestError(f"The request has {' and '.join(names)}; set only one.", names[0])
 
 
 def _schema(wanted: ResponseFormat) -> Any:

@@ -1,9 +1,8 @@
 """The base of every request body, and the fields that are refused."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from phalanx.host.logs import log
 from phalanx.scheduler.api.http.errors import FieldError
@@ -38,7 +37,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prompt_embeds": (),
     "repetition_detection": (),
     "structural_tag": (),
-    "thinking_token_budget": (),
     "truncation_side": ("left",),
     "use_beam_search": (False,),
     "vllm_xargs": (),
@@ -71,20 +69,6 @@ class Fields(BaseModel):
                 if name not in cls.model_fields and given[name] not in (None, "", [], {}, *cls.unsupported[name]):
                     raise FieldError(name, "is not supported; leave it out")
         return given
-
-
-class CallersTool(Fields):
-    """A tool that the caller runs. The server runs none of its own."""
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _refuse_hosted(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
-        try:
-            return validate(given)
-        except ValidationError as error:
-            if kinds := [detail["input"] for detail in error.errors() if detail["loc"] == ("type",)]:
-                raise FieldError("tools", f"has one of type {kinds[0]!r:.40}, which is not supported") from None
-            raise
 
 
 class Body(Fields):

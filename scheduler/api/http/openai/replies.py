@@ -13,6 +13,7 @@ from phalanx.scheduler.api.http.openai.requests import ChatRequest, CompletionRe
 from phalanx.scheduler.frontend.frontend import Call
 from phalanx.scheduler.frontend.output import Delta
 from phalanx.scheduler.text.replies.reader import Part
+from phalanx.scheduler.text.replies.reasoning import THINK
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -159,12 +160,16 @@ class ChatReply(Reply):
     def __init__(self, call: Call, body: ChatRequest, model: str, scores: Scores) -> None:
         super().__init__(call, body, model, scores)
         self._echo, self._shows_reasoning = body.echoed(), body.include_reasoning is not False
+        self._echoed_thought = ""
+        if call.outputs[0].begins_in_thought and THINK.is_unfinished(self._echo.lstrip()):
+            self._echo, self._echoed_thought = "", self._echo.lstrip().removeprefix(THINK.opening).lstrip()
 
     def _choice(self, delta: Delta, is_first: bool) -> Json:
         message: Json = {"content": self._echo + delta.text if is_first else delta.text}
-        if delta.parts:
+        echoed_thought = self._echoed_thought if is_first else ""
+        if delta.parts or echoed_thought:
             message["content"] = message["content"] or None
-            if self._shows_reasoning and (reasoning := delta.reasoning):
+            if self._shows_reasoning and (reasoning := echoed_thought + delta.reasoning):
                 # vLLM has had both names, and clients read either.
                 message["reasoning"] = message["reasoning_content"] = reasoning
             if calls := delta.tool_calls:

@@ -47,6 +47,7 @@ class SamplingFields(Fields):
     allowed_token_ids: TokenIds | None = None
     cache_salt: str | None = None
     priority: int | None = None
+    thinking_token_budget: Int32 | None = Field(None, description="The thought is closed after this many tokens.")
 
     @field_validator("priority", mode="before")
     @classmethod
@@ -99,7 +100,7 @@ class CompletionRequest(GenerationRequest):
 
     def prompts(self) -> Sequence[Prompt]:
         if not self.prompt:
-            raise InvalidRequestError("The prompt is empty.")
+            raise InvalidRequestError("The prompt is empty.", "prompt")
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return cast(Sequence[Prompt], [self.prompt] if is_one else self.prompt)
 
@@ -121,7 +122,7 @@ class ChatRequest(GenerationRequest, ChatFields):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     echo: bool | None = Field(None, description="If the last message is the assistant's, the reply begins with it.")
-    include_reasoning: bool | None = Field(None, description="false drops the thought that --reasoning-parser finds.")
+    include_reasoning: bool | None = Field(None, description="false leaves the model's thought out of the reply.")
 
     def echoed(self) -> str:
         last = self.messages[-1]
@@ -150,7 +151,7 @@ class TokenizeRequest(Body, ChatFields):
             return self.conversation(self.messages)
         if self.prompt is not None and self.messages is None:
             return self.prompt
-        raise InvalidRequestError("Set one of prompt and messages.")
+        raise InvalidRequestError("Set one of prompt and messages.", "prompt")
 
 
 class DetokenizeRequest(Body):

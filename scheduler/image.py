@@ -15,6 +15,8 @@ class Piece:
     """A hash of its pixels."""
     pixels: bytes = field(repr=False)
     rows: int
+    is_whole: bool = False
+    """Whether it is a whole picture of any size, which can take a CPU minutes, and so is encoded over many steps."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

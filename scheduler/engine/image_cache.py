@@ -3,6 +3,7 @@
 import operator
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from phalanx.protos import MAX_IMAGE_ROWS, MAX_PIXEL_BYTES
@@ -11,9 +12,19 @@ from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.image import Piece, image_rows
 
+_SMALL_ROWS = 1024
+"""Whole pictures of up to this many rows queue apart from larger ones, so that they do not wait minutes for those."""
+_ROWS_KEPT_FOR_SMALL = 4 * _SMALL_ROWS
+
 
 class _Held(NamedTuple):
     number: int
+    rows: int
+
+
+class _Begun(NamedTuple):
+    key: bytes
+    rank: int
     rows: int
 
 
@@ -26,9 +37,11 @@ class _Cost(NamedTuple):
 
 
 class ImageCache:
-    """For one epoch. Pieces are dealt to the ranks in turn, and each is encoded in the first step that needs it.
+    """For one epoch. Pieces are dealt to the ranks.
 
-    A step encodes only a few, so the streams beside a large picture keep moving, and a fault loses little.
+    A tile is encoded in the first step that needs it. A step encodes only a few, so the streams beside a large picture
+    keep moving, and a fault loses little. A whole picture is instead queued and then begun: its rank works on it a
+    little in each step, and the sequences that need it wait until the rank says that it is done.
     """
 
     def __init__(self, ranks: int = 1, pieces_each: int = 1) -> None:
@@ -42,22 +55,64 @@ class ImageCache:
         self._rows = 0
         self._needed: dict[bytes, Piece] = {}
         """By the step being made."""
+        self._queued: dict[bytes, Piece] = {}
+        self._begun: dict[int, _Begun] = {}
+        """By number. Their rows already count as held."""
+        self._users: dict[bytes, dict[Sequence, int]] = {}
+        """For each whole picture in use, the sequences that need it, and the position at which each has passed it."""
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a step is due even if it has no tokens."""
+        return bool(self._queued or self._begun)
+
+    @property
+    def suspects(self) -> list[Sequence]:
+        """The sequences whose pictures the ranks work on, in whatever step."""
+        return [sequence for begun in self._begun.values() for sequence in self._users[begun.key]]
 
     def fit(self, sequence: Sequence, tokens: int) -> int:
-        """How many of its next tokens the step can take. The first sequence always gets some."""
+        """How many of its next tokens the step can take. The first sequence gets some unless it must wait."""
         start = sequence.scheduled
         if start < sequence.request.images_end:
             for position, piece, _ in image_rows(sequence.request.images, start, start + tokens):
+                if piece.is_whole and not self._use(piece, sequence, position):
+                    return position - start
                 if piece.key not in self._needed and not self._take(piece):
                     self.is_full = True
                     return position - start
         return tokens
 
+    def holds_back(self, sequence: Sequence) -> bool:
+        """Whether a sequence that has not started needs a picture that another one waits for.
+
+        If it starts only after that one, it finds their common prompt in the prefix cache.
+        """
+        for placed in sequence.request.images if self.has_work else ():
+            if (piece := placed.image.pieces[0]).is_whole and self._is_pending(piece.key):
+                return not self._use(piece, sequence, placed.start)
+        return False
+
+    def isolate(self, sequence: Sequence) -> None:
+        """The next step ends the work on every picture that this sequence does not need."""
+        for key, users in self._users.items():
+            self._users[key] = {sequence: users[sequence]} if sequence in users else {}
+
+    def confirm(self, results: Iterable[pb.StepResponse]) -> None:
+        """Takes every rank's answer to a step."""
+        for result in results if self._begun else ():
+            for number in result.encoded_pieces:
+                self._begun.pop(number, None)
+
     def plan(self, step: pb.StepRequest, batch: Batch) -> None:
         """Adds to a step all that its images need, and begins the next."""
         self.is_full = False
-        if needed := self._needed:
-            self._needed, self._spent = {}, _Cost()
+        needed, self._needed = self._needed, {}
+        if self._users:
+            self._drop_unwanted(step.images)
+            self._begin_queued(step.images, needed)
+        if needed:
+            self._spent = _Cost()
             self._hold(step.images, needed)
             rows, first_row = array("i"), 0
             for sequence, start, stop, *_ in batch.entries():
@@ -74,14 +129,75 @@ class ImageCache:
         self._needed[piece.key], self._spent = piece, wanted
         return True
 
+    def _use(self, piece: Piece, sequence: Sequence, position: int) -> bool:
+        """Notes that the sequence needs a whole picture at that position. Returns whether its rows are ready."""
+        users = self._users.setdefault(piece.key, {})
+        if users.get(sequence, 0) <= position:
+            users[sequence] = next(placed.stop for placed in sequence.request.images if placed.stop > position)
+        if piece.key not in self._held:
+            self._queued[piece.key] = piece
+        return not self._is_pending(piece.key)
+
+    def _is_pending(self, key: bytes) -> bool:
+        return key in self._queued or (key in self._held and self._held[key].number in self._begun)
+
+    def _drop_unwanted(self, images: pb.Images) -> None:
+        """Ends the work on pictures whose requests have all ended, and lets rows that are no longer in use give way."""
+        for key, users in list(self._users.items()):
+            is_pending = self._is_pending(key)
+            self._users[key] = {
+                sequence: stop
+                for sequence, stop in users.items()
+                if not sequence.finished and (is_pending or (sequence.blocks and sequence.scheduled < stop))
+            }
+            if not self._users[key]:
+                del self._users[key]
+                if is_pending and not self._queued.pop(key, None):
+                    del self._begun[self._held[key].number]
+                    self._drop(images, key)
+
+    def _begin_queued(self, images: pb.Images, needed: dict[bytes, Piece]) -> None:
+        """In order of arrival, within each of the two sizes."""
+        blocked, pixel_bytes = set[bool](), 0
+        for key, piece in list(self._queued.items()):
+            if (is_large := piece.rows > _SMALL_ROWS) in blocked:
+                continue
+            alike = [begun.rank for begun in self._begun.values() if (begun.rows > _SMALL_ROWS) == is_large]
+            in_use = sum(self._held[other].rows for other in {*self._users, *needed} if other in self._held)
+            has_room = not in_use or in_use + piece.rows + is_large * _ROWS_KEPT_FOR_SMALL <= MAX_IMAGE_ROWS
+            fits_message = not pixel_bytes or pixel_bytes + len(piece.pixels) <= MAX_PIXEL_BYTES
+            if not (has_room and fits_message and len(alike) < self._most.new_pieces):
+                blocked.add(is_large)
+                continue
+            # The rank with the fewest of this size, and among those the one with the least to do.
+            rank = min(range(self._ranks), key=lambda rank: (alike.count(rank), self._begun_rows(rank)))
+            self._begun[self.encoded] = _Begun(key, rank, piece.rows)
+            images.begun.add(number=self._add(self._queued.pop(key)), rank=rank, pixels=piece.pixels)
+            pixel_bytes += len(piece.pixels)
+        self._make_room(images, needed)
+
+    def _begun_rows(self, rank: int) -> int:
+        return sum(begun.rows for begun in self._begun.values() if begun.rank == rank)
+
     def _hold(self, images: pb.Images, needed: dict[bytes, Piece]) -> None:
         for key, piece in needed.items():
             if key not in self._held:
-                self._held[key] = _Held(self.encoded, piece.rows)
-                images.pieces.add(number=self.encoded, rank=self.encoded % self._ranks, pixels=piece.pixels)
-                self.encoded, self._rows = self.encoded + 1, self._rows + piece.rows
+                number = self._add(piece)
+                images.pieces.add(number=number, rank=number % self._ranks, pixels=piece.pixels)
             self._held.move_to_end(key)
+        self._make_room(images, needed)
+
+    def _add(self, piece: Piece) -> int:
+        """Returns its number."""
+        self._held[piece.key] = _Held(self.encoded, piece.rows)
+        self.encoded, self._rows = self.encoded + 1, self._rows + piece.rows
+        return self.encoded - 1
+
+    def _make_room(self, images: pb.Images, needed: dict[bytes, Piece]) -> None:
         while self._rows > MAX_IMAGE_ROWS:
-            _, oldest = self._held.popitem(last=False)
-            images.dropped.append(oldest.number)
-            self._rows -= oldest.rows
+            self._drop(images, next(key for key in self._held if key not in needed and key not in self._users))
+
+    def _drop(self, images: pb.Images, key: bytes) -> None:
+        held = self._held.pop(key)
+        images.dropped.append(held.number)
+        self._rows -= held.rows

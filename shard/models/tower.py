@@ -1,5 +1,6 @@
 """A model's image tower, whole on every rank. Its code is its family's, in phalanx/vision."""
 
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from phalanx.errors import ConfigError
 from phalanx.kernels.ops import Ops
 from phalanx.kernels.quantized import Quantized
 from phalanx.shard.weights.checkpoint import Checkpoint
@@ -31,15 +33,20 @@ class Tower:
         self.side = side
         self._checkpoint, self._ops = checkpoint, ops
         self._matrices = Matrices(checkpoint, scheme, ops)
-        self._tick: Callable[[], None] = lambda: None
-        self._map: Callable[..., Any] = map
+        self._job = threading.local()
+        """The `tick`, `pool` and `workers` of this thread's encoding. Other threads may have paused in theirs."""
         self._encode = side.load_tower(self)
 
     def encode(self, pixels: Pixels, threads: int, tick: Callable[[], None]) -> Tensor:
-        """[rows, hidden size]. `tick` is called many times on the way, and can raise to end it."""
-        with ThreadPoolExecutor(max(threads // torch.get_num_threads(), 1)) as pool, torch.no_grad():
-            self._tick, self._map = tick, pool.map
+        """[rows, hidden size]. `tick` is called often, while no other thread works on it, and can wait or raise."""
+        job = self._job
+        job.tick, job.workers = tick, max(threads // torch.get_num_threads(), 1)
+        with ThreadPoolExecutor(job.workers) as job.pool, torch.no_grad():
             return self._encode(torch.from_numpy(pixels).to(self._ops.device).float())
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self._ops.device.type == "cpu"
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return tuple(self._checkpoint.layout(name).shape) if self._checkpoint.has(name) else None
@@ -84,6 +91,8 @@ class Tower:
                 continue
             for own, parameter in list(module.named_parameters(recurse=False)):
                 setattr(module, own, nn.Parameter(self.tensor(f"{name}.{own}", *parameter.shape), requires_grad=False))
+            if isinstance(module, nn.Conv2d | nn.Conv3d):
+                module.forward = self._patch_product(module)  # type: ignore[method-assign,assignment]
             if config := getattr(module, "config", None):
                 config._attn_implementation, module.phalanx_attend = _ATTENTION, self.attend
         return network.to(self._ops.device)
@@ -95,12 +104,14 @@ class Tower:
 
         def run(task: tuple[int, int]) -> None:
             head, tokens = slice(task[0], task[0] + 1), slice(task[1], task[1] + _TOKENS_AT_ONCE)
-            self._tick()
             seen = keys[:, head].contiguous(), values[:, head].contiguous()
             attended[:, head, tokens] = functional.scaled_dot_product_attention(queries[:, head, tokens], *seen)
 
         _, heads, count, _ = queries.shape
-        list(self._map(run, [(head, first) for head in range(heads) for first in range(0, count, _TOKENS_AT_ONCE)]))
+        job, tasks = self._job, [(head, first) for first in range(0, count, _TOKENS_AT_ONCE) for head in range(heads)]
+        for start in range(0, len(tasks), job.workers):
+            list(job.pool.map(run, tasks[start : start + job.workers]))
+            job.tick()
         return attended
 
     def skip(self, prefix: str) -> None:
@@ -111,8 +122,28 @@ class Tower:
         centred = pixels - pixels.new_tensor(mean).view(shape)
         return (centred / pixels.new_tensor(std).view(shape)).to(self._ops.activation_dtype)
 
+    def _patch_product(self, convolution: nn.Conv2d | nn.Conv3d) -> Layer:
+        """A convolution over patches that do not overlap is a matrix product.
+
+        On a GPU torch would give the convolution to cuDNN, which builds a plan for each new size while streams wait.
+        """
+        sizes, padding = convolution.kernel_size, convolution.padding
+        if convolution.stride != sizes or (padding != "valid" and any(padding)):
+            raise ConfigError("The image tower has a convolution whose patches overlap or are padded.")
+
+        def multiply(x: Tensor) -> Tensor:
+            for axis, size in enumerate(sizes, 2):
+                x = x.unfold(axis, size, size)
+            # [batch, *grid, the values of a patch]
+            patches = x.movedim(1, 1 + len(sizes)).flatten(1 + len(sizes))
+            weight, bias = convolution.weight.flatten(1), convolution.bias
+            runs = patches.split(_TOKENS_AT_ONCE) if x.is_cpu else [patches]
+            return _joined([self._ticked(functional.linear(run, weight, bias)) for run in runs], 0).movedim(-1, 1)
+
+        return multiply
+
     def _ticked(self, result: Tensor) -> Tensor:
-        self._tick()
+        self._job.tick()
         return result
 
 

@@ -1,6 +1,8 @@
 """The rows of images that one rank has encoded, and their way into a step."""
 
+import functools
 import io
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +14,9 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.tower import Tower
 from phalanx.shard.runner.inputs import ints
+from phalanx.shard.runner.pausable import Pausable
+
+_TURN_S = 0.1
 
 
 class ImageRows:
@@ -23,19 +28,48 @@ class ImageRows:
         self.tower = tower
         self._limits = limits
         self._pieces: dict[int, Tensor | None] = {}
-        """By number. None for another rank's."""
+        """By number. None for another rank's, and for one that is still being encoded."""
+        self._begun: dict[int, Pausable[Tensor]] = {}
+        """The encodings that go on from step to step, in the order of their next turns."""
+        self._finished: list[int] = []
+        self._rests_until = 0.0
 
     def clear(self) -> None:
+        while self._begun:
+            self._begun.popitem()[1].cancel()
         self._pieces.clear()
+        self._finished.clear()
 
     def encode(self, images: pb.Images, tick: Callable[[], None]) -> None:
         for number in images.dropped:
             del self._pieces[number]
+            if unwanted := self._begun.pop(number, None):
+                unwanted.cancel()
         for piece in images.pieces:
             self._pieces[piece.number] = None
             if piece.rank == self._limits.rank:
-                pixels = np.load(io.BytesIO(piece.pixels))
-                self._pieces[piece.number] = self.tower.encode(pixels, self._limits.threads, tick)
+                self._pieces[piece.number] = self._encode(piece.pixels, tick)
+        for piece in images.begun:
+            self._pieces[piece.number] = None
+            if piece.rank == self._limits.rank and self.tower.is_on_cpu:
+                self._begun[piece.number] = Pausable(functools.partial(self._encode, piece.pixels))
+            elif piece.rank == self._limits.rank:
+                self._finish(piece.number, self._encode(piece.pixels, tick))
+
+    def advance(self, has_tokens: bool, tick: Callable[[], None]) -> list[int]:
+        """Gives a begun piece a turn, in any step. Returns the numbers of those that have been finished in this step.
+
+        Beside tokens, a turn is followed by a rest that is as long, so that streams keep half of the rank's time.
+        """
+        if self._begun and not (has_tokens and time.monotonic() < self._rests_until):
+            number, started_at = next(iter(self._begun)), time.monotonic()
+            work = self._begun[number] = self._begun.pop(number)
+            if (rows := work.run(_TURN_S, tick)) is not None:
+                del self._begun[number]
+                self._finish(number, rows)
+            self._rests_until = 2 * time.monotonic() - started_at
+        finished, self._finished = self._finished, []
+        return finished
 
     def insert(self, images: pb.Images, staging: Staging, embedded: Tensor) -> None:
         """Changes this rank's term [T, hidden size] in place."""
@@ -55,6 +89,13 @@ class ImageRows:
         rows = tower.encode(np.zeros(tower.side.largest_piece(1), np.uint8), 1, lambda: None)
         self._pieces[0] = torch.empty(MAX_IMAGE_ROWS, rows.shape[1], dtype=rows.dtype, device=rows.device)
         self._pieces[1] = tower.encode(np.zeros(shape, np.uint8), 1, lambda: None)
+
+    def _encode(self, pixels: bytes, tick: Callable[[], None]) -> Tensor:
+        return self.tower.encode(np.load(io.BytesIO(pixels)), self._limits.threads, tick)
+
+    def _finish(self, number: int, rows: Tensor) -> None:
+        self._pieces[number] = rows
+        self._finished.append(number)
 
 
 def _check(indices: np.typing.NDArray[np.int64], limit: int) -> None:

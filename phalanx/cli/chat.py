@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from phalanx.cli.printing import ReplyPrinter
 from phalanx.cli.requests import RequestFlags, read_options
 from phalanx.client import Client
 from phalanx.errors import ConfigError, InvalidRequestError, PhalanxError
@@ -44,17 +45,20 @@ def run(arguments: argparse.Namespace) -> int:
             elif line.strip():
                 asked = [*history, {"role": "user", "content": line}]
                 try:
-                    if reply := _reply(client, asked, info.max_model_len, options):
-                        history = [*asked, {"role": "assistant", "content": reply}]
+                    thought, text = _reply(client, asked, info.max_model_len, options)
+                    if thought or text:
+                        history = [*asked, {"role": "assistant", "content": text, "reasoning": thought}]
                 except PhalanxError as error:
                     failed = True
                     _say(str(error))
     return int(failed and not sys.stdin.isatty())
 
 
-def _reply(client: Client, messages: list[dict[str, str]], max_model_len: int, options: dict[str, Any]) -> str:
-    """Prints it as it comes. Ctrl-C ends it, and what was said so far stands."""
-    parts, used = [], 0
+def _reply(
+    client: Client, messages: list[dict[str, str]], max_model_len: int, options: dict[str, Any]
+) -> tuple[str, str]:
+    """Its thought and its text, which are printed as they come. Ctrl-C ends it, and what was said so far stands."""
+    parts, used, printer = [], 0, ReplyPrinter()
     try:
         if (count := len(client.tokenize(messages, timeout_s=options["timeout_s"]))) >= max_model_len:
             advice = f"shorten your message, or {_START_ANEW}"
@@ -63,17 +67,16 @@ def _reply(client: Client, messages: list[dict[str, str]], max_model_len: int, o
             )
         with contextlib.closing(client.stream(messages, model_defaults=True, **options)) as responses:
             for response in responses:
-                parts.append(response.text)
+                parts.append(response)
                 used = response.usage.prompt_tokens + response.usage.completion_tokens
-                print(response.text, end="", flush=True)
+                printer.add(response)
     except KeyboardInterrupt:
         pass
     finally:
-        if parts:
-            print(flush=True)
+        printer.close()
     if used >= max_model_len:
         _say(f"The conversation has filled the model's {max_model_len:,} tokens; {_START_ANEW}.")
-    return "".join(parts)
+    return "".join(part.reasoning for part in parts), "".join(part.text for part in parts)
 
 
 def _typed_lines(model: str) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """phalanx generate"""
 
 import argparse
+import contextlib
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from phalanx.cli.printing import ReplyPrinter
 from phalanx.cli.requests import RequestFlags, read_options
 from phalanx.client import Prompt
 from phalanx.errors import InvalidRequestError
@@ -53,15 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.image:
         images = [{"image": name if re.match("(data|https?|file):", name) else Path(name)} for name in arguments.image]
         prompt = [{"role": "user", "content": [*images, text]}]
-    with connect() as client:
-        printed = False
-        try:
-            for response in client.stream(prompt, **options):
-                printed = True
-                print(response.text, end="", flush=True)
-        finally:
-            if printed:
-                print()
+    with connect() as client, contextlib.closing(ReplyPrinter()) as printer:
+        for response in client.stream(prompt, **options):
+            printer.add(response)
     return 0
 
 

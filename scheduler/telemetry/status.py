@@ -19,6 +19,7 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "run_id": group.run_id,
         "time": timestamp(),
         "model": config.model,
+        "weights_id": group.placement and (group.placement.weights_id or None),
         "version": __version__,
         "device": group.placement and group.placement.device,
         "dtype": group.placement and group.placement.dtype,

@@ -49,7 +49,7 @@ def test_it_outlives_any_holder_and_goes_with_the_last(monkeypatch):
 def test_a_process_without_the_key_gets_nothing_and_holds_nobody_up():
     def guess(key):
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
-            stranger.connect(mirror_memory._address(key))
+            stranger.connect(mirror_memory._handover(key).address)
             stranger.send(stranger.recv(64) * 3)
             return socket.recv_fds(stranger, 256, 20)[:2]
 
@@ -58,7 +58,7 @@ def test_a_process_without_the_key_gets_nothing_and_holds_nobody_up():
         assert await fetched(key)
         assert await asyncio.to_thread(guess, key) == (b"", [])
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as silent:
-            silent.connect(mirror_memory._address(key))
+            silent.connect(mirror_memory._handover(key).address)
             assert await fetched(key)
         await stop(holder)
 
@@ -68,7 +68,7 @@ def test_a_process_without_the_key_gets_nothing_and_holds_nobody_up():
 def test_memory_from_a_process_without_the_key_is_not_used():
     key = secrets.token_bytes(16)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as squatter:
-        squatter.bind(mirror_memory._address(key))
+        squatter.bind(mirror_memory._handover(key).address)
         squatter.listen()
 
         def offer():

@@ -112,7 +112,9 @@ class Batcher:
         while not (sequence.blocks and self._grow(sequence)):
             if not self._admit(sequence):
                 self._preempt()
-        return Batch(chunks=[self._take(sequence, budget.images.fit(sequence, budget.tokens))])
+        budget.images.isolate(sequence)
+        tokens = budget.images.fit(sequence, budget.tokens)
+        return Batch(chunks=[self._take(sequence, tokens)] if tokens else [])
 
     def reserve(self, sequence: Sequence, wanted: int) -> int:
         """Schedules up to that many guesses after its last token, and returns how many. They preempt nothing."""
@@ -169,9 +171,17 @@ class Batcher:
                 self._add_chunk(sequence, cost, batch, budget)
 
     def _start(self, batch: Batch, budget: Budget, extras: bool) -> None:
-        while self.waiting and budget.admits and self._may_restore and (sequence := self.waiting[0]).is_extra == extras:
+        held_back = 0
+        while len(self.waiting) > held_back and budget.admits and self._may_restore:
+            sequence = self.waiting[held_back]
+            if budget.images.holds_back(sequence):
+                held_back += 1
+                continue
+            if sequence.is_extra != extras:
+                return
             if not self.can_hold(sequence):
-                self.too_long[self.waiting.popleft()] = None
+                del self.waiting[held_back]
+                self.too_long[sequence] = None
                 continue
             if not self._admit(sequence, displaces=not extras):
                 return

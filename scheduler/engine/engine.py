@@ -204,6 +204,7 @@ class Engine:
     def blame(self, abandoned: list[Step], cause: str, now: float) -> Verdict:
         """Holds a failure against the sequences that were in flight, and fails one that is guilty."""
         in_flight = dict.fromkeys(chunk.sequence for step in abandoned for chunk in step.batch)
+        in_flight |= dict.fromkeys(self.images.suspects if abandoned else ())
         suspects = [sequence for sequence in in_flight if not sequence.finished]
         verdict = self._quarantine.strike(suspects, len(in_flight) == 1, now)
         if verdict.guilty:
@@ -231,6 +232,9 @@ class Engine:
             batch = self.batcher.schedule(budget)
             if guesses:
                 self.speculator.extend(batch, guesses, budget)
+        if not batch and self.images.has_work and not self.in_flight:
+            self.images.plan(step := pb.StepRequest(epoch=self._epoch), batch)
+            return self._send(step, batch)
         if not batch:
             return self._idle_step(self._epoch)
         self.images.plan(step := self._encoder.encode(self._epoch, self._steps + 1, batch), batch)
@@ -290,6 +294,7 @@ class Engine:
         result = step.results[0]
         if mirror := self.batcher.mirror:
             mirror.confirm(step.number, step.results.values())
+        self.images.confirm(step.results.values())
         if not step.batch:
             self._lacks_graphs = result.lacks_graphs
         all_logprobs, scores = iter(result.logprobs), iter(result.scores)

@@ -28,6 +28,7 @@ class Launched:
     logprobs: Logprobs | None = None
     scores: list[Logprobs] = field(default_factory=list)
     lacks_graphs: bool = False
+    encoded_pieces: list[int] = field(default_factory=list)
 
     def read(self) -> pb.StepResponse | None:
         """None until the device has finished it."""
@@ -43,6 +44,7 @@ class Launched:
             logprobs=self.logprobs.read() if self.logprobs else [],
             scores=[score for part in self.scores for score in part.read()],
             lacks_graphs=self.lacks_graphs,
+            encoded_pieces=self.encoded_pieces,
         )
 
     def wait(self) -> pb.StepResponse:

@@ -131,13 +131,16 @@ class Runner:
         """
         launched = Launched(step, self._group, next(self._stagings))
         launched.staging.reset()
+        if self.images:
+            if step.HasField("images"):
+                self.images.encode(step.images, on_progress)
+            launched.encoded_pieces = self.images.advance(bool(step.query_lens), on_progress)
         if not step.query_lens:
             if step.captures_graph:
                 self._capture_next(launched)
+            launched.lacks_graphs = self.lacks_graphs
             launched.staging.seal()
             return launched
-        if self.images and step.HasField("images"):
-            self.images.encode(step.images, on_progress)
         launched.logits = self._forward(launched)
         if self._group.rank or not step.awaits_masks:
             self.sample(launched, pb.Masks())
@@ -171,7 +174,7 @@ class Runner:
         assert self._inputs and self._replays
         step, staging = launched.step, launched.staging
         # A step with rows of images is not replayed, since torch puts them in.
-        images = self.images if step.HasField("images") else None
+        images = self.images if step.images.rows else None
         inputs = self._inputs.fill(step, self._previous, staging, None if images else self._replays.padding(step))
         launched.slots = inputs.slots
 
@@ -195,7 +198,6 @@ class Runner:
             if size and size == self._replays.next_missing():
                 inputs = self._inputs.made_up(size, first_token, self._no_tokens, launched.staging)
                 self._replays.run(inputs, None, lambda hidden: hidden, launched.staging)
-        launched.lacks_graphs = self.lacks_graphs
 
     def _score(self, launched: Launched, hidden: Tensor) -> None:
         """A few rows at a time: the logits of a whole prefill would take gigabytes."""

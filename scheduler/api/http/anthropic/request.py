@@ -153,7 +153,6 @@ class CountRequest(Body):
             continue_final_message=last.role == "assistant" and bool(last.content) and not last.tool_calls,
             template_variables=variables,
             stream_tool_calls=True,
-            separate_reasoning=True,
         )
         return [chat]
 

@@ -141,7 +141,6 @@ class ResponsesRequest(GenerationRequest):
             parallel_tool_calls=self.parallel_tool_calls is not False,
             template_variables=(self.chat_template_kwargs or {}) | effort,
             stream_tool_calls=True,
-            separate_reasoning=True,
         )
         return [chat]
 

@@ -41,6 +41,10 @@ class UnauthenticatedError(PhalanxError):
     """The API key is missing or wrong."""
 
 
+class ForbiddenError(PhalanxError):
+    """The call comes from a web page that the server was not told to allow."""
+
+
 class DeadlineError(PhalanxError):
     """The caller's deadline passed."""
 

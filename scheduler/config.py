@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from phalanx.errors import ConfigError
 from phalanx.host.flags import check_flags, flag
 from phalanx.host.logs import LEVELS
-from phalanx.net.api_keys import VLLM_KEY_VARIABLE
+from phalanx.net.api_keys import VLLM_KEY_VARIABLE, check_key_words, key_words
 from phalanx.net.tls import Tls
 from phalanx.protos import MAX_BLOCKS, MAX_LOGPROBS
 from phalanx.scheduler.json_settings import read_image_limit, read_list, read_object
@@ -76,7 +76,11 @@ class Config:
     port: int = flag(8000, "the HTTP port; 0 takes a free one", maximum=65535)
     grpc_port: int = flag(50051, "the gRPC port; 0 takes a free one", maximum=65535)
     api_key: tuple[str, ...] = flag(
-        (), "the keys, one of which every call but a health check must have", secret=True, fallback=VLLM_KEY_VARIABLE
+        (),
+        "the keys, one of which every call but a health check must have; `NAME: KEY` names a key's tenant",
+        secret=True,
+        fallback=VLLM_KEY_VARIABLE,
+        split=key_words,
     )
     ssl_certfile: str | None = flag(None, "a certificate chain in PEM, which turns TLS on for both ports")
     ssl_keyfile: str | None = flag(None, "its key (default: in the same file)")
@@ -84,6 +88,9 @@ class Config:
     health_port: int | None = flag(None, "a port with only /health, /ping and /live, and never TLS", maximum=65535)
     health_port_metrics: bool = flag(False, "serve /metrics and /load on --health-port too, with no key")
     allowed_origins: tuple[str, ...] = flag((), "the web origins that may call the HTTP port, or *; this turns CORS on")
+    allowed_hosts: tuple[str, ...] = flag(
+        (), "the names, beside loopback's, that a server with no key answers to, or *"
+    )
     allowed_methods: tuple[str, ...] = flag((), "the methods that they may use (default: all)")
     allowed_headers: tuple[str, ...] = flag((), "the headers that they may send (default: all)")
     allow_credentials: bool = flag(False, "let them send cookies")
@@ -201,6 +208,8 @@ class Config:
 
     ignored_flags: tuple[str, ...] = ()
     """Those of vLLM's that were given, and have no effect here."""
+    watched_key_file: str | None = None
+    """The file that `api_key` came from, which the server reads again when it changes."""
 
     def __post_init__(self) -> None:
         if self.max_model_len == -1:
@@ -215,10 +224,11 @@ class Config:
             raise ConfigError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
         if self.fewest_shards > self.tensor_parallel_size:
             raise ConfigError(f"--min-shards is {self.min_shards}, and the group has {self.tensor_parallel_size}.")
+        check_key_words(self.api_key)
         read_image_limit(self.limit_mm_per_prompt)
         for name in JSON_FLAGS[2:]:
             read_object(f"--{name.replace('_', '-')}", getattr(self, name))
-        for words in (self.allowed_origins, self.allowed_methods, self.allowed_headers):
+        for words in (self.allowed_origins, self.allowed_hosts, self.allowed_methods, self.allowed_headers):
             read_list(words)
         if self.health_port_metrics and self.health_port is None:
             raise ConfigError("--health-port-metrics needs --health-port.")

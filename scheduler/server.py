@@ -17,6 +17,7 @@ from phalanx.host.processes import STOP_SIGNALS, on_stop_signals
 from phalanx.net import rpc
 from phalanx.net.addresses import join_address, listen
 from phalanx.protos import MAX_MESSAGE_BYTES, inference_pb2_grpc
+from phalanx.scheduler.api.access import Access
 from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.api.grpc.roster import add_roster_service
 from phalanx.scheduler.api.grpc.service import SERVICE_NAME, InferenceService
@@ -48,10 +49,12 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
     listeners = {"http": listen(config.host, config.port, "--port")}
     if config.health_port is not None:
         listeners["health"] = listen(config.host, config.health_port, "--health-port")
+    access = Access(config, listeners["http"].getsockname()[0])
     rules = rpc.Rules(
         max_connections,
-        config.api_key,
-        config.tls,
+        access.keys,
+        access.certificates.grpc_credentials() if access.certificates else None,
+        access.pages,
         send_timeout_s=config.send_timeout_s,
         max_message_bytes=max_message_bytes,
     )
@@ -73,9 +76,10 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
     add_vllm_service(grpc_server, frontend)
     add_roster_service(grpc_server, config, driver)
     await grpc_server.start()
-    http_servers = [HttpServer(frontend, start, listeners["http"], max_connections, only_health=False)]
+    http_servers = [HttpServer(frontend, start, access, listeners["http"], max_connections, only_health=False)]
     if "health" in listeners:
-        http_servers.append(HttpServer(frontend, start, listeners["health"], _HEALTH_CONNECTIONS, only_health=True))
+        health = listeners["health"]
+        http_servers.append(HttpServer(frontend, start, access, health, _HEALTH_CONNECTIONS, only_health=True))
     http = asyncio.gather(*(server.serve([]) for server in http_servers))
     driver.log.addresses = {
         "grpc": join_address(config.host, grpc_server.port),
@@ -93,9 +97,11 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
         log.info("These flags of vLLM's have no effect here", flags=" ".join(config.ignored_flags))
 
     threading.Thread(target=_load_model, args=(config, driver, loop), name="model", daemon=True).start()
+    watching = asyncio.create_task(access.watch_files())
     try:
         return await driver.run()
     finally:
+        watching.cancel()
         start.end(is_ready=False)
         await frontend.close(_SLOW_READERS_S)
         for server in http_servers:

@@ -1,7 +1,6 @@
 """Real Phalanx processes, with their logs, and a record of what they leave behind."""
 
 import contextlib
-import itertools
 import json
 import os
 import secrets
@@ -21,7 +20,7 @@ import psutil
 
 from phalanx.client import Client
 from phalanx.errors import PhalanxError, UnavailableError
-from phalanx.net.api_keys import VLLM_KEY_VARIABLE
+from phalanx.net.api_keys import VLLM_KEY_VARIABLE, first_key, key_words
 from phalanx.net.status import read_status
 
 T = TypeVar("T")
@@ -112,9 +111,9 @@ class Server(Process):
         super().__init__(command, environment, log_path)
         self._addresses: dict[str, Any] | None = None
         words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
-        keys = [value for name, value in itertools.pairwise(words) if name == "--api-key"]
-        keys += environment.get("PHALANX_API_KEY", "").split() + environment.get(VLLM_KEY_VARIABLE, "").split()
-        self.api_key = next(iter(keys), None)
+        keys = words[words.index("--api-key") + 1 :] if "--api-key" in words else []
+        keys += key_words(environment.get("PHALANX_API_KEY", "")) + environment.get(VLLM_KEY_VARIABLE, "").split()
+        self.api_key = first_key(keys)
 
     def address(self, api: str) -> str:
         self._addresses = self._addresses or self.logged(event="Starting")

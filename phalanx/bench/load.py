@@ -15,7 +15,7 @@ from phalanx.bench.results import percentiles
 from phalanx.bench.summary import span_s, summarise
 from phalanx.errors import ConfigError, UnavailableError
 from phalanx.host.flags import flag
-from phalanx.net.api_keys import VLLM_KEY_VARIABLE
+from phalanx.net.api_keys import VLLM_KEY_VARIABLE, first_key, key_words
 
 _WORDS = (  # noqa: SIM905
     "time year people way day man thing woman life child world school state family student group country problem hand "
@@ -28,7 +28,7 @@ _WORDS = (  # noqa: SIM905
 class Load:
     base_url: str | None = flag(None, "any OpenAI-compatible server (default: http://127.0.0.1:8000)")
     address: str | None = flag(None, "in place of that, the gRPC HOST:PORT of a Phalanx server")
-    api_key: tuple[str, ...] = flag((), "the server's key", secret=True, fallback=VLLM_KEY_VARIABLE)
+    api_key: tuple[str, ...] = flag((), "the server's key", secret=True, fallback=VLLM_KEY_VARIABLE, split=key_words)
     chat: bool = flag(False, "send chats, not completions")
     input_len: int = flag(128, "words in each prompt, which for most tokenizers are a token each", minimum=1)
     output_len: int = flag(128, "tokens in each completion", minimum=1)
@@ -64,7 +64,7 @@ async def send(
 async def measure(load: Load, model: str | None) -> dict[str, Any]:
     if load.address and load.base_url:
         raise ConfigError("Give only one of --base-url and --address.")
-    rng, key, rate = random.Random(load.seed), next(iter(load.api_key), None), load.request_rate
+    rng, key, rate = random.Random(load.seed), first_key(load.api_key), load.request_rate
     warm_up, *prompts = (random_prompt(rng, load.input_len) for _ in range(load.num_prompts + 1))
     gaps_s = [rng.expovariate(rate) for _ in prompts] if rate else []
     url = load.base_url or "http://127.0.0.1:8000"

@@ -31,7 +31,7 @@ class BatchFlags(TlsFlags):
 class OwnServer:
     def __init__(self, arguments: argparse.Namespace, flags: BatchFlags) -> None:
         private = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "api_key": (secrets.token_urlsafe(32),)}
-        private |= dict.fromkeys(("health_port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs"))
+        private |= dict.fromkeys(("health_port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "watched_key_file"))
         if unused := [flag_name(field) for field in _given(arguments) if field.name in private]:
             print(f"phalanx run-batch: not used, as its server is private: {', '.join(unused)}", file=sys.stderr)
         settings: dict[str, Any] = {"log_level": "warning", **serve.read_settings(arguments), **private}

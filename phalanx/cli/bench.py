@@ -12,6 +12,7 @@ from phalanx.bench.results import check_writable, write_results
 from phalanx.host.flags import add_flags, check_flags, flag_fields, read_flags, variable_name, without_secrets
 from phalanx.host.processes import interrupt_on_stop_signals
 from phalanx.net import event_loop
+from phalanx.net.api_keys import first_key
 from phalanx.scheduler.config import Config
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
             server = deployment.serve(model)
             server.wait_serving(timeout_s=float("inf"))
             address = server.address("grpc")
-        results = event_loop.run(speed.measure(flags, address, next(iter(server_flags.get("api_key", ())), None)))
+        results = event_loop.run(speed.measure(flags, address, first_key(server_flags.get("api_key", ()))))
     print(speed.render(results))
     write_results(
         flags.output_json,

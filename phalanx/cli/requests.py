@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx.client import DEFAULT_ADDRESS, Client, Tls
 from phalanx.host.flags import flag, read_flags
-from phalanx.net.api_keys import VLLM_KEY_VARIABLE
+from phalanx.net.api_keys import VLLM_KEY_VARIABLE, first_key, key_words
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,13 @@ class TlsFlags:
 
 @dataclass(frozen=True)
 class AccessFlags(TlsFlags):
-    api_key: tuple[str, ...] = flag((), "one of the server's keys", secret=True, fallback=VLLM_KEY_VARIABLE)
+    api_key: tuple[str, ...] = flag(
+        (), "one of the server's keys", secret=True, fallback=VLLM_KEY_VARIABLE, split=key_words
+    )
 
     def access(self) -> dict[str, Any]:
         # The variable and the file are the server's too, and may list several keys.
-        return {"api_key": next(iter(self.api_key), None), "tls": self.chosen_tls()}
+        return {"api_key": first_key(self.api_key), "tls": self.chosen_tls()}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from phalanx.cli import Parser
 from phalanx.errors import ConfigError
 from phalanx.host import logs
-from phalanx.host.flags import add_flags, read_flags
+from phalanx.host.flags import add_flags, read_flags, secret_file
 from phalanx.net import event_loop
 from phalanx.scheduler import server
 from phalanx.scheduler.config import Config
@@ -30,7 +30,12 @@ def read_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ConfigError(f"The model is given as both {arguments.model!r} and {arguments.model_flag!r}; keep one.")
     if not (model := arguments.model or arguments.model_flag or os.environ.get("PHALANX_MODEL")):
         raise ConfigError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    return {"model": model, "ignored_flags": getattr(arguments, "ignored_flags", ()), **read_flags(Config, arguments)}
+    return {
+        "model": model,
+        "ignored_flags": getattr(arguments, "ignored_flags", ()),
+        "watched_key_file": None if arguments.api_key else secret_file("api_key", arguments),
+        **read_flags(Config, arguments),
+    }
 
 
 def run_scheduler(config: Config, endpoints: Sequence[Endpoint]) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
@@ -11,10 +12,12 @@ from phalanx.cli.status import render_shards
 from phalanx.client import DEFAULT_ADDRESS
 from phalanx.errors import ConfigError, PhalanxError
 from phalanx.host.flags import add_flags, check_flags, flag, read_flags
+from phalanx.net.operator_proofs import call_with_proof
 from phalanx.protos import CHANNEL_OPTIONS
 from phalanx.protos import shard_pb2 as pb
 from phalanx.protos.shard_pb2_grpc import RosterServiceStub
 
+_SERVICE_NAME = pb.DESCRIPTOR.services_by_name["RosterService"].full_name
 _ACTIONS = {
     "list": "show the ranks, the standbys and what is missing",
     "add": "attach a running `phalanx shard`, which fills a missing rank or becomes a standby",
@@ -47,14 +50,18 @@ def run(arguments: argparse.Namespace) -> int:
         channel = grpc.secure_channel(flags.address, tls.channel_credentials(), CHANNEL_OPTIONS)
     else:
         channel = grpc.insecure_channel(flags.address, CHANNEL_OPTIONS)
-    stub, metadata = RosterServiceStub(channel), [("authorization", f"Bearer {flags.shard_secret}")]
+    stub, secret = RosterServiceStub(channel), flags.shard_secret
+
+    def call(method: str, request: Any) -> Any:
+        return call_with_proof(stub, f"/{_SERVICE_NAME}/{method}", request, secret, flags.timeout_s)
+
     with channel:
         try:
             if arguments.action == "add":
-                stub.AddShard(pb.AddShardRequest(address=arguments.shard), flags.timeout_s, metadata)
+                call("AddShard", pb.AddShardRequest(address=arguments.shard))
             elif arguments.action == "drain":
-                stub.DrainShard(pb.DrainShardRequest(address=arguments.shard), flags.timeout_s, metadata)
-            group = json.loads(stub.ListShards(pb.ListShardsRequest(), flags.timeout_s, metadata).status_json)
+                call("DrainShard", pb.DrainShardRequest(address=arguments.shard))
+            group = json.loads(call("ListShards", pb.ListShardsRequest()).status_json)
         except grpc.RpcError as error:
             raise PhalanxError(_explain(error, flags)) from None
     print(json.dumps(group, indent=2) if flags.json else "\n".join(render_shards(group)))

@@ -33,8 +33,11 @@ def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
     ours, ignored, refusals, objects = list[str](), list[str](), list[str](), dict[str, dict[str, Any]]()
     for flag, key, values in _split(_with_config_file(words)):
         name = flag.removeprefix("--").replace("-", "_")
-        is_negated = name.startswith("no_") and name[3:] in RULES.keys() | _KINDS.keys()
-        name = OTHER_NAMES.get(name, name[3:] if is_negated else name)
+        is_negated = name.startswith("no_") and name[3:] in {*RULES, *_KINDS, *OTHER_NAMES}
+        name = name[3:] if is_negated else name
+        name = OTHER_NAMES.get(name, name)
+        if is_negated and _arity(name):
+            raise ConfigError(f"There is no flag {flag}: --{flag[5:]} takes a value, so it cannot be turned off.")
         value: Any = " ".join(values)
         if _arity(name) == 0:
             if value and value.lower() not in BOOLEANS:

@@ -8,7 +8,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,14 +32,15 @@ def flag(
     short: str = "",
     secret: bool = False,
     fallback: str = "",
+    split: Callable[[str], list[str]] = str.split,
 ) -> T:
     """A field `a_b` or `a_b_s` (seconds) is the flag --a-b and the variable PHALANX_A_B.
 
     A secret can also be read from --a-b-file or PHALANX_A_B_FILE. `fallback` is another program's variable for
-    one value, which counts if none of ours is set.
+    one value, which counts if none of ours is set. `split` makes a list of the text of a file or a variable.
     """
     metadata = {"help": help, "choices": choices, "minimum": minimum, "maximum": maximum, "short": short}
-    metadata |= {"secret": secret, "fallback": fallback}
+    metadata |= {"secret": secret, "fallback": fallback, "split": split}
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
@@ -124,11 +125,15 @@ def read_flags(config: type, arguments: argparse.Namespace, environ: Mapping[str
         # Kubernetes sets PHALANX_PORT to tcp://... beside a Service that is called phalanx.
         elif text and not (kind is int and text.startswith("tcp://")):
             try:
-                value = BOOLEANS[text.lower()] if kind is bool else text.split() if kind is tuple else text
+                split = field.metadata["split"]
+                value = BOOLEANS[text.lower()] if kind is bool else split(text) if kind is tuple else text
                 values[field.name] = read_count(text) if kind is int else kind(value)
             except (KeyError, ValueError):
                 wanted = {bool: "true or false", int: "a whole number"}.get(kind, "a number")
                 raise ConfigError(f"{variable_name(field)} is {text!r}; it must be {wanted}.") from None
+            # Nothing but comments must not mean that no secret is needed.
+            if value == []:
+                raise ConfigError(f"{flag_name(field)}-file or {variable_name(field)} has only comments.")
         elif (name := field.metadata["fallback"]) and (text := environ.get(name, "")):
             if field.metadata["secret"]:
                 _check_secret(name, text.strip())
@@ -141,12 +146,14 @@ def _check_secret(source: str, text: str) -> None:
         raise ConfigError(f"{source} must be printable ASCII, with no spaces, and not empty.")
 
 
+def secret_file(name: str, arguments: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> str | None:
+    """The file that is given for a secret field, if any."""
+    path: str | None = getattr(arguments, f"{name}_file")
+    return (environ.get(f"PHALANX_{name.upper()}_FILE") or None) if path is None else path
+
+
 def _secret_from_file(field: dataclasses.Field[Any], arguments: argparse.Namespace, environ: Mapping[str, str]) -> str:
-    if not field.metadata["secret"]:
-        return ""
-    if (path := getattr(arguments, f"{field.name}_file")) is None and not (
-        path := environ.get(f"{variable_name(field)}_FILE")
-    ):
+    if not field.metadata["secret"] or (path := secret_file(field.name, arguments, environ)) is None:
         return ""
     try:
         # An empty file must not mean that no secret is needed.

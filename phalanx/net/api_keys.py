@@ -1,28 +1,100 @@
-"""API keys."""
+"""API keys, and the tenant that each belongs to.
 
-import hmac
-from collections.abc import Sequence
+Keys are words. A word such as `alice:` names the keys that follow it on its line, and the keys of one name are one
+tenant. A key with no name is a tenant of its own.
+"""
 
-from phalanx.errors import UnauthenticatedError
+import functools
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+
+from phalanx.errors import ConfigError, UnauthenticatedError
 
 VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 """A server that replaces vLLM and ignored this would be open."""
 
-
-def check_key(authorization: str | None, keys: Sequence[str]) -> None:
-    """Takes the value of an Authorization header. With no keys, anyone may call."""
-    scheme, _, given = (authorization or "").partition(" ")
-    offered = given.strip().encode(errors="replace")
-    if keys and not (scheme.lower() == "bearer" and any(hmac.compare_digest(offered, key.encode()) for key in keys)):
-        problem = "is wrong" if given else "is missing"
-        raise UnauthenticatedError(f"The API key {problem}; send it as 'Authorization: Bearer KEY'.")
+_NAME = re.compile(r"[A-Za-z0-9][\w.@-]{0,63}:", re.ASCII)
+_COMMENT = re.compile(rf"#+({_NAME.pattern})?", re.ASCII)
+"""Any other word that begins with # is a key, since generated passwords can."""
 
 
-def check_secret(authorization: str | None, secret: str | None) -> None:
-    """The same for the shard secret. With none, nobody may call."""
-    if not secret:
-        raise UnauthenticatedError("This scheduler has no shard secret; start it with --shard-secret-file.")
-    try:
-        check_key(authorization, [secret])
-    except UnauthenticatedError:
-        raise UnauthenticatedError("The shard secret is wrong or missing; an API key will not do.") from None
+def key_words(text: str) -> list[str]:
+    """A key file as the words of one --api-key, which has neither lines nor comments."""
+    unnamed, named = list[str](), list[str]()
+    for line in text.splitlines():
+        words = unnamed
+        for word in line.split():
+            if _COMMENT.fullmatch(word):
+                break
+            words = named if _NAME.fullmatch(word) else words
+            words.append(word)
+    return unnamed + named
+
+
+def named_keys(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each key's name, which may be empty, and the key."""
+    name = ""
+    for word in words:
+        if _NAME.fullmatch(word):
+            name = word[:-1]
+        else:
+            yield name, word
+
+
+def first_key(words: Sequence[str]) -> str | None:
+    """What a client sends, when it is given the server's own list."""
+    return next((key for _, key in named_keys(words)), None)
+
+
+def shared_keys(words: Sequence[str]) -> set[str]:
+    """The keys that are listed for two tenants."""
+    names: dict[str, str] = {}
+    return {key for name, key in named_keys(words) if names.setdefault(key, name) != name}
+
+
+def check_key_words(words: Sequence[str]) -> None:
+    if words and not first_key(words):
+        raise ConfigError("--api-key has no key: a word that ends in a colon is a name, as in `alice: KEY`.")
+    if shared_keys(words):
+        raise ConfigError("--api-key lists one key for two tenants; give each tenant a key of its own.")
+
+
+class ApiKeys:
+    """Whether a server needs a key is settled at its start: one whose keys are all revoked refuses everyone."""
+
+    def __init__(self, words: Sequence[str] = ()) -> None:
+        self.are_required = bool(words)
+        self.replace(words)
+
+    def replace(self, words: Sequence[str]) -> None:
+        refused = shared_keys(words)
+        self._tenants = {_digest(key): name for name, key in named_keys(words) if key not in refused}
+        self.names = sorted(set(self._tenants.values()) - {""})
+        """Those that the operator gave."""
+
+    @property
+    def count(self) -> int:
+        return len(self._tenants)
+
+    def tenant_of(self, authorization: str | None) -> str:
+        """Takes the value of an Authorization header. With no keys, anyone may call, as the tenant with no name."""
+        if not self.are_required:
+            return ""
+        scheme, _, given = (authorization or "").partition(" ")
+        # Keys are looked up by their digests, so the time that it takes says nothing of how close a guess was.
+        if scheme.lower() != "bearer" or (digest := _digest(given.strip())) not in self._tenants:
+            problem = "is wrong" if given else "is missing"
+            raise UnauthenticatedError(f"The API key {problem}; send it as 'Authorization: Bearer KEY'.")
+        self._tenants[digest] = self._tenants[digest] or _made_up_name(digest)
+        return self._tenants[digest]
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+
+
+@functools.cache
+def _made_up_name(digest: bytes) -> str:
+    """The same on every replica. The hash is slow (10 ms), since a reader of the log can test guesses against it."""
+    return "key-" + hashlib.scrypt(digest, salt=b"phalanx tenant", n=2**12, r=8, p=1, dklen=8).hex()

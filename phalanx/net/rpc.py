@@ -5,7 +5,8 @@ import contextlib
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -14,11 +15,12 @@ from grpc_reflection.v1alpha import reflection
 
 from phalanx import errors
 from phalanx.net.addresses import join_address, listen
-from phalanx.net.api_keys import check_key, check_secret
+from phalanx.net.api_keys import ApiKeys
+from phalanx.net.operator_proofs import ProofCheck
 from phalanx.net.rpc_connections import Connections
 from phalanx.net.rpc_details import describe
 from phalanx.net.rpc_messages import Arrivals
-from phalanx.net.tls import Tls
+from phalanx.net.web_pages import PageGuard
 from phalanx.protos import MAX_MESSAGE_BYTES, SERVER_OPTIONS
 
 STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
@@ -29,6 +31,7 @@ STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
     # Not INTERNAL, which a client takes for a crashed server, and retries.
     errors.NotFiniteError: grpc.StatusCode.DATA_LOSS,
     errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
     errors.DeadlineError: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 LIVENESS = "liveness"
@@ -36,6 +39,9 @@ LIVENESS = "liveness"
 Context = grpc.aio.ServicerContext[Any, Any]
 AroundCall = Callable[[str, Context], contextlib.AbstractAsyncContextManager[object]]
 """Takes a method's path, and does at least what `with_statuses` does."""
+
+caller: ContextVar[str] = ContextVar("caller", default="")
+"""The tenant whose key opened the call that this task serves."""
 
 _VLLM_HEALTH = "/vllm.grpc.engine.VllmEngine/HealthCheck"
 
@@ -56,8 +62,9 @@ class Rules:
     """Who may call a server, and for how long they may keep it waiting."""
 
     max_connections: int
-    keys: Sequence[str] = ()
-    tls: Tls | None = None
+    keys: ApiKeys | Sequence[str] = field(default_factory=ApiKeys)
+    credentials: grpc.ServerCredentials | None = None
+    pages: PageGuard | None = None
     open_reflection: bool = False
     send_timeout_s: float = 30
     max_message_bytes: int = MAX_MESSAGE_BYTES
@@ -68,21 +75,22 @@ class _Gate(grpc.aio.ServerInterceptor):
 
     def __init__(self, server: "Server", rules: Rules, connections: Connections) -> None:
         self._server = server
-        self._keys = rules.keys
+        self._keys = rules.keys if isinstance(rules.keys, ApiKeys) else ApiKeys(rules.keys)
+        self._pages = rules.pages
         self._connections = connections
         self._open = (f"/{health.SERVICE_NAME}/", _VLLM_HEALTH, *["/grpc.reflection."] * rules.open_reflection)
         # Apart, so that callers with no key cannot use up the patience that is meant for those with one.
         self._arrivals, self._open_arrivals = Arrivals(rules.send_timeout_s), Arrivals(0)
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        is_open = details.method.startswith(self._open)
-        authorization = dict(details.invocation_metadata or ()).get("authorization")
+        tenant, metadata = None, dict(details.invocation_metadata or ())
         try:
-            if (service := _service_of(details.method)) in self._server.secrets:
-                check_secret(authorization, self._server.secrets[service])
-            elif not is_open:
-                check_key(authorization, self._keys)
-        except errors.UnauthenticatedError as error:
+            if not (details.method.startswith(self._open) or _service_of(details.method) in self._server.operators):
+                tenant = self._keys.tenant_of(metadata.get("authorization"))
+                # Over TLS a browser speaks HTTP/2, and so can reach this port.
+                if self._pages and not self._keys.are_required:
+                    self._pages.check(metadata.get("origin"), None)
+        except (errors.UnauthenticatedError, errors.ForbiddenError) as error:
             return grpc.stream_stream_rpc_method_handler(functools.partial(self._refuse, details.method, error))
         if not (handler := await continuation(details)):
             return None
@@ -92,19 +100,24 @@ class _Gate(grpc.aio.ServerInterceptor):
             if handler.response_streaming
             else grpc.stream_unary_rpc_method_handler
         )
-        serve = functools.partial(self._serve, details.method, is_open, handler)
+        serve = functools.partial(self._serve, details.method, tenant, handler)
         return wrap(serve, handler.request_deserializer, handler.response_serializer)
 
-    async def _serve(self, method: str, is_open: bool, handler: Any, request: Any, context: Context) -> Any:
+    async def _serve(self, method: str, tenant: str | None, handler: Any, request: Any, context: Context) -> Any:
+        """`tenant` is None for a method that takes no key."""
+        caller.set(tenant or "")
+        is_open, proofs = tenant is None, self._server.operators.get(_service_of(method))
         try:
-            if not (is_open or method.startswith("/grpc.reflection.") or _service_of(method) in self._server.secrets):
+            if not (is_open or method.startswith("/grpc.reflection.")):
                 await self._server.before_call()
             if not handler.request_streaming:
                 request = await (self._open_arrivals if is_open else self._arrivals).read(context)
+            if proofs:
+                await proofs.check(method, request, context)
         except errors.PhalanxError as error:
             await self._refuse(method, error, request, context)
         behaviour = handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
-        with contextlib.nullcontext() if is_open else self._connections.in_use(context.peer()):
+        with contextlib.nullcontext() if is_open and not proofs else self._connections.in_use(context.peer()):
             if not inspect.isasyncgen(result := behaviour(request, context)):
                 return await result if inspect.isawaitable(result) else result
             async with contextlib.aclosing(result):
@@ -127,8 +140,8 @@ class Server:
         self.around_refusal: AroundCall = lambda _, context: with_statuses(context)
         self.before_call: Callable[[], Awaitable[None]] = _at_once
         """Can hold back or refuse calls, except those of health, reflection and operators."""
-        self.secrets: dict[str, str | None] = {}
-        """Services for operators, each with the secret that it takes in place of a key. With none it is closed."""
+        self.operators: dict[str, ProofCheck] = {}
+        """The services that take a proof of the shard secret in place of a key."""
         self._connections = Connections(rules.max_connections)
         options = (
             *SERVER_OPTIONS,
@@ -139,8 +152,8 @@ class Server:
         try:
             address = join_address(self.ip, port)
             self.port = (
-                self.grpc.add_secure_port(address, rules.tls.server_credentials())
-                if rules.tls
+                self.grpc.add_secure_port(address, rules.credentials)
+                if rules.credentials
                 else self.grpc.add_insecure_port(address)
             )
         except RuntimeError:

@@ -26,30 +26,33 @@ class Tls:
         """Also checks the files, which gRPC would refuse without a reason."""
         if (is_server or self.key_file) and not self.cert_file:
             raise ConfigError("TLS needs a certificate beside the other files.")
-        authorities, _, _ = self._contents()
+        self._contents()
         purpose = ssl.Purpose.CLIENT_AUTH if is_server else ssl.Purpose.SERVER_AUTH
         try:
             context = ssl.create_default_context(purpose, cafile=self.ca_file)
         except ssl.SSLError:
             raise ConfigError(f"{self.ca_file} has no certificate in PEM.") from None
-        if authorities:
+        except OSError as error:
+            raise ConfigError(f"Cannot read {self.ca_file}: {error.strerror}.") from None
+        if self.ca_file:
             context.verify_mode = ssl.CERT_REQUIRED
         try:
             if self.cert_file:
                 # With no password given, OpenSSL would ask the terminal for one.
                 context.load_cert_chain(self.cert_file, self.key_file, password="")
-        except ssl.SSLError:
+        except OSError:
             files = " and ".join(map(str, filter(None, (self.cert_file, self.key_file))))
             raise ConfigError(
                 f"{files} must hold a certificate and its own key, in PEM and with no password."
             ) from None
         return context
 
-    def server_credentials(self) -> grpc.ServerCredentials:
-        self.context(is_server=True)
+    def server_configuration(self) -> grpc.ServerCertificateConfiguration:
+        """For gRPC. Call `context` first, to check the files."""
         authorities, chain, key = self._contents()
-        assert chain and key
-        return grpc.ssl_server_credentials([(key, chain)], authorities, require_client_auth=bool(authorities))
+        if not (chain and key):
+            raise ConfigError(f"{self.cert_file} or its key is empty.")
+        return grpc.ssl_server_certificate_configuration([(key, chain)], authorities)
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
         self.context(is_server=False)

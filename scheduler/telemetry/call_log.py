@@ -16,6 +16,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.telemetry.counters import Counters
+from phalanx.scheduler.telemetry.usage import UsageByTenant
 
 ID_HEADER = "x-request-id"
 
@@ -26,6 +27,7 @@ _OUTCOMES: dict[type, str] = {
     errors.DeadlineError: "timeout",
     errors.InvalidRequestError: "invalid",
     errors.UnauthenticatedError: "unauthenticated",
+    errors.ForbiddenError: "unauthenticated",
     errors.OverloadedError: "overloaded",
     errors.UnavailableError: "unavailable",
     errors.QuarantinedError: "quarantined",
@@ -111,6 +113,7 @@ class CallRecord:
 class CallLog:
     def __init__(self, config: Config, counters: Counters) -> None:
         self.trace: Callable[[CallRecord], None] | None = None
+        self.usage = UsageByTenant()
         self._counters = counters
         self._logs_all = config.enable_log_requests
         self._logs_any = config.enable_log_requests or config.log_level == "debug"
@@ -140,6 +143,8 @@ class CallLog:
     def _count(self, record: CallRecord) -> None:
         counters = self._counters
         counters.requests[record.api, record.outcome] += 1
+        if record.tenant:
+            self.usage.add(record.tenant, record.outcome, record.counts())
         if record.outcome in ("cancelled", "timeout"):
             counters.finishes["abort"] += sum(not timing.finish_reason for timing in record.timings)
         elif record.outcome == "ok" and record.sampling and record.timings:
@@ -148,6 +153,7 @@ class CallLog:
 
     def _log(self, record: CallRecord) -> None:
         fields: dict[str, Any] = {"api": record.api, "route": record.route, "outcome": record.outcome}
+        fields |= {"tenant": record.tenant} if record.tenant else {}
         fields |= record.counts() | {name: round(value, 4) for name, value in record.times().items()}
         if isinstance(record.error, errors.PhalanxError):
             # The fault behind it has the one error line, however many requests it takes with it.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from phalanx.scheduler.group.faults import Cause
 from phalanx.scheduler.group.notes import PHASES
 
-APIS = ("openai", "grpc", "vllm_grpc")
+APIS = ("openai", "anthropic", "grpc", "vllm_grpc")
 OUTCOMES = (
     *("ok", "cancelled", "timeout"),
     *("invalid", "unauthenticated", "overloaded", "unavailable"),

@@ -13,6 +13,7 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.telemetry.counters import Counters, Histogram
 from phalanx.scheduler.telemetry.snapshot import Snapshot
+from phalanx.scheduler.telemetry.usage import Usage
 
 _STATES = ("starting", "serving", "recovering", "changing", "draining", "stopping")
 _OLDER_NAMES = {
@@ -31,6 +32,30 @@ def render(config: Config, snapshot: Snapshot, counters: Counters) -> bytes:
     registry.register(_Families(config, snapshot, counters))
     ProcessCollector(registry=registry)
     return generate_latest(registry)
+
+
+def render_usage(config: Config, tenants: Mapping[str, Usage]) -> bytes:
+    """More of the same text. It is apart because each reader is shown other tenants."""
+    registry = CollectorRegistry()
+    registry.register(_UsageFamilies(config.model_names[0], tenants))
+    return generate_latest(registry)
+
+
+class _UsageFamilies(Collector):
+    def __init__(self, model_name: str, tenants: Mapping[str, Usage]) -> None:
+        self._model_name = model_name
+        self._tenants = tenants
+
+    def collect(self) -> Iterator[Metric]:
+        requests = Metric("phalanx_tenant_requests", "Requests that ended, by tenant and outcome.", "counter")
+        tokens = Metric("phalanx_tenant_tokens", "The tokens of those requests, by tenant and kind.", "counter")
+        for tenant, usage in self._tenants.items():
+            labels = {"model_name": self._model_name, "tenant": tenant}
+            for outcome, count in usage.requests.items():
+                requests.add_sample(f"{requests.name}_total", labels | {"outcome": outcome}, count)
+            for kind, count in usage.tokens.items():
+                tokens.add_sample(f"{tokens.name}_total", labels | {"kind": kind}, count)
+        yield from (requests, tokens)
 
 
 class _Families(Collector):

@@ -76,6 +76,8 @@ class Tracer:
             "phalanx.api": record.api,
             "phalanx.outcome": record.outcome,
         }
+        if record.tenant:
+            attributes["phalanx.tenant"] = record.tenant
         if "decode_s" in times:
             attributes["gen_ai.latency.time_in_model_inference"] = times["prefill_s"] + times["decode_s"]
         if sampling := record.sampling:

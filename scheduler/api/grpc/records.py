@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from phalanx.errors import PhalanxError
-from phalanx.net.rpc import Context, with_statuses
+from phalanx.net.rpc import Context, caller, with_statuses
 from phalanx.scheduler.telemetry.call_log import ID_HEADER, CallLog, CallRecord
 
 _GENERATING = ("/Generate", "/GenerateStream")
@@ -20,9 +20,10 @@ async def recorded(records: CallLog, method: str, context: Context, message: Any
     async with with_statuses(context, message):
         try:
             with records.open(api, method[:200], context.invocation_metadata() or (), generates) as record:
+                record.tenant = caller.get()
                 record.rename(getattr(message, "request_id", ""))
                 # Not in the initial metadata: once a client has any, it no longer retries the call.
-                context.set_trailing_metadata(((ID_HEADER, record.header_id),))
+                context.set_trailing_metadata((*(context.trailing_metadata() or ()), (ID_HEADER, record.header_id)))
                 try:
                     yield record
                 # A write to a caller that has left can fail before its task is cancelled.

@@ -9,6 +9,7 @@ from typing import Any
 from phalanx.errors import ConfigError, InvalidRequestError, UnavailableError
 from phalanx.net import rpc
 from phalanx.net.addresses import split_address
+from phalanx.net.operator_proofs import ProofCheck
 from phalanx.net.rpc import Context, with_statuses
 from phalanx.protos import shard_pb2 as pb
 from phalanx.protos import shard_pb2_grpc
@@ -22,8 +23,8 @@ _ANSWER_S = 10
 
 
 def add_roster_service(server: rpc.Server, config: Config, door: Door) -> None:
-    """An API key opens none of it: whoever can add a shard is sent the secret, and can be given every prompt."""
-    server.secrets[SERVICE_NAME] = config.shard_secret
+    """An API key opens none of it: whoever can add a shard or drain one decides where every prompt goes."""
+    server.operators[SERVICE_NAME] = ProofCheck(config.shard_secret)
     shard_pb2_grpc.add_RosterServiceServicer_to_server(RosterService(door), server.grpc)
 
 

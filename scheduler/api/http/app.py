@@ -9,8 +9,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from phalanx.errors import PhalanxError, UnauthenticatedError, UnavailableError
-from phalanx.net.api_keys import check_key
+from phalanx.errors import ForbiddenError, PhalanxError, UnauthenticatedError, UnavailableError
+from phalanx.net.api_keys import ApiKeys
+from phalanx.scheduler.api.access import Access
 from phalanx.scheduler.api.http.acceptor import Acceptor
 from phalanx.scheduler.api.http.errors import error_response
 from phalanx.scheduler.api.http.openapi import docs_routes
@@ -20,17 +21,20 @@ from phalanx.scheduler.api.http.routes import api_routes
 from phalanx.scheduler.api.start import Start
 from phalanx.scheduler.frontend.frontend import Frontend
 
-_OPEN_PATHS = ("/", "/health", "/live", "/ping", "/docs", "/openapi.json")
+_HEALTH_PATHS = ("/health", "/live", "/ping")
+_OPEN_PATHS = (*_HEALTH_PATHS, "/", "/docs", "/openapi.json")
 
 
 class App:
-    def __init__(self, frontend: Frontend, start: Start, acceptor: Acceptor, only_health: bool) -> None:
-        self._api_keys = () if only_health else frontend.config.api_key
+    def __init__(self, frontend: Frontend, start: Start, access: Access, acceptor: Acceptor, only_health: bool) -> None:
+        self._keys = ApiKeys() if only_health else access.keys
+        self._pages = access.pages
         self._start = start
         self._acceptor = acceptor
         self._only_health = only_health
         probes = health_routes(frontend) + ([] if only_health else status_routes(frontend))
-        probes += load_routes(frontend) if frontend.config.health_port_metrics or not only_health else []
+        if frontend.config.health_port_metrics or not only_health:
+            probes += load_routes(frontend, access.keys)
         api = [] if only_health else api_routes(frontend)
         self._probe_paths = {route.path for route in probes}
         handlers = dict.fromkeys((PhalanxError, HTTPException, ClientDisconnect, Exception), _on_error)
@@ -40,9 +44,16 @@ class App:
         path = scope["path"].rstrip("/") or "/"
         if self._only_health and path not in self._probe_paths:
             return await Response(status_code=404)(scope, receive, send)
+        headers = Headers(scope=scope)
         try:
+            # A probe may use any name for the server, and its answer holds no data.
+            if not self._keys.are_required and path not in _HEALTH_PATHS:
+                self._pages.check(headers.get("origin"), headers.get("host"))
             if path not in _OPEN_PATHS:
-                self._check_key(Headers(scope=scope))
+                record_of(scope).tenant = self._tenant_of(headers)
+        except ForbiddenError as error:
+            record_of(scope).fail(error)
+            return await error_response(HTTPException(403, str(error)), path)(scope, receive, send)
         except UnauthenticatedError as error:
             return await error_response(error, path)(scope, receive, send)
         if path in self._probe_paths:
@@ -57,11 +68,11 @@ class App:
         with self._acceptor.for_request(scope, receive) as receive:
             await self._router(scope, receive, send)
 
-    def _check_key(self, headers: Headers) -> None:
+    def _tenant_of(self, headers: Headers) -> str:
         """Anthropic's clients send theirs in a header of its own, and some send both."""
         with contextlib.suppress(UnauthenticatedError):
-            return check_key(f"Bearer {headers.get('x-api-key', '')}", self._api_keys)
-        check_key(headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}", self._api_keys)
+            return self._keys.tenant_of(f"Bearer {headers.get('x-api-key', '')}")
+        return self._keys.tenant_of(headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}")
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -7,7 +7,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from phalanx.net.api_keys import ApiKeys
 from phalanx.scheduler.api.http.page.document import page_response
+from phalanx.scheduler.api.http.records import record_of
 from phalanx.scheduler.frontend.frontend import Frontend
 
 
@@ -21,16 +23,19 @@ def health_routes(frontend: Frontend) -> list[Route]:
     return [Route("/health", health), Route("/live", live), Route("/ping", health, methods=["GET", "POST"])]
 
 
-def load_routes(frontend: Frontend) -> list[Route]:
+def load_routes(frontend: Frontend, keys: ApiKeys) -> list[Route]:
     """What routers poll."""
 
     async def load(_: Request) -> Response:
         return JSONResponse({"server_load": frontend.open_calls})
 
-    async def metrics(_: Request) -> Response:
+    async def metrics(request: Request) -> Response:
         # In a thread, since the first import would hold up a step.
-        await asyncio.to_thread(importlib.import_module, "phalanx.scheduler.telemetry.metrics")
-        return Response(frontend.metrics(), media_type="text/plain; version=0.0.4")
+        module = await asyncio.to_thread(importlib.import_module, "phalanx.scheduler.telemetry.metrics")
+        usage = frontend.call_log.usage.seen_by(record_of(request.scope).tenant, keys.names)
+        return Response(
+            frontend.metrics() + module.render_usage(frontend.config, usage), media_type="text/plain; version=0.0.4"
+        )
 
     return [Route("/load", load), Route("/metrics", metrics)]
 

@@ -24,7 +24,8 @@ def recorded(app: ASGIApp, records: CallLog) -> ASGIApp:
 
         headers = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"])
         generates = scope["method"] == "POST" and scope["path"] in _GENERATING
-        with records.open("openai", scope["path"][:200], headers, generates) as record:
+        api = "anthropic" if scope["path"].startswith("/v1/messages") else "openai"
+        with records.open(api, scope["path"][:200], headers, generates) as record:
             scope["phalanx.record"] = record
             try:
                 await app(scope, receive, send_with_id)

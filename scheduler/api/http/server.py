@@ -9,6 +9,7 @@ import uvicorn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from phalanx.scheduler.api.access import Access
 from phalanx.scheduler.api.http.acceptor import Acceptor
 from phalanx.scheduler.api.http.app import App
 from phalanx.scheduler.api.http.connection import connection_class, patience_s
@@ -27,14 +28,19 @@ class HttpServer(uvicorn.Server):
     """Run it with `serve([])`: its acceptor does the accepting."""
 
     def __init__(
-        self, frontend: Frontend, start: Start, listener: socket.socket, max_connections: int, only_health: bool
+        self,
+        frontend: Frontend,
+        start: Start,
+        access: Access,
+        listener: socket.socket,
+        max_connections: int,
+        only_health: bool,
     ) -> None:
         self._acceptor = Acceptor(listener, max_connections, self._serve_connection)
         self._connection_class = connection_class(frontend.config)
-        tls = None if only_health else frontend.config.tls
-        self._tls = tls.context(is_server=True) if tls else None
-        self._handshake_s = patience_s(frontend.config) if tls else None
-        app = recorded(App(frontend, start, self._acceptor, only_health), frontend.call_log)
+        self._certificates = None if only_health else access.certificates
+        self._handshake_s = patience_s(frontend.config) if self._certificates else None
+        app = recorded(App(frontend, start, access, self._acceptor, only_health), frontend.call_log)
         config = uvicorn.Config(
             app if only_health else _with_cors(app, frontend.config),
             http=self._connection_class,
@@ -65,10 +71,11 @@ class HttpServer(uvicorn.Server):
 
     async def _serve_connection(self, accepted: socket.socket) -> None:
         connection = self._connection_class(config=self.config, server_state=self.server_state, app_state={})
+        tls = self._certificates.context if self._certificates else None
         # A handshake that fails is the client's affair.
         with contextlib.suppress(OSError):
             transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
-                lambda: connection, accepted, ssl=self._tls, ssl_handshake_timeout=self._handshake_s
+                lambda: connection, accepted, ssl=tls, ssl_handshake_timeout=self._handshake_s
             )
             try:
                 await connection.closed.wait()

@@ -48,14 +48,14 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
         self._reports = Reports(frontend)
-        self._open: dict[str, set[_OpenCall]] = {}
-        """By request id, which callers may repeat."""
+        self._open: dict[tuple[str, str], set[_OpenCall]] = {}
+        """By tenant and request id. Callers may repeat an id."""
         self._archive = b""
         self._packing = asyncio.Lock()
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         async with self._recorded("Generate", context, message) as record:
-            with self._abortable(record.id) as open_call:
+            with self._abortable((record.tenant, record.id)) as open_call:
                 size = sampling_size(message.sampling_params)
                 prompt, given = await self._frontend.off_loop(size, lambda: read_request(message))
                 sampling = self._frontend.sampling(given, model_defaults=False)
@@ -71,9 +71,9 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
                             await self._send_complete(unsent.get(index) or Delta(index, request), context)
 
     async def Abort(self, message: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        async with self._recorded("Abort", context):
-            for request_id in self._open.keys() & message.request_ids:
-                for open_call in self._open[request_id]:
+        async with self._recorded("Abort", context) as record:
+            for request_id in set(message.request_ids):
+                for open_call in self._open.get((record.tenant, request_id), ()):
                     open_call.aborted = True
                     if open_call.stream:
                         open_call.stream.close()
@@ -124,15 +124,15 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
             raise DeadlineError(f"The client read nothing for {limit_s:g} s (--send-timeout).") from None
 
     @contextlib.contextmanager
-    def _abortable(self, request_id: str) -> Iterator[_OpenCall]:
-        open_call, namesakes = _OpenCall(), self._open.setdefault(request_id, set())
+    def _abortable(self, key: tuple[str, str]) -> Iterator[_OpenCall]:
+        open_call, namesakes = _OpenCall(), self._open.setdefault(key, set())
         namesakes.add(open_call)
         try:
             yield open_call
         finally:
             namesakes.remove(open_call)
             if not namesakes:
-                del self._open[request_id]
+                del self._open[key]
 
 
 async def _send_stream(stream: CallStream, context: Context) -> set[int]:

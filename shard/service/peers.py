@@ -7,13 +7,15 @@ from collections.abc import Sequence
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from phalanx.net.shard_identity import ShardIdentity, shard_channel
 from phalanx.protos import CHANNEL_OPTIONS
 
 
 class PeerWatch:
     """A peer counts only once it has answered: the scheduler's name for it may mean nothing from here."""
 
-    def __init__(self, peers: Sequence[str], rank: int, interval_s: float) -> None:
+    def __init__(self, peers: Sequence[str], rank: int, interval_s: float, identity: ShardIdentity | None) -> None:
+        self._identity = identity
         self._interval_s = interval_s
         self._known: set[int] = set()
         self._fresh: set[int] = set()
@@ -36,7 +38,7 @@ class PeerWatch:
 
     async def _probe(self, rank: int, address: str) -> None:
         while True:
-            async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
+            async with shard_channel(address, self._identity, CHANNEL_OPTIONS) as channel:
                 check = health_pb2_grpc.HealthStub(channel).Check
                 with contextlib.suppress(grpc.RpcError):
                     while True:

@@ -19,7 +19,9 @@ from phalanx.host.logs import log
 from phalanx.host.processes import bind_to_parent, on_stop_signals
 from phalanx.net import rpc
 from phalanx.net.addresses import join_address, split_address
+from phalanx.net.api_keys import ApiKeys
 from phalanx.net.rpc import Context
+from phalanx.net.shard_identity import ShardIdentity
 from phalanx.protos import MAX_MESSAGE_BYTES, MAX_PIXEL_BYTES, RUN_ID_KEY
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.service.keeper import Keeper
@@ -34,11 +36,12 @@ _MOST_CONNECTIONS = 1024
 class ShardService:
     """A child of `phalanx serve` stops with its session. A shard on its own waits for the next scheduler."""
 
-    def __init__(self, server: rpc.Server, log_level: str, is_child: bool) -> None:
+    def __init__(self, server: rpc.Server, log_level: str, is_child: bool, identity: ShardIdentity | None) -> None:
         self.stopping = asyncio.Event()
         self._server = server
         self._log_level = log_level
         self._is_child = is_child
+        self._identity = identity
         self._session: Session | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_ready = False
@@ -117,7 +120,7 @@ class ShardService:
             await context.abort(grpc.StatusCode.ABORTED, "a later attempt has attached")
         if self._session:
             self._session.end("it connected again")
-        session = self._session = Session(first.epoch.run_id, first.attach)
+        session = self._session = Session(first.epoch.run_id, first.attach, self._identity)
         if not self._is_child:
             log.info("A scheduler attached", peer=context.peer())
         self._sessions += 1
@@ -200,23 +203,33 @@ async def _until_ended(session: Session, *parts: Coroutine[Any, Any, None]) -> N
 
 
 async def serve(
-    listen: str, secret: str | None, log_level: str, port_fd: int | None = None, drain_timeout_s: float = 0
+    listen: str,
+    key: str | None,
+    log_level: str,
+    port_fd: int | None = None,
+    drain_timeout_s: float = 0,
+    identity: ShardIdentity | None = None,
 ) -> None:
-    """Runs a shard until it is stopped. A child of `phalanx serve` writes its port to `port_fd`."""
+    """Runs a shard until it is stopped.
+
+    A child of `phalanx serve` takes calls that have `key`, and writes its port to `port_fd`. A shard on its own takes
+    only TLS connections from those who share its `identity`, if it has one.
+    """
     host, port = split_address(listen)
     rules = rpc.Rules(
         connections_per_port(1, _MOST_CONNECTIONS),
-        [secret] if secret else [],
+        ApiKeys([key] if key else []),
+        identity.server_credentials() if identity else None,
         open_reflection=True,
         max_message_bytes=MAX_MESSAGE_BYTES + MAX_PIXEL_BYTES,
     )
     server = rpc.Server(host, port, SERVICE_NAME, "--listen", rules)
-    if not (secret or ipaddress.ip_address(server.ip).is_loopback):
+    if not (key or identity or ipaddress.ip_address(server.ip).is_loopback):
         raise ConfigError(
             f"Anyone who reached {listen} could make this shard load a model; set --shard-secret-file or "
             "PHALANX_SHARD_SECRET, here and on the scheduler."
         )
-    service = ShardService(server, log_level, is_child=port_fd is not None)
+    service = ShardService(server, log_level, is_child=port_fd is not None, identity=identity)
     await server.start()
     if port_fd is None:
         on_stop_signals(lambda: service.on_stop_signal(drain_timeout_s))

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 
 from phalanx.host.clock import WatchClock
+from phalanx.net.shard_identity import ShardIdentity
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.service.peers import PeerWatch
 
 
 class Session:
-    def __init__(self, run_id: str, attach: pb.Attach) -> None:
+    def __init__(self, run_id: str, attach: pb.Attach, identity: ShardIdentity | None) -> None:
         self.run_id = run_id
         self.attach = attach
+        self._identity = identity
         self.results: asyncio.Queue[bytes] = asyncio.Queue()
         self.peers: PeerWatch | None = None
         self.changed = asyncio.Event()
@@ -26,7 +28,8 @@ class Session:
     def watch_peers(self, load: pb.Load | None) -> None:
         if self.peers:
             self.peers.stop()
-        self.peers = PeerWatch(load.peers, load.slice.rank, self.attach.heartbeat_interval_s) if load else None
+        interval_s = self.attach.heartbeat_interval_s
+        self.peers = PeerWatch(load.peers, load.slice.rank, interval_s, self._identity) if load else None
 
     def end(self, reason: str) -> None:
         self.watch_peers(None)

@@ -14,6 +14,7 @@ from phalanx.scheduler.request import Illustrated, Limits
 from phalanx.scheduler.runtime.door import Served
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation
+from phalanx.scheduler.text.tokenizer import ChatText
 
 INLINE_CHARACTERS = 2_000
 LONG_CHARACTERS = 200_000
@@ -66,27 +67,27 @@ class Prompts:
     ) -> Illustrated:
         """Safe in any thread."""
         tokenizer, is_chat = self._served().tokenizer, isinstance(prompt, Conversation)
-        if isinstance(prompt, Conversation | WithImages):
-            prompt = tokenizer.render(prompt) if isinstance(prompt, Conversation) else prompt.prompt
-        if isinstance(text := prompt, str):
-            if to_run and not (text or images):
+        given = prompt.prompt if isinstance(prompt, WithImages) else prompt
+        if isinstance(given, Conversation | str):
+            written = tokenizer.write_chat(given) if isinstance(given, Conversation) else ChatText(given)
+            if to_run and not (written.text or images):
                 raise InvalidRequestError("The prompt is empty.")
             if side := tokenizer.image_side:
                 start_token = "" if add_special_tokens is False else tokenizer.start_token
-                text = side.frame(text, is_chat, bool(images), start_token)
+                written = written.changed(lambda text: side.frame(text, is_chat, bool(images), start_token))
             adds = not is_chat if add_special_tokens is None else add_special_tokens
-            prompt = tokenizer.encode(self._within_reason(text, to_run) if to_run else text, adds)
-        assert not isinstance(prompt, str)
-        return place_images(prompt, images, tokenizer) if images else Illustrated(prompt)
+            given = tokenizer.encode_chat(self._within_reason(written, to_run) if to_run else written, adds)
+        return place_images(given, images, tokenizer) if images else Illustrated(given)
 
-    def _within_reason(self, text: str, sampling: Sampling) -> str:
+    def _within_reason(self, written: ChatText, sampling: Sampling) -> ChatText:
         """Tokenising takes hundreds of bytes for each character, so what cannot fit is not tokenised."""
-        longest = self._served().tokenizer.longest_token
-        if len(text) > (most := self.limits.max_model_len * longest + LONG_CHARACTERS):
+        longest, length = self._served().tokenizer.longest_token, len(written.text)
+        if length > (most := self.limits.max_model_len * longest + LONG_CHARACTERS):
             if not sampling.truncate_prompt_tokens:
-                raise self.limits.too_long(f"{len(text):,} characters, over {len(text) // longest:,} tokens")
-            return text[-most:]
-        return text
+                raise self.limits.too_long(f"{length:,} characters, over {length // longest:,} tokens")
+            # Masking doubles the length of a text at most, but for very short ones.
+            return written._replace(text=written.text[-most:], masked=written.masked and written.masked[-2 * most :])
+        return written
 
 
 def size_of(prompt: Prompt, images: Sequence[Image] = ()) -> int:

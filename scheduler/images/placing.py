@@ -18,7 +18,7 @@ def place_images(token_ids: Sequence[int], images: Sequence[Image], tokenizer: T
     if (found := token_ids.count(placeholder)) != len(images):
         raise InvalidRequestError(
             f"The prompt has {len(images):,} images and {found:,} of the token {side.placeholder}, which stands for "
-            f"one. Write {side.markup or side.placeholder} for each image of a plain prompt, and never in a message."
+            f"one. Write {side.markup or side.placeholder} for each image of a plain prompt."
         )
     whole, placed, start = list[int](), [], 0
     for image in images:

@@ -1,8 +1,9 @@
 """Turns prompts and conversations into tokens, and tokens into text."""
 
+import functools
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer as Backend
 
@@ -10,14 +11,32 @@ from phalanx.errors import InvalidRequestError, OverloadedError
 from phalanx.host.resources import available_memory
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.json_settings import read_object
+from phalanx.scheduler.text.control_tokens import ControlTokens
 from phalanx.scheduler.text.conversation import Conversation
 from phalanx.scheduler.text.replies.reasoning import find_reasoning
+from phalanx.scheduler.text.templates.images import MARKER
+from phalanx.scheduler.text.templates.masking import Masking
 from phalanx.scheduler.text.templates.rendering import render_chat
 from phalanx.scheduler.text.tools import find_format
+from phalanx.scheduler.text.tools.format import ToolFormat
 from phalanx.vision.side import ImageSide
 
 _MEMORY_PER_BYTE = 200
 """About the peak of tokenising English."""
+
+
+class ChatText(NamedTuple):
+    """A conversation as the template wrote it."""
+
+    text: str
+    masked: str | None = None
+    """The same, with what users and tools said masked so that it spells no control token. None if that hid nothing."""
+    must_mask: bool = False
+    """Whether they are already known to have spelled one."""
+    template: str = ""
+
+    def changed(self, change: Callable[[str], str]) -> "ChatText":
+        return self._replace(text=change(self.text), masked=self.masked and change(self.masked))
 
 
 class Tokenizer:
@@ -46,6 +65,9 @@ class Tokenizer:
         """What `piece` has found."""
         self._anchor = self.encode("a", add_special_tokens=False)
         self._joins_by_context = any(name in str(self.backend.decoder) for name in ("WordPiece", "BPEDecoder", "CTC"))
+        self.controls = ControlTokens(self.backend, str(pretrained.chat_template))
+        spellings = [token.content for token in self.controls.tokens.values()]
+        self._masking = Masking(spellings, self.controls.are_normalized, image_side.placeholder if image_side else None)
         self._not_variables = {
             *inspect.signature(pretrained.apply_chat_template).parameters,
             "messages",
@@ -55,15 +77,24 @@ class Tokenizer:
         }
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            size = len(prompt.encode())
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError(f"The prompt has half of a surrogate pair, at {error.start:,}.") from None
-        if size > 1 << 20 and size * _MEMORY_PER_BYTE > available_memory():
-            raise OverloadedError(f"The server has too little memory to tokenise {size:,} bytes; send less at once.")
+        _check_text(prompt)
         # Unlike encode, this releases the GIL.
         token_ids: list[int] = self.backend.encode_batch_fast([prompt], add_special_tokens=add_special_tokens)[0].ids
         return token_ids
+
+    def encode_chat(self, chat: ChatText, add_special_tokens: bool = False) -> list[int]:
+        """Only the template and the caller's own turns write control tokens. All else is tokenised as plain text."""
+        if chat.masked is None:
+            return self.encode(chat.text, add_special_tokens)
+        _check_text(chat.text)
+        _check_text(chat.masked)
+        if chat.must_mask or not self.controls.agree(token_ids := self.encode(chat.text, False), chat.masked):
+            token_ids = self.controls.encode(chat.masked, lambda text: self._masking.unmask(text, chat.template))
+        if not add_special_tokens:
+            return token_ids
+        around = self.backend.encode("a")
+        first = [*around.special_tokens_mask, 0].index(0)
+        return [*around.ids[:first], *token_ids, *around.ids[first + len(self._anchor) :]]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """With special tokens. Like `encode`, it releases the GIL."""
@@ -79,6 +110,10 @@ class Tokenizer:
         return self.pieces[token_id]
 
     def render(self, conversation: Conversation) -> str:
+        """For people to read. `encode` would take a control token that a user spelled for a real one."""
+        return self.write_chat(conversation).text
+
+    def write_chat(self, conversation: Conversation) -> ChatText:
         if not self.has_chat_template:
             raise InvalidRequestError(
                 "This model has no chat template; send a prompt in place of messages, or set --chat-template."
@@ -93,6 +128,41 @@ class Tokenizer:
         silenced = self.reasoning if variables.get("reasoning_effort") == "none" else None
         if silenced:
             arguments |= {"enable_thinking": False, "thinking": False, "reasoning_effort": "low"}
-        prompt = render_chat(self.pretrained, image_side=self.image_side, tool_format=self.tool_format, **arguments)
-        is_open = arguments["add_generation_prompt"]
-        return silenced.silence(prompt, str(self.pretrained.chat_template)) if silenced and is_open else prompt
+        chat = self.apply_template(arguments, self.tool_format)
+        if self.reasoning and conversation.continue_final_message:
+            reopen, last = self.reasoning.reopen, conversation.messages[-1].content
+            chat = chat.changed(lambda prompt: reopen(prompt, last))
+        if silenced and arguments["add_generation_prompt"]:
+            chat = chat.changed(lambda prompt: silenced.silence(prompt, str(self.pretrained.chat_template)))
+        return chat
+
+    def apply_template(self, arguments: Mapping[str, Any], tool_format: ToolFormat | None = None) -> ChatText:
+        """Takes the arguments of transformers' apply_chat_template, with a marker in the text for each image."""
+        render = functools.partial(render_chat, self.pretrained, image_side=self.image_side, tool_format=tool_format)
+        template = str(arguments.get("chat_template") or self.pretrained.chat_template)
+        has_images = any(MARKER in turn["content"] for turn in arguments["conversation"])
+        try:
+            masked, must_mask = self._masking.mask(arguments, template, has_images)
+            if masked == arguments:
+                return ChatText(render(**arguments))
+        except RecursionError:
+            raise InvalidRequestError(
+                "A tool, a call's arguments or a template variable is nested too deeply."
+            ) from None
+        if not must_mask:
+            # A template may act on a masked character, so text that spells no control token is given to it as it is.
+            return ChatText(render(**arguments), render(**masked), False, template)
+        try:
+            text = render(**masked)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(self._masking.unmask(str(error))) from error
+        return ChatText(self._masking.unmask(text, template), text, True, template)
+
+
+def _check_text(prompt: str) -> None:
+    try:
+        size = len(prompt.encode())
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"The prompt has half of a surrogate pair, at {error.start:,}.") from None
+    if size > 1 << 20 and size * _MEMORY_PER_BYTE > available_memory():
+        raise OverloadedError(f"The server has too little memory to tokenise {size:,} bytes; send less at once.")

@@ -130,13 +130,26 @@ def test_bad_files_are_refused_by_cause_while_a_stream_goes_on(server):
         ):
             assert refused(server, url).startswith(f"400 The image at messages[0].content[0] {cause}")
         assert "4 images, and this server takes 3" in refusal(server, CHATS, {"messages": asking(*[FILE] * 4)})
-        assert "1 images and 2 of the token <image>" in refusal(server, CHATS, {"messages": asking(FILE, "<image>")})
         assert "in a system message" in refusal(server, CHATS, {"messages": [asking(FILE)[0] | {"role": "system"}]})
         cut = {"messages": asking(FILE), "truncate_prompt_tokens": 30}
         assert "would cut through an image" in refusal(server, CHATS, cut)
         assert ask(server, CHATS, {"messages": asking(phone), "max_tokens": 1})[0] == 200
         assert all(stream.token_ids for stream in streams.finish())
     assert server.status()["epoch"] == 1
+
+
+def test_a_typed_placeholder_is_text(server):
+    quoted = [{"role": "assistant", "content": "<image>"}, {"role": "user", "content": "<fake_token_around_image>"}]
+    with server.client() as client:
+        plain, (placeholder,) = client.tokenize(asking(FILE, "")), client.tokenize("<image>")
+        typed = client.tokenize(asking(FILE, "<image>"))
+        assert (len(typed), typed.count(placeholder)) == (len(plain) + len("<image>"), plain.count(placeholder))
+        assert placeholder not in client.tokenize(asking("<image>"))
+        assert client.tokenize(asking(FILE) + quoted).count(placeholder) == plain.count(placeholder)
+        with pytest.raises(InvalidRequestError, match="1 images and 2 of the token <image>"):
+            client.tokenize("<image><image>", images=[FILE])
+    status, reply = ask(server, CHATS, {"messages": asking(FILE, "<image>"), "max_tokens": 1})[:2]
+    assert (status, reply["usage"]["prompt_tokens"]) == (200, len(typed))
 
 
 def test_pictures_are_decoded_in_a_process_that_can_be_lost(server):

@@ -19,6 +19,7 @@ _MOST_PIXELS = 1 << 24
 class Qwen25Vl(ImageSide):
     placeholder = patch_token = "<|image_pad|>"
     markup = f"<|vision_start|>{placeholder}<|vision_end|>"
+    is_tiled = False
     tensors = r"^(model\.)?visual\."
 
     @classmethod

@@ -60,6 +60,8 @@ class ImageSide(ABC):
     patch_token: str
     """The token whose embedding a row of the tower replaces, or is added to."""
     adds_rows = False
+    is_tiled = True
+    """Whether its pieces have a fixed, small size. Otherwise a piece is a whole picture."""
     leads = False
     """Whether pictures go at the start of a prompt that has no placeholders."""
     tensors: str

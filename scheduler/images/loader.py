@@ -33,6 +33,7 @@ class ImageLoader:
         assert tokenizer.image_side
         self._config, self._tokenizer = config, tokenizer
         self._patch_id = tokenizer.backend.token_to_id(tokenizer.image_side.patch_token)
+        self._is_tiled = tokenizer.image_side.is_tiled
         self._cutters = Cutters(model.config_json, model.image_settings)
         self._known = weakref.WeakValueDictionary[bytes, Image]()
         """By a hash of their files, for as long as anything holds them."""
@@ -105,7 +106,7 @@ class ImageLoader:
             for row, place in enumerate(places):
                 if place >= 0:
                     sources[patches[place]], rows[patches[place]] = len(pieces), row
-            pieces.append(Piece(bytes.fromhex(key) + mark, own, len(places)))
+            pieces.append(Piece(bytes.fromhex(key) + mark, own, len(places), is_whole=not self._is_tiled))
         return Image(hashlib.sha256(cut).digest(), token_ids, pieces, sources, rows, tuple(grid))
 
     def _check_room(self) -> None:

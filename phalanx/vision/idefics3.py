@@ -23,6 +23,10 @@ class Idefics3(ImageSide):
     def import_tower(cls) -> None:
         cls._code("modeling")
 
+    @property
+    def seen_pixels(self) -> int:
+        return int(max(self._processor.size["longest_edge"] or 0, self._tile)) ** 2
+
     def cut(self, picture: "Image") -> Cut:
         found = self._processor(picture, do_rescale=False, do_normalize=False, do_pad=False, return_row_col_info=True)
         (tiles,), ((rows,),), ((columns,),) = found["pixel_values"], found["rows"], found["cols"]

@@ -53,6 +53,10 @@ class Molmo(ImageSide):
             text = f"User: {text} Assistant:"
         return start_token + " " * ((is_chat or has_images) and not text.startswith((" ", self.placeholder))) + text
 
+    @property
+    def seen_pixels(self) -> int:
+        return self._most_tiles * _CROP**2
+
     def cut(self, picture: "Image") -> Cut:
         tiling, overlap = self._choose_tiling(picture.height, picture.width), sum(self._margins)
         rows, columns = (count * self._stride + overlap for count in tiling)

@@ -26,6 +26,10 @@ class Qwen25Vl(ImageSide):
     def import_tower(cls) -> None:
         importlib.import_module("transformers.models.qwen2_5_vl.modeling_qwen2_5_vl")
 
+    @property
+    def seen_pixels(self) -> int:
+        return int(self._processor.size["longest_edge"])
+
     def cut(self, picture: "Image") -> Cut:
         found, patch, merge = self._processor(picture), self._vision.patch_size, self._vision.spatial_merge_size
         _, height, width = map(int, found["image_grid_thw"][0])

@@ -81,6 +81,11 @@ class ImageSide(ABC):
     def import_tower(cls) -> None:
         """Does ahead of time any slow imports of `load_tower`."""
 
+    @property
+    @abstractmethod
+    def seen_pixels(self) -> int:
+        """No picture is cut at a size of more pixels than this."""
+
     @abstractmethod
     def cut(self, picture: "Image") -> Cut:
         """Takes an RGB picture of any size, or raises ValueError."""

@@ -37,7 +37,8 @@ def main() -> None:
     side.cut(Image.new("RGB", (64, 64)))
     for kind, _, payload in frames:
         try:
-            cut = side.cut(read_picture(io.BytesIO(payload if kind == FILE else _read_data_url(payload))))
+            file = io.BytesIO(payload if kind == FILE else _read_data_url(payload))
+            cut = side.cut(read_picture(file, side.seen_pixels))
         except (InvalidRequestError, ValueError, MemoryError) as error:
             said = str(error) if isinstance(error, InvalidRequestError) else f"is refused: {first_line(error)}"
             wire.sendall(frame(REFUSAL, said.encode(errors="replace")))

@@ -4,9 +4,10 @@ import asyncio
 import importlib
 import os
 import stat
+import string
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from phalanx.errors import InvalidRequestError, first_line
 from phalanx.scheduler.config import Config
@@ -60,10 +61,9 @@ async def _download(url: str, hosts: tuple[str, ...]) -> bytes:
     # In a thread, since the first import would hold up a step.
     await asyncio.to_thread(importlib.import_module, "aiohttp")
     import aiohttp
-    from yarl import URL
 
     # The host is checked as the parser of the client itself reads it.
-    address, allowed = URL(url), {host.lower().strip("[]") for host in hosts}
+    address, allowed = _as_written(url), {host.lower().strip("[]") for host in hosts}
     async with aiohttp.ClientSession(auto_decompress=False, headers={"accept-encoding": "identity"}) as session:
         for hop in range(_MOST_REDIRECTS + 1):
             if address.scheme not in ("http", "https") or allowed.isdisjoint((address.host, address.raw_host)):
@@ -75,11 +75,23 @@ async def _download(url: str, hosts: tuple[str, ...]) -> bytes:
                 async with session.get(address, allow_redirects=False) as response:
                     if response.status not in (301, 302, 303, 307, 308) or "location" not in response.headers:
                         return await _read_body(response)
-                    address = address.join(URL(response.headers["location"]))
+                    address = _as_written(url := urljoin(url, response.headers["location"]))
             except aiohttp.ClientError as error:
                 reason = first_line(error) if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
                 raise InvalidRequestError(f"cannot be fetched from {address.host}: {reason}") from None
     raise InvalidRequestError(f"redirects over {_MOST_REDIRECTS} times")
+
+
+def _as_written(url: str) -> Any:
+    """yarl would encode the path and the query in its own way, which spoils the signature of a signed URL.
+
+    So only characters that cannot be sent, such as spaces, are encoded.
+    """
+    from yarl import URL
+
+    parsed, parts = URL(url), urlsplit(url)
+    path, query = (quote(part, string.punctuation, errors="surrogateescape") for part in (parts.path, parts.query))
+    return URL.build(scheme=parsed.scheme, authority=parsed.raw_authority, path=path, query_string=query, encoded=True)
 
 
 async def _read_body(response: Any) -> bytes:

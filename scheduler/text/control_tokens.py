@@ -97,4 +97,5 @@ def _sibling(
     if backend.normalizer:
         sibling.normalizer = backend.normalizer
     sibling.add_tokens([token for _, token in added])
-    return sibling, {sibling.token_to_id(token.content): token_id for token_id, token in added}
+    real_ids = {token.content: token_id for token_id, token in added}
+    return sibling, {own_id: real_ids[token.content] for own_id, token in sibling.get_added_tokens_decoder().items()}

@@ -24,6 +24,7 @@ from tests.vision.pictures import asking, data_url, drawing, noise, saved
 PICTURE = noise(120, 70)
 FILE = saved(PICTURE)
 GREEDY = {"temperature": 0, "max_tokens": 2, "logprobs": 0, "ignore_eos": True}
+SIGNED = "/a%2fb%7E%3A//c.png?key=x%2Fy%2B%3d%7e+z&type=image%2Fpng&q=[1]|2"
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +123,10 @@ def test_bad_files_are_refused_by_cause_while_a_stream_goes_on(server):
             (data_url(b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n"), "is not a PNG, JPEG, WebP or GIF"),
             (data_url(png_header(60_000, 60_000)), "is too large, like a decompression bomb"),
             (data_url(png_header(12_000, 12_000)), "is too large, at 12,000 by 12,000 pixels"),
+            (
+                data_url(png_header(11_000, 11_000)),
+                "is too large, at 11,000 by 11,000 pixels; a PNG may have 33,554,432",
+            ),
             (data_url(png_header(1, 1_000_000)), "is too large, at 1 by 1,000,000 pixels"),
             ("data:image/png,abc", "has a data: URL that does not begin like"),
             ("data:image/png;base64,abcde", "has a data: URL that is not valid base64"),
@@ -172,7 +177,7 @@ def web():
         def do_GET(self):
             asked.append((self.headers["host"].partition(":")[0], self.path))
             targets = {"/moved": "/a.png", "/loop": "/loop", "/away": f"http://localhost:{port}/a.png"}
-            targets["/file"] = "file:///a.png"
+            targets |= {"/file": "file:///a.png", "/signed": SIGNED}
             self.send_response(302 if self.path in targets else 404 if self.path.startswith("/gone") else 200)
             self.send_header("location", targets.get(self.path, ""))
             self.end_headers()
@@ -208,6 +213,13 @@ def test_a_web_address_is_fetched_only_from_an_allowed_host(server):
         ):
             assert cause in refused(server, url)
         assert {host for host, _ in asked} == {"127.0.0.1"}
+
+
+def test_a_signed_url_is_sent_as_it_was_written(server):
+    with web() as (site, asked):
+        for path in (SIGNED, "/signed", "/my é.png?a=b c#part"):
+            seen(server, site + path)
+    assert [path for _, path in asked] == [SIGNED, "/signed", SIGNED, "/my%20%C3%A9.png?a=b%20c"]
 
 
 def test_a_file_is_read_only_under_the_allowed_folder(server, media):

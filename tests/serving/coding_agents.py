@@ -105,7 +105,8 @@ def main(name, programs, folder):
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     save_model(folder / "model", agent := AGENTS[name])
     with FaultyDeployment() as deployment:
-        flags = "--port", 8000, "--served-model-name", agent.model, "--max-model-len", 131072, "--api-key", KEY
+        deployment.environment["PHALANX_API_KEY"] = KEY
+        flags = "--port", 8000, "--served-model-name", agent.model, "--max-model-len", 131072
         server = deployment.serve(folder / "model", "-tp", 2, "--device", "cpu", *flags)
         server.wait_serving()
         deployment.inject("kill", 1, at="decode")

@@ -28,6 +28,7 @@ STATUSES: dict[type, tuple[int, str]] = {
     errors.InvalidRequestError: (400, "invalid_request_error"),
     errors.QuarantinedError: (400, "quarantined_error"),
     errors.UnauthenticatedError: (401, "authentication_error"),
+    errors.ForbiddenError: (403, "permission_error"),
     NotFoundError: (404, "not_found_error"),
     errors.DeadlineError: (408, "timeout_error"),
     TooLargeError: (413, "invalid_request_error"),

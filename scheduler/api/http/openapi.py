@@ -28,13 +28,17 @@ _BODIES: dict[str, tuple[Any, Any]] = {
     "/detokenize": (requests.DetokenizeRequest, shapes.Detokenized),
     "/version": (None, shapes.Version),
 }
-_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
+# People type their key into this page, so the browser must run only the exact files that have these hashes.
+_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5.36.0"
+_STYLE_HASH = "sha384-z/AtSaOHGn5MJ5auAHXUypohywlIWLBZo1jeGmhdpVIbCnFhxAH92cwdV41oyINc"
+_SCRIPT_HASH = "sha384-fUpRgC19yPykTqzdrUbdAg8NTiu16NEKf9U12J+IJWCg8/1mEI8f2+PEIz60Wyd+"
 _DOCS = f"""<!DOCTYPE html>
 <title>Phalanx</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css">
+<meta name="referrer" content="no-referrer">
+<link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css" integrity="{_STYLE_HASH}" crossorigin="anonymous">
 <main></main>
-<script src="{_SWAGGER}/swagger-ui-bundle.js"></script>
+<script src="{_SWAGGER}/swagger-ui-bundle.js" integrity="{_SCRIPT_HASH}" crossorigin="anonymous"></script>
 <script>SwaggerUIBundle({{url: "openapi.json", dom_id: "main", deepLinking: true}})</script>
 """
 

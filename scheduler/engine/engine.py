@@ -19,7 +19,8 @@ from phalanx.scheduler.engine.budget import Budget
 from phalanx.scheduler.engine.image_cache import ImageCache
 from phalanx.scheduler.engine.mirror import MirroredPool
 from phalanx.scheduler.engine.pages import Pages
-from phalanx.scheduler.engine.quarantine import Quarantine, Verdict
+from phalanx.scheduler.engine.probe import new_probe
+from phalanx.scheduler.engine.quarantine import TOKENS_TO_CLEAR, Quarantine, Verdict
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.speculator import Speculator
 from phalanx.scheduler.engine.step_encoder import StepEncoder
@@ -86,6 +87,10 @@ class Engine:
         """How many steps of this epoch have delivered a token."""
         self.rope_switch: RopeSwitch | None = None
         """The model's, which must be set before any request is taken."""
+        self.max_model_len = self.vocab_size = BLOCK_SIZE
+        """The model's, which a probe must keep within."""
+        self.probe: Sequence | None = None
+        """A harmless request that runs before any other, while the shards themselves are in doubt."""
         self.pages = Pages()
         self.kept_tokens = self.lost_tokens = 0
         """Of the tokens that running sequences had computed before the last fault."""
@@ -99,12 +104,15 @@ class Engine:
         self._encoder, self.images = StepEncoder(), ImageCache()
         self._max_step_tokens = 0
         self._lacks_graphs = False
-        self._steps = 0
+        self._steps = self._steps_before = 0
+        self._has_probed = self._was_probing = False
         self._arrivals = 0
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [*self.batcher.running, *self.batcher.waiting, *self.batcher.too_long]
+        """Those of users' requests."""
+        listed = (*self.batcher.running, *self.batcher.waiting, *self.batcher.too_long)
+        return [sequence for sequence in listed if sequence is not self.probe]
 
     @property
     def queued(self) -> int:
@@ -184,9 +192,15 @@ class Engine:
 
     def fence(self) -> list[Step]:
         """Ends the epoch. Returns the steps that were in flight, none of whose tokens will ever count."""
+        self._was_probing = self.probe is not None
         if self._epoch is None:
             return []
         abandoned, epoch = list(self.in_flight), self._epoch.number
+        if self.probe:
+            self.cancel(self.probe)
+        if self.fruitful_steps >= TOKENS_TO_CLEAR:
+            self._quarantine.on_group_worked()
+        self.probe, self._has_probed, self._steps_before = None, False, self._steps
         self._epoch, self._encoder, self.fruitful_steps = None, StepEncoder(), 0
         self.in_flight.clear()
         self.is_pausing = False
@@ -203,11 +217,16 @@ class Engine:
 
     def blame(self, abandoned: list[Step], cause: str, now: float) -> Verdict:
         """Holds a failure against the sequences that were in flight, and fails one that is guilty."""
+        if self._was_probing:
+            self._quarantine.on_probe_failed()
+            return Verdict()
         in_flight = dict.fromkeys(chunk.sequence for step in abandoned for chunk in step.batch)
         in_flight |= dict.fromkeys(self.images.suspects if abandoned else ())
-        suspects = [sequence for sequence in in_flight if not sequence.finished]
-        verdict = self._quarantine.strike(suspects, len(in_flight) == 1, now)
-        if verdict.guilty:
+        # A hang takes longer to find than many clients wait, and their retries may be queued by then.
+        retries = {each.request.fingerprint: each for each in self.sequences if each not in in_flight}
+        suspects = [retries.get(each.request.fingerprint, each) if each.finished else each for each in in_flight]
+        verdict = self._quarantine.strike(dict.fromkeys(suspects), len(in_flight) == 1, now)
+        if verdict.guilty and not verdict.guilty.finished:
             self.fail(verdict.guilty, QuarantinedError(f"{_GUILTY}: {cause}"))
         return verdict
 
@@ -220,10 +239,14 @@ class Engine:
         if self.is_pausing:
             return None if self.in_flight or self.has_paused else self._send(pb.StepRequest(epoch=self._epoch), Batch())
         budget = Budget(self._max_step_tokens, self._encoder, self.images)
-        if suspect := self._quarantine.next_suspect(self.batcher.can_hold):
-            if self.in_flight or not suspect.can_run:
+        if not (self._has_probed or self.probe) and self._quarantine.wants_probe:
+            if self.in_flight:
                 return None
-            batch = self.batcher.schedule_alone(suspect, budget)
+            self.probe = self._start_probe(self._epoch)
+        if alone := self.probe or self._quarantine.next_suspect(self.batcher.can_hold):
+            if self.in_flight or not alone.can_run:
+                return None
+            batch = self.batcher.schedule_alone(alone, budget)
         else:
             # While a crash is unexplained, a step computes only what its sequences would have to.
             guesses = {} if self._quarantine.has_strikes else self.speculator.guesses()
@@ -239,6 +262,19 @@ class Engine:
             return self._idle_step(self._epoch)
         self.images.plan(step := self._encoder.encode(self._epoch, self._steps + 1, batch), batch)
         return self._send(step, batch)
+
+    def _start_probe(self, epoch: pb.Epoch) -> Sequence:
+        context_len = min(self.max_model_len, self.batcher.pool.size * BLOCK_SIZE)
+        request = new_probe(epoch.number, self._steps_before, context_len, self.vocab_size)
+        probe = Sequence(request, 0, 0, self.rope_switch)
+        probe.shares_nothing = True
+        self.batcher.add(probe)
+        return probe
+
+    def _end_probe(self, probe: Sequence) -> None:
+        self.cancel(probe)
+        self.probe, self._has_probed = None, True
+        self._quarantine.on_group_worked()
 
     def _send(self, step: pb.StepRequest, batch: Batch) -> pb.StepRequest:
         step.step = self._steps = self._steps + 1
@@ -332,6 +368,11 @@ class Engine:
             finish_reason = self._end_or_lengthen(sequence) if may_end else ""
             # Token's own constructor would take as long as the rest of this loop.
             outputs.append((sequence, tuple.__new__(Token, (token_id, logprobs, finish_reason))))
+        if self.probe:
+            # Nobody reads its tokens, and even NaN shows that the ranks can run a step.
+            if self.probe.finished or not_finite:
+                self._end_probe(self.probe)
+            return
         self.generated_tokens += len(outputs)
         self.fruitful_steps += bool(outputs)
         self.outputs += outputs

@@ -13,6 +13,7 @@ STRIKES_TO_CONVICT = 4
 TOKENS_TO_CLEAR = 16
 """One token proves little: it comes from the prefill that follows each recovery, and the crash may be in a decode."""
 BAN_S = 600
+_FAILURES_TO_PROBE = 2
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Quarantine:
     def __init__(self) -> None:
         self._records: dict[Sequence, _Record] = {}
         self._struck_at = 0.0
+        self._failures = 0
+        """Of groups that were running requests, since one was last seen to work."""
         self._banned_until: dict[bytes, float] = {}
         self._cancelled: dict[bytes, tuple[_Record, float]] = {}
         """The records of requests that left, and until when a retry inherits them."""
@@ -48,6 +51,26 @@ class Quarantine:
     @property
     def has_strikes(self) -> bool:
         return bool(self._records)
+
+    @property
+    def wants_probe(self) -> bool:
+        """Whether a group must run a probe before anything else.
+
+        So no request gets the strikes that convict it unless the same group has just run a harmless one. Failures count
+        too, because clients that give up early leave no request with two strikes.
+        """
+        if self._failures >= _FAILURES_TO_PROBE:
+            return True
+        return bool(self._records) and any(record.strikes >= STRIKES_TO_ISOLATE for record in self._records.values())
+
+    def on_group_worked(self) -> None:
+        self._failures = 0
+
+    def on_probe_failed(self) -> None:
+        """The shards are at fault, so no strike so far says anything about a request."""
+        self._records.clear()
+        self._cancelled.clear()
+        self._failures = _FAILURES_TO_PROBE
 
     def next_suspect(self, fits: Callable[[Sequence], bool]) -> Sequence | None:
         """The sequence that must run alone before anything else runs."""
@@ -57,6 +80,10 @@ class Quarantine:
     def strike(self, in_flight: Collection[Sequence], was_alone: bool, now: float) -> Verdict:
         guilty, is_search, self._struck_at = None, False, now
         self._cancelled = {key: kept for key, kept in self._cancelled.items() if kept[1] > now}
+        self._failures += bool(in_flight)
+        left = [sequence for sequence in in_flight if sequence.finished]
+        for sequence in left:
+            self.arrive(sequence)
         for sequence in in_flight:
             record = self._records.setdefault(sequence, _Record())
             record.strikes, record.tokens = record.strikes + 1, 0
@@ -66,6 +93,8 @@ class Quarantine:
                 guilty = sequence
                 self._banned_until = {key: until for key, until in self._banned_until.items() if until > now}
                 self._banned_until[sequence.request.fingerprint] = now + BAN_S
+        for sequence in left:
+            self.leave(sequence)
         return Verdict(guilty, is_search)
 
     def on_token(self, sequence: Sequence) -> None:

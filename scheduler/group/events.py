@@ -21,6 +21,8 @@ class Work(NamedTuple):
     """How many steps of this epoch have delivered a token."""
     has_paused: bool = False
     """Whether `Pause` has taken full effect."""
+    is_probing: bool = False
+    """Whether it runs nothing but a harmless request of its own."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ from phalanx.scheduler.model import Model
 EXIT_CANNOT_START = 1
 EXIT_GROUP_LOST = 3
 
+_IN_A_PROBE = "the group was running only a harmless probe, so no request is to blame"
 _STANDBY_DELAY_S = 1
 """Starting a worker takes seconds of CPU, which the streams that have just resumed need more."""
 
@@ -65,13 +66,15 @@ class Lifecycle:
         self._formation = Formation(config, self.roster, self.fallbacks, self._lineage)
         self.resizer = Resizer(config, self.roster, self._formation)
         self._paused_at: float | None = None
-        self._was_forming = self._failed_early = False
+        self._was_forming = self._was_probing = self._failed_early = False
         self._work = Work(0, None, 0)
         self._watchdog = Watchdog(config)
         self._drain = Drain(config)
         self._availability = Availability(config, self._drain)
         self._restarts = Restarts(config.max_restarts)
         self._entered_at = 0.0
+        self._working_since = self._worked_until = 0.0
+        """The part of this epoch that speaks for the shards. A probe does not, nor does a step that has not ended."""
         self._heartbeats_sent_at = 0.0
         self._teardown: Teardown | None = None
         self._awaits_blame = False
@@ -116,6 +119,10 @@ class Lifecycle:
     def on(self, event: Event, now: float, work: Work) -> list[Action]:
         if self.state == State.STOPPED:
             return []
+        if work.is_probing or self.state != State.SERVING:
+            self._working_since = now
+        if work.oldest_step is None or work.oldest_step != self._work.oldest_step:
+            self._worked_until = now
         self._work, actions = work, self._settle(event, now)
         # Stamped as they are made, since one event can take the machine into another epoch.
         return [replace(a, epoch=self.epoch.number) if isinstance(a, notes.Note) else a for a in actions]
@@ -300,10 +307,11 @@ class Lifecycle:
 
     def _fence(self, fault: Fault | None, now: float, is_change: bool = False) -> Iterator[Action]:
         self._was_forming, self._paused_at = self.state in (State.LOADING, State.JOINING), None
+        self._was_probing = self._work.is_probing
         self._failed_early = self._work.oldest_step is not None and self._work.fruitful_steps < PROVEN_AFTER_STEPS
         if self.state == State.SERVING:
             self._down_since = now
-            self._restarts.served(now - self._entered_at, self._work.fruitful_steps)
+            self._restarts.served(self._worked_until - self._working_since, self._work.fruitful_steps)
         old, self.epoch = self.epoch, pb.Epoch(run_id=self.epoch.run_id, number=self.epoch.number + 1)
         yield events.Fence()
         statuses = [member.beat.worker for member in self.roster.members]
@@ -326,7 +334,8 @@ class Lifecycle:
         return self.has_served or fault.cause not in LASTING or bool(is_explained)
 
     def _blames_gpu(self, fault: Fault) -> bool:
-        return self._was_forming and not self.fallbacks.suspect(fault) and self.resizer.blames_gpu(fault)
+        ran_no_request = self._was_forming or self._was_probing
+        return ran_no_request and not self.fallbacks.suspect(fault) and self.resizer.blames_gpu(fault)
 
     def _judge(self, teardown: Teardown, now: float) -> Iterator[Action]:
         """The group is gone. A kernel that was being checked may explain that, or else a GPU or a request may."""
@@ -361,6 +370,8 @@ class Lifecycle:
         assert self._teardown
         fault = self._teardown.fault
         assert fault
+        if self._was_probing and fault.request_may_cause:
+            fault = self.last_fault = replace(fault, detail=f"{fault.detail} ({_IN_A_PROBE})")
         details = {"epoch": self.epoch.number - 1, "guilty_request": guilty_id, "shards": self._teardown.ranks}
         self._teardown, self._awaits_blame = None, False
         if will_recover and not self._restarts.exhausted:

@@ -47,8 +47,9 @@ class Core:
     def on_event(self, event: events.Event, now: float) -> None:
         engine = self.engine
         oldest_step = engine.in_flight[0].number if engine.in_flight else None
-        open_requests = len(engine.batcher.running) + engine.queued
-        work = events.Work(open_requests, oldest_step, engine.fruitful_steps, engine.has_paused)
+        is_probing = engine.probe is not None
+        open_requests = len(engine.batcher.running) + engine.queued - is_probing
+        work = events.Work(open_requests, oldest_step, engine.fruitful_steps, engine.has_paused, is_probing)
         for action in self.lifecycle.on(event, now, work):
             self._perform(action, now)
         if isinstance(event, events.Tick) and self.lifecycle.summary in ("serving", "draining"):
@@ -88,7 +89,10 @@ class Core:
         engine = self.engine
         match action:
             case events.OpenEpoch(epoch, num_blocks, limits, lacks_graphs, rope_switch, mirror, ranks):
+                model, placement = self.lifecycle.model, self.lifecycle.placement
+                assert model and placement
                 engine.rope_switch = rope_switch
+                engine.max_model_len, engine.vocab_size = placement.max_model_len, model.vocab_size
                 if mirror.kept_epoch:
                     engine.keep_cache(num_blocks, mirror.block_bytes)
                 else:
@@ -127,6 +131,7 @@ class Core:
             return
         if last:
             self._io.perform(last.stop(now))
-        streams = [sequence for sequence in self.engine.batcher.running if sequence.output]
+        probe = self.engine.probe
+        streams = [sequence for sequence in self.engine.batcher.running if sequence.output and sequence is not probe]
         stalled_at = now if last or not self.engine.in_flight else self._oldest_since
         self._stopwatch = Stopwatch(stalled_at, [*streams, *(last.paused if last else ())])

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from phalanx.bench.faults.streams import Streams, undisturbed
-from phalanx.errors import QuarantinedError
+from phalanx.errors import QuarantinedError, UnavailableError
 from phalanx.shard.service import oom_watch
 
 
@@ -24,6 +24,36 @@ def test_a_request_that_crashes_every_decode_is_quarantined(deployment, tiny):
     assert (counts["failed"], counts["changed"]) == (0, 0)
     reports = server.wait_for(lambda: (found := deployment.crash_reports())[3:] and found, "the reports")
     assert [report["guilty_request"] for report in reports] == [None, None, None, "poison"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "at", "shards"), [("exception", "decode", 1), pytest.param("hang", "step", 2, marks=pytest.mark.slow)]
+)
+def test_a_rank_that_fails_every_step_is_blamed_and_no_request_is(deployment, tiny, fault, at, shards):
+    limits = "--max-restarts", 1, "--step-timeout", 3
+    server = deployment.serve(tiny, "-tp", shards, *limits)
+    server.wait_serving()
+    deployment.inject(fault, shards - 1, at=at, recurs=True)
+    with Streams(server, [([n + 1] * 20, {"max_tokens": 30, "ignore_eos": True}) for n in range(4)]) as streams:
+        assert server.wait() == 3
+        assert {type(stream.error) for stream in streams.finish()} == {UnavailableError}
+    reports = deployment.crash_reports()
+    assert [(report["fault"]["rank"], report["guilty_request"]) for report in reports] == [(shards - 1, None)] * 3
+    assert "no request is to blame" in reports[-1]["fault"]["detail"] and "--max-restarts" in reports[-1]["outcome"]
+
+
+@pytest.mark.slow
+def test_requests_go_on_unchanged_once_a_rank_that_crashed_in_every_step_is_sound(deployment, tiny):
+    server = deployment.serve(tiny, "--max-restarts", 20)
+    server.wait_serving()
+    judge = undisturbed(server, calls := [([1] * 20, {"temperature": 0, "max_tokens": 30, "ignore_eos": True})])
+    order = deployment.inject("segfault", 0, recurs=True)
+    with Streams(server, calls) as streams:
+        # As many as would convict the request.
+        server.wait_for(lambda: deployment.crash_reports()[3:], "the reports")
+        order.unlink()
+        counts = judge(streams.finish())
+    assert (counts["failed"], counts["changed"]) == (0, 0)
 
 
 def test_outside_kills_and_stops_only_pause_a_request(deployment, tiny):

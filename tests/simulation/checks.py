@@ -39,6 +39,8 @@ def check(schedule):
         _check_blame(world)
     if schedule.plot == "poison":
         assert len(world.reports) <= 6 * len(world.cluster.poisons), "a guilty request cost too many teardowns"
+    if schedule.plot in ("calm", "single", "kills"):
+        assert not world.probe_steps, "the shards were probed for no good reason"
     if schedule.plot == "defect":
         _check_backoff(world)
 

@@ -1,6 +1,7 @@
 """The machines that shards run on, and the faults that they suffer."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from phalanx.protos import shard_pb2 as pb
@@ -20,6 +21,13 @@ class Poison(NamedTuple):
     rank: int
     length: int
     only_in_decode: bool = False
+
+
+class Flaw(NamedTuple):
+    """What a machine does in some of the scheduler's steps, whoever's they are. It loads and joins as well as any."""
+
+    kind: str
+    strikes: Callable[[pb.StepRequest], bool]
 
 
 class Injury(NamedTuple):
@@ -135,6 +143,7 @@ class Host:
         """By job; each springs once."""
         self.defects = {}
         """By job; each strikes every worker for ever."""
+        self.flaw = None
         self.service = Service(self) if cluster.remote else None
 
     @property

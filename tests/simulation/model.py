@@ -49,12 +49,14 @@ def alone(request):
             return tokens[len(request.prompt) :]
 
 
-def make_request(name, prompt=(1, 2, 3), max_model_len=4096, **sampling):
+def make_request(name, prompt=(1, 2, 3), max_model_len=4096, tenant="", **sampling):
     sampling = Sampling(**{"max_tokens": 8, "seed": 0, "ignore_eos": True} | sampling)
-    return new_request(str(name), list(prompt), sampling, Limits(max_model_len, VOCAB_SIZE, EOS_TOKEN_IDS))
+    return new_request(
+        str(name), list(prompt), sampling, Limits(max_model_len, VOCAB_SIZE, EOS_TOKEN_IDS), None, tenant
+    )
 
 
-def random_request(rng, name, max_model_len, max_tokens, grammars=False):
+def random_request(rng, name, max_model_len, max_tokens, grammars=False, tenant=""):
     """Prompts are made of few distinct blocks, so they share prefixes, and equal blocks follow different ones."""
     prompt = [token for _ in range(rng.randrange(4)) for token in [rng.choice((1, 1, 1, 2))] * BLOCK_SIZE]
     prompt += rng.choices((1, 2, 3), k=rng.choice((0, 1, rng.randrange(BLOCK_SIZE))))
@@ -62,6 +64,7 @@ def random_request(rng, name, max_model_len, max_tokens, grammars=False):
         name,
         prompt[: max_model_len - 1] or [1],
         max_model_len,
+        tenant,
         max_tokens=rng.randint(1, max_tokens),
         seed=rng.randrange(3),
         ignore_eos=rng.random() < 0.5,

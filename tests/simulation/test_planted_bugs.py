@@ -103,7 +103,7 @@ def _notice_a_freeze_late(patch):
         (_convict_without_isolating, "an innocent request|gave up|not quarantined"),
         (_count_a_guilty_request_against_the_budget, "not quarantined"),
         (_clear_strikes_at_the_first_token, "not quarantined|gave up"),
-        (_blame_requests_for_outside_kills, "an innocent request"),
+        (_blame_requests_for_outside_kills, "an innocent request|probed for no good reason"),
         (_count_a_sample_that_had_no_mask, "wrong tokens|no end in sight"),
         (_never_back_off, "did not back off"),
         (_take_a_pause_for_a_freeze, "had no fault"),

@@ -308,6 +308,9 @@ class Worker(Process):
         self._mirror.use(None)
 
     def _poison(self, step):
+        if (flaw := self._host.flaw) and step.query_lens and flaw.strikes(step):
+            self._cluster.record(flaw.kind, self._host, "step")
+            return flaw.kind
         if self._cluster.poisons:
             lengths, new = array("i", step.context_lens), array("i", step.query_lens)
             for index, seed in zip(array("i", step.sampled), array("Q", step.seeds), strict=True):

@@ -55,7 +55,7 @@ class World:
         self._links = {}
         self._masks_begun = set()
         self._mask_timer = None
-        self.late_masks = 0
+        self.late_masks = self.probe_steps = 0
         self.clock.after(0, self._tick)
         self.clock.after(model_after_s, self.on_event, events.ModelFound(replace(MODEL, rope_switch=rope_switch)))
 
@@ -167,6 +167,7 @@ class World:
 
     def send_step(self, shards, step, batch):
         self.late_masks += batch is None and bool(self.engine.in_flight[0].void)
+        self.probe_steps += self.engine.probe is not None
         if batch is not None:
             self.cluster.batches[step.epoch.number, step.step] = batch
         for shard in shards:

@@ -104,7 +104,7 @@ def _new_rank(reporter: Reporter) -> "Rank":
             with contextlib.suppress(FileNotFoundError):
                 if order["at"] not in places or order["rank"] not in (None, rank):
                     continue
-                if not order["marks"]:
+                if not (order["marks"] or order["recurs"]):
                     path.unlink()
                 elif not all(mark in marks for mark in order["marks"].items()):
                     continue

@@ -133,7 +133,7 @@ class Trial:
         self._mirror.after(step, self._model.written)
         self._mirror.report(result)
         self._engine.on_result(0, result)
-        self._idle_steps += 1
+        self._idle_steps += not self._engine.probe
         for each, token in self._take_outputs():
             assert each not in self._cancelled
             assert (token.logprobs is None) == (each.request.sampling.logprobs is None)
@@ -160,7 +160,7 @@ class Trial:
 
     def _check_pool(self):
         pool = self._engine.batcher.pool
-        held = {block for each in self._engine.sequences for block in each.blocks}
+        held = {block for each in self._engine.batcher.running for block in each.blocks}
         assert pool.free == self._num_blocks - len(held), "a block has leaked"
         assert all(map(pool.is_held, held))
         assert not any(each.blocks for each in self._engine.batcher.waiting)

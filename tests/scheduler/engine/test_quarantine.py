@@ -57,10 +57,11 @@ def test_a_request_that_crashes_some_tokens_after_each_recovery_is_found(period)
     assert neighbour.tokens == alone(neighbour.request)
 
 
-def test_shards_that_crash_in_every_decode_back_off_and_then_give_up():
+@pytest.mark.parametrize("kind", ["exception", "hang"])
+def test_shards_that_run_a_probe_and_fail_every_request_back_off_and_then_give_up(kind):
     world = World().serve()
     for seed in range(20):
-        world.cluster.poisons[seed] = Poison("exception", 1, 0, only_in_decode=True)
+        world.cluster.poisons[seed] = Poison(kind, 1, 0, only_in_decode=True)
         call = world.submit(make_request(seed, seed=seed, max_tokens=100))
         world.run_until(lambda call=call: call.end)
     assert (world.exit_code, len(world.reports)) == (3, 8 * 4)
@@ -94,6 +95,17 @@ def test_a_retry_of_a_guilty_request_costs_no_teardown():
     assert isinstance(world.submit(make_request("retry", seed=666)).end, QuarantinedError)
 
 
+def test_a_ban_tells_no_other_tenant_what_was_sent():
+    quarantine, guilty = Quarantine(), _sequence(1, tenant="a")
+    for _ in range(4):
+        quarantine.strike([guilty], True, 0)
+    assert [quarantine.is_banned(make_request("retry", tenant=name), 1) for name in ("a", "b", "")] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def test_a_client_that_gives_up_and_retries_cannot_crash_the_group_for_ever():
     world = _poisoned()
     for attempt in range(4):
@@ -101,3 +113,14 @@ def test_a_client_that_gives_up_and_retries_cannot_crash_the_group_for_ever():
         world.run_until(lambda attempt=attempt: len(world.reports) > attempt)
         world.cancel(call)
     assert isinstance(call.end, QuarantinedError)
+
+
+@pytest.mark.parametrize("pause_s", [0, 9])
+def test_nor_can_one_that_gives_up_before_each_hang_is_found(pause_s):
+    world = World().serve()
+    world.cluster.poisons[666] = Poison("hang", rank=1, length=1)
+    while not (call := world.submit(make_request("retry", seed=666))).end:
+        assert len(world.reports) < 8 and world.exit_code is None
+        world.run_for(4).cancel(call)
+        world.run_for(pause_s)
+    assert isinstance(call.end, QuarantinedError) and world.run_for(60).exit_code is None

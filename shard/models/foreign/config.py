@@ -19,6 +19,8 @@ _OTHER_ATTENTION = (
     "alibi",
     "use_bidirectional_attention",
 )
+_ONLY_ATTENTION = "and Phalanx has only full and sliding-window attention"
+_ONE_SHAPE = "and Phalanx's KV cache has one shape for all layers"
 
 
 def open_config(settings: Mapping[str, Any]) -> "PreTrainedConfig":
@@ -36,7 +38,9 @@ def describe(settings: Mapping[str, Any]) -> Architecture:
     model_type = str(settings.get("model_type"))
 
     def refuse(reason: str) -> NoReturn:
-        raise ConfigError(f"The model type {model_type!r} is not supported: {reason}.")
+        raise ConfigError(
+            f"The model type {model_type!r} is not supported: {reason}. See docs/models.md for those that are."
+        )
 
     if model_type not in transformers.CONFIG_MAPPING:
         refuse(f"Phalanx has no code for it, and nor has transformers {transformers.__version__}")
@@ -47,22 +51,21 @@ def describe(settings: Mapping[str, Any]) -> Architecture:
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if config.is_encoder_decoder or is_masked or not getattr(config, "is_causal", True):
         refuse("it is an encoder, or has one, and Phalanx runs only decoders")
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.get_text_config() is not config:
-        refuse("it is not a causal language model of text alone")
+    if (text := config.get_text_config()) is not config:
+        nested = "its language model is one part of a larger model, and Phalanx has no code to take it out"
+        refuse(_unusual_layers(text, settings.get("text_config") or {}) or nested)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        refuse("it is not a causal language model")
     code: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if config.architectures and code.__name__.lower() not in map(str.lower, config.architectures):
         refuse(f"its architecture is {', '.join(config.architectures)}, and only {code.__name__} generates text")
-    kinds = getattr(config, "layer_types", None) or []
-    others = sorted(set(kinds) - {"full_attention", "sliding_attention"})
-    if others or not hasattr(config, "num_attention_heads") or any(hasattr(config, name) for name in _RECURRENT):
-        refuse(f"it has {', '.join(others) or 'recurrent'} layers, whose state a KV cache cannot hold")
-    if found := [name for name in _OTHER_ATTENTION if getattr(config, name, None)]:
-        refuse(f"its config.json sets {found[0]}, and Phalanx has only ordinary attention")
+    if reason := _unusual_layers(config, settings):
+        refuse(reason)
     if not code._supports_attention_backend:
         refuse("transformers' code for it cannot take another implementation of attention")
     if rope_switch(settings):
         refuse("its RoPE depends on a sequence's length, which transformers would take from the whole batch")
-    heads = config.num_attention_heads
+    heads, kinds = config.num_attention_heads, getattr(config, "layer_types", None) or []
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     window = min(getattr(config, "sliding_window", None) or 0, 2**30)
     return Architecture(
@@ -83,3 +86,19 @@ def describe(settings: Mapping[str, Any]) -> Architecture:
         score_cap=getattr(config, "attn_logit_softcapping", None) or 0,
         foreign_config=settings,
     )
+
+
+def _unusual_layers(config: Any, as_written: Mapping[str, Any]) -> str:
+    """What a language model has that our attention and KV cache cannot do, or ""."""
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention", "mlp", "moe"}
+    if kinds or any(hasattr(config, name) for name in _RECURRENT):
+        return f"it has {' and '.join(sorted(kinds)) or 'recurrent'} layers, {_ONLY_ATTENTION}"
+    if (wide := as_written.get("global_head_dim")) not in (None, usual := as_written.get("head_dim")):
+        return f"its attention heads have the size {usual} in some layers and {wide} in others, {_ONE_SHAPE}"
+    if as_written.get("per_layer_config"):
+        return f"its layers have settings of their own (per_layer_config), {_ONE_SHAPE}"
+    if not hasattr(config, "num_attention_heads") or {"mlp", "moe"} & set(getattr(config, "layer_types", None) or ()):
+        return f"it has layers with no attention, {_ONLY_ATTENTION}"
+    if found := [name for name in _OTHER_ATTENTION if getattr(config, name, None)]:
+        return f"its config.json sets {found[0]}, and Phalanx has only ordinary attention"
+    return ""

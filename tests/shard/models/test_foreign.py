@@ -45,8 +45,11 @@ def test_a_family_of_ours_can_be_sent_there_too_even_with_more_shards_than_heads
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"model_type": "mamba"}, "layers, whose state a KV cache cannot hold"),
+        ({"model_type": "mamba"}, "layers, and Phalanx has only full and sliding-window attention"),
         ({"model_type": "qwen3_next"}, "linear_attention layers"),
+        ({"model_type": "qwen3_5"}, "it has linear_attention layers"),
+        ({"model_type": "gemma4", "text_config": {"head_dim": 256, "global_head_dim": 512}}, "256 in some layers"),
+        ({"model_type": "qwen3_vl"}, "its language model is one part of a larger model"),
         ({"model_type": "bert"}, "it is an encoder"),
         ({"model_type": "t5"}, "it is an encoder, or has one"),
         ({"model_type": "deepseek_v3"}, "sets kv_lora_rank"),

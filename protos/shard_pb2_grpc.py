@@ -147,7 +147,8 @@ class ShardService(object):
 
 
 class RosterServiceStub(object):
-    """Served by a scheduler on its gRPC port, for `phalanx shards`. Calls need the shard secret in place of an API key.
+    """Served by a scheduler on its gRPC port, for `phalanx shards`. Calls need a proof of the shard secret
+    (phalanx/net/operator_proofs.py) in place of an API key.
     """
 
     def __init__(self, channel):
@@ -174,7 +175,8 @@ class RosterServiceStub(object):
 
 
 class RosterServiceServicer(object):
-    """Served by a scheduler on its gRPC port, for `phalanx shards`. Calls need the shard secret in place of an API key.
+    """Served by a scheduler on its gRPC port, for `phalanx shards`. Calls need a proof of the shard secret
+    (phalanx/net/operator_proofs.py) in place of an API key.
     """
 
     def ListShards(self, request, context):
@@ -225,7 +227,8 @@ def add_RosterServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RosterService(object):
-    """Served by a scheduler on its gRPC port, for `phalanx shards`. Calls need the shard secret in place of an API key.
+    """Served by a scheduler on its gRPC port, for `phalanx shards`. Calls need a proof of the shard secret
+    (phalanx/net/operator_proofs.py) in place of an API key.
     """
 
     @staticmethod

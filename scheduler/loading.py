@@ -1,7 +1,10 @@
 """Loads what the scheduler needs of a model: its configs and its tokenizer."""
 
+import hashlib
 import json
 import os
+import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,8 @@ from phalanx.scheduler.text.tokenizer_files import VOCABULARIES, load_tokenizer
 from phalanx.scheduler.text.tools import gpt_oss
 from phalanx.vision.side import ImageSide
 
+_ADAPTER_CONFIG = "adapter_config.json"
+_PROVENANCE = ("_name_or_path", "transformers_version")
 _QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _SAMPLING_DEFAULTS = {
     "max_new_tokens": "max_tokens",
@@ -36,10 +41,12 @@ _ONLY_BY_FLAG = {name: name for name in ("max_tokens", "presence_penalty", "freq
 def load_model(settings: Config) -> tuple[Model, Tokenizer]:
     """Fetches everything but the weights. It blocks, for seconds."""
     name, source = settings.model, hub.choose_source(settings.model, settings.revision, hub.CONFIG)
-    if (config_path := hub.fetch(source, settings.revision, hub.CONFIG)) is None:
-        raise ConfigError(f"The model {name!r} has no config.json.")
+    # Resolved once, so that a link which is pointed elsewhere cannot give files of two models.
+    source = os.path.realpath(source) if os.path.isdir(source) else source
+    config_path = _fetch_config(settings, source)
     # A hub snapshot is named for its commit, which pins every shard to the same files.
-    name, revision = (str(config_path.parent), None) if os.path.isdir(name) else (name, config_path.parent.name)
+    name, revision = (str(Path(name).absolute()), None) if os.path.isdir(name) else (name, config_path.parent.name)
+    _refuse_adapter(settings, source, revision)
     overrides = read_object("--hf-overrides", settings.hf_overrides)
     overrides |= {"rope_scaling": read_object("--rope-scaling", settings.rope_scaling)} if settings.rope_scaling else {}
     as_written = hub.read_json(config_path)
@@ -47,6 +54,9 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
     if overrides.get("rope_scaling") and "rope_theta" in (as_written.get("rope_parameters") or {}):
         overrides = {"rope_theta": as_written["rope_parameters"]["rope_theta"]} | overrides
     config = text_config(as_written := merged(as_written, overrides))
+    if "vocab_size" not in config and isinstance(nested := config.get("text_config"), dict):
+        # No family of ours. A shard will say what the model has that cannot be run.
+        config = nested | config
     if (rows := config.get("vocab_size")) is None:
         raise ConfigError(
             f"{config_path} has no vocab_size; it is not the config of a language model that Phalanx runs."
@@ -62,9 +72,9 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
     side = find_side(as_written, settings, source, revision)
     if settings.tokenizer or settings.tokenizer_revision not in (None, settings.revision):
         own = hub.choose_source(settings.tokenizer or settings.model, settings.tokenizer_revision, *VOCABULARIES)
-        tokenizer = _load_tokenizer(settings, own, settings.tokenizer_revision, side)
+        tokenizer, of_text = _load_tokenizer(settings, own, settings.tokenizer_revision, side)
     else:
-        tokenizer = _load_tokenizer(settings, source, revision, side)
+        tokenizer, of_text = _load_tokenizer(settings, source, revision, side)
     if takes_images := bool(side and settings.image_limit):
         check_side(tokenizer, settings)
 
@@ -96,8 +106,36 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         )
         | _sampling_defaults(changes, "--override-generation-config", "correct it"),
         image_settings=json.dumps(side.settings) if side and takes_images else "",
+        pin_key=b"" if settings.load_format == "dummy" else secrets.token_bytes(16),
     )
-    return model, tokenizer
+    return replace(model, settings_digest=_digest_settings(model, settings, of_text)), tokenizer
+
+
+def _fetch_config(settings: Config, source: str) -> Path:
+    if not (path := hub.fetch(source, settings.revision, hub.CONFIG)):
+        # An adapter is often published alone.
+        _refuse_adapter(settings, source, settings.revision)
+        raise ConfigError(f"The model {settings.model!r} has no config.json.")
+    return path
+
+
+def _refuse_adapter(settings: Config, source: str, revision: str | None) -> None:
+    """transformers applies an adapter that it finds beside a model, so the model alone would be another one."""
+    if settings.load_format != "dummy" and hub.fetch(source, revision, _ADAPTER_CONFIG):
+        weights = [name for name in hub.list_files(source, revision) if name.startswith("adapter_model.")]
+        raise ConfigError(
+            f"The model {settings.model!r} has a PEFT adapter ({', '.join([_ADAPTER_CONFIG, *weights])}), which "
+            "Phalanx cannot apply. Merge it with PEFT's merge_and_unload() and save the result to a new folder. To "
+            "serve the weights without the adapter, give a folder that lacks those files."
+        )
+
+
+def _digest_settings(model: Model, settings: Config, of_text: str) -> str:
+    """The type and the kernels are left out: they change only last bits, and replicas may differ in them."""
+    config = {key: value for key, value in json.loads(model.config_json).items() if key not in _PROVENANCE}
+    of_images = json.loads(model.image_settings or "{}")
+    parts = config, settings.quantization, of_text, sorted(model.eos_token_ids), model.sampling_defaults, of_images
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
@@ -110,7 +148,8 @@ def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
     return in_config
 
 
-def _load_tokenizer(settings: Config, name: str, revision: str | None, side: ImageSide | None) -> Tokenizer:
+def _load_tokenizer(settings: Config, name: str, revision: str | None, side: ImageSide | None) -> tuple[Tokenizer, str]:
+    """With a digest of its rules and its chat template."""
     from jinja2 import TemplateSyntaxError
 
     template = _read_template(settings.chat_template)
@@ -118,8 +157,13 @@ def _load_tokenizer(settings: Config, name: str, revision: str | None, side: Ima
     if side and not template:
         # The processor's template is the one that knows of images.
         of_processor = hub.read_json(path) if (path := hub.fetch(name, revision, "chat_template.json")) else {}
+        # Molmo's tokenizer has kept the ChatML template of Qwen2, a format that Molmo was not trained on.
+        if side.chat_template and "<|im_start|>" in str(pretrained.chat_template):
+            pretrained.chat_template = None
         pretrained.chat_template = of_processor.get("chat_template") or pretrained.chat_template or side.chat_template
     pretrained.chat_template = template or pretrained.chat_template
+    digest = hashlib.sha256(pretrained.backend_tokenizer.to_str().encode())
+    digest.update(json.dumps([pretrained.chat_template, pretrained.bos_token], sort_keys=True).encode())
     tokenizer = Tokenizer(pretrained, side, settings)
     # Given files that its class does not read, transformers makes a tokenizer of the special tokens alone.
     if tokenizer.backend.get_vocab_size() <= len(tokenizer.special_ids):
@@ -130,7 +174,7 @@ def _load_tokenizer(settings: Config, name: str, revision: str | None, side: Ima
     except InvalidRequestError as error:
         if isinstance(cause := error.__cause__, TemplateSyntaxError):
             raise ConfigError(f"--chat-template has an error on line {cause.lineno}: {cause.message}") from None
-    return tokenizer
+    return tokenizer, digest.hexdigest()
 
 
 def _read_template(given: str | None) -> str | None:

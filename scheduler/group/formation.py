@@ -73,6 +73,7 @@ class Formation:
         config, members = self._config, self._roster.members
         assert self.placement
         self.placement = placement.agree_on_weights(self.placement, members)
+        self.placement = placement.limit_speculation(config, self.placement, members)
         if not self.placement.num_blocks:
             self.placement = placement.size_cache(config, self.placement, members)
             yield from (notes.Misfit(message=warning) for warning in self.placement.warnings)

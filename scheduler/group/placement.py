@@ -12,6 +12,9 @@ from phalanx.scheduler.group.members.gpus import assign_gpus
 from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.model import Model
 
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+"""The self-check would not notice, since its inputs are random."""
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -27,7 +30,7 @@ class Placement:
     num_blocks: int = 0
     """0 until the first group has loaded. A group of another size has another number."""
     weights_id: str = ""
-    """The fingerprint of the first group's checkpoint."""
+    """A digest of the first group's checkpoint, and of the model's settings."""
     instruction_set: str = ""
     """That of every rank, if they use the native CPU kernels."""
     arithmetic: tuple[str, ...] = ()
@@ -58,12 +61,7 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         warnings.append("The native CPU kernels are not built, so plain torch is used, which is much slower")
         reference_kernels = True
 
-    has_bfloat16 = not on_gpu or all(machine.gpu_bfloat16 for machine in machines)
-    dtype = {"half": "float16", "float": "float32"}.get(config.dtype, config.dtype)
-    if dtype == "auto":
-        dtype = "bfloat16" if has_bfloat16 and model.checkpoint_dtype != "float16" else "float16"
-    if dtype == "bfloat16" and not has_bfloat16:
-        raise ConfigError("These GPUs have no bfloat16; use --dtype float16.")
+    dtype = _choose_dtype(config, model, not on_gpu or all(machine.gpu_bfloat16 for machine in machines))
     cards = list(zip(machines, assign_gpus(members), strict=True))
     sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
     instruction_set = "" if on_gpu or reference_kernels else _agree_on_instruction_set(config, members, warnings)
@@ -82,6 +80,23 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
     if len(kinds := sorted(set(arithmetic))) > 1 and config.fewest_shards < len(members):
         warnings.append(f"The shards have {' and '.join(kinds)}, so the group cannot shrink and keep its tokens")
     return replace(placement, arithmetic=arithmetic, warnings=tuple(warnings))
+
+
+def _choose_dtype(config: Config, model: Model, has_bfloat16: bool) -> str:
+    dtype = {"half": "float16", "float": "float32"}.get(config.dtype, config.dtype)
+    takes_float16 = model.model_type not in _OVERFLOW_FLOAT16
+    otherwise = "float16" if takes_float16 else "float32"
+    if dtype == "auto":
+        wants_float16 = takes_float16 and model.checkpoint_dtype == "float16"
+        return "bfloat16" if has_bfloat16 and not wants_float16 else otherwise
+    if dtype == "bfloat16" and not has_bfloat16:
+        raise ConfigError(f"These GPUs have no bfloat16; use --dtype {otherwise}.")
+    if dtype == "float16" and not takes_float16:
+        raise ConfigError(
+            f"The activations of a {model.model_type} model can overflow float16, which gives wrong tokens; "
+            f"use --dtype {'bfloat16' if has_bfloat16 else 'float32'}."
+        )
+    return dtype
 
 
 def arithmetic_of(config: Config, placement: Placement, machine: pb.Machine, gpu: str) -> str:
@@ -116,10 +131,6 @@ def plan_loads(
     for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True)):
         local_ranks = sum(other.host_id == machine.host_id for other in machines)
         wanted = pb.Slice(
-            model=model.name,
-            revision=model.revision,
-            folder=model.folder,
-            config_json=model.config_json,
             rank=rank,
             size=len(members),
             dtype=placement.dtype,
@@ -133,15 +144,16 @@ def plan_loads(
             enforce_eager=config.enforce_eager,
             deterministic=config.deterministic,
             quantization=config.quantization,
-            load_format=config.load_format,
             fallbacks=fallbacks,
             gathers=is_exact if config.exchange == "auto" else config.exchange == "all-gather",
             instruction_set=placement.instruction_set,
             model_impl=config.model_impl,
             image_settings=model.image_settings,
         )
+        wanted.MergeFrom(locate_weights(config, model))
         load = pb.Load(
             slice=wanted,
+            identity=identity_of(model, placement),
             transport=_transport(placement, machines),
             peers=[member.address for member in members],
             kv_cache_bytes=config.kv_cache_memory_bytes,
@@ -153,6 +165,21 @@ def plan_loads(
         )
         loads.append(load)
     return loads
+
+
+def locate_weights(config: Config, model: Model) -> pb.Slice:
+    """The fields of a slice that find its files."""
+    return pb.Slice(
+        model=model.name,
+        revision=model.revision,
+        folder=model.folder,
+        config_json=model.config_json,
+        load_format=config.load_format,
+    )
+
+
+def identity_of(model: Model, placement: Placement) -> pb.Identity:
+    return pb.Identity(weights_id=placement.weights_id, settings_digest=model.settings_digest, pin_key=model.pin_key)
 
 
 def agree_on_weights(placement: Placement, members: Sequence[ShardView]) -> Placement:
@@ -180,15 +207,19 @@ def size_cache(config: Config, placement: Placement, members: Sequence[ShardView
         if config.max_model_len:
             raise ConfigError(f"The KV cache holds {tokens:,} tokens; lower --max-model-len, or raise {memory}.")
         warnings.append(f"The context is limited to the {tokens:,} tokens that the KV cache holds; raise {memory}")
-    if members[0].beat.worker.uses_transformers:
-        if config.model_impl == "auto":
-            warnings.append(
-                "Phalanx has no code of its own for this model, so it runs through transformers', more slowly"
-            )
-        if not (config.speculation or config.speculative_config):
-            placement = replace(placement, limits=placement.limits._replace(spare_tokens=0))
+    if members[0].beat.worker.uses_transformers and config.model_impl == "auto":
+        warnings.append("Phalanx has no code of its own for this model, so it runs through transformers', more slowly")
     free_bytes = min(member.beat.worker.gpu_free_bytes for member in members)
     return replace(placement, num_blocks=num_blocks, gpu_free_bytes=free_bytes, warnings=tuple(warnings))
+
+
+def limit_speculation(config: Config, placement: Placement, members: Sequence[ShardView]) -> Placement:
+    """Guesses change a step's batch, so by default none are made once a token's bits may depend on its batch."""
+    statuses = [member.beat.worker for member in members]
+    is_inexact = any(status.uses_transformers or status.has_inexact_fallback for status in statuses)
+    if is_inexact and not (config.speculation or config.speculative_config):
+        return replace(placement, limits=placement.limits._replace(spare_tokens=0))
+    return placement
 
 
 def _agree_on_instruction_set(config: Config, members: Sequence[ShardView], warnings: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from phalanx.errors import ConfigError
@@ -80,7 +81,7 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
     config = text_config(as_written := json.loads(config_json))
     model_type = str(config.get("model_type"))
     if implementation == "transformers" or (implementation == "auto" and model_type not in FAMILIES):
-        return foreign.describe(as_written)
+        return _with_guessing_layers(foreign.describe(as_written), config)
     if model_type not in FAMILIES:
         raise ConfigError(f"The model type {model_type!r} is not supported; Phalanx runs: {', '.join(FAMILIES)}.")
     try:
@@ -95,7 +96,12 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
             raise ConfigError(f"The model's config.json sets {name}, which is not supported.")
     if config.get("is_causal") is False:
         raise ConfigError("The model's config.json turns is_causal off, which is not supported.")
-    return model
+    return _with_guessing_layers(model, config)
+
+
+def _with_guessing_layers(model: Architecture, config: Mapping[str, Any]) -> Architecture:
+    count = config.get("num_nextn_predict_layers")
+    return replace(model, guessing_layers=min(count, model.layers)) if isinstance(count, int) else model
 
 
 def _refuse_other_heads(config: Mapping[str, Any]) -> None:

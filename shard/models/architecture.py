@@ -103,6 +103,8 @@ class Architecture:
     """For each layer, what attention scores are multiplied by, if not by head_size ** -0.5."""
     added_rows: int = 0
     """Embeddings past the end of the vocabulary, for tokens that the model reads and never writes."""
+    guessing_layers: int = 0
+    """Layers that a checkpoint may have after the last, for multi-token prediction. They are not loaded."""
     gate_is_last: bool = False
     """Whether the gate is the second half of a fused projection."""
     learned_positions: int = 0

@@ -1,5 +1,6 @@
 """Reads one rank's share of a model's modules."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +13,7 @@ from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.blocks import Attention, HeadRun, Layer, LayerNorm, NoNorm, Norm, RmsNorm
 from phalanx.shard.models.load_mlp import MlpReader
 from phalanx.shard.models.slicer import Part, Slicer, in_turn
+from phalanx.shard.models.tying import find_tied
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.matrices import ALIGNMENT, Indices, Matrices, as_tensor
 from phalanx.shard.weights.partition import Heads, balance_heads, split, split_heads
@@ -48,15 +50,21 @@ class Reader:
         names = model.names
         # A model that was saved without its head, as GPT-2 was, has no prefix.
         table = f"{names.embedding}.{names.embedding_tensors[0]}"
-        bases = [base for base in (names.base, *names.other_bases, "") if checkpoint.has(base + table)]
+        marks = table, f"{names.final_norm}.weight"
+        bases = [base for mark in marks for base in (names.base, *names.other_bases, "") if checkpoint.has(base + mark)]
         self._base = bases[0] if bases else names.base
         self._table = self._base + table
         nested = self._base.removesuffix(names.base) + names.output
         self._output = nested if self._matrices.has(nested) else names.output
         checkpoint.unused += f"|{names.unused}" if names.unused else ""
+        for index in range(model.layers, model.layers + model.guessing_layers):
+            checkpoint.unused += "|^" + re.escape(f"{self._base}{names.layers}.{index}.")
         self._has_packed_output = self._matrices.is_packed(self._output)
-        is_quantized = self._has_packed_output or self._rounds_dense
-        self._shares_embedding = model.tied_embeddings and ops.multiplies_tables and not is_quantized
+        self._head = f"{self._output}.weight"
+        if model.tied_embeddings and not self._has_packed_output:
+            shape, ours = (model.embedding_rows, model.hidden_size), self.vocabularies[rank]
+            self._table, self._head = find_tied(checkpoint, self._table, self._head, shape, ours, ops.dtype)
+        self._shares_embedding = self._head == self._table and ops.multiplies_tables and not self._rounds_dense
 
     @property
     def weight_bytes(self) -> int:
@@ -85,8 +93,7 @@ class Reader:
             return None
         if self._has_packed_output:
             return self._pack(*self.slicer.by_rows([(self._output, model.embedding_rows, ours)], has_bias=False))
-        name = self._base + model.names.embedding if model.tied_embeddings else self._output
-        matrix = self._dense(name, model.embedding_rows, ours)
+        matrix = self.checkpoint.read(self._head, (model.embedding_rows, model.hidden_size), ours)
         return self._matrices.pack_whole(quantize(matrix, 8) if self._rounds_dense else matrix)
 
     def final_norm(self) -> Norm:

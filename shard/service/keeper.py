@@ -83,7 +83,7 @@ class Keeper:
                 self._abort_timeout_s = request.load.abort_timeout_s
                 self._io.watch_peers(None if request.load.ahead else request.load)
                 self.worker.command(request)
-            case "join" | "warm":
+            case "join" | "warm" | "verify":
                 self.worker.command(request)
 
     def heartbeat(self, unreachable_ranks: list[int]) -> pb.ControlResponse:

@@ -12,7 +12,7 @@ import grpc
 
 from phalanx import __version__
 from phalanx.errors import ConfigError
-from phalanx.host import logs, mirror_memory
+from phalanx.host import logs, mirror_memory, pins
 from phalanx.host.clock import WatchClock
 from phalanx.host.descriptors import connections_per_port
 from phalanx.host.logs import log
@@ -33,6 +33,22 @@ _MOST_CONNECTIONS = 1024
 """A shard hears only from its scheduler, its peers and probes."""
 
 
+class _Holder:
+    """Keeps something that workers share alive across their deaths."""
+
+    def __init__(self, hold: Callable[[bytes], Coroutine[Any, Any, None]]) -> None:
+        self._hold = hold
+        self._key = b""
+        self._task: asyncio.Task[None] | None = None
+
+    def hold(self, key: bytes) -> None:
+        """In place of any other. An empty key only lets go."""
+        if key != self._key:
+            if self._task:
+                self._task.cancel()
+            self._key, self._task = key, asyncio.create_task(self._hold(key)) if key else None
+
+
 class ShardService:
     """A child of `phalanx serve` stops with its session. A shard on its own waits for the next scheduler."""
 
@@ -45,7 +61,7 @@ class ShardService:
         self._session: Session | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_ready = False
-        self._mirror: tuple[bytes, asyncio.Task[None]] | None = None
+        self._mirror, self._pin = _Holder(mirror_memory.hold), _Holder(pins.hold)
         self._sessions = 0
         self._worker: WorkerProcess
         self._keeper = Keeper(self)
@@ -124,7 +140,7 @@ class ShardService:
         if not self._is_child:
             log.info("A scheduler attached", peer=context.peer())
         self._sessions += 1
-        self._hold_mirror(first.attach.mirror_key)
+        self._mirror.hold(first.attach.mirror_key)
         self._keeper.attach(first.epoch, first.attach)
         try:
             await _until_ended(
@@ -153,6 +169,8 @@ class ShardService:
     async def _listen(self, session: Session, context: Context) -> None:
         while isinstance(request := await context.read(), pb.ControlRequest) and not session.ended.done():
             session.heard()
+            if pin_key := request.load.identity.pin_key or request.verify.identity.pin_key:
+                self._pin.hold(pin_key)
             self._keeper.obey(request)
 
     async def _beat(self, session: Session, context: Context) -> None:
@@ -167,17 +185,13 @@ class ShardService:
         elif not self.stopping.is_set():
             log.info("The scheduler left; waiting for the next", reason=session.ended.result())
             self._keeper.detach()
-            # If only the connection broke, the same scheduler will soon be back for its mirror.
+            # If only the connection broke, the same scheduler will soon be back for its mirror and its pin.
             sessions, delay_s = self._sessions, session.attach.scheduler_timeout_s
-            self.after(delay_s, lambda: self._hold_mirror(b"") if sessions == self._sessions else None)
+            self.after(delay_s, lambda: self._let_go() if sessions == self._sessions else None)
 
-    def _hold_mirror(self, key: bytes) -> None:
-        """In place of any other."""
-        if self._mirror and self._mirror[0] != key:
-            self._mirror[1].cancel()
-            self._mirror = None
-        if key and not self._mirror:
-            self._mirror = key, asyncio.create_task(mirror_memory.hold(key))
+    def _let_go(self) -> None:
+        self._mirror.hold(b"")
+        self._pin.hold(b"")
 
     def _on_step(self, result: bytes) -> None:
         if self._session:

@@ -1,10 +1,9 @@
 """Reads slices of a checkpoint."""
 
 import ctypes
-import hashlib
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -12,18 +11,30 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.formats import hub
+from phalanx.host.pins import Pin
+from phalanx.shard.weights.digests import Digests, digest_of
 from phalanx.shard.weights.formats import File, Stored, list_tensors
 
 INTEGER_TYPES = (torch.int32, torch.int64)
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _WINDOW_BYTES = 4 << 20
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)
-_HARMLESS = (
-    r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.(attn|attention)\.(masked_)?bias$|^v_head\."
-    r"|\.(weight_shape|(input|output)_(scale(_ub)?|zero_point)|[qkv]_(scale|zero_point)|kv_scale|activation_scale)$"
+_HARMLESS = "|".join(
+    (
+        # Tables and masks that follow from the config, and Transformer Engine's bookkeeping.
+        r"\.rotary_emb\.((original_)?inv_freq|cos_cached|sin_cached)$",
+        r"\.(attn|attention)\.(masked_)?bias$|\.(position_ids|causal_mask|_extra_state)$",
+        # Scales of activations and of the cache, which we do not quantise.
+        r"\.(weight_shape|(input|output)_(scale(_ub)?|zero_point)|[qkv]_(scale|zero_point)|kv_scale|activation_scale)$",
+        # Further heads, which only read the last hidden state: for training, and for guessing later tokens.
+        r"^(model\.)?(v_head|value_head|reward_head|score|classifier|medusa_heads?|mtp|mtp_layers)\.",
+    )
 )
-"""Tables and masks that follow from the config, the value head that reinforcement learning leaves, and the scales of
-activations and of the cache, which we do not quantise."""
+"""Tensors that cannot change a model's output. Any other that the config does not call for suggests a wrong config."""
+_OF_OTHER_MEDIA = (
+    r"^(model\.)?((vision_tower|vision_model|visual|audio_tower|mm_projector|multi_modal_projector)\.|image_newline$)"
+)
+"""Text does not pass through these."""
 
 
 class Checkpoint:
@@ -32,19 +43,21 @@ class Checkpoint:
     is_dummy = False
     """Whether it makes up every float tensor that it is asked for."""
 
-    def __init__(self, files: list[Path], progress: hub.Progress) -> None:
+    def __init__(self, files: Pin | Sequence[Path], progress: hub.Progress, threads: int = 1) -> None:
+        """`threads` digest what is read."""
         self.unused = _HARMLESS
         """A pattern for the tensors that need not be read."""
         self._progress = progress
         self._read: set[str] = set()
         self._bytes_read = self._trimmed_at = 0
-        self._files = [File(path) for path in files]
+        pin = files if isinstance(files, Pin) else Pin.open(files)
         self._tensors: dict[str, Stored] = {}
-        for file in self._files:
+        for file in map(File, pin.paths, pin.file_fds):
             for name, stored in list_tensors(file).items():
                 first = self._tensors.setdefault(name, stored)
-                if first is not stored and first.sample() != stored.sample():
+                if first is not stored and _summary(first) != _summary(stored):
                     raise ConfigError(f"{first.file.path} and {file.path} hold different values of {name}.")
+        self.digests = Digests(self._tensors, pin, threads)
 
     @property
     def names(self) -> Collection[str]:
@@ -70,7 +83,7 @@ class Checkpoint:
         self._progress(len(self._read), len(self._tensors))
 
         index = tuple(slice(r.start, r.stop) for r in ranges)
-        part = stored.view()[index]
+        part = stored.view(span := stored.span())[index]
         # What may be wasted grows with what is held, so a large model is seldom trimmed and has few copies made.
         spare = max(_WINDOW_BYTES, self._bytes_read // 16)
         if self._bytes_read - self._trimmed_at > spare:
@@ -79,50 +92,52 @@ class Checkpoint:
             self._trimmed_at = self._bytes_read
         self._bytes_read += part.nbytes
         if stored.offset % layout.itemsize == 0 and (part.is_contiguous() or layout.nbytes <= spare):
-            return part
+            return self._digested(name, span, part)
         if not part.dim():
-            return part.clone()
+            return self._digested(name, span, part).clone()
         # Columns bring their whole rows into memory, so a window of rows is mapped at a time.
         copy = torch.empty(part.shape, dtype=part.dtype)
         step = max(1, spare // max(1, layout.stride(0) * layout.itemsize))
         for start in range(0, len(copy), step):
-            copy[start : start + step] = stored.view()[index][start : start + step]
+            window = stored.view(span := stored.span())[index][start : start + step]
+            copy[start : start + step] = self._digested(name, span, window)
         return copy
 
-    def fingerprint(self) -> str:
-        """A hash of each tensor's name, type, shape and a sample of its values, however they are spread over files."""
-        digest = hashlib.sha256()
-        for name, stored in sorted(self._tensors.items()):
-            digest.update(f"{name} {stored.layout.dtype} {list(stored.layout.shape)}".encode() + stored.sample())
-        return digest.hexdigest()[:16]
+    def _digested(self, name: str, span: memoryview, part: Tensor) -> Tensor:
+        """`part` is a view of `span`."""
+        if part.numel():
+            first, size = int(part.storage_offset()), part.itemsize
+            last = first + sum((count - 1) * stride for count, stride in zip(part.shape, part.stride(), strict=True))
+            self.digests.cover(name, span, first * size, (last + 1) * size)
+        return part
 
-    def has_changed(self) -> bool:
-        return any(file.has_changed() for file in self._files)
+    def has_same_rows(self, first: str, second: str, shape: tuple[int, int], rows: range, dtype: torch.dtype) -> bool:
+        """Whether two matrices agree in all of these rows, once they are of `dtype`."""
+        step = max(1, _WINDOW_BYTES // (shape[1] * dtype.itemsize))
+        windows = (rows[start : start + step] for start in range(0, max(len(rows), 1), step))
+        return all(torch.equal(*(self.read(name, shape, w).to(dtype) for name in (first, second))) for w in windows)
 
-    def refuse_unread(self) -> None:
+    def digest(self) -> bytes:
+        """Of every tensor's name, type, shape and values. Raises ChangedError if what was read is not as it was."""
+        read, count = len(self._read), len(self._tensors)
+        return self.digests.finish(lambda done, total: self._progress(read + done, count + total))
+
+    def refuse_unread(self, takes_images: bool = False) -> None:
         """For rank 0 once it has loaded, since that reads a part of every tensor that the model uses."""
-        if names := [name for name in sorted(self._tensors.keys() - self._read) if not self._is_harmless(name)]:
+        unused = self.unused if takes_images else f"{self.unused}|{_OF_OTHER_MEDIA}"
+        unread = sorted(self._tensors.keys() - self._read)
+        if names := [name for name in unread if not (re.search(unused, name) or self._is_zero_bias(name))]:
             listed = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
             raise ConfigError(f"The checkpoint has {listed}, which its config.json does not call for.")
 
-    def _is_harmless(self, name: str) -> bool:
+    def _is_zero_bias(self, name: str) -> bool:
+        """GPTQ writes one for each matrix."""
         stored = self._tensors[name]
-        if re.search(self.unused, name):
-            return True
-        if name.endswith(".bias"):
-            # GPTQ writes one for each matrix.
-            return not stored.view().any()
-        if name.removeprefix("language_model.") in ("lm_head.weight", "output.weight"):
-            return any(_is_copy(stored, self._tensors[other]) for other in self._read)
-        return False
+        return name.endswith(".bias") and not stored.view(stored.span()).any()
 
 
-def _is_copy(first: Stored, second: Stored) -> bool:
-    """Judged by a few rows, and in either's precision."""
-    if first.layout.shape != second.layout.shape:
-        return False
-    rows = range(0, len(first.layout), len(first.layout) // 16 + 1)
-    return all(torch.allclose(first.view()[i].float(), second.view()[i].float(), 2**-7, 1e-6) for i in rows)
+def _summary(stored: Stored) -> tuple[str, bytes]:
+    return stored.description, digest_of(stored.read(0, stored.span_bytes))
 
 
 class DummyCheckpoint(Checkpoint):

@@ -1,11 +1,14 @@
 """Where each tensor lies in a file of safetensors or of torch.save."""
 
+import functools
 import json
 import math
+import mmap
 import os
 import re
 import warnings
 import zipfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,30 +29,50 @@ _TYPES = {
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "C64": torch.complex64,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_SAMPLES, _SAMPLE_BYTES = 4, 1024
+_BUFFER_BYTES = 1 << 18
+"""Small enough to stay in a core's cache between the read and the hash."""
 
 
+class ChangedError(ConfigError):
+    """The files do not hold the weights that they did. The message is the end of a sentence that says how."""
+
+
+@dataclass(frozen=True)
 class File:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._stamp = self._take_stamp()
+    path: Path
+    """Where it was when it was opened."""
+    fd: int
 
-    def has_changed(self) -> bool:
-        return self._take_stamp() != self._stamp
+    @property
+    def link(self) -> Path:
+        """Opens the same file wherever it is now. Other processes share `fd`, and so its position."""
+        return Path(f"/proc/self/fd/{self.fd}")
 
-    def check_unchanged(self) -> None:
-        if self.has_changed():
-            raise ConfigError(f"{self.path} changed while it was being read.")
+    def map(self, start: int, stop: int) -> memoryview:
+        """Its pages leave the process with the last view of them."""
+        if os.fstat(self.fd).st_size < stop:
+            raise self._cut_short()
+        first = start - start % mmap.ALLOCATIONGRANULARITY
+        return memoryview(mmap.mmap(self.fd, stop - first, access=mmap.ACCESS_COPY, offset=first))[start - first :]
 
-    def _take_stamp(self) -> tuple[int, int] | None:
-        try:
-            status = self.path.stat()
-        except OSError:
-            return None
-        return status.st_size, status.st_mtime_ns
+    def read(self, start: int, stop: int) -> Iterator[memoryview]:
+        """Each part is overwritten by the next. Through a mapping, a file that is cut short would end the process."""
+        view = memoryview(bytearray(min(_BUFFER_BYTES, stop - start)))
+        while start < stop:
+            if not (count := os.preadv(self.fd, [view[: stop - start]], start)):
+                raise self._cut_short()
+            yield view[:count]
+            start += count
+
+    def _cut_short(self) -> ChangedError:
+        return ChangedError(f"{self.path} was cut short while it was being read")
 
 
 @dataclass(frozen=True)
@@ -59,29 +82,36 @@ class Stored:
     layout: Tensor
     """On the meta device, unless the file cannot be mapped and this is the tensor itself."""
 
-    def view(self) -> Tensor:
-        """On a mapping of its own, whose pages leave the process with the last view of it."""
+    @property
+    def description(self) -> str:
         layout = self.layout
-        if not layout.is_meta:
-            return layout
-        self.file.check_unchanged()
-        data = torch.from_file(str(self.file.path), False, self.offset + self._bytes, dtype=torch.uint8)
+        return f"{layout.dtype} {list(layout.shape)} {'' if layout.is_contiguous() else layout.stride()}"
+
+    def span(self) -> memoryview:
+        """Its bytes, on a mapping of their own. That follows later writes to the file, so keep only copies of it."""
+        if not self.span_bytes:
+            return memoryview(b"")
+        if self.layout.is_meta:
+            return self.file.map(self.offset, self.offset + self.span_bytes)
+        return self.layout.as_strided([self.span_bytes // self.layout.itemsize], [1]).view(torch.uint8).numpy().data
+
+    def view(self, span: memoryview) -> Tensor:
+        layout = self.layout
+        if not span:
+            return torch.empty(layout.shape, dtype=layout.dtype)
         # Through the storage, since the offset need not be a multiple of the element size.
-        storage = data.untyped_storage()[self.offset :]
+        storage = torch.frombuffer(span, dtype=torch.uint8).untyped_storage()
         return torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride())
 
-    def sample(self) -> bytes:
-        """Its first and last bytes, and some between. Not through a mapping, which would read far ahead."""
-        size = min(_SAMPLE_BYTES, self._bytes)
-        starts = [(self._bytes - size) * index // (_SAMPLES - 1) for index in range(_SAMPLES)]
-        if not self.layout.is_meta:
-            data = self.layout.contiguous().view(-1).view(torch.uint8).numpy()
-            return b"".join(data[start : start + size].tobytes() for start in starts)
-        with self.file.path.open("rb", buffering=0) as file:
-            return b"".join(os.pread(file.fileno(), size, self.offset + start) for start in starts)
+    def read(self, start: int, stop: int) -> Iterable[memoryview]:
+        """Some of its span, in parts."""
+        if self.layout.is_meta:
+            return self.file.read(self.offset + start, self.offset + stop)
+        return [self.span()[start:stop]]
 
-    @property
-    def _bytes(self) -> int:
+    @functools.cached_property
+    def span_bytes(self) -> int:
+        """From its first element to the end of its last."""
         last = sum((size - 1) * stride for size, stride in zip(self.layout.shape, self.layout.stride(), strict=True))
         return (last + 1) * self.layout.itemsize if math.prod(self.layout.shape) else 0
 
@@ -97,7 +127,7 @@ def list_tensors(file: File) -> dict[str, Stored]:
 
 def _list_safetensors(file: File) -> dict[str, Stored]:
     # The library checks the header against the file, and does not tell the offsets.
-    with file.path.open("rb") as opened, safe_open(file.path, "np") as checked:
+    with file.link.open("rb") as opened, safe_open(file.link, "np") as checked:
         size = int.from_bytes(opened.read(8), "little")
         header, names = json.loads(opened.read(size)), checked.keys()
     tensors = {}
@@ -111,13 +141,13 @@ def _list_safetensors(file: File) -> dict[str, Stored]:
 
 
 def _list_pickled(file: File) -> dict[str, Stored]:
-    with file.path.open("rb") as opened:
+    with file.link.open("rb") as opened:
         is_archive = opened.read(2) == b"PK"
     try:
         # What torch wrote before 1.6 has no offsets, and an archive that was packed again may be compressed.
-        can_map = is_archive and _is_plain(file.path)
+        can_map = is_archive and _is_plain(file.link)
         with warnings.catch_warnings(action="ignore"):
-            content = torch.load(file.path, "meta" if can_map else "cpu", weights_only=True)
+            content = torch.load(file.link, "meta" if can_map else "cpu", weights_only=True)
     except Exception as error:
         if called := re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise ConfigError(f"{file.path} would run code ({called[1]}) if it were loaded, so it is not.") from None

@@ -37,6 +37,8 @@ class Jobs:
                 self._queue(Job(request.epoch, lambda rank: rank.join(request.epoch, request.join)))
             case "warm":
                 self._queue(Job(None, lambda rank: rank.warm(request.warm.model_type)))
+            case "verify":
+                self._queue(Job(request.epoch, lambda rank: rank.verify(request.epoch, request.verify)))
             case "abort":
                 self._abort(request.epoch)
 

@@ -4,10 +4,13 @@ import contextlib
 import functools
 import gc
 import json
+import threading
 from collections import deque
 
-from phalanx.errors import ConfigError
+from phalanx.errors import ConfigError, first_line
 from phalanx.host import mirror_memory
+from phalanx.host.logs import log
+from phalanx.host.pins import Stamp
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.tuned import KernelsUnavailable, TunedOps
 from phalanx.protos import MAX_BLOCKS
@@ -18,12 +21,13 @@ from phalanx.shard.collectives.group import Group, PeerLostError
 from phalanx.shard.device import devices
 from phalanx.shard.device.self_check import check_kernels, shorten
 from phalanx.shard.mirror.cache_mirror import CacheMirror
+from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.reporter import Findings, Reporter
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.runner import MAX_LAUNCHED, Runner
-from phalanx.shard.weights.checkpoint import Checkpoint, DummyCheckpoint
-from phalanx.shard.weights.files import find_weights
+from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization.scheme import read_scheme
+from phalanx.shard.weights.source import Source
 from phalanx.shard.worker import memory
 from phalanx.shard.worker.headroom import Headroom
 from phalanx.vision import SIDES
@@ -53,8 +57,8 @@ class Rank:
         self._is_sized = False
         self._gpu_free_bytes = 0
         self._weights_id = ""
-        self._on_trial: Checkpoint | None = None
-        """The runner's checkpoint, until a scheduler has accepted it."""
+        self._stamps: list[Stamp] = []
+        """Those of the files that the runner was loaded from."""
         self.headroom: Headroom | None = None
         """From a join until the group is left."""
         self.launched: deque[Launched] = deque()
@@ -65,13 +69,25 @@ class Rank:
         with contextlib.suppress(Exception):
             SIDES[model_type].import_tower()
 
+    def verify(self, epoch: pb.Epoch, verify: pb.Verify) -> None:
+        """On a thread of its own, since it may read the whole checkpoint while this worker serves."""
+        source, stamps = Source(verify.slice, verify.identity), self._stamps
+
+        def run() -> None:
+            problem = ""
+            try:
+                source.verify(stamps) if verify.number else source.prepare()
+            except Exception as error:
+                log.debug("Could not verify the weights", problem=(problem := first_line(error)))
+            if verify.number:
+                self._reporter.update(epoch, verified=verify.number, files_problem=shorten(problem))
+
+        threading.Thread(target=run, name="verify", daemon=True).start()
+
     def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
         # A second load in one epoch finds the group of the first, which nobody has joined.
         if self.group:
             self.leave()
-        # Weights that were refused are loaded again once their files have been put right.
-        if self._on_trial and self._on_trial.has_changed():
-            self._runner = self._on_trial = None
         self._mirror_memory = mirror_memory.fetch(load.mirror_key, _MIRROR_WAIT_S) if load.mirror_key else None
         try:
             self._load(epoch, load)
@@ -118,6 +134,7 @@ class Rank:
             gpu_free_bytes=self._gpu_free_bytes,
             kernels=self._runner.ops.name,
             uses_transformers=bool(self._runner.decoder.model.foreign_config),
+            has_inexact_fallback=bool(set(load.slice.fallbacks).difference(TunedOps.exact_paths)),
             weights_id=self._weights_id,
             weight_bytes=self._runner.decoder.weight_bytes,
             rendezvous=group.open() if group.rank == 0 else "",
@@ -125,7 +142,6 @@ class Rank:
 
     def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
         assert self._runner and self.group
-        self._on_trial = None
         # First, since a join that fails later may already have replaced the cache.
         if self._mirror:
             self._mirror.carry_on(epoch.number, join.kept_epoch)
@@ -210,7 +226,8 @@ class Rank:
             self._runner.slice.threads = load.slice.threads
             devices.set_threads(self._runner.ops, load.slice.threads)
         # A new scheduler may mean new files under the old name.
-        if self._runner and self._runner.slice == load.slice and self._run_id == epoch.run_id:
+        is_same_model = self._run_id == epoch.run_id and load.identity.weights_id in ("", self._weights_id)
+        if self._runner and self._runner.slice == load.slice and is_same_model:
             return
         if self._runner and self._runner.slice.gpu == load.slice.gpu:
             # No dead worker holds this GPU's memory, and what this process has kept of it will not come back.
@@ -236,30 +253,21 @@ class Rank:
         # What the config alone rules out is refused before any download.
         read_scheme(json.loads(wanted.config_json), wanted.quantization)
         downloading, loading = (functools.partial(progress, p) for p in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING))
-        if wanted.load_format == "dummy":
-            checkpoint: Checkpoint = DummyCheckpoint(loading)
-        else:
-            files = find_weights(wanted.model, wanted.revision, wanted.folder, wanted.load_format, downloading)
-            checkpoint = Checkpoint(files, loading)
-        self._weights_id, self._on_trial = checkpoint.fingerprint(), checkpoint
         remedy = "raise --tensor-parallel-size, or stop what else uses the device"
-        specimens = Specimens() if load.self_check else None
-        with memory.explaining_shortage("the weights", remedy):
-            try:
-                ops = devices.open_ops(wanted, self._reporter.set_compiling)
-            except KernelsUnavailable as error:
-                raise _FailedChecks({devices.WHOLE_BACK_END: str(error)}) from None
-            # This process may hold an earlier slice's memory.
-            gc.collect()
-            memory.release(ops.device)
-            self._gpu_free_bytes = memory.wait_for_release(ops.device, load.gpu_free_bytes)
-            memory.check_room(ops.device, load)
-            runner = Runner(wanted, model, checkpoint, ops, specimens)
-            if load.mirror_key:
-                heads, most = runner.decoder.kv_heads, wanted.max_num_batched_tokens
-                self._mirror = CacheMirror(ops, model, heads, most)
-        if wanted.rank == 0:
-            checkpoint.refuse_unread()
+
+        def build(checkpoint: Checkpoint) -> tuple[Runner, Specimens | None]:
+            specimens = Specimens() if load.self_check else None
+            with memory.explaining_shortage("the weights", remedy):
+                runner = self._build_runner(load, model, checkpoint, specimens)
+            if wanted.rank == 0:
+                checkpoint.refuse_unread(takes_images=bool(wanted.image_settings))
+            return runner, specimens
+
+        # In a first load, ranks on other machines digest none of this one's copy, so the rest is begun at once.
+        digests_all = not load.identity.weights_id and 0 < load.local_ranks < wanted.size
+        source = Source(wanted, load.identity, downloading, loading)
+        (runner, specimens), self._weights_id, self._stamps = source.load(build, digests_all)
+        ops = runner.ops
         if isinstance(ops, TunedOps):
             failed = ops.unbuilt
             if specimens and not failed:
@@ -269,6 +277,24 @@ class Rank:
             self._reporter.set_compiling(False)
             if failed:
                 raise _FailedChecks(failed)
+        return runner
+
+    def _build_runner(
+        self, load: pb.Load, model: Architecture, checkpoint: Checkpoint, specimens: Specimens | None
+    ) -> Runner:
+        try:
+            ops = devices.open_ops(load.slice, self._reporter.set_compiling)
+        except KernelsUnavailable as error:
+            raise _FailedChecks({devices.WHOLE_BACK_END: str(error)}) from None
+        # This process may hold an earlier slice's memory.
+        self._mirror = None
+        gc.collect()
+        memory.release(ops.device)
+        self._gpu_free_bytes = memory.wait_for_release(ops.device, load.gpu_free_bytes)
+        memory.check_room(ops.device, load)
+        runner = Runner(load.slice, model, checkpoint, ops, specimens)
+        if load.mirror_key:
+            self._mirror = CacheMirror(ops, model, runner.decoder.kv_heads, load.slice.max_num_batched_tokens)
         return runner
 
     def _size_cache(self, runner: Runner, load: pb.Load) -> None:

@@ -7,8 +7,9 @@ import threading
 import time
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
+from phalanx.errors import ConfigError
 from phalanx.formats.hub import fetch
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.loading import load_model
@@ -117,6 +118,7 @@ def cached(hub, deployment, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", deployment.environment["HF_HUB_CACHE"])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "ENDPOINT", endpoint := deployment.environment["HF_ENDPOINT"])
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
     save_tiny_llama(hub.folder, max_shard_size="600KB")
     paths = [fetch("owner/model", None, path.name) for path in hub.folder.iterdir()]
@@ -133,6 +135,27 @@ def test_a_cached_model_asks_a_troubled_hub_only_once(hub, cached, trouble):
     for folder in (model.folder, "/no/such/folder"):
         assert find_weights(model.name, COMMIT, folder, "auto", print) == sorted(cached.glob("*.safetensors"))
     assert hub.asked == [("HEAD", "/owner/model/resolve/main/config.json")]
+
+
+@pytest.mark.parametrize("stray", ["consolidated.safetensors", "model.fp16.safetensors"])
+def test_a_cache_with_only_another_format_gets_transformers_files(hub, cached, stray):
+    (hub.folder / stray).write_text("Weights in another format.")
+    fetch("owner/model", None, stray)
+    for path in cached.glob("model[-.]*"):
+        if path.name != stray:
+            path.unlink()
+    found = find_weights("owner/model", COMMIT, str(cached), "auto", print)
+    assert [path.name for path in found] == sorted(path.name for path in hub.folder.glob("model-*"))
+
+
+def test_an_adapter_on_the_hub_is_refused(hub, cached):
+    (hub.folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    (hub.folder / "adapter_model.safetensors").write_text("Never read.")
+    with pytest.raises(ConfigError, match=r"PEFT adapter \(adapter_config.json, adapter_model.safetensors\)"):
+        load_model(Config("owner/model"))
+    hub.refusal = 503
+    with pytest.raises(ConfigError, match="PEFT adapter"):
+        load_model(Config("owner/model"))
 
 
 def test_so_does_a_cached_tokenizer(hub, cached, tiny):

@@ -54,6 +54,7 @@ def test_a_wrong_kernel_is_replaced_on_every_rank_and_no_recovery_checks_again(m
     server = serve("1 linear")
     status = server.wait_serving()
     assert (status["epoch"], list(status["fallbacks"])) == (1, ["linear"])
+    assert not status["speculation"]["enabled"]
     assert status["fallbacks"]["linear"].startswith("on rank 1, ")
     assert warnings(server) == list(status["fallbacks"].items())
     assert [entry["event"] for entry in status["timeline"]] == ["fallback", "serving"]

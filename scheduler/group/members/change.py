@@ -11,6 +11,7 @@ from phalanx.scheduler.group.formation import Formation
 from phalanx.scheduler.group.members.roster import Roster, Seats
 from phalanx.scheduler.group.members.seating import filled
 from phalanx.scheduler.group.members.shard_view import ShardView
+from phalanx.scheduler.group.members.verification import ask_to_verify
 from phalanx.scheduler.group.watchdog import Watchdog
 from phalanx.scheduler.model import Model
 
@@ -23,11 +24,16 @@ class Change:
         self.gpus = {shard: gpu for shard, gpu in gpus.items() if shard not in roster.members}
         """Those of the newcomers."""
         self.is_prepared = False
+        self.refusal = ""
+        """Why the change cannot be made, if a shard that it needs could no longer load the weights."""
+        self._config = config
         self._roster = roster
         self._formation = formation
         self._watchdog = Watchdog(config)
         self._loading: list[ShardView] = []
+        self._verifying: list[ShardView] = []
         self._number = 0
+        self._began_at = 0.0
 
     def begin(self, model: Model, epoch: pb.Epoch, number: int, now: float) -> Iterator[Action]:
         members, busy = filled(self.seats), {member.gpu for member in self._roster.members if member.gpu}
@@ -37,13 +43,21 @@ class Change:
             for shard in self.gpus:
                 yield from self._roster.reject(shard, Fault(Cause.MISCONFIGURED, None, str(error)), epoch, now)
             return
-        self._number = number
+        self._number, self._began_at = number, now
         for shard, load in zip(members, loads, strict=True):
             # One that takes over a leaver's GPU must wait for its memory.
             if shard in self.gpus and load.slice.gpu not in busy:
                 shard.gpu, load.ahead = load.slice.gpu, number
                 self._loading.append(shard)
                 yield Send(shard.index, pb.ControlRequest(epoch=epoch, load=load))
+        if model.pin_key and self._formation.placement:
+            # These load only after the old group has dropped its slices, when a refusal could no longer be undone.
+            present = self._roster.members
+            kept = [
+                new for old, new in zip(present, members, strict=False) if old is new and len(present) == len(members)
+            ]
+            self._verifying = [shard for shard in members if shard not in (*kept, *self._loading)]
+            yield from ask_to_verify(self._config, model, self._formation.placement, self._verifying, epoch, number)
 
     def advance(self, epoch: pb.Epoch, now: float) -> Iterator[Action]:
         """A newcomer that is rejected here has cost the group nothing."""
@@ -59,4 +73,11 @@ class Change:
                 faults[shard] = Fault(Cause.MISCONFIGURED, None, detail)
         for shard, fault in faults.items():
             yield from self._roster.reject(shard, fault, epoch, now)
-        self.is_prepared = bool(self._number) and not late and not faults
+        for shard in self._verifying:
+            if (status := shard.beat.worker).verified != self._number:
+                late.append(shard)
+                if now - self._began_at > self._config.start_timeout_s:
+                    self.refusal = f"{shard.address} did not verify its weights within --start-timeout"
+            elif status.files_problem:
+                self.refusal = f"{shard.address} could not load its new slice. {status.files_problem}"
+        self.is_prepared = bool(self._number) and not (late or faults or self.refusal)

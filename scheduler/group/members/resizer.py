@@ -15,6 +15,7 @@ from phalanx.scheduler.group.members.missing import Missing, advise
 from phalanx.scheduler.group.members.roster import Roster, Seats
 from phalanx.scheduler.group.members.seating import Seating, filled
 from phalanx.scheduler.group.members.shard_view import ShardView
+from phalanx.scheduler.group.members.verification import ask_to_verify
 from phalanx.scheduler.model import Model
 
 _STARTING_WAIT_S = 10
@@ -123,6 +124,7 @@ class Resizer:
     def prepare(self, model: Model, epoch: pb.Epoch, grows: bool, now: float) -> Iterator[Action]:
         """Works towards the best group that can be had, until `is_prepared`."""
         roster, change = self._roster, self._change
+        yield from self._pin_on_standbys(model, epoch)
         leavers = [member for member in roster.members if member.is_leaving]
         if not leavers:
             self._leaving_since = None
@@ -137,6 +139,8 @@ class Resizer:
         seats = seating.without_leavers(self.fewest, grows)
         if change and change.seats == seats:
             yield from change.advance(epoch, now)
+            if change.refusal:
+                yield from self._call_off(change, now)
             return
         self._change = None
         if self._awaits_standby(seats, now):
@@ -152,6 +156,23 @@ class Resizer:
                 is_stale = shard.is_up and now - shard.worker_since > _GPU_SEARCH_S
                 if is_stale and not assign_gpus([*roster.members, shard])[-1]:
                     yield from roster.write_off(shard, epoch, now)
+
+    def _pin_on_standbys(self, model: Model, epoch: pb.Epoch) -> Iterator[Action]:
+        for shard in self._roster.standbys if model.pin_key else ():
+            if shard.is_in(pb.PHASE_IDLE, epoch) and shard.pinned_at != shard.worker_since:
+                assert self._formation.placement
+                shard.pinned_at = shard.worker_since
+                yield from ask_to_verify(self._config, model, self._formation.placement, [shard], epoch)
+
+    def _call_off(self, change: Change, now: float) -> Iterator[Action]:
+        """The old group has not paused, and goes on."""
+        self._change = None
+        if change.gpus:
+            yield notes.Misfit(message=f"The group stays as it is: {change.refusal}")
+        for shard in change.gpus:
+            shard.trouble = change.refusal
+            self._roster.holds.strike(shard, now)
+        yield from self.refuse_leavers(change.refusal)
 
     def _awaits_standby(self, seats: Seats, now: float) -> bool:
         """One pause in a moment is better than two, or than a fault."""
@@ -217,8 +238,8 @@ class Resizer:
         self._next, self.is_planned = self._proven, False
 
     def blames_gpu(self, fault: Fault) -> bool:
-        """For a fault while a group formed. No request was running, so a GPU that failed will fail again."""
-        causes = (Cause.DEVICE_ERROR, *[Cause.TIMED_OUT, Cause.EXCEPTION] * self._has_served)
+        """For a fault while a group formed or ran a probe. No user's request ran, so the GPU will fail again."""
+        causes = (Cause.DEVICE_ERROR, *[Cause.TIMED_OUT, Cause.EXCEPTION, Cause.STUCK] * self._has_served)
         can_shrink = self._config.fewest_shards < self._config.tensor_parallel_size
         on_gpu = fault.rank is not None and self._roster.members[fault.rank].gpu
         return bool(can_shrink and on_gpu and fault.cause in causes)

@@ -35,6 +35,8 @@ class ShardView:
     """The last worker whose end is no longer news."""
     warmed_at: float = -1
     """The `worker_since` of the last worker that was sent a Warm."""
+    pinned_at: float = -1
+    """Likewise of the last that was sent a Verify as a standby."""
     gpu: str = ""
     retry_at: float = 0
     well_since: float = 0

@@ -13,6 +13,7 @@ from phalanx.shard.models.foreign import modules
 from phalanx.shard.models.foreign.config import open_config
 from phalanx.shard.models.load_mlp import MlpReader
 from phalanx.shard.models.slicer import Slicer
+from phalanx.shard.models.tying import find_tied
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.matrices import ALIGNMENT
 from phalanx.shard.weights.partition import split
@@ -55,6 +56,16 @@ class Filler:
         self._paths = {module: path for path, module in network.named_modules()}
         self._embedding, self._output = network.get_input_embeddings(), network.get_output_embeddings()
         self._tied_table: Weight | None = None
+        for pattern in network._keys_to_ignore_on_load_unexpected or ():
+            checkpoint.unused += f"|{pattern}"
+        self._table_name, self._head = (self._name(self._paths[m]) for m in (self._embedding, self._output))
+        if model.tied_embeddings and not slicer.matrices.is_packed(self._head):
+            shape = self._output.weight.shape
+            ours = split(shape[0], slicer.size, ALIGNMENT)[slicer.rank]
+            table, head = f"{self._table_name}.weight", f"{self._head}.weight"
+            found = find_tied(checkpoint, table, head, shape, ours, current.ops.dtype)
+            self._table_name, self._head = (name.removesuffix(".weight") for name in found)
+        self._stored[self._paths[self._embedding]] = self._table_name
 
     def fill(self) -> None:
         for module in sorted(self._paths, key=lambda module: module is not self._embedding):
@@ -75,7 +86,7 @@ class Filler:
     def _table(self, path: str, module: nn.Embedding) -> nn.Module:
         slicer, shape = self._slicer, (module.num_embeddings, module.embedding_dim)
         ours = split(shape[0], slicer.size, ALIGNMENT)[slicer.rank]
-        is_shared = self._model.tied_embeddings and self._current.ops.multiplies_tables
+        is_shared = self._head == self._table_name and self._current.ops.multiplies_tables
         table = slicer.matrices.pack_table(self._checkpoint.read(f"{self._name(path)}.weight", shape, ours), is_shared)
         self._tied_table = table if is_shared else None
         return modules.Embedding(self._current, table, ours.start)
@@ -89,7 +100,7 @@ class Filler:
         if is_tied and self._tied_table and bias is None:
             packed = self._tied_table
         else:
-            name = self._name(self._paths[self._embedding]) if is_tied else name
+            name = self._head if is_tied else name
             packed = matrices.pack_whole(matrices.read(name, (rows, columns), ours, range(columns)), bias)
         return modules.Linear(self._current, packed, list(map(len, shares)))
 

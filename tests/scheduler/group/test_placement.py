@@ -6,7 +6,7 @@ from phalanx.errors import ConfigError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group.members.shard_view import ShardView
-from phalanx.scheduler.group.placement import place, plan_loads, size_cache
+from phalanx.scheduler.group.placement import limit_speculation, place, plan_loads, size_cache
 from tests.simulation.world import MODEL, World
 
 
@@ -81,6 +81,26 @@ def test_a_survivor_keeps_its_gpu_though_a_lower_rank_is_new():
 def test_dtype(has_bfloat16, checkpoint, flag, dtype):
     members = [_shard("a"), _shard("b", gpu_bfloat16=has_bfloat16)]
     assert _plan(members, replace(MODEL, checkpoint_dtype=checkpoint), dtype=flag)[0].dtype == dtype
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma3", "gemma3_text", "glm4"])
+@pytest.mark.parametrize(("has_bfloat16", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_a_family_that_overflows_float16_never_gets_it(model_type, has_bfloat16, dtype):
+    members = [_shard("a", gpu_bfloat16=has_bfloat16)]
+    model = replace(MODEL, model_type=model_type, checkpoint_dtype="float16")
+    assert _plan(members, model)[0].dtype == dtype
+    for flag in ("half", "float16", *["bfloat16"] * (not has_bfloat16)):
+        with pytest.raises(ConfigError, match=f"use --dtype {dtype}"):
+            _plan(members, model, dtype=flag)
+
+
+@pytest.mark.parametrize("cause", ["has_inexact_fallback", "uses_transformers", ""])
+@pytest.mark.parametrize("flag", [None, True])
+def test_speculation_turns_off_where_bits_depend_on_the_batch_unless_it_was_asked_for(cause, flag):
+    placement, _ = _plan(members := [_shard(), _shard()], speculation=flag)
+    members[1].beat.worker.MergeFrom(pb.WorkerStatus(**{cause: True} if cause else {}))
+    limited = limit_speculation(Config("fake", speculation=flag), placement, members)
+    assert limited.limits.spare_tokens == (8 if flag or not cause else 0)
 
 
 @pytest.mark.parametrize(

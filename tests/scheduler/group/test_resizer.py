@@ -1,6 +1,7 @@
 """When a group shrinks, grows and lets a shard go. These run in the simulation."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -201,6 +202,39 @@ def test_a_newcomer_that_cannot_load_costs_the_group_nothing(flaw):
     _finish(world.run_for(60), call)
     assert (world.lifecycle.epoch.number, len(world.members)) == (2, 2)
     assert 2 <= host.service.keeper.heartbeat([]).worker_id <= 6
+
+
+def _with_files(**flags):
+    """Shards are asked to verify their weights only if the model has files."""
+    call = _streaming(world := _world(**flags))
+    world.lifecycle.model = replace(world.lifecycle.model, pin_key=b"key")
+    return world, call
+
+
+def test_a_drain_is_refused_before_any_pause_if_a_member_could_not_load_again():
+    world, call = _with_files()
+    world.hosts[0].weights_id = "edited"
+    assert not world.drain(world.hosts[2])
+    world.run_for(1)
+    assert (world.lifecycle.epoch.number, world.members) == (1, world.hosts)
+    assert "host0:1 could not load its new slice. its files have changed" in _complaints(world)[-1]
+    # The one whose files have changed may leave.
+    assert not world.drain(world.hosts[0])
+    _until_size(world, 2)
+    _finish(world, call)
+
+
+def test_a_group_does_not_grow_until_its_members_can_load_again():
+    world, call = _with_files()
+    world.hosts[1].inject("lose_node")
+    _until_size(world, 2)
+    world.hosts[0].weights_id = "edited"
+    world.add_shard()
+    _finish(world.run_for(60), call)
+    assert (world.lifecycle.epoch.number, len(world.members)) == (2, 2)
+    assert 1 <= sum("The group stays as it is" in complaint for complaint in _complaints(world)) <= 4
+    world.hosts[0].weights_id = "weights"
+    _until_size(world, 3)
 
 
 def _with_gpus(count, **flags):

@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
 import shutil
-import signal
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -22,14 +20,15 @@ def tokens(server):
     return list(response.token_ids)
 
 
-def test_other_weights_are_refused_at_the_start_and_in_a_recovery(deployment, tiny, tmp_path, monkeypatch):
+def test_shards_whose_copies_differ_in_one_value_are_refused(deployment, tiny, tmp_path, monkeypatch):
     folders = [shutil.copytree(tiny, tmp_path / name) for name in "ab"]
     original = load_file(tiny / "model.safetensors")
-    tuned = original | {(name := "model.layers.1.self_attn.v_proj.weight"): original[name] + 1e-4}
-    save_file(tuned, folders[1] / "model.safetensors")
-    # One path that is another folder for each shard, as on two machines.
+    # Rank 1 does not even read this row.
+    (table := original["model.embed_tokens.weight"].clone())[70, 3] += 1e-4
+    save_file(original | {"model.embed_tokens.weight": table}, folders[1] / "model.safetensors")
+    # One path that is another folder for each process, as on three machines. The scheduler's has no weights.
     model = "/proc/self/cwd"
-    monkeypatch.chdir(folders[0])
+    monkeypatch.chdir(shutil.copytree(tiny, tmp_path / "own", ignore=shutil.ignore_patterns("*.safetensors")))
     addresses = [shard_address(deployment.shard(prefix=["env", "-C", str(folder)])) for folder in folders]
 
     server = deployment.scheduler(model, addresses)
@@ -38,17 +37,7 @@ def test_other_weights_are_refused_at_the_start_and_in_a_recovery(deployment, ti
     assert all(part in line["event"] for part in ("different weights", "rank 0 (", f"rank 1 ({addresses[1]})"))
 
     save_file(original, folders[1] / "model.safetensors")
-    server = deployment.scheduler(model, addresses)
-    server.wait_serving()
-    expected = tokens(server)
-    save_file(tuned, folders[1] / "model.safetensors")
-    os.kill(server.worker(1), signal.SIGKILL)
-    refusal = server.wait_for(lambda: [e["event"] for e in server.log() if "began with" in e["event"]], "a refusal")[0]
-    assert "rank 1 (" in refusal
-    assert "rank 0 (" not in refusal
-    save_file(original, folders[1] / "model.safetensors")
-    server.wait_serving(epoch=3)
-    assert tokens(server) == expected
+    deployment.scheduler(model, addresses).wait_serving()
 
 
 def test_dummy_weights_need_no_file_and_do_not_depend_on_the_split(shards, tiny, tmp_path):

@@ -52,14 +52,14 @@ NAMES = ["model.safetensors", "model{}.safetensors", "pytorch_model.bin", "pytor
 
 
 @pytest.mark.parametrize("name", [*NAMES, "gptq_model-4bit-128g.safetensors", "awq{}.safetensors", "awq_w4.pt"])
-def test_each_layout_gives_the_same_slices_and_fingerprint(tmp_path, monkeypatch, name):
+def test_each_layout_gives_the_same_slices_and_digest(tmp_path, monkeypatch, name):
     monkeypatch.setattr("phalanx.shard.weights.checkpoint._WINDOW_BYTES", 3000)
     save(tmp_path, name)
     (tmp_path / "training_args.bin").write_text("not weights")
     assert_holds(open_folder(tmp_path), tensors())
     (plain := tmp_path / "plain").mkdir()
     save(plain, "model.safetensors")
-    assert open_folder(tmp_path).fingerprint() == open_folder(plain).fingerprint()
+    assert open_folder(tmp_path).digest() == open_folder(plain).digest()
 
 
 @pytest.mark.parametrize("form", ["archive", "before 1.6", "compressed"])
@@ -74,7 +74,7 @@ def test_a_bin_whose_tensors_share_storage(tmp_path, form):
             for entry in entries.items():
                 archive.writestr(*entry)
     assert_holds(open_folder(tmp_path), content)
-    assert open_folder(tmp_path).fingerprint() != Checkpoint([], quiet).fingerprint()
+    assert open_folder(tmp_path).digest() != Checkpoint([], quiet).digest()
 
 
 def test_safetensors_with_an_unaligned_header(tmp_path):
@@ -142,11 +142,38 @@ def test_two_files_that_could_each_be_the_model(tmp_path):
         open_folder(tmp_path)
 
 
+def test_the_config_can_name_the_file(tmp_path):
+    save(tmp_path, "model.safetensors")
+    save(tmp_path, "tuned.safetensors")
+    folder = str(tmp_path)
+    assert find_weights(folder, "", folder, "auto", quiet, "tuned.safetensors") == [tmp_path / "tuned.safetensors"]
+    for name, cause in (("gone.safetensors", "has no gone"), ("../tuned.safetensors", "in the model's folder")):
+        with pytest.raises(ConfigError, match=cause):
+            find_weights(folder, "", folder, "auto", quiet, name)
+
+
+def test_mistrals_own_format_is_not_taken_for_transformers(tmp_path):
+    save(tmp_path, "consolidated.safetensors")
+    with pytest.raises(ConfigError, match=r"consolidated\.safetensors is in its maker's own format"):
+        open_folder(tmp_path)
+
+
+def test_two_files_that_disagree_on_a_tensor(tmp_path):
+    save(tmp_path, "a.safetensors")
+    save(tmp_path, "b.safetensors", content := tensors())
+    paths = sorted(tmp_path.iterdir())
+    assert_holds(Checkpoint(paths, quiet), content)
+    content["a.weight"][40, 7] += 1
+    save(tmp_path, "b.safetensors", content)
+    with pytest.raises(ConfigError, match=r"hold different values of a\.weight"):
+        Checkpoint(paths, quiet)
+
+
 def test_a_file_that_changes_while_it_is_read(tmp_path):
     save(tmp_path, "model.safetensors")
     checkpoint = open_folder(tmp_path)
     os.truncate(tmp_path / "model.safetensors", 500)
-    with pytest.raises(ConfigError, match="changed while"):
+    with pytest.raises(ConfigError, match="cut short while"):
         checkpoint.read("a.weight", (96, 200))
 
 
@@ -157,7 +184,11 @@ def test_a_file_that_changes_while_it_is_read(tmp_path):
         ("h.0.attn.bias", torch.ones(1, 1, 4, 4), True),
         ("h.0.attn.masked_bias", torch.tensor(-1e4), True),
         ("a.bias", torch.zeros(96), True),
-        ("lm_head.weight", tensors()["a.weight"].bfloat16(), True),
+        ("model.embeddings.position_ids", torch.arange(8), True),
+        ("mtp.layers.0.mlp.up_proj.weight", tensors()["a.weight"], True),
+        ("score.weight", torch.ones(1, 96), True),
+        ("model.vision_tower.patch_embedding.weight", torch.ones(4, 4), True),
+        ("base_model.model.model.layers.0.mlp.up_proj.lora_A.weight", torch.ones(4, 96), False),
         ("lm_head.weight", -tensors()["a.weight"], False),
         ("h.0.attn.c_attn.bias", torch.eye(96)[95], False),
         ("model.layers.0.self_attn.q_norm.weight", torch.ones(16), False),
@@ -172,14 +203,6 @@ def test_a_tensor_that_nothing_read(tmp_path, name, value, is_harmless):
     else:
         with pytest.raises(ConfigError, match=f"has {re.escape(name)}, which"):
             checkpoint.refuse_unread()
-
-
-@pytest.mark.parametrize("name", tensors())
-def test_the_fingerprint_sees_a_small_update_to_one_tensor(tmp_path, name):
-    save(tmp_path, "model.safetensors")
-    before = open_folder(tmp_path).fingerprint()
-    save(tmp_path, "model.safetensors", tensors() | {name: tensors()[name] + 1e-3})
-    assert open_folder(tmp_path).fingerprint() != before
 
 
 def test_dummy_slices_are_parts_of_one_tensor():

@@ -55,6 +55,8 @@ x-scheduler: &scheduler
     PHALANX_MODEL: ${PHALANX_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     PHALANX_API_KEY:
     VLLM_API_KEY:
+    # With no key, a web page must not reach the published port under a name of its own.
+    PHALANX_ALLOWED_HOSTS: ${PHALANX_ALLOWED_HOSTS:-haproxy scheduler-a scheduler-b host.docker.internal}
     PHALANX_DEVICE: cpu
     PHALANX_MIN_SHARDS: ${PHALANX_MIN_SHARDS:-1}
     PHALANX_HOST: 0.0.0.0
@@ -116,8 +118,14 @@ services:
     <<: *service
     profiles: [monitoring]
     image: docker.io/prom/prometheus:v3.5.0
-    # Prometheus takes one key, and not from the environment.
-    entrypoint: [sh, -c, 'echo "$${PHALANX_API_KEY%% *}" > /tmp/api-key; exec prometheus "$$@"', prometheus]
+    # Prometheus takes one key, and not from the environment. It gets the one named `monitoring`, or else the first.
+    entrypoint:
+      - sh
+      - -fc
+      - |
+        for key in $${PHALANX_API_KEY##*monitoring: }; do case $$key in *:) ;; *) break ;; esac; done
+        echo "$$key" > /tmp/api-key; exec prometheus "$$@"
+      - prometheus
     command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
     environment: {PHALANX_API_KEY: "${PHALANX_API_KEY:-${VLLM_API_KEY:-}}"}
     volumes: ["./monitoring:/etc/prometheus:ro,z", "prometheus:/prometheus"]

@@ -10,7 +10,8 @@ import grpc
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from phalanx.bench.deployment import Deployment, wait_for
+from phalanx.bench.deployment import SHARD_SECRET, Deployment, wait_for
+from phalanx.net.shard_identity import NAME_OPTION, derive_identity
 
 
 def phalanx(*arguments, **options):
@@ -54,8 +55,12 @@ class Shards:
         return [line for shard in self._started for line in shard.complaints()]
 
 
-def grpc_health(address, service=""):
-    with grpc.insecure_channel(address) as channel:
+def channel_to_shard(address, secret=SHARD_SECRET):
+    return grpc.secure_channel(address, derive_identity(secret).channel_credentials(), [NAME_OPTION])
+
+
+def grpc_health(address, service="", connect=grpc.insecure_channel):
+    with connect(address) as channel:
         reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=20)
     return health_pb2.HealthCheckResponse.ServingStatus.Name(reply.status)
 

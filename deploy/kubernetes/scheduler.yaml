@@ -56,9 +56,8 @@ spec:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
             - {name: HOME, value: /tmp}
             - {name: PHALANX_SHARD_SECRET_FILE, value: /run/phalanx/shard-secret}
-            - name: PHALANX_API_KEY
-              valueFrom:
-                secretKeyRef: {name: phalanx, key: api-key, optional: true}
+            # A file, so that a key is revoked without a restart.
+            - {name: PHALANX_API_KEY_FILE, value: /run/phalanx/api-key}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: phalanx, key: hf-token, optional: true}
@@ -99,7 +98,7 @@ spec:
         - name: secret
           secret:
             secretName: phalanx
-            items: [{key: shard-secret, path: shard-secret}]
+            items: [{key: shard-secret, path: shard-secret}, {key: api-key, path: api-key}]
         - {name: models, emptyDir: {}}
         - {name: crashes, emptyDir: {}}
         - {name: tmp, emptyDir: {}}

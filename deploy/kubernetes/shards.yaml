@@ -54,20 +54,21 @@ items:
               lifecycle:
                 preStop:
                   sleep: {seconds: 80}
+              # A shard's port has TLS, which a kubelet's gRPC probes lack.
               startupProbe:
-                grpc: {port: 50061, service: liveness}
+                tcpSocket: {port: 50061}
                 periodSeconds: 2
                 timeoutSeconds: 2
                 failureThreshold: 60
               # This decides only whether the shard's name resolves, which it must while a worker is being replaced.
               # Whether the replica can serve shows in the scheduler's readiness.
               readinessProbe:
-                grpc: {port: 50061, service: liveness}
+                tcpSocket: {port: 50061}
                 periodSeconds: 2
                 timeoutSeconds: 2
               # Only for the service: it replaces a dead or stuck worker itself.
               livenessProbe:
-                grpc: {port: 50061, service: liveness}
+                exec: {command: [phalanx, health, --live, "--address=127.0.0.1:50061"]}
                 periodSeconds: 5
                 timeoutSeconds: 5
                 failureThreshold: 3

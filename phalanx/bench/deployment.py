@@ -26,7 +26,7 @@ from phalanx.net.status import read_status
 T = TypeVar("T")
 
 _MARKER = "_PHALANX_DEPLOYMENT"
-_SHARD_SECRET = secrets.token_hex(16)
+SHARD_SECRET = secrets.token_hex(16)
 _SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -175,7 +175,7 @@ class Deployment:
             "TMPDIR": str(self._scratch),
             "PHALANX_CRASH_DIR": str(self.crash_dir),
             "PHALANX_LOG_LEVEL": "debug",
-            "PHALANX_SHARD_SECRET": _SHARD_SECRET,
+            "PHALANX_SHARD_SECRET": SHARD_SECRET,
             "PHALANX_PORT": "0",
             "PHALANX_GRPC_PORT": "0",
         }

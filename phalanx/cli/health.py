@@ -18,6 +18,7 @@ class HealthFlags:
     address: str = flag(
         "127.0.0.1:50051", "the HOST:PORT of a scheduler's gRPC or of a shard, or http://HOST:PORT for a --health-port"
     )
+    shard_secret: str | None = flag(None, "needed to probe a shard that has one", secret=True)
     live: bool = flag(False, "ask only whether the process answers, and not whether it is ready")
 
 
@@ -27,28 +28,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     flags = HealthFlags(**read_flags(HealthFlags, arguments))
-    probe = _probe_http if "://" in flags.address else _probe_grpc
-    healthy = probe(flags.address, flags.live)
+    if "://" in flags.address:
+        healthy = _probe_http(flags.address, flags.live)
+    else:
+        healthy = _probe_grpc(flags.address, flags.live, flags.shard_secret)
     print(f"{flags.address} is {'' if healthy else 'not '}{'live' if flags.live else 'ready'}")
     return 0 if healthy else 1
 
 
-def _probe_grpc(address: str, live: bool) -> bool:
+def _probe_grpc(address: str, live: bool, secret: str | None) -> bool:
+    """A scheduler's container has the secret too, and deriving a key is slow. So plain gRPC is tried first."""
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+    target, options = join_address(*split_address(address)), [("grpc.enable_http_proxy", 0)]
     request = health_pb2.HealthCheckRequest(service="liveness" if live else "")
-    with grpc.insecure_channel(join_address(*split_address(address)), [("grpc.enable_http_proxy", 0)]) as channel:
-        try:
-            reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=_TIMEOUT_S)
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise _silent(address) from None
-            reason = " ".join((error.details() or error.code().name).split())
-            raise UnavailableError(
-                f"Cannot probe {address}: {reason}. With TLS, give http://HOST:PORT of --health-port."
-            ) from None
-    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+
+    def ask(channel: grpc.Channel) -> bool | str:
+        """Or why there was no answer."""
+        with channel:
+            try:
+                reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=_TIMEOUT_S)
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise _silent(address) from None
+                return " ".join((error.details() or error.code().name).split())
+        return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+
+    answer = ask(grpc.insecure_channel(target, options))
+    if isinstance(answer, str) and secret and "Connection refused" not in answer:
+        from phalanx.net.shard_identity import NAME_OPTION, derive_identity
+
+        credentials = derive_identity(secret).channel_credentials()
+        answer = ask(grpc.secure_channel(target, credentials, [*options, NAME_OPTION]))
+    if isinstance(answer, str):
+        raise UnavailableError(
+            f"Cannot probe {address}: {answer}. A shard needs its own --shard-secret. For a scheduler with TLS, give "
+            "http://HOST:PORT of --health-port."
+        )
+    return answer
 
 
 def _probe_http(url: str, live: bool) -> bool:

@@ -35,6 +35,7 @@ def _render(status: dict[str, Any]) -> str:
         f"{status['model']}{device}: {status['state']}, epoch {status['epoch']}",
         f"{requests['running']} running, {requests['waiting']} waiting; "
         f"{blocks['used']:,} of {blocks['total']:,} KV blocks in use",
+        *([f"Weights {status['weights_id']}"] if status.get("weights_id") else []),
         "",
         *render_shards(status),
     ]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,7 +62,7 @@ class Rules:
     """Who may call a server, and for how long they may keep it waiting."""
 
     max_connections: int
-    keys: ApiKeys | Sequence[str] = field(default_factory=ApiKeys)
+    keys: ApiKeys = field(default_factory=ApiKeys)
     credentials: grpc.ServerCredentials | None = None
     pages: PageGuard | None = None
     open_reflection: bool = False
@@ -75,7 +75,7 @@ class _Gate(grpc.aio.ServerInterceptor):
 
     def __init__(self, server: "Server", rules: Rules, connections: Connections) -> None:
         self._server = server
-        self._keys = rules.keys if isinstance(rules.keys, ApiKeys) else ApiKeys(rules.keys)
+        self._keys = rules.keys
         self._pages = rules.pages
         self._connections = connections
         self._open = (f"/{health.SERVICE_NAME}/", _VLLM_HEALTH, *["/grpc.reflection."] * rules.open_reflection)

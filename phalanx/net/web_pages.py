@@ -23,21 +23,23 @@ class PageGuard:
     def check(self, origin: str | None, host: str | None) -> None:
         """Takes the two headers, either of which may be missing."""
         name = _name_in(host or "")
-        if host and (self.is_on_loopback or self.hosts) and not self._is_ours(name):
+        # Nobody can point an IP address elsewhere, as they can a name.
+        is_ours = self._is_known(name) or bool(_as_ip(name) and not self.is_on_loopback)
+        if host and (self.is_on_loopback or self.hosts) and not is_ours:
             raise ForbiddenError(
                 f"This server has no API key, so it does not answer to the name {host[:200]!r}; add the name to "
                 "--allowed-hosts, or set --api-key."
             )
         if origin is None or origin in self.origins or "*" in self.origins:
             return
-        # The server's own pages. Nobody can point an IP address elsewhere, as they can a name.
-        if not (origin.partition("://")[2].lower() == (host or "?").lower() and (self._is_ours(name) or _as_ip(name))):
+        is_own_page = is_ours and origin.partition("://")[2].lower() == (host or "?").lower()
+        if not is_own_page:
             raise ForbiddenError(
                 f"This server has no API key, so it refuses web pages from {origin[:200]!r}; add that origin to "
                 "--allowed-origins, or set --api-key."
             )
 
-    def _is_ours(self, name: str) -> bool:
+    def _is_known(self, name: str) -> bool:
         if "*" in self.hosts:
             return True
         is_loopback = (

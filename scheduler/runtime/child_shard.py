@@ -24,9 +24,10 @@ class ChildShard(Endpoint):
     is_remote = False
 
     def __init__(self, config: Config) -> None:
-        # Any user of this machine can reach a loopback port.
-        self._secret = secrets.token_hex(16)
-        super().__init__("", self._secret)
+        super().__init__("", None)
+        # Any user of this machine can reach a loopback port, but only root can read its traffic, so a key is enough.
+        self._key = secrets.token_hex(16)
+        self.metadata = [("authorization", f"Bearer {self._key}")]
         self._config = config
         self._child: Child | None = None
         self._wire: socket.socket | None = None
@@ -34,7 +35,7 @@ class ChildShard(Endpoint):
     async def open(self) -> None:
         self._wire, theirs = socket.socketpair()
         with theirs:
-            self._wire.send(self._secret.encode())
+            self._wire.send(self._key.encode())
             arguments = [str(theirs.fileno()), self._config.log_level]
             self._child = Child("phalanx.shard.service.service", arguments, [theirs.fileno()])
         self._wire.setblocking(False)

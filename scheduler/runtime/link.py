@@ -8,6 +8,13 @@ from typing import Any
 import grpc
 
 from phalanx import __version__
+from phalanx.net.shard_identity import (
+    ShardIdentity,
+    derive_identity,
+    explain_handshake,
+    explain_plain_failure,
+    shard_channel,
+)
 from phalanx.protos import CHANNEL_OPTIONS, RUN_ID_KEY, shard_pb2_grpc
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
@@ -19,7 +26,7 @@ _REFUSALS = {
     grpc.StatusCode.ALREADY_EXISTS: None,
     grpc.StatusCode.FAILED_PRECONDITION: None,
     grpc.StatusCode.UNIMPLEMENTED: "it is not a Phalanx shard",
-    grpc.StatusCode.UNAUTHENTICATED: "its secret differs; give both the same --shard-secret",
+    grpc.StatusCode.UNAUTHENTICATED: "it is not a shard that was started with `phalanx shard`",
 }
 _RETRY_S = 0.1
 # Probing the bandwidth sets off a ping, and timers, for every heartbeat. Only small messages come this way.
@@ -33,10 +40,20 @@ class Endpoint:
 
     def __init__(self, address: str, secret: str | None) -> None:
         self.address = address
-        self.metadata = [("authorization", f"Bearer {secret}")] if secret else []
+        self.identity: ShardIdentity | None = None
+        self.metadata: list[tuple[str, str]] = []
+        self._shard_secret = secret
 
     async def open(self) -> None:
         """Returns once `address` is worth trying."""
+        if self._shard_secret and not self.identity:
+            self.identity = await asyncio.to_thread(derive_identity, self._shard_secret)
+
+    async def explain(self, details: str) -> str | None:
+        """Why a connection failed with this message of gRPC's, if another try cannot help."""
+        if not self.is_remote:
+            return None
+        return explain_handshake(details) if self.identity else await explain_plain_failure(self.address)
 
     async def watch(self) -> tuple[Cause, str]:
         """Returns if the shard is known, without the network, to have failed."""
@@ -94,7 +111,7 @@ class Link:
         address, patience_s = self._endpoint.address, 1.0
         while True:
             try:
-                async with grpc.aio.insecure_channel(address, _OPTIONS) as channel:
+                async with shard_channel(address, self._endpoint.identity, _OPTIONS) as channel:
                     await self._stream(channel, patience_s if self._endpoint.is_remote else None)
                 reason = "it closed its stream"
             except TimeoutError:
@@ -104,6 +121,8 @@ class Link:
                     why = _REFUSALS[error.code()] or error.details()
                     return Cause.REFUSED, f"{address} refuses this scheduler: {why}"
                 reason = error.details() or error.code().name
+                if not self._attached and (why := await self._endpoint.explain(reason)):
+                    return Cause.REFUSED, f"{address} refuses this scheduler: {why}"
             if self._attached:
                 return Cause.DISCONNECTED, f"the connection to {address} broke ({reason})"
             await asyncio.sleep(_RETRY_S)

@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 import trustme
 
-from phalanx.bench.deployment import Deployment
+from phalanx.bench.deployment import SHARD_SECRET, Deployment
 from tests.commands import phalanx
 
 
@@ -61,7 +61,10 @@ def test_a_scheduler_with_mutual_tls_is_probed_on_its_health_port(tiny, shards, 
         url = f"http://{server.address('health')}"
         server.wait_for(lambda: answers(f"{url}/health"), "readiness")
         assert health(url) == (0, f"{url} is ready")
-        assert health(shard) == (0, f"{shard} is ready")
+        assert health(shard, "--shard-secret", SHARD_SECRET) == (0, f"{shard} is ready")
+        for flags in ((), ("--shard-secret", "another")):
+            code, line = health(shard, *flags)
+            assert code == 1 and "--shard-secret" in line
         code, line = health(server.address("grpc"))
         assert code == 1 and "--health-port" in line
         server.popen.terminate()

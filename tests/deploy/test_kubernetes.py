@@ -1,8 +1,11 @@
 """No cluster runs here. The manifests are checked against the schemas, each other, and the real programs."""
 
+import asyncio
+import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -19,13 +22,14 @@ from phalanx.host.flags import flag_fields, variable_name
 from phalanx.net.addresses import split_address
 from phalanx.scheduler.config import Config
 from phalanx.shard.service import service
-from tests.commands import grpc_health, shard_address
+from tests.commands import grpc_health, phalanx, shard_address
 from tests.deploy.images import ROOT, last, variables
 
 yaml = pytest.importorskip("yaml")
 
 FOLDER = ROOT / "deploy/kubernetes"
 OLDEST_KUBERNETES = "1.30"
+PROBES = ("startup", "readiness", "liveness")
 SECRET = {"shard-secret": "between-us", "api-key": "for-clients", "hf-token": "for-the-hub"}
 KUSTOMIZATION = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())
 OBJECTS = [
@@ -72,9 +76,24 @@ class Pod:
         paths = {name: f"{folder}{value}" for name, value in environment.items() if value.startswith("/")}
         return arguments, environment | paths
 
-    def probes(self, address):
-        kinds = ("startup", "readiness", "liveness")
-        return [grpc_health(address, self.container[f"{kind}Probe"]["grpc"].get("service", "")) for kind in kinds]
+    def probes(self, address, folder=None):
+        return [self._probe(self.container[f"{kind}Probe"], address, folder) for kind in PROBES]
+
+    def _probe(self, probe, address, folder):
+        if "grpc" in probe:
+            return grpc_health(address, probe["grpc"].get("service", ""))
+        if "tcpSocket" in probe:
+            socket.create_connection(split_address(address), timeout=20).close()
+            return "SERVING"
+        _, *arguments = probe["exec"]["command"]
+        result = phalanx(*arguments, f"--address={address}", env=os.environ | self.launch(folder)[1])
+        return result.stderr or "NOT_SERVING" if result.returncode else "SERVING"
+
+
+def port_of(probe):
+    if "exec" in probe:
+        return split_address(probe["exec"]["command"][-1].removeprefix("--address="))[1]
+    return (probe.get("grpc") or probe["tcpSocket"])["port"]
 
 
 PODS = [Pod(name, index, spec) for name, spec in of_kind("StatefulSet").items() for index in range(spec["replicas"])]
@@ -91,8 +110,8 @@ def parse(monkeypatch, tmp_path):
     """Runs a pod's command line up to where it would start serving."""
     seen = {}
 
-    async def serve_shard(listen, secret, _, drain_timeout_s):
-        seen.update(listen=listen, secret=secret)
+    async def serve_shard(listen, _key, _level, drain_timeout_s, identity):
+        seen.update(listen=listen, identity=identity)
 
     monkeypatch.setattr(logs, "configure", lambda _: None)
     monkeypatch.setattr(service, "serve", serve_shard)
@@ -140,7 +159,8 @@ def test_each_scheduler_names_its_own_shards_and_has_their_secret(parse):
         for endpoint in parsed.shards:
             shard = names.pop(endpoint.address)
             assert shard.ordinal == scheduler.ordinal
-            assert endpoint.metadata == [("authorization", f"Bearer {parse(shard).secret}")]
+            asyncio.run(endpoint.open())
+            assert endpoint.identity and endpoint.identity == parse(shard).identity
     assert not names
 
 
@@ -153,7 +173,7 @@ def test_ports_probes_and_variables_are_those_of_the_program(pod, parse):
         host, port = split_address(parsed.listen)
         ports = {"grpc": port}
     assert (host, ports) == ("0.0.0.0", pod.ports)
-    assert {value["grpc"]["port"] for key, value in pod.container.items() if key.endswith("Probe")} == {ports["grpc"]}
+    assert {port_of(pod.container[f"{kind}Probe"]) for kind in PROBES} == {ports["grpc"]}
 
     flags = [
         field for config in ((Config, Remote) if pod in SCHEDULERS else [ShardFlags]) for field in flag_fields(config)
@@ -217,7 +237,7 @@ def test_the_probes_follow_real_processes(tiny):
         shard = start(Process, SHARDS[0], "--listen=127.0.0.1:0")
         address = shard_address(shard)
         # Its worker is still importing torch, and its name must resolve all the same.
-        assert SHARDS[0].probes(address) == up
+        assert SHARDS[0].probes(address, deployment.folder) == up
 
         shard.popen.send_signal(signal.SIGSTOP)
         local = ("--host=127.0.0.1", "--port=0", "--grpc-port=0", f"--shards={address}", "--device=cpu")
@@ -228,6 +248,7 @@ def test_the_probes_follow_real_processes(tiny):
 
         scheduler.popen.terminate()
         scheduler.wait_for(lambda: SCHEDULERS[0].probes(scheduler.address("grpc")) == not_ready, "the drain")
+        scheduler.api_key = SECRET["api-key"]
         with scheduler.client() as client:
             assert re.fullmatch("[a-c]{4}", client.generate("Hello", max_tokens=8, regex="[a-c]{4}").text)
-        assert SHARDS[0].probes(address) == up
+        assert SHARDS[0].probes(address, deployment.folder) == up

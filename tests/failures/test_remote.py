@@ -10,13 +10,9 @@ from phalanx.bench.deployment import reserve_port
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
 from phalanx.protos import shard_pb2 as pb
 from phalanx.protos.shard_pb2_grpc import ShardServiceStub
-from tests.commands import shard_address
+from tests.commands import channel_to_shard, shard_address
 
 CALLS = varied_calls(5, max_tokens=200)
-
-
-def with_secret(deployment):
-    return [("authorization", f"Bearer {deployment.environment['PHALANX_SHARD_SECRET']}")]
 
 
 def test_a_shard_has_one_scheduler_at_a_time_and_outlives_it(deployment, tiny):
@@ -29,8 +25,8 @@ def test_a_shard_has_one_scheduler_at_a_time_and_outlives_it(deployment, tiny):
     intruder = deployment.scheduler(tiny, addresses)
     assert intruder.wait() == 1
     assert "another scheduler is using it" in intruder.complaints()[0]["event"]
-    with grpc.insecure_channel(addresses[0]) as channel, pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
-        next(ShardServiceStub(channel).Step(iter([pb.StepRequest()]), metadata=with_secret(deployment)))
+    with channel_to_shard(addresses[0]) as channel, pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
+        next(ShardServiceStub(channel).Step(iter([pb.StepRequest()])))
     assert (first.status()["epoch"], first.complaints()) == (1, [])
 
     stuck = deployment.inject("hang", 1)
@@ -57,8 +53,8 @@ def test_a_shard_has_one_scheduler_at_a_time_and_outlives_it(deployment, tiny):
 
 def test_a_shard_of_another_version_is_refused(deployment):
     attach = pb.ControlRequest(epoch={"run_id": "run"}, attach={"version": "0.0.0", "heartbeat_interval_s": 1})
-    with grpc.insecure_channel(shard_address(deployment.shard())) as channel, pytest.raises(grpc.RpcError) as caught:
-        next(ShardServiceStub(channel).Control(iter([attach]), metadata=with_secret(deployment)))
+    with channel_to_shard(shard_address(deployment.shard())) as channel, pytest.raises(grpc.RpcError) as caught:
+        next(ShardServiceStub(channel).Control(iter([attach])))
     assert caught.value.code() == grpc.StatusCode.FAILED_PRECONDITION
     assert "the scheduler 0.0.0" in caught.value.details()
 

@@ -92,6 +92,15 @@ def test_a_switch_takes_only_true_or_false():
         config("m --enforce-eager=flase")
 
 
+@pytest.mark.parametrize(
+    "words",
+    ["--no-port 5", "--no_port=5", "--no-api-key a", "--no-block-size 16", "--no-kv-cache-memory 1", "--no-seed"],
+)
+def test_a_flag_that_takes_a_value_cannot_be_negated(words):
+    with pytest.raises(ConfigError, match=r"There is no flag --no-.* takes a value"):
+        config(f"m {words}")
+
+
 def test_no_flag_is_both_ours_and_in_the_table():
     ours = {flag_name(field)[2:].replace("-", "_") for field in flag_fields(Config)}
     assert not ours & {*RULES, *OTHER_NAMES} and ours.issuperset(OTHER_NAMES.values())

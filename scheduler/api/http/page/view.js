@@ -63,7 +63,9 @@ function drawRun(run) {
   setText("model", status.model);
   const replaced = Object.keys(status.fallbacks).join(", ");
   const kernels = replaced && `safe paths for ${replaced}`;
-  setText("about", joined(status.device, status.dtype, kernels, `version ${status.version}`, `run ${status.run_id}`));
+  const weights = status.weights_id && `weights ${status.weights_id}`;
+  const ids = [weights, `version ${status.version}`, `run ${status.run_id}`];
+  setText("about", joined(status.device, status.dtype, kernels, ...ids));
   setText("rate", latest?.time === Date.parse(status.time) ? number(latest.rate) : "–");
   setText("generated", `${number(status.generated_tokens)} since launch`);
   setText("running", number(status.requests.running));

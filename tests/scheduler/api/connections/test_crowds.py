@@ -18,7 +18,7 @@ from phalanx.errors import OverloadedError
 from phalanx.net.addresses import split_address
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos.inference_pb2_grpc import InferenceServiceStub
-from tests.commands import UP, grpc_health, liveness, phalanx, shard_address
+from tests.commands import UP, channel_to_shard, grpc_health, liveness, phalanx, shard_address
 from tests.scheduler.api.http.calls import COMPLETIONS, ask, begin, connect, refusal, response_on, wait_for_requests
 
 KEY, FILES, CROWD, QUEUE = "from-vllm", 1024, 1068, 1000
@@ -62,9 +62,9 @@ def paused(server):
         worker.resume()
 
 
-def answers(address):
+def answers(address, connect=grpc.insecure_channel):
     with contextlib.suppress(grpc.RpcError):
-        return grpc_health(address, "liveness")
+        return grpc_health(address, "liveness", connect)
 
 
 def counted(server, api):
@@ -126,9 +126,10 @@ def test_requests_cannot_fill_the_http_port(server):
 
 def test_a_shard_has_room_for_its_scheduler(server, deployment):
     address = shard_address(shard := deployment.shard(prefix=LIMITED))
-    with crowd(address, HTTP2_GREETING):
+    # Each has begun a TLS handshake, and never finishes it.
+    with crowd(address, b"\x16\x03"):
         shard.logged(event="Closing idle gRPC connections to make room")
-        wait_for(lambda: answers(address), "room on the port", 8, every_s=0.2)
+        wait_for(lambda: answers(address, channel_to_shard), "room on the port", 8, every_s=0.2)
         assert FILES / 2 < psutil.Process(shard.pid).num_fds() < FILES - 64
 
 

@@ -111,7 +111,7 @@ class _Gate(grpc.aio.ServerInterceptor):
             if not (is_open or method.startswith("/grpc.reflection.")):
                 await self._server.before_call()
             if not handler.request_streaming:
-                request = await (self._open_arrivals if is_open else self._arrivals).read(context)
+                request = await (self._open_arrivals if is_open else self._arrivals).read(context, tenant or "")
             if proofs:
                 await proofs.check(method, request, context)
         except errors.PhalanxError as error:

@@ -6,6 +6,7 @@ import secrets
 import string
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote
 
@@ -110,6 +111,14 @@ class CallRecord:
         return sorted({timing.finish_reason for timing in self.timings} - {""})
 
 
+_current: ContextVar[CallRecord | None] = ContextVar("call", default=None)
+
+
+def current_tenant() -> str:
+    """Of the call that this task works for."""
+    return record.tenant if (record := _current.get()) else ""
+
+
 class CallLog:
     def __init__(self, config: Config, counters: Counters) -> None:
         self.trace: Callable[[CallRecord], None] | None = None
@@ -122,7 +131,7 @@ class CallLog:
     def open(self, api: str, route: str, headers: Iterable[tuple[str, Any]], generates: bool) -> Iterator[CallRecord]:
         """A request that does not generate has its id, and is logged if the server fails it, but is not counted."""
         record = CallRecord(api, route, headers)
-        outer = logs.request_id.set(record.short_id)
+        outer, outer_call = logs.request_id.set(record.short_id), _current.set(record)
         self._counters.open_requests += generates
         try:
             yield record
@@ -139,6 +148,7 @@ class CallLog:
                 if self.trace:
                     self.trace(record)
             logs.request_id.reset(outer)
+            _current.reset(outer_call)
 
     def _count(self, record: CallRecord) -> None:
         counters = self._counters

@@ -1,9 +1,12 @@
 """What compose makes of each file."""
 
+import os
 import re
 import shutil
+import subprocess
 
 import pytest
+import yaml
 
 from tests.deploy.compose_stack import DEPLOY, PATH, read_compose
 
@@ -56,3 +59,13 @@ def test_settings_reach_the_schedulers(name, tmp_path):
     schedulers = [service for service in services if (service.get("command") or [""])[0] in ("scheduler", "serve")]
     assert schedulers
     assert all(settings.items() <= scheduler["environment"].items() for scheduler in schedulers)
+
+
+@pytest.mark.parametrize(
+    ("keys", "chosen"), [("", ""), ("* b", "*"), ("alice: a bob: b", "a"), ("alice: a monitoring: m bob: b", "m")]
+)
+def test_prometheus_is_given_the_key_that_sees_every_tenant(tmp_path, keys, chosen):
+    shell, flags, script, _ = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["prometheus"]["entrypoint"]
+    script = script.replace("$$", "$").replace("/tmp/api-key", "key").replace("exec prometheus", "true")
+    subprocess.run([shell, flags, script], cwd=tmp_path, env=os.environ | {"PHALANX_API_KEY": keys}, check=True)
+    assert (tmp_path / "key").read_text() == f"{chosen}\n"

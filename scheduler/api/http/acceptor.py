@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ Serve = Callable[[socket.socket], Coroutine[Any, Any, None]]
 _CLOSING = 16
 """Places for connections that are being closed, and still have their descriptors."""
 _FOR_PROBES = 32
+_HELD_PER_FREE = 7
+"""A tenant may hold this many places for each that is free, so it always leaves some for the next tenant."""
 _ACCEPTS_A_TURN = 4
 """Few, so that a connection has the turns to be read before those behind it push it out."""
 _GRACE_S = 0.25
@@ -48,6 +50,8 @@ class Acceptor:
         self._open: set[asyncio.Task[None]] = set()
         self._spare: OrderedDict[Ends, _Spare] = OrderedDict()
         self._busy: dict[Ends, asyncio.Task[None]] = {}
+        self._held: Counter[str] = Counter()
+        """Busy connections, by tenant."""
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -67,24 +71,30 @@ class Acceptor:
                 await asyncio.sleep(0)
 
     @contextlib.contextmanager
-    def for_request(self, scope: Scope, receive: Receive) -> Iterator[Receive]:
+    def for_request(self, scope: Scope, receive: Receive, tenant: str) -> Iterator[Receive]:
         """Spares the connection from when its body has come, and not before: a slow sender is as good as idle."""
         ends = scope["client"], scope["server"]
+        is_held = False
 
         async def receive_and_hold() -> Message:
+            nonlocal is_held
             message = await receive()
             if message["type"] == "http.request" and not message.get("more_body") and ends in self._spare:
-                if len(self._busy) >= self._limit - _CLOSING - _FOR_PROBES:
+                free = self._limit - _CLOSING - _FOR_PROBES - len(self._busy)
+                if free <= 0 or (tenant and self._held[tenant] >= _HELD_PER_FREE * free):
                     raise OverloadedError(
                         f"{len(self._busy):,} connections have a request open; try later, or raise the server's "
                         "`ulimit -n` and --max-queued-requests."
                     )
                 self._busy[ends] = self._spare.pop(ends).serving
+                self._held[tenant] += 1
+                is_held = True
             return message
 
         try:
             yield receive_and_hold
         finally:
+            self._held[tenant] -= is_held
             if serving := self._busy.pop(ends, None):
                 self._spare[ends] = _Spare(serving, time.monotonic())
 

@@ -51,10 +51,8 @@ class App:
                 self._pages.check(headers.get("origin"), headers.get("host"))
             if path not in _OPEN_PATHS:
                 record_of(scope).tenant = self._tenant_of(headers)
-        except ForbiddenError as error:
+        except (ForbiddenError, UnauthenticatedError) as error:
             record_of(scope).fail(error)
-            return await error_response(HTTPException(403, str(error)), path)(scope, receive, send)
-        except UnauthenticatedError as error:
             return await error_response(error, path)(scope, receive, send)
         if path in self._probe_paths:
             # A balancer's check may not follow the redirect that a trailing slash would get.
@@ -65,7 +63,9 @@ class App:
         except UnavailableError as error:
             record_of(scope).fail(error)
             return await error_response(error, path)(scope, receive, send)
-        with self._acceptor.for_request(scope, receive) as receive:
+        # With one key there is nobody to keep places for.
+        tenant = record_of(scope).tenant if self._keys.count > 1 else ""
+        with self._acceptor.for_request(scope, receive, tenant) as receive:
             await self._router(scope, receive, send)
 
     def _tenant_of(self, headers: Headers) -> str:

@@ -18,8 +18,6 @@ def recorded(app: ASGIApp, records: CallLog) -> ASGIApp:
             if message["type"] == "http.response.start":
                 request_id = record.short_id if record.has_header_id else record.header_id
                 message["headers"] = [*message["headers"], (ID_HEADER.encode(), request_id.strip().encode("latin-1"))]
-                if message["status"] == 401:
-                    record.end("unauthenticated")
             await send(message)
 
         headers = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"])

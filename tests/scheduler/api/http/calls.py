@@ -66,7 +66,7 @@ def connect(server, length=None):
     connection.settimeout(120)
     connection.connect(split_address(server.address("http")))
     if length is not None:
-        headers = f"host: x\r\nauthorization: Bearer {server.api_key}\r\ncontent-length: {length}"
+        headers = f"host: localhost\r\nauthorization: Bearer {server.api_key}\r\ncontent-length: {length}"
         connection.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\n{headers}\r\n\r\n".encode())
     return connection
 

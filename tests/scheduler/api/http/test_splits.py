@@ -14,10 +14,12 @@ from phalanx.scheduler.api.http.anthropic.reply import MessagesReply
 from phalanx.scheduler.api.http.openai.replies import ChatReply
 from phalanx.scheduler.api.http.openai.requests import ChatRequest
 from phalanx.scheduler.api.http.responses.reply import ResponsesReply
+from phalanx.scheduler.api.http.responses.tools import Offer
 from phalanx.scheduler.engine.engine import Token
 from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.request import Limits, new_request
 from phalanx.scheduler.sampling import Sampling
+from phalanx.scheduler.text.conversation import Tool
 from phalanx.scheduler.text.replies.reader import Reader
 from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tokenizer import Tokenizer
@@ -83,9 +85,10 @@ def join_messages(text):
     return start["message"] | end["delta"] | {"content": blocks, "usage": end["usage"]}
 
 
+OFFERS = [Offer(Tool(name), "function", name) for name in TOOLS]
 ROUTES = {
     "chat": (lambda call, on: ChatReply(call, ChatRequest(messages=CHAT, stream=on), "m", None), join_chat, whole_chat),
-    "responses": (lambda call, on: ResponsesReply(call, on, "m", {}, 0), join_responses, whole_responses),
+    "responses": (lambda call, on: ResponsesReply(call, on, "m", OFFERS, {}, 0), join_responses, whole_responses),
     "messages": (lambda call, on: MessagesReply(call, on, "m"), join_messages, dict),
 }
 
@@ -98,7 +101,7 @@ def without_ids(value):
 def test_streamed_and_whole_replies_agree(tokenizer, route):
     rng, (new_reply, join, whole) = random.Random(0), ROUTES[route]
     request = new_request("id", [1], Sampling(), Limits(9999, tokenizer.vocab_size, frozenset()))
-    call = SimpleNamespace(id="id", weights_id="w", requests=[request])
+    call = SimpleNamespace(id="id", weights_id="w", requests=[request], outputs=[Output(0, request, tokenizer)])
     for sample in SAMPLES * 8:
         # A marker is one token, or is spelt out. Some replies are cut short.
         token_ids = array("i", (i for piece in cuts(sample.reply, rng) for i in tokenizer.encode(piece)))

@@ -6,9 +6,8 @@ waiting for its result.
 
 import bisect
 from array import array
-from collections import deque
-from collections.abc import Mapping
-from itertools import compress, count, islice
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, compress, count, islice
 from operator import attrgetter
 
 from phalanx.protos import BLOCK_SIZE
@@ -18,21 +17,29 @@ from phalanx.scheduler.engine.budget import Budget
 from phalanx.scheduler.engine.mirror import MirroredPool
 from phalanx.scheduler.engine.places import Places
 from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.engine.tenants import Shares, Tenant, Tenants
 
 _PRIORITY = attrgetter("priority")
 _IS_EXTRA = attrgetter("is_extra")
 _IS_BEHIND = attrgetter("is_behind")
 
 
+def _first_extra(running: list[Sequence]) -> int:
+    return bisect.bisect(running, False, key=_IS_EXTRA)
+
+
 class Batcher:
-    """First come, first served, by `Places`. The oldest sequence can take the blocks of all others, so none starves."""
+    """First come, first served, by `Places`. The oldest sequence can take the blocks of all others, so none starves.
+
+    It holds the sequences of any number of tenants, and schedules those of one. `FairBatcher` schedules several.
+    """
 
     def __init__(self, prefix_caching: bool, by_priority: bool = False) -> None:
         self.pool = BlockPool(0)
         self.mirror: MirroredPool | None = None
         """The pool, if it has a mirror."""
-        self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        self.tenants = Tenants()
+        self.running_count = self.waiting_count = 0
         self.too_long: dict[Sequence, None] = {}
         """Those that the whole cache of a smaller group cannot hold. They wait apart, for the next epoch."""
         self.preemptions = 0
@@ -40,9 +47,19 @@ class Batcher:
         self._prefix_caching = prefix_caching
         self._is_resuming = False
 
+    @property
+    def running(self) -> list[Sequence]:
+        """A copy, by tenant."""
+        return list(chain.from_iterable(tenant.running for tenant in self.tenants.values()))
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return list(chain.from_iterable(tenant.waiting for tenant in self.tenants.values()))
+
     def add(self, sequence: Sequence) -> None:
         self.places.arrive(sequence)
-        bisect.insort(self.waiting, sequence, key=_PRIORITY)
+        self.tenants.arrive(sequence)
+        self._list(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._unlist(sequence)
@@ -50,12 +67,13 @@ class Batcher:
         if heir := self.places.leave(sequence):
             self._unlist(heir)
             self.places.rank(heir, is_extra=False)
-            bisect.insort(self.running if heir.blocks else self.waiting, heir, key=_PRIORITY)
+            self._list(heir)
+        self.tenants.leave(sequence)
 
     def reset(self, pool: BlockPool) -> None:
         """Forgets the steps in flight and the whole cache. Every sequence will be prefilled again."""
-        while self.running:
-            self._requeue(self.running[-1])
+        for sequence in reversed(self.running):
+            self._requeue(sequence)
         for sequence in self.waiting:
             sequence.pending, sequence.is_behind = 0, False
         self.pool, self.mirror, self._is_resuming = pool, pool if isinstance(pool, MirroredPool) else None, False
@@ -63,7 +81,7 @@ class Batcher:
     def rewind(self, epoch: int) -> int:
         """Forgets the steps in flight, and takes each sequence back to what the mirror has. Returns the tokens kept."""
         assert self.mirror
-        sound, were_running, kept = self.mirror.rewind(epoch), self.running[:], 0
+        sound, were_running, kept = self.mirror.rewind(epoch), self.running, 0
         for sequence in were_running:
             kept += self._rewind(sequence, self.mirror, sound)
         for sequence in (*were_running, *self.waiting):
@@ -85,7 +103,9 @@ class Batcher:
         return had - sum(sequence.scheduled for sequence in self.running)
 
     def requeue_too_long(self) -> None:
-        self.waiting, self.too_long = deque(sorted([*self.waiting, *self.too_long], key=_PRIORITY)), {}
+        too_long, self.too_long = self.too_long, {}
+        for sequence in too_long:
+            self._list(sequence)
 
     def can_hold(self, sequence: Sequence) -> bool:
         return sequence.wanted <= self.pool.size * BLOCK_SIZE
@@ -93,18 +113,22 @@ class Batcher:
     def schedule(self, budget: Budget) -> Batch:
         """The next step, which may be empty. At most one other step may be in flight."""
         batch, preemptions = Batch(), self.preemptions
+        if not self.tenants:
+            return batch
+        (tenant,) = self.tenants.values()
+        running = tenant.running
         if self._is_resuming:
             # Nothing is prefilled until every stream that is whole has been restored.
-            self._carry_on(0, len(self.running), batch, budget)
+            self._carry_on(running, batch, budget)
             self._is_resuming = not self._may_restore
             if batch:
                 return batch
-        self._catch_up(self._carry_on(0, self._first_extra(), batch, budget), batch, budget)
+        self._catch_up(self._carry_on(islice(running, _first_extra(running)), batch, budget), batch, budget)
         if preemptions == self.preemptions:
-            self._start(batch, budget, extras=False)
-        self._catch_up(self._carry_on(self._first_extra(), len(self.running), batch, budget), batch, budget)
+            self._start_all(tenant, batch, budget, extras=False)
+        self._catch_up(self._carry_on(islice(running, _first_extra(running), None), batch, budget), batch, budget)
         if preemptions == self.preemptions:
-            self._start(batch, budget, extras=True)
+            self._start_all(tenant, batch, budget, extras=True)
         return batch
 
     def schedule_alone(self, sequence: Sequence, budget: Budget) -> Batch:
@@ -119,23 +143,24 @@ class Batcher:
     def reserve(self, sequence: Sequence, wanted: int) -> int:
         """Schedules up to that many guesses after its last token, and returns how many. They preempt nothing."""
         while len(sequence.blocks) * BLOCK_SIZE < sequence.scheduled + wanted and self.pool.free:
-            sequence.blocks.append(self.pool.allocate())
+            self._add_block(sequence)
         count = min(wanted, len(sequence.blocks) * BLOCK_SIZE - sequence.scheduled)
         sequence.scheduled += count
         return count
 
-    def _first_extra(self) -> int:
-        return bisect.bisect(self.running, False, key=_IS_EXTRA)
+    @property
+    def _shares(self) -> Shares:
+        return Shares(self.tenants, self.places.max_seqs, self.pool)
 
     @property
     def _may_restore(self) -> bool:
         return not self.mirror or self.mirror.may_restore
 
-    def _carry_on(self, first: int, end: int, batch: Batch, budget: Budget) -> list[Sequence]:
+    def _carry_on(self, running: Iterable[Sequence], batch: Batch, budget: Budget) -> list[Sequence]:
         """Returns those that are behind, which it leaves out."""
         followers, stops, tokens, behind = batch.followers, batch.stops, budget.tokens, []
         # Preemption only ever shortens the list from its end, which has not been scheduled yet.
-        for sequence in islice(self.running, first, end):
+        for sequence in running:
             if not tokens:
                 break
             stop = sequence.scheduled + 1
@@ -170,25 +195,34 @@ class Batcher:
             if can_run and (cost := budget.cost(sequence)) is not None:
                 self._add_chunk(sequence, cost, batch, budget)
 
-    def _start(self, batch: Batch, budget: Budget, extras: bool) -> None:
+    def _start_all(self, tenant: Tenant, batch: Batch, budget: Budget, extras: bool) -> None:
+        for sequence in self._startable(tenant, budget) if tenant.waiting and budget.admits else ():
+            if sequence.is_extra != extras or not self._may_restore:
+                return
+            if not (self._start(sequence, batch, budget, displaces=not extras) and budget.admits):
+                return
+
+    def _startable(self, tenant: Tenant, budget: Budget) -> Iterator[Sequence]:
+        """Its waiting sequences that could start, in order. Each must be admitted before the next is asked for."""
         held_back = 0
-        while len(self.waiting) > held_back and budget.admits and self._may_restore:
-            sequence = self.waiting[held_back]
+        while len(tenant.waiting) > held_back:
+            sequence = tenant.waiting[held_back]
             if budget.images.holds_back(sequence):
                 held_back += 1
-                continue
-            if sequence.is_extra != extras:
-                return
-            if not self.can_hold(sequence):
-                del self.waiting[held_back]
+            elif self.can_hold(sequence):
+                yield sequence
+            else:
+                self._unlist(sequence)
                 self.too_long[sequence] = None
-                continue
-            if not self._admit(sequence, displaces=not extras):
-                return
-            budget.admitted_blocks += len(sequence.blocks)
-            # If it is too costly, it waits among the running.
-            if (cost := budget.cost(sequence)) is not None:
-                self._add_chunk(sequence, cost, batch, budget)
+
+    def _start(self, sequence: Sequence, batch: Batch, budget: Budget, displaces: bool) -> bool:
+        if not self._admit(sequence, displaces):
+            return False
+        budget.admitted_blocks += len(sequence.blocks)
+        # If it is too costly, it waits among the running.
+        if (cost := budget.cost(sequence)) is not None:
+            self._add_chunk(sequence, cost, batch, budget)
+        return True
 
     def _add_chunk(self, sequence: Sequence, cost: int, batch: Batch, budget: Budget) -> None:
         tokens = min(sequence.wanted - sequence.scheduled, budget.tokens)
@@ -224,13 +258,10 @@ class Batcher:
     def _admit(self, sequence: Sequence, displaces: bool = False) -> bool:
         """Gives it blocks for all of its tokens at once, so that a long prefill is not begun only to be preempted.
 
-        If it displaces, extras give up their places and blocks for it. None of them may be in the step being made.
+        If it displaces, `_victim_for` gives it places and blocks. No victim may be in the step being made.
         """
-
-        def make_room() -> bool:
-            return bool(displaces and self.running and self.running[-1].is_extra and self._preempt())
-
-        if sequence.pending or (len(self.running) >= self.places.max_seqs and not make_room()):
+        max_seqs = self.places.max_seqs
+        if sequence.pending or (self.running_count >= max_seqs and not (displaces and self._victim_for(sequence, 0))):
             return False
         hits: list[int] = []
         # The last token is always computed, since its logits are needed.
@@ -240,10 +271,12 @@ class Batcher:
                 break
             hits.append(block)
         needed = blocks_for(sequence.length)
-        while needed - sum(map(self.pool.is_held, hits)) > self.pool.free:
-            if not make_room():
+        while (new := needed - sum(map(self.pool.is_held, hits))) > self.pool.free or self.running_count >= max_seqs:
+            if not (displaces and (victim := self._victim_for(sequence, new))):
                 return False
+            self._preempt(victim)
         self._unlist(sequence)
+        self.tenants.of(sequence).blocks += new
         for block in hits:
             self.pool.share(block)
         sequence.blocks = array("i", hits + [self.pool.allocate() for _ in range(needed - len(hits))])
@@ -251,8 +284,13 @@ class Batcher:
         sequence.scheduled = len(hits) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.scheduled
-        bisect.insort(self.running, sequence, key=_PRIORITY)
+        self._list(sequence)
         return True
+
+    def _victim_for(self, sequence: Sequence, blocks: int) -> Sequence | None:
+        """What gives way to a waiting sequence that needs that many more blocks: an extra, unless it is one itself."""
+        running = self.tenants.of(sequence).running
+        return running[-1] if running and running[-1].is_extra and not sequence.is_extra else None
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds room for its next token. False if that cost it its own place."""
@@ -260,8 +298,12 @@ class Batcher:
             while not self.pool.free:
                 if self._preempt() is sequence:
                     return False
-            sequence.blocks.append(self.pool.allocate())
+            self._add_block(sequence)
         return True
+
+    def _add_block(self, sequence: Sequence) -> None:
+        sequence.blocks.append(self.pool.allocate())
+        self.tenants.of(sequence).blocks += 1
 
     def _take(self, sequence: Sequence, max_tokens: int) -> Chunk:
         start, stop = sequence.scheduled, min(sequence.wanted, sequence.scheduled + max_tokens)
@@ -298,26 +340,41 @@ class Batcher:
                 self.pool.publish(sequence.blocks[index], sequence.key(index))
             sequence.published = full
 
-    def _preempt(self) -> Sequence:
-        youngest = self.running[-1]
-        self._requeue(youngest)
+    def _preempt(self, victim: Sequence | None = None) -> Sequence:
+        """With one tenant, the victim is by default its youngest sequence."""
+        self._requeue(victim := victim or self._shares.victim())
         self.preemptions += 1
-        return youngest
+        return victim
 
     def _requeue(self, sequence: Sequence) -> None:
         self._unlist(sequence)
         self._release(sequence)
-        bisect.insort(self.waiting, sequence, key=_PRIORITY)
+        self._list(sequence)
+
+    def _list(self, sequence: Sequence) -> None:
+        tenant = self.tenants.of(sequence)
+        if sequence.blocks:
+            bisect.insort(tenant.running, sequence, key=_PRIORITY)
+            self.running_count += 1
+        else:
+            bisect.insort(tenant.waiting, sequence, key=_PRIORITY)
+            self.waiting_count += 1
 
     def _unlist(self, sequence: Sequence) -> None:
         if sequence in self.too_long:
             del self.too_long[sequence]
             return
-        listed = self.running if sequence.blocks else self.waiting
+        tenant = self.tenants.of(sequence)
+        listed = tenant.running if sequence.blocks else tenant.waiting
         del listed[bisect.bisect_left(listed, sequence.priority, key=_PRIORITY)]
+        self.running_count -= bool(sequence.blocks)
+        self.waiting_count -= not sequence.blocks
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
+        tenant, free = self.tenants.of(sequence), self.pool.free
         self.pool.release(sequence.blocks)
+        if sequence.blocks:
+            tenant.blocks, tenant.turn = tenant.blocks - (self.pool.free - free), next(self.tenants.turns)
         sequence.blocks = array("i")
         sequence.scheduled = sequence.published = 0

@@ -13,15 +13,16 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
-from phalanx.scheduler.engine.batcher import Batcher
 from phalanx.scheduler.engine.blocks import BlockPool
 from phalanx.scheduler.engine.budget import Budget
+from phalanx.scheduler.engine.fair_batcher import FairBatcher
 from phalanx.scheduler.engine.image_cache import ImageCache
 from phalanx.scheduler.engine.mirror import MirroredPool
 from phalanx.scheduler.engine.pages import Pages
 from phalanx.scheduler.engine.probe import new_probe
 from phalanx.scheduler.engine.quarantine import TOKENS_TO_CLEAR, Quarantine, Verdict
 from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.engine.shares import has_room
 from phalanx.scheduler.engine.speculator import Speculator
 from phalanx.scheduler.engine.step_encoder import StepEncoder
 from phalanx.scheduler.ngram_settings import read_ngram_settings
@@ -75,7 +76,7 @@ def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
 
 class Engine:
     def __init__(self, config: Config) -> None:
-        self.batcher = Batcher(config.enable_prefix_caching, config.scheduling_policy == "priority")
+        self.batcher = FairBatcher(config.enable_prefix_caching, config.scheduling_policy == "priority")
         self.speculator = Speculator(self.batcher, read_ngram_settings(config.speculative_config))
         self.in_flight: deque[Step] = deque()
         self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
@@ -116,7 +117,7 @@ class Engine:
 
     @property
     def queued(self) -> int:
-        return len(self.batcher.waiting) + len(self.batcher.too_long)
+        return self.batcher.waiting_count + len(self.batcher.too_long)
 
     @property
     def has_paused(self) -> bool:
@@ -133,13 +134,18 @@ class Engine:
             raise UnavailableError(self.refusal)
         if self._quarantine.is_banned(request, now):
             raise QuarantinedError(f"{_GUILTY}.")
-        if (waiting := self.queued) >= self._config.max_queued_requests:
+        if (waiting := self.queued) >= self._config.max_queued_requests and not self._is_owed_a_place(request):
             raise OverloadedError(f"{waiting:,} requests are waiting; try later, or raise --max-queued-requests.")
         self._arrivals += 1
         sequence = Sequence(request, self._arrivals, now, self.rope_switch)
         self.batcher.add(sequence)
         self._quarantine.arrive(sequence)
         return sequence
+
+    def _is_owed_a_place(self, request: Request) -> bool:
+        """In a queue that is full."""
+        queued = {name: count for name, tenant in self.batcher.tenants.items() if (count := tenant.queued)}
+        return has_room(self._config.max_queued_requests, queued, request.shared.tenant)
 
     def cancel(self, sequence: Sequence) -> None:
         """Frees its place and its blocks at once. Does nothing if it has ended."""
@@ -285,7 +291,7 @@ class Engine:
 
     def _idle_step(self, epoch: pb.Epoch) -> pb.StepRequest | None:
         """Has the ranks capture their CUDA graphs one at a time, so that a new request waits for one at most."""
-        if not self._lacks_graphs or self.in_flight or self.batcher.running or self.batcher.waiting:
+        if not self._lacks_graphs or self.in_flight or self.batcher.running_count or self.batcher.waiting_count:
             return None
         self._steps += 1
         self.in_flight.append(Step(self._steps, Batch()))

@@ -44,9 +44,10 @@ class Speculator:
 
     def guesses(self) -> dict[Sequence, Guess]:
         """Those that are worth a step, from the tokens so far. There are none under load."""
-        running, known, self._guessers = self._batcher.running, self._guessers, {}
-        if self._batcher.waiting or len(running) > min(self.spare_tokens // 2, self._settings.most_sequences):
+        batcher, known, self._guessers = self._batcher, self._guessers, {}
+        if batcher.waiting_count or batcher.running_count > min(self.spare_tokens // 2, self._settings.most_sequences):
             return {}
+        running = batcher.running
         self._guessers = {each: known.get(each) or self.new_guesser(each, self._settings) for each in running}
         if any(each.wanted - each.scheduled > 1 for each in running):
             return {}

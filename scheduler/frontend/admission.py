@@ -2,29 +2,35 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from phalanx.errors import OverloadedError
 from phalanx.scheduler.config import Config
+from phalanx.scheduler.engine.shares import has_room
 from phalanx.scheduler.runtime.door import Served
 
 
 class Admission:
     def __init__(self, config: Config, served: Callable[[], Served]) -> None:
         self._config, self._served = config, served
-        self._open = 0
-        """Completions, from before they are tokenised until they have been read."""
+        self._open = Counter[str]()
+        """By tenant: completions, from before they are tokenised until they have been read."""
         self._idle = asyncio.Event()
 
     @contextlib.contextmanager
     def holding(self, tenant: str, count: int) -> Iterator[None]:
-        if self._open + count > 2 * (self._config.max_queued_requests + self._served().placement.limits.max_seqs):
-            raise OverloadedError(f"{self._open:,} requests are open; try later, or raise --max-queued-requests.")
-        self._open += count
+        limit = 2 * (self._config.max_queued_requests + self._served().placement.limits.max_seqs)
+        if not has_room(limit, self._open, tenant, count):
+            total = self._open.total()
+            raise OverloadedError(f"{total:,} requests are open; try later, or raise --max-queued-requests.")
+        self._open[tenant] += count
         try:
             yield
         finally:
-            self._open -= count
+            self._open[tenant] -= count
+            if not self._open[tenant]:
+                del self._open[tenant]
             self._idle.set()
 
     async def wait_until_idle(self) -> None:

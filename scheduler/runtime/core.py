@@ -48,7 +48,7 @@ class Core:
         engine = self.engine
         oldest_step = engine.in_flight[0].number if engine.in_flight else None
         is_probing = engine.probe is not None
-        open_requests = len(engine.batcher.running) + engine.queued - is_probing
+        open_requests = engine.batcher.running_count + engine.queued - is_probing
         work = events.Work(open_requests, oldest_step, engine.fruitful_steps, engine.has_paused, is_probing)
         for action in self.lifecycle.on(event, now, work):
             self._perform(action, now)

@@ -32,6 +32,7 @@ class Trial:
         self._engine.speculator.spare_tokens = (0, 6, 64)[seed % 3]
         self._engine.speculator.new_guesser = lambda each, _: Oracle(rng, alone(each.request), each)
         self._grammars = seed % 2
+        self._tenants = ("abc", "aab", *[[""]] * 3)[seed % 5]
         self._pages, self._machine = rng.choice((0, 2, self._num_blocks, 80)), Machine()
         self._epochs = 0
         self._streams = {}
@@ -44,7 +45,8 @@ class Trial:
             draw = rng.random()
             if arrivals and (draw < 0.2 or not engine.sequences):
                 arrivals -= 1
-                request = random_request(rng, arrivals, self._num_blocks * BLOCK_SIZE, 30, self._grammars)
+                tenant = self._tenants[arrivals % len(self._tenants)]
+                request = random_request(rng, arrivals, self._num_blocks * BLOCK_SIZE, 30, self._grammars, tenant)
                 for index in range(rng.choice((1, 1, 1, 1, 3))):
                     self._streams[engine.submit(replace(request, seed=request.seed + index), 0)] = []
             elif draw > 0.99:
@@ -163,6 +165,8 @@ class Trial:
         held = {block for each in self._engine.batcher.running for block in each.blocks}
         assert pool.free == self._num_blocks - len(held), "a block has leaked"
         assert all(map(pool.is_held, held))
+        for tenant in self._engine.batcher.tenants.values():
+            assert tenant.blocks == len({block for each in tenant.running for block in each.blocks})
         assert not any(each.blocks for each in self._engine.batcher.waiting)
 
 

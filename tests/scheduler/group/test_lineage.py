@@ -65,7 +65,7 @@ def test_what_is_prefilled_again_holds_up_no_stream_that_was_kept():
     older = world.submit(make_request("older", [7] * 600, max_tokens=200))
     world.run_until(lambda: len(older.tokens) > 2)
     world.engine.batcher.places.rank(first.sequence, is_extra=False)
-    world.engine.batcher.running.reverse()
+    world.engine.batcher.tenants[""].running.reverse()
     resumed = _recover(world)
     assert resumed.kept_tokens > 400 < resumed.recomputed_tokens
     steps = [{c.sequence: c.stop - c.start for c in b} for (epoch, _), b in world.cluster.batches.items() if epoch == 2]

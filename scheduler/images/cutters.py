@@ -23,7 +23,7 @@ class _Process:
             # numpy would start a thread for each core, and has no use for them.
             environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
             # A JPEG in several scans is held whole even if it is not marked progressive. libjpeg stops at this limit.
-            environment |= {"JPEGMEM": "540M"}
+            environment |= {"JPEGMEM": "620M"}
             try:
                 self.child = Child(cutter.__name__, [str(theirs.fileno())], [theirs.fileno()], environment)
             except OSError as error:

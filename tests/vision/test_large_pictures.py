@@ -1,6 +1,8 @@
 """A whole picture is encoded over many steps, so that it holds up no stream and a cancel ends the work."""
 
 import json
+import os
+import signal
 import threading
 from array import array
 from io import BytesIO
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from phalanx.bench.faults.streams import Streams
 from phalanx.errors import QuarantinedError
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import MAX_IMAGE_ROWS
@@ -22,7 +25,7 @@ from phalanx.scheduler.sampling import Sampling
 from phalanx.shard.runner import images as image_rows
 from tests.shard.models.checkpoints import edit_config
 from tests.shard.stand_ins import new_runner
-from tests.vision.pictures import noise
+from tests.vision.pictures import asking, noise
 
 PATCH = 7
 
@@ -169,3 +172,30 @@ def test_a_drop_or_an_abort_ends_the_ranks_work(rows):
             rows.advance(False, abort)
     rows.clear()
     assert threading.active_count() == before
+
+
+@pytest.mark.slow
+def test_a_server_answers_beside_a_large_picture_and_keeps_its_bits_through_a_kill(deployment, qwen):
+    flags = "-tp", 2, "--mm-processor-kwargs", '{"max_pixels": 12845056}', "--max-model-len", 20_000
+    server = deployment.serve(qwen, *flags, "--hf-overrides", '{"text_config": {"max_position_embeddings": 20000}}')
+    server.wait_serving()
+    options = {"seed": 1, "max_tokens": 8, "ignore_eos": True, "logprobs": 0}
+
+    def encoding(size, salt):
+        """A stream whose picture the ranks have begun."""
+        streams = Streams(server, [(asking(noise(size, size)), options | {"cache_salt": salt})])
+        server.wait_status(lambda status: status["requests"]["running"], "the picture")
+        return streams
+
+    # Its attention is over 65,536 patches, which takes hundreds of steps.
+    with encoding(3584, "a") as streams, server.client() as client:
+        assert len(client.generate("Hello", **options).token_ids) == 8
+        assert len(client.generate(asking(noise(99, 99)), **options).token_ids) == 8
+        assert not streams.all[0].token_ids and not streams.all[0].ended
+    server.wait_status(lambda status: not status["requests"]["running"], "the cancel")
+    with encoding(1500, "b") as streams:
+        undisturbed = streams.finish()[0].content
+    with encoding(1500, "c") as streams:
+        os.kill(server.worker(0), signal.SIGKILL)
+        assert streams.finish()[0].content == undisturbed
+    assert (len(undisturbed[0]), server.status()["epoch"]) == (8, 2)

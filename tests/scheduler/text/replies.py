@@ -6,6 +6,7 @@ from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 
 TYPES = {"a": {"type": "string"}, "n": {"type": "integer"}, "on": {"type": "boolean"}}
 TYPES["maybe"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+TYPES |= {"list": {"type": "array"}, "map": {"type": "object"}, "code": {"enum": ["12", "True"]}}
 TOOLS = {"add": {"type": "object", "properties": TYPES}, "now": {}}
 ARGUMENTS = '{"a": "}</tool_call>é\\""}'
 ADD = f'{{"name": "add", "arguments": {ARGUMENTS}}}'
@@ -26,6 +27,11 @@ class Sample(NamedTuple):
 def coded(name, **values):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def tags_in_a_value(value):
+    twice = coded("add", a=value, n=1) + coded("add", n=2, a=value)
+    return Sample("qwen3_coder", twice, ("", "", [("add", {"a": value, "n": 1}), ("add", {"n": 2, "a": value})]))
 
 
 SAMPLES = [
@@ -57,6 +63,24 @@ SAMPLES = [
         coded("add", a='\n  x = "y"\n', maybe=None),
         ("", "", [("add", {"a": '\n  x = "y"\n', "maybe": None})]),
     ),
+    Sample(
+        "qwen3_coder",
+        coded("add", list=["a", True], map="{'k': (None, -1.5, true)}", code=12, a=["a"], on="[f(x)]"),
+        (
+            "",
+            "",
+            [
+                (
+                    "add",
+                    {"list": ["a", True], "map": {"k": [None, -1.5, True]}, "code": "12", "a": "['a']", "on": "[f(x)]"},
+                )
+            ],
+        ),
+    ),
+    tags_in_a_value("It ends with </parameter>, or\n</parameter>\nand then </function>\n</tool_call>."),
+    tags_in_a_value(f"For example:\n{coded('add', a='x', n=3)}\nand so on."),
+    tags_in_a_value("It begins with <parameter=n>."),
+    tags_in_a_value("\n</parameter>\n</function> closes it."),
     Sample(None, "<think>\nHm, so.\n</think>\n\n  Yes. ", ("Hm, so.", "  Yes. ", []), THINK),
     Sample(None, "\nYes, <think> of it.", ("", "\nYes, <think> of it.", []), THINK),
     Sample(None, "Hm, </ so.\n</think>\n\nYes.", ("Hm, </ so.", "Yes.", []), THINK, "<think>\n"),

@@ -34,6 +34,7 @@ class InferenceServiceStub(object):
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
+    DATA_LOSS           the model's logits for this request were NaN or infinite. Do not retry.
 
     Each has google.rpc details: an ErrorInfo, a BadRequest that names the field, or a RetryInfo.
 
@@ -82,6 +83,7 @@ class InferenceServiceServicer(object):
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
+    DATA_LOSS           the model's logits for this request were NaN or infinite. Do not retry.
 
     Each has google.rpc details: an ErrorInfo, a BadRequest that names the field, or a RetryInfo.
 
@@ -170,6 +172,7 @@ class InferenceService(object):
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
+    DATA_LOSS           the model's logits for this request were NaN or infinite. Do not retry.
 
     Each has google.rpc details: an ErrorInfo, a BadRequest that names the field, or a RetryInfo.
 

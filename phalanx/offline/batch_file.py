@@ -9,7 +9,7 @@ from typing import Any
 from phalanx.errors import InvalidRequestError
 from phalanx.offline.http_batch import Call, Failure, Reply
 from phalanx.offline.prompt_file import Entry
-from phalanx.offline.results_file import ForeignError, Record, digest
+from phalanx.offline.results_file import ForeignError, Record, SameWeights, digest
 
 START = b'{"id": "batch_req_'
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
@@ -22,6 +22,7 @@ class BatchFile:
         self._entries = entries
         self._model = digest(model, 8)
         self._indexes: dict[str, int] = {}
+        self._weights = SameWeights()
         self.problems: dict[int, str] = {}
         """Why each line that cannot be sent is wrong."""
         for index, (_, entry) in enumerate(entries):
@@ -41,6 +42,7 @@ class BatchFile:
         response, error = None, None
         if isinstance(outcome, Reply):
             response = {"status_code": outcome.status, "request_id": outcome.request_id, "body": outcome.body}
+            self._weights.check(_weights_of(response))
         if failure := outcome.failure() if isinstance(outcome, Reply) else outcome:
             error = {"code": failure.code, "message": failure.message, "line": line}
         custom_id = entry.get("custom_id") if isinstance(entry, dict) else None
@@ -64,6 +66,7 @@ class BatchFile:
             raise ForeignError(f"answers another request than the input's {name}, on line {self._entries[index][0]}")
         if found[2] != self._model:
             raise ForeignError("was made by another model")
+        self._weights.keep(_weights_of(record["response"]))
         return index
 
     def _digest(self, index: int) -> str:
@@ -89,6 +92,13 @@ class BatchFile:
             raise _wrong(entry, "body", "an object")
         if body.get("stream"):
             raise InvalidRequestError(f"stream is {_shown(body['stream'])}, and a batch cannot stream; leave it out.")
+
+
+def _weights_of(response: Any) -> Any:
+    match response:
+        case {"body": {"system_fingerprint": weights_id}}:
+            return weights_id
+    return None
 
 
 def _wrong(entry: dict[str, Any], name: str, wanted: str) -> InvalidRequestError:

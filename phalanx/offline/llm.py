@@ -127,7 +127,8 @@ class LLM:
         if not chat_template:
             texts = [response.text for response in self._call("Detokenize", map(detokenize_request, token_ids))]
         separates = self._config.reasoning_parser != "none"
-        return self._run(texts, inputs, token_ids, params, use_tqdm, separates=separates)
+        chat = pb.ChatOptions(separate_reasoning=separates, continue_final_message=bool(continue_final_message))
+        return self._run(texts, inputs, token_ids, params, use_tqdm, chat=chat)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply when a call gives none."""
@@ -193,7 +194,7 @@ class LLM:
         params: Sequence[SamplingParams],
         use_tqdm: UseTqdm,
         extras: Sequence[pb.SamplingParams] = (),
-        separates: bool = False,
+        chat: pb.ChatOptions | None = None,
     ) -> list[RequestOutput]:
         limits, previous = Limits(self._info.max_model_len, self._info.vocab_size, frozenset()), None
         requests = []
@@ -219,7 +220,7 @@ class LLM:
                 if not isinstance(given, list) and (_has_images(given) or given.chat.continue_final_message):
                     fields = {field.name: value for field, value in given.ListFields()}
                 message = pb.GenerateRequest(**fields, request_id=checked.id, sampling=shared)
-                message.chat.separate_reasoning = separates
+                message.chat.MergeFrom(chat or pb.ChatOptions())
                 if message.messages:
                     message.chat.tool_choice = "none"
                 message.sampling.MergeFrom(extras[index] if extras else pb.SamplingParams())

@@ -12,7 +12,7 @@ from phalanx.errors import InvalidRequestError, PhalanxError
 from phalanx.offline.batch import call_all
 from phalanx.offline.prompt_entry import IDS, own_fields
 from phalanx.offline.prompt_file import Entry
-from phalanx.offline.results_file import ForeignError, Record, digest
+from phalanx.offline.results_file import ForeignError, Record, SameWeights, digest
 from phalanx.protos import inference_pb2 as pb
 
 START = b'{"line": '
@@ -27,11 +27,13 @@ class PromptResults:
         given = {name: value for name, value in settings.items() if value is not None and value is not False}
         self._settings = digest(given, 8)
         self._older_lengths: dict[int, Any] = {}
+        self._weights = SameWeights()
 
     def record(self, index: int, outcome: pb.GenerateResponse | PhalanxError) -> Record:
         fingerprint = {"fingerprint": f"{digest(self._entries[index][1], 16)}-{self._settings}"}
         if isinstance(outcome, PhalanxError):
             return self._label(index) | {"error": str(outcome)} | fingerprint
+        self._weights.check(outcome.weights_id)
         first = {"text": "", **MessageToDict(outcome, preserving_proto_field_name=True)}
         for completion in (first, *first.get("others", ())):
             completion.setdefault("text", "")
@@ -64,6 +66,7 @@ class PromptResults:
             if digest({name: record[name] for name in _LABELS if name in record}, 16) != digest(self._label(index), 16):
                 raise other
             self._older_lengths[index] = record["usage"].get("prompt_tokens")
+        self._weights.keep(record.get("weights_id"))
         return index
 
     def check_older(self, connect: Callable[[], Client], request_of: Callable[[int], pb.GenerateRequest]) -> None:

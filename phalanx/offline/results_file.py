@@ -29,6 +29,23 @@ class ForeignError(ConfigError):
     """The output holds something else than this run's results. An `Identify` raises it."""
 
 
+class SameWeights:
+    """Keeps the results of two models out of one file, even if the second has been saved under the first one's name."""
+
+    def __init__(self) -> None:
+        self._kept: set[str] = set()
+
+    def keep(self, weights_id: object) -> None:
+        # Earlier releases named weights by a sample of them, in 16 digits, which no server gives any more.
+        if isinstance(weights_id, str) and len(weights_id) > 16:
+            self._kept.add(weights_id)
+
+    def check(self, weights_id: object) -> None:
+        """For a new result, before it is written."""
+        if weights_id and self._kept and weights_id not in self._kept:
+            raise ForeignError(f"it was made with the weights {min(self._kept)}, and the server has {weights_id}")
+
+
 def digest(value: Any, digits: int) -> str:
     """The same however the value was spelled in its file. Results keep it, so it must not change between releases."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:digits]

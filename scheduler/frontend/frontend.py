@@ -19,7 +19,7 @@ from phalanx.errors import OverloadedError
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.frontend.admission import Admission
 from phalanx.scheduler.frontend.call_stream import CallStream, read_within
-from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd
+from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd, RenderedChat
 from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
 from phalanx.scheduler.request import Request, cache_scope, check_token_ids, new_requests, resume
@@ -129,12 +129,9 @@ class Frontend:
         sampling: Sampling,
         add_special_tokens: bool | None = None,
         resumed: Sequence[int] = (),
-        is_rendered_chat: bool = False,
+        rendered: RenderedChat | None = None,
     ) -> Call:
-        """Only a single prompt may be a conversation, have images, or be a rendered chat.
-
-        A rendered chat is text or tokens, in whose reply thought is set apart as in a conversation's.
-        """
+        """Only a single prompt may be a conversation, have images, or be a rendered chat."""
         limits, count, most = self.prompts.limits, len(prompts) * sampling.n, self.config.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
         self._check_logprobs(sampling)
@@ -145,8 +142,8 @@ class Frontend:
             encoded = (self.prompts.encode(prompt, images, add_special_tokens, sampling) for prompt in prompts)
             firsts = new_requests(record.id, encoded, sampling, limits, self._seeds, record.tenant)
             requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
-            is_read = chat or is_rendered_chat or plan.limited
-            ends = [PromptEnd.of(first.prompt, chat, tokenizer) if is_read else PromptEnd() for first in firsts]
+            is_read = chat or rendered or plan.limited
+            ends = [PromptEnd.of(r.prompt, chat or rendered, tokenizer) if is_read else PromptEnd() for r in firsts]
             readers = (plan.reader(end.tail, end.is_within) for end in ends for _ in range(sampling.n))
             outputs = [
                 Output(index, resume(request, resumed, limits), tokenizer, reader, plan.markers)
@@ -158,7 +155,7 @@ class Frontend:
             return Call(record, outputs, guidance, placement.weights_id)
 
         with self._admission.holding(record.tenant, count):
-            planning = functools.partial(self._plan, chat, sampling, is_rendered_chat)
+            planning = functools.partial(self._plan, chat, sampling, rendered is not None)
             plan = await self.off_loop(INLINE_CHARACTERS * bool(chat and chat.tools), planning)
             sampling = plan.sampling
             images = await self.prompts.load_images(prompts[0], cache_scope(record.tenant, sampling.cache_salt))

@@ -21,6 +21,12 @@ from phalanx.scheduler.text.tokenizer import Tokenizer
 _TAIL_TOKENS = 16
 
 
+class RenderedChat(NamedTuple):
+    """Says that a plain prompt is a conversation that its caller has rendered, so that thought is set apart."""
+
+    is_continued: bool
+
+
 class PromptEnd(NamedTuple):
     """Where a prompt leaves its reply."""
 
@@ -30,14 +36,14 @@ class PromptEnd(NamedTuple):
     """Whether it leaves a thought open."""
 
     @classmethod
-    def of(cls, prompt: Sequence[int], chat: Conversation | None, tokenizer: Tokenizer) -> "PromptEnd":
+    def of(cls, prompt: Sequence[int], chat: Conversation | RenderedChat | None, tokenizer: Tokenizer) -> "PromptEnd":
         """Only the assistant's own turn can open a thought: a tag in a user's message is text."""
         last, reasoning, is_within = prompt[-_TAIL_TOKENS:], tokenizer.reasoning, False
-        if reasoning and chat:
+        if reasoning and isinstance(chat, Conversation):
             turn = chat.messages[-1]
             is_continued = chat.continue_final_message and turn.role == "assistant"
             is_within = is_continued and reasoning.is_unfinished(turn.content.lstrip())
-        elif reasoning:
+        elif reasoning and (chat is None or chat == RenderedChat(is_continued=True)):
             # In a plain prompt, the last turn is what follows the last control token.
             controls = tokenizer.special_ids.difference(map(tokenizer.backend.token_to_id, reasoning.markers))
             start = next((place for place in range(len(prompt), 0, -1) if prompt[place - 1] in controls), 0)

@@ -22,6 +22,7 @@ from phalanx.scheduler.text.conversation import (
 )
 
 _LISTS = {"logit_bias": dict, **dict.fromkeys(("stop", "stop_token_ids", "bad_words", "allowed_token_ids"), tuple)}
+_OF_RENDERED_CHATS = ("separate_reasoning", "continue_final_message")
 
 
 def sampling_size(message: pb.SamplingParams) -> int:
@@ -56,7 +57,7 @@ def read_prompt(message: Any, inputs: tuple[str, ...]) -> Prompt:
             )
         case ["messages"]:
             return _read_conversation(message.messages, message.chat)
-        case [_] if any(field.name != "separate_reasoning" for field, _ in message.chat.ListFields()):
+        case [_] if any(field.name not in _OF_RENDERED_CHATS for field, _ in message.chat.ListFields()):
             raise InvalidRequestError("chat is set, and there are no messages.", "chat")
         case [name]:
             prompt: Prompt = getattr(message, name)
@@ -108,7 +109,7 @@ def _check_count(name: str, items: Sized) -> None:
     require(len(items) <= MAX_MESSAGES, f"The number of {name}", len(items), f"at most {MAX_MESSAGES:,}")
 
 
-def write_response(delta: Delta, weights_id: str, streams_calls: bool = False) -> pb.GenerateResponse:
+def write_response(delta: Delta, weights_id: str) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
         text=delta.text,
         token_ids=delta.token_ids,
@@ -122,7 +123,7 @@ def write_response(delta: Delta, weights_id: str, streams_calls: bool = False) -
         response.logprobs.extend(_write_logprobs(delta.logprobs))
         response.prompt_logprobs.extend(_write_logprobs(delta.prompt_logprobs))
         response.tool_calls.extend(
-            pb.ToolCall(id=call.id, name=call.name, arguments=call.text, index=call.index * streams_calls)
+            pb.ToolCall(id=call.id, name=call.name, arguments=call.text, index=call.index)
             for call in delta.tool_calls
         )
     if delta.finish_reason:

@@ -12,6 +12,7 @@ from phalanx.protos import inference_pb2_grpc
 from phalanx.scheduler.api.grpc.messages import read_prompt, read_sampling, sampling_size, write_response
 from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.frontend.frontend import Call, Frontend
+from phalanx.scheduler.frontend.guidance import RenderedChat
 from phalanx.scheduler.frontend.output import Delta
 from phalanx.scheduler.telemetry.call_log import CallRecord
 
@@ -27,7 +28,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             self._recorded("Generate", context, message) as record,
             self._frontend.generate(call := await self._prepare(record, message)) as stream,
         ):
-            first, *others = [await self._write(call, delta, message) for delta in await stream.whole()]
+            first, *others = [await self._write(call, delta) for delta in await stream.whole()]
             first.others.extend(others)
         return first
 
@@ -37,7 +38,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             self._frontend.generate(call := await self._prepare(record, message)) as stream,
         ):
             async for delta in stream:
-                await context.write(await self._write(call, delta, message))
+                await context.write(await self._write(call, delta))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._recorded("Tokenize", context, message) as record:
@@ -88,15 +89,16 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             lambda: self._frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults),
         )
         prompt = await self._read_prompt(message, ("prompt", "token_ids", "messages"))
-        adds_special = _add_special_tokens(message)
+        chat = message.chat
+        rendered = RenderedChat(chat.continue_final_message) if chat.separate_reasoning else None
         return await self._frontend.prepare(
-            record, [prompt], sampling, adds_special, message.resume_token_ids, message.chat.separate_reasoning
+            record, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids, rendered
         )
 
-    async def _write(self, call: Call, delta: Delta, asked: pb.GenerateRequest) -> pb.GenerateResponse:
+    async def _write(self, call: Call, delta: Delta) -> pb.GenerateResponse:
         size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
         return await self._frontend.off_loop(
-            size, lambda: write_response(delta, call.weights_id, asked.chat.stream_tool_calls)
+            size, lambda: write_response(delta, call.weights_id)
         )
 
     async def _read_prompt(self, message: Any, inputs: tuple[str, ...]) -> Any:

@@ -17,7 +17,8 @@ from phalanx.offline.refusals import BadSettingError, refuse_others
 from phalanx.scheduler.config import JSON_FLAGS, Config
 from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, RULES
 
-PRIVATE = ("host", "port", "grpc_port", "api_key", "health_port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+PRIVATE: tuple[str, ...] = ("host", "port", "grpc_port", "health_port", "api_key", "watched_key_file")
+PRIVATE += ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
 _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 _KEYWORDS = {flag_name(field): field.name for field in flag_fields(Config)}
 

@@ -85,6 +85,7 @@ def test_thought_and_answer_over_http_and_grpc(server, client, messages, fields,
     assert (reply.reasoning, reply.text) == expected
 
 
+@pytest.mark.slow
 def test_thought_and_answer_from_llm(model):
     with LLM(model, device="cpu") as llm:
         for messages, fields, expected in CASES:
@@ -159,9 +160,7 @@ def weather(strict):
 
 @pytest.mark.parametrize(("strict", "unit"), [(False, "kelvin"), (True, "celsius")])
 def test_a_strict_tool_among_150_is_held_to_its_schema(server, client, strict, unit):
-    others = [
-        {"type": "function", "function": {"name": f"t{i}", "strict": strict}} for i in range(149)
-    ]
+    others = [{"type": "function", "function": {"name": f"t{i}", "strict": strict}} for i in range(149)]
     options = {"tools": [*others, weather(strict)], "temperature": 0, "max_tokens": 60}
     (call,) = ask(server, CHATS, {"messages": CHAT, **options})[1]["choices"][0]["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == {"unit": unit}
@@ -197,10 +196,11 @@ def test_a_refusal_names_its_field(server, path, fields, param):
 
 def test_max_logprobs_is_enforced_over_grpc(client):
     assert len(client.generate("a", logprobs=3, max_tokens=1).logprobs[0].top_token_ids) == 3
-    with pytest.raises(InvalidRequestError, match="logprobs is 4; it must be at most 3, .* --max-logprobs"):
+    with pytest.raises(InvalidRequestError, match=r"logprobs is 4; it must be at most 3, .* --max-logprobs"):
         client.generate("a", logprobs=4)
 
 
+@pytest.mark.slow
 def test_a_budget_holds_through_a_recovery(server, client):
     """It is the last of the file, since it kills the worker of the server that the others share."""
     options = {"continue_final_message": True, "temperature": 5, "seed": 1, "thinking_token_budget": 1500}

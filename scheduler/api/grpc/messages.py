@@ -123,8 +123,7 @@ def write_response(delta: Delta, weights_id: str) -> pb.GenerateResponse:
         response.logprobs.extend(_write_logprobs(delta.logprobs))
         response.prompt_logprobs.extend(_write_logprobs(delta.prompt_logprobs))
         response.tool_calls.extend(
-            pb.ToolCall(id=call.id, name=call.name, arguments=call.text, index=call.index)
-            for call in delta.tool_calls
+            pb.ToolCall(id=call.id, name=call.name, arguments=call.text, index=call.index) for call in delta.tool_calls
         )
     if delta.finish_reason:
         response.finish_reason = delta.finish_reason

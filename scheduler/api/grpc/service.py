@@ -97,9 +97,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def _write(self, call: Call, delta: Delta) -> pb.GenerateResponse:
         size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
-        return await self._frontend.off_loop(
-            size, lambda: write_response(delta, call.weights_id)
-        )
+        return await self._frontend.off_loop(size, lambda: write_response(delta, call.weights_id))
 
     async def _read_prompt(self, message: Any, inputs: tuple[str, ...]) -> Any:
         size = message.chat.ByteSize() + 32 * len(message.images)

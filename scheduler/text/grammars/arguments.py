@@ -32,7 +32,8 @@ def arguments_source(syntax: str, schema: dict[str, Any]) -> str:
 
 def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
     """Leaves out what llguidance refuses: first such patterns, then such parameters' schemas, and then everything."""
-    if _compiles(whole := {**adapt(schema), "type": "object"}):
+    whole: dict[str, Any] = {**adapt(schema), "type": "object"}
+    if _compiles(whole):
         return whole
     if _compiles(whole := _without_bad_patterns(whole)):
         return whole

@@ -125,7 +125,7 @@ def _literal(node: ast.expr | None) -> Any:
 
 def _members(schema: Any, root: Any) -> list[Any]:
     """The alternatives of a union, or else the schema alone. Bounded, since $refs can make a cycle."""
-    members, waiting = [], [schema]
+    members, waiting = list[Any](), [schema]
     for _ in range(_MAX_MEMBERS):
         if not waiting:
             return members

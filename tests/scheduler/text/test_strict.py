@@ -68,12 +68,12 @@ class Rig:
         self.limits = Limits(9999, self.text.vocab_size, frozenset([END]))
         self.grammars = Grammars(self.text, self.limits)
 
-    def plan(self, tool_format, schema=WEATHER, constraint=None, others=(), **options):
+    def plan(self, tool_format, schema=WEATHER, constraint=None, others=(), budget=None, **options):
         tools = [Tool("weather", "", schema, strict=True), Tool("loose", "", WEATHER), *others]
         found = (FORMATS | {"named": mistral.NAMED})[tool_format]
         reasoning = HARMONY if tool_format == "openai" else THINK
         chat = Conversation([Message("user", "Hi")], tools, **options)
-        return ReplyPlan(chat, Sampling(constraint=constraint), found, reasoning)
+        return ReplyPlan(chat, Sampling(constraint=constraint, thinking_token_budget=budget), found, reasoning)
 
     def guide(self, plan):
         return contextlib.closing(Guidance(plan, [PromptEnd()], self.text, self.limits).new_guide(self.grammars))
@@ -185,6 +185,14 @@ def test_a_schema_that_cannot_be_compiled_is_enforced_as_far_as_it_can_be(rig, t
     assert rig.takes(plan, call(tool_format, "weather", {"unit": "celsius", "spots": ["a"]}))
     assert not rig.takes(plan, call(tool_format, "weather", {"unit": "kelvin", "spots": ["a"]}))
     assert not rig.takes(plan, call(tool_format, "weather", {"unit": "celsius"}))
+
+
+def test_after_a_budget_closes_gpt_oss_analysis_both_kinds_of_grammar_hold(rig):
+    plan = rig.plan("openai", constraint=Constraint("choice", '["yes"]'), budget=1)
+    texts = [f"{ANALYSIS}<|channel|>final<|message|>{answer}" for answer in ("yes", "no")]
+    texts += [call("openai", "weather", GOOD | {"unit": unit}) for unit in ("celsius", "kelvin")]
+    assert [rig.takes(plan, text.replace("Hm, so.", "So")) for text in texts] == [True, False, True, False]
+    assert not rig.takes(plan, texts[0])
 
 
 def test_a_strict_string_in_xml_can_hold_the_formats_tags_within_a_line(rig):

@@ -35,7 +35,6 @@ from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.group.device_limits import highest_limits
 from phalanx.scheduler.request import Limits, new_request
 from phalanx.scheduler.text.templates.images import MARKER
-from phalanx.scheduler.text.templates.rendering import render_chat
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Input = list[int] | pb.TokenizeRequest
@@ -110,15 +109,16 @@ class LLM:
         conversations = list_conversations(messages)
         params = self._list_params(sampling_params, len(conversations))
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
-        variables, texts, inputs = dict(chat_template_kwargs or {}), [], []
+        variables, texts, inputs = dict(chat_template_kwargs or {}), [], list[Input]()
         for index, conversation in enumerate(conversations):
             with about_prompt(index):
                 check_conversation(conversation)
                 # A server runs no template that comes with a request.
                 if chat_template:
-                    text, images = self._render(conversation, chat_template, {"tools": tools, **options, **variables})
+                    arguments = {"tools": tools, **options, **variables, "chat_template": chat_template}
+                    text, own_ids, images = self._render(conversation, arguments)
                     texts.append(text)
-                    inputs.append(tokenize_request(text, {"add_special_tokens": False, "images": images}))
+                    inputs.append(tokenize_request(own_ids, {"images": images}) if images else own_ids)
                 else:
                     inputs.append(
                         tokenize_request(conversation, {"tools": tools, "template_variables": variables, **options})
@@ -171,12 +171,13 @@ class LLM:
                 config = replace(config, **{name: folder})  # type: ignore[arg-type]
         return load_model(config)[1]
 
-    def _render(self, conversation: Messages, template: str, options: Mapping[str, Any]) -> tuple[str, list[Any]]:
-        """The prompt, and its images."""
+    def _render(self, conversation: Messages, arguments: Mapping[str, Any]) -> tuple[str, list[int], list[Any]]:
+        """The prompt as text and as tokens, and its images. As text, it would let a user write control tokens."""
         parts = [parts_of(turn.get("content"), f"messages[{index}]") for index, turn in enumerate(conversation)]
         turns = [{**turn, "content": text_of(own, MARKER)} for turn, own in zip(conversation, parts, strict=True)]
-        side, images = self._tokenizer.image_side, [p.source for own in parts for p in own if not isinstance(p, str)]
-        return render_chat(self.get_tokenizer(), turns, image_side=side, chat_template=template, **options), images
+        chat = self._tokenizer.apply_template({**arguments, "conversation": turns})
+        images = [part.source for own in parts for part in own if not isinstance(part, str)]
+        return chat.text, self._tokenizer.encode_chat(chat), images
 
     def _tokenize(self, inputs: Sequence[Input], use_tqdm: UseTqdm) -> list[list[int]]:
         with contextlib.closing(progress_bar(use_tqdm, len(inputs), "Adding requests", delay=1, leave=False)) as bar:

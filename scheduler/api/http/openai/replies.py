@@ -161,7 +161,7 @@ class ChatReply(Reply):
         super().__init__(call, body, model, scores)
         self._echo, self._shows_reasoning = body.echoed(), body.include_reasoning is not False
         self._echoed_thought = ""
-        if call.outputs[0].begins_in_thought and THINK.is_unfinished(self._echo.lstrip()):
+        if THINK.is_unfinished(self._echo.lstrip()) and call.outputs[0].begins_in_thought:
             self._echo, self._echoed_thought = "", self._echo.lstrip().removeprefix(THINK.opening).lstrip()
 
     def _choice(self, delta: Delta, is_first: bool) -> Json:

@@ -15,8 +15,6 @@ VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 """A server that replaces vLLM and ignored this would be open."""
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.@-]{0,63}:", re.ASCII)
-_COMMENT = re.compile(rf"#+({_NAME.pattern})?", re.ASCII)
-"""Any other word that begins with # is a key, since generated passwords can."""
 
 
 def key_words(text: str) -> list[str]:
@@ -25,7 +23,8 @@ def key_words(text: str) -> list[str]:
     for line in text.splitlines():
         words = unnamed
         for word in line.split():
-            if _COMMENT.fullmatch(word):
+            # With or without a space after it: a key that is commented out must not leave `#KEY` as a key.
+            if word.startswith("#"):
                 break
             words = named if _NAME.fullmatch(word) else words
             words.append(word)

@@ -65,7 +65,9 @@ def test_settings_reach_the_schedulers(name, tmp_path):
     ("keys", "chosen"), [("", ""), ("* b", "*"), ("alice: a bob: b", "a"), ("alice: a monitoring: m bob: b", "m")]
 )
 def test_prometheus_is_given_the_key_that_sees_every_tenant(tmp_path, keys, chosen):
-    shell, flags, script, _ = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["prometheus"]["entrypoint"]
+    shell, flags, script, _ = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]["prometheus"][
+        "entrypoint"
+    ]
     script = script.replace("$$", "$").replace("/tmp/api-key", "key").replace("exec prometheus", "true")
     subprocess.run([shell, flags, script], cwd=tmp_path, env=os.environ | {"PHALANX_API_KEY": keys}, check=True)
     assert (tmp_path / "key").read_text() == f"{chosen}\n"

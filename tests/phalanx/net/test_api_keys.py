@@ -37,12 +37,12 @@ def test_a_name_covers_the_rest_of_its_line():
 
 
 def test_keys_with_no_name_may_have_any_characters():
-    words = ["a:b", "c=d==", "#e", "[f]", ":", "sk-proj_1"]
-    keys = ApiKeys(key_words("a:b c=d==\n#e\t[f]\n: sk-proj_1"))
+    words = ["a:b", "c=d==", "e#", "[f]", ":", "sk-proj_1"]
+    keys = ApiKeys(key_words("a:b c=d==\ne#\t[f]\n: sk-proj_1"))
     assert len({tenant(keys, word) for word in words} - {None}) == len(words)
 
 
-@pytest.mark.parametrize("line", ["# old", "## old", "# bob: old", "#bob: old"])
+@pytest.mark.parametrize("line", ["# old", "## old", "# bob: old", "#bob: old", "#old", "#production keys"])
 def test_a_key_that_is_commented_out_is_revoked(line):
     assert key_words(f"{line}\nkept") == ["kept"]
 

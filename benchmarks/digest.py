@@ -1,9 +1,9 @@
-"""What digesting a checkpoint adds to the time that a group's ranks take to read their slices.
+"""What digesting a checkpoint adds to the time that a group's ranks take to load their slices.
 
     python -m benchmarks.digest FOLDER [--shards 1 2] [--threads 1]
 
-Each figure is the median of loads with digests over that of loads without, on CPU kernels, from the page cache and with
-no self-check. A cold disk, or the rest of a start, would make the share smaller.
+It compares the medians of loads with digests and without, on the CPU kernels and from the page cache. As in a server, a
+start includes the self-check and a recovery does not. A cold disk would make the share smaller.
 """
 
 import argparse
@@ -71,7 +71,9 @@ def main() -> None:
             identity.weights_id = source.load(lambda _: None).weights_id
         else:
             pins.offer(identity.pin_key, pins.Pin.open(source._find()))
-        loads = [pb.Load(slice=wanted, identity=identity, local_ranks=size) for _ in range(size)]
+        loads = [
+            pb.Load(slice=wanted, identity=identity, local_ranks=size, self_check=not is_recovery) for _ in range(size)
+        ]
         for rank, load in enumerate(loads):
             load.slice.rank, load.slice.size = rank, size
         return loads[-1:] if is_recovery else loads

@@ -110,7 +110,8 @@ class Certificates:
             before, in_use = in_use, self._configuration
             return None if in_use is before else in_use
 
-        return grpc.dynamic_ssl_server_credentials(in_use, fetch, bool(self._tls.ca_file))
+        # gRPC's type stubs leave out the None that its documentation allows.
+        return grpc.dynamic_ssl_server_credentials(in_use, fetch, bool(self._tls.ca_file))  # type: ignore[arg-type]
 
     async def watch(self) -> None:
         await watch_files(self._files, self.apply)

@@ -44,6 +44,7 @@ class _Pieces:
 
 class Digests:
     def __init__(self, tensors: Mapping[str, Stored], pin: Pin, threads: int) -> None:
+        """With no `threads`, what is read is digested before the read returns."""
         self._pin = pin
         self._pieces: dict[str, _Pieces] = {}
         # Entry 0 is for the names, types and shapes, which decide what the other entries stand for.
@@ -54,8 +55,8 @@ class Digests:
             self._pieces[name] = _Pieces(name, stored, size, entries)
             layouts.append(f"{name} {stored.description}\n".encode(errors="backslashreplace"))
         self._is_taken = bytearray(count)
-        self._threads = threads
-        self._pool = ThreadPoolExecutor(threads, "digest")
+        self._is_threaded = threads > 0
+        self._pool = ThreadPoolExecutor(max(threads, 1), "digest")
         self._tasks: list[Future[None]] = []
         self._of_last_read: list[Future[None]] = []
         if not self._agrees(0, digest_of(layouts)):
@@ -66,16 +67,15 @@ class Digests:
 
         `span` is the mapping that the load reads, so that the two share page faults and the processor's cache.
         """
-        # Each task keeps its mapping's pages in the process, so they may not fall behind.
-        self._wait(self._of_last_read)
         pieces = self._pieces[name]
         runs = list(self._take(pieces, pieces.entries[start // pieces.size : -(-stop // pieces.size)]))
-        if self._threads == 1:
-            # A rank that has one core gains nothing from a second thread.
+        if self._is_threaded and stop - start >= LEAST_PIECE_BYTES:
+            # Each task keeps its mapping's pages in the process, so they may not fall far behind.
+            self._wait(self._of_last_read)
+            self._of_last_read = [self._pool.submit(self._digest, pieces, run, span) for run in runs]
+        else:
             for run in runs:
                 self._digest(pieces, run, span)
-        else:
-            self._of_last_read = [self._pool.submit(self._digest, pieces, run, span) for run in runs]
 
     def cover_all(self) -> None:
         for pieces in self._pieces.values():

@@ -25,7 +25,7 @@ from phalanx.scheduler.sampling import Sampling
 from phalanx.shard.runner import images as image_rows
 from tests.shard.models.checkpoints import edit_config
 from tests.shard.stand_ins import new_runner
-from tests.vision.pictures import asking, noise
+from tests.vision.pictures import asking, drawing, noise
 
 PATCH = 7
 
@@ -183,8 +183,9 @@ def test_a_server_answers_beside_a_large_picture_and_keeps_its_bits_through_a_ki
 
     def encoding(size, salt):
         """A stream whose picture the ranks have begun."""
-        streams = Streams(server, [(asking(noise(size, size)), options | {"cache_salt": salt})])
-        server.wait_status(lambda status: status["requests"]["running"], "the picture")
+        streams = Streams(server, [(asking(drawing(size, size)), options | {"cache_salt": salt})])
+        server.wait_status(lambda status: status["requests"]["running"] or streams.all[0].ended, "the picture")
+        assert not streams.all[0].error
         return streams
 
     # Its attention is over 65,536 patches, which takes hundreds of steps.

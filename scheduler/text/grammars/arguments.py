@@ -35,7 +35,8 @@ def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
     whole: dict[str, Any] = {**adapt(schema), "type": "object"}
     if _compiles(whole):
         return whole
-    if _compiles(whole := _without_bad_patterns(whole)):
+    whole = _without_bad_patterns(whole)
+    if _compiles(whole):
         return whole
     if isinstance(listed := whole.get("properties"), dict):
         whole["properties"] = {key: own if _compiles(_alone(own, whole)) else {} for key, own in listed.items()}

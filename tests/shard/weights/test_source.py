@@ -28,8 +28,7 @@ TABLE = torch.arange(64 * 256.0).view(SHAPE)
 class Run:
     """One scheduler's run. Each load is that of a new worker."""
 
-    def __init__(self, folder, threads):
-        self.threads = threads
+    def __init__(self, folder):
         self.folder, self.path = folder, folder / "model.safetensors"
         self.identity = pb.Identity(pin_key=secrets.token_bytes(16))
         folder.mkdir()
@@ -37,7 +36,7 @@ class Run:
 
     @property
     def source(self):
-        return Source(pb.Slice(model=str(self.folder), folder=str(self.folder), threads=self.threads), self.identity)
+        return Source(pb.Slice(model=str(self.folder), folder=str(self.folder), threads=2), self.identity)
 
     def load(self, rows=range(64), meanwhile=lambda: None):
         def build(checkpoint):
@@ -64,10 +63,10 @@ class Run:
         (self.folder / "new").rename(self.path)
 
 
-@pytest.fixture(params=[1, 2], ids=["one thread", "two"])
-def run(tmp_path, monkeypatch, request):
+@pytest.fixture
+def run(tmp_path, monkeypatch):
     monkeypatch.setattr(digests, "LEAST_PIECE_BYTES", PIECE_BYTES)
-    return Run(tmp_path / "model", request.param)
+    return Run(tmp_path / "model")
 
 
 @pytest.fixture

@@ -101,7 +101,7 @@ def without_ids(value):
 def test_streamed_and_whole_replies_agree(tokenizer, route):
     rng, (new_reply, join, whole) = random.Random(0), ROUTES[route]
     request = new_request("id", [1], Sampling(), Limits(9999, tokenizer.vocab_size, frozenset()))
-    call = SimpleNamespace(id="id", weights_id="w", requests=[request], outputs=[Output(0, request, tokenizer)])
+    call = SimpleNamespace(id="id", weights_id="w", requests=[request], outputs=[Output(0, request, tokenizer, None)])
     for sample in SAMPLES * 8:
         # A marker is one token, or is spelt out. Some replies are cut short.
         token_ids = array("i", (i for piece in cuts(sample.reply, rng) for i in tokenizer.encode(piece)))

@@ -35,7 +35,7 @@ def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
     whole: dict[str, Any] = {**adapt(schema), "type": "object"}
     if _compiles(whole):
         return whole
-    whole = _without_bad_patterns(whole)
+    whole = dict(_without_bad_patterns(whole))
     if _compiles(whole):
         return whole
     if isinstance(listed := whole.get("properties"), dict):

@@ -216,6 +216,7 @@ class Config:
             object.__setattr__(self, "max_model_len", None)
         if self.max_logprobs == -1 or self.max_logprobs > MAX_LOGPROBS:
             object.__setattr__(self, "max_logprobs", MAX_LOGPROBS)
+        check_key_words(self.api_key)
         check_flags(self)
         for name in ("enable_chunked_prefill", "enable_auto_tool_choice", "disable_log_requests"):
             if not getattr(self, name):
@@ -224,7 +225,6 @@ class Config:
             raise ConfigError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
         if self.fewest_shards > self.tensor_parallel_size:
             raise ConfigError(f"--min-shards is {self.min_shards}, and the group has {self.tensor_parallel_size}.")
-        check_key_words(self.api_key)
         read_image_limit(self.limit_mm_per_prompt)
         for name in JSON_FLAGS[2:]:
             read_object(f"--{name.replace('_', '-')}", getattr(self, name))

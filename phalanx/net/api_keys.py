@@ -6,6 +6,7 @@ tenant. A key with no name is a tenant of its own.
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -15,20 +16,28 @@ VLLM_KEY_VARIABLE = "VLLM_API_KEY"
 """A server that replaces vLLM and ignored this would be open."""
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.@-]{0,63}:", re.ASCII)
+NAME_RULE = "a name begins its line, and is one word of up to 64 letters, digits and _.@- with a colon at its end"
 
 
 def key_words(text: str) -> list[str]:
     """A key file as the words of one --api-key, which has neither lines nor comments."""
     unnamed, named = list[str](), list[str]()
     for line in text.splitlines():
-        words = unnamed
-        for word in line.split():
-            # With or without a space after it: a key that is commented out must not leave `#KEY` as a key.
-            if word.startswith("#"):
-                break
-            words = named if _NAME.fullmatch(word) else words
-            words.append(word)
+        # With or without a space after it: a key that is commented out must not leave `#KEY` as a key.
+        words = list(itertools.takewhile(lambda word: not word.startswith("#"), line.split()))
+        names = [index for index, word in enumerate(words) if word.endswith(":")]
+        if not names:
+            unnamed += words
+        elif names[0] == 0 and not any(map(is_bad_name, words)):
+            named += words
+        else:
+            # In `Ann Lee: KEY`, the word `Ann` must not become a key. So the line is kept as one bad name.
+            unnamed.append(" ".join(words) + " :")
     return unnamed + named
+
+
+def is_bad_name(word: str) -> bool:
+    return word.endswith(":") and not _NAME.fullmatch(word)
 
 
 def named_keys(words: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -53,6 +62,8 @@ def shared_keys(words: Sequence[str]) -> set[str]:
 
 
 def check_key_words(words: Sequence[str]) -> None:
+    if any(map(is_bad_name, words)):
+        raise ConfigError(f"--api-key has a name that cannot be read: {NAME_RULE}.")
     if words and not first_key(words):
         raise ConfigError("--api-key has no key: a word that ends in a colon is a name, as in `alice: KEY`.")
     if shared_keys(words):

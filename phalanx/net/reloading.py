@@ -12,7 +12,7 @@ import grpc
 from phalanx.errors import ConfigError
 from phalanx.host.encodings import decode_text
 from phalanx.host.logs import log
-from phalanx.net.api_keys import ApiKeys, key_words, shared_keys
+from phalanx.net.api_keys import NAME_RULE, ApiKeys, is_bad_name, key_words, shared_keys
 from phalanx.net.tls import Tls
 
 _INTERVAL_S = 0.5
@@ -71,6 +71,9 @@ class KeyFile:
         if text[-1:].strip() and self._may_be_cut_short(last := text.split()[-1]) and last in words:
             log.warning(f"The last key in {self._path} may be cut short, and is refused until a newline follows it.")
             words.remove(last)
+        if any(map(is_bad_name, words)):
+            log.warning(f"A line of {self._path} is refused: {NAME_RULE}.")
+            words = [word for word in words if not is_bad_name(word)]
         if (printable := [word for word in words if re.fullmatch("[!-~]+", word)]) != words:
             log.warning(f"A key in {self._path} is not printable ASCII, and is refused.")
         if shared_keys(words := printable):

@@ -17,6 +17,8 @@ from phalanx.net.reloading import KeyFile, watch_files
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.telemetry.usage import MOST_TENANTS, OTHERS, UsageByTenant
 
+BAD_NAMES = ["Ann Lee: k\n", "ann : k\n", "ann/prod: k\n", "José: k\n", "ann: k bob/prod: l\n"]
+
 
 def tenant(keys, key):
     with contextlib.suppress(UnauthenticatedError):
@@ -37,8 +39,8 @@ def test_a_name_covers_the_rest_of_its_line():
 
 
 def test_keys_with_no_name_may_have_any_characters():
-    words = ["a:b", "c=d==", "e#", "[f]", ":", "sk-proj_1"]
-    keys = ApiKeys(key_words("a:b c=d==\ne#\t[f]\n: sk-proj_1"))
+    words = ["a:b", "c=d==", "e#", "[f]", "sk-proj_1"]
+    keys = ApiKeys(key_words("a:b c=d==\ne#\t[f]\nsk-proj_1"))
     assert len({tenant(keys, word) for word in words} - {None}) == len(words)
 
 
@@ -54,7 +56,13 @@ def test_a_made_up_name_depends_on_the_key_alone():
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("# soon\n", "only comments"), ("alice:\n", "has no key"), ("a: k\nb: k\n", "two"), ("k\nb: k\n", "two")],
+    [
+        ("# soon\n", "only comments"),
+        ("alice:\n", "has no key"),
+        ("a: k\nb: k\n", "two"),
+        ("k\nb: k\n", "two"),
+        *((line, "a name that cannot be read") for line in BAD_NAMES),
+    ],
 )
 def test_a_server_does_not_start_with_a_bad_key_file(tmp_path, text, cause):
     (path := tmp_path / "keys").write_text(text)
@@ -84,7 +92,9 @@ def test_no_start_of_a_file_admits_a_key_that_can_be_guessed():
     assert admitted == {old, new}
 
 
-@pytest.mark.parametrize("flaw", [b"caf\xc3\xa9\n", b"\xff\n", b"a: twice\nb: twice\n", b"alice:\n", b"short"])
+@pytest.mark.parametrize(
+    "flaw", [b"caf\xc3\xa9\n", b"\xff\n", b"a: twice\nb: twice\n", b"alice:\n", b"short", *map(str.encode, BAD_NAMES)]
+)
 def test_a_flaw_in_the_file_does_not_keep_a_revoked_key(flaw):
     keys = ApiKeys(words := ["revoked", "kept"])
     KeyFile("keys", keys, words).apply((b"kept\n" + flaw,))

@@ -64,7 +64,7 @@ def shared_keys(words: Sequence[str]) -> set[str]:
 def check_key_words(words: Sequence[str]) -> None:
     if any(map(is_bad_name, words)):
         raise ConfigError(f"--api-key has a name that cannot be read: {NAME_RULE}.")
-    if words and not first_key(words):
+    if words and first_key(words) is None:
         raise ConfigError("--api-key has no key: a word that ends in a colon is a name, as in `alice: KEY`.")
     if shared_keys(words):
         raise ConfigError("--api-key lists one key for two tenants; give each tenant a key of its own.")

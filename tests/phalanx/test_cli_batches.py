@@ -211,6 +211,8 @@ def test_a_server_of_its_own_ends_with_it(server, commands, tiny, files):
     source, output = files
     save(source, [request(0, **ENDLESS), request(1, model=str(tiny))])
     command = "run-batch", "-i", source, "-o", output, "--model", tiny, "--device", "cpu"
+    # The template is a part of the model's identity, and the running server finishes this file.
+    command += "--chat-template", TEMPLATE
     with running(*command, "--port", server.address("http").rpartition(":")[2]) as run:
         wait_for_pending(run, output, 1)
         children = psutil.Process(run.pid).children(recursive=True)

@@ -91,7 +91,9 @@ def stand_in_for_graphs(monkeypatch):
         def reset(self):
             history.append("reset")
             self.calls = None
-            self.pool.users -= 1
+            # A capture that failed to begin took no pool.
+            if hasattr(self, "pool"):
+                self.pool.users -= 1
 
     def recorded_forward(decoder, token_ids, layout, caches, group, rows=None):
         if not capturing:

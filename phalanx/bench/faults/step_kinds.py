@@ -13,6 +13,9 @@ class StepKinds:
 
     def of(self, step: pb.StepRequest) -> set[str]:
         """It must be given each step, in order."""
+        if not step.query_lens:
+            # A step that only encodes an image or copies to the mirror leaves the tables as they are.
+            return {"step"}
         added, last, kinds = iter(array("i", step.block_tables)), self._tables, {"step"}
         columns = (array("i", packed) for packed in (step.query_lens, step.context_lens, step.kept_tables))
         self._tables, begun = [], set[int]()

@@ -71,7 +71,8 @@ def test_no_part_of_a_conversation_is_lost_over_http_or_grpc(server, client):
     token_ids = ask(server, "/tokenize", {"messages": messages})[1]["tokens"]
     assert token_ids == list(client.tokenize(messages))
     assert client.detokenize(token_ids).text == (
-        'system:Be brief.;assistant:{"name": "ping", "arguments": {"city": "Os};user:Result of ping: Cut short.;'
+        'system:Be brief.;assistant:<tool_call>\n{"name": "ping", "arguments": {"city": "Os}\n</tool_call>;'
+        "user:Result of ping: Cut short.;"
     )
     unknown = [{"role": "critic", "content": "No."}]
     assert refusal(server, CHATS, {"messages": unknown}).startswith("400 The chat template would leave out")

@@ -43,7 +43,7 @@ class Checkpoint:
     is_dummy = False
     """Whether it makes up every float tensor that it is asked for."""
 
-    def __init__(self, files: Pin | Sequence[Path], progress: hub.Progress, threads: int = 0) -> None:
+    def __init__(self, files: Pin | Sequence[Path], progress: hub.Progress, threads: int = 1) -> None:
         """`threads` digest what is read."""
         self.unused = _HARMLESS
         """A pattern for the tensors that need not be read."""

@@ -19,10 +19,13 @@ from phalanx.host.pins import Pin
 from phalanx.shard.weights.formats import ChangedError, Stored
 
 LEAST_PIECE_BYTES = 1 << 16
-_MOST_PIECE_BYTES = 1 << 21
+_MOST_PIECE_BYTES = 1 << 18
+"""Less than a rank's share of one expert in a stacked tensor, or each rank would digest its neighbours' shares too."""
 _PIECES_OF_A_TENSOR = 16
 """Within those limits. The usual shard counts then cut a tensor between two pieces."""
 _TASK_BYTES = 1 << 23
+_THREADED_BYTES = 1 << 20
+"""Handing a smaller read to a thread costs more than digesting it."""
 _DIGEST_BYTES = 16
 _DIGESTS_AT = 1 << 26
 """The table starts with a byte for each entry, which is set after its digest has been written past this offset."""
@@ -44,7 +47,6 @@ class _Pieces:
 
 class Digests:
     def __init__(self, tensors: Mapping[str, Stored], pin: Pin, threads: int) -> None:
-        """With no `threads`, what is read is digested before the read returns."""
         self._pin = pin
         self._pieces: dict[str, _Pieces] = {}
         # Entry 0 is for the names, types and shapes, which decide what the other entries stand for.
@@ -55,8 +57,7 @@ class Digests:
             self._pieces[name] = _Pieces(name, stored, size, entries)
             layouts.append(f"{name} {stored.description}\n".encode(errors="backslashreplace"))
         self._is_taken = bytearray(count)
-        self._is_threaded = threads > 0
-        self._pool = ThreadPoolExecutor(max(threads, 1), "digest")
+        self._pool = ThreadPoolExecutor(threads, "digest")
         self._tasks: list[Future[None]] = []
         self._of_last_read: list[Future[None]] = []
         if not self._agrees(0, digest_of(layouts)):
@@ -69,7 +70,7 @@ class Digests:
         """
         pieces = self._pieces[name]
         runs = list(self._take(pieces, pieces.entries[start // pieces.size : -(-stop // pieces.size)]))
-        if self._is_threaded and stop - start >= LEAST_PIECE_BYTES:
+        if stop - start >= _THREADED_BYTES:
             # Each task keeps its mapping's pages in the process, so they may not fall far behind.
             self._wait(self._of_last_read)
             self._of_last_read = [self._pool.submit(self._digest, pieces, run, span) for run in runs]

@@ -63,8 +63,9 @@ class Run:
         (self.folder / "new").rename(self.path)
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
+@pytest.fixture(params=[0, 1 << 20], ids=["on threads", "in the read"])
+def run(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(digests, "_THREADED_BYTES", request.param)
     monkeypatch.setattr(digests, "LEAST_PIECE_BYTES", PIECE_BYTES)
     return Run(tmp_path / "model")
 

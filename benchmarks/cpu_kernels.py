@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.cpu.ops import CpuOps
-from phalanx.kernels.ops import Layout, Sampling
+from phalanx.kernels.ops import Layout, SamplingTensors
 from phalanx.kernels.quantized import Quantized
 from phalanx.protos import BLOCK_SIZE
 
@@ -148,7 +148,7 @@ class Bench:
             ("top-p", 1.0, 0, 0.9),
         ]:
             temperatures, top_ks, top_ps, min_ps = (torch.full((16,), v) for v in (temperature, top_k, top_p, 0.0))
-            sampling = Sampling(temperatures, top_ks.int(), top_ps, min_ps, rows, rows.int())
+            sampling = SamplingTensors(temperatures, top_ks.int(), top_ps, min_ps, rows, rows.int())
             self.report(f"sample, 16 rows, {name}", [partial(self.ops.sample, logits, sampling)], logits.nbytes)
 
 

@@ -74,7 +74,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingTensors:
     """How to draw a token from each row of logits. Tensors are [R], on the device."""
 
     temperatures: Tensor  # float32; 0 is greedy, and any other value is at least 1e-5
@@ -272,7 +272,7 @@ class Ops(ABC):
         """[T, width], int32 [R] -> [R, width]."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
         """float32 [R, vocabulary], rows possibly strided -> int32 [R]. `ReferenceOps.sample` is the definition.
 
         The result is a valid token id whatever the logits hold.

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from phalanx.kernels.experts import Experts, Routing, Scoring, sort_choices
-from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Ops, Sampling, Softening, Weight, WideNorm
+from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Ops, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.protos import BLOCK_SIZE
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -206,7 +206,7 @@ class ReferenceOps(Ops):
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 
-    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
         """Gumbel-max over the tokens that pass top-k, then top-p, and min-p.
 
         NaN counts as minus infinity. Equal logits are kept or dropped together, and equal scores go to the lowest id.

@@ -1,6 +1,8 @@
-"""The scheduler's settings. Each is a flag of `phalanx serve` and `phalanx scheduler`."""
+"""The scheduler's settings, in five parts. Each setting is a flag of `phalanx serve` and `phalanx scheduler`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import Any
 
 from phalanx.errors import ConfigError
 from phalanx.host.flags import check_flags, flag
@@ -9,17 +11,19 @@ from phalanx.net.api_keys import VLLM_KEY_VARIABLE, check_key_words, key_words
 from phalanx.net.tls import Tls
 from phalanx.protos import MAX_BLOCKS, MAX_LOGPROBS
 from phalanx.scheduler.json_settings import read_image_limit, read_list, read_object
-from phalanx.scheduler.ngram_settings import read_ngram_settings
+from phalanx.scheduler.ngram_settings import NgramSettings, read_ngram_settings
 
-JSON_FLAGS = (
-    *("speculative_config", "limit_mm_per_prompt", "mm_processor_kwargs", "default_chat_template_kwargs"),
-    *("override_generation_config", "hf_overrides", "rope_scaling"),
+_JSON_OBJECTS = (
+    *("mm_processor_kwargs", "default_chat_template_kwargs", "override_generation_config"),
+    *("hf_overrides", "rope_scaling"),
 )
-"""The first two have readers of their own."""
+JSON_FLAGS = ("speculative_config", "limit_mm_per_prompt", *_JSON_OBJECTS)
 
 
 @dataclass(frozen=True)
-class Config:
+class ModelConfig:
+    """Which model is served, and how its prompts and replies are written."""
+
     model: str
     revision: str | None = flag(None, "the hub branch, tag or commit")
     served_model_name: tuple[str, ...] = flag((), "the names that requests may give the model (default: MODEL)")
@@ -63,14 +67,64 @@ class Config:
         f"the most top log-probabilities in a request; -1, or more than {MAX_LOGPROBS}, is {MAX_LOGPROBS}",
     )
     seed: int | None = flag(None, "makes the seeds of requests that have none repeatable")
-    tensor_parallel_size: int = flag(1, "the shards in the group", minimum=1, short="-tp")
-    standby: int = flag(0, "spare shards, already started, that take the place of a lost one; `serve` has 1")
-
     language_model_only: bool = flag(False, "take no images, and do not load the model's image tower")
     limit_mm_per_prompt: str | None = flag(None, 'the most images in a prompt, as {"image": N} (default: 64)')
     mm_processor_kwargs: str | None = flag(None, "JSON that overrides the settings of the model's image processor")
     allowed_media_domains: tuple[str, ...] = flag((), "the hosts that images may be fetched from")
     allowed_local_media_path: str | None = flag(None, "the folder that file: URLs may read images from")
+    quantization: str | None = flag(
+        None,
+        "int8 quantises 16-bit weights while loading; a checkpoint's own quantisation is found without this flag",
+        choices=(
+            "int8",
+            "awq",
+            "awq_marlin",
+            "gptq",
+            "gptq_marlin",
+            "fp8",
+            "fbgemm_fp8",
+            "compressed-tensors",
+            "mxfp4",
+        ),
+        short="-q",
+    )
+    model_impl: str = flag(
+        "auto",
+        "whose code runs the model; auto uses transformers' if Phalanx has none",
+        choices=("auto", "phalanx", "vllm", "transformers"),
+    )
+    load_format: str = flag(
+        "auto", "auto prefers safetensors to pt; dummy makes up weights", choices=("auto", "safetensors", "pt", "dummy")
+    )
+
+    def __post_init__(self) -> None:
+        if self.max_logprobs == -1 or self.max_logprobs > MAX_LOGPROBS:
+            object.__setattr__(self, "max_logprobs", MAX_LOGPROBS)
+        check_flags(self)
+        _ = self.image_limit, self.json
+
+    @cached_property
+    def json(self) -> dict[str, dict[str, Any]]:
+        """The value of each flag that holds a JSON object, by its field's name. Callers must not change them."""
+        return {name: read_object(f"--{name.replace('_', '-')}", getattr(self, name)) for name in _JSON_OBJECTS}
+
+    @cached_property
+    def image_limit(self) -> int:
+        return read_image_limit(self.limit_mm_per_prompt) * (not self.language_model_only)
+
+    @property
+    def name(self) -> str:
+        """The hub name or the folder."""
+        return self.model
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    """The ports, who may call them, and the log."""
 
     host: str = flag("127.0.0.1", "the address that both ports listen on")
     port: int = flag(8000, "the HTTP port; 0 takes a free one", maximum=65535)
@@ -100,36 +154,43 @@ class Config:
     log_level: str = flag("info", "the least that is logged", choices=LEVELS)
     enable_log_requests: bool = flag(False, "log a line as each request ends, without its prompt")
     otlp_traces_endpoint: str | None = flag(None, "an OpenTelemetry collector, such as grpc://collector:4317")
+    shard_secret: str | None = flag(None, "the secret of remote shards, which `phalanx shards` needs too", secret=True)
+    enable_chunked_prefill: bool = flag(True, "always on")
+    enable_auto_tool_choice: bool = flag(True, "always on")
+    disable_log_requests: bool = flag(True, "no effect: prompts are never logged; see --enable-log-requests")
+    ignored_flags: tuple[str, ...] = ()
+    """Those of vLLM's that were given, and have no effect here."""
+    watched_key_file: str | None = None
+    """The file that `api_key` came from, which the server reads again when it changes."""
 
+    def __post_init__(self) -> None:
+        check_key_words(self.api_key)
+        check_flags(self)
+        for name in ("enable_chunked_prefill", "enable_auto_tool_choice", "disable_log_requests"):
+            if not getattr(self, name):
+                raise ConfigError(f"--{name.replace('_', '-')} cannot be turned off.")
+        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
+            raise ConfigError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
+        for name in ("allowed_origins", "allowed_hosts", "allowed_methods", "allowed_headers"):
+            object.__setattr__(self, name, tuple(read_list(getattr(self, name))))
+        if self.health_port_metrics and self.health_port is None:
+            raise ConfigError("--health-port-metrics needs --health-port.")
+
+    @property
+    def tls(self) -> Tls | None:
+        return Tls(self.ssl_ca_certs, self.ssl_certfile, self.ssl_keyfile) if self.ssl_certfile else None
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    """The shards' devices, kernels and memory."""
+
+    tensor_parallel_size: int = flag(1, "the shards in the group", minimum=1, short="-tp")
     device: str = flag("auto", "auto uses GPUs if each shard can have its own", choices=("auto", "cuda", "cpu"))
     dtype: str = flag(
         "auto",
         "the type of the weights and the KV cache; auto is the checkpoint's 16-bit type, if the device has it",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
-    )
-    quantization: str | None = flag(
-        None,
-        "int8 quantises 16-bit weights while loading; a checkpoint's own quantisation is found without this flag",
-        choices=(
-            "int8",
-            "awq",
-            "awq_marlin",
-            "gptq",
-            "gptq_marlin",
-            "fp8",
-            "fbgemm_fp8",
-            "compressed-tensors",
-            "mxfp4",
-        ),
-        short="-q",
-    )
-    model_impl: str = flag(
-        "auto",
-        "whose code runs the model; auto uses transformers' if Phalanx has none",
-        choices=("auto", "phalanx", "vllm", "transformers"),
-    )
-    load_format: str = flag(
-        "auto", "auto prefers safetensors to pt; dummy makes up weights", choices=("auto", "safetensors", "pt", "dummy")
     )
     kernels: str = flag("auto", "reference runs plain torch in place of our kernels", choices=("auto", "reference"))
     enforce_eager: bool = flag(False, "launch each kernel of a step, in place of replaying a CUDA graph")
@@ -140,6 +201,29 @@ class Config:
         choices=("auto", "avx512-bf16", "avx512", "avx2", "neon", "portable"),
     )
     threads: int | None = flag(None, "threads of each CPU shard (default: its share of the cores)", minimum=1)
+    exchange: str = flag(
+        "auto",
+        "how shards combine their work; all-gather gives the same bits at any shard count, and auto chooses it on CPU "
+        "and with --deterministic",
+        choices=("auto", "all-gather", "all-reduce"),
+    )
+    gpu_memory_utilization: float = flag(0.9, "the share of each GPU's memory to use", minimum=0.01, maximum=1)
+    kv_cache_memory_bytes: int | None = flag(
+        None, "each shard's KV cache (default: what is left of a GPU; on CPU up to 4 GiB a machine)", minimum=1
+    )
+    num_gpu_blocks_override: int | None = flag(
+        None, "the KV cache in blocks of 16 tokens, on any device", minimum=1, maximum=MAX_BLOCKS
+    )
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+        if self.deterministic and self.kernels == "reference":
+            raise ConfigError("The reference kernels are not deterministic; drop --deterministic or --kernels.")
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    """How requests are queued and put into steps."""
 
     max_model_len: int | None = flag(
         None,
@@ -161,17 +245,28 @@ class Config:
         None, "guess a request's next tokens from its own text (default: where that cannot change a token)"
     )
     speculative_config: str | None = flag(None, "vLLM's JSON for its ngram method, which turns speculation on")
-    gpu_memory_utilization: float = flag(0.9, "the share of each GPU's memory to use", minimum=0.01, maximum=1)
-    kv_cache_memory_bytes: int | None = flag(
-        None, "each shard's KV cache (default: what is left of a GPU; on CPU up to 4 GiB a machine)", minimum=1
-    )
+
+    def __post_init__(self) -> None:
+        if self.max_model_len == -1:
+            object.__setattr__(self, "max_model_len", None)
+        check_flags(self)
+        _ = self.ngram
+        if self.speculative_config and self.speculation is False:
+            raise ConfigError("--speculative-config turns speculation on, and --no-speculation turns it off; drop one.")
+
+    @cached_property
+    def ngram(self) -> NgramSettings:
+        return read_ngram_settings(self.speculative_config)
+
+
+@dataclass(frozen=True)
+class RecoveryConfig:
+    """How faults are detected, and what follows a fault or a signal to stop."""
+
+    standby: int = flag(0, "spare shards, already started, that take the place of a lost one; `serve` has 1")
     kv_mirror_memory_bytes: int | None = flag(
         None, "the copy of the KV cache that outlives a fault; 0 turns it off (default: up to a third of free memory)"
     )
-    num_gpu_blocks_override: int | None = flag(
-        None, "the KV cache in blocks of 16 tokens, on any device", minimum=1, maximum=MAX_BLOCKS
-    )
-
     on_failure: str = flag("recover", "what follows the loss of a shard", choices=("recover", "exit"))
     heartbeat_timeout_s: float = flag(2, "a frozen or unreachable shard is detected within this", minimum=0.5)
     step_timeout_s: float = flag(10, "the least time that a step may make no progress", minimum=1)
@@ -187,76 +282,18 @@ class Config:
     drain_timeout_s: float = flag(30, "the time after that which open requests have to finish")
     crash_dir: str | None = flag(None, "where crash reports go (default: ~/.local/state/phalanx/crashes)")
     crash_report_prompts: bool = flag(False, "put the text of prompts in crash reports")
-
     min_shards: int | None = flag(
         None, "the fewest shards that the group goes on with (default: --tensor-parallel-size)", minimum=1
     )
     shrink_after_s: float = flag(1, "the time that a lost shard's place is kept before the group goes on without it")
     grow_after_s: float = flag(5, "the time that a shard must be back before it rejoins; doubled each time it is lost")
-    exchange: str = flag(
-        "auto",
-        "how shards combine their work; all-gather gives the same bits at any shard count, and auto chooses it on CPU "
-        "and with --deterministic",
-        choices=("auto", "all-gather", "all-reduce"),
-    )
-    shard_secret: str | None = flag(None, "the secret of remote shards, which `phalanx shards` needs too", secret=True)
-
-    # vLLM's flags for what Phalanx always does.
-    enable_chunked_prefill: bool = flag(True, "always on")
-    enable_auto_tool_choice: bool = flag(True, "always on")
-    disable_log_requests: bool = flag(True, "no effect: prompts are never logged; see --enable-log-requests")
-
-    ignored_flags: tuple[str, ...] = ()
-    """Those of vLLM's that were given, and have no effect here."""
-    watched_key_file: str | None = None
-    """The file that `api_key` came from, which the server reads again when it changes."""
 
     def __post_init__(self) -> None:
-        if self.max_model_len == -1:
-            object.__setattr__(self, "max_model_len", None)
-        if self.max_logprobs == -1 or self.max_logprobs > MAX_LOGPROBS:
-            object.__setattr__(self, "max_logprobs", MAX_LOGPROBS)
-        check_key_words(self.api_key)
         check_flags(self)
-        for name in ("enable_chunked_prefill", "enable_auto_tool_choice", "disable_log_requests"):
-            if not getattr(self, name):
-                raise ConfigError(f"--{name.replace('_', '-')} cannot be turned off.")
-        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
-            raise ConfigError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
-        if self.fewest_shards > self.tensor_parallel_size:
-            raise ConfigError(f"--min-shards is {self.min_shards}, and the group has {self.tensor_parallel_size}.")
-        read_image_limit(self.limit_mm_per_prompt)
-        for name in JSON_FLAGS[2:]:
-            read_object(f"--{name.replace('_', '-')}", getattr(self, name))
-        for words in (self.allowed_origins, self.allowed_hosts, self.allowed_methods, self.allowed_headers):
-            read_list(words)
-        if self.health_port_metrics and self.health_port is None:
-            raise ConfigError("--health-port-metrics needs --health-port.")
-        read_ngram_settings(self.speculative_config)
-        if self.speculative_config and self.speculation is False:
-            raise ConfigError("--speculative-config turns speculation on, and --no-speculation turns it off; drop one.")
-        if self.deterministic and self.kernels == "reference":
-            raise ConfigError("The reference kernels are not deterministic; drop --deterministic or --kernels.")
-
-    @property
-    def tls(self) -> Tls | None:
-        return Tls(self.ssl_ca_certs, self.ssl_certfile, self.ssl_keyfile) if self.ssl_certfile else None
-
-    @property
-    def fewest_shards(self) -> int:
-        return self.min_shards or self.tensor_parallel_size
-
-    @property
-    def image_limit(self) -> int:
-        return 0 if self.language_model_only else read_image_limit(self.limit_mm_per_prompt)
 
     @property
     def has_mirror(self) -> bool:
         return self.kv_mirror_memory_bytes != 0 and self.on_failure == "recover"
-
-    @property
-    def model_names(self) -> tuple[str, ...]:
-        return self.served_model_name or (self.model,)
 
     @property
     def heartbeat_interval_s(self) -> float:
@@ -277,3 +314,34 @@ class Config:
     def hearsay_limit_s(self) -> float:
         """For what heartbeats say of a worker or a peer, whose last sign of life can come an interval after its end."""
         return self.silence_limit_s - self.heartbeat_interval_s
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig
+    server: ServerConfig
+    device: DeviceConfig
+    batch: BatchConfig
+    recovery: RecoveryConfig
+
+    def __post_init__(self) -> None:
+        if self.fewest_shards > (size := self.device.tensor_parallel_size):
+            raise ConfigError(f"--min-shards is {self.fewest_shards}, and the group has {size}.")
+
+    @classmethod
+    def of(cls, model: str, **settings: Any) -> "Config":
+        """Takes the settings of all parts by their fields' names, as `flat` gives them."""
+        settings["model"] = model
+        parts: dict[str, Any] = {part.name: part.type for part in fields(cls)}
+        for name, part in parts.items():
+            parts[name] = part(**{own.name: settings.pop(own.name) for own in fields(part) if own.name in settings})
+        if settings:
+            raise TypeError(f"There is no setting {min(settings)}.")
+        return cls(**parts)
+
+    def flat(self) -> dict[str, Any]:
+        return {name: value for part in asdict(self).values() for name, value in part.items()}
+
+    @property
+    def fewest_shards(self) -> int:
+        return self.recovery.min_shards or self.device.tensor_parallel_size

@@ -1,5 +1,6 @@
 """Loads what the scheduler needs of a model: its configs and its tokenizer."""
 
+import copy
 import hashlib
 import json
 import os
@@ -13,9 +14,9 @@ from phalanx.formats import hub, rope_config
 from phalanx.formats.text_config import text_config
 from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.images.side_files import check_side, find_side
-from phalanx.scheduler.json_settings import merged, read_object
+from phalanx.scheduler.json_settings import merged
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message
@@ -38,17 +39,17 @@ _SAMPLING_DEFAULTS = {
 _ONLY_BY_FLAG = {name: name for name in ("max_tokens", "presence_penalty", "frequency_penalty")}
 
 
-def load_model(settings: Config) -> tuple[Model, Tokenizer]:
+def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
     """Fetches everything but the weights. It blocks, for seconds."""
-    name, source = settings.model, hub.choose_source(settings.model, settings.revision, hub.CONFIG)
+    name, source = settings.name, hub.choose_source(settings.name, settings.revision, hub.CONFIG)
     # Resolved once, so that a link which is pointed elsewhere cannot give files of two models.
     source = os.path.realpath(source) if os.path.isdir(source) else source
     config_path = _fetch_config(settings, source)
     # A hub snapshot is named for its commit, which pins every shard to the same files.
     name, revision = (str(Path(name).absolute()), None) if os.path.isdir(name) else (name, config_path.parent.name)
     _refuse_adapter(settings, source, revision)
-    overrides = read_object("--hf-overrides", settings.hf_overrides)
-    overrides |= {"rope_scaling": read_object("--rope-scaling", settings.rope_scaling)} if settings.rope_scaling else {}
+    overrides = copy.deepcopy(settings.json["hf_overrides"])
+    overrides |= {"rope_scaling": dict(settings.json["rope_scaling"])} if settings.rope_scaling else {}
     as_written = hub.read_json(config_path)
     # transformers 5 keeps the base beside the scaling, where an override of the scaling would drop it.
     if overrides.get("rope_scaling") and "rope_theta" in (as_written.get("rope_parameters") or {}):
@@ -67,11 +68,11 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
         as_written["quantization_config"] = quantization
     generation_path = hub.fetch(source, revision, "generation_config.json")
     generation = hub.read_json(generation_path) if generation_path else {}
-    changes = read_object("--override-generation-config", settings.override_generation_config)
+    changes = settings.json["override_generation_config"]
     generation = {name: value for name, value in generation.items() if name not in changes}
     side = find_side(as_written, settings, source, revision)
     if settings.tokenizer or settings.tokenizer_revision not in (None, settings.revision):
-        own = hub.choose_source(settings.tokenizer or settings.model, settings.tokenizer_revision, *VOCABULARIES)
+        own = hub.choose_source(settings.tokenizer or settings.name, settings.tokenizer_revision, *VOCABULARIES)
         tokenizer, of_text = _load_tokenizer(settings, own, settings.tokenizer_revision, side)
     else:
         tokenizer, of_text = _load_tokenizer(settings, source, revision, side)
@@ -111,26 +112,26 @@ def load_model(settings: Config) -> tuple[Model, Tokenizer]:
     return replace(model, settings_digest=_digest_settings(model, settings, of_text)), tokenizer
 
 
-def _fetch_config(settings: Config, source: str) -> Path:
+def _fetch_config(settings: ModelConfig, source: str) -> Path:
     if not (path := hub.fetch(source, settings.revision, hub.CONFIG)):
         # An adapter is often published alone.
         _refuse_adapter(settings, source, settings.revision)
-        raise ConfigError(f"The model {settings.model!r} has no config.json.")
+        raise ConfigError(f"The model {settings.name!r} has no config.json.")
     return path
 
 
-def _refuse_adapter(settings: Config, source: str, revision: str | None) -> None:
+def _refuse_adapter(settings: ModelConfig, source: str, revision: str | None) -> None:
     """transformers applies an adapter that it finds beside a model, so the model alone would be another one."""
     if settings.load_format != "dummy" and hub.fetch(source, revision, _ADAPTER_CONFIG):
         weights = [name for name in hub.list_files(source, revision) if name.startswith("adapter_model.")]
         raise ConfigError(
-            f"The model {settings.model!r} has a PEFT adapter ({', '.join([_ADAPTER_CONFIG, *weights])}), which "
+            f"The model {settings.name!r} has a PEFT adapter ({', '.join([_ADAPTER_CONFIG, *weights])}), which "
             "Phalanx cannot apply. Merge it with PEFT's merge_and_unload() and save the result to a new folder. To "
             "serve the weights without the adapter, give a folder that lacks those files."
         )
 
 
-def _digest_settings(model: Model, settings: Config, of_text: str) -> str:
+def _digest_settings(model: Model, settings: ModelConfig, of_text: str) -> str:
     """The type and the kernels are left out: they change only last bits, and replicas may differ in them."""
     config = {key: value for key, value in json.loads(model.config_json).items() if key not in _PROVENANCE}
     of_images = json.loads(model.image_settings or "{}")
@@ -148,7 +149,9 @@ def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
     return in_config
 
 
-def _load_tokenizer(settings: Config, name: str, revision: str | None, side: ImageSide | None) -> tuple[Tokenizer, str]:
+def _load_tokenizer(
+    settings: ModelConfig, name: str, revision: str | None, side: ImageSide | None
+) -> tuple[Tokenizer, str]:
     """With a digest of its rules and its chat template."""
     from jinja2 import TemplateSyntaxError
 

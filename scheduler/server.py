@@ -46,20 +46,20 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
     sys.setswitchinterval(0.0005)
     _point_at_hub(config)
     max_connections = _connections_per_port(config)
-    listeners = {"http": listen(config.host, config.port, "--port")}
-    if config.health_port is not None:
-        listeners["health"] = listen(config.host, config.health_port, "--health-port")
+    listeners = {"http": listen(config.server.host, config.server.port, "--port")}
+    if config.server.health_port is not None:
+        listeners["health"] = listen(config.server.host, config.server.health_port, "--health-port")
     access = Access(config, listeners["http"].getsockname()[0])
     rules = rpc.Rules(
         max_connections,
         access.keys,
         access.certificates.grpc_credentials() if access.certificates else None,
         access.pages,
-        send_timeout_s=config.send_timeout_s,
+        send_timeout_s=config.server.send_timeout_s,
         max_message_bytes=max_message_bytes,
     )
-    grpc_server = rpc.Server(config.host, config.grpc_port, SERVICE_NAME, "--grpc-port", rules)
-    start = Start(config.wait_for_start_s)
+    grpc_server = rpc.Server(config.server.host, config.server.grpc_port, SERVICE_NAME, "--grpc-port", rules)
+    start = Start(config.server.wait_for_start_s)
 
     async def set_ready(ready: bool) -> None:
         if ready:
@@ -82,19 +82,19 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
         http_servers.append(HttpServer(frontend, start, access, health, _HEALTH_CONNECTIONS, only_health=True))
     http = asyncio.gather(*(server.serve([]) for server in http_servers))
     driver.log.addresses = {
-        "grpc": join_address(config.host, grpc_server.port),
-        **{name: join_address(config.host, listener.getsockname()[1]) for name, listener in listeners.items()},
+        "grpc": join_address(config.server.host, grpc_server.port),
+        **{name: join_address(config.server.host, listener.getsockname()[1]) for name, listener in listeners.items()},
     }
     on_stop_signals(lambda: driver.on_event(events.Stop()))
     log.info(
         "Starting",
-        model=config.model,
-        shards=config.tensor_parallel_size,
+        model=config.model.name,
+        shards=config.device.tensor_parallel_size,
         max_connections=max_connections,
         **driver.log.addresses,
     )
-    if config.ignored_flags:
-        log.info("These flags of vLLM's have no effect here", flags=" ".join(config.ignored_flags))
+    if config.server.ignored_flags:
+        log.info("These flags of vLLM's have no effect here", flags=" ".join(config.server.ignored_flags))
 
     threading.Thread(target=_load_model, args=(config, driver, loop), name="model", daemon=True).start()
     watching = asyncio.create_task(access.watch_files())
@@ -115,26 +115,30 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
 
 def _point_at_hub(config: Config) -> None:
     """Before the hub's library is imported, here or in a shard that this process starts."""
-    if config.download_dir:
-        os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(config.download_dir))
-    if config.hf_token:
-        os.environ["HF_TOKEN"] = config.hf_token
+    if config.model.download_dir:
+        os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(config.model.download_dir))
+    if config.model.hf_token:
+        os.environ["HF_TOKEN"] = config.model.hf_token
 
 
 def _connections_per_port(config: Config) -> int:
-    wanted = max(MOST_CONNECTIONS, 2 * config.max_queued_requests + (config.max_num_seqs or 0))
-    set_aside = 0 if config.health_port is None else _HEALTH_CONNECTIONS
-    shards = config.tensor_parallel_size + config.standby + (MOST_ADDED_SHARDS if config.shard_secret else 0)
+    wanted = max(MOST_CONNECTIONS, 2 * config.batch.max_queued_requests + (config.batch.max_num_seqs or 0))
+    set_aside = 0 if config.server.health_port is None else _HEALTH_CONNECTIONS
+    shards = (
+        config.device.tensor_parallel_size
+        + config.recovery.standby
+        + (MOST_ADDED_SHARDS if config.server.shard_secret else 0)
+    )
     return connections_per_port(2, wanted, shards, set_aside)
 
 
 def _start_tracing(driver: Driver, frontend: Frontend) -> Callable[[], None]:
-    if not (endpoint := frontend.config.otlp_traces_endpoint):
+    if not (endpoint := frontend.config.server.otlp_traces_endpoint):
         return lambda: None
     try:
         from phalanx.scheduler.telemetry.tracing import Tracer
 
-        tracer = Tracer(endpoint, frontend.config.model_names[0], driver.log.incidents)
+        tracer = Tracer(endpoint, frontend.config.model.served_names[0], driver.log.incidents)
     except ImportError as error:
         advice = "--otlp-traces-endpoint needs the extra `tracing`: pip install 'phalanx[tracing]'"
         raise ConfigError(f"{advice} ({first_line(error)}).") from None
@@ -152,7 +156,7 @@ def _load_model(config: Config, driver: Driver, loop: asyncio.AbstractEventLoop)
     # The loop is closed if the server was stopped meanwhile.
     with contextlib.suppress(RuntimeError):
         try:
-            loop.call_soon_threadsafe(driver.on_model, *load_model(config))
+            loop.call_soon_threadsafe(driver.on_model, *load_model(config.model))
         except ConfigError as error:
             loop.call_soon_threadsafe(driver.on_event, events.CannotStart(str(error)))
         except Exception as error:

@@ -9,7 +9,7 @@ from phalanx.kernels.checks import experts
 from phalanx.kernels.checks.attention import AttentionTrials
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.subject import Specimen, Subject
-from phalanx.kernels.ops import Sampling, WideNorm
+from phalanx.kernels.ops import SamplingTensors, WideNorm
 from phalanx.kernels.tuned import TunedOps
 
 _TOKENS = 5
@@ -160,7 +160,7 @@ def _norm_heads(judge: Judge, heads: int, kv_heads: int, subject: Subject) -> No
 
 def _sample(judge: Judge, vocab_size: int) -> None:
     """Greedy, plain, and each filter."""
-    sampling = Sampling(
+    sampling = SamplingTensors(
         temperatures=torch.tensor([0, 1, 0.7, 1, 1.5]),
         top_ks=torch.tensor([0, 0, 20, 0, 0], dtype=torch.int32),
         top_ps=torch.tensor([1, 1, 1, 0.3, 1]),

@@ -14,7 +14,7 @@ from phalanx.kernels.cpu.memory import Slabs, reserve, round_up
 from phalanx.kernels.cpu.quantized import HEADER_BYTES, QuantizedWeight, checked
 from phalanx.kernels.cpu.stream import Stream, check
 from phalanx.kernels.experts import SCORINGS, Experts, Routing, Scoring, address_table
-from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Sampling, Softening, Weight, WideNorm
+from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import TunedOps, unless_avoided
@@ -291,7 +291,7 @@ class CpuOps(TunedOps):
         return out
 
     @unless_avoided("sample")
-    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
         _, vocabulary = check("Each row of logits", logits[:1], float32, None, None)
         if not vocabulary:
             raise ValueError("There is no token to sample: the logits have no columns.")

@@ -22,7 +22,7 @@ _NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
-class Tiles:
+class AttentionTiles:
     """How much one program holds at a time."""
 
     prefill_rows: int
@@ -31,20 +31,20 @@ class Tiles:
     stages: int
 
 
-def choose_tiles(dtype: torch.dtype, head_size: int, architecture: int) -> Tiles:
+def choose_tiles(dtype: torch.dtype, head_size: int, architecture: int) -> AttentionTiles:
     """Sized to stay in registers, and in the 64 KiB of shared memory of sm_75 and the 99 KiB of sm_86 and sm_89."""
     if dtype == torch.float32 or architecture < 80:
         # Without tensor cores a product is unrolled into scalar multiply-adds, which are slow to compile.
         keys = 32 if head_size <= 64 else 16
-        return Tiles(prefill_rows=16, prefill_keys=keys, decode_keys=keys, stages=1)
+        return AttentionTiles(prefill_rows=16, prefill_keys=keys, decode_keys=keys, stages=1)
     if head_size > 128:
-        return Tiles(prefill_rows=32, prefill_keys=32, decode_keys=32, stages=2)
+        return AttentionTiles(prefill_rows=32, prefill_keys=32, decode_keys=32, stages=2)
     # The tensor cores of sm_90 read keys and values straight from shared memory.
     prefill_keys = 64 if head_size <= 64 or architecture == 90 else 32
     # Two decodes must fit a multiprocessor, so that one's copies go on while the other starts or ends.
     decode_keys = 64 if head_size <= 64 or architecture in (80, 90, 100, 103) else 32
     prefill_rows = 32 if triton_bugs.breaks_chained_products(architecture) else 64
-    return Tiles(prefill_rows=prefill_rows, prefill_keys=prefill_keys, decode_keys=decode_keys, stages=3)
+    return AttentionTiles(prefill_rows=prefill_rows, prefill_keys=prefill_keys, decode_keys=decode_keys, stages=3)
 
 
 def _padded(columns: int) -> int:

@@ -16,7 +16,7 @@ from phalanx.kernels.cuda.linear import invariant_linear
 from phalanx.kernels.cuda.quantized_linear import QuantizedLinear
 from phalanx.kernels.cuda.quantized_weight import PackedWeight
 from phalanx.kernels.experts import SCORINGS, Experts, Routing, Scoring, sort_choices
-from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Sampling, Softening, Weight, WideNorm
+from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.safe_linear import Codes, keep_codes
 from phalanx.kernels.tuned import KernelsUnavailable, TunedOps, unless_avoided
@@ -248,7 +248,7 @@ class CudaOps(TunedOps):
         return self._activation("gelu", x, x.shape[1])
 
     @unless_avoided("sample")
-    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+    def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
         rows, vocabulary = logits.shape
         if logits.stride(1) != 1:
             logits = logits.contiguous()

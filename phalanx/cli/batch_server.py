@@ -14,7 +14,7 @@ from phalanx.cli import serve
 from phalanx.cli.requests import AccessFlags, TlsFlags
 from phalanx.errors import ConfigError, UnauthenticatedError, UnavailableError
 from phalanx.host.flags import flag, flag_fields, flag_name, read_flags
-from phalanx.offline.http_batch import BROKEN, Call, Failure, Reply, Target, send_all
+from phalanx.offline.http_batch import BROKEN, Failure, HttpCall, HttpResult, Target, send_all
 from phalanx.offline.private_server import PrivateServer
 from phalanx.scheduler.config import Config
 
@@ -35,19 +35,19 @@ class OwnServer:
         if unused := [flag_name(field) for field in _given(arguments) if field.name in private]:
             print(f"phalanx run-batch: not used, as its server is private: {', '.join(unused)}", file=sys.stderr)
         settings: dict[str, Any] = {"log_level": "warning", **serve.read_settings(arguments), **private}
-        self._config = replace(Config(**settings), drain_delay_s=0, drain_timeout_s=0)
+        self._config = Config.of(**dict(settings, drain_delay_s=0, drain_timeout_s=0))
         self._timeout_s = flags.timeout_s
-        self.model = self._config.model_names[0]
+        self.model = self._config.model.served_names[0]
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[Target]:
         logger = logging.getLogger("phalanx")
-        logger.setLevel(self._config.log_level.upper())
+        logger.setLevel(self._config.server.log_level.upper())
         logger.addHandler(logging.StreamHandler())
         server = PrivateServer(self._config, reword=str)
         try:
             server.start()
-            url, (key,) = f"http://{server.http_address}", self._config.api_key
+            url, (key,) = f"http://{server.http_address}", self._config.server.api_key
             yield Target(url, key, None, self._timeout_s, _ABSENCE_S, server.ending)
         finally:
             server.stop()
@@ -90,11 +90,11 @@ def _root(address: str, has_tls: bool) -> str:
 
 def _first_model(target: Target) -> str:
     """Also makes a wrong address or key one error, and not one for each line."""
-    ((_, outcome),) = send_all(target, [(0, Call("GET", "/v1/models"))], 1)
+    ((_, outcome),) = send_all(target, [(0, HttpCall("GET", "/v1/models"))], 1)
     match outcome:
-        case Reply(status=200, body={"data": [{"id": str(model)}, *_]}):
+        case HttpResult(status=200, body={"data": [{"id": str(model)}, *_]}):
             return model
-        case Reply(status=401):
+        case HttpResult(status=401):
             problem = "refuses this API key" if target.api_key else "needs an API key"
             raise UnauthenticatedError(f"{target.url} {problem}; set --api-key.")
         case Failure(code=code, message=message) if code != BROKEN:

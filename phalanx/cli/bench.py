@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         return int(bool(results["failed"]))
 
     server_flags = read_flags(Config, arguments)
-    Config(model, **server_flags)
+    Config.of(model, **server_flags)
     texts = {name: " ".join(value) if isinstance(value, tuple) else str(value) for name, value in server_flags.items()}
     variables = {variable_name(f): texts[f.name] for f in flag_fields(Config) if f.name in texts}
     with Deployment(variables) as deployment:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from phalanx.doctor.examination import Examination
-from phalanx.doctor.verdicts import Verdict
+from phalanx.doctor.verdicts import Diagnosis
 from phalanx.host.flags import add_flags, check_flags, flag, read_flags
 from phalanx.host.processes import interrupt_on_stop_signals
 
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     interrupt_on_stop_signals()
     levels: Counter[str] = Counter()
 
-    def report(verdict: Verdict) -> None:
+    def report(verdict: Diagnosis) -> None:
         levels[verdict.level] += 1
         lines = [*verdict.finding.splitlines(), *([f"Fix: {verdict.fix}"] if verdict.fix else [])]
         print(f"{verdict.level:<6}{verdict.check:<12}{_INDENT.join(lines)}", flush=True)

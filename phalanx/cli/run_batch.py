@@ -12,7 +12,7 @@ from phalanx.cli.file_run import Finished, input_name, lines_to_run, read_input,
 from phalanx.host.descriptors import connections_per_port
 from phalanx.host.flags import add_flags, check_flags, read_flags
 from phalanx.offline.batch_file import START, BatchFile
-from phalanx.offline.http_batch import GONE, Failure, Reply, Target, send_all
+from phalanx.offline.http_batch import GONE, Failure, HttpResult, Target, send_all
 from phalanx.offline.results_file import open_results
 
 
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     server = choose_server(arguments, flags)
     batch = BatchFile(entries, server.model)
 
-    def result_of(index: int, outcome: Reply | Failure) -> Finished:
+    def result_of(index: int, outcome: HttpResult | Failure) -> Finished:
         record = batch.record(index, outcome)
         if not (error := record["error"]) or error["code"] == GONE:
             return index, record, ""

@@ -37,5 +37,5 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(
             f"{size} ranks and {standby} standbys need more shards than the {len(addresses)} in --shards."
         )
-    config = Config(**settings | {"standby": len(addresses) - size})
-    return serve.run_scheduler(config, [Endpoint(address, config.shard_secret) for address in addresses])
+    config = Config.of(**settings | {"standby": len(addresses) - size})
+    return serve.run_scheduler(config, [Endpoint(address, config.server.shard_secret) for address in addresses])

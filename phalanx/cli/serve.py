@@ -39,12 +39,14 @@ def read_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def run_scheduler(config: Config, endpoints: Sequence[Endpoint]) -> int:
-    logs.configure(config.log_level)
+    logs.configure(config.server.log_level)
     return event_loop.run(server.run(config, endpoints))
 
 
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
     settings.setdefault("standby", 0 if settings.get("on_failure") == "exit" else 1)
-    config = Config(**settings)
-    return run_scheduler(config, [ChildShard(config) for _ in range(config.tensor_parallel_size + config.standby)])
+    config = Config.of(**settings)
+    return run_scheduler(
+        config, [ChildShard(config) for _ in range(config.device.tensor_parallel_size + config.recovery.standby)]
+    )

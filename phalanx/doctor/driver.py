@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from phalanx.doctor.facts import Driver
+from phalanx.doctor.facts import DriverFacts
 
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
@@ -20,7 +20,7 @@ class _Memory(ctypes.Structure):
     )
 
 
-def describe() -> Driver:
+def describe() -> DriverFacts:
     cards = sum(
         _text(device / "vendor").startswith(_NVIDIA) and _text(device / "class").startswith(_DISPLAY_CLASS)
         for device in Path("/sys/bus/pci/devices").glob("*")
@@ -28,13 +28,13 @@ def describe() -> Driver:
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return Driver(cards)
+        return DriverFacts(cards)
     version, name = ctypes.c_int(), ctypes.c_char_p()
     library.cuDriverGetVersion(ctypes.byref(version))
     if status := library.cuInit(0):
         library.cuGetErrorName(status, ctypes.byref(name))
     release = re.search(r"\d{3,}(\.\d+)+", _text(Path("/proc/driver/nvidia/version")))
-    return Driver(
+    return DriverFacts(
         cards=cards,
         cuda=version.value,
         release=release[0] if release else "",

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from phalanx.doctor import verdicts
-from phalanx.doctor.facts import Driver, Host, Torch
+from phalanx.doctor.facts import DriverFacts, HostFacts, Torch
 from phalanx.doctor.ranks import ProbeError, ProbeLostError, Ranks
-from phalanx.doctor.verdicts import DRIVER_FIX, Verdict
+from phalanx.doctor.verdicts import DRIVER_FIX, Diagnosis
 from phalanx.protos import shard_pb2 as pb
 
 _SMALL_BYTES, _LARGE_BYTES = 8 << 10, 16 << 20
@@ -34,7 +34,7 @@ class _CannotGoOn(Exception):
 
 
 class Examination:
-    def __init__(self, shards: int, device: str, timeout_s: float, report: Callable[[Verdict], None]) -> None:
+    def __init__(self, shards: int, device: str, timeout_s: float, report: Callable[[Diagnosis], None]) -> None:
         self._shards = shards
         self._device = device
         self._report = report
@@ -48,7 +48,7 @@ class Examination:
             torch = self._find_gpus() if self._device != "cpu" else None
             with self._check("torch", _INSTALL_FIX):
                 self._ranks.ask("importing torch", "import_torch")
-                host = Host(**self._ranks.ask("looking at the host", "describe_host")[0])
+                host = HostFacts(**self._ranks.ask("looking at the host", "describe_host")[0])
             device = "cuda" if torch else "cpu"
             if torch:
                 self._examine_gpus(torch, host)
@@ -59,16 +59,16 @@ class Examination:
         finally:
             for name in self._ranks.close():
                 self._report(
-                    Verdict("FAIL", "clean-up", f"{name} outlives SIGKILL: it is stuck in a driver", DRIVER_FIX)
+                    Diagnosis("FAIL", "clean-up", f"{name} outlives SIGKILL: it is stuck in a driver", DRIVER_FIX)
                 )
         return device
 
     def _find_gpus(self) -> Torch | None:
         """None where `serve` would run on the CPU."""
         with self._check("driver", DRIVER_FIX):
-            driver = Driver(**self._ranks.ask("starting the driver", "describe_driver")[0])
+            driver = DriverFacts(**self._ranks.ask("starting the driver", "describe_driver")[0])
         if self._device == "auto" and not verdicts.has_gpu_signs(driver):
-            self._report(Verdict("ok", "driver", "no NVIDIA GPU or driver, so shards run on the CPU"))
+            self._report(Diagnosis("ok", "driver", "no NVIDIA GPU or driver, so shards run on the CPU"))
             return None
         if not self._accept(verdicts.judge_driver(driver)):
             return None
@@ -86,7 +86,7 @@ class Examination:
         self._require(*found)
         return torch
 
-    def _examine_gpus(self, torch: Torch, host: Host) -> None:
+    def _examine_gpus(self, torch: Torch, host: HostFacts) -> None:
         if self._shards > 1:
             self._require(*verdicts.judge_nccl(torch, host))
         self._start_the_rest()
@@ -96,12 +96,12 @@ class Examination:
         # NCCL needs none of our kernels, so it is still worth trying after their errors.
         with self._check("NVRTC", _NVRTC_FIX, needed=False):
             self._ranks.ask("compiling the CUDA kernels", "load_kernels", threads=1)
-            self._report(Verdict("ok", "NVRTC", "it works, and Triton starts"))
+            self._report(Diagnosis("ok", "NVRTC", "it works, and Triton starts"))
             with self._check("kernels", _TRITON_FIX, needed=False):
                 self._check_kernels(dtype, _TRITON_FIX)
         self._time_all_reduce(pb.TRANSPORT_NCCL, "NCCL", _NCCL_FIX)
 
-    def _examine_cpu(self, host: Host) -> None:
+    def _examine_cpu(self, host: HostFacts) -> None:
         self._require(verdicts.judge_cpu(host, self._shards))
         self._start_the_rest()
         with self._check("kernels", _NATIVE_FIX):
@@ -118,14 +118,14 @@ class Examination:
         outcomes = self._ranks.ask("checking the kernels", "self_check")
         failed = {path: (rank, why) for rank, (_, reasons) in enumerate(outcomes) for path, why in reasons.items()}
         passed = [path for path in outcomes[0][0] if path not in failed]
-        self._report(Verdict("ok", "kernels", f"{', '.join(passed)} match the reference, in {dtype}"))
+        self._report(Diagnosis("ok", "kernels", f"{', '.join(passed)} match the reference, in {dtype}"))
         for path, (rank, why) in sorted(failed.items()):
             finding = f"{path} failed on rank {rank}, so a server would take a slower, safe path in its place: {why}"
-            self._report(Verdict("warn", "kernels", finding, fix))
+            self._report(Diagnosis("warn", "kernels", finding, fix))
 
     def _time_all_reduce(self, transport: int, way: str, fix: str) -> None:
         if self._shards == 1:
-            self._report(Verdict("ok", "all-reduce", "one shard needs none; to time one, add -tp 2"))
+            self._report(Diagnosis("ok", "all-reduce", "one shard needs none; to time one, add -tp 2"))
             return
         ask = self._ranks.ask
         with self._check("all-reduce", fix):
@@ -136,14 +136,16 @@ class Examination:
             large_s = max(ask("summing 16 MiB", "all_reduce", size_bytes=_LARGE_BYTES, repeats=4))
             times = f"8 KiB in {small_s * 1e6:,.0f} us, 16 MiB in {large_s * 1e3:,.2f} ms"
             rate = f"{_LARGE_BYTES / large_s / 1e9:.1f} GB/s"
-            self._report(Verdict("ok", "all-reduce", f"{self._shards} shards over {way}, right sums: {times} ({rate})"))
+            self._report(
+                Diagnosis("ok", "all-reduce", f"{self._shards} shards over {way}, right sums: {times} ({rate})")
+            )
         with self._check(
             "abort", "Serving still recovers, more slowly, by replacing every shard. Please report a bug."
         ):
             ask("leaving the group", "leave")
-            self._report(Verdict("ok", "abort", "every shard left the group, and its device still works"))
+            self._report(Diagnosis("ok", "abort", "every shard left the group, and its device still works"))
 
-    def _accept(self, *found: Verdict) -> bool:
+    def _accept(self, *found: Diagnosis) -> bool:
         """Whether the GPUs are still usable. Under --device auto it is no failure if not, as the CPU is used."""
         if self._device == "cuda":
             self._require(*found)
@@ -152,7 +154,7 @@ class Examination:
             self._report(verdict.at_most_a_warning())
         return all(verdict.level != "FAIL" for verdict in found)
 
-    def _require(self, *found: Verdict) -> None:
+    def _require(self, *found: Diagnosis) -> None:
         for verdict in found:
             self._report(verdict)
         if any(verdict.level == "FAIL" for verdict in found):
@@ -163,6 +165,6 @@ class Examination:
         try:
             yield
         except (ProbeError, ProbeLostError) as error:
-            self._report(Verdict("FAIL", check, str(error), fix))
+            self._report(Diagnosis("FAIL", check, str(error), fix))
             if needed or isinstance(error, ProbeLostError):
                 raise _CannotGoOn from None

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 
 @dataclass(frozen=True)
-class Driver:
+class DriverFacts:
     cards: int = 0
     """NVIDIA cards on the PCI bus, which shows them with or without a driver."""
     cuda: int = 0
@@ -42,7 +42,7 @@ class Torch:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostFacts:
     cores: int
     instruction_set: str
     """Of the native CPU kernels, or empty if they are not built."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from phalanx.doctor import driver, kernels, sums
-from phalanx.doctor.facts import Gpu, Host, Torch
+from phalanx.doctor.facts import Gpu, HostFacts, Torch
 from phalanx.errors import ConfigError
 from phalanx.host.resources import available_cores
 from phalanx.kernels.ops import Ops
@@ -51,7 +51,7 @@ class Tasks:
         limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         memlock_bytes = None if limit == resource.RLIM_INFINITY else limit
         infiniband = os.path.isdir("/dev/infiniband")
-        return asdict(Host(available_cores(), instruction_set, shm_free_bytes, memlock_bytes, infiniband))
+        return asdict(HostFacts(available_cores(), instruction_set, shm_free_bytes, memlock_bytes, infiniband))
 
     def open_gpu(self, rank: int, dtype: str) -> None:
         device = torch.device("cuda", rank)

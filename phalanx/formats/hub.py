@@ -79,7 +79,7 @@ def fetch(model: str, revision: str | None, name: str, progress: Progress = lamb
     from huggingface_hub import errors
     from tqdm import tqdm
 
-    class Reporter(tqdm):  # type: ignore[type-arg]
+    class ProgressBar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
             super().__init__(*args, **{**options, "disable": False, "file": io.StringIO()})
@@ -88,9 +88,9 @@ def fetch(model: str, revision: str | None, name: str, progress: Progress = lamb
             progress(int(self.n), int(self.total or 0))
 
     # tqdm's own lock is a named semaphore, which a killed process would leave behind.
-    Reporter.set_lock(threading.RLock())
+    ProgressBar.set_lock(threading.RLock())
     try:
-        path = Path(huggingface_hub.hf_hub_download(model, name, revision=revision, tqdm_class=Reporter))
+        path = Path(huggingface_hub.hf_hub_download(model, name, revision=revision, tqdm_class=ProgressBar))
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.LocalEntryNotFoundError as error:

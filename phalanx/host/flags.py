@@ -52,8 +52,16 @@ def variable_name(field: dataclasses.Field[Any]) -> str:
     return "PHALANX_" + field.name.removesuffix("_s").upper()
 
 
+def all_fields(config: Any) -> list[dataclasses.Field[Any]]:
+    """A field that is itself a dataclass stands for its own fields."""
+    fields = dataclasses.fields(config)
+    return [
+        own for each in fields for own in (all_fields(each.type) if dataclasses.is_dataclass(each.type) else [each])
+    ]
+
+
 def flag_fields(config: Any) -> list[dataclasses.Field[Any]]:
-    return [field for field in dataclasses.fields(config) if field.metadata]
+    return [field for field in all_fields(config) if field.metadata]
 
 
 def without_secrets(config: Any, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from phalanx.errors import InvalidRequestError
-from phalanx.offline.http_batch import Call, Failure, Reply
+from phalanx.offline.http_batch import Failure, HttpCall, HttpResult
 from phalanx.offline.prompt_file import Entry
 from phalanx.offline.results_file import ForeignError, Record, SameWeights, digest
 
@@ -31,19 +31,19 @@ class BatchFile:
             except InvalidRequestError as error:
                 self.problems[index] = str(error)
 
-    def call(self, index: int) -> Call:
+    def call(self, index: int) -> HttpCall:
         _, entry = self._entries[index]
         # A table is saved with NaN for a gap. That is not null, which lifts a completion's limit of tokens.
         body = {k: v for k, v in entry["body"].items() if not (isinstance(v, float) and math.isnan(v))}
-        return Call("POST", entry["url"], body)
+        return HttpCall("POST", entry["url"], body)
 
-    def record(self, index: int, outcome: Reply | Failure) -> Record:
+    def record(self, index: int, outcome: HttpResult | Failure) -> Record:
         line, entry = self._entries[index]
         response, error = None, None
-        if isinstance(outcome, Reply):
+        if isinstance(outcome, HttpResult):
             response = {"status_code": outcome.status, "request_id": outcome.request_id, "body": outcome.body}
             self._weights.check(_weights_of(response))
-        if failure := outcome.failure() if isinstance(outcome, Reply) else outcome:
+        if failure := outcome.failure() if isinstance(outcome, HttpResult) else outcome:
             error = {"code": failure.code, "message": failure.message, "line": line}
         custom_id = entry.get("custom_id") if isinstance(entry, dict) else None
         return {

@@ -30,9 +30,9 @@ def main() -> None:
     settings = json.load(sys.stdin)
     for name in settings:
         settings[name] = tuple(settings[name]) if isinstance(settings[name], list) else settings[name]
-    config = Config(**settings)
-    logs.configure(config.log_level)
-    shards = [ChildShard(config) for _ in range(config.tensor_parallel_size + config.standby)]
+    config = Config.of(**settings)
+    logs.configure(config.server.log_level)
+    shards = [ChildShard(config) for _ in range(config.device.tensor_parallel_size + config.recovery.standby)]
     code = event_loop.run(server.run(config, shards, _MAX_MESSAGE_BYTES))
 
 

@@ -38,7 +38,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Call:
+class HttpCall:
     method: str
     path: str
     body: Any = None
@@ -51,7 +51,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Reply:
+class HttpResult:
     status: int
     request_id: str
     body: Any
@@ -65,7 +65,9 @@ class Reply:
         return Failure("server_error", f"The server answered with {self.status} and {self.body!r:.200}.")
 
 
-def send_all(target: Target, calls: Iterable[tuple[int, Call]], window: int) -> Generator[tuple[int, Reply | Failure]]:
+def send_all(
+    target: Target, calls: Iterable[tuple[int, HttpCall]], window: int
+) -> Generator[tuple[int, HttpResult | Failure]]:
     """Yields each call's number with its outcome, as they finish. Closing it cancels the rest.
 
     A thread makes the calls, so that neither an interrupt nor a slow reader of the results lands in the event loop.
@@ -89,8 +91,8 @@ def send_all(target: Target, calls: Iterable[tuple[int, Call]], window: int) -> 
 
 
 class _Sender:
-    def __init__(self, target: Target, calls: Iterator[tuple[int, Call]]) -> None:
-        self.results: queue.SimpleQueue[tuple[int, Reply | Failure] | Exception | None] = queue.SimpleQueue()
+    def __init__(self, target: Target, calls: Iterator[tuple[int, HttpCall]]) -> None:
+        self.results: queue.SimpleQueue[tuple[int, HttpResult | Failure] | Exception | None] = queue.SimpleQueue()
         self.is_cancelled = False
         self._target, self._calls = target, calls
         self._turn, self._has_room = asyncio.Lock(), asyncio.Event()
@@ -121,7 +123,7 @@ class _Sender:
         for number, call in self._calls:
             self.results.put((number, await self._settle(session, call)))
 
-    async def _settle(self, session: aiohttp.ClientSession, call: Call) -> Reply | Failure:
+    async def _settle(self, session: aiohttp.ClientSession, call: HttpCall) -> HttpResult | Failure:
         breaks, must_wait = 0, self._turn.locked()
         while True:
             if must_wait:
@@ -162,7 +164,7 @@ class _Sender:
             absent = f"No server answers at {self._target.url}: {first_line(getattr(error, 'os_error', error))}."
             self._gone = self._gone or Failure(GONE, f"The server {ending}" if ending else absent)
 
-    def _on_refusal(self, reply: Reply) -> None:
+    def _on_refusal(self, reply: HttpResult) -> None:
         patience_s = self._target.timeout_s or _PATIENCE_S
         # The queue may be full of our own calls, however long they take.
         is_ours = reply.status == 429 and self._open
@@ -170,7 +172,7 @@ class _Sender:
             message = f"The server has taken no request for {patience_s:g} s (--timeout): {failure.message}"
             self._gone = self._gone or Failure(GONE, message)
 
-    async def _send(self, session: aiohttp.ClientSession, call: Call) -> Reply:
+    async def _send(self, session: aiohttp.ClientSession, call: HttpCall) -> HttpResult:
         self._open += 1
         try:
             url = self._target.url + call.path
@@ -182,4 +184,4 @@ class _Sender:
             body = json.loads(data)
         except ValueError:
             body = data.decode(errors="replace")
-        return Reply(response.status, response.headers.get("X-Request-Id", ""), body)
+        return HttpResult(response.status, response.headers.get("X-Request-Id", ""), body)

@@ -54,7 +54,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = 0, **settings: Any) -> None:
         self._config = make_config({"model": model, "seed": seed, **settings})
         # Drawn here, because the order in which requests reach the server varies.
-        self._seeds = random.Random(self._config.seed)
+        self._seeds = random.Random(self._config.model.seed)
         self._request_ids = itertools.count()
         self._server = PrivateServer(self._config)
         self._stop = weakref.finalize(self, self._server.stop)
@@ -85,7 +85,9 @@ class LLM:
                     tokenize_request(given, {"images": images}) if images or isinstance(given, str) else given
                 )
             texts.append(text)
-        extras = read_extras(listed, others.get("priority") if self._config.scheduling_policy == "priority" else None)
+        extras = read_extras(
+            listed, others.get("priority") if self._config.batch.scheduling_policy == "priority" else None
+        )
         return self._run(texts, inputs, self._tokenize(inputs, use_tqdm), params, use_tqdm, extras)
 
     def chat(
@@ -126,7 +128,7 @@ class LLM:
         token_ids = self._tokenize(inputs, use_tqdm)
         if not chat_template:
             texts = [response.text for response in self._call("Detokenize", map(detokenize_request, token_ids))]
-        separates = self._config.reasoning_parser != "none"
+        separates = self._config.model.reasoning_parser != "none"
         chat = pb.ChatOptions(separate_reasoning=separates, continue_final_message=bool(continue_final_message))
         return self._run(texts, inputs, token_ids, params, use_tqdm, chat=chat)
 
@@ -164,7 +166,7 @@ class LLM:
     def _tokenizer(self) -> Any:
         from phalanx.scheduler.loading import load_model
 
-        config = self._config
+        config = self._config.model
         # This process may have imported the hub's library already, with another cache.
         for name, revision in (("model", config.revision), ("tokenizer", config.tokenizer_revision)):
             if config.download_dir and (folder := cached_in(config.download_dir, getattr(config, name), revision)):
@@ -248,7 +250,7 @@ class LLM:
 
         running = highest_limits(self._config).max_seqs
         window = running + min(running, 256)
-        connect = functools.partial(Client, self._server.address, api_key=self._config.api_key[0], failover_s=0)
+        connect = functools.partial(Client, self._server.address, api_key=self._config.server.api_key[0], failover_s=0)
         outcomes = call_all(connect, method, numbered(), window)
         with contextlib.closing(outcomes):
             for index, outcome in outcomes:

@@ -1,7 +1,6 @@
 """Starts, listens to and stops the processes of one `LLM`, or of one `phalanx run-batch`."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import os
@@ -106,13 +105,13 @@ class PrivateServer:
 
     def _launch(self, output: int) -> Child:
         # The address is learnt from a line at this level.
-        config = dataclasses.replace(self._config, log_level="debug" if self._config.log_level == "debug" else "info")
+        log_level = "debug" if self._config.server.log_level == "debug" else "info"
         environment, root = dict(os.environ), str(Path(__file__).parents[2])
         # The caller may have found this package through its own sys.path.
         if root not in (*site.getsitepackages(), site.getusersitepackages()):
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
         with open(os.memfd_create("settings"), "w+") as settings:
-            json.dump(dataclasses.asdict(config), settings)
+            json.dump(self._config.flat() | {"log_level": log_level}, settings)
             settings.seek(0)
             streams: dict[str, Any] = {"stdin": settings, "stdout": output, "stderr": output}
             # In a session of its own, since a terminal and Jupyter interrupt the caller's whole process group.
@@ -134,7 +133,11 @@ class PrivateServer:
             self._failure = f"{message.rstrip('.')}. The crash report is {report}." if report else message
         # An error during the start becomes the exception.
         wanted = self.address or level < logging.ERROR
-        if wanted and not self._stopped and level >= logging.getLevelNamesMapping()[self._config.log_level.upper()]:
+        if (
+            wanted
+            and not self._stopped
+            and level >= logging.getLevelNamesMapping()[self._config.server.log_level.upper()]
+        ):
             with contextlib.suppress(Exception):
                 _logger.log(level, "%s", " ".join([message, *(f"{name}={value}" for name, value in fields.items())]))
         if fields.get("lifecycle") == "serve":

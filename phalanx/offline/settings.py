@@ -1,7 +1,6 @@
 """Makes the scheduler's Config from the keywords of `LLM`."""
 
 import contextlib
-import dataclasses
 import json
 import numbers
 import os
@@ -12,14 +11,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from phalanx.errors import ConfigError
-from phalanx.host.flags import flag_fields, flag_name, read_count
+from phalanx.host.flags import all_fields, flag_fields, flag_name, read_count
 from phalanx.offline.refusals import BadSettingError, refuse_others
 from phalanx.scheduler.config import JSON_FLAGS, Config
 from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, RULES
 
 PRIVATE: tuple[str, ...] = ("host", "port", "grpc_port", "health_port", "api_key", "watched_key_file")
 PRIVATE += ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
-_FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+_FIELDS = {field.name: field for field in all_fields(Config)}
 _KEYWORDS = {flag_name(field): field.name for field in flag_fields(Config)}
 
 
@@ -46,7 +45,7 @@ def make_config(given: Mapping[str, Any]) -> Config:
         if os.path.exists(values.get(name, "")):
             values[name] = os.path.abspath(values[name])
     try:
-        return Config(**{"drain_timeout_s": 0, **values, **private})
+        return Config.of(**{"drain_timeout_s": 0, **values, **private})
     except ConfigError as error:
         raise BadSettingError(with_keywords(str(error))) from None
 

@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from phalanx.vision.side import Cut, ImageSide, Layer, Parts, Piece
+from phalanx.vision.side import Cut, ImageSide, Layer, Parts, PixelPiece
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -37,7 +37,9 @@ class Idefics3(ImageSide):
             for row in range(1, rows + 1)
         )
         text = "".join(lines) + "\n" * bool(rows) + f"{_BORDER}<global-img>{patches}{_BORDER}"
-        return Cut(text, [Piece(tile, range(index * each, (index + 1) * each)) for index, tile in enumerate(tiles)])
+        return Cut(
+            text, [PixelPiece(tile, range(index * each, (index + 1) * each)) for index, tile in enumerate(tiles)]
+        )
 
     def load_tower(self, parts: Parts) -> Layer:
         code, config = self._code("modeling"), self._config

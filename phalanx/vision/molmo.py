@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from phalanx.vision.side import Cut, ImageSide, Layer, Parts, Piece, Pixels
+from phalanx.vision.side import Cut, ImageSide, Layer, Parts, PixelPiece, Pixels
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -72,7 +72,7 @@ class Molmo(ImageSide):
         # The model was trained with the whole view first among the crops, and last among their masks. So each crop
         # gets the next one's mask.
         paddings.append(np.full_like(paddings[0], _SOME_PADDING))
-        pieces = [Piece(np.dstack(both), own.tolist()) for *both, own in zip(crops, paddings, places, strict=True)]
+        pieces = [PixelPiece(np.dstack(both), own.tolist()) for *both, own in zip(crops, paddings, places, strict=True)]
         return Cut(self._write(_CELLS, _CELLS) + self._write(rows // 2, columns // 2), pieces)
 
     def load_tower(self, parts: Parts) -> Layer:

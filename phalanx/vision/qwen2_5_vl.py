@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from phalanx.vision.side import Cut, ImageSide, Layer, Parts, Piece
+from phalanx.vision.side import Cut, ImageSide, Layer, Parts, PixelPiece
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -35,7 +35,7 @@ class Qwen25Vl(ImageSide):
         _, height, width = map(int, found["image_grid_thw"][0])
         grid = height // merge, width // merge
         pixels, tokens = found["pixel_values"].astype(np.uint8).reshape(height, width, 3, patch**2), grid[0] * grid[1]
-        return Cut(self.patch_token * tokens, [Piece(pixels, range(tokens))], grid)
+        return Cut(self.patch_token * tokens, [PixelPiece(pixels, range(tokens))], grid)
 
     def load_tower(self, parts: Parts) -> Layer:
         import torch

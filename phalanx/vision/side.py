@@ -14,7 +14,7 @@ Pixels = npt.NDArray[Any]
 Layer = Callable[["Tensor"], "Tensor"]
 
 
-class Piece(NamedTuple):
+class PixelPiece(NamedTuple):
     """A part of a picture that the tower encodes on its own, such as a tile."""
 
     pixels: Pixels
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 class Cut(NamedTuple):
     text: str
     """What takes the place of the picture's placeholder. It begins and ends with special tokens."""
-    pieces: Sequence[Piece]
+    pieces: Sequence[PixelPiece]
     grid: tuple[int, int] = (0, 0)
     """The rows and columns of its tokens, if RoPE has an axis for each."""
 

@@ -11,10 +11,11 @@ from itertools import chain, compress, count, islice
 from operator import attrgetter
 
 from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.cache_groups import CacheGroups
 from phalanx.scheduler.engine.batch import Batch, Chunk
-from phalanx.scheduler.engine.blocks import BlockPool, blocks_for
-from phalanx.scheduler.engine.budget import Budget
-from phalanx.scheduler.engine.mirror import MirroredPool
+from phalanx.scheduler.engine.budget import StepBudget
+from phalanx.scheduler.engine.cache.blocks import BlockPool, blocks_for
+from phalanx.scheduler.engine.cache.mirror import MirroredPool
 from phalanx.scheduler.engine.places import Places
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.tenants import Shares, Tenant, Tenants
@@ -35,6 +36,7 @@ class Batcher:
     """
 
     def __init__(self, prefix_caching: bool, by_priority: bool = False) -> None:
+        self.groups = CacheGroups()
         self.pool = BlockPool(0)
         self.mirror: MirroredPool | None = None
         """The pool, if it has a mirror."""
@@ -110,7 +112,7 @@ class Batcher:
     def can_hold(self, sequence: Sequence) -> bool:
         return sequence.wanted <= self.pool.size * BLOCK_SIZE
 
-    def schedule(self, budget: Budget) -> Batch:
+    def schedule(self, budget: StepBudget) -> Batch:
         """The next step, which may be empty. At most one other step may be in flight."""
         batch, preemptions = Batch(), self.preemptions
         if not self.tenants:
@@ -131,7 +133,7 @@ class Batcher:
             self._start_all(tenant, batch, budget, extras=True)
         return batch
 
-    def schedule_alone(self, sequence: Sequence, budget: Budget) -> Batch:
+    def schedule_alone(self, sequence: Sequence, budget: StepBudget) -> Batch:
         """A step of one sequence, out of turn. No other step may be in flight."""
         while not (sequence.blocks and self._grow(sequence)):
             if not self._admit(sequence):
@@ -156,7 +158,7 @@ class Batcher:
     def _may_restore(self) -> bool:
         return not self.mirror or self.mirror.may_restore
 
-    def _carry_on(self, running: Iterable[Sequence], batch: Batch, budget: Budget) -> list[Sequence]:
+    def _carry_on(self, running: Iterable[Sequence], batch: Batch, budget: StepBudget) -> list[Sequence]:
         """Returns those that are behind, which it leaves out."""
         followers, stops, tokens, behind = batch.followers, batch.stops, budget.tokens, []
         # Preemption only ever shortens the list from its end, which has not been scheduled yet.
@@ -187,7 +189,7 @@ class Batcher:
         budget.tokens = tokens
         return behind
 
-    def _catch_up(self, behind: list[Sequence], batch: Batch, budget: Budget) -> None:
+    def _catch_up(self, behind: list[Sequence], batch: Batch, budget: StepBudget) -> None:
         for sequence in behind:
             if not (budget.tokens and budget.catch_up_tokens):
                 return
@@ -195,14 +197,14 @@ class Batcher:
             if can_run and (cost := budget.cost(sequence)) is not None:
                 self._add_chunk(sequence, cost, batch, budget)
 
-    def _start_all(self, tenant: Tenant, batch: Batch, budget: Budget, extras: bool) -> None:
+    def _start_all(self, tenant: Tenant, batch: Batch, budget: StepBudget, extras: bool) -> None:
         for sequence in self._startable(tenant, budget) if tenant.waiting and budget.admits else ():
             if sequence.is_extra != extras or not self._may_restore:
                 return
             if not (self._start(sequence, batch, budget, displaces=not extras) and budget.admits):
                 return
 
-    def _startable(self, tenant: Tenant, budget: Budget) -> Iterator[Sequence]:
+    def _startable(self, tenant: Tenant, budget: StepBudget) -> Iterator[Sequence]:
         """Its waiting sequences that could start, in order. Each must be admitted before the next is asked for."""
         held_back = 0
         while len(tenant.waiting) > held_back:
@@ -215,7 +217,7 @@ class Batcher:
                 self._unlist(sequence)
                 self.too_long[sequence] = None
 
-    def _start(self, sequence: Sequence, batch: Batch, budget: Budget, displaces: bool) -> bool:
+    def _start(self, sequence: Sequence, batch: Batch, budget: StepBudget, displaces: bool) -> bool:
         if not self._admit(sequence, displaces):
             return False
         budget.admitted_blocks += len(sequence.blocks)
@@ -224,7 +226,7 @@ class Batcher:
             self._add_chunk(sequence, cost, batch, budget)
         return True
 
-    def _add_chunk(self, sequence: Sequence, cost: int, batch: Batch, budget: Budget) -> None:
+    def _add_chunk(self, sequence: Sequence, cost: int, batch: Batch, budget: StepBudget) -> None:
         tokens = min(sequence.wanted - sequence.scheduled, budget.tokens)
         yields = sequence.is_behind and not all(map(_IS_BEHIND, self.running))
         if not (tokens := budget.images.fit(sequence, min(tokens, budget.catch_up_tokens) if yields else tokens)):

@@ -16,7 +16,7 @@ _CATCH_UP_SHARE = 4
 """After a fault, what is prefilled again gets a quarter of a step, so that the steps of other streams stay short."""
 
 
-class Budget:
+class StepBudget:
     def __init__(self, tokens: int, encoder: StepEncoder, images: ImageCache | None = None) -> None:
         self.images = images or ImageCache()
         self._encoder = encoder

@@ -13,19 +13,18 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
-from phalanx.scheduler.engine.blocks import BlockPool
-from phalanx.scheduler.engine.budget import Budget
+from phalanx.scheduler.engine.budget import StepBudget
+from phalanx.scheduler.engine.cache.blocks import BlockPool
+from phalanx.scheduler.engine.cache.mirror import MirroredPool
+from phalanx.scheduler.engine.cache.pages import Pages
 from phalanx.scheduler.engine.fair_batcher import FairBatcher
 from phalanx.scheduler.engine.image_cache import ImageCache
-from phalanx.scheduler.engine.mirror import MirroredPool
-from phalanx.scheduler.engine.pages import Pages
 from phalanx.scheduler.engine.probe import new_probe
 from phalanx.scheduler.engine.quarantine import TOKENS_TO_CLEAR, Quarantine, Verdict
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.shares import has_room
 from phalanx.scheduler.engine.speculator import Speculator
 from phalanx.scheduler.engine.step_encoder import StepEncoder
-from phalanx.scheduler.ngram_settings import read_ngram_settings
 from phalanx.scheduler.request import Request
 
 _STEPS_IN_FLIGHT = 2
@@ -76,8 +75,8 @@ def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
 
 class Engine:
     def __init__(self, config: Config) -> None:
-        self.batcher = FairBatcher(config.enable_prefix_caching, config.scheduling_policy == "priority")
-        self.speculator = Speculator(self.batcher, read_ngram_settings(config.speculative_config))
+        self.batcher = FairBatcher(config.batch.enable_prefix_caching, config.batch.scheduling_policy == "priority")
+        self.speculator = Speculator(self.batcher, config.batch.ngram)
         self.in_flight: deque[Step] = deque()
         self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
         """For the caller to take. A sequence's last is an error, or a token with a finish reason."""
@@ -98,7 +97,7 @@ class Engine:
         self.is_pausing = False
         """If so, it computes nothing more in this epoch, and only brings the mirror up to date."""
         self._config = config
-        self._ranks = config.tensor_parallel_size
+        self._ranks = config.device.tensor_parallel_size
         self._too_long_since: dict[Sequence, float] = {}
         self._quarantine = Quarantine()
         self._epoch: pb.Epoch | None = None
@@ -134,7 +133,7 @@ class Engine:
             raise UnavailableError(self.refusal)
         if self._quarantine.is_banned(request, now):
             raise QuarantinedError(f"{_GUILTY}.")
-        if (waiting := self.queued) >= self._config.max_queued_requests and not self._is_owed_a_place(request):
+        if (waiting := self.queued) >= self._config.batch.max_queued_requests and not self._is_owed_a_place(request):
             raise OverloadedError(f"{waiting:,} requests are waiting; try later, or raise --max-queued-requests.")
         self._arrivals += 1
         sequence = Sequence(request, self._arrivals, now, self.rope_switch)
@@ -145,7 +144,7 @@ class Engine:
     def _is_owed_a_place(self, request: Request) -> bool:
         """In a queue that is full."""
         queued = {name: count for name, tenant in self.batcher.tenants.items() if (count := tenant.queued)}
-        return has_room(self._config.max_queued_requests, queued, request.shared.tenant)
+        return has_room(self._config.batch.max_queued_requests, queued, request.shared.tenant)
 
     def cancel(self, sequence: Sequence) -> None:
         """Frees its place and its blocks at once. Does nothing if it has ended."""
@@ -167,7 +166,7 @@ class Engine:
     def fail_too_long(self, now: float) -> None:
         """Ends the requests that have waited too long for the group to grow."""
         since = self._too_long_since = {each: self._too_long_since.get(each, now) for each in self.batcher.too_long}
-        limit_s, tokens = self._config.recovery_timeout_s, self.batcher.pool.size * BLOCK_SIZE
+        limit_s, tokens = self._config.recovery.recovery_timeout_s, self.batcher.pool.size * BLOCK_SIZE
         for sequence in [sequence for sequence, at in since.items() if now - at >= limit_s]:
             reason = f"The group is short of shards, so its KV cache holds only {tokens:,} tokens"
             self.fail(sequence, UnavailableError(f"{reason}; this request needs more, and has waited {limit_s:g} s."))
@@ -244,7 +243,7 @@ class Engine:
             return None
         if self.is_pausing:
             return None if self.in_flight or self.has_paused else self._send(pb.StepRequest(epoch=self._epoch), Batch())
-        budget = Budget(self._max_step_tokens, self._encoder, self.images)
+        budget = StepBudget(self._max_step_tokens, self._encoder, self.images)
         if not (self._has_probed or self.probe) and self._quarantine.wants_probe:
             if self.in_flight:
                 return None

@@ -11,13 +11,13 @@ A sequence that is in the step being made cannot be preempted, so every preempti
 from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.batcher import Batcher
-from phalanx.scheduler.engine.budget import Budget
+from phalanx.scheduler.engine.budget import StepBudget
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.tenants import Shares, Tenant
 
 
 class FairBatcher(Batcher):
-    def schedule(self, budget: Budget) -> Batch:
+    def schedule(self, budget: StepBudget) -> Batch:
         if len(self.tenants) < 2:
             return super().schedule(budget)
         batch, step_tokens, shares, preemptions = Batch(), budget.tokens, self._shares, self.preemptions
@@ -57,7 +57,7 @@ class FairBatcher(Batcher):
             if 0 < len(sequence.blocks) * BLOCK_SIZE < sequence.length + sequence.pending < sequence.run_limit:
                 self._grow(sequence)
 
-    def _make_way(self, shares: Shares, budget: Budget) -> bool:
+    def _make_way(self, shares: Shares, budget: StepBudget) -> bool:
         """Starts a sequence of each tenant that is owed one, at the cost of others if need be.
 
         False if one has to wait for room that is due to it. Nothing else may start then, or it could wait for ever.
@@ -78,7 +78,7 @@ class FairBatcher(Batcher):
                 return False
         return True
 
-    def _start_next(self, tenant: Tenant, batch: Batch, budget: Budget) -> bool:
+    def _start_next(self, tenant: Tenant, batch: Batch, budget: StepBudget) -> bool:
         """Only in room that is free."""
         sequence = next(self._startable(tenant, budget), None) if budget.admits and self._may_restore else None
         if not (sequence and tenant.may_start(sequence) and self._start(sequence, batch, budget, displaces=False)):
@@ -87,7 +87,7 @@ class FairBatcher(Batcher):
         return True
 
     @staticmethod
-    def _note_cut(tenant: Tenant, budget: Budget) -> None:
+    def _note_cut(tenant: Tenant, budget: StepBudget) -> None:
         is_full = not (budget.tokens and budget.catch_up_tokens) or budget.images.is_full
         unfinished = (each for each in tenant.running if each.scheduled < each.length - 1)
         tenant.cut_short = next(unfinished, None) if is_full else None

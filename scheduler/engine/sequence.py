@@ -6,7 +6,7 @@ from collections.abc import Sequence as Listed
 from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.engine.blocks import block_key
+from phalanx.scheduler.engine.cache.blocks import block_key
 from phalanx.scheduler.request import Biases, Request
 
 _NEVER = 2**30 - 1

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from phalanx.protos import MAX_GUESSING_STEP
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.batcher import Batcher
-from phalanx.scheduler.engine.budget import Budget
+from phalanx.scheduler.engine.budget import StepBudget
 from phalanx.scheduler.engine.guesser import Guess, Guesser
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.ngram_settings import NgramSettings
@@ -57,7 +57,7 @@ class Speculator:
             guesses = self._ask(list(guesses), spare // len(guesses))
         return guesses if sum(guess.gain for guess in guesses.values()) >= _LEAST_GAIN * len(running) else {}
 
-    def extend(self, batch: Batch, guesses: dict[Sequence, Guess], budget: Budget) -> None:
+    def extend(self, batch: Batch, guesses: dict[Sequence, Guess], budget: StepBudget) -> None:
         """For a step that has nothing in flight before it."""
         for index, chunk in enumerate(batch.chunks):
             sequence = chunk.sequence

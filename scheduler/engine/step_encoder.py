@@ -6,7 +6,7 @@ from array import array
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.batch import Batch
-from phalanx.scheduler.engine.blocks import blocks_for
+from phalanx.scheduler.engine.cache.blocks import blocks_for
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.image import rope_axes
 from phalanx.scheduler.request import Biases, Request

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from phalanx.scheduler.engine.blocks import BlockPool, blocks_for
+from phalanx.scheduler.engine.cache.blocks import BlockPool, blocks_for
 from phalanx.scheduler.engine.sequence import Sequence
 
 

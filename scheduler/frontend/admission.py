@@ -20,7 +20,7 @@ class Admission:
 
     @contextlib.contextmanager
     def holding(self, tenant: str, count: int) -> Iterator[None]:
-        limit = 2 * (self._config.max_queued_requests + self._served().placement.limits.max_seqs)
+        limit = 2 * (self._config.batch.max_queued_requests + self._served().placement.limits.max_seqs)
         if not has_room(limit, self._open, tenant, count):
             total = self._open.total()
             raise OverloadedError(f"{total:,} requests are open; try later, or raise --max-queued-requests.")

@@ -72,7 +72,7 @@ class Frontend:
         self._tokenizers = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize-long")
         self._waiting_characters = [0, 0]
         self._admission = Admission(config, door.served)
-        self._seeds = None if self.config.seed is None else random.Random(self.config.seed)
+        self._seeds = None if self.config.model.seed is None else random.Random(self.config.model.seed)
         self._grammars: Grammars | None = None
 
     @property
@@ -132,7 +132,7 @@ class Frontend:
         rendered: RenderedChat | None = None,
     ) -> Call:
         """Only a single prompt may be a conversation, have images, or be a rendered chat."""
-        limits, count, most = self.prompts.limits, len(prompts) * sampling.n, self.config.max_queued_requests
+        limits, count, most = self.prompts.limits, len(prompts) * sampling.n, self.config.batch.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
         self._check_logprobs(sampling)
         record.sampling, (_, placement, tokenizer) = sampling, self.served()
@@ -186,7 +186,7 @@ class Frontend:
                 stream.start(output, timing, guide)
                 call.record.timings.append(timing)
             call.record.is_accepted = True
-            async with read_within(stream, self.config.send_timeout_s):
+            async with read_within(stream, self.config.server.send_timeout_s):
                 yield stream
 
     async def off_loop(self, characters: int, work: Callable[[], T]) -> T:
@@ -216,11 +216,11 @@ class Frontend:
 
     def _plan(self, chat: Conversation | None, sampling: Sampling, is_rendered_chat: bool) -> ReplyPlan:
         tokenizer, asked = self.served().tokenizer, chat.separate_reasoning if chat else is_rendered_chat
-        separates = self.config.reasoning_parser != "none" if asked is None else asked
+        separates = self.config.model.reasoning_parser != "none" if asked is None else asked
         return ReplyPlan(chat, sampling, tokenizer.tool_format, tokenizer.reasoning, separates)
 
     def _check_logprobs(self, sampling: Sampling) -> None:
-        most = self.config.max_logprobs
+        most = self.config.model.max_logprobs
         for name, count in (("logprobs", sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
             require((count or 0) <= most, name, count, f"at most {most}, which is this server's --max-logprobs")
 

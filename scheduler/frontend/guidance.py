@@ -15,7 +15,7 @@ from phalanx.scheduler.text.grammars.strict import StrictCalls, StrictTools
 from phalanx.scheduler.text.grammars.thought_limit import ThoughtLimit
 from phalanx.scheduler.text.grammars.tracker import Tracker
 from phalanx.scheduler.text.replies.plan import ReplyPlan
-from phalanx.scheduler.text.replies.reader import Reader, read_text
+from phalanx.scheduler.text.replies.reader import ReplyReader, read_text
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
 _TAIL_TOKENS = 16
@@ -77,7 +77,7 @@ class Guidance:
             tracker = Tracker(reader, self._tokenizer, token_ids, plan.markers, sampling.skip_special_tokens)
             guide = StrictCalls(self._strict, tracker, lambda own: Guide(grammars, own, self._scope), guide)
         if plan.limited and sampling.thinking_token_budget is not None and (self._gates or not self._constraint):
-            reader = Reader(plan.limited.parser(tail, read_text, is_within), {})
+            reader = ReplyReader(plan.limited.parser(tail, read_text, is_within), {})
             tracker = Tracker(reader, self._tokenizer, token_ids, plan.limited.markers, sampling.skip_special_tokens)
             guide = ThoughtLimit(sampling.thinking_token_budget, self._closings, tracker, self._bits, guide)
         return Sieve(self._sieves, guide) if self._sieves else guide

@@ -8,7 +8,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.engine import Started, Token
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.text.detokenizer import Detokenizer, hidden_ids
-from phalanx.scheduler.text.replies.reader import Part, Reader
+from phalanx.scheduler.text.replies.reader import Part, ReplyReader
 from phalanx.scheduler.text.replies.stops import StopStrings
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
@@ -51,7 +51,12 @@ class Output:
     """Tokens are added as they come, and taken in deltas of any number."""
 
     def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer, reader: Reader | None, markers: Collection[str] = ()
+        self,
+        index: int,
+        request: Request,
+        tokenizer: Tokenizer,
+        reader: ReplyReader | None,
+        markers: Collection[str] = (),
     ) -> None:
         sampling = request.sampling
         self.index = index

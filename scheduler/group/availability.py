@@ -36,7 +36,7 @@ class Availability:
         is_brief = summary == "changing" and down_s <= _READY_WHILE_CHANGING_S
         if self._is_ready and summary != "serving" and not is_brief:
             yield self.set_ready(False)
-        if summary == "recovering" and down_s > (limit_s := self._config.recovery_timeout_s):
+        if summary == "recovering" and down_s > (limit_s := self._config.recovery.recovery_timeout_s):
             reason = f"The shards did not recover within {limit_s:g} s of a fault: {cause}"
             if not (self._is_stopping or self.has_timed_out):
                 yield Refuse(reason)

@@ -36,8 +36,8 @@ def highest_limits(config: Config) -> DeviceLimits:
 
 def spare_tokens(config: Config, on_gpu: bool, instruction_set: str, dtype: str) -> int:
     """`instruction_set` is empty without the native CPU kernels."""
-    is_wanted = config.speculation or config.speculative_config
-    if not is_wanted and (config.speculation is False or not (instruction_set or config.deterministic)):
+    is_wanted = config.batch.speculation or config.batch.speculative_config
+    if not is_wanted and (config.batch.speculation is False or not (instruction_set or config.device.deterministic)):
         return 0
     if instruction_set == "avx512-bf16" and dtype != "bfloat16":
         instruction_set = "avx512"
@@ -46,7 +46,7 @@ def spare_tokens(config: Config, on_gpu: bool, instruction_set: str, dtype: str)
 
 def _given(config: Config, usual: DeviceLimits) -> DeviceLimits:
     return DeviceLimits(
-        config.max_num_batched_tokens or usual.max_step_tokens,
-        config.max_num_seqs or usual.max_seqs,
-        config.abort_timeout_s or usual.abort_timeout_s,
+        config.batch.max_num_batched_tokens or usual.max_step_tokens,
+        config.batch.max_num_seqs or usual.max_seqs,
+        config.recovery.abort_timeout_s or usual.abort_timeout_s,
     )

@@ -23,11 +23,11 @@ class Drain:
             self._began_at = now
 
     def refuses_requests(self, now: float) -> bool:
-        return self.hurry or self._has_lasted(self._config.drain_delay_s, now)
+        return self.hurry or self._has_lasted(self._config.recovery.drain_delay_s, now)
 
     def is_over(self, open_requests: bool, now: float) -> bool:
-        timeout_s = self._config.drain_timeout_s if open_requests else 0
-        return self.hurry or self._has_lasted(self._config.drain_delay_s + timeout_s, now)
+        timeout_s = self._config.recovery.drain_timeout_s if open_requests else 0
+        return self.hurry or self._has_lasted(self._config.recovery.drain_delay_s + timeout_s, now)
 
     def _has_lasted(self, duration_s: float, now: float) -> bool:
         return self._began_at is not None and now - self._began_at >= duration_s

@@ -80,7 +80,9 @@ class Formation:
         statuses, size = [member.beat.worker for member in members], len(members)
         if size not in self._usual_blocks:
             self._fallbacks.doubt_graphs()
-        most = config.num_gpu_blocks_override or min(status.max_blocks for status in statuses)
+        most = placement.fixed_blocks(config, self.placement.cache_groups) or min(
+            status.max_blocks for status in statuses
+        )
         usual = self._usual_blocks.setdefault(size, most)
         self.num_blocks = replacements.blocks_that_fit(config, self.placement, members, usual)
         if self.num_blocks < usual:

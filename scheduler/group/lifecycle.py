@@ -71,7 +71,7 @@ class Lifecycle:
         self._watchdog = Watchdog(config)
         self._drain = Drain(config)
         self._availability = Availability(config, self._drain)
-        self._restarts = Restarts(config.max_restarts)
+        self._restarts = Restarts(config.recovery.max_restarts)
         self._entered_at = 0.0
         self._working_since = self._worked_until = 0.0
         """The part of this epoch that speaks for the shards. A probe does not, nor does a step that has not ended."""
@@ -109,10 +109,13 @@ class Lifecycle:
 
     def missing(self, now: float) -> list[Missing]:
         config = self._config
-        tries = max(config.max_restarts - self._restarts.failures, 0) + 1
-        outlook = max(self._entered_at + tries * config.start_timeout_s - now, 0), "the scheduler gives up and exits"
+        tries = max(config.recovery.max_restarts - self._restarts.failures, 0) + 1
+        outlook = (
+            max(self._entered_at + tries * config.recovery.start_timeout_s - now, 0),
+            "the scheduler gives up and exits",
+        )
         if not self._availability.has_timed_out:
-            left_s = max(self._down_since + config.recovery_timeout_s - now, 0)
+            left_s = max(self._down_since + config.recovery.recovery_timeout_s - now, 0)
             outlook = min(outlook, (left_s, "open requests fail, and new ones are refused"))
         return self.resizer.missing(self.epoch, outlook, now)
 
@@ -233,7 +236,7 @@ class Lifecycle:
             if self.resizer.is_prepared:
                 self._paused_at = now
                 yield events.Pause()
-        elif self._work.has_paused or now - self._paused_at > self._config.step_timeout_s:
+        elif self._work.has_paused or now - self._paused_at > self._config.recovery.step_timeout_s:
             self.resizer.commit()
             yield from self._fence(None, now, is_change=True)
 
@@ -266,7 +269,7 @@ class Lifecycle:
     def _send_heartbeats(self, now: float) -> Iterator[Action]:
         """A heartbeat carries the epoch, so they are frequent while the group changes and rare while it serves."""
         config = self._config
-        interval_s = config.scheduler_timeout_s / 15 if self.state == State.SERVING else config.tick_s
+        interval_s = config.recovery.scheduler_timeout_s / 15 if self.state == State.SERVING else config.recovery.tick_s
         if now - self._heartbeats_sent_at >= interval_s:
             self._heartbeats_sent_at = now
             yield from (Send(s.index, pb.ControlRequest(epoch=self.epoch)) for s in self.roster.shards if s.connected)
@@ -278,7 +281,9 @@ class Lifecycle:
         faults = [fault for rank, m in enumerate(members) if (fault := m.fault(rank, [self.epoch], config, now))]
         if faults:
             return min(faults, key=lambda fault: fault.cause in SYMPTOMS)
-        if self.state != State.GATHERING and (partition := find_partition(members, config.hearsay_limit_s, now)):
+        if self.state != State.GATHERING and (
+            partition := find_partition(members, config.recovery.hearsay_limit_s, now)
+        ):
             return partition
         return self._find_stall(now)
 
@@ -328,7 +333,7 @@ class Lifecycle:
     def _goes_on(self, teardown: Teardown) -> bool:
         if not (fault := teardown.fault):
             return teardown.is_change and not self._drain.hurry
-        if self._drain.hurry or self._config.on_failure == "exit":
+        if self._drain.hurry or self._config.recovery.on_failure == "exit":
             return False
         is_explained = self.fallbacks.suspect(fault) or self._blames_gpu(fault)
         return self.has_served or fault.cause not in LASTING or bool(is_explained)

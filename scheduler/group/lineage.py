@@ -45,7 +45,7 @@ class Lineage:
             yield notes.Misfit(message=f"Rank {lacking[0]} cannot reach a KV mirror, so this group runs without one")
             return
         if self._pages is None:
-            size = self._config.kv_mirror_memory_bytes or min(mirror.room_bytes for mirror in mirrors)
+            size = self._config.recovery.kv_mirror_memory_bytes or min(mirror.room_bytes for mirror in mirrors)
             # More than the cache has, so that pages which are barred after a fault cost no cached block.
             self._pages = min(size // mirrors[0].page_bytes, 2 * num_blocks)
             if not self._pages:

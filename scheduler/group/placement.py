@@ -1,11 +1,12 @@
 """Fits the flags to the shards at hand: device, type, threads, transport and the size of the KV cache."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from phalanx.errors import ConfigError
-from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import MAX_BLOCKS
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.cache_groups import CacheGroups
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits, spare_tokens
 from phalanx.scheduler.group.members.gpus import assign_gpus
@@ -37,26 +38,29 @@ class Placement:
     """For each rank, what its bits depend on."""
     gpu_free_bytes: int = 0
     """The least that a rank of the first group found free, and so what the cache's size counts on."""
+    cache_groups: CacheGroups = field(default_factory=CacheGroups)
 
     @property
     def max_model_len(self) -> int:
-        return min(self.positions, self.num_blocks * BLOCK_SIZE)
+        return min(self.positions, self.cache_groups.longest_in(self.num_blocks))
 
 
 def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placement:
     machines = [member.beat.worker.machine for member in members]
-    if (config.max_model_len or 0) > model.max_positions:
-        raise ConfigError(f"--max-model-len is {config.max_model_len:,}, and this model takes {model.max_positions:,}.")
+    if (config.batch.max_model_len or 0) > model.max_positions:
+        raise ConfigError(
+            f"--max-model-len is {config.batch.max_model_len:,}, and this model takes {model.max_positions:,}."
+        )
     warnings = []
-    on_gpu = config.device == "cuda" or (config.device == "auto" and all(assign_gpus(members)))
-    if not on_gpu and config.device == "auto":
+    on_gpu = config.device.device == "cuda" or (config.device.device == "auto" and all(assign_gpus(members)))
+    if not on_gpu and config.device.device == "auto":
         if problem := _gpu_problem(members):
             warnings.append(f"{problem}. Until then, every shard runs on the CPU")
         elif any(machine.gpus for machine in machines):
             warnings.append(f"{_too_few_gpus(members)}, so all run on CPU; lower --tensor-parallel-size to use GPUs")
-    reference_kernels = config.kernels == "reference"
+    reference_kernels = config.device.kernels == "reference"
     if not (on_gpu or reference_kernels or all(machine.native_cpu_kernels for machine in machines)):
-        if config.deterministic:
+        if config.device.deterministic:
             raise ConfigError("--deterministic needs the native CPU kernels; install g++, and then Phalanx again.")
         warnings.append("The native CPU kernels are not built, so plain torch is used, which is much slower")
         reference_kernels = True
@@ -73,7 +77,7 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         limits=limits._replace(
             spare_tokens=spare_tokens(config, on_gpu, instruction_set, dtype), pieces_each=16 if on_gpu else 1
         ),
-        positions=config.max_model_len or model.max_positions,
+        positions=config.batch.max_model_len or model.max_positions,
         instruction_set=instruction_set,
     )
     arithmetic = tuple(arithmetic_of(config, placement, *card) for card in cards)
@@ -83,7 +87,7 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
 
 
 def _choose_dtype(config: Config, model: Model, has_bfloat16: bool) -> str:
-    dtype = {"half": "float16", "float": "float32"}.get(config.dtype, config.dtype)
+    dtype = {"half": "float16", "float": "float32"}.get(config.device.dtype, config.device.dtype)
     takes_float16 = model.model_type not in _OVERFLOW_FLOAT16
     otherwise = "float16" if takes_float16 else "float32"
     if dtype == "auto":
@@ -102,7 +106,7 @@ def _choose_dtype(config: Config, model: Model, has_bfloat16: bool) -> str:
 def arithmetic_of(config: Config, placement: Placement, machine: pb.Machine, gpu: str) -> str:
     """Empty where no recovery promises the same bits."""
     if placement.device == "cuda":
-        return f"the GPU {machine.gpu_names.get(gpu)}" if config.deterministic else ""
+        return f"the GPU {machine.gpu_names.get(gpu)}" if config.device.deterministic else ""
     if placement.reference_kernels:
         return ""
     if not machine.native_cpu_kernels:
@@ -126,7 +130,7 @@ def plan_loads(
         raise ConfigError(f"{problem}, or use --device cpu.")
     if len(versions := {machine.versions.get("torch", "").partition("+")[0] for machine in machines}) > 1:
         raise ConfigError(f"The shards run different versions of torch ({', '.join(sorted(versions))}); use one.")
-    is_exact = config.deterministic or (placement.device == "cpu" and not placement.reference_kernels)
+    is_exact = config.device.deterministic or (placement.device == "cpu" and not placement.reference_kernels)
     loads = []
     for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True)):
         local_ranks = sum(other.host_id == machine.host_id for other in machines)
@@ -135,19 +139,19 @@ def plan_loads(
             size=len(members),
             dtype=placement.dtype,
             gpu=gpu,
-            threads=config.threads or max(1, machine.cores // local_ranks),
+            threads=config.device.threads or max(1, machine.cores // local_ranks),
             reference_kernels=placement.reference_kernels,
             max_model_len=placement.positions,
             max_num_batched_tokens=placement.limits.max_step_tokens,
             max_num_seqs=placement.limits.max_seqs,
             vocab_size=model.vocab_size,
-            enforce_eager=config.enforce_eager,
-            deterministic=config.deterministic,
-            quantization=config.quantization,
+            enforce_eager=config.device.enforce_eager,
+            deterministic=config.device.deterministic,
+            quantization=config.model.quantization,
             fallbacks=fallbacks,
-            gathers=is_exact if config.exchange == "auto" else config.exchange == "all-gather",
+            gathers=is_exact if config.device.exchange == "auto" else config.device.exchange == "all-gather",
             instruction_set=placement.instruction_set,
-            model_impl=config.model_impl,
+            model_impl=config.model.model_impl,
             image_settings=model.image_settings,
         )
         wanted.MergeFrom(locate_weights(config, model))
@@ -156,8 +160,8 @@ def plan_loads(
             identity=identity_of(model, placement),
             transport=_transport(placement, machines),
             peers=[member.address for member in members],
-            kv_cache_bytes=config.kv_cache_memory_bytes,
-            gpu_memory_utilization=config.gpu_memory_utilization,
+            kv_cache_bytes=config.device.kv_cache_memory_bytes,
+            gpu_memory_utilization=config.device.gpu_memory_utilization,
             local_ranks=local_ranks,
             self_check=not placement.num_blocks,
             gpu_free_bytes=placement.gpu_free_bytes,
@@ -174,7 +178,7 @@ def locate_weights(config: Config, model: Model) -> pb.Slice:
         revision=model.revision,
         folder=model.folder,
         config_json=model.config_json,
-        load_format=config.load_format,
+        load_format=config.model.load_format,
     )
 
 
@@ -198,37 +202,47 @@ def agree_on_weights(placement: Placement, members: Sequence[ShardView]) -> Plac
     return replace(placement, weights_id=next(iter(holders)))
 
 
+def fixed_blocks(config: Config, groups: CacheGroups) -> int:
+    """The size that --num-gpu-blocks-override gives, or 0. The flag counts blocks of all layers."""
+    return min((config.device.num_gpu_blocks_override or 0) * len(groups), MAX_BLOCKS)
+
+
 def size_cache(config: Config, placement: Placement, members: Sequence[ShardView]) -> Placement:
     """The smallest rank decides."""
-    num_blocks = config.num_gpu_blocks_override or min(member.beat.worker.max_blocks for member in members)
-    tokens, warnings = num_blocks * BLOCK_SIZE, []
+    groups = CacheGroups.of(members[0].beat.worker.cache_groups, placement.limits.max_step_tokens)
+    num_blocks = fixed_blocks(config, groups) or min(member.beat.worker.max_blocks for member in members)
+    tokens, warnings = groups.longest_in(num_blocks), []
     if tokens < placement.positions:
         memory = "--gpu-memory-utilization" if placement.device == "cuda" else "--kv-cache-memory-bytes"
-        if config.max_model_len:
+        if config.batch.max_model_len:
             raise ConfigError(f"The KV cache holds {tokens:,} tokens; lower --max-model-len, or raise {memory}.")
         warnings.append(f"The context is limited to the {tokens:,} tokens that the KV cache holds; raise {memory}")
-    if members[0].beat.worker.uses_transformers and config.model_impl == "auto":
+    if members[0].beat.worker.uses_transformers and config.model.model_impl == "auto":
         warnings.append("Phalanx has no code of its own for this model, so it runs through transformers', more slowly")
     free_bytes = min(member.beat.worker.gpu_free_bytes for member in members)
-    return replace(placement, num_blocks=num_blocks, gpu_free_bytes=free_bytes, warnings=tuple(warnings))
+    return replace(
+        placement, num_blocks=num_blocks, cache_groups=groups, gpu_free_bytes=free_bytes, warnings=tuple(warnings)
+    )
 
 
 def limit_speculation(config: Config, placement: Placement, members: Sequence[ShardView]) -> Placement:
     """Guesses change a step's batch, so by default none are made once a token's bits may depend on its batch."""
     statuses = [member.beat.worker for member in members]
     is_inexact = any(status.uses_transformers or status.has_inexact_fallback for status in statuses)
-    if is_inexact and not (config.speculation or config.speculative_config):
+    if is_inexact and not (config.batch.speculation or config.batch.speculative_config):
         return replace(placement, limits=placement.limits._replace(spare_tokens=0))
     return placement
 
 
 def _agree_on_instruction_set(config: Config, members: Sequence[ShardView], warnings: list[str]) -> str:
     offers = {member.address: member.beat.worker.machine.instruction_sets for member in members}
-    if config.cpu_arithmetic != "auto":
+    if config.device.cpu_arithmetic != "auto":
         for address, names in offers.items():
-            if config.cpu_arithmetic not in names:
-                raise ConfigError(f"--cpu-arithmetic is {config.cpu_arithmetic}, and {address} has {', '.join(names)}.")
-        return config.cpu_arithmetic
+            if config.device.cpu_arithmetic not in names:
+                raise ConfigError(
+                    f"--cpu-arithmetic is {config.device.cpu_arithmetic}, and {address} has {', '.join(names)}."
+                )
+        return config.device.cpu_arithmetic
     shared = next(name for name in offers[members[0].address] if all(name in names for names in offers.values()))
     if faster := [f"{address} has {names[0]}" for address, names in offers.items() if names[0] != shared]:
         warnings.append(f"The group computes with {shared}, the fastest that all its shards have, though {faster[0]}")

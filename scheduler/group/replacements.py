@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from phalanx.errors import ConfigError
-from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group.members.shard_view import ShardView
-from phalanx.scheduler.group.placement import Placement, arithmetic_of
+from phalanx.scheduler.group.placement import Placement, arithmetic_of, fixed_blocks
 
 
 def misfit(config: Config, placement: Placement, rank: int, shard: ShardView) -> str:
@@ -35,10 +34,11 @@ def blocks_that_fit(config: Config, placement: Placement, members: Sequence[Shar
     `usual` is the cache of a group of this size. If even that is too small for it, such a request waits.
     """
     rank, smallest = min(enumerate(members), key=lambda entry: entry[1].beat.worker.capacity_blocks)
-    blocks = config.num_gpu_blocks_override or min(smallest.beat.worker.capacity_blocks, usual)
-    if blocks * BLOCK_SIZE < placement.max_model_len <= usual * BLOCK_SIZE:
+    groups = placement.cache_groups
+    blocks = fixed_blocks(config, groups) or min(smallest.beat.worker.capacity_blocks, usual)
+    if (tokens := groups.longest_in(blocks)) < placement.max_model_len <= groups.longest_in(usual):
         raise ConfigError(
-            f"{smallest.address} cannot be rank {rank}: its KV cache would hold {blocks * BLOCK_SIZE:,} tokens, and a "
+            f"{smallest.address} cannot be rank {rank}: its KV cache would hold {tokens:,} tokens, and a "
             f"request may have {placement.max_model_len:,}. Give it more memory, or restart with a lower "
             "--max-model-len."
         )

@@ -31,11 +31,11 @@ class Watchdog:
         if not stalled_s and self._timing_epoch == epoch.number:
             faded_s = self._slowest_step_s * 0.5 ** (gap_s / _SLOWEST_STEP_HALF_LIFE_S)
             # Part of the gap was the wait for a heartbeat to tell of the progress.
-            self._slowest_step_s = max(faded_s, gap_s - self._config.heartbeat_interval_s)
+            self._slowest_step_s = max(faded_s, gap_s - self._config.recovery.heartbeat_interval_s)
         compiling = _is_compiling(members)
         self._timing_epoch = epoch.number if step and not compiling else None
-        limit_s = max(self._config.step_timeout_s, _SLOWEST_STEP_MARGIN * self._slowest_step_s)
-        if not step or stalled_s <= max(limit_s, self._config.start_timeout_s if compiling else 0):
+        limit_s = max(self._config.recovery.step_timeout_s, _SLOWEST_STEP_MARGIN * self._slowest_step_s)
+        if not step or stalled_s <= max(limit_s, self._config.recovery.start_timeout_s if compiling else 0):
             return None
         return Fault(Cause.STUCK, None, f"step {step} made no progress for {stalled_s:.1f} s")
 
@@ -45,7 +45,9 @@ class Watchdog:
         """Watches a group that is forming, while it waits for every rank to reach a phase."""
         joining, config = awaited == pb.PHASE_READY, self._config
         short = joining and not _is_compiling(members)
-        flag, limit_s = ("join", config.join_timeout_s) if short else ("start", config.start_timeout_s)
+        flag, limit_s = (
+            ("join", config.recovery.join_timeout_s) if short else ("start", config.recovery.start_timeout_s)
+        )
         if self._stalled_s((epoch.number, pb.Phase.Name(awaited)), members, now) <= limit_s:
             return None
         late = [rank for rank, member in enumerate(members) if not member.is_in(awaited, epoch)]

@@ -15,7 +15,7 @@ from phalanx.errors import InvalidRequestError, OverloadedError
 from phalanx.formats.chat_content import ImagePart
 from phalanx.host.resources import available_memory
 from phalanx.protos import MAX_IMAGE_ROWS
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.image import Image, Piece
 from phalanx.scheduler.images import cutter, sources
 from phalanx.scheduler.images.cutters import Cutters
@@ -29,7 +29,7 @@ _FETCHES, _AT_ONCE_IN_A_PROMPT, _RECENT = 16, 4, 8
 
 
 class ImageLoader:
-    def __init__(self, config: Config, model: Model, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: ModelConfig, model: Model, tokenizer: Tokenizer) -> None:
         assert tokenizer.image_side
         self._config, self._tokenizer = config, tokenizer
         self._patch_id = tokenizer.backend.token_to_id(tokenizer.image_side.patch_token)

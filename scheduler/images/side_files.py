@@ -6,8 +6,7 @@ from typing import Any
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.formats import hub
-from phalanx.scheduler.config import Config
-from phalanx.scheduler.json_settings import read_object
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.vision import SIDES
 from phalanx.vision.side import ImageSide
@@ -15,21 +14,21 @@ from phalanx.vision.side import ImageSide
 _WRONG = "The settings of the model's image processor, or --mm-processor-kwargs, are wrong"
 
 
-def find_side(config: Mapping[str, Any], flags: Config, name: str, revision: str | None) -> ImageSide | None:
+def find_side(config: Mapping[str, Any], flags: ModelConfig, name: str, revision: str | None) -> ImageSide | None:
     if not (side := SIDES.get(str(config.get("model_type")))):
         return None
     older, newer = (
         hub.read_json(path) if (path := hub.fetch(name, revision, file)) else {}
         for file in ("preprocessor_config.json", "processor_config.json")
     )
-    overrides = read_object("--mm-processor-kwargs", flags.mm_processor_kwargs)
+    overrides = flags.json["mm_processor_kwargs"]
     try:
         return side(config, newer.get("image_processor", older) | overrides)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{_WRONG}: {error}.") from None
 
 
-def check_side(tokenizer: Tokenizer, flags: Config) -> None:
+def check_side(tokenizer: Tokenizer, flags: ModelConfig) -> None:
     from PIL import Image
 
     side, folder = tokenizer.image_side, flags.allowed_local_media_path

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from phalanx.errors import InvalidRequestError, first_line
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 
 MAX_FILE_BYTES = 64 << 20
 FETCH_TIMEOUT_S = 10
@@ -23,7 +23,7 @@ def is_inline(source: str | bytes) -> bool:
     return isinstance(source, bytes) or source[:5].lower() == "data:"
 
 
-async def fetch(url: str, config: Config) -> bytes:
+async def fetch(url: str, config: ModelConfig) -> bytes:
     """An error's message is the rest of a sentence about the image."""
     scheme = url[:8].partition(":")[0].lower()
     if scheme not in ("file", "http", "https") or len(url) > _LONGEST_URL:

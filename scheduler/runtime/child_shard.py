@@ -36,7 +36,7 @@ class ChildShard(Endpoint):
         self._wire, theirs = socket.socketpair()
         with theirs:
             self._wire.send(self._key.encode())
-            arguments = [str(theirs.fileno()), self._config.log_level]
+            arguments = [str(theirs.fileno()), self._config.server.log_level]
             self._child = Child("phalanx.shard.service.service", arguments, [theirs.fileno()])
         self._wire.setblocking(False)
         if not (port := await self._receive()):
@@ -53,7 +53,7 @@ class ChildShard(Endpoint):
 
     async def watch(self) -> tuple[Cause, str]:
         """Also covers the moments before the service's first heartbeat."""
-        clock = WatchClock(self._config.heartbeat_interval_s)
+        clock = WatchClock(self._config.recovery.heartbeat_interval_s)
         running_at = clock()
         while True:
             if self.address:
@@ -67,7 +67,7 @@ class ChildShard(Endpoint):
                 return Cause.DISCONNECTED, f"its service (pid {child.pid}) {exit}{why}"
             if self.address or not child.is_stopped():
                 running_at = clock()
-            elif clock() - running_at > self._config.silence_limit_s:
+            elif clock() - running_at > self._config.recovery.silence_limit_s:
                 return Cause.UNREACHABLE, f"its service (pid {child.pid}) froze while starting"
 
     async def close(self, gently: bool) -> None:

@@ -91,7 +91,7 @@ class Core:
             case events.OpenEpoch(epoch, num_blocks, limits, lacks_graphs, rope_switch, mirror, ranks):
                 model, placement = self.lifecycle.model, self.lifecycle.placement
                 assert model and placement
-                engine.rope_switch = rope_switch
+                engine.rope_switch, engine.batcher.groups = rope_switch, placement.cache_groups
                 engine.max_model_len, engine.vocab_size = placement.max_model_len, model.vocab_size
                 if mirror.kept_epoch:
                     engine.keep_cache(num_blocks, mirror.block_bytes)
@@ -118,7 +118,7 @@ class Core:
                 guilty, is_search = engine.blame(self._abandoned, cause, now)
                 self.on_event(events.Blamed(guilty.request.id if guilty else None, is_search), now)
             case events.Report():
-                steps, self._abandoned = describe_steps(self._abandoned, self._config.crash_report_prompts), []
+                steps, self._abandoned = describe_steps(self._abandoned, self._config.recovery.crash_report_prompts), []
                 self._io.perform(replace(action, details=action.details | {"steps_in_flight": steps}))
             case _:
                 if self._stopwatch and isinstance(action, notes.Note):

@@ -48,13 +48,13 @@ class Driver:
         self._crash_reports = CrashReports(config, run_id)
         self.log = GroupLog(self._crash_reports, self.counters)
         self._config = config
-        self._mirror_key = secrets.token_bytes(16) if config.has_mirror else b""
+        self._mirror_key = secrets.token_bytes(16) if config.recovery.has_mirror else b""
         self._core = Core(config, run_id, [endpoint.address for endpoint in endpoints], self, self._mirror_key)
         self._tokenizer: Tokenizer | None = None
         self._endpoints = dict(enumerate(endpoints))
         self._most_shards = len(endpoints) + MOST_ADDED_SHARDS
         self._set_ready = set_ready
-        self._clock = WatchClock(2 * config.tick_s)
+        self._clock = WatchClock(2 * config.recovery.tick_s)
         self._links: dict[int, tuple[Link, asyncio.Task[None]]] = {}
         self._closings: dict[int, asyncio.Task[None]] = {}
         self._sequences: dict[Request, Sequence] = {}
@@ -155,7 +155,7 @@ class Driver:
             case events.Send(shard, request):
                 self._links[shard][0].commands.put_nowait(request)
             case events.Connect(shard, epoch, address):
-                endpoint = self._endpoints.setdefault(shard, Endpoint(address, self._config.shard_secret))
+                endpoint = self._endpoints.setdefault(shard, Endpoint(address, self._config.server.shard_secret))
                 link = Link(shard, endpoint, self._config, epoch, self._mirror_key, self.on_event, self._on_result)
                 self._links[shard] = link, self._spawn(self._run_link(link, self._closings.get(shard)))
             case events.Disconnect(shard):
@@ -178,7 +178,7 @@ class Driver:
             self.counters.step_tokens.observe(batch.tokens)
             for sequence in (chunk.sequence for chunk in batch.chunks if chunk.sequence in self._unstarted):
                 self._unstarted.remove(sequence)
-                looked_up = sequence.length if self._config.enable_prefix_caching else 0
+                looked_up = sequence.length if self._config.batch.enable_prefix_caching else 0
                 self._listeners[sequence].on_start(Started(looked_up, sequence.cached_tokens or 0, sequence.scores))
 
     def deliver(self, outputs: list[tuple[Sequence, Token | PhalanxError]]) -> None:
@@ -226,7 +226,7 @@ class Driver:
             state, now = lifecycle.summary, self._clock()
             progress.update(state, (member.describe() for member in lifecycle.roster.members), now)
             progress.update_missing(state, lifecycle.missing(now), now)
-            await asyncio.sleep(self._config.tick_s)
+            await asyncio.sleep(self._config.recovery.tick_s)
 
     @staticmethod
     async def _run_link(link: Link, closing: asyncio.Task[None] | None) -> None:

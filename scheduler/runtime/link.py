@@ -130,8 +130,8 @@ class Link:
     async def _stream(self, channel: grpc.aio.Channel, patience_s: float | None) -> None:
         attach = pb.Attach(
             version=__version__,
-            heartbeat_interval_s=self._config.heartbeat_interval_s,
-            scheduler_timeout_s=self._config.scheduler_timeout_s,
+            heartbeat_interval_s=self._config.recovery.heartbeat_interval_s,
+            scheduler_timeout_s=self._config.recovery.scheduler_timeout_s,
             attempt=time.monotonic_ns(),
             mirror_key=self._mirror_key,
             address=self._endpoint.address,

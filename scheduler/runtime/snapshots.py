@@ -7,17 +7,17 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.group.lifecycle import Lifecycle
 from phalanx.scheduler.group.members.shard_view import ShardView
-from phalanx.scheduler.telemetry.snapshot import Group, Load
+from phalanx.scheduler.telemetry.snapshot import GroupSnapshot, LoadSnapshot
 
 
-def read_group(lifecycle: Lifecycle, now: float) -> Group:
+def read_group(lifecycle: Lifecycle, now: float) -> GroupSnapshot:
     roster = lifecycle.roster
 
     def describe(shard: ShardView) -> dict[str, Any]:
         problem = lifecycle.resizer.problem(shard)
         return shard.describe() | ({"problem": problem} if problem else {})
 
-    return Group(
+    return GroupSnapshot(
         state=lifecycle.summary,
         run_id=lifecycle.epoch.run_id,
         epoch=lifecycle.epoch.number,
@@ -38,13 +38,13 @@ def read_group(lifecycle: Lifecycle, now: float) -> Group:
     )
 
 
-def read_load(engine: Engine) -> Load:
+def read_load(engine: Engine) -> LoadSnapshot:
     running, waiting, pool = (
         engine.batcher.running,
         [*engine.batcher.waiting, *engine.batcher.too_long],
         engine.batcher.pool,
     )
-    return Load(
+    return LoadSnapshot(
         running=len(running),
         waiting=len(waiting),
         running_prompt_tokens=sum(len(sequence.request.prompt) for sequence in running),
@@ -52,6 +52,7 @@ def read_load(engine: Engine) -> Load:
         waiting_tokens=sum(sequence.length for sequence in waiting),
         used_blocks=pool.size - pool.free,
         total_blocks=pool.size,
+        cache_groups=len(engine.batcher.groups),
         mirrored_blocks=engine.batcher.mirror.saved_blocks if engine.batcher.mirror else 0,
         mirror_blocks=min(engine.pages.size, pool.size),
         generated_tokens=engine.generated_tokens,

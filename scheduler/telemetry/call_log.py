@@ -124,8 +124,8 @@ class CallLog:
         self.trace: Callable[[CallRecord], None] | None = None
         self.usage = UsageByTenant()
         self._counters = counters
-        self._logs_all = config.enable_log_requests
-        self._logs_any = config.enable_log_requests or config.log_level == "debug"
+        self._logs_all = config.server.enable_log_requests
+        self._logs_any = config.server.enable_log_requests or config.server.log_level == "debug"
 
     @contextlib.contextmanager
     def open(self, api: str, route: str, headers: Iterable[tuple[str, Any]], generates: bool) -> Iterator[CallRecord]:

@@ -89,7 +89,7 @@ class CrashReports:
 
     def __init__(self, config: Config, run_id: str) -> None:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        self._directory = Path(os.path.expanduser(config.crash_dir or f"{state}/phalanx/crashes")).absolute()
+        self._directory = Path(os.path.expanduser(config.recovery.crash_dir or f"{state}/phalanx/crashes")).absolute()
         self._config = config
         self._run_id = run_id
         self._writers: list[threading.Thread] = []
@@ -104,7 +104,7 @@ class CrashReports:
             "outcome": report.outcome,
             **report.details,
             "timeline": timeline,
-            "config": without_secrets(Config, dataclasses.asdict(self._config)),
+            "config": without_secrets(Config, self._config.flat()),
             "versions": {"phalanx": __version__, "python": platform.python_version(), "grpcio": grpc.__version__},
         }
         name = f"crash-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{self._run_id}-{report.details['epoch']}.json"

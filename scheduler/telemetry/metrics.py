@@ -13,7 +13,7 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.telemetry.counters import Counters, Histogram
 from phalanx.scheduler.telemetry.snapshot import Snapshot
-from phalanx.scheduler.telemetry.usage import Usage
+from phalanx.scheduler.telemetry.usage import TenantUsage
 
 _STATES = ("starting", "serving", "recovering", "changing", "draining", "stopping")
 _OLDER_NAMES = {
@@ -34,15 +34,15 @@ def render(config: Config, snapshot: Snapshot, counters: Counters) -> bytes:
     return generate_latest(registry)
 
 
-def render_usage(config: Config, tenants: Mapping[str, Usage]) -> bytes:
+def render_usage(config: Config, tenants: Mapping[str, TenantUsage]) -> bytes:
     """More of the same text. It is apart because each reader is shown other tenants."""
     registry = CollectorRegistry()
-    registry.register(_UsageFamilies(config.model_names[0], tenants))
+    registry.register(_UsageFamilies(config.model.served_names[0], tenants))
     return generate_latest(registry)
 
 
 class _UsageFamilies(Collector):
-    def __init__(self, model_name: str, tenants: Mapping[str, Usage]) -> None:
+    def __init__(self, model_name: str, tenants: Mapping[str, TenantUsage]) -> None:
         self._model_name = model_name
         self._tenants = tenants
 
@@ -81,9 +81,9 @@ class _Families(Collector):
         if load.total_blocks:
             cache = (
                 ("block_size", str(BLOCK_SIZE)),
-                ("num_gpu_blocks", str(load.total_blocks)),
-                ("enable_prefix_caching", str(config.enable_prefix_caching)),
-                ("gpu_memory_utilization", str(config.gpu_memory_utilization)),
+                ("num_gpu_blocks", str(load.total_blocks // load.cache_groups)),
+                ("enable_prefix_caching", str(config.batch.enable_prefix_caching)),
+                ("gpu_memory_utilization", str(config.device.gpu_memory_utilization)),
             )
             yield gauge("vllm:cache_config_info", "The KV cache's settings.", {cache: 1})
         yield counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", counters.prefix_queries)
@@ -174,7 +174,7 @@ class _Families(Collector):
         return self._add(family, "_sum", histogram.sum)
 
     def _add(self, family: Metric, suffix: str, values: float | Mapping[Labels, float]) -> Metric:
-        shared = {"model_name": self._config.model_names[0]}
+        shared = {"model_name": self._config.model.served_names[0]}
         if family.name.startswith("vllm:"):
             shared["engine"] = "0"
         for labels, value in values.items() if isinstance(values, Mapping) else [((), values)]:

@@ -12,7 +12,7 @@ from phalanx.scheduler.group.placement import Placement
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadSnapshot:
     running: int
     waiting: int
     running_prompt_tokens: int
@@ -20,6 +20,8 @@ class Load:
     waiting_tokens: int
     used_blocks: int
     total_blocks: int
+    cache_groups: int
+    """How many blocks 16 tokens take, until a sliding window frees some."""
     mirrored_blocks: int
     mirror_blocks: int
     generated_tokens: int
@@ -32,7 +34,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupSnapshot:
     state: str
     run_id: str
     epoch: int
@@ -58,7 +60,7 @@ class Group:
 @dataclass(frozen=True)
 class Snapshot:
     ready: bool
-    group: Group
-    load: Load
+    group: GroupSnapshot
+    load: LoadSnapshot
     notes: Sequence[tuple[str, Note]]
     """The latest, oldest first, each with its time."""

@@ -9,7 +9,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.faults import Fault
 from phalanx.scheduler.telemetry.crash_report import timestamp
-from phalanx.scheduler.telemetry.snapshot import Group, Snapshot
+from phalanx.scheduler.telemetry.snapshot import GroupSnapshot, Snapshot
 
 
 def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         **describe_group(group),
         "run_id": group.run_id,
         "time": timestamp(),
-        "model": config.model,
+        "model": config.model.name,
         "weights_id": group.placement and (group.placement.weights_id or None),
         "version": __version__,
         "device": group.placement and group.placement.device,
@@ -40,7 +40,7 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
-def describe_group(group: Group) -> dict[str, Any]:
+def describe_group(group: GroupSnapshot) -> dict[str, Any]:
     return {
         "state": group.state,
         "epoch": group.epoch,

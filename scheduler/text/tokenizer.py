@@ -9,8 +9,7 @@ from tokenizers import Tokenizer as Backend
 
 from phalanx.errors import InvalidRequestError, OverloadedError
 from phalanx.host.resources import available_memory
-from phalanx.scheduler.config import Config
-from phalanx.scheduler.json_settings import read_object
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.text.control_tokens import ControlTokens
 from phalanx.scheduler.text.conversation import Conversation
 from phalanx.scheduler.text.replies.reasoning import find_reasoning
@@ -42,12 +41,12 @@ class ChatText(NamedTuple):
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, pretrained: Any, image_side: ImageSide | None = None, flags: Config | None = None) -> None:
-        self.pretrained, flags = pretrained, flags or Config("")
+    def __init__(self, pretrained: Any, image_side: ImageSide | None = None, flags: ModelConfig | None = None) -> None:
+        self.pretrained, flags = pretrained, flags or ModelConfig("")
         self.image_side = image_side
         self.tool_format = find_format(flags.tool_call_parser, pretrained.chat_template)
         self.reasoning = find_reasoning(flags.reasoning_parser, pretrained.chat_template)
-        self._variables = read_object("--default-chat-template-kwargs", flags.default_chat_template_kwargs)
+        self._variables = flags.json["default_chat_template_kwargs"]
         self.start_token: str = pretrained.bos_token or pretrained.eos_token or ""
         self.backend: Backend = pretrained.backend_tokenizer
         # A saved tokenizer may be set to cut or pad its input, in silence.

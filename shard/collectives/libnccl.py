@@ -27,14 +27,16 @@ class UniqueId(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_ubyte * 128),)
 
 
-class Config(ctypes.Structure):
+class NcclConfig(ctypes.Structure):
     """ncclConfig_t as far as `blocking`. NCCL reads `size` bytes of it, and keeps its defaults for the rest."""
 
     _fields_ = (("size", c_size_t), ("magic", c_uint), ("version", c_uint), ("blocking", c_int))
 
 
 # The size leaves out the padding, where later versions have a field.
-NON_BLOCKING = Config(size=Config.blocking.offset + Config.blocking.size, magic=0xCAFEBEEF, version=21400, blocking=0)
+NON_BLOCKING = NcclConfig(
+    size=NcclConfig.blocking.offset + NcclConfig.blocking.size, magic=0xCAFEBEEF, version=21400, blocking=0
+)
 
 _BUFFERS = (c_void_p, c_void_p, c_size_t, c_int)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -42,7 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ncclGetErrorString": (c_char_p, c_int),
     "ncclGetLastError": (c_char_p, c_void_p),
     "ncclGetUniqueId": (c_int, POINTER(UniqueId)),
-    "ncclCommInitRankConfig": (c_int, POINTER(c_void_p), c_int, UniqueId, c_int, POINTER(Config)),
+    "ncclCommInitRankConfig": (c_int, POINTER(c_void_p), c_int, UniqueId, c_int, POINTER(NcclConfig)),
     "ncclCommGetAsyncError": (c_int, c_void_p, POINTER(c_int)),
     "ncclCommAbort": (c_int, c_void_p),
     "ncclAllReduce": (c_int, *_BUFFERS, c_int, c_void_p, c_void_p),

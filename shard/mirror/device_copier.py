@@ -17,7 +17,7 @@ from phalanx.errors import first_line
 from phalanx.kernels.ops import KVLayers, Ops
 from phalanx.shard.mirror import files
 from phalanx.shard.mirror.files import MirrorFiles, Transfer
-from phalanx.shard.mirror.host_copier import HostCopier, Piece
+from phalanx.shard.mirror.host_copier import CopyBuffer, HostCopier
 
 _POLL_S = 0.0005
 _THREADS = 4
@@ -40,13 +40,13 @@ class _Save(NamedTuple):
 class _Pinned:
     """A piece's twin in pinned memory, which is free to be used again once the device has passed `copied`."""
 
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: CopyBuffer) -> None:
         self.rows = torch.empty_like(piece.rows, device="cpu", pin_memory=piece.rows.is_cuda)
         self.indices = torch.empty_like(piece.indices.tensor, device="cpu", pin_memory=piece.rows.is_cuda)
         self.bytes = self.rows.numpy().data
         self.copied = torch.cuda.Event()
 
-    def upload_indices(self, indices: Sequence[int], piece: Piece) -> None:
+    def upload_indices(self, indices: Sequence[int], piece: CopyBuffer) -> None:
         self.indices.numpy()[: len(indices)] = indices
         piece.indices.tensor.copy_(self.indices, non_blocking=True)
 
@@ -57,7 +57,7 @@ class DeviceCopier(HostCopier):
     def __init__(self, ops: Ops, token_bytes: int, max_step_tokens: int) -> None:
         super().__init__(ops, token_bytes)
         self._outward = _Pinned(self._piece)
-        self._restored = Piece(ops, token_bytes, self.piece_bytes)
+        self._restored = CopyBuffer(ops, token_bytes, self.piece_bytes)
         self._inward = [_Pinned(self._restored) for _ in range(2)]
         self._stream = torch.cuda.Stream(ops.device)
         self._helpers = ThreadPoolExecutor(_THREADS, "mirror-copy")

@@ -14,7 +14,7 @@ from phalanx.shard.mirror import files
 from phalanx.shard.mirror.files import MirrorFiles
 
 
-class Piece:
+class CopyBuffer:
     """Room on the device for the rows of some whole blocks, and for the slots or blocks that they belong to."""
 
     def __init__(self, ops: Ops, token_bytes: int, wanted_bytes: int) -> None:
@@ -43,7 +43,7 @@ class HostCopier:
     def __init__(self, ops: Ops, token_bytes: int) -> None:
         self._ops = ops
         self._token_bytes = token_bytes
-        self._piece = Piece(ops, token_bytes, self.piece_bytes)
+        self._piece = CopyBuffer(ops, token_bytes, self.piece_bytes)
         self._files: MirrorFiles
         self._runs: Sequence[KVLayers] = ()
         self._between: Callable[[], None] = lambda: None
@@ -100,7 +100,7 @@ class HostCopier:
         assert self._piece.indices.host is not None
         self._piece.indices.host[: len(indices)] = indices
 
-    def _copy(self, op: Callable[[KVLayers, Tensor, Tensor], None], piece: Piece, count: int, tokens: int) -> None:
+    def _copy(self, op: Callable[[KVLayers, Tensor, Tensor], None], piece: CopyBuffer, count: int, tokens: int) -> None:
         indices, parts = piece.views(self._runs, count, tokens)
         for run, rows in zip(self._runs, parts, strict=True):
             op(run, indices, rows)

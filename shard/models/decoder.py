@@ -12,7 +12,7 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.blocks import Layer
-from phalanx.shard.models.load import Reader
+from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixture import Mixture
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.weights.checkpoint import Checkpoint
@@ -44,13 +44,13 @@ class Decoder:
             RopeTable(model.window_rope, max_model_len, 0, ops.device) if model.window_rope else self.rope
         )
 
-        reader = Reader(model, checkpoint, scheme, ops, rank, size, specimens, gathers)
+        reader = WeightReader(model, checkpoint, scheme, ops, rank, size, specimens, gathers)
         self._runs = reader.runs
         self._kv_heads = [len(heads.kv) for heads in reader.runs]
         self._load(reader)
         self.weight_bytes = reader.weight_bytes
 
-    def _load(self, reader: Reader) -> None:
+    def _load(self, reader: WeightReader) -> None:
         model = self.model
         # transformers rounds it to the model's type.
         self._embedding_scale = float(torch.tensor(model.embedding_scale, dtype=self.ops.dtype))

@@ -21,7 +21,7 @@ from phalanx.shard.weights.quantization.rounding import quantize
 from phalanx.shard.weights.quantization.scheme import Scheme
 
 
-class Reader:
+class WeightReader:
     def __init__(
         self,
         model: Architecture,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx.kernels.ops import Ops, Sampling
+from phalanx.kernels.ops import Ops, SamplingTensors
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Destination, Staging
 from phalanx.shard.runner.inputs import indices, ints, rows_from_end
@@ -22,7 +22,7 @@ class Sampler:
         self._ops = ops
         self._positions = Destination(max_samples, ops.device)
         self._penalties = Penalties()
-        self._last: tuple[tuple[bytes, ...], Sampling] | None = None
+        self._last: tuple[tuple[bytes, ...], SamplingTensors] | None = None
 
     def sample(
         self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
@@ -44,7 +44,7 @@ class Sampler:
         staging.write(ints(array("i", positions)), self._positions)
         return self._ops.sample(logits, self._last[1])
 
-    def _upload(self, step: pb.StepRequest, staging: Staging) -> Sampling:
+    def _upload(self, step: pb.StepRequest, staging: Staging) -> SamplingTensors:
         samples = len(ints(step.sampled))
 
         def column(packed: bytes, dtype: str) -> Tensor:
@@ -53,7 +53,7 @@ class Sampler:
                 raise ValueError(f"Step {step.step} has {len(values)} settings for {samples} samples.")
             return staging.upload(values)
 
-        return Sampling(
+        return SamplingTensors(
             temperatures=column(step.temperatures, "<f4"),
             top_ks=column(step.top_ks, "<i4"),
             top_ps=column(step.top_ps, "<f4"),

@@ -10,7 +10,7 @@ _RESTART_PAUSE_S = 1
 """With no scheduler to pace it, a worker that cannot start would spin."""
 
 
-class Worker(Protocol):
+class WorkerHandle(Protocol):
     pid: int
     exit: str
     times_idle: int
@@ -29,8 +29,8 @@ class Worker(Protocol):
         """Frees what is left of one that has exited."""
 
 
-class Io(Protocol):
-    def new_worker(self) -> Worker:
+class KeeperIo(Protocol):
+    def new_worker(self) -> WorkerHandle:
         """Each change in its status, and its exit, must be followed by `Keeper.on_change`."""
 
     def after(self, delay_s: float, call: Callable[[], None]) -> None: ...
@@ -42,7 +42,7 @@ class Io(Protocol):
 
 
 class Keeper:
-    def __init__(self, io: Io) -> None:
+    def __init__(self, io: KeeperIo) -> None:
         self.worker = io.new_worker()
         self.is_leaving = self.is_stopping = False
         """The shard has been told to stop, and it has begun to."""
@@ -50,7 +50,7 @@ class Keeper:
         self._worker_id = 1
         self._epoch = pb.Epoch()
         self._attach: pb.Attach | None = None
-        self._condemned: Worker | None = None
+        self._condemned: WorkerHandle | None = None
         self._abort_timeout_s = 0.0
         """From the last Load. A worker that has had none is in no group."""
 

@@ -155,7 +155,7 @@ def test_each_scheduler_names_its_own_shards_and_has_their_secret(parse):
     names = {f"{pod.name}.{pod.service}:{pod.ports['grpc']}": pod for pod in SHARDS}
     for scheduler in SCHEDULERS:
         parsed = parse(scheduler)
-        assert parsed.config.api_key == (SECRET["api-key"],)
+        assert parsed.config.server.api_key == (SECRET["api-key"],)
         for endpoint in parsed.shards:
             shard = names.pop(endpoint.address)
             assert shard.ordinal == scheduler.ordinal
@@ -168,7 +168,10 @@ def test_each_scheduler_names_its_own_shards_and_has_their_secret(parse):
 def test_ports_probes_and_variables_are_those_of_the_program(pod, parse):
     parsed = parse(pod)
     if pod in SCHEDULERS:
-        host, ports = parsed.config.host, {"http": parsed.config.port, "grpc": parsed.config.grpc_port}
+        host, ports = (
+            parsed.config.server.host,
+            {"http": parsed.config.server.port, "grpc": parsed.config.server.grpc_port},
+        )
     else:
         host, port = split_address(parsed.listen)
         ports = {"grpc": port}
@@ -196,7 +199,9 @@ def test_services_lead_to_ports_that_exist():
 
 def test_shards_outlast_their_schedulers_drain(parse):
     config, grace_s = parse(SCHEDULERS[0]).config, SCHEDULERS[0].spec["terminationGracePeriodSeconds"]
-    assert config.drain_delay_s > 0 and config.drain_delay_s + config.drain_timeout_s < grace_s
+    assert (
+        config.recovery.drain_delay_s > 0 and config.recovery.drain_delay_s + config.recovery.drain_timeout_s < grace_s
+    )
     for shard in SHARDS:
         sleep_s = shard.container["lifecycle"]["preStop"]["sleep"]["seconds"]
         assert grace_s <= sleep_s < shard.spec["terminationGracePeriodSeconds"]

@@ -123,7 +123,7 @@ def test_a_scheduler_is_told_how_the_secrets_differ_and_never_falls_back_to_plai
         events = []
 
         async def attach():
-            link = Link(0, Endpoint(address, secret), Config("m"), pb.Epoch(run_id="r"), b"", events.append, print)
+            link = Link(0, Endpoint(address, secret), Config.of("m"), pb.Epoch(run_id="r"), b"", events.append, print)
             await asyncio.wait_for(link.run(), 60)
 
         asyncio.run(attach())

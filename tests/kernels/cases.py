@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from phalanx.kernels.ops import Layout, Sampling
+from phalanx.kernels.ops import Layout, SamplingTensors
 from phalanx.kernels.quantized import regroup
 from phalanx.protos import BLOCK_SIZE
 
@@ -46,7 +46,7 @@ def make_sampling(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=0, 
     def column(value, dtype):
         return torch.tensor(value, dtype=dtype, device=device).expand(rows).contiguous()
 
-    return Sampling(
+    return SamplingTensors(
         temperatures=column(temperature, torch.float32),
         top_ks=column(top_k, torch.int32),
         top_ps=column(top_p, torch.float32),

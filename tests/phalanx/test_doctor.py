@@ -14,7 +14,7 @@ import torch
 
 from phalanx.bench.deployment import wait_for
 from phalanx.doctor import examination, kernels, sums, verdicts
-from phalanx.doctor.facts import Driver, Gpu, Host, Torch
+from phalanx.doctor.facts import DriverFacts, Gpu, HostFacts, Torch
 from phalanx.doctor.ranks import ProbeError, ProbeLostError, Ranks
 from phalanx.doctor.tasks import Tasks
 from phalanx.errors import PhalanxError
@@ -27,10 +27,10 @@ from tests.commands import phalanx
 from tests.shard.planted import PATHS, plant
 
 GIB = 1 << 30
-DRIVER = Driver(cards=2, cuda=12080, release="570.86")
+DRIVER = DriverFacts(cards=2, cuda=12080, release="570.86")
 H100, T4 = Gpu("H100", 90, 80 * GIB, 0), Gpu("T4", 75, 15 * GIB, None)
 TORCH = Torch("2.11.0", "12.8", ["sm_75", "sm_80", "sm_90"], "2.28.9", [H100, H100])
-HOST = Host(cores=8, instruction_set="avx2", shm_free_bytes=GIB, memlock_bytes=None, infiniband=False)
+HOST = HostFacts(cores=8, instruction_set="avx2", shm_free_bytes=GIB, memlock_bytes=None, infiniband=False)
 
 STAND_IN = """
 #include <stdio.h>
@@ -156,8 +156,8 @@ def gpus(*found, shards=1, **changes):
     ("found", "levels", "said"),
     [
         ([verdicts.judge_driver(DRIVER)], "ok", "570.86, for CUDA up to 12.8"),
-        ([verdicts.judge_driver(Driver())], "FAIL", "no NVIDIA GPU"),
-        ([verdicts.judge_driver(Driver(cards=1))], "FAIL", "--gpus all"),
+        ([verdicts.judge_driver(DriverFacts())], "FAIL", "no NVIDIA GPU"),
+        ([verdicts.judge_driver(DriverFacts(cards=1))], "FAIL", "--gpus all"),
         ([verdicts.judge_driver(replace(DRIVER, error="CUDA_ERROR_NO_DEVICE", visible_devices=""))], "FAIL", "is ''"),
         ([verdicts.judge_torch(replace(TORCH, cuda="12.9"), DRIVER)], "ok", "12.9"),
         ([verdicts.judge_torch(replace(TORCH, cuda="13.0"), DRIVER)], "FAIL", "CUDA 12.8 or earlier"),
@@ -213,7 +213,7 @@ ANSWERS = {
         (
             1,
             "auto",
-            {"describe_driver": asdict(Driver())},
+            {"describe_driver": asdict(DriverFacts())},
             "cpu",
             "ok driver, ok CPU, ok kernels, ok all-reduce",
         ),

@@ -25,7 +25,7 @@ from tests.models import REAL, real_folder
 
 def config(line):
     serve.add_arguments(parser := Parser(prog="phalanx serve", allow_abbrev=False))
-    return Config(**serve.read_settings(parser.parse_args(shlex.split(line))))
+    return Config.of(**serve.read_settings(parser.parse_args(shlex.split(line))))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def config(line):
     ],
 )
 def test_flags_are_read_as_vllm_reads_them(line, expected):
-    found = dataclasses.asdict(config(line))
+    found = config(line).flat()
     assert {name: found[name] for name in ("model", *expected)} == {"model": "m", **expected}
 
 

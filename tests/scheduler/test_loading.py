@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from phalanx.errors import ConfigError
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.loading import load_model
 from phalanx.scheduler.text.conversation import Conversation, Message
 from phalanx.shard import models
@@ -31,22 +31,22 @@ def test_an_adapter_is_refused_by_the_names_of_its_files(folder, has_base):
     if not has_base:
         (folder / "config.json").unlink()
     with pytest.raises(ConfigError, match=r"PEFT adapter \(adapter_config.json, adapter_model.bin\).*Merge it"):
-        load_model(Config(str(folder)))
+        load_model(ModelConfig(str(folder)))
 
 
 def test_a_link_is_resolved_once(folder, tmp_path):
     (link := tmp_path / "current").symlink_to(folder)
-    model, _ = load_model(Config(str(link)))
+    model, _ = load_model(ModelConfig(str(link)))
     assert (model.name, model.folder) == (str(link), str(folder))
 
 
 def test_the_identity_covers_what_decides_the_output_and_nothing_else(tiny, folder):
     def digest(**flags):
-        return load_model(Config(str(folder), **flags))[0].settings_digest
+        return load_model(ModelConfig(str(folder), **flags))[0].settings_digest
 
     edit_config(folder, _name_or_path="elsewhere", transformers_version="1")
     found = [digest(dtype="float32", max_model_len=64, tensor_parallel_size=2)]
-    assert found == [load_model(Config(str(tiny)))[0].settings_digest]
+    assert found == [load_model(ModelConfig(str(tiny)))[0].settings_digest]
     found += [digest(quantization="int8"), digest(chat_template=CHATML), digest(hf_overrides='{"rms_norm_eps": 0.1}')]
     for name, change in (
         ("config.json", {"rms_norm_eps": 0.01}),
@@ -61,7 +61,7 @@ def test_the_identity_covers_what_decides_the_output_and_nothing_else(tiny, fold
 
 def test_molmo_is_not_prompted_with_the_template_that_its_tokenizer_inherited(folder):
     def prompt(**flags):
-        _, tokenizer = load_model(Config(str(folder), language_model_only=True, **flags))
+        _, tokenizer = load_model(ModelConfig(str(folder), language_model_only=True, **flags))
         return tokenizer.render(Conversation([Message("user", "Hi")]))
 
     edit_config(folder, model_type="molmo")
@@ -73,4 +73,4 @@ def test_molmo_is_not_prompted_with_the_template_that_its_tokenizer_inherited(fo
 def test_a_nested_language_model_gets_as_far_as_the_refusal_that_explains_it(folder):
     (folder / "config.json").write_text('{"model_type": "qwen3_5", "text_config": {"vocab_size": 400}}')
     with pytest.raises(ConfigError, match="it has linear_attention layers"):
-        models.describe(load_model(Config(str(folder)))[0].config_json, "auto")
+        models.describe(load_model(ModelConfig(str(folder)))[0].config_json, "auto")

@@ -11,7 +11,7 @@ from huggingface_hub import constants, hf_api
 
 from phalanx.errors import ConfigError
 from phalanx.formats.hub import fetch
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.loading import load_model
 from phalanx.shard.weights.files import find_weights
 from tests.commands import shard_address
@@ -129,7 +129,7 @@ def cached(hub, deployment, monkeypatch):
 @pytest.mark.parametrize("trouble", ["GatedRepo", 403, 429, 503, "silent"])
 def test_a_cached_model_asks_a_troubled_hub_only_once(hub, cached, trouble):
     hub.refusal, hub.is_silent = trouble, trouble == "silent"
-    model, text = load_model(Config("owner/model"))
+    model, text = load_model(ModelConfig("owner/model"))
     assert (model.name, model.revision, model.folder, text.vocab_size) == ("owner/model", COMMIT, str(cached), 257)
     # The second is a shard on a machine that keeps its cache elsewhere.
     for folder in (model.folder, "/no/such/folder"):
@@ -152,15 +152,15 @@ def test_an_adapter_on_the_hub_is_refused(hub, cached):
     (hub.folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     (hub.folder / "adapter_model.safetensors").write_text("Never read.")
     with pytest.raises(ConfigError, match=r"PEFT adapter \(adapter_config.json, adapter_model.safetensors\)"):
-        load_model(Config("owner/model"))
+        load_model(ModelConfig("owner/model"))
     hub.refusal = 503
     with pytest.raises(ConfigError, match="PEFT adapter"):
-        load_model(Config("owner/model"))
+        load_model(ModelConfig("owner/model"))
 
 
 def test_so_does_a_cached_tokenizer(hub, cached, tiny):
     hub.refusal = 503
-    assert load_model(Config(str(tiny), tokenizer="owner/model"))[1].vocab_size == 257
+    assert load_model(ModelConfig(str(tiny), tokenizer="owner/model"))[1].vocab_size == 257
     assert len(hub.asked) == 1
 
 

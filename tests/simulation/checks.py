@@ -29,7 +29,7 @@ def check(schedule):
     _check_teardowns(world, changes)
     _check_readiness(world, changes)
     _check_exit(schedule)
-    if schedule.plot == "calm" and world.config.drain_timeout_s > 1:
+    if schedule.plot == "calm" and world.config.recovery.drain_timeout_s > 1:
         assert all(getattr(action, "level", "") != "warning" for _, action in world.log), "a calm run warned"
     if schedule.plot == "planned":
         assert not world.reports, "a planned change was a fault"
@@ -90,9 +90,9 @@ def _check_exit(schedule):
     else:
         assert world.exit_code == (EXIT_GROUP_LOST if world.times("serve") else EXIT_CANNOT_START)
         assert world.reports[-1].outcome.startswith("exiting")
-        may_give_up = world.config.on_failure == "exit" or schedule.plot == "defect" or schedule.signals > 1
+        may_give_up = world.config.recovery.on_failure == "exit" or schedule.plot == "defect" or schedule.signals > 1
         assert may_give_up or not world.times("serve"), "the server gave up"
-    if world.config.on_failure == "exit":
+    if world.config.recovery.on_failure == "exit":
         assert len(world.reports) == bool(world.exit_code), "a fault did not end the server"
     if world.exit_code == 0 and not schedule.signals:
         assert not any(isinstance(call.end, UnavailableError) and call.sequence for call in world.calls), (
@@ -107,13 +107,17 @@ def _check_blame(world):
         return
     (injury,) = injuries
     if injury.kind == "partition" and not world.reports:
-        assert config.tensor_parallel_size == 1 or injury.state in ("GATHERING", "LOADING"), (
+        assert config.device.tensor_parallel_size == 1 or injury.state in ("GATHERING", "LOADING"), (
             "a partition went unnoticed"
         )
         return
     assert len(world.reports) == 1, f"one fault had {len(world.reports)} reports"
     fault = world.reports[0].fault
-    hang = (Cause.STUCK, config.step_timeout_s) if injury.job == "step" else (Cause.TIMED_OUT, config.start_timeout_s)
+    hang = (
+        (Cause.STUCK, config.recovery.step_timeout_s)
+        if injury.job == "step"
+        else (Cause.TIMED_OUT, config.recovery.start_timeout_s)
+    )
     cause = _CAUSES.get(injury.kind, hang[0])
     assert (fault.cause, fault.rank) == (cause, None if injury.kind == "partition" else injury.rank), (
         f"{injury} was blamed on {fault}"
@@ -122,20 +126,20 @@ def _check_blame(world):
         replaced = {shard["rank"] for shard in world.reports[0].details["shards"] if shard["replaced"]}
         assert replaced <= {injury.rank}, "a survivor lost its weights"
     # A lost heartbeat costs an interval.
-    slack_s = world.cluster.lateness_s + config.heartbeat_interval_s
+    slack_s = world.cluster.lateness_s + config.recovery.heartbeat_interval_s
     bound_s = {
         Cause.EXITED: world.cluster.reap_s,
-        Cause.FROZEN: config.heartbeat_timeout_s,
-        Cause.UNREACHABLE: config.silence_limit_s,
-        Cause.PARTITIONED: config.heartbeat_timeout_s,
-        hang[0]: hang[1] + 2 * config.heartbeat_interval_s,
+        Cause.FROZEN: config.recovery.heartbeat_timeout_s,
+        Cause.UNREACHABLE: config.recovery.silence_limit_s,
+        Cause.PARTITIONED: config.recovery.heartbeat_timeout_s,
+        hang[0]: hang[1] + 2 * config.recovery.heartbeat_interval_s,
     }.get(cause, 0)
     assert world.times("fence")[0] - injury.time <= bound_s + slack_s, f"{injury} was noticed late"
 
 
 def _check_backoff(world):
     assert world.exit_code == EXIT_GROUP_LOST
-    assert len(world.reports) == world.config.max_restarts + 1, "the restart budget was not kept"
+    assert len(world.reports) == world.config.recovery.max_restarts + 1, "the restart budget was not kept"
     loads = world.times("load")
     for reported_at, least_s in zip(world.times("report")[:-1], (0, 0.25, 0.5, 1, 2), strict=False):
         assert not any(reported_at <= time < reported_at + least_s for time in loads), "a restart did not back off"

@@ -143,7 +143,7 @@ class Schedule:
             prompt = random_request(rng, "", 16 * _NUM_BLOCKS, 1).prompt
             length = len(prompt) + rng.randrange(3)
             kind = rng.choice(("kill", "kill", "exception", "exception", "exception", "device_error", "hang"))
-            rank = rng.randrange(self.world.config.tensor_parallel_size)
+            rank = rng.randrange(self.world.config.device.tensor_parallel_size)
             self.world.cluster.poisons[seed] = poison = Poison(kind, rank, length, only_in_decode=rng.random() < 0.5)
             # One that crashes only in decode gets a token from each recovery, and must not get to its end that way.
             max_tokens = 30 if poison.only_in_decode else length + 2 - len(prompt)

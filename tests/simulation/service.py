@@ -146,7 +146,7 @@ class Service(Process):
             self._lost_last = not self._lost_last and self.host.cluster.loses()
             if not self._lost_last:
                 self._beat()
-            self.after(self.host.cluster.config.heartbeat_interval_s, self._beat_regularly, link)
+            self.after(self.host.cluster.config.recovery.heartbeat_interval_s, self._beat_regularly, link)
 
     def _beat(self):
         self._news = False

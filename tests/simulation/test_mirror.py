@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 
-from phalanx.scheduler.engine import mirror, sequence
-from phalanx.scheduler.engine.blocks import block_key
-from phalanx.scheduler.engine.pages import Pages
+from phalanx.scheduler.engine import sequence
+from phalanx.scheduler.engine.cache import mirror
+from phalanx.scheduler.engine.cache.blocks import block_key
+from phalanx.scheduler.engine.cache.pages import Pages
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.lineage import Lineage
 from phalanx.shard.mirror.mirror import Mirror

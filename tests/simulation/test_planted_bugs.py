@@ -2,7 +2,7 @@
 
 import pytest
 
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import RecoveryConfig
 from phalanx.scheduler.engine import quarantine
 from phalanx.scheduler.engine.batcher import Batcher
 from phalanx.scheduler.engine.engine import Engine, Step
@@ -84,11 +84,11 @@ def _never_back_off(patch):
 
 
 def _take_a_pause_for_a_freeze(patch):
-    patch(Config, "silence_limit_s", 0.5)
+    patch(RecoveryConfig, "silence_limit_s", 0.5)
 
 
 def _notice_a_freeze_late(patch):
-    patch(Config, "silence_limit_s", 2.4)
+    patch(RecoveryConfig, "silence_limit_s", 2.4)
 
 
 @pytest.mark.parametrize(

@@ -34,10 +34,10 @@ class Call:
 
 class World:
     def __init__(self, seed=0, network=None, model_after_s=0.05, rope_switch=None, **flags):
-        self.config = config = Config("fake", **{"tensor_parallel_size": 2} | flags)
+        self.config = config = Config.of("fake", **{"tensor_parallel_size": 2} | flags)
         self.clock = Clock(seed)
-        addresses = [f"host{index}:1" for index in range(config.tensor_parallel_size + config.standby)]
-        self._core = Core(config, "run", addresses, self, b"key" if config.has_mirror else b"")
+        addresses = [f"host{index}:1" for index in range(config.device.tensor_parallel_size + config.recovery.standby)]
+        self._core = Core(config, "run", addresses, self, b"key" if config.recovery.has_mirror else b"")
         self.engine, self.lifecycle = self._core.engine, self._core.lifecycle
         self.cluster = Cluster(self.clock, config, self.lifecycle, **network or {})
         self.hosts = self.cluster.hosts
@@ -137,7 +137,7 @@ class World:
     def _tick(self):
         self.on_event(events.Tick())
         assert not (self.ready and self.lifecycle.summary == "recovering"), "the server was ready in a recovery"
-        self.clock.after(self.config.tick_s, self._tick)
+        self.clock.after(self.config.recovery.tick_s, self._tick)
 
     def _flush(self, give_up_on_masks=False):
         self._core.flush(self.clock.now, give_up_on_masks)

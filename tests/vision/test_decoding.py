@@ -10,7 +10,7 @@ from PIL import Image
 from phalanx.errors import InvalidRequestError
 from phalanx.formats import pictures
 from phalanx.formats.chat_content import ImagePart
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.images.cutters import Cutters
 from phalanx.scheduler.images.loader import ImageLoader
 from phalanx.scheduler.images.side_files import find_side
@@ -40,11 +40,11 @@ def test_a_picture_is_decoded_in_proportion_to_what_the_model_sees(monkeypatch):
 @pytest.mark.parametrize(("family", "pixels"), [("qwen", 28 * 28 * 600), ("idefics", 192**2), ("molmo", 12 * 336**2)])
 def test_each_family_knows_how_much_it_sees(request, family, pixels):
     folder = request.getfixturevalue(family)
-    assert find_side(edit_config(folder), Config(str(folder)), str(folder), None).seen_pixels == pixels
+    assert find_side(edit_config(folder), ModelConfig(str(folder)), str(folder), None).seen_pixels == pixels
 
 
 def test_tenants_share_neither_a_decoded_picture_nor_its_encoding(qwen):
-    config, file = Config(str(qwen)), [ImagePart(saved(noise(60, 60)), "the picture")]
+    config, file = ModelConfig(str(qwen)), [ImagePart(saved(noise(60, 60)), "the picture")]
 
     async def load_for(*tenants):
         loader = ImageLoader(config, *load_model(config))

@@ -30,7 +30,7 @@ def made_up(name, pieces, rows):
 
 def run_engine(prompts, **flags):
     """The pixels that each step sends. Every row that a step uses must be held, and those held are within the limit."""
-    engine, epoch = Engine(Config("tiny", **flags)), pb.Epoch(run_id="run", number=1)
+    engine, epoch = Engine(Config.of("tiny", **flags)), pb.Epoch(run_id="run", number=1)
     engine.refusal = ""
     engine.clear_cache(20_000)
     engine.open_epoch(epoch, 500, 64, ranks=2)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from phalanx.errors import ConfigError, InvalidRequestError
 from phalanx.kernels.reference import ReferenceOps
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.images.side_files import find_side
 from phalanx.shard import models
 from phalanx.shard.models.decoder import Decoder
@@ -126,7 +126,7 @@ def test_without_its_tower_a_model_reads_text_and_says_why_it_takes_no_image(sha
 @pytest.mark.parametrize("family", ["molmo", "qwen", "idefics"])
 def test_the_memory_profile_encodes_as_much_as_any_picture_can_need(request, family):
     folder = request.getfixturevalue(family)
-    side = find_side(edit_config(folder), Config(str(folder)), str(folder), None)
+    side = find_side(edit_config(folder), ModelConfig(str(folder)), str(folder), None)
     ops = ReferenceOps(torch.device("cpu"), torch.float32)
     images = new_runner(folder, ops, max_model_len=2048, image_settings=json.dumps(side.settings)).images
     with mock.patch.object(images.tower, "encode", wraps=images.tower.encode) as encode:

@@ -39,7 +39,7 @@ class Group:
     """An engine with made-up ranks, which finish a picture when they are told to."""
 
     def __init__(self, ranks=1):
-        self.engine, self.ranks, self.epochs = Engine(Config("tiny")), ranks, 0
+        self.engine, self.ranks, self.epochs = Engine(Config.of("tiny")), ranks, 0
         self.engine.refusal = ""
         self.engine.clear_cache(20_000)
         self.begun, self.patch_tokens = [], 0
@@ -134,7 +134,7 @@ def test_a_picture_that_crashes_the_tower_is_blamed_and_its_neighbour_is_not():
 def rows(qwen, monkeypatch):
     """A rank's image rows, which pause as often as they can."""
     monkeypatch.setattr(image_rows, "_TURN_S", 0)
-    side = find_side(edit_config(qwen), Config(str(qwen)), str(qwen), None)
+    side = find_side(edit_config(qwen), Config.of(str(qwen)), str(qwen), None)
     ops = ReferenceOps(torch.device("cpu"), torch.float32)
     return new_runner(qwen, ops, max_model_len=2048, image_settings=json.dumps(side.settings)).images
 

@@ -24,7 +24,7 @@ _ANSWER_S = 10
 
 def add_roster_service(server: rpc.Server, config: Config, door: Door) -> None:
     """An API key opens none of it: whoever can add a shard or drain one decides where every prompt goes."""
-    server.operators[SERVICE_NAME] = ProofCheck(config.shard_secret)
+    server.operators[SERVICE_NAME] = ProofCheck(config.server.shard_secret)
     shard_pb2_grpc.add_RosterServiceServicer_to_server(RosterService(door), server.grpc)
 
 

@@ -33,7 +33,7 @@ class App:
         self._acceptor = acceptor
         self._only_health = only_health
         probes = health_routes(frontend) + ([] if only_health else status_routes(frontend))
-        if frontend.config.health_port_metrics or not only_health:
+        if frontend.config.server.health_port_metrics or not only_health:
             probes += load_routes(frontend, access.keys)
         api = [] if only_health else api_routes(frontend)
         self._probe_paths = {route.path for route in probes}

@@ -12,7 +12,7 @@ from phalanx.scheduler.config import Config
 
 def patience_s(config: Config) -> float:
     """The time that a client has to send its headers, and to begin its body."""
-    return min(30, config.send_timeout_s)
+    return min(30, config.server.send_timeout_s)
 
 
 class Closable(H11Protocol):
@@ -43,7 +43,7 @@ def connection_class(config: Config) -> type[Closable]:
         def pause_writing(self) -> None:
             super().pause_writing()
             # By then its request has been cancelled, and it has had time to read why.
-            self._unread = self.loop.call_later(config.send_timeout_s + patience_s(config), self.transport.abort)
+            self._unread = self.loop.call_later(config.server.send_timeout_s + patience_s(config), self.transport.abort)
 
         def resume_writing(self) -> None:
             super().resume_writing()

@@ -126,7 +126,7 @@ class Delivery(Response):
 
     async def _keep_alive(self, send: Send) -> None:
         """Proxies cut a silent stream, and one can be silent for long: in the queue, or during a recovery."""
-        interval_s = self._frontend.config.sse_keep_alive_s
+        interval_s = self._frontend.config.server.sse_keep_alive_s
         while True:
             if (silent_s := monotonic() - self._silent_since) >= interval_s:
                 await _send(send, _COMMENT)

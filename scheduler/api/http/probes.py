@@ -45,6 +45,6 @@ def status_routes(frontend: Frontend) -> list[Route]:
         return JSONResponse(frontend.status(), headers={"cache-control": "no-store"})
 
     async def page(_: Request) -> Response:
-        return page_response(needs_key=bool(frontend.config.api_key))
+        return page_response(needs_key=bool(frontend.config.server.api_key))
 
     return [Route("/status", status), Route("/", page)]

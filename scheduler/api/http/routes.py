@@ -109,7 +109,9 @@ class _Routes:
 
     async def models(self, _: Request) -> Response:
         """Lists each name of the one model."""
-        return _json({"object": "list", "data": [self._card(name) for name in self._frontend.config.model_names]})
+        return _json(
+            {"object": "list", "data": [self._card(name) for name in self._frontend.config.model.served_names]}
+        )
 
     async def model(self, request: Request) -> Response:
         """Describes the model."""
@@ -184,7 +186,7 @@ class _Routes:
             return await frontend.prepare(record, [chat], sampling, body.add_special_tokens)
 
     def _name(self, asked: str | None) -> str:
-        names = self._frontend.config.model_names
+        names = self._frontend.config.model.served_names
         if asked and asked not in names:
             raise NotFoundError(
                 f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.", "model"
@@ -197,7 +199,7 @@ class _Routes:
             "object": "model",
             "created": self._created,
             "owned_by": "phalanx",
-            "root": self._frontend.config.model,
+            "root": self._frontend.config.model.name,
             "parent": None,
             "max_model_len": self._frontend.served().placement.max_model_len,
         }

@@ -91,9 +91,11 @@ class HttpServer(uvicorn.Server):
 
 def _with_cors(app: ASGIApp, config: Config) -> ASGIApp:
     """Outermost, since a browser's preflight has no key."""
-    if not config.allowed_origins:
+    if not config.server.allowed_origins:
         return app
-    origins, methods, headers = map(read_list, (config.allowed_origins, config.allowed_methods, config.allowed_headers))
+    origins, methods, headers = map(
+        read_list, (config.server.allowed_origins, config.server.allowed_methods, config.server.allowed_headers)
+    )
     return CORSMiddleware(
-        app, origins, methods or ["*"], headers or ["*"], config.allow_credentials, expose_headers=[ID_HEADER]
+        app, origins, methods or ["*"], headers or ["*"], config.server.allow_credentials, expose_headers=[ID_HEADER]
     )

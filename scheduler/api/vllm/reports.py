@@ -25,9 +25,9 @@ class Reports:
         config, (model, placement, tokenizer) = self._frontend.config, self._frontend.served()
         defaults = {name: value for name, value in model.sampling_defaults.items() if name != "max_tokens"}
         return pb.GetModelInfoResponse(
-            model_path=config.model,
-            served_model_name=config.model_names[0],
-            tokenizer_path=config.tokenizer or config.model,
+            model_path=config.model.name,
+            served_model_name=config.model.served_names[0],
+            tokenizer_path=config.model.tokenizer or config.model.name,
             is_generation=True,
             model_type=model.model_type,
             architectures=json.loads(model.config_json).get("architectures"),
@@ -62,8 +62,8 @@ class Reports:
             num_waiting_reqs=load.waiting,
             num_total_reqs=load.running + load.waiting,
             max_running_requests=snapshot.group.max_seqs,
-            num_used_tokens=load.used_blocks * BLOCK_SIZE,
-            max_total_num_tokens=load.total_blocks * BLOCK_SIZE,
+            num_used_tokens=load.used_blocks * BLOCK_SIZE // load.cache_groups,
+            max_total_num_tokens=load.total_blocks * BLOCK_SIZE // load.cache_groups,
             token_usage=load.cache_usage,
             utilization=load.cache_usage,
             gen_throughput=self._throughput(load.generated_tokens),

@@ -116,7 +116,7 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
     async def _send_complete(self, delta: Delta, context: Context) -> None:
         """Only an abort leaves a completion without a finish reason."""
         delta.finish_reason = delta.finish_reason or "abort"
-        limit_s = self._frontend.config.send_timeout_s
+        limit_s = self._frontend.config.server.send_timeout_s
         try:
             async with asyncio.timeout(limit_s):
                 await context.write(write_complete(delta))

@@ -76,7 +76,7 @@ class Change:
         for shard in self._verifying:
             if (status := shard.beat.worker).verified != self._number:
                 late.append(shard)
-                if now - self._began_at > self._config.start_timeout_s:
+                if now - self._began_at > self._config.recovery.start_timeout_s:
                     self.refusal = f"{shard.address} did not verify its weights within --start-timeout"
             elif status.files_problem:
                 self.refusal = f"{shard.address} could not load its new slice. {status.files_problem}"

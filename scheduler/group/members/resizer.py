@@ -70,7 +70,7 @@ class Resizer:
             yield from self.reseat(epoch, now)
         seating = self._seating(epoch, now, trusts_holds=False)
         # At first the shards keep the order they were given in, unless one does not answer.
-        if self._has_served or now > self._config.heartbeat_timeout_s:
+        if self._has_served or now > self._config.recovery.heartbeat_timeout_s:
             yield from self._promote(seating, now)
         absent = [shard for seat, shard in enumerate(roster.seats) if shard and self._is_absent(seating, seat, shard)]
         self._absent_since = {shard: self._absent_since.get(shard, now) for shard in absent}
@@ -107,7 +107,10 @@ class Resizer:
         if not absent or len(self._roster.members) - len(absent) < self.fewest:
             return None
         # In a first start, a shard may be slow only because its machine is.
-        waits_s = [config.shrink_after_s if self._has_served or s.is_up else config.start_timeout_s / 2 for s in absent]
+        waits_s = [
+            config.recovery.shrink_after_s if self._has_served or s.is_up else config.recovery.start_timeout_s / 2
+            for s in absent
+        ]
         return max(0, *(since + wait_s - now for since, wait_s in zip(absent.values(), waits_s, strict=True)))
 
     # While a group serves
@@ -240,7 +243,7 @@ class Resizer:
     def blames_gpu(self, fault: Fault) -> bool:
         """For a fault while a group formed or ran a probe. No user's request ran, so the GPU will fail again."""
         causes = (Cause.DEVICE_ERROR, *[Cause.TIMED_OUT, Cause.EXCEPTION, Cause.STUCK] * self._has_served)
-        can_shrink = self._config.fewest_shards < self._config.tensor_parallel_size
+        can_shrink = self._config.fewest_shards < self._config.device.tensor_parallel_size
         on_gpu = fault.rank is not None and self._roster.members[fault.rank].gpu
         return bool(can_shrink and on_gpu and fault.cause in causes)
 
@@ -304,6 +307,6 @@ class Resizer:
             on_gpu = placement.device == "cuda"
         else:
             enough = self.fewest <= sum(map(bool, assign_gpus(roster.members)))
-            on_gpu = self._config.device != "cpu" and self.fewest < len(roster.seats) and enough
+            on_gpu = self._config.device.device != "cpu" and self.fewest < len(roster.seats) and enough
         barred = {gpu for gpu in self._broken_gpus if not trusts_holds or roster.holds.left_s(gpu, 0, now)}
         return Seating(roster, epoch, self._formation.misfit, barred if on_gpu else None, now)

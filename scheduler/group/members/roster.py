@@ -31,11 +31,11 @@ class Roster:
         self._config = config
         self._indices = itertools.count()
         self.shards = [ShardView(next(self._indices), address) for address in addresses]
-        self.members = self.shards[: config.tensor_parallel_size]
+        self.members = self.shards[: config.device.tensor_parallel_size]
         """By rank."""
         self.seats: Seats = [*self.members]
         self.vacancies: dict[int, Vacancy] = {}
-        self.holds = Holds(config.grow_after_s)
+        self.holds = Holds(config.recovery.grow_after_s)
         self._complaints: dict[ShardView, Cause] = {}
 
     @property
@@ -92,7 +92,7 @@ class Roster:
 
     def remove_worker(self, shard: ShardView, epoch: pb.Epoch, now: float) -> Iterator[Action]:
         """Has its service kill it, or drops the whole shard if the service does not answer."""
-        if shard.lost or now - shard.heard_at > self._config.silence_limit_s:
+        if shard.lost or now - shard.heard_at > self._config.recovery.silence_limit_s:
             yield from self.drop(shard)
         elif not shard.beat.exit:
             yield Send(shard.index, pb.ControlRequest(epoch=epoch, kill=pb.Kill(worker_id=shard.beat.worker_id)))
@@ -130,7 +130,7 @@ class Roster:
             if shard.is_in(pb.PHASE_IDLE, epoch):
                 self._complaints.pop(shard, None)
             fault = shard.fault(None, [epoch], self._config, now)
-            late = shard.state == "starting" and now - shard.worker_since > self._config.start_timeout_s
+            late = shard.state == "starting" and now - shard.worker_since > self._config.recovery.start_timeout_s
             if not fault and late and shard.has_worker:
                 fault = Fault(Cause.TIMED_OUT, None, f"its worker (pid {shard.beat.pid}) did not start in time")
             if fault:

@@ -63,7 +63,7 @@ class ShardView:
 
     def hear(self, heartbeat: Heartbeat, config: Config, now: float) -> None:
         beat = heartbeat.response
-        if now - self.heard_at > config.hearsay_limit_s / 2:
+        if now - self.heard_at > config.recovery.hearsay_limit_s / 2:
             self.woke_at = now
         if not self.is_up or beat.worker_id != self.beat.worker_id:
             self.well_since = now
@@ -101,11 +101,11 @@ class ShardView:
             )
         if self.lost:
             return Fault(self.lost.cause, rank, self.lost.detail)
-        if self.connected and now - self.heard_at > config.silence_limit_s:
+        if self.connected and now - self.heard_at > config.recovery.silence_limit_s:
             detail = f"no heartbeat from {self.address} for {now - self.heard_at:.1f} s; it is frozen or cut off"
             return Fault(Cause.UNREACHABLE, rank, detail)
         # If heartbeats are late too, it is not yet known that the worker alone is silent.
-        limit_s = config.hearsay_limit_s
+        limit_s = config.recovery.hearsay_limit_s
         if is_news and now - self.alive_at > limit_s and self.heard_at - self.alive_at > limit_s / 2:
             detail = f"its worker (pid {self.beat.pid}) has been frozen for {now - self.alive_at:.1f} s"
             return Fault(Cause.FROZEN, rank, detail, signalled=self.beat.signalled)

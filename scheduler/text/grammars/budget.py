@@ -17,7 +17,7 @@ MAX_BYTES = 2 << 30
 _CHECK_EVERY_S = 0.05
 
 
-class Usage(NamedTuple):
+class GrammarUsage(NamedTuple):
     """Since a guide's job began."""
 
     guide: int
@@ -33,7 +33,7 @@ class Overrun(NamedTuple):
     suspects: Collection[int] = ()
 
 
-def judge(running: Collection[Usage], held_bytes: int) -> Overrun | None:
+def judge(running: Collection[GrammarUsage], held_bytes: int) -> Overrun | None:
     """Memory is not counted by thread, so a grammar is guilty of using it only if little else has run meanwhile."""
     if slow := [job.guide for job in running if job.cpu_s > MAX_CPU_S]:
         return Overrun(f"it takes over {MAX_CPU_S} s of CPU time", guilty=slow)
@@ -55,7 +55,7 @@ class _Start(NamedTuple):
     held_bytes: int
 
 
-class Budget:
+class GrammarBudget:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._base_bytes = self._bytes = self._process.memory_info().rss
@@ -81,9 +81,11 @@ class Budget:
             time.sleep(_CHECK_EVERY_S)
         return overrun
 
-    def _measure(self) -> list[Usage]:
+    def _measure(self) -> list[GrammarUsage]:
         self._bytes, now_s = self._process.memory_info().rss, time.process_time()
         return [
-            Usage(guide, grammar, time.clock_gettime(clock) - cpu_s, now_s - process_cpu_s, self._bytes - held_bytes)
+            GrammarUsage(
+                guide, grammar, time.clock_gettime(clock) - cpu_s, now_s - process_cpu_s, self._bytes - held_bytes
+            )
             for guide, (grammar, clock, cpu_s, process_cpu_s, held_bytes) in self._running.copy().items()
         ]

@@ -20,7 +20,7 @@ from llguidance import LLMatcher, LLParserLimits
 from phalanx.host.frames import frame, read_frames
 from phalanx.host.processes import bind_to_parent
 from phalanx.scheduler.text.grammars import wire
-from phalanx.scheduler.text.grammars.budget import Budget
+from phalanx.scheduler.text.grammars.budget import GrammarBudget
 from phalanx.scheduler.text.grammars.sources import explain, source
 from phalanx.scheduler.text.grammars.vocabulary import Vocabulary
 
@@ -56,7 +56,7 @@ class Matchers:
         """A matcher for each alternative that the output so far has not ruled out."""
         self._sending, self._queueing = threading.Lock(), threading.Lock()
         self._pool = ThreadPoolExecutor(_THREADS)
-        self._budget = Budget()
+        self._budget = GrammarBudget()
         threading.Thread(target=self._end_at_overrun, daemon=True).start()
 
     def define(self, grammar: int, text: str, kind: str, or_calls: str) -> None:

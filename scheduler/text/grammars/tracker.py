@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from phalanx.scheduler.text.detokenizer import Detokenizer, hidden_ids
-from phalanx.scheduler.text.replies.reader import Reader
+from phalanx.scheduler.text.replies.reader import ReplyReader
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
 
@@ -11,7 +11,12 @@ class Tracker:
     """Runs the parser that the caller's output goes through, so a mask and the output never disagree on the place."""
 
     def __init__(
-        self, reader: Reader, tokenizer: Tokenizer, prompt: Sequence[int], markers: Collection[str], skips_special: bool
+        self,
+        reader: ReplyReader,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        markers: Collection[str],
+        skips_special: bool,
     ) -> None:
         self.reader, self.tokenizer = reader, tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, hidden_ids(tokenizer, markers, skips_special))

@@ -8,10 +8,10 @@ from typing import Any
 from phalanx.errors import InvalidRequestError
 from phalanx.scheduler.sampling import Constraint, Sampling
 from phalanx.scheduler.text.conversation import Conversation
-from phalanx.scheduler.text.replies.reader import Parser, Reader, read_text
+from phalanx.scheduler.text.replies.reader import Parser, ReplyReader, read_text
 from phalanx.scheduler.text.replies.reasoning import HARMONY, Prelude, Think
 from phalanx.scheduler.text.tools import FORMATS, gpt_oss, json_calls
-from phalanx.scheduler.text.tools.format import Layout, ToolFormat
+from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat
 
 NO_ARGUMENTS = {"additionalProperties": False}
 """The schema of a tool that has none."""
@@ -51,13 +51,13 @@ class ReplyPlan:
         self.markers = {marker for each in (self._format, self._separated) if each for marker in each.markers}
         """Tokens that a reader must see, even if they are special."""
 
-    def reader(self, tail: str, is_within: bool = False) -> Reader | None:
+    def reader(self, tail: str, is_within: bool = False) -> ReplyReader | None:
         """None if the reply is nothing but text."""
         parser: Parser | None = self._format and self._format.read
         if self._separated:
             is_read_there = self._separated is HARMONY and self._format is gpt_oss.FORMAT
             parser = self._separated.parser(tail, parser if parser and not is_read_there else read_text, is_within)
-        return parser and Reader(parser, self.tools, self._single, self._streams, self._strict)
+        return parser and ReplyReader(parser, self.tools, self._single, self._streams, self._strict)
 
     def prelude(self, tail: str, is_within: bool = False) -> Prelude | None:
         if not (self._gated and self.sampling.constraint):
@@ -73,7 +73,7 @@ class ReplyPlan:
                     "A forced tool call has a grammar of its own; drop the other output constraint.", "tool_choice"
                 )
             schemas = {name: schema or NO_ARGUMENTS for name, schema in self.tools.items()}
-            forced = Constraint("tools", self._describe_calls(Layout(), schemas))
+            forced = Constraint("tools", self._describe_calls(ToolCallLayout(), schemas))
             self.sampling = replace(self.sampling, constraint=forced)
             return json_calls.FORMAT
         if not tool_format:
@@ -88,6 +88,6 @@ class ReplyPlan:
             self.sampling = replace(self.sampling, constraint=replace(constraint, or_calls=calls))
         return tool_format
 
-    def _describe_calls(self, layout: Layout, schemas: Mapping[str, Any]) -> str:
+    def _describe_calls(self, layout: ToolCallLayout, schemas: Mapping[str, Any]) -> str:
         """What grammars/sources.py makes a grammar from."""
         return json.dumps({"schemas": schemas, "single": self._single, **layout._asdict()})

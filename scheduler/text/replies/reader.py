@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 from phalanx.scheduler.text.replies.scanner import Reading, Scanner
 from phalanx.scheduler.text.replies.stops import StopStrings
 
-Parser = Callable[["Reader"], Reading[None]]
+Parser = Callable[["ReplyReader"], Reading[None]]
 Syntax = Literal["name", "field", "object", "xml"]
 
 
@@ -62,7 +62,7 @@ def encode_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
 
 
-class Reader(Scanner):
+class ReplyReader(Scanner):
     """A streamed call counts once its arguments begin, however they end. Any other must be whole and valid."""
 
     def __init__(
@@ -213,5 +213,5 @@ class Reader(Scanner):
             self._parts.append(part)
 
 
-def read_text(reader: Reader) -> Reading[None]:
+def read_text(reader: ReplyReader) -> Reading[None]:
     yield from reader.until(reader.say)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from phalanx.scheduler.text.replies.reader import Parser, Reader
+from phalanx.scheduler.text.replies.reader import Parser, ReplyReader
 from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.tools import gpt_oss
 
@@ -57,7 +57,7 @@ class Think:
         is_fresh = self._is_open(tail)
         is_open = is_fresh or is_within
 
-        def read(reader: Reader) -> Reading[None]:
+        def read(reader: ReplyReader) -> Reading[None]:
             reader.leave_answer()
             space = "" if is_open else (yield from reader.skip())
             if is_open or (yield from reader.take("<think>")):

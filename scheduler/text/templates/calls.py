@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from phalanx.scheduler.text.templates.rewrites import function_of
-from phalanx.scheduler.text.tools.format import Layout
+from phalanx.scheduler.text.tools.format import ToolCallLayout
 
 
-def write_calls(layout: Layout, calls: Sequence[Mapping[str, Any]]) -> str:
+def write_calls(layout: ToolCallLayout, calls: Sequence[Mapping[str, Any]]) -> str:
     written = layout.separator.join(_write_call(layout, function_of(call)) for call in calls)
     return "".join((*layout.opening, written, *layout.closing))
 
 
-def _write_call(layout: Layout, function: Mapping[str, Any]) -> str:
+def _write_call(layout: ToolCallLayout, function: Mapping[str, Any]) -> str:
     before, arguments = "".join(layout.before), function.get("arguments", {})
     name = _as_json(function["name"])[1:-1] if '"NAME"' in before else function["name"]
     if "<function=" in before:

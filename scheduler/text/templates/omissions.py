@@ -13,7 +13,7 @@ from phalanx.scheduler.text.templates.rewrites import Chat, Turn, calls_of, func
 _MARK = re.compile(r"73915(\d{7})51937")
 
 
-class Part(Enum):
+class ChatPart(Enum):
     SYSTEM = "system messages"
     TOOLS = "the tools"
     CALLS = "tool calls"
@@ -21,16 +21,16 @@ class Part(Enum):
     RESULTS = "the results of tools"
 
 
-def left_out(chat: Chat, render: Callable[[Chat], str]) -> set[Part | str]:
+def left_out(chat: Chat, render: Callable[[Chat], str]) -> set[ChatPart | str]:
     """Parts, and roles that are none of the usual ones. How much of the dialogue to show is the template's choice."""
-    marked: list[Part | str | None] = []
+    marked: list[ChatPart | str | None] = []
 
-    def mark(part: Part | str | None) -> str:
+    def mark(part: ChatPart | str | None) -> str:
         marked.append(part)
         return f"73915{len(marked) - 1:07}51937"
 
     def mark_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
-        is_text, number = isinstance(function_of(call).get("arguments"), str), mark(Part.CALLS)
+        is_text, number = isinstance(function_of(call).get("arguments"), str), mark(ChatPart.CALLS)
         return with_function(call, arguments=f'{{"a": "{number}"}}' if is_text else {"a": number})
 
     def mark_turn(turn: Turn) -> Turn:
@@ -41,7 +41,7 @@ def left_out(chat: Chat, render: Callable[[Chat], str]) -> set[Part | str]:
         # transformers also takes Python functions.
         if not isinstance(tool, Mapping):
             return tool
-        number = mark(Part.TOOLS)
+        number = mark(ChatPart.TOOLS)
         return with_function(tool, name=number, description=number)
 
     copy = Chat(list(map(mark_turn, chat.turns)), list(map(mark_tool, chat.tools or ())) or None)
@@ -51,8 +51,8 @@ def left_out(chat: Chat, render: Callable[[Chat], str]) -> set[Part | str]:
     return {part for number, part in enumerate(marked) if part and number not in shown}
 
 
-def _part_of(turn: Turn) -> Part | str | None:
+def _part_of(turn: Turn) -> ChatPart | str | None:
     role: str = turn["role"]
     if role in ("user", "assistant"):
-        return Part.REMARKS if calls_of(turn) else None
-    return {"system": Part.SYSTEM, "tool": Part.RESULTS}.get(role, role)
+        return ChatPart.REMARKS if calls_of(turn) else None
+    return {"system": ChatPart.SYSTEM, "tool": ChatPart.RESULTS}.get(role, role)

@@ -11,9 +11,9 @@ from phalanx.errors import InvalidRequestError, first_line
 from phalanx.scheduler.text.templates import harmony, rewrites
 from phalanx.scheduler.text.templates.calls import write_calls
 from phalanx.scheduler.text.templates.images import find_adapter
-from phalanx.scheduler.text.templates.omissions import Part, left_out
+from phalanx.scheduler.text.templates.omissions import ChatPart, left_out
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn
-from phalanx.scheduler.text.tools.format import Layout, ToolFormat
+from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat
 from phalanx.vision.side import ImageSide
 
 Rewrite = Callable[[Chat], Chat]
@@ -53,7 +53,7 @@ def render_chat(
         raise InvalidRequestError(
             f"The chat template would leave out a message with the role {roles[0]!r}; use system, user or assistant."
         )
-    if parts := sorted(part.value for part in missing if isinstance(part, Part)):
+    if parts := sorted(part.value for part in missing if isinstance(part, ChatPart)):
         raise InvalidRequestError(f"The chat template would leave out {parts[0]}; set another with --chat-template.")
     return prompt
 
@@ -84,7 +84,7 @@ def _forms(chat: Chat, tool_format: ToolFormat | None) -> Iterator[Chat]:
 
 def _call_rewrites(tool_format: ToolFormat | None) -> list[Rewrite]:
     """A model copies the calls in its history, so they are written in the format in which its replies are read."""
-    layout = (tool_format and tool_format.layout) or Layout()
+    layout = (tool_format and tool_format.layout) or ToolCallLayout()
     in_content = functools.partial(rewrites.calls_in_content, write=functools.partial(write_calls, layout))
 
     def all_as_text(chat: Chat) -> Chat:
@@ -96,20 +96,20 @@ def _call_rewrites(tool_format: ToolFormat | None) -> list[Rewrite]:
 
 def _complete(
     chat: Chat, prompt: str, render: Callable[[Chat], str], tool_format: ToolFormat | None
-) -> tuple[str, set[Part | str]]:
+) -> tuple[str, set[ChatPart | str]]:
     """The prompt that leaves out least, and what that is."""
-    missing: set[Part | str] = set()
+    missing: set[ChatPart | str] = set()
     # A template that parses its messages may take the real ones and refuse the numbers. Then nothing is known.
     with contextlib.suppress(Exception):
         missing = left_out(chat, render)
     # The rewrite that changes least comes first.
-    remedies: list[tuple[set[Part], Rewrite]] = [
-        *([({Part.CALLS}, tool_format.rewrite)] if tool_format and tool_format.rewrite else []),
-        ({Part.REMARKS}, rewrites.remarks_apart),
-        *(({Part.CALLS, Part.REMARKS, Part.RESULTS}, rewrite) for rewrite in _call_rewrites(tool_format)),
-        ({Part.SYSTEM}, rewrites.late_system_in_place),
-        ({Part.SYSTEM}, rewrites.system_as_text),
-        ({Part.TOOLS}, rewrites.tools_as_text),
+    remedies: list[tuple[set[ChatPart], Rewrite]] = [
+        *([({ChatPart.CALLS}, tool_format.rewrite)] if tool_format and tool_format.rewrite else []),
+        ({ChatPart.REMARKS}, rewrites.remarks_apart),
+        *(({ChatPart.CALLS, ChatPart.REMARKS, ChatPart.RESULTS}, rewrite) for rewrite in _call_rewrites(tool_format)),
+        ({ChatPart.SYSTEM}, rewrites.late_system_in_place),
+        ({ChatPart.SYSTEM}, rewrites.system_as_text),
+        ({ChatPart.TOOLS}, rewrites.tools_as_text),
     ]
     for parts, rewrite in remedies:
         if missing & parts and (other := rewrite(chat)) != chat:

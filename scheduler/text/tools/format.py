@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from phalanx.scheduler.text.replies.reader import Parser, Reader
+from phalanx.scheduler.text.replies.reader import Parser, ReplyReader
 from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.templates.rewrites import Chat
 
 
-class Layout(NamedTuple):
+class ToolCallLayout(NamedTuple):
     """How a grammar makes a model write calls. Each string is a special token or else text, and NAME is the tool's."""
 
     before: tuple[str, ...] = ('{"name": "NAME", "arguments": ',)
@@ -30,14 +30,16 @@ class ToolFormat(NamedTuple):
     markers: tuple[str, ...]
     """Tokens that the parser must see, even if they are special."""
     read: Parser
-    layout: Layout | None
+    layout: ToolCallLayout | None
     rewrite: Callable[[Chat], Chat] | None = None
     """Writes earlier calls as the model does, for a template that would leave some out."""
     prepare: Callable[[Chat], Chat] | None = None
     """Brings every conversation into the only shape that the format's own template takes."""
 
 
-def read_tagged(reader: Reader, tags: tuple[str, ...], calls: Callable[[Reader], Reading[bool]]) -> Reading[None]:
+def read_tagged(
+    reader: ReplyReader, tags: tuple[str, ...], calls: Callable[[ReplyReader], Reading[bool]]
+) -> Reading[None]:
     """Text, in which each of the tags may begin calls. If `calls` finds none, it must leave the text as it was."""
     while tag := (yield from reader.until(reader.say, *tags)):
         reader.is_tagged = True

@@ -6,7 +6,7 @@ this one to it.
 
 import re
 
-from phalanx.scheduler.text.replies.reader import Parser, Reader, read_text
+from phalanx.scheduler.text.replies.reader import Parser, ReplyReader, read_text
 from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn, calls_of, function_of, with_function
 from phalanx.scheduler.text.tools.format import ToolFormat
@@ -18,7 +18,7 @@ _RECIPIENT = re.compile(r"to=([^\s<]+)")
 
 
 def read_messages(
-    reader: Reader, separates: bool, read_answer: Parser = read_text, is_within: bool = False
+    reader: ReplyReader, separates: bool, read_answer: Parser = read_text, is_within: bool = False
 ) -> Reading[None]:
     """Unless it `separates`, thought stays in the text. With `is_within`, the reply begins inside a thought."""
     reader.leave_answer()
@@ -47,7 +47,7 @@ def read_messages(
             sink("\n\n")
 
 
-def _call(reader: Reader, name: str) -> Reading[bool]:
+def _call(reader: ReplyReader, name: str) -> Reading[bool]:
     reader.expect(name, "object")
     yield from reader.skip()
     if not ((yield from reader.sees("{")) and reader.begin(name)):

@@ -2,20 +2,20 @@
 
 import json
 
-from phalanx.scheduler.text.replies.reader import Reader
+from phalanx.scheduler.text.replies.reader import ReplyReader
 from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn, calls_of, function_of
-from phalanx.scheduler.text.tools.format import Layout, ToolFormat, read_tagged
+from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat, read_tagged
 from phalanx.scheduler.text.tools.json_calls import read_list
 
 _TAGS = "<|tool_call|>", "<tool_call>"
 
 
-def _calls(reader: Reader) -> Reading[bool]:
+def _calls(reader: ReplyReader) -> Reading[bool]:
     return read_list(reader, lambda: reader.take(*_TAGS))
 
 
-def _read(reader: Reader) -> Reading[None]:
+def _read(reader: ReplyReader) -> Reading[None]:
     yield from _calls(reader)
     yield from read_tagged(reader, _TAGS, _calls)
 
@@ -32,6 +32,6 @@ FORMAT = ToolFormat(
     sign=_TAGS[0],
     markers=_TAGS,
     read=_read,
-    layout=Layout(separator=", ", opening=(_TAGS[0], "["), closing=("]",)),
+    layout=ToolCallLayout(separator=", ", opening=(_TAGS[0], "["), closing=("]",)),
     rewrite=lambda chat: Chat(list(map(_in_content, chat.turns)), chat.tools),
 )

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from phalanx.scheduler.text.replies.reader import Reader, decode_json, encode_json, read_text
+from phalanx.scheduler.text.replies.reader import ReplyReader, decode_json, encode_json, read_text
 from phalanx.scheduler.text.replies.scanner import Reading
-from phalanx.scheduler.text.tools.format import Layout, ToolFormat
+from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat
 
 _ARGUMENTS = ("arguments", "parameters")
 _DEMANDS = {"required", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
 """The keywords with which a schema can rule out an empty object."""
 
 
-def read_call(reader: Reader) -> Reading[bool]:
+def read_call(reader: ReplyReader) -> Reading[bool]:
     """Its arguments are streamed if they are an object, and come after its name."""
     fields, has_begun, mark = dict[str, Any](), False, (yield from reader.take("{"))
     if mark:
@@ -39,7 +39,7 @@ def read_call(reader: Reader) -> Reading[bool]:
         return False
 
 
-def read_list(reader: Reader, lead: Callable[[], Reading[object]]) -> Reading[bool]:
+def read_list(reader: ReplyReader, lead: Callable[[], Reading[object]]) -> Reading[bool]:
     """A JSON list of calls, after whatever `lead` passes."""
 
     def first() -> Reading[bool]:
@@ -57,7 +57,7 @@ def read_list(reader: Reader, lead: Callable[[], Reading[object]]) -> Reading[bo
     return True
 
 
-def read_bare(reader: Reader, *leads: str) -> Reading[None]:
+def read_bare(reader: ReplyReader, *leads: str) -> Reading[None]:
     """A reply that begins with calls, with semicolons between them."""
 
     def call() -> Reading[bool]:
@@ -73,13 +73,13 @@ def read_bare(reader: Reader, *leads: str) -> Reading[None]:
     yield from read_text(reader)
 
 
-def _value(reader: Reader) -> Reading[Any]:
+def _value(reader: ReplyReader) -> Reading[Any]:
     parts: list[str] = []
     yield from reader.json_value(parts.append)
     return decode_json("".join(parts))
 
 
-def _begin_late(reader: Reader, fields: dict[str, Any]) -> bool:
+def _begin_late(reader: ReplyReader, fields: dict[str, Any]) -> bool:
     arguments: Any = next((fields[key] for key in _ARGUMENTS if key in fields), {})
     arguments = decode_json(arguments) if isinstance(arguments, str) else arguments
     written, name = encode_json(arguments), fields.get("name")
@@ -91,4 +91,4 @@ def _begin_late(reader: Reader, fields: dict[str, Any]) -> bool:
     return has_begun
 
 
-FORMAT = ToolFormat("", (), read_bare, Layout())
+FORMAT = ToolFormat("", (), read_bare, ToolCallLayout())

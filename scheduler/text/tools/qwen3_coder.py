@@ -7,16 +7,16 @@ goes on properly after it, and if it does not pair with an opening tag inside th
 from collections.abc import Container
 from typing import Any
 
-from phalanx.scheduler.text.replies.reader import Reader, decode_json, encode_json
+from phalanx.scheduler.text.replies.reader import ReplyReader, decode_json, encode_json
 from phalanx.scheduler.text.replies.scanner import Reading, Sink
-from phalanx.scheduler.text.tools.format import Layout, ToolFormat, read_tagged
+from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat, read_tagged
 from phalanx.scheduler.text.tools.xml_values import NULLS, VALUE_END, bare_text, parameters_of, to_json, types_of
 
 _OPEN, _CLOSE, _FUNCTION, _END = "<tool_call>", "</tool_call>", "<function=", "</function>"
 _PARAMETER, _VALUE_ENDS = "<parameter=", (VALUE_END, VALUE_END.lstrip())
 
 
-def _call(reader: Reader) -> Reading[bool]:
+def _call(reader: ReplyReader) -> Reading[bool]:
     yield from reader.take(_OPEN)
     if not ((yield from reader.take(_FUNCTION)) and reader.begin(name := (yield from reader.word(">")))):
         return False
@@ -39,7 +39,7 @@ def _call(reader: Reader) -> Reading[bool]:
     return True
 
 
-def _value(reader: Reader, schema: Any, tool: Any, keys: Container[str], is_strict: bool) -> Reading[bool]:
+def _value(reader: ReplyReader, schema: Any, tool: Any, keys: Container[str], is_strict: bool) -> Reading[bool]:
     """Passes a value and its closing tag. A string is given as it comes."""
 
     def read(sink: Sink) -> Reading[bool]:
@@ -68,14 +68,14 @@ def _is_json(text: str) -> bool:
     return True
 
 
-def _strict_text(reader: Reader, sink: Sink) -> Reading[bool]:
+def _strict_text(reader: ReplyReader, sink: Sink) -> Reading[bool]:
     """Ends where a strict tool's grammar ends it: at the first closing tag that begins a line."""
     end = (yield from reader.sees(_VALUE_ENDS[1])) or (yield from reader.until(sink, VALUE_END))
     reader.at += len(end)
     return bool(end)
 
 
-def _text(reader: Reader, sink: Sink, keys: Container[str]) -> Reading[bool]:
+def _text(reader: ReplyReader, sink: Sink, keys: Container[str]) -> Reading[bool]:
     """If no closing tag is sure to end the value, the first that might does. The text after that one is held back."""
     depth, held, fallback = 0, list[str](), -1
 
@@ -103,7 +103,7 @@ def _text(reader: Reader, sink: Sink, keys: Container[str]) -> Reading[bool]:
     return fallback >= 0
 
 
-def _look_ahead(reader: Reader, keys: Container[str]) -> Reading[tuple[bool, bool]]:
+def _look_ahead(reader: ReplyReader, keys: Container[str]) -> Reading[tuple[bool, bool]]:
     """After a closing tag: whether the call might go on from here, and whether it goes on just as it should."""
     if (following := (yield from reader.take(_PARAMETER, _END))) == _PARAMETER:
         return True, (yield from reader.word(">", "\n")) not in keys
@@ -117,5 +117,5 @@ FORMAT = ToolFormat(
     sign=_PARAMETER,
     markers=(_OPEN, _CLOSE),
     read=lambda reader: read_tagged(reader, (_OPEN, _FUNCTION), lambda _: reader.attempt(_call(reader))),
-    layout=Layout((_OPEN, "\n<function=NAME>\n"), ("\n", _CLOSE), "\n", arguments=r"(?s:.*)<\/function>"),
+    layout=ToolCallLayout((_OPEN, "\n<function=NAME>\n"), ("\n", _CLOSE), "\n", arguments=r"(?s:.*)<\/function>"),
 )

@@ -13,7 +13,7 @@ from phalanx.kernels.ops import KVCache, Layout
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.foreign import load, modules
-from phalanx.shard.models.load import Reader
+from phalanx.shard.models.load import WeightReader
 
 
 class ForeignDecoder(Decoder):
@@ -21,7 +21,7 @@ class ForeignDecoder(Decoder):
 
     is_replayable = False
 
-    def _load(self, reader: Reader) -> None:
+    def _load(self, reader: WeightReader) -> None:
         self._current = modules.Current(self.ops)
         all_heads = [run for (run,) in reader.all_runs]
         self._network = load.build(

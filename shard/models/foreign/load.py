@@ -117,7 +117,7 @@ class Filler:
             )
         reader, prefix = MlpReader(self._model, self._slicer, self._current.ops), f"{self._name(path)}."
         names = reader.find_layout(prefix, _EXPERT_LAYOUTS, count)
-        return modules.Experts(self._current, reader.bank(prefix, names, count, width))
+        return modules.ForeignExperts(self._current, reader.bank(prefix, names, count, width))
 
     def _fill_whole(self, path: str, module: nn.Module) -> None:
         """Norms, learned positions and the like, which every rank holds."""

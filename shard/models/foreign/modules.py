@@ -61,7 +61,7 @@ class Embedding(Replacement):
         return self.current.group.all_reduce(rows).view(*token_ids.shape, -1)
 
 
-class Experts(Replacement):
+class ForeignExperts(Replacement):
     def __init__(self, current: Current, bank: Bank) -> None:
         super().__init__(current)
         self._bank = bank

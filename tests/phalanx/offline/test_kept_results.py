@@ -4,7 +4,7 @@ import pytest
 
 from phalanx.errors import ConfigError
 from phalanx.offline import batch_file, prompt_results
-from phalanx.offline.http_batch import Reply
+from phalanx.offline.http_batch import HttpResult
 from phalanx.offline.results_file import open_results
 from phalanx.protos import inference_pb2 as pb
 
@@ -16,7 +16,11 @@ def prompts():
 
 def batch():
     lines = [(n, {"custom_id": str(n), "url": "/v1/completions", "body": {"prompt": "a"}}) for n in (1, 2)]
-    return batch_file.START, batch_file.BatchFile(lines, "m"), lambda ours: Reply(200, "", {"system_fingerprint": ours})
+    return (
+        batch_file.START,
+        batch_file.BatchFile(lines, "m"),
+        lambda ours: HttpResult(200, "", {"system_fingerprint": ours}),
+    )
 
 
 def run(kind, path, index, weights_id):

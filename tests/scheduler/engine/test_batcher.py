@@ -10,7 +10,7 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import batcher, engine, sequence, step_encoder
-from phalanx.scheduler.engine.blocks import block_key
+from phalanx.scheduler.engine.cache.blocks import block_key
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.shard.mirror.mirror import Mirror
 from phalanx.shard.runner.block_tables import Tables
@@ -27,7 +27,7 @@ class Trial:
         self._num_blocks = rng.choice((1, 3, 5, 8, 12, 40))
         self._max_tokens = rng.choice((1, 2, 7, 16, 33, 200))
         self._max_seqs = rng.choice((1, 2, 3, 16))
-        self._engine = Engine(Config("fake", enable_prefix_caching=rng.random() < 0.8))
+        self._engine = Engine(Config.of("fake", enable_prefix_caching=rng.random() < 0.8))
         self._engine.refusal = ""
         self._engine.speculator.spare_tokens = (0, 6, 64)[seed % 3]
         self._engine.speculator.new_guesser = lambda each, _: Oracle(rng, alone(each.request), each)

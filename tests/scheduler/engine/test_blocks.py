@@ -1,4 +1,4 @@
-from phalanx.scheduler.engine.blocks import BlockPool
+from phalanx.scheduler.engine.cache.blocks import BlockPool
 
 
 def _cached(pool, *keys):

@@ -10,7 +10,7 @@ from tests.simulation.model import make_request, response
 
 
 def _serving(num_blocks=8, max_step_tokens=64, lacks_graphs=False, **flags):
-    engine = Engine(Config("fake", **flags))
+    engine = Engine(Config.of("fake", **flags))
     engine.refusal = ""
     engine.clear_cache(num_blocks)
     engine.open_epoch(pb.Epoch(run_id="run", number=1), max_step_tokens, flags.get("max_num_seqs", 256), lacks_graphs)
@@ -19,7 +19,7 @@ def _serving(num_blocks=8, max_step_tokens=64, lacks_graphs=False, **flags):
 
 def test_nothing_is_taken_before_the_first_group():
     with pytest.raises(UnavailableError, match="still starting"):
-        Engine(Config("fake")).submit(make_request("a"), 0)
+        Engine(Config.of("fake")).submit(make_request("a"), 0)
 
 
 def test_the_queue_is_bounded_and_running_requests_are_not_in_it():

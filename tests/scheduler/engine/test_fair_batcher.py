@@ -19,7 +19,7 @@ class Server:
     """An engine with two steps in flight."""
 
     def __init__(self, blocks=400, step_tokens=64, places=8, **flags):
-        self.engine = Engine(Config("fake", **flags))
+        self.engine = Engine(Config.of("fake", **flags))
         self.engine.refusal = ""
         self.engine.clear_cache(blocks)
         self.engine.open_epoch(pb.Epoch(run_id="run", number=1), step_tokens, places)

@@ -11,7 +11,7 @@ from phalanx.scheduler.sampling import Sampling
 
 @pytest.mark.parametrize(("ends_after", "waiting"), [(99, [5, 6, 7, 8]), (2, []), (6, [5, 6])])
 def test_steps_wait_for_masks_only_from_the_budget_until_the_masks_end(ends_after, waiting):
-    engine, epoch = Engine(Config("fake")), pb.Epoch(run_id="run", number=1)
+    engine, epoch = Engine(Config.of("fake")), pb.Epoch(run_id="run", number=1)
     engine.refusal = ""
     engine.clear_cache(8)
     engine.open_epoch(epoch, 64, 8)

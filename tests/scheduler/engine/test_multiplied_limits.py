@@ -59,7 +59,7 @@ class Trial:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.largest_step = 0
-        self.engine = Engine(Config("fake", enable_prefix_caching=rng.random() < 0.8))
+        self.engine = Engine(Config.of("fake", enable_prefix_caching=rng.random() < 0.8))
         self.engine.refusal = ""
         tokens, seqs, blocks = rng.choice((4096, 1 << 20)), rng.choice((256, 1024)), 1 << 16
         self.engine.clear_cache(blocks, mirror_pages=blocks, block_bytes=1024)
@@ -139,6 +139,6 @@ def test_what_does_not_fit_waits_and_holds_up_no_ordinary_request():
 
 
 def test_the_trials_notice_a_step_with_no_budget(monkeypatch):
-    monkeypatch.setattr(budget.Budget, "cost", lambda *_, **__: 0)
+    monkeypatch.setattr(budget.StepBudget, "cost", lambda *_, **__: 0)
     with pytest.raises(AssertionError, match="over the budget"):
         many_large_calls().step()

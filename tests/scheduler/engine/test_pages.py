@@ -1,4 +1,4 @@
-from phalanx.scheduler.engine.pages import Pages
+from phalanx.scheduler.engine.cache.pages import Pages
 
 
 def _all(pages):

@@ -40,7 +40,7 @@ def test_bytes_that_match_across_tokens_are_no_match():
 
 def run(texts, prompt, **flags):
     """The model writes those texts. Returns the engine, and its steps with whether each was sent ahead."""
-    engine, sent, steps = Engine(Config("fake", **flags)), [], []
+    engine, sent, steps = Engine(Config.of("fake", **flags)), [], []
     engine.refusal = ""
     engine.clear_cache(2000)
     engine.open_epoch(pb.Epoch(run_id="run", number=1), 512, 256)
@@ -109,4 +109,4 @@ def test_vllms_settings_are_read():
 )
 def test_what_cannot_be_done_is_refused_by_name(text, complaint):
     with pytest.raises(ConfigError, match=complaint):
-        Config("fake", speculative_config=text)
+        Config.of("fake", speculative_config=text)

@@ -18,7 +18,7 @@ def _shard(gpus="", max_blocks=0, **machine):
 
 
 def _plan(members, model=MODEL, **flags):
-    config = Config("fake", tensor_parallel_size=len(members), **flags)
+    config = Config.of("fake", tensor_parallel_size=len(members), **flags)
     placement = place(config, model, members)
     return placement, plan_loads(config, model, placement, members)
 
@@ -99,7 +99,7 @@ def test_a_family_that_overflows_float16_never_gets_it(model_type, has_bfloat16,
 def test_speculation_turns_off_where_bits_depend_on_the_batch_unless_it_was_asked_for(cause, flag):
     placement, _ = _plan(members := [_shard(), _shard()], speculation=flag)
     members[1].beat.worker.MergeFrom(pb.WorkerStatus(**{cause: True} if cause else {}))
-    limited = limit_speculation(Config("fake", speculation=flag), placement, members)
+    limited = limit_speculation(Config.of("fake", speculation=flag), placement, members)
     assert limited.limits.spare_tokens == (8 if flag or not cause else 0)
 
 
@@ -134,11 +134,11 @@ def test_what_cannot_work_is_refused(members, flags, message):
 
 def test_a_small_cache_shortens_the_default_context_but_not_one_that_was_asked_for():
     members = [_shard(max_blocks=500), _shard(max_blocks=10)]
-    placement = size_cache(Config("fake"), _plan(members)[0], members)
+    placement = size_cache(Config.of("fake"), _plan(members)[0], members)
     assert (placement.num_blocks, placement.max_model_len) == (10, 160)
     assert "limited to the 160 tokens" in placement.warnings[0]
     with pytest.raises(ConfigError, match=r"holds 160 tokens.*--kv-cache-memory-bytes"):
-        size_cache(Config("fake", max_model_len=161), _plan(members, max_model_len=161)[0], members)
+        size_cache(Config.of("fake", max_model_len=161), _plan(members, max_model_len=161)[0], members)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_a_rank_that_cannot_leave_has_its_devices_deadline(gpus, waited_s):
 
 
 def test_only_the_first_group_checks_its_kernels_and_later_ones_wait_for_its_memory():
-    members, config = [_shard("a", max_blocks=500), _shard("b", max_blocks=500)], Config("fake")
+    members, config = [_shard("a", max_blocks=500), _shard("b", max_blocks=500)], Config.of("fake")
     placement, first = _plan(members)
     members[0].beat.worker.gpu_free_bytes, members[1].beat.worker.gpu_free_bytes = 70, 60
     later = plan_loads(config, MODEL, size_cache(config, placement, members), members)

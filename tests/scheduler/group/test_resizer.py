@@ -50,7 +50,7 @@ def _complaints(world):
 
 def test_min_shards_cannot_exceed_the_group():
     with pytest.raises(ConfigError, match="--min-shards is 3, and the group has 2"):
-        Config("model", tensor_parallel_size=2, min_shards=3)
+        Config.of("model", tensor_parallel_size=2, min_shards=3)
 
 
 def test_it_shrinks_after_the_wait_and_grows_back_once_the_shard_has_stayed():

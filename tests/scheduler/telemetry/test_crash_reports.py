@@ -15,7 +15,7 @@ def write(folder, n=1, **flags):
     for index in range(n):
         world.submit(replace(request, seed=index))
     world.run_for(0.05).hosts[0].inject("kill")
-    reports = CrashReports(Config("fake", crash_dir=str(folder)), "run")
+    reports = CrashReports(Config.of("fake", crash_dir=str(folder)), "run")
     path = reports.write(world.run_until(lambda: world.reports).reports[0], [], str)
     reports.wait(60)
     return path

@@ -24,7 +24,7 @@ from phalanx.scheduler.request import Limits
 from phalanx.scheduler.sampling import Constraint, Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message, Tool
 from phalanx.scheduler.text.grammars import budget, process, wire
-from phalanx.scheduler.text.grammars.budget import Usage, judge
+from phalanx.scheduler.text.grammars.budget import GrammarUsage, judge
 from phalanx.scheduler.text.grammars.guides import Grammars, Guide
 from phalanx.scheduler.text.replies.plan import ReplyPlan
 from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
@@ -312,11 +312,11 @@ def test_a_grammar_that_compiles_too_long_is_stopped_and_then_refused_without_a_
 
 def test_a_grammar_is_blamed_only_on_evidence():
     grown = budget.MAX_GROWTH_BYTES + 1
-    brief = Usage(9, 9, 0.001, 0.01, 0)
-    assert judge([Usage(1, 1, 3, 3, grown - 1), brief], 0) is None
-    assert judge([Usage(1, 1, budget.MAX_CPU_S + 1, 40, 0), brief], 0)[1:] == ([1], ())
-    assert judge([Usage(1, 1, 3, 3.1, grown), brief], 0)[1:] == ([1], ())
-    assert judge([Usage(1, 1, 2, 4, grown), Usage(2, 2, 2, 4, grown), brief], 0)[1:] == ((), [1, 2])
+    brief = GrammarUsage(9, 9, 0.001, 0.01, 0)
+    assert judge([GrammarUsage(1, 1, 3, 3, grown - 1), brief], 0) is None
+    assert judge([GrammarUsage(1, 1, budget.MAX_CPU_S + 1, 40, 0), brief], 0)[1:] == ([1], ())
+    assert judge([GrammarUsage(1, 1, 3, 3.1, grown), brief], 0)[1:] == ([1], ())
+    assert judge([GrammarUsage(1, 1, 2, 4, grown), GrammarUsage(2, 2, 2, 4, grown), brief], 0)[1:] == ((), [1, 2])
     assert judge([brief], budget.MAX_BYTES + 1)[1:] == ((), ())
 
 

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd
 from phalanx.scheduler.request import Limits
 from phalanx.scheduler.sampling import Sampling
@@ -51,7 +51,7 @@ def test_stop_strings_apply_to_the_answer_however_it_is_cut(reasoning, reply, st
 def harmony(tiny):
     pretrained = PreTrainedTokenizerFast.from_pretrained(tiny)
     pretrained.add_tokens([AddedToken(marker, special=True) for marker in HARMONY.markers])
-    return Tokenizer(pretrained, flags=Config("", reasoning_parser="openai_gptoss"))
+    return Tokenizer(pretrained, flags=ModelConfig("", reasoning_parser="openai_gptoss"))
 
 
 def forced_after(tokenizer, prompt, reply, budget, tools=(), choose=min):

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from phalanx.scheduler.text.replies.reader import Reader, read_text
+from phalanx.scheduler.text.replies.reader import ReplyReader, read_text
 from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tools import FORMATS, detect_format
 from tests.scheduler.text.replies import ADD, ADDED, SAMPLES, TAGGED, TOOLS
@@ -13,7 +13,7 @@ UNKNOWN = '<tool_call>{"name": "rm", "arguments": {}}</tool_call>'
 
 def read(parser, pieces, **options):
     """The thought, the text, and each call's name and arguments."""
-    reader, parts = Reader(parser, TOOLS, **options), []
+    reader, parts = ReplyReader(parser, TOOLS, **options), []
     for index, piece in enumerate(pieces):
         reader.add(piece, is_last=index == len(pieces) - 1)
         parts += reader.take_parts()
@@ -95,7 +95,7 @@ def test_unless_calls_are_streamed_what_is_no_whole_call_stays_text(tool_format,
     ],
 )
 def test_arguments_are_given_as_they_come(tool_format, start, arguments):
-    reader = Reader(FORMATS[tool_format].read, TOOLS, streams=True)
+    reader = ReplyReader(FORMATS[tool_format].read, TOOLS, streams=True)
     reader.add(start)
     assert [(part.name, part.text) for part in reader.take_parts()] == [("add", arguments)]
 

@@ -27,7 +27,7 @@ class Ranks:
         """`fields` are those of each rank's slice."""
         self._shape = num_blocks, step_tokens
         self._epoch = 0
-        self.engine = Engine(Config("tiny", tensor_parallel_size=size))
+        self.engine = Engine(Config.of("tiny", tensor_parallel_size=size))
         self.engine.refusal = ""
         self.engine.rope_switch = rope_config.rope_switch(json.loads((folder / "config.json").read_text()))
         fields = {"max_model_len": MAX_LEN, "max_num_batched_tokens": step_tokens, "gathers": True} | fields

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from transformers.models.auto import tokenization_auto
 
 from phalanx.errors import ConfigError
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.loading import load_model
 from phalanx.scheduler.text.conversation import Conversation, Message
 from tests.shard.weights.test_weights import POINTER
@@ -46,7 +46,7 @@ def train(folder, options, model_type="llama", **settings):
 
 
 def load(folder, **flags):
-    return load_model(Config(model=str(folder), **flags))
+    return load_model(ModelConfig(model=str(folder), **flags))
 
 
 @pytest.mark.parametrize("options", [LLAMA, INTERNLM2, {}])

@@ -14,7 +14,7 @@ import grpc
 import psutil
 
 from phalanx.bench.faults.hostile.model import VOCAB_SIZE
-from phalanx.bench.faults.hostile.target import Target, expect
+from phalanx.bench.faults.hostile.target import HostileTarget, expect
 from phalanx.client.messages import generate_request
 from phalanx.protos import inference_pb2_grpc
 
@@ -30,7 +30,7 @@ _PROMPTS = [f"Prompt {index}" for index in range(1024)]
 class Scene:
     """What cases that overlap need to know of each other."""
 
-    target: Target
+    target: HostileTarget
     flooded: threading.Event = field(default_factory=threading.Event)
     """The idle connections are open, or have failed."""
     crowded: threading.Event = field(default_factory=threading.Event)

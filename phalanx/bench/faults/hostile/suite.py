@@ -15,7 +15,7 @@ from phalanx.bench.deployment import Deployment, Server
 from phalanx.bench.faults.hostile import cases
 from phalanx.bench.faults.hostile.cases import Scene
 from phalanx.bench.faults.hostile.model import write_model
-from phalanx.bench.faults.hostile.target import Target, WrongResult, expect
+from phalanx.bench.faults.hostile.target import HostileTarget, WrongResult, expect
 from phalanx.bench.faults.hostile.watch import Watch
 from phalanx.bench.faults.setting import Bench, Row, Setting, problems
 from phalanx.bench.faults.streams import Streams, undisturbed, varied_calls
@@ -74,7 +74,7 @@ def _storm(server: Server, setting: Setting) -> Iterator[Row]:
     chosen = {name: case for name, case in cases.CASES.items() if setting.wants(name)}
     chosen["kill-service"] = functools.partial(cases.kill_service, service=service)
     with ThreadPoolExecutor(len(chosen)) as pool:
-        scene = Scene(Target(server, time.time() + setting.patience_s))
+        scene = Scene(HostileTarget(server, time.time() + setting.patience_s))
         # The rest arrive at a server whose batch and ports are full.
         first = {"greedy-call": scene.crowded, "idle-connections": scene.flooded}
         runs = {}

@@ -21,7 +21,7 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 @dataclass(frozen=True)
-class Target:
+class HostileTarget:
     server: Server
     deadline: float
 

@@ -21,7 +21,7 @@ _HOSTED_BLOCKS = ("server_tool_use", "web_search_tool_result", "tool_search_tool
 """What Anthropic's own tools leave in a conversation that began there. None has text that a model could read."""
 
 
-class Source(Fields):
+class ImageSource(Fields):
     type: str = Field(description="base64 or url.")
     data: str | None = None
     url: str | None = None
@@ -31,7 +31,7 @@ class ContentBlock(Fields):
     type: str = Field(description="Such as text, image, thinking, tool_use, tool_result or tool_reference.")
     text: str | None = None
     thinking: str | None = None
-    source: Source | None = None
+    source: ImageSource | None = None
     id: str | None = None
     name: str | None = None
     input: dict[str, Any] | None = None
@@ -45,9 +45,9 @@ class ContentBlock(Fields):
         match self.type, self.source:
             case "text", _ if self.text is not None:
                 return self.text
-            case "image", Source(type="base64", data=str(data)):
+            case "image", ImageSource(type="base64", data=str(data)):
                 return ImagePart(f"data:;base64,{data}", where)
-            case "image", Source(type="url", url=str(url)):
+            case "image", ImageSource(type="url", url=str(url)):
                 return ImagePart(url, where)
             case "tool_reference", _ if self.tool_name:
                 return f"The tool {self.tool_name} can now be called."

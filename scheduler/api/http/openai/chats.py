@@ -16,7 +16,7 @@ class CalledFunction(Fields):
     arguments: str | dict[str, Any] | None = None
 
 
-class ToolCall(Fields):
+class ChatToolCall(Fields):
     id: str | None = None
     type: Literal["function"] | None = None
     function: CalledFunction
@@ -27,7 +27,7 @@ class ToolCall(Fields):
         return conversation.ToolCall(self.id or "", self.function.name, text)
 
 
-class Message(Fields):
+class ChatTurn(Fields):
     unsupported: ClassVar = {"audio": (), "function_call": ()}
 
     role: str = Field(examples=["user"], description="system, developer, user, assistant, tool or another.")
@@ -36,7 +36,7 @@ class Message(Fields):
         description='Or parts: {"type": "text", "text": ...} and {"type": "image_url", "image_url": {"url": ...}}.',
     )
     name: str | None = None
-    tool_calls: Items[ToolCall] | None = None
+    tool_calls: Items[ChatToolCall] | None = None
     tool_call_id: str | None = None
     reasoning: Any = Field(None, description="The thought of an assistant's turn, for templates that show it.")
     reasoning_content: Any = Field(None, description="Its older name.")
@@ -54,14 +54,14 @@ class Function(Fields):
     strict: bool | None = Field(None, description="Holds the arguments to the schema, even with tool_choice auto.")
 
 
-class Tool(Fields):
+class ChatTool(Fields):
     type: Literal["function"] = "function"
     function: Function
 
 
 class Allowed(Fields):
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[Tool] = Field(min_length=1)
+    tools: Items[ChatTool] = Field(min_length=1)
 
 
 class AllowedTools(Fields):
@@ -70,8 +70,8 @@ class AllowedTools(Fields):
 
 
 class ChatFields(Fields):
-    tools: Items[Tool] | None = None
-    tool_choice: Literal["auto", "required", "none"] | Tool | AllowedTools | None = None
+    tools: Items[ChatTool] | None = None
+    tool_choice: Literal["auto", "required", "none"] | ChatTool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -80,7 +80,7 @@ class ChatFields(Fields):
     reasoning_effort: str | None = Field(None, description="Likewise. none turns thought off.")
     mm_processor_kwargs: Any = Field(None, description="Refused with images; the server has a flag for it.")
 
-    def conversation(self, messages: list[Message]) -> conversation.Conversation:
+    def conversation(self, messages: list[ChatTurn]) -> conversation.Conversation:
         choice, functions = self.tool_choice or "auto", [tool.function for tool in self.tools or ()]
         allowed = []
         if isinstance(choice, AllowedTools):
@@ -92,8 +92,8 @@ class ChatFields(Fields):
             tools=[
                 conversation.Tool(f.name, f.description or "", f.parameters or {}, bool(f.strict)) for f in functions
             ],
-            tool_choice="auto" if isinstance(choice, Tool) else choice,
-            tool_name=choice.function.name if isinstance(choice, Tool) else "",
+            tool_choice="auto" if isinstance(choice, ChatTool) else choice,
+            tool_name=choice.function.name if isinstance(choice, ChatTool) else "",
             allowed_tools=allowed,
             stream_tool_calls=True,
             parallel_tool_calls=self.parallel_tool_calls is not False,

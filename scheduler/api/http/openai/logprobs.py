@@ -17,7 +17,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
-class Piece(NamedTuple):
+class TokenText(NamedTuple):
     data: bytes
     text: str
     """Part of a character is U+FFFD."""
@@ -38,7 +38,7 @@ class Pieces:
         self._skipped = len(tokenizer.decode(self._before))
         self.get = functools.cache(self._make)
 
-    def _make(self, token_id: int) -> Piece:
+    def _make(self, token_id: int) -> TokenText:
         tokenizer = self._tokenizer.backend
         text: str = tokenizer.decode([*self._before, token_id], skip_special_tokens=False)[self._skipped :]
         data, name = text.encode(), tokenizer.id_to_token(token_id) or ""
@@ -48,7 +48,7 @@ class Pieces:
             data = bytes(_BYTE_OF[character] for character in name)
         text = data.decode(errors="replace")
         key = text if text.encode() == data else "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-        return Piece(data, text, key, sum(byte & 0xC0 != 0x80 for byte in data))
+        return TokenText(data, text, key, sum(byte & 0xC0 != 0x80 for byte in data))
 
 
 class Scores:

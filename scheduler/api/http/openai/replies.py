@@ -23,7 +23,7 @@ _ABOUT_NO_PROMPT = dict.fromkeys(("prompt_logprobs", "prompt_token_ids"))
 """vLLM's clients read these, whether or not they asked for them."""
 
 
-class Reply:
+class OpenAiReply:
     """Keeps no reference to the body, which may be far larger than its tokens."""
 
     ID_PREFIX: str
@@ -118,7 +118,7 @@ class Reply:
         return _usage(prompt, generated, sum(self._counts[index][1] for index in firsts))
 
 
-class CompletionReply(Reply):
+class CompletionReply(OpenAiReply):
     ID_PREFIX, OBJECTS = "cmpl-", ("text_completion", "text_completion")
 
     def __init__(self, call: Call, body: CompletionRequest, model: str, scores: Scores, tokenizer: Tokenizer) -> None:
@@ -154,7 +154,7 @@ class CompletionReply(Reply):
         return sent if isinstance(sent, str) else self._tokenizer.decode(delta.request.prompt)
 
 
-class ChatReply(Reply):
+class ChatReply(OpenAiReply):
     ID_PREFIX, OBJECTS = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, call: Call, body: ChatRequest, model: str, scores: Scores) -> None:

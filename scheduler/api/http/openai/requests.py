@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from phalanx.errors import InvalidRequestError
 from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.scheduler.api.http.errors import FieldError
-from phalanx.scheduler.api.http.openai.chats import ChatFields, Message
+from phalanx.scheduler.api.http.openai.chats import ChatFields, ChatTurn
 from phalanx.scheduler.api.http.openai.constraints import ConstraintFields
 from phalanx.scheduler.api.http.openai.fields import Body, Fields, Float32, Int32, Items, TokenIds
 from phalanx.scheduler.frontend.prompts import Prompt
@@ -117,7 +117,7 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatRequest(GenerationRequest, ChatFields):
-    messages: Items[Message]
+    messages: Items[ChatTurn]
     max_completion_tokens: Int32 | None = Field(None, description="Takes the place of max_tokens.")
     logprobs: bool | None = None
     top_logprobs: int | None = None
@@ -142,7 +142,7 @@ class ChatRequest(GenerationRequest, ChatFields):
 
 class TokenizeRequest(Body, ChatFields):
     prompt: str | None = None
-    messages: Items[Message] | None = None
+    messages: Items[ChatTurn] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from phalanx.scheduler.api.http.openai.chats import ToolCall
+from phalanx.scheduler.api.http.openai.chats import ChatToolCall
 
 
 class _Shape(BaseModel):
@@ -87,7 +87,7 @@ class AssistantMessage(_Shape):
     refusal: None
     reasoning: str | None
     reasoning_content: str | None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ChatToolCall] | None = None
 
 
 class ChatChoice(_Choice):

@@ -20,7 +20,7 @@ from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.request import Limits, new_request
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Tool
-from phalanx.scheduler.text.replies.reader import Reader
+from phalanx.scheduler.text.replies.reader import ReplyReader
 from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tools import FORMATS
@@ -110,7 +110,9 @@ def test_streamed_and_whole_replies_agree(tokenizer, route):
             Token(256, None, "stop") if len(tokens) == len(token_ids) else tokens.pop()._replace(finish_reason="length")
         )
         parser = parser_of(sample.tools, sample.reasoning, sample.tail)
-        streamed, kept = (Output(0, request, tokenizer, Reader(parser, TOOLS, streams=True), MARKERS) for _ in range(2))
+        streamed, kept = (
+            Output(0, request, tokenizer, ReplyReader(parser, TOOLS, streams=True), MARKERS) for _ in range(2)
+        )
         reply, text, chance = new_reply(call, True), "", rng.choice([1, 0.3, 0.02])
         for token in tokens:
             kept.add(token)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.batch import Batch
-from phalanx.scheduler.engine.blocks import BlockPool, blocks_for
-from phalanx.scheduler.engine.pages import Pages
+from phalanx.scheduler.engine.cache.blocks import BlockPool, blocks_for
+from phalanx.scheduler.engine.cache.pages import Pages
 
 _FIRST_RESTORE_BYTES = 128 << 20
 _RESTORE_DOUBLINGS = 3

@@ -1,0 +1,57 @@
+"""Which blocks of the KV cache a sequence of some length needs.
+
+A model's layers are divided into *cache groups* with the same number of layers, so that a block has the same size in
+all of them. All groups therefore take their blocks from one pool, and share its memory as requests need it. A sequence
+has a block table for each group. Most models have one group.
+"""
+
+import bisect
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    window: int = 0
+    """How many positions a token sees, its own included. 0 means all earlier ones."""
+
+    def first_needed(self, position: int) -> int:
+        """The index of the first block that is needed to go on from the start of that position's block.
+
+        Counting from the block's start means that whatever a sequence holds is also a usable prefix-cache entry.
+        """
+        return max(position - position % BLOCK_SIZE - self.window + 1, 0) // BLOCK_SIZE if self.window else 0
+
+    def blocks_needed(self, tokens: int, step_tokens: int) -> int:
+        """The most that a sequence of this length must hold at once, if a step computes up to `step_tokens` of it."""
+        whole = blocks_for(tokens)
+        # One step's span may begin anywhere in a block, and two samples may be in flight before it.
+        return min(whole, blocks_for(self.window) + blocks_for(step_tokens + 2) + 1) if self.window else whole
+
+
+@dataclass(frozen=True)
+class CacheGroups:
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    step_tokens: int = 0
+    """The most tokens in a step."""
+
+    @classmethod
+    def of(cls, reported: Iterable[pb.CacheGroup], step_tokens: int) -> "CacheGroups":
+        return cls(tuple(CacheGroup(group.window) for group in reported) or cls.groups, step_tokens)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def blocks_needed(self, tokens: int) -> int:
+        return sum(group.blocks_needed(tokens, self.step_tokens) for group in self.groups)
+
+    def longest_in(self, num_blocks: int) -> int:
+        """The most tokens that one sequence can have in a cache of this size."""
+        return bisect.bisect(range(1, 2**30), num_blocks, key=self.blocks_needed)

@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.input_file is not None:
         if arguments.image:
             raise InvalidRequestError("--image goes with one prompt; in a file, give each line's messages their own.")
-        from phalanx.cli.generate_file import run_file
+        from phalanx.cli.batches.generate_file import run_file
 
         return run_file(arguments.input_file, arguments.input_format, arguments.output_file, connect, options)
     if arguments.output_file:

@@ -7,13 +7,13 @@ import sys
 from collections.abc import Generator
 
 from phalanx.cli import serve
-from phalanx.cli.batch_server import BatchFlags, choose_server
-from phalanx.cli.file_run import Finished, input_name, lines_to_run, read_input, write_results
+from phalanx.cli.batches.batch_server import BatchFlags, choose_server
+from phalanx.cli.batches.file_run import Finished, input_name, lines_to_run, read_input, write_results
 from phalanx.host.descriptors import connections_per_port
 from phalanx.host.flags import add_flags, check_flags, read_flags
-from phalanx.offline.batch_file import START, BatchFile
+from phalanx.offline.files.batch_file import START, BatchFile
+from phalanx.offline.files.results_file import open_results
 from phalanx.offline.http_batch import GONE, Failure, HttpResult, Target, send_all
-from phalanx.offline.results_file import open_results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

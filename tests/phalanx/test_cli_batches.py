@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from phalanx.bench.deployment import wait_for
-from phalanx.offline.results_file import PENDING_SUFFIX
+from phalanx.offline.files.results_file import PENDING_SUFFIX
 from tests.commands import phalanx
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}>"

@@ -7,8 +7,8 @@ import pytest
 
 from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
+from phalanx.offline.files.prompt_entry import make_request
 from phalanx.offline.params import SamplingParams, StructuredOutputsParams
-from phalanx.offline.prompt_entry import make_request
 from phalanx.protos import inference_pb2 as pb
 
 HELLO = [{"role": "user", "content": "Hi"}]

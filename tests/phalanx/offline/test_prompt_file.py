@@ -6,8 +6,8 @@ import pytest
 
 from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
-from phalanx.offline.prompt_entry import make_request, own_fields
-from phalanx.offline.prompt_file import read_entries
+from phalanx.offline.files.prompt_entry import make_request, own_fields
+from phalanx.offline.files.prompt_file import read_entries
 
 HELLO = [{"role": "user", "content": "Hi"}]
 ENTRIES = [{"prompt": "Caf\u00e9\u2028], {"}, {"messages": HELLO, "seed": 1}, "plain", HELLO, [1, 2]]

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from phalanx.errors import ConfigError
-from phalanx.offline.results_file import PENDING_SUFFIX, ForeignError, digest, open_results
+from phalanx.offline.files.results_file import PENDING_SUFFIX, ForeignError, digest, open_results
 
 
 def identify(record, place):
@@ -64,7 +64,7 @@ def test_either_file_torn_at_any_byte(tmp_path):
 def test_a_kill_while_the_end_of_the_output_is_rewritten(tmp_path, monkeypatch):
     (path := tmp_path / "out").write_bytes(line(0, error="x") + line(1, run="old") + line(2, run="old"))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError), opened(path) as results:
-        patch.setattr("phalanx.offline.results_file.Results._place", lambda _: 1 / 0)
+        patch.setattr("phalanx.offline.files.results_file.Results._place", lambda _: 1 / 0)
         results.add(0, {"n": 0, "run": "cut"})
     assert path.read_bytes() == b""
     assert complete(path, 3) == ["cut", "old", "old"]

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from phalanx.errors import InvalidRequestError
+from phalanx.offline.files.prompt_file import Entry
+from phalanx.offline.files.results_file import ForeignError, Record, SameWeights, digest
 from phalanx.offline.http_batch import Failure, HttpCall, HttpResult
-from phalanx.offline.prompt_file import Entry
-from phalanx.offline.results_file import ForeignError, Record, SameWeights, digest
 
 START = b'{"id": "batch_req_'
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")

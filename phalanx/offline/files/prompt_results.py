@@ -10,9 +10,9 @@ from google.protobuf.json_format import MessageToDict
 from phalanx.client import Client
 from phalanx.errors import InvalidRequestError, PhalanxError
 from phalanx.offline.batch import call_all
-from phalanx.offline.prompt_entry import IDS, own_fields
-from phalanx.offline.prompt_file import Entry
-from phalanx.offline.results_file import ForeignError, Record, SameWeights, digest
+from phalanx.offline.files.prompt_entry import IDS, own_fields
+from phalanx.offline.files.prompt_file import Entry
+from phalanx.offline.files.results_file import ForeignError, Record, SameWeights, digest
 from phalanx.protos import inference_pb2 as pb
 
 START = b'{"line": '

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from phalanx.errors import ConfigError
+from phalanx.offline.files.prompt_file import Entry, read_entries
+from phalanx.offline.files.results_file import Record, Results
 from phalanx.offline.progress import progress_bar
-from phalanx.offline.prompt_file import Entry, read_entries
-from phalanx.offline.results_file import Record, Results
 
 Finished = tuple[int, Record, str]
 """An entry's index, its result, and what to say of it on standard error."""

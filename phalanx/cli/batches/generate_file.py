@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from phalanx.cli.file_run import Finished, input_name, lines_to_run, read_input, write_results
+from phalanx.cli.batches.file_run import Finished, input_name, lines_to_run, read_input, write_results
 from phalanx.client import Client
 from phalanx.errors import InvalidRequestError, PhalanxError
 from phalanx.offline.batch import call_all
-from phalanx.offline.prompt_entry import IDS, make_request, own_fields
-from phalanx.offline.prompt_results import START, PromptResults
-from phalanx.offline.results_file import open_results
+from phalanx.offline.files.prompt_entry import IDS, make_request, own_fields
+from phalanx.offline.files.prompt_results import START, PromptResults
+from phalanx.offline.files.results_file import open_results
 from phalanx.protos import inference_pb2 as pb
 
 _WINDOW = 512

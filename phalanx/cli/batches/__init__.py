@@ -1,0 +1,1 @@
+"""The parts of `phalanx run-batch` and `phalanx generate --input-file`."""

@@ -198,10 +198,8 @@ def test_services_lead_to_ports_that_exist():
 
 
 def test_shards_outlast_their_schedulers_drain(parse):
-    config, grace_s = parse(SCHEDULERS[0]).config, SCHEDULERS[0].spec["terminationGracePeriodSeconds"]
-    assert (
-        config.recovery.drain_delay_s > 0 and config.recovery.drain_delay_s + config.recovery.drain_timeout_s < grace_s
-    )
+    config, grace_s = parse(SCHEDULERS[0]).config.recovery, SCHEDULERS[0].spec["terminationGracePeriodSeconds"]
+    assert config.drain_delay_s > 0 and config.drain_delay_s + config.drain_timeout_s < grace_s
     for shard in SHARDS:
         sleep_s = shard.container["lifecycle"]["preStop"]["sleep"]["seconds"]
         assert grace_s <= sleep_s < shard.spec["terminationGracePeriodSeconds"]

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,7 +26,7 @@ from tests.models import REAL, real_folder
 
 def config(line):
     serve.add_arguments(parser := Parser(prog="phalanx serve", allow_abbrev=False))
-    return Config.of(**serve.read_settings(parser.parse_args(shlex.split(line))))
+    return SimpleNamespace(**Config.of(**serve.read_settings(parser.parse_args(shlex.split(line)))).flat())
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def config(line):
     ],
 )
 def test_flags_are_read_as_vllm_reads_them(line, expected):
-    found = config(line).flat()
+    found = vars(config(line))
     assert {name: found[name] for name in ("model", *expected)} == {"model": "m", **expected}
 
 
@@ -164,7 +165,8 @@ def test_a_bad_config_file_is_refused_by_cause(tmp_path, text, said):
 
 
 def test_llm_has_the_same_table():
-    assert make_config({"model": "m", "swap_space": 4, "task": "generate", "max_model_len": "4K"}).max_model_len == 4096
+    made = make_config({"model": "m", "swap_space": 4, "task": "generate", "max_model_len": "4K"})
+    assert made.batch.max_model_len == 4096
     with pytest.raises(ValueError, match="pipeline_parallel_size=2: use tensor_parallel_size"):
         make_config({"model": "m", "pipeline_parallel_size": 2})
     with pytest.raises(ValueError, match=r"did you mean swap_space\?"):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from phalanx.errors import ConfigError
-from phalanx.scheduler.config import ModelConfig
+from phalanx.scheduler.config import Config, ModelConfig
 from phalanx.scheduler.loading import load_model
 from phalanx.scheduler.text.conversation import Conversation, Message
 from phalanx.shard import models
@@ -42,7 +42,7 @@ def test_a_link_is_resolved_once(folder, tmp_path):
 
 def test_the_identity_covers_what_decides_the_output_and_nothing_else(tiny, folder):
     def digest(**flags):
-        return load_model(ModelConfig(str(folder), **flags))[0].settings_digest
+        return load_model(Config.of(str(folder), **flags).model)[0].settings_digest
 
     edit_config(folder, _name_or_path="elsewhere", transformers_version="1")
     found = [digest(dtype="float32", max_model_len=64, tensor_parallel_size=2)]

@@ -16,7 +16,7 @@ from phalanx.errors import QuarantinedError
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import MAX_IMAGE_ROWS
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import Config, ModelConfig
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.image import Image, Piece, PlacedImage
 from phalanx.scheduler.images.side_files import find_side
@@ -134,7 +134,7 @@ def test_a_picture_that_crashes_the_tower_is_blamed_and_its_neighbour_is_not():
 def rows(qwen, monkeypatch):
     """A rank's image rows, which pause as often as they can."""
     monkeypatch.setattr(image_rows, "_TURN_S", 0)
-    side = find_side(edit_config(qwen), Config.of(str(qwen)), str(qwen), None)
+    side = find_side(edit_config(qwen), ModelConfig(str(qwen)), str(qwen), None)
     ops = ReferenceOps(torch.device("cpu"), torch.float32)
     return new_runner(qwen, ops, max_model_len=2048, image_settings=json.dumps(side.settings)).images
 

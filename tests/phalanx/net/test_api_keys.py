@@ -28,7 +28,7 @@ def tenant(keys, key):
 
 def config(*words):
     serve.add_arguments(parser := Parser())
-    return Config.of(**serve.read_settings(parser.parse_args(["m", *map(str, words)])))
+    return Config.of(**serve.read_settings(parser.parse_args(["m", *map(str, words)]))).server
 
 
 def test_a_name_covers_the_rest_of_its_line():

@@ -170,7 +170,7 @@ def test_bad_arguments_are_refused_by_name(llm, call, message):
 
 
 def test_the_server_is_private(llm):
-    (key,) = llm._config.api_key
+    (key,) = llm._config.server.api_key
     scheduler = psutil.Process(llm._server._child.pid)
     for process in (scheduler, *scheduler.children(recursive=True)):
         assert key not in f"{process.cmdline()}{process.environ()}"

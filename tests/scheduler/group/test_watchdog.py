@@ -2,7 +2,7 @@
 
 import pytest
 
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import RecoveryConfig
 from phalanx.scheduler.group.faults import Cause
 from tests.simulation.model import make_request
 from tests.simulation.world import World
@@ -24,7 +24,7 @@ def _time_to_notice_a_hang(world):
 
 @pytest.mark.parametrize("deadline", ["step_timeout_s", "join_timeout_s", "start_timeout_s"])
 def test_progress_is_heard_often_enough_however_patient_the_heartbeat_timeout(deadline):
-    assert Config.of("fake", heartbeat_timeout_s=200, **{deadline: 5}).heartbeat_interval_s == 1
+    assert RecoveryConfig(heartbeat_timeout_s=200, **{deadline: 5}).heartbeat_interval_s == 1
 
 
 def test_idle_time_neither_ends_the_group_nor_stretches_the_bound():

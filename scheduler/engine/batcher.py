@@ -5,17 +5,17 @@ waiting for its result.
 """
 
 import bisect
-from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, compress, count, islice
+from itertools import chain, islice
 from operator import attrgetter
 
 from phalanx.protos import BLOCK_SIZE
-from phalanx.scheduler.cache_groups import CacheGroups
+from phalanx.scheduler.cache_groups import CacheGroups, blocks_for
 from phalanx.scheduler.engine.batch import Batch, Chunk
 from phalanx.scheduler.engine.budget import StepBudget
-from phalanx.scheduler.engine.cache.blocks import BlockPool, blocks_for
+from phalanx.scheduler.engine.cache.blocks import BlockPool
 from phalanx.scheduler.engine.cache.mirror import MirroredPool
+from phalanx.scheduler.engine.cache.sequence_cache import SequenceCache, evict_prefix
 from phalanx.scheduler.engine.places import Places
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.tenants import Shares, Tenant, Tenants
@@ -25,6 +25,11 @@ _IS_EXTRA = attrgetter("is_extra")
 _IS_BEHIND = attrgetter("is_behind")
 
 
+def _cache_of(running: Sequence) -> SequenceCache:
+    assert running.cache
+    return running.cache
+
+
 def _first_extra(running: list[Sequence]) -> int:
     return bisect.bisect(running, False, key=_IS_EXTRA)
 
@@ -32,7 +37,7 @@ def _first_extra(running: list[Sequence]) -> int:
 class Batcher:
     """First come, first served, by `Places`. The oldest sequence can take the blocks of all others, so none starves.
 
-    It holds the sequences of any number of tenants, and schedules those of one. `FairBatcher` schedules several.
+    This class holds the sequences of all tenants, but can schedule only a lone tenant's. `FairBatcher` does the rest.
     """
 
     def __init__(self, prefix_caching: bool, by_priority: bool = False) -> None:
@@ -43,7 +48,7 @@ class Batcher:
         self.tenants = Tenants()
         self.running_count = self.waiting_count = 0
         self.too_long: dict[Sequence, None] = {}
-        """Those that the whole cache of a smaller group cannot hold. They wait apart, for the next epoch."""
+        """The sequences that the whole cache of a shrunken group cannot hold. They wait for the next epoch."""
         self.preemptions = 0
         self.places = Places(by_priority)
         self._prefix_caching = prefix_caching
@@ -51,7 +56,7 @@ class Batcher:
 
     @property
     def running(self) -> list[Sequence]:
-        """A copy, by tenant."""
+        """A new list, with each tenant's sequences together."""
         return list(chain.from_iterable(tenant.running for tenant in self.tenants.values()))
 
     @property
@@ -77,7 +82,8 @@ class Batcher:
         for sequence in reversed(self.running):
             self._requeue(sequence)
         for sequence in self.waiting:
-            sequence.pending, sequence.is_behind = 0, False
+            sequence.take_back()
+            sequence.set_behind(False)
         self.pool, self.mirror, self._is_resuming = pool, pool if isinstance(pool, MirroredPool) else None, False
 
     def rewind(self, epoch: int) -> int:
@@ -87,22 +93,28 @@ class Batcher:
         for sequence in were_running:
             kept += self._rewind(sequence, self.mirror, sound)
         for sequence in (*were_running, *self.waiting):
-            sequence.pending = 0
+            sequence.take_back()
         whole = {sequence for sequence in self.running if sequence.length - sequence.scheduled <= BLOCK_SIZE}
         for sequence in were_running:
-            sequence.is_behind = bool(whole) and sequence not in whole
+            sequence.set_behind(bool(whole) and sequence not in whole)
         self._is_resuming = bool(whole)
         return kept
 
     def resize(self, num_blocks: int) -> int:
-        """After `rewind`. The youngest give way until the rest fit. Returns the tokens that they had."""
+        """Follows `rewind`. Preempts the youngest sequences until the rest fit. Returns the tokens lost."""
         had = sum(sequence.scheduled for sequence in self.running)
         while self.pool.size - self.pool.free > num_blocks:
             self._preempt()
         moves = self.pool.resize(num_blocks)
         for sequence in self.running:
-            sequence.blocks = array("i", map(moves.__getitem__, sequence.blocks))
+            _cache_of(sequence).renumber(moves)
         return had - sum(sequence.scheduled for sequence in self.running)
+
+    def slide_windows(self, batch: Batch) -> None:
+        """Frees the blocks that windows had passed by the end of a step. No fault may be able to undo that step."""
+        for sequence, start, stop, _, _ in batch.entries():
+            if stop // BLOCK_SIZE > start // BLOCK_SIZE and sequence.cache:
+                self._slide(sequence, min(stop - len(batch.guesses.get(sequence, ())), sequence.settled))
 
     def requeue_too_long(self) -> None:
         too_long, self.too_long = self.too_long, {}
@@ -110,7 +122,7 @@ class Batcher:
             self._list(sequence)
 
     def can_hold(self, sequence: Sequence) -> bool:
-        return sequence.wanted <= self.pool.size * BLOCK_SIZE
+        return self.groups.blocks_needed(sequence.wanted) <= self.pool.size
 
     def schedule(self, budget: StepBudget) -> Batch:
         """The next step, which may be empty. At most one other step may be in flight."""
@@ -135,7 +147,7 @@ class Batcher:
 
     def schedule_alone(self, sequence: Sequence, budget: StepBudget) -> Batch:
         """A step of one sequence, out of turn. No other step may be in flight."""
-        while not (sequence.blocks and self._grow(sequence)):
+        while not (sequence.cache and self._grow(sequence)):
             if not self._admit(sequence):
                 self._preempt()
         budget.images.isolate(sequence)
@@ -143,25 +155,27 @@ class Batcher:
         return Batch(chunks=[self._take(sequence, tokens)] if tokens else [])
 
     def reserve(self, sequence: Sequence, wanted: int) -> int:
-        """Schedules up to that many guesses after its last token, and returns how many. They preempt nothing."""
-        while len(sequence.blocks) * BLOCK_SIZE < sequence.scheduled + wanted and self.pool.free:
-            self._add_block(sequence)
-        count = min(wanted, len(sequence.blocks) * BLOCK_SIZE - sequence.scheduled)
-        sequence.scheduled += count
-        return count
+        """Finds room for up to `wanted` draft tokens, and returns how many fit. Draft tokens preempt nothing."""
+        cache, scheduled = _cache_of(sequence), sequence.scheduled
+        while cache.room < scheduled + wanted and cache.blocks_to_grow(scheduled, cache.room + 1) <= self.pool.free:
+            self._add_blocks(sequence, cache.room + 1)
+        return min(wanted, cache.room - scheduled)
 
     @property
     def _shares(self) -> Shares:
-        return Shares(self.tenants, self.places.max_seqs, self.pool)
+        return Shares(self.tenants, self.places.max_seqs, self.pool, self.groups)
 
     @property
     def _may_restore(self) -> bool:
         return not self.mirror or self.mirror.may_restore
 
+    def _can_run(self, sequence: Sequence) -> bool:
+        return sequence.can_run and (_cache_of(sequence).is_restored or self._may_restore)
+
     def _carry_on(self, running: Iterable[Sequence], batch: Batch, budget: StepBudget) -> list[Sequence]:
-        """Returns those that are behind, which it leaves out."""
+        """Adds running sequences to the step. Returns those that are behind after a fault, which it leaves out."""
         followers, stops, tokens, behind = batch.followers, batch.stops, budget.tokens, []
-        # Preemption only ever shortens the list from its end, which has not been scheduled yet.
+        # Preemption removes only the last sequences of the list, which this loop has not reached.
         for sequence in running:
             if not tokens:
                 break
@@ -173,14 +187,13 @@ class Batcher:
                     self._publish(sequence)
                 followers.append(sequence)
                 stops.append(stop)
-                sequence.scheduled = stop
-                sequence.pending += 1
+                sequence.schedule(stop)
                 tokens -= 1
             elif sequence.is_behind:
                 if self._grow(sequence):
                     behind.append(sequence)
-            elif sequence.can_run and (sequence.is_restored or self._may_restore):
-                # One that is too costly sits the step out, and holds up none of those behind it.
+            elif self._can_run(sequence):
+                # A sequence whose data does not fit the message is left out, and later sequences still go in.
                 cost = budget.cost(sequence)
                 if cost is not None and self._grow(sequence):
                     budget.tokens = tokens
@@ -193,8 +206,7 @@ class Batcher:
         for sequence in behind:
             if not (budget.tokens and budget.catch_up_tokens):
                 return
-            can_run = sequence.can_run and (sequence.is_restored or self._may_restore)
-            if can_run and (cost := budget.cost(sequence)) is not None:
+            if self._can_run(sequence) and (cost := budget.cost(sequence)) is not None:
                 self._add_chunk(sequence, cost, batch, budget)
 
     def _start_all(self, tenant: Tenant, batch: Batch, budget: StepBudget, extras: bool) -> None:
@@ -205,7 +217,7 @@ class Batcher:
                 return
 
     def _startable(self, tenant: Tenant, budget: StepBudget) -> Iterator[Sequence]:
-        """Its waiting sequences that could start, in order. Each must be admitted before the next is asked for."""
+        """A tenant's waiting sequences that could start. Each must be admitted before the next is asked for."""
         held_back = 0
         while len(tenant.waiting) > held_back:
             sequence = tenant.waiting[held_back]
@@ -220,8 +232,8 @@ class Batcher:
     def _start(self, sequence: Sequence, batch: Batch, budget: StepBudget, displaces: bool) -> bool:
         if not self._admit(sequence, displaces):
             return False
-        budget.admitted_blocks += len(sequence.blocks)
-        # If it is too costly, it waits among the running.
+        budget.admitted_blocks += self.groups.blocks_needed(sequence.length)
+        # If its data does not fit the message, the sequence keeps its blocks and waits for a later step.
         if (cost := budget.cost(sequence)) is not None:
             self._add_chunk(sequence, cost, batch, budget)
         return True
@@ -235,112 +247,95 @@ class Batcher:
         budget.spend(sequence, tokens, cost)
         batch.chunks.append(self._take(sequence, tokens))
 
-    @staticmethod
-    def take_back(sequence: Sequence) -> None:
-        """Forgets the sample that is its only one in flight. Its last token will be computed again."""
-        sequence.pending = 0
-        sequence.scheduled = min(sequence.scheduled, sequence.length - 1)
-
     def lengthen_rope(self, sequence: Sequence) -> None:
-        """It will be prefilled again, with the frequencies of a long sequence. None of its steps may be in flight."""
+        """The sequence will be prefilled again, with the RoPE of a long one. None of its steps may be in flight."""
         self._requeue(sequence)
         sequence.lengthen_rope()
 
     def evict_prefix(self, sequence: Sequence) -> None:
-        """Drops every cached block of its tokens. Other sequences that hold one of them keep it."""
-        for index in range(sequence.length // BLOCK_SIZE if self._prefix_caching else 0):
-            if (block := self.pool.find(sequence.key(index))) is not None:
-                self.pool.evict(block)
+        if self._prefix_caching:
+            evict_prefix(self.pool, self.groups, sequence.prefix_keys, sequence.length)
 
     def start_over(self, sequence: Sequence) -> None:
-        """It will be prefilled again. The caller must drop the samples that steps in flight have for it."""
+        """The sequence will be prefilled again. The caller must drop the samples that steps in flight have for it."""
         self._requeue(sequence)
-        sequence.pending = 0
+        sequence.take_back()
 
     def _admit(self, sequence: Sequence, displaces: bool = False) -> bool:
-        """Gives it blocks for all of its tokens at once, so that a long prefill is not begun only to be preempted.
+        """Takes blocks for the whole sequence at once, so that a long prefill is not begun only to be preempted.
 
-        If it displaces, `_victim_for` gives it places and blocks. No victim may be in the step being made.
+        With `displaces`, it may preempt what `_victim_for` names. No victim may be in the step being made.
         """
         max_seqs = self.places.max_seqs
         if sequence.pending or (self.running_count >= max_seqs and not (displaces and self._victim_for(sequence, 0))):
             return False
-        hits: list[int] = []
+        cache, length = SequenceCache(self.pool, self.groups, sequence.prefix_keys), sequence.length
         # The last token is always computed, since its logits are needed.
-        reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
-        for index in range(reusable // BLOCK_SIZE if self._prefix_caching and not sequence.shares_nothing else 0):
-            if (block := self.pool.find(sequence.key(index))) is None:
-                break
-            hits.append(block)
-        needed = blocks_for(sequence.length)
-        while (new := needed - sum(map(self.pool.is_held, hits))) > self.pool.free or self.running_count >= max_seqs:
+        reusable = sequence.unscored.start if sequence.unscored else length - 1
+        cached = cache.find_prefix(reusable) if self._prefix_caching and not sequence.shares_nothing else 0
+        while (new := cache.blocks_to_admit(cached, length)) > self.pool.free or self.running_count >= max_seqs:
             if not (displaces and (victim := self._victim_for(sequence, new))):
                 return False
             self._preempt(victim)
         self._unlist(sequence)
         self.tenants.of(sequence).blocks += new
-        for block in hits:
-            self.pool.share(block)
-        sequence.blocks = array("i", hits + [self.pool.allocate() for _ in range(needed - len(hits))])
-        sequence.published, sequence.is_restored = len(hits), not (hits and self.mirror and self.mirror.absent)
-        sequence.scheduled = len(hits) * BLOCK_SIZE
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.scheduled
+        cache.admit(cached, length)
+        sequence.set_cache(cache, cached)
         self._list(sequence)
         return True
 
     def _victim_for(self, sequence: Sequence, blocks: int) -> Sequence | None:
-        """What gives way to a waiting sequence that needs that many more blocks: an extra, unless it is one itself."""
+        """The sequence to preempt for a waiting one that needs `blocks` more. Only an extra gives way."""
         running = self.tenants.of(sequence).running
         return running[-1] if running and running[-1].is_extra and not sequence.is_extra else None
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Finds room for its next token. False if that cost it its own place."""
-        if len(sequence.blocks) * BLOCK_SIZE < sequence.wanted:
-            while not self.pool.free:
+        """Finds room for a sequence's next step, before that is scheduled. False if the sequence was preempted."""
+        cache, wanted = _cache_of(sequence), sequence.wanted
+        if cache.room < wanted:
+            if (needed := cache.blocks_to_grow(sequence.scheduled, wanted)) > self.pool.free:
+                # A fault may now cost the sequence a second prefill, but a preemption would surely cost one.
+                self._slide(sequence, sequence.settled)
+            while needed > self.pool.free:
                 if self._preempt() is sequence:
                     return False
-            self._add_block(sequence)
+            self._add_blocks(sequence, wanted)
         return True
 
-    def _add_block(self, sequence: Sequence) -> None:
-        sequence.blocks.append(self.pool.allocate())
-        self.tenants.of(sequence).blocks += 1
+    def _add_blocks(self, sequence: Sequence, length: int) -> None:
+        free = self.pool.free
+        _cache_of(sequence).grow(sequence.scheduled, length)
+        self.tenants.of(sequence).blocks += free - self.pool.free
+
+    def _slide(self, sequence: Sequence, position: int) -> None:
+        self._publish(sequence)
+        free = self.pool.free
+        _cache_of(sequence).slide(position)
+        self.tenants.of(sequence).blocks += free - self.pool.free
 
     def _take(self, sequence: Sequence, max_tokens: int) -> Chunk:
         start, stop = sequence.scheduled, min(sequence.wanted, sequence.scheduled + max_tokens)
         unscored = sequence.unscored
         scored = range(max(start, unscored.start), min(stop, unscored.stop))
-        chunk = Chunk(sequence, start, stop, stop == sequence.wanted, scored)
-        sequence.scheduled = stop
-        sequence.pending += chunk.samples
-        sequence.is_behind &= not chunk.samples
-        if self.mirror and not sequence.is_restored:
-            self.mirror.restore(sequence.blocks)
-            sequence.is_restored = True
+        chunk = Chunk(sequence, start, stop, sequence.schedule(stop), scored)
+        _cache_of(sequence).restore()
         self._publish(sequence)
         return chunk
 
     def _rewind(self, sequence: Sequence, mirror: MirroredPool, sound: Mapping[int, int]) -> int:
-        blocks = sequence.blocks
-        first = next(compress(count(), map(sound.__contains__, blocks)), len(blocks))
-        trusted = first * BLOCK_SIZE + (sound[blocks[first]] if first < len(blocks) else 0)
-        kept = sequence.scheduled = min(trusted, sequence.scheduled, sequence.length - 1)
-        sequence.published, sequence.is_restored = min(sequence.published, kept // BLOCK_SIZE), False
-        # Of those that shared what is lost, one computes it again, and the rest then find it in the prefix cache.
-        if not kept or any(map(mirror.is_shared, blocks[kept // BLOCK_SIZE :])):
+        cache = _cache_of(sequence)
+        sequence.set_cache(cache, kept := cache.rewind(sequence.settled, sound))
+        # If several sequences shared a lost block, one computes it again and the others find it in the prefix cache.
+        if not kept or any(map(mirror.is_shared, cache.blocks(kept // BLOCK_SIZE))):
             self._requeue(sequence)
             return kept - kept % BLOCK_SIZE
-        for block in blocks[blocks_for(kept) :]:
+        for block in cache.blocks(blocks_for(kept)):
             mirror.clear(block)
         return kept
 
     def _publish(self, sequence: Sequence) -> None:
         if self._prefix_caching and not sequence.shares_nothing:
-            full = min(sequence.scheduled, sequence.length) // BLOCK_SIZE
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.blocks[index], sequence.key(index))
-            sequence.published = full
+            _cache_of(sequence).publish(min(sequence.scheduled, sequence.length))
 
     def _preempt(self, victim: Sequence | None = None) -> Sequence:
         """With one tenant, the victim is by default its youngest sequence."""
@@ -355,7 +350,7 @@ class Batcher:
 
     def _list(self, sequence: Sequence) -> None:
         tenant = self.tenants.of(sequence)
-        if sequence.blocks:
+        if sequence.cache:
             bisect.insort(tenant.running, sequence, key=_PRIORITY)
             self.running_count += 1
         else:
@@ -367,16 +362,15 @@ class Batcher:
             del self.too_long[sequence]
             return
         tenant = self.tenants.of(sequence)
-        listed = tenant.running if sequence.blocks else tenant.waiting
+        listed = tenant.running if sequence.cache else tenant.waiting
         del listed[bisect.bisect_left(listed, sequence.priority, key=_PRIORITY)]
-        self.running_count -= bool(sequence.blocks)
-        self.waiting_count -= not sequence.blocks
+        self.running_count -= bool(sequence.cache)
+        self.waiting_count -= not sequence.cache
 
     def _release(self, sequence: Sequence) -> None:
-        self._publish(sequence)
-        tenant, free = self.tenants.of(sequence), self.pool.free
-        self.pool.release(sequence.blocks)
-        if sequence.blocks:
+        if sequence.cache:
+            self._publish(sequence)
+            tenant, free = self.tenants.of(sequence), self.pool.free
+            sequence.cache.release()
             tenant.blocks, tenant.turn = tenant.blocks - (self.pool.free - free), next(self.tenants.turns)
-        sequence.blocks = array("i")
-        sequence.scheduled = sequence.published = 0
+            sequence.set_cache(None)

@@ -33,14 +33,14 @@ class StepBudget:
         return has_tokens and self.admitted_blocks < _MAX_ADMITTED_BLOCKS
 
     def cost(self, sequence: Sequence) -> int | None:
-        """At least what it would add to the step, or None if that does not fit. The first sequence always fits."""
+        """The most bytes that a sequence adds, or None if they do not fit. A step's first sequence always fits."""
         request = sequence.request
         cost = request.shared.mask_bytes
         if (biases := sequence.biases_at(sequence.wanted)) and id(biases) not in self._biases:
             cost += len(biases.token_ids) + len(biases.values)
         has_table, has_tally = self._encoder.shards_hold(sequence)
         if not has_table:
-            cost += 4 * (sequence.wanted // BLOCK_SIZE)
+            cost += 4 * self._encoder.groups * (sequence.wanted // BLOCK_SIZE)
         if request.sampling.has_penalties and not has_tally:
             cost += 4 * (len(request.penalised_prompt) + len(sequence.output))
         return None if cost and self._bytes and self._bytes + cost > MAX_VARIABLE_BYTES else cost
@@ -51,7 +51,7 @@ class StepBudget:
         self._biases.add(id(sequence.biases_at(sequence.wanted)))
 
     def room_for_guesses(self, sequence: Sequence, wanted: int) -> int:
-        """Spends on as many as fit, each with a mask of its own."""
+        """Spends the budget on as many guesses as fit, and returns how many. Each has a mask of its own."""
         count, cost = min(wanted, self.tokens), sequence.request.shared.mask_bytes
         if cost:
             count = min(count, max(MAX_VARIABLE_BYTES - self._bytes, 0) // cost)

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from phalanx.errors import NotFiniteError, OverloadedError, PhalanxError, Quaran
 from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.cache_groups import blocks_for
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.budget import StepBudget
@@ -56,7 +57,7 @@ class Step:
     number: int
     batch: Batch
     results: dict[int, pb.StepResponse] = field(default_factory=dict)
-    """By rank."""
+    """The answers so far, by rank."""
     awaits_masks: bool = False
     void: set[Sequence] = field(default_factory=set)
     """Sequences whose masks came too late. Their tokens from this step are dropped."""
@@ -79,23 +80,23 @@ class Engine:
         self.speculator = Speculator(self.batcher, config.batch.ngram)
         self.in_flight: deque[Step] = deque()
         self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
-        """For the caller to take. A sequence's last is an error, or a token with a finish reason."""
+        """The caller takes these. A sequence's last output is an error, or a token with a finish reason."""
         self.refusal = "The server is still starting."
-        """Why no request is taken; empty while they are."""
+        """The reason that requests are refused, or empty while they are accepted."""
         self.generated_tokens = 0
         self.fruitful_steps = 0
         """How many steps of this epoch have delivered a token."""
         self.rope_switch: RopeSwitch | None = None
-        """The model's, which must be set before any request is taken."""
+        """The model's change of RoPE for long sequences. It must be set before any request is accepted."""
         self.max_model_len = self.vocab_size = BLOCK_SIZE
-        """The model's, which a probe must keep within."""
+        """The model's limits, which a probe must keep within."""
         self.probe: Sequence | None = None
         """A harmless request that runs before any other, while the shards themselves are in doubt."""
         self.pages = Pages()
         self.kept_tokens = self.lost_tokens = 0
-        """Of the tokens that running sequences had computed before the last fault."""
+        """How many of the tokens that running sequences had computed survived the last fault, and how many did not."""
         self.is_pausing = False
-        """If so, it computes nothing more in this epoch, and only brings the mirror up to date."""
+        """If true, the engine computes nothing more in this epoch, and only brings the mirror up to date."""
         self._config = config
         self._ranks = config.device.tensor_parallel_size
         self._too_long_since: dict[Sequence, float] = {}
@@ -103,14 +104,14 @@ class Engine:
         self._epoch: pb.Epoch | None = None
         self._encoder, self.images = StepEncoder(), ImageCache()
         self._max_step_tokens = 0
-        self._lacks_graphs = False
+        self._lacks_graphs = self._has_windows = False
         self._steps = self._steps_before = 0
         self._has_probed = self._was_probing = False
         self._arrivals = 0
 
     @property
     def sequences(self) -> list[Sequence]:
-        """Those of users' requests."""
+        """The open sequences, without the probe."""
         listed = (*self.batcher.running, *self.batcher.waiting, *self.batcher.too_long)
         return [sequence for sequence in listed if sequence is not self.probe]
 
@@ -122,6 +123,10 @@ class Engine:
     def has_paused(self) -> bool:
         """Whether a fence would now lose nothing that the mirror can keep."""
         return self.is_pausing and not self.in_flight and not (self.batcher.mirror and self.batcher.mirror.is_behind)
+
+    @property
+    def _longest_sequence(self) -> int:
+        return self.batcher.groups.longest_in(self.batcher.pool.size)
 
     @property
     def is_isolating(self) -> bool:
@@ -142,14 +147,14 @@ class Engine:
         return sequence
 
     def _is_owed_a_place(self, request: Request) -> bool:
-        """In a queue that is full."""
+        """Whether the request's tenant has less than its share of a queue that is full."""
         queued = {name: count for name, tenant in self.batcher.tenants.items() if (count := tenant.queued)}
         return has_room(self._config.batch.max_queued_requests, queued, request.shared.tenant)
 
     def cancel(self, sequence: Sequence) -> None:
-        """Frees its place and its blocks at once. Does nothing if it has ended."""
+        """Frees a sequence's place and blocks at once, unless it has already ended."""
         if not sequence.finished:
-            sequence.finished = True
+            sequence.finish()
             self.batcher.remove(sequence)
             self._quarantine.leave(sequence)
 
@@ -166,7 +171,7 @@ class Engine:
     def fail_too_long(self, now: float) -> None:
         """Ends the requests that have waited too long for the group to grow."""
         since = self._too_long_since = {each: self._too_long_since.get(each, now) for each in self.batcher.too_long}
-        limit_s, tokens = self._config.recovery.recovery_timeout_s, self.batcher.pool.size * BLOCK_SIZE
+        limit_s, tokens = self._config.recovery.recovery_timeout_s, self._longest_sequence
         for sequence in [sequence for sequence, at in since.items() if now - at >= limit_s]:
             reason = f"The group is short of shards, so its KV cache holds only {tokens:,} tokens"
             self.fail(sequence, UnavailableError(f"{reason}; this request needs more, and has waited {limit_s:g} s."))
@@ -193,7 +198,9 @@ class Engine:
         self._lacks_graphs = lacks_graphs
         self.batcher.places.max_seqs = max_seqs
         self._max_step_tokens = max_step_tokens
-        self._steps, self._encoder, self.images = 0, StepEncoder(), ImageCache(self._ranks, pieces_each)
+        self.batcher.groups = groups = replace(self.batcher.groups, step_tokens=max_step_tokens)
+        self._has_windows = any(group.window for group in groups.groups)
+        self._steps, self._encoder, self.images = 0, StepEncoder(len(groups)), ImageCache(self._ranks, pieces_each)
 
     def fence(self) -> list[Step]:
         """Ends the epoch. Returns the steps that were in flight, none of whose tokens will ever count."""
@@ -269,10 +276,10 @@ class Engine:
         return self._send(step, batch)
 
     def _start_probe(self, epoch: pb.Epoch) -> Sequence:
-        context_len = min(self.max_model_len, self.batcher.pool.size * BLOCK_SIZE)
+        context_len = min(self.max_model_len, self._longest_sequence)
         request = new_probe(epoch.number, self._steps_before, context_len, self.vocab_size)
         probe = Sequence(request, 0, 0, self.rope_switch)
-        probe.shares_nothing = True
+        probe.share_nothing()
         self.batcher.add(probe)
         return probe
 
@@ -284,7 +291,7 @@ class Engine:
     def _send(self, step: pb.StepRequest, batch: Batch) -> pb.StepRequest:
         step.step = self._steps = self._steps + 1
         if mirror := self.batcher.mirror:
-            mirror.plan(step, batch, most_saves=-(-self._max_step_tokens // BLOCK_SIZE))
+            mirror.plan(step, batch, most_saves=blocks_for(self._max_step_tokens) * len(self.batcher.groups))
         self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks))
         return step
 
@@ -316,8 +323,8 @@ class Engine:
             masks.update((sample, mask) for sample, mask in enumerate(found, first) if mask)
         step.awaits_masks, step.void = False, {sequence for sequence in guided if sequence.mask is None}
         for sequence in step.void:
-            sequence.slow_grammar = True
-            self.batcher.take_back(sequence)
+            sequence.set_mask(None, is_slow=True)
+            sequence.take_back()
         ready = pb.Masks(samples=array("i", masks).tobytes(), bits=b"".join(masks.values()))
         return pb.StepRequest(epoch=self._epoch, step=step.number, masks=ready)
 
@@ -329,12 +336,15 @@ class Engine:
                 step.results[rank] = result
         # Rank 0's tokens alone prove nothing: a collective that was cut short gives it garbage, not an error.
         while self.in_flight and len(self.in_flight[0].results) == self._ranks:
-            self._commit(self.in_flight.popleft())
+            step, mirror = self.in_flight.popleft(), self.batcher.mirror
+            # A fault takes a sequence back to what the mirror has, so its window must wait for the mirror.
+            safe_batches = mirror.confirm(step.number, step.results.values()) if mirror else [step.batch]
+            self._commit(step)
+            for batch in safe_batches if self._has_windows else ():
+                self.batcher.slide_windows(batch)
 
     def _commit(self, step: Step) -> None:
         result = step.results[0]
-        if mirror := self.batcher.mirror:
-            mirror.confirm(step.number, step.results.values())
         self.images.confirm(step.results.values())
         if not step.batch:
             self._lacks_graphs = result.lacks_graphs
@@ -348,7 +358,7 @@ class Engine:
                 if math.isnan(score.logprob):
                     not_finite[chunk.sequence] = None
                 else:
-                    chunk.sequence.scores.append(_detached(score))
+                    chunk.sequence.add_score(_detached(score))
         has_strikes, void, outputs = self._quarantine.has_strikes, step.void.union(step.stale, not_finite), []
         sampled, token_ids = step.batch.sampled, result.token_ids[:]
         counting = (
@@ -363,14 +373,9 @@ class Engine:
                 continue
             if sequence.finished or not counts or (void and sequence in void):
                 continue
-            sequence.pending -= 1
-            sequence.mask = None
-            sequence.output.append(token_id)
-            sequence.length += 1
             if has_strikes:
                 self._quarantine.on_token(sequence)
-            may_end = token_id in sequence.end_token_ids or sequence.length >= sequence.run_limit
-            finish_reason = self._end_or_lengthen(sequence) if may_end else ""
+            finish_reason = self._end_or_lengthen(sequence) if sequence.commit(token_id) else ""
             # Token's own constructor would take as long as the rest of this loop.
             outputs.append((sequence, tuple.__new__(Token, (token_id, logprobs, finish_reason))))
         if self.probe:
@@ -385,7 +390,7 @@ class Engine:
             self._on_not_finite(sequence)
 
     def _on_not_finite(self, sequence: Sequence) -> None:
-        """The first time, the NaN may not be its own, so it is computed again from nothing but its tokens.
+        """A sequence's first NaN may have come from a shared block, so the sequence is computed again on its own.
 
         Attention gives later tokens of a chunk a weight of zero, and zero times NaN is NaN. So a bad token or guess
         spoils the blocks before it too, and those are shared as soon as their step is scheduled.
@@ -395,7 +400,7 @@ class Engine:
         elif sequence.shares_nothing:
             self.fail(sequence, NotFiniteError(_NOT_FINITE))
         else:
-            sequence.shares_nothing = True
+            sequence.share_nothing()
             self.batcher.start_over(sequence)
             for step in self.in_flight:
                 step.stale.add(sequence)

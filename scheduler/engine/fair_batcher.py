@@ -1,6 +1,6 @@
 """Makes the steps of a server that several tenants want at once. With one tenant it is the plain batcher.
 
-Within a tenant, sequences keep their order, so `priority` and `n` gain it nothing from others. Between tenants:
+A tenant's sequences keep their order, so `priority` and `n` take nothing from other tenants. Between tenants:
 
 - Places and blocks go to the tenant with the smallest share, which may take them from one with a larger.
 - Each running sequence has a token kept for it. Tenants take turns at the rest of a step, which prefills use.
@@ -8,7 +8,6 @@ Within a tenant, sequences keep their order, so `priority` and `n` gain it nothi
 A sequence that is in the step being made cannot be preempted, so every preemption comes before the first is scheduled.
 """
 
-from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.batcher import Batcher
 from phalanx.scheduler.engine.budget import StepBudget
@@ -53,8 +52,8 @@ class FairBatcher(Batcher):
 
     def _grow_all(self) -> None:
         for sequence in self.running:
-            # A sequence that an earlier one has just preempted has no blocks.
-            if 0 < len(sequence.blocks) * BLOCK_SIZE < sequence.length + sequence.pending < sequence.run_limit:
+            # A sequence that an earlier one has just preempted has no cache.
+            if sequence.cache and sequence.cache.room < sequence.length + sequence.pending < sequence.run_limit:
                 self._grow(sequence)
 
     def _make_way(self, shares: Shares, budget: StepBudget) -> bool:
@@ -72,14 +71,14 @@ class FairBatcher(Batcher):
             if not tenant.may_start(sequence):
                 is_neediest = False
             elif self._admit(sequence, displaces=True):
-                budget.admitted_blocks += len(sequence.blocks)
+                budget.admitted_blocks += self.groups.blocks_needed(sequence.length)
                 is_neediest = False
             elif shares.is_owed(tenant, sequence):
                 return False
         return True
 
     def _start_next(self, tenant: Tenant, batch: Batch, budget: StepBudget) -> bool:
-        """Only in room that is free."""
+        """Starts the tenant's next sequence if there is room for it without a preemption."""
         sequence = next(self._startable(tenant, budget), None) if budget.admits and self._may_restore else None
         if not (sequence and tenant.may_start(sequence) and self._start(sequence, batch, budget, displaces=False)):
             return False

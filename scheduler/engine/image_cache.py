@@ -148,7 +148,7 @@ class ImageCache:
             self._users[key] = {
                 sequence: stop
                 for sequence, stop in users.items()
-                if not sequence.finished and (is_pending or (sequence.blocks and sequence.scheduled < stop))
+                if not sequence.finished and (is_pending or (sequence.cache and sequence.scheduled < stop))
             }
             if not self._users[key]:
                 del self._users[key]

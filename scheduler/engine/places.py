@@ -46,7 +46,7 @@ class Places:
         return heir
 
     def rank(self, sequence: Sequence, is_extra: bool) -> None:
-        """Puts it last among those of its kind and its request's priority."""
+        """Puts a sequence last among the extras, or the non-extras, that have its request's priority."""
         self._turns += 1
         asked = sequence.request.sampling.priority * self._by_priority
-        sequence.is_extra, sequence.priority = is_extra, self._turns + _PRIORITY * asked + _EXTRA * is_extra
+        sequence.set_priority(self._turns + _PRIORITY * asked + _EXTRA * is_extra, is_extra)

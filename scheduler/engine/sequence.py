@@ -1,12 +1,12 @@
-"""A request in progress."""
+"""The engine's state for one request. Other classes read its fields, and only its own methods change them."""
 
 from array import array
 from collections.abc import Sequence as Listed
 
 from phalanx.formats.rope_config import RopeSwitch
-from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.engine.cache.blocks import block_key
+from phalanx.scheduler.engine.cache.prefix_keys import PrefixKeys, token_range
+from phalanx.scheduler.engine.cache.sequence_cache import SequenceCache
 from phalanx.scheduler.request import Biases, Request
 
 _NEVER = 2**30 - 1
@@ -17,59 +17,53 @@ class Sequence:
     """Prefill and decode are one thing here: computing the tokens from `scheduled` up to `wanted`."""
 
     def __init__(self, request: Request, number: int, arrived_at: float, rope_switch: RopeSwitch | None = None) -> None:
-        self.request = request
+        self.request, self.arrived_at = request, arrived_at
         self.number = number
         """Its place in the order of arrival."""
         self.priority, self.is_extra = number, False
-        """The lowest goes first. `Places` sets both."""
-        self.arrived_at = arrived_at
+        """The lowest priority goes first. `Places` explains extras."""
         self.output = array("i", request.resumed)
-        """What has been delivered. With the request, this is all that a recovery needs."""
+        """The tokens that have been delivered. With the request, they are all that a recovery needs."""
         self.length = len(request.prompt) + len(self.output)
         self.cached_tokens: int | None = None
-        """What the prefix cache saved when it first ran."""
+        """The tokens that the prefix cache supplied when the sequence first started."""
         self.finished = False
         self.scores: list[pb.Logprobs] = []
-        """The log-probabilities of the prompt's tokens, from its second on."""
+        """The log-probabilities of the prompt's tokens, from its second token on."""
 
         self.mask: bytes | None = None
-        """What its grammar allows next, once that is known. Empty if it allows every token."""
+        """The tokens that its grammar allows next, once they are known. An empty mask allows every token."""
         unmasked = request.sampling.unmasked_tokens
         self.masked_from = _NEVER if unmasked is None else len(request.prompt) + unmasked
         """The length from which each token waits for a mask. A budget for thought needs none until it is spent."""
         self.guess_masks: Listed[tuple[int, bytes]] = ()
-        """With the mask: tokens that might follow in turn, each with what the grammar allows after it."""
+        """Draft tokens that might follow in turn, each with the mask that would apply after it."""
         self.slow_grammar = False
-        """If so, no step waits for its mask: it sits steps out until the mask is there."""
+        """If true, no step waits for this sequence's mask. Steps leave the sequence out until its mask is there."""
 
-        self.pending = 0
-        """Tokens that steps in flight will add."""
-        self.guesses: Listed[int] = ()
-        """What its last step took to follow its tokens, until that step is committed."""
+        self.cache: SequenceCache | None = None
+        """None while the sequence waits to start."""
         self.scheduled = 0
-        """Tokens whose keys and values are in `blocks`, or will be once the steps in flight have run."""
-        self.blocks = array("i")
-        self.published = 0
-        """Blocks that have been offered to the prefix cache."""
-        self.is_restored = True
-        """False while some of its blocks may be only in the mirror."""
+        """The tokens whose keys and values are in `cache`, or will be once the steps in flight have run."""
+        self.pending = 0
+        """The tokens that steps in flight will add."""
+        self.guesses: Listed[int] = ()
+        """The draft tokens of its last step, until that step is committed."""
         self.is_behind = False
-        """It has to be prefilled after a fault that left other streams whole. It gets only what those do not need."""
+        """True if it must be prefilled again after a fault that left other streams whole. Those streams go first."""
         self.shares_nothing = False
-        """If so, it does without the prefix cache and guesses, so only its own tokens can make its logits NaN."""
-        self._keys: list[bytes] = []
-        """Prefix-cache keys for the blocks that hold output. The prompt's are kept on the request."""
+        """If true, it uses neither the prefix cache nor draft tokens, so a NaN in its logits is its own."""
 
-        sampling = request.sampling
-        self.is_plain = not (sampling.logit_bias or sampling.min_tokens)
+        # These three values are cached from the request, because the engine reads them for every token.
+        self.is_plain = not (request.sampling.logit_bias or request.sampling.min_tokens)
         self.end_token_ids = request.end_token_ids
-        self.wants_logprobs = sampling.logprobs is not None
-        """Copies, since every token needs them."""
+        self.wants_logprobs = request.sampling.logprobs is not None
 
         self.rope_switch = rope_switch
         self.rope_len = 0
-        """The least length that RoPE takes it to have, or 0 if it is short. Its keys and values depend on this."""
+        """The least length that RoPE takes the sequence to have, or 0 if it is short. Its KV cache depends on this."""
         self.run_limit = request.max_len
+        """The length at which it ends, or at which it must be prefilled again with the RoPE of a long sequence."""
         if rope_switch and rope_switch.recomputes and self.length > rope_switch.length:
             self.rope_len = rope_switch.length + 1
         elif rope_switch and len(request.prompt) > rope_switch.length:
@@ -77,10 +71,16 @@ class Sequence:
             self.rope_len = len(request.prompt)
         elif rope_switch and rope_switch.recomputes:
             self.run_limit = min(request.max_len, rope_switch.length + 1)
+        self.prefix_keys = PrefixKeys(request, self.output, self.rope_len)
 
     @property
     def wanted(self) -> int:
         return self.length + self.pending
+
+    @property
+    def settled(self) -> int:
+        """The position before which nothing is computed again, short of a fault or a preemption."""
+        return min(self.scheduled, self.length - 1)
 
     @property
     def unscored(self) -> range:
@@ -95,7 +95,7 @@ class Sequence:
 
     @property
     def room_for_guesses(self) -> int:
-        """Guesses stop short of its last token, of where `min_tokens` changes its biases, and of its first mask."""
+        """Draft tokens stop short of its last token, its first mask, and where `min_tokens` changes its biases."""
         if self.slow_grammar or self.shares_nothing:
             return 0
         change = len(self.request.prompt) + self.request.sampling.min_tokens
@@ -104,23 +104,21 @@ class Sequence:
 
     @property
     def has_outgrown_rope(self) -> bool:
-        """If so, it goes no further until its blocks have been released and `lengthen_rope` called."""
+        """If true, it goes no further until its blocks have been released and `lengthen_rope` has been called."""
         return self.length == self.run_limit < self.request.max_len
 
-    def lengthen_rope(self) -> None:
-        self.rope_len, self.run_limit, self._keys = self.run_limit, self.request.max_len, []
+    def token_range(self, start: int, stop: int) -> "array[int]":
+        """The tokens at start:stop, apart from any that a step is still sampling."""
+        return token_range(self.request, self.output, start, stop)
 
     def biases_at(self, length: int) -> Biases | None:
-        """For the token that follows that many."""
+        """The logit biases for the token that follows `length` tokens."""
         request = self.request
         is_early = length - len(request.prompt) < request.sampling.min_tokens
         return request.shared.early_biases if is_early else request.shared.biases
 
-    def end_masks(self) -> None:
-        self.masked_from, self.slow_grammar = _NEVER, False
-
     def masks_for(self, guesses: Listed[int]) -> list[bytes]:
-        """Its mask, and the one after each guess, as far as they are known."""
+        """The next token's mask, and the mask after each draft token, as far as they are known."""
         if self.mask is None:
             return []
         masks = [self.mask]
@@ -130,24 +128,65 @@ class Sequence:
             masks.append(mask)
         return masks
 
-    def key(self, index: int) -> bytes:
-        """The prefix-cache key of a block whose tokens are all known."""
-        first = 0 if index < (in_prompt := len(self.request.prompt) // BLOCK_SIZE) else in_prompt
-        keys = self.request.prompt_keys.setdefault(self.rope_len, []) if index < in_prompt else self._keys
-        while (block := first + len(keys)) <= index:
-            previous = self.key(block - 1) if block else self.request.shared.salt + self.rope_len.to_bytes(4, "little")
-            keys.append(block_key(previous, self._contents(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)))
-        return keys[index - first]
+    def set_priority(self, priority: int, is_extra: bool) -> None:
+        self.priority, self.is_extra = priority, is_extra
 
-    def token_range(self, start: int, stop: int) -> "array[int]":
-        """The tokens at start:stop, apart from any that a step is still sampling."""
-        prompt_len = len(prompt := self.request.prompt)
-        return prompt[start:stop] + self.output[max(start - prompt_len, 0) : max(stop - prompt_len, 0)]
+    def set_mask(self, mask: bytes | None, is_slow: bool, guess_masks: Listed[tuple[int, bytes]] = ()) -> None:
+        self.mask, self.slow_grammar, self.guess_masks = mask, is_slow, guess_masks
 
-    def _contents(self, start: int, stop: int) -> bytes:
-        """The tokens of all images look alike, so a block also names each image that begins in it."""
-        contents = self.token_range(start, stop).tobytes()
-        for first, image in self.request.images if start < self.request.images_end else ():
-            if start <= first < stop:
-                contents += bytes([first - start]) + image.digest
-        return contents
+    def end_masks(self) -> None:
+        self.masked_from, self.slow_grammar = _NEVER, False
+
+    def set_cache(self, cache: SequenceCache | None, position: int = 0) -> None:
+        """The sequence goes on from `position`, up to which the cache has its keys and values."""
+        self.cache, self.scheduled = cache, position
+        if cache and self.cached_tokens is None:
+            self.cached_tokens = position
+
+    def schedule(self, stop: int) -> bool:
+        """Notes that a step computes its tokens up to `stop`. Returns whether that step also samples a token."""
+        self.scheduled = stop
+        if stop < self.length + self.pending:
+            return False
+        self.pending += 1
+        self.is_behind = False
+        return True
+
+    def schedule_guesses(self, tokens: Listed[int]) -> None:
+        self.guesses = tokens
+        self.scheduled += len(tokens)
+
+    def settle_guesses(self, right: int) -> None:
+        """Leaves the sequence as if its step had computed only the first `right` draft tokens."""
+        if self.pending and not self.finished:
+            self.pending += right
+            self.scheduled -= len(self.guesses) - right
+        self.guesses = ()
+
+    def commit(self, token_id: int) -> bool:
+        """Adds a sampled token. Returns whether the sequence has to stop there."""
+        self.output.append(token_id)
+        self.mask = None
+        self.pending -= 1
+        self.length = length = self.length + 1
+        return token_id in self.end_token_ids or length >= self.run_limit
+
+    def add_score(self, score: pb.Logprobs) -> None:
+        self.scores.append(score)
+
+    def take_back(self) -> None:
+        """Forgets its samples in flight. Its last token will be computed again."""
+        self.pending, self.scheduled = 0, self.settled
+
+    def set_behind(self, is_behind: bool) -> None:
+        self.is_behind = is_behind
+
+    def share_nothing(self) -> None:
+        self.shares_nothing = True
+
+    def lengthen_rope(self) -> None:
+        self.rope_len, self.run_limit = self.run_limit, self.request.max_len
+        self.prefix_keys = PrefixKeys(self.request, self.output, self.rope_len)
+
+    def finish(self) -> None:
+        self.finished = True

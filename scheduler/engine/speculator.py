@@ -1,10 +1,10 @@
-"""Decides when a step also computes guesses at its sequences' next tokens, and which of its samples then count.
+"""Speculative decoding: decides when a step also computes *guesses* (draft tokens), and which of its samples count.
 
-Every guessed position is sampled just as it would be in a step of its own. A sample counts only if each one before it
-equals its guess, so guesses change how many steps a sequence takes, and never its tokens.
+Every guessed position is sampled just as it would be in a step of its own. A sample counts only if each sample before
+it equals its guess, so guesses change how many steps a sequence takes, and never its tokens.
 
 A guess must follow a token that is known, so a step with guesses is the only one in flight. That costs every sequence a
-round trip, which the guesses have to be likely to repay.
+round trip to the shards, so guesses are made only when they are likely to save more than that.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.ngram_settings import NgramSettings
 
 _LEAST_GAIN = 0.25
-"""In tokens, for each sequence of the step."""
+"""The right guesses that a step must expect, on average over its sequences."""
 
 
 @dataclass
@@ -30,20 +30,20 @@ class Acceptance:
     """The times that a sequence had guesses."""
     guessed: int
     accepted: list[int]
-    """By their place among a sequence's guesses."""
+    """The right guesses, counted by their place among a sequence's guesses."""
 
 
 class Speculator:
     def __init__(self, batcher: Batcher, settings: NgramSettings) -> None:
         self.spare_tokens = 0
-        """A step of this many takes hardly longer than a step of one. 0 turns speculation off."""
+        """A step of this many tokens takes hardly longer than a step of one. 0 turns speculation off."""
         self.acceptance = Acceptance(0, 0, [0] * min(settings.most_guesses, MAX_GUESSING_STEP - 1))
         self.new_guesser: Callable[[Sequence, NgramSettings], Guesser] = Guesser
         self._batcher, self._settings = batcher, settings
         self._guessers: dict[Sequence, Guesser] = {}
 
     def guesses(self) -> dict[Sequence, Guess]:
-        """Those that are worth a step, from the tokens so far. There are none under load."""
+        """The guesses that are worth a step. There are none under load."""
         batcher, known, self._guessers = self._batcher, self._guessers, {}
         if batcher.waiting_count or batcher.running_count > min(self.spare_tokens // 2, self._settings.most_sequences):
             return {}
@@ -58,14 +58,15 @@ class Speculator:
         return guesses if sum(guess.gain for guess in guesses.values()) >= _LEAST_GAIN * len(running) else {}
 
     def extend(self, batch: Batch, guesses: dict[Sequence, Guess], budget: StepBudget) -> None:
-        """For a step that has nothing in flight before it."""
+        """Adds guesses to a batch. No other step may be in flight."""
         for index, chunk in enumerate(batch.chunks):
             sequence = chunk.sequence
             if sequence in guesses and chunk.samples:
                 wanted = budget.room_for_guesses(sequence, len(guesses[sequence].tokens))
                 if count := self._batcher.reserve(sequence, wanted):
                     batch.chunks[index] = chunk._replace(stop=chunk.stop + count)
-                    sequence.guesses = batch.guesses[sequence] = guesses[sequence].tokens[:count]
+                    batch.guesses[sequence] = guesses[sequence].tokens[:count]
+                    sequence.schedule_guesses(batch.guesses[sequence])
 
     def verify(self, batch: Batch, token_ids: list[int], masked: dict[Sequence, int]) -> list[bool]:
         """Whether each sample counts. A sequence in `masked` had masks for only that many of its samples.
@@ -84,10 +85,7 @@ class Speculator:
             if guessed:
                 self.acceptance.drafts += 1
                 self.acceptance.guessed += len(guessed)
-                sequence.guesses = ()
-                if sequence.pending and not sequence.finished:
-                    sequence.pending += right
-                    sequence.scheduled -= len(guessed) - right
+                sequence.settle_guesses(right)
         return counts
 
     def _ask(self, sequences: list[Sequence], most: int) -> dict[Sequence, Guess]:

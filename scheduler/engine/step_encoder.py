@@ -5,8 +5,8 @@ from array import array
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.cache_groups import blocks_for
 from phalanx.scheduler.engine.batch import Batch
-from phalanx.scheduler.engine.cache.blocks import blocks_for
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.image import rope_axes
 from phalanx.scheduler.request import Biases, Request
@@ -23,11 +23,12 @@ _COLUMNS = ("temperatures", "top_ks", "top_ps", "min_ps", "logprobs")
 class _Sent:
     """What the ranks kept of a sequence from the last step, which the next one refers to in place of repeating."""
 
-    __slots__ = ("blocks", "has_axes", "index", "penalties", "sample", "settings", "table", "tallied_tokens", "tally")
+    __slots__ = ("blocks", "cache", "has_axes", "index", "penalties", "sample", "settings", "tallied_tokens", "tally")
 
     def __init__(self, sequence: Sequence) -> None:
-        self.table = sequence.blocks
-        """A sequence that is preempted gets another array, so this tells whether the rest still holds."""
+        assert sequence.cache
+        self.cache = sequence.cache
+        """A preempted sequence gets another cache, so comparing this one shows whether the other fields still hold."""
         self.index, self.blocks, self.sample = -1, 0, 0
         """Its place among the sequences, the blocks of its table, and its place among the samples."""
         self.tally, self.tallied_tokens = 0, 0
@@ -50,13 +51,15 @@ class _Sent:
 class StepEncoder:
     """For the steps of one epoch, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, groups: int = 1) -> None:
+        self.groups = groups
+        """The number of cache groups, which is the number of table entries for each 16 tokens."""
         self._last: dict[Sequence, _Sent] = {}
 
     def shards_hold(self, sequence: Sequence) -> tuple[bool, bool]:
         """Whether the next step can leave out its block table, and the tokens that its penalties count."""
         sent = self._last.get(sequence)
-        return (True, sent.tally > 0) if sent and sent.table is sequence.blocks else (False, False)
+        return (True, sent.tally > 0) if sent and sent.cache is sequence.cache else (False, False)
 
     def encode(self, epoch: pb.Epoch, number: int, batch: Batch) -> pb.StepRequest:
         step = pb.StepRequest(epoch=epoch, step=number)
@@ -65,7 +68,7 @@ class StepEncoder:
         kept_tables, sampled, settings = list[int](), list[int](), list[bytes]()
         guesses, has_axes = batch.guesses, False
         for index, (sequence, start, stop, samples, scored) in enumerate(batch.entries()):
-            if (sent := last.get(sequence)) is None or sent.table is not sequence.blocks:
+            if (sent := last.get(sequence)) is None or sent.cache is not sequence.cache:
                 sent = _Sent(sequence)
             present[sequence] = sent
             has_axes |= sent.has_axes
@@ -83,7 +86,7 @@ class StepEncoder:
             sent.index = index
             # After wrong guesses, a context can be shorter than it was.
             if not 0 <= sent.blocks * BLOCK_SIZE - end < BLOCK_SIZE:
-                block_tables += sequence.blocks[sent.blocks : (blocks := blocks_for(end))]
+                block_tables += sent.cache.entries(sent.blocks, blocks := blocks_for(end))
                 sent.blocks = blocks
             if not samples:
                 sent.tally = 0

@@ -4,7 +4,8 @@ import itertools
 from collections import deque
 from dataclasses import dataclass, field
 
-from phalanx.scheduler.engine.cache.blocks import BlockPool, blocks_for
+from phalanx.scheduler.cache_groups import CacheGroups
+from phalanx.scheduler.engine.cache.blocks import BlockPool
 from phalanx.scheduler.engine.sequence import Sequence
 
 
@@ -17,9 +18,9 @@ class Tenant:
     running: list[Sequence] = field(default_factory=list)
     waiting: deque[Sequence] = field(default_factory=deque)
     sequences: int = 0
-    """With those that are too long for the cache."""
+    """All of its open sequences, including any that are too long for the cache."""
     blocks: int = 0
-    """Each counts once, however many of its sequences hold it. No block is shared between tenants."""
+    """The KV blocks that it holds. A block that its sequences share counts once, and tenants share none."""
     prefilled: int = 0
     """Tokens of prefill that it has had lately. The tenant with the fewest goes first in a step."""
     cut_short: Sequence | None = None
@@ -35,7 +36,7 @@ class Tenant:
 
 
 class Tenants(dict[str, Tenant]):
-    """Those with an open sequence, by name."""
+    """The tenants that have an open sequence, by name."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,8 +59,8 @@ class Tenants(dict[str, Tenant]):
 class Shares:
     """A tenant's share is its part of the batch's places or of the KV blocks, whichever is larger."""
 
-    def __init__(self, tenants: Tenants, max_seqs: int, pool: BlockPool) -> None:
-        self._tenants, self._max_seqs, self._pool = tenants, max_seqs, pool
+    def __init__(self, tenants: Tenants, max_seqs: int, pool: BlockPool, groups: CacheGroups) -> None:
+        self._tenants, self._max_seqs, self._pool, self._groups = tenants, max_seqs, pool, groups
 
     def of(self, tenant: Tenant, more_places: int = 0, more_blocks: int = 0) -> float:
         return max(
@@ -71,12 +72,12 @@ class Shares:
         return 1 / len(self._tenants)
 
     def need(self, tenant: Tenant) -> tuple[float, int]:
-        """The tenant with the lowest starts a sequence first."""
+        """A sort key: the tenant with the lowest value starts a sequence first."""
         return self.of(tenant), tenant.turn
 
     def is_owed(self, tenant: Tenant, sequence: Sequence) -> bool:
         """Whether others must wait until there is room for this sequence."""
-        return not tenant.running or self.of(tenant, 1, blocks_for(sequence.length)) <= self.equal
+        return not tenant.running or self.of(tenant, 1, self._groups.blocks_needed(sequence.length)) <= self.equal
 
     def victim_for(self, sequence: Sequence, blocks: int) -> Sequence | None:
         """Another tenant's sequence that must give way, so that this one can start with that many more blocks.
@@ -87,7 +88,8 @@ class Shares:
         richer = [other for other in self._tenants.values() if other is not tenant and self.of(other) > least]
         for other in sorted(richer, key=self.of, reverse=True):
             victim = other.running[-1]
-            freed = len(victim.blocks) - sum(map(self._pool.is_shared, victim.blocks))
+            held = victim.cache.blocks() if victim.cache else []
+            freed = len(held) - sum(map(self._pool.is_shared, held))
             # Room that is neither enough nor kept for the sequence would only go back to the victim.
             is_useful = blocks <= self._pool.free + freed or self.is_owed(tenant, sequence)
             if is_useful and self.of(other, -1, -freed) >= least:

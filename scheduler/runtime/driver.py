@@ -122,7 +122,7 @@ class Driver:
     def set_mask(self, request: Request, mask: Mask) -> None:
         if sequence := self._sequences.get(request):
             with self._changing():
-                sequence.mask, sequence.slow_grammar, sequence.guess_masks = mask
+                sequence.set_mask(*mask)
 
     def end_masks(self, request: Request) -> None:
         if sequence := self._sequences.get(request):

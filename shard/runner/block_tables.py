@@ -7,7 +7,8 @@ from phalanx.protos import shard_pb2 as pb
 
 
 class Tables:
-    def __init__(self) -> None:
+    def __init__(self, groups: int = 1) -> None:
+        self._entry_bytes = 4 * groups
         self._last: list[bytes] = []
 
     def expand(self, step: pb.StepRequest) -> bytes:
@@ -17,7 +18,7 @@ class Tables:
             if kept >= len(self._last):
                 raise ValueError(f"Step {step.step} has a kept table out of range.")
             table = self._last[kept] if kept >= 0 else b""
-            if (missing := 4 * -(-length // BLOCK_SIZE) - len(table)) > 0:
+            if (missing := self._entry_bytes * -(-length // BLOCK_SIZE) - len(table)) > 0:
                 table += added[taken : (taken := taken + missing)]
             elif missing:
                 table = table[:missing]

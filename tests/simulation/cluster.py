@@ -89,11 +89,16 @@ class Cluster:
         self.hosts.append(host)
         return host
 
+    windows = (0,)
+    """The model's cache groups."""
+
     def check_contexts(self, step, contexts):
         """Slots that follow from each other may still be another sequence's."""
         for chunk, context in zip(self.batches[step.epoch.number, step.step], contexts, strict=True):
             known = tokens_of(chunk.sequence)[: len(context)].tolist()
-            assert context[: len(known)] == known, "a step read a slot that is stale or garbage"
+            assert all(found in (None, token) for found, token in zip(context, known, strict=False)), (
+                "a step read a slot that is stale or garbage"
+            )
 
     def on_service_died(self, host):
         holders = [other for other in self.hosts if other.memory is host.memory]

@@ -4,7 +4,7 @@ import random
 
 from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
-from tests.simulation.model import random_request
+from tests.simulation.model import WINDOWS, random_request
 from tests.simulation.schedules import Schedule
 from tests.simulation.worker import PAGE_BYTES
 from tests.simulation.world import World
@@ -17,6 +17,7 @@ class MirrorSchedule(Schedule):
         self.plot, self.signals, self._cues, self._pending = "mirror", 0, [], 0
         self._rng = rng = random.Random(seed)
         remote, blocks = rng.random() < 0.6, rng.choice((8, 12, 30))
+        windows = WINDOWS[seed % len(WINDOWS)]
         network = {
             "remote": remote,
             "one_machine": not remote or rng.random() < 0.8,
@@ -31,7 +32,9 @@ class MirrorSchedule(Schedule):
             tensor_parallel_size=rng.choice((1, 2, 2)),
             standby=1,
             num_gpu_blocks_override=blocks,
-            kv_mirror_memory_bytes=rng.choice((2 * blocks, 2 * blocks, blocks, blocks // 2)) * PAGE_BYTES,
+            kv_mirror_memory_bytes=rng.choice((2 * blocks, 2 * blocks, blocks, blocks // 2))
+            * len(windows)
+            * PAGE_BYTES,
             enable_prefix_caching=rng.random() < 0.9,
             max_model_len=_MAX_LEN,
             max_num_batched_tokens=rng.choice((24, 128)),
@@ -41,7 +44,7 @@ class MirrorSchedule(Schedule):
             step_timeout_s=3,
             abort_timeout_s=0.3,
         )
-        self.world.cluster.step_s = 0.05
+        self.world.cluster.step_s, self.world.cluster.windows = 0.05, windows
         self.world.on_note = self._on_note
 
     def play(self):

@@ -17,8 +17,12 @@ VOCAB_SIZE = 1000
 EOS_TOKEN_IDS = frozenset(range(0, VOCAB_SIZE, 40))
 
 
+WINDOWS = ((0,), (0,), (0, 20, 20), (5,), (0, 33))
+"""The cache groups of some models, by their windows."""
+
+
 def _sample(context, seed, history):
-    return hash((*context, seed, *history)) % VOCAB_SIZE
+    return hash((context[-1], seed, *history)) % VOCAB_SIZE
 
 
 def mask_after(tokens):
@@ -99,11 +103,11 @@ def tokens_of(sequence):
     return sequence.request.prompt + sequence.output
 
 
-def chunks(step, kept):
-    """Each sequence's start, stop and block table."""
+def chunks(step, kept, groups=1):
+    """Each sequence's start, stop and block table, in which the groups' entries alternate."""
     tables, offset = array("i", kept.expand(step)), 0
     for new, stop in zip(array("i", step.query_lens), array("i", step.context_lens), strict=True):
-        blocks = -(-stop // BLOCK_SIZE)
+        blocks = -(-stop // BLOCK_SIZE) * groups
         yield stop - new, stop, tables[offset : offset + blocks]
         offset += blocks
     assert offset == len(tables)
@@ -119,42 +123,56 @@ class PagedModel:
     A slot holds its token, an entry that depends on every token up to it, and all else that real keys depend on.
     """
 
-    def __init__(self, cache, kind=0):
+    def __init__(self, cache, kind=0, windows=(0,)):
         self.samples = []
         self.written = []
         """The last step's slots."""
         self.contexts = []
-        """And the tokens that each of its sequences found there."""
-        self._cache, self._kind = cache, kind
+        """The tokens that each sequence of that step found in the cache, with None before every window."""
+        self._cache, self._kind, self._windows = cache, kind, windows
         self._histories = []
-        self._tables = Tables()
+        self._tables = Tables(len(windows))
 
     def spoil(self, step):
         """As a step does whose collectives were cut short."""
+        groups = len(self._windows)
         self.written = [
-            slot for start, stop, table in chunks(step, self._tables) for slot in slots_of(table, start, stop)
+            slot
+            for start, stop, table in chunks(step, self._tables, groups)
+            for group in range(groups)
+            for slot in slots_of(table[group::groups], start, stop)
         ]
         self._cache.update(dict.fromkeys(self.written, GARBAGE))
 
+    def _attend(self, new_tokens, start, table, window, kind):
+        """Writes a chunk in one cache group, and returns what each position of its window holds."""
+        first = max(start - window + 1, 0) if window else 0
+        slots, context, entry = slots_of(table, first, start + len(new_tokens)), [], None if first else 0
+        for position, slot in enumerate(slots, first):
+            if position >= start:
+                self._cache[slot] = (token := new_tokens[position - start]), hash((entry, token)), (position, kind)
+            held = self._cache.get(slot)
+            is_sound = held and held[2] == (position, kind) and (entry is None or held[1] == hash((entry, held[0])))
+            assert is_sound, "a step read a slot that is stale or garbage"
+            context.append(held[:2])
+            entry = held[1]
+        self.written += slots[start - first :]
+        return context
+
     def step(self, step, masks=None):
-        tokens, batch, rows = iter(self._resolve(step.token_ids)), list(chunks(step, self._tables)), []
+        tokens, groups, rows = iter(self._resolve(step.token_ids)), len(self._windows), []
         self.written, self.contexts, entries = [], [], []
-        for index, (start, stop, table) in enumerate(batch):
-            kind, slots = (self._kind, step.rope_lens[4 * index : 4 * index + 4]), slots_of(table, 0, stop)
-            context, entry = [], 0
-            for position, slot in enumerate(slots):
-                if position >= start:
-                    self._cache[slot] = (token := next(tokens)), hash((entry, token)), kind
-                held = self._cache.get(slot)
-                assert held and held[1:] == (hash((entry, held[0])), kind), (
-                    "a step read a slot that is stale or garbage"
-                )
-                context.append(held)
-                entry = held[1]
-            self.written += slots[start:]
-            self.contexts.append([held[0] for held in context])
-            entries.append([held[1] for held in context])
-            rows += entries[-1][start:]
+        for index, (start, stop, table) in enumerate(list(chunks(step, self._tables, groups))):
+            kind, new = (
+                (self._kind, step.rope_lens[4 * index : 4 * index + 4]),
+                list(itertools.islice(tokens, stop - start)),
+            )
+            found = [self._attend(new, start, table[g::groups], w, (g, kind)) for g, w in enumerate(self._windows)]
+            context = max(found, key=len)
+            assert all(own == context[-len(own) :] for own in found), "a step read a slot that is stale or garbage"
+            self.contexts.append([None] * (stop - len(context)) + [token for token, _ in context])
+            entries.append([entry for _, entry in context])
+            rows += entries[-1][start - stop :]
         histories = self._read_penalties(step.penalties)
         sampled = array("i", step.sampled)
         samples = enumerate(zip(sampled, rows_from_end(sampled), array("Q", step.seeds), strict=True))

@@ -4,7 +4,7 @@ import random
 
 from phalanx.protos import BLOCK_SIZE
 from tests.simulation.cluster import TRAPS
-from tests.simulation.model import random_request
+from tests.simulation.model import WINDOWS, random_request
 from tests.simulation.schedules import Schedule
 from tests.simulation.worker import PAGE_BYTES
 from tests.simulation.world import World
@@ -51,7 +51,7 @@ class ResizeSchedule(Schedule):
         self._blocks = {1: 100, 2: 150} if is_planned else rng.choice(_CACHES)
         for host in self.world.hosts:
             host.blocks_by_size = self._blocks
-        self.world.cluster.step_s = 0.05
+        self.world.cluster.step_s, self.world.cluster.windows = 0.05, WINDOWS[seed % len(WINDOWS)]
         self.world.on_note = self._on_note
         self._crashes_left = 1
         """More could convict a bystander."""

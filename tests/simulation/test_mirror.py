@@ -4,10 +4,9 @@ from collections import Counter
 
 import pytest
 
-from phalanx.scheduler.engine import sequence
-from phalanx.scheduler.engine.cache import mirror
-from phalanx.scheduler.engine.cache.blocks import block_key
+from phalanx.scheduler.engine.cache import mirror, prefix_keys
 from phalanx.scheduler.engine.cache.pages import Pages
+from phalanx.scheduler.engine.cache.prefix_keys import block_key
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.lineage import Lineage
 from phalanx.shard.mirror.mirror import Mirror
@@ -107,7 +106,7 @@ def _overlooking(field):
 
 def _share_blocks_across_rope_lengths(patch):
     # A first block follows the salt and the length, which are longer than a key.
-    patch(sequence, "block_key", lambda previous, tokens: block_key(previous[:16], tokens))
+    patch(prefix_keys, "block_key", lambda previous, tokens: block_key(previous[:16], tokens))
 
 
 def _trust_the_cache_of_a_worker_that_sat_out(patch):

@@ -238,8 +238,9 @@ class Worker(Process):
             self._update(
                 epoch,
                 phase=pb.PHASE_LOADED,
-                max_blocks=blocks,
-                capacity_blocks=blocks,
+                max_blocks=blocks * len(self._cluster.windows),
+                capacity_blocks=blocks * len(self._cluster.windows),
+                cache_groups=[pb.CacheGroup(window=window) for window in self._cluster.windows],
                 weights_id=self._host.weights_id,
                 fallback_count=len(load.slice.fallbacks),
                 mirror=mirror if load.mirror_key else None,
@@ -254,9 +255,10 @@ class Worker(Process):
         self._mirror.carry_on(epoch.number, join.kept_epoch)
         if join.num_blocks != self._num_blocks:
             self._cache, self._num_blocks = {}, join.num_blocks
-        self._model, self._computing = PagedModel(self._cache, len(self._slice.fallbacks)), None
+        windows = self._cluster.windows
+        self._model, self._computing = PagedModel(self._cache, len(self._slice.fallbacks), windows), None
         for step in warmup.join_steps(self._slice, join.num_blocks):
-            self._model.spoil(step)
+            PagedModel(self._cache).spoil(step)
         failed = yield from self._suffer(epoch, self._host.spring("join"))
         if not failed and (yield from self._collective(epoch)) != "raise":
             if join.mirror_pages:

@@ -4,7 +4,6 @@ import random
 from dataclasses import dataclass, field, replace
 
 from phalanx.errors import PhalanxError
-from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Token
 from phalanx.scheduler.engine.sequence import Sequence
@@ -156,7 +155,7 @@ class World:
                 if output.finish_reason:
                     self._end(call, output.finish_reason)
             else:
-                is_too_long = sequence.length > self.engine.batcher.pool.size * BLOCK_SIZE
+                is_too_long = not self.engine.batcher.can_hold(sequence)
                 assert is_too_long or not self.ready, "a request failed while the server was ready"
                 self._end(call, output)
 

@@ -1,24 +1,12 @@
 """The blocks of the KV cache, and the prefix cache over them."""
 
-import hashlib
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
-
-from phalanx.protos import BLOCK_SIZE
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
-
-
-def block_key(previous_key: bytes, packed_tokens: bytes) -> bytes:
-    """Names a full block's contents, with all that precedes it. A collision would leak one user's context."""
-    return hashlib.blake2b(previous_key + packed_tokens, digest_size=16).digest()
 
 
 class BlockPool:
-    """Blocks are counted references. One that nobody holds keeps its contents for as long as there are others."""
+    """Blocks are reference-counted. A cached block that nobody holds keeps its contents while others are free."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -26,7 +14,7 @@ class BlockPool:
         self._never_used = 0
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
-        """Cached, and held by nobody; the least recently used first."""
+        """The cached blocks that nobody holds, the least recently used first."""
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -76,6 +64,9 @@ class BlockPool:
         """Forgets a cached block whose contents are bad."""
         self.unpublish(block)
 
+    def restore(self, blocks: Iterable[int]) -> None:
+        """Has the next step bring these blocks back from the mirror, if the pool has one."""
+
     def is_shared(self, block: int) -> bool:
         return self._holders[block] > 1
 
@@ -84,7 +75,7 @@ class BlockPool:
         return self._holders.keys() | self._key_of.keys()
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Backwards, so that a prefix outlasts what follows it.
+        # In reverse, so that the prefix cache evicts the end of a sequence before its start.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if not self._holders[block]:

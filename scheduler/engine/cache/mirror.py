@@ -13,8 +13,9 @@ from typing import NamedTuple
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.batch import Batch
-from phalanx.scheduler.engine.cache.blocks import BlockPool, blocks_for
+from phalanx.scheduler.engine.cache.blocks import BlockPool
 from phalanx.scheduler.engine.cache.pages import Pages
+from phalanx.scheduler.engine.cache.sequence_cache import SequenceCache
 
 _FIRST_RESTORE_BYTES = 128 << 20
 _RESTORE_DOUBLINGS = 3
@@ -26,38 +27,39 @@ _MOST_RESTORED_BLOCKS = 32_768
 class _Unconfirmed(NamedTuple):
     number: int
     batch: Batch
-    tables: list[Sequence[int]]
-    """As they were, for a sequence gets another when it is preempted."""
+    caches: list[SequenceCache | None]
+    """The caches that this step used. They are kept here because preemption gives a sequence a new one."""
     saves: Sequence[int]
     taken_pages: Sequence[int]
-    """From other blocks, which an earlier step may be writing."""
+    """The pages that it took from other blocks. An earlier step may still be writing them."""
 
     def writes(self) -> Iterator[tuple[int, int]]:
-        """Each block that it writes, and the first offset in it."""
-        for (_, start, stop, _, _), table in zip(self.batch.entries(), self.tables, strict=True):
-            for index in range(start // BLOCK_SIZE, blocks_for(stop)):
-                yield table[index], max(start - index * BLOCK_SIZE, 0)
+        """Each block that the step writes, with the offset of the first slot that it writes there."""
+        for (_, start, stop, _, _), cache in zip(self.batch.entries(), self.caches, strict=True):
+            assert cache
+            yield from cache.writes(start, stop)
         yield from ((block, 0) for block in self.saves)
 
 
 class MirroredPool(BlockPool):
-    """When pages run short, blocks that are held take them from those that are not."""
+    """When pages run short, a block that a sequence holds takes the page of a block that is only cached."""
 
     def __init__(self, size: int, pages: Pages, block_bytes: int) -> None:
         super().__init__(size)
         self.block_bytes = block_bytes
-        """On one rank."""
+        """The size of a block on one rank."""
         self.absent: set[int] = set()
         """Blocks that no step has used since the last fault. A rank may have them only in the mirror."""
         self._pages = pages
         self._page_of: dict[int, int] = {}
         self._saved: set[int] = set()
-        """Blocks whose pages have all that they do, or will once every step is confirmed."""
+        """Blocks whose pages hold all of their contents, or will once every step is confirmed."""
         self._spare: OrderedDict[int, None] = OrderedDict()
         """Blocks that have a page and no holder, the least useful first."""
         self._empty: dict[int, None] = {}
+        """Held blocks that no step has written yet. Each needs a page, but no copy."""
         self._unsaved: OrderedDict[int, None] = OrderedDict()
-        """Both are held and not saved. No step has written the first, so they need only a page."""
+        """Held blocks whose contents the mirror lacks. Each needs a page, and a copy of the whole block."""
         self._restores: dict[int, int] = {}
         self._lacks_pages = False
         self._doublings = 0
@@ -117,11 +119,11 @@ class MirroredPool(BlockPool):
         self._empty[block] = None
 
     def restore(self, blocks: Iterable[int]) -> None:
-        """Has the step being made bring back those that are absent."""
+        """Has the step being made bring back any of these blocks that are absent."""
         for block in sorted(self.absent.intersection(blocks)):
             self.absent.remove(block)
             self._restores[block] = page = self._page_of[block]
-            # Its old slots can be read from there, but new ones could be overwritten.
+            # A barred page still has the old slots, but a frozen worker could overwrite new ones.
             if self._pages.is_barred(page):
                 self._saved.remove(block)
                 self._unsaved[block] = None
@@ -145,13 +147,12 @@ class MirroredPool(BlockPool):
         self._empty = {}
         if pages:
             step.pages, step.saves = _packed(pages), saves.tobytes()
-        tables: list[Sequence[int]] = [sequence.blocks for sequence in batch.followers]
-        tables += [chunk.sequence.blocks for chunk in batch.chunks]
-        self._unconfirmed.append(_Unconfirmed(step.step, batch, tables, saves, taken))
+        caches = [sequence.cache for sequence in batch.followers] + [chunk.sequence.cache for chunk in batch.chunks]
+        self._unconfirmed.append(_Unconfirmed(step.step, batch, caches, saves, taken))
 
-    def confirm(self, number: int, results: Collection[pb.StepResponse]) -> None:
-        """Takes every rank's answer to the step that is being committed."""
-        stragglers, last = set[int](), number
+    def confirm(self, number: int, results: Collection[pb.StepResponse]) -> list[Batch]:
+        """Takes every rank's answer to the step being committed. Returns the batches that the ranks have now copied."""
+        stragglers, last, copied = set[int](), number, []
         for result in results:
             last = min(last, result.mirrored_step)
             stragglers.update(result.stragglers)
@@ -165,6 +166,8 @@ class MirroredPool(BlockPool):
                     self._saved.discard(block)
                     if self.is_held(block) and block not in self._empty:
                         self._unsaved[block] = None
+            copied.append(step.batch)
+        return copied
 
     def rewind(self, epoch: int) -> dict[int, int]:
         """Ends an epoch. Returns the blocks that cannot be trusted whole, each with the number of slots that can.

@@ -8,27 +8,32 @@ import pytest
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.cache_groups import CacheGroup, CacheGroups
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import batcher, engine, sequence, step_encoder
-from phalanx.scheduler.engine.cache.blocks import block_key
+from phalanx.scheduler.engine.cache import prefix_keys, sequence_cache
+from phalanx.scheduler.engine.cache.prefix_keys import block_key
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.shard.mirror.mirror import Mirror
 from phalanx.shard.runner.block_tables import Tables
 from tests.simulation.memory import Copier, Machine
-from tests.simulation.model import Oracle, PagedModel, alone, chunks, random_request, scores_alone, set_masks
+from tests.simulation.model import WINDOWS, Oracle, PagedModel, alone, chunks, random_request, scores_alone, set_masks
 
 
 class Trial:
-    new_model = PagedModel
+    new_model, all_windows = PagedModel, WINDOWS
 
     def __init__(self, seed):
         self.seen = Counter()
         self._rng = rng = random.Random(seed)
-        self._num_blocks = rng.choice((1, 3, 5, 8, 12, 40))
+        self._windows = self.all_windows[seed // 7 % len(self.all_windows)]
+        self._num_blocks = rng.choice((1, 3, 5, 8, 12, 40)) * len(self._windows)
         self._max_tokens = rng.choice((1, 2, 7, 16, 33, 200))
         self._max_seqs = rng.choice((1, 2, 3, 16))
         self._engine = Engine(Config.of("fake", enable_prefix_caching=rng.random() < 0.8))
         self._engine.refusal = ""
+        self._engine.batcher.groups = groups = CacheGroups(tuple(map(CacheGroup, self._windows)), self._max_tokens)
+        self._longest = groups.longest_in(self._num_blocks)
         self._engine.speculator.spare_tokens = (0, 6, 64)[seed % 3]
         self._engine.speculator.new_guesser = lambda each, _: Oracle(rng, alone(each.request), each)
         self._grammars = seed % 2
@@ -46,7 +51,7 @@ class Trial:
             if arrivals and (draw < 0.2 or not engine.sequences):
                 arrivals -= 1
                 tenant = self._tenants[arrivals % len(self._tenants)]
-                request = random_request(rng, arrivals, self._num_blocks * BLOCK_SIZE, 30, self._grammars, tenant)
+                request = random_request(rng, arrivals, self._longest, 30, self._grammars, tenant)
                 for index in range(rng.choice((1, 1, 1, 1, 3))):
                     self._streams[engine.submit(replace(request, seed=request.seed + index), 0)] = []
             elif draw > 0.99:
@@ -94,8 +99,8 @@ class Trial:
         if self._pages:
             lag, skips = self._rng.choice(((0, 0), (2, 0.1)))
             self._mirror.use(Copier(self._cache, self._machine, [0], 0, self._rng, self.seen, lag, skips))
-        self._model, self._sent, self._idle_steps = self.new_model(self._cache), deque(), 0
-        self._masks, self._tables = {}, Tables()
+        self._model, self._sent, self._idle_steps = self.new_model(self._cache, 0, self._windows), deque(), 0
+        self._masks, self._tables = {}, Tables(len(self._windows))
 
     def _compute_masks(self):
         """Returns whether some are left for later."""
@@ -124,7 +129,7 @@ class Trial:
             self._sent.append(step)
             self.seen["steps sent ahead"] += len(self._sent) == 2
             self.seen["steps alone"] += self._engine.is_isolating
-            self._check_step(list(chunks(step, self._tables)))
+            self._check_step(list(chunks(step, self._tables, len(self._windows))))
 
     def _answer(self):
         oldest = min(self._engine.sequences, key=lambda each: each.priority, default=None)
@@ -150,24 +155,38 @@ class Trial:
         assert len(batch) <= self._max_seqs
         assert all(stop > start for start, stop, _ in batch)
         assert sum(stop - start for start, stop, _ in batch) <= self._max_tokens
-        written = [block for start, _, table in batch for block in table[start // BLOCK_SIZE :]]
-        assert len(written) == len(set(written)), "a block has two writers"
+        groups = len(self._windows)
+        written = [table[start // BLOCK_SIZE * groups :] for start, _, table in batch]
+        assert sum(map(len, written)) == len(set().union(*written)), "a block has two writers"
+        read = [
+            [
+                block
+                for group, window in enumerate(self._windows)
+                for block in table[group::groups][max(start - window + 1, 0) // BLOCK_SIZE if window else 0 :]
+            ]
+            for start, _, table in batch
+        ]
         # A block may be filled and shared in one step, by a later sequence that only reads it.
-        holders = Counter(block for each in self._engine.batcher.running for block in each.blocks)
-        for _, _, table in batch:
-            holders.subtract(table)
-        for start, _, table in batch:
-            assert not any(holders[block] for block in table[start // BLOCK_SIZE :]), "a shared block is written"
-            holders.update(table)
+        holders = Counter(block for each in self._engine.batcher.running for block in each.cache.blocks())
+        for blocks in read:
+            holders.subtract(blocks)
+        assert min(holders.values(), default=0) >= 0, "a step reads a block that is freed or shared by mistake"
+        for own, blocks in zip(written, read, strict=True):
+            assert not any(holders[block] for block in own), "a shared block is written"
+            holders.update(blocks)
 
     def _check_pool(self):
         pool = self._engine.batcher.pool
-        held = {block for each in self._engine.batcher.running for block in each.blocks}
+        held = {block for each in self._engine.batcher.running for block in each.cache.blocks()}
         assert pool.free == self._num_blocks - len(held), "a block has leaked"
         assert all(map(pool.is_held, held))
         for tenant in self._engine.batcher.tenants.values():
-            assert tenant.blocks == len({block for each in tenant.running for block in each.blocks})
-        assert not any(each.blocks for each in self._engine.batcher.waiting)
+            assert tenant.blocks == len({block for each in tenant.running for block in each.cache.blocks()}), "leaked"
+        self.seen["blocks freed by windows"] += any(
+            len(each.cache.blocks()) * BLOCK_SIZE < each.cache.room * len(self._windows)
+            for each in self._engine.batcher.running
+        )
+        assert not any(each.cache for each in self._engine.batcher.waiting)
 
 
 def test_each_request_gets_the_tokens_that_it_would_alone():
@@ -188,6 +207,7 @@ def test_each_request_gets_the_tokens_that_it_would_alone():
         "steps alone",
         "late masks",
         "restores",
+        "blocks freed by windows",
     ):
         assert seen[name] >= 50, name
 
@@ -195,11 +215,19 @@ def test_each_request_gets_the_tokens_that_it_would_alone():
 @pytest.mark.parametrize(
     ("owner", "name", "planted", "symptom"),
     [
-        (sequence, "block_key", lambda previous, tokens: block_key(b"", tokens), "stale or garbage|shared block"),
+        (prefix_keys, "block_key", lambda previous, tokens: block_key(b"", tokens), "stale or garbage|shared block"),
         (step_encoder._Sent, "sample", property(lambda self: 0, lambda self, index: None), "wrong tokens"),
         (engine.Step, "masked", property(lambda self: {}, lambda self, counts: None), "wrong tokens"),
         (step_encoder._Extras, "guess", lambda *_: None, "wrong tokens"),
         (batcher.BlockPool, "release", lambda self, blocks: None, "leaked|no step is due"),
+        (
+            CacheGroup,
+            "first_needed",
+            lambda self, at: max(at - self.window + 9, 0) // 16 * bool(self.window),
+            "stale|shared",
+        ),
+        (sequence.Sequence, "settled", property(lambda self: self.scheduled), "stale|wrong tokens|no step is due"),
+        (sequence_cache._Table, "key_suffix", property(lambda self: b"", lambda *_: None), "stale|shared|leaked"),
         (sequence.Sequence, "unscored", property(lambda self: range(0)), "wrong scores"),
         (engine.Step, "void", property(lambda self: set(), lambda self, late: None), "wrong tokens|no step is due"),
     ],

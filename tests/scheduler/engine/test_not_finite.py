@@ -23,8 +23,8 @@ class Spoiled(tuple):
 class DamagedModel(PagedModel):
     """As bad as attention can be: a NaN anywhere in a context spoils every row of the chunk, earlier ones included."""
 
-    def __init__(self, cache):
-        super().__init__(cache)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self._own_tables = Tables()
 
     def step(self, step, masks=None):
@@ -46,7 +46,7 @@ class DamagedModel(PagedModel):
 
 
 class DamagedTrial(Trial):
-    new_model = DamagedModel
+    new_model, all_windows = DamagedModel, [(0,)]
 
     def __init__(self, seed):
         super().__init__(seed)
@@ -74,7 +74,8 @@ class DamagedTrial(Trial):
             if isinstance(output, NotFiniteError):
                 self._failed.add(each)
                 self._idle_steps = 0
-                cached = [self._engine.batcher.pool.find(each.key(i)) for i in range(each.length // BLOCK_SIZE)]
+                keys = map(each.prefix_keys.key, range(each.length // BLOCK_SIZE))
+                cached = [self._engine.batcher.pool.find(key + b"\0") for key in keys]
                 assert set(cached) <= {None}, "a failed request left blocks in the prefix cache"
             else:
                 tokens.append((each, output))

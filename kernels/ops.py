@@ -237,7 +237,9 @@ class Ops(ABC):
     ) -> Tensor:
         """Causal attention of the queries in qkv over the cache -> [T, H * D].
 
-        With a window, a token sees only that many positions, its own included.
+        With a window, a token sees only that many positions, its own included. A block that lies wholly before the
+        window of its sequence's first token in this step may have gone to another request. Its table entry is still a
+        valid block, but that block may hold anything, NaN and infinity included, and must affect no bit of the result.
         """
 
     @abstractmethod

@@ -46,6 +46,7 @@ def _attend(queries: Tensor, first: int, cache: KVCache, table: Tensor, window: 
     total, output = torch.zeros_like(largest), torch.zeros_like(queries)
     if softening.sinks is not None:
         largest, total = largest.maximum(softening.sinks.float()[:, None, None]), total + 1
+    # Earlier blocks are never read: they may have been freed, and a weight of zero would not cancel a NaN.
     oldest = max(first + 1 - window, 0) if window else 0
     for start in range(oldest // BLOCK_SIZE * BLOCK_SIZE, stop, KEYS_AT_ONCE):
         end = min(start + KEYS_AT_ONCE, stop)

@@ -11,7 +11,7 @@ from phalanx.kernels.ops import KVLayers, Layout, Softening
 from phalanx.protos import BLOCK_SIZE
 
 _CONTEXTS = (1100, 150, 17, 1)
-"""The first is long enough for a decode to use every split."""
+"""The first context is long enough for a decode to use every split."""
 _LONGEST_WINDOW = 100
 """A model's own window would hide nothing of such contexts."""
 
@@ -36,7 +36,9 @@ class AttentionTrials:
         self._query_width = heads * head_size
         counts = [-(-length // BLOCK_SIZE) for length in _CONTEXTS]
         self._tables = torch.randperm(sum(counts), generator=judge.generator).int().split(counts)
-        self._cache = judge.ops.new_cache(sum(counts), kv_heads, head_size)
+        # The last block is in no table. It stands for a block that a window has freed and another request has spoiled.
+        self._cache = judge.ops.new_cache(sum(counts) + 1, kv_heads, head_size)
+        self._cache.keys[-1] = self._cache.values[-1] = torch.nan
         self._expected_cache = judge.reference.new_cache(sum(counts), kv_heads, head_size)
         angles = 3 * judge.random(max(_CONTEXTS), head_size // 2)
         # Coarse, so that products with them are exact, and both caches get the same keys with or without FMA.
@@ -89,23 +91,29 @@ class AttentionTrials:
         # Larger queries give a few keys most of the weight, so that a wrong key shows.
         qkv = 2 * judge.random(sum(query_lens), self._width)
         ops, cap, sinks = judge.ops, self._softening.cap, self._softening.sinks
-        moved = judge.moved(layout), self._scale, window, Softening(cap, None if sinks is None else ops.vector(sinks))
-        actual = ops.attention(judge.activation(qkv), self._cache, *moved)
+        softening = Softening(cap, None if sinks is None else ops.vector(sinks))
+        poisoned = judge.moved(self._layout(query_lens, window))
+        actual = ops.attention(judge.activation(qkv), self._cache, poisoned, self._scale, window, softening)
         expected = judge.reference.attention(qkv, self._expected_cache, layout, self._scale, window, self._softening)
         judge.compare(actual, expected, dtype=judge.ops.dtype)
 
-    def _layout(self, query_lens: Sequence[int]) -> Layout:
+    def _layout(self, query_lens: Sequence[int], window: int = 0) -> Layout:
+        """With a window, the table entries that lie wholly before it name the block of NaN."""
+
         def ints(values: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32)
 
         spans = [torch.arange(end - count, end).int() for count, end in zip(query_lens, _CONTEXTS, strict=True)]
         slots = [t[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for t, p in zip(self._tables, spans, strict=True)]
+        tables = [table.clone() for table in self._tables]
+        for table, span in zip(tables, spans, strict=True) if window else ():
+            table[: max(int(span[0]) + 1 - window, 0) // BLOCK_SIZE] = len(self._cache.keys) - 1
         return Layout(
             positions=torch.cat(spans),
             slots=torch.cat(slots),
             query_starts=ints([0, *itertools.accumulate(query_lens)]),
             context_lens=ints(_CONTEXTS),
             table_starts=ints([0, *itertools.accumulate(map(len, self._tables[:-1]))]),
-            block_tables=torch.cat(self._tables),
+            block_tables=torch.cat(tables),
             max_query_len=max(query_lens),
         )

@@ -74,7 +74,7 @@ def attend(
         offsets = ((blocks.to(tl.int64) * G + kv_head) * _BLOCK_SIZE + seen % _BLOCK_SIZE) * D
         # Read a tile early, or every copy of keys would wait for a read of the table.
         blocks = tl.load(table + (seen + KEYS) // _BLOCK_SIZE, seen + KEYS < stop, 0)
-        # Unused slots are never read: a weight of zero would not cancel a NaN.
+        # Unused slots and freed blocks are never read: a weight of zero would not cancel a NaN.
         present = (seen >= start) & (seen < stop)
 
         scores = tl.dot(queries, tl.trans(_load(keys + offsets, present, front, D)), input_precision="ieee")

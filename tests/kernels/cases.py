@@ -35,6 +35,30 @@ def make_layout(spans, tables, device="cpu"):
     )
 
 
+def assert_ignores_freed_blocks(ops, window, heads=2, kv_heads=1, head_size=16):
+    """Points each table entry before a window at a block of NaN or infinity, and requires the same bits."""
+    # The windows start at a block's first slot, its last and its middle, and not where a tile of keys starts.
+    decodes = [(oldest + window - 1, oldest + window) for oldest in (16, 47, 280)]
+    chunks = [(oldest + window - 1, oldest + window + count) for oldest, count in ((48, 20), (31, 1), (275, 2))]
+    for spans in (decodes, [*chunks, decodes[0], (0, 3)]):
+        tables, num_blocks = random_tables([stop for _, stop in spans])
+        # A masked read of a table gives block 0, so that is the poisoned one.
+        tables = [[block + 1 for block in table] for table in tables]
+        cache = ops.new_cache(num_blocks + 1, kv_heads, head_size)
+        cache.keys.normal_(), cache.values.normal_()
+        layout = make_layout(spans, tables, ops.device)
+        qkv = torch.randn(len(layout.slots), (heads + 2 * kv_heads) * head_size).to(ops.device, ops.activation_dtype)
+        expected = ops.attention(qkv, cache, layout, 0.3, window).clone()
+        assert expected.isfinite().all()
+        for table, (start, _) in zip(tables, spans, strict=True):
+            freed = max(start + 1 - window, 0) // BLOCK_SIZE
+            table[:freed] = [0] * freed
+        for poison in (torch.nan, torch.inf):
+            cache.keys[0] = cache.values[0] = poison
+            actual = ops.attention(qkv, cache, make_layout(spans, tables, ops.device), 0.3, window)
+            assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+
+
 def rope_table(positions, head_size, device="cpu"):
     angles = torch.outer(torch.arange(positions).float(), 1e4 ** -(torch.arange(0, head_size, 2) / head_size))
     return torch.cat([angles.cos(), angles.sin()], -1).to(device)

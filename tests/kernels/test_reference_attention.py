@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 
 from phalanx.kernels import reference
 from phalanx.kernels.ops import Softening
-from tests.kernels.cases import make_layout, random_tables
+from tests.kernels.cases import assert_ignores_freed_blocks, make_layout, random_tables
 
 OPS = reference.ReferenceOps(torch.device("cpu"), torch.float32)
 HEADS, KV_HEADS, SIZE = 4, 2, 8
@@ -39,6 +39,11 @@ def test_pieces_give_one_softmax_over_the_context(monkeypatch, window, softening
             scores = torch.cat([2 * (scores / 2).tanh(), softening.sinks[:, None]], 1)
         expected = torch.einsum("hk,hkd->hd", scores.softmax(1)[:, : keys.shape[1]], values)
         torch.testing.assert_close(output[row], expected.flatten())
+
+
+@pytest.mark.parametrize("window", [1, 16, 37])
+def test_freed_blocks_change_no_bit(window):
+    assert_ignores_freed_blocks(OPS, window)
 
 
 def test_no_tensor_of_a_long_prefill_is_larger_than_a_piece():

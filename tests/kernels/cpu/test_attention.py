@@ -4,7 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.kernels.cases import make_layout, random_tables, rope_table
+from phalanx.kernels.checks.attention import AttentionTrials
+from phalanx.kernels.checks.judge import Disagreement, Judge
+from phalanx.kernels.cpu.ops import CpuOps
+from tests.kernels.cases import assert_ignores_freed_blocks, make_layout, random_tables, rope_table
 
 
 def poisoned_cache(ops, num_blocks, kv_heads, head_size):
@@ -62,6 +65,24 @@ def test_a_token_has_the_same_bits_however_it_is_reached(ops, new_ops, heads, kv
     for i, (start, stop) in enumerate(itertools.pairwise(cuts)):
         output = step(ops, cache, [neighbour, sequence], [(i, i + 1), (start, stop)], tables, window)
         assert torch.equal(output[1:], whole[start:stop])
+
+
+@pytest.mark.parametrize(("window", "heads", "kv_heads"), [(1, 1, 1), (16, 7, 1), (37, 4, 2), (300, 1, 1)])
+def test_freed_blocks_change_no_bit(ops, window, heads, kv_heads):
+    assert_ignores_freed_blocks(ops, window, heads, kv_heads)
+
+
+@pytest.mark.parametrize("trial", [AttentionTrials.decode, AttentionTrials.prefill])
+def test_the_self_check_fails_a_kernel_that_gives_a_freed_block_a_weight_of_zero(trial):
+    class Careless(CpuOps):
+        def attention(self, qkv, cache, layout, *settings):
+            return super().attention(qkv, cache, layout, *settings) + 0 * cache.values[layout.block_tables[0]].max()
+
+    trials = AttentionTrials(Judge(Careless(torch.float32, 1)), 2, 1, 16, 0.25)
+    trials.store()
+    trial(trials, 0)
+    with pytest.raises(Disagreement, match="nan for"):
+        trial(trials, 512)
 
 
 def test_the_cache_rounds_as_torch_does(ops):

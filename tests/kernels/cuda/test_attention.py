@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.cases import make_layout
+from tests.kernels.cases import assert_ignores_freed_blocks, make_layout
 from tests.kernels.cuda.compare import assert_matches, copy_to, random_cache, reference
 
 pytestmark = pytest.mark.gpu
@@ -68,6 +68,14 @@ def test_a_group_larger_than_a_tile(ops):
 @pytest.mark.parametrize("window", [1, 20, 2**40])
 def test_a_sliding_window(ops, window):
     check(ops, [(60, 130), (99, 100), (0, 3)], 2, 1, 16, window)
+
+
+@pytest.mark.parametrize(
+    ("deterministic", "window", "head_size"), [(False, 1, 16), (False, 300, 16), (False, 37, 80), (True, 37, 16)]
+)
+def test_freed_blocks_change_no_bit(make_ops, deterministic, window, head_size):
+    """A decode over the longest window is split, and a head of 80 is held in two parts."""
+    assert_ignores_freed_blocks(make_ops(torch.float16, deterministic), window, head_size=head_size)
 
 
 @pytest.mark.parametrize("window", [0, 300])

@@ -38,7 +38,7 @@ class Routing:
 
 
 def sort_choices(experts: Tensor, weights: Tensor, count: int) -> Routing:
-    """It never reads the device, so a CUDA graph can hold it."""
+    """Never waits for the device, so that a CUDA graph can record the call."""
     ranked, order = experts.flatten().sort(stable=True)
     bounds = torch.arange(count + 1, dtype=torch.int32, device=experts.device)
     return Routing(experts, weights, order.int(), torch.searchsorted(ranked, bounds, out_int32=True))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phalanx.kernels.experts import Experts, Routing, Scoring
+from phalanx.kernels.experts import Experts, Routing, Scoring, address_table
 from phalanx.kernels.quantized import Quantized
 
 _MAX_REPLAYS = 64
@@ -47,8 +47,7 @@ class KVLayers:
     def __init__(self, caches: Sequence[KVCache]) -> None:
         self.caches = caches
         self.kv_heads, self.head_size = caches[0].kv_heads, caches[0].head_size
-        addresses = [(cache.keys.data_ptr(), cache.values.data_ptr()) for cache in caches]
-        self.addresses = torch.tensor(addresses, dtype=torch.int64, device=caches[0].keys.device)
+        self.addresses = address_table([(cache.keys, cache.values) for cache in caches], caches[0].keys.device)
 
     def rows_shape(self, tokens: int) -> tuple[int, ...]:
         return self.kv_heads, tokens, len(self.caches), 2, self.head_size
@@ -101,7 +100,7 @@ class Softening:
     """What some models do to attention's scores before the softmax."""
 
     cap: float = 0
-    """Each becomes cap * tanh(score / cap)."""
+    """Each score becomes cap * tanh(score / cap)."""
     sinks: Tensor | None = None
     """[H], a score for each head that takes its share of the softmax and adds no value."""
 
@@ -129,7 +128,7 @@ class Ops(ABC):
 
     @property
     def graph_safe_prefill(self) -> bool:
-        """The same for any other step."""
+        """Whether a CUDA graph can also record a step with a prefill."""
         return False
 
     @property
@@ -259,7 +258,7 @@ class Ops(ABC):
 
     @abstractmethod
     def gelu_gate(self, x: Tensor) -> Tensor:
-        """The same with `gelu`."""
+        """Like `silu_gate`, with `gelu` in place of silu."""
 
     @abstractmethod
     def clamped_gate(self, x: Tensor, slope: float, limit: float) -> Tensor:

@@ -38,10 +38,10 @@ def unless_avoided(path: str) -> Callable[[Method], Method]:
 
 
 class TunedOps(ReferenceOps):
-    """Its own methods are the safe paths."""
+    """The methods of this class are the safe paths, which a subclass overrides with fast kernels."""
 
     attention_paths: Mapping[str, str]
-    """The path behind rope_store, decode, prefill and copy. Those that share a private layout share a path."""
+    """The path behind rope_store, decode, prefill and copy. Ops that share a private layout share a path."""
     exact_paths: Collection[str] = (
         "embed",
         "add",
@@ -52,7 +52,7 @@ class TunedOps(ReferenceOps):
         "sample",
         "replay",
     )
-    """Those whose safe paths give a row the same bits in any batch. torch's sums and products do not."""
+    """The ops whose safe paths give a row the same bits in any batch. torch's sums and products do not."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype, avoided: Collection[str]

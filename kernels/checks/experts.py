@@ -7,15 +7,13 @@ from phalanx.kernels.checks.subject import ExpertSpecimens
 from phalanx.kernels.experts import Scoring, sort_choices
 
 _TOKENS = (1, 45)
-"""With the second, an expert has more than one tile."""
+"""With 45 tokens, an expert has more than one tile."""
 
 
 def route(judge: Judge, count: int, choices: int, scoring: Scoring) -> None:
     logits = judge.random(max(_TOKENS), count)
-    actual, expected = (
-        judge.ops.route(judge.activation(logits), choices, scoring),
-        judge.reference.route(logits, choices, scoring),
-    )
+    actual = judge.ops.route(judge.activation(logits), choices, scoring)
+    expected = judge.reference.route(logits, choices, scoring)
     for name in ("experts", "order", "starts"):
         if not torch.equal(getattr(actual, name).cpu(), getattr(expected, name)):
             raise Disagreement("it chose other experts than the reference")
@@ -39,11 +37,7 @@ def product(judge: Judge, specimens: ExpertSpecimens) -> None:
         x = judge.random(2 * tokens // share, first.columns)
         expected, scale = torch.empty(2, 2 * tokens, len(rows))
         for expert, specimen in specimens.by_id.items():
-            own, matrix = chosen.flatten() == expert, specimen.dense(ops.dtype)
-            bias = torch.zeros(len(rows)) if specimen.bias is None else specimen.bias.to(ops.dtype).float()
-            expected[own], scale[own] = (
-                x.repeat_interleave(share, 0)[own] @ matrix.T + bias,
-                matrix.norm(dim=1) + bias.abs(),
-            )
+            own = chosen.flatten() == expert
+            expected[own], scale[own] = specimen.product(x.repeat_interleave(share, 0)[own], ops.dtype)
         actual = ops.expert_linear(judge.activation(x), specimens.experts, judge.moved(routing))
         judge.compare(actual.index_select(1, rows.to(ops.device)), expected, scale)

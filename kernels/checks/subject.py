@@ -33,21 +33,23 @@ class Specimen:
             matrix = matrix[rows]
         return cls(weight, rows, matrix, None if bias is None else bias[rows])
 
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        """The rows in float32, as a back end of this type holds them."""
-        return self.values.dense() if isinstance(self.values, Quantized) else self.values.to(dtype).float()
+    def product(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """What `linear` of this type should give for the sampled rows, and the usual size of each row's result."""
+        matrix = self.values.dense() if isinstance(self.values, Quantized) else self.values.to(dtype).float()
+        bias = torch.zeros(len(matrix)) if self.bias is None else self.bias.to(dtype).float()
+        return x @ matrix.T + bias, matrix.norm(dim=1) + bias.abs()
 
 
 @dataclass(frozen=True)
 class ExpertSpecimens:
     experts: Experts
     by_id: dict[int, Specimen]
-    """Of a few."""
+    """Specimens of a few of the experts."""
 
 
 @dataclass
 class Specimens:
-    """The first of each kind. Later layers repeat the kinds of the first."""
+    """The first matrix of each shape and coding. Later layers only repeat those of the first layer."""
 
     matrices: dict[object, Specimen] = field(default_factory=dict)
     tables: list[Specimen] = field(default_factory=list)

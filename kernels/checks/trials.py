@@ -44,12 +44,11 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
         yield "mix_experts", partial(experts.mix, judge, count, choices, subject.hidden_size)
     # The safe path of experts is `linear`, so a weight's layout follows from that.
     if not (has_failed("linear") or has_failed("quantized_linear")):
-        yield from (
-            ("expert_linear", partial(experts.product, judge, each)) for each in subject.specimens.experts.values()
-        )
+        for specimens in subject.specimens.experts.values():
+            yield "expert_linear", partial(experts.product, judge, specimens)
     yield "scale", partial(_scale, judge, subject.hidden_size)
     yield "add", partial(_add, judge, subject.hidden_size)
-    # The trial of replays needs it, whichever norm the model has.
+    # The trial of replays needs add_norm, whichever norm the model has.
     yield "add_norm", partial(_norm, judge, "add_norm", 1, subject)
     if subject.layer_norm:
         yield "add_layer_norm", partial(_norm, judge, "add_layer_norm", 2, subject)
@@ -84,10 +83,8 @@ def _embed(judge: Judge, table: Specimen) -> None:
 
 
 def _linear(judge: Judge, specimen: Specimen, counts: Sequence[int]) -> None:
-    ops, matrix = judge.ops, specimen.dense(judge.ops.dtype)
-    bias = torch.zeros(len(matrix)) if specimen.bias is None else specimen.bias.to(ops.dtype).float()
-    x = judge.random(max(counts), specimen.weight.columns)
-    expected, scale = x @ matrix.T + bias, matrix.norm(dim=1) + bias.abs()
+    ops, x = judge.ops, judge.random(max(counts), specimen.weight.columns)
+    expected, scale = specimen.product(x, ops.dtype)
     for tokens in counts:
         actual = ops.linear(judge.activation(x[:tokens]), specimen.weight)
         try:

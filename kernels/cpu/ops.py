@@ -147,10 +147,8 @@ class CpuOps(TunedOps):
         is_coded = isinstance(first, QuantizedWeight)
         if "expert_linear" in self.avoided or isinstance(first, Codes) or ("linear" in self.avoided and not is_coded):
             return super().expert_linear(x, experts, routing)
-        (inputs, _), (tokens, each) = (
-            check("x", x, float32, None, first.columns),
-            check("experts", routing.experts, int32, None, None),
-        )
+        inputs, _ = check("x", x, float32, None, first.columns)
+        tokens, each = check("experts", routing.experts, int32, None, None)
         check("order", routing.order, int32, choices := tokens * each)
         check("starts", routing.starts, int32, count + 1)
         if inputs not in (tokens, choices):
@@ -214,10 +212,8 @@ class CpuOps(TunedOps):
 
     @unless_avoided("norm_across")
     def norm_across(self, qkv: Tensor, norm: WideNorm, squares: Tensor) -> None:
-        (tokens, width), (normed,) = (
-            check("qkv", qkv, float32, None, None),
-            check("weights", norm.weights, float32, None),
-        )
+        tokens, width = check("qkv", qkv, float32, None, None)
+        (normed,) = check("weights", norm.weights, float32, None)
         _, count = check("squares", squares, float32, tokens, None)
         if not ((queries := norm.own_query_heads * norm.head_size) <= normed <= width and norm.all_query_heads < count):
             raise ValueError(f"The norm does not fit {width} columns and the squares of {count} heads.")

@@ -153,9 +153,8 @@ class CudaOps(TunedOps):
         self._context.launch("route", (tokens, 1), _WARP, *arguments)
         return sort_choices(experts, weights, count)
 
+    @unless_avoided("expert_linear")
     def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
-        if "expert_linear" in self.avoided:
-            return super().expert_linear(x, experts, routing)
         self._context.activate()
         return grouped.grouped_linear(x, experts, routing, self._architecture)
 

@@ -78,7 +78,7 @@ def _changing_results(change):
         def planted(pool, number, results):
             for result in results:
                 change(result)
-            confirm(pool, number, results)
+            return confirm(pool, number, results)
 
         patch(mirror.MirroredPool, "confirm", planted)
 

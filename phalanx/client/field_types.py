@@ -1,89 +1,86 @@
-"""What each field of a request takes, in a person's words.
+"""The type that each field of a request takes, as a pydantic schema and in words for the error message.
 
-Protobuf's own complaints name neither, and it takes some wrong values in silence, such as a dict for a list.
+Protobuf's own errors name neither the field nor the type, and it takes some wrong values in silence, such as a dict
+for a list. The schemas are pydantic_core's, because all of pydantic is far slower to import.
 """
 
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+from pydantic_core import CoreSchema, SchemaValidator
+from pydantic_core import core_schema as cs
 
 from phalanx.errors import InvalidRequestError
 from phalanx.protos import inference_pb2 as pb
 
-Rule = tuple[str, Callable[[Any], bool]]
+Rule = tuple[str, SchemaValidator]
 
 
-def _is_integer(value: Any, bits: int = 32) -> bool:
-    return hasattr(value, "__index__") and _is_number(value) and -(1 << bits - 1) <= value < 1 << bits - 1
+def _rule(takes: str, *schemas: CoreSchema) -> Rule:
+    return takes, SchemaValidator(cs.union_schema(list(schemas)))
 
 
-def _is_number(value: Any) -> bool:
-    """numpy's count too."""
-    is_scalar = hasattr(value, "__float__") and not getattr(value, "ndim", 0) and not isinstance(value, bool)
-    return is_scalar and not (isinstance(value, int) and abs(value) > sys.float_info.max)
+def _or_numpy(schema: CoreSchema) -> CoreSchema:
+    """A strict schema refuses "3" for 3, but also numpy's numbers, so those are converted first."""
+    return cs.no_info_before_validator_function(lambda v: v.tolist() if hasattr(v, "tolist") else v, schema)
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str)
+def _integer(bits: int) -> CoreSchema:
+    return _or_numpy(cs.int_schema(strict=True, ge=-(1 << bits - 1), le=(1 << bits - 1) - 1))
 
 
-def _is_list(value: Any, holds: Callable[[Any], bool]) -> bool:
-    return isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping) and all(map(holds, value))
+def _with_key(name: str, schema: CoreSchema) -> CoreSchema:
+    return cs.typed_dict_schema({name: cs.typed_dict_field(schema)})
 
 
-def _is_object(value: Any) -> bool:
-    return isinstance(value, Mapping) or hasattr(value, "DESCRIPTOR")
-
-
-def _is_bias(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(map(_is_integer, value)) and all(map(_is_number, value.values()))
-
-
-def _is_tool_choice(value: Any) -> bool:
-    function = value.get("function") if isinstance(value, Mapping) else None
-    return _is_text(function.get("name") if isinstance(function, Mapping) else value)
-
-
-BOOLEAN: Rule = "true or false", lambda value: isinstance(value, bool) or (_is_number(value) and value in (0, 1))
-_TEXT: Rule = "a string", _is_text
-_JSON: Rule = "an object, or its JSON as a string", lambda value: isinstance(value, str | Mapping)
-_OBJECTS: Rule = "a list of objects", lambda value: _is_list(value, _is_object)
-_TOKEN_IDS: Rule = "a list of token ids", lambda value: _is_list(value, _is_integer)
-_SCALARS: dict[int, Rule] = {
-    FieldDescriptor.CPPTYPE_INT32: ("an integer of at most 32 bits", _is_integer),
-    FieldDescriptor.CPPTYPE_INT64: ("a signed 64-bit integer", lambda value: _is_integer(value, 64)),
-    FieldDescriptor.CPPTYPE_FLOAT: ("a number", _is_number),
+_NUMBER, _STRING = _or_numpy(cs.float_schema(strict=True)), cs.is_instance_schema(str)
+_STRINGS = cs.list_schema(_STRING, fail_fast=True)
+_OBJECTS = _rule("a list of objects", cs.list_schema(cs.is_instance_schema((Mapping, Message)), fail_fast=True))
+BOOLEAN = _rule("true or false", _or_numpy(cs.bool_schema(strict=True)), cs.chain_schema([_NUMBER, cs.bool_schema()]))
+_SCALARS = {
+    FieldDescriptor.CPPTYPE_INT32: _rule("an integer of at most 32 bits", _integer(32)),
+    FieldDescriptor.CPPTYPE_INT64: _rule("a signed 64-bit integer", _integer(64)),
+    FieldDescriptor.CPPTYPE_FLOAT: _rule("a number", _NUMBER),
     FieldDescriptor.CPPTYPE_BOOL: BOOLEAN,
-    FieldDescriptor.CPPTYPE_STRING: _TEXT,
+    FieldDescriptor.CPPTYPE_STRING: _rule("a string", _STRING),
+}
+_REPEATED = {
+    FieldDescriptor.CPPTYPE_INT32: _rule("a list of token ids", cs.list_schema(_integer(32), fail_fast=True)),
+    FieldDescriptor.CPPTYPE_STRING: _rule("a list of strings", _STRINGS),
 }
 RULES: dict[str, Rule] = {
     **{
-        field.name: _SCALARS[field.cpp_type]
+        field.name: (_SCALARS if isinstance(getattr(message(), field.name), float | int | str) else _REPEATED)[kind]
         for message in (pb.GenerateRequest, pb.SamplingParams, pb.ChatOptions, pb.ChatMessage, pb.Tool, pb.ToolCall)
         for field in message.DESCRIPTOR.fields
-        if field.cpp_type in _SCALARS and isinstance(getattr(message(), field.name), int | float | str)
+        if (kind := field.cpp_type) in _SCALARS
     },
-    **dict.fromkeys(("token_ids", "stop_token_ids", "resume_token_ids", "allowed_token_ids"), _TOKEN_IDS),
-    **dict.fromkeys(("bad_words", "allowed_tools"), ("a list of strings", lambda value: _is_list(value, _is_text))),
-    **dict.fromkeys(("json_schema", "template_variables", "parameters", "arguments"), _JSON),
+    **dict.fromkeys(
+        ("json_schema", "template_variables", "parameters", "arguments"),
+        _rule("an object, or its JSON as a string", _STRING, cs.dict_schema()),
+    ),
     **dict.fromkeys(("messages", "tools", "tool_calls"), _OBJECTS),
-    "content": ("a string or a list of parts", lambda value: isinstance(value, str | list | tuple)),
-    "function": ("an object", lambda value: isinstance(value, Mapping)),
-    "stop": ("a string or a list of strings", lambda value: _is_text(value) or _is_list(value, _is_text)),
-    "choice": ("a list of strings", lambda value: isinstance(value, pb.Choice) or _is_list(value, _is_text)),
-    "logit_bias": ("a map from token ids to numbers", _is_bias),
-    "tool_choice": ("auto, required, none, or an object with function.name", _is_tool_choice),
+    "content": _rule("a string or a list of parts", cs.is_instance_schema((str, list, tuple))),
+    "function": _rule("an object", cs.dict_schema()),
+    "stop": _rule("a string or a list of strings", _STRING, _STRINGS),
+    "choice": _rule("a list of strings", cs.is_instance_schema(pb.Choice), _STRINGS),
+    "logit_bias": _rule("a map from token ids to numbers", cs.dict_schema(_integer(32), _NUMBER)),
+    "tool_choice": _rule(
+        "auto, required, none, or an object with function.name",
+        _STRING,
+        _with_key("function", _with_key("name", _STRING)),
+    ),
 }
 
 
 def check_type(called: str, value: Any, rule: Rule | None) -> None:
-    """`called` is the caller's own name for the field. None leaves it unset, and an iterator can be read only once."""
+    """`called` is the caller's name for the field. None means unset, and checking an iterator would use it up."""
     if value is None or rule is None or isinstance(value, Iterator):
         return
-    takes, holds = rule
-    if not holds(value):
+    takes, validator = rule
+    if not validator.isinstance_python(value):
         shown = f"the string {value!r:.80}" if isinstance(value, str) else f"{value!r:.80}"
         raise InvalidRequestError(f"{called} is {shown}; it must be {takes}.")
     if rule is _OBJECTS:
@@ -94,6 +91,6 @@ def check_type(called: str, value: Any, rule: Rule | None) -> None:
 
 
 def check_types(fields: Mapping[str, Any], prefix: str = "") -> None:
-    """Passes over names that it does not know."""
+    """Skips names that have no rule."""
     for name, value in fields.items():
         check_type(f"{prefix}{name}", value, RULES.get(name))

@@ -1,33 +1,19 @@
 """/openapi.json, and /docs, which shows it."""
 
 import functools
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from phalanx import __version__
-from phalanx.scheduler.api.http.anthropic.request import CountRequest, MessagesRequest
-from phalanx.scheduler.api.http.openai import requests, shapes
-from phalanx.scheduler.api.http.responses.request import ResponsesRequest
+from phalanx.scheduler.api.http.openai import shapes
 
 _REFERENCE = "#/components/schemas/{model}"
-_BODIES: dict[str, tuple[Any, Any]] = {
-    "/v1/completions": (requests.CompletionRequest, shapes.Completion),
-    "/v1/chat/completions": (requests.ChatRequest, shapes.ChatCompletion),
-    "/v1/responses": (ResponsesRequest, shapes.Response),
-    "/v1/messages": (MessagesRequest, shapes.AnthropicMessage),
-    "/v1/messages/count_tokens": (CountRequest, shapes.TokenCount),
-    "/v1/models": (None, shapes.ModelList),
-    "/v1/models/{model}": (None, shapes.ModelCard),
-    "/tokenize": (requests.TokenizeRequest, shapes.Tokenized),
-    "/detokenize": (requests.DetokenizeRequest, shapes.Detokenized),
-    "/version": (None, shapes.Version),
-}
 # People type their key into this page, so the browser must run only the exact files that have these hashes.
 _SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5.36.0"
 _STYLE_HASH = "sha384-z/AtSaOHGn5MJ5auAHXUypohywlIWLBZo1jeGmhdpVIbCnFhxAH92cwdV41oyINc"
@@ -43,8 +29,18 @@ _DOCS = f"""<!DOCTYPE html>
 """
 
 
+class ApiRoute(Route):
+    """A route that /openapi.json describes, with its endpoint's docstring. It is a POST if it has a `body`."""
+
+    def __init__(
+        self, path: str, endpoint: Callable[..., Any], reply: type[BaseModel], body: type[BaseModel] | None = None
+    ) -> None:
+        super().__init__(path, endpoint, methods=["POST" if body else "GET"])
+        self.reply, self.body = reply, body
+
+
 def docs_routes(api: Sequence[Route]) -> list[Route]:
-    schema = functools.cache(lambda: describe(api))
+    schema = functools.cache(lambda: describe([route for route in api if isinstance(route, ApiRoute)]))
 
     async def openapi(_: Request) -> Response:
         return JSONResponse(schema())
@@ -55,29 +51,26 @@ def docs_routes(api: Sequence[Route]) -> list[Route]:
     return [Route("/openapi.json", openapi), Route("/docs", docs)]
 
 
-def describe(api: Sequence[Route]) -> dict[str, Any]:
-    models = [shapes.ErrorResponse, *(model for pair in _BODIES.values() for model in pair if model)]
+def describe(api: Sequence[ApiRoute]) -> dict[str, Any]:
+    models = [shapes.ErrorResponse, *(model for route in api for model in (route.body, route.reply) if model)]
     _, found = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
     key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has --api-key."}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Phalanx", "version": __version__},
-        "paths": {route.path_format: _operation(route) for route in api if route.include_in_schema},
+        "paths": {route.path_format: _operation(route) for route in api},
         "components": {"schemas": found["$defs"], "securitySchemes": {"key": key}},
         "security": [{"key": []}],
     }
 
 
-def _operation(route: Route) -> dict[str, Any]:
-    request, response = _BODIES[route.path_format]
-    method = "post" if request else "get"
+def _operation(route: ApiRoute) -> dict[str, Any]:
     operation: dict[str, Any] = {
         "summary": route.name.replace("_", " ").title(),
         "description": route.endpoint.__doc__,
-        # Generated clients name their functions after it.
-        "operationId": re.sub(r"\W", "_", f"{route.name}{route.path_format}_{method}"),
+        "operationId": route.name,
         "responses": {
-            "200": {"description": "Success", "content": _content(response)},
+            "200": {"description": "Success", "content": _content(route.reply)},
             "default": {"description": "A refusal or a failure", "content": _content(shapes.ErrorResponse)},
         },
     }
@@ -86,11 +79,11 @@ def _operation(route: Route) -> dict[str, Any]:
             {"name": name, "in": "path", "required": True, "schema": {"type": "string", "title": name.title()}}
             for name in route.param_convertors
         ]
-    if request:
-        operation["requestBody"] = {"required": True, "content": _content(request)}
-    if request and "stream" in request.model_fields:
-        operation["responses"]["200"]["content"]["text/event-stream"] = {}
-    return {method: operation}
+    if route.body:
+        operation["requestBody"] = {"required": True, "content": _content(route.body)}
+        if "stream" in route.body.model_fields:
+            operation["responses"]["200"]["content"]["text/event-stream"] = {}
+    return {"post" if route.body else "get": operation}
 
 
 def _content(model: type) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from phalanx.scheduler.api.http.bodies import Bodies
 from phalanx.scheduler.api.http.delivery import Delivery, while_connected
 from phalanx.scheduler.api.http.encoding import encode_large
 from phalanx.scheduler.api.http.errors import NotFoundError, is_overflow
+from phalanx.scheduler.api.http.openai import shapes
 from phalanx.scheduler.api.http.openai.logprobs import Pieces, Scores
 from phalanx.scheduler.api.http.openai.replies import ChatReply, CompletionReply
 from phalanx.scheduler.api.http.openai.requests import (
@@ -25,6 +26,7 @@ from phalanx.scheduler.api.http.openai.requests import (
     GenerationRequest,
     TokenizeRequest,
 )
+from phalanx.scheduler.api.http.openapi import ApiRoute
 from phalanx.scheduler.api.http.records import record_of
 from phalanx.scheduler.api.http.responses.reply import ResponsesReply
 from phalanx.scheduler.api.http.responses.request import NOTHING_IS_STORED, ResponsesRequest
@@ -34,32 +36,27 @@ from phalanx.scheduler.text.conversation import Conversation
 
 
 def api_routes(frontend: Frontend) -> list[Route]:
-    """Each one's docstring describes it in /docs."""
     routes = _Routes(frontend)
     return [
-        Route("/v1/completions", routes.completions, methods=["POST"]),
-        Route("/v1/chat/completions", routes.chat_completions, methods=["POST"]),
-        Route("/v1/responses", routes.responses, methods=["POST"]),
-        Route(
-            "/v1/responses/{id:path}",
-            routes.stored_response,
-            methods=["GET", "POST", "DELETE"],
-            include_in_schema=False,
-        ),
-        Route("/v1/messages", routes.messages, methods=["POST"]),
-        Route("/v1/messages/count_tokens", routes.count_tokens, methods=["POST"]),
-        Route("/invocations", routes.invocations, methods=["POST"], include_in_schema=False),
-        Route("/v1/models", routes.models),
-        Route("/v1/models/{model:path}", routes.model),
-        Route("/tokenize", routes.tokenize, methods=["POST"]),
-        Route("/detokenize", routes.detokenize, methods=["POST"]),
-        Route("/version", routes.version),
+        ApiRoute("/v1/completions", routes.completions, shapes.Completion, CompletionRequest),
+        ApiRoute("/v1/chat/completions", routes.chat_completions, shapes.ChatCompletion, ChatRequest),
+        ApiRoute("/v1/responses", routes.responses, shapes.Response, ResponsesRequest),
+        ApiRoute("/v1/messages", routes.messages, shapes.AnthropicMessage, MessagesRequest),
+        ApiRoute("/v1/messages/count_tokens", routes.count_tokens, shapes.TokenCount, CountRequest),
+        ApiRoute("/v1/models", routes.models, shapes.ModelList),
+        ApiRoute("/v1/models/{model:path}", routes.model, shapes.ModelCard),
+        ApiRoute("/tokenize", routes.tokenize, shapes.Tokenized, TokenizeRequest),
+        ApiRoute("/detokenize", routes.detokenize, shapes.Detokenized, DetokenizeRequest),
+        ApiRoute("/version", routes.version, shapes.Version),
+        Route("/v1/responses/{id:path}", routes.stored_response, methods=["GET", "POST", "DELETE"]),
+        Route("/invocations", routes.invocations, methods=["POST"]),
     ]
 
 
 class _Routes:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
+        self._model = frontend.config.model
         self._bodies = Bodies(frontend)
         self._created = int(time.time())
 
@@ -74,7 +71,7 @@ class _Routes:
             return await self._complete(request, body)
 
     async def invocations(self, request: Request) -> Response:
-        """SageMaker's one route for both."""
+        """SageMaker's single route for completions and chat completions."""
         async with self._bodies.read(request, _invoked) as body:
             return await self._complete(request, body)
 
@@ -109,9 +106,7 @@ class _Routes:
 
     async def models(self, _: Request) -> Response:
         """Lists each name of the one model."""
-        return _json(
-            {"object": "list", "data": [self._card(name) for name in self._frontend.config.model.served_names]}
-        )
+        return _json({"object": "list", "data": [self._card(name) for name in self._model.served_names]})
 
     async def model(self, request: Request) -> Response:
         """Describes the model."""
@@ -186,7 +181,7 @@ class _Routes:
             return await frontend.prepare(record, [chat], sampling, body.add_special_tokens)
 
     def _name(self, asked: str | None) -> str:
-        names = self._frontend.config.model.served_names
+        names = self._model.served_names
         if asked and asked not in names:
             raise NotFoundError(
                 f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.", "model"
@@ -199,7 +194,7 @@ class _Routes:
             "object": "model",
             "created": self._created,
             "owned_by": "phalanx",
-            "root": self._frontend.config.model.name,
+            "root": self._model.name,
             "parent": None,
             "max_model_len": self._frontend.served().placement.max_model_len,
         }

@@ -1,9 +1,11 @@
 """The ways in which models think before they answer."""
 
+import pkgutil
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from phalanx.scheduler.parser_names import REASONING_PARSERS
 from phalanx.scheduler.text.replies.reader import Parser, ReplyReader
 from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.tools import gpt_oss
@@ -16,14 +18,17 @@ class Prelude(NamedTuple):
     """Empty if the prompt has opened the thought."""
     is_optional: bool
     closing: str
-    """Empty if the prompt has closed it too."""
+    """Empty if the prompt has also closed the thought."""
     to_answer: str
     to_calls: tuple[str, ...] = ()
-    """What follows the thought. After any of these in place of `to_answer`, no grammar holds."""
+    """`to_answer` or one of `to_calls` follows the thought. No grammar applies after one of `to_calls`."""
 
 
 class Think:
-    """Qwen3, DeepSeek-R1 and the like. Either the template or the model writes the opening tag."""
+    """Qwen3, DeepSeek-R1 and the like. Either the template or the model writes the opening tag.
+
+    A format that differs only in its tags is a subclass with its own `sign`, `markers`, `opening` and `closing`.
+    """
 
     sign = "</think>"
     markers: tuple[str, ...] = ("<think>", "</think>")
@@ -34,23 +39,23 @@ class Think:
         return turn.startswith(self.opening) and self.closing not in turn
 
     def reopen(self, prompt: str, turn: str) -> str:
-        """For a prompt that continues a turn. Qwen's templates put an empty thought before one that is unfinished."""
+        """Removes the empty thought that Qwen's templates put before a continued turn's unfinished thought."""
         start = prompt.rfind(turn.strip())
         if start < 0 or not self.is_unfinished(turn.lstrip()):
             return prompt
-        before = re.sub(r"<think>\s*</think>\s*\Z", "", prompt[:start])
+        before = re.sub(rf"{re.escape(self.opening)}\s*{re.escape(self.closing)}\s*\Z", "", prompt[:start])
         return before + prompt[start:]
 
     def closings(self, has_tools: bool, leads_on: bool) -> tuple[str, ...]:
-        """The texts, one of which ends a thought that is cut short. With `leads_on`, they go on to the answer."""
-        return ("\n</think>\n\n" if leads_on else "\n</think>",)
+        """The texts that may end a thought that is cut short. With `leads_on`, each goes on to the answer."""
+        return (f"\n{self.closing}\n\n" if leads_on else f"\n{self.closing}",)
 
     def silence(self, prompt: str, template: str) -> str:
-        """For a prompt that was rendered with enable_thinking off, which not every template heeds."""
+        """Closes the thought in a prompt rendered with enable_thinking off, which some templates ignore."""
         if self._is_open(prompt):
-            return f"{prompt}\n</think>\n\n"
-        is_off = "enable_thinking" in template or prompt.rstrip().endswith("</think>")
-        return prompt if is_off else f"{prompt}<think>\n\n</think>\n\n"
+            return f"{prompt}\n{self.closing}\n\n"
+        is_off = "enable_thinking" in template or prompt.rstrip().endswith(self.closing)
+        return prompt if is_off else f"{prompt}{self.opening}\n\n{self.closing}\n\n"
 
     def parser(self, tail: str, then: Parser, is_within: bool = False) -> Parser:
         """`tail` is the end of the prompt. With `is_within`, the prompt has left a thought unfinished."""
@@ -60,9 +65,9 @@ class Think:
         def read(reader: ReplyReader) -> Reading[None]:
             reader.leave_answer()
             space = "" if is_open else (yield from reader.skip())
-            if is_open or (yield from reader.take("<think>")):
-                yield from reader.read_thought("</think>", is_begun=is_within and not is_fresh)
-                yield from reader.take("</think>")
+            if is_open or (yield from reader.take(self.opening)):
+                yield from reader.read_thought(self.closing, is_begun=is_within and not is_fresh)
+                yield from reader.take(self.closing)
                 yield from reader.skip("\r\n")
                 space = ""
             reader.enter_answer(space)
@@ -71,12 +76,12 @@ class Think:
         return read
 
     def prelude(self, tail: str, tools: Collection[str], is_within: bool = False) -> Prelude | None:
-        if tail.rstrip().endswith("</think>"):
+        if tail.rstrip().endswith(self.closing):
             return None
-        return Prelude("" if is_within or self._is_open(tail) else "<think>", True, "</think>", "\n\n")
+        return Prelude("" if is_within or self._is_open(tail) else self.opening, True, self.closing, "\n\n")
 
     def _is_open(self, tail: str) -> bool:
-        return tail.rstrip().endswith("<think>")
+        return tail.rstrip().endswith(self.opening)
 
 
 class Harmony(Think):
@@ -108,7 +113,12 @@ THINK, HARMONY = Think(), Harmony()
 
 
 def find_reasoning(flag: str | None, chat_template: object) -> Think | None:
-    """By --reasoning-parser, or else by the template. With none the model still thinks, so that can be limited."""
-    if flag not in (None, "auto", "none"):
-        return HARMONY if flag == "openai_gptoss" else THINK
-    return next((found for found in (HARMONY, THINK) if found.sign in str(chat_template)), None)
+    """The format that --reasoning-parser names, or else the format that the chat template shows.
+
+    The flag's value `none` also goes by the template, because the model still thinks and its thought can have a budget.
+    """
+    formats: dict[Think, tuple[str, ...]] = {
+        pkgutil.resolve_name(f"{__package__}.{place}"): names for place, names in REASONING_PARSERS.items()
+    }
+    named = next((found for found, names in formats.items() if flag in names), None)
+    return named or next((found for found in formats if found.sign in str(chat_template)), None)

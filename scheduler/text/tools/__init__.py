@@ -1,18 +1,14 @@
 """The formats in which models write tool calls, by their names in --tool-call-parser."""
 
-from phalanx.scheduler.text.tools import gpt_oss, granite, hermes, llama3, mistral, qwen3_coder
+import pkgutil
+
+from phalanx.scheduler.parser_names import TOOL_PARSERS
+from phalanx.scheduler.text.tools import mistral
 from phalanx.scheduler.text.tools.format import ToolFormat
 
-FORMATS = {
-    "openai": gpt_oss.FORMAT,
-    "granite": granite.FORMAT,
-    "mistral": mistral.FORMAT,
-    # Before Hermes, whose tags it shares.
-    "qwen3_coder": qwen3_coder.FORMAT,
-    "hermes": hermes.FORMAT,
-    "llama3_json": llama3.FORMAT,
+FORMATS: dict[str, ToolFormat] = {
+    names[0]: pkgutil.resolve_name(f"{__name__}.{place}") for place, names in TOOL_PARSERS.items()
 }
-_OTHER_NAMES = {"qwen3_xml": "qwen3_coder", "granite4": "hermes", "llama4_json": "llama3_json"}
 
 
 def detect_format(chat_template: object) -> str | None:
@@ -23,6 +19,7 @@ def detect_format(chat_template: object) -> str | None:
 
 
 def find_format(flag: str | None, chat_template: object) -> ToolFormat | None:
-    """By --tool-call-parser, or else by the template."""
-    found = FORMATS.get(_OTHER_NAMES.get(flag or "", flag) or detect_format(chat_template) or "")
+    """The format that --tool-call-parser names, or else the format that the chat template shows."""
+    chosen = next((names[0] for names in TOOL_PARSERS.values() if flag in names), None)
+    found = FORMATS.get(chosen or detect_format(chat_template) or "")
     return mistral.NAMED if found is mistral.FORMAT and mistral.NAMED.sign in str(chat_template) else found

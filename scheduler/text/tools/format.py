@@ -1,4 +1,4 @@
-"""What a format of tool calls must say of itself."""
+"""Describes a format of tool calls. scheduler/parser_names.py lists the formats."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,20 +13,20 @@ class ToolCallLayout(NamedTuple):
 
     before: tuple[str, ...] = ('{"name": "NAME", "arguments": ',)
     after: tuple[str, ...] = ("}",)
-    """Those around each call's arguments."""
+    """`before` and `after` surround each call's arguments."""
     separator: str = "; "
     opening: tuple[str, ...] = ()
     closing: tuple[str, ...] = ()
-    """Those around all the calls."""
+    """`opening` and `closing` surround the whole list of calls."""
     lead: str = ""
-    """One that may come first."""
+    """An optional string before everything else."""
     arguments: str = ""
-    """A regex whose shortest match they are, if they are not JSON."""
+    """If the arguments are not JSON, a regex whose shortest match is the arguments."""
 
 
 class ToolFormat(NamedTuple):
     sign: str
-    """What a chat template of this format has in it."""
+    """Text by which a chat template of this format is recognised."""
     markers: tuple[str, ...]
     """Tokens that the parser must see, even if they are special."""
     read: Parser
@@ -40,7 +40,7 @@ class ToolFormat(NamedTuple):
 def read_tagged(
     reader: ReplyReader, tags: tuple[str, ...], calls: Callable[[ReplyReader], Reading[bool]]
 ) -> Reading[None]:
-    """Text, in which each of the tags may begin calls. If `calls` finds none, it must leave the text as it was."""
+    """Reads text in which any of the tags may begin calls. If `calls` finds no call, it must consume nothing."""
     while tag := (yield from reader.until(reader.say, *tags)):
         reader.is_tagged = True
         if not (yield from calls(reader)):

@@ -1,0 +1,23 @@
+"""The values of --tool-call-parser and --reasoning-parser. A new format is one module and one line here.
+
+Each key is `module:attribute`, and each value lists the format's names, of which the first is its own. Without a flag,
+the first format whose `sign` is in the chat template is used, so the order of the lines matters.
+"""
+
+TOOL_PARSERS = {
+    # In text/tools/. Each is a `ToolFormat`.
+    "gpt_oss:FORMAT": ("openai",),
+    "granite:FORMAT": ("granite",),
+    "mistral:FORMAT": ("mistral",),
+    # Before Hermes, because Qwen3-Coder's templates have Hermes's tags too.
+    "qwen3_coder:FORMAT": ("qwen3_coder", "qwen3_xml"),
+    "hermes:FORMAT": ("hermes", "granite4"),
+    "llama3:FORMAT": ("llama3_json", "llama4_json"),
+}
+REASONING_PARSERS = {
+    # In text/replies/. Each is an instance of `Think` or of a subclass.
+    "reasoning:HARMONY": ("openai_gptoss",),
+    "reasoning:THINK": ("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "nemotron_v3"),
+}
+TOOL_PARSER_NAMES = sorted(name for names in TOOL_PARSERS.values() for name in names)
+REASONING_PARSER_NAMES = sorted(name for names in REASONING_PARSERS.values() for name in names)

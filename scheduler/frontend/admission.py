@@ -1,4 +1,4 @@
-"""Bounds the completions that the engine's queue does not: those being prepared, and those finished and unread."""
+"""Limits open completions, including those outside the engine's queue: being prepared, or finished and unread."""
 
 import asyncio
 import contextlib
@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from phalanx.errors import OverloadedError
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import BatchConfig
 from phalanx.scheduler.engine.shares import has_room
 from phalanx.scheduler.runtime.door import Served
 
 
 class Admission:
-    def __init__(self, config: Config, served: Callable[[], Served]) -> None:
+    def __init__(self, config: BatchConfig, served: Callable[[], Served]) -> None:
         self._config, self._served = config, served
         self._open = Counter[str]()
         """By tenant: completions, from before they are tokenised until they have been read."""
@@ -20,7 +20,7 @@ class Admission:
 
     @contextlib.contextmanager
     def holding(self, tenant: str, count: int) -> Iterator[None]:
-        limit = 2 * (self._config.batch.max_queued_requests + self._served().placement.limits.max_seqs)
+        limit = 2 * (self._config.max_queued_requests + self._served().placement.limits.max_seqs)
         if not has_room(limit, self._open, tenant, count):
             total = self._open.total()
             raise OverloadedError(f"{total:,} requests are open; try later, or raise --max-queued-requests.")

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from phalanx.errors import OverloadedError
+from phalanx.errors import OverloadedError, require
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.frontend.admission import Admission
 from phalanx.scheduler.frontend.call_stream import CallStream, read_within
@@ -25,7 +25,7 @@ from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTER
 from phalanx.scheduler.request import Request, cache_scope, check_token_ids, new_requests, resume
 from phalanx.scheduler.runtime.door import Door, Served
 from phalanx.scheduler.runtime.pacer import Pacer
-from phalanx.scheduler.sampling import Sampling, require
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.telemetry.call_log import CallLog, CallRecord
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.telemetry.counters import Counters
@@ -64,14 +64,14 @@ class Frontend:
     def __init__(self, config: Config, door: Door, pacer: Pacer, counters: Counters) -> None:
         self.config = config
         self.call_log = CallLog(config, counters)
-        self.prompts = Prompts(config, door.served)
+        self.prompts = Prompts(config.model, door.served)
         self._door = door
         self._pacer = pacer
         self._counters = counters
         # Huge prompts queue apart, so that they delay only each other.
         self._tokenizers = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize-long")
         self._waiting_characters = [0, 0]
-        self._admission = Admission(config, door.served)
+        self._admission = Admission(config.batch, door.served)
         self._seeds = None if self.config.model.seed is None else random.Random(self.config.model.seed)
         self._grammars: Grammars | None = None
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from phalanx.errors import InvalidRequestError, about
 from phalanx.formats.chat_content import ImagePart
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.image import Image
 from phalanx.scheduler.images.loader import ImageLoader
 from phalanx.scheduler.images.placing import place_images
@@ -31,7 +31,7 @@ Prompt = str | Sequence[int] | Conversation | WithImages
 
 
 class Prompts:
-    def __init__(self, config: Config, served: Callable[[], Served]) -> None:
+    def __init__(self, config: ModelConfig, served: Callable[[], Served]) -> None:
         self._config, self._served = config, served
         self._loader: ImageLoader | None = None
 
@@ -41,7 +41,7 @@ class Prompts:
         return Limits(placement.max_model_len, model.vocab_size, model.eos_token_ids)
 
     def start(self) -> None:
-        """Once the model is served."""
+        """Starts the image loader. Call this once the model is served."""
         model, _, tokenizer = self._served()
         if model.image_settings and not self._loader:
             self._loader = ImageLoader(self._config, model, tokenizer)
@@ -91,7 +91,7 @@ class Prompts:
 
 
 def size_of(prompt: Prompt, images: Sequence[Image] = ()) -> int:
-    """The work of encoding it, in characters."""
+    """The work of encoding a prompt, in characters."""
     of_images = sum(len(image.token_ids) for image in images)
     if isinstance(prompt, Conversation):
         # Never inline: a template is compiled on its first use.

@@ -43,7 +43,7 @@ class Bodies:
         _check_size(int(request.headers.get("content-length", 0)))
         data, size = bytearray(), 0
         now = asyncio.get_running_loop().time
-        due = now() + patience_s(self._frontend.config)
+        due = now() + patience_s(self._frontend.config.server)
         try:
             try:
                 async with asyncio.timeout_at(due) as deadline:

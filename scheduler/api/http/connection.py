@@ -7,12 +7,12 @@ import socket
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ServerConfig
 
 
-def patience_s(config: Config) -> float:
+def patience_s(config: ServerConfig) -> float:
     """The time that a client has to send its headers, and to begin its body."""
-    return min(30, config.server.send_timeout_s)
+    return min(30, config.send_timeout_s)
 
 
 class Closable(H11Protocol):
@@ -21,7 +21,7 @@ class Closable(H11Protocol):
         return asyncio.Event()
 
 
-def connection_class(config: Config) -> type[Closable]:
+def connection_class(config: ServerConfig) -> type[Closable]:
     class Connection(Closable):
         _unsent: asyncio.TimerHandle | None = None
         _unread: asyncio.TimerHandle | None = None
@@ -42,8 +42,8 @@ def connection_class(config: Config) -> type[Closable]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            # By then its request has been cancelled, and it has had time to read why.
-            self._unread = self.loop.call_later(config.server.send_timeout_s + patience_s(config), self.transport.abort)
+            # By this deadline the request has been cancelled, and the client has had time to read the error.
+            self._unread = self.loop.call_later(config.send_timeout_s + patience_s(config), self.transport.abort)
 
         def resume_writing(self) -> None:
             super().resume_writing()

@@ -15,9 +15,8 @@ from phalanx.scheduler.api.http.app import App
 from phalanx.scheduler.api.http.connection import connection_class, patience_s
 from phalanx.scheduler.api.http.records import recorded
 from phalanx.scheduler.api.start import Start
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ServerConfig
 from phalanx.scheduler.frontend.frontend import Frontend
-from phalanx.scheduler.json_settings import read_list
 from phalanx.scheduler.telemetry.call_log import ID_HEADER
 
 _KEEP_ALIVE_S = 75
@@ -25,7 +24,7 @@ _KEEP_ALIVE_S = 75
 
 
 class HttpServer(uvicorn.Server):
-    """Run it with `serve([])`: its acceptor does the accepting."""
+    """Run with `serve([])`: uvicorn gets no sockets, because `Acceptor` accepts the connections."""
 
     def __init__(
         self,
@@ -37,12 +36,12 @@ class HttpServer(uvicorn.Server):
         only_health: bool,
     ) -> None:
         self._acceptor = Acceptor(listener, max_connections, self._serve_connection)
-        self._connection_class = connection_class(frontend.config)
+        self._connection_class = connection_class(frontend.config.server)
         self._certificates = None if only_health else access.certificates
-        self._handshake_s = patience_s(frontend.config) if self._certificates else None
+        self._handshake_s = patience_s(frontend.config.server) if self._certificates else None
         app = recorded(App(frontend, start, access, self._acceptor, only_health), frontend.call_log)
         config = uvicorn.Config(
-            app if only_health else _with_cors(app, frontend.config),
+            app if only_health else _with_cors(app, frontend.config.server),
             http=self._connection_class,
             ws="none",
             lifespan="off",
@@ -85,17 +84,15 @@ class HttpServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are the lifecycle's: this port must answer throughout a drain."""
+        """Leaves signals to the lifecycle, because this port must keep answering during a drain."""
         yield
 
 
-def _with_cors(app: ASGIApp, config: Config) -> ASGIApp:
-    """Outermost, since a browser's preflight has no key."""
-    if not config.server.allowed_origins:
+def _with_cors(app: ASGIApp, config: ServerConfig) -> ASGIApp:
+    """CORS must wrap the key check, because a browser's preflight request has no key."""
+    if not config.allowed_origins:
         return app
-    origins, methods, headers = map(
-        read_list, (config.server.allowed_origins, config.server.allowed_methods, config.server.allowed_headers)
-    )
+    methods, headers = config.allowed_methods or ["*"], config.allowed_headers or ["*"]
     return CORSMiddleware(
-        app, origins, methods or ["*"], headers or ["*"], config.server.allow_credentials, expose_headers=[ID_HEADER]
+        app, config.allowed_origins, methods, headers, config.allow_credentials, expose_headers=[ID_HEADER]
     )

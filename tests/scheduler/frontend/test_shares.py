@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import pytest
 
 from phalanx.errors import OverloadedError
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import BatchConfig
 from phalanx.scheduler.frontend.admission import Admission
 from phalanx.scheduler.frontend.lane import Lane
 
 
 def test_a_tenant_whose_replies_go_unread_does_not_shut_others_out():
     served = SimpleNamespace(placement=SimpleNamespace(limits=SimpleNamespace(max_seqs=2)))
-    admission = Admission(Config.of("fake", max_queued_requests=8), lambda: served)
+    admission = Admission(BatchConfig(max_queued_requests=8), lambda: served)
     with admission.holding("hog", 20), admission.holding("other", 10):
         for tenant in ("hog", "other"):
             with pytest.raises(OverloadedError, match="30 requests are open"), admission.holding(tenant, 1):

@@ -49,6 +49,13 @@ class DeadlineError(PhalanxError):
     """The caller's deadline passed."""
 
 
+def require(holds: bool, name: str, value: object, rule: str, field: str = "") -> None:
+    """Refuses the request unless `holds`. The field at fault defaults to the last word of `name`."""
+    if not holds:
+        shown = f"{value:g}" if isinstance(value, float) else value
+        raise InvalidRequestError(f"{name} is {shown}; it must be {rule}.", field or name.rpartition(" ")[2])
+
+
 @contextlib.contextmanager
 def about(field: str) -> Iterator[None]:
     """Names the field in any refusal that does not."""

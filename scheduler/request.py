@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from phalanx.errors import InvalidRequestError
+from phalanx.errors import InvalidRequestError, require
 from phalanx.scheduler.image import PlacedImage
-from phalanx.scheduler.sampling import Sampling, require
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.token_sets import token_set
 
 _SEED_BITS = 52

@@ -6,11 +6,12 @@ import dataclasses
 import enum
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from phalanx.client.field_types import BOOLEAN, RULES, check_type
 from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
+from phalanx.formats.sampling_options import OPTIONS, Float32, Option
 from phalanx.offline.refusals import ANY, BadArgumentError, refuse_others
 from phalanx.scheduler.sampling import Sampling
 
@@ -58,7 +59,7 @@ class StructuredOutputsParams:
         self.options()
 
     def options(self) -> dict[str, Any]:
-        """As phalanx.client takes them."""
+        """The fields as keyword arguments of phalanx.client."""
         given = [(name, value) for name in _CONSTRAINTS if (value := getattr(self, name)) not in (None, False)]
         if len(given) != 1:
             raise BadArgumentError(f"Set exactly one of {', '.join(_CONSTRAINTS)}.")
@@ -79,37 +80,41 @@ class RequestOutputKind(enum.Enum):
     CUMULATIVE, DELTA, FINAL_ONLY = range(3)
 
 
-@dataclass(init=False)
-class SamplingParams:
-    """inference.proto says what each field means. None stands for the default, and in max_tokens for no limit."""
+def _vllm_default(option: Option) -> Any:
+    """vLLM's floats default to floats, and its lists and maps to None."""
+    if isinstance(option.default, tuple | dict):
+        return None
+    return float(option.default) if option.kind in (float, Float32) and option.default is not None else option.default
 
-    n: int = 1
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
+
+if TYPE_CHECKING:
+
+    class _DerivedParams:
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
+else:
+    # vLLM takes cache_salt with the prompt, and priority with the call.
+    _DerivedParams = dataclasses.make_dataclass(
+        "_DerivedParams",
+        [
+            (name, o.kind | None, _vllm_default(o))
+            for name, o in OPTIONS.items()
+            if name not in ("cache_salt", "priority")
+        ],
+    )
+
+
+@dataclass(init=False)
+class SamplingParams(_DerivedParams):
+    """Has the fields of `SamplingOptions`, and those below. None means the default, but in max_tokens no limit."""
+
+    max_tokens: int | None = 16
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    max_tokens: int | None = 16
-    min_tokens: int = 0
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
     detokenize: bool = True
-    skip_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
-    truncate_prompt_tokens: int | None = None
-    logit_bias: dict[int, float] | None = None
-    bad_words: list[str] | None = None
-    allowed_token_ids: list[int] | None = None
-    thinking_token_budget: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None
-    """The older name."""
+    """vLLM's older name for `structured_outputs`."""
 
     def __init__(self, n: int = 1, **given: Any) -> None:
         given["n"], fields = n, {field.name: field.default for field in dataclasses.fields(self)}
@@ -129,7 +134,7 @@ class SamplingParams:
         return copy.deepcopy(self)
 
     def options(self) -> dict[str, Any]:
-        """As phalanx.client takes them."""
+        """The fields as keyword arguments of phalanx.client."""
         if self.structured_outputs and self.guided_decoding:
             raise BadArgumentError("Set only one of structured_outputs and guided_decoding.")
         constraint: Any = self.structured_outputs or self.guided_decoding
@@ -141,14 +146,14 @@ class SamplingParams:
         return self._sampling() | (constraint.options() if constraint else {})
 
     def checked(self) -> Sampling:
-        """By the server's own rules. Fields can be assigned, so it is asked again before each use."""
+        """Checks the fields by the server's rules. `LLM` calls this before each use, because fields can be assigned."""
         with _as_bad_argument():
             check_type("detokenize", self.detokenize, BOOLEAN)
             generate_request("", "", self.options())
             return Sampling(**self._sampling())
 
     def _sampling(self) -> dict[str, Any]:
-        given = {field.name: getattr(self, field.name, None) for field in dataclasses.fields(Sampling)}
+        given = {name: getattr(self, name, None) for name in OPTIONS}
         given["stop"] = [self.stop] if isinstance(self.stop, str) else self.stop
         given["seed"] = None if self.seed == -1 else self.seed
         return {name: value for name, value in given.items() if value is not None}

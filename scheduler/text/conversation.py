@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from phalanx.errors import InvalidRequestError
+from phalanx.errors import InvalidRequestError, require
 from phalanx.formats.chat_content import ImagePart, text_of
-from phalanx.scheduler.sampling import require
 from phalanx.scheduler.text.templates.images import MARKER
 from phalanx.scheduler.text.templates.rewrites import THOUGHT_KEYS, Arguments
 

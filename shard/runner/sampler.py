@@ -1,11 +1,13 @@
 """From logits to tokens, on rank 0. Nothing here waits for the device."""
 
 from array import array
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from phalanx.formats.step_columns import COLUMNS
 from phalanx.kernels.ops import Ops, SamplingTensors
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Destination, Staging
@@ -13,10 +15,12 @@ from phalanx.shard.runner.inputs import indices, ints, rows_from_end
 from phalanx.shard.runner.penalties import Penalties
 
 _SHORT_LIST = 1024
+_KERNEL_COLUMNS = [column for column in COLUMNS if column.name in SamplingTensors.__dataclass_fields__]
+_settings_of = attrgetter("sampled", *(column.name for column in _KERNEL_COLUMNS))
 
 
 class Sampler:
-    """Keeps the last step's settings on the device, since most steps have the same."""
+    """Keeps the last step's settings on the device, because most steps repeat them."""
 
     def __init__(self, ops: Ops, max_samples: int) -> None:
         self._ops = ops
@@ -36,7 +40,7 @@ class Sampler:
             self._penalties.apply(logits, step.penalties, previous, staging)
         if masks.samples:
             _mask(logits, masks, staging)
-        key = step.sampled, step.temperatures, step.top_ks, step.top_ps, step.min_ps, step.seeds
+        key = _settings_of(step)
         if not self._last or self._last[0] != key:
             self._last = key, self._upload(step, staging)
         lengths, sampled = array("i", step.context_lens), array("i", step.sampled)
@@ -45,35 +49,26 @@ class Sampler:
         return self._ops.sample(logits, self._last[1])
 
     def _upload(self, step: pb.StepRequest, staging: Staging) -> SamplingTensors:
-        samples = len(ints(step.sampled))
-
-        def column(packed: bytes, dtype: str) -> Tensor:
-            values = np.frombuffer(packed, dtype)
+        samples, tensors = len(ints(step.sampled)), {}
+        for column in _KERNEL_COLUMNS:
+            values = np.frombuffer(getattr(step, column.name), column.dtype)
             if len(values) != samples:
                 raise ValueError(f"Step {step.step} has {len(values)} settings for {samples} samples.")
-            return staging.upload(values)
-
-        return SamplingTensors(
-            temperatures=column(step.temperatures, "<f4"),
-            top_ks=column(step.top_ks, "<i4"),
-            top_ps=column(step.top_ps, "<f4"),
-            min_ps=column(step.min_ps, "<f4"),
-            seeds=column(step.seeds, "<i8"),
-            positions=self._positions.tensor[:samples],
-        )
+            tensors[column.name] = staging.upload(values)
+        return SamplingTensors(**tensors, positions=self._positions.tensor[:samples])
 
 
 def largest_logits(logits: Tensor, staging: Staging) -> Tensor:
-    """The largest of each row, on the host once `staging` is done. It is NaN if any logit of the row is.
+    """The largest logit of each row, on the host once `staging` is done. A NaN anywhere in the row gives NaN.
 
-    A row whose largest logit is not finite gives no distribution. Take it before biases and masks, which add minus
-    infinity on purpose and can hide a NaN.
+    A row whose largest logit is not finite gives no distribution. Call this before biases and masks are applied,
+    because they add minus infinity on purpose and can hide a NaN.
     """
     return torch.from_numpy(logits.numpy().max(1)) if logits.is_cpu else staging.download(logits.amax(1))
 
 
 def _bias(logits: Tensor, step: pb.StepRequest, staging: Staging) -> None:
-    """Short lists are joined into one launch. A long one goes row by row, so that it is never held once for each."""
+    """Joins short lists of biases into one launch. A long list is added row by row, to avoid a copy for each row."""
     (rows, vocab_size), places, values = logits.shape, [], []
     for biases in step.biases:
         samples, token_ids = indices(biases.samples, rows).astype(np.int64), indices(biases.token_ids, vocab_size)

@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterable, Sized
 from typing import Any
 
-from phalanx.errors import InvalidRequestError
+from phalanx.errors import InvalidRequestError, require
 from phalanx.formats.chat_content import ImagePart
+from phalanx.formats.sampling_options import OPTIONS
 from phalanx.protos import as_int64, shard_pb2
 from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.frontend.output import Delta
 from phalanx.scheduler.frontend.prompts import Prompt, WithImages
-from phalanx.scheduler.sampling import JSON_OBJECT, Constraint, require
+from phalanx.scheduler.sampling import JSON_OBJECT, Constraint
 from phalanx.scheduler.text.conversation import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -21,7 +22,7 @@ from phalanx.scheduler.text.conversation import (
     parse_object,
 )
 
-_LISTS = {"logit_bias": dict, **dict.fromkeys(("stop", "stop_token_ids", "bad_words", "allowed_token_ids"), tuple)}
+_LISTS = {name: type(option.default) for name, option in OPTIONS.items() if isinstance(option.default, tuple | dict)}
 _OF_RENDERED_CHATS = ("separate_reasoning", "continue_final_message")
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
-from phalanx.errors import InvalidRequestError
+from phalanx.errors import InvalidRequestError, require
 from phalanx.protos import shard_pb2
 from phalanx.scheduler.api.grpc.messages import read_sampling
 from phalanx.scheduler.frontend.output import Delta
 from phalanx.scheduler.frontend.prompts import Prompt
-from phalanx.scheduler.sampling import Sampling, require
+from phalanx.scheduler.sampling import Sampling
 
 # What is known, not what is lacking, so that a field from a later smg-grpc-proto is refused too.
 _REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}

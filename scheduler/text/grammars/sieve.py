@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from phalanx.errors import InvalidRequestError
+from phalanx.errors import InvalidRequestError, require
 from phalanx.scheduler.request import Limits
-from phalanx.scheduler.sampling import Sampling, require
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.grammars.guides import Mask
 from phalanx.scheduler.text.grammars.masks import Bits, Guiding
 from phalanx.scheduler.text.tokenizer import Tokenizer

@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from phalanx.formats.sampling_options import MAX_N
 from phalanx.protos import BLOCK_SIZE, MAX_LOGPROBS, MAX_MESSAGE_BYTES, inference_pb2
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.api.grpc.messages import read_sampling
@@ -17,7 +18,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine import budget
 from phalanx.scheduler.engine.engine import Engine, Token
 from phalanx.scheduler.request import Limits, new_requests
-from phalanx.scheduler.sampling import MAX_N, Sampling
+from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.telemetry.crash_report import describe_steps
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.runner.inputs import InputBuffer

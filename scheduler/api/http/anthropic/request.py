@@ -11,7 +11,7 @@ from phalanx.formats.chat_content import ImagePart
 from phalanx.scheduler.api.http.anthropic.tools import AnthropicTool, AnthropicToolChoice, Toolbox, ToolChange
 from phalanx.scheduler.api.http.errors import FieldError
 from phalanx.scheduler.api.http.openai.fields import UNSUPPORTED, Body, Fields, Int32, Items
-from phalanx.scheduler.api.http.openai.requests import SamplingFields
+from phalanx.scheduler.api.http.openai.sampling_fields import SamplingFields
 from phalanx.scheduler.frontend.prompts import Prompt
 from phalanx.scheduler.sampling import Constraint
 from phalanx.scheduler.text.conversation import Conversation, Message, ToolCall

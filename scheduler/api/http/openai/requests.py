@@ -1,75 +1,24 @@
-"""The body of each route. These give types only: ranges are checked by `Sampling`, for every API."""
+"""The body of each route. These models check only types, because `Sampling` checks the ranges for every API."""
 
 from collections.abc import Sequence
 from typing import Any, cast
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from phalanx.errors import InvalidRequestError
 from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.scheduler.api.http.errors import FieldError
 from phalanx.scheduler.api.http.openai.chats import ChatFields, ChatTurn
 from phalanx.scheduler.api.http.openai.constraints import ConstraintFields
-from phalanx.scheduler.api.http.openai.fields import Body, Fields, Float32, Int32, Items, TokenIds
+from phalanx.scheduler.api.http.openai.fields import Body, Fields, Int32, Items, TokenIds
+from phalanx.scheduler.api.http.openai.sampling_fields import SamplingFields
 from phalanx.scheduler.frontend.prompts import Prompt
-from phalanx.scheduler.sampling import require
 from phalanx.scheduler.text.conversation import Conversation
 
 
 class StreamOptions(Fields):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-
-
-class SamplingFields(Fields):
-    """Those with the name and meaning that they have in `Sampling`."""
-
-    max_tokens: Int32 | None = None
-    min_tokens: Int32 | None = None
-    n: int | None = None
-    temperature: Float32 | None = None
-    top_k: Int32 | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: Float32 | None = None
-    logit_bias: dict[int, float] | None = None
-    stop: str | Items[str] | None = None
-    stop_token_ids: TokenIds | None = None
-    include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    truncate_prompt_tokens: Int32 | None = None
-    prompt_logprobs: int | None = None
-    bad_words: Items[str] | None = None
-    allowed_token_ids: TokenIds | None = None
-    cache_salt: str | None = None
-    priority: int | None = None
-    thinking_token_budget: Int32 | None = Field(None, description="The thought is closed after this many tokens.")
-
-    @field_validator("priority", mode="before")
-    @classmethod
-    def _ignore_other_priorities(cls, given: Any) -> Any:
-        """Gateways send words here, such as high."""
-        return given if type(given) is int else None
-
-    @field_validator("logit_bias", mode="before")
-    @classmethod
-    def _bound_errors(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            require(len(given) <= 1024, "The size of logit_bias", len(given), "at most 1,024")
-        return given
-
-    def sampling(self) -> dict[str, Any]:
-        """The fields of `Sampling` that are set."""
-        given = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        given |= {"stop": [self.stop] if isinstance(self.stop, str) else self.stop} | self._own_sampling()
-        return {name: value for name, value in given.items() if value is not None}
-
-    def _own_sampling(self) -> dict[str, Any]:
-        raise NotImplementedError
 
 
 class GenerationRequest(SamplingFields, ConstraintFields, Body):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from phalanx.errors import require
 from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.scheduler.api.http.errors import FieldError
 from phalanx.scheduler.api.http.openai.constraints import ConstraintFields
@@ -23,7 +24,7 @@ from phalanx.scheduler.api.http.responses.tools import (
     full_name,
     offers_of,
 )
-from phalanx.scheduler.sampling import JSON_OBJECT, Constraint, require
+from phalanx.scheduler.sampling import JSON_OBJECT, Constraint
 from phalanx.scheduler.text import conversation
 from phalanx.scheduler.text.conversation import Conversation, Message, ToolCall
 

@@ -12,6 +12,7 @@ from phalanx.net.tls import Tls
 from phalanx.protos import MAX_BLOCKS, MAX_LOGPROBS
 from phalanx.scheduler.json_settings import read_image_limit, read_list, read_object
 from phalanx.scheduler.ngram_settings import NgramSettings, read_ngram_settings
+from phalanx.scheduler.parser_names import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES
 
 _JSON_OBJECTS = (
     *("mm_processor_kwargs", "default_chat_template_kwargs", "override_generation_config"),
@@ -39,24 +40,12 @@ class ModelConfig:
         None, "variables of the chat template in JSON, which requests override"
     )
     tool_call_parser: str | None = flag(
-        None,
-        "how the model writes tool calls (default: as its chat template shows)",
-        choices=(
-            "hermes",
-            "llama3_json",
-            "llama4_json",
-            "granite",
-            "granite4",
-            "mistral",
-            "qwen3_coder",
-            "qwen3_xml",
-            "openai",
-        ),
+        None, "how the model writes tool calls (default: as its chat template shows)", choices=TOOL_PARSER_NAMES
     )
     reasoning_parser: str = flag(
         "auto",
         "how thought is told from the answer; auto goes by the chat template, and none leaves it in the answer",
-        choices=("auto", "none", "deepseek_r1", "deepseek_v3", "qwen3", "glm45", "nemotron_v3", "openai_gptoss"),
+        choices=("auto", "none", *REASONING_PARSER_NAMES),
     )
     override_generation_config: str | None = flag(None, "JSON that overrides the model's sampling defaults")
     generation_config: str = flag(

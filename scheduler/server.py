@@ -49,7 +49,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
     listeners = {"http": listen(config.server.host, config.server.port, "--port")}
     if config.server.health_port is not None:
         listeners["health"] = listen(config.server.host, config.server.health_port, "--health-port")
-    access = Access(config, listeners["http"].getsockname()[0])
+    access = Access(config.server, listeners["http"].getsockname()[0])
     rules = rpc.Rules(
         max_connections,
         access.keys,
@@ -74,7 +74,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
     grpc_server.before_call = start.wait
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontend), grpc_server.grpc)
     add_vllm_service(grpc_server, frontend)
-    add_roster_service(grpc_server, config, driver)
+    add_roster_service(grpc_server, config.server, driver)
     await grpc_server.start()
     http_servers = [HttpServer(frontend, start, access, listeners["http"], max_connections, only_health=False)]
     if "health" in listeners:

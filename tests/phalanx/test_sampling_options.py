@@ -35,7 +35,7 @@ def wire(option):
 
 def test_the_proto_has_the_declared_fields_and_no_others():
     constraints = {field.name for field in MESSAGE.oneofs_by_name["constraint"].fields}
-    assert MESSAGE.fields_by_name.keys() - constraints - {"model_defaults"} == OPTIONS.keys()
+    assert set(MESSAGE.fields_by_name) - constraints - {"model_defaults"} == OPTIONS.keys()
 
 
 @pytest.mark.parametrize("name", OPTIONS)

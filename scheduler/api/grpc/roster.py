@@ -13,7 +13,7 @@ from phalanx.net.operator_proofs import ProofCheck
 from phalanx.net.rpc import Context, with_statuses
 from phalanx.protos import shard_pb2 as pb
 from phalanx.protos import shard_pb2_grpc
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ServerConfig
 from phalanx.scheduler.runtime.door import Door
 from phalanx.scheduler.telemetry.status import describe_group
 
@@ -22,9 +22,9 @@ _POLL_S = 0.05
 _ANSWER_S = 10
 
 
-def add_roster_service(server: rpc.Server, config: Config, door: Door) -> None:
-    """An API key opens none of it: whoever can add a shard or drain one decides where every prompt goes."""
-    server.operators[SERVICE_NAME] = ProofCheck(config.server.shard_secret)
+def add_roster_service(server: rpc.Server, config: ServerConfig, door: Door) -> None:
+    """An API key does not open this service, because whoever can add or drain a shard decides where prompts go."""
+    server.operators[SERVICE_NAME] = ProofCheck(config.shard_secret)
     shard_pb2_grpc.add_RosterServiceServicer_to_server(RosterService(door), server.grpc)
 
 

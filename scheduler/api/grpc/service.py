@@ -57,9 +57,9 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         async with self._recorded("GetModelInfo", context):
-            config, (model, placement, tokenizer) = self._frontend.config, self._frontend.served()
+            config, (model, placement, tokenizer) = self._frontend.config.model, self._frontend.served()
         return pb.GetModelInfoResponse(
-            model=config.model.name,
+            model=config.name,
             model_type=model.model_type,
             max_model_len=placement.max_model_len,
             vocab_size=model.vocab_size,
@@ -69,10 +69,10 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             dtype=placement.dtype,
             device=placement.device,
             version=__version__,
-            served_model_names=config.model.served_names,
+            served_model_names=config.served_names,
             default_sampling=pb.SamplingParams(**model.sampling_defaults),
             weights_id=placement.weights_id,
-            max_images=config.model.image_limit if model.image_settings else 0,
+            max_images=config.image_limit if model.image_settings else 0,
         )
 
     def _recorded(self, method: str, context: Context, message: Any = None) -> AbstractAsyncContextManager[CallRecord]:

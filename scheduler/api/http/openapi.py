@@ -52,7 +52,7 @@ def docs_routes(api: Sequence[Route]) -> list[Route]:
 
 
 def describe(api: Sequence[ApiRoute]) -> dict[str, Any]:
-    models = [shapes.ErrorResponse, *(model for route in api for model in (route.body, route.reply) if model)]
+    models: list[Any] = [model for route in api for model in (route.body, route.reply, shapes.ErrorResponse) if model]
     _, found = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
     key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has --api-key."}
     return {

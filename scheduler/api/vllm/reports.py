@@ -22,12 +22,12 @@ class Reports:
         self._tokens_per_s = 0.0
 
     def model(self) -> pb.GetModelInfoResponse:
-        config, (model, placement, tokenizer) = self._frontend.config, self._frontend.served()
+        config, (model, placement, tokenizer) = self._frontend.config.model, self._frontend.served()
         defaults = {name: value for name, value in model.sampling_defaults.items() if name != "max_tokens"}
         return pb.GetModelInfoResponse(
-            model_path=config.model.name,
-            served_model_name=config.model.served_names[0],
-            tokenizer_path=config.model.tokenizer or config.model.name,
+            model_path=config.name,
+            served_model_name=config.served_names[0],
+            tokenizer_path=config.tokenizer or config.name,
             is_generation=True,
             model_type=model.model_type,
             architectures=json.loads(model.config_json).get("architectures"),

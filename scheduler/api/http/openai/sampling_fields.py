@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
         max_tokens: int | None
         prompt_logprobs: int | None
+        truncate_prompt_tokens: int | None
 else:
     _DerivedFields = create_model("_DerivedFields", __base__=Fields, **_FIELDS)
 

@@ -1,4 +1,4 @@
-"""Who may call this server. Both ports go by the same keys, certificates and rules for web pages."""
+"""Who may call this server. The gRPC and HTTP ports use the same keys, certificates and rules for web pages."""
 
 import asyncio
 import ipaddress

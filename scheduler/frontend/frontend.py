@@ -43,11 +43,11 @@ _MAX_DETOKENIZED = _MAX_SCORED = 1 << 20
 
 @dataclass(frozen=True)
 class Call:
-    """Checked, and ready to run."""
+    """A call that has been validated and is ready to run."""
 
     record: CallRecord
     outputs: list[Output]
-    """n for each prompt in turn."""
+    """The n completions of the first prompt, then those of the second, and so on."""
     guidance: Guidance
     weights_id: str
 
@@ -98,7 +98,7 @@ class Frontend:
         return render(self.config, self.snapshot(), self._counters)
 
     def sampling(self, given: Mapping[str, Any], model_defaults: bool = True) -> Sampling:
-        """From the fields of `Sampling` that a caller has set."""
+        """`given` holds the fields that the caller set. The model's generation config can fill in the rest."""
         defaults = self.served().model.sampling_defaults if model_defaults else {}
         if given.get("min_tokens", 0) > defaults.get("max_tokens", 0):
             defaults = {name: value for name, value in defaults.items() if name != "max_tokens"}
@@ -190,7 +190,7 @@ class Frontend:
                 yield stream
 
     async def off_loop(self, characters: int, work: Callable[[], T]) -> T:
-        """Does work on this much text, in a thread unless it is quick."""
+        """Runs `work` in a thread, unless it is quick. `characters` is its cost, as a length of text to tokenise."""
         if characters < INLINE_CHARACTERS:
             return work()
         lane = int(characters > LONG_CHARACTERS)
@@ -230,7 +230,7 @@ class Frontend:
 
 
 def _settings_size(sampling: Sampling) -> int:
-    """As characters to tokenise, each of which is far more work than one of a constraint's text."""
+    """The cost of preparing the settings, in characters to tokenise. A constraint's characters cost far less."""
     text = sum(map(len, sampling.stop)) + (len(sampling.constraint.text) if sampling.constraint else 0)
     listed = len(sampling.stop_token_ids) + len(sampling.logit_bias) + len(sampling.allowed_token_ids)
     return listed + text // 50 + sum(100 + len(word) for word in sampling.bad_words)

@@ -65,7 +65,7 @@ class Prompts:
     def encode(
         self, prompt: Prompt, images: Sequence[Image], add_special_tokens: bool | None, to_run: Sampling | None
     ) -> Illustrated:
-        """Safe in any thread."""
+        """Thread-safe. `to_run` is the request's sampling, or None if the caller only wants the tokens."""
         tokenizer, is_chat = self._served().tokenizer, isinstance(prompt, Conversation)
         given = prompt.prompt if isinstance(prompt, WithImages) else prompt
         if isinstance(given, Conversation | str):

@@ -1,5 +1,7 @@
 """The scheduler's settings, in five parts. Each setting is a flag of `phalanx serve` and `phalanx scheduler`."""
 
+import json
+import re
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -10,7 +12,6 @@ from phalanx.host.logs import LEVELS
 from phalanx.net.api_keys import VLLM_KEY_VARIABLE, check_key_words, key_words
 from phalanx.net.tls import Tls
 from phalanx.protos import MAX_BLOCKS, MAX_LOGPROBS
-from phalanx.scheduler.json_settings import read_image_limit, read_list, read_object
 from phalanx.scheduler.ngram_settings import NgramSettings, read_ngram_settings
 from phalanx.scheduler.parser_names import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES
 
@@ -19,6 +20,7 @@ _JSON_OBJECTS = (
     *("hf_overrides", "rope_scaling"),
 )
 JSON_FLAGS = ("speculative_config", "limit_mm_per_prompt", *_JSON_OBJECTS)
+_USUAL_IMAGE_LIMIT = 64
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,11 @@ class ModelConfig:
     revision: str | None = flag(None, "the hub branch, tag or commit")
     served_model_name: tuple[str, ...] = flag((), "the names that requests may give the model (default: MODEL)")
     tokenizer: str | None = flag(None, "the hub name or folder of the tokenizer (default: the model's)")
-    tokenizer_revision: str | None = flag(None, "its branch, tag or commit")
+    tokenizer_revision: str | None = flag(None, "the tokenizer's branch, tag or commit")
     download_dir: str | None = flag(None, "where this machine keeps files from the hub (default: HF_HUB_CACHE)")
     hf_token: str | None = flag(None, "the hub's token, for this machine (default: HF_TOKEN)", secret=True)
     hf_overrides: str | None = flag(None, "JSON that overrides keys of the model's config.json")
-    rope_scaling: str | None = flag(None, "JSON that overrides that one key")
+    rope_scaling: str | None = flag(None, "JSON that overrides rope_scaling in the model's config.json")
     trust_remote_code: bool = flag(False, "let a tokenizer run the code that comes with it")
     chat_template: str | None = flag(None, "a Jinja file, or the template itself (default: the tokenizer's)")
     default_chat_template_kwargs: str | None = flag(
@@ -44,7 +46,7 @@ class ModelConfig:
     )
     reasoning_parser: str = flag(
         "auto",
-        "how thought is told from the answer; auto goes by the chat template, and none leaves it in the answer",
+        "how reasoning is separated from the answer; auto follows the chat template, and none leaves it in the answer",
         choices=("auto", "none", *REASONING_PARSER_NAMES),
     )
     override_generation_config: str | None = flag(None, "JSON that overrides the model's sampling defaults")
@@ -95,11 +97,11 @@ class ModelConfig:
     @cached_property
     def json(self) -> dict[str, dict[str, Any]]:
         """The value of each flag that holds a JSON object, by its field's name. Callers must not change them."""
-        return {name: read_object(f"--{name.replace('_', '-')}", getattr(self, name)) for name in _JSON_OBJECTS}
+        return {name: _read_object(f"--{name.replace('_', '-')}", getattr(self, name)) for name in _JSON_OBJECTS}
 
     @cached_property
     def image_limit(self) -> int:
-        return read_image_limit(self.limit_mm_per_prompt) * (not self.language_model_only)
+        return _read_image_limit(self.limit_mm_per_prompt) * (not self.language_model_only)
 
     @property
     def name(self) -> str:
@@ -126,21 +128,19 @@ class ServerConfig:
         split=key_words,
     )
     ssl_certfile: str | None = flag(None, "a certificate chain in PEM, which turns TLS on for both ports")
-    ssl_keyfile: str | None = flag(None, "its key (default: in the same file)")
+    ssl_keyfile: str | None = flag(None, "the certificate's private key (default: in the certificate's file)")
     ssl_ca_certs: str | None = flag(None, "authorities, one of which must have signed each client's certificate")
     health_port: int | None = flag(None, "a port with only /health, /ping and /live, and never TLS", maximum=65535)
     health_port_metrics: bool = flag(False, "serve /metrics and /load on --health-port too, with no key")
     allowed_origins: tuple[str, ...] = flag((), "the web origins that may call the HTTP port, or *; this turns CORS on")
-    allowed_hosts: tuple[str, ...] = flag(
-        (), "the names, beside loopback's, that a server with no key answers to, or *"
-    )
-    allowed_methods: tuple[str, ...] = flag((), "the methods that they may use (default: all)")
-    allowed_headers: tuple[str, ...] = flag((), "the headers that they may send (default: all)")
-    allow_credentials: bool = flag(False, "let them send cookies")
+    allowed_hosts: tuple[str, ...] = flag((), "host names besides loopback's that a keyless server answers to, or *")
+    allowed_methods: tuple[str, ...] = flag((), "the HTTP methods that CORS allows (default: all)")
+    allowed_headers: tuple[str, ...] = flag((), "the request headers that CORS allows (default: all)")
+    allow_credentials: bool = flag(False, "let the allowed origins send cookies")
     send_timeout_s: float = flag(300, "the time that a client may leave its stream unread", minimum=1)
     sse_keep_alive_s: float = flag(15, "an HTTP stream that is silent for this long gets a comment", minimum=0.1)
     wait_for_start_s: float = flag(0, "the time that a request waits for a starting server before it is refused")
-    log_level: str = flag("info", "the least that is logged", choices=LEVELS)
+    log_level: str = flag("info", "the lowest level that is logged", choices=LEVELS)
     enable_log_requests: bool = flag(False, "log a line as each request ends, without its prompt")
     otlp_traces_endpoint: str | None = flag(None, "an OpenTelemetry collector, such as grpc://collector:4317")
     shard_secret: str | None = flag(None, "the secret of remote shards, which `phalanx shards` needs too", secret=True)
@@ -148,7 +148,7 @@ class ServerConfig:
     enable_auto_tool_choice: bool = flag(True, "always on")
     disable_log_requests: bool = flag(True, "no effect: prompts are never logged; see --enable-log-requests")
     ignored_flags: tuple[str, ...] = ()
-    """Those of vLLM's that were given, and have no effect here."""
+    """The flags of vLLM's that were given, and have no effect here."""
     watched_key_file: str | None = None
     """The file that `api_key` came from, which the server reads again when it changes."""
 
@@ -161,7 +161,7 @@ class ServerConfig:
         if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
             raise ConfigError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile.")
         for name in ("allowed_origins", "allowed_hosts", "allowed_methods", "allowed_headers"):
-            object.__setattr__(self, name, tuple(read_list(getattr(self, name))))
+            object.__setattr__(self, name, _read_list(getattr(self, name)))
         if self.health_port_metrics and self.health_port is None:
             raise ConfigError("--health-port-metrics needs --health-port.")
 
@@ -231,7 +231,7 @@ class BatchConfig:
     )
     enable_prefix_caching: bool = flag(True, "reuse the KV blocks of earlier requests with the same start")
     speculation: bool | None = flag(
-        None, "guess a request's next tokens from its own text (default: where that cannot change a token)"
+        None, "draft tokens by n-gram lookup in a request's own text (default: on where that cannot change a token)"
     )
     speculative_config: str | None = flag(None, "vLLM's JSON for its ngram method, which turns speculation on")
 
@@ -242,6 +242,10 @@ class BatchConfig:
         _ = self.ngram
         if self.speculative_config and self.speculation is False:
             raise ConfigError("--speculative-config turns speculation on, and --no-speculation turns it off; drop one.")
+
+    @property
+    def asks_for_speculation(self) -> bool:
+        return bool(self.speculation or self.speculative_config)
 
     @cached_property
     def ngram(self) -> NgramSettings:
@@ -268,7 +272,7 @@ class RecoveryConfig:
     recovery_timeout_s: float = flag(300, "the time that a request waits for a recovery before it fails")
     max_restarts: int = flag(5, "restarts in a row that deliver nothing, before the process exits")
     drain_delay_s: float = flag(0, "the time after SIGTERM in which new requests are still taken")
-    drain_timeout_s: float = flag(30, "the time after that which open requests have to finish")
+    drain_timeout_s: float = flag(30, "the time after --drain-delay that open requests have to finish")
     crash_dir: str | None = flag(None, "where crash reports go (default: ~/.local/state/phalanx/crashes)")
     crash_report_prompts: bool = flag(False, "put the text of prompts in crash reports")
     min_shards: int | None = flag(
@@ -286,22 +290,22 @@ class RecoveryConfig:
 
     @property
     def heartbeat_interval_s(self) -> float:
-        """The longest between a shard's heartbeats, which also carry the progress that other deadlines look for."""
+        """The longest gap between a shard's heartbeats. They carry its progress, so every timeout bounds the gap."""
         return min(self.heartbeat_timeout_s, self.step_timeout_s, self.join_timeout_s, self.start_timeout_s) / 5
 
     @property
     def tick_s(self) -> float:
-        """How often deadlines are looked at, when nothing else happens."""
+        """How often the scheduler checks its deadlines when nothing else happens."""
         return min(self.heartbeat_interval_s / 2, self.scheduler_timeout_s / 20)
 
     @property
     def silence_limit_s(self) -> float:
-        """For heartbeats. Short of the bound by a tick, and some to spare."""
+        """How long heartbeats may stop. It is under --heartbeat-timeout by more than a tick, to keep that bound."""
         return 0.85 * self.heartbeat_timeout_s
 
     @property
     def hearsay_limit_s(self) -> float:
-        """For what heartbeats say of a worker or a peer, whose last sign of life can come an interval after its end."""
+        """How long a shard may report its worker or a peer as silent. Such reports lag by up to one heartbeat."""
         return self.silence_limit_s - self.heartbeat_interval_s
 
 
@@ -334,3 +338,34 @@ class Config:
     @property
     def fewest_shards(self) -> int:
         return self.recovery.min_shards or self.device.tensor_parallel_size
+
+
+def _read_image_limit(given: str | None) -> int:
+    """--limit-mm-per-prompt, in any of the ways that vLLM has taken it. Only images are counted."""
+    if given and re.fullmatch(r"\w+=\d+(,\w+=\d+)*", given):
+        given = json.dumps({kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", given)})
+    limit = _read_object("--limit-mm-per-prompt", given).get("image", _USUAL_IMAGE_LIMIT)
+    limit = limit.get("count", _USUAL_IMAGE_LIMIT) if isinstance(limit, dict) else limit
+    if not isinstance(limit, int) or limit < 0:
+        raise ConfigError(f"--limit-mm-per-prompt allows {limit!r:.40} images; it must be a number, 0 or more.")
+    return limit
+
+
+def _read_object(flag: str, given: str | None) -> dict[str, Any]:
+    try:
+        value = json.loads(given or "{}")
+    except ValueError as error:
+        raise ConfigError(f"{flag} is not JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise ConfigError(f"{flag} must be a JSON object.")
+    return value
+
+
+def _read_list(words: tuple[str, ...]) -> tuple[str, ...]:
+    """Each word is an item, or a JSON list of them as vLLM takes it."""
+    if not (text := " ".join(words)).startswith("["):
+        return tuple(words)
+    try:
+        return tuple(map(str, json.loads(text)))
+    except ValueError as error:
+        raise ConfigError(f"{text:.80} is not a JSON list: {error}.") from None

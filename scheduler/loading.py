@@ -16,7 +16,6 @@ from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
 from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.images.side_files import check_side, find_side
-from phalanx.scheduler.json_settings import merged
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message
@@ -51,12 +50,12 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
     overrides = copy.deepcopy(settings.json["hf_overrides"])
     overrides |= {"rope_scaling": dict(settings.json["rope_scaling"])} if settings.rope_scaling else {}
     as_written = hub.read_json(config_path)
-    # transformers 5 keeps the base beside the scaling, where an override of the scaling would drop it.
+    # transformers 5 keeps rope_theta beside the scaling, where an override of the scaling would drop it.
     if overrides.get("rope_scaling") and "rope_theta" in (as_written.get("rope_parameters") or {}):
         overrides = {"rope_theta": as_written["rope_parameters"]["rope_theta"]} | overrides
-    config = text_config(as_written := merged(as_written, overrides))
+    config = text_config(as_written := _merged(as_written, overrides))
     if "vocab_size" not in config and isinstance(nested := config.get("text_config"), dict):
-        # No family of ours. A shard will say what the model has that cannot be run.
+        # Phalanx has no family for this model. Loading goes on, so that a shard can say what it cannot run.
         config = nested | config
     if (rows := config.get("vocab_size")) is None:
         raise ConfigError(
@@ -85,7 +84,7 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
         if not all(isinstance(token_id, int) for token_id in listed):
             raise ConfigError(f"The model's eos_token_id is {found!r}; it must be a token id or a list of them.")
         eos_token_ids.update(listed)
-    # Its first generation_config.json left out the token that ends a call.
+    # gpt-oss's first generation_config.json left out the token that ends a tool call.
     if tokenizer.tool_format is gpt_oss.FORMAT and (call := tokenizer.backend.token_to_id(gpt_oss.CALL)) is not None:
         eos_token_ids.add(call)
     vocab_size = min(rows, tokenizer.vocab_size)
@@ -112,6 +111,12 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
     return replace(model, settings_digest=_digest_settings(model, settings, of_text)), tokenizer
 
 
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A model's inner configs are changed key by key. Any other value is replaced."""
+    inner = {name for name in changes if name.endswith("_config") and isinstance(base.get(name), dict)}
+    return base | {k: _merged(base[k], v) if k in inner and isinstance(v, dict) else v for k, v in changes.items()}
+
+
 def _fetch_config(settings: ModelConfig, source: str) -> Path:
     if not (path := hub.fetch(source, settings.revision, hub.CONFIG)):
         # An adapter is often published alone.
@@ -121,7 +126,7 @@ def _fetch_config(settings: ModelConfig, source: str) -> Path:
 
 
 def _refuse_adapter(settings: ModelConfig, source: str, revision: str | None) -> None:
-    """transformers applies an adapter that it finds beside a model, so the model alone would be another one."""
+    """transformers applies an adapter that it finds beside a model, so ignoring the adapter would change outputs."""
     if settings.load_format != "dummy" and hub.fetch(source, revision, _ADAPTER_CONFIG):
         weights = [name for name in hub.list_files(source, revision) if name.startswith("adapter_model.")]
         raise ConfigError(
@@ -152,7 +157,7 @@ def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
 def _load_tokenizer(
     settings: ModelConfig, name: str, revision: str | None, side: ImageSide | None
 ) -> tuple[Tokenizer, str]:
-    """With a digest of its rules and its chat template."""
+    """Returns the tokenizer, and a digest of its rules and its chat template."""
     from jinja2 import TemplateSyntaxError
 
     template = _read_template(settings.chat_template)
@@ -181,7 +186,7 @@ def _load_tokenizer(
 
 
 def _read_template(given: str | None) -> str | None:
-    """It is a file, or else the template itself."""
+    """--chat-template is a file's path, or else the template itself."""
     if not given or (not os.path.isfile(given) and ("{{" in given or "{%" in given)):
         return given
     try:

@@ -24,7 +24,7 @@ from phalanx.scheduler.api.grpc.service import SERVICE_NAME, InferenceService
 from phalanx.scheduler.api.http.server import HttpServer
 from phalanx.scheduler.api.start import Start
 from phalanx.scheduler.api.vllm import add_vllm_service
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import Config, ModelConfig
 from phalanx.scheduler.frontend.frontend import Frontend
 from phalanx.scheduler.group import events
 from phalanx.scheduler.loading import load_model
@@ -34,32 +34,33 @@ from phalanx.scheduler.runtime.link import Endpoint
 _HEALTH_CONNECTIONS = 64
 _SLOW_READERS_S = 2
 _LAST_WORDS_S = 0.1
-"""For final responses to reach their clients. An open health watch would hold a longer grace for all of it."""
+"""The time for final responses to reach clients. It is short, because an open health watch uses all of it."""
 
 
 async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: int = MAX_MESSAGE_BYTES) -> int:
     """Takes over the process, and returns its exit code."""
     loop = asyncio.get_running_loop()
-    # A step makes and frees objects for each of its tokens. At Python's 700, collecting is half of its cost.
+    # A step makes and frees objects for each token. At Python's threshold of 700, GC is half of a step's cost.
     gc.set_threshold(20_000)
     # The loop gives up the GIL dozens of times a step. A thread that renders a chat would keep it for 5 ms each time.
     sys.setswitchinterval(0.0005)
-    _point_at_hub(config)
+    _point_at_hub(config.model)
+    flags = config.server
     max_connections = _connections_per_port(config)
-    listeners = {"http": listen(config.server.host, config.server.port, "--port")}
-    if config.server.health_port is not None:
-        listeners["health"] = listen(config.server.host, config.server.health_port, "--health-port")
-    access = Access(config.server, listeners["http"].getsockname()[0])
+    listeners = {"http": listen(flags.host, flags.port, "--port")}
+    if flags.health_port is not None:
+        listeners["health"] = listen(flags.host, flags.health_port, "--health-port")
+    access = Access(flags, listeners["http"].getsockname()[0])
     rules = rpc.Rules(
         max_connections,
         access.keys,
         access.certificates.grpc_credentials() if access.certificates else None,
         access.pages,
-        send_timeout_s=config.server.send_timeout_s,
+        send_timeout_s=flags.send_timeout_s,
         max_message_bytes=max_message_bytes,
     )
-    grpc_server = rpc.Server(config.server.host, config.server.grpc_port, SERVICE_NAME, "--grpc-port", rules)
-    start = Start(config.server.wait_for_start_s)
+    grpc_server = rpc.Server(flags.host, flags.grpc_port, SERVICE_NAME, "--grpc-port", rules)
+    start = Start(flags.wait_for_start_s)
 
     async def set_ready(ready: bool) -> None:
         if ready:
@@ -74,7 +75,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
     grpc_server.before_call = start.wait
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontend), grpc_server.grpc)
     add_vllm_service(grpc_server, frontend)
-    add_roster_service(grpc_server, config.server, driver)
+    add_roster_service(grpc_server, flags, driver)
     await grpc_server.start()
     http_servers = [HttpServer(frontend, start, access, listeners["http"], max_connections, only_health=False)]
     if "health" in listeners:
@@ -82,8 +83,8 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
         http_servers.append(HttpServer(frontend, start, access, health, _HEALTH_CONNECTIONS, only_health=True))
     http = asyncio.gather(*(server.serve([]) for server in http_servers))
     driver.log.addresses = {
-        "grpc": join_address(config.server.host, grpc_server.port),
-        **{name: join_address(config.server.host, listener.getsockname()[1]) for name, listener in listeners.items()},
+        "grpc": join_address(flags.host, grpc_server.port),
+        **{name: join_address(flags.host, listener.getsockname()[1]) for name, listener in listeners.items()},
     }
     on_stop_signals(lambda: driver.on_event(events.Stop()))
     log.info(
@@ -93,10 +94,10 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
         max_connections=max_connections,
         **driver.log.addresses,
     )
-    if config.server.ignored_flags:
-        log.info("These flags of vLLM's have no effect here", flags=" ".join(config.server.ignored_flags))
+    if flags.ignored_flags:
+        log.info("These flags of vLLM's have no effect here", flags=" ".join(flags.ignored_flags))
 
-    threading.Thread(target=_load_model, args=(config, driver, loop), name="model", daemon=True).start()
+    threading.Thread(target=_load_model, args=(config.model, driver, loop), name="model", daemon=True).start()
     watching = asyncio.create_task(access.watch_files())
     try:
         return await driver.run()
@@ -113,22 +114,19 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
         stop_tracing()
 
 
-def _point_at_hub(config: Config) -> None:
-    """Before the hub's library is imported, here or in a shard that this process starts."""
-    if config.model.download_dir:
-        os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(config.model.download_dir))
-    if config.model.hf_token:
-        os.environ["HF_TOKEN"] = config.model.hf_token
+def _point_at_hub(config: ModelConfig) -> None:
+    """Must run before huggingface_hub is imported, here or in a shard that this process starts."""
+    if config.download_dir:
+        os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(config.download_dir))
+    if config.hf_token:
+        os.environ["HF_TOKEN"] = config.hf_token
 
 
 def _connections_per_port(config: Config) -> int:
     wanted = max(MOST_CONNECTIONS, 2 * config.batch.max_queued_requests + (config.batch.max_num_seqs or 0))
     set_aside = 0 if config.server.health_port is None else _HEALTH_CONNECTIONS
-    shards = (
-        config.device.tensor_parallel_size
-        + config.recovery.standby
-        + (MOST_ADDED_SHARDS if config.server.shard_secret else 0)
-    )
+    addable = MOST_ADDED_SHARDS if config.server.shard_secret else 0
+    shards = config.device.tensor_parallel_size + config.recovery.standby + addable
     return connections_per_port(2, wanted, shards, set_aside)
 
 
@@ -146,7 +144,7 @@ def _start_tracing(driver: Driver, frontend: Frontend) -> Callable[[], None]:
     return tracer.close
 
 
-def _load_model(config: Config, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
+def _load_model(config: ModelConfig, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
     # transformers imports torch if it can, which costs seconds and hundreds of megabytes.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -156,7 +154,7 @@ def _load_model(config: Config, driver: Driver, loop: asyncio.AbstractEventLoop)
     # The loop is closed if the server was stopped meanwhile.
     with contextlib.suppress(RuntimeError):
         try:
-            loop.call_soon_threadsafe(driver.on_model, *load_model(config.model))
+            loop.call_soon_threadsafe(driver.on_model, *load_model(config))
         except ConfigError as error:
             loop.call_soon_threadsafe(driver.on_event, events.CannotStart(str(error)))
         except Exception as error:

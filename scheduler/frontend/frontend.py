@@ -63,7 +63,7 @@ class Call:
 class Frontend:
     def __init__(self, config: Config, door: Door, pacer: Pacer, counters: Counters) -> None:
         self.config = config
-        self.call_log = CallLog(config, counters)
+        self.call_log = CallLog(config.server, counters)
         self.prompts = Prompts(config.model, door.served)
         self._door = door
         self._pacer = pacer

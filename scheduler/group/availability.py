@@ -1,22 +1,27 @@
-"""Whether the server says that it is ready, and whether it takes requests."""
+"""Whether the server says that it is ready and takes requests, including while it drains before a stop."""
 
 import math
 from collections.abc import Iterator
 
-from phalanx.scheduler.config import Config
-from phalanx.scheduler.group.drain import Drain
+from phalanx.scheduler.config import RecoveryConfig
+from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.events import Action, FailRequests, Refuse, SetReady
 
 _READY_WHILE_CHANGING_S = 3
-"""A balancer that saw a short planned pause would turn requests away for longer than the pause holds them up."""
+"""A load balancer that saw a short planned pause would turn requests away for longer than the pause delays them."""
 
 
 class Availability:
-    def __init__(self, config: Config, drain: Drain) -> None:
+    """After the first stop signal, requests are taken for --drain-delay, and then have --drain-timeout to finish."""
+
+    def __init__(self, config: RecoveryConfig) -> None:
         self.has_timed_out = False
         """A recovery has outlasted --recovery-timeout."""
+        self.is_draining = False
+        self.hurry = False
+        """A second stop signal has come, so the server waits for nothing."""
         self._config = config
-        self._drain = drain
+        self._signalled_at = math.inf
         self._is_ready = self._is_stopping = False
 
     def serve(self) -> Iterator[Action]:
@@ -28,22 +33,29 @@ class Availability:
         self._is_ready = ready
         return SetReady(ready)
 
+    def on_stop_signal(self, open_requests: int, now: float) -> Iterator[Action]:
+        if self.is_draining:
+            self.hurry = True
+            return
+        self.is_draining, self._signalled_at = True, now
+        yield self.set_ready(False)
+        yield notes.Draining(open_requests=open_requests)
+
+    def has_drained(self, open_requests: int, now: float) -> bool:
+        timeout_s = self._config.drain_timeout_s if open_requests else 0
+        return self.hurry or now - self._signalled_at >= self._config.drain_delay_s + timeout_s
+
     def advance(self, summary: str, down_s: float, cause: object, now: float) -> Iterator[Action]:
-        """`down_s` is the time since a group last served, if none does now."""
-        if summary != "starting" and not self._is_stopping and self._drain.refuses_requests(now):
+        """`summary` is the lifecycle's state. While no group serves, `down_s` is the time since the last one did."""
+        if summary != "starting" and not self._is_stopping and self.has_drained(0, now):
             self._is_stopping = True
             yield Refuse("The server is stopping.")
         is_brief = summary == "changing" and down_s <= _READY_WHILE_CHANGING_S
         if self._is_ready and summary != "serving" and not is_brief:
             yield self.set_ready(False)
-        if summary == "recovering" and down_s > (limit_s := self._config.recovery.recovery_timeout_s):
+        if summary == "recovering" and down_s > (limit_s := self._config.recovery_timeout_s):
             reason = f"The shards did not recover within {limit_s:g} s of a fault: {cause}"
             if not (self._is_stopping or self.has_timed_out):
                 yield Refuse(reason)
             self.has_timed_out = True
             yield FailRequests(reason, arrived_before=now - limit_s)
-
-    @staticmethod
-    def close(reason: str) -> Iterator[Action]:
-        yield Refuse(reason)
-        yield FailRequests(reason, arrived_before=math.inf)

@@ -11,32 +11,32 @@ class DeviceLimits(NamedTuple):
     max_seqs: int
     abort_timeout_s: float
     spare_tokens: int = 0
-    """Up to this many, a step's time is that of reading the weights, so guesses are almost free. 0 if none are made."""
+    """Draft tokens may fill a step up to this size, where reading the weights still sets its time. 0 means none."""
     pieces_each: int = 1
     """The most pieces of images that a rank encodes in a step. A tile takes a CPU a second or two."""
 
 
 _CPU = DeviceLimits(512, 256, 2)
-# By the least memory in GiB. A step's activations and logits are taken from the KV cache, which a small card cannot
-# spare. An abort waits for the kernels of two steps and for NCCL's own threads, which takes seconds with a large model.
+# Keyed by a GPU's least memory in GiB. A step's activations and logits take memory from the KV cache, so a small GPU
+# gets small steps. An abort waits for two steps' kernels and for NCCL's threads: seconds, with a large model.
 _GPUS = {70: DeviceLimits(8192, 512, 10), 30: DeviceLimits(4096, 256, 10), 0: DeviceLimits(2048, 128, 10)}
 _SPARE_TOKENS = {"avx512-bf16": 16, "avx512": 8, "avx2": 6, "neon": 6}
 
 
 def choose_limits(config: Config, gpu_bytes: int | None = None) -> DeviceLimits:
-    """For the group's smallest GPU, or with None for the CPU."""
+    """`gpu_bytes` is the memory of the group's smallest GPU, or None on CPU."""
     usual = _CPU if gpu_bytes is None else next(found for gib, found in _GPUS.items() if gpu_bytes >= gib << 30)
     return _given(config, usual)
 
 
 def highest_limits(config: Config) -> DeviceLimits:
-    """For code that does not know the device."""
+    """The highest limits of any device, for code that does not know the device."""
     return _given(config, DeviceLimits(*map(max, _CPU, *_GPUS.values())))
 
 
 def spare_tokens(config: Config, on_gpu: bool, instruction_set: str, dtype: str) -> int:
     """`instruction_set` is empty without the native CPU kernels."""
-    is_wanted = config.batch.speculation or config.batch.speculative_config
+    is_wanted = config.batch.asks_for_speculation
     if not is_wanted and (config.batch.speculation is False or not (instruction_set or config.device.deterministic)):
         return 0
     if instruction_set == "avx512-bf16" and dtype != "bfloat16":

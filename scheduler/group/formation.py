@@ -1,11 +1,12 @@
-"""What the members of a new group are told: which slice to load, and then how to join."""
+"""Forms a group: checks that each shard fits its rank, and tells it which slice to load and how to join."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from phalanx.errors import ConfigError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.group import notes, placement, replacements
+from phalanx.scheduler.group import notes, placement
 from phalanx.scheduler.group.events import Action, Send
 from phalanx.scheduler.group.fallbacks import Fallbacks
 from phalanx.scheduler.group.lineage import Lineage
@@ -15,7 +16,7 @@ from phalanx.scheduler.model import Model
 
 
 class Formation:
-    """The first group settles the placement, and later ones keep it. Members that do not fit it raise ConfigError."""
+    """The first group decides the placement, and later groups keep it. A member that cannot raises ConfigError."""
 
     def __init__(self, config: Config, roster: Roster, fallbacks: Fallbacks, lineage: Lineage) -> None:
         self.placement: placement.Placement | None = None
@@ -27,42 +28,65 @@ class Formation:
         self._lineage = lineage
         self._fallbacks_sent = 0
         self._usual_blocks: dict[int, int] = {}
-        """For each size of group, the cache that the first one had."""
+        """For each size of group, the KV cache's blocks in the first group of that size."""
         self._weight_bytes = self._joined_size = 0
-        """Of the group that joined last."""
+        """The total weights and the number of ranks of the group that joined last."""
 
     @property
     def is_loaded(self) -> bool:
-        """Whether every member's word that it has loaded is about the last load that it was sent."""
+        """Whether every member's status answers the latest Load, and not an earlier Load with fewer fallbacks."""
         return all(member.beat.worker.fallback_count >= self._fallbacks_sent for member in self._roster.members)
 
     @property
     def must_reload(self) -> bool:
-        """Whether a kernel has failed its check since that load."""
+        """Whether a kernel has failed its check since the latest Load."""
         return len(self._fallbacks.kernels) > self._fallbacks_sent
 
     def misfit(self, rank: int, shard: ShardView) -> str:
-        return replacements.misfit(self._config, self.placement, rank, shard) if self.placement else ""
+        """Why the shard cannot take this rank in a group that open requests depend on, or "" if it can."""
+        if not (placed := self.placement):
+            return ""
+        machine, wanted = shard.beat.worker.machine, placed.arithmetic[min(rank, len(placed.arithmetic) - 1)]
+        if placed.device == "cuda" and placed.dtype == "bfloat16" and not machine.gpu_bfloat16:
+            return "its GPU has no bfloat16"
+        found = {placement.arithmetic_of(self._config.device, placed, machine, gpu) for gpu in machine.gpus or [""]}
+        if wanted in found:
+            return ""
+        return f"it has {' or '.join(sorted(found))}, and the rank began with {wanted}, so open streams would change"
+
+    def verify(self, model: Model, shards: Sequence[ShardView], epoch: pb.Epoch, number: int = 0) -> Iterator[Action]:
+        """Has shards check that their files still hold the group's weights. They answer only if given a `number`."""
+        assert self.placement
+        files, identity = placement.locate_weights(self._config.model, model), self.placement.identity(model)
+        for shard in shards:
+            verify = pb.Verify(slice=files, identity=identity, number=number)
+            # A group may be serving on the same cores.
+            verify.slice.threads = max(shard.beat.worker.machine.cores // 4, 1)
+            yield Send(shard.index, pb.ControlRequest(epoch=epoch, verify=verify))
 
     def plan(self, model: Model, members: Sequence[ShardView], gpus: Mapping[ShardView, str]) -> list[pb.Load]:
-        """The loads of a group that need not be the present one. `gpus` are for those that have none yet."""
+        """Each rank's Load, for the present group or a planned one. `gpus` has the GPUs of the newcomers."""
         assert self.placement
         placed = [replace(member, gpu=gpus.get(member, member.gpu)) for member in members]
         loads = placement.plan_loads(self._config, model, self.placement, placed, self._fallbacks.kernels)
         for load in loads:
             load.mirror_key = self._lineage.key
             load.weight_bytes = self._weight_bytes // len(members) if gpus or len(members) != self._joined_size else 0
-            # Triton compiles other kernels for other shapes. The CPU's are the same.
+            # A new group size gives new shapes, for which Triton compiles new kernels. CPU kernels do not change.
             load.self_check |= bool(load.slice.gpu) and len(members) not in self._usual_blocks
         return loads
 
     def load(self, model: Model, epoch: pb.Epoch) -> Iterator[Action]:
-        config, members = self._config, self._roster.members
+        members = self._roster.members
         if not self.placement:
-            self.placement = placement.place(config, model, members)
+            self.placement = placement.place(self._config, model, members)
             yield from (notes.Misfit(message=warning) for warning in self.placement.warnings)
         loads = self.plan(model, members, {})
-        replacements.check_members(config, self.placement, members)
+        for rank, member in enumerate(members):
+            if reason := self.misfit(rank, member):
+                pin = ", or restart with a --cpu-arithmetic that all have" if self.placement.instruction_set else ""
+                advice = f"Give it a machine like the first{pin}."
+                raise ConfigError(f"{member.address} cannot be rank {rank}: {reason}. {advice}")
         self._fallbacks_sent = len(self._fallbacks.kernels)
         yield notes.Loading()
         for member, load in zip(members, loads, strict=True):
@@ -73,18 +97,16 @@ class Formation:
         config, members = self._config, self._roster.members
         assert self.placement
         self.placement = placement.agree_on_weights(self.placement, members)
-        self.placement = placement.limit_speculation(config, self.placement, members)
+        self.placement = placement.limit_speculation(config.batch, self.placement, members)
         if not self.placement.num_blocks:
             self.placement = placement.size_cache(config, self.placement, members)
             yield from (notes.Misfit(message=warning) for warning in self.placement.warnings)
         statuses, size = [member.beat.worker for member in members], len(members)
         if size not in self._usual_blocks:
             self._fallbacks.doubt_graphs()
-        most = placement.fixed_blocks(config, self.placement.cache_groups) or min(
-            status.max_blocks for status in statuses
-        )
-        usual = self._usual_blocks.setdefault(size, most)
-        self.num_blocks = replacements.blocks_that_fit(config, self.placement, members, usual)
+        fixed = placement.fixed_blocks(config.device, self.placement.cache_groups)
+        usual = self._usual_blocks.setdefault(size, fixed or min(status.max_blocks for status in statuses))
+        self.num_blocks = fixed or _blocks_that_fit(self.placement, members, usual)
         if self.num_blocks < usual:
             yield notes.CacheShrunk(kv_blocks=self.num_blocks, before=usual)
         self._weight_bytes, self._joined_size = sum(status.weight_bytes for status in statuses), size
@@ -98,3 +120,18 @@ class Formation:
             kept_epoch=self._lineage.numbered_as,
         )
         yield from (Send(member.index, pb.ControlRequest(epoch=epoch, join=join)) for member in members)
+
+
+def _blocks_that_fit(placed: placement.Placement, members: Sequence[ShardView], usual: int) -> int:
+    """A replacement with less memory makes this epoch's cache smaller, as long as the longest request still fits.
+
+    `usual` is the cache of a group of this size. If the longest request does not fit even that, the request waits.
+    """
+    rank, smallest = min(enumerate(members), key=lambda entry: entry[1].beat.worker.capacity_blocks)
+    blocks, groups = min(smallest.beat.worker.capacity_blocks, usual), placed.cache_groups
+    if (tokens := groups.longest_in(blocks)) < placed.max_model_len <= groups.longest_in(usual):
+        raise ConfigError(
+            f"{smallest.address} cannot be rank {rank}: its KV cache would hold {tokens:,} tokens, and a "
+            f"request may have {placed.max_model_len:,}. Give it more memory, or restart with a lower --max-model-len."
+        )
+    return blocks

@@ -4,10 +4,11 @@ gathering -> loading -> joining -> serving
     ^            any of these -> tearing down -> stopped
     '--------------------------------'
 
-A planned change takes the same way round, once the serving group has paused.
+A planned change goes through the same states, once the serving group has paused.
 """
 
 import enum
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,15 +18,14 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import events, notes
 from phalanx.scheduler.group.availability import Availability
 from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits
-from phalanx.scheduler.group.drain import Drain
 from phalanx.scheduler.group.events import Action, Event, Send, Work
 from phalanx.scheduler.group.fallbacks import Fallbacks
 from phalanx.scheduler.group.faults import LASTING, SYMPTOMS, Cause, Fault
 from phalanx.scheduler.group.formation import Formation
 from phalanx.scheduler.group.lineage import Lineage
-from phalanx.scheduler.group.members.missing import Missing
 from phalanx.scheduler.group.members.resizer import Resizer
 from phalanx.scheduler.group.members.roster import Roster
+from phalanx.scheduler.group.members.shard_view import Missing
 from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS, Restarts
 from phalanx.scheduler.group.teardown import Teardown
@@ -56,25 +56,25 @@ class Lifecycle:
     def __init__(self, config: Config, run_id: str, addresses: Sequence[str], mirror_key: bytes = b"") -> None:
         self.state = State.GATHERING
         self.epoch = pb.Epoch(run_id=run_id, number=1)
-        self.roster = Roster(config, addresses)
+        self.roster = Roster(config.recovery, addresses, config.device.tensor_parallel_size)
         self.model: Model | None = None
         self.fallbacks = Fallbacks()
         self.last_fault: Fault | None = None
         self.has_served = False
-        self._config = config
-        self._lineage = Lineage(config, mirror_key)
+        self._config = config.recovery
+        self._cpu_limits = choose_limits(config)
+        self._lineage = Lineage(mirror_key, config.recovery.kv_mirror_memory_bytes)
         self._formation = Formation(config, self.roster, self.fallbacks, self._lineage)
-        self.resizer = Resizer(config, self.roster, self._formation)
+        self.resizer = Resizer(config.recovery, self.roster, self._formation, config.device.device != "cpu")
         self._paused_at: float | None = None
         self._was_forming = self._was_probing = self._failed_early = False
         self._work = Work(0, None, 0)
-        self._watchdog = Watchdog(config)
-        self._drain = Drain(config)
-        self._availability = Availability(config, self._drain)
+        self._watchdog = Watchdog(config.recovery)
+        self._availability = Availability(config.recovery)
         self._restarts = Restarts(config.recovery.max_restarts)
         self._entered_at = 0.0
         self._working_since = self._worked_until = 0.0
-        """The part of this epoch that speaks for the shards. A probe does not, nor does a step that has not ended."""
+        """The span of this epoch that shows the shards to be healthy. Probes and unfinished steps do not count."""
         self._heartbeats_sent_at = 0.0
         self._teardown: Teardown | None = None
         self._awaits_blame = False
@@ -88,7 +88,7 @@ class Lifecycle:
         if self.state == State.STOPPED or (self._teardown and not self._goes_on(self._teardown)):
             return "stopping"
         if self.state == State.SERVING:
-            return "draining" if self._drain.has_begun else "serving"
+            return "draining" if self._availability.is_draining else "serving"
         if self.resizer.is_planned and not self.open_fault:
             return "changing"
         return "recovering" if self.has_served else "starting"
@@ -99,23 +99,20 @@ class Lifecycle:
 
     @property
     def limits(self) -> DeviceLimits:
-        """Until the device is known, those of a CPU."""
-        return self.placement.limits if self.placement else choose_limits(self._config)
+        """The CPU's limits stand in until the device is known."""
+        return self.placement.limits if self.placement else self._cpu_limits
 
     @property
     def open_fault(self) -> Fault | None:
-        """What the group is being torn down for. The blame may still move."""
+        """The fault that the group is being torn down for. The teardown may still blame another rank."""
         return self._teardown.fault if self._teardown else None
 
     def missing(self, now: float) -> list[Missing]:
         config = self._config
-        tries = max(config.recovery.max_restarts - self._restarts.failures, 0) + 1
-        outlook = (
-            max(self._entered_at + tries * config.recovery.start_timeout_s - now, 0),
-            "the scheduler gives up and exits",
-        )
+        tries = max(config.max_restarts - self._restarts.failures, 0) + 1
+        outlook = max(self._entered_at + tries * config.start_timeout_s - now, 0), "the scheduler gives up and exits"
         if not self._availability.has_timed_out:
-            left_s = max(self._down_since + config.recovery.recovery_timeout_s - now, 0)
+            left_s = max(self._down_since + config.recovery_timeout_s - now, 0)
             outlook = min(outlook, (left_s, "open requests fail, and new ones are refused"))
         return self.resizer.missing(self.epoch, outlook, now)
 
@@ -127,7 +124,7 @@ class Lifecycle:
         if work.oldest_step is None or work.oldest_step != self._work.oldest_step:
             self._worked_until = now
         self._work, actions = work, self._settle(event, now)
-        # Stamped as they are made, since one event can take the machine into another epoch.
+        # Each note gets its epoch as it is made, because one event can start a new epoch.
         return [replace(a, epoch=self.epoch.number) if isinstance(a, notes.Note) else a for a in actions]
 
     def _settle(self, event: Event, now: float) -> Iterator[Action]:
@@ -162,10 +159,7 @@ class Lifecycle:
             case events.CannotStart(detail):
                 self._cannot_start = Fault(Cause.MISCONFIGURED, None, detail)
             case events.Stop():
-                self._drain.signal(now)
-                if not self._drain.hurry:
-                    yield self._availability.set_ready(False)
-                    yield notes.Draining(open_requests=self._work.open_requests)
+                yield from self._availability.on_stop_signal(self._work.open_requests, now)
             case events.Blamed(guilty_id, is_search):
                 self._restarts.failed(is_search, convicted=guilty_id is not None)
                 yield from self._report(guilty_id, True, now)
@@ -177,7 +171,7 @@ class Lifecycle:
         yield from self.roster.check_standbys(self.epoch, now)
         yield from self.resizer.retire()
         if self._teardown:
-            yield from self._teardown.advance(now, self._drain.hurry)
+            yield from self._teardown.advance(now, self._availability.hurry)
         cause = self.last_fault or "a shard was told to stop"
         yield from self._availability.advance(self.summary, now - self._down_since, cause, now)
         if self._teardown:
@@ -210,7 +204,7 @@ class Lifecycle:
                 yield from formation.load(self.model, self.epoch)
                 self._enter(State.LOADING, now)
             else:
-                # A planned change needs no new worker, whose start would only slow it.
+                # A planned change needs no new worker, and starting one would only slow the change.
                 wanted = self.roster.members if self.resizer.is_planned else self.roster.shards
                 yield from self.roster.start(wanted, self.epoch, now)
         elif self.state == State.LOADING and self.model and all_in(pb.PHASE_LOADED) and formation.is_loaded:
@@ -224,7 +218,7 @@ class Lifecycle:
         elif self.state == State.SERVING and self.model:
             if self.model.image_settings:
                 yield from self.roster.warm_standbys(self.model.model_type, self.epoch)
-            if now - self._entered_at > _STANDBY_DELAY_S and not self._drain.has_begun:
+            if now - self._entered_at > _STANDBY_DELAY_S and not self._availability.is_draining:
                 yield from self.roster.start(self.roster.standbys, self.epoch, now)
             yield from self._change(self.model, now)
         elif not self.has_served and any(member.beat.stopping for member in self.roster.members):
@@ -232,11 +226,11 @@ class Lifecycle:
 
     def _change(self, model: Model, now: float) -> Iterator[Action]:
         if self._paused_at is None:
-            yield from self.resizer.prepare(model, self.epoch, not self._drain.has_begun, now)
+            yield from self.resizer.prepare(model, self.epoch, not self._availability.is_draining, now)
             if self.resizer.is_prepared:
                 self._paused_at = now
                 yield events.Pause()
-        elif self._work.has_paused or now - self._paused_at > self._config.recovery.step_timeout_s:
+        elif self._work.has_paused or now - self._paused_at > self._config.step_timeout_s:
             self.resizer.commit()
             yield from self._fence(None, now, is_change=True)
 
@@ -262,14 +256,14 @@ class Lifecycle:
                 kv_blocks=placement.num_blocks,
                 kv_mirror_blocks=min(mirror.pages, num_blocks),
             )
-        yield self._availability.set_ready(not self._drain.has_begun)
+        yield self._availability.set_ready(not self._availability.is_draining)
 
-    # Watching it
+    # Watching a group
 
     def _send_heartbeats(self, now: float) -> Iterator[Action]:
-        """A heartbeat carries the epoch, so they are frequent while the group changes and rare while it serves."""
+        """Heartbeats carry the epoch, so they are frequent while the group changes and rare while it serves."""
         config = self._config
-        interval_s = config.recovery.scheduler_timeout_s / 15 if self.state == State.SERVING else config.recovery.tick_s
+        interval_s = config.scheduler_timeout_s / 15 if self.state == State.SERVING else config.tick_s
         if now - self._heartbeats_sent_at >= interval_s:
             self._heartbeats_sent_at = now
             yield from (Send(s.index, pb.ControlRequest(epoch=self.epoch)) for s in self.roster.shards if s.connected)
@@ -281,9 +275,7 @@ class Lifecycle:
         faults = [fault for rank, m in enumerate(members) if (fault := m.fault(rank, [self.epoch], config, now))]
         if faults:
             return min(faults, key=lambda fault: fault.cause in SYMPTOMS)
-        if self.state != State.GATHERING and (
-            partition := find_partition(members, config.recovery.hearsay_limit_s, now)
-        ):
+        if self.state != State.GATHERING and (partition := find_partition(members, config.hearsay_limit_s, now)):
             return partition
         return self._find_stall(now)
 
@@ -295,13 +287,14 @@ class Lifecycle:
         return self._watchdog.find_late_rank(self.epoch, _AWAITED[self.state], self.roster.members, now)
 
     def _is_drained(self, now: float) -> bool:
-        drain = self._drain
-        return drain.has_begun and (not self.has_served or drain.is_over(self._work.open_requests > 0, now))
+        if not self.has_served:
+            return self._availability.is_draining
+        return self._availability.has_drained(self._work.open_requests, now)
 
-    # Ending it
+    # Ending a group
 
     def _fail(self, fault: Fault, now: float) -> Iterator[Action]:
-        """A change that does not fit its shards is taken back, and is no fault."""
+        """If the model does not fit a resized group, the change is undone, and does not count as a fault."""
         resizer = self.resizer
         is_unfit = resizer.is_too_small(fault) or (resizer.is_planned and fault.cause == Cause.MISCONFIGURED)
         if is_unfit and not self._cannot_start:
@@ -332,8 +325,8 @@ class Lifecycle:
 
     def _goes_on(self, teardown: Teardown) -> bool:
         if not (fault := teardown.fault):
-            return teardown.is_change and not self._drain.hurry
-        if self._drain.hurry or self._config.recovery.on_failure == "exit":
+            return teardown.is_change and not self._availability.hurry
+        if self._availability.hurry or self._config.on_failure == "exit":
             return False
         is_explained = self.fallbacks.suspect(fault) or self._blames_gpu(fault)
         return self.has_served or fault.cause not in LASTING or bool(is_explained)
@@ -343,7 +336,7 @@ class Lifecycle:
         return ran_no_request and not self.fallbacks.suspect(fault) and self.resizer.blames_gpu(fault)
 
     def _judge(self, teardown: Teardown, now: float) -> Iterator[Action]:
-        """The group is gone. A kernel that was being checked may explain that, or else a GPU or a request may."""
+        """After a teardown, decides what to blame: a kernel that was being checked, a GPU, or a request."""
         fault, will_recover = teardown.fault, self._goes_on(teardown)
         yield notes.Gone(fault=fault)
         if not fault and will_recover:
@@ -396,5 +389,6 @@ class Lifecycle:
 
     def _exit(self, code: int, reason: str) -> Iterator[Action]:
         self.state, self._teardown = State.STOPPED, None
-        yield from self._availability.close(reason)
+        yield events.Refuse(reason)
+        yield events.FailRequests(reason, arrived_before=math.inf)
         yield events.Exit(code)

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.events import MirrorPlan
 
@@ -16,18 +15,18 @@ class _Cache(NamedTuple):
     mirror_ids: list[str]
     fallbacks: set[str]
     num_blocks: int
-    """If it changes, the blocks get new numbers, so only the mirror's copies count."""
+    """If the cache's size changes, its blocks get new numbers, so only the mirror's copies can be kept."""
 
 
 class Lineage:
-    def __init__(self, config: Config, key: bytes) -> None:
+    def __init__(self, key: bytes, mirror_bytes: int | None) -> None:
         self.key = key
-        """Empty if the mirror is off."""
+        """The key of the KV mirror, or empty if the mirror is off."""
         self.plan = MirrorPlan()
-        """For the group that joined last."""
+        """How the group that joined last uses the mirror."""
         self.numbered_as = 0
-        """The epoch whose blocks that group has under the same numbers, or 0."""
-        self._config = config
+        """The epoch whose block numbers are still valid in the group that joined last, or 0."""
+        self._mirror_bytes = mirror_bytes
         self._pages: int | None = None
         self._joined: _Cache | None = None
         self._served: _Cache | None = None
@@ -36,7 +35,7 @@ class Lineage:
     def join(
         self, epoch: int, statuses: Sequence[pb.WorkerStatus], fallbacks: Collection[str], num_blocks: int
     ) -> Iterator[notes.Note]:
-        """Settles `plan`."""
+        """Sets `plan` and `numbered_as` for a group that is about to join."""
         self.plan, self.numbered_as, self._joined = MirrorPlan(), 0, None
         if not self.key:
             return
@@ -45,8 +44,8 @@ class Lineage:
             yield notes.Misfit(message=f"Rank {lacking[0]} cannot reach a KV mirror, so this group runs without one")
             return
         if self._pages is None:
-            size = self._config.recovery.kv_mirror_memory_bytes or min(mirror.room_bytes for mirror in mirrors)
-            # More than the cache has, so that pages which are barred after a fault cost no cached block.
+            size = self._mirror_bytes or min(mirror.room_bytes for mirror in mirrors)
+            # The mirror may be larger than the cache, so that pages barred after a fault cost no cached block.
             self._pages = min(size // mirrors[0].page_bytes, 2 * num_blocks)
             if not self._pages:
                 advice = f"a block takes {mirrors[0].page_bytes:,} bytes; raise --kv-mirror-memory-bytes"
@@ -66,7 +65,7 @@ class Lineage:
         self._served, self._is_distrusted = self._joined, False
 
     def distrust(self) -> None:
-        """The group that served crashed soon after it began. If it had restored a cache, that may be why."""
+        """Called when a group crashes soon after it began. If it had restored a cache, that cache may be the cause."""
         self._is_distrusted |= bool(self.plan.kept_epoch)
 
     def _why_not(self, old: _Cache, new: _Cache) -> str:

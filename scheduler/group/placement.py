@@ -7,19 +7,18 @@ from phalanx.errors import ConfigError
 from phalanx.protos import MAX_BLOCKS
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.cache_groups import CacheGroups
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import BatchConfig, Config, DeviceConfig, ModelConfig
 from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits, spare_tokens
-from phalanx.scheduler.group.members.gpus import assign_gpus
-from phalanx.scheduler.group.members.shard_view import ShardView
+from phalanx.scheduler.group.members.shard_view import ShardView, assign_gpus
 from phalanx.scheduler.model import Model
 
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
-"""The self-check would not notice, since its inputs are random."""
+"""These families' activations overflow float16. The self-check would not notice, because its inputs are random."""
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Settled by the first group and kept by every later one, since open requests depend on it."""
+    """The choices that the first group makes. Every later group keeps them, because open requests depend on them."""
 
     device: str
     dtype: str
@@ -29,46 +28,48 @@ class Placement:
     """The longest context that shards prepare for."""
     warnings: tuple[str, ...] = ()
     num_blocks: int = 0
-    """0 until the first group has loaded. A group of another size has another number."""
+    """The first group's KV cache, or 0 until it has loaded. A group of another size has another number of blocks."""
     weights_id: str = ""
     """A digest of the first group's checkpoint, and of the model's settings."""
     instruction_set: str = ""
-    """That of every rank, if they use the native CPU kernels."""
+    """The instruction set of every rank, if the ranks use the native CPU kernels."""
     arithmetic: tuple[str, ...] = ()
-    """For each rank, what its bits depend on."""
+    """For each rank, the GPU model or CPU kernels that the last bits of its results depend on."""
     gpu_free_bytes: int = 0
-    """The least that a rank of the first group found free, and so what the cache's size counts on."""
+    """The least free GPU memory that a rank of the first group found. The cache's size counts on that much."""
     cache_groups: CacheGroups = field(default_factory=CacheGroups)
 
     @property
     def max_model_len(self) -> int:
         return min(self.positions, self.cache_groups.longest_in(self.num_blocks))
 
+    def identity(self, model: Model) -> pb.Identity:
+        return pb.Identity(weights_id=self.weights_id, settings_digest=model.settings_digest, pin_key=model.pin_key)
+
 
 def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placement:
     machines = [member.beat.worker.machine for member in members]
-    if (config.batch.max_model_len or 0) > model.max_positions:
-        raise ConfigError(
-            f"--max-model-len is {config.batch.max_model_len:,}, and this model takes {model.max_positions:,}."
-        )
+    flags, positions = config.device, config.batch.max_model_len or model.max_positions
+    if positions > model.max_positions:
+        raise ConfigError(f"--max-model-len is {positions:,}, and this model takes {model.max_positions:,}.")
     warnings = []
-    on_gpu = config.device.device == "cuda" or (config.device.device == "auto" and all(assign_gpus(members)))
-    if not on_gpu and config.device.device == "auto":
+    on_gpu = flags.device == "cuda" or (flags.device == "auto" and all(assign_gpus(members)))
+    if not on_gpu and flags.device == "auto":
         if problem := _gpu_problem(members):
             warnings.append(f"{problem}. Until then, every shard runs on the CPU")
         elif any(machine.gpus for machine in machines):
             warnings.append(f"{_too_few_gpus(members)}, so all run on CPU; lower --tensor-parallel-size to use GPUs")
-    reference_kernels = config.device.kernels == "reference"
+    reference_kernels = flags.kernels == "reference"
     if not (on_gpu or reference_kernels or all(machine.native_cpu_kernels for machine in machines)):
-        if config.device.deterministic:
+        if flags.deterministic:
             raise ConfigError("--deterministic needs the native CPU kernels; install g++, and then Phalanx again.")
         warnings.append("The native CPU kernels are not built, so plain torch is used, which is much slower")
         reference_kernels = True
 
-    dtype = _choose_dtype(config, model, not on_gpu or all(machine.gpu_bfloat16 for machine in machines))
+    dtype = _choose_dtype(flags.dtype, model, not on_gpu or all(machine.gpu_bfloat16 for machine in machines))
     cards = list(zip(machines, assign_gpus(members), strict=True))
     sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
-    instruction_set = "" if on_gpu or reference_kernels else _agree_on_instruction_set(config, members, warnings)
+    instruction_set = "" if on_gpu or reference_kernels else _agree_on_instruction_set(flags, members, warnings)
     limits = choose_limits(config, min(sizes) if on_gpu else None)
     placement = Placement(
         device="cuda" if on_gpu else "cpu",
@@ -77,17 +78,17 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         limits=limits._replace(
             spare_tokens=spare_tokens(config, on_gpu, instruction_set, dtype), pieces_each=16 if on_gpu else 1
         ),
-        positions=config.batch.max_model_len or model.max_positions,
+        positions=positions,
         instruction_set=instruction_set,
     )
-    arithmetic = tuple(arithmetic_of(config, placement, *card) for card in cards)
+    arithmetic = tuple(arithmetic_of(flags, placement, *card) for card in cards)
     if len(kinds := sorted(set(arithmetic))) > 1 and config.fewest_shards < len(members):
         warnings.append(f"The shards have {' and '.join(kinds)}, so the group cannot shrink and keep its tokens")
     return replace(placement, arithmetic=arithmetic, warnings=tuple(warnings))
 
 
-def _choose_dtype(config: Config, model: Model, has_bfloat16: bool) -> str:
-    dtype = {"half": "float16", "float": "float32"}.get(config.device.dtype, config.device.dtype)
+def _choose_dtype(wanted: str, model: Model, has_bfloat16: bool) -> str:
+    dtype = {"half": "float16", "float": "float32"}.get(wanted, wanted)
     takes_float16 = model.model_type not in _OVERFLOW_FLOAT16
     otherwise = "float16" if takes_float16 else "float32"
     if dtype == "auto":
@@ -103,10 +104,10 @@ def _choose_dtype(config: Config, model: Model, has_bfloat16: bool) -> str:
     return dtype
 
 
-def arithmetic_of(config: Config, placement: Placement, machine: pb.Machine, gpu: str) -> str:
-    """Empty where no recovery promises the same bits."""
+def arithmetic_of(flags: DeviceConfig, placement: Placement, machine: pb.Machine, gpu: str) -> str:
+    """Names what a rank's last bits depend on. Empty where a recovery does not promise the same bits."""
     if placement.device == "cuda":
-        return f"the GPU {machine.gpu_names.get(gpu)}" if config.device.deterministic else ""
+        return f"the GPU {machine.gpu_names.get(gpu)}" if flags.deterministic else ""
     if placement.reference_kernels:
         return ""
     if not machine.native_cpu_kernels:
@@ -123,14 +124,14 @@ def plan_loads(
     fallbacks: Mapping[str, str] | None = None,
 ) -> list[pb.Load]:
     """Each rank's Load."""
-    machines = [member.beat.worker.machine for member in members]
+    flags, machines = config.device, [member.beat.worker.machine for member in members]
     gpus = assign_gpus(members) if placement.device == "cuda" else [""] * len(members)
     if placement.device == "cuda" and not all(gpus):
         problem = _gpu_problem(members) or f"{_too_few_gpus(members)}; lower --tensor-parallel-size"
         raise ConfigError(f"{problem}, or use --device cpu.")
     if len(versions := {machine.versions.get("torch", "").partition("+")[0] for machine in machines}) > 1:
         raise ConfigError(f"The shards run different versions of torch ({', '.join(sorted(versions))}); use one.")
-    is_exact = config.device.deterministic or (placement.device == "cpu" and not placement.reference_kernels)
+    is_exact = flags.deterministic or (placement.device == "cpu" and not placement.reference_kernels)
     loads = []
     for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True)):
         local_ranks = sum(other.host_id == machine.host_id for other in machines)
@@ -139,29 +140,29 @@ def plan_loads(
             size=len(members),
             dtype=placement.dtype,
             gpu=gpu,
-            threads=config.device.threads or max(1, machine.cores // local_ranks),
+            threads=flags.threads or max(1, machine.cores // local_ranks),
             reference_kernels=placement.reference_kernels,
             max_model_len=placement.positions,
             max_num_batched_tokens=placement.limits.max_step_tokens,
             max_num_seqs=placement.limits.max_seqs,
             vocab_size=model.vocab_size,
-            enforce_eager=config.device.enforce_eager,
-            deterministic=config.device.deterministic,
+            enforce_eager=flags.enforce_eager,
+            deterministic=flags.deterministic,
             quantization=config.model.quantization,
             fallbacks=fallbacks,
-            gathers=is_exact if config.device.exchange == "auto" else config.device.exchange == "all-gather",
+            gathers=is_exact if flags.exchange == "auto" else flags.exchange == "all-gather",
             instruction_set=placement.instruction_set,
             model_impl=config.model.model_impl,
             image_settings=model.image_settings,
         )
-        wanted.MergeFrom(locate_weights(config, model))
+        wanted.MergeFrom(locate_weights(config.model, model))
         load = pb.Load(
             slice=wanted,
-            identity=identity_of(model, placement),
+            identity=placement.identity(model),
             transport=_transport(placement, machines),
             peers=[member.address for member in members],
-            kv_cache_bytes=config.device.kv_cache_memory_bytes,
-            gpu_memory_utilization=config.device.gpu_memory_utilization,
+            kv_cache_bytes=flags.kv_cache_memory_bytes,
+            gpu_memory_utilization=flags.gpu_memory_utilization,
             local_ranks=local_ranks,
             self_check=not placement.num_blocks,
             gpu_free_bytes=placement.gpu_free_bytes,
@@ -171,23 +172,19 @@ def plan_loads(
     return loads
 
 
-def locate_weights(config: Config, model: Model) -> pb.Slice:
+def locate_weights(flags: ModelConfig, model: Model) -> pb.Slice:
     """The fields of a slice that find its files."""
     return pb.Slice(
         model=model.name,
         revision=model.revision,
         folder=model.folder,
         config_json=model.config_json,
-        load_format=config.model.load_format,
+        load_format=flags.load_format,
     )
 
 
-def identity_of(model: Model, placement: Placement) -> pb.Identity:
-    return pb.Identity(weights_id=placement.weights_id, settings_digest=model.settings_digest, pin_key=model.pin_key)
-
-
 def agree_on_weights(placement: Placement, members: Sequence[ShardView]) -> Placement:
-    """Slices of different checkpoints make nonsense, and so does a change in the middle of a request."""
+    """Output would be nonsense if ranks held different checkpoints, or if the weights changed during a request."""
     ranks: dict[str, list[str]] = {}
     for rank, member in enumerate(members):
         ranks.setdefault(member.beat.worker.weights_id, []).append(f"rank {rank} ({member.address})")
@@ -202,15 +199,15 @@ def agree_on_weights(placement: Placement, members: Sequence[ShardView]) -> Plac
     return replace(placement, weights_id=next(iter(holders)))
 
 
-def fixed_blocks(config: Config, groups: CacheGroups) -> int:
+def fixed_blocks(flags: DeviceConfig, groups: CacheGroups) -> int:
     """The size that --num-gpu-blocks-override gives, or 0. The flag counts blocks of all layers."""
-    return min((config.device.num_gpu_blocks_override or 0) * len(groups), MAX_BLOCKS)
+    return min((flags.num_gpu_blocks_override or 0) * len(groups), MAX_BLOCKS)
 
 
 def size_cache(config: Config, placement: Placement, members: Sequence[ShardView]) -> Placement:
-    """The smallest rank decides."""
+    """Every rank has the same number of blocks, so the rank with the least memory decides."""
     groups = CacheGroups.of(members[0].beat.worker.cache_groups, placement.limits.max_step_tokens)
-    num_blocks = fixed_blocks(config, groups) or min(member.beat.worker.max_blocks for member in members)
+    num_blocks = fixed_blocks(config.device, groups) or min(member.beat.worker.max_blocks for member in members)
     tokens, warnings = groups.longest_in(num_blocks), []
     if tokens < placement.positions:
         memory = "--gpu-memory-utilization" if placement.device == "cuda" else "--kv-cache-memory-bytes"
@@ -225,24 +222,22 @@ def size_cache(config: Config, placement: Placement, members: Sequence[ShardView
     )
 
 
-def limit_speculation(config: Config, placement: Placement, members: Sequence[ShardView]) -> Placement:
-    """Guesses change a step's batch, so by default none are made once a token's bits may depend on its batch."""
+def limit_speculation(flags: BatchConfig, placement: Placement, members: Sequence[ShardView]) -> Placement:
+    """Draft tokens change a step's batch, so by default speculation stops if results may depend on the batch."""
     statuses = [member.beat.worker for member in members]
     is_inexact = any(status.uses_transformers or status.has_inexact_fallback for status in statuses)
-    if is_inexact and not (config.batch.speculation or config.batch.speculative_config):
+    if is_inexact and not flags.asks_for_speculation:
         return replace(placement, limits=placement.limits._replace(spare_tokens=0))
     return placement
 
 
-def _agree_on_instruction_set(config: Config, members: Sequence[ShardView], warnings: list[str]) -> str:
+def _agree_on_instruction_set(flags: DeviceConfig, members: Sequence[ShardView], warnings: list[str]) -> str:
     offers = {member.address: member.beat.worker.machine.instruction_sets for member in members}
-    if config.device.cpu_arithmetic != "auto":
+    if flags.cpu_arithmetic != "auto":
         for address, names in offers.items():
-            if config.device.cpu_arithmetic not in names:
-                raise ConfigError(
-                    f"--cpu-arithmetic is {config.device.cpu_arithmetic}, and {address} has {', '.join(names)}."
-                )
-        return config.device.cpu_arithmetic
+            if flags.cpu_arithmetic not in names:
+                raise ConfigError(f"--cpu-arithmetic is {flags.cpu_arithmetic}, and {address} has {', '.join(names)}.")
+        return flags.cpu_arithmetic
     shared = next(name for name in offers[members[0].address] if all(name in names for names in offers.values()))
     if faster := [f"{address} has {names[0]}" for address, names in offers.items() if names[0] != shared]:
         warnings.append(f"The group computes with {shared}, the fastest that all its shards have, though {faster[0]}")
@@ -252,7 +247,7 @@ def _agree_on_instruction_set(config: Config, members: Sequence[ShardView], warn
 def _transport(placement: Placement, machines: Sequence[pb.Machine]) -> pb.Transport:
     native_cpu = placement.device == "cpu" and not placement.reference_kernels
     if native_cpu and len({machine.namespace_id for machine in machines}) == 1:
-        # For a group of one too: its collectives are where a replayed step reports progress and can be aborted.
+        # A group of one uses the buffer too, because a replayed step reports progress and aborts in its collectives.
         return pb.TRANSPORT_SHARED_BUFFER
     if len(machines) == 1:
         return pb.TRANSPORT_NONE

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import RecoveryConfig
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.events import Action, Send
 from phalanx.scheduler.group.faults import SYMPTOMS, Cause, Fault
@@ -17,11 +17,11 @@ _PAST_WAITING_FOR = (Cause.EXITED, Cause.DISCONNECTED, Cause.FROZEN, Cause.UNREA
 
 
 class Teardown:
-    """The same steps for every cause. `fault` is None in a normal stop, and in a change until something goes wrong."""
+    """Every cause takes the same steps. `fault` is None in a normal stop, and in a planned change that goes well."""
 
     def __init__(
         self,
-        config: Config,
+        config: RecoveryConfig,
         roster: Roster,
         fault: Fault | None,
         old: pb.Epoch,
@@ -44,7 +44,7 @@ class Teardown:
             }
             for rank, member in enumerate(roster.members)
         ]
-        """For the crash report: each rank at the fence, and then what became of it."""
+        """For the crash report: each rank's state when the epoch ended, and then what became of the rank."""
         self._config = config
         self._roster = roster
         self._epochs = [old, new]
@@ -56,7 +56,7 @@ class Teardown:
         self._doomed: list[ShardView] | None = None
 
     def abort(self, now: float) -> Iterator[Action]:
-        """Tells all at once: one rank's abort may wait for another's."""
+        """Tells all shards at once, because one rank's abort may wait for another's."""
         self._deadline = now + self._timeout_s
         yield notes.Aborting()
         for shard in self._roster.shards:
@@ -79,7 +79,7 @@ class Teardown:
         members = self._roster.members
         faults = [m.fault(rank, self._epochs, self._config, now) for rank, m in enumerate(members)]
         if self.is_change and not self.fault:
-            # A rank that found its slice too large is the reason for this change, and no news.
+            # A rank that found its slice too large is the reason for this change, and not a new fault.
             news = [fault for fault, m in zip(faults, members, strict=True) if fault and not m.beat.stopping]
             self.fault = next((fault for fault in news if fault.cause not in (Cause.MISCONFIGURED, *SYMPTOMS)), None)
         if self.fault and self.fault.cause in SYMPTOMS:
@@ -123,7 +123,7 @@ class Teardown:
         return member.is_in(pb.PHASE_IDLE, self._epoch) and not member.beat.worker.HasField("failure")
 
     def _blame(self, silent: list[int]) -> None:
-        """One stuck rank stalls them all. It is the one that cannot abort, or else the one that got least far."""
+        """One stuck rank stalls the group. Blames the only rank that cannot abort, or else the rank furthest behind."""
         if self.fault and self.fault.cause == Cause.PEER_LOST:
             detail = f"rank {self.fault.rank} lost a peer ({self.fault.detail}), and no rank is known to have failed"
             self.fault = replace(self.fault, rank=None, detail=detail)
@@ -131,7 +131,7 @@ class Teardown:
             self.fault = replace(self.fault, rank=silent[0] if len(silent) == 1 else self._laggard)
 
     def _distrusted(self) -> list[int]:
-        """A rank that confirms is still replaced if its loader hangs, or if it keeps throwing."""
+        """A rank that confirmed the abort is still replaced if its loader hangs, or if it keeps raising exceptions."""
         if not self.fault or self.fault.rank is None:
             return []
         replaced = self.fault.cause in (Cause.TIMED_OUT, Cause.FROZEN, Cause.DEVICE_ERROR) or self._repeated

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import RecoveryConfig
 from phalanx.scheduler.group.faults import Cause, Fault
 from phalanx.scheduler.group.members.shard_view import ShardView
 
 _SLOWEST_STEP_MARGIN = 5
 _SLOWEST_STEP_HALF_LIFE_S = 600
-"""In time, not in steps: one long prefill is followed by thousands of quick decodes, and then by the next."""
+"""The slowest step is forgotten by time, not by steps: thousands of quick decodes come between two long prefills."""
 
 
 class Watchdog:
     """Any rank's progress counts for all, since a rank may be waiting for another's download or collective."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: RecoveryConfig) -> None:
         self._config = config
         self._progress: object = None
         self._moved_at = 0.0
@@ -25,17 +25,17 @@ class Watchdog:
     def find_stuck_step(
         self, epoch: pb.Epoch, step: int | None, members: Sequence[ShardView], now: float
     ) -> Fault | None:
-        """Watches the oldest step in flight, and learns how long a sound step can show no progress."""
+        """Watches the oldest step in flight, and learns how long a healthy step can show no progress."""
         gap_s = now - self._moved_at
         stalled_s = self._stalled_s((epoch.number, step), members, now)
         if not stalled_s and self._timing_epoch == epoch.number:
             faded_s = self._slowest_step_s * 0.5 ** (gap_s / _SLOWEST_STEP_HALF_LIFE_S)
-            # Part of the gap was the wait for a heartbeat to tell of the progress.
-            self._slowest_step_s = max(faded_s, gap_s - self._config.recovery.heartbeat_interval_s)
+            # Part of the gap was the wait for a heartbeat to report the progress.
+            self._slowest_step_s = max(faded_s, gap_s - self._config.heartbeat_interval_s)
         compiling = _is_compiling(members)
         self._timing_epoch = epoch.number if step and not compiling else None
-        limit_s = max(self._config.recovery.step_timeout_s, _SLOWEST_STEP_MARGIN * self._slowest_step_s)
-        if not step or stalled_s <= max(limit_s, self._config.recovery.start_timeout_s if compiling else 0):
+        limit_s = max(self._config.step_timeout_s, _SLOWEST_STEP_MARGIN * self._slowest_step_s)
+        if not step or stalled_s <= max(limit_s, self._config.start_timeout_s if compiling else 0):
             return None
         return Fault(Cause.STUCK, None, f"step {step} made no progress for {stalled_s:.1f} s")
 
@@ -45,9 +45,7 @@ class Watchdog:
         """Watches a group that is forming, while it waits for every rank to reach a phase."""
         joining, config = awaited == pb.PHASE_READY, self._config
         short = joining and not _is_compiling(members)
-        flag, limit_s = (
-            ("join", config.recovery.join_timeout_s) if short else ("start", config.recovery.start_timeout_s)
-        )
+        flag, limit_s = ("join", config.join_timeout_s) if short else ("start", config.start_timeout_s)
         if self._stalled_s((epoch.number, pb.Phase.Name(awaited)), members, now) <= limit_s:
             return None
         late = [rank for rank, member in enumerate(members) if not member.is_in(awaited, epoch)]
@@ -78,10 +76,10 @@ def find_partition(members: Sequence[ShardView], limit_s: float, now: float) -> 
         (rank, peer)
         for rank, member in enumerate(members)
         for peer, reached_at in member.reached_at.items()
-        # A peer that the scheduler does not hear either is at fault itself, and is about to be found so.
+        # If the scheduler cannot hear the peer either, the peer is at fault, and its own deadline will show that.
         if now - reached_at > limit_s and now - member.heard_at < limit_s / 2
         if peer < len(members) and now - members[peer].heard_at < limit_s / 2
-        # Nor does a complaint count that was made before a paused peer woke.
+        # A complaint that was made before a paused peer woke does not count.
         if member.heard_at > members[peer].woke_at
     ]
     if not cuts:
@@ -91,7 +89,7 @@ def find_partition(members: Sequence[ShardView], limit_s: float, now: float) -> 
 
 
 def find_laggard(members: Sequence[ShardView]) -> int | None:
-    """The one rank that has got least far, if there is one. A rank in no group holds nobody up."""
+    """The rank that is behind all others, if there is exactly one. Idle ranks hold nobody up."""
     if all(member.state == "idle" for member in members):
         return None
     progress = [(member.beat.worker.collectives, member.beat.worker.finished_step) for member in members]

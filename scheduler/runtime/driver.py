@@ -1,4 +1,4 @@
-"""Gives the core its sockets, its clock and its log, and is the door for the APIs. It decides nothing."""
+"""Gives the core its sockets, its clock and its log, and implements the APIs' `Door`. The driver decides nothing."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ from phalanx.scheduler.text.grammars.guides import Mask
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
 MOST_ADDED_SHARDS = 8
-"""Beyond those that the scheduler began with. Descriptors are kept for so many."""
+"""The most shards that can be added after start-up. The scheduler reserves file descriptors for this many."""
 
 
 class Driver:
@@ -47,7 +47,7 @@ class Driver:
         self.pacer = Pacer()
         self._crash_reports = CrashReports(config, run_id)
         self.log = GroupLog(self._crash_reports, self.counters)
-        self._config = config
+        self._config, self._recovery = config, config.recovery
         self._mirror_key = secrets.token_bytes(16) if config.recovery.has_mirror else b""
         self._core = Core(config, run_id, [endpoint.address for endpoint in endpoints], self, self._mirror_key)
         self._tokenizer: Tokenizer | None = None
@@ -65,7 +65,7 @@ class Driver:
         self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
-        """Returns the process's exit code, once no shard of ours is left."""
+        """Returns the process's exit code, once every shard that this process started has ended."""
         if self._mirror_key and not any(endpoint.is_remote for endpoint in self._endpoints.values()):
             self._spawn(mirror_memory.hold(self._mirror_key))
         self._spawn(self._tick())
@@ -106,7 +106,7 @@ class Driver:
         self._listeners[sequence] = listener
         self._unstarted.add(sequence)
         self.pacer.after_arrival()
-        # Not at once, so that requests which arrive together share a step.
+        # The step is built later in the loop, so that requests which arrive together share a step.
         asyncio.get_running_loop().call_soon(self._flush)
 
     def cancel(self, requests: Iterable[Request]) -> None:
@@ -156,7 +156,7 @@ class Driver:
                 self._links[shard][0].commands.put_nowait(request)
             case events.Connect(shard, epoch, address):
                 endpoint = self._endpoints.setdefault(shard, Endpoint(address, self._config.server.shard_secret))
-                link = Link(shard, endpoint, self._config, epoch, self._mirror_key, self.on_event, self._on_result)
+                link = Link(shard, endpoint, self._recovery, epoch, self._mirror_key, self.on_event, self._on_result)
                 self._links[shard] = link, self._spawn(self._run_link(link, self._closings.get(shard)))
             case events.Disconnect(shard):
                 self._disconnect(shard, gently=False)
@@ -182,7 +182,7 @@ class Driver:
                 self._listeners[sequence].on_start(Started(looked_up, sequence.cached_tokens or 0, sequence.scores))
 
     def deliver(self, outputs: list[tuple[Sequence, Token | PhalanxError]]) -> None:
-        # Behind the writing of the steps, so that the shards work while tokens become text.
+        # Listeners run after the next steps are written, so that the shards work while tokens become text.
         asyncio.get_running_loop().call_soon(self._tell_listeners, outputs)
 
     def set_mask_timer(self, is_running: bool) -> None:
@@ -226,7 +226,7 @@ class Driver:
             state, now = lifecycle.summary, self._clock()
             progress.update(state, (member.describe() for member in lifecycle.roster.members), now)
             progress.update_missing(state, lifecycle.missing(now), now)
-            await asyncio.sleep(self._config.recovery.tick_s)
+            await asyncio.sleep(self._recovery.tick_s)
 
     @staticmethod
     async def _run_link(link: Link, closing: asyncio.Task[None] | None) -> None:

@@ -17,7 +17,7 @@ from phalanx.net.shard_identity import (
 )
 from phalanx.protos import CHANNEL_OPTIONS, RUN_ID_KEY, shard_pb2_grpc
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import RecoveryConfig
 from phalanx.scheduler.group.events import Event, Heartbeat, Lost
 from phalanx.scheduler.group.faults import Cause
 
@@ -70,7 +70,7 @@ class Link:
         self,
         shard: int,
         endpoint: Endpoint,
-        config: Config,
+        config: RecoveryConfig,
         epoch: pb.Epoch,
         mirror_key: bytes,
         on_event: Callable[[Event], None],
@@ -130,8 +130,8 @@ class Link:
     async def _stream(self, channel: grpc.aio.Channel, patience_s: float | None) -> None:
         attach = pb.Attach(
             version=__version__,
-            heartbeat_interval_s=self._config.recovery.heartbeat_interval_s,
-            scheduler_timeout_s=self._config.recovery.scheduler_timeout_s,
+            heartbeat_interval_s=self._config.heartbeat_interval_s,
+            scheduler_timeout_s=self._config.scheduler_timeout_s,
             attempt=time.monotonic_ns(),
             mirror_key=self._mirror_key,
             address=self._endpoint.address,

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from phalanx import errors
 from phalanx.host import logs
 from phalanx.host.logs import log
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ServerConfig
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.telemetry.counters import Counters
@@ -120,12 +120,12 @@ def current_tenant() -> str:
 
 
 class CallLog:
-    def __init__(self, config: Config, counters: Counters) -> None:
+    def __init__(self, config: ServerConfig, counters: Counters) -> None:
         self.trace: Callable[[CallRecord], None] | None = None
         self.usage = UsageByTenant()
         self._counters = counters
-        self._logs_all = config.server.enable_log_requests
-        self._logs_any = config.server.enable_log_requests or config.server.log_level == "debug"
+        self._logs_all = config.enable_log_requests
+        self._logs_any = config.enable_log_requests or config.log_level == "debug"
 
     @contextlib.contextmanager
     def open(self, api: str, route: str, headers: Iterable[tuple[str, Any]], generates: bool) -> Iterator[CallRecord]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from phalanx.host.logs import log
-from phalanx.scheduler.group.members.missing import Missing
+from phalanx.scheduler.group.members.shard_view import Missing
 
 _PROGRESS_EVERY_S = 1
 _REMINDER_EVERY_S = 15

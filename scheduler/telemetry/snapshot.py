@@ -6,7 +6,7 @@ from typing import Any
 
 from phalanx.scheduler.engine.speculator import Acceptance
 from phalanx.scheduler.group.faults import Fault
-from phalanx.scheduler.group.members.missing import Missing
+from phalanx.scheduler.group.members.shard_view import Missing
 from phalanx.scheduler.group.notes import Note
 from phalanx.scheduler.group.placement import Placement
 

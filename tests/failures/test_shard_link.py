@@ -16,7 +16,7 @@ from phalanx.net.operator_proofs import CHALLENGE_KEY, PROOF_KEY, prove
 from phalanx.net.shard_identity import NAME_OPTION, derive_identity
 from phalanx.protos import shard_pb2 as pb
 from phalanx.protos.shard_pb2_grpc import RosterServiceStub
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import RecoveryConfig
 from phalanx.scheduler.runtime.link import Endpoint, Link
 from phalanx.shard.service.peers import PeerWatch
 from tests.commands import grpc_health, phalanx
@@ -123,7 +123,7 @@ def test_a_scheduler_is_told_how_the_secrets_differ_and_never_falls_back_to_plai
         events = []
 
         async def attach():
-            link = Link(0, Endpoint(address, secret), Config.of("m"), pb.Epoch(run_id="r"), b"", events.append, print)
+            link = Link(0, Endpoint(address, secret), RecoveryConfig(), pb.Epoch(run_id="r"), b"", events.append, print)
             await asyncio.wait_for(link.run(), 60)
 
         asyncio.run(attach())

@@ -1,33 +1,98 @@
 """Decides who is in the next group: it promotes standbys, shrinks, grows back, and lets shards leave."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from phalanx.errors import ConfigError
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import RecoveryConfig
 from phalanx.scheduler.group import notes
-from phalanx.scheduler.group.events import Action, Lost
+from phalanx.scheduler.group.events import Action, Lost, Send
 from phalanx.scheduler.group.faults import Cause, Fault
 from phalanx.scheduler.group.formation import Formation
-from phalanx.scheduler.group.members.change import Change
-from phalanx.scheduler.group.members.gpus import assign_gpus
-from phalanx.scheduler.group.members.missing import Missing, advise
 from phalanx.scheduler.group.members.roster import Roster, Seats
 from phalanx.scheduler.group.members.seating import Seating, filled
-from phalanx.scheduler.group.members.shard_view import ShardView
-from phalanx.scheduler.group.members.verification import ask_to_verify
+from phalanx.scheduler.group.members.shard_view import Missing, ShardView, assign_gpus
+from phalanx.scheduler.group.watchdog import Watchdog
 from phalanx.scheduler.model import Model
 
 _STARTING_WAIT_S = 10
 """How long a shard that wants to leave waits for a standby that is starting."""
 _GPU_SEARCH_S = 60
-"""A worker sees only the GPUs that there were when it started."""
+"""A worker sees only the GPUs that existed when it started, so a standby with no GPU is restarted this often."""
+
+
+class Change:
+    """A planned change of members, while its newcomers load and the old group still serves."""
+
+    def __init__(
+        self, config: RecoveryConfig, roster: Roster, formation: Formation, seats: Seats, gpus: Mapping[ShardView, str]
+    ) -> None:
+        self.seats = seats
+        self.gpus = {shard: gpu for shard, gpu in gpus.items() if shard not in roster.members}
+        """The GPU of each newcomer."""
+        self.is_prepared = False
+        self.refusal = ""
+        """Why the change cannot be made, if a shard that it needs could no longer load the weights."""
+        self._config = config
+        self._roster = roster
+        self._formation = formation
+        self._watchdog = Watchdog(config)
+        self._loading: list[ShardView] = []
+        self._verifying: list[ShardView] = []
+        self._number = 0
+        self._began_at = 0.0
+
+    def begin(self, model: Model, epoch: pb.Epoch, number: int, now: float) -> Iterator[Action]:
+        members, busy = filled(self.seats), {member.gpu for member in self._roster.members if member.gpu}
+        try:
+            loads = self._formation.plan(model, members, self.gpus)
+        except ConfigError as error:
+            for shard in self.gpus:
+                yield from self._roster.reject(shard, Fault(Cause.MISCONFIGURED, None, str(error)), epoch, now)
+            return
+        self._number, self._began_at = number, now
+        for shard, load in zip(members, loads, strict=True):
+            # A newcomer that takes over a leaver's GPU must wait for its memory.
+            if shard in self.gpus and load.slice.gpu not in busy:
+                shard.gpu, load.ahead = load.slice.gpu, number
+                self._loading.append(shard)
+                yield Send(shard.index, pb.ControlRequest(epoch=epoch, load=load))
+        if model.pin_key:
+            # Some shards load only after the old group has dropped its slices, too late to undo. So they verify now.
+            present = self._roster.members if len(self._roster.members) == len(members) else []
+            kept = [new for old, new in zip(present, members, strict=False) if old is new]
+            self._verifying = [shard for shard in members if shard not in (*kept, *self._loading)]
+            yield from self._formation.verify(model, self._verifying, epoch, number)
+
+    def advance(self, epoch: pb.Epoch, now: float) -> Iterator[Action]:
+        """Checks the newcomers' progress. Rejecting a newcomer at this stage does not pause the serving group."""
+        assert self._formation.placement
+        late = [shard for shard in self._loading if shard.beat.worker.prepared != self._number]
+        faults = {}
+        if late and (stall := self._watchdog.find_late_rank(epoch, pb.PHASE_LOADED, late, now)):
+            faults[late[0]] = Fault(stall.cause, None, stall.detail)
+        ours = self._formation.placement.weights_id
+        for shard in self._loading:
+            if shard not in late and (found := shard.beat.worker.weights_id) not in ("", ours):
+                detail = f"{shard.address} has the weights {found}, and the group has {ours}; give it the same files"
+                faults[shard] = Fault(Cause.MISCONFIGURED, None, detail)
+        for shard, fault in faults.items():
+            yield from self._roster.reject(shard, fault, epoch, now)
+        for shard in self._verifying:
+            if (status := shard.beat.worker).verified != self._number:
+                late.append(shard)
+                if now - self._began_at > self._config.start_timeout_s:
+                    self.refusal = f"{shard.address} did not verify its weights within --start-timeout"
+            elif status.files_problem:
+                self.refusal = f"{shard.address} could not load its new slice. {status.files_problem}"
+        self.is_prepared = bool(self._number) and not (late or faults or self.refusal)
 
 
 class Resizer:
-    """A change is on trial until its group has served. If it fails before that, the last group that did comes back."""
+    """A change is on trial until its group has served. If the change fails first, the previous group comes back."""
 
-    def __init__(self, config: Config, roster: Roster, formation: Formation) -> None:
+    def __init__(self, config: RecoveryConfig, roster: Roster, formation: Formation, may_use_gpus: bool) -> None:
         self.is_planned = False
         """Whether the group that is being formed comes from a planned change, and nothing has gone wrong since."""
         self.may_load = False
@@ -35,10 +100,13 @@ class Resizer:
         self._config = config
         self._roster = roster
         self._formation = formation
+        self._may_use_gpus = may_use_gpus
+        self._min_shards = config.min_shards or len(roster.seats)
         self._proven: Seats = [*roster.seats]
+        """The seats of the last group that served."""
         self._has_served = False
         self._next: Seats | None = None
-        """What the teardown in progress makes way for."""
+        """The seats of the group that will follow the teardown in progress."""
         self._change: Change | None = None
         self._numbers = itertools.count(1)
         self._too_few = 0
@@ -51,7 +119,7 @@ class Resizer:
         placement = self._formation.placement
         if placement and len(set(placement.arithmetic)) > 1:
             return len(placement.arithmetic)
-        return max(self._config.fewest_shards, self._too_few + 1)
+        return max(self._min_shards, self._too_few + 1)
 
     @property
     def is_prepared(self) -> bool:
@@ -62,7 +130,7 @@ class Resizer:
     def gather(self, epoch: pb.Epoch, now: float) -> Iterator[Action]:
         roster = self._roster
         for member in roster.members:
-            # A planned change is finished first, and the next lets it go.
+            # A planned change is finished first, and the next change lets the stopping member go.
             if member.beat.stopping and not self.is_planned:
                 yield from roster.dismiss(member, now)
         if self.is_planned and not all(member.is_up for member in roster.members):
@@ -70,7 +138,7 @@ class Resizer:
             yield from self.reseat(epoch, now)
         seating = self._seating(epoch, now, trusts_holds=False)
         # At first the shards keep the order they were given in, unless one does not answer.
-        if self._has_served or now > self._config.recovery.heartbeat_timeout_s:
+        if self._has_served or now > self._config.heartbeat_timeout_s:
             yield from self._promote(seating, now)
         absent = [shard for seat, shard in enumerate(roster.seats) if shard and self._is_absent(seating, seat, shard)]
         self._absent_since = {shard: self._absent_since.get(shard, now) for shard in absent}
@@ -102,15 +170,12 @@ class Resizer:
         return not member.is_up or bool(seating.problem(self._roster.seats, seat, member))
 
     def _shrink_left_s(self, now: float) -> float | None:
-        """None if the group need not shrink, or cannot."""
+        """The time until the group shrinks, or None if it need not shrink or cannot."""
         config, absent = self._config, self._absent_since
         if not absent or len(self._roster.members) - len(absent) < self.fewest:
             return None
         # In a first start, a shard may be slow only because its machine is.
-        waits_s = [
-            config.recovery.shrink_after_s if self._has_served or s.is_up else config.recovery.start_timeout_s / 2
-            for s in absent
-        ]
+        waits_s = [config.shrink_after_s if self._has_served or s.is_up else config.start_timeout_s / 2 for s in absent]
         return max(0, *(since + wait_s - now for since, wait_s in zip(absent.values(), waits_s, strict=True)))
 
     # While a group serves
@@ -163,12 +228,11 @@ class Resizer:
     def _pin_on_standbys(self, model: Model, epoch: pb.Epoch) -> Iterator[Action]:
         for shard in self._roster.standbys if model.pin_key else ():
             if shard.is_in(pb.PHASE_IDLE, epoch) and shard.pinned_at != shard.worker_since:
-                assert self._formation.placement
                 shard.pinned_at = shard.worker_since
-                yield from ask_to_verify(self._config, model, self._formation.placement, [shard], epoch)
+                yield from self._formation.verify(model, [shard], epoch)
 
     def _call_off(self, change: Change, now: float) -> Iterator[Action]:
-        """The old group has not paused, and goes on."""
+        """Drops a change that cannot be made. The old group has not paused, and goes on serving."""
         self._change = None
         if change.gpus:
             yield notes.Misfit(message=f"The group stays as it is: {change.refusal}")
@@ -178,15 +242,18 @@ class Resizer:
         yield from self.refuse_leavers(change.refusal)
 
     def _awaits_standby(self, seats: Seats, now: float) -> bool:
-        """One pause in a moment is better than two, or than a fault."""
+        """A leaver waits for a standby that is starting, because one pause is better than two, or than a fault."""
         if self._leaving_since is None or now - self._leaving_since > _STARTING_WAIT_S:
             return False
         pairs = zip(self._roster.seats, seats, strict=True)
         is_unfilled = any(old and old.is_leaving and new in (None, old) for old, new in pairs)
-        return is_unfilled and any(s.connected and not (s.is_up or s.is_leaving) for s in self._roster.standbys)
+        return is_unfilled and self._has_starting_standby()
+
+    def _has_starting_standby(self) -> bool:
+        return any(shard.connected and not (shard.is_up or shard.is_leaving) for shard in self._roster.standbys)
 
     def refuse_leavers(self, why: str) -> Iterator[Action]:
-        """One that is stopping goes anyway, which is a fault."""
+        """Cancels the members' drains. A member that was told to stop goes anyway, which counts as a fault."""
         for member in self._roster.members:
             if member.beat.stopping:
                 member.lost = member.lost or Lost(member.index, Cause.DISCONNECTED, f"it was told to stop, and {why}")
@@ -204,16 +271,14 @@ class Resizer:
         roster, seating = self._roster, self._seating(epoch, now, trusts_holds=True)
         if shard not in roster.members or sum(not (m.is_leaving or m is shard) for m in roster.members) >= self.fewest:
             return ""
-        if seating.spares(roster.seats, roster.seats.index(shard)):
-            return ""
-        if any(standby.connected and not (standby.is_up or standby.is_leaving) for standby in roster.standbys):
+        if seating.spares(roster.seats, roster.seats.index(shard)) or self._has_starting_standby():
             return ""
         return f"No standby can take its rank, and the group needs {self.fewest}; add a shard first."
 
     # When a group ends
 
     def commit(self) -> None:
-        """The group is about to be fenced for the change that is prepared."""
+        """Makes the prepared change the next group, just before the present group is torn down."""
         assert self._change
         self._next, self.is_planned = self._change.seats, True
         for shard, gpu in self._change.gpus.items():
@@ -225,7 +290,7 @@ class Resizer:
         return fault.cause == Cause.MISCONFIGURED and len(self._roster.members) < len(filled(self._proven))
 
     def give_up(self, fault: Fault, now: float) -> Iterator[Action]:
-        """On a group that is too small, or on a planned change that turns out not to fit."""
+        """Gives up on a group that is too small, or on a planned change that turns out not to fit."""
         if self.is_too_small(fault):
             self._too_few = size = len(self._roster.members)
             yield notes.Misfit(message=f"The model does not fit a group of {size}, so it needs more shards: {fault}")
@@ -241,9 +306,9 @@ class Resizer:
         self._next, self.is_planned = self._proven, False
 
     def blames_gpu(self, fault: Fault) -> bool:
-        """For a fault while a group formed or ran a probe. No user's request ran, so the GPU will fail again."""
+        """Whether to blame the GPU for a fault during forming or a probe. No request ran, so the fault will recur."""
         causes = (Cause.DEVICE_ERROR, *[Cause.TIMED_OUT, Cause.EXCEPTION, Cause.STUCK] * self._has_served)
-        can_shrink = self._config.fewest_shards < self._config.device.tensor_parallel_size
+        can_shrink = self._min_shards < len(self._roster.seats)
         on_gpu = fault.rank is not None and self._roster.members[fault.rank].gpu
         return bool(can_shrink and on_gpu and fault.cause in causes)
 
@@ -252,10 +317,10 @@ class Resizer:
         self._roster.holds.strike(gpu, now)
 
     def reseat(self, epoch: pb.Epoch, now: float) -> Iterator[Action]:
-        """Once the old group is gone."""
+        """Gives the next group its seats, once the old group is gone."""
         seats, self._next, self._change = self._next, None, None
         for shard in self._roster.reseat(seats) if seats else ():
-            # Its memory may be what the new group needs.
+            # The new group may need the memory that this shard's worker holds.
             if shard.is_up and not shard.beat.stopping:
                 yield from self._roster.write_off(shard, epoch, now)
 
@@ -277,20 +342,12 @@ class Resizer:
                 continue
             problem = seating.problem(roster.seats, seat, shard) if shard.is_up and shard not in roster.members else ""
             left_s = outlook[0] and round(outlook[0], 1)
-            found.append(
-                Missing(
-                    seat,
-                    address,
-                    reason.rstrip("."),
-                    left_s,
-                    outlook[1],
-                    advise(shard, shard in roster.shards, problem),
-                )
-            )
+            advice = shard.advise(shard in roster.shards, problem)
+            found.append(Missing(seat, address, reason.rstrip("."), left_s, outlook[1], advice))
         return found
 
     def problem(self, shard: ShardView) -> str:
-        """Why it has no rank, or has kept one that it was to give up."""
+        """Why the shard has no rank, or has kept a rank that it was asked to give up."""
         if shard in self._roster.members or not shard.is_up:
             return shard.trouble
         misfits = [self._formation.misfit(seat, shard) for seat in range(len(self._roster.seats))]
@@ -307,6 +364,6 @@ class Resizer:
             on_gpu = placement.device == "cuda"
         else:
             enough = self.fewest <= sum(map(bool, assign_gpus(roster.members)))
-            on_gpu = self._config.device.device != "cpu" and self.fewest < len(roster.seats) and enough
+            on_gpu = self._may_use_gpus and self.fewest < len(roster.seats) and enough
         barred = {gpu for gpu in self._broken_gpus if not trusts_holds or roster.holds.left_s(gpu, 0, now)}
         return Seating(roster, epoch, self._formation.misfit, barred if on_gpu else None, now)

@@ -1,19 +1,21 @@
 """Which shard has which rank, which are standbys, and keeping all of them started."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import RecoveryConfig
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.events import Action, Connect, Disconnect, Send
 from phalanx.scheduler.group.faults import Cause, Fault
-from phalanx.scheduler.group.members.holds import Holds
 from phalanx.scheduler.group.members.shard_view import ShardView
 
 _START_RETRY_S = 1
 _STANDBY_RETRY_S = 2
+_LONGEST_HOLD_S = 600
+_HOLD_FORGOTTEN_S = 1800
 
 Seats = list[ShardView | None]
 """For each rank of the full group, its shard. A smaller group numbers its ranks without the gaps."""
@@ -21,21 +23,46 @@ Seats = list[ShardView | None]
 
 class Vacancy(NamedTuple):
     holder: ShardView
-    """The last."""
+    """The shard that had the seat last."""
     address: str
     reason: str
 
 
+class Holds:
+    """How long a shard or a GPU that has failed must look healthy before the group grows back onto it.
+
+    Growing pauses every stream, and so would the next loss. Each failure therefore doubles the wait.
+    """
+
+    def __init__(self, first_s: float) -> None:
+        self._first_s = first_s
+        self._holds: dict[Hashable, tuple[float, float]] = {}
+        """For each shard or GPU, the length of its hold and the time of its last failure."""
+
+    def strike(self, key: Hashable, now: float) -> None:
+        hold_s, struck_at = self._holds.get(key, (0, -math.inf))
+        # Even with --grow-after 0, a shard that keeps failing must not be tried in a loop.
+        longer_s = min(max(2 * hold_s, 1), _LONGEST_HOLD_S) if now - struck_at < _HOLD_FORGOTTEN_S else 0
+        self._holds[key] = max(longer_s, self._first_s), now
+
+    def clear(self, key: Hashable) -> None:
+        self._holds.pop(key, None)
+
+    def left_s(self, key: Hashable, well_since: float, now: float) -> float:
+        hold_s, struck_at = self._holds.get(key, (0, -math.inf))
+        return max(max(well_since, struck_at) + hold_s - now, 0)
+
+
 class Roster:
-    def __init__(self, config: Config, addresses: Sequence[str]) -> None:
+    def __init__(self, config: RecoveryConfig, addresses: Sequence[str], full_size: int) -> None:
         self._config = config
         self._indices = itertools.count()
         self.shards = [ShardView(next(self._indices), address) for address in addresses]
-        self.members = self.shards[: config.device.tensor_parallel_size]
-        """By rank."""
+        self.members = self.shards[:full_size]
+        """The shards of the present group, by rank."""
         self.seats: Seats = [*self.members]
         self.vacancies: dict[int, Vacancy] = {}
-        self.holds = Holds(config.recovery.grow_after_s)
+        self.holds = Holds(config.grow_after_s)
         self._complaints: dict[ShardView, Cause] = {}
 
     @property
@@ -60,7 +87,7 @@ class Roster:
         self._complaints.pop(shard, None)
 
     def reseat(self, seats: Seats) -> list[ShardView]:
-        """Only between epochs. Returns the members that are left out."""
+        """Call this only between epochs. Returns the members that lose their seats."""
         for seat, (old, new) in enumerate(zip(self.seats, seats, strict=True)):
             if new:
                 self.vacancies.pop(seat, None)
@@ -73,7 +100,7 @@ class Roster:
         return unseated
 
     def start(self, shards: Sequence[ShardView], epoch: pb.Epoch, now: float) -> Iterator[Action]:
-        """Sees that each has a link and a worker."""
+        """Opens a link to each shard that has none, and starts a worker on each shard whose worker has exited."""
         for shard in shards:
             if now < shard.retry_at or shard.is_leaving:
                 continue
@@ -91,14 +118,14 @@ class Roster:
                 yield Send(shard.index, pb.ControlRequest(epoch=epoch, warm=pb.Warm(model_type=model_type)))
 
     def remove_worker(self, shard: ShardView, epoch: pb.Epoch, now: float) -> Iterator[Action]:
-        """Has its service kill it, or drops the whole shard if the service does not answer."""
-        if shard.lost or now - shard.heard_at > self._config.recovery.silence_limit_s:
+        """Has the shard's service kill the worker, or drops the whole shard if the service does not answer."""
+        if shard.lost or now - shard.heard_at > self._config.silence_limit_s:
             yield from self.drop(shard)
         elif not shard.beat.exit:
             yield Send(shard.index, pb.ControlRequest(epoch=epoch, kill=pb.Kill(worker_id=shard.beat.worker_id)))
 
     def write_off(self, standby: ShardView, epoch: pb.Epoch, now: float) -> Iterator[Action]:
-        """Ends its worker, and so frees its memory. It gets a new one a little later."""
+        """Ends the standby's worker, which frees its memory. The standby gets a new worker a little later."""
         standby.written_off, standby.retry_at, standby.gpu = standby.beat.worker_id, now + _STANDBY_RETRY_S, ""
         yield from self.remove_worker(standby, epoch, now)
 
@@ -116,13 +143,13 @@ class Roster:
         yield Disconnect(shard.index)
 
     def dismiss(self, shard: ShardView, now: float) -> Iterator[Action]:
-        """Lets one stop that has been told to. It is called again soon, since it may be restarted."""
+        """Lets go of a shard that was told to stop. The scheduler soon reconnects, in case the shard is restarted."""
         shard.retry_at = now + _START_RETRY_S
         self.holds.strike(shard, now)
         yield from self.drop(shard)
 
     def check_standbys(self, epoch: pb.Epoch, now: float) -> Iterator[Action]:
-        """A standby's fault costs only the standby."""
+        """Replaces the workers of faulty standbys. The group is not affected."""
         for shard in self.standbys:
             if shard.beat.stopping:
                 yield from self.dismiss(shard, now)
@@ -130,11 +157,11 @@ class Roster:
             if shard.is_in(pb.PHASE_IDLE, epoch):
                 self._complaints.pop(shard, None)
             fault = shard.fault(None, [epoch], self._config, now)
-            late = shard.state == "starting" and now - shard.worker_since > self._config.recovery.start_timeout_s
+            late = shard.state == "starting" and now - shard.worker_since > self._config.start_timeout_s
             if not fault and late and shard.has_worker:
                 fault = Fault(Cause.TIMED_OUT, None, f"its worker (pid {shard.beat.pid}) did not start in time")
             if fault:
                 yield from self.reject(shard, fault, epoch, now)
-            # The kill may have been lost with the shard's place in the group.
+            # A written-off worker is still there: its Kill may have been lost when the shard left the group.
             elif shard.connected and not shard.has_worker and not shard.beat.exit and now >= shard.retry_at:
                 yield from self.drop(shard)

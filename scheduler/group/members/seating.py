@@ -1,11 +1,10 @@
-"""Which shards could form a group. It changes nothing."""
+"""Works out which shards could form a group, without changing the roster."""
 
 from collections.abc import Callable, Collection
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.group.members.gpus import assign_gpus
 from phalanx.scheduler.group.members.roster import Roster, Seats
-from phalanx.scheduler.group.members.shard_view import ShardView
+from phalanx.scheduler.group.members.shard_view import ShardView, assign_gpus
 
 
 def filled(seats: Seats) -> list[ShardView]:
@@ -13,7 +12,7 @@ def filled(seats: Seats) -> list[ShardView]:
 
 
 class Seating:
-    """A view of one moment."""
+    """The roster's possibilities at one moment. Make a new Seating for each decision."""
 
     def __init__(
         self,
@@ -34,13 +33,13 @@ class Seating:
         members = filled(seats)
         if self._barred_gpus is None:
             return dict.fromkeys(members, "")
-        # A standby that loaded ahead still has its weights there.
+        # A standby that loaded ahead still has its weights on its GPU.
         taken = {shard.gpu for shard in self._roster.standbys if shard not in seats}
         busy = {member.gpu for member in self._roster.members}
         return dict(zip(members, assign_gpus(members, {*self._barred_gpus, *taken}, busy), strict=True))
 
     def problem(self, seats: Seats, seat: int, shard: ShardView) -> str:
-        """Why a shard whose worker has started cannot have that seat among these, or ""."""
+        """Why a shard whose worker has started cannot have `seat` beside the other `seats`, or ""."""
         lacks_gpu = self._barred_gpus is not None and not self.gpus([*seats[:seat], shard, *seats[seat + 1 :]])[shard]
         return "it has no GPU that is free and works" if lacks_gpu else self._misfit(seat, shard)
 
@@ -48,7 +47,7 @@ class Seating:
         return self._roster.holds.left_s(shard, shard.well_since, self._now)
 
     def spares(self, seats: Seats, seat: int) -> list[ShardView]:
-        """The standbys that could take it, the best first."""
+        """The standbys that could take the seat, the best first."""
         vacancy = self._roster.vacancies.get(seat)
         found = [
             shard
@@ -59,10 +58,10 @@ class Seating:
         return sorted(found, key=lambda shard: (self.hold_left_s(shard), not (vacancy and vacancy.holder is shard)))
 
     def without_leavers(self, fewest: int, grows: bool) -> Seats:
-        """The best group from here. Members that are leaving stay only if it would be too small."""
+        """The best next group. Members that are leaving stay only if the group would be too small without them."""
         present = self._roster.seats
         seats = [None if shard and shard.is_leaving else shard for shard in present]
-        # A leaver's place is filled even by a shard that is held out, since that costs no further pause.
+        # A leaver's place is filled even by a shard that is still under a hold, since that costs no further pause.
         for seat in sorted(range(len(seats)), key=lambda seat: not present[seat]):
             spare = None if seats[seat] else next(iter(self.spares(seats, seat)), None)
             if spare and (present[seat] or (grows and not self.hold_left_s(spare))):

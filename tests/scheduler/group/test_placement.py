@@ -4,7 +4,7 @@ import pytest
 
 from phalanx.errors import ConfigError
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import BatchConfig, Config
 from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.group.placement import limit_speculation, place, plan_loads, size_cache
 from tests.simulation.world import MODEL, World
@@ -99,7 +99,7 @@ def test_a_family_that_overflows_float16_never_gets_it(model_type, has_bfloat16,
 def test_speculation_turns_off_where_bits_depend_on_the_batch_unless_it_was_asked_for(cause, flag):
     placement, _ = _plan(members := [_shard(), _shard()], speculation=flag)
     members[1].beat.worker.MergeFrom(pb.WorkerStatus(**{cause: True} if cause else {}))
-    limited = limit_speculation(Config.of("fake", speculation=flag), placement, members)
+    limited = limit_speculation(BatchConfig(speculation=flag), placement, members)
     assert limited.limits.spare_tokens == (8 if flag or not cause else 0)
 
 
@@ -139,6 +139,24 @@ def test_a_small_cache_shortens_the_default_context_but_not_one_that_was_asked_f
     assert "limited to the 160 tokens" in placement.warnings[0]
     with pytest.raises(ConfigError, match=r"holds 160 tokens.*--kv-cache-memory-bytes"):
         size_cache(Config.of("fake", max_model_len=161), _plan(members, max_model_len=161)[0], members)
+
+
+def _size_windowed_cache(max_blocks, **flags):
+    """Two cache groups have a window of 64 tokens, so with steps of 32 tokens each needs at most 8 blocks."""
+    members, flags = [_shard(max_blocks=max_blocks)], flags | {"max_num_batched_tokens": 32}
+    members[0].beat.worker.cache_groups.extend(pb.CacheGroup(window=window) for window in (64, 64, 0))
+    return size_cache(Config.of("fake", **flags), _plan(members, **flags)[0], members)
+
+
+@pytest.mark.parametrize(("blocks", "tokens"), [(12, 4 * 16), (116, 100 * 16), (500, MODEL.max_positions)])
+def test_sliding_windows_leave_the_rest_of_the_cache_to_the_full_layers(blocks, tokens):
+    placement = _size_windowed_cache(blocks)
+    assert (placement.num_blocks, placement.max_model_len) == (blocks, tokens)
+
+
+def test_the_override_counts_blocks_of_all_layers():
+    placement = _size_windowed_cache(500, num_gpu_blocks_override=20)
+    assert (placement.num_blocks, placement.max_model_len) == (60, 44 * 16)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from structlog.testing import capture_logs
 from phalanx import errors
 from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.api.grpc import records
-from phalanx.scheduler.config import Config
+from phalanx.scheduler.config import ServerConfig
 from phalanx.scheduler.telemetry.call_log import CallLog
 from phalanx.scheduler.telemetry.counters import Counters
 from phalanx.scheduler.telemetry.tracing import Tracer
@@ -36,7 +36,7 @@ PROTOCOL = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
 )
 def test_by_default_only_the_servers_failures_are_logged(error, is_accepted, outcome, levels):
     counters = Counters()
-    records = CallLog(Config.of("fake"), counters)
+    records = CallLog(ServerConfig(), counters)
     with capture_logs() as lines, pytest.raises(type(error)), records.open("grpc", "/", (), True) as record:
         record.is_accepted = is_accepted
         raise error
@@ -48,7 +48,7 @@ def test_by_default_only_the_servers_failures_are_logged(error, is_accepted, out
 def test_a_bug_in_a_grpc_call_is_internal_and_has_the_id():
     async def method(_, context):
         request = pb.GenerateRequest(request_id="mine")
-        async with records.recorded(CallLog(Config.of("fake"), Counters()), "/s/Generate", context, request):
+        async with records.recorded(CallLog(ServerConfig(), Counters()), "/s/Generate", context, request):
             raise KeyError("private")
 
     async def call():
@@ -86,7 +86,7 @@ def test_spans_go_over_http_are_flushed_at_the_end_and_follow_the_callers_sampli
         thread = threading.Thread(target=receiver.handle_request, daemon=True)
         thread.start()
         tracer = Tracer(f"http://127.0.0.1:{receiver.server_port}", "fake", [])
-        records = CallLog(Config.of("fake"), Counters())
+        records = CallLog(ServerConfig(), Counters())
         records.trace = tracer.trace
         for trace_id, flags in (("a" * 32, "00"), ("b" * 32, "01")):
             with records.open("openai", "/", [("traceparent", f"00-{trace_id}-{'c' * 16}-{flags}")], True):

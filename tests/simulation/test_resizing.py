@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from phalanx.scheduler.engine import mirror
 from phalanx.scheduler.engine.batcher import Batcher
+from phalanx.scheduler.engine.cache import mirror
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.lineage import Lineage

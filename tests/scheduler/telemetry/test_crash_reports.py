@@ -11,7 +11,7 @@ from tests.simulation.world import World
 
 def write(folder, n=1, **flags):
     world = World(**flags).serve()
-    request = make_request("large", range(1, 200), stop_token_ids=range(500, 999), stop=["secret"], max_tokens=50)
+    request = make_request("large", range(1, 200), stop_token_ids=range(500, 540), stop=["secret"], max_tokens=50)
     for index in range(n):
         world.submit(replace(request, seed=index))
     world.run_for(0.05).hosts[0].inject("kill")
@@ -24,7 +24,7 @@ def write(folder, n=1, **flags):
 def test_what_a_call_shares_is_reported_once_and_cut_short(tmp_path):
     report = json.loads(write(tmp_path, n=8, crash_report_prompts=True).read_text())
     first, *rest = (chunk for step in report["steps_in_flight"] for chunk in step["batch"])
-    assert (len(first["sampling"]["stop_token_ids"]), first["sampling"]["stop_token_count"]) == (32, 499)
+    assert (len(first["sampling"]["stop_token_ids"]), first["sampling"]["stop_token_count"]) == (32, 40)
     assert (first["prompt_token_ids"], first["sampling"]["stop"]) == (list(range(1, 200)), ["secret"])
     assert len({chunk["sampling"]["seed"] for chunk in rest}) >= 4
     assert {(c["sampling"]["stop_token_ids"], c["sampling"]["max_tokens"], "prompt" in c) for c in rest} == {

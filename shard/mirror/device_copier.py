@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 
 from phalanx.errors import first_line
-from phalanx.kernels.ops import KVLayers, Ops
+from phalanx.kernels.ops import Ops
+from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror import files
 from phalanx.shard.mirror.files import MirrorFiles, Transfer
 from phalanx.shard.mirror.host_copier import CopyBuffer, HostCopier
@@ -23,7 +24,7 @@ _POLL_S = 0.0005
 _THREADS = 4
 """One thread copies a few gigabytes a second, which is less than the bus does."""
 _STEPS_BEHIND = 8
-"""In the largest steps. Beyond this, steps are left out until the thread has caught up."""
+"""How far the thread may lag, in steps of the largest size. Beyond that, steps are left out until it catches up."""
 
 
 class _Closed(Exception):
@@ -54,22 +55,22 @@ class _Pinned:
 class DeviceCopier(HostCopier):
     piece_bytes = 32 << 20
 
-    def __init__(self, ops: Ops, token_bytes: int, max_step_tokens: int) -> None:
-        super().__init__(ops, token_bytes)
+    def __init__(self, ops: Ops, slot_bytes: int, max_step_slots: int) -> None:
+        super().__init__(ops, slot_bytes)
         self._outward = _Pinned(self._piece)
-        self._restored = CopyBuffer(ops, token_bytes, self.piece_bytes)
+        self._restored = CopyBuffer(ops, slot_bytes, self.piece_bytes)
         self._inward = [_Pinned(self._restored) for _ in range(2)]
         self._stream = torch.cuda.Stream(ops.device)
         self._helpers = ThreadPoolExecutor(_THREADS, "mirror-copy")
-        self._most_behind = _STEPS_BEHIND * max_step_tokens
+        self._most_behind = _STEPS_BEHIND * max_step_slots
         self._queued = self._copied = 0
-        """Tokens. Each count has one thread that changes it."""
+        """Counts of slots. Only one thread changes each count, so they need no lock."""
         self._saves: queue.SimpleQueue[_Save | None] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def open(self, mirror: MirrorFiles, runs: Sequence[KVLayers], between: Callable[[], None]) -> None:
-        super().open(mirror, runs, between)
+    def open(self, mirror: MirrorFiles, cache: CacheStore, between: Callable[[], None]) -> None:
+        super().open(mirror, cache, between)
         self._saves, self._queued, self._copied = queue.SimpleQueue(), 0, 0
         self._closing.clear()
         self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
@@ -107,11 +108,11 @@ class DeviceCopier(HostCopier):
             self._copied += len(save.slots)
 
     def _save_piece(self, slots: Sequence[int], places: Sequence[int]) -> None:
-        piece, pinned, size = self._piece, self._outward, len(slots) * self._token_bytes
+        piece, pinned, size = self._piece, self._outward, len(slots) * self._slot_bytes
         # An epoch may have ended in the middle of a piece.
         _wait(pinned.copied, self._check_open)
         pinned.upload_indices(slots, piece)
-        self._copy(self._ops.copy_out, piece, len(slots), len(slots))
+        self._copy(CacheStore.read_rows, piece, len(slots), len(slots))
         pinned.rows[:size].copy_(piece.rows[:size], non_blocking=True)
         pinned.copied.record()
         _wait(pinned.copied, self._check_open)
@@ -120,13 +121,13 @@ class DeviceCopier(HostCopier):
     def _restore_piece(self, blocks: Sequence[int], places: Sequence[int]) -> None:
         """On the compute stream, ahead of the step. One pinned buffer is filled while the other is being uploaded."""
         self._inward.reverse()
-        piece, pinned, size = self._restored, self._inward[0], len(places) * self._token_bytes
+        piece, pinned, size = self._restored, self._inward[0], len(places) * self._slot_bytes
         _wait(pinned.copied, self._between)
         self._share_out(files.read, self._files.transfers(pinned.bytes, places))
         pinned.upload_indices(blocks, piece)
         piece.rows[:size].copy_(pinned.rows[:size], non_blocking=True)
         pinned.copied.record()
-        self._copy(self._ops.copy_in, piece, len(blocks), len(places))
+        self._copy(CacheStore.write_rows, piece, len(blocks), len(places))
 
     def _share_out(self, move: Callable[[Sequence[Transfer]], None], transfers: list[Transfer]) -> None:
         each = -(-len(transfers) // _THREADS)

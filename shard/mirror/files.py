@@ -1,7 +1,7 @@
 """The mirror's layout, and who may still write to it.
 
-A *row* is one token's keys and values under one KV head: [layers, 2, head size], in the cache's type. Each head of the
-model has a region of its own, which is its rows in order of place. Nothing in that depends on the back end or on how
+A *row* is one slot of the cache under one KV head. `CacheStore` decides what a row holds. Each head of the model has a
+region of its own, which is its rows in order of place. That layout depends neither on the back end nor on how
 heads are split among ranks. Rows are read and written by system calls: with a mapping, a lack of memory would be a
 SIGBUS, and a killed worker would take its page tables apart before anyone heard of its death.
 """

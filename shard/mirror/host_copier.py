@@ -7,69 +7,68 @@ from torch import Tensor
 
 from phalanx.errors import first_line
 from phalanx.host.logs import log
-from phalanx.kernels.ops import KVLayers, Ops
+from phalanx.kernels.ops import Ops
 from phalanx.protos import BLOCK_SIZE
+from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.device.staging import Destination
 from phalanx.shard.mirror import files
 from phalanx.shard.mirror.files import MirrorFiles
+
+_Move = Callable[[CacheStore, Tensor, Sequence[Tensor]], None]
 
 
 class CopyBuffer:
     """Room on the device for the rows of some whole blocks, and for the slots or blocks that they belong to."""
 
-    def __init__(self, ops: Ops, token_bytes: int, wanted_bytes: int) -> None:
-        self.tokens = max(1, wanted_bytes // (token_bytes * BLOCK_SIZE)) * BLOCK_SIZE
-        self.rows = torch.empty(self.tokens * token_bytes, dtype=torch.uint8, device=ops.device)
-        self.indices = Destination(self.tokens, ops.device)
-        self._dtype = ops.dtype
-        self._views: dict[tuple[int, int], tuple[Tensor, list[Tensor]]] = {}
+    def __init__(self, ops: Ops, slot_bytes: int, wanted_bytes: int) -> None:
+        self.slots = max(1, wanted_bytes // (slot_bytes * BLOCK_SIZE)) * BLOCK_SIZE
+        self.rows = torch.empty(self.slots * slot_bytes, dtype=torch.uint8, device=ops.device)
+        self.indices = Destination(self.slots, ops.device)
+        self._views: dict[tuple[int, int], tuple[Tensor, Sequence[Tensor]]] = {}
 
-    def views(self, runs: Sequence[KVLayers], indices: int, tokens: int) -> tuple[Tensor, list[Tensor]]:
-        """The indices, and the rows of each run of heads. Making them costs more than a decode's whole copy."""
-        if (found := self._views.get((indices, tokens))) is None:
-            shape = (sum(run.kv_heads for run in runs), *runs[0].rows_shape(tokens)[1:])
-            rows = self.rows.view(self._dtype)[: torch.Size(shape).numel()].view(shape)
-            found = self.indices.tensor[:indices], list(rows.split([run.kv_heads for run in runs]))
-            self._views[indices, tokens] = found
+    def views(self, cache: CacheStore, indices: int, slots: int) -> tuple[Tensor, Sequence[Tensor]]:
+        """Views of the indices and of the rows. They are kept, because making them costs more than a decode's copy."""
+        if (found := self._views.get((indices, slots))) is None:
+            found = self._views[indices, slots] = self.indices.tensor[:indices], cache.row_views(self.rows, slots)
         return found
 
 
 class HostCopier:
-    """Its buffers last as long as the runner. `open` and `close` enclose an epoch."""
+    """The copier's buffers last as long as the runner. `open` and `close` enclose an epoch."""
 
     piece_bytes = 512 << 10
-    """So that rows are still in the processor's cache when they are copied on."""
+    """Small enough that rows are still in the processor's cache when they are written to the mirror."""
 
-    def __init__(self, ops: Ops, token_bytes: int) -> None:
+    def __init__(self, ops: Ops, slot_bytes: int) -> None:
         self._ops = ops
-        self._token_bytes = token_bytes
-        self._piece = CopyBuffer(ops, token_bytes, self.piece_bytes)
+        self._slot_bytes = slot_bytes
+        self._piece = CopyBuffer(ops, slot_bytes, self.piece_bytes)
         self._files: MirrorFiles
-        self._runs: Sequence[KVLayers] = ()
+        self._cache: CacheStore | None = None
         self._between: Callable[[], None] = lambda: None
         self._mirrored_step = 0
         self._unmirrored: list[int] = []
         self._has_warned = False
         self._bytes = self._piece.rows.numpy().data if ops.device.type == "cpu" else memoryview(b"")
 
-    def open(self, mirror: MirrorFiles, runs: Sequence[KVLayers], between: Callable[[], None]) -> None:
+    def open(self, mirror: MirrorFiles, cache: CacheStore, between: Callable[[], None]) -> None:
         """`between` is called throughout a restore, and raises to end it."""
-        self._files, self._runs, self._between = mirror, runs, between
+        self._files, self._cache, self._between = mirror, cache, between
         self._mirrored_step, self._unmirrored = 0, []
 
     def close(self) -> None:
-        """Returns once it will write no more."""
-        self._runs, self._between = (), lambda: None
+        """Returns once the copier will write no more."""
+        self._cache, self._between = None, lambda: None
 
     def restore(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
-        at_once = self._piece.tokens // BLOCK_SIZE
+        at_once = self._piece.slots // BLOCK_SIZE
         for start in range(0, len(blocks), at_once):
             self._between()
             places = [page * BLOCK_SIZE + n for page in pages[start : start + at_once] for n in range(BLOCK_SIZE)]
             self._restore_piece(blocks[start : start + at_once], places)
 
     def save(self, step: int, slots: Sequence[int], places: Sequence[int]) -> None:
-        at_once = self._piece.tokens
+        at_once = self._piece.slots
         try:
             for start in range(0, len(slots), at_once):
                 self._save_piece(slots[start : start + at_once], places[start : start + at_once])
@@ -89,21 +88,20 @@ class HostCopier:
     def _restore_piece(self, blocks: Sequence[int], places: Sequence[int]) -> None:
         files.read(self._files.transfers(self._bytes, places))
         self._set_indices(blocks)
-        self._copy(self._ops.copy_in, self._piece, len(blocks), len(places))
+        self._copy(CacheStore.write_rows, self._piece, len(blocks), len(places))
 
     def _save_piece(self, slots: Sequence[int], places: Sequence[int]) -> None:
         self._set_indices(slots)
-        self._copy(self._ops.copy_out, self._piece, len(slots), len(slots))
+        self._copy(CacheStore.read_rows, self._piece, len(slots), len(slots))
         files.write(self._files.transfers(self._bytes, places))
 
     def _set_indices(self, indices: Sequence[int]) -> None:
         assert self._piece.indices.host is not None
         self._piece.indices.host[: len(indices)] = indices
 
-    def _copy(self, op: Callable[[KVLayers, Tensor, Tensor], None], piece: CopyBuffer, count: int, tokens: int) -> None:
-        indices, parts = piece.views(self._runs, count, tokens)
-        for run, rows in zip(self._runs, parts, strict=True):
-            op(run, indices, rows)
+    def _copy(self, move: _Move, piece: CopyBuffer, indices: int, slots: int) -> None:
+        assert self._cache
+        move(self._cache, *piece.views(self._cache, indices, slots))
 
     def _give_up(self, step: int, reason: str) -> None:
         self._unmirrored.append(step)

@@ -27,14 +27,14 @@ class Copier(Protocol):
 
 
 class Mirror:
-    """It lasts as long as the cache does. The scheduler alone knows what is valid: this only knows what it has."""
+    """Lasts as long as the cache. It knows which blocks the cache has; only the scheduler knows which are valid."""
 
     def __init__(self) -> None:
         self.used_pages = 0
-        """One more than the highest that it has heard of."""
+        """One more than the highest page that a step has named."""
         self._in_cache: set[int] = set()
         self._epoch = 0
-        """The last that this cache was a part of."""
+        """The last epoch that this cache was a part of."""
         self._copier: Copier | None = None
         self._page_of: dict[int, int] = {}
         self._findings: deque[tuple[list[int], float]] = deque()
@@ -46,7 +46,7 @@ class Mirror:
         self._epoch = epoch
 
     def use(self, copier: Copier | None) -> None:
-        """For the steps of one epoch."""
+        """Sets the copier for the steps of one epoch."""
         self._copier, self._page_of = copier, {}
         self._findings.clear()
 
@@ -65,7 +65,7 @@ class Mirror:
         self._findings.append((stragglers, restore_s))
 
     def after(self, step: pb.StepRequest, written: Sequence[int]) -> None:
-        """`written` are the slots of its tokens."""
+        """`written` are the slots of the step's tokens, in all cache groups."""
         if not self._copier:
             return
         page_of, whole = self._page_of, dict.fromkeys(array("i", step.saves))

@@ -55,7 +55,7 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "smolvlm": idefics3.describe,
 }
 
-# Variants of these families use them, and keep the family's model_type.
+# Variants of our families use these settings, and keep the family's model_type.
 _UNIMPLEMENTED = (
     "add_cross_attention",
     "attention_chunk_size",
@@ -64,13 +64,6 @@ _UNIMPLEMENTED = (
     "rope_interleaved",
     "use_bidirectional_attention",
 )
-_OF_SOME_FAMILIES = {
-    "attn_logit_softcapping": "score_cap",
-    "final_logit_softcapping": "logit_cap",
-    "num_experts": "experts",
-    "num_local_experts": "experts",
-}
-"""With the field that is set for a family that has them."""
 
 
 def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
@@ -81,7 +74,7 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
     config = text_config(as_written := json.loads(config_json))
     model_type = str(config.get("model_type"))
     if implementation == "transformers" or (implementation == "auto" and model_type not in FAMILIES):
-        return _with_guessing_layers(foreign.describe(as_written), config)
+        return _with_draft_layers(foreign.describe(as_written), config)
     if model_type not in FAMILIES:
         raise ConfigError(f"The model type {model_type!r} is not supported; Phalanx runs: {', '.join(FAMILIES)}.")
     try:
@@ -91,17 +84,23 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
         raise ConfigError(f"The model's config.json lacks {error}.") from None
     except (TypeError, ValueError, ArithmeticError) as error:
         raise ConfigError(f"The model's config.json has a value of the wrong kind: {error}.") from None
-    for name in (*_UNIMPLEMENTED, *(key for key, ours in _OF_SOME_FAMILIES.items() if not getattr(model, ours))):
+    is_read = {
+        "attn_logit_softcapping": any(getattr(mixer, "score_cap", 0) for mixer in model.mixers.values()),
+        "final_logit_softcapping": model.logit_cap,
+        "num_experts": model.reads_experts,
+        "num_local_experts": model.reads_experts,
+    }
+    for name in (*_UNIMPLEMENTED, *(name for name in is_read if not is_read[name])):
         if config.get(name):
             raise ConfigError(f"The model's config.json sets {name}, which is not supported.")
     if config.get("is_causal") is False:
         raise ConfigError("The model's config.json turns is_causal off, which is not supported.")
-    return _with_guessing_layers(model, config)
+    return _with_draft_layers(model, config)
 
 
-def _with_guessing_layers(model: Architecture, config: Mapping[str, Any]) -> Architecture:
+def _with_draft_layers(model: Architecture, config: Mapping[str, Any]) -> Architecture:
     count = config.get("num_nextn_predict_layers")
-    return replace(model, guessing_layers=min(count, model.layers)) if isinstance(count, int) else model
+    return replace(model, draft_layers=min(count, len(model.layers))) if isinstance(count, int) else model
 
 
 def _refuse_other_heads(config: Mapping[str, Any]) -> None:

@@ -1,17 +1,27 @@
 """What the decoder needs to know about a model. The defaults are Llama's."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.experts import Scoring
+from phalanx.shard.models.mixers import MixerSpec
 from phalanx.shard.models.rope import Rope
+
+
+def check_sizes(**sizes: object) -> None:
+    for name, value in sizes.items():
+        if not isinstance(value, int) or value < 1:
+            raise ConfigError(f"The model's config.json gives {value!r} for its {name.replace('_', ' ')}.")
 
 
 @dataclass(frozen=True)
 class Names:
-    """A checkpoint's modules. All but `output` follow `base`, and a layer's also follow `layers` and a number."""
+    """A checkpoint's modules, apart from a mixer's, which its spec names.
+
+    Every name but `output` follows the prefix `base`. A layer's names also follow `layers` and the layer's index.
+    """
 
     base: str = "model."
     other_bases: tuple[str, ...] = ()
@@ -19,28 +29,20 @@ class Names:
     """A pattern for the tensors of a part that we leave out."""
     embedding: str = "embed_tokens"
     embedding_tensors: tuple[str, ...] = ("weight",)
-    """Its table, and that of the added rows if there are any."""
+    """The embedding's table, and the table of `Architecture.added_rows` if there are any."""
     positions: str = ""
     final_norm: str = "norm"
     output: str = "lm_head"
     layers: str = "layers"
 
-    attention_norm: str = "input_layernorm"
-    """Empty, as `mlp_norm` may be, if the block takes the residual as it is."""
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    """A module each for queries, keys and values, or one that holds them in that order."""
-    head_norms: tuple[str, ...] = ()
-    """The norms of each query head and each key head, if there are any."""
-    wide_norms: tuple[str, ...] = ()
-    """Likewise of all the queries together, and of all the keys."""
-    sinks: str = ""
-    attention_out: str = "self_attn.o_proj"
+    mixer_norm: str = "input_layernorm"
+    """This and `mlp_norm` are empty if that part of a layer takes the residual with no norm."""
     mlp_norm: str = "post_attention_layernorm"
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    """The gate and the rest, or one that holds all."""
+    """The gate and the up projection, or one module that holds both."""
     down: str = "mlp.down_proj"
-    after_norms: tuple[str, ...] = ()
-    """The norms of the attention's output and of the MLP's, if there are any."""
+    after_norms: tuple[str, str] = ("", "")
+    """The norms of the mixer's output and of the MLP's output, if the model has them."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,20 @@ class ExpertNames:
     stacked: bool = False
     """Whether each tensor holds every expert."""
     interleaved: bool = False
-    """Whether the rows of the gate and of the rest alternate."""
+    """Whether the rows of the gate and of the up projection alternate."""
     transposed: bool = False
 
 
 STACKED_EXPERTS = ExpertNames("mlp.gate", ("mlp.experts.gate_up_proj",), "mlp.experts.down_proj", stacked=True)
-"""As transformers 5 holds them."""
+"""The layout that transformers 5 saves."""
+
+
+@dataclass(frozen=True)
+class MlpShape:
+    width: int
+
+    def __post_init__(self) -> None:
+        check_sizes(mlp_size=self.width)
 
 
 @dataclass(frozen=True)
@@ -68,7 +78,6 @@ class MixtureShape:
     width: int
     layouts: tuple[ExpertNames, ...]
     scoring: Scoring = "chosen"
-    dense_layers: frozenset[int] = frozenset()
     shared: ExpertNames | None = None
     shared_width: int = 0
 
@@ -82,61 +91,71 @@ class MixtureShape:
 
 
 @dataclass(frozen=True)
+class LayerSpec:
+    """A layer runs its mixer and then its MLP. Either may be absent."""
+
+    mixer: MixerSpec | None
+    mlp: MlpShape | MixtureShape | None
+
+    def times(self, count: int) -> tuple["LayerSpec", ...]:
+        check_sizes(layers=count)
+        return (self,) * count
+
+
+@dataclass(frozen=True)
 class Architecture:
-    layers: int
+    layers: tuple[LayerSpec, ...]
     hidden_size: int
-    mlp_size: int
-    query_heads: int
-    kv_heads: int
-    head_size: int
     embedding_rows: int
     norm_eps: float
     rope: Rope
     tied_embeddings: bool
-    qkv_bias: bool
-    attention_out_bias: bool
-    mlp_bias: bool
+    mlp_bias: bool = False
     names: Names = Names()
-    windows: tuple[int, ...] = ()
-    """For each layer, the positions that a token sees, or 0 for all."""
-    scales: tuple[float, ...] = ()
-    """For each layer, what attention scores are multiplied by, if not by head_size ** -0.5."""
     added_rows: int = 0
     """Embeddings past the end of the vocabulary, for tokens that the model reads and never writes."""
-    guessing_layers: int = 0
+    draft_layers: int = 0
     """Layers that a checkpoint may have after the last, for multi-token prediction. They are not loaded."""
     gate_is_last: bool = False
     """Whether the gate is the second half of a fused projection."""
     learned_positions: int = 0
-    """The rows of an embedding of positions."""
+    """The rows of the position embedding, if the model has one."""
     layer_norm: bool = False
-    """Rather than RMS norm."""
+    """Whether norms are layer norms, not RMS norms."""
     norm_offset: float = 0
-    """What is added to the weights of norms."""
+    """A constant that is added to the weights of norms."""
     activation: tuple[str, tuple[float, ...]] = ("silu_gate", ())
     """The MLP's op, and its settings."""
-    experts: MixtureShape | None = None
-    window_rope: Rope | None = None
-    """That of the layers with a window, if they have their own."""
+    reads_experts: bool = False
+    """Whether the family reads the config's settings for experts, even if they leave every layer dense."""
     embedding_scale: float = 1
-    block_scale: float = 1
-    """What each block's output is multiplied by."""
+    residual_scale: float = 1
+    """The factor of each mixer's and each MLP's output, before that is added to the residual."""
     logit_scale: float = 1
     logit_cap: float = 0
-    score_cap: float = 0
-    """The caps of `Ops.scale`, for logits and for attention's scores."""
+    """See `Ops.scale`."""
     foreign_config: Mapping[str, Any] | None = None
-    """The config.json, if transformers' code runs the model. Little but the sizes of attention then counts."""
-    interleaved_qkv: bool = False
-    """Whether a fused projection has each KV group's queries, key and value together."""
+    """The config.json, if transformers' code runs the model. Few fields but the mixers' sizes are then used."""
     transposed: bool = False
     """Whether layers' matrices are stored as [inputs, outputs]."""
 
     def __post_init__(self) -> None:
-        for name in ("layers", "hidden_size", "mlp_size", "query_heads", "kv_heads", "head_size", "embedding_rows"):
-            if not isinstance(value := getattr(self, name), int) or value < 1:
-                raise ConfigError(f"The model's config.json gives {value!r} for its {name.replace('_', ' ')}.")
-        if self.query_heads % self.kv_heads:
-            raise ConfigError(f"The model's {self.query_heads} heads do not divide among {self.kv_heads} KV heads.")
-        if self.head_size % 2:
-            raise ConfigError(f"The model's heads have the odd size {self.head_size}, which is not supported.")
+        check_sizes(hidden_size=self.hidden_size, embedding_rows=self.embedding_rows)
+
+    @property
+    def mixers(self) -> dict[int, MixerSpec]:
+        """By the index of their layer."""
+        return {index: layer.mixer for index, layer in enumerate(self.layers) if layer.mixer}
+
+    def with_mixers(self, **fields: Any) -> "Architecture":
+        """Sets fields of every mixer's spec. A list gives one value for each layer."""
+        layers = list(self.layers)
+        for index, mixer in self.mixers.items():
+            own = {name: value[index] if isinstance(value, list) else value for name, value in fields.items()}
+            layers[index] = replace(layers[index], mixer=replace(mixer, **own))  # type: ignore[type-var]
+        return replace(self, layers=tuple(layers))
+
+    def with_experts(self, experts: MixtureShape, dense: Container[int] = ()) -> "Architecture":
+        """Puts the mixture in place of every MLP, except in the `dense` layers."""
+        layers = (layer if index in dense else replace(layer, mlp=experts) for index, layer in enumerate(self.layers))
+        return replace(self, layers=tuple(layers), reads_experts=True)

@@ -1,12 +1,13 @@
-"""The parts of a decoder's layer. A block takes a normed input, and gives every rank the whole of its output."""
+"""The parts of a decoder's layer. Mixers and mixtures of experts have modules of their own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from phalanx.kernels.ops import KVCache, Layout, Ops, Softening, Weight, WideNorm
-from phalanx.shard.collectives.group import Group
+from phalanx.kernels.ops import Ops, Weight
+from phalanx.shard.models.context import StepContext
+from phalanx.shard.models.mixers import Mixer
 from phalanx.shard.models.mixture import Mixture
 
 
@@ -41,12 +42,16 @@ Norm = RmsNorm | LayerNorm | NoNorm
 
 @dataclass(frozen=True)
 class ReducedProjection:
-    """Each rank holds the columns for its own inputs, and the ranks add their terms. The bits depend on how many."""
+    """Each rank holds the columns for its own inputs, and the ranks add their terms.
+
+    The last bits of the sum depend on the number of ranks.
+    """
 
     weights: Sequence[Weight]
     """One for each part of the input."""
 
-    def forward(self, ops: Ops, parts: Sequence[Tensor], group: Group) -> Tensor:
+    def forward(self, parts: Sequence[Tensor], context: StepContext) -> Tensor:
+        ops, group = context.ops, context.group
         total, *terms = (ops.linear(part, weight) for part, weight in zip(parts, self.weights, strict=True))
         for term in terms:
             ops.add(term, total)
@@ -60,64 +65,17 @@ class GatheredProjection:
     weight: Weight
     inputs: Sequence[int]
     outputs: Sequence[int]
-    """Each rank's width, before and after."""
+    """Each rank's share of the input's width and of the output's."""
 
-    def forward(self, ops: Ops, parts: Sequence[Tensor], group: Group) -> Tensor:
+    def forward(self, parts: Sequence[Tensor], context: StepContext) -> Tensor:
+        ops, group = context.ops, context.group
         # A rank that only repeats another's head has nothing to give.
         whole = group.all_gather(parts if self.inputs[group.rank] else [parts[0][:, :0]], self.inputs)
         return group.all_gather([ops.linear(whole, self.weight)], self.outputs)
 
 
 Projection = ReducedProjection | GatheredProjection
-"""A block's last matrix, whose inputs are spread over the ranks."""
-
-
-@dataclass(frozen=True)
-class HeadRun:
-    """The weights of consecutive heads, in which every KV head serves as many query heads."""
-
-    qkv: Weight
-    head_norm: RmsNorm | None
-    softening: Softening
-    wide_norm: WideNorm | None
-    own_heads: Tensor | None
-    """For a wide norm: the place here of each of the model's query and key heads, or -1 if another run counts it."""
-
-
-@dataclass(frozen=True)
-class Attention:
-    runs: Sequence[HeadRun]
-    out: Projection
-    scale: float
-    window: int
-
-    def forward(
-        self, ops: Ops, x: Tensor, layout: Layout, cos_sin: Tensor, caches: Sequence[KVCache], group: Group
-    ) -> Tensor:
-        """There is a cache for each run."""
-        projected, attended = [ops.linear(x, run.qkv) for run in self.runs], []
-        if self.runs[0].wide_norm:
-            self._norm_across(ops, projected, group)
-        for run, qkv, cache in zip(self.runs, projected, caches, strict=True):
-            if run.head_norm:
-                ops.norm_heads(qkv, run.head_norm.weight, cache.head_size, run.head_norm.eps)
-            ops.rope_store(qkv, cos_sin, cache, layout)
-            attended.append(ops.attention(qkv, cache, layout, self.scale, self.window, run.softening))
-        return self.out.forward(ops, attended, group)
-
-    def _norm_across(self, ops: Ops, projected: Sequence[Tensor], group: Group) -> None:
-        """Each head is counted by one run of one rank, so these sums are exact: all terms but one are zero."""
-        runs = [
-            (run.wide_norm, run.own_heads, qkv)
-            for run, qkv in zip(self.runs, projected, strict=True)
-            if run.wide_norm and run.own_heads is not None
-        ]
-        squares, *terms = (ops.head_squares(qkv, own, norm.head_size) for norm, own, qkv in runs)
-        for term in terms:
-            ops.add(term, squares)
-        squares = group.all_reduce(squares)
-        for norm, _, qkv in runs:
-            ops.norm_across(qkv, norm, squares)
+"""The last matrix of a mixer or an MLP. Its inputs are spread over the ranks, and every rank gets its whole output."""
 
 
 @dataclass(frozen=True)
@@ -126,15 +84,24 @@ class Mlp:
     activate: Callable[[Tensor], Tensor]
     down: Projection
 
-    def forward(self, ops: Ops, x: Tensor, group: Group) -> Tensor:
-        return self.down.forward(ops, [self.activate(ops.linear(x, self.up))], group)
+    def forward(self, x: Tensor, context: StepContext) -> Tensor:
+        return self.down.forward([self.activate(context.ops.linear(x, self.up))], context)
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    attention: Attention
-    mlp_norm: Norm
-    mlp: Mlp | Mixture
-    after_norms: Sequence[Norm]
-    """None, or those of the attention's output and of the MLP's."""
+class Sublayer:
+    """A layer's mixer or its MLP, with the norms around it."""
+
+    norm: Norm
+    body: Mixer | Mlp | Mixture
+    after_norm: Norm
+    scale: float
+
+    def forward(self, x: Tensor | None, residual: Tensor, context: StepContext) -> Tensor:
+        """Adds x, the previous sublayer's output, to the residual in place. Returns this sublayer's output."""
+        ops = context.ops
+        x = self.body.forward(self.norm.add_and_norm(ops, x, residual), context)
+        x = self.after_norm.add_and_norm(ops, None, x)
+        if self.scale != 1:
+            ops.scale(x, self.scale)
+        return x

@@ -10,7 +10,7 @@ from torch import Tensor
 from phalanx.errors import ConfigError
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.models import blocks, mixture
-from phalanx.shard.models.architecture import Architecture, ExpertNames
+from phalanx.shard.models.architecture import Architecture, ExpertNames, MixtureShape, MlpShape
 from phalanx.shard.models.slicer import Part, Share, Slicer, in_turn
 from phalanx.shard.weights.matrices import ALIGNMENT, as_tensor
 from phalanx.shard.weights.partition import split
@@ -22,10 +22,10 @@ class MlpReader:
     slicer: Slicer
     ops: Ops
 
-    def layer(self, prefix: str, index: int) -> blocks.Mlp | mixture.Mixture:
-        experts = self.model.experts
-        if not experts or index in experts.dense_layers:
-            return self._dense(prefix)
+    def read(self, prefix: str, shape: MlpShape | MixtureShape) -> blocks.Mlp | mixture.Mixture:
+        return self._dense(prefix, shape.width) if isinstance(shape, MlpShape) else self._mixture(prefix, shape)
+
+    def _mixture(self, prefix: str, experts: MixtureShape) -> mixture.Mixture:
         names = self.find_layout(prefix, experts.layouts, experts.count)
         router = mixture.Router(self._router(prefix + names.router, experts.count), experts.choices, experts.scoring)
         banks = [(router, self.bank(prefix, names, experts.count, experts.width))]
@@ -39,7 +39,7 @@ class MlpReader:
         for names in layouts:
             if (matrices.of_expert(0, count) if names.stacked else matrices).has(prefix + names.down.format(0)):
                 return names
-        # Reading it will say what the checkpoint lacks.
+        # Reading this layout will fail, and say what the checkpoint lacks.
         return layouts[0]
 
     def bank(self, prefix: str, names: ExpertNames, count: int, width: int) -> mixture.Bank:
@@ -62,9 +62,9 @@ class MlpReader:
             widths=(list(map(len, shares)), list(map(len, slicer.output_shares))) if slicer.gathers else None,
         )
 
-    def _dense(self, prefix: str) -> blocks.Mlp:
+    def _dense(self, prefix: str, width: int) -> blocks.Mlp:
         slicer, names, pack = self.slicer, self.model.names, self.slicer.matrices.pack_whole
-        shares = self._shares(slicer, down := prefix + names.down, self.model.mlp_size)
+        shares = self._shares(slicer, down := prefix + names.down, width)
         up = pack(*self._up(slicer, [prefix + name for name in names.up], down, shares))
         last = pack(*self._down(slicer, down, shares))
         if not slicer.gathers:

@@ -1,4 +1,4 @@
-"""The MLP block of a mixture of experts. It is split like a dense one, so load is even and any shard count works."""
+"""A mixture of experts. Each expert is split like a dense MLP, so load is even and any shard count works."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from torch import Tensor
 from phalanx.kernels.experts import Experts, Routing, Scoring
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.models.context import StepContext
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Bank:
     """As in `GatheredProjection`, or None if the ranks add their terms."""
 
     def term(self, ops: Ops, x: Tensor, routing: Routing, group: Group) -> Tensor:
-        """What `join` takes. Those of several banks can be added first."""
+        """This rank's part of the output, for `join`. The terms of several banks can be added first."""
         x = self.activate(ops.expert_linear(x, self.up, routing))
         x = group.all_gather([x], self.widths[0]) if self.widths else x
         return ops.mix_experts(ops.expert_linear(x, self.down, routing), routing)
@@ -43,9 +44,10 @@ class Bank:
 @dataclass(frozen=True)
 class Mixture:
     banks: Sequence[tuple[Router, Bank]]
-    """A shared expert is a second bank, of one that is always chosen."""
+    """A shared expert is a second bank, whose only expert is always chosen."""
 
-    def forward(self, ops: Ops, x: Tensor, group: Group) -> Tensor:
+    def forward(self, x: Tensor, context: StepContext) -> Tensor:
+        ops, group = context.ops, context.group
         total, *terms = (bank.term(ops, x, router.forward(ops, x), group) for router, bank in self.banks)
         for term in terms:
             ops.add(term, total)

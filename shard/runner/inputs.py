@@ -22,7 +22,11 @@ from phalanx.shard.runner.graph_sizes import Size
 Ints = npt.NDArray[np.int32]
 
 SPARE_BLOCKS = 2
-"""These follow the scheduler's: one that padding writes to, and one for steps that no request asked for."""
+"""Two blocks follow the scheduler's: one that padding writes to, and one for steps that no request asked for.
+
+All cache groups share them. A layer then overwrites what a layer of another group wrote, which harms no result that is
+used: in `made_up` inputs, each layer reads only slots that it has just written.
+"""
 
 
 def ints(packed: "bytes | array[int]") -> Ints:
@@ -70,20 +74,20 @@ def resolve_tokens(token_ids: Ints, previous: Tensor, vocab_size: int, staging: 
 @dataclass(frozen=True)
 class Inputs:
     token_ids: Tensor  # [T]
-    layout: Layout
+    layouts: Sequence[Layout]  # one for each cache group
     sampled_rows: Tensor  # [R]
     shape: tuple[int, int, int]
     """T, S and R. Inputs of one shape are at the same addresses, so one capture serves them all.
 
-    Those of token_ids and layout do not depend on R.
+    The addresses of token_ids and layouts do not depend on R.
     """
     slots: list[int]
-    """Those of the tokens that are not padding."""
+    """The slots of the tokens that are not padding, for each cache group in turn."""
     padded_to: Size | None
 
     @property
     def tokens(self) -> int:
-        return len(self.slots)
+        return len(self.slots) // len(self.layouts)
 
 
 class InputBuffer:
@@ -96,23 +100,27 @@ class InputBuffer:
         device: torch.device,
         rope: RopeTable | None = None,
         input_size: int = 0,
+        groups: int = 1,
     ) -> None:
-        """`input_size` counts the tokens that the model reads, if they are more than it writes."""
+        """`input_size` counts the tokens that the model reads, if they are more than it writes. `groups` counts the
+        cache groups.
+        """
         self._limits = limits
         self._num_blocks = num_blocks
-        self._tables = Tables()
+        self._groups, self._tables = groups, Tables(groups)
         self._rope, self._input_size = rope, input_size or limits.vocab_size
         tables = limits.max_num_seqs * -(-limits.max_model_len // BLOCK_SIZE)
-        size = 2 * limits.max_num_batched_tokens + 3 * limits.max_num_seqs + 1 + tables
-        self._layout = Destination(size, device)
+        tokens, sequences = limits.max_num_batched_tokens, limits.max_num_seqs
+        self._layout = Destination(tokens + 2 * sequences + 1 + groups * (tokens + sequences + tables), device)
         self._token_ids = Destination(limits.max_num_batched_tokens, device)
         self._sampled_rows = Destination(most_samples(limits), device)
         self._shape = 0, 0, 0
         self._views: list[Tensor] = []
+        self._layout_views: list[tuple[Tensor, ...]] = []
 
     def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, size: Size | None = None) -> Inputs:
         """Plain Python, because numpy's many kinds of call would take most of a small step's time. See staging.py."""
-        # The scheduler's steps count from 1. Only our own may use a spare block.
+        # The scheduler's steps count from 1. Only the rank's own steps may use a spare block.
         limits, blocks = self._limits, self._num_blocks + (0 if step.step else SPARE_BLOCKS)
         tables = array("i", indices(self._tables.expand(step), blocks).tobytes())
         token_ids, sampled = array("i", step.token_ids), array("i", step.sampled)
@@ -125,7 +133,7 @@ class InputBuffer:
             and min(query_lens) > 0
             and all(map(operator.le, query_lens, context_lens))
             and max(context_lens) <= limits.max_model_len
-            and len(tables) == sum([-(-length // BLOCK_SIZE) for length in context_lens])
+            and len(tables) == self._groups * sum([-(-length // BLOCK_SIZE) for length in context_lens])
             and len(sampled) <= most_samples(limits)
             and all(map(operator.lt, rows_from_end(sampled), map(query_lens.__getitem__, sampled)))
             and len(step.rope_lens) in (0, len(step.query_lens))
@@ -145,7 +153,7 @@ class InputBuffer:
             spans = [range(longest)] * min(size.tokens // longest, size.sequences)
         token_ids = array("i", [(first_token + p) % self._limits.vocab_size for span in spans for p in span])
         lengths = [len(span) for span in spans], [span.stop for span in spans]
-        tables = array("i", [self._num_blocks + 1] * len(spans))
+        tables = array("i", [self._num_blocks + 1] * (len(spans) * self._groups))
         return self._write(token_ids, *lengths, tables, [], pb.StepRequest(), previous, staging, size, shared=True)
 
     def _write(
@@ -162,14 +170,13 @@ class InputBuffer:
         shared: bool = False,
     ) -> Inputs:
         """With `shared`, a row whose slot an earlier row has writes to the padding's slot."""
-        padding_slot = self._num_blocks * BLOCK_SIZE
-        tokens = len(token_ids)
+        padding_slot, groups = self._num_blocks * BLOCK_SIZE, self._groups
+        tokens, rows = len(token_ids), 0
         query_starts = [0, *accumulate(query_lens)]
         table_starts = [0, *accumulate([-(-length // BLOCK_SIZE) for length in context_lens[:-1]])]
-        positions, slots = _places(query_lens, context_lens, table_starts, tables)
-        if shared:
-            writers = {slot: row for row, slot in reversed(list(enumerate(slots)))}
-            slots = [slot if writers[slot] == row else padding_slot for row, slot in enumerate(slots)]
+        positions: list[int] = []
+        for length, end in zip(query_lens, context_lens, strict=True):
+            positions += range(end - length, end)
         if self._rope and self._rope.varies:
             least_lens = np.zeros(len(query_lens), np.int32)
             least_lens[: len(step.rope_lens) // 4] = ints(step.rope_lens)
@@ -177,24 +184,35 @@ class InputBuffer:
         if self._rope and step.rope_shifts:
             shifted = np.array(positions) - ints(step.rope_shifts).repeat(query_lens)
             positions = self._rope.place_on_axes(shifted, ints(step.rope_axes).reshape(-1, 4), staging).tolist()
+        spans = query_lens, context_lens, table_starts
         if size:
             rows, sequences = size.tokens - tokens, size.sequences - len(query_lens)
             token_ids.extend([0] * rows)
             positions += [0] * rows
-            slots += [padding_slot] * rows
             # A decode's padding is sequences of one token. A prefill's is empty sequences, and rows that are in none.
             length = int(size.kind == "decode")
             query_starts += [tokens + length * (index + 1) for index in range(sequences)]
             context_lens = context_lens + [length] * sequences
-            table_starts += [len(tables)] * sequences
-            tables.extend([self._num_blocks] * bool(sequences))
-        packed = array("i", [*positions, *slots, *query_starts, *context_lens, *table_starts]) + tables
-        staging.write(ints(packed), self._layout)
+            table_starts = table_starts + [len(tables) // groups] * sequences
+            tables.extend([self._num_blocks] * (groups * bool(sequences)))
+        packed, written, by_group = [*positions, *query_starts, *context_lens], [], array("i")
+        for group in range(groups):
+            slots = _slots(*spans, table := tables[group::groups])
+            if shared:
+                writers = {slot: row for row, slot in reversed(list(enumerate(slots)))}
+                slots = [slot if writers[slot] == row else padding_slot for row, slot in enumerate(slots)]
+            # The groups' tables follow each other in one tensor, so that no address depends on their length.
+            starts = [start + len(by_group) for start in table_starts] if group else table_starts
+            packed += slots + [padding_slot] * rows + starts
+            written += slots
+            by_group += table
+        staging.write(ints(array("i", packed) + by_group), self._layout)
         ends = zip(sampled, rows_from_end(sampled), strict=True)
         staging.write(
             ints(array("i", [query_starts[index + 1] - 1 - after for index, after in ends])), self._sampled_rows
         )
-        ids, sampled_rows, *views = self._views_for((len(token_ids), len(context_lens), len(sampled)))
+        self._make_views((len(token_ids), len(context_lens), len(sampled)))
+        ids, sampled_rows = self._views
         if previous.is_cpu:
             earlier = previous.tolist()
             _check_tokens(min(token_ids), max(token_ids), len(earlier), self._input_size)
@@ -202,32 +220,32 @@ class InputBuffer:
             staging.write(ints(array("i", known)), self._token_ids)
         else:
             ids.copy_(resolve_tokens(ints(token_ids), previous, self._input_size, staging))
-        layout = Layout(*views, max_query_len=max(query_lens))  # type: ignore[arg-type, misc]
-        return Inputs(ids, layout, sampled_rows, self._shape, slots[:tokens], size)
+        longest = max(query_lens)
+        layouts = [Layout(*views, max_query_len=longest) for views in self._layout_views]  # type: ignore[arg-type, misc]
+        return Inputs(ids, layouts, sampled_rows, self._shape, written, size)
 
-    def _views_for(self, shape: tuple[int, int, int]) -> list[Tensor]:
-        """The token ids, the sampled rows, and the layout's tensors. Most steps have the shape of the last."""
-        if shape != self._shape:
-            (tokens, sequences, samples), layout = shape, self._layout.tensor
-            sizes = [tokens, tokens, sequences + 1, sequences, sequences]
-            self._views = [self._token_ids.tensor[:tokens], self._sampled_rows.tensor[:samples]]
-            self._views += layout.split([*sizes, len(layout) - sum(sizes)])
-            self._shape = shape
-        return self._views
+    def _make_views(self, shape: tuple[int, int, int]) -> None:
+        """Most steps have the shape of the last, and reuse its views."""
+        if shape == self._shape:
+            return
+        (tokens, sequences, samples), layout = shape, self._layout.tensor
+        sizes = [tokens, sequences + 1, sequences, *[tokens, sequences] * self._groups]
+        positions, query_starts, context_lens, *own, tables = layout.split([*sizes, len(layout) - sum(sizes)])
+        self._shape, self._views = shape, [self._token_ids.tensor[:tokens], self._sampled_rows.tensor[:samples]]
+        self._layout_views = [
+            (positions, slots, query_starts, context_lens, table_starts, tables)
+            for slots, table_starts in zip(own[::2], own[1::2], strict=True)
+        ]
 
 
-def _places(
-    query_lens: list[int], context_lens: list[int], table_starts: list[int], tables: Sequence[int]
-) -> tuple[list[int], list[int]]:
-    """Each token's position and slot."""
-    positions: list[int] = []
+def _slots(query_lens: list[int], context_lens: list[int], table_starts: list[int], tables: Sequence[int]) -> list[int]:
+    """Each token's slot in one cache group."""
     slots: list[int] = []
     for length, end, table in zip(query_lens, context_lens, table_starts, strict=True):
         start = end - length
-        positions += range(start, end)
         while start < end:
             offset = start % BLOCK_SIZE
             slot, count = tables[table + start // BLOCK_SIZE] * BLOCK_SIZE + offset, BLOCK_SIZE - offset
             slots += range(slot, slot + (count if start + count < end else end - start))
             start += count
-    return positions, slots
+    return slots

@@ -20,7 +20,7 @@ class Launched:
     group: Group
     staging: Staging
     slots: list[int] = field(default_factory=list)
-    """Those that it writes."""
+    """The slots that the step writes, in all cache groups."""
     logits: Tensor | None = None
     """Held until they are sampled."""
     token_ids: Tensor | None = None

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.kernels.checks.subject import Specimens
-from phalanx.kernels.ops import KVCache, Ops
+from phalanx.kernels.ops import Ops
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.foreign.decoder import ForeignDecoder
 from phalanx.shard.models.tower import Tower
@@ -75,7 +77,7 @@ class Runner:
             checkpoint.unused += f"|{SIDES[config['model_type']].tensors}"
         has_graphs = ops.graph_safe and self.decoder.is_replayable and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
-        self.caches: list[KVCache] = []
+        self.cache: CacheStore | None = None
         self._num_blocks = 0
         self._inputs: InputBuffer | None = None
         self._stagings = itertools.cycle([Staging(ops.device) for _ in range(MAX_LAUNCHED)])
@@ -98,21 +100,26 @@ class Runner:
         for step in join_steps(
             self.slice, num_blocks, compiles=self.ops.device.type == "cuda" or bool(self.graph_sizes)
         ):
-            self.launch(step).wait()
+            self.run_trial(step)
+
+    def run_trial(self, step: pb.StepRequest) -> None:
+        """Runs a step from warmup.py. Its tables name a single block, which is repeated here for every cache group."""
+        step.block_tables *= self.decoder.cache_plan.groups
+        self.launch(step).wait()
 
     def allocate(self, num_blocks: int) -> None:
         """Replaces the KV cache, unless it has this size."""
         if num_blocks == self._num_blocks:
             return
-        self.caches, self._num_blocks = [], 0
+        self.cache, self._num_blocks = None, 0
+        model, plan, rope = self.decoder.model, self.decoder.cache_plan, self.decoder.rope
+        input_size = model.embedding_rows + model.added_rows if model.added_rows else 0
         try:
-            self.caches = self.decoder.new_caches(num_blocks + SPARE_BLOCKS)
-            model = self.decoder.model
-            input_size = model.embedding_rows + model.added_rows if model.added_rows else 0
-            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device, self.decoder.rope, input_size)
+            self.cache = CacheStore(plan, self.ops, num_blocks + SPARE_BLOCKS)
+            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device, rope, input_size, plan.groups)
         except (OSError, MemoryError, RuntimeError) as error:
             raise ConfigError(
-                f"Cannot allocate a KV cache of {num_blocks * self.decoder.block_bytes / 2**30:,.1f} GiB "
+                f"Cannot allocate a KV cache of {num_blocks * plan.block_bytes / 2**30:,.1f} GiB "
                 f"({first_line(error)}); lower --kv-cache-memory-bytes or --gpu-memory-utilization."
             ) from error
         self._num_blocks = num_blocks
@@ -173,7 +180,7 @@ class Runner:
         """On rank 0, the logits of the step's samples."""
         assert self._inputs and self._replays
         step, staging = launched.step, launched.staging
-        # A step with rows of images is not replayed, since torch puts them in.
+        # A step with rows of images is not replayed, because torch code, not an op, inserts those rows.
         images = self.images if step.images.rows else None
         inputs = self._inputs.fill(step, self._previous, staging, None if images else self._replays.padding(step))
         launched.slots = inputs.slots
@@ -188,7 +195,7 @@ class Runner:
         if not images:
             return self._replays.run(inputs, rows, head, staging)
         images.insert(step.images, staging, embedded := self.decoder.embed(inputs.token_ids))
-        return head(self.decoder.forward_from(embedded, inputs.layout, self.caches, self._group, rows))
+        return head(self.decoder.forward_from(embedded, self._context(inputs), rows))
 
     def _capture_next(self, launched: Launched) -> None:
         assert self._inputs and self._replays
@@ -217,4 +224,8 @@ class Runner:
         return logits if logits.dtype is torch.float32 else logits.float()
 
     def _hidden(self, inputs: Inputs, rows: Tensor | None) -> Tensor:
-        return self.decoder.forward(inputs.token_ids, inputs.layout, self.caches, self._group, rows)
+        return self.decoder.forward(inputs.token_ids, self._context(inputs), rows)
+
+    def _context(self, inputs: Inputs) -> StepContext:
+        assert self.cache
+        return StepContext(self.ops, self._group, self.cache, inputs.layouts)

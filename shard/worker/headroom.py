@@ -7,26 +7,24 @@ third as much as computing what goes in it.
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-from phalanx.kernels.ops import KVCache
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror.cache_mirror import CacheMirror
 
 _MOST_BLOCKS, _MOST_BYTES = 256, 128 << 20
-"""How far it goes beyond what has been used, in the cache and again in the mirror."""
+"""How far ahead of use memory is committed, in the cache and again in the mirror. Blocks count for each cache group."""
 _BLOCKS_AT_ONCE = 16
 
 
 class Headroom:
-    """For one epoch. Blocks and pages that have never been used are handed out in order."""
+    """Lasts one epoch. It relies on the scheduler handing out never-used blocks and pages in order."""
 
-    def __init__(
-        self, epoch: pb.Epoch, join: pb.Join, caches: Sequence[KVCache], block_bytes: int, mirror: CacheMirror | None
-    ) -> None:
+    def __init__(self, epoch: pb.Epoch, join: pb.Join, cache: CacheStore, mirror: CacheMirror | None) -> None:
         self.epoch = epoch
-        self._caches, self._mirror = [cache for cache in caches if cache.keys.is_cpu], mirror
-        self._ahead = max(min(_MOST_BLOCKS, _MOST_BYTES // block_bytes), 1)
-        self._num_blocks, self._num_pages = join.num_blocks if self._caches else 0, join.mirror_pages
+        self._tensors, self._mirror = [tensor for tensor in cache.tensors if tensor.is_cpu], mirror
+        self._ahead = max(min(_MOST_BLOCKS * cache.plan.groups, _MOST_BYTES // cache.plan.block_bytes), 1)
+        self._num_blocks, self._num_pages = join.num_blocks if self._tensors else 0, join.mirror_pages
         self._used_blocks = self._ready_blocks = self._ready_pages = 0
         self._pieces: Iterator[None] | None = None
 
@@ -56,9 +54,8 @@ class Headroom:
         while self._blocks() or self._pages():
             if blocks := self._blocks()[:_BLOCKS_AT_ONCE]:
                 self._ready_blocks = blocks.stop
-                for cache in self._caches:
-                    for whole in (cache.keys, cache.values):
-                        (part := whole[blocks.start : blocks.stop]).copy_(part.clone())
+                for tensor in self._tensors:
+                    (part := tensor[blocks.start : blocks.stop]).copy_(part.clone())
                     yield
             if self._mirror and (pages := self._pages()[:_BLOCKS_AT_ONCE]):
                 self._ready_pages = pages.stop

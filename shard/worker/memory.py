@@ -83,7 +83,7 @@ def cache_bytes(runner: Runner, load: pb.Load) -> int:
         return load.kv_cache_bytes
     if runner.ops.device.type == "cuda":
         return gpu_cache_bytes(runner, load.gpu_memory_utilization)
-    return cpu_cache_bytes(runner.decoder.block_bytes, max(load.local_ranks, 1))
+    return cpu_cache_bytes(runner.decoder.cache_plan.block_bytes, max(load.local_ranks, 1))
 
 
 def mirror_bytes(device: torch.device, load: pb.Load, cache: int) -> int:
@@ -130,9 +130,9 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
         runner.join(StandInGroup(limits.rank, limits.size, runner.ops.deterministic), num_blocks=1)
         if runner.images:
             runner.images.fill_for_profile()
-        runner.launch(largest_step(limits)).wait()
+        runner.run_trial(largest_step(limits))
         context = min(limits.max_model_len, _LONG_CONTEXT)
-        runner.launch(trial_step([min(limits.max_num_batched_tokens, context)], [context])).wait()
+        runner.run_trial(trial_step([min(limits.max_num_batched_tokens, context)], [context]))
         runner.leave()
     peak = torch.cuda.max_memory_reserved(device)
     torch.cuda.empty_cache()
@@ -145,11 +145,11 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
     left = min(share, free + held) - peak - reserve
     sizes = {"weights": held, "step": peak - held, "reserve": reserve, "kv_cache": left}
     log.info("Profiled the GPU's memory", **{f"{name}_gib": round(size / 2**30, 2) for name, size in sizes.items()})
-    if left < (SPARE_BLOCKS + 1) * runner.decoder.block_bytes:
+    if left < (SPARE_BLOCKS + 1) * runner.decoder.cache_plan.block_bytes:
         first = "raise --gpu-memory-utilization" if share < free + held else "stop what else uses the GPU"
         raise ConfigError(
             f"There is no room for a KV cache on {device}: the weights take {held / 2**30:.1f} GiB and a step "
             f"{(peak - held + reserve) / 2**30:.1f}, of the {min(share, free + held) / 2**30:.1f} available; {first}, "
             "raise --tensor-parallel-size, or lower --max-num-batched-tokens or --max-num-seqs."
         )
-    return left - SPARE_BLOCKS * runner.decoder.block_bytes
+    return left - SPARE_BLOCKS * runner.decoder.cache_plan.block_bytes

@@ -48,7 +48,7 @@ class Rank:
         self._reporter = reporter
         self._runner: Runner | None = None
         self._mirror: CacheMirror | None = None
-        """It goes with the runner."""
+        """`_mirror` is created and dropped together with `_runner`."""
         self._mirror_memory: mirror_memory.MirrorMemory | None = None
         """Held from a load until the group is left."""
         self._mirror_room_bytes = 0
@@ -58,19 +58,19 @@ class Rank:
         self._gpu_free_bytes = 0
         self._weights_id = ""
         self._stamps: list[Stamp] = []
-        """Those of the files that the runner was loaded from."""
+        """The stamps of the files that the runner was loaded from."""
         self.headroom: Headroom | None = None
-        """From a join until the group is left."""
+        """Set from a join until the group is left."""
         self.launched: deque[Launched] = deque()
         """The steps that have not been answered. While there are any, `answer` must be called."""
 
     def warm(self, model_type: str) -> None:
-        # Whatever is wrong, a load will say.
+        # Any error here comes up again in a load, which reports it.
         with contextlib.suppress(Exception):
             SIDES[model_type].import_tower()
 
     def verify(self, epoch: pb.Epoch, verify: pb.Verify) -> None:
-        """On a thread of its own, since it may read the whole checkpoint while this worker serves."""
+        """Checks the files on another thread, because that may read the whole checkpoint while this worker serves."""
         source, stamps = Source(verify.slice, verify.identity), self._stamps
 
         def run() -> None:
@@ -115,19 +115,23 @@ class Rank:
         assert self._runner
         if not self._is_sized:
             self._size_cache(self._runner, load)
+        plan = self._runner.decoder.cache_plan
         group = new_group(load.transport, self._runner.ops, load.slice.rank, load.peers)
         with self._reporter.lock:
             if epoch != self._reporter.status.epoch:
                 group.close()
                 return
             self.group = group
+            # An update appends to a repeated field, and a second load in one epoch has the same groups as the first.
+            windows = () if self._reporter.status.cache_groups else plan.windows
         mirror = None
         if self._mirror and (held := self._mirror_memory):
-            mirror = pb.MirrorStatus(id=held.id, page_bytes=self._mirror.page_bytes, room_bytes=self._mirror_room_bytes)
+            mirror = pb.MirrorStatus(id=held.id, page_bytes=plan.page_bytes, room_bytes=self._mirror_room_bytes)
         self._reporter.update(
             epoch,
             phase=pb.PHASE_LOADED,
             mirror=mirror,
+            cache_groups=[pb.CacheGroup(window=window) for window in windows],
             max_blocks=self._max_blocks,
             fallback_count=len(load.slice.fallbacks),
             capacity_blocks=self._capacity_blocks,
@@ -142,17 +146,17 @@ class Rank:
 
     def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
         assert self._runner and self.group
-        # First, since a join that fails later may already have replaced the cache.
+        # This comes first, because a join that fails later may already have replaced the cache.
         if self._mirror:
             self._mirror.carry_on(epoch.number, join.kept_epoch)
         self.group.join(join.rendezvous)
         with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
             self._runner.join(self.group, join.num_blocks, join.graphs, Findings(self._reporter, epoch))
+        assert self._runner.cache
         if join.mirror_pages:
             assert self._mirror and self._mirror_memory
-            runs = self._runner.decoder.by_run(self._runner.caches)
-            self._mirror.open(self._mirror_memory, epoch.number, runs, self._show_progress)
-        self.headroom = Headroom(epoch, join, self._runner.caches, self._runner.decoder.block_bytes, self._mirror)
+            self._mirror.open(self._mirror_memory, epoch.number, self._runner.cache, self._show_progress)
+        self.headroom = Headroom(epoch, join, self._runner.cache, self._mirror)
         self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
 
     def step(self, step: pb.StepRequest) -> None:
@@ -222,7 +226,7 @@ class Rank:
 
     def _hold_slice(self, epoch: pb.Epoch, load: pb.Load) -> None:
         if self._runner:
-            # They change when a peer joins or leaves this machine, which is no reason to load again.
+            # The thread count changes when a peer joins or leaves this machine, which is no reason to load again.
             self._runner.slice.threads = load.slice.threads
             devices.set_threads(self._runner.ops, load.slice.threads)
         # A new scheduler may mean new files under the old name.
@@ -235,13 +239,13 @@ class Rank:
         self._runner = self._mirror = None
         self._is_sized = False
         self._runner, self._run_id = self._new_runner(load, Findings(self._reporter, epoch)), epoch.run_id
-        # Measuring a GPU takes a step, which is best done ahead. The host's memory is about to change.
+        # Profiling a GPU takes a step, so it is done early. A CPU's cache is sized later, once its neighbours load.
         if load.slice.gpu:
             self._size_cache(self._runner, load)
 
     def _new_runner(self, load: pb.Load, findings: Findings) -> Runner:
         def progress(phase: pb.Phase, done: int, total: int) -> None:
-            # Whatever the epoch: a load that outlives its own is what the next one is waiting for.
+            # Progress is reported in any epoch: if a load outlives its own epoch, the next epoch is waiting for it.
             with self._reporter.lock:
                 if (status := self._reporter.status).phase in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING):
                     status.phase, status.done, status.total = phase, done, total
@@ -263,7 +267,7 @@ class Rank:
                 checkpoint.refuse_unread(takes_images=bool(wanted.image_settings))
             return runner, specimens
 
-        # In a first load, ranks on other machines digest none of this one's copy, so the rest is begun at once.
+        # In a first load, ranks on other machines hash none of this machine's files, so this rank hashes the rest.
         digests_all = not load.identity.weights_id and 0 < load.local_ranks < wanted.size
         source = Source(wanted, load.identity, downloading, loading)
         (runner, specimens), self._weights_id, self._stamps = source.load(build, digests_all)
@@ -294,12 +298,12 @@ class Rank:
         memory.check_room(ops.device, load)
         runner = Runner(load.slice, model, checkpoint, ops, specimens)
         if load.mirror_key:
-            self._mirror = CacheMirror(ops, model, runner.decoder.kv_heads, load.slice.max_num_batched_tokens)
+            self._mirror = CacheMirror(ops, runner.decoder.cache_plan, load.slice.max_num_batched_tokens)
         return runner
 
     def _size_cache(self, runner: Runner, load: pb.Load) -> None:
         ops = runner.ops
-        block_bytes = runner.decoder.block_bytes
+        block_bytes = runner.decoder.cache_plan.block_bytes
         cache_bytes = memory.cache_bytes(runner, load)
         mirrored = self._mirror_memory.committed_bytes if self._mirror_memory else 0
         capacity_bytes = cache_bytes + memory.spare_bytes(ops.device, load, cache_bytes, mirrored)

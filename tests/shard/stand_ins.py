@@ -40,11 +40,11 @@ def self_check(folder, ops, **limits):
     return runner, ops.unbuilt or check_kernels(ops, subject, lambda _: None)
 
 
-def greedy_step(token_ids, context_lens, tables, sampled=None, **fields):
-    """Each argument has an entry for each sequence."""
+def greedy_step(token_ids, context_lens, tables, sampled=None, groups=1, **fields):
+    """Each list has an entry for each sequence."""
     sampled = range(len(tables)) if sampled is None else sampled
     zeros = packed(*[0] * len(sampled))
-    used = [table[: -(-length // BLOCK_SIZE)] for table, length in zip(tables, context_lens, strict=True)]
+    used = [table[: groups * -(-length // BLOCK_SIZE)] for table, length in zip(tables, context_lens, strict=True)]
     return pb.StepRequest(
         token_ids=packed(*(token for tokens in token_ids for token in tokens)),
         query_lens=packed(*map(len, token_ids)),
@@ -95,13 +95,13 @@ def stand_in_for_graphs(monkeypatch):
             if hasattr(self, "pool"):
                 self.pool.users -= 1
 
-    def recorded_forward(decoder, token_ids, layout, caches, group, rows=None):
+    def recorded_forward(decoder, token_ids, context, rows=None):
         if not capturing:
-            return forward(decoder, token_ids, layout, caches, group, rows)
+            return forward(decoder, token_ids, context, rows)
         assert rows is None, "a graph must not depend on which rows are sampled"
-        group.check()
+        context.group.check()
         output = torch.empty(len(token_ids), decoder.model.hidden_size, dtype=decoder.ops.activation_dtype)
-        capturing[0].calls.append(lambda: output.copy_(forward(decoder, token_ids, layout, caches, group)))
+        capturing[0].calls.append(lambda: output.copy_(forward(decoder, token_ids, context)))
         return output
 
     monkeypatch.setattr(Decoder, "forward", recorded_forward)

@@ -115,7 +115,7 @@ def _new_rank(reporter: Reporter) -> "Rank":
 
     reach(["start"], None)
     from phalanx.shard.mirror import files
-    from phalanx.shard.models.blocks import Attention
+    from phalanx.shard.models.mixers.attention import Attention
     from phalanx.shard.runner.inputs import ints
     from phalanx.shard.worker.rank import Rank
 
@@ -140,10 +140,11 @@ def _new_rank(reporter: Reporter) -> "Rank":
         def step(self, step: pb.StepRequest) -> None:
             if step.captures_graph:
                 return super().step(step)
-            kinds, marks = self.kinds.of(step), {("token_id", token_id) for token_id in ints(step.token_ids).tolist()}
-            reach(kinds - _IN_THE_LAST_LAYER, self.rank, marks | {("seed", seed) for seed in array("q", step.seeds)})
             assert self._runner
-            places = [{f"layer-{layer}"} for layer in range(self._runner.decoder.model.layers)]
+            kinds = self.kinds.of(step, self._runner.decoder.cache_plan.windows)
+            marks = {("token_id", token_id) for token_id in ints(step.token_ids).tolist()}
+            reach(kinds - _IN_THE_LAST_LAYER, self.rank, marks | {("seed", seed) for seed in array("q", step.seeds)})
+            places = [{f"layer-{layer}"} for layer in range(len(self._runner.decoder.model.layers))]
             places[-1] |= kinds & _IN_THE_LAST_LAYER
             if not any(order["at"] in place for _, order in orders() for place in places):
                 return super().step(step)

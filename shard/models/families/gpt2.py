@@ -5,7 +5,8 @@ from typing import Any
 
 from phalanx.errors import ConfigError
 from phalanx.formats.rope_config import max_positions
-from phalanx.shard.models.architecture import Architecture, Names
+from phalanx.shard.models.architecture import Architecture, LayerSpec, MlpShape, Names
+from phalanx.shard.models.mixers.attention import AttentionSpec
 from phalanx.shard.models.rope import Rope
 
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh")
@@ -15,9 +16,7 @@ _NAMES = Names(
     positions="wpe",
     final_norm="ln_f",
     layers="h",
-    attention_norm="ln_1",
-    qkv=("attn.c_attn",),
-    attention_out="attn.c_proj",
+    mixer_norm="ln_1",
     mlp_norm="ln_2",
     up=("mlp.c_fc",),
     down="mlp.c_proj",
@@ -30,24 +29,20 @@ def describe(config: Mapping[str, Any]) -> Architecture:
     layers, width, heads = config["n_layer"], config["n_embd"], config["n_head"]
     scale = (width // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
     by_depth = config.get("scale_attn_by_inverse_layer_idx")
+    attention = AttentionSpec(
+        heads, heads, width // heads, qkv=("attn.c_attn",), qkv_bias=True, out="attn.c_proj", out_bias=True
+    )
     return Architecture(
-        layers=layers,
+        layers=LayerSpec(attention, MlpShape(config.get("n_inner") or 4 * width)).times(layers),
         hidden_size=width,
-        mlp_size=config.get("n_inner") or 4 * width,
-        query_heads=heads,
-        kv_heads=heads,
-        head_size=width // heads,
         embedding_rows=config["vocab_size"],
         norm_eps=float(config.get("layer_norm_epsilon", 1e-5)),
         rope=Rope.none(width // heads),
         tied_embeddings=config.get("tie_word_embeddings", True),
-        qkv_bias=True,
-        attention_out_bias=True,
         mlp_bias=True,
         names=_NAMES,
-        scales=tuple(scale / (index + 1) if by_depth else scale for index in range(layers)),
         learned_positions=max_positions(config),
         layer_norm=True,
         activation=("gelu", ()),
         transposed=True,
-    )
+    ).with_mixers(scale=[scale / (index + 1) for index in range(layers)] if by_depth else scale)

@@ -1,7 +1,6 @@
 """Granite 3 with experts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from phalanx.shard.models.architecture import Architecture, ExpertNames, MixtureShape
@@ -16,4 +15,4 @@ _LAYOUTS = (
 
 def describe(config: Mapping[str, Any]) -> Architecture:
     counts = config.get("num_local_experts", 8), config.get("num_experts_per_tok", 2)
-    return replace(granite.describe(config), experts=MixtureShape(*counts, config["intermediate_size"], _LAYOUTS))
+    return granite.describe(config).with_experts(MixtureShape(*counts, config["intermediate_size"], _LAYOUTS))

@@ -10,9 +10,7 @@ from phalanx.shard.models.families import llama
 _NAMES = Names(
     embedding="tok_embeddings",
     output="output",
-    attention_norm="attention_norm",
-    qkv=("attention.wqkv",),
-    attention_out="attention.wo",
+    mixer_norm="attention_norm",
     mlp_norm="ffn_norm",
     up=("feed_forward.w1", "feed_forward.w3"),
     down="feed_forward.w2",
@@ -21,4 +19,4 @@ _NAMES = Names(
 
 def describe(config: Mapping[str, Any]) -> Architecture:
     model = llama.describe({**config, "attention_bias": config.get("bias", True)})
-    return replace(model, names=_NAMES, interleaved_qkv=True)
+    return replace(model, names=_NAMES).with_mixers(qkv=("attention.wqkv",), interleaved_qkv=True, out="attention.wo")

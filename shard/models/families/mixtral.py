@@ -1,12 +1,11 @@
 """Mixtral: a Mistral with experts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from phalanx.shard.models.architecture import STACKED_EXPERTS, Architecture, ExpertNames, MixtureShape
 from phalanx.shard.models.families import llama
-from phalanx.shard.models.windows import read_windows
+from phalanx.shard.models.mixers.attention import read_windows
 
 _EACH = "block_sparse_moe.experts.{}."
 PUBLISHED = ExpertNames("block_sparse_moe.gate", (f"{_EACH}w1", f"{_EACH}w3"), f"{_EACH}w2")
@@ -14,8 +13,6 @@ PUBLISHED = ExpertNames("block_sparse_moe.gate", (f"{_EACH}w1", f"{_EACH}w3"), f
 
 def describe(config: Mapping[str, Any]) -> Architecture:
     counts = config.get("num_local_experts", 8), config.get("num_experts_per_tok", 2)
-    return replace(
-        llama.describe_shape({"rope_theta": 1e6, "rms_norm_eps": 1e-5, **config}),
-        windows=read_windows(config, config.get("sliding_window")),
-        experts=MixtureShape(*counts, config["intermediate_size"], (PUBLISHED, STACKED_EXPERTS)),
-    )
+    model = llama.describe_shape({"rope_theta": 1e6, "rms_norm_eps": 1e-5, **config})
+    model = model.with_mixers(window=read_windows(config, config.get("sliding_window")))
+    return model.with_experts(MixtureShape(*counts, config["intermediate_size"], (PUBLISHED, STACKED_EXPERTS)))

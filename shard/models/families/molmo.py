@@ -15,9 +15,7 @@ _NAMES = Names(
     final_norm="ln_f",
     output="model.transformer.ff_out",
     layers="blocks",
-    attention_norm="attn_norm",
-    qkv=("att_proj",),
-    attention_out="attn_out",
+    mixer_norm="attn_norm",
     mlp_norm="ff_norm",
     up=("ff_proj",),
     down="ff_out",
@@ -31,10 +29,10 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         raise ConfigError(f"The model's config.json sets {found[0]}; of the Molmos, Phalanx runs 7B-D and 72B.")
     ours = {
         "vocab_size": config.get("embedding_size") or config["vocab_size"],
-        # It counts the gate too.
+        # Molmo's size counts the gate too.
         "intermediate_size": config["intermediate_size"] // 2,
         "rms_norm_eps": config.get("layer_norm_eps", 1e-5),
         "tie_word_embeddings": False,
     }
-    model = llama.describe_shape({**config, **ours})
-    return replace(model, names=_NAMES, qkv_bias=config.get("qkv_bias", False), added_rows=128, gate_is_last=True)
+    model = replace(llama.describe_shape({**config, **ours}), names=_NAMES, added_rows=128, gate_is_last=True)
+    return model.with_mixers(qkv=("att_proj",), qkv_bias=config.get("qkv_bias", False), out="attn_out")

@@ -11,8 +11,9 @@ from phalanx.shard.models.families import qwen2
 
 def describe(config: Mapping[str, Any]) -> Architecture:
     model, sections = qwen2.describe(config), tuple(config["mrope_section"])
-    if len(sections) != 3 or min(sections) < 0 or 2 * sum(sections) != model.head_size:
-        raise ConfigError(f"The model's mrope_section must be three counts that add up to {model.head_size // 2}.")
+    head_size = model.rope.head_size
+    if len(sections) != 3 or min(sections) < 0 or 2 * sum(sections) != head_size:
+        raise ConfigError(f"The model's mrope_section must be three counts that add up to {head_size // 2}.")
     if model.rope.switch:
         raise ConfigError("RoPE scaling that depends on a sequence's length is not supported for Qwen2.5-VL.")
     names = Names(other_bases=("model.language_model.",))

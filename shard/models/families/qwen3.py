@@ -1,14 +1,13 @@
 """Qwen3: a norm on each query head and key head."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from phalanx.shard.models.architecture import Architecture, Names
+from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.families import llama, qwen2
-
-NAMES = Names(head_norms=("self_attn.q_norm", "self_attn.k_norm"))
+from phalanx.shard.models.mixers.attention import QK_NORMS
 
 
 def describe(config: Mapping[str, Any]) -> Architecture:
-    return replace(llama.describe_shape({"head_dim": 128, **config}), names=NAMES, windows=qwen2.windows(config))
+    model = llama.describe_shape({"head_dim": 128, **config})
+    return model.with_mixers(head_norms=QK_NORMS, window=qwen2.windows(config))

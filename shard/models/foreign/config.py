@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.formats.rope_config import rope_switch
-from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.models.architecture import Architecture, LayerSpec
+from phalanx.shard.models.mixers.attention import AttentionSpec
 from phalanx.shard.models.rope import Rope
 
 if TYPE_CHECKING:
@@ -68,24 +69,18 @@ def describe(settings: Mapping[str, Any]) -> Architecture:
     heads, kinds = config.num_attention_heads, getattr(config, "layer_types", None) or []
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     window = min(getattr(config, "sliding_window", None) or 0, 2**30)
+    kv_heads = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None) or heads
+    score_cap = getattr(config, "attn_logit_softcapping", None) or 0
+    attention = AttentionSpec(heads, kv_heads, head_size, score_cap=score_cap)
     return Architecture(
-        layers=config.num_hidden_layers,
+        layers=LayerSpec(attention, None).times(config.num_hidden_layers),
         hidden_size=config.hidden_size,
-        mlp_size=1,
-        query_heads=heads,
-        kv_heads=1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None) or heads,
-        head_size=head_size,
         embedding_rows=config.vocab_size,
         norm_eps=1e-6,
         rope=Rope.none(head_size),
         tied_embeddings=getattr(config, "tie_word_embeddings", False),
-        qkv_bias=False,
-        attention_out_bias=False,
-        mlp_bias=False,
-        windows=tuple(window * (kind == "sliding_attention") for kind in kinds) or (window,) * config.num_hidden_layers,
-        score_cap=getattr(config, "attn_logit_softcapping", None) or 0,
         foreign_config=settings,
-    )
+    ).with_mixers(window=[window * (kind == "sliding_attention") for kind in kinds] or window)
 
 
 def _unusual_layers(config: Any, as_written: Mapping[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """One rank's slice of a model whose code is transformers'."""
 
 import inspect
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -9,42 +8,46 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.checks.subject import Specimens, Subject
-from phalanx.kernels.ops import KVCache, Layout
+from phalanx.shard.cache.spec import CacheSpec
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.foreign import load, modules
 from phalanx.shard.models.load import WeightReader
+from phalanx.shard.models.mixers.attention import AttentionSpec
 
 
 class ForeignDecoder(Decoder):
-    """transformers may change logits after the output matrix, so what stands for hidden states here is the logits."""
+    """transformers may change logits after the output matrix, so `forward` returns logits, not hidden states."""
 
     is_replayable = False
 
+    def _cache_specs(self) -> dict[int, CacheSpec]:
+        """Every layer keeps all its blocks, because transformers' code names a layer's window only when it runs."""
+        return {layer: replace(spec, window=0) for layer, spec in super()._cache_specs().items()}
+
     def _load(self, reader: WeightReader) -> None:
-        self._current = modules.Current(self.ops)
-        all_heads = [run for (run,) in reader.all_runs]
-        self._network = load.build(
-            self.model, modules.PagedAttention(self._current, self.model, all_heads, self.rope.cos_sin)
-        )
-        load.Filler(self._network, self.model, reader.checkpoint, reader.slicer, self._current).fill()
+        self._holder = holder = modules.ContextHolder(self.ops)
+        specs = [spec for spec in self.model.mixers.values() if isinstance(spec, AttentionSpec)]
+        all_heads = [run for (run,) in specs[0].runs_by_rank(self._share)]
+        self._network = load.build(self.model, modules.PagedAttention(holder, specs, all_heads, self.rope.cos_sin))
+        load.Filler(self._network, self.model, reader.checkpoint, reader.slicer, holder).fill()
         self._keeps_logits = "logits_to_keep" in inspect.signature(self._network.forward).parameters
 
-    def forward(
-        self, token_ids: Tensor, layout: Layout, caches: Sequence[KVCache], group: Group, rows: Tensor | None = None
-    ) -> Tensor:
-        current, options = self._current, {}
+    def forward(self, token_ids: Tensor, context: StepContext, rows: Tensor | None = None) -> Tensor:
+        holder, options = self._holder, {}
         if rows is not None and self._keeps_logits:
             options["logits_to_keep"] = rows.long() if len(rows) else 1
-        current.group, current.layout, current.caches = group, layout, list(caches)
+        holder.context, holder.layers = context, iter(self.model.mixers)
         try:
             with torch.no_grad():
-                inputs = {"input_ids": token_ids.long()[None], "position_ids": layout.positions.long()[None]}
+                inputs = {"input_ids": token_ids.long()[None], "position_ids": context.positions.long()[None]}
                 logits: Tensor = self._network(**inputs, use_cache=False, **options).logits[0]
-            if current.caches:
+            if list(holder.layers):
                 raise ConfigError("The model is not supported: some of its layers have no attention.")
         finally:
-            current.group, current.layout, current.caches = Group(), None, []
+            # The context would keep the epoch's group and the cache alive.
+            del holder.context, holder.layers
         logits = logits.to(self.ops.activation_dtype).contiguous()
         return logits if rows is None else logits[: len(rows)] if options else logits.index_select(0, rows)
 
@@ -52,6 +55,6 @@ class ForeignDecoder(Decoder):
         return hidden
 
     def subject(self, specimens: Specimens, vocab_size: int) -> Subject:
-        subject = self._plain_subject(specimens, vocab_size)
+        subject = self._subject_without_mlps(specimens, vocab_size)
         banks = (len(each.experts.weights) for each in specimens.experts.values())
         return replace(subject, routers=frozenset((count, 1, "chosen") for count in banks))

@@ -27,7 +27,7 @@ _EXPERT_LAYOUTS = (
 
 
 def build(model: Architecture, attention: modules.PagedAttention) -> Any:
-    """Its parameters are on the meta device. Its buffers, such as RoPE's frequencies, are computed as usual."""
+    """The network's parameters are on the meta device. Buffers, such as RoPE's frequencies, are computed as usual."""
     from transformers import AttentionInterface, AutoModelForCausalLM
 
     def without_memory(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
@@ -48,10 +48,10 @@ def _attend(module: Any, query: Any, key: Any, value: Any, *_: Any, **options: A
 
 class Filler:
     def __init__(
-        self, network: Any, model: Architecture, checkpoint: Checkpoint, slicer: Slicer, current: modules.Current
+        self, network: Any, model: Architecture, checkpoint: Checkpoint, slicer: Slicer, holder: modules.ContextHolder
     ) -> None:
         self._network, self._model, self._checkpoint = network, model, checkpoint
-        self._slicer, self._current = slicer, current
+        self._slicer, self._holder = slicer, holder
         self._stored = _stored_names(network, checkpoint)
         self._paths = {module: path for path, module in network.named_modules()}
         self._embedding, self._output = network.get_input_embeddings(), network.get_output_embeddings()
@@ -63,7 +63,7 @@ class Filler:
             shape = self._output.weight.shape
             ours = split(shape[0], slicer.size, ALIGNMENT)[slicer.rank]
             table, head = f"{self._table_name}.weight", f"{self._head}.weight"
-            found = find_tied(checkpoint, table, head, shape, ours, current.ops.dtype)
+            found = find_tied(checkpoint, table, head, shape, ours, holder.ops.dtype)
             self._table_name, self._head = (name.removesuffix(".weight") for name in found)
         self._stored[self._paths[self._embedding]] = self._table_name
 
@@ -86,10 +86,10 @@ class Filler:
     def _table(self, path: str, module: nn.Embedding) -> nn.Module:
         slicer, shape = self._slicer, (module.num_embeddings, module.embedding_dim)
         ours = split(shape[0], slicer.size, ALIGNMENT)[slicer.rank]
-        is_shared = self._head == self._table_name and self._current.ops.multiplies_tables
+        is_shared = self._head == self._table_name and self._holder.ops.multiplies_tables
         table = slicer.matrices.pack_table(self._checkpoint.read(f"{self._name(path)}.weight", shape, ours), is_shared)
         self._tied_table = table if is_shared else None
-        return modules.Embedding(self._current, table, ours.start)
+        return modules.Embedding(self._holder, table, ours.start)
 
     def _linear(self, path: str, module: nn.Linear) -> nn.Module:
         slicer, matrices, (rows, columns) = self._slicer, self._slicer.matrices, module.weight.shape
@@ -102,7 +102,7 @@ class Filler:
         else:
             name = self._head if is_tied else name
             packed = matrices.pack_whole(matrices.read(name, (rows, columns), ours, range(columns)), bias)
-        return modules.Linear(self._current, packed, list(map(len, shares)))
+        return modules.Linear(self._holder, packed, list(map(len, shares)))
 
     def _experts(self, path: str, module: Any) -> nn.Module:
         count, _, width = module.down_proj.shape
@@ -115,13 +115,13 @@ class Filler:
             raise ConfigError(
                 f"The model is not supported: the experts of {type(module).__name__} are not plain SiLU MLPs."
             )
-        reader, prefix = MlpReader(self._model, self._slicer, self._current.ops), f"{self._name(path)}."
+        reader, prefix = MlpReader(self._model, self._slicer, self._holder.ops), f"{self._name(path)}."
         names = reader.find_layout(prefix, _EXPERT_LAYOUTS, count)
-        return modules.ForeignExperts(self._current, reader.bank(prefix, names, count, width))
+        return modules.ForeignExperts(self._holder, reader.bank(prefix, names, count, width))
 
     def _fill_whole(self, path: str, module: nn.Module) -> None:
         """Norms, learned positions and the like, which every rank holds."""
-        ops, prefix = self._current.ops, f"{self._name(path)}." * bool(path)
+        ops, prefix = self._holder.ops, f"{self._name(path)}." * bool(path)
         for name, parameter in list(module.named_parameters(recurse=False)):
             values = ops.vector(self._checkpoint.read(prefix + name, tuple(parameter.shape)))
             setattr(module, name, nn.Parameter(values, requires_grad=False))

@@ -38,8 +38,8 @@ def test_steps_reach_the_mirror_with_no_wait_and_come_back(make_ops, monkeypatch
     monkeypatch.setattr(DeviceCopier, "piece_bytes", 10_000)
     rows, blocks, pages = random_rows(ops.dtype, 2, 5), [7, 2, 3, 11, 0], [4, 5, 90, 0, 2]
 
-    def new_copier(ops, token_bytes):
-        return DeviceCopier(ops, token_bytes, max_step_tokens=64)
+    def new_copier(ops, slot_bytes):
+        return DeviceCopier(ops, slot_bytes, max_step_slots=64)
 
     with Rig(ops, memory, range(2), new_copier) as rig:
         if on_gpu:

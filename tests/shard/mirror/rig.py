@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import torch
 
 from phalanx.host.mirror_memory import FILES, MirrorMemory
-from phalanx.kernels.ops import KVLayers
 from phalanx.protos import BLOCK_SIZE
+from phalanx.shard.cache.spec import CachePlan, CacheSpec
+from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror.files import MirrorFiles
 
 LAYERS, HEAD_SIZE, BLOCKS = 3, 24, 12
@@ -48,10 +49,11 @@ def random_rows(dtype, heads, blocks):
 class Rig:
     def __init__(self, ops, memory, heads, new_copier):
         self.ops = ops
-        self.layers = KVLayers([ops.new_cache(BLOCKS, len(heads), HEAD_SIZE) for _ in range(LAYERS)])
-        row_bytes = LAYERS * 2 * HEAD_SIZE * ops.dtype.itemsize
-        self.copier = new_copier(ops, row_bytes * len(heads))
-        self.copier.open(MirrorFiles(memory, heads, row_bytes, 1), [self.layers], lambda: None)
+        spec = CacheSpec(heads.stop, (heads,), HEAD_SIZE, ops.dtype)
+        cache = CacheStore(plan := CachePlan.of(dict.fromkeys(range(LAYERS), spec), 64), ops, BLOCKS)
+        (self.layers,) = cache.runs
+        self.copier = new_copier(ops, plan.row_bytes * len(heads))
+        self.copier.open(MirrorFiles(memory, heads, plan.row_bytes, 1), cache, lambda: None)
 
     def __enter__(self):
         return self

@@ -16,8 +16,8 @@ from tests.shard.mirror.rig import Rig, new_memory, random_rows, slots_of, stand
 REFERENCE = ReferenceOps(torch.device("cpu"), torch.bfloat16)
 
 
-def on_device(ops, token_bytes):
-    return DeviceCopier(ops, token_bytes, max_step_tokens=4)
+def on_device(ops, slot_bytes):
+    return DeviceCopier(ops, slot_bytes, max_step_slots=4)
 
 
 each_copier = pytest.mark.parametrize("new_copier", [HostCopier, on_device])

@@ -84,11 +84,10 @@ class Ranks:
         self._epoch += 1
         self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epoch), self._shape[1], 6)
         for runner in self._runners:
-            for cache in runner.caches:
-                cache.keys.fill_(torch.nan)
-            decoder = runner.decoder
-            mirror = self._mirrors[runner] = CacheMirror(runner.ops, decoder.model, decoder.kv_heads, self._shape[1])
-            mirror.open(self._memory, self._epoch, decoder.by_run(runner.caches), lambda: None)
+            for tensor in runner.cache.tensors:
+                tensor.fill_(torch.nan)
+            mirror = self._mirrors[runner] = CacheMirror(runner.ops, runner.decoder.cache_plan, self._shape[1])
+            mirror.open(self._memory, self._epoch, runner.cache, lambda: None)
 
     def _run(self, step, runner, group):
         (mirror := self._mirrors[runner]).before(step)

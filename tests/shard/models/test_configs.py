@@ -73,14 +73,14 @@ def test_what_would_change_the_maths_is_refused_by_name(changes, cause):
     ],
 )
 def test_settings_with_no_effect_are_accepted(changes):
-    assert not any(describe(**changes).windows)
+    assert not any(layer.mixer.window for layer in describe(**changes).layers)
 
 
 def test_a_missing_key_has_the_default_of_its_family():
-    assert describe(model_type="mistral").windows == (4096, 4096)
-    assert describe(model_type="qwen3").head_size == 128
+    assert [layer.mixer.window for layer in describe(model_type="mistral").layers] == [4096, 4096]
+    assert describe(model_type="qwen3").mixers[0].head_size == 128
     assert describe(model_type="phi3").norm_eps == 1e-5
-    assert describe(model_type="internlm2").qkv_bias
+    assert describe(model_type="internlm2").mixers[0].qkv_bias
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_bad_graph_changes_no_token_and_costs_only_its_kind(tiny, history, mon
     hidden = runner._hidden
 
     def wrong(inputs, *rows):
-        if history[-1:] == ["begin"] and inputs.layout.max_query_len > 1:
+        if history[-1:] == ["begin"] and inputs.layouts[0].max_query_len > 1:
             monkeypatch.setattr(
                 runner._replays._graphs[next(reversed(runner._replays._graphs))], "replay", spoil(inputs)
             )
@@ -87,8 +87,8 @@ def test_a_bad_graph_changes_no_token_and_costs_only_its_kind(tiny, history, mon
 
     def spoil(inputs):
         def replay():
-            for cache in runner.caches if fault == "spoils the cache" else []:
-                cache.values[inputs.layout.slots // 16, :, inputs.layout.slots % 16] = torch.nan
+            for cache in runner.cache.runs[0].caches if fault == "spoils the cache" else []:
+                cache.values[inputs.layouts[0].slots // 16, :, inputs.layouts[0].slots % 16] = torch.nan
 
         return replay
 
@@ -124,7 +124,7 @@ def test_one_row_writes_each_slot_that_a_made_up_step_reads(size):
         pb.Slice(max_model_len=64, max_num_batched_tokens=64, max_num_seqs=40, vocab_size=9),
         torch.device("cpu"),
     )
-    slots = InputBuffer(limits, 3, cpu).made_up(size, 1, torch.zeros(0), Staging(cpu)).layout.slots
+    slots = InputBuffer(limits, 3, cpu).made_up(size, 1, torch.zeros(0), Staging(cpu)).layouts[0].slots
     assert slots.tolist() == [*range(64, 80), *[48] * (size.tokens - 16)]
 
 

@@ -68,7 +68,7 @@ def test_no_bad_index_reaches_a_kernel(wrong):
     }
     previous, staging = torch.tensor([8, 9], dtype=torch.int32), Staging(CPU)
     inputs = buffer.fill(pb.StepRequest(**good), previous, staging)
-    assert (inputs.token_ids.tolist(), inputs.layout.slots.tolist()) == ([1, 9], [63, 16])
+    assert (inputs.token_ids.tolist(), inputs.layouts[0].slots.tolist()) == ([1, 9], [63, 16])
     with pytest.raises(ValueError, match="out of range"):
         buffer.fill(pb.StepRequest(**good | wrong), previous, staging)
 
@@ -134,7 +134,7 @@ def test_kept_settings_and_views_follow_each_step():
     for top_ks, lengths in [([3, 4], [5, 6]), ([3, 4], [6, 7]), ([3, 5], [7, 8]), ([3], [8]), ([3, 5], [9, 2])]:
         step = greedy_step([[1]] * len(lengths), lengths, [[0], [1]][: len(lengths)], top_ks=packed(*top_ks))
         staging.reset()
-        assert buffer.fill(step, previous, staging).layout.context_lens.tolist() == lengths
+        assert buffer.fill(step, previous, staging).layouts[0].context_lens.tolist() == lengths
         assert sampler.sample(torch.zeros(len(lengths), 4), step, pb.Masks(), previous, staging) == (top_ks, lengths)
 
 

@@ -3,6 +3,8 @@ import torch
 
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.cache.spec import CachePlan, CacheSpec
+from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.mirror.cache_mirror import CacheMirror
 from phalanx.shard.worker.headroom import Headroom
@@ -13,12 +15,9 @@ from tests.shard.stand_ins import greedy_step, new_runner, packed
 def test_the_mirror_is_committed_ahead_of_its_use_within_its_size_and_no_contents_change(tiny):
     runner, memory = new_runner(tiny, CpuOps(torch.bfloat16, 1)), new_memory()
     runner.join(Group(), 600)
-    decoder = runner.decoder
-    mirror = CacheMirror(runner.ops, decoder.model, decoder.kv_heads, 32)
-    mirror.open(memory, 1, decoder.by_run(runner.caches), lambda: None)
-    headroom = Headroom(
-        pb.Epoch(), pb.Join(num_blocks=600, mirror_pages=400), runner.caches, decoder.block_bytes, mirror
-    )
+    mirror = CacheMirror(runner.ops, runner.cache.plan, 32)
+    mirror.open(memory, 1, runner.cache, lambda: None)
+    headroom = Headroom(pb.Epoch(), pb.Join(num_blocks=600, mirror_pages=400), runner.cache, mirror)
 
     def run(step):
         mirror.before(step)
@@ -28,13 +27,13 @@ def test_the_mirror_is_committed_ahead_of_its_use_within_its_size_and_no_content
     def committed_pages():
         while headroom.is_short:
             headroom.commit(lambda: True)
-        return memory.committed_bytes / mirror.page_bytes
+        return memory.committed_bytes / runner.cache.plan.page_bytes
 
     run(greedy_step([range(16)], [16], [[3]], pages=packed(3, 0)))
     expected = run(follower := greedy_step([[5]], [17], [[3, 4]]))
     assert 257 <= committed_pages() < 270
     assert run(follower) == expected
-    runner.caches[0].keys[3].fill_(torch.nan)
+    runner.cache.tensors[0][3].fill_(torch.nan)
     mirror.copier.restore([3], [0])
     assert run(follower) == expected
     run(greedy_step([[1]], [1], [[5]], pages=packed(5, 1, 6, 250)))
@@ -42,8 +41,9 @@ def test_the_mirror_is_committed_ahead_of_its_use_within_its_size_and_no_content
 
 
 def test_a_cache_is_committed_a_bounded_way_ahead():
-    cache, process = CpuOps(torch.bfloat16, 1).new_cache(4096, 16, 128), psutil.Process()
-    headroom = Headroom(pb.Epoch(), pb.Join(num_blocks=4096), [cache], 128 << 10, None)
+    plan = CachePlan.of({0: CacheSpec(16, (range(16),), 128, torch.bfloat16)}, 64)
+    cache, process = CacheStore(plan, CpuOps(torch.bfloat16, 1), 4096), psutil.Process()
+    headroom = Headroom(pb.Epoch(), pb.Join(num_blocks=4096), cache, None)
     before = process.memory_info().rss
     headroom.commit(lambda: False)
     assert not headroom.is_short

@@ -1,0 +1,236 @@
+"""Grouped-query attention over a paged KV cache, with or without a sliding window."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx.errors import ConfigError
+from phalanx.kernels.checks.subject import Subject
+from phalanx.kernels.ops import Softening, Weight, WideNorm
+from phalanx.shard.cache.spec import CacheSpec
+from phalanx.shard.models.architecture import check_sizes
+from phalanx.shard.models.blocks import GatheredProjection, Projection, ReducedProjection, RmsNorm
+from phalanx.shard.models.context import StepContext
+from phalanx.shard.models.load import WeightReader
+from phalanx.shard.models.mixers import RankShare
+from phalanx.shard.models.rope import Rope
+from phalanx.shard.models.slicer import Part, in_turn
+from phalanx.shard.weights.matrices import Indices, as_tensor
+from phalanx.shard.weights.partition import Heads, balance_heads, split_heads
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """The defaults are Llama's. Strings name a checkpoint's modules, after the layer's prefix."""
+
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    window: int = 0
+    """How many positions a token sees, its own included. 0 means all earlier ones."""
+    scale: float | None = None
+    """The factor of the scores, if it is not head_size ** -0.5."""
+    score_cap: float = 0
+    """See `Softening.cap`."""
+    rope: Rope | None = None
+    """The layer's own RoPE, if it does not use the model's. It must not depend on a sequence's length."""
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    """A module each for queries, keys and values, or one module that holds them in that order."""
+    interleaved_qkv: bool = False
+    """Whether a single module instead has each KV head's queries, key and value together."""
+    qkv_bias: bool = False
+    out: str = "self_attn.o_proj"
+    out_bias: bool = False
+    head_norms: tuple[str, ...] = ()
+    """The norm of each query head and the norm of each key head, if the model has them."""
+    wide_norms: tuple[str, ...] = ()
+    """The norm of all queries together and the norm of all keys together, if the model has them."""
+    sinks: str = ""
+
+    def __post_init__(self) -> None:
+        check_sizes(query_heads=self.query_heads, kv_heads=self.kv_heads, head_size=self.head_size)
+        if self.query_heads % self.kv_heads:
+            raise ConfigError(f"The model's {self.query_heads} heads do not divide among {self.kv_heads} KV heads.")
+        if self.head_size % 2:
+            raise ConfigError(f"The model's heads have the odd size {self.head_size}, which is not supported.")
+
+    @property
+    def score_scale(self) -> float:
+        return self.head_size**-0.5 if self.scale is None else self.scale
+
+    def runs_by_rank(self, share: RankShare) -> list[list[Heads]]:
+        counts = self.query_heads, self.kv_heads, share.size
+        return balance_heads(*counts) if share.balances_heads else [[run] for run in split_heads(*counts)]
+
+    def cache_spec(self, share: RankShare) -> CacheSpec:
+        runs = tuple(heads.kv for heads in self.runs_by_rank(share)[share.rank])
+        return CacheSpec(self.kv_heads, runs, self.head_size, share.ops.dtype, self.window)
+
+    def add_trials(self, subject: Subject, share: RankShare) -> Subject:
+        return replace(
+            subject,
+            heads=subject.heads | {(len(run.query), len(run.kv)) for run in self.runs_by_rank(share)[share.rank]},
+            windows=subject.windows | {self.window},
+            scale=subject.scale or self.score_scale,
+            head_size=self.head_size,
+            score_cap=self.score_cap,
+            has_sinks=bool(self.sinks),
+            head_norms=bool(self.head_norms),
+            wide_norms=bool(self.wide_norms),
+        )
+
+    def load(self, reader: WeightReader, layer: int) -> "Attention":
+        rope, runs_by_rank = self.rope or reader.model.rope, self.runs_by_rank(reader.share)
+        own = _AttentionReader(self, reader, reader.prefix(layer), rope)
+        runs = [own.head_run(heads) for heads in runs_by_rank[reader.share.rank]]
+        cos_sin = reader.rope_table(rope).cos_sin
+        return Attention(layer, runs, own.out(runs_by_rank), cos_sin, self.score_scale, self.window)
+
+
+def read_windows(config: Mapping[str, Any], window: int | None, sliding: Container[int] | None = None) -> list[int]:
+    """Each layer's window, or 0. The config's layer_types says which layers slide, or else `sliding`, or else all."""
+    layers = config["num_hidden_layers"]
+    if window is not None and (not isinstance(window, int) or window < 0):
+        raise ConfigError(f"The model's config.json has {window!r} for sliding_window, which must be a length.")
+    sliding = range(layers) if sliding is None else sliding
+    kinds = config.get("layer_types") or [_SLIDING if window and i in sliding else _FULL for i in range(layers)]
+    if unknown := set(kinds) - {_FULL, _SLIDING}:
+        raise ConfigError(f"The layer type {unknown.pop()!r} is not supported; Phalanx has {_FULL} and {_SLIDING}.")
+    if len(kinds) != layers:
+        raise ConfigError(f"The model's config.json has {len(kinds)} layer_types for {layers} layers.")
+    if _SLIDING in kinds and not window:
+        raise ConfigError(f"The model's layer_types has {_SLIDING}, and no sliding_window is in use.")
+    # Kernels take an int32.
+    return [min(window or 0, 2**30) if kind == _SLIDING else 0 for kind in kinds]
+
+
+def every_nth_full(config: Mapping[str, Any], n: int) -> set[int]:
+    """The layers that slide, if every n-th layer has full attention."""
+    return {layer for layer in range(config["num_hidden_layers"]) if (layer + 1) % n}
+
+
+@dataclass(frozen=True)
+class HeadRun:
+    """The weights of consecutive heads, in which every KV head serves the same number of query heads."""
+
+    qkv: Weight
+    head_norm: RmsNorm | None
+    softening: Softening
+    wide_norm: WideNorm | None
+    own_heads: Tensor | None
+    """For a wide norm: this run's index of each of the model's query and key heads, or -1 if another run counts it."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    layer: int
+    runs: Sequence[HeadRun]
+    out: Projection
+    cos_sin: Tensor
+    scale: float
+    window: int
+
+    def forward(self, x: Tensor, context: StepContext) -> Tensor:
+        ops, (layout, caches) = context.ops, context.cache_of(self.layer)
+        projected, attended = [ops.linear(x, run.qkv) for run in self.runs], []
+        if self.runs[0].wide_norm:
+            self._norm_across(projected, context)
+        for run, qkv, cache in zip(self.runs, projected, caches, strict=True):
+            if run.head_norm:
+                ops.norm_heads(qkv, run.head_norm.weight, cache.head_size, run.head_norm.eps)
+            ops.rope_store(qkv, self.cos_sin, cache, layout)
+            attended.append(ops.attention(qkv, cache, layout, self.scale, self.window, run.softening))
+        return self.out.forward(attended, context)
+
+    def _norm_across(self, projected: Sequence[Tensor], context: StepContext) -> None:
+        """Each head is counted by one run of one rank, so these sums are exact: all terms but one are zero."""
+        runs = [
+            (run.wide_norm, run.own_heads, qkv)
+            for run, qkv in zip(self.runs, projected, strict=True)
+            if run.wide_norm and run.own_heads is not None
+        ]
+        squares, *terms = (context.ops.head_squares(qkv, own, norm.head_size) for norm, own, qkv in runs)
+        for term in terms:
+            context.ops.add(term, squares)
+        squares = context.group.all_reduce(squares)
+        for norm, _, qkv in runs:
+            context.ops.norm_across(qkv, norm, squares)
+
+
+class _AttentionReader:
+    """Reads this rank's part of one layer's attention."""
+
+    def __init__(self, spec: AttentionSpec, reader: WeightReader, prefix: str, rope: Rope) -> None:
+        self._spec, self._prefix, self._rope = spec, prefix, rope
+        self._model, self._checkpoint, self._ops = reader.model, reader.checkpoint, reader.share.ops
+        self._slicer, self._pack = reader.slicer, reader.slicer.matrices.pack_whole
+
+    def head_run(self, heads: Heads) -> HeadRun:
+        spec = self._spec
+        sinks = self._ops.vector(self._read(spec.sinks, spec.query_heads, heads.query)) if spec.sinks else None
+        return HeadRun(
+            qkv=self._pack(*self._slicer.by_rows(self._qkv(heads), spec.qkv_bias)),
+            head_norm=self._head_norm(heads) if spec.head_norms else None,
+            softening=Softening(spec.score_cap, sinks),
+            wide_norm=self._wide_norm(heads) if spec.wide_norms else None,
+            own_heads=self._own_heads(heads) if spec.wide_norms else None,
+        )
+
+    def out(self, runs_by_rank: Sequence[Sequence[Heads]]) -> Projection:
+        spec, slicer = self._spec, self._slicer
+        name, width = self._prefix + spec.out, spec.query_heads * spec.head_size
+        if slicer.gathers:
+            inputs = [sum(len(run.query) for run in runs if not run.muted) * spec.head_size for runs in runs_by_rank]
+            weight = self._pack(*slicer.whole_rows(name, range(width), spec.out_bias))
+            return GatheredProjection(weight, inputs, list(map(len, slicer.output_shares)))
+        shares = (
+            slicer.by_columns(name, width, self._elements(run.query), spec.out_bias and not index, run.muted)
+            for index, run in enumerate(runs_by_rank[slicer.rank])
+        )
+        return ReducedProjection([self._pack(*share) for share in shares])
+
+    def _qkv(self, heads: Heads) -> list[Part]:
+        spec, names = self._spec, [self._prefix + name for name in self._spec.qkv]
+        query, kv = self._elements(heads.query), self._elements(heads.kv)
+        rows: list[Indices] = [query, kv, kv]
+        if (order := self._rope.head_order) != sorted(order):
+            rows[:2] = [as_tensor(part).view(-1, spec.head_size)[:, order].flatten() for part in rows[:2]]
+        counts = [count * spec.head_size for count in (spec.query_heads, spec.kv_heads, spec.kv_heads)]
+        if not spec.interleaved_qkv:
+            return in_turn(names, list(zip(counts, rows, strict=True)))
+        places = torch.arange(sum(counts)).view(spec.kv_heads, -1).split([n // spec.kv_heads for n in counts], 1)
+        ours = [stored.flatten()[as_tensor(part)] for stored, part in zip(places, rows, strict=True)]
+        return [(names[0], sum(counts), torch.cat(ours))]
+
+    def _head_norm(self, heads: Heads) -> RmsNorm:
+        query, key = (self._read(f"{name}.weight", self._spec.head_size) for name in self._spec.head_norms)
+        weights = torch.cat([query.repeat(len(heads.query)), key.repeat(len(heads.kv))])
+        return RmsNorm(self._ops.vector(weights, self._model.norm_offset), self._model.norm_eps)
+
+    def _wide_norm(self, heads: Heads) -> WideNorm:
+        spec = self._spec
+        parts = zip(spec.wide_norms, (spec.query_heads, spec.kv_heads), (heads.query, heads.kv), strict=True)
+        read = [self._read(f"{name}.weight", n * spec.head_size, self._elements(ours)) for name, n, ours in parts]
+        weights = self._ops.vector(torch.cat(read))
+        return WideNorm(weights, len(heads.query), spec.query_heads, spec.head_size, self._model.norm_eps)
+
+    def _own_heads(self, heads: Heads) -> Tensor:
+        """If several runs hold a key head, the run with its first query head counts it."""
+        queries, group = self._spec.query_heads, self._spec.query_heads // self._spec.kv_heads
+        counted = range(0) if heads.muted else heads.query
+        places = [head - heads.query.start if head in counted else -1 for head in range(queries)]
+        first_key = len(heads.query) - heads.kv.start
+        places += [first_key + head if head * group in counted else -1 for head in range(self._spec.kv_heads)]
+        return torch.tensor(places, dtype=torch.int32, device=self._ops.device)
+
+    def _read(self, name: str, length: int, *ours: range) -> Tensor:
+        return self._checkpoint.read(self._prefix + name, (length,), *ours)
+
+    def _elements(self, heads: range) -> range:
+        return range(heads.start * self._spec.head_size, heads.stop * self._spec.head_size)

@@ -43,7 +43,7 @@ class Decoder:
         self.ops = ops
         # Each further run of heads costs five more kernels a layer, and only a CPU starts a kernel almost for free.
         self._share = RankShare(ops, rank, size, balances_heads=ops.device.type == "cpu" and not model.foreign_config)
-        self.cache_plan = CachePlan.of(self._cache_specs(), 0)  # The scheduler has one group so far.
+        self.cache_plan = CachePlan.of(self._cache_specs(), max_model_len)
         step_tokens = max_step_tokens or max_model_len
         rope_table = functools.cache(lambda rope: RopeTable(rope, max_model_len, step_tokens, ops.device))
         self.rope = rope_table(model.rope)

@@ -1,4 +1,4 @@
-"""The block tables of the last step, which the next one extends in place of repeating."""
+"""The block tables of the last step, which the next step extends instead of repeating them."""
 
 from array import array
 
@@ -12,7 +12,7 @@ class Tables:
         self._last: list[bytes] = []
 
     def expand(self, step: pb.StepRequest) -> bytes:
-        """Every sequence's whole table. It must be given each step, in order."""
+        """Every sequence's whole table. Call this for every step, in order."""
         lengths, added, taken, tables = array("i", step.context_lens), step.block_tables, 0, []
         for kept, length in zip(array("i", step.kept_tables) or [-1] * len(lengths), lengths, strict=True):
             if kept >= len(self._last):

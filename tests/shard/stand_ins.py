@@ -41,15 +41,15 @@ def self_check(folder, ops, **limits):
 
 
 def greedy_step(token_ids, context_lens, tables, sampled=None, groups=1, **fields):
-    """Each list has an entry for each sequence."""
+    """Each list has an entry for each sequence. Block b stands for b * groups + g in cache group g."""
     sampled = range(len(tables)) if sampled is None else sampled
     zeros = packed(*[0] * len(sampled))
-    used = [table[: groups * -(-length // BLOCK_SIZE)] for table, length in zip(tables, context_lens, strict=True)]
+    used = [table[: -(-length // BLOCK_SIZE)] for table, length in zip(tables, context_lens, strict=True)]
     return pb.StepRequest(
         token_ids=packed(*(token for tokens in token_ids for token in tokens)),
         query_lens=packed(*map(len, token_ids)),
         context_lens=packed(*context_lens),
-        block_tables=packed(*(block for table in used for block in table)),
+        block_tables=packed(*(block * groups + g for table in used for block in table for g in range(groups))),
         sampled=packed(*sampled),
         **dict.fromkeys(("temperatures", "top_ks", "top_ps", "min_ps", "logprobs"), zeros) | fields,
         seeds=2 * zeros,

@@ -34,9 +34,9 @@ def check(folder, avoided=(), dtype=torch.float16):
 
 
 def logprobs(runner):
-    runner.join(Group(), 4)
-    steps = greedy_step([range(20), [5]], [20, 1], [[0, 1], [2]]), greedy_step([[7], [8]], [21, 2], [[0, 1], [2]])
-    responses = [runner.launch(step).wait() for step in steps]
+    runner.join(Group(), 4 * (groups := runner.decoder.cache_plan.groups))
+    steps = ([range(20), [5]], [20, 1]), ([[7], [8]], [21, 2])
+    responses = [runner.launch(greedy_step(*step, [[0, 1], [2]], groups=groups)).wait() for step in steps]
     return [value for r in responses for value in (*r.token_ids, *(entry.logprob for entry in r.logprobs))]
 
 

@@ -9,6 +9,7 @@ import torch
 from phalanx.formats import rope_config
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.cache_groups import CacheGroup, CacheGroups
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.request import Limits, new_request, resume
@@ -24,8 +25,7 @@ VOCAB_SIZE = 257
 
 class Ranks:
     def __init__(self, folder, size, num_blocks=40, step_tokens=27, new_ops=None, transport=None, **fields):
-        """`fields` are those of each rank's slice."""
-        self._shape = num_blocks, step_tokens
+        """`fields` are those of each rank's slice. `num_blocks` is for each cache group."""
         self._epoch = 0
         self.engine = Engine(Config.of("tiny", tensor_parallel_size=size))
         self.engine.refusal = ""
@@ -38,6 +38,9 @@ class Ranks:
         self._groups = [new_group(transport, each.ops, each.slice.rank, peers) for each in self._runners]
         self._threads = ThreadPoolExecutor(size)
         self._memory, self._mirrors = new_memory(), {}
+        windows = self._runners[0].decoder.cache_plan.windows
+        self.engine.batcher.groups = CacheGroups(tuple(map(CacheGroup, windows)), step_tokens)
+        self._shape = (num_blocks := num_blocks * len(windows)), step_tokens
         self.engine.clear_cache(num_blocks, 2 * num_blocks, block_bytes=1)
 
     def __enter__(self):

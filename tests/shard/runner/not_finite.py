@@ -23,11 +23,11 @@ def damage(folder, token=BAD, name="model.embed_tokens.weight", value=torch.nan)
 def check_only_the_bad_sequence_is_spoiled(folder, ops, tolerance=0, **limits):
     """Beside the bad sequence, and later in the blocks that it filled with NaN, a sound one gives what it did alone."""
     runner = new_runner(folder, ops, **limits)
-    runner.join(Group(), 4)
+    runner.join(Group(), 4 * (groups := runner.decoder.cache_plan.groups))
     sound, bad = [5, 6, 7], [8] * 5 + [BAD] + [9] * 12
 
     def run(*arguments, **fields):
-        return runner.launch(greedy_step(*arguments, **fields)).wait()
+        return runner.launch(greedy_step(*arguments, groups=groups, **fields)).wait()
 
     def assert_same(found, expected):
         assert found.token_ids[-1] == expected.token_ids[-1] >= 0

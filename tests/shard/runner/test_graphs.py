@@ -1,5 +1,6 @@
 import gc
 import random
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from phalanx.shard.collectives.group import Group, GroupAbortedError
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.runner.graph_sizes import Size, commonest_first, graph_sizes, smallest_fit
 from phalanx.shard.runner.inputs import InputBuffer
+from tests.shard.models.cases import save_case
 from tests.shard.stand_ins import GraphSafeOps, greedy_step, new_runner, packed, stand_in_for_graphs
 
 CAPTURE = pb.StepRequest(captures_graph=True)
@@ -22,7 +24,7 @@ def history(monkeypatch):
 
 def joined(tiny, group=None, findings=None, **limits):
     runner = new_runner(tiny, GraphSafeOps(torch.device("cpu"), torch.float32), **limits)
-    runner.join(group or Group(), 24, findings=findings)
+    runner.join(group or Group(), 24 * runner.decoder.cache_plan.groups, findings=findings)
     return runner
 
 
@@ -35,7 +37,8 @@ def generate(runner, between_steps=lambda: None):
             lengths[s] += len(tokens)
         tables = [range(4 * s, 4 * s + 4) for s in batch]
         sampled = [index for index in range(len(batch)) if draw.random() < 0.8]
-        response = runner.launch(greedy_step(token_ids, [lengths[s] for s in batch], tables, sampled)).wait()
+        step = greedy_step(token_ids, [lengths[s] for s in batch], tables, sampled, runner.cache.plan.groups)
+        response = runner.launch(step).wait()
         results += zip(response.token_ids, [entry.logprob for entry in response.logprobs], strict=True)
         between_steps()
     return torch.tensor(results)
@@ -56,6 +59,20 @@ def test_after_idle_captures_every_short_step_is_a_replay(tiny, history):
     assert [runner.launch(CAPTURE).wait().lacks_graphs for _ in runner.graph_sizes] == [True] * 6 + [False]
     history.clear()
     torch.testing.assert_close(generate(runner), eager, atol=1e-4, rtol=0)
+    assert history == ["replay"] * 40
+
+
+def test_graphs_of_several_cache_groups_pass_their_checks_and_give_the_tokens_of_one_group(tmp_path, history):
+    kinds = ["sliding_attention"] * 3 + ["full_attention"] * 2
+    save_case(tmp_path, "gemma3", num_hidden_layers=5, layer_types=kinds, sliding_window=7)
+    whole, runner = new_runner(tmp_path, GraphSafeOps(torch.device("cpu"), torch.float32)), joined(tmp_path)
+    whole.decoder.cache_plan, whole.graph_sizes = replace(runner.cache.plan, windows=(0,), layers=(range(5),)), []
+    whole.join(Group(), 24)
+    assert runner.cache.plan.groups > 2
+    while runner.launch(CAPTURE).wait().lacks_graphs:
+        pass
+    history.clear()
+    torch.testing.assert_close(generate(runner), generate(whole), atol=1e-4, rtol=0)
     assert history == ["replay"] * 40
 
 

@@ -1,14 +1,15 @@
-"""vLLM's flags that are not ours, by their keywords. `phalanx serve` and `LLM` both look here."""
+"""The flags of vLLM that Phalanx ignores or refuses, by their keywords, for both `phalanx serve` and `LLM`."""
 
+import argparse
 import json
 from typing import Any, NamedTuple
 
 
 class Rule(NamedTuple):
     values: int
-    """How many follow the flag: 0, 1, or 2 for any number."""
+    """How many values follow the flag: 0, 1, or 2 for any number."""
     harmless: tuple[Any, ...] | None = None
-    """The values that ask for nothing we lack, or None if all are such."""
+    """The values that ask for nothing we lack, or None if every value is harmless."""
     advice: str = ""
 
     def allows(self, value: Any) -> bool:
@@ -111,7 +112,7 @@ OTHER_NAMES = {
     "kv_cache_memory": "kv_cache_memory_bytes",
     "device_memory_utilization": "gpu_memory_utilization",
 }
-"""Those that are ours under another name."""
+"""vLLM's flags that Phalanx has under another name."""
 
 _LOADERS = ("hf", "mistral", "fastsafetensors", "runai_streamer", "instanttensor", "npcache")
 HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
@@ -122,3 +123,10 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "quantization": ("None", "none", "moe_wna16", "auto_awq", "auto_gptq"),
 }
 """Values of our own flags that only choose among vLLM's ways of doing the same."""
+
+
+def add_hidden_flags(parser: argparse.ArgumentParser, default: Any = None) -> None:
+    """Adds a flag for each of `RULES`, which --help does not show."""
+    for name, rule in RULES.items():
+        options: Any = [{"action": argparse.BooleanOptionalAction}, {"nargs": "?"}, {"nargs": "*"}][rule.values]
+        parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, default=default, **options)

@@ -26,29 +26,28 @@ COMMANDS = {
     "bench": "measure speed, or the handling of faults",
     "doctor": "check this machine's driver, GPUs, kernels and collectives",
 }
-"""Each has a module here with `add_arguments(parser)` and `run(arguments) -> exit code`."""
+"""Each command has a module here with `add_arguments(parser)` and `run(arguments) -> exit code`."""
 
 _SERVICES = ("serve", "scheduler", "shard")
 
 
 class Parser(argparse.ArgumentParser):
-    """It takes underscores in flags, and suggests a flag for one that it does not know."""
+    """Accepts underscores in flags, and suggests the closest flag for an unknown flag."""
 
     takes_vllm_flags = False
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
-        words, ignored, known = with_dashes(args, self), list[str](), list(self._option_string_actions)
+        words, known = with_dashes(args, self), list(self._option_string_actions)
         if self.takes_vllm_flags:
             from phalanx.cli import vllm_lines
 
-            words, ignored = vllm_lines.translate(words)
-            known += vllm_lines.KNOWN_FLAGS
-        arguments, unknown = super().parse_known_args(words, namespace)
+            arguments, unknown = vllm_lines.parse(self, words, namespace)
+            known += vllm_lines.ALIASES
+        else:
+            arguments, unknown = super().parse_known_args(words, namespace)
         for name in (word.partition("=")[0].replace("_", "-") for word in unknown if word.startswith("--")):
             for close in difflib.get_close_matches(name, known, 1, 0.8):
                 self.error(f"there is no flag {name}; did you mean {close}?")
-        if ignored:
-            arguments.ignored_flags = tuple(dict.fromkeys(ignored))
         return arguments, unknown
 
     def error(self, message: str) -> NoReturn:
@@ -59,7 +58,7 @@ def main() -> NoReturn:
     name = sys.argv[1] if len(sys.argv) > 1 else ""
     code = 1
     if name in _SERVICES:
-        # Held until the service can stop cleanly.
+        # These signals are held until the service can stop cleanly.
         signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
         from phalanx.host.processes import exit_without_finalisers
 

@@ -14,6 +14,7 @@ from phalanx.scheduler import server
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.runtime.child_shard import ChildShard
 from phalanx.scheduler.runtime.link import Endpoint
+from phalanx.scheduler.vllm_flags import add_hidden_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="flags in YAML, as in `port: 8000`; the command line wins")
     add_flags(parser, Config)
     if isinstance(parser, Parser):
+        add_hidden_flags(parser, default=argparse.SUPPRESS)
         parser.takes_vllm_flags = True
 
 

@@ -1,17 +1,19 @@
-"""Rewrites a command line that was written for vLLM, so that argparse sees only our own flags."""
+"""Parses a command line that may have been written for vLLM. A first pass rewrites what argparse cannot read."""
 
+import argparse
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from phalanx.errors import ConfigError, first_line
-from phalanx.host.flags import BOOLEANS, flag_fields, flag_name, kind_of
-from phalanx.scheduler.config import Config
+from phalanx.host.flags import BOOLEANS
 from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, OTHER_NAMES, RULES
 
-_SHORT = {
+ALIASES = {
+    **{f"--{theirs}".replace("_", "-"): f"--{ours}".replace("_", "-") for theirs, ours in OTHER_NAMES.items()},
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
     "-ep": "--enable-expert-parallel",
@@ -23,68 +25,72 @@ _SHORT = {
     "-sc": "--speculative-config",
 }
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([^=]+))?(?:=(.*))?", re.DOTALL)
-_KINDS = {flag_name(field)[2:].replace("-", "_"): kind_of(field) for field in flag_fields(Config)}
-
-KNOWN_FLAGS = [f"--{name.replace('_', '-')}" for name in (*RULES, *OTHER_NAMES)]
 
 
-def translate(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our words, and the flags that were accepted and have no effect. All that are refused are named in one error."""
-    ours, ignored, refusals, objects = list[str](), list[str](), list[str](), dict[str, dict[str, Any]]()
-    for flag, key, values in _split(_with_config_file(words)):
-        name = flag.removeprefix("--").replace("-", "_")
-        is_negated = name.startswith("no_") and name[3:] in {*RULES, *_KINDS, *OTHER_NAMES}
-        name = name[3:] if is_negated else name
-        name = OTHER_NAMES.get(name, name)
-        if is_negated and _arity(name):
-            raise ConfigError(f"There is no flag {flag}: --{flag[5:]} takes a value, so it cannot be turned off.")
-        value: Any = " ".join(values)
-        if _arity(name) == 0:
+def parse(parser: argparse.ArgumentParser, words: Sequence[str], namespace: Any) -> tuple[Any, list[str]]:
+    """`parse_known_args`, for a parser that has vLLM's hidden flags. The command line wins over a --config file."""
+    actions, objects = parser._option_string_actions, dict[str, Any]()
+    typed = _rewrite(words, actions, objects)
+    taken = {actions.get(word.partition("=")[0]) for word in typed} - {None}
+    paths = [word.removeprefix("--config=") for word in typed if word.startswith("--config=")]
+    for name, value in {name: value for path in paths for name, value in _read_yaml(path).items()}.items():
+        entry = _rewrite(_as_words(name, value), actions, objects)
+        typed += entry if entry and actions.get(entry[0].partition("=")[0]) not in taken else []
+    typed += [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
+    arguments, unknown = argparse.ArgumentParser.parse_known_args(parser, typed, namespace)
+    if arguments.model and actions["--model"] not in taken:
+        arguments.model_flag = None
+    arguments.ignored_flags = _take_ignored(arguments)
+    return arguments, unknown
+
+
+def _rewrite(words: Sequence[str], actions: Mapping[str, argparse.Action], objects: dict[str, Any]) -> list[str]:
+    """Resolves aliases, turns `--flag false` into `--no-flag`, and gathers each `--flag.key value` in `objects`.
+
+    A dotted flag leaves an empty object in its place, so that a list of values before that flag still ends there.
+    """
+    rewritten, rest = [], deque(words)
+    while rest:
+        if not (found := _FLAG.fullmatch(word := re.sub(r"^-O(?=\d)", "-O=", rest.popleft()))):
+            rewritten.append(word)
+            continue
+        given, key, value = found[1].replace("_", "-"), found[2], found[3]
+        is_negated, flag = given.startswith("--no-"), re.sub("^--no-", "--", given)
+        action = actions.get(flag := ALIASES.get(flag, flag))
+        is_switch = isinstance(action, argparse.BooleanOptionalAction)
+        if action and is_negated and not is_switch:
+            raise ConfigError(f"There is no flag {given}: --{given[5:]} takes a value, so it cannot be turned off.")
+        # A value is joined to its flag, because argparse would take a value such as `-{{ a }}` for another flag.
+        if action and value is None and rest and not _FLAG.fullmatch(rest[0]):
+            takes_next = action.nargs in (None, "?") or (action.nargs != 0 and rest[0].startswith("-"))
+            value = rest.popleft() if takes_next or (is_switch and rest[0].lower() in BOOLEANS) else None
+        if is_switch:
             if value and value.lower() not in BOOLEANS:
-                raise ConfigError(f"{flag} is {value!r:.80}; it must be true or false.")
-            value = BOOLEANS.get(value.lower(), True) != is_negated
-        shown = " ".join([flag + f".{key}" * bool(key), *values])
-        if rule := RULES.get(name):
-            if rule.allows(value):
-                ignored.append(flag)
-            else:
-                refusals.append(f"{shown:.80} is not supported: {rule.advice}")
-        elif name not in _KINDS:
-            ours += filter(None, [flag, *values])
-        elif value in HARMLESS_VALUES.get(name, ()):
-            ignored.append(shown)
-        elif key:
-            _set(objects.setdefault(name, {}), key.split("."), value)
-        elif isinstance(value, bool):
-            ours.append(f"--{'' if value else 'no-'}{name.replace('_', '-')}")
+                raise ConfigError(f"{given} is {value!r:.80}; it must be true or false.")
+            rewritten.append(flag if BOOLEANS[(value or "true").lower()] != is_negated else f"--no-{flag[2:]}")
+        elif action and key:
+            _set(objects.setdefault(flag, {}), key.split("."), value or "")
+            rewritten.append(f"{flag}={{}}")
         else:
-            own = f"--{name.replace('_', '-')}"
-            ours += [f"{own}={value}"] if len(values) == 1 else [own, *values]
+            rewritten.append(given if not action else flag if value is None else f"{flag}={value}")
+    return rewritten
+
+
+def _take_ignored(arguments: argparse.Namespace) -> tuple[str, ...]:
+    """Unsets and returns the flags that have no effect. Raises one error that names every flag that is refused."""
+    ignored, refusals = [], []
+    for name, given in list(vars(arguments).items()):
+        value = " ".join(given) if isinstance(given, list) else given
+        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+        shown = flag if isinstance(value, bool) else f"{flag} {value}"
+        if name in RULES and not RULES[name].allows(value):
+            refusals.append(f"{shown:.80} is not supported: {RULES[name].advice}")
+        elif name in RULES or value in HARMLESS_VALUES.get(name, ()):
+            ignored.append(flag if name in RULES else shown)
+            setattr(arguments, name, None)
     if refusals:
         raise ConfigError("; ".join(refusals) + ".")
-    return ours + [f"--{name.replace('_', '-')}={json.dumps(value)}" for name, value in objects.items()], ignored
-
-
-def _split(words: Sequence[str]) -> Iterator[tuple[str, str, list[str]]]:
-    """Each flag, with any key after a dot and with its values. A word that is no flag's is a value with no flag."""
-    rest = list(reversed(words))
-    while rest:
-        if not (found := _FLAG.fullmatch(word := re.sub(r"^-O(?=\d)", "-O=", rest.pop()))):
-            yield "", "", [word]
-            continue
-        flag, key, joined = found.groups()
-        flag, values = _SHORT.get(flag, flag.replace("_", "-")), [] if joined is None else [joined]
-        name = flag[2:].replace("-", "_")
-        most = {0: 1, 1: 1, 2: len(words)}[arity := _arity(OTHER_NAMES.get(name, name).removeprefix("no_"))]
-        while joined is None and rest and len(values) < most and not _FLAG.fullmatch(rest[-1]):
-            if not arity and rest[-1].lower() not in BOOLEANS:
-                break
-            values.append(rest.pop())
-        yield flag, key or "", values
-
-
-def _arity(name: str) -> int:
-    return RULES[name].values if name in RULES else {bool: 0, tuple: 2}.get(_KINDS.get(name, str), 1)
+    return tuple(ignored)
 
 
 def _set(holder: dict[str, Any], keys: list[str], text: str) -> None:
@@ -97,26 +103,13 @@ def _set(holder: dict[str, Any], keys: list[str], text: str) -> None:
         holder[keys[-1]] = text
 
 
-def _with_config_file(words: Sequence[str]) -> list[str]:
-    """The file's flags follow, less those that the command line has."""
-    given = list(_split(words))
-    paths = [value for flag, _, values in given if flag == "--config" for value in values]
-    if not paths:
-        return list(words)
-    taken = {flag.replace("--no-", "--") for flag, key, _ in given if not key}
-    taken |= {"--model"} if "" in taken else set()
-    taken |= {flag_name(field) for field in flag_fields(Config) if field.metadata["short"] in taken - {""}}
-    more = []
-    for name, value in {name: value for path in paths for name, value in _read_yaml(path).items()}.items():
-        flag = "--" + str(name).lstrip("-").replace("_", "-")
-        if value not in (None, []) and flag.replace("--no-", "--") not in taken:
-            texts = [each if isinstance(each, str) else json.dumps(each, default=str) for each in _listed(value)]
-            more += [flag, *texts] if isinstance(value, list) else [f"{flag}={texts[0]}"]
-    return [*words, *more]
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _as_words(name: Any, value: Any) -> list[str]:
+    """One entry of a --config file, as words of a command line."""
+    if value in (None, []):
+        return []
+    flag, values = f"--{str(name).lstrip('-')}", value if isinstance(value, list) else [value]
+    texts = [each if isinstance(each, str) else json.dumps(each, default=str) for each in values]
+    return [flag, *texts] if isinstance(value, list) else [f"{flag}={texts[0]}"]
 
 
 def _read_yaml(path: str) -> dict[Any, Any]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from phalanx.host.flags import add_flag, flag_fields, with_dashes
 from phalanx.offline.settings import PRIVATE
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.vllm_flags import RULES
+from phalanx.scheduler.vllm_flags import RULES, add_hidden_flags
 
 _OURS = [field for field in flag_fields(Config) if field.name not in PRIVATE and field.name != "shard_secret"]
 _DEFAULTS = dict.fromkeys(("model", *(field.name for field in _OURS), *RULES)) | {"seed": 0}
@@ -30,9 +30,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
         parser.add_argument("--model", help="a Hugging Face model name, or a folder")
         for field in _OURS:
             add_flag(parser, field)
-        for name, rule in RULES.items():
-            options: Any = [{"action": argparse.BooleanOptionalAction}, {}, {"nargs": "+"}][rule.values]
-            parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **options)
+        add_hidden_flags(parser)
         parser.set_defaults(seed=0)
         return parser
 
@@ -42,7 +40,7 @@ class EngineArgs(_Fields):  # type: ignore[misc]
 
 
 class FlexibleArgumentParser(argparse.ArgumentParser):
-    """It takes underscores in flags."""
+    """Accepts underscores in flags."""
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
         return super().parse_known_args(with_dashes(args, self), namespace)

@@ -1,17 +1,17 @@
 """Makes the scheduler's Config from the keywords of `LLM`."""
 
-import contextlib
 import json
 import numbers
 import os
 import re
 import secrets
-import typing
 from collections.abc import Mapping
 from typing import Any
 
+import pydantic
+
 from phalanx.errors import ConfigError
-from phalanx.host.flags import all_fields, flag_fields, flag_name, read_count
+from phalanx.host.flags import all_fields, flag_fields, flag_name, kind_of, read_count
 from phalanx.offline.refusals import BadSettingError, refuse_others
 from phalanx.scheduler.config import JSON_FLAGS, Config
 from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, RULES
@@ -22,8 +22,13 @@ _FIELDS = {field.name: field for field in all_fields(Config)}
 _KEYWORDS = {flag_name(field): field.name for field in flag_fields(Config)}
 
 
+def private_settings() -> dict[str, Any]:
+    """Free loopback ports, a random key and no TLS."""
+    key = secrets.token_urlsafe(32)
+    return dict.fromkeys(PRIVATE) | {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "api_key": (key,)}
+
+
 def make_config(given: Mapping[str, Any]) -> Config:
-    private = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "api_key": (secrets.token_urlsafe(32),)}
     if taken := sorted(given.keys() & PRIVATE):
         raise BadSettingError(f"The server of an LLM is private, so it takes no {taken[0]}; use `phalanx serve`.")
     refuse_others(dict.fromkeys(given.keys() - _FIELDS.keys() - RULES.keys()), {}, [*_FIELDS, *RULES], BadSettingError)
@@ -36,7 +41,7 @@ def make_config(given: Mapping[str, Any]) -> Config:
         ):
             ignored.append(name)
         elif value is not None and value != {}:
-            values[name] = _typed(name, value)
+            values[name] = _checked(name, value)
     values["ignored_flags"] = tuple(ignored)
     if "model" not in values:
         raise BadSettingError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
@@ -45,28 +50,37 @@ def make_config(given: Mapping[str, Any]) -> Config:
         if os.path.exists(values.get(name, "")):
             values[name] = os.path.abspath(values[name])
     try:
-        return Config.of(**{"drain_timeout_s": 0, **values, **private})
+        return Config.of(**{"drain_timeout_s": 0, **values, **private_settings()})
     except ConfigError as error:
         raise BadSettingError(with_keywords(str(error))) from None
 
 
 def with_keywords(message: str) -> str:
-    """The server's advice names flags."""
+    """Rewrites the flags in a message of the server's as keywords of `LLM`."""
     return re.sub(r"--[a-z-]+", lambda flag: _KEYWORDS.get(flag[0], flag[0]), message)
 
 
-def _typed(name: str, value: Any) -> Any:
-    declared: Any = _FIELDS[name].type
-    if typing.get_origin(declared) is tuple:
-        return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
-    kind = next(iter(typing.get_args(declared)), declared)
-    if name in JSON_FLAGS and isinstance(value, dict):
-        return json.dumps(value, default=str)
-    if name == "dtype" or (kind is str and isinstance(value, os.PathLike)):
-        return str(value).removeprefix("torch.") if name == "dtype" else os.fspath(value)
-    if name in ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes") and isinstance(value, str):
-        with contextlib.suppress(ValueError):
+def _checked(name: str, value: Any) -> Any:
+    kind = kind_of(_FIELDS[name])
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(_converted(name, kind, value), strict=True)
+    except ValueError:
+        raise BadSettingError(f"{name} is {value!r:.80}; it must be of type {kind.__name__}.") from None
+
+
+def _converted(name: str, kind: type, value: Any) -> Any:
+    """Converts the other forms that vLLM takes, such as a path, a torch dtype, "32k" or a numpy number."""
+    match value:
+        case _ if kind is tuple:
+            return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+        case _ if name == "dtype":
+            return str(value).removeprefix("torch.")
+        case dict() if name in JSON_FLAGS:
+            return json.dumps(value, default=str)
+        case str() if name in ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"):
             return read_count(value)
-    if not isinstance(value, {int: numbers.Integral, float: numbers.Real}.get(kind, kind)):
-        raise BadSettingError(f"{name} is {value!r:.80}; it must be of type {kind.__name__}.")
-    return kind(value)
+        case os.PathLike():
+            return os.fspath(value)
+        case numbers.Integral() if kind is not bool:
+            return int(value)
+    return value

@@ -6,6 +6,7 @@ import json
 import shlex
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from phalanx import LLM, EngineArgs
@@ -48,6 +49,8 @@ def config(line):
             "m --limit-mm-per-prompt.image 3 --limit-mm-per-prompt.video=0",
             {"limit_mm_per_prompt": '{"image": 3, "video": 0}'},
         ),
+        ("--served-model-name a -cc.level 3 m", {"served_model_name": ("a",)}),
+        ("--enforce-eager no m --chat-template -{{a}}", {"enforce_eager": False, "chat_template": "-{{a}}"}),
         ("m --chat-template '-{{ a_b }}' --api-key=-a_b", {"chat_template": "-{{ a_b }}", "api_key": ("-a_b",)}),
         (
             "--disable-log-stats m --block-size 16 --swap-space 4 --kv-cache-dtype auto -pp 1 --task generate "
@@ -173,6 +176,27 @@ def test_llm_has_the_same_table():
         make_config({"model": "m", "swap_spac": 2})
     with pytest.raises(TypeError, match=r"did you mean max_model_len\?"):
         EngineArgs(max_model_length=2)
+
+
+def test_llm_takes_numpy_numbers_as_plain_ones():
+    given = {"max_num_seqs": np.int64(3), "gpu_memory_utilization": np.float32(0.5), "step_timeout_s": np.int32(7)}
+    found = make_config({"model": "m", **given}).flat()
+    assert json.dumps([found[name] for name in given]) == "[3, 0.5, 7.0]"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [
+        ("max_num_seqs", "3", "int"),
+        ("standby", 1.5, "int"),
+        ("step_timeout_s", "3", "float"),
+        ("enforce_eager", 1, "bool"),
+        ("revision", 3, "str"),
+    ],
+)
+def test_llm_refuses_a_keyword_of_the_wrong_type(name, value, kind):
+    with pytest.raises(ValueError, match=f"^{name} is {value!r}; it must be of type {kind}"):
+        make_config({"model": "m", name: value})
 
 
 def test_a_script_in_the_shape_of_vllms_examples(tiny):

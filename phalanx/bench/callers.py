@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from phalanx.client import AsyncClient
-from phalanx.errors import ConfigError, PhalanxError, UnavailableError, first_line
+from phalanx.errors import PhalanxError, UnavailableError, first_line
 
 
 @dataclass
@@ -45,10 +45,8 @@ async def grpc_caller(address: str, api_key: str | None, chat: bool) -> AsyncIte
 async def openai_caller(
     base_url: str, api_key: str | None, chat: bool, model: str | None, temperature: float = 0
 ) -> AsyncIterator[Caller]:
-    try:
-        import aiohttp
-    except ImportError:
-        raise ConfigError("Calling a URL needs aiohttp; install the bench extra.") from None
+    import aiohttp
+
     root = (base_url if "://" in base_url else f"http://{base_url}").rstrip("/").removesuffix("/v1") + "/v1"
 
     async def call(text: str, output_len: int) -> Trace:

@@ -1,117 +1,110 @@
-"""Makes many calls to a server, with a bounded number open."""
+"""The run loop and the retry policy of a batch: many requests to one server, over gRPC or HTTP."""
 
-import functools
+import contextlib
+import math
 import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-import grpc
-
-from phalanx.client import Client
-from phalanx.client.attempts import Attempts
-from phalanx.errors import OverloadedError, PhalanxError
-
-_RETRY_S = 0.2
-_OVERLOADED_S = 300
-_END = object()
-
-_Item = tuple[int, Any, Attempts]
+PATIENCE_S = 600
+"""How long a server may refuse every request. This is twice its default --recovery-timeout."""
+_PAUSE_S = 0.05
+_GROWTH_PER_ANSWER = 0.25
 
 
-def call_all(
-    connect: Callable[[], Client],
-    method: str,
-    requests: Iterable[tuple[int, Any]],
-    window: int,
-    timeout_s: float | None = None,
+@dataclass(frozen=True)
+class Retry:
+    """The outcome of an attempt that the server did not take."""
+
+    patience_s: float = math.inf
+    """Once the server has answered nothing for this long, all requests that are left end with `failure`."""
+    failure: Any = None
+    is_full: bool = False
+    """The server's queue is full, perhaps of this batch's own requests."""
+    at_once: bool = False
+    """Another address is still to be tried, so the batch need not slow down."""
+
+
+class Transport(Protocol):
+    def start(self, number: int, request: Any) -> None: ...
+
+    def wait(self, timeout_s: float) -> tuple[int, Any] | None:
+        """The number and the outcome of the next attempt to end, or None after the timeout."""
+
+    def close(self) -> None:
+        """Cancels the attempts that are open."""
+
+
+def run_requests(
+    connect: Callable[[], Transport], requests: Iterable[tuple[int, Any]], window: int
 ) -> Generator[tuple[int, Any]]:
-    """Yields each request's number with its response or PhalanxError, as they finish. Closing it cancels the rest.
+    """Yields each request's number and outcome as it finishes. Closing the generator cancels the other requests.
 
-    A thread makes the calls, because a KeyboardInterrupt inside gRPC can leave a channel that never closes. The channel
-    lasts only as long as the batch, so that a later fork of the caller inherits none.
+    At most `window` requests are open. An exception in place of a request is passed on as that request's outcome.
+    A thread drives the transport, because a KeyboardInterrupt inside gRPC can leave a channel that never closes, and so
+    that a slow reader of the results does not hold up the requests.
     """
-    batch = _Batch(method, iter(requests), window, timeout_s)
-    thread = threading.Thread(target=batch.run, args=(connect,), name="phalanx-batch", daemon=True)
+    results: queue.SimpleQueue[tuple[int, Any] | Exception | None] = queue.SimpleQueue()
+    cancelled = threading.Event()
+
+    def drive() -> None:
+        try:
+            with contextlib.closing(connect()) as transport:
+                for result in _outcomes(transport, iter(requests), window, cancelled):
+                    results.put(result)
+        except Exception as error:
+            results.put(error)
+        results.put(None)
+
+    thread = threading.Thread(target=drive, name="phalanx-batch", daemon=True)
     try:
         thread.start()
         while True:
-            try:
-                # A signal that another thread takes does not end a wait.
-                result = batch.results.get(timeout=0.1)
-            except queue.Empty:
-                continue
-            if result is _END:
-                return
-            if isinstance(result, Exception):
-                raise result
-            yield result
+            # A signal that another thread takes does not end a wait, so each wait is short.
+            with contextlib.suppress(queue.Empty):
+                if (result := results.get(timeout=0.1)) is None:
+                    return
+                if isinstance(result, Exception):
+                    raise result
+                yield result
     finally:
-        batch.cancel()
+        cancelled.set()
         if thread.is_alive():
             thread.join(10)
 
 
-class _Batch:
-    def __init__(self, method: str, requests: Iterator[tuple[int, Any]], window: int, timeout_s: float | None) -> None:
-        self.results: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._method, self._requests, self._window, self._timeout_s = method, requests, window, timeout_s
-        self._finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._cancelled = False
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        self._finished.put(_END)
-
-    def run(self, connect: Callable[[], Client]) -> None:
-        try:
-            with connect() as client:
-                self._call(client)
-        except Exception as error:
-            self.results.put(error)
-        self.results.put(_END)
-
-    def _call(self, client: Client) -> None:
-        """A full queue or a lost server narrows the window, and each response widens it again."""
-        fresh = ((number, request, client._attempts(self._timeout_s)) for number, request in self._requests)
-        again: deque[_Item] = deque()
-        open_calls, limit, progress_at = 0, self._window, time.monotonic()
-        while not self._cancelled:
-            if open_calls < limit and (item := again.popleft() if again else next(fresh, None)):
-                _, request, attempts = item
-                call = getattr(attempts.route.stub, self._method).future(request, **attempts.options)
-                call.add_done_callback(functools.partial(self._on_done, item))
-                open_calls += 1
-                continue
-            if not open_calls or (finished := self._finished.get()) is _END:
-                return
-            ((number, request, attempts), call), open_calls = finished, open_calls - 1
-            outcome = _outcome(attempts, call)
-            # gRPC itself gives the same status to a message that is too large, but without the server's trailers.
-            is_full = isinstance(outcome, OverloadedError) and bool(call.trailing_metadata())
-            if is_full and time.monotonic() - progress_at < (self._timeout_s or _OVERLOADED_S):
-                outcome, attempts = _RETRY_S, client._attempts(self._timeout_s)
-            if isinstance(outcome, int | float):
-                again.append((number, request, attempts))
-                limit = max(open_calls, 1) if outcome else limit
-                time.sleep(0 if open_calls else outcome)
-                continue
-            if not is_full:
-                limit, progress_at = min(limit + 1, self._window), time.monotonic()
-            self.results.put((number, outcome))
-
-    def _on_done(self, item: _Item, call: Any) -> None:
-        self._finished.put((item, call))
-
-
-def _outcome(attempts: Attempts, call: Any) -> Any:
-    """The response, the error, or the pause before another attempt."""
-    try:
-        try:
-            return call.result()
-        except grpc.RpcError as failure:
-            return attempts.after(failure)
-    except PhalanxError as error:
-        return error
+def _outcomes(
+    transport: Transport, fresh: Iterator[tuple[int, Any]], window: int, cancelled: threading.Event
+) -> Iterator[tuple[int, Any]]:
+    """A retry narrows the window to the requests that are open, to spare the server. Answers and pauses widen it."""
+    open_requests, again = dict[int, Any](), deque[tuple[int, Any]]()
+    limit, answered_at, failure = float(window), time.monotonic(), None
+    while not cancelled.is_set():
+        has_room = failure is not None or len(open_requests) + 1 <= limit
+        if has_room and (item := again.popleft() if again else next(fresh, None)):
+            number, request = item
+            if isinstance(request, Exception):
+                yield item
+            elif failure is not None:
+                yield number, failure
+            else:
+                open_requests[number] = request
+                transport.start(number, request)
+        elif has_room and not open_requests:
+            return
+        elif (ended := transport.wait(_PAUSE_S)) is None:
+            limit = min(limit + 1, window)
+        elif isinstance(retry := ended[1], Retry):
+            again.append((ended[0], open_requests.pop(ended[0])))
+            limit = limit if retry.at_once else min(limit, len(open_requests))
+            waits_for_itself = retry.is_full and open_requests
+            if failure is None and not waits_for_itself and time.monotonic() - answered_at >= retry.patience_s:
+                failure = retry.failure
+        else:
+            del open_requests[ended[0]]
+            limit, answered_at = min(limit + _GROWTH_PER_ANSWER, window), time.monotonic()
+            yield ended

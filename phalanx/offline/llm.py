@@ -15,7 +15,7 @@ from phalanx.client.messages import detokenize_request, generate_request, tokeni
 from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
 from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.formats.hub import cached_in
-from phalanx.offline.batch import call_all
+from phalanx.offline.grpc_batch import call_all
 from phalanx.offline.outputs import RequestOutput, request_output, scored_token_ids
 from phalanx.offline.params import SamplingParams
 from phalanx.offline.private_server import PrivateServer

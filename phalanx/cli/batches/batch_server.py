@@ -1,9 +1,8 @@
-"""The server of `phalanx run-batch`: one of its own, or one that is running."""
+"""The server of `phalanx run-batch`: a private server that the command starts, or a server that is already running."""
 
 import argparse
 import contextlib
 import logging
-import secrets
 import sys
 import urllib.parse
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from phalanx.errors import ConfigError, UnauthenticatedError, UnavailableError
 from phalanx.host.flags import flag, flag_fields, flag_name, read_flags
 from phalanx.offline.http_batch import BROKEN, Failure, HttpCall, HttpResult, Target, send_all
 from phalanx.offline.private_server import PrivateServer
+from phalanx.offline.settings import PRIVATE, private_settings
 from phalanx.scheduler.config import Config
 
 _ABSENCE_S = 5
@@ -30,12 +30,11 @@ class BatchFlags(TlsFlags):
 
 class OwnServer:
     def __init__(self, arguments: argparse.Namespace, flags: BatchFlags) -> None:
-        private = {"host": "127.0.0.1", "port": 0, "grpc_port": 0, "api_key": (secrets.token_urlsafe(32),)}
-        private |= dict.fromkeys(("health_port", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "watched_key_file"))
-        if unused := [flag_name(field) for field in _given(arguments) if field.name in private]:
+        if unused := [flag_name(field) for field in _given(arguments) if field.name in PRIVATE]:
             print(f"phalanx run-batch: not used, as its server is private: {', '.join(unused)}", file=sys.stderr)
-        settings: dict[str, Any] = {"log_level": "warning", **serve.read_settings(arguments), **private}
-        self._config = Config.of(**dict(settings, drain_delay_s=0, drain_timeout_s=0))
+        settings: dict[str, Any] = {"log_level": "warning", **serve.read_settings(arguments), **private_settings()}
+        settings.update(drain_delay_s=0, drain_timeout_s=0)
+        self._config = Config.of(**settings)
         self._timeout_s = flags.timeout_s
         self.model = self._config.model.served_names[0]
 
@@ -89,7 +88,7 @@ def _root(address: str, has_tls: bool) -> str:
 
 
 def _first_model(target: Target) -> str:
-    """Also makes a wrong address or key one error, and not one for each line."""
+    """Asking first also makes a wrong address or key a single error, in place of an error for each line."""
     ((_, outcome),) = send_all(target, [(0, HttpCall("GET", "/v1/models"))], 1)
     match outcome:
         case HttpResult(status=200, body={"data": [{"id": str(model)}, *_]}):

@@ -1,4 +1,4 @@
-"""OpenAI's batch files: checks the lines of one, makes their results, and knows those again."""
+"""OpenAI's batch files: checks each line, builds its result, and matches saved results to lines when a run resumes."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from typing import Any
 from phalanx.errors import InvalidRequestError
 from phalanx.offline.files.prompt_file import Entry
 from phalanx.offline.files.results_file import ForeignError, Record, SameWeights, digest
-from phalanx.offline.http_batch import Failure, HttpCall, HttpResult
+from phalanx.offline.http_batch import GONE, Failure, HttpCall, HttpResult
 
 START = b'{"id": "batch_req_'
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
@@ -25,6 +25,8 @@ class BatchFile:
         self._weights = SameWeights()
         self.problems: dict[int, str] = {}
         """Why each line that cannot be sent is wrong."""
+        self.unsent: list[str] = []
+        """A message for each line that failed only because the server was gone."""
         for index, (_, entry) in enumerate(entries):
             try:
                 self._check(index, entry)
@@ -33,7 +35,7 @@ class BatchFile:
 
     def call(self, index: int) -> HttpCall:
         _, entry = self._entries[index]
-        # A table is saved with NaN for a gap. That is not null, which lifts a completion's limit of tokens.
+        # A saved table has NaN for a gap. The field is dropped, because null would lift a completion's token limit.
         body = {k: v for k, v in entry["body"].items() if not (isinstance(v, float) and math.isnan(v))}
         return HttpCall("POST", entry["url"], body)
 
@@ -45,6 +47,8 @@ class BatchFile:
             self._weights.check(_weights_of(response))
         if failure := outcome.failure() if isinstance(outcome, HttpResult) else outcome:
             error = {"code": failure.code, "message": failure.message, "line": line}
+            if failure.code == GONE:
+                self.unsent.append(failure.message)
         custom_id = entry.get("custom_id") if isinstance(entry, dict) else None
         return {
             "id": f"batch_req_{self._digest(index)}{self._model}",
@@ -52,6 +56,9 @@ class BatchFile:
             "response": response,
             "error": error,
         }
+
+    def complaint(self, record: Record) -> str:
+        return error["message"] if (error := record["error"]) and error["code"] != GONE else ""
 
     def identify(self, record: Record, place: int) -> int | None:
         found = _ID.fullmatch(str(record.get("id")))

@@ -1,4 +1,4 @@
-"""Makes the results of a file of prompts, and knows them again."""
+"""Builds each prompt's result record, and matches saved records to their prompts when a run resumes."""
 
 import bisect
 import contextlib
@@ -9,10 +9,10 @@ from google.protobuf.json_format import MessageToDict
 
 from phalanx.client import Client
 from phalanx.errors import InvalidRequestError, PhalanxError
-from phalanx.offline.batch import call_all
 from phalanx.offline.files.prompt_entry import IDS, own_fields
 from phalanx.offline.files.prompt_file import Entry
 from phalanx.offline.files.results_file import ForeignError, Record, SameWeights, digest
+from phalanx.offline.grpc_batch import call_all
 from phalanx.protos import inference_pb2 as pb
 
 START = b'{"line": '
@@ -23,7 +23,7 @@ _LABELS = ("line", *IDS, "extra")
 class PromptResults:
     def __init__(self, entries: Sequence[Entry], settings: Mapping[str, Any]) -> None:
         self._entries = entries
-        # Without the flags that are not set, so that a new flag changes nothing.
+        # Unset flags stay out of the digest, so that a flag added by a later release leaves saved results valid.
         given = {name: value for name, value in settings.items() if value is not None and value is not False}
         self._settings = digest(given, 8)
         self._older_lengths: dict[int, Any] = {}
@@ -38,9 +38,12 @@ class PromptResults:
         for completion in (first, *first.get("others", ())):
             completion.setdefault("text", "")
             completion.pop("request_id", None)
-            # It depends on what else the server has run, and results should repeat.
+            # This count depends on what else the server has run, and results should be repeatable.
             completion["usage"].pop("cached_tokens", None)
         return self._label(index) | first | fingerprint
+
+    def complaint(self, record: Record) -> str:
+        return str(record.get("error", ""))
 
     def identify(self, record: Record, place: int) -> int | None:
         is_failure = "error" in record and record.keys() <= {*_LABELS, "error", "fingerprint"}
@@ -69,15 +72,13 @@ class PromptResults:
         self._weights.keep(record.get("weights_id"))
         return index
 
-    def check_older(self, connect: Callable[[], Client], request_of: Callable[[int], pb.GenerateRequest]) -> None:
-        """Earlier releases wrote no fingerprint, and their results say only how many tokens a prompt had."""
+    def check_older(self, connect: Callable[[], Client], request_of: Callable[[int], Any]) -> None:
+        """Matches the results of earlier releases, which have no fingerprint, to their prompts by token count."""
 
         def requests() -> Iterator[tuple[int, pb.TokenizeRequest]]:
             for index in self._older_lengths:
-                try:
-                    request = request_of(index)
-                except InvalidRequestError:
-                    raise self._other_prompt(index) from None
+                if isinstance(request := request_of(index), InvalidRequestError):
+                    raise self._other_prompt(index)
                 if not request.sampling.truncate_prompt_tokens:
                     names = pb.TokenizeRequest.DESCRIPTOR.fields_by_name
                     yield index, pb.TokenizeRequest(**{f.name: v for f, v in request.ListFields() if f.name in names})
@@ -86,7 +87,7 @@ class PromptResults:
             return
         with contextlib.closing(call_all(connect, "Tokenize", requests(), _WINDOW)) as finished:
             for index, outcome in finished:
-                # A picture that is gone, say, tells nothing about the result.
+                # A failure to tokenise, as when an image is gone, does not show that the saved result is wrong.
                 if not isinstance(outcome, PhalanxError) and len(outcome.token_ids) != self._older_lengths[index]:
                     raise self._other_prompt(index)
 

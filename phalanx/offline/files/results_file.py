@@ -1,7 +1,8 @@
-"""A file of results in the input's order, which a later run carries on from, however this one ends.
+"""The output file of a batch: results in the input's order, from which a later run can resume after any interrupt.
 
-A result that is ahead of its turn waits in a second file. Each result is in one of the two at every moment, so an
-interrupt needs no clean-up. The output is changed in place and never renamed over, since its caller may have it open.
+A result that finishes ahead of its turn waits in a pending file. Each result is in the output or the pending file at
+every moment, so an interrupt needs no clean-up. The output is changed in place and never replaced by a rename, since
+the caller may have it open.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from phalanx.errors import ConfigError
 
@@ -22,15 +23,24 @@ _DESCRIPTOR = re.compile(r"/dev/(stdout$|stderr$|fd/)|/proc/")
 
 Record = dict[str, Any]
 Identify = Callable[[Record, int], int | None]
-"""From a record and its place among the results, the index of its entry. None is a failure, which is run again."""
+"""Maps a saved record and its place in the file to its entry's index, or to None for a failure, which is run again."""
+
+
+class Records(Protocol):
+    """One format of results."""
+
+    def record(self, index: int, outcome: Any) -> Record: ...
+
+    def complaint(self, record: Record) -> str:
+        """What to report on standard error about a record, if anything."""
 
 
 class ForeignError(ConfigError):
-    """The output holds something else than this run's results. An `Identify` raises it."""
+    """The output holds something other than this run's results. An `Identify` raises this error."""
 
 
 class SameWeights:
-    """Keeps the results of two models out of one file, even if the second has been saved under the first one's name."""
+    """Keeps the results of two models out of one file, even if the two models have the same name."""
 
     def __init__(self) -> None:
         self._kept: set[str] = set()
@@ -41,13 +51,13 @@ class SameWeights:
             self._kept.add(weights_id)
 
     def check(self, weights_id: object) -> None:
-        """For a new result, before it is written."""
+        """Call this for each new result, before the result is written."""
         if weights_id and self._kept and weights_id not in self._kept:
             raise ForeignError(f"it was made with the weights {min(self._kept)}, and the server has {weights_id}")
 
 
 def digest(value: Any, digits: int) -> str:
-    """The same however the value was spelled in its file. Results keep it, so it must not change between releases."""
+    """Ignores the order of keys and the spacing. Results store digests, so this must not change between releases."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:digits]
 
 
@@ -69,7 +79,7 @@ class Results:
         self._store(index)
 
     def finish(self) -> None:
-        """For when every entry has its result."""
+        """Call this once every entry has its result."""
         self._place()
 
     def _advance(self) -> None:
@@ -96,7 +106,7 @@ class _ResultsFile(Results):
         self._tail_end = 0
 
     def load(self, start: bytes, identify: Identify) -> None:
-        """Changes neither file."""
+        """Reads the output and the pending file, and changes neither."""
         self.output.seek(0)
         lines = ((number, text) for number, text in enumerate(self.output, 1) if text.strip())
         for place, (number, text) in enumerate(lines):
@@ -139,7 +149,7 @@ class _ResultsFile(Results):
         # The tail stays where it is until all of it can be written back.
         can_place = index < self.ready and self.ready >= self._tail_end
         if self._has_tail or not can_place:
-            # The folder may take no new file. Then only an interrupt costs anything.
+            # The folder may take no new file. The result then waits in memory, and only an interrupt loses it.
             with contextlib.suppress(OSError):
                 self._save([index])
         if can_place:
@@ -188,7 +198,7 @@ def _index_of(text: bytes, place: int, identify: Identify, where: str) -> int | 
 
 @contextlib.contextmanager
 def open_results(target: str | None, start: bytes, identify: Identify) -> Iterator[Results]:
-    """Every record begins with `start`, which tells a torn one from somebody's file of one line."""
+    """Every record begins with `start`, which tells a half-written record from an unrelated file of one line."""
     try:
         if target is None or target == "-":
             yield Results(sys.stdout.buffer)

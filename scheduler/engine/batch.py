@@ -21,18 +21,18 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Batch:
-    """Nearly every token is a follower's, so those are kept as columns, which Python goes through several times faster.
+    """A *follower* is a sequence in plain decode: it computes only the token that the previous step samples.
 
-    A follower is a plain sequence that computes just the token which the previous step samples.
+    Nearly every entry is a follower, so followers are kept as columns, which Python goes through several times faster.
     """
 
     followers: list[Sequence] = field(default_factory=list)
     stops: list[int] = field(default_factory=list)
-    """Each follower's context, with that token."""
+    """The length of each follower's context, with the token that this step computes."""
     chunks: list[Chunk] = field(default_factory=list)
-    """All the rest. In the step they come after the followers."""
+    """All other entries. In the step they come after the followers."""
     guesses: "dict[Sequence, array[int]]" = field(default_factory=dict)
-    """The last positions of those sequences' chunks, each of which is sampled too. A step with any has no followers."""
+    """The draft tokens at the end of each sequence's chunk. A step that has any has no followers."""
 
     def __len__(self) -> int:
         return len(self.followers) + len(self.chunks)

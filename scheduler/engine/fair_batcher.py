@@ -1,4 +1,4 @@
-"""Makes the steps of a server that several tenants want at once. With one tenant it is the plain batcher.
+"""Makes the steps of a server that several tenants want at once. With one tenant, `Batcher` does the work.
 
 A tenant's sequences keep their order, so `priority` and `n` take nothing from other tenants. Between tenants:
 

@@ -7,12 +7,12 @@ from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.ngram_settings import NgramSettings
 
 _WINDOW = 32_768
-"""How far back it looks. A search runs on the event loop, and takes about 4 ns a token."""
+"""How many tokens back the search looks. A search runs on the event loop, and takes about 4 ns a token."""
 _FIRST_CHANCES = (0.15, 0.3, 0.5, 0.75, 0.9)
-"""That a match of 1, 2, 4, 8 or 16 tokens holds for one more, until the sequence has shown otherwise."""
+"""The chance that a match of 1, 2, 4, 8 or 16 tokens predicts the next token, before a sequence has any history."""
 _LEARNING_RATE = 1 / 8
 _LEAST_CHANCE = 0.25
-"""That a guess and all before it are right. A less likely one is not worth its arithmetic."""
+"""The chance that a guess and all before it are right, below which the guess is not worth computing."""
 
 
 class Guess(NamedTuple):
@@ -22,7 +22,7 @@ class Guess(NamedTuple):
 
 
 class Guesser:
-    """It scores its match against every token, whether or not a step tried the guess. So learning costs no step."""
+    """Scores its match against every new token, whether or not a step tried the guess, so learning costs no step."""
 
     def __init__(self, sequence: Sequence, settings: NgramSettings) -> None:
         self._sequence, self._settings = sequence, settings

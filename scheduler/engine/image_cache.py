@@ -29,7 +29,7 @@ class _Begun(NamedTuple):
 
 
 class _Cost(NamedTuple):
-    """Of a step."""
+    """What the images of one step cost."""
 
     new_pieces: int = 0
     pixel_bytes: int = 0
@@ -54,10 +54,10 @@ class ImageCache:
         """The least recently used first."""
         self._rows = 0
         self._needed: dict[bytes, Piece] = {}
-        """By the step being made."""
+        """The pieces that the step being made needs."""
         self._queued: dict[bytes, Piece] = {}
         self._begun: dict[int, _Begun] = {}
-        """By number. Their rows already count as held."""
+        """The pictures that ranks are encoding, by number. Their rows already count as held."""
         self._users: dict[bytes, dict[Sequence, int]] = {}
         """For each whole picture in use, the sequences that need it, and the position at which each has passed it."""
 
@@ -188,7 +188,7 @@ class ImageCache:
         self._make_room(images, needed)
 
     def _add(self, piece: Piece) -> int:
-        """Returns its number."""
+        """Returns the piece's number."""
         self._held[piece.key] = _Held(self.encoded, piece.rows)
         self.encoded, self._rows = self.encoded + 1, self._rows + piece.rows
         return self.encoded - 1

@@ -9,7 +9,7 @@ from phalanx.scheduler.request import Request
 
 STRIKES_TO_ISOLATE = 2
 STRIKES_TO_CONVICT = 4
-"""And the last two must be its alone, so that the unlucky neighbour of other faults is not failed."""
+"""The request must also have run alone for its last two strikes, so that a bystander of other faults is not failed."""
 TOKENS_TO_CLEAR = 16
 """One token proves little: it comes from the prefill that follows each recovery, and the crash may be in a decode."""
 BAN_S = 600
@@ -20,13 +20,13 @@ _FAILURES_TO_PROBE = 2
 class _Record:
     strikes: int = 0
     strikes_alone: int = 0
-    """In a row."""
+    """The strikes in a row that it got while it ran alone."""
     tokens: int = 0
-    """Since its last strike."""
+    """The tokens that it has produced since its last strike."""
 
     @property
     def is_suspect(self) -> bool:
-        """A suspect runs alone for 2 tokens, doubled at each further strike. All others wait, so that is few."""
+        """A suspect runs alone for 2 tokens, doubled at each further strike. The count is low because others wait."""
         return self.strikes >= STRIKES_TO_ISOLATE and self.tokens < 2 ** (self.strikes - 1)
 
 
@@ -43,7 +43,7 @@ class Quarantine:
         self._records: dict[Sequence, _Record] = {}
         self._struck_at = 0.0
         self._failures = 0
-        """Of groups that were running requests, since one was last seen to work."""
+        """How many groups have failed while running requests, since a group was last seen to work."""
         self._banned_until: dict[bytes, float] = {}
         self._cancelled: dict[bytes, tuple[_Record, float]] = {}
         """The records of requests that left, and until when a retry inherits them."""

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 
 class Pages:
-    """Unlike blocks, pages outlive an epoch. So a frozen worker that wakes could still write to those of its steps."""
+    """Unlike blocks, pages outlive an epoch. So a frozen worker that wakes could still write to its steps' pages."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -14,14 +14,14 @@ class Pages:
         """For each epoch that may have a worker left, the pages that it may write."""
         self._last_cleared = 0
         self._set_aside: list[int] = []
-        """Barred, and otherwise free."""
+        """The pages that would be free if they were not barred."""
 
     def reset(self, size: int) -> None:
-        """Frees them all. What is barred stays so."""
+        """Frees all pages. A barred page stays barred."""
         self.size, self._never_used, self._free, self._set_aside = size, 0, [], []
 
     def take(self) -> int | None:
-        """One that has been used comes first, since its memory is committed already."""
+        """A page that has been used comes first, since its memory is committed already."""
         while not self._free and self._never_used < self.size:
             self.give_back(self._never_used)
             self._never_used += 1

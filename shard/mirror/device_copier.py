@@ -1,7 +1,7 @@
 """Copies between a GPU's cache and the mirror. A step never waits for a copy out: a thread makes it later.
 
-By then a later step may have overwritten the slot. That is harmless. Either it wrote the same token again, or the block
-has a new owner, whose own rows follow in order.
+By then a later step may have overwritten the slot. That is harmless. Either that step wrote the same token again, or
+the block has a new owner, whose own rows follow in order.
 """
 
 import queue
@@ -39,7 +39,7 @@ class _Save(NamedTuple):
 
 
 class _Pinned:
-    """A piece's twin in pinned memory, which is free to be used again once the device has passed `copied`."""
+    """Pinned host memory of the size of a `CopyBuffer`. It can be reused once the device has passed `copied`."""
 
     def __init__(self, piece: CopyBuffer) -> None:
         self.rows = torch.empty_like(piece.rows, device="cpu", pin_memory=piece.rows.is_cuda)
@@ -132,7 +132,7 @@ class DeviceCopier(HostCopier):
     def _share_out(self, move: Callable[[Sequence[Transfer]], None], transfers: list[Transfer]) -> None:
         each = -(-len(transfers) // _THREADS)
         parts = [self._helpers.submit(move, transfers[at : at + each]) for at in range(0, len(transfers), each)]
-        # All of them first, so that none still writes after an error.
+        # Waiting for every part comes first, so that no thread still writes after an error is raised.
         for part in wait(parts).done:
             part.result()
 
@@ -142,7 +142,7 @@ class DeviceCopier(HostCopier):
 
 
 def _wait(event: torch.cuda.Event, check: Callable[[], None]) -> None:
-    """Polls, since a stream that is stuck in a collective never gets there."""
+    """Polls, because a stream that is stuck in a collective never reaches the event."""
     check()
     while not event.query():
         time.sleep(_POLL_S)

@@ -77,7 +77,7 @@ class HostCopier:
         self._mirrored_step = step
 
     def progress(self) -> tuple[int, list[int]]:
-        # In this order, since another thread may be adding to both.
+        # The step number is read before the list, because another thread may be advancing them.
         mirrored_step, unmirrored = self._mirrored_step, self._unmirrored[:]
         del self._unmirrored[: len(unmirrored)]
         return mirrored_step, unmirrored

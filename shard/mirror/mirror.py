@@ -20,7 +20,7 @@ class Copier(Protocol):
         """Called for every step, in order, once it has been launched. The copy may be made later."""
 
     def progress(self) -> tuple[int, list[int]]:
-        """The last step that it has finished with, and those since the last call that it could not copy."""
+        """The last step that the copier has finished, and the steps since the last call that it could not copy."""
 
     def stragglers(self) -> list[int]:
         """The earlier epochs whose workers can still write to the mirror."""
@@ -75,7 +75,7 @@ class Mirror:
         self._copier.save(step.step, slots, [page_of[s // BLOCK_SIZE] * BLOCK_SIZE + s % BLOCK_SIZE for s in slots])
 
     def report(self, response: pb.StepResponse) -> None:
-        """Adds to the answer to the oldest step."""
+        """Adds the mirror's progress to the response to the oldest unanswered step."""
         if not self._copier:
             return
         stragglers, response.restore_s = self._findings.popleft()

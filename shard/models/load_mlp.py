@@ -77,7 +77,7 @@ class MlpReader:
         return partial(_activate, getattr(self.ops, op), settings)
 
     def _router(self, name: str, count: int) -> Weight:
-        """Whole on every rank, and never rounded: a small error in it changes a token's experts."""
+        """A router is whole on every rank, and never rounded: a small error in it changes a token's experts."""
         matrices, shape = self.slicer.matrices, (count, self.model.hidden_size)
         whole = range(shape[0]), range(shape[1])
         is_packed = matrices.is_packed(name)

@@ -102,9 +102,7 @@ class InputBuffer:
         input_size: int = 0,
         groups: int = 1,
     ) -> None:
-        """`input_size` counts the tokens that the model reads, if they are more than it writes. `groups` counts the
-        cache groups.
-        """
+        """`input_size` is the input vocabulary's size, if that is larger. `groups` counts the cache groups."""
         self._limits = limits
         self._num_blocks = num_blocks
         self._groups, self._tables = groups, Tables(groups)
@@ -145,7 +143,7 @@ class InputBuffer:
         """Inputs for a graph that touch no block of the scheduler's, and that the next step knows nothing of.
 
         All sequences are starts of one short text, so they can share a block. Only one row writes each slot: rows of
-        one token can differ in their last bits, and which of them a later read found would be left to chance.
+        one token can differ in their last bits, and chance would decide which row a later read found.
         """
         longest = min(BLOCK_SIZE, self._limits.max_model_len, size.tokens)
         spans = [range(index % longest, index % longest + 1) for index in range(size.sequences)]
@@ -169,7 +167,7 @@ class InputBuffer:
         size: Size | None,
         shared: bool = False,
     ) -> Inputs:
-        """With `shared`, a row whose slot an earlier row has writes to the padding's slot."""
+        """With `shared`, a row writes to the padding's slot if an earlier row already writes to its own slot."""
         padding_slot, groups = self._num_blocks * BLOCK_SIZE, self._groups
         tokens, rows = len(token_ids), 0
         query_starts = [0, *accumulate(query_lens)]

@@ -207,7 +207,7 @@ class Runner:
                 self._replays.run(inputs, None, lambda hidden: hidden, launched.staging)
 
     def _score(self, launched: Launched, hidden: Tensor) -> None:
-        """A few rows at a time: the logits of a whole prefill would take gigabytes."""
+        """Scores prompt tokens a few rows at a time, because the logits of a whole prefill would take gigabytes."""
         step, staging = launched.step, launched.staging
         rows, token_ids = indices(step.scored_rows, len(hidden)), indices(step.scored_token_ids, self.slice.vocab_size)
         for start in range(0, len(rows), _SCORED_AT_ONCE):
@@ -218,7 +218,7 @@ class Runner:
                 launched.scores.append(Logprobs(logits, staging.upload(token_ids[part]), wanted, staging))
 
     def _trimmed(self, logits: Tensor) -> Tensor:
-        """In float32, and without the embedding's padding. Even a torch call that changes nothing takes time."""
+        """The logits in float32, without the embedding's padding. Needless torch calls are skipped to save time."""
         if logits.shape[1] > self.slice.vocab_size:
             logits = logits[:, : self.slice.vocab_size]
         return logits if logits.dtype is torch.float32 else logits.float()

@@ -36,7 +36,7 @@ class Headroom:
         self._used_blocks = max(self._used_blocks, max(slots, default=-1) // BLOCK_SIZE + 1)
 
     def commit(self, is_wanted: Callable[[], bool]) -> None:
-        """Returns within a few milliseconds once the worker is wanted. It changes no contents."""
+        """Returns within a few milliseconds once the worker is wanted. No contents change."""
         self._pieces = self._pieces or self._commit_pieces()
         for _ in self._pieces:
             if is_wanted():

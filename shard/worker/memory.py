@@ -17,14 +17,14 @@ from phalanx.shard.runner.runner import Runner
 from phalanx.shard.runner.warmup import StandInGroup, largest_step, trial_step
 
 _CPU_CACHE_BYTES = 4 << 30
-# What the profiling pass cannot see, since it is allocated later and outside torch.
+# The profiling pass cannot see this memory, because it is allocated later and outside torch.
 _NCCL_BYTES = 1 << 30
 _BYTES_PER_GRAPH = 32 << 20
 _LONG_CONTEXT = 4 * KEYS_AT_ONCE
 """Attention's safe path takes more memory for a long context than for many short ones, up to a few of its pieces."""
 _POLL_S, _LONGEST_WAIT_S = 0.05, 20
 _SLACK_BYTES = 256 << 20
-"""Contexts differ a little in size."""
+"""CUDA contexts differ a little in size."""
 _NEIGHBOURS_WAIT_S = 2
 
 
@@ -64,13 +64,13 @@ def wait_for_release(device: torch.device, wanted_bytes: int) -> int:
 
 
 def check_room(device: torch.device, load: pb.Load) -> None:
-    """Before a slice of a new size is read. On the CPU, trying would end with the kernel killing some process."""
+    """Refuses a slice of a new size that cannot fit. On the CPU, reading it would make the OS kill some process."""
     if not load.weight_bytes:
         return
     if device.type == "cuda":
         room = int(torch.cuda.mem_get_info(device)[1] * load.gpu_memory_utilization)
     else:
-        # Its neighbours are dropping their old slices at this moment.
+        # The other ranks on this machine are dropping their old slices at this moment.
         deadline = time.monotonic() + (0 if load.ahead else _NEIGHBOURS_WAIT_S)
         while (room := available_memory() // load.local_ranks) < load.weight_bytes and time.monotonic() < deadline:
             time.sleep(_POLL_S)

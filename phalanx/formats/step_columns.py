@@ -5,7 +5,7 @@ The scheduler packs the columns, and a shard's sampler and warm-up steps use the
 
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from phalanx.formats.sampling_options import SamplingOptions
 from phalanx.protos import MAX_LOGPROBS, as_int64
@@ -43,7 +43,7 @@ def _stride(index: int) -> slice:
     return slice(struct.calcsize(_CODES[: index + 1]) // size - 1, None, _ROW.size // size)
 
 
-ROW_SLICES = [(column.name, _CODES[index], _stride(index)) for index, column in enumerate(COLUMNS)]
+ROW_SLICES: list[tuple[str, Any, slice]] = [(c.name, _CODES[i], _stride(i)) for i, c in enumerate(COLUMNS)]
 """For each column: its name, the format to cast a memoryview of joined rows to, and its slice of that view."""
 
 

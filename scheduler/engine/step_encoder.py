@@ -3,21 +3,17 @@
 import struct
 from array import array
 
+from phalanx.formats.step_columns import ROW_SLICES, pack_row
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.cache_groups import blocks_for
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.image import rope_axes
-from phalanx.scheduler.request import Biases, Request
+from phalanx.scheduler.request import Biases
 
-_HOTTEST = 1e30
-"""Still finite as a float32."""
 _WEAKEST_PENALTY, _STRONGEST_PENALTY = 1e-30, 1e30
 """A logit that a repetition penalty within these multiplies or divides is still finite as a float32."""
-
-_SETTINGS = struct.Struct("<fiffi4xQ")
-_COLUMNS = ("temperatures", "top_ks", "top_ps", "min_ps", "logprobs")
 
 
 class _Sent:
@@ -35,7 +31,7 @@ class _Sent:
         """Its place among the penalties, from 1, and the tokens that were known."""
         self.has_axes = any(placed.image.grid[0] for placed in sequence.request.images)
         sampling = sequence.request.sampling
-        self.settings = _pack_settings(sequence.request)
+        self.settings = pack_row(sampling, sequence.request.seed)
         repetition = min(max(sampling.repetition_penalty, _WEAKEST_PENALTY), _STRONGEST_PENALTY)
         penalties = repetition, sampling.presence_penalty, sampling.frequency_penalty
         self.penalties = array("f", penalties).tobytes() if sampling.has_penalties else b""
@@ -109,9 +105,8 @@ class StepEncoder:
         if next(iter(present)).rope_switch:
             step.rope_lens = _packed([sequence.rope_len for sequence in present])
         if rows := memoryview(b"".join(settings)):
-            for column, name in enumerate(_COLUMNS):
-                setattr(step, name, rows.cast("i")[column :: _SETTINGS.size // 4].tobytes())
-            step.seeds = rows.cast("Q")[3 :: _SETTINGS.size // 8].tobytes()
+            for name, code, part in ROW_SLICES:
+                setattr(step, name, rows.cast(code)[part].tobytes())
         if has_axes:
             _place_on_axes(step, batch)
         extras.finish()
@@ -132,13 +127,6 @@ def _place_on_axes(step: pb.StepRequest, batch: Batch) -> None:
 
 def _packed(values: list[int]) -> bytes:
     return struct.pack(f"<{len(values)}i", *values)
-
-
-def _pack_settings(request: Request) -> bytes:
-    sampling = request.sampling
-    temperature = 0 if sampling.is_greedy else min(sampling.temperature, _HOTTEST)
-    top_k, logprobs = min(max(sampling.top_k, 0), 2**31 - 1), -1 if sampling.logprobs is None else sampling.logprobs
-    return _SETTINGS.pack(temperature, top_k, sampling.top_p, sampling.min_p, logprobs, request.seed % 2**64)
 
 
 class _Extras:

@@ -1,11 +1,13 @@
 """Steps that no request asked for: they prove a group, compile kernels and measure memory."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from phalanx.protos import BLOCK_SIZE, MAX_LOGPROBS
+from phalanx.formats.step_columns import COLUMNS
+from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.runner.inputs import most_samples
@@ -21,18 +23,14 @@ def trial_step(
     def each(value: float, dtype: str = "<i4", count: int = len(sampled)) -> bytes:
         return np.full(count, value, dtype).tobytes()
 
+    columns: dict[str, Any] = {column.name: each(column.warmup, column.dtype) for column in COLUMNS}
     return pb.StepRequest(
         token_ids=each(0, count=sum(query_lens)),
         query_lens=np.array(query_lens, "<i4").tobytes(),
         context_lens=np.array(context_lens, "<i4").tobytes(),
         block_tables=each(block, count=sum(-(-length // BLOCK_SIZE) for length in context_lens)),
         sampled=sampled.tobytes(),
-        temperatures=each(1, "<f4"),
-        top_ks=each(0),
-        top_ps=each(1, "<f4"),
-        min_ps=each(0, "<f4"),
-        seeds=each(0, "<u8"),
-        logprobs=each(MAX_LOGPROBS),
+        **columns,
         penalties=pb.Penalties(
             rows=np.array([0, 0, 1, 0], "<i4").tobytes(), settings=each(1, "<f4", 3), token_ids=each(0, count=1)
         ),

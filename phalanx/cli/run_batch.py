@@ -12,9 +12,10 @@ from phalanx.cli.batches.batch_server import BatchFlags, choose_server
 from phalanx.cli.batches.file_run import read_input, run_entries
 from phalanx.host.descriptors import connections_per_port
 from phalanx.host.flags import add_flags, check_flags, read_flags
+from phalanx.offline.batch import run_requests
 from phalanx.offline.files.batch_file import START, BatchFile
 from phalanx.offline.files.results_file import open_results
-from phalanx.offline.http_batch import Failure, HttpResult, send_all
+from phalanx.offline.http_batch import Failure, HttpResult, HttpTransport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
             return
         with server.serving() as target:
             window = connections_per_port(1, min(flags.max_inflight, len(good)))
-            with contextlib.closing(send_all(target, ((i, batch.call(i)) for i in good), window)) as outcomes:
+            calls = ((index, batch.call(index)) for index in good)
+            with contextlib.closing(run_requests(lambda: HttpTransport(target), calls, window)) as outcomes:
                 yield itertools.chain(refused, outcomes)
 
     with open_results(arguments.output_file, START, batch.identify) as results:

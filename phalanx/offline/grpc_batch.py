@@ -1,7 +1,7 @@
 """A batch's transport to a server's gRPC port."""
 
 import queue
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -9,26 +9,14 @@ import grpc
 from phalanx.client import Client
 from phalanx.client.attempts import Attempts
 from phalanx.errors import OverloadedError, PhalanxError
-from phalanx.offline.batch import PATIENCE_S, Retry, run_requests
+from phalanx.offline.batch import PATIENCE_S, Retry
 
 
-def call_all(
-    connect: Callable[[], Client],
-    method: str,
-    requests: Iterable[tuple[int, Any]],
-    window: int,
-    timeout_s: float | None = None,
-) -> Generator[tuple[int, Any]]:
-    """`run_requests`, where an outcome is a response or a PhalanxError.
+class GrpcTransport:
+    """An outcome is a response or a PhalanxError. The channel ends with the batch, so a later fork inherits none."""
 
-    The channel lasts only as long as the batch, so that a later fork of the caller inherits no channel.
-    """
-    return run_requests(lambda: _GrpcTransport(connect(), method, timeout_s), requests, window)
-
-
-class _GrpcTransport:
-    def __init__(self, client: Client, method: str, timeout_s: float | None) -> None:
-        self._client, self._method, self._timeout_s = client, method, timeout_s
+    def __init__(self, connect: Callable[[], Client], method: str, timeout_s: float | None = None) -> None:
+        self._client, self._method, self._timeout_s = connect(), method, timeout_s
         self._failing_over: dict[int, Attempts] = {}
         self._ended: queue.SimpleQueue[tuple[int, Attempts, Any]] = queue.SimpleQueue()
 

@@ -5,14 +5,14 @@ import json
 import ssl
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 
 from phalanx.errors import first_line
-from phalanx.offline.batch import PATIENCE_S, Retry, run_requests
+from phalanx.offline.batch import PATIENCE_S, Retry
 
 _CONNECT_S = 30
 _BROKEN_TRIES = 3
@@ -59,15 +59,8 @@ class HttpResult:
         return Failure("server_error", f"The server answered with {self.status} and {self.body!r:.200}.")
 
 
-def send_all(
-    target: Target, calls: Iterable[tuple[int, HttpCall]], window: int
-) -> Generator[tuple[int, HttpResult | Failure]]:
-    """`run_requests`, for HTTP calls."""
-    return run_requests(lambda: _HttpTransport(target), calls, window)
-
-
-class _HttpTransport:
-    """The event loop runs only inside `wait`, which is where the batch's thread spends its time."""
+class HttpTransport:
+    """An outcome is an HttpResult or a Failure. The event loop runs only inside `wait`."""
 
     def __init__(self, target: Target) -> None:
         self._target = target

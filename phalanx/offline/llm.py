@@ -15,7 +15,8 @@ from phalanx.client.messages import detokenize_request, generate_request, tokeni
 from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
 from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.formats.hub import cached_in
-from phalanx.offline.grpc_batch import call_all
+from phalanx.offline.batch import run_requests
+from phalanx.offline.grpc_batch import GrpcTransport
 from phalanx.offline.outputs import RequestOutput, request_output, scored_token_ids
 from phalanx.offline.params import SamplingParams
 from phalanx.offline.private_server import PrivateServer
@@ -251,8 +252,7 @@ class LLM:
         running = highest_limits(self._config).max_seqs
         window = running + min(running, 256)
         connect = functools.partial(Client, self._server.address, api_key=self._config.server.api_key[0], failover_s=0)
-        outcomes = call_all(connect, method, numbered(), window)
-        with contextlib.closing(outcomes):
+        with contextlib.closing(run_requests(lambda: GrpcTransport(connect, method), numbered(), window)) as outcomes:
             for index, outcome in outcomes:
                 if isinstance(outcome, UnavailableError):
                     raise self._server.explain(outcome) from None

@@ -22,6 +22,7 @@ from phalanx.scheduler.config import Config
 
 _STOP_S = 10
 _LAST_WORDS_S = 2
+_LEVELS = logging.getLevelNamesMapping()
 _logger = logging.getLogger("phalanx")
 
 
@@ -120,7 +121,7 @@ class PrivateServer:
     def _on_line(self, line: str) -> None:
         try:
             fields = json.loads(line)
-            event, level = fields.pop("event"), logging.getLevelNamesMapping()[fields.pop("level").upper()]
+            event, level = fields.pop("event"), _LEVELS[fields.pop("level").upper()]
         except (ValueError, KeyError, TypeError, AttributeError):
             self._other_output.append(line)
             _logger.info("%s", line)
@@ -133,11 +134,7 @@ class PrivateServer:
             self._failure = f"{message.rstrip('.')}. The crash report is {report}." if report else message
         # An error during the start becomes the exception.
         wanted = self.address or level < logging.ERROR
-        if (
-            wanted
-            and not self._stopped
-            and level >= logging.getLevelNamesMapping()[self._config.server.log_level.upper()]
-        ):
+        if wanted and not self._stopped and level >= _LEVELS[self._config.server.log_level.upper()]:
             with contextlib.suppress(Exception):
                 _logger.log(level, "%s", " ".join([message, *(f"{name}={value}" for name, value in fields.items())]))
         if fields.get("lifecycle") == "serve":

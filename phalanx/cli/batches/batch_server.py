@@ -13,7 +13,8 @@ from phalanx.cli import serve
 from phalanx.cli.requests import AccessFlags, TlsFlags
 from phalanx.errors import ConfigError, UnauthenticatedError, UnavailableError
 from phalanx.host.flags import flag, flag_fields, flag_name, read_flags
-from phalanx.offline.http_batch import BROKEN, Failure, HttpCall, HttpResult, Target, send_all
+from phalanx.offline.batch import run_requests
+from phalanx.offline.http_batch import BROKEN, Failure, HttpCall, HttpResult, HttpTransport, Target
 from phalanx.offline.private_server import PrivateServer
 from phalanx.offline.settings import PRIVATE, private_settings
 from phalanx.scheduler.config import Config
@@ -89,7 +90,7 @@ def _root(address: str, has_tls: bool) -> str:
 
 def _first_model(target: Target) -> str:
     """Asking first also makes a wrong address or key a single error, in place of an error for each line."""
-    ((_, outcome),) = send_all(target, [(0, HttpCall("GET", "/v1/models"))], 1)
+    ((_, outcome),) = run_requests(lambda: HttpTransport(target), [(0, HttpCall("GET", "/v1/models"))], 1)
     match outcome:
         case HttpResult(status=200, body={"data": [{"id": str(model)}, *_]}):
             return model

@@ -8,10 +8,11 @@ from typing import Any
 from phalanx.cli.batches.file_run import read_input, run_entries
 from phalanx.client import Client
 from phalanx.errors import InvalidRequestError
+from phalanx.offline.batch import run_requests
 from phalanx.offline.files.prompt_entry import IDS, make_request, own_fields
 from phalanx.offline.files.prompt_results import START, PromptResults
 from phalanx.offline.files.results_file import open_results
-from phalanx.offline.grpc_batch import call_all
+from phalanx.offline.grpc_batch import GrpcTransport
 from phalanx.protos import inference_pb2 as pb
 
 _WINDOW = 512
@@ -34,7 +35,8 @@ def run_file(source: str, form: str, target: str | None, connect: Callable[[], C
 
     def run_lines(left: list[int]) -> contextlib.closing[Any]:
         requests = ((index, request_of(index)) for index in left)
-        return contextlib.closing(call_all(connect, "Generate", requests, _WINDOW, timeout_s))
+        outcomes = run_requests(lambda: GrpcTransport(connect, "Generate", timeout_s), requests, _WINDOW)
+        return contextlib.closing(outcomes)
 
     with open_results(target, START, records.identify) as results:
         records.check_older(connect, request_of)

@@ -9,10 +9,11 @@ from google.protobuf.json_format import MessageToDict
 
 from phalanx.client import Client
 from phalanx.errors import InvalidRequestError, PhalanxError
+from phalanx.offline.batch import run_requests
 from phalanx.offline.files.prompt_entry import IDS, own_fields
 from phalanx.offline.files.prompt_file import Entry
 from phalanx.offline.files.results_file import ForeignError, Record, SameWeights, digest
-from phalanx.offline.grpc_batch import call_all
+from phalanx.offline.grpc_batch import GrpcTransport
 from phalanx.protos import inference_pb2 as pb
 
 START = b'{"line": '
@@ -85,7 +86,8 @@ class PromptResults:
 
         if not self._older_lengths:
             return
-        with contextlib.closing(call_all(connect, "Tokenize", requests(), _WINDOW)) as finished:
+        finished = run_requests(lambda: GrpcTransport(connect, "Tokenize"), requests(), _WINDOW)
+        with contextlib.closing(finished):
             for index, outcome in finished:
                 # A failure to tokenise, as when an image is gone, does not show that the saved result is wrong.
                 if not isinstance(outcome, PhalanxError) and len(outcome.token_ids) != self._older_lengths[index]:

@@ -7,26 +7,25 @@ async with frontend.generate(call) as deltas:
 
 import asyncio
 import contextlib
-import contextvars
 import functools
 import random
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from phalanx.errors import OverloadedError, require
+from phalanx.errors import require
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.frontend.admission import Admission
 from phalanx.scheduler.frontend.call_stream import CallStream, read_within
 from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd, RenderedChat
+from phalanx.scheduler.frontend.lane import Lane
 from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
 from phalanx.scheduler.request import Request, cache_scope, check_token_ids, new_requests, resume
 from phalanx.scheduler.runtime.door import Door, Served
 from phalanx.scheduler.runtime.pacer import Pacer
 from phalanx.scheduler.sampling import Sampling
-from phalanx.scheduler.telemetry.call_log import CallLog, CallRecord
+from phalanx.scheduler.telemetry.call_log import CallLog, CallRecord, current_tenant
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.telemetry.counters import Counters
 from phalanx.scheduler.telemetry.snapshot import Snapshot
@@ -69,8 +68,7 @@ class Frontend:
         self._pacer = pacer
         self._counters = counters
         # Huge prompts queue apart, so that they delay only each other.
-        self._tokenizers = ThreadPoolExecutor(2, "tokenize"), ThreadPoolExecutor(1, "tokenize-long")
-        self._waiting_characters = [0, 0]
+        self._lanes = Lane("tokenize", 2, _WAITING_CHARACTERS), Lane("tokenize-long", 1, _WAITING_CHARACTERS)
         self._admission = Admission(config.batch, door.served)
         self._seeds = None if self.config.model.seed is None else random.Random(self.config.model.seed)
         self._grammars: Grammars | None = None
@@ -193,23 +191,15 @@ class Frontend:
         """Runs `work` in a thread, unless it is quick. `characters` is its cost, as a length of text to tokenise."""
         if characters < INLINE_CHARACTERS:
             return work()
-        lane = int(characters > LONG_CHARACTERS)
-        if self._waiting_characters[lane] > _WAITING_CHARACTERS:
-            raise OverloadedError("Too much text is waiting to be tokenised; try later.")
-        self._waiting_characters[lane] += characters
-        try:
-            in_context = functools.partial(contextvars.copy_context().run, work)
-            return await asyncio.get_running_loop().run_in_executor(self._tokenizers[lane], in_context)
-        finally:
-            self._waiting_characters[lane] -= characters
+        return await self._lanes[characters > LONG_CHARACTERS].run(current_tenant(), characters, work)
 
     async def close(self, timeout_s: float) -> None:
         """Waits for readers first: a request is over for the engine before its last tokens have been sent."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._admission.wait_until_idle()
-        for executor in self._tokenizers:
-            executor.shutdown(wait=False, cancel_futures=True)
+        for lane in self._lanes:
+            lane.close()
         await self.prompts.close()
         if self._grammars:
             await self._grammars.close()

@@ -8,9 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from phalanx.errors import OverloadedError
-from phalanx.scheduler.config import BatchConfig
+from phalanx.scheduler.config import BatchConfig, Config
 from phalanx.scheduler.frontend.admission import Admission
+from phalanx.scheduler.frontend.frontend import Frontend
 from phalanx.scheduler.frontend.lane import Lane
+from phalanx.scheduler.frontend.prompts import LONG_CHARACTERS
+from phalanx.scheduler.telemetry.counters import Counters
 
 
 def test_a_tenant_whose_replies_go_unread_does_not_shut_others_out():
@@ -40,3 +43,23 @@ def test_a_tenant_with_much_text_neither_fills_a_lane_nor_goes_first_with_all_of
         return order
 
     assert asyncio.run(main()) == ["hog", "other", "hog", "hog", "hog", "hog"]
+
+
+def test_the_frontend_tokenises_in_the_turn_of_the_calling_tenant():
+    async def main():
+        frontend = Frontend(Config.of("model"), SimpleNamespace(served=None), None, Counters())
+        release, order = threading.Event(), []
+
+        async def call(tenant):
+            with frontend.call_log.open("openai", "/tokenize", (), generates=False) as record:
+                record.tenant = tenant
+                await frontend.off_loop(LONG_CHARACTERS + 1, lambda: release.wait(60) and order.append(tenant))
+
+        calls = asyncio.gather(*map(call, ["hog", "hog", "hog", "other"]))
+        await asyncio.sleep(0)
+        release.set()
+        await calls
+        await frontend.close(1)
+        return order
+
+    assert asyncio.run(main()) == ["hog", "other", "hog", "hog"]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.checks.judge import Disagreement, Judge
+from phalanx.kernels.checks.subject import Subject
 from phalanx.kernels.ops import KVLayers, Layout, Softening
 from phalanx.protos import BLOCK_SIZE
 
@@ -19,19 +20,10 @@ _LONGEST_WINDOW = 100
 class AttentionTrials:
     """Four sequences in shuffled blocks, in the back end's cache and in the reference's."""
 
-    def __init__(
-        self,
-        judge: Judge,
-        heads: int,
-        kv_heads: int,
-        head_size: int,
-        scale: float,
-        cap: float = 0,
-        has_sinks: bool = False,
-    ) -> None:
-        self._judge, self._scale = judge, scale
+    def __init__(self, judge: Judge, heads: int, kv_heads: int, subject: Subject) -> None:
+        self._judge, self._scale, head_size = judge, subject.scale, subject.head_size
         # A model's own cap would hardly change such scores.
-        self._softening = Softening(min(cap, 3), 4 * judge.random(heads) if has_sinks else None)
+        self._softening = Softening(min(subject.score_cap, 3), 4 * judge.random(heads) if subject.has_sinks else None)
         self._width = (heads + 2 * kv_heads) * head_size
         self._query_width = heads * head_size
         counts = [-(-length // BLOCK_SIZE) for length in _CONTEXTS]

@@ -64,9 +64,6 @@ class Specimens:
         if (kind := (weight.rows, weight.columns, bias is None, coding)) not in self.matrices:
             self.matrices[kind] = Specimen.of(weight, matrix, bias)
 
-    def add_table(self, weight: Weight, matrix: Tensor) -> None:
-        self.tables.append(Specimen.of(weight, matrix, None))
-
 
 @dataclass(frozen=True)
 class Subject:
@@ -78,15 +75,15 @@ class Subject:
     layer_norm: bool
     activation: tuple[str, tuple[float, ...]]
     """The op, and its settings."""
-    up_widths: frozenset[int]
-    """The columns that the activation takes."""
-    heads: frozenset[tuple[int, int]]
-    """The query heads and the KV heads of each run."""
-    head_size: int
-    head_norms: bool
-    scale: float
-    windows: frozenset[int]
     vocab_size: int
+    up_widths: frozenset[int] = frozenset()
+    """The columns that the activation takes."""
+    heads: frozenset[tuple[int, int]] = frozenset()
+    """The query heads and the KV heads of each run."""
+    head_size: int = 0
+    head_norms: bool = False
+    scale: float = 0
+    windows: frozenset[int] = frozenset()
     score_cap: float = 0
     has_sinks: bool = False
     wide_norms: bool = False

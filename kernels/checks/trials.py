@@ -61,8 +61,7 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
         if subject.wide_norms:
             yield "head_squares", partial(_head_squares, judge, heads + kv_heads, subject.head_size)
             yield "norm_across", partial(_norm_across, judge, heads, kv_heads, subject)
-        softening = subject.score_cap, subject.has_sinks
-        cases = AttentionTrials(judge, heads, kv_heads, subject.head_size, subject.scale, *softening)
+        cases = AttentionTrials(judge, heads, kv_heads, subject)
         yield paths["rope_store"], cases.store
         # Otherwise the cache is wrong, and attention has its turn when the model is loaded again.
         if not has_failed(paths["rope_store"]):

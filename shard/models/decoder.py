@@ -112,20 +112,7 @@ class Decoder:
 
     def _subject_without_mlps(self, specimens: Specimens, vocab_size: int) -> Subject:
         model = self.model
-        subject = Subject(
-            specimens=specimens,
-            hidden_size=model.hidden_size,
-            norm_eps=model.norm_eps,
-            layer_norm=model.layer_norm,
-            activation=model.activation,
-            up_widths=frozenset(),
-            heads=frozenset(),
-            head_size=0,
-            head_norms=False,
-            scale=0,
-            windows=frozenset(),
-            vocab_size=vocab_size,
-        )
+        subject = Subject(specimens, model.hidden_size, model.norm_eps, model.layer_norm, model.activation, vocab_size)
         for mixer in model.mixers.values():
             subject = mixer.add_trials(subject, self._share)
         return subject

@@ -151,7 +151,7 @@ class Matrices:
         weight = self._ops.pack_table(matrix)
         self.packed_bytes += weight.data.nbytes
         if self._specimens:
-            self._specimens.add_table(weight, matrix)
+            self._specimens.tables.append(Specimen.of(weight, matrix, None))
             if is_multiplied:
                 self._specimens.add_matrix(weight, matrix)
         return weight

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from phalanx.kernels.checks.attention import AttentionTrials
 from phalanx.kernels.checks.judge import Disagreement, Judge
+from phalanx.kernels.checks.subject import Specimens, Subject
 from phalanx.kernels.cpu.ops import CpuOps
 from tests.kernels.cases import assert_ignores_freed_blocks, make_layout, random_tables, rope_table
 
@@ -78,7 +79,8 @@ def test_the_self_check_fails_a_kernel_that_gives_a_freed_block_a_weight_of_zero
         def attention(self, qkv, cache, layout, *settings):
             return super().attention(qkv, cache, layout, *settings) + 0 * cache.values[layout.block_tables[0]].max()
 
-    trials = AttentionTrials(Judge(Careless(torch.float32, 1)), 2, 1, 16, 0.25)
+    subject = Subject(Specimens(), 32, 1e-6, False, ("silu_gate", ()), vocab_size=1, head_size=16, scale=0.25)
+    trials = AttentionTrials(Judge(Careless(torch.float32, 1)), 2, 1, subject)
     trials.store()
     trial(trials, 0)
     with pytest.raises(Disagreement, match="nan for"):

@@ -8,9 +8,7 @@ from torch import Tensor
 
 import phalanx.kernels.cpu._native as _native
 from phalanx.kernels.cpu.ops import CpuOps
-from phalanx.kernels.cpu.stream import Aborted, check
-
-__all__ = ["Aborted", "Exchange"]
+from phalanx.kernels.cpu.stream import check
 
 
 class Exchange:

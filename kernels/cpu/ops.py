@@ -105,9 +105,9 @@ class CpuOps(TunedOps):
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         (tokens,) = check("token_ids", token_ids, int32, None)
         self._check_weight(table)
-        out = self.stream.empty(tokens, table.columns)
-        self.stream.call("embed", token_ids, tokens, table.data, table.rows, table.columns, first_id, out)
-        return out
+        return self._compute(
+            "embed", (tokens, table.columns), token_ids, tokens, table.data, table.rows, table.columns, first_id
+        )
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         if isinstance(weight, Codes) or ("linear" in self.avoided and not isinstance(weight, QuantizedWeight)):
@@ -166,9 +166,7 @@ class CpuOps(TunedOps):
     def mix_experts(self, x: Tensor, routing: Routing) -> Tensor:
         tokens, each = check("weights", routing.weights, float32, None, None)
         _, width = check("x", x, float32, tokens * each, None)
-        out = self.stream.empty(tokens, width)
-        self.stream.call("mix_experts", x, routing.weights, tokens, each, width, out)
-        return out
+        return self._compute("mix_experts", (tokens, width), x, routing.weights, tokens, each, width)
 
     @unless_avoided("scale")
     def scale(self, x: Tensor, factor: float, cap: float = 0) -> None:
@@ -183,17 +181,13 @@ class CpuOps(TunedOps):
     @unless_avoided("add_norm")
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         tokens, width = self._check_norm(x, residual, weight)
-        out = self.stream.empty(tokens, width)
-        self.stream.call("add_norm", x, residual, weight, tokens, width, eps, out)
-        return out
+        return self._compute("add_norm", (tokens, width), x, residual, weight, tokens, width, eps)
 
     @unless_avoided("add_layer_norm")
     def add_layer_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         tokens, width = self._check_norm(x, residual, weight)
         check("bias", bias, float32, width)
-        out = self.stream.empty(tokens, width)
-        self.stream.call("add_layer_norm", x, residual, weight, bias, tokens, width, eps, out)
-        return out
+        return self._compute("add_layer_norm", (tokens, width), x, residual, weight, bias, tokens, width, eps)
 
     @unless_avoided("norm_heads")
     def norm_heads(self, qkv: Tensor, weights: Tensor, head_size: int, eps: float) -> None:
@@ -206,9 +200,7 @@ class CpuOps(TunedOps):
     @unless_avoided("head_squares")
     def head_squares(self, qkv: Tensor, sources: Tensor, head_size: int) -> Tensor:
         (tokens, width), (count,) = check("qkv", qkv, float32, None, None), check("sources", sources, int32, None)
-        out = self.stream.empty(tokens, count)
-        self.stream.call("head_squares", qkv, sources, tokens, width, count, head_size, out)
-        return out
+        return self._compute("head_squares", (tokens, count), qkv, sources, tokens, width, count, head_size)
 
     @unless_avoided("norm_across")
     def norm_across(self, qkv: Tensor, norm: WideNorm, squares: Tensor) -> None:
@@ -247,9 +239,8 @@ class CpuOps(TunedOps):
         if softening.sinks is not None:
             check("sinks", softening.sinks, float32, heads)
         softened = float(softening.cap), softening.sinks
-        out = self.stream.empty(tokens, heads * cache.head_size)
-        self.stream.call("attention", qkv, tokens, heads, *paged, sequences, *tables, scale, window, *softened, out)
-        return out
+        arguments = qkv, tokens, heads, *paged, sequences, *tables, scale, window, *softened
+        return self._compute("attention", (tokens, heads * cache.head_size), *arguments)
 
     @unless_avoided("attention")
     def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
@@ -274,17 +265,13 @@ class CpuOps(TunedOps):
     @unless_avoided("gelu")
     def gelu(self, x: Tensor) -> Tensor:
         tokens, width = check("x", x, float32, None, None)
-        out = self.stream.empty(tokens, width)
-        self.stream.call("gelu", x, tokens, width, out)
-        return out
+        return self._compute("gelu", (tokens, width), x, tokens, width)
 
     @unless_avoided("take_rows")
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         _, width = check("x", x, float32, None, None)
         (count,) = check("rows", rows, int32, None)
-        out = self.stream.empty(count, width)
-        self.stream.call("take_rows", x, rows, count, width, out)
-        return out
+        return self._compute("take_rows", (count, width), x, rows, count, width)
 
     @unless_avoided("sample")
     def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
@@ -310,6 +297,12 @@ class CpuOps(TunedOps):
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
         # A recording cannot hold torch's calls. Only sampling is never part of one.
         return None if self.avoided - {"sample"} else self.stream.capture(forward)
+
+    def _compute(self, kernel: str, shape: tuple[int, int], *arguments: Tensor | float | None) -> Tensor:
+        """Calls a kernel whose last argument is a new float32 output of this shape, and returns that output."""
+        out = self.stream.empty(*shape)
+        self.stream.call(kernel, *arguments, out)
+        return out
 
     def _scratch(self, tokens: int, weight: Weight) -> Tensor:
         """For a product's inputs, as its kernel arranges them."""

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from phalanx.kernels.cpu.exchange import Aborted, Exchange
+from phalanx.kernels.cpu.exchange import Exchange
 from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.kernels.cpu.stream import Aborted
 
 
 @pytest.fixture

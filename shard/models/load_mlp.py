@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ from phalanx.errors import ConfigError
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.models import blocks, mixture
 from phalanx.shard.models.architecture import Architecture, ExpertNames, MixtureShape, MlpShape
-from phalanx.shard.models.slicer import Part, Share, Slicer, in_turn
-from phalanx.shard.weights.matrices import ALIGNMENT, as_tensor
+from phalanx.shard.models.slicer import Part, Slicer, in_turn
+from phalanx.shard.weights.matrices import ALIGNMENT, Biased, as_tensor
 from phalanx.shard.weights.partition import split
 
 
@@ -73,25 +72,22 @@ class MlpReader:
         return blocks.Mlp(up, self._activation(), blocks.GatheredProjection(last, *widths))
 
     def _activation(self) -> Callable[[Tensor], Tensor]:
-        op, settings = self.model.activation
-        return partial(_activate, getattr(self.ops, op), settings)
+        name, settings = self.model.activation
+        op = getattr(self.ops, name)
+        return lambda x: op(x, *settings)
 
     def _router(self, name: str, count: int) -> Weight:
         """A router is whole on every rank, and never rounded: a small error in it changes a token's experts."""
-        matrices, shape = self.slicer.matrices, (count, self.model.hidden_size)
-        whole = range(shape[0]), range(shape[1])
-        is_packed = matrices.is_packed(name)
-        matrix = (
-            matrices.read(name, shape, *whole) if is_packed else matrices.read_dense(f"{name}.weight", shape, *whole)
-        )
-        bias = matrices.read_dense(f"{name}.bias", shape[:1], whole[0]) if self.model.mlp_bias else None
+        matrices = self.slicer.matrices
+        matrix = matrices.read_as_stored(name, count, self.model.hidden_size)
+        bias = matrices.read_dense(f"{name}.bias", (count,), range(count)) if self.model.mlp_bias else None
         return matrices.pack_whole(matrix, bias)
 
     @staticmethod
     def _shares(slicer: Slicer, down: str, width: int) -> list[range]:
         return split(width, slicer.size, ALIGNMENT if slicer.gathers else slicer.matrices.input_unit(down, width))
 
-    def _up(self, slicer: Slicer, up: list[str], down: str, shares: list[range], interleaved: bool = False) -> Share:
+    def _up(self, slicer: Slicer, up: list[str], down: str, shares: list[range], interleaved: bool = False) -> Biased:
         width, ours = shares[-1].stop, shares[slicer.rank]
         neurons = slicer.matrices.order_inputs(down, width)[ours.start : ours.stop]
         parts: list[Part] = in_turn(up, [(width, neurons)] * (1 if self.model.activation[0] == "gelu" else 2))
@@ -100,13 +96,9 @@ class MlpReader:
             parts = [(up[0], 2 * width, torch.cat([2 * as_tensor(neurons) + half for half in (0, 1)]))]
         return slicer.by_rows(parts, self.model.mlp_bias)
 
-    def _down(self, slicer: Slicer, down: str, shares: list[range]) -> Share:
+    def _down(self, slicer: Slicer, down: str, shares: list[range]) -> Biased:
         width, ours = shares[-1].stop, shares[slicer.rank]
         order = slicer.matrices.order_inputs(down, width)
         if slicer.gathers:
             return slicer.whole_rows(down, order, self.model.mlp_bias)
         return slicer.by_columns(down, width, order[ours.start : ours.stop], self.model.mlp_bias)
-
-
-def _activate(op: Callable[..., Tensor], settings: Sequence[float], x: Tensor) -> Tensor:
-    return op(x, *settings)

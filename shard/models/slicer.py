@@ -2,21 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from phalanx.shard.weights.matrices import ALIGNMENT, Indices, Matrices, Matrix, fuse
+from phalanx.shard.weights.matrices import ALIGNMENT, Biased, Indices, Matrices, fuse
 from phalanx.shard.weights.partition import split
 
 Part = tuple[str, int, Indices]
 """A module, its outputs, and those that we want."""
-
-
-class Share(NamedTuple):
-    matrix: Matrix
-    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -33,25 +26,25 @@ class Slicer:
         """Each rank's part of the hidden state, from `whole_rows`."""
         return split(self.hidden_size, self.size, ALIGNMENT)
 
-    def by_rows(self, parts: Sequence[Part], has_bias: bool) -> Share:
+    def by_rows(self, parts: Sequence[Part], has_bias: bool) -> Biased:
         """Fuses our rows of several projections of the hidden state."""
         matrices, hidden = self.matrices, range(self.hidden_size)
         read = [matrices.read(name, (n, len(hidden)), ours, hidden, self.transposed) for name, n, ours in parts]
         biases = [matrices.read_dense(f"{name}.bias", (n,), ours) for name, n, ours in parts if has_bias]
-        return Share(fuse(read), torch.cat(biases) if has_bias else None)
+        return fuse(read), torch.cat(biases) if has_bias else None
 
-    def by_columns(self, name: str, columns: int, ours: Indices, has_bias: bool, muted: bool = False) -> Share:
+    def by_columns(self, name: str, columns: int, ours: Indices, has_bias: bool, muted: bool = False) -> Biased:
         """Our term of a projection that the ranks sum. Only rank 0 adds the bias."""
         rows = range(self.hidden_size)
         matrix = self.matrices.read(name, (len(rows), columns), rows, ours, self.transposed)
         bias = self.matrices.read_dense(f"{name}.bias", (len(rows),), rows) if has_bias and self.rank == 0 else None
-        return Share(fuse([matrix], muted), bias)
+        return fuse([matrix], muted), bias
 
-    def whole_rows(self, name: str, columns: Indices, has_bias: bool) -> Share:
+    def whole_rows(self, name: str, columns: Indices, has_bias: bool) -> Biased:
         """`columns` are all of them, in the order in which the ranks give their inputs."""
         rows, ours = self.hidden_size, self.output_shares[self.rank]
         matrix = self.matrices.read(name, (rows, len(columns)), ours, columns, self.transposed)
-        return Share(matrix, self.matrices.read_dense(f"{name}.bias", (rows,), ours) if has_bias else None)
+        return matrix, self.matrices.read_dense(f"{name}.bias", (rows,), ours) if has_bias else None
 
 
 def in_turn(names: Sequence[str], sections: Sequence[tuple[int, Indices]]) -> list[Part]:

@@ -55,12 +55,9 @@ class Tower:
         return self._ops.vector(self._checkpoint.read(name, shape))
 
     def linear(self, name: str, rows: int, columns: int, has_bias: bool = True) -> Layer:
-        ops, matrices = self._ops, self._matrices
+        ops = self._ops
         # A tower is a small part of the model, so it is never rounded, and is widened if the checkpoint has it packed.
-        if matrices.is_packed(name):
-            matrix = matrices.read(name, (rows, columns), range(rows), range(columns))
-        else:
-            matrix = self._checkpoint.read(f"{name}.weight", (rows, columns))
+        matrix = self._matrices.read_as_stored(name, rows, columns)
         matrix = matrix.dense() if isinstance(matrix, Quantized) else matrix
         bias = self.tensor(f"{name}.bias", rows) if has_bias else None
         if ops.device.type != "cpu":

@@ -103,6 +103,12 @@ class Matrices:
         kept = slice(columns.start - first, columns.stop - first)
         return quantize(dense(range(first, end)), scheme.bits if is_dummy else 8, size, kept)
 
+    def read_as_stored(self, name: str, rows: int, columns: int) -> Matrix:
+        """A whole matrix, which stays dense if the checkpoint has it dense."""
+        if self.is_packed(name):
+            return self.read(name, (rows, columns), range(rows), range(columns))
+        return self._checkpoint.read(f"{name}.weight", (rows, columns))
+
     def read_dense(self, tensor_name: str, shape: tuple[int, ...], *indices: Indices) -> Tensor:
         """Also for a bias, whose rows go with its matrix's."""
         spans = [i if isinstance(i, range) else range(int(i.min()), int(i.max()) + 1) for i in indices]

@@ -49,7 +49,7 @@ class Decoder:
         self.rope = rope_table(model.rope)
         reader = WeightReader(model, checkpoint, scheme, self._share, rope_table, specimens, gathers)
         self._load(reader)
-        self.weight_bytes = reader.weight_bytes
+        self.weight_bytes = reader.slicer.matrices.packed_bytes
 
     def _cache_specs(self) -> dict[int, CacheSpec]:
         return {layer: mixer.cache_spec(self._share) for layer, mixer in self.model.mixers.items()}

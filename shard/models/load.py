@@ -31,8 +31,8 @@ class WeightReader:
         scheme: Scheme | None,
         share: RankShare,
         rope_table: Callable[[Rope], RopeTable],
-        specimens: Specimens | None = None,
-        gathers: bool = False,
+        specimens: Specimens | None,
+        gathers: bool,
     ) -> None:
         ops, rank, size = share.ops, share.rank, share.size
         self.share, self.rope_table = share, rope_table
@@ -41,7 +41,7 @@ class WeightReader:
         self._matrices = Matrices(checkpoint, scheme, ops, specimens)
         # On one shard the two exchanges are the same product, and a sum is one collective fewer.
         self.slicer = Slicer(self._matrices, model.hidden_size, rank, size, gathers and size > 1, model.transposed)
-        self._mlps = MlpReader(model, self.slicer, ops)
+        self.mlps = MlpReader(model, self.slicer, ops)
         self._rounds_dense = scheme is not None and scheme.rounds_dense
         names = model.names
         # A model that was saved without its head, as GPT-2 was, has no prefix.
@@ -61,10 +61,6 @@ class WeightReader:
             shape, ours = (model.embedding_rows, model.hidden_size), self.vocabularies[rank]
             self._table, self._head = find_tied(checkpoint, self._table, self._head, shape, ours, ops.dtype)
         self._shares_embedding = self._head == self._table and ops.multiplies_tables and not self._rounds_dense
-
-    @property
-    def weight_bytes(self) -> int:
-        return self._matrices.packed_bytes
 
     def embedding(self) -> Weight:
         model = self.model
@@ -109,7 +105,7 @@ class WeightReader:
             norm, mixer = self._norm(prefix, names.mixer_norm), spec.mixer.load(self, index)
             sublayers.append(Sublayer(norm, mixer, self._norm(prefix, names.after_norms[0]), scale))
         if spec.mlp:
-            norm, mlp = self._norm(prefix, names.mlp_norm), self._mlps.read(prefix, spec.mlp)
+            norm, mlp = self._norm(prefix, names.mlp_norm), self.mlps.read(prefix, spec.mlp)
             sublayers.append(Sublayer(norm, mlp, self._norm(prefix, names.after_norms[1]), scale))
         return sublayers
 

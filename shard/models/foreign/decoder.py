@@ -31,7 +31,7 @@ class ForeignDecoder(Decoder):
         specs = [spec for spec in self.model.mixers.values() if isinstance(spec, AttentionSpec)]
         all_heads = [run for (run,) in specs[0].runs_by_rank(self._share)]
         self._network = load.build(self.model, modules.PagedAttention(holder, specs, all_heads, self.rope.cos_sin))
-        load.Filler(self._network, self.model, reader.checkpoint, reader.slicer, holder).fill()
+        load.Filler(self._network, reader, holder).fill()
         self._keeps_logits = "logits_to_keep" in inspect.signature(self._network.forward).parameters
 
     def forward(self, token_ids: Tensor, context: StepContext, rows: Tensor | None = None) -> Tensor:

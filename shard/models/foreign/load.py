@@ -11,8 +11,7 @@ from phalanx.kernels.ops import Weight
 from phalanx.shard.models.architecture import Architecture, ExpertNames
 from phalanx.shard.models.foreign import modules
 from phalanx.shard.models.foreign.config import open_config
-from phalanx.shard.models.load_mlp import MlpReader
-from phalanx.shard.models.slicer import Slicer
+from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.tying import find_tied
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.matrices import ALIGNMENT
@@ -47,11 +46,10 @@ def _attend(module: Any, query: Any, key: Any, value: Any, *_: Any, **options: A
 
 
 class Filler:
-    def __init__(
-        self, network: Any, model: Architecture, checkpoint: Checkpoint, slicer: Slicer, holder: modules.ContextHolder
-    ) -> None:
+    def __init__(self, network: Any, reader: WeightReader, holder: modules.ContextHolder) -> None:
+        model, checkpoint, slicer = reader.model, reader.checkpoint, reader.slicer
         self._network, self._model, self._checkpoint = network, model, checkpoint
-        self._slicer, self._holder = slicer, holder
+        self._slicer, self._mlps, self._holder = slicer, reader.mlps, holder
         self._stored = _stored_names(network, checkpoint)
         self._paths = {module: path for path, module in network.named_modules()}
         self._embedding, self._output = network.get_input_embeddings(), network.get_output_embeddings()
@@ -115,9 +113,9 @@ class Filler:
             raise ConfigError(
                 f"The model is not supported: the experts of {type(module).__name__} are not plain SiLU MLPs."
             )
-        reader, prefix = MlpReader(self._model, self._slicer, self._holder.ops), f"{self._name(path)}."
-        names = reader.find_layout(prefix, _EXPERT_LAYOUTS, count)
-        return modules.ForeignExperts(self._holder, reader.bank(prefix, names, count, width))
+        prefix = f"{self._name(path)}."
+        names = self._mlps.find_layout(prefix, _EXPERT_LAYOUTS, count)
+        return modules.ForeignExperts(self._holder, self._mlps.bank(prefix, names, count, width))
 
     def _fill_whole(self, path: str, module: nn.Module) -> None:
         """Norms, learned positions and the like, which every rank holds."""

@@ -71,10 +71,8 @@ class Penalties:
             if kept < 0:
                 passing += new[first:end]
             else:
-                tally, passing = (
-                    self._tallies[kept - 1] if kept else _Tally(new[first : first + prompt_len]),
-                    array("i"),
-                )
+                tally = self._tallies[kept - 1] if kept else _Tally(new[first : first + prompt_len])
+                passing = array("i")
                 for token in new[first + prompt_len : end]:
                     if token >= 0:
                         tally.count(token)

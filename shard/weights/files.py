@@ -100,10 +100,9 @@ def _with_parts(path: Path, fetch: _Fetch, listing: _Listing) -> list[Path]:
         return [path]
 
     names, present = _read_index(path), listing()
-    # Looked for first, since the other parts are gigabytes.
-    absent = [name for name in names if name not in present]
     files = {}
-    for name in absent + [name for name in names if name not in absent]:
+    # Absent parts are looked for first, since the other parts are gigabytes.
+    for name in sorted(names, key=lambda name: name in present):
         if not (part := fetch(name)):
             raise _MissingError(f"no {name}, which {path.name} lists")
         files[name] = part

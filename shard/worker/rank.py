@@ -54,7 +54,7 @@ class Rank:
         self._mirror_room_bytes = 0
         self._run_id = ""
         self._max_blocks = self._capacity_blocks = 0
-        self._is_sized = False
+        """`_max_blocks` is 0 until the cache of `_runner` has been sized."""
         self._gpu_free_bytes = 0
         self._weights_id = ""
         self._stamps: list[Stamp] = []
@@ -113,7 +113,7 @@ class Rank:
             self._reporter.update(epoch, phase=pb.PHASE_IDLE, prepared=load.ahead, weights_id=weights_id)
             return
         assert self._runner
-        if not self._is_sized:
+        if not self._max_blocks:
             self._size_cache(self._runner, load)
         plan = self._runner.decoder.cache_plan
         group = new_group(load.transport, self._runner.ops, load.slice.rank, load.peers)
@@ -237,7 +237,7 @@ class Rank:
             # No dead worker holds this GPU's memory, and what this process has kept of it will not come back.
             load.gpu_free_bytes = 0
         self._runner = self._mirror = None
-        self._is_sized = False
+        self._max_blocks = 0
         self._runner, self._run_id = self._new_runner(load, Findings(self._reporter, epoch)), epoch.run_id
         # Profiling a GPU takes a step, so it is done early. A CPU's cache is sized later, once its neighbours load.
         if load.slice.gpu:
@@ -312,4 +312,3 @@ class Rank:
         self._capacity_blocks = min(capacity_bytes // block_bytes, MAX_BLOCKS)
         if not self._max_blocks:
             raise ConfigError(f"One KV block takes {block_bytes:,} bytes; raise --kv-cache-memory-bytes.")
-        self._is_sized = True

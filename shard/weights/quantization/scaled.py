@@ -45,10 +45,8 @@ def scaled_groups(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: in
 def read_scaled(
     checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, int], rows: Tensor, columns: Tensor
 ) -> Quantized:
-    span, groups = (
-        range(int(rows.min()), int(rows.max()) + 1),
-        scaled_groups(checkpoint, scheme, name, shape[1])[columns],
-    )
+    span = range(int(rows.min()), int(rows.max()) + 1)
+    groups = scaled_groups(checkpoint, scheme, name, shape[1])[columns]
 
     def codes_of(part: str, stored: tuple[int, ...], dtype: torch.dtype, bits: int) -> Tensor:
         read = checkpoint.read(f"{name}.{part}", (shape[0], *stored), span, dtypes=[dtype])
@@ -57,10 +55,8 @@ def read_scaled(
     if checkpoint.has(f"{name}.blocks"):
         count = shape[1] // _MX_GROUP
         exponents = checkpoint.read(f"{name}.scales", (shape[0], count), span, dtypes=[torch.uint8])[rows - span.start]
-        codes, scales = (
-            codes_of("blocks", (count, _MX_GROUP // 2), torch.uint8, 4),
-            exponents.view(torch.float8_e8m0fnu).float(),
-        )
+        codes = codes_of("blocks", (count, _MX_GROUP // 2), torch.uint8, 4)
+        scales = exponents.view(torch.float8_e8m0fnu).float()
         return regroup(codes, torch.zeros_like(exponents), scales, groups, 4, is_float=True)
 
     scales = _whole(checkpoint, scale_name(checkpoint, name))

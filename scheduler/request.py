@@ -108,10 +108,6 @@ class Request:
     rope_shift: int = 0
     """How far RoPE's positions trail the tokens' own from there on."""
 
-    @property
-    def end_token_ids(self) -> Set[int]:
-        return self.shared.end_token_ids
-
 
 def new_request(
     request_id: str,
@@ -213,7 +209,7 @@ def resume(request: Request, token_ids: Sequence[int], limits: Limits) -> Reques
         len(token_ids) < room, "The number of resume_token_ids", len(token_ids), f"below the limit of {room:,} tokens"
     )
     check_token_ids("resume_token_ids", token_ids, limits.vocab_size)
-    if not request.end_token_ids.isdisjoint(token_ids):
+    if not request.shared.end_token_ids.isdisjoint(token_ids):
         raise InvalidRequestError("resume_token_ids has an end token, so the completion is over.", "resume_token_ids")
     # The prompt's log-probabilities came with the first token.
     return replace(request, resumed=array("i", token_ids), sampling=replace(request.sampling, prompt_logprobs=None))

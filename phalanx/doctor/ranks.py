@@ -56,10 +56,6 @@ class Ranks:
         self._timeout_s = timeout_s
         self._ranks: list[_Rank] = []
 
-    @property
-    def pids(self) -> list[int]:
-        return [rank.child.pid for rank in self._ranks]
-
     def grow(self, size: int) -> None:
         while len(self._ranks) < size:
             self._ranks.append(_Rank(len(self._ranks)))

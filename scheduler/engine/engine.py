@@ -128,11 +128,6 @@ class Engine:
     def _longest_sequence(self) -> int:
         return self.batcher.groups.longest_in(self.batcher.pool.size)
 
-    @property
-    def is_isolating(self) -> bool:
-        """Whether there is a suspect, which runs alone before anything else does."""
-        return self._quarantine.next_suspect(self.batcher.can_hold) is not None
-
     def submit(self, request: Request, now: float) -> Sequence:
         if self.refusal:
             raise UnavailableError(self.refusal)

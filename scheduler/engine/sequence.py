@@ -56,7 +56,7 @@ class Sequence:
 
         # These three values are cached from the request, because the engine reads them for every token.
         self.is_plain = not (request.sampling.logit_bias or request.sampling.min_tokens)
-        self.end_token_ids = request.end_token_ids
+        self.end_token_ids = request.shared.end_token_ids
         self.wants_logprobs = request.sampling.logprobs is not None
 
         self.rope_switch = rope_switch

@@ -120,7 +120,7 @@ def test_a_rank_that_freezes_in_a_group_is_named_and_its_peer_is_not():
     ranks = Ranks(timeout_s=120)
     try:
         ranks.grow(2)
-        pids = ranks.pids
+        pids = [rank.child.pid for rank in ranks._ranks]
         ranks.ask("importing", "import_torch")
         ranks.ask("loading", "load_kernels", threads=1)
         rendezvous, _ = ranks.ask("opening", "open_group", ranked=True, size=2, transport=pb.TRANSPORT_SHARED_BUFFER)

@@ -49,7 +49,7 @@ def alone(request):
         history = of_prompt + tokens[len(request.prompt) :] if request.sampling.has_penalties else ()
         token = _sample(context[1:], request.seed, history)
         tokens.append(_masked(token, mask_after(tokens)) if request.sampling.constraint else token)
-        if tokens[-1] in request.end_token_ids or len(tokens) == request.max_len:
+        if tokens[-1] in request.shared.end_token_ids or len(tokens) == request.max_len:
             return tokens[len(request.prompt) :]
 
 

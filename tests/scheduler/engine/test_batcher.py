@@ -128,7 +128,7 @@ class Trial:
         while step := self._engine.next_step():
             self._sent.append(step)
             self.seen["steps sent ahead"] += len(self._sent) == 2
-            self.seen["steps alone"] += self._engine.is_isolating
+            self.seen["steps alone"] += self._engine._quarantine.next_suspect(self._engine.batcher.can_hold) is not None
             self._check_step(list(chunks(step, self._tables, len(self._windows))))
 
     def _answer(self):

@@ -102,5 +102,5 @@ def test_graphs_are_captured_one_at_a_time_and_only_while_nothing_else_is_open()
 
 @pytest.mark.parametrize("count", [3, 400])
 def test_a_set_of_stop_tokens_of_any_size_ends_a_completion(count):
-    stops = make_request("a", stop_token_ids=range(2 * count, 0, -2)).end_token_ids
+    stops = make_request("a", stop_token_ids=range(2 * count, 0, -2)).shared.end_token_ids
     assert [token for token in range(1000) if token in stops] == list(range(2, 2 * count + 1, 2))

@@ -1,7 +1,7 @@
 """What the lifecycle tells the log, /status and crash reports. A note's own fields are those of its log line."""
 
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 from phalanx.scheduler.group.faults import Fault
 
@@ -9,8 +9,15 @@ PHASES = ("detect", "abort", "start", "load", "join", "restore", "first_step")
 """Of the pause that a fault causes."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Note:
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class _Frozen:
+    """Each subclass is a frozen dataclass that takes only keywords."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
+
+
+class Note(_Frozen):
     event: ClassVar[str]
     """The value of `lifecycle` in the log, and of `event` in a crash report's timeline."""
     message: str
@@ -22,7 +29,6 @@ class Note:
         return {field.name: getattr(self, field.name) for field in fields(self)[len(fields(Note)) :]}
 
 
-@dataclass(frozen=True, kw_only=True)
 class Misfit(Note):
     """The group runs, but not as well as it could."""
 
@@ -30,14 +36,12 @@ class Misfit(Note):
     level: str = "warning"
 
 
-@dataclass(frozen=True, kw_only=True)
 class CacheShrunk(Misfit):
     message: str = "A replacement has less memory, so the KV cache is smaller"
     kv_blocks: int
     before: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class FellBack(Note):
     event = "fallback"
     level: str = "warning"
@@ -45,19 +49,16 @@ class FellBack(Note):
     reason: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class Loading(Note):
     event = "load"
     message: str = "Loading the model"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Joining(Note):
     event = "join"
     message: str = "Joining the group"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Serving(Note):
     """The first group is ready."""
 
@@ -71,7 +72,6 @@ class Serving(Note):
     kv_mirror_blocks: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class Recovered(Note):
     event = "serve"
     message: str = "Recovered"
@@ -80,7 +80,6 @@ class Recovered(Note):
     open_requests: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class Changed(Note):
     """The group of a planned change is ready."""
 
@@ -92,7 +91,6 @@ class Changed(Note):
     of: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class Shrinking(Note):
     event = "shrink"
     message: str = "The group goes on with fewer shards"
@@ -101,7 +99,6 @@ class Shrinking(Note):
     of: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class Added(Note):
     event = "add"
     message: str = "A shard was added"
@@ -109,25 +106,21 @@ class Added(Note):
     address: str
 
 
-@dataclass(frozen=True, kw_only=True)
 class Removed(Added):
     event = "remove"
     message: str = "A shard was drained"
 
 
-@dataclass(frozen=True, kw_only=True)
 class NotDrained(Note):
     event = "not_drained"
     level: str = "warning"
 
 
-@dataclass(frozen=True, kw_only=True)
 class CacheLost(Note):
     event = "cache_lost"
     level: str = "info"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Resumed(Note):
     """A recovery or a planned change, as its streams saw it."""
 
@@ -141,7 +134,6 @@ class Resumed(Note):
     planned: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class Promoted(Note):
     event = "promote"
     message: str = "A standby takes over"
@@ -150,13 +142,11 @@ class Promoted(Note):
     pid: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class StandbyLost(Note):
     event = "standby_lost"
     level: str = "warning"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Draining(Note):
     event = "drain"
     message: str = "Stopping"
@@ -164,7 +154,6 @@ class Draining(Note):
     open_requests: int
 
 
-@dataclass(frozen=True, kw_only=True)
 class CutShort(Note):
     event = "cut"
     message: str = "Stopping before every request has finished"
@@ -175,33 +164,28 @@ class CutShort(Note):
 # The five steps of a teardown.
 
 
-@dataclass(frozen=True, kw_only=True)
 class Fenced(Note):
     event = "fence"
     message: str = "Ending the group"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Aborting(Note):
     event = "abort"
     message: str = "Telling every rank to leave the group"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Collected(Note):
     event = "collect"
     message: str = "Collected the ranks that are idle and sound"
     ranks: list[int]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Killing(Note):
     event = "kill"
     message: str = "Killing the ranks that did not confirm"
     ranks: list[int]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Gone(Note):
     event = "report"
     message: str = "The group is gone"

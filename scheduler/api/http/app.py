@@ -51,18 +51,14 @@ class App:
                 self._pages.check(headers.get("origin"), headers.get("host"))
             if path not in _OPEN_PATHS:
                 record_of(scope).tenant = self._tenant_of(headers)
-        except (ForbiddenError, UnauthenticatedError) as error:
+                if path not in self._probe_paths:
+                    await self._start.wait()
+        except (ForbiddenError, UnauthenticatedError, UnavailableError) as error:
             record_of(scope).fail(error)
             return await error_response(error, path)(scope, receive, send)
         if path in self._probe_paths:
             # A balancer's check may not follow the redirect that a trailing slash would get.
             return await self._router({**scope, "path": path}, receive, send)
-        try:
-            if path not in _OPEN_PATHS:
-                await self._start.wait()
-        except UnavailableError as error:
-            record_of(scope).fail(error)
-            return await error_response(error, path)(scope, receive, send)
         # With one key there is nobody to keep places for.
         tenant = record_of(scope).tenant if self._keys.count > 1 else ""
         with self._acceptor.for_request(scope, receive, tenant) as receive:

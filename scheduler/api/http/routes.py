@@ -140,7 +140,8 @@ class _Routes:
         return _json({"version": __version__})
 
     async def _complete(self, request: Request, body: CompletionRequest | ChatRequest) -> Response:
-        call, name, scores = await self._prepare(request, body), self._name(body.model), self._scores(body)
+        call, name = await self._prepare(request, body), self._name(body.model)
+        scores = Scores(self._pieces, bool(body.return_tokens_as_token_ids))
         if isinstance(body, ChatRequest):
             return Delivery(self._frontend, call, ChatReply(call, body, name, scores))
         return Delivery(
@@ -198,9 +199,6 @@ class _Routes:
             "parent": None,
             "max_model_len": self._frontend.served().placement.max_model_len,
         }
-
-    def _scores(self, body: GenerationRequest) -> Scores:
-        return Scores(self._pieces, bool(body.return_tokens_as_token_ids))
 
     @functools.cached_property
     def _pieces(self) -> Pieces:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from phalanx.scheduler.api.access import Access
 from phalanx.scheduler.api.http.acceptor import Acceptor
 from phalanx.scheduler.api.http.app import App
-from phalanx.scheduler.api.http.connection import connection_class, patience_s
+from phalanx.scheduler.api.http.connection import Connection, patience_s
 from phalanx.scheduler.api.http.records import recorded
 from phalanx.scheduler.api.start import Start
 from phalanx.scheduler.config import ServerConfig
@@ -36,13 +36,13 @@ class HttpServer(uvicorn.Server):
         only_health: bool,
     ) -> None:
         self._acceptor = Acceptor(listener, max_connections, self._serve_connection)
-        self._connection_class = connection_class(frontend.config.server)
+        self._flags = frontend.config.server
         self._certificates = None if only_health else access.certificates
-        self._handshake_s = patience_s(frontend.config.server) if self._certificates else None
+        self._handshake_s = patience_s(self._flags) if self._certificates else None
         app = recorded(App(frontend, start, access, self._acceptor, only_health), frontend.call_log)
         config = uvicorn.Config(
-            app if only_health else _with_cors(app, frontend.config.server),
-            http=self._connection_class,
+            app if only_health else _with_cors(app, self._flags),
+            http="h11",
             ws="none",
             lifespan="off",
             log_config=None,
@@ -69,7 +69,7 @@ class HttpServer(uvicorn.Server):
             accepting.cancel()
 
     async def _serve_connection(self, accepted: socket.socket) -> None:
-        connection = self._connection_class(config=self.config, server_state=self.server_state, app_state={})
+        connection = Connection(self, self._flags)
         tls = self._certificates.context if self._certificates else None
         # A handshake that fails is the client's affair.
         with contextlib.suppress(OSError):

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -28,17 +28,12 @@ Labels = tuple[tuple[str, str], ...]
 
 def render(config: Config, snapshot: Snapshot, counters: Counters) -> bytes:
     """In Prometheus's text format. Call it on the event loop, so that its numbers are of one moment."""
-    registry = CollectorRegistry()
-    registry.register(_Families(config, snapshot, counters))
-    ProcessCollector(registry=registry)
-    return generate_latest(registry)
+    return generate_latest(_Families(config, snapshot, counters)) + generate_latest(ProcessCollector(registry=None))
 
 
 def render_usage(config: Config, tenants: Mapping[str, TenantUsage]) -> bytes:
     """More of the same text. It is apart because each reader is shown other tenants."""
-    registry = CollectorRegistry()
-    registry.register(_UsageFamilies(config.model.served_names[0], tenants))
-    return generate_latest(registry)
+    return generate_latest(_UsageFamilies(config.model.served_names[0], tenants))
 
 
 class _UsageFamilies(Collector):

@@ -30,7 +30,7 @@ from phalanx.offline.prompts import (
     read_images,
     read_prompt,
 )
-from phalanx.offline.refusals import ANY, BadArgumentError, about_prompt, refuse_others
+from phalanx.offline.refusals import ANY, BadArgumentError, as_bad_argument, refuse_others
 from phalanx.offline.settings import make_config, with_keywords
 from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.group.device_limits import highest_limits
@@ -79,7 +79,7 @@ class LLM:
         listed = list_prompts(prompts)
         params, texts, inputs = self._list_params(sampling_params, len(listed)), [], list[Input]()
         for index, prompt in enumerate(listed):
-            with about_prompt(index):
+            with as_bad_argument(index):
                 (text, ids), images = read_prompt(prompt), read_images(prompt)
                 given = (text or "") if ids is None else ids
                 inputs.append(
@@ -114,7 +114,7 @@ class LLM:
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
         variables, texts, inputs = dict(chat_template_kwargs or {}), [], list[Input]()
         for index, conversation in enumerate(conversations):
-            with about_prompt(index):
+            with as_bad_argument(index):
                 check_conversation(conversation)
                 # A server runs no template that comes with a request.
                 if chat_template:
@@ -203,7 +203,7 @@ class LLM:
         limits, previous = Limits(self._info.max_model_len, self._info.vocab_size, frozenset()), None
         requests = []
         for index, own in enumerate(params):
-            with about_prompt(index):
+            with as_bad_argument(index):
                 if own is not previous:
                     previous, sampling, template = own, own.checked(), generate_request("", "", own.options())
                 # An image's tokens need not be in the vocabulary.

@@ -1,18 +1,16 @@
 """vLLM's SamplingParams."""
 
-import contextlib
 import copy
 import dataclasses
 import enum
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from phalanx.client.field_types import BOOLEAN, RULES, check_type
 from phalanx.client.messages import generate_request
-from phalanx.errors import InvalidRequestError
 from phalanx.formats.sampling_options import OPTIONS, Float32, Option
-from phalanx.offline.refusals import ANY, BadArgumentError, refuse_others
+from phalanx.offline.refusals import ANY, BadArgumentError, as_bad_argument, refuse_others
 from phalanx.scheduler.sampling import Sampling
 
 _CONSTRAINTS = {"json": "json_schema", **{name: name for name in ("regex", "choice", "grammar", "json_object")}}
@@ -30,14 +28,6 @@ _HARMLESS: dict[str, Collection[Any]] = {
     "spaces_between_special_tokens": ANY,
     "extra_args": ({},),
 }
-
-
-@contextlib.contextmanager
-def _as_bad_argument() -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequestError as error:
-        raise BadArgumentError(str(error)) from None
 
 
 @dataclass(init=False)
@@ -66,7 +56,7 @@ class StructuredOutputsParams:
         name, value = given[0]
         if hasattr(value, "model_json_schema"):
             value = value.model_json_schema()
-        with _as_bad_argument():
+        with as_bad_argument():
             check_type(name, value, RULES[_CONSTRAINTS[name]])
         return {_CONSTRAINTS[name]: value}
 
@@ -147,7 +137,7 @@ class SamplingParams(_DerivedParams):
 
     def checked(self) -> Sampling:
         """Checks the fields by the server's rules. `LLM` calls this before each use, because fields can be assigned."""
-        with _as_bad_argument():
+        with as_bad_argument():
             check_type("detokenize", self.detokenize, BOOLEAN)
             generate_request("", "", self.options())
             return Sampling(**self._sampling())

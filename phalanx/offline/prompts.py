@@ -7,7 +7,7 @@ from typing import Any, NotRequired, TypedDict
 from phalanx.client.images import list_images
 from phalanx.client.messages import generate_request
 from phalanx.errors import InvalidRequestError
-from phalanx.offline.refusals import ANY, BadArgumentError, about_prompt, refuse_others
+from phalanx.offline.refusals import ANY, BadArgumentError, as_bad_argument, refuse_others
 from phalanx.protos import inference_pb2 as pb
 
 
@@ -75,7 +75,7 @@ def read_extras(prompts: list[Any], priorities: Any) -> list[pb.SamplingParams]:
         raise BadArgumentError(f"There are {len(prompts):,} prompts and {len(priorities):,} of priority.")
     extras = []
     for index, (prompt, priority) in enumerate(zip(prompts, priorities, strict=True)):
-        with about_prompt(index):
+        with as_bad_argument(index):
             salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
             extras.append(generate_request("", "", {"cache_salt": salt or None, "priority": priority}).sampling)
     return extras

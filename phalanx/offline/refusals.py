@@ -34,8 +34,8 @@ def refuse_others(
 
 
 @contextlib.contextmanager
-def about_prompt(index: int) -> Iterator[None]:
+def as_bad_argument(prompt_index: int | None = None) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        raise BadArgumentError(f"Prompt {index}: {error}") from None
+        raise BadArgumentError(str(error) if prompt_index is None else f"Prompt {prompt_index}: {error}") from None

@@ -24,6 +24,7 @@ from phalanx.net.api_keys import VLLM_KEY_VARIABLE, first_key, key_words
 from phalanx.net.status import read_status
 
 T = TypeVar("T")
+P = TypeVar("P", bound="Process")
 
 _MARKER = "_PHALANX_DEPLOYMENT"
 SHARD_SECRET = secrets.token_hex(16)
@@ -227,9 +228,8 @@ class Deployment:
                 error.add_note(f"Process {process.pid} said: {line['event']}")  # type: ignore[union-attr]
         self.close()
 
-    def _start(self, kind: Callable[..., T], arguments: Sequence[object], prefix: Sequence[str] = ()) -> T:
+    def _start(self, kind: type[P], arguments: Sequence[object], prefix: Sequence[str] = ()) -> P:
         command = [*prefix, sys.executable, "-P", "-m", "phalanx", *map(str, arguments)]
-        process: Any = kind(command, self.environment, self.folder / f"{secrets.token_hex(4)}.log")
+        process = kind(command, self.environment, self.folder / f"{secrets.token_hex(4)}.log")
         self._started.append(process)
-        started: T = process
-        return started
+        return process

@@ -67,7 +67,7 @@ class Examination:
         """None where `serve` would run on the CPU."""
         with self._check("driver", DRIVER_FIX):
             driver = DriverFacts(**self._ranks.ask("starting the driver", "describe_driver")[0])
-        if self._device == "auto" and not verdicts.has_gpu_signs(driver):
+        if self._device == "auto" and not (driver.cards or driver.cuda or driver.error):
             self._report(Diagnosis("ok", "driver", "no NVIDIA GPU or driver, so shards run on the CPU"))
             return None
         if not self._accept(verdicts.judge_driver(driver)):

@@ -33,10 +33,6 @@ class Diagnosis:
         return replace(self, level="warn") if self.level == "FAIL" else self
 
 
-def has_gpu_signs(driver: DriverFacts) -> bool:
-    return bool(driver.cards or driver.cuda or driver.error)
-
-
 def judge_driver(driver: DriverFacts) -> Diagnosis:
     if driver.error:
         fix = _DRIVER_FIXES.get(driver.error, DRIVER_FIX)

@@ -25,6 +25,7 @@ _OFFER_S = 30
 """A worker hands its pin out only until the holders have surely taken it."""
 _LONGEST_POLL_S = 2
 _MOST_FILES = 1024
+_SUBJECT = "weights"
 
 Stamp = tuple[int, ...]
 
@@ -69,7 +70,7 @@ def fetch(key: bytes) -> Pin | None:
     deadline = time.monotonic() + _PATIENCE_S
     while time.monotonic() < deadline:
         try:
-            listener, _, fds = _handover(key).ask()
+            listener, _, fds = Handover(_SUBJECT, key).ask()
         except ConnectionRefusedError:
             break
         except OSError:
@@ -82,13 +83,13 @@ def fetch(key: bytes) -> Pin | None:
 
 def offer(key: bytes, pin: Pin) -> bool:
     """Makes it this namespace's pin, unless there is one already. The caller may close `pin` afterwards."""
-    if not (listener := _handover(key).claim()):
+    if not (listener := Handover(_SUBJECT, key).claim()):
         return False
     fds = list(map(os.dup, pin.fds))
 
     async def hand_out() -> None:
         with listener, contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(_handover(key).hand_out(listener, b"", fds), _OFFER_S)
+            await asyncio.wait_for(Handover(_SUBJECT, key).hand_out(listener, b"", fds), _OFFER_S)
         _close_all(fds)
 
     threading.Thread(target=asyncio.run, args=(hand_out(),), name="pin", daemon=True).start()
@@ -98,7 +99,7 @@ def offer(key: bytes, pin: Pin) -> bool:
 async def hold(key: bytes) -> None:
     """Waits for a worker's offer. Then keeps the files open and hands them on, until it is cancelled."""
     _allow_more_files(_MOST_FILES)
-    handover, started = _handover(key), time.monotonic()
+    handover, started = Handover(_SUBJECT, key), time.monotonic()
     while True:
         with contextlib.suppress(OSError):
             listener, _, fds = await asyncio.to_thread(handover.ask)
@@ -111,10 +112,6 @@ async def hold(key: bytes) -> None:
         listener.close()
         # Closing a deleted file frees its blocks, which can take longer than a heartbeat may be late.
         threading.Thread(target=_close_all, args=(fds,), name="pin", daemon=True).start()
-
-
-def _handover(key: bytes) -> Handover:
-    return Handover("weights", key)
 
 
 def _close_all(fds: Sequence[int]) -> None:

@@ -72,6 +72,8 @@ class _Trials:
         if moment == "layer":
             for layer in range(self._layers):
                 yield f"layer {layer}", lambda calls: self._together(calls, f"layer-{layer}", 3)  # noqa: B023
+        elif moment in ("chunk", "preemption"):
+            yield moment, lambda calls: self._together(calls, moment)
         else:
             yield moment, getattr(self, f"_{moment.replace('-', '_')}")
 
@@ -81,12 +83,6 @@ class _Trials:
             streams.wait_for_tokens(after_tokens)
             self._deployment.struck_at(order or self._kill(at))
             yield streams
-
-    def _chunk(self, calls: Sequence[Call]) -> Iterator[Streams]:
-        return self._together(calls, "chunk")
-
-    def _preemption(self, calls: Sequence[Call]) -> Iterator[Streams]:
-        return self._together(calls, "preemption")
 
     def _prefix_hit(self, calls: Sequence[Call]) -> Iterator[Streams]:
         with Streams(self._server, calls[:1]) as streams:

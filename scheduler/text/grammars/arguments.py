@@ -54,7 +54,7 @@ def _xml(schema: dict[str, Any]) -> str:
         if own is False:
             continue
         parts.append(f"parameter_{index}{'' if key in required else '?'}")
-        opening = f"parameter_{index}: {_text(f'<parameter={key}>')}"
+        opening = f"parameter_{index}: {literal(f'<parameter={key}>')}"
         if bare := bare_text(own, schema):
             rules += [f"{opening} VALUE_{index} gap", f"VALUE_{index}: {_bare(bare)}"]
             continue
@@ -62,17 +62,17 @@ def _xml(schema: dict[str, Any]) -> str:
         # Qwen3.5's template writes a boolean as Python does.
         is_boolean = isinstance(own, dict) and own.get("type") == "boolean" and own.keys() <= _PLAIN_KEYWORDS
         written = '"true" | "false" | "True" | "False"' if is_boolean else _json(value if _compiles(value) else {})
-        rules += [f'{opening} "\\n" value_{index} {_text(VALUE_END)} gap', f"value_{index}: {written}"]
+        rules += [f'{opening} "\\n" value_{index} {literal(VALUE_END)} gap', f"value_{index}: {written}"]
     return "\n".join([f'start: gap {" ".join(parts)} "</function>" {_ANY}', "gap: /[ \\t\\r\\n]{1,8}/?", *rules])
 
 
 def _bare(bare: BareText) -> str:
     """A value with the line break before it and the closing tag after it, which it must not have inside."""
-    fixed = [_text(f"\n{choice}{VALUE_END}") for choice in (*bare.choices, *NULLS * bare.may_be_null)]
+    fixed = [literal(f"\n{choice}{VALUE_END}") for choice in (*bare.choices, *NULLS * bare.may_be_null)]
     unclosed = r"~/(?s:.*)\n<\/parameter>(?s:.*)/"
     for least, most in bare.lengths:
-        fixed.append(rf"((/\n(?s:.){{{least},{'' if most is None else most}}}/ & {unclosed}) {_text(VALUE_END)})")
-        fixed += [_text(VALUE_END)] * (least == 0)
+        fixed.append(rf"((/\n(?s:.){{{least},{'' if most is None else most}}}/ & {unclosed}) {literal(VALUE_END)})")
+        fixed += [literal(VALUE_END)] * (least == 0)
     return " | ".join(fixed)
 
 
@@ -116,5 +116,6 @@ def _json(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _OPTIONS})}"
 
 
-def _text(text: str) -> str:
+def literal(text: str) -> str:
+    """The text as a terminal of a Lark grammar."""
     return json.dumps(text, ensure_ascii=False)

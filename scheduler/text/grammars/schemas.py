@@ -10,10 +10,10 @@ from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
+from phalanx.scheduler.text.tools.xml_values import ANNOTATIONS, follow
+
 _DATA = {"const", "enum", "default", "examples", "required", "discriminator", "x-guidance"}
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
-
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _VERSIONED_UUIDS = {f"uuid{version}": _UUID % version for version in range(1, 9)}
 """pydantic's own formats, which it checks when it reads the reply."""
@@ -78,14 +78,14 @@ def _keys(names: Any, root: Any) -> dict[str, Any] | None:
         return {} if names else {"properties": {}}
     if not isinstance(names, dict) or names.get("type", "string") not in ("string", "integer"):
         return None
-    rules = {key: value for key, value in names.items() if key not in _ANNOTATIONS and key != "type"}
+    rules = {key: value for key, value in names.items() if key not in ANNOTATIONS and key != "type"}
     if (name := rules.get("format")) in _KEY_FORMATS:
         rules.setdefault("pattern", _KEY_FORMATS[name])
     if isinstance(name, str) and ("pattern" in rules or not _is_enforced(name)):
         del rules["format"]
     match rules:
         case {"$ref": str(reference), **rest} if not rest:
-            return _keys(_resolve(reference, root), root)
+            return _keys(follow(reference, root), root) if unquote(reference).split("/")[0] == "#" else None
         case {"const": str(key), **rest} if not rest:
             return {"properties": {key: True}}
         # The members of an IntEnum are numbers, and as keys they are written in quotes.
@@ -96,14 +96,6 @@ def _keys(names: Any, root: Any) -> dict[str, Any] | None:
     if rules and rules.keys() <= {"minLength", "maxLength"}:
         return {"patternProperties": {f"^(?s:.){{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$": True}}
     return None if rules else {}
-
-
-def _resolve(reference: str, root: Any) -> Any:
-    start, *path = unquote(reference).split("/")
-    node = root if start == "#" else None
-    for name in path:
-        node = node.get(name.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-    return node
 
 
 @functools.lru_cache(64)

@@ -7,7 +7,7 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher
 
-from phalanx.scheduler.text.grammars.arguments import arguments_source
+from phalanx.scheduler.text.grammars.arguments import arguments_source, literal
 from phalanx.scheduler.text.grammars.schemas import adapt
 
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -33,7 +33,7 @@ def source(kind: Any, text: str, special_ids: Mapping[str, int]) -> str:
             if not (choices := json.loads(text)):
                 raise ValueError("it has no choices")
             # As one terminal they make a trie. As rules, each would be tried at every step.
-            return "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, choices))
+            return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
         case "tools":
             return _calls(special_ids, **json.loads(text))
         case "arguments":
@@ -62,7 +62,7 @@ def _calls(
 
     def write(texts: list[str], name: str = "") -> str:
         named = (text.replace("NAME", name) for text in texts if text)
-        return " ".join(f"<[{special_ids[text]}]>" if text in special_ids else _literal(text) for text in named)
+        return " ".join(f"<[{special_ids[text]}]>" if text in special_ids else literal(text) for text in named)
 
     more = "" if single else f"({write([separator])} call)*"
     rules = [
@@ -76,7 +76,3 @@ def _calls(
             f"arguments_{index}" + (f"[lazy]: /{arguments}/" if arguments else f": %json {json.dumps(schema)}")
         )
     return "\n".join(rules)
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -174,6 +174,12 @@ class ReplyReader(Scanner):
         if self._expected:
             self._expected.is_open, self._expected.is_whole, self._expected = False, is_whole, None
 
+    def json_call(self, name: str | None) -> Reading[bool]:
+        """Within an attempt, for a format that has the tool's name and then an object of arguments."""
+        self.expect(name, "object")
+        yield from self.skip()
+        return bool((yield from self.sees("{"))) and self.begin(name) and (yield from self.json_arguments())
+
     def json_arguments(self) -> Reading[bool]:
         """Passes a call's arguments, and says whether they came to their end."""
         is_whole = yield from self.json_value(self.argue)

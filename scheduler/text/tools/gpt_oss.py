@@ -33,7 +33,7 @@ def read_messages(
         sink = reader.think if is_thought else reader.say
         if not is_thought:
             reader.enter_answer()
-        if recipient and not (yield from reader.attempt(_call(reader, recipient[1].removeprefix("functions.")))):
+        if recipient and not (yield from reader.attempt(reader.json_call(recipient[1].removeprefix("functions.")))):
             sink(f"{recipient[0]} ")
         elif not (recipient or is_analysis) and read_answer is not read_text:
             return (yield from read_answer(reader))
@@ -45,14 +45,6 @@ def read_messages(
         reader.leave_answer()
         if (yield from reader.peek()) and is_analysis:
             sink("\n\n")
-
-
-def _call(reader: ReplyReader, name: str) -> Reading[bool]:
-    reader.expect(name, "object")
-    yield from reader.skip()
-    if not ((yield from reader.sees("{")) and reader.begin(name)):
-        return False
-    return (yield from reader.json_arguments())
 
 
 def _calls_apart(chat: Chat) -> Chat:

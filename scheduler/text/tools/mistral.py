@@ -14,11 +14,7 @@ def _named(reader: ReplyReader) -> Reading[bool]:
     if (yield from reader.take(_ID)):
         yield from reader.word("[", "{")
     yield from reader.take(_ARGUMENTS)
-    reader.expect(name := name and name.strip(), "object")
-    yield from reader.skip()
-    if not ((yield from reader.sees("{")) and reader.begin(name)):
-        return False
-    return (yield from reader.json_arguments())
+    return (yield from reader.json_call(name and name.strip()))
 
 
 def _calls(reader: ReplyReader) -> Reading[bool]:

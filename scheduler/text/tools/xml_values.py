@@ -25,7 +25,7 @@ _TYPE_NAMES = {
 _LONGEST_PYTHON = 1 << 18
 """Python's parser holds the event loop while it reads."""
 _MAX_MEMBERS = 256
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 
 
 class BareText(NamedTuple):
@@ -42,12 +42,17 @@ def resolve(schema: Any, root: Any) -> Any:
     for _ in range(8):
         if not (isinstance(reference := _at(schema, "$ref"), str) and reference.startswith("#")):
             break
-        if schema.keys() - _ANNOTATIONS - {"$ref", "$defs", "definitions", "$schema"}:
+        if schema.keys() - ANNOTATIONS - {"$ref", "$defs", "definitions", "$schema"}:
             break
-        schema = root
-        for name in unquote(reference).split("/")[1:]:
-            schema = _at(schema, name.replace("~1", "/").replace("~0", "~"))
+        schema = follow(reference, root)
     return schema
+
+
+def follow(reference: str, root: Any) -> Any:
+    """What the JSON pointer of a local $ref points to, or None."""
+    for name in unquote(reference).split("/")[1:]:
+        root = _at(root, name.replace("~1", "/").replace("~0", "~"))
+    return root
 
 
 def parameters_of(tool: Any) -> Mapping[str, Any]:
@@ -73,7 +78,7 @@ def bare_text(schema: Any, root: Any) -> BareText | None:
         types, listed = _own_types(member), _listed(member)
         if not types or types - {"string", "null"}:
             return None
-        rules = member.keys() - _ANNOTATIONS - {"type"}
+        rules = member.keys() - ANNOTATIONS - {"type"}
         if listed is not None and rules in ({"enum"}, {"const"}):
             choices += [value for value in listed if isinstance(value, str) and "string" in types]
             may_be_null |= "null" in types and None in listed
@@ -131,7 +136,7 @@ def _members(schema: Any, root: Any) -> list[Any]:
             return members
         member = resolve(waiting.pop(), root)
         union = _at(member, "anyOf") or _at(member, "oneOf")
-        if isinstance(union, list) and len(member.keys() - _ANNOTATIONS) == 1:
+        if isinstance(union, list) and len(member.keys() - ANNOTATIONS) == 1:
             waiting += union[:_MAX_MEMBERS]
         else:
             members.append(member)

@@ -30,8 +30,21 @@ def address_table(rows: Sequence[Sequence[Tensor | None]], device: torch.device)
 
 
 @dataclass(frozen=True)
+class BiasedScoring:
+    """Experts are chosen by the sigmoid of their logit plus a bias, and weighted by the sigmoid alone."""
+
+    bias: Tensor  # float32 [E]
+    groups: int
+    kept_groups: int
+    """Only the best groups of consecutive experts are chosen from. A group scores the sum of its two best."""
+    renormalises: bool
+    """Whether a token's weights are divided by their sum plus 1e-20, before the factor multiplies them."""
+    factor: float
+
+
+@dataclass(frozen=True)
 class Routing:
-    experts: Tensor  # int32 [T, K], by falling logit, and among equals by id
+    experts: Tensor  # int32 [T, K], by falling score, and among equals by id
     weights: Tensor  # float32 [T, K]
     order: Tensor  # int32 [T * K], the choices by expert
     starts: Tensor  # int32 [E + 1], where each expert's choices start in `order`

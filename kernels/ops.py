@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phalanx.kernels.experts import Experts, Routing, Scoring, address_table
+from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring, address_table
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 
 _MAX_REPLAYS = 64
 
@@ -187,6 +188,14 @@ class Ops(ABC):
         """Chooses among [T, E]. NaN counts as minus infinity."""
 
     @abstractmethod
+    def float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """[T, columns], float32 [rows, columns] -> float32 [T, rows], with no rounding to 16 bits. For routers."""
+
+    @abstractmethod
+    def route_biased(self, logits: Tensor, choices: int, scoring: BiasedScoring) -> Routing:
+        """Chooses among float32 [T, E]. NaN counts as minus infinity, and the lower group or expert wins a tie."""
+
+    @abstractmethod
     def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
         """An input for each token or for each choice -> [T * K, rows]: `linear` with each choice's expert."""
 
@@ -251,6 +260,49 @@ class Ops(ABC):
     @abstractmethod
     def copy_in(self, layers: KVLayers, blocks: Tensor, rows: Tensor) -> None:
         """Fills int32 blocks [N], which all differ, from rows [G, N * BLOCK_SIZE, L, 2, D]."""
+
+    @abstractmethod
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
+        """[T, C or more] -> [T, C]: silu of the convolution of the first C columns. recurrent.py has the shapes."""
+
+    @abstractmethod
+    def gated_convolve(self, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
+        """[T, 3 * C] -> [T, C]: the second third, times the convolution of the first third times the last."""
+
+    @abstractmethod
+    def delta_rule(
+        self, convolved: Tensor, projected: Tensor, rule: DeltaRule, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        """Gated DeltaNet -> [T, H * Dv]. `projected` has C unread columns, then gates [H * Dv], b [H] and a [H].
+
+        `convolved` [T, C] has the queries, keys and values. Queries and keys are divided by sqrt(squares + 1e-6), and
+        queries by sqrt(Dk) too. A token multiplies a head's state by exp(-rate * softplus(a + step bias)), and then
+        adds the outer product of its key and sigmoid(b) * (value - key @ state). The result is the RMS norm of
+        query @ state, times the norm's weight, times silu(gate).
+        """
+
+    @abstractmethod
+    def selective_scan(
+        self, convolved: Tensor, projected: Tensor, scan: SelectiveScan, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        """Mamba-2 -> [T, H * Dv]. `projected` has C unread columns, then gates [H * Dv] and dt [H].
+
+        `convolved` [T, C] has the queries, keys and values. The step is softplus(dt + step bias), within its limits. A
+        token multiplies a head's state by exp(-rate * step), and then adds the outer product of its key and
+        step * value. The result is (query @ state + skip * value) * silu(gate).
+        """
+
+    @abstractmethod
+    def norm_groups(self, x: Tensor, norm: GroupNorm, squares: Tensor) -> None:
+        """[T, H * Dv] in place. `squares` has `head_squares` of all the model's heads; only x's groups are read."""
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        """Multiplies [T, width] in place by the sigmoid of the gate [T, width]."""
+
+    @abstractmethod
+    def squared_relu(self, x: Tensor) -> Tensor:
+        """[T, width] -> [T, width]. NaN stays NaN."""
 
     @abstractmethod
     def silu_gate(self, x: Tensor) -> Tensor:

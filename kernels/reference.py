@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx.kernels.experts import Experts, Routing, Scoring, sort_choices
+from phalanx.kernels import reference_recurrent
+from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring, sort_choices
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Ops, SamplingTensors, Softening, Weight, WideNorm
+from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 from phalanx.protos import BLOCK_SIZE
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -102,6 +104,20 @@ class ReferenceOps(Ops):
             weights = best.sigmoid() if scoring == "sigmoid" else best.softmax(1)
         return sort_choices(experts.int().contiguous(), weights.contiguous(), logits.shape[1])
 
+    def float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        return functional.linear(x.float(), matrix)
+
+    def route_biased(self, logits: Tensor, choices: int, scoring: BiasedScoring) -> Routing:
+        sigmoids = logits.nan_to_num(-torch.inf, torch.inf, -torch.inf).sigmoid()
+        scores = (sigmoids + scoring.bias).unflatten(1, (scoring.groups, -1))
+        ranked = scores.topk(min(2, scores.shape[2])).values.sum(2).argsort(dim=1, descending=True, stable=True)
+        scores = scores.masked_fill(ranked.argsort(1)[..., None] >= scoring.kept_groups, -torch.inf).flatten(1)
+        experts = scores.argsort(dim=1, descending=True, stable=True)[:, :choices]
+        weights = sigmoids.gather(1, experts)
+        if scoring.renormalises:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return sort_choices(experts.int().contiguous(), weights * scoring.factor, logits.shape[1])
+
     def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
         order, starts = routing.order.long(), routing.starts.tolist()
         out = x.new_empty(len(order), experts.weights[0].rows)
@@ -187,6 +203,33 @@ class ReferenceOps(Ops):
         for layer, cache in enumerate(layers.caches):
             for half, part in enumerate((cache.keys, cache.values)):
                 part[blocks] = rows[:, :, layer, half].unflatten(1, (-1, BLOCK_SIZE)).transpose(0, 1)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
+        inputs = x[:, : states.shape[2]].float()
+        return functional.silu(reference_recurrent.convolve(inputs, convolution, states, layout)).to(x.dtype)
+
+    def gated_convolve(self, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
+        before, after, inputs = x.float().chunk(3, 1)
+        return (after * reference_recurrent.convolve(before * inputs, convolution, states, layout)).to(x.dtype)
+
+    def delta_rule(
+        self, convolved: Tensor, projected: Tensor, rule: DeltaRule, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        return reference_recurrent.delta_rule(convolved, projected, rule, states, layout)
+
+    def selective_scan(
+        self, convolved: Tensor, projected: Tensor, scan: SelectiveScan, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        return reference_recurrent.selective_scan(convolved, projected, scan, states, layout)
+
+    def norm_groups(self, x: Tensor, norm: GroupNorm, squares: Tensor) -> None:
+        reference_recurrent.norm_groups(x, norm, squares)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        x.copy_(x.float() * gate.float().sigmoid())
+
+    def squared_relu(self, x: Tensor) -> Tensor:
+        return x.float().relu().square().to(x.dtype)
 
     def silu_gate(self, x: Tensor) -> Tensor:
         gate, up = x.float().chunk(2, -1)

@@ -8,6 +8,7 @@ from torch import Tensor
 from phalanx.kernels.experts import Experts, Scoring
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.recurrent import StateHeads
 
 # The reference computes only some rows, to be quick. An odd stride reaches every tile, and every place in a tile.
 _STRIDE = 31
@@ -89,3 +90,12 @@ class Subject:
     wide_norms: bool = False
     routers: frozenset[tuple[int, int, Scoring]] = frozenset()
     """The experts, the choices and the scoring of each."""
+    biased_routers: frozenset[tuple[int, int, int, int]] = frozenset()
+    """The experts, the choices, the groups and the kept groups of each."""
+    gated_widths: frozenset[int] = frozenset()
+    """The columns that `sigmoid_gate` takes."""
+    delta_rules: frozenset[tuple[int, StateHeads]] = frozenset()
+    scans: frozenset[tuple[int, StateHeads]] = frozenset()
+    """For both: the convolution's width, and this rank's heads."""
+    short_convolutions: frozenset[tuple[int, int]] = frozenset()
+    """The width, and this rank's channels."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from phalanx.kernels.checks.subject import Specimens, Subject
 from phalanx.kernels.ops import Ops
 from phalanx.shard.cache.spec import CachePlan, CacheSpec
+from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.blocks import Mlp
@@ -43,6 +44,8 @@ class Decoder:
         self.ops = ops
         # Each further run of heads costs five more kernels a layer, and only a CPU starts a kernel almost for free.
         self._share = RankShare(ops, rank, size, balances_heads=ops.device.type == "cpu" and not model.foreign_config)
+        self._specs = {layer: mixer.cache_spec(self._share) for layer, mixer in model.mixers.items()}
+        self.state_specs = {layer: spec for layer, spec in self._specs.items() if isinstance(spec, StateSpec)}
         self.cache_plan = CachePlan.of(self._cache_specs(), max_model_len)
         step_tokens = max_step_tokens or max_model_len
         rope_table = functools.cache(lambda rope: RopeTable(rope, max_model_len, step_tokens, ops.device))
@@ -52,7 +55,7 @@ class Decoder:
         self.weight_bytes = reader.slicer.matrices.packed_bytes
 
     def _cache_specs(self) -> dict[int, CacheSpec]:
-        return {layer: mixer.cache_spec(self._share) for layer, mixer in self.model.mixers.items()}
+        return {layer: spec for layer, spec in self._specs.items() if isinstance(spec, CacheSpec)}
 
     def _load(self, reader: WeightReader) -> None:
         model = self.model

@@ -11,6 +11,7 @@ from torch import Tensor
 from phalanx.kernels.checks.subject import Subject
 from phalanx.kernels.ops import Ops
 from phalanx.shard.cache.spec import CacheSpec
+from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.models.context import StepContext
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class MixerSpec(Protocol):
 
     def load(self, reader: "WeightReader", layer: int) -> Mixer: ...
 
-    def cache_spec(self, share: RankShare) -> CacheSpec: ...
+    def cache_spec(self, share: RankShare) -> CacheSpec | StateSpec: ...
 
     def add_trials(self, subject: Subject, share: RankShare) -> Subject:
         """Adds what the kernel self-check must try for this mixer."""

@@ -8,6 +8,8 @@ from typing import Any
 from phalanx.errors import ConfigError
 
 _ORIGINAL = "original_max_position_embeddings"
+_INTERLEAVED_SECTIONS = {"qwen3_vl": (24, 20, 20), "qwen3_5": (11, 11, 10)}
+"""The families whose RoPE interleaves three axes, by how their model_type begins, and transformers' default counts."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,24 @@ def rope_switch(config: Mapping[str, Any]) -> RopeSwitch | None:
     if settings["rope_type"] not in ("dynamic", "longrope"):
         return None
     return RopeSwitch(settings[_ORIGINAL], recomputes=settings["rope_type"] == "longrope")
+
+
+def interleaved_sections(config: Mapping[str, Any]) -> tuple[int, ...]:
+    """The mrope_section of a family whose RoPE interleaves time, an image's rows and its columns. Empty for others."""
+    model_type = str(config.get("model_type"))
+    if not (default := next((v for k, v in _INTERLEAVED_SECTIONS.items() if model_type.startswith(k)), None)):
+        return ()
+    settings = rope_settings(config)
+    # transformers ignores this key and vLLM obeys it, so a model that turns it off has no one right answer.
+    if not settings.get("mrope_interleaved", True):
+        raise ConfigError(f"The model's config.json turns mrope_interleaved off, which {model_type} does not support.")
+    if rope_switch(config):
+        raise ConfigError(f"RoPE scaling that depends on a sequence's length is not supported for {model_type}.")
+    match settings.get("mrope_section", default):
+        case [int(time), int(rows), int(columns)] if min(time, rows, columns) >= 0:
+            return time, rows, columns
+        case wrong:
+            raise ConfigError(f"The model's config.json has {wrong!r} for mrope_section, which must be three counts.")
 
 
 def _declared_positions(config: Mapping[str, Any]) -> int:

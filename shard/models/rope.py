@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from phalanx.errors import ConfigError
-from phalanx.formats.rope_config import RopeSwitch, rope_settings, rope_switch
+from phalanx.formats.rope_config import RopeSwitch, interleaved_sections, rope_settings, rope_switch
 
 Floats = npt.NDArray[np.floating[Any]]
 Ints = npt.NDArray[np.integer[Any]]
@@ -33,7 +33,9 @@ class Rope:
     long_frequencies: Callable[[Ints], Floats] | None = None
     """Lengths [T, 1] past the switch -> [T, pairs] or [pairs]."""
     sections: tuple[int, ...] = ()
-    """If a position has several axes, the pairs that each one turns."""
+    """If a position has several axes, how many pairs each one turns."""
+    interleaves: bool = False
+    """Whether the axes take turns from pair to pair. Otherwise each axis has one run of pairs."""
 
     @classmethod
     def none(cls, head_size: int) -> "Rope":
@@ -41,7 +43,17 @@ class Rope:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], head_size: int, may_be_partial: bool = False) -> "Rope":
-        settings = rope_settings(config)
+        if not (sections := interleaved_sections(config)):
+            return cls._on_one_axis(config, rope_settings(config), head_size, may_be_partial)
+        settings = {k: v for k, v in rope_settings(config).items() if k not in ("mrope_section", "mrope_interleaved")}
+        return replace(
+            cls._on_one_axis(config, settings, head_size, may_be_partial), sections=sections, interleaves=True
+        )
+
+    @classmethod
+    def _on_one_axis(
+        cls, config: Mapping[str, Any], settings: Mapping[str, Any], head_size: int, may_be_partial: bool
+    ) -> "Rope":
         if (kind := settings["rope_type"]) not in _KINDS:
             raise ConfigError(f"The RoPE scaling {kind!r} is not supported; Phalanx has {', '.join(_KINDS[1:])}.")
         if unknown := sorted(settings.keys() - _SETTINGS - ({"attn_factor"} if kind == "yarn" else set())):
@@ -89,6 +101,15 @@ class Rope:
         table[:, 0] = 1
         table[:, 0, :pairs], table[:, 1, :pairs] = np.cos(angles) * self.magnitude, np.sin(angles) * self.magnitude
         return table.reshape(len(positions), self.head_size)
+
+    @property
+    def column_axes(self) -> Ints:
+        """For each column of `cos_sin`, the axis whose position it takes."""
+        if not self.interleaves:
+            return np.tile(np.repeat(np.arange(len(self.sections)), self.sections), 2)
+        turns, axes = np.divmod(np.arange(self.head_size // 2), len(self.sections))
+        # Time, the first axis, takes the turns of any axis that has had its count.
+        return np.tile(np.where(turns < np.array(self.sections)[axes], axes, 0), 2)
 
     @property
     def head_order(self) -> list[int]:

@@ -18,7 +18,7 @@ class RopeTable:
         self._rope = rope
         self._fixed = min(max_model_len, rope.switch.length) if rope.switch else max_model_len
         self.varies = self._fixed < max_model_len
-        self._axes = np.tile(np.repeat(np.arange(len(rope.sections)), rope.sections), 2) if rope.sections else None
+        self._axes = rope.column_axes if rope.sections else None
         spare = max_step_tokens if self.varies or rope.sections else 0
         self.cos_sin = torch.zeros(self._fixed + spare, rope.head_size, device=device)
         self.cos_sin[: self._fixed] = torch.from_numpy(rope.cos_sin(np.arange(self._fixed)))

@@ -71,8 +71,8 @@ class ImageRows:
         finished, self._finished = self._finished, []
         return finished
 
-    def insert(self, images: pb.Images, staging: Staging, embedded: Tensor) -> None:
-        """Changes this rank's term [T, hidden size] in place."""
+    def insert(self, images: pb.Images, staging: Staging, embedded: Tensor) -> Tensor:
+        """This rank's term of the embedding [T, hidden size], with its rows of images. `embedded` may be changed."""
         places, numbers, rows = ints(images.rows).reshape(-1, 3).T.astype(np.int64)
         _check(places, len(embedded))
         if not self.tower.side.adds_rows:
@@ -82,6 +82,7 @@ class ImageRows:
                 _check(own := rows[numbers == number], len(encoded))
                 taken = encoded.index_select(0, staging.upload(own))
                 embedded.index_add_(0, staging.upload(places[numbers == number]), taken)
+        return embedded
 
     def fill_for_profile(self) -> None:
         """Takes the most memory that images can: all the rows that a group keeps, and the largest encoding."""

@@ -3,13 +3,17 @@
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import AutoConfig, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedding
+from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLTextRotaryEmbedding
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.rope import Rope
+from phalanx.shard.models.rope_table import RopeTable
 from tests.shard.models.cases import save_case
 from tests.shard.models.expected import prompt_of
 from tests.shard.stand_ins import greedy_step, new_runner, packed, stand_in_for_graphs
@@ -50,6 +54,50 @@ def test_attn_factor_multiplies_the_magnitude_of_yarn():
     for wrong in ({"attn_factor": "1"}, {"attn_factor": 0.5, "rope_type": "linear"}):
         with pytest.raises(ConfigError, match="attn_factor"):
             table(**wrong)
+
+
+@pytest.mark.parametrize(
+    ("family", "head_size", "settings"),
+    [
+        ("qwen3_vl", 128, {}),
+        ("qwen3_vl", 128, {"mrope_section": [40, 16, 8], "mrope_interleaved": True}),
+        ("qwen3_vl", 16, {}),
+        ("qwen3_5", 256, {"partial_rotary_factor": 0.25}),
+        ("qwen3_5", 256, {"partial_rotary_factor": 0.5}),
+        ("qwen3_5", 256, {"partial_rotary_factor": 0.25, "rope_type": "yarn", "factor": 4.0}),
+    ],
+)
+def test_interleaved_axes_match_transformers(family, head_size, settings):
+    # With so low a base, the slowest pair still tells one axis from another.
+    rope = {"rope_type": "default", "rope_theta": 50.0} | settings
+    config = {"model_type": f"{family}_text", "head_dim": head_size, "max_position_embeddings": 64}
+    config["rope_parameters"] = rope
+    places, device = np.random.default_rng(0).integers(0, 64, (9, 3)), torch.device("cpu")
+    table = RopeTable(Rope.from_config(config, head_size, may_be_partial=True), 64, 16, device)
+    rows = table.place_on_axes(np.arange(9), np.column_stack([np.arange(9), places]), Staging(device))
+    ours = table.cos_sin[rows].view(9, 2, -1)
+
+    theirs = {"qwen3_vl": Qwen3VLTextRotaryEmbedding, "qwen3_5": Qwen3_5TextRotaryEmbedding}[family]
+    cos, sin = theirs(AutoConfig.for_model(**config))(torch.zeros(1), torch.tensor(places.T)[:, None])
+    pairs = cos.shape[2] // 2
+    torch.testing.assert_close(ours[..., :pairs], torch.stack([cos[0], sin[0]], 1)[..., :pairs], atol=2e-5, rtol=0)
+    assert (ours[..., pairs:] == torch.tensor([[1], [0]])).all()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "said"),
+    [
+        ("qwen3_vl", {"mrope_section": [32, 32]}, "must be three counts"),
+        ("qwen3_vl_moe", {"mrope_section": [24, -1, 20]}, "must be three counts"),
+        ("qwen3_5", {"mrope_section": "abc"}, "must be three counts"),
+        ("qwen3_5_moe", {"mrope_interleaved": False}, "turns mrope_interleaved off"),
+        ("qwen3_5", {"rope_type": "dynamic", "factor": 2.0}, "depends on a sequence's length"),
+        ("qwen3", {"mrope_section": [24, 20, 20]}, "have mrope_section, which is not supported"),
+    ],
+)
+def test_wrong_axes_are_refused(family, settings, said):
+    with pytest.raises(ConfigError, match=said):
+        Rope.from_config({"model_type": family, "rope_parameters": settings}, 128)
 
 
 def test_a_padded_graph_sees_each_steps_long_rows(tmp_path, monkeypatch):

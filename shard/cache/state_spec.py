@@ -1,6 +1,9 @@
 """What a recurrent layer keeps between steps."""
 
+import math
 from dataclasses import dataclass
+
+VALUE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -17,3 +20,17 @@ class StateSpec:
     """The value heads of the whole model."""
     held_heads: range = range(0)
     head_shape: tuple[int, int] = (0, 0)
+
+    @property
+    def head_bytes(self) -> int:
+        return VALUE_BYTES * math.prod(self.head_shape)
+
+    @property
+    def held_bytes(self) -> int:
+        """The state's size on this rank."""
+        return len(self.held_heads) * self.head_bytes + VALUE_BYTES * self.taps * sum(map(len, self.held_channels))
+
+    @property
+    def page_bytes(self) -> int:
+        """The state's size in the mirror, which has the heads and channels of all ranks."""
+        return self.heads * self.head_bytes + VALUE_BYTES * self.taps * self.channels

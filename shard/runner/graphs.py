@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -62,7 +62,7 @@ class Graphs(Eager):
         if not inputs.padded_to:
             return super().run(inputs, rows, head, staging)
         # A graph computes every row, so that it does not depend on which are wanted.
-        hidden = self._run(inputs.padded_to, inputs.tokens, functools.partial(self._forward, inputs, None), staging)
+        hidden = self._run(inputs.padded_to, inputs, functools.partial(self._forward, inputs, None), staging)
         # The head stays outside: it is two launches, and would be most of each graph's memory.
         return head(hidden if rows is None else self._ops.take_rows(hidden, rows))
 
@@ -74,30 +74,31 @@ class Graphs(Eager):
         # torch asserts if a pool is used after its last graph has gone, or after a capture into it has failed.
         self._pool = torch.cuda.graph_pool_handle()
 
-    def _run(self, size: Size, tokens: int, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
-        """For one size, `forward` must always read the same addresses. Rows after the first `tokens` are padding."""
+    def _run(self, size: Size, inputs: Inputs, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+        """For one size, `forward` must always read the same addresses."""
         if size in self._graphs:
             return self._replay(size)
         if size not in self._warm:
             self._warm.add(size)
             return forward()
         if str(size) not in self._proven:
-            return self._capture_and_check(size, tokens, forward, staging)
+            return self._capture_and_check(size, inputs, forward, staging)
         if not self._capture(size, forward):
             raise RuntimeError(f"The CUDA graph {size} could be captured before, and now cannot.")
         return self._replay(size)
 
-    def _capture_and_check(self, size: Size, tokens: int, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+    def _capture_and_check(self, size: Size, inputs: Inputs, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
         # A fault during a check is blamed on the graph, so the steps before this one must have ended.
         self._wait_for_device(staging)
         self._findings.checking(size.path)
-        replayed = None
+        replayed, tokens = None, inputs.tokens
         failed = not self._capture(size, forward)
         if not self._vote(self._output.new_full([], failed), staging)[1]:
             # So that a replay which writes nothing cannot pass.
             self._output.fill_(torch.inf)
-            replayed = self._replay(size)[:tokens].float().nan_to_num()
-        # Last, so that the step's keys and values are right whatever the graph wrote.
+            with _storing_no_states(inputs):
+                replayed = self._replay(size)[:tokens].float().nan_to_num()
+        # Last, so that the step's keys, values and states are right whatever the graph wrote.
         eager = forward()
         if replayed is not None:
             expected = eager[:tokens].float().nan_to_num()
@@ -161,3 +162,15 @@ class Graphs(Eager):
                     graph.capture_end()
                 raise
             graph.capture_end()
+
+
+@contextlib.contextmanager
+def _storing_no_states(inputs: Inputs) -> Iterator[None]:
+    """A sequence may store over its source, so a step that ran twice with its stores would advance that state twice."""
+    if not inputs.states:
+        yield
+        return
+    stores = inputs.states.stores.clone()
+    inputs.states.stores.fill_(-1)
+    yield
+    inputs.states.stores.copy_(stores)

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.ops import Layout
+from phalanx.kernels.recurrent import StateLayout
 from phalanx.protos import BLOCK_SIZE, MAX_GUESSING_STEP
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Destination, Staging
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.runner.block_tables import Tables
 from phalanx.shard.runner.graph_sizes import Size
+from phalanx.shard.runner.state_inputs import NamedStates, StateInputs
 
 Ints = npt.NDArray[np.int32]
 
@@ -79,11 +81,13 @@ class Inputs:
     shape: tuple[int, int, int]
     """T, S and R. Inputs of one shape are at the same addresses, so one capture serves them all.
 
-    The addresses of token_ids and layouts do not depend on R.
+    The addresses of token_ids, layouts and states do not depend on R.
     """
     slots: list[int]
     """The slots of the tokens that are not padding, for each cache group in turn."""
     padded_to: Size | None
+    states: StateLayout | None
+    """Only for a model with recurrent layers."""
 
     @property
     def tokens(self) -> int:
@@ -101,6 +105,7 @@ class InputBuffer:
         rope: RopeTable | None = None,
         input_size: int = 0,
         groups: int = 1,
+        states: StateInputs | None = None,
     ) -> None:
         """`input_size` is the input vocabulary's size, if that is larger. `groups` counts the cache groups."""
         self._limits = limits
@@ -112,6 +117,8 @@ class InputBuffer:
         self._layout = Destination(tokens + 2 * sequences + 1 + groups * (tokens + sequences + tables), device)
         self._token_ids = Destination(limits.max_num_batched_tokens, device)
         self._sampled_rows = Destination(most_samples(limits), device)
+        self._states = states
+        self._state_layout: StateLayout | None = None
         self._shape = 0, 0, 0
         self._views: list[Tensor] = []
         self._layout_views: list[tuple[Tensor, ...]] = []
@@ -137,10 +144,13 @@ class InputBuffer:
             and len(step.rope_lens) in (0, len(step.query_lens))
         ):
             raise ValueError(f"Step {step.step} has a length out of range.")
+        if self._states:
+            named = self._states.read(step, query_lens, context_lens)
+            self._states.write(named, size.tokens if size else len(token_ids), staging)
         return self._write(token_ids, query_lens, context_lens, tables, sampled, step, previous, staging, size)
 
     def made_up(self, size: Size, first_token: int, previous: Tensor, staging: Staging) -> Inputs:
-        """Inputs for a graph that touch no block of the scheduler's, and that the next step knows nothing of.
+        """Inputs for a graph that touch no block or state of the scheduler's, and that the next step does not see.
 
         All sequences are starts of one short text, so they can share a block. Only one row writes each slot: rows of
         one token can differ in their last bits, and chance would decide which row a later read found.
@@ -152,6 +162,8 @@ class InputBuffer:
         token_ids = array("i", [(first_token + p) % self._limits.vocab_size for span in spans for p in span])
         lengths = [len(span) for span in spans], [span.stop for span in spans]
         tables = array("i", [self._num_blocks + 1] * (len(spans) * self._groups))
+        if self._states:
+            self._states.write(NamedStates(), size.tokens, staging)
         return self._write(token_ids, *lengths, tables, [], pb.StepRequest(), previous, staging, size, shared=True)
 
     def _write(
@@ -220,7 +232,7 @@ class InputBuffer:
             ids.copy_(resolve_tokens(ints(token_ids), previous, self._input_size, staging))
         longest = max(query_lens)
         layouts = [Layout(*views, max_query_len=longest) for views in self._layout_views]  # type: ignore[arg-type, misc]
-        return Inputs(ids, layouts, sampled_rows, self._shape, written, size)
+        return Inputs(ids, layouts, sampled_rows, self._shape, written, size, self._state_layout)
 
     def _make_views(self, shape: tuple[int, int, int]) -> None:
         """Most steps have the shape of the last, and reuse its views."""
@@ -234,6 +246,8 @@ class InputBuffer:
             (positions, slots, query_starts, context_lens, table_starts, tables)
             for slots, table_starts in zip(own[::2], own[1::2], strict=True)
         ]
+        if self._states:
+            self._state_layout = self._states.layout(query_starts, tokens)
 
 
 def _slots(query_lens: list[int], context_lens: list[int], table_starts: list[int], tables: Sequence[int]) -> list[int]:

@@ -12,6 +12,7 @@ from phalanx.errors import ConfigError, first_line
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Ops
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
@@ -29,6 +30,7 @@ from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.logprobs import Logprobs
 from phalanx.shard.runner.replays import Eager, Recordings
 from phalanx.shard.runner.sampler import Sampler, largest_logits
+from phalanx.shard.runner.state_inputs import StateInputs
 from phalanx.shard.runner.warmup import join_steps
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization.scheme import read_scheme
@@ -41,7 +43,7 @@ _SCORED_AT_ONCE = 64
 
 
 class Runner:
-    """The weights and the cache outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
+    """Weights, cache and states outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
 
     def __init__(
         self,
@@ -78,7 +80,10 @@ class Runner:
         has_graphs = ops.graph_safe and self.decoder.is_replayable and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
         self.cache: CacheStore | None = None
-        self._num_blocks = 0
+        self.states: StateStore | None = None
+        self.state_bytes = sum(spec.held_bytes for spec in self.decoder.state_specs.values())
+        """The size of one state on this rank, or 0 if the model has no recurrent layers."""
+        self._num_blocks = self._num_states = 0
         self._inputs: InputBuffer | None = None
         self._stagings = itertools.cycle([Staging(ops.device) for _ in range(MAX_LAUNCHED)])
         self._sampler = Sampler(ops, most_samples(wanted))
@@ -91,10 +96,15 @@ class Runner:
         return bool(self._replays and self._replays.next_missing())
 
     def join(
-        self, group: Group, num_blocks: int, known: pb.GraphChecks | None = None, findings: Findings | None = None
+        self,
+        group: Group,
+        num_blocks: int,
+        known: pb.GraphChecks | None = None,
+        findings: Findings | None = None,
+        num_states: int = 0,
     ) -> None:
         """Takes a group that has met, and proves it with trial steps, which also compile the kernels."""
-        self.allocate(num_blocks)
+        self.allocate(num_blocks, num_states)
         self._group = group
         self._replays = self._choose_replays(known or pb.GraphChecks(), findings or Findings())
         for step in join_steps(
@@ -105,24 +115,33 @@ class Runner:
     def run_trial(self, step: pb.StepRequest) -> None:
         """Runs a step from warmup.py. Its tables name a single block, which is repeated here for every cache group."""
         step.block_tables *= self.decoder.cache_plan.groups
+        # The scheduler's states outlive an epoch, so a trial starts from zeros and stores nothing.
+        step.state_sources = np.full_like(ints(step.query_lens), -1).tobytes()
         self.launch(step).wait()
 
-    def allocate(self, num_blocks: int) -> None:
-        """Replaces the KV cache, unless it has this size."""
-        if num_blocks == self._num_blocks:
+    def allocate(self, num_blocks: int, num_states: int = 0) -> None:
+        """Replaces the KV cache and the states, each unless it has this size."""
+        if self._inputs and (num_blocks, num_states) == (self._num_blocks, self._num_states):
             return
-        self.cache, self._num_blocks = None, 0
+        # Both are freed before either is allocated, because they share one budget.
+        self.cache = self.cache if num_blocks == self._num_blocks else None
+        self.states = self.states if num_states == self._num_states else None
+        self._inputs, self._num_blocks, self._num_states = None, num_blocks, num_states
+        device, named_states = self.ops.device, None
         model, plan, rope = self.decoder.model, self.decoder.cache_plan, self.decoder.rope
         input_size = model.embedding_rows + model.added_rows if model.added_rows else 0
         try:
-            self.cache = CacheStore(plan, self.ops, num_blocks + SPARE_BLOCKS)
-            self._inputs = InputBuffer(self.slice, num_blocks, self.ops.device, rope, input_size, plan.groups)
+            self.cache = self.cache or CacheStore(plan, self.ops, num_blocks + SPARE_BLOCKS)
+            if specs := self.decoder.state_specs:
+                self.states = self.states or StateStore(specs, device, num_states)
+                named_states = StateInputs(self.slice, num_states, device)
+            self._inputs = InputBuffer(self.slice, num_blocks, device, rope, input_size, plan.groups, named_states)
         except (OSError, MemoryError, RuntimeError) as error:
+            size = num_blocks * plan.block_bytes + num_states * self.state_bytes
             raise ConfigError(
-                f"Cannot allocate a KV cache of {num_blocks * plan.block_bytes / 2**30:,.1f} GiB "
+                f"Cannot allocate a KV cache of {size / 2**30:,.1f} GiB "
                 f"({first_line(error)}); lower --kv-cache-memory-bytes or --gpu-memory-utilization."
             ) from error
-        self._num_blocks = num_blocks
 
     def leave(self) -> None:
         if self._replays:
@@ -228,4 +247,4 @@ class Runner:
 
     def _context(self, inputs: Inputs) -> StepContext:
         assert self.cache
-        return StepContext(self.ops, self._group, self.cache, inputs.layouts)
+        return StepContext(self.ops, self._group, self.cache, inputs.layouts, self.states, inputs.states)

@@ -127,12 +127,15 @@ class Rank:
         mirror = None
         if self._mirror and (held := self._mirror_memory):
             mirror = pb.MirrorStatus(id=held.id, page_bytes=plan.page_bytes, room_bytes=self._mirror_room_bytes)
+            mirror.state_page_bytes = sum(spec.page_bytes for spec in self._runner.decoder.state_specs.values())
         self._reporter.update(
             epoch,
             phase=pb.PHASE_LOADED,
             mirror=mirror,
             cache_groups=[pb.CacheGroup(window=window) for window in windows],
             max_blocks=self._max_blocks,
+            block_bytes=plan.block_bytes,
+            state_bytes=self._runner.state_bytes,
             fallback_count=len(load.slice.fallbacks),
             capacity_blocks=self._capacity_blocks,
             gpu_free_bytes=self._gpu_free_bytes,
@@ -151,7 +154,8 @@ class Rank:
             self._mirror.carry_on(epoch.number, join.kept_epoch)
         self.group.join(join.rendezvous)
         with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
-            self._runner.join(self.group, join.num_blocks, join.graphs, Findings(self._reporter, epoch))
+            findings = Findings(self._reporter, epoch)
+            self._runner.join(self.group, join.num_blocks, join.graphs, findings, join.num_states)
         assert self._runner.cache
         if join.mirror_pages:
             assert self._mirror and self._mirror_memory

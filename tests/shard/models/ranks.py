@@ -2,6 +2,7 @@
 
 import functools
 import json
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -16,8 +17,9 @@ from phalanx.scheduler.request import Limits, new_request, resume
 from phalanx.scheduler.sampling import Sampling
 from phalanx.shard.collectives import new_group
 from phalanx.shard.mirror.cache_mirror import CacheMirror
+from phalanx.shard.runner.block_tables import Tables
 from tests.shard.mirror.rig import new_memory
-from tests.shard.stand_ins import new_runner
+from tests.shard.stand_ins import new_runner, packed
 
 MAX_LEN = 96
 VOCAB_SIZE = 257
@@ -46,7 +48,7 @@ class Ranks:
     def __enter__(self):
         rendezvous = self._groups[0].open()
         self._on_each(lambda runner, group: group.join(rendezvous))
-        self._on_each(lambda runner, group: runner.join(group, self._shape[0]))
+        self._on_each(lambda runner, group: runner.join(group, self._shape[0], num_states=16 * self._shape[0]))
         self._open_epoch()
         return self
 
@@ -71,7 +73,7 @@ class Ranks:
         sent = []
         while engine.sequences or sent:
             sent += iter(engine.next_step, None)
-            results = self._on_each(functools.partial(self._run, sent.pop(0)))
+            results = self._on_each(functools.partial(self._run, self._name_states(sent.pop(0))))
             if (steps := steps + 1) in fail_at:
                 engine.fence()
                 sent.clear()
@@ -83,8 +85,23 @@ class Ranks:
         engine.outputs.clear()
         return list(outputs.items())
 
+    def _name_states(self, step):
+        """Stores the state after every token, under the number of the token's slot."""
+        if self._runners[0].states and step.query_lens:
+            tables = array("i", self._tables.expand(step))[:: self._runners[0].cache.plan.groups]
+            sources, stored = [], []
+            for length, end in zip(array("i", step.query_lens), array("i", step.context_lens), strict=True):
+                slots = [-1, *(16 * tables[position // 16] + position % 16 for position in range(end))]
+                sources.append(slots[end - length])
+                stored += slots[-length:]
+                tables = tables[-(-end // 16) :]
+            step.state_sources = packed(*sources)
+            step.state_stores = b"".join(packed(*pair) for pair in enumerate(stored))
+        return step
+
     def _open_epoch(self):
         self._epoch += 1
+        self._tables = Tables(self._runners[0].cache.plan.groups)
         self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epoch), self._shape[1], 6)
         for runner in self._runners:
             for tensor in runner.cache.tensors:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MOST_PIXELS = 1 << 24
-"""Whatever the settings, so that a picture fits a step's message. Published ones allow 12.8 million."""
+"""Whatever the settings, so that a picture fits a step's message. No published settings allow more."""
 
 
 class Qwen25Vl(ImageSide):
@@ -21,6 +22,8 @@ class Qwen25Vl(ImageSide):
     markup = f"<|vision_start|>{placeholder}<|vision_end|>"
     is_tiled = False
     tensors = r"^(model\.)?visual\."
+    _defaults: Mapping[str, Any] = {}
+    """For settings of the image processor that a checkpoint leaves out."""
 
     @classmethod
     def import_tower(cls) -> None:
@@ -39,17 +42,15 @@ class Qwen25Vl(ImageSide):
 
     def load_tower(self, parts: Parts) -> Layer:
         import torch
-        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
-        tower = parts.module(lambda: Qwen2_5_VisionTransformerPretrainedModel(self._vision), "visual.", "model.visual.")
+        tower = self._load_network(parts)
         mean, std, frames = self._processor.image_mean, self._processor.image_std, self._vision.temporal_patch_size
 
         def encode(patches: "Tensor") -> "Tensor":
             grid = torch.tensor([[1, *patches.shape[:2]]], device=patches.device)
             # The tower takes video, of which a picture is the same frame over again.
             video = parts.normalize(patches.flatten(0, 1) / 255, mean, std, axis=1).repeat(1, 1, frames)
-            rows: Tensor = tower(video.flatten(1), grid).pooler_output
-            return rows
+            return torch.cat(list(self._features(tower(video.flatten(1), grid))), 1)
 
         return encode
 
@@ -57,6 +58,15 @@ class Qwen25Vl(ImageSide):
         patch, merge = self._vision.patch_size, self._vision.spatial_merge_size
         side = int(np.ceil(min(max_tokens, self._processor.size["longest_edge"] / (patch * merge) ** 2) ** 0.5))
         return side * merge, side * merge, 3, patch**2
+
+    def _load_network(self, parts: Parts) -> Any:
+        from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
+
+        return parts.module(lambda: Qwen2_5_VisionTransformerPretrainedModel(self._vision), "visual.", "model.visual.")
+
+    def _features(self, output: Any) -> Sequence["Tensor"]:
+        """The parts of the rows, from the network's output."""
+        return [output.pooler_output]
 
     @functools.cached_property
     def _vision(self) -> Any:
@@ -68,8 +78,8 @@ class Qwen25Vl(ImageSide):
     def _processor(self) -> Any:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-        settings = dict(self.settings)
-        size = Qwen2VLImageProcessorPil.size | (settings.get("size") or {})
+        settings = {**self._defaults, **self.settings}
+        size = self._defaults.get("size", Qwen2VLImageProcessorPil.size) | (settings.get("size") or {})
         least = settings.pop("min_pixels", None) or size["shortest_edge"]
         most = min(settings.pop("max_pixels", None) or size["longest_edge"], _MOST_PIXELS)
         ours = {

@@ -82,6 +82,11 @@ class ImageSide(ABC):
         """Does ahead of time any slow imports of `load_tower`."""
 
     @property
+    def row_parts(self) -> int:
+        """The width of a row, in hidden sizes. Part 0 is the embedding, and part i is added after text layer i - 1."""
+        return 1
+
+    @property
     @abstractmethod
     def seen_pixels(self) -> int:
         """No picture is cut at a size of more pixels than this."""
@@ -92,7 +97,7 @@ class ImageSide(ABC):
 
     @abstractmethod
     def load_tower(self, parts: Parts) -> Layer:
-        """A function from a piece's pixels, as float32, to its rows [places, the decoder's hidden size]."""
+        """A function from a piece's pixels, as float32, to its rows [places, row_parts * hidden size]."""
 
     @abstractmethod
     def largest_piece(self, max_tokens: int) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ class Tower:
         self._encode = side.load_tower(self)
 
     def encode(self, pixels: Pixels, threads: int, tick: Callable[[], None]) -> Tensor:
-        """[rows, hidden size]. `tick` is called often, while no other thread works on it, and can wait or raise."""
+        """[rows, row width]. `tick` is called often, while no other thread works on it, and can wait or raise."""
         job = self._job
         job.tick, job.workers = tick, max(threads // torch.get_num_threads(), 1)
         with ThreadPoolExecutor(job.workers) as job.pool, torch.no_grad():
@@ -75,11 +75,16 @@ class Tower:
         from transformers import AttentionInterface
         from transformers.initialization import no_init_weights
 
+        held = [p for p in prefixes if any(name.startswith(p) for name in self._checkpoint.names)]
+        if not (held or self._checkpoint.is_dummy):
+            raise ConfigError(
+                f"The checkpoint lacks its image tower ({prefixes[0]}*); set --language-model-only to serve its text."
+            )
         AttentionInterface.register(_ATTENTION, _attend)
         # Its parameters are never written to, so they take no memory.
         with no_init_weights():
             network = build().eval()
-        prefix = next((p for p in prefixes if any(name.startswith(p) for name in self._checkpoint.names)), prefixes[0])
+        prefix = (held or prefixes)[0]
         for path, module in list(network.named_modules()):
             name = f"{prefix}{path}".rstrip(".")
             if isinstance(module, nn.Linear):

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.nn import functional
 
 from phalanx.protos import MAX_IMAGE_ROWS
 from phalanx.protos import shard_pb2 as pb
@@ -72,9 +72,14 @@ class ImageRows:
         return finished
 
     def insert(self, images: pb.Images, staging: Staging, embedded: Tensor) -> Tensor:
-        """This rank's term of the embedding [T, hidden size], with its rows of images. `embedded` may be changed."""
+        """This rank's term of the embedding [T, hidden size], with its rows of images. `embedded` may be changed.
+
+        The result is as wide as a row. A token of text has zeros after its embedding.
+        """
         places, numbers, rows = ints(images.rows).reshape(-1, 3).T.astype(np.int64)
         _check(places, len(embedded))
+        if more := self.tower.side.row_parts - 1:
+            embedded = functional.pad(embedded, (0, more * embedded.shape[1]))
         if not self.tower.side.adds_rows:
             embedded.index_fill_(0, staging.upload(places), 0)
         for number in np.unique(numbers).tolist():
@@ -88,8 +93,13 @@ class ImageRows:
         """Takes the most memory that images can: all the rows that a group keeps, and the largest encoding."""
         shape, tower = self.tower.side.largest_piece(self._limits.max_model_len), self.tower
         rows = tower.encode(np.zeros(tower.side.largest_piece(1), np.uint8), 1, lambda: None)
-        self._pieces[0] = torch.empty(MAX_IMAGE_ROWS, rows.shape[1], dtype=rows.dtype, device=rows.device)
+        self._pieces[0] = rows.new_zeros(MAX_IMAGE_ROWS, rows.shape[1])
         self._pieces[1] = tower.encode(np.zeros(shape, np.uint8), 1, lambda: None)
+
+    def illustrate_for_profile(self, step: pb.StepRequest) -> None:
+        """Gives every token of a step a row from `fill_for_profile`. Wide rows make a step take more than text does."""
+        places = np.arange(len(ints(step.token_ids)))
+        step.images.rows = np.stack([places, np.zeros_like(places), places % MAX_IMAGE_ROWS], 1).astype("<i4").tobytes()
 
     def _encode(self, pixels: bytes, tick: Callable[[], None]) -> Tensor:
         return self.tower.encode(np.load(io.BytesIO(pixels)), self._limits.threads, tick)

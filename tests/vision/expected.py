@@ -29,8 +29,8 @@ def transformers_inputs(folder, model_type, parts):
         [{"role": "user", "content": content}], chat_template=template, add_generation_prompt=True, tokenize=False
     )
     pictures = [part for part in parts if not isinstance(part, str)]
-    # The whole processors of Qwen2.5-VL and SmolVLM2 need torchvision, for video.
-    if model_type != "qwen2_5_vl":
+    # The whole processors of the Qwen families and SmolVLM2 need torchvision, for video.
+    if not model_type.startswith("qwen"):
         family = "SmolVLM" if model_type == "smolvlm" else "Idefics3"
         images = getattr(transformers, f"{family}ImageProcessorPil").from_pretrained(folder)
         config = transformers.AutoConfig.from_pretrained(folder)

@@ -135,6 +135,51 @@ def save_qwen(folder):
     return _save_random(folder, config, "<|vision_start|><|image_pad|><|vision_end|>", processor)
 
 
+QWEN3_FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+QWEN3_PROCESSOR = {
+    "size": {"longest_edge": 16777216, "shortest_edge": 65536},
+    "patch_size": 16,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.5, 0.5, 0.5],
+    "image_std": [0.5, 0.5, 0.5],
+    "processor_class": "Qwen3VLProcessor",
+    "image_processor_type": "Qwen2VLImageProcessorFast",
+}
+"""The settings of the published preprocessor_config.json."""
+
+
+def save_qwen3(folder, family="qwen3_vl"):
+    """The families with experts leave mrope_section to its default."""
+    import transformers
+
+    save_tokenizer(folder, ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"])
+    rope = {"rope_type": "default", "rope_theta": 100}
+    text = TEXT | {"num_hidden_layers": 4, "head_dim": 32, "vocab_size": 272, "bos_token_id": 256, "eos_token_id": 256}
+    vision = {"depth": 4, "hidden_size": 48, "intermediate_size": 70, "num_heads": 2, "out_hidden_size": 96}
+    if family.startswith("qwen3_5"):
+        rope["partial_rotary_factor"] = 0.5
+        text |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+        text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
+        text["layer_types"] = ["linear_attention", "full_attention"] * 2
+    else:
+        vision["deepstack_visual_indexes"] = [0, 1, 2]
+    if family.endswith("moe"):
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+        text |= {"shared_expert_intermediate_size": 56} if family == "qwen3_5_moe" else {"norm_topk_prob": True}
+    else:
+        rope |= {"mrope_section": [4, 2, 2] if family == "qwen3_5" else [8, 5, 3], "mrope_interleaved": True}
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config=text | {"rope_parameters": rope},
+        vision_config=vision | {"num_position_embeddings": 25},
+        **{f"{name}_token_id": 257 + n for n, name in enumerate(("vision_start", "vision_end", "image", "video"))},
+    )
+    size = {"shortest_edge": 32 * 32, "longest_edge": 32 * 32 * 600}
+    processor = transformers.Qwen2VLImageProcessorPil(**QWEN3_PROCESSOR | {"size": size})
+    return _save_random(folder, config, "<|vision_start|><|image_pad|><|vision_end|>", processor)
+
+
 def save_idefics(folder, family="Idefics3"):
     import transformers
 

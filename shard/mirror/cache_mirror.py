@@ -1,16 +1,20 @@
 """Puts a real cache, its copier and the mirror's files together."""
 
+from array import array
 from collections.abc import Callable, Iterator
 
 from phalanx.host.mirror_memory import MirrorMemory
 from phalanx.kernels.ops import Ops
 from phalanx.protos import BLOCK_SIZE
+from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.cache.spec import CachePlan
+from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror.device_copier import DeviceCopier
 from phalanx.shard.mirror.files import MirrorFiles
 from phalanx.shard.mirror.host_copier import HostCopier
 from phalanx.shard.mirror.mirror import Mirror
+from phalanx.shard.mirror.state_files import StateFiles
 
 
 class CacheMirror(Mirror):
@@ -21,14 +25,26 @@ class CacheMirror(Mirror):
         on_host = ops.device.type == "cpu"
         self.copier = HostCopier(ops, slot_bytes) if on_host else DeviceCopier(ops, slot_bytes, step_slots)
 
-    def open(self, memory: MirrorMemory, epoch: int, cache: CacheStore, between: Callable[[], None]) -> None:
+    def open(self, memory: MirrorMemory, epoch: int, cache: CacheStore, between: Callable[[], None], states: StateStore | None = None) -> None:
         self._files = MirrorFiles(memory, cache.plan.shape.held_heads, cache.plan.row_bytes, epoch)
         self.copier.open(self._files, cache, between)
+        if states:
+            self._state_files = StateFiles(memory, states.specs)
+            self.copier.open_states(self._state_files, states)
         self.use(self.copier)
+
+    def before(self, step: pb.StepRequest) -> None:
+        if step.state_stores:
+            self.copier.will_overwrite(array("i", step.state_stores)[1::2])
+        super().before(step)
 
     def commit(self, pages: range) -> Iterator[None]:
         """Commits the memory of this rank's part of the pages, a piece at a time. The mirror must be open."""
         return self._files.commit(range(pages.start * BLOCK_SIZE, pages.stop * BLOCK_SIZE))
+
+    def commit_state(self, page: int) -> Iterator[None]:
+        """The same for one state's page."""
+        return self._state_files.commit(page)
 
     def close(self) -> None:
         self.copier.close()

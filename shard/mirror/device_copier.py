@@ -1,24 +1,29 @@
 """Copies between a GPU's cache and the mirror. A step never waits for a copy out: a thread makes it later.
 
 By then a later step may have overwritten the slot. That is harmless. Either that step wrote the same token again, or
-the block has a new owner, whose own rows follow in order.
+the block has a new owner, whose own rows follow in order. A state that is overwritten is lost, so the step that was to
+save it is reported as not copied.
 """
 
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from phalanx.errors import first_line
 from phalanx.kernels.ops import Ops
+from phalanx.shard.cache.state_spec import VALUE_BYTES
+from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
-from phalanx.shard.mirror import files
+from phalanx.shard.mirror import files, state_files
 from phalanx.shard.mirror.files import MirrorFiles, Transfer
 from phalanx.shard.mirror.host_copier import CopyBuffer, HostCopier
+from phalanx.shard.mirror.state_files import StateFiles
 
 _POLL_S = 0.0005
 _THREADS = 4
@@ -35,7 +40,18 @@ class _Save(NamedTuple):
     step: int
     slots: Sequence[int]
     places: Sequence[int]
+    states: Mapping[int, int]
+    cost: int
+    """In slots."""
     computed: torch.cuda.Event
+
+
+class _Part(NamedTuple):
+    """Some values of a state in one of `StateStore.tensors`, and where they start in a pinned buffer."""
+
+    tensor: int
+    values: slice
+    at: int
 
 
 class _Pinned:
@@ -46,6 +62,9 @@ class _Pinned:
         self.indices = torch.empty_like(piece.indices.tensor, device="cpu", pin_memory=piece.rows.is_cuda)
         self.bytes = self.rows.numpy().data
         self.copied = torch.cuda.Event()
+
+    def values(self, part: _Part) -> Tensor:
+        return self.rows.view(torch.float32)[part.at : part.at + part.values.stop - part.values.start]
 
     def upload_indices(self, indices: Sequence[int], piece: CopyBuffer) -> None:
         self.indices.numpy()[: len(indices)] = indices
@@ -62,19 +81,31 @@ class DeviceCopier(HostCopier):
         self._inward = [_Pinned(self._restored) for _ in range(2)]
         self._stream = torch.cuda.Stream(ops.device)
         self._helpers = ThreadPoolExecutor(_THREADS, "mirror-copy")
-        self._most_behind = _STEPS_BEHIND * max_step_slots
+        self._max_step_slots = max_step_slots
         self._queued = self._copied = 0
         """Counts of slots. Only one thread changes each count, so they need no lock."""
         self._saves: queue.SimpleQueue[_Save | None] = queue.SimpleQueue()
+        self._state_pieces: list[list[_Part]] = []
+        self._state_slots = 0
+        """A state's size, in slots."""
+        self._unsaved: dict[int, set[int]] = {}
+        """For each step that waits to save states, those of them that have not been overwritten since."""
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
 
     def open(self, mirror: MirrorFiles, cache: CacheStore, between: Callable[[], None]) -> None:
         super().open(mirror, cache, between)
         self._saves, self._queued, self._copied = queue.SimpleQueue(), 0, 0
+        self._unsaved = {}
         self._closing.clear()
         self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
         self._thread.start()
+
+    def open_states(self, mirror: StateFiles, states: StateStore) -> None:
+        super().open_states(mirror, states)
+        sizes = [tensor.shape[1] for tensor in states.tensors]
+        self._state_pieces = _cut(sizes, len(self._outward.rows) // VALUE_BYTES)
+        self._state_slots = -(-sum(sizes) * VALUE_BYTES // self._slot_bytes)
 
     def close(self) -> None:
         self._closing.set()
@@ -83,13 +114,26 @@ class DeviceCopier(HostCopier):
             self._thread.join()
         super().close()
 
-    def save(self, step: int, slots: Sequence[int], places: Sequence[int]) -> None:
-        if self._queued - self._copied > self._most_behind:
+    def will_overwrite(self, states: Iterable[int]) -> None:
+        # A list, because the thread removes entries.
+        if waiting := list(self._unsaved.values()):
+            changed = set(states)
+            for intact in waiting:
+                intact.difference_update(intact & changed)
+
+    def save(
+        self, step: int, slots: Sequence[int], places: Sequence[int], states: Mapping[int, int] | None = None
+    ) -> None:
+        states = dict(states or {})
+        if self._queued - self._copied > _STEPS_BEHIND * self._max_step_slots:
             self._give_up(step, "the host cannot copy as fast as the GPU computes")
-            slots = places = ()
+            slots, places, states = (), (), {}
+        if states:
+            self._unsaved[step] = set(states)
         (computed := torch.cuda.Event()).record()
-        self._queued += len(slots)
-        self._saves.put(_Save(step, slots, places, computed))
+        # Sequences that began together save their states in one step. That burst alone must not fill the backlog.
+        self._queued += (cost := len(slots) + min(len(states) * self._state_slots, self._max_step_slots))
+        self._saves.put(_Save(step, slots, places, states, cost, computed))
 
     def _work(self) -> None:
         # A new thread is on GPU 0. Leaving a stream would switch back there, and make a context of half a gigabyte.
@@ -98,14 +142,50 @@ class DeviceCopier(HostCopier):
             try:
                 with torch.cuda.stream(self._stream):
                     _wait(save.computed, self._check_open)
-                    super().save(save.step, save.slots, save.places)
+                    self._save_states(save)
+                    self._save_slots(save.slots, save.places)
             except _Closed:
                 return
-            except RuntimeError as error:
+            except (OSError, RuntimeError) as error:
                 # If the device is broken, the compute thread finds that too, and reports it.
                 self._give_up(save.step, first_line(error))
-                self._mirrored_step = save.step
-            self._copied += len(save.slots)
+            self._unsaved.pop(save.step, None)
+            self._mirrored_step = save.step
+            self._copied += save.cost
+
+    def _save_states(self, save: _Save) -> None:
+        for state, page in save.states.items():
+            self._save_state(state, page)
+        # Checked after the copies. A step that is announced later is also launched later, so it cannot have torn them.
+        if len(self._unsaved.get(save.step, ())) < len(save.states):
+            self._give_up(save.step, "a state changed before the host could copy it")
+
+    def _save_state(self, state: int, page: int) -> None:
+        pinned = self._outward
+        for parts in self._state_pieces:
+            _wait(pinned.copied, self._check_open)
+            for part in parts:
+                pinned.values(part).copy_(self._states[part.tensor][state, part.values], non_blocking=True)
+            pinned.copied.record()
+            _wait(pinned.copied, self._check_open)
+            self._share_out(files.write, self._piece_transfers(pinned, parts, page))
+
+    def _restore_state(self, state: int, page: int) -> None:
+        """Like `_restore_piece`, for each piece of the state."""
+        for parts in self._state_pieces:
+            self._inward.reverse()
+            _wait((pinned := self._inward[0]).copied, self._between)
+            self._share_out(state_files.read, self._piece_transfers(pinned, parts, page))
+            for part in parts:
+                self._states[part.tensor][state, part.values].copy_(pinned.values(part), non_blocking=True)
+            pinned.copied.record()
+
+    def _piece_transfers(self, pinned: _Pinned, parts: Sequence[_Part], page: int) -> list[Transfer]:
+        transfers: list[Transfer] = []
+        for part in parts:
+            data = pinned.values(part).numpy().view("u1").data
+            transfers += self._state_files.transfers(page, part.tensor, data, part.values.start * VALUE_BYTES)
+        return transfers
 
     def _save_piece(self, slots: Sequence[int], places: Sequence[int]) -> None:
         piece, pinned, size = self._piece, self._outward, len(slots) * self._slot_bytes
@@ -139,6 +219,22 @@ class DeviceCopier(HostCopier):
     def _check_open(self) -> None:
         if self._closing.is_set():
             raise _Closed
+
+
+def _cut(sizes: Sequence[int], room: int) -> list[list[_Part]]:
+    """Divides a state, which has so many values in each tensor, into pieces that fit a buffer of `room` values."""
+    pieces: list[list[_Part]] = []
+    used = room
+    for tensor, size in enumerate(sizes):
+        start = 0
+        while start < size:
+            if used == room:
+                pieces.append([])
+                used = 0
+            count = min(size - start, room - used)
+            pieces[-1].append(_Part(tensor, slice(start, start + count), used))
+            start, used = start + count, used + count
+    return pieces
 
 
 def _wait(event: torch.cuda.Event, check: Callable[[], None]) -> None:

@@ -50,12 +50,9 @@ class MirrorFiles:
         ]
 
     def commit(self, places: range) -> Iterator[None]:
-        """Takes the memory for these rows, a head at a time. The mapping is never touched, so it cannot fault."""
+        """Takes the memory for these rows, a head at a time."""
         for fd, region in self._regions:
-            start, stop = (region + place * self._row_bytes for place in (places.start, places.stop))
-            start -= start % mmap.ALLOCATIONGRANULARITY
-            os.posix_fallocate(fd, start, stop - start)
-            mmap.mmap(fd, stop - start, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=start).close()
+            commit(fd, region + places.start * self._row_bytes, len(places) * self._row_bytes)
             yield
 
     def _locked(self, start: int, stop: int) -> list[int]:
@@ -64,6 +61,13 @@ class MirrorFiles:
         question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, stop - start, 0)
         kind, _, epoch, _, _ = _FLOCK.unpack(fcntl.fcntl(self._locks, fcntl.F_GETLK, question))
         return [] if kind == fcntl.F_UNLCK else [*self._locked(start, epoch), epoch, *self._locked(epoch + 1, stop)]
+
+
+def commit(fd: int, offset: int, size: int) -> None:
+    """Takes the memory for these bytes. The mapping is never touched, so it cannot fault."""
+    start, stop = offset - offset % mmap.ALLOCATIONGRANULARITY, offset + size
+    os.posix_fallocate(fd, start, stop - start)
+    mmap.mmap(fd, stop - start, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=start).close()
 
 
 def write(transfers: Iterable[Transfer]) -> None:

@@ -1,6 +1,6 @@
 """Copies between a cache in host memory and the mirror. A step is in the mirror before it is answered."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,10 +9,12 @@ from phalanx.errors import first_line
 from phalanx.host.logs import log
 from phalanx.kernels.ops import Ops
 from phalanx.protos import BLOCK_SIZE
+from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.device.staging import Destination
-from phalanx.shard.mirror import files
-from phalanx.shard.mirror.files import MirrorFiles
+from phalanx.shard.mirror import files, state_files
+from phalanx.shard.mirror.files import MirrorFiles, Transfer
+from phalanx.shard.mirror.state_files import StateFiles
 
 _Move = Callable[[CacheStore, Tensor, Sequence[Tensor]], None]
 
@@ -45,6 +47,9 @@ class HostCopier:
         self._piece = CopyBuffer(ops, slot_bytes, self.piece_bytes)
         self._files: MirrorFiles
         self._cache: CacheStore | None = None
+        self._state_files: StateFiles
+        self._states: list[Tensor] = []
+        """`StateStore.tensors`."""
         self._between: Callable[[], None] = lambda: None
         self._mirrored_step = 0
         self._unmirrored: list[int] = []
@@ -56,9 +61,13 @@ class HostCopier:
         self._files, self._cache, self._between = mirror, cache, between
         self._mirrored_step, self._unmirrored = 0, []
 
+    def open_states(self, mirror: StateFiles, states: StateStore) -> None:
+        """Follows `open`, for a model with recurrent layers."""
+        self._state_files, self._states = mirror, states.tensors
+
     def close(self) -> None:
         """Returns once the copier will write no more."""
-        self._cache, self._between = None, lambda: None
+        self._cache, self._states, self._between = None, [], lambda: None
 
     def restore(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
         at_once = self._piece.slots // BLOCK_SIZE
@@ -67,11 +76,22 @@ class HostCopier:
             places = [page * BLOCK_SIZE + n for page in pages[start : start + at_once] for n in range(BLOCK_SIZE)]
             self._restore_piece(blocks[start : start + at_once], places)
 
-    def save(self, step: int, slots: Sequence[int], places: Sequence[int]) -> None:
-        at_once = self._piece.slots
+    def restore_states(self, states: Sequence[int], pages: Sequence[int]) -> None:
+        self.will_overwrite(states)
+        for state, page in zip(states, pages, strict=True):
+            self._between()
+            self._restore_state(state, page)
+
+    def will_overwrite(self, states: Iterable[int]) -> None:
+        """Called before these states change. This copier has no save that could still be waiting for them."""
+
+    def save(
+        self, step: int, slots: Sequence[int], places: Sequence[int], states: Mapping[int, int] | None = None
+    ) -> None:
         try:
-            for start in range(0, len(slots), at_once):
-                self._save_piece(slots[start : start + at_once], places[start : start + at_once])
+            self._save_slots(slots, places)
+            for state, page in states.items() if states else ():
+                self._save_state(state, page)
         except OSError as error:
             self._give_up(step, first_line(error))
         self._mirrored_step = step
@@ -90,10 +110,26 @@ class HostCopier:
         self._set_indices(blocks)
         self._copy(CacheStore.write_rows, self._piece, len(blocks), len(places))
 
+    def _save_slots(self, slots: Sequence[int], places: Sequence[int]) -> None:
+        at_once = self._piece.slots
+        for start in range(0, len(slots), at_once):
+            self._save_piece(slots[start : start + at_once], places[start : start + at_once])
+
     def _save_piece(self, slots: Sequence[int], places: Sequence[int]) -> None:
         self._set_indices(slots)
         self._copy(CacheStore.read_rows, self._piece, len(slots), len(slots))
         files.write(self._files.transfers(self._bytes, places))
+
+    def _restore_state(self, state: int, page: int) -> None:
+        state_files.read(self._state_transfers(state, page))
+
+    def _save_state(self, state: int, page: int) -> None:
+        files.write(self._state_transfers(state, page))
+
+    def _state_transfers(self, state: int, page: int) -> Iterator[Transfer]:
+        """A state has the page's layout within each extent, so no buffer is needed."""
+        for index, tensor in enumerate(self._states):
+            yield from self._state_files.transfers(page, index, tensor.numpy()[state].view("u1").data)
 
     def _set_indices(self, indices: Sequence[int]) -> None:
         assert self._piece.indices.host is not None

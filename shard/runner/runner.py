@@ -213,7 +213,7 @@ class Runner:
         rows = None if step.scored_rows else inputs.sampled_rows
         if not images:
             return self._replays.run(inputs, rows, head, staging)
-        images.insert(step.images, staging, embedded := self.decoder.embed(inputs.token_ids))
+        embedded = images.insert(step.images, staging, self.decoder.embed(inputs.token_ids))
         return head(self.decoder.forward_from(embedded, self._context(inputs), rows))
 
     def _capture_next(self, launched: Launched) -> None:

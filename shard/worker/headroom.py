@@ -1,39 +1,82 @@
 """Commits the host memory that the next requests will write, while the worker has nothing else to do.
 
-The cache and the mirror take memory only as they fill. But in a virtual machine, the first write to a page can cost a
-third as much as computing what goes in it.
+The cache, the states and the mirror take memory only as they fill. But in a virtual machine, the first write to a page
+can cost a third as much as computing what goes in it.
 """
 
 import contextlib
+from array import array
 from collections.abc import Callable, Iterator, Sequence
+
+from torch import Tensor
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror.cache_mirror import CacheMirror
 
 _MOST_BLOCKS, _MOST_BYTES = 256, 128 << 20
 """How far ahead of use memory is committed, in the cache and again in the mirror. Blocks count for each cache group."""
+_MOST_STATES = 16
+"""States are committed this far ahead, within `_MOST_BYTES` of their own."""
 _BLOCKS_AT_ONCE = 16
 
 
-class Headroom:
-    """Lasts one epoch. It relies on the scheduler handing out never-used blocks and pages in order."""
+class _Frontier:
+    """How much of one pool has been used, and how much committed."""
 
-    def __init__(self, epoch: pb.Epoch, join: pb.Join, cache: CacheStore, mirror: CacheMirror | None) -> None:
+    def __init__(self, size: int, ahead: int) -> None:
+        self._size, self._ahead = size, ahead
+        self._used = self._ready = 0
+
+    @property
+    def missing(self) -> range:
+        return range(max(self._ready, self._used), min(self._used + self._ahead, self._size))
+
+    def use(self, count: int) -> None:
+        self._used = max(self._used, count)
+
+    def take(self, most: int) -> range:
+        """The next ones to commit."""
+        if taken := self.missing[:most]:
+            self._ready = taken.stop
+        return taken
+
+
+class Headroom:
+    """Lasts one epoch. It relies on the scheduler handing out never-used blocks, states and pages in order."""
+
+    def __init__(
+        self,
+        epoch: pb.Epoch,
+        join: pb.Join,
+        cache: CacheStore,
+        mirror: CacheMirror | None,
+        states: StateStore | None = None,
+    ) -> None:
         self.epoch = epoch
         self._tensors, self._mirror = [tensor for tensor in cache.tensors if tensor.is_cpu], mirror
-        self._ahead = max(min(_MOST_BLOCKS * cache.plan.groups, _MOST_BYTES // cache.plan.block_bytes), 1)
-        self._num_blocks, self._num_pages = join.num_blocks if self._tensors else 0, join.mirror_pages
-        self._used_blocks = self._ready_blocks = self._ready_pages = 0
+        ahead = max(min(_MOST_BLOCKS * cache.plan.groups, _MOST_BYTES // cache.plan.block_bytes), 1)
+        self._blocks = _Frontier(join.num_blocks if self._tensors else 0, ahead)
+        self._pages = _Frontier(join.mirror_pages if mirror else 0, ahead)
+        tensors = states.tensors if states else []
+        ahead = max(min(_MOST_STATES, _MOST_BYTES // (sum(tensor[0].nbytes for tensor in tensors) or 1)), 1)
+        self._state_tensors = [tensor for tensor in tensors if tensor.is_cpu]
+        self._states = _Frontier(join.num_states if self._state_tensors else 0, ahead)
+        self._state_pages = _Frontier(join.mirror_state_pages if states and self._pages.missing else 0, ahead)
         self._pieces: Iterator[None] | None = None
 
     @property
     def is_short(self) -> bool:
-        return bool(self._pieces or self._blocks() or self._pages())
+        return bool(self._pieces or self._lacks_any())
 
     def on_step(self, slots: Sequence[int]) -> None:
-        self._used_blocks = max(self._used_blocks, max(slots, default=-1) // BLOCK_SIZE + 1)
+        self._blocks.use(max(slots, default=-1) // BLOCK_SIZE + 1)
+
+    def on_states(self, step: pb.StepRequest) -> None:
+        self._states.use(max(array("i", step.state_stores)[1::2], default=-1) + 1)
+        self._state_pages.use(max(array("i", step.state_saves)[1::2], default=-1) + 1)
 
     def commit(self, is_wanted: Callable[[], bool]) -> None:
         """Returns within a few milliseconds once the worker is wanted. No contents change."""
@@ -43,22 +86,26 @@ class Headroom:
                 return
         self._pieces = None
 
-    def _blocks(self) -> range:
-        return range(max(self._ready_blocks, self._used_blocks), min(self._used_blocks + self._ahead, self._num_blocks))
-
-    def _pages(self) -> range:
-        used = self._mirror.used_pages if self._mirror else 0
-        return range(max(self._ready_pages, used), min(used + self._ahead, self._num_pages))
+    def _lacks_any(self) -> bool:
+        if self._mirror:
+            self._pages.use(self._mirror.used_pages)
+        return any(pool.missing for pool in (self._blocks, self._pages, self._states, self._state_pages))
 
     def _commit_pieces(self) -> Iterator[None]:
-        while self._blocks() or self._pages():
-            if blocks := self._blocks()[:_BLOCKS_AT_ONCE]:
-                self._ready_blocks = blocks.stop
-                for tensor in self._tensors:
-                    (part := tensor[blocks.start : blocks.stop]).copy_(part.clone())
-                    yield
-            if self._mirror and (pages := self._pages()[:_BLOCKS_AT_ONCE]):
-                self._ready_pages = pages.stop
+        while self._lacks_any():
+            yield from _touch(self._tensors, self._blocks.take(_BLOCKS_AT_ONCE))
+            yield from _touch(self._state_tensors, self._states.take(1))
+            if self._mirror:
+                pages, state_pages = self._pages.take(_BLOCKS_AT_ONCE), self._state_pages.take(1)
                 # A step that cannot be mirrored says so itself.
                 with contextlib.suppress(OSError):
-                    yield from self._mirror.commit(pages)
+                    if pages:
+                        yield from self._mirror.commit(pages)
+                    if state_pages:
+                        yield from self._mirror.commit_state(state_pages.start)
+
+
+def _touch(tensors: Sequence[Tensor], rows: range) -> Iterator[None]:
+    for tensor in tensors if rows else ():
+        (part := tensor[rows.start : rows.stop]).copy_(part.clone())
+        yield

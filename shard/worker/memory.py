@@ -1,4 +1,4 @@
-"""How much of a device's memory is left for the KV cache."""
+"""How much of a device's memory is left for the KV cache, and for recurrent states, which share its budget."""
 
 import contextlib
 import time
@@ -83,7 +83,8 @@ def cache_bytes(runner: Runner, load: pb.Load) -> int:
         return load.kv_cache_bytes
     if runner.ops.device.type == "cuda":
         return gpu_cache_bytes(runner, load.gpu_memory_utilization)
-    return cpu_cache_bytes(runner.decoder.cache_plan.block_bytes, max(load.local_ranks, 1))
+    states = runner.slice.max_num_seqs * runner.state_bytes
+    return cpu_cache_bytes(runner.decoder.cache_plan.block_bytes, max(load.local_ranks, 1), states)
 
 
 def mirror_bytes(device: torch.device, load: pb.Load, cache: int) -> int:
@@ -105,14 +106,16 @@ def spare_bytes(device: torch.device, load: pb.Load, cache: int, mirrored: int =
     return max(free + torch.cuda.memory_reserved(device) - int(total * load.gpu_memory_utilization), 0)
 
 
-def cpu_cache_bytes(block_bytes: int, local_ranks: int) -> int:
+def cpu_cache_bytes(block_bytes: int, local_ranks: int, states: int = 0) -> int:
     """A rank's share of half of what the weights leave. Steps, the scheduler and standbys need the other half.
+
+    The usual cap is meant for keys and values alone, so it is raised by the bytes of this rank's `states`.
 
     A rank that finishes loading early sees memory that its neighbours are about to take. That is safe, because the
     group takes the smallest answer, the last rank sees all the weights, and no cache is made until it has answered.
     """
     left = available_memory()
-    if (share := min(_CPU_CACHE_BYTES, left // 2) // local_ranks) < block_bytes:
+    if (share := min(_CPU_CACHE_BYTES + states * local_ranks, left // 2) // local_ranks) < block_bytes:
         raise ConfigError(
             f"There is no room for a KV cache: the weights leave {left / 2**20:,.0f} MiB of the machine's or the "
             "container's memory; give it more, or use --quantization int8."

@@ -156,11 +156,12 @@ class Rank:
         with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
             findings = Findings(self._reporter, epoch)
             self._runner.join(self.group, join.num_blocks, join.graphs, findings, join.num_states)
-        assert self._runner.cache
+        cache, states = self._runner.cache, self._runner.states
+        assert cache
         if join.mirror_pages:
             assert self._mirror and self._mirror_memory
-            self._mirror.open(self._mirror_memory, epoch.number, self._runner.cache, self._show_progress)
-        self.headroom = Headroom(epoch, join, self._runner.cache, self._mirror)
+            self._mirror.open(self._mirror_memory, epoch.number, cache, self._show_progress, states)
+        self.headroom = Headroom(epoch, join, cache, self._mirror, states)
         self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
 
     def step(self, step: pb.StepRequest) -> None:
@@ -177,6 +178,8 @@ class Rank:
         self.answer()
         if self.headroom:
             self.headroom.on_step(launched.slots)
+            if step.state_sources:
+                self.headroom.on_states(step)
 
     def sample(self, masks: pb.Masks) -> None:
         """Finishes the last step, which awaits its masks."""

@@ -12,8 +12,11 @@ import torch
 from phalanx.host.mirror_memory import FILES, MirrorMemory
 from phalanx.protos import BLOCK_SIZE
 from phalanx.shard.cache.spec import CachePlan, CacheSpec
+from phalanx.shard.cache.state_spec import StateSpec
+from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror.files import MirrorFiles
+from phalanx.shard.mirror.state_files import StateFiles
 
 LAYERS, HEAD_SIZE, BLOCKS = 3, 24, 12
 
@@ -46,6 +49,14 @@ def random_rows(dtype, heads, blocks):
     return torch.randn(heads, blocks * BLOCK_SIZE, LAYERS, 2, HEAD_SIZE).to(dtype)
 
 
+def state_specs(heads):
+    """Eleven layers, for some of six value heads. Each three share a query and a key, and some layers have no heads."""
+    keys = range(heads.start // 3 * 16, -(-heads.stop // 3) * 16)
+    channels = keys, range(32 + keys.start, 32 + keys.stop), range(64 + 40 * heads.start, 64 + 40 * heads.stop)
+    with_heads, without = StateSpec(3, 304, channels, 6, heads, (16, 40)), StateSpec(2, 304, channels)
+    return {2 * index: with_heads if index % 4 else without for index in range(11)}
+
+
 class Rig:
     def __init__(self, ops, memory, heads, new_copier):
         self.ops = ops
@@ -60,6 +71,11 @@ class Rig:
 
     def __exit__(self, *error):
         self.copier.close()
+
+    def add_states(self, memory, heads):
+        states = StateStore(state_specs(heads), self.ops.device, 4)
+        self.copier.open_states(StateFiles(memory, states.specs), states)
+        return states
 
     def fill(self, blocks, rows):
         self.ops.copy_in(self.layers, self._ints(blocks), rows.contiguous().to(self.ops.device))

@@ -8,10 +8,16 @@ import torch
 
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.reference import ReferenceOps
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.cache.spec import CachePlan, CacheSpec
+from phalanx.shard.cache.state_store import StateStore
+from phalanx.shard.cache.store import CacheStore
+from phalanx.shard.mirror.cache_mirror import CacheMirror
 from phalanx.shard.mirror.device_copier import DeviceCopier
 from phalanx.shard.mirror.files import MirrorFiles
 from phalanx.shard.mirror.host_copier import HostCopier
-from tests.shard.mirror.rig import Rig, new_memory, random_rows, slots_of, stand_in_for_streams
+from tests.shard.mirror.rig import Rig, new_memory, random_rows, slots_of, stand_in_for_streams, state_specs
+from tests.shard.stand_ins import packed
 
 REFERENCE = ReferenceOps(torch.device("cpu"), torch.bfloat16)
 
@@ -87,6 +93,71 @@ def test_a_rank_can_leave_while_its_device_is_stuck_and_then_writes_nothing(memo
         rig.copier.save(1, [0], [0])
     is_moving.set()
     assert (rig.copier.progress(), memory.committed_bytes) == ((0, []), 0)
+
+
+def held_parts(whole, states):
+    """For each of a rank's tensors of states, its part of the whole model's."""
+    for layer, spec in states.specs.items():
+        (inputs, heads), own = whole.by_layer[layer], states.by_layer[layer]
+        yield own.inputs, inputs[:, :, [channel for run in spec.held_channels for channel in run]]
+        yield own.heads, heads[:, list(spec.held_heads)]
+
+
+@pytest.mark.parametrize(("saver", "restorer"), [(HostCopier, on_device), (on_device, HostCopier)])
+def test_states_that_three_ranks_save_are_restored_by_two_and_leave_the_blocks_alone(memory, saver, restorer):
+    whole, rows = StateStore(state_specs(range(6)), REFERENCE.device, 4), random_rows(torch.bfloat16, 8, 1)
+    for tensor in whole.tensors:
+        tensor.normal_()
+    for heads in range(2), range(2, 5), range(5, 6):
+        with Rig(REFERENCE, memory, range(8), saver) as rig:
+            for own, part in held_parts(whole, rig.add_states(memory, heads)):
+                own.copy_(part)
+            rig.fill([0], rows)
+            rig.copier.save(1, slots_of([0]), slots_of([0]), {3: 0, 0: 1, 1: 700})
+            assert rig.wait_for(1) == []
+    for heads in range(4), range(4, 6):
+        with Rig(REFERENCE, memory, range(8), restorer) as rig:
+            states = rig.add_states(memory, heads)
+            rig.copier.restore_states([2, 0, 1], [1, 700, 0])
+            rig.copier.restore([1], [0])
+            assert all(torch.equal(own[[2, 0, 1]], part[[0, 1, 3]]) for own, part in held_parts(whole, states))
+            assert torch.equal(rig.read([1]), rows)
+    assert sum(spec.page_bytes for spec in whole.specs.values()) == sum(tensor[0].nbytes for tensor in whole.tensors)
+    assert sum(spec.held_bytes for spec in states.specs.values()) == sum(tensor[0].nbytes for tensor in states.tensors)
+
+
+@each_copier
+def test_a_state_is_never_restored_from_past_the_end_of_the_mirror(memory, new_copier):
+    with Rig(REFERENCE, memory, range(2), new_copier) as rig:
+        rig.add_states(memory, range(6))
+        rig.copier.save(1, [], [], {0: 0})
+        assert rig.wait_for(1) == []
+        with pytest.raises(OSError, match="never written"):
+            rig.copier.restore_states([1], [1])
+
+
+@each_copier
+def test_a_state_that_finds_no_memory_is_reported(memory, monkeypatch, new_copier):
+    monkeypatch.setattr(os, "pwrite", lambda *_: 0)
+    with Rig(REFERENCE, memory, range(2), new_copier) as rig:
+        rig.add_states(memory, range(6))
+        rig.copier.save(1, [], [], {0: 0})
+        assert rig.wait_for(1) == [1]
+
+
+def test_a_state_that_changes_before_it_is_copied_is_reported(memory, is_moving):
+    plan = CachePlan.of({1: CacheSpec(1, (range(1),), 8, torch.bfloat16)}, 64)
+    mirror, states = CacheMirror(REFERENCE, plan, 4), StateStore(state_specs(range(6)), REFERENCE.device, 4)
+    with Rig(REFERENCE, memory, range(1), lambda ops, _: on_device(ops, plan.row_bytes)) as rig:
+        rig.copier.close()
+        mirror.copier = rig.copier
+        mirror.open(memory, 1, CacheStore(plan, REFERENCE, 1), lambda: None, states)
+        is_moving.clear()
+        for step in 1, 2, 3:
+            rig.copier.save(step, [], [], {step: step})
+        mirror.before(pb.StepRequest(step=4, state_stores=packed(1, 0, 3, 2)))
+        is_moving.set()
+        assert rig.wait_for(3) == [2]
 
 
 def test_a_worker_is_a_straggler_from_its_join_until_it_dies(memory):

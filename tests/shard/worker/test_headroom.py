@@ -4,6 +4,8 @@ import torch
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.cache.spec import CachePlan, CacheSpec
+from phalanx.shard.cache.state_spec import StateSpec
+from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.mirror.cache_mirror import CacheMirror
@@ -50,3 +52,24 @@ def test_a_cache_is_committed_a_bounded_way_ahead():
     assert 28 << 20 < process.memory_info().rss - before < 64 << 20
     headroom.on_step([16 * 100])
     assert headroom.is_short
+
+
+def test_a_large_pool_of_states_and_its_mirror_are_committed_a_bounded_way_ahead():
+    ops, memory, process = CpuOps(torch.bfloat16, 1), new_memory(), psutil.Process()
+    plan = CachePlan.of({1: CacheSpec(1, (range(1),), 8, torch.bfloat16)}, 64)
+    cache, mirror, before = CacheStore(plan, ops, 1), CacheMirror(ops, plan, 32), process.memory_info().rss
+    # A state takes 2 MiB.
+    states = StateStore({0: StateSpec(3, 8, (range(8),), 32, range(32), (128, 128))}, ops.device, 512)
+    states.tensors[1][1] = 7
+    mirror.open(memory, 1, cache, lambda: None, states)
+    join = pb.Join(num_blocks=1, mirror_pages=1, num_states=512, mirror_state_pages=20)
+    (headroom := Headroom(pb.Epoch(), join, cache, mirror, states)).commit(lambda: False)
+    assert 28 << 20 < process.memory_info().rss - before < 64 << 20
+    assert (memory.committed_bytes >> 20, headroom.is_short) == (32, False)
+    assert states.tensors[1][1].eq(7).all()
+    headroom.on_states(pb.StepRequest(state_saves=packed(0, 9)))
+    headroom.commit(lambda: False)
+    assert memory.committed_bytes >> 20 == 32 + 8
+    headroom.on_states(pb.StepRequest(state_stores=packed(0, 3)))
+    assert headroom.is_short
+    memory.close()

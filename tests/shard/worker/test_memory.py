@@ -79,3 +79,9 @@ def test_a_replacement_still_fits_once_its_neighbours_have_filled_their_caches(m
     left -= 3 * first
     later = memory.cpu_cache_bytes(1, 4)
     assert later < first <= later + memory.spare_bytes(cpu, load, later)
+
+
+@pytest.mark.parametrize(("left_gib", "states_gib", "share_gib"), [(64, 0, 2), (64, 5, 7), (16, 5, 4)])
+def test_states_raise_the_cap_of_a_cpu_cache_within_half_of_the_memory(monkeypatch, left_gib, states_gib, share_gib):
+    monkeypatch.setattr(memory, "available_memory", lambda: left_gib * GIB)
+    assert memory.cpu_cache_bytes(1, 2, states_gib * GIB) == share_gib * GIB

@@ -25,7 +25,14 @@ class CacheMirror(Mirror):
         on_host = ops.device.type == "cpu"
         self.copier = HostCopier(ops, slot_bytes) if on_host else DeviceCopier(ops, slot_bytes, step_slots)
 
-    def open(self, memory: MirrorMemory, epoch: int, cache: CacheStore, between: Callable[[], None], states: StateStore | None = None) -> None:
+    def open(
+        self,
+        memory: MirrorMemory,
+        epoch: int,
+        cache: CacheStore,
+        between: Callable[[], None],
+        states: StateStore | None = None,
+    ) -> None:
         self._files = MirrorFiles(memory, cache.plan.shape.held_heads, cache.plan.row_bytes, epoch)
         self.copier.open(self._files, cache, between)
         if states:

@@ -38,7 +38,11 @@ class StateFiles:
         for index, spec in enumerate(layers):
             fd = memory.files[index % FILES].fileno()
             sizes = [layer.page_bytes for layer in layers[index % FILES :: FILES]]
-            start, stride, tap_bytes = _FIRST_BYTE + sum(sizes[: index // FILES]), sum(sizes), spec.channels * VALUE_BYTES
+            start, stride, tap_bytes = (
+                _FIRST_BYTE + sum(sizes[: index // FILES]),
+                sum(sizes),
+                spec.channels * VALUE_BYTES,
+            )
             inputs = [
                 _Extent(fd, start + tap * tap_bytes + run.start * VALUE_BYTES, stride, len(run) * VALUE_BYTES)
                 for tap in range(spec.taps)

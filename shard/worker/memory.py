@@ -131,9 +131,11 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
     smaller = ", or take smaller images with --mm-processor-kwargs" if runner.images else ""
     with explaining_shortage("the largest step", f"lower --max-num-batched-tokens or --max-num-seqs{smaller}"):
         runner.join(StandInGroup(limits.rank, limits.size, runner.ops.deterministic), num_blocks=1)
+        step = largest_step(limits)
         if runner.images:
             runner.images.fill_for_profile()
-        runner.run_trial(largest_step(limits))
+            runner.images.illustrate_for_profile(step)
+        runner.run_trial(step)
         context = min(limits.max_model_len, _LONG_CONTEXT)
         runner.run_trial(trial_step([min(limits.max_num_batched_tokens, context)], [context]))
         runner.leave()

@@ -53,4 +53,10 @@ def test_no_step_that_breaks_a_rule_of_states_reaches_a_kernel(wrong, reason):
 
 
 def test_a_sequence_may_store_over_its_own_source():
-    assert fill(state_sources=packed(4, -1, 2), state_stores=packed(1, 4, 3, 2))[1].stores.tolist() == [-1, 4, -1, 2, -1]
+    assert fill(state_sources=packed(4, -1, 2), state_stores=packed(1, 4, 3, 2))[1].stores.tolist() == [
+        -1,
+        4,
+        -1,
+        2,
+        -1,
+    ]

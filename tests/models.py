@@ -23,6 +23,19 @@ def save_tiny_llama(folder, max_shard_size="1GB", **overrides):
     return save_tiny(folder, "llama", max_shard_size, **overrides)
 
 
+def randomise_recurrent(model):
+    """transformers starts these at values that hide mistakes: equal for all heads, or forgetting in a few tokens."""
+    for name, values in model.state_dict().items():
+        if name.endswith("A_log"):
+            values.uniform_(-5, 0)
+        elif name.endswith("dt_bias"):
+            values.normal_(-1, 1)
+        elif name.endswith((".D", "conv1d.weight", "conv.conv.weight")):
+            values.normal_(0, 0.5)
+        elif name.endswith("e_score_correction_bias"):
+            values.normal_(0, 0.2)
+
+
 def save_tiny(folder, model_type, max_shard_size="1GB", **overrides):
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -50,6 +63,10 @@ def save_tiny(folder, model_type, max_shard_size="1GB", **overrides):
     if model_type == "gpt2":
         settings |= {"bos_token_id": 256, "max_position_embeddings": 128}
         del settings["intermediate_size"], settings["num_key_value_heads"]
+    if model_type == "nemotron_h":
+        # Its list of layer types gives the count.
+        del settings["num_hidden_layers"]
+        overrides.pop("num_hidden_layers", None)
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **settings | overrides)
     # The default attention leaves out Gemma 2's cap.
@@ -58,5 +75,6 @@ def save_tiny(folder, model_type, max_shard_size="1GB", **overrides):
         for name, parameter in model.named_parameters():
             if name.endswith(("bias", "sinks")) or "norm" in name or "ln_" in name:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
+        randomise_recurrent(model)
     model.save_pretrained(Path(folder), max_shard_size=max_shard_size)
     return model

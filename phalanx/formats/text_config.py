@@ -20,6 +20,7 @@ _GEMMA3 = {
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32, "num_attention_heads": 32}
 _QWEN_VL = {"rope_theta": 1_000_000, "rms_norm_eps": 1e-5, "max_position_embeddings": 32_768}
 _OF_THE_WHOLE = ("model_type", "architectures", "dtype", "torch_dtype", "quantization_config", "eos_token_id")
+_UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,6 +34,8 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
             return _LLAMA | inner | own | {"text_model_type": inner.get("model_type", "llama")}
         case "qwen2_5_vl" if "mrope_section" not in config:
             return _qwen_vl(config)
+        case "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" if "deepstack_layers" not in config:
+            return _qwen3_with_images(config)
     return dict(config)
 
 
@@ -46,6 +49,20 @@ def _qwen_vl(config: Mapping[str, Any]) -> dict[str, Any]:
     rope = flat.pop("rope_scaling", None) or flat.get("rope_parameters") or {}
     flat["mrope_section"] = rope.get("mrope_section", [16, 24, 24])
     flat["rope_parameters"] = {k: v for k, v in rope.items() if k != "mrope_section" and v != "mrope"}
+    return flat
+
+
+def _qwen3_with_images(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Outer keys win, so that --hf-overrides and --rope-scaling need not name text_config."""
+    inner, vision = config.get("text_config") or {}, config.get("vision_config") or {}
+    outer = {k: v for k, v in config.items() if k not in ("text_config", "vision_config") and v is not None}
+    flat: dict[str, Any] = dict(inner) | outer
+    flat["tie_word_embeddings"] = bool(config.get("tie_word_embeddings") or inner.get("tie_word_embeddings"))
+    if isinstance(scaling := outer.get("rope_scaling"), Mapping):
+        replaced = inner.get("rope_scaling") or inner.get("rope_parameters") or {}
+        flat["rope_scaling"] = {key: replaced[key] for key in _UNSCALED_ROPE if key in replaced} | dict(scaling)
+    has_deepstack = config["model_type"].startswith("qwen3_vl")
+    flat["deepstack_layers"] = len(vision.get("deepstack_visual_indexes", (8, 16, 24)) or ()) if has_deepstack else 0
     return flat
 
 

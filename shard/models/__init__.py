@@ -15,21 +15,31 @@ from phalanx.shard.models.families import (
     gpt_oss,
     granite,
     granitemoe,
+    granitemoehybrid,
     idefics3,
     internlm2,
+    lfm2,
     llama,
     mistral,
     mixtral,
     molmo,
+    nemotron_h,
     olmo2,
     phi3,
     qwen2,
     qwen2_5_vl,
     qwen2_moe,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
+    qwen3_vl,
+    qwen3_vl_moe,
+    smollm3,
 )
 from phalanx.shard.models.foreign import config as foreign
+from phalanx.shard.models.mixers.attention import AttentionSpec
 
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "gemma2": gemma2.describe,
@@ -39,19 +49,30 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "gpt_oss": gpt_oss.describe,
     "granite": granite.describe,
     "granitemoe": granitemoe.describe,
+    "granitemoehybrid": granitemoehybrid.describe,
     "idefics3": idefics3.describe,
     "internlm2": internlm2.describe,
+    "lfm2": lfm2.describe,
     "llama": llama.describe,
     "mistral": mistral.describe,
     "mixtral": mixtral.describe,
     "molmo": molmo.describe,
+    "nemotron_h": nemotron_h.describe,
     "olmo2": olmo2.describe,
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen2_5_vl": qwen2_5_vl.describe,
     "qwen2_moe": qwen2_moe.describe,
     "qwen3": qwen3.describe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_moe": qwen3_5_moe.describe,
+    "qwen3_5_moe_text": qwen3_5_moe.describe,
+    "qwen3_5_text": qwen3_5.describe,
     "qwen3_moe": qwen3_moe.describe,
+    "qwen3_next": qwen3_next.describe,
+    "qwen3_vl": qwen3_vl.describe,
+    "qwen3_vl_moe": qwen3_vl_moe.describe,
+    "smollm3": smollm3.describe,
     "smolvlm": idefics3.describe,
 }
 
@@ -74,7 +95,7 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
     config = text_config(as_written := json.loads(config_json))
     model_type = str(config.get("model_type"))
     if implementation == "transformers" or (implementation == "auto" and model_type not in FAMILIES):
-        return _with_draft_layers(foreign.describe(as_written), config)
+        return _with_draft_layers(foreign.describe(as_written, is_native=model_type in FAMILIES), config)
     if model_type not in FAMILIES:
         raise ConfigError(f"The model type {model_type!r} is not supported; Phalanx runs: {', '.join(FAMILIES)}.")
     try:
@@ -95,7 +116,17 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
             raise ConfigError(f"The model's config.json sets {name}, which is not supported.")
     if config.get("is_causal") is False:
         raise ConfigError("The model's config.json turns is_causal off, which is not supported.")
+    _check_mixers(model)
     return _with_draft_layers(model, config)
+
+
+def _check_mixers(model: Architecture) -> None:
+    attends = [isinstance(mixer, AttentionSpec) for mixer in model.mixers.values()]
+    # Sequences are admitted, cached and mirrored by their KV blocks.
+    if not any(attends):
+        raise ConfigError("The model has no attention layer, which is not supported; Phalanx needs at least one.")
+    if model.rope.switch and not all(attends):
+        raise ConfigError("RoPE scaling that depends on a sequence's length is not supported with recurrent layers.")
 
 
 def _with_draft_layers(model: Architecture, config: Mapping[str, Any]) -> Architecture:

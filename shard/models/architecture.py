@@ -1,6 +1,6 @@
 """What the decoder needs to know about a model. The defaults are Llama's."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,6 +50,7 @@ class ExpertNames:
     """A layer's modules in one layout of a checkpoint. {} stands for an expert's number."""
 
     router: str
+    """Empty for a shared expert that has no gate."""
     up: tuple[str, ...]
     down: str
     stacked: bool = False
@@ -57,6 +58,7 @@ class ExpertNames:
     interleaved: bool = False
     """Whether the rows of the gate and of the up projection alternate."""
     transposed: bool = False
+    """Whether stacked matrices are stored as [experts, inputs, outputs]."""
 
 
 STACKED_EXPERTS = ExpertNames("mlp.gate", ("mlp.experts.gate_up_proj",), "mlp.experts.down_proj", stacked=True)
@@ -72,14 +74,36 @@ class MlpShape:
 
 
 @dataclass(frozen=True)
+class BiasedChoice:
+    """The settings of a `BiasedScoring`. Its bias is the router's e_score_correction_bias."""
+
+    groups: int
+    kept_groups: int
+    renormalises: bool
+    factor: float
+
+    def check(self, count: int, choices: int) -> None:
+        check_sizes(groups_of_experts=self.groups, kept_groups_of_experts=self.kept_groups)
+        if count % self.groups or self.kept_groups > self.groups or choices > count // self.groups * self.kept_groups:
+            raise ConfigError(
+                f"The model's config.json has each token choose {choices} of {count} experts "
+                f"from {self.kept_groups} of {self.groups} equal groups."
+            )
+
+
+@dataclass(frozen=True)
 class MixtureShape:
     count: int
     choices: int
     width: int
     layouts: tuple[ExpertNames, ...]
-    scoring: Scoring = "chosen"
+    scoring: Scoring | BiasedChoice = "chosen"
     shared: ExpertNames | None = None
     shared_width: int = 0
+    latent_width: int = 0
+    """The width of the routed experts' input and output, if it is not the hidden size."""
+    latent: tuple[str, str] = ("", "")
+    """The projections to that width and back."""
 
     def __post_init__(self) -> None:
         sizes = self.count, self.choices, self.width
@@ -88,6 +112,12 @@ class MixtureShape:
                 f"The model's config.json has each token choose {self.choices!r} of {self.count!r} experts "
                 f"of width {self.width!r}."
             )
+        if self.shared_width:
+            check_sizes(shared_expert_size=self.shared_width)
+        if self.latent_width:
+            check_sizes(latent_size=self.latent_width)
+        if isinstance(self.scoring, BiasedChoice):
+            self.scoring.check(self.count, self.choices)
 
 
 @dataclass(frozen=True)
@@ -116,6 +146,8 @@ class Architecture:
     """Embeddings past the end of the vocabulary, for tokens that the model reads and never writes."""
     draft_layers: int = 0
     """Layers that a checkpoint may have after the last, for multi-token prediction. They are not loaded."""
+    deepstack_layers: int = 0
+    """The first layers, after each of which an image's tokens get further features from the tower."""
     gate_is_last: bool = False
     """Whether the gate is the second half of a fused projection."""
     learned_positions: int = 0
@@ -154,6 +186,11 @@ class Architecture:
             own = {name: value[index] if isinstance(value, list) else value for name, value in fields.items()}
             layers[index] = replace(layers[index], mixer=replace(mixer, **own))  # type: ignore[type-var]
         return replace(self, layers=tuple(layers))
+
+    def with_mixer_in(self, chosen: Sequence[bool], mixer: MixerSpec) -> "Architecture":
+        """Replaces the mixer of each layer for which `chosen` is true."""
+        pairs = zip(self.layers, chosen, strict=True)
+        return replace(self, layers=tuple(replace(layer, mixer=mixer) if is_in else layer for layer, is_in in pairs))
 
     def with_experts(self, experts: MixtureShape, dense: Container[int] = ()) -> "Architecture":
         """Puts the mixture in place of every MLP, except in the `dense` layers."""

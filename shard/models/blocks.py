@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
 from phalanx.kernels.ops import Ops, Weight
+from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.context import StepContext
-from phalanx.shard.models.mixers import Mixer
-from phalanx.shard.models.mixture import Mixture
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,17 @@ class ReducedProjection:
     """One for each part of the input."""
 
     def forward(self, parts: Sequence[Tensor], context: StepContext) -> Tensor:
-        ops, group = context.ops, context.group
+        return self.join(self.term(parts, context), context.group)
+
+    def term(self, parts: Sequence[Tensor], context: StepContext) -> Tensor:
+        ops = context.ops
         total, *terms = (ops.linear(part, weight) for part, weight in zip(parts, self.weights, strict=True))
         for term in terms:
             ops.add(term, total)
-        return group.all_reduce(total)
+        return total
+
+    def join(self, term: Tensor, group: Group) -> Tensor:
+        return group.all_reduce(term)
 
 
 @dataclass(frozen=True)
@@ -68,14 +74,23 @@ class GatheredProjection:
     """Each rank's share of the input's width and of the output's."""
 
     def forward(self, parts: Sequence[Tensor], context: StepContext) -> Tensor:
-        ops, group = context.ops, context.group
+        return self.join(self.term(parts, context), context.group)
+
+    def term(self, parts: Sequence[Tensor], context: StepContext) -> Tensor:
+        group = context.group
         # A rank that only repeats another's head has nothing to give.
         whole = group.all_gather(parts if self.inputs[group.rank] else [parts[0][:, :0]], self.inputs)
-        return group.all_gather([ops.linear(whole, self.weight)], self.outputs)
+        return context.ops.linear(whole, self.weight)
+
+    def join(self, term: Tensor, group: Group) -> Tensor:
+        return group.all_gather([term], self.outputs)
 
 
 Projection = ReducedProjection | GatheredProjection
-"""The last matrix of a mixer or an MLP. Its inputs are spread over the ranks, and every rank gets its whole output."""
+"""The last matrix of a mixer or an MLP. Its inputs are spread over the ranks, and every rank gets its whole output.
+
+`term` is one rank's part of that output. The terms of several projections can be added, and then need only one `join`.
+"""
 
 
 @dataclass(frozen=True)
@@ -85,7 +100,16 @@ class Mlp:
     down: Projection
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
-        return self.down.forward([self.activate(context.ops.linear(x, self.up))], context)
+        return self.down.join(self.term(x, context), context.group)
+
+    def term(self, x: Tensor, context: StepContext) -> Tensor:
+        return self.down.term([self.activate(context.ops.linear(x, self.up))], context)
+
+
+class SublayerBody(Protocol):
+    """A mixer, an MLP or a mixture of experts."""
+
+    def forward(self, x: Tensor, context: StepContext) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -93,7 +117,7 @@ class Sublayer:
     """A layer's mixer or its MLP, with the norms around it."""
 
     norm: Norm
-    body: Mixer | Mlp | Mixture
+    body: SublayerBody
     after_norm: Norm
     scale: float
 

@@ -16,7 +16,7 @@ from phalanx.shard.models.blocks import Mlp
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixers import RankShare
-from phalanx.shard.models.mixture import Mixture
+from phalanx.shard.models.mixture import BiasedRouter, Mixture, RoutedExperts, Router
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization.scheme import Scheme
@@ -67,7 +67,7 @@ class Decoder:
         self._positions = reader.positions()
         self._output = reader.output() or self._embedding
         layers = [reader.layer(index) for index in range(len(model.layers))]
-        self._sublayers = [sublayer for layer in layers for sublayer in layer]
+        self._layers = layers
         self._last_mixer = layers[max(model.mixers)][0]
         self._final_norm = reader.final_norm()
 
@@ -80,17 +80,26 @@ class Decoder:
         return self.ops.embed(token_ids, self._embedding, self._first_token)
 
     def forward_from(self, embedded: Tensor, context: StepContext, rows: Tensor | None) -> Tensor:
-        ops, residual = self.ops, context.group.all_reduce(embedded)
+        """`embedded` is [T, hidden size], or has that width again for each of `Architecture.deepstack_layers`.
+
+        The further parts hold zeros for text. Torch splits them off, so a step that has them cannot be replayed.
+        """
+        ops, residual, features = self.ops, context.group.all_reduce(embedded), []
+        if residual.shape[1] > self.model.hidden_size:
+            residual, *features = (part.contiguous() for part in residual.split(self.model.hidden_size, 1))
         if self._embedding_scale != 1:
             ops.scale(residual, self._embedding_scale)
         x = ops.embed(context.positions, self._positions, 0) if self._positions else None
-        for sublayer in self._sublayers:
-            x = sublayer.forward(x, residual, context)
-            # No cache depends on what follows the last mixer, so only the wanted rows go on.
-            if rows is not None and sublayer is self._last_mixer:
-                if not len(rows):
-                    return x[:0]
-                x, residual = ops.take_rows(x, rows), ops.take_rows(residual, rows)
+        for layer in self._layers:
+            for sublayer in layer:
+                x = sublayer.forward(x, residual, context)
+                # No cache depends on what follows the last mixer, so only the wanted rows go on.
+                if rows is not None and sublayer is self._last_mixer:
+                    if not len(rows):
+                        return x[:0]
+                    x, residual, *features = (ops.take_rows(part, rows) for part in (x, residual, *features))
+            if features:
+                ops.add(features.pop(0), residual)
         return self._final_norm.add_and_norm(ops, x, residual)
 
     def logits(self, hidden: Tensor, group: Group) -> Tensor:
@@ -104,13 +113,20 @@ class Decoder:
 
     def subject(self, specimens: Specimens, vocab_size: int) -> Subject:
         """What the self-check should try, given the specimens that loading collected."""
-        bodies = [sublayer.body for sublayer in self._sublayers]
-        banks = [pair for body in bodies if isinstance(body, Mixture) for pair in body.banks]
-        ups = [body.up for body in bodies if isinstance(body, Mlp)] + [bank.up.weights[0] for _, bank in banks]
+        parts: list[object] = [sublayer.body for layer in self._layers for sublayer in layer]
+        parts += [part for body in parts if isinstance(body, Mixture) for part in (body.routed, body.shared)]
+        routed = [part for part in parts if isinstance(part, RoutedExperts)]
+        ups = [part.up for part in parts if isinstance(part, Mlp)] + [part.bank.up.weights[0] for part in routed]
+        plain = [part.router for part in routed if isinstance(part.router, Router)]
+        biased = [part.router for part in routed if isinstance(part.router, BiasedRouter)]
         return replace(
             self._subject_without_mlps(specimens, vocab_size),
             up_widths=frozenset(up.rows for up in ups),
-            routers=frozenset((router.weight.rows, router.choices, router.scoring) for router, _ in banks),
+            routers=frozenset((router.weight.rows, router.choices, router.scoring) for router in plain),
+            biased_routers=frozenset(
+                (len(router.matrix), router.choices, router.scoring.groups, router.scoring.kept_groups)
+                for router in biased
+            ),
         )
 
     def _subject_without_mlps(self, specimens: Specimens, vocab_size: int) -> Subject:

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from phalanx.errors import ConfigError
+from phalanx.kernels.experts import BiasedScoring
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.models import blocks, mixture
-from phalanx.shard.models.architecture import Architecture, ExpertNames, MixtureShape, MlpShape
+from phalanx.shard.models.architecture import Architecture, BiasedChoice, ExpertNames, MixtureShape, MlpShape
 from phalanx.shard.models.slicer import Part, Slicer, in_turn
 from phalanx.shard.weights.matrices import ALIGNMENT, Biased, as_tensor
 from phalanx.shard.weights.partition import split
+
+_UNGATED = ("gelu", "squared_relu")
 
 
 @dataclass(frozen=True)
@@ -22,32 +25,65 @@ class MlpReader:
     ops: Ops
 
     def read(self, prefix: str, shape: MlpShape | MixtureShape) -> blocks.Mlp | mixture.Mixture:
-        return self._dense(prefix, shape.width) if isinstance(shape, MlpShape) else self._mixture(prefix, shape)
+        if isinstance(shape, MlpShape):
+            return self._dense(prefix, self.model.names.up, self.model.names.down, shape.width)
+        return mixture.Mixture(self._routed(prefix, shape), self._shared(prefix, shape))
 
-    def _mixture(self, prefix: str, experts: MixtureShape) -> mixture.Mixture:
-        names = self.find_layout(prefix, experts.layouts, experts.count)
-        router = mixture.Router(self._router(prefix + names.router, experts.count), experts.choices, experts.scoring)
-        banks = [(router, self.bank(prefix, names, experts.count, experts.width))]
-        if experts.shared_width and (shared := experts.shared):
-            gate = mixture.Router(self._router(prefix + shared.router, 1), 1, "sigmoid")
-            banks.append((gate, self.bank(prefix, shared, 1, experts.shared_width)))
-        return mixture.Mixture(banks)
+    def _routed(self, prefix: str, experts: MixtureShape) -> mixture.RoutedExperts:
+        slicer, count, latent = self.slicer, experts.count, experts.latent_width
+        inner = replace(self, slicer=replace(slicer, hidden_size=latent)) if latent else self
+        names = inner.find_layout(prefix, experts.layouts, count)
+        router: mixture.Router | mixture.BiasedRouter
+        if isinstance(experts.scoring, BiasedChoice):
+            router = self._biased_router(prefix + names.router, count, experts.choices, experts.scoring)
+        else:
+            router = mixture.Router(self._router(prefix + names.router, count), experts.choices, experts.scoring)
+        bank = inner.bank(prefix, names, count, experts.width)
+        if not latent:
+            return mixture.RoutedExperts(router, bank)
+        (into, back), whole, pack = (
+            (prefix + name for name in experts.latent),
+            range(latent),
+            slicer.matrices.pack_whole,
+        )
+        narrow = pack(*slicer.by_rows([(into, latent, whole)], False))
+        if not bank.widths:
+            widen = pack(*slicer.by_columns(back, latent, whole, False))
+            return mixture.LatentExperts(router, bank, narrow, blocks.ReducedProjection([widen]))
+        widen, outputs = pack(*slicer.whole_rows(back, whole, False)), list(map(len, slicer.output_shares))
+        return mixture.LatentExperts(router, bank, narrow, blocks.GatheredProjection(widen, bank.widths[1], outputs))
+
+    def _shared(self, prefix: str, experts: MixtureShape) -> mixture.RoutedExperts | blocks.Mlp | None:
+        if not (experts.shared_width and (names := experts.shared)):
+            return None
+        if not names.router:
+            return self._dense(prefix, names.up, names.down, experts.shared_width)
+        gate = mixture.Router(self._router(prefix + names.router, 1), 1, "sigmoid")
+        return mixture.RoutedExperts(gate, self.bank(prefix, names, 1, experts.shared_width))
 
     def find_layout(self, prefix: str, layouts: Sequence[ExpertNames], count: int) -> ExpertNames:
-        matrices = self.slicer.matrices
+        matrices, found = self.slicer.matrices, []
         for names in layouts:
             if (matrices.of_expert(0, count) if names.stacked else matrices).has(prefix + names.down.format(0)):
-                return names
-        # Reading this layout will fail, and say what the checkpoint lacks.
-        return layouts[0]
+                found.append(names)
+        if len(found) > 1 and all(names.stacked for names in found):
+            found = [names for names in found if self._fits(prefix, names, count)] or found
+        # If none is found, reading the first will fail, and say what the checkpoint lacks.
+        return found[0] if found else layouts[0]
+
+    def _fits(self, prefix: str, names: ExpertNames, count: int) -> bool:
+        """Tells a layout from its transpose. One of a gated expert's two matrices may be square, but never both."""
+        matrices = self.slicer.matrices.of_expert(0, count, names.transposed)
+        up, down = (matrices.stored_shape(prefix + name) for name in (names.up[0], names.down))
+        return up[1:] == down[:1] == (self.slicer.hidden_size,)
 
     def bank(self, prefix: str, names: ExpertNames, count: int, width: int) -> mixture.Bank:
         matrices = self.slicer.matrices
 
         def each() -> Iterator[tuple[Slicer, list[str], str]]:
             for expert in range(count):
-                own = matrices.of_expert(expert, count) if names.stacked else matrices
-                slicer = replace(self.slicer, matrices=own, transposed=names.transposed)
+                own = matrices.of_expert(expert, count, names.transposed) if names.stacked else matrices
+                slicer = replace(self.slicer, matrices=own, transposed=False)
                 yield slicer, [prefix + name.format(expert) for name in names.up], prefix + names.down.format(expert)
 
         slicer, _, down = next(each())
@@ -61,10 +97,10 @@ class MlpReader:
             widths=(list(map(len, shares)), list(map(len, slicer.output_shares))) if slicer.gathers else None,
         )
 
-    def _dense(self, prefix: str, width: int) -> blocks.Mlp:
-        slicer, names, pack = self.slicer, self.model.names, self.slicer.matrices.pack_whole
-        shares = self._shares(slicer, down := prefix + names.down, width)
-        up = pack(*self._up(slicer, [prefix + name for name in names.up], down, shares))
+    def _dense(self, prefix: str, up_names: Sequence[str], down_name: str, width: int) -> blocks.Mlp:
+        slicer, pack = self.slicer, self.slicer.matrices.pack_whole
+        shares = self._shares(slicer, down := prefix + down_name, width)
+        up = pack(*self._up(slicer, [prefix + name for name in up_names], down, shares))
         last = pack(*self._down(slicer, down, shares))
         if not slicer.gathers:
             return blocks.Mlp(up, self._activation(), blocks.ReducedProjection([last]))
@@ -83,6 +119,13 @@ class MlpReader:
         bias = matrices.read_dense(f"{name}.bias", (count,), range(count)) if self.model.mlp_bias else None
         return matrices.pack_whole(matrix, bias)
 
+    def _biased_router(self, name: str, count: int, choices: int, choice: BiasedChoice) -> mixture.BiasedRouter:
+        matrices = self.slicer.matrices
+        matrix = matrices.read_as_stored(name, count, self.model.hidden_size)
+        bias = matrices.keep_float(matrices.read_dense(f"{name}.e_score_correction_bias", (count,), range(count)))
+        scoring = BiasedScoring(bias, choice.groups, choice.kept_groups, choice.renormalises, choice.factor)
+        return mixture.BiasedRouter(matrices.keep_float(matrix), choices, scoring)
+
     @staticmethod
     def _shares(slicer: Slicer, down: str, width: int) -> list[range]:
         return split(width, slicer.size, ALIGNMENT if slicer.gathers else slicer.matrices.input_unit(down, width))
@@ -90,7 +133,7 @@ class MlpReader:
     def _up(self, slicer: Slicer, up: list[str], down: str, shares: list[range], interleaved: bool = False) -> Biased:
         width, ours = shares[-1].stop, shares[slicer.rank]
         neurons = slicer.matrices.order_inputs(down, width)[ours.start : ours.stop]
-        parts: list[Part] = in_turn(up, [(width, neurons)] * (1 if self.model.activation[0] == "gelu" else 2))
+        parts: list[Part] = in_turn(up, [(width, neurons)] * (1 if self.model.activation[0] in _UNGATED else 2))
         parts = parts[::-1] if self.model.gate_is_last else parts
         if interleaved:
             parts = [(up[0], 2 * width, torch.cat([2 * as_tensor(neurons) + half for half in (0, 1)]))]

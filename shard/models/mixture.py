@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from phalanx.kernels.experts import Experts, Routing, Scoring
+from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.models.blocks import Mlp, Projection
 from phalanx.shard.models.context import StepContext
 
 
@@ -19,6 +20,16 @@ class Router:
 
     def forward(self, ops: Ops, x: Tensor) -> Routing:
         return ops.route(ops.linear(x, self.weight), self.choices, self.scoring)
+
+
+@dataclass(frozen=True)
+class BiasedRouter:
+    matrix: Tensor  # float32 [experts, hidden size]
+    choices: int
+    scoring: BiasedScoring
+
+    def forward(self, ops: Ops, x: Tensor) -> Routing:
+        return ops.route_biased(ops.float_linear(x, self.matrix), self.choices, self.scoring)
 
 
 @dataclass(frozen=True)
@@ -42,13 +53,43 @@ class Bank:
 
 
 @dataclass(frozen=True)
+class RoutedExperts:
+    router: Router | BiasedRouter
+    bank: Bank
+
+    def term(self, x: Tensor, context: StepContext) -> Tensor:
+        return self.bank.term(context.ops, x, self.router.forward(context.ops, x), context.group)
+
+    def join(self, term: Tensor, group: Group) -> Tensor:
+        return self.bank.join(term, group)
+
+
+@dataclass(frozen=True)
+class LatentExperts(RoutedExperts):
+    """Experts that work in a narrower space. The router still reads the whole hidden state."""
+
+    narrow: Weight
+    """It is small, so every rank holds it whole and saves an exchange."""
+    widen: Projection
+    """It takes the bank's terms as they are: a matrix times a sum is the sum of its products with the terms."""
+
+    def term(self, x: Tensor, context: StepContext) -> Tensor:
+        ops = context.ops
+        term = self.bank.term(ops, ops.linear(x, self.narrow), self.router.forward(ops, x), context.group)
+        return self.widen.term([term], context)
+
+    def join(self, term: Tensor, group: Group) -> Tensor:
+        return self.widen.join(term, group)
+
+
+@dataclass(frozen=True)
 class Mixture:
-    banks: Sequence[tuple[Router, Bank]]
-    """A shared expert is a second bank, whose only expert is always chosen."""
+    routed: RoutedExperts
+    shared: RoutedExperts | Mlp | None
+    """An expert that every token uses. If it has a gate, it is a bank whose only expert is always chosen."""
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
-        ops, group = context.ops, context.group
-        total, *terms = (bank.term(ops, x, router.forward(ops, x), group) for router, bank in self.banks)
-        for term in terms:
-            ops.add(term, total)
-        return self.banks[0][1].join(total, group)
+        total = self.routed.term(x, context)
+        if self.shared:
+            context.ops.add(self.shared.term(x, context), total)
+        return self.routed.join(total, context.group)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from phalanx.shard.weights.matrices import ALIGNMENT, Biased, Indices, Matrices, fuse
+from phalanx.shard.weights.matrices import ALIGNMENT, Biased, Indices, Matrices, as_tensor, fuse
 from phalanx.shard.weights.partition import split
 
 Part = tuple[str, int, Indices]
@@ -58,3 +58,11 @@ def in_turn(names: Sequence[str], sections: Sequence[tuple[int, Indices]]) -> li
         parts.append((names[0], total, moved))
         start += rows
     return parts
+
+
+def by_groups(name: str, groups: int, sections: Sequence[tuple[int, Indices]]) -> Part:
+    """Finds sections (their rows, and ours) in a module that has one group's share of each, then the next group's."""
+    total = sum(rows for rows, _ in sections)
+    places = torch.arange(total).view(groups, -1).split([rows // groups for rows, _ in sections], 1)
+    ours = [stored.flatten()[as_tensor(part)] for stored, (_, part) in zip(places, sections, strict=True)]
+    return name, total, torch.cat(ours)

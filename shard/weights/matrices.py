@@ -52,12 +52,16 @@ class Matrices:
         self._scheme = scheme
         self._ops = ops
 
-    def of_expert(self, expert: int, count: int) -> "Matrices":
+    def of_expert(self, expert: int, count: int, transposed: bool = False) -> "Matrices":
         """For reading from tensors that hold all of a layer's experts."""
-        return Matrices(OneExpert(self._checkpoint, expert, count), self._scheme, self._ops)
+        return Matrices(OneExpert(self._checkpoint, expert, count, transposed), self._scheme, self._ops)
 
     def has(self, name: str) -> bool:
         return self._checkpoint.has(f"{name}.weight") or self.is_packed(name)
+
+    def stored_shape(self, name: str) -> tuple[int, ...]:
+        """Empty for a matrix whose codes are packed into words."""
+        return tuple(self._checkpoint.layout(weight).shape) if self._checkpoint.has(weight := f"{name}.weight") else ()
 
     def is_packed(self, name: str) -> bool:
         """A checkpoint may leave some matrices dense."""
@@ -153,6 +157,13 @@ class Matrices:
             self._specimens.add_matrix(weight, matrix, bias)
         return weight
 
+    def keep_float(self, values: Matrix) -> Tensor:
+        """A float32 copy on the device, for what must not be rounded to the model's type."""
+        dense = values.dense() if isinstance(values, Quantized) else values
+        kept = dense.to(self._ops.device, torch.float32, copy=True).contiguous()
+        self.packed_bytes += kept.nbytes
+        return kept
+
     def pack_table(self, matrix: Tensor, is_multiplied: bool = False) -> Weight:
         weight = self._ops.pack_table(matrix)
         self.packed_bytes += weight.data.nbytes
@@ -163,11 +174,19 @@ class Matrices:
         return weight
 
 
+def is_one_coding(parts: Sequence[Matrix]) -> bool:
+    """Whether `fuse` would leave each of them as compact as it is."""
+    return len({coding_of(part) for part in parts}) == 1 and _is_one_order(parts)
+
+
+def _is_one_order(parts: Sequence[Matrix]) -> bool:
+    orders = (part.sources for part in parts if isinstance(part, Quantized) and part.sources is not None)
+    return all(torch.equal(*pair) for pair in itertools.pairwise(orders))
+
+
 def fuse(parts: Sequence[Matrix], muted: bool = False) -> Matrix:
     """Joins matrices with the same inputs, by rows. A muted one is all zeros."""
-    orders = (part.sources for part in parts if isinstance(part, Quantized) and part.sources is not None)
-    is_one_order = all(torch.equal(*pair) for pair in itertools.pairwise(orders))
-    coding = common_coding([coding_of(part) for part in parts]) if is_one_order else None
+    coding = common_coding([coding_of(part) for part in parts]) if _is_one_order(parts) else None
     parts = [recode(part, coding) for part in parts]
     if dense := [part for part in parts if isinstance(part, Tensor)]:
         matrix = torch.cat(dense) if len(dense) > 1 else dense[0]

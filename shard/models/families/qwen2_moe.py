@@ -24,13 +24,18 @@ def describe(config: Mapping[str, Any]) -> Architecture:
     return add_experts(model, config, config["shared_expert_intermediate_size"])
 
 
-def add_experts(model: Architecture, config: Mapping[str, Any], shared_width: int = 0) -> Architecture:
+def add_experts(
+    model: Architecture,
+    config: Mapping[str, Any],
+    shared_width: int = 0,
+    layouts: tuple[ExpertNames, ...] = (PUBLISHED, STACKED_EXPERTS),
+) -> Architecture:
     layers, step = range(config["num_hidden_layers"]), config.get("decoder_sparse_step", 1)
     experts = MixtureShape(
         count=config.get("num_local_experts") or config["num_experts"],
         choices=config["num_experts_per_tok"],
         width=config["moe_intermediate_size"],
-        layouts=(PUBLISHED, STACKED_EXPERTS),
+        layouts=layouts,
         scoring="chosen" if config.get("norm_topk_prob") else "all",
         shared=_SHARED_NAMES,
         shared_width=shared_width,

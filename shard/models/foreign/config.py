@@ -20,7 +20,7 @@ _OTHER_ATTENTION = (
     "alibi",
     "use_bidirectional_attention",
 )
-_ONLY_ATTENTION = "and Phalanx has only full and sliding-window attention"
+_ONLY_ATTENTION = "and through transformers Phalanx runs only full and sliding-window attention"
 _ONE_SHAPE = "and Phalanx's KV cache has one shape for all layers"
 
 
@@ -33,12 +33,18 @@ def open_config(settings: Mapping[str, Any]) -> "PreTrainedConfig":
     return config
 
 
-def describe(settings: Mapping[str, Any]) -> Architecture:
+def describe(settings: Mapping[str, Any], is_native: bool = False) -> Architecture:
+    """`is_native` says that Phalanx has its own code for the model, which a refusal then points to."""
     import transformers
 
     model_type = str(settings.get("model_type"))
 
     def refuse(reason: str) -> NoReturn:
+        if is_native:
+            raise ConfigError(
+                f"The model type {model_type!r} cannot run through transformers: {reason}. "
+                "Drop --model-impl, since Phalanx has its own code for this model."
+            )
         raise ConfigError(
             f"The model type {model_type!r} is not supported: {reason}. See docs/models.md for those that are."
         )

@@ -17,7 +17,7 @@ from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixers import RankShare
 from phalanx.shard.models.rope import Rope
-from phalanx.shard.models.slicer import Part, in_turn
+from phalanx.shard.models.slicer import Part, by_groups, in_turn
 from phalanx.shard.weights.matrices import Indices, as_tensor
 from phalanx.shard.weights.partition import Heads, balance_heads, split_heads
 
@@ -52,6 +52,8 @@ class AttentionSpec:
     wide_norms: tuple[str, ...] = ()
     """The norm of all queries together and the norm of all keys together, if the model has them."""
     sinks: str = ""
+    is_gated: bool = False
+    """Whether the queries' module has a gate after each head's query. Its sigmoid multiplies the head's output."""
 
     def __post_init__(self) -> None:
         check_sizes(query_heads=self.query_heads, kv_heads=self.kv_heads, head_size=self.head_size)
@@ -73,9 +75,11 @@ class AttentionSpec:
         return CacheSpec(self.kv_heads, runs, self.head_size, share.ops.dtype, self.window)
 
     def add_trials(self, subject: Subject, share: RankShare) -> Subject:
+        runs = self.runs_by_rank(share)[share.rank]
         return replace(
             subject,
-            heads=subject.heads | {(len(run.query), len(run.kv)) for run in self.runs_by_rank(share)[share.rank]},
+            heads=subject.heads | {(len(run.query), len(run.kv)) for run in runs},
+            gated_widths=subject.gated_widths | {len(run.query) * self.head_size for run in runs if self.is_gated},
             windows=subject.windows | {self.window},
             scale=subject.scale or self.score_scale,
             head_size=self.head_size,
@@ -120,6 +124,7 @@ class HeadRun:
     """The weights of consecutive heads, in which every KV head serves the same number of query heads."""
 
     qkv: Weight
+    gate: Weight | None
     head_norm: RmsNorm | None
     softening: Softening
     wide_norm: WideNorm | None
@@ -146,6 +151,8 @@ class Attention:
                 ops.norm_heads(qkv, run.head_norm.weight, cache.head_size, run.head_norm.eps)
             ops.rope_store(qkv, self.cos_sin, cache, layout)
             attended.append(ops.attention(qkv, cache, layout, self.scale, self.window, run.softening))
+            if run.gate:
+                ops.sigmoid_gate(attended[-1], ops.linear(x, run.gate))
         return self.out.forward(attended, context)
 
     def _norm_across(self, projected: Sequence[Tensor], context: StepContext) -> None:
@@ -176,6 +183,7 @@ class _AttentionReader:
         sinks = self._ops.vector(self._read(spec.sinks, spec.query_heads, heads.query)) if spec.sinks else None
         return HeadRun(
             qkv=self._pack(*self._slicer.by_rows(self._qkv(heads), spec.qkv_bias)),
+            gate=self._pack(*self._slicer.by_rows([self._gate(heads)], spec.qkv_bias)) if spec.is_gated else None,
             head_norm=self._head_norm(heads) if spec.head_norms else None,
             softening=Softening(spec.score_cap, sinks),
             wide_norm=self._wide_norm(heads) if spec.wide_norms else None,
@@ -202,14 +210,22 @@ class _AttentionReader:
         if (order := self._rope.head_order) != sorted(order):
             rows[:2] = [as_tensor(part).view(-1, spec.head_size)[:, order].flatten() for part in rows[:2]]
         counts = [count * spec.head_size for count in (spec.query_heads, spec.kv_heads, spec.kv_heads)]
-        if not spec.interleaved_qkv:
-            return in_turn(names, list(zip(counts, rows, strict=True)))
-        places = torch.arange(sum(counts)).view(spec.kv_heads, -1).split([n // spec.kv_heads for n in counts], 1)
-        ours = [stored.flatten()[as_tensor(part)] for stored, part in zip(places, rows, strict=True)]
-        return [(names[0], sum(counts), torch.cat(ours))]
+        sections = list(zip(counts, rows, strict=True))
+        if spec.interleaved_qkv:
+            return [by_groups(names[0], spec.kv_heads, sections)]
+        parts = in_turn(names, sections)
+        if spec.is_gated:
+            parts[0] = by_groups(names[0], spec.query_heads, [sections[0], (counts[0], range(0))])
+        return parts
+
+    def _gate(self, heads: Heads) -> Part:
+        spec, rows = self._spec, self._spec.query_heads * self._spec.head_size
+        sections = [(rows, range(0)), (rows, self._elements(heads.query))]
+        return by_groups(self._prefix + spec.qkv[0], spec.query_heads, sections)
 
     def _head_norm(self, heads: Heads) -> RmsNorm:
-        query, key = (self._read(f"{name}.weight", self._spec.head_size) for name in self._spec.head_norms)
+        spec, order = self._spec, self._rope.head_order
+        query, key = (self._read(f"{name}.weight", spec.head_size)[order] for name in spec.head_norms)
         weights = torch.cat([query.repeat(len(heads.query)), key.repeat(len(heads.kv))])
         return RmsNorm(self._ops.vector(weights, self._model.norm_offset), self._model.norm_eps)
 

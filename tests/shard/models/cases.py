@@ -38,8 +38,96 @@ MIXTURES = {
         None,
     ),
 }
+LINEAR, FULL = "linear_attention", "full_attention"
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    **rope("default", 32768, partial_rotary_factor=0.5),
+}
+DELTA_NET_EXPERTS = {**DELTA_NET, **QWEN_EXPERTS, "shared_expert_intermediate_size": 70}
+NEMOTRON = {
+    "head_dim": 16,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "n_groups": 4,
+    "ssm_state_size": 32,
+    "chunk_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 50,
+    "moe_shared_expert_intermediate_size": 70,
+    "routed_scaling_factor": 2.5,
+    "rescale_prenorm_residual": False,
+    # A squared ReLU would soon drown the mixers' outputs.
+    "initializer_range": 0.1,
+    "pad_token_id": None,
+}
+GRANITE_MAMBA = {
+    **GRANITE,
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "mamba_n_heads": 6,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    "shared_intermediate_size": 64,
+}
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", DELTA_NET, None),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            **NEMOTRON,
+            "layers_block_type": [LINEAR, "moe", FULL, LINEAR, "mlp"],
+            "moe_latent_size": 64,
+            "n_group": 4,
+            "topk_group": 2,
+        },
+        checkpoints.as_first_nemotron,
+    ),
+    "lfm2": (
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", FULL, "conv"],
+            "conv_bias": True,
+            "block_multiple_of": 32,
+            "pad_token_id": None,
+        },
+        checkpoints.as_first_lfm2,
+    ),
+    "qwen3_next": ("qwen3_next", {**DELTA_NET_EXPERTS, "norm_topk_prob": False, "mlp_only_layers": [1]}, None),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**DELTA_NET_EXPERTS, "attention_bias": True}, None),
+    "nemotron_h-plain-experts": (
+        "nemotron_h",
+        {
+            **NEMOTRON,
+            "layers_block_type": [FULL, LINEAR, "moe"],
+            "mamba_num_heads": 3,
+            "mamba_head_dim": 32,
+            "n_groups": 3,
+            "conv_kernel": 3,
+            "use_bias": True,
+            "use_conv_bias": False,
+            "norm_topk_prob": False,
+        },
+        None,
+    ),
+    "granitemoehybrid": ("granitemoehybrid", {**GRANITE_MAMBA, **EXPERTS, "tie_word_embeddings": True}, None),
+    "granitemoehybrid-dense-rope": (
+        "granitemoehybrid",
+        {**GRANITE_MAMBA, "num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2},
+        None,
+    ),
+}
+"""Models with recurrent layers. The first three have one mixer each."""
 CASES = {
     **MIXTURES,
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "pad_token_id": None, **QWEN_WINDOW}, None),
     "granite": ("granite", GRANITE, None),
     "olmo2": ("olmo2", {"pad_token_id": None}, None),
     "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, None),
@@ -104,6 +192,6 @@ CASES = {
 
 def save_case(folder, case, **overrides):
     """The model, and what turns its folder into the published form."""
-    model_type, settings, publish = CASES[case]
-    model = save_tiny(folder, model_type, **settings | {"num_hidden_layers": 2} | overrides)
+    model_type, settings, publish = (CASES | HYBRIDS)[case]
+    model = save_tiny(folder, model_type, **{"num_hidden_layers": 2} | settings | overrides)
     return model, publish or (lambda folder: None)

@@ -44,6 +44,20 @@ def as_mistral(folder):
     edit_config(folder, model_type="mistral", architectures=["MistralForCausalLM"])
 
 
+def as_first_nemotron(folder):
+    letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+    pattern = "".join(letters[kind] for kind in edit_config(folder)["layers_block_type"])
+    own = {"num_hidden_layers": len(pattern), "time_step_limit": [0.0, 1e308], "rope_theta": 10_000}
+    edit_config(folder, "layers_block_type", "layer_types", hybrid_override_pattern=pattern, **own)
+
+
+def as_first_lfm2(folder):
+    config = edit_config(folder)
+    full = [index for index, kind in enumerate(config["layer_types"]) if kind != "conv"]
+    own = {"full_attn_idxs": full, "block_ff_dim": config["intermediate_size"]}
+    edit_config(folder, "layer_types", "intermediate_size", "tie_word_embeddings", "rope_parameters", **own)
+
+
 def without_prefix(folder):
     tensors = load_file(folder / "model.safetensors")
     save_file({name.removeprefix("transformer."): part for name, part in tensors.items()}, folder / "model.safetensors")

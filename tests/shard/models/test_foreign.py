@@ -24,7 +24,6 @@ ARCHITECTURES = {
     "opt": {**SAME_HEADS, "ffn_dim": 100, "word_embed_proj_dim": 96, "init_std": 0.15, "max_position_embeddings": 128},
     "phi": {},
     "phimoe": {**EXPERTS, "num_experts_per_tok": 2},
-    "smollm3": {"no_rope_layers": [1, 0]},
     "helium": {"head_dim": 16},
     "starcoder2": WINDOW,
 }
@@ -45,11 +44,13 @@ def test_a_family_of_ours_can_be_sent_there_too_even_with_more_shards_than_heads
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"model_type": "mamba"}, "layers, and Phalanx has only full and sliding-window attention"),
-        ({"model_type": "qwen3_next"}, "linear_attention layers"),
-        ({"model_type": "qwen3_5"}, "it has linear_attention layers"),
+        (
+            {"model_type": "mamba"},
+            "layers, and through transformers Phalanx runs only full and sliding-window attention",
+        ),
+        ({"model_type": "olmo_hybrid"}, "it has linear_attention layers"),
         ({"model_type": "gemma4", "text_config": {"head_dim": 256, "global_head_dim": 512}}, "256 in some layers"),
-        ({"model_type": "qwen3_vl"}, "its language model is one part of a larger model"),
+        ({"model_type": "llava"}, "its language model is one part of a larger model"),
         ({"model_type": "bert"}, "it is an encoder"),
         ({"model_type": "t5"}, "it is an encoder, or has one"),
         ({"model_type": "deepseek_v3"}, "sets kv_lora_rank"),
@@ -65,6 +66,13 @@ def test_a_family_of_ours_can_be_sent_there_too_even_with_more_shards_than_heads
 def test_what_cannot_work_is_refused_by_name_from_its_config_alone(config, reason):
     with pytest.raises(ConfigError, match=f"{config['model_type']}' is not supported: .*{reason}"):
         models.describe(json.dumps(config), "auto")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5", "qwen3_vl", "nemotron_h", "granitemoehybrid", "lfm2"])
+def test_a_family_that_only_our_code_runs_is_refused_with_that_advice(model_type):
+    config = {"model_type": model_type} | ({"full_attn_idxs": [1]} if model_type == "lfm2" else {})
+    with pytest.raises(ConfigError, match=f"{model_type}' cannot run through transformers: it.*Drop --model-impl"):
+        models.describe(json.dumps(config), "transformers")
 
 
 def test_the_flag_can_rule_transformers_out():

@@ -11,6 +11,20 @@ from phalanx.protos import BLOCK_SIZE
 
 SOURCE_DIR = Path(__file__).parent
 
+HYBRID_SOURCES = {
+    "convolve": "convolve.cu",
+    "gated_convolve": "gated_convolve.cu",
+    "delta_rule": "delta_rule.cu",
+    "delta_norm": "delta_norm.cu",
+    "selective_scan": "selective_scan.cu",
+    "norm_groups": "norm_groups.cu",
+    "sigmoid_gate": "sigmoid_gate.cu",
+    "squared_relu": "squared_relu.cu",
+    "float_linear": "float_linear.cu",
+    "route_biased": "route_biased.cu",
+}
+"""These compile on first use, so other models neither wait for them nor lose their CUDA graphs if one fails."""
+
 SOURCES = {
     "embed": "embed.cu",
     "add_norm": "norm.cu",
@@ -27,6 +41,7 @@ SOURCES = {
     "norm_across": "norm_across.cu",
     "route": "route.cu",
     "mix_experts": "mix.cu",
+    **HYBRID_SOURCES,
 }
 """Each kernel's name, and its file."""
 

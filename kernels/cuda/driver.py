@@ -34,6 +34,9 @@ class Context:
         (module,) = _checked(f"Loading {name}", driver.cuModuleLoadData(cubin))
         (self._functions[name],) = _checked(f"Loading {name}", driver.cuModuleGetFunction(module, name.encode()))
 
+    def has(self, name: str) -> bool:
+        return name in self._functions
+
     def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument) -> None:
         """Queues the kernel and returns without waiting, so a CUDA graph can capture the call."""
         if 0 in grid:

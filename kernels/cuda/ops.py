@@ -10,14 +10,16 @@ from torch import Tensor
 
 from phalanx.kernels.cuda import grouped
 from phalanx.kernels.cuda.attention import paged_attention
-from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, CompileError, build_cubin
-from phalanx.kernels.cuda.driver import Context, DriverError
+from phalanx.kernels.cuda.compiler import HYBRID_SOURCES, SOURCE_DIR, SOURCES, CompileError, build_cubin
+from phalanx.kernels.cuda.driver import Argument, Context, DriverError
+from phalanx.kernels.cuda.hybrid import HybridKernels
 from phalanx.kernels.cuda.linear import invariant_linear
 from phalanx.kernels.cuda.quantized_linear import QuantizedLinear
 from phalanx.kernels.cuda.quantized_weight import PackedWeight
-from phalanx.kernels.experts import SCORINGS, Experts, Routing, Scoring, sort_choices
+from phalanx.kernels.experts import SCORINGS, BiasedScoring, Experts, Routing, Scoring, sort_choices
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 from phalanx.kernels.safe_linear import Codes, keep_codes
 from phalanx.kernels.tuned import KernelsUnavailable, TunedOps, unless_avoided
 
@@ -28,6 +30,8 @@ _HEADS_PER_BLOCK = 8
 _VECTOR_BYTES = 16
 _TRIAL_TOKENS = (1, 24, 300)
 """A decode, a batch of them, and several tiles of a prefill."""
+_READ_ON_HOST = frozenset({"expert_linear", "convolve", "gated_convolve", "delta_rule", "selective_scan"})
+"""The paths whose safe versions read lengths on the host. The safe version of attention does too."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,15 @@ class CudaOps(TunedOps):
         {"rope_store": "rope_store", "decode": "attention:decode", "prefill": "attention:prefill", "copy": "copy_kv"}
     )
     # On a GPU, torch computes every element of an activation in the same way.
-    exact_paths = (*TunedOps.exact_paths, "silu_gate", "gelu_gate", "clamped_gate", "gelu", "scale")
+    exact_paths = (
+        *TunedOps.exact_paths,
+        *("silu_gate", "gelu_gate", "clamped_gate", "sigmoid_gate", "gelu", "squared_relu", "scale"),
+    )
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, deterministic: bool = False, avoided: Collection[str] = ()
     ) -> None:
-        """Compiles and loads the .cu files, or raises KernelsUnavailable. Triton compiles on first use."""
+        """Loads the .cu files, or raises KernelsUnavailable. Triton and HYBRID_SOURCES wait for first use."""
         super().__init__(device, dtype, dtype, avoided)
         self.deterministic = deterministic
         if not torch.cuda.is_available():
@@ -63,9 +70,10 @@ class CudaOps(TunedOps):
                 f"The CUDA kernels need sm_{needed} or later for {dtype}, and {gpu.name} is sm_{self._architecture}."
             )
         self._quantized = QuantizedLinear(dtype, self._architecture, self._multiprocessors, deterministic, self.avoided)
+        self._hybrid = HybridKernels(self._load_and_launch)
 
         cubins = {}
-        for name in SOURCES.keys() - self.avoided:
+        for name in SOURCES.keys() - HYBRID_SOURCES.keys() - self.avoided:
             try:
                 cubins[name] = build_cubin(SOURCE_DIR / SOURCES[name], dtype, self._architecture)
             except CompileError as error:
@@ -89,8 +97,7 @@ class CudaOps(TunedOps):
 
     @property
     def graph_safe(self) -> bool:
-        # The reference's attention and experts read lengths on the host.
-        return "expert_linear" not in self.avoided and not {"attention:decode", "attention:prefill"} <= self.avoided
+        return self.avoided.isdisjoint(_READ_ON_HOST) and not {"attention:decode", "attention:prefill"} <= self.avoided
 
     @property
     def graph_safe_prefill(self) -> bool:
@@ -152,6 +159,14 @@ class CudaOps(TunedOps):
         arguments = experts, weights, logits, count, choices, SCORINGS.index(scoring)
         self._context.launch("route", (tokens, 1), _WARP, *arguments)
         return sort_choices(experts, weights, count)
+
+    @unless_avoided("float_linear")
+    def float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        return self._hybrid.float_linear(x, matrix)
+
+    @unless_avoided("route_biased")
+    def route_biased(self, logits: Tensor, choices: int, scoring: BiasedScoring) -> Routing:
+        return self._hybrid.route_biased(logits, choices, scoring)
 
     @unless_avoided("expert_linear")
     def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
@@ -230,6 +245,38 @@ class CudaOps(TunedOps):
     def copy_in(self, layers: KVLayers, blocks: Tensor, rows: Tensor) -> None:
         self._copy(layers, blocks, rows, inward=True)
 
+    @unless_avoided("convolve")
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
+        return self._hybrid.convolve("convolve", x, convolution, states, layout)
+
+    @unless_avoided("gated_convolve")
+    def gated_convolve(self, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
+        return self._hybrid.convolve("gated_convolve", x, convolution, states, layout)
+
+    @unless_avoided("delta_rule")
+    def delta_rule(
+        self, convolved: Tensor, projected: Tensor, rule: DeltaRule, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        return self._hybrid.delta_rule(convolved, projected, rule, states, layout)
+
+    @unless_avoided("selective_scan")
+    def selective_scan(
+        self, convolved: Tensor, projected: Tensor, scan: SelectiveScan, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        return self._hybrid.selective_scan(convolved, projected, scan, states, layout)
+
+    @unless_avoided("norm_groups")
+    def norm_groups(self, x: Tensor, norm: GroupNorm, squares: Tensor) -> None:
+        self._hybrid.norm_groups(x, norm, squares)
+
+    @unless_avoided("sigmoid_gate")
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        self._elementwise("sigmoid_gate", x, gate)
+
+    @unless_avoided("squared_relu")
+    def squared_relu(self, x: Tensor) -> Tensor:
+        return self._activation("squared_relu", x, x.shape[1])
+
     @unless_avoided("silu_gate")
     def silu_gate(self, x: Tensor) -> Tensor:
         return self._activation("silu_gate", x, x.shape[1] // 2)
@@ -264,13 +311,21 @@ class CudaOps(TunedOps):
         self._context.launch("copy_kv", (tokens, heads), threads, *arguments)
 
     def _activation(self, name: str, x: Tensor, width: int, *more: Tensor | float, tokens: int | None = None) -> Tensor:
-        tokens = x.shape[0] if tokens is None else tokens
-        out = x.new_empty(tokens, width)
-        chunks = -(-width * self.dtype.itemsize // (_VECTOR_BYTES * _ACTIVATION_THREADS))
-        self._context.launch(
-            name, (tokens, chunks), min(self._threads(width), _ACTIVATION_THREADS), out, x, width, *more
-        )
+        out = x.new_empty(x.shape[0] if tokens is None else tokens, width)
+        self._elementwise(name, out, x, *more)
         return out
+
+    def _elementwise(self, name: str, out: Tensor, x: Tensor, *more: Tensor | float) -> None:
+        tokens, width = out.shape
+        chunks = -(-width * self.dtype.itemsize // (_VECTOR_BYTES * _ACTIVATION_THREADS))
+        threads = min(self._threads(width), _ACTIVATION_THREADS)
+        self._load_and_launch(name, (tokens, chunks), threads, out, x, width, *more)
+
+    def _load_and_launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument) -> None:
+        """The self-check, or the step that proves a new group, makes the first launch. No request waits for one."""
+        if not self._context.has(name):
+            self._context.load(name, build_cubin(SOURCE_DIR / SOURCES[name], self.dtype, self._architecture))
+        self._context.launch(name, grid, threads, *arguments)
 
     def _threads(self, items: int) -> int:
         """Enough whole warps for each thread to take one vector of the items, if a thread block holds that many."""

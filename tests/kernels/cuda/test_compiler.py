@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from phalanx.kernels.cuda import cache
-from phalanx.kernels.cuda.compiler import SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
+from phalanx.kernels.cuda.compiler import HYBRID_SOURCES, SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
 from tests.kernels.cuda.machine_code import dump, usage
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
@@ -30,8 +30,12 @@ def test_every_source_is_listed():
 def test_every_kernel_compiles(architecture):
     """The assembler refuses more static shared memory than any of these has, and more registers than 1024 threads."""
     for name, file in SOURCES.items():
-        # Sampling reads only float32, whatever the model's type.
-        for dtype in [torch.float16] if name == "sample" else [torch.float16, torch.bfloat16, torch.float32]:
+        dtypes = [torch.float16, torch.bfloat16, torch.float32]
+        # Sampling reads only float32, whatever the model's type. The hybrids' kernels take long, so only one
+        # architecture compiles them for every type.
+        if name == "sample" or (name in HYBRID_SOURCES and architecture != 90):
+            dtypes = [torch.float16 if architecture < 80 else torch.bfloat16]
+        for dtype in dtypes:
             cubin = build_cubin(SOURCE_DIR / file, dtype, architecture)
             assert cubin.startswith(b"\x7fELF")
             assert f".text.{name}\0".encode() in cubin
@@ -41,11 +45,12 @@ def test_every_kernel_compiles(architecture):
 @pytest.mark.parametrize("name", SOURCES)
 def test_loads_are_vectors_and_reductions_are_shuffles(name):
     code = dump(build_cubin(SOURCE_DIR / SOURCES[name], torch.bfloat16, 90), "-sass")
-    # These three take an element at a time.
-    if name not in ("route", "head_squares", "norm_across"):
+    # These take an element at a time.
+    if name not in ("route", "route_biased", "head_squares", "norm_across", "norm_groups", "delta_norm"):
         assert "LDG.E.128" in code
-        assert name == "sample" or "STG.E.128" in code
+        assert name in ("sample", "float_linear") or "STG.E.128" in code
     reduces = name in ("add_norm", "add_layer_norm", "norm_heads", "sample", "route", "head_squares")
+    reduces |= name in HYBRID_SOURCES.keys() - {"sigmoid_gate", "squared_relu"}
     assert ("SHFL.BFLY" in code) == reduces
 
 

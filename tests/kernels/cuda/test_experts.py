@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from phalanx.kernels.experts import SCORINGS
+from phalanx.kernels.experts import SCORINGS, BiasedScoring
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
 from tests.kernels.cases import CODINGS, random_coded
@@ -25,6 +25,37 @@ def test_routing_matches_the_reference(make_ops, scoring):
         ours = ops.route(logits.to(ops.device), choices, scoring)
         for name, value in vars(EXACT.route(logits, choices, scoring)).items():
             assert_close(getattr(ours, name).cpu(), value, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("count", "choices", "groups", "kept"),
+    [(1, 1, 1, 1), (7, 3, 7, 4), (130, 22, 1, 1), (256, 8, 8, 4), (120, 5, 40, 3)],
+)
+def test_biased_routing_matches_the_reference(make_ops, count, choices, groups, kept):
+    """With no bias, the few distinct logits make ties between experts and between groups."""
+    ops, logits = make_ops(torch.float16), torch.randn(6, count).round().clamp(0, 2)
+    logits[0], logits[1, -1], logits[2, 0] = torch.nan, torch.nan, torch.inf
+    for bias, renormalises in (torch.zeros(count), True), (torch.randn(count), False):
+        scoring = BiasedScoring(bias, groups, kept, renormalises, 2.5)
+        ours = ops.route_biased(logits.to(ops.device), choices, copy_to(ops.device, scoring))
+        for name, value in vars(EXACT.route_biased(logits, choices, scoring)).items():
+            assert_close(getattr(ours, name).cpu(), value)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "columns", "offset"),
+    [(torch.bfloat16, 18, 520, 0), (torch.float16, 3, 67, 0), (torch.float32, 5, 64, 1)],
+    ids=str,
+)
+def test_float_linear_keeps_float32_and_gives_the_same_bits_in_any_batch(make_ops, dtype, rows, columns, offset):
+    ops, x, matrix = make_ops(dtype), torch.randn(11, columns).to(dtype), torch.randn(rows, columns) / columns**0.5
+
+    def product(x):
+        return ops.float_linear(copy_to(ops.device, x, offset), copy_to(ops.device, matrix)).cpu()
+
+    whole = product(x)
+    assert_close(whole, EXACT.float_linear(x, matrix))
+    assert torch.equal(product(x[5:6]), whole[5:6])
 
 
 @pytest.mark.parametrize(("dtype", "coding"), [(torch.float32, "dense"), *((torch.float16, each) for each in CODINGS)])

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from phalanx.kernels.ops import KVCache, KVLayers, Layout, Weight
+from phalanx.kernels.recurrent import GroupNorm, StateHeads
 from phalanx.protos import BLOCK_SIZE
 from tests.kernels.cases import make_layout, make_sampling, rope_table
 from tests.kernels.cuda.compare import assert_matches, copy_to, nan_cache, random_quantized, reference
+from tests.kernels.cuda.mixers import CONVOLUTIONS, SCANS, convolution_inputs, scan_inputs, small_inputs, state_layout
 
 pytestmark = pytest.mark.gpu
 WIDTH = 1024
@@ -94,6 +96,56 @@ def test_gelu(ops):
 def test_silu_gate(ops):
     x = torch.randn(2, 2 * WIDTH).half()
     assert_matches(ops.silu_gate(ending_with(ops, x))[-2:], oracle.silu_gate(x))
+
+
+def test_sigmoid_gate_and_squared_relu(ops):
+    x, gate = torch.randn(2, 2, WIDTH).half()
+    huge = ending_with(ops, x)
+    assert_matches(ops.squared_relu(huge)[-2:], oracle.squared_relu(x))
+    ops.sigmoid_gate(huge, ending_with(ops, gate))
+    oracle.sigmoid_gate(x, gate)
+    assert_matches(huge[-2:], x)
+
+
+def test_norm_groups(ops):
+    x, squares = torch.randn(2, WIDTH).half(), torch.rand(2, 4) * WIDTH
+    huge, norm = ending_with(ops, x), GroupNorm(StateHeads(4, 0, 2, 1, WIDTH // 4), torch.randn(WIDTH), 1e-5)
+    ops.norm_groups(huge, copy_to(ops.device, norm), ending_with(ops, squares))
+    oracle.norm_groups(x, norm, squares)
+    assert_matches(huge[-2:], x)
+
+
+def test_float_linear(ops):
+    x, matrix = torch.randn(2, WIDTH).half(), torch.randn(3, WIDTH) / 32
+    assert_matches(ops.float_linear(ending_with(ops, x), matrix.to(ops.device))[-2:], oracle.float_linear(x, matrix))
+
+
+@pytest.mark.parametrize("op", [*CONVOLUTIONS, *SCANS])
+def test_a_pool_of_states(ops, op):
+    inputs = small_inputs(op, torch.float16, 5, 2)
+    expected, expected_states = inputs.run(oracle, [5], [0], {3: 1, 4: 0})
+    far = 2**31 // inputs.states[0].numel() + 1
+    arguments = inputs.arguments(ops.device, state_layout([5], [far], {3: far + 1, 4: far}, 5))
+    arguments[-2] = ending_with(ops, inputs.states, far + 2)
+    assert_matches(getattr(ops, op)(*arguments), expected)
+    assert_matches(arguments[-2][-2:], expected_states)
+
+
+@pytest.mark.parametrize("op", [*CONVOLUTIONS, *SCANS])
+def test_the_rows_of_a_recurrent_op(ops, op):
+    """The rows before the one sequence belong to none, so that they cost nothing."""
+    if op in SCANS:
+        inputs = scan_inputs(op, torch.float16, 4, 1, StateHeads(1, 0, 1, 500, 8))
+    else:
+        inputs = convolution_inputs(op, torch.float16, 4, 1, 3, WIDTH)
+    expected, _ = inputs.run(oracle, [4], [0], {})
+    tokens = 2**31 // inputs.rows[0].shape[1] + 5
+    *rows, parameters, states, layout = inputs.arguments(ops.device, state_layout([4], [0], {}, 0))
+    layout = dataclasses.replace(
+        layout, query_starts=layout.query_starts + tokens - 4, stores=layout.stores.new_full([tokens], -1)
+    )
+    out = getattr(ops, op)(*(ending_with(ops, part, tokens) for part in rows), parameters, states, layout)
+    assert_matches(out[-4:], expected)
 
 
 def test_sample(ops):

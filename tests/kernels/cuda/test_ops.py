@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from phalanx.kernels.recurrent import GroupNorm, StateHeads
 from tests.kernels.cases import make_layout, random_tables, rope_table
 from tests.kernels.cuda.compare import assert_matches, copy_to, nan_cache, reference
 
@@ -68,6 +69,40 @@ def test_gelu(make_ops, dtype, width, offset):
     x = (3 * torch.randn(5, width)).to(dtype)
     x[:3, 0] = torch.tensor([-60000, 60000, torch.nan])
     assert_matches(ops.gelu(copy_to(ops.device, x, offset)), reference(dtype).gelu(x))
+
+
+@each_dtype
+@each_width
+def test_sigmoid_gate_and_squared_relu(make_ops, dtype, width, offset):
+    ops = make_ops(dtype)
+    x, gate = (3 * torch.randn(2, 4, width)).to(dtype)
+    x[3, 0], gate[:3, 0] = torch.nan, torch.tensor([-200, 200, torch.nan])
+    copy = copy_to(ops.device, x, offset)
+    assert_matches(ops.squared_relu(copy), reference(dtype).squared_relu(x))
+    ops.sigmoid_gate(copy, copy_to(ops.device, gate, offset))
+    reference(dtype).sigmoid_gate(x, gate)
+    assert_matches(copy, x)
+
+
+@each_dtype
+@pytest.mark.parametrize(("count", "per_group", "size"), [(6, 3, 80), (40, 40, 3)])
+def test_norm_groups_gives_the_same_bits_on_a_rank_with_part_of_a_group(make_ops, dtype, count, per_group, size):
+    ops = make_ops(dtype)
+    x, weights = (
+        (torch.randn(2, count, size) * torch.tensor([0.003, 500])[:, None, None]).to(dtype),
+        torch.randn(count, size),
+    )
+    squares = x.float().square().sum(2)
+
+    def normed(ops, first, stop):
+        norm = GroupNorm(StateHeads(stop - first, first, per_group, 1, size), weights[first:stop].flatten(), 1e-5)
+        arguments = [copy_to(ops.device, part) for part in (x[:, first:stop].flatten(1), norm, squares)]
+        ops.norm_groups(*arguments)
+        return arguments[0].cpu()
+
+    whole = normed(ops, 0, count)
+    assert_matches(whole, normed(reference(dtype), 0, count))
+    assert torch.equal(torch.cat([normed(ops, 0, 2), normed(ops, 2, count)], 1), whole)
 
 
 @each_dtype

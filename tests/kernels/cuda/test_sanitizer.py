@@ -16,6 +16,8 @@ SHARED_MEMORY_TESTS = [
     "test_ops.py::test_add_norm[True-8200-0-torch.float16]",
     "test_ops.py::test_add_layer_norm[True-577-0-torch.float16]",
     "test_sample.py::test_the_cut_off_tells_neighbouring_floats_apart_and_keeps_ties",
+    "test_recurrent.py::test_scans[delta_rule-torch.bfloat16-128x128-0]",
+    "test_recurrent.py::test_scans[selective_scan-torch.float16-256x80-0]",
 ]
 TESTS = {
     "memcheck": [
@@ -25,6 +27,12 @@ TESTS = {
         "test_ops.py::test_gelu",
         "test_ops.py::test_norm_heads",
         "test_ops.py::test_rope_store",
+        "test_ops.py::test_sigmoid_gate_and_squared_relu",
+        "test_ops.py::test_norm_groups_gives_the_same_bits_on_a_rank_with_part_of_a_group",
+        "test_recurrent.py::test_convolutions",
+        "test_recurrent.py::test_scans[delta_rule-torch.float32-7x5-0]",
+        "test_experts.py::test_biased_routing_matches_the_reference",
+        "test_experts.py::test_float_linear_keeps_float32_and_gives_the_same_bits_in_any_batch",
         "test_mirror.py::test_copy",
         "test_quantized.py::test_each_tile_on_a_ragged_shape[torch.float16-3]",
         "test_sample.py::test_a_large_vocabulary_with_settings_for_each_row",

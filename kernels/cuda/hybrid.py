@@ -1,0 +1,107 @@
+"""Chooses the grids of the kernels that only hybrid models use, and launches them.
+
+A launch depends on the shapes of its tensors alone, so a CUDA graph can replay it. The constants repeat those of
+convolution.cuh, scan.cuh and float_linear.cu.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from phalanx.kernels.experts import BiasedScoring, Routing, sort_choices
+from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateHeads, StateLayout
+
+_WARP = 32
+_THREADS = 128
+_WARPS = _THREADS // _WARP
+_VECTOR_BYTES = 16
+_CONVOLUTION_ROWS = 8
+_PRODUCT_TOKENS, _PRODUCT_ROWS = 8, 4
+_SCAN_COLUMNS = {128: 64, 256: 32, 512: 16}
+"""How many of a state's columns fit a thread block's registers, for keys of up to each size."""
+
+
+class HybridKernels:
+    """The methods are those of `Ops`."""
+
+    def __init__(self, launch: Callable[..., None]) -> None:
+        """`launch` takes what `Context.launch` does."""
+        self._launch = launch
+
+    def convolve(self, name: str, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
+        """`name` is convolve or gated_convolve."""
+        (tokens, width), (taps, channels), sequences = x.shape, convolution.weight.shape, len(layout.sources)
+        out = x.new_empty(tokens, channels)
+        grid = sequences + -(-tokens // _CONVOLUTION_ROWS), -(-channels * x.itemsize // (_VECTOR_BYTES * _THREADS))
+        tensors = out, x, convolution.weight, convolution.bias, states, *_tensors(layout)
+        self._launch(name, grid, _THREADS, *tensors, sequences, width, channels, taps - 1)
+        return out
+
+    def delta_rule(
+        self, convolved: Tensor, projected: Tensor, rule: DeltaRule, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        (tokens, width), heads = projected.shape, rule.heads
+        out = convolved.new_empty(tokens, heads.count * heads.value_size)
+        scanned = out.new_empty(*out.shape, dtype=torch.float32)
+        self._scan("delta_rule", scanned, convolved, projected, heads, states, layout, rule.rates, rule.step_biases)
+        sizes = heads.count, heads.value_size, heads.channels, width
+        grid = tokens, -(-heads.count // _WARPS)
+        self._launch("delta_norm", grid, _THREADS, out, scanned, projected, rule.norm, *sizes, float(rule.eps))
+        return out
+
+    def selective_scan(
+        self, convolved: Tensor, projected: Tensor, scan: SelectiveScan, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        out = convolved.new_empty(len(convolved), scan.heads.count * scan.heads.value_size)
+        parameters = scan.rates, scan.step_biases, scan.skips, *map(float, scan.step_limits)
+        self._scan("selective_scan", out, convolved, projected, scan.heads, states, layout, *parameters)
+        return out
+
+    def norm_groups(self, x: Tensor, norm: GroupNorm, squares: Tensor) -> None:
+        heads = norm.heads
+        sizes = heads.count, heads.first, squares.shape[1], heads.per_group, heads.value_size
+        grid = len(x), -(-heads.count // _WARPS)
+        self._launch("norm_groups", grid, _THREADS, x, norm.weights, squares, *sizes, float(norm.eps))
+
+    def float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        tokens, (rows, columns) = len(x), matrix.shape
+        out = matrix.new_empty(tokens, rows)
+        grid = -(-tokens // _PRODUCT_TOKENS), -(-rows // (_PRODUCT_ROWS * _WARPS))
+        self._launch("float_linear", grid, _THREADS, out, x, matrix, tokens, rows, columns)
+        return out
+
+    def route_biased(self, logits: Tensor, choices: int, scoring: BiasedScoring) -> Routing:
+        tokens, count = logits.shape
+        experts, weights = (logits.new_empty(tokens, choices, dtype=kind) for kind in (torch.int32, torch.float32))
+        tensors = experts, weights, logits, scoring.bias, logits.new_empty(tokens, count + scoring.groups)
+        settings = scoring.groups, scoring.kept_groups, int(scoring.renormalises), float(scoring.factor)
+        self._launch("route_biased", (tokens, 1), _WARP, *tensors, count, choices, *settings)
+        return sort_choices(experts, weights, count)
+
+    def _scan(
+        self,
+        name: str,
+        out: Tensor,
+        convolved: Tensor,
+        projected: Tensor,
+        heads: StateHeads,
+        states: Tensor,
+        layout: StateLayout,
+        *parameters: Tensor | float,
+    ) -> None:
+        columns = next((columns for most, columns in _SCAN_COLUMNS.items() if heads.key_size <= most), None)
+        if columns is None:
+            # The self-check then replaces the kernel with its safe path.
+            raise ValueError(
+                f"The CUDA kernel {name} takes keys of up to {max(_SCAN_COLUMNS)} numbers, and this model's have "
+                f"{heads.key_size}."
+            )
+        grid = len(layout.sources), heads.count * -(-heads.value_size // columns)
+        sizes = heads.count, heads.first % heads.per_group, heads.per_group, heads.key_size, heads.value_size
+        tensors = out, convolved, projected, states, *_tensors(layout)
+        self._launch(name, grid, _THREADS, *tensors, *sizes, projected.shape[1], *parameters)
+
+
+def _tensors(layout: StateLayout) -> tuple[Tensor, Tensor, Tensor]:
+    return layout.query_starts, layout.sources, layout.stores

@@ -1,6 +1,7 @@
 import gc
 import random
 from dataclasses import replace
+from itertools import accumulate
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from phalanx.shard.collectives.group import Group, GroupAbortedError
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.runner.graph_sizes import Size, commonest_first, graph_sizes, smallest_fit
 from phalanx.shard.runner.inputs import InputBuffer
+from phalanx.shard.runner.warmup import trial_step
 from tests.shard.models.cases import save_case
 from tests.shard.stand_ins import GraphSafeOps, greedy_step, new_runner, packed, stand_in_for_graphs
 
@@ -24,7 +26,7 @@ def history(monkeypatch):
 
 def joined(tiny, group=None, findings=None, **limits):
     runner = new_runner(tiny, GraphSafeOps(torch.device("cpu"), torch.float32), **limits)
-    runner.join(group or Group(), 24 * runner.decoder.cache_plan.groups, findings=findings)
+    runner.join(group or Group(), 24 * runner.decoder.cache_plan.groups, findings=findings, num_states=6)
     return runner
 
 
@@ -38,6 +40,10 @@ def generate(runner, between_steps=lambda: None):
         tables = [range(4 * s, 4 * s + 4) for s in batch]
         sampled = [index for index in range(len(batch)) if draw.random() < 0.8]
         step = greedy_step(token_ids, [lengths[s] for s in batch], tables, sampled, runner.cache.plan.groups)
+        # Each sequence stores over its own source. A model with no recurrent layers ignores these.
+        ends = accumulate(map(len, token_ids))
+        step.state_stores = b"".join(packed(end - 1, s) for end, s in zip(ends, batch, strict=True))
+        step.state_sources = packed(*(s if lengths[s] > len(t) else -1 for s, t in zip(batch, token_ids, strict=True)))
         response = runner.launch(step).wait()
         results += zip(response.token_ids, [entry.logprob for entry in response.logprobs], strict=True)
         between_steps()
@@ -74,6 +80,22 @@ def test_graphs_of_several_cache_groups_pass_their_checks_and_give_the_tokens_of
     history.clear()
     torch.testing.assert_close(generate(runner), generate(whole), atol=1e-4, rtol=0)
     assert history == ["replay"] * 40
+
+
+@pytest.mark.parametrize("is_idle_at_times", [False, True])
+def test_no_check_of_a_graph_idle_capture_or_trial_changes_a_state(tmp_path, history, is_idle_at_times):
+    save_case(tmp_path, "qwen3_5")
+    eager = generate(joined(tmp_path, enforce_eager=True))
+    runner = joined(tmp_path, findings=(findings := mock.Mock()))
+
+    def idle():
+        if is_idle_at_times and runner.lacks_graphs:
+            runner.launch(CAPTURE).wait()
+            runner.run_trial(trial_step([2], [5], block=25))
+
+    torch.testing.assert_close(generate(runner, idle), eager, atol=1e-4, rtol=0)
+    assert (findings.failed.call_count, findings.proven.call_count) == (0, 6 + is_idle_at_times)
+    assert history.count("replay") > 33
 
 
 def test_an_idle_capture_disturbs_no_block_table_or_sample(tiny, history):

@@ -321,6 +321,10 @@ class Ops(ABC):
         """[T, width] -> [T, width], by the tanh approximation."""
 
     @abstractmethod
+    def join_columns(self, left: Tensor, right: Tensor) -> Tensor:
+        """[T, a], [T, b] -> [T, a + b]."""
+
+    @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """[T, width], int32 [R] -> [R, width]."""
 

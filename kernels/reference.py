@@ -247,6 +247,9 @@ class ReferenceOps(Ops):
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x.float(), approximate="tanh").to(x.dtype)
 
+    def join_columns(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([left, right], 1)
+
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
 

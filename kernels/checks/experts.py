@@ -1,19 +1,46 @@
 """Trials of the ops of a mixture of experts."""
 
+from functools import partial
+
 import torch
 
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.subject import ExpertSpecimens
-from phalanx.kernels.experts import Scoring, sort_choices
+from phalanx.kernels.experts import BiasedScoring, Routing, Scoring, sort_choices
 
 _TOKENS = (1, 45)
 """With 45 tokens, an expert has more than one tile."""
+_LEAST_GAP = 1e-5
 
 
 def route(judge: Judge, count: int, choices: int, scoring: Scoring) -> None:
     logits = judge.random(max(_TOKENS), count)
     actual = judge.ops.route(judge.activation(logits), choices, scoring)
-    expected = judge.reference.route(logits, choices, scoring)
+    _compare_routings(judge, actual, judge.reference.route(logits, choices, scoring))
+
+
+def route_biased(judge: Judge, count: int, choices: int, groups: int, kept_groups: int) -> None:
+    """Back ends round a sigmoid differently, so no two scores, and no two groups' scores, may be close."""
+    uniform = partial(torch.rand, generator=judge.generator)
+    bias = 0.4 * uniform(count) - 0.2
+    wanted = 0.25 + (uniform(max(_TOKENS), count).argsort(1) + uniform(max(_TOKENS), count) / 2) / (2 * count)
+    totals = wanted.unflatten(1, (groups, -1)).topk(min(2, count // groups)).values.sum(2)
+    logits = (wanted - bias).logit()[(totals.sort().values.diff() > _LEAST_GAP).all(1)]
+    for renormalises in (True, False):
+        scoring = BiasedScoring(bias, groups, kept_groups, renormalises, 2.5)
+        actual = judge.ops.route_biased(logits.to(judge.ops.device), choices, judge.moved(scoring))
+        _compare_routings(judge, actual, judge.reference.route_biased(logits, choices, scoring))
+
+
+def float_linear(judge: Judge, rows: int, columns: int) -> None:
+    matrix = torch.randn(rows, columns, generator=judge.generator)
+    for tokens in (*_TOKENS, 2):
+        x = judge.random(tokens, columns)
+        actual = judge.ops.float_linear(judge.activation(x), matrix.to(judge.ops.device))
+        judge.compare(actual, x @ matrix.T, matrix.norm(dim=1), torch.float32)
+
+
+def _compare_routings(judge: Judge, actual: Routing, expected: Routing) -> None:
     for name in ("experts", "order", "starts"):
         if not torch.equal(getattr(actual, name).cpu(), getattr(expected, name)):
             raise Disagreement("it chose other experts than the reference")

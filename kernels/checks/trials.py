@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from phalanx.kernels.checks import experts
+from phalanx.kernels.checks import experts, recurrent
 from phalanx.kernels.checks.attention import AttentionTrials
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.subject import Specimen, Subject
@@ -42,6 +42,10 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
     for count, choices, scoring in subject.routers:
         yield "route", partial(experts.route, judge, count, choices, scoring)
         yield "mix_experts", partial(experts.mix, judge, count, choices, subject.hidden_size)
+    for count, choices, groups, kept_groups in subject.biased_routers:
+        yield "float_linear", partial(experts.float_linear, judge, count, subject.hidden_size)
+        yield "route_biased", partial(experts.route_biased, judge, count, choices, groups, kept_groups)
+        yield "mix_experts", partial(experts.mix, judge, count, choices, subject.hidden_size)
     # The safe path of experts is `linear`, so a weight's layout follows from that.
     if not (has_failed("linear") or has_failed("quantized_linear")):
         for specimens in subject.specimens.experts.values():
@@ -55,6 +59,9 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
     for width in subject.up_widths:
         yield subject.activation[0], partial(_activation, judge, *subject.activation, width)
     yield "take_rows", partial(_take_rows, judge, subject.hidden_size)
+    for width in subject.gated_widths:
+        yield "sigmoid_gate", partial(_sigmoid_gate, judge, width)
+    yield from _recurrent_trials(judge, subject)
     for heads, kv_heads in subject.heads:
         if subject.head_norms:
             yield "norm_heads", partial(_norm_heads, judge, heads, kv_heads, subject)
@@ -70,6 +77,20 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
             yield from ((paths["prefill"], partial(cases.prefill, window)) for window in subject.windows)
     yield "sample", partial(_sample, judge, subject.vocab_size)
     yield "replay", partial(_replay, judge, subject)
+
+
+def _recurrent_trials(judge: Judge, subject: Subject) -> Trials:
+    for taps, heads in subject.delta_rules:
+        yield "join_columns", partial(_join_columns, judge, heads.channels, 2 * heads.count)
+        yield "convolve", partial(recurrent.convolve, judge, taps, heads.channels)
+        yield "delta_rule", partial(recurrent.delta_rule, judge, heads, subject.norm_eps)
+    for taps, heads in subject.scans:
+        yield "convolve", partial(recurrent.convolve, judge, taps, heads.channels)
+        yield "selective_scan", partial(recurrent.selective_scan, judge, heads)
+        yield "head_squares", partial(_head_squares, judge, heads.count, heads.value_size)
+        yield "norm_groups", partial(recurrent.norm_groups, judge, heads, subject.norm_eps)
+    for taps, channels in subject.short_convolutions:
+        yield "gated_convolve", partial(recurrent.gated_convolve, judge, taps, channels)
 
 
 def _embed(judge: Judge, table: Specimen) -> None:
@@ -143,6 +164,18 @@ def _norm_across(judge: Judge, heads: int, kv_heads: int, subject: Subject) -> N
 def _take_rows(judge: Judge, width: int) -> None:
     x, rows = judge.random(_TOKENS, width), torch.tensor([4, 0, 2], dtype=torch.int32)
     judge.compare(judge.ops.take_rows(judge.activation(x), rows.to(judge.ops.device)), x[rows])
+
+
+def _join_columns(judge: Judge, *widths: int) -> None:
+    parts = [judge.random(_TOKENS, width) for width in widths]
+    judge.compare(judge.ops.join_columns(*map(judge.activation, parts)), torch.cat(parts, 1))
+
+
+def _sigmoid_gate(judge: Judge, width: int) -> None:
+    expected, gate = judge.random(_TOKENS, width), 2 * judge.random(_TOKENS, width)
+    judge.ops.sigmoid_gate(actual := judge.activation(expected), judge.activation(gate))
+    judge.reference.sigmoid_gate(expected, gate)
+    judge.compare(actual, expected)
 
 
 def _norm_heads(judge: Judge, heads: int, kv_heads: int, subject: Subject) -> None:

@@ -1,7 +1,7 @@
 """The ops on the native CPU kernels. Importing this raises ImportError if they were not built.
 
-Shapes and types are checked here. The values of indices (slots, positions, rows, block tables) are the caller's to
-check, because they change between replays.
+Shapes and types are checked here. The values of indices (slots, positions, rows, block tables, states) are the caller's
+to check, because they change between replays.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,10 +12,12 @@ from torch import Tensor, float32, int32
 import phalanx.kernels.cpu._native as _native
 from phalanx.kernels.cpu.memory import Slabs, reserve, round_up
 from phalanx.kernels.cpu.quantized import HEADER_BYTES, QuantizedWeight, checked
+from phalanx.kernels.cpu.recurrent import convolution_arguments, recurrence_arguments
 from phalanx.kernels.cpu.stream import Stream, check
-from phalanx.kernels.experts import SCORINGS, Experts, Routing, Scoring, address_table
+from phalanx.kernels.experts import SCORINGS, BiasedScoring, Experts, Routing, Scoring, address_table
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import TunedOps, unless_avoided
 from phalanx.protos import BLOCK_SIZE
@@ -133,14 +135,25 @@ class CpuOps(TunedOps):
 
     @unless_avoided("route")
     def route(self, logits: Tensor, choices: int, scoring: Scoring) -> Routing:
-        tokens, count = check("logits", logits, float32, None, None)
-        if not 0 < choices <= count:
-            raise ValueError(f"A token cannot choose {choices} of {count} experts.")
-        empty = self.stream.empty
-        parts = empty(tokens, choices, dtype=int32), empty(tokens, choices)
-        routing = Routing(*parts, empty(tokens * choices, dtype=int32), empty(count + 1, dtype=int32))
-        self.stream.call("route", logits, tokens, count, choices, SCORINGS.index(scoring), *vars(routing).values())
-        return routing
+        return self._route("route", logits, choices, SCORINGS.index(scoring))
+
+    @unless_avoided("float_linear")
+    def float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        rows, columns = check("matrix", matrix, float32, None, None)
+        tokens, _ = check("x", x, float32, None, columns)
+        return self._compute("float_linear", (tokens, rows), x, tokens, matrix, rows, columns)
+
+    @unless_avoided("route_biased")
+    def route_biased(self, logits: Tensor, choices: int, scoring: BiasedScoring) -> Routing:
+        (count,), groups, kept = (
+            check("bias", scoring.bias, float32, logits.shape[-1]),
+            scoring.groups,
+            scoring.kept_groups,
+        )
+        if groups < 1 or kept < 1 or count % groups:
+            raise ValueError(f"A token cannot keep {kept} of {groups} equal groups of {count} experts.")
+        weighting = int(scoring.renormalises), float(scoring.factor)
+        return self._route("route_biased", logits, choices, scoring.bias, groups, kept, *weighting)
 
     def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
         first, count = experts.weights[0], len(experts.weights)
@@ -250,6 +263,53 @@ class CpuOps(TunedOps):
     def copy_in(self, layers: KVLayers, blocks: Tensor, rows: Tensor) -> None:
         self._copy("copy_in", layers, blocks, BLOCK_SIZE, rows)
 
+    @unless_avoided("convolve")
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
+        arguments = convolution_arguments(x, convolution, states, layout)
+        return self._compute("convolve", (len(x), states.shape[2]), *arguments)
+
+    @unless_avoided("gated_convolve")
+    def gated_convolve(self, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
+        arguments = convolution_arguments(x, convolution, states, layout)
+        check("x", x, float32, None, 3 * states.shape[2])
+        return self._compute("gated_convolve", (len(x), states.shape[2]), *arguments)
+
+    @unless_avoided("delta_rule")
+    def delta_rule(
+        self, convolved: Tensor, projected: Tensor, rule: DeltaRule, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        arguments = recurrence_arguments(convolved, projected, rule, states, layout)
+        return self._compute("delta_rule", (len(convolved), rule.heads.count * rule.heads.value_size), *arguments)
+
+    @unless_avoided("selective_scan")
+    def selective_scan(
+        self, convolved: Tensor, projected: Tensor, scan: SelectiveScan, states: Tensor, layout: StateLayout
+    ) -> Tensor:
+        arguments = recurrence_arguments(convolved, projected, scan, states, layout)
+        return self._compute("selective_scan", (len(convolved), scan.heads.count * scan.heads.value_size), *arguments)
+
+    @unless_avoided("norm_groups")
+    def norm_groups(self, x: Tensor, norm: GroupNorm, squares: Tensor) -> None:
+        heads = norm.heads
+        tokens, width = check("x", x, float32, None, heads.count * heads.value_size)
+        check("weights", norm.weights, float32, width)
+        _, count = check("squares", squares, float32, tokens, None)
+        if count < (needed := heads.groups.stop * heads.per_group):
+            raise ValueError(f"The norm needs the squares of {needed} heads, not {count}.")
+        sizes = tokens, count, heads.count, heads.first, heads.per_group, heads.value_size
+        self.stream.call("norm_groups", norm.weights, squares, *sizes, float(norm.eps), x)
+
+    @unless_avoided("sigmoid_gate")
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        tokens, width = check("x", x, float32, None, None)
+        check("gate", gate, float32, tokens, width)
+        self.stream.call("sigmoid_gate", gate, tokens, width, x)
+
+    @unless_avoided("squared_relu")
+    def squared_relu(self, x: Tensor) -> Tensor:
+        tokens, width = check("x", x, float32, None, None)
+        return self._compute("squared_relu", (tokens, width), x, tokens, width)
+
     @unless_avoided("silu_gate")
     def silu_gate(self, x: Tensor) -> Tensor:
         return self._gate("silu_gate", x)
@@ -266,6 +326,12 @@ class CpuOps(TunedOps):
     def gelu(self, x: Tensor) -> Tensor:
         tokens, width = check("x", x, float32, None, None)
         return self._compute("gelu", (tokens, width), x, tokens, width)
+
+    @unless_avoided("join_columns")
+    def join_columns(self, left: Tensor, right: Tensor) -> Tensor:
+        tokens, first = check("left", left, float32, None, None)
+        _, second = check("right", right, float32, tokens, None)
+        return self._compute("join_columns", (tokens, first + second), left, right, tokens, first, second)
 
     @unless_avoided("take_rows")
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -303,6 +369,16 @@ class CpuOps(TunedOps):
         out = self.stream.empty(*shape)
         self.stream.call(kernel, *arguments, out)
         return out
+
+    def _route(self, kernel: str, logits: Tensor, choices: int, *scoring: Tensor | float) -> Routing:
+        tokens, count = check("logits", logits, float32, None, None)
+        if not 0 < choices <= count:
+            raise ValueError(f"A token cannot choose {choices} of {count} experts.")
+        empty = self.stream.empty
+        parts = empty(tokens, choices, dtype=int32), empty(tokens, choices)
+        routing = Routing(*parts, empty(tokens * choices, dtype=int32), empty(count + 1, dtype=int32))
+        self.stream.call(kernel, logits, tokens, count, choices, *scoring, *vars(routing).values())
+        return routing
 
     def _scratch(self, tokens: int, weight: Weight) -> Tensor:
         """For a product's inputs, as its kernel arranges them."""

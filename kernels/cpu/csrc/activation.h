@@ -12,6 +12,15 @@ PHALANX_INLINE Vec sigmoid(Vec x) {
   return (x < 0.f ? small : splat(1)) / (1.f + small);
 }
 
+// log(1 + e^x), as max(x, 0) + log(1 + y) with y = e^-|x|. That logarithm is 2 atanh(y / (2 + y)), whose series is
+// short. libm's would differ between the machines of a group.
+PHALANX_INLINE Vec softplus(Vec x) {
+  const Vec small = exp_nonpositive(Vec(Bits(x) | 0x80000000u)), z = small / (2.f + small);
+  Vec series = splat(2.f / 15);
+  PHALANX_UNROLL for (int n = 13; n > 0; n -= 2) series = multiply_add(series, z * z, splat(2.f / n));
+  return multiply_add(series, z, larger(Vec{}, x));
+}
+
 // cap * tanh(x / cap), in which tanh(u) is 2 sigmoid(2u) - 1.
 PHALANX_INLINE Vec capped(Vec x, float cap) {
   return multiply_add(sigmoid(x * (2 / cap)), splat(2 * cap), splat(-cap));
@@ -54,6 +63,24 @@ void gelu(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out)
   for_each_row(pool, tokens, width, [&](int64_t t) {
     for (int64_t i = 0; i < width; i += kLanes) {
       store(out + t * width + i, gelu_of(load(x + t * width + i, width - i)), width - i);
+    }
+  });
+}
+
+void squared_relu(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out) {
+  for_each_row(pool, tokens, width, [&](int64_t t) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec positive = larger(Vec{}, load(x + t * width + i, width - i));
+      store(out + t * width + i, positive * positive, width - i);
+    }
+  });
+}
+
+// x *= sigmoid(gate)
+void sigmoid_gate(Pool& pool, const float* gate, int64_t tokens, int64_t width, float* x) {
+  for_each_row(pool, tokens, width, [&](int64_t t) {
+    for (int64_t i = t * width, left = width; left > 0; i += kLanes, left -= kLanes) {
+      store(x + i, load(x + i, left) * sigmoid(load(gate + i, left)), left);
     }
   });
 }

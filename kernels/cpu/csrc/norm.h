@@ -8,6 +8,15 @@
 namespace phalanx {
 namespace {
 
+PHALANX_INLINE float sum_squares(const float* x, int64_t count) {
+  Vec squares{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec v = load(x + i, count - i);
+    squares = multiply_add(v, v, squares);
+  }
+  return sum_lanes(squares);
+}
+
 // row += x, if there is an x; out = row / rms(row) * weight. `out` may be `row`.
 inline void rms_norm(const float* x, float* row, const float* weight, int64_t width, float eps, float* out) {
   Vec squares{};
@@ -44,12 +53,7 @@ void head_squares(Pool& pool, const float* qkv, const int32_t* sources, int64_t 
                   int64_t head_size, float* out) {
   for_each_row(pool, tokens, width, [&](int64_t t) {
     for (int64_t h = 0; h < count; ++h) {
-      Vec squares{};
-      for (int64_t i = 0; sources[h] >= 0 && i < head_size; i += kLanes) {
-        const Vec v = load(qkv + t * width + sources[h] * head_size + i, head_size - i);
-        squares = multiply_add(v, v, squares);
-      }
-      out[t * count + h] = sum_lanes(squares);
+      out[t * count + h] = sources[h] < 0 ? 0 : sum_squares(qkv + t * width + sources[h] * head_size, head_size);
     }
   });
 }
@@ -66,6 +70,24 @@ void norm_across(Pool& pool, float* qkv, const float* weights, const float* squa
     };
     norm(0, queries, 0, query_heads);
     norm(queries, normed, query_heads, count);
+  });
+}
+
+// In place, on x [tokens, heads, head_size], whose heads start at `first` of the model's `count`. A group's squares are
+// summed in order.
+void norm_groups(Pool& pool, const float* weights, const float* squares, int64_t tokens, int64_t count, int64_t heads,
+                 int64_t first, int64_t per_group, int64_t head_size, float eps, float* x) {
+  const int64_t width = heads * head_size;
+  for_each_row(pool, tokens, width, [&](int64_t t) {
+    for (int64_t group = first / per_group * per_group; group < first + heads; group += per_group) {
+      float total = 0;
+      for (int64_t h = group; h < group + per_group; ++h) total += squares[t * count + h];
+      const float scale = 1 / std::sqrt(total / (per_group * head_size) + eps);
+      const int64_t end = std::min(group + per_group - first, heads) * head_size;
+      for (int64_t i = std::max<int64_t>(group - first, 0) * head_size; i < end; i += kLanes) {
+        store(x + t * width + i, load(x + t * width + i, end - i) * scale * load(weights + i, end - i), end - i);
+      }
+    }
   });
 }
 

@@ -3,11 +3,13 @@
 
 #include "activation.h"
 #include "attention.h"
+#include "convolution.h"
 #include "copy.h"
 #include "experts.h"
 #include "linear.h"
 #include "norm.h"
 #include "quantized.h"
+#include "recurrence.h"
 #include "rope.h"
 #include "routing.h"
 #include "rows.h"
@@ -24,17 +26,22 @@ constexpr Kernel kTable[] = {
     Binding<add_norm>::named("add_norm"),
     Binding<attention<Element>>::named("attention"),
     Binding<clamped_gate>::named("clamped_gate"),
+    Binding<convolve<false>>::named("convolve"),
     Binding<copy_in<Element>>::named("copy_in"),
     Binding<copy_out<Element>>::named("copy_out"),
+    Binding<delta_rule>::named("delta_rule"),
     Binding<embed<Element>>::named("embed"),
     Binding<expert_linear<kDense, Element>>::named("experts_dense"),
     Binding<expert_linear<kFloat4, Element>>::named("experts_float4"),
     Binding<expert_linear<kFloat8, Element>>::named("experts_float8"),
     Binding<expert_linear<kInt4, Element>>::named("experts_int4"),
     Binding<expert_linear<kInt8, Element>>::named("experts_int8"),
+    Binding<float_linear>::named("float_linear"),
+    Binding<convolve<true>>::named("gated_convolve"),
     Binding<gelu>::named("gelu"),
     Binding<gelu_gate>::named("gelu_gate"),
     Binding<head_squares>::named("head_squares"),
+    Binding<join_columns>::named("join_columns"),
     Binding<linear<Element>>::named("linear"),
     Binding<linear_codes<kFloat4, Element>>::named("linear_float4"),
     Binding<linear_codes<kFloat8, Element>>::named("linear_float8"),
@@ -42,6 +49,7 @@ constexpr Kernel kTable[] = {
     Binding<linear_codes<kInt8, Element>>::named("linear_int8"),
     Binding<mix_experts>::named("mix_experts"),
     Binding<norm_across>::named("norm_across"),
+    Binding<norm_groups>::named("norm_groups"),
     Binding<norm_heads>::named("norm_heads"),
     Binding<pack<Element>>::named("pack"),
     Binding<pack_codes<kFloat4>>::named("pack_float4"),
@@ -50,9 +58,13 @@ constexpr Kernel kTable[] = {
     Binding<pack_codes<kInt8>>::named("pack_int8"),
     Binding<rope_store<Element>>::named("rope_store"),
     Binding<route>::named("route"),
+    Binding<route_biased>::named("route_biased"),
     Binding<sample>::named("sample"),
     Binding<scale>::named("scale"),
+    Binding<selective_scan>::named("selective_scan"),
+    Binding<sigmoid_gate>::named("sigmoid_gate"),
     Binding<silu_gate>::named("silu_gate"),
+    Binding<squared_relu>::named("squared_relu"),
     Binding<take_rows>::named("take_rows"),
 };
 

@@ -27,7 +27,8 @@ def step(ops, cache, sequences, spans, tables, window):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size"), [(9, 3, 64), (2, 2, 8), (7, 1, 80), (4, 2, 2), (4, 1, 128), (5, 1, 22)]
+    ("heads", "kv_heads", "head_size"),
+    [(9, 3, 64), (2, 2, 8), (7, 1, 80), (4, 2, 2), (4, 1, 128), (5, 1, 22), (4, 1, 256)],
 )
 @pytest.mark.parametrize("window", [0, 1, 37])
 def test_mixed_batch_matches_reference(ops, reference, rounds_inputs, heads, kv_heads, head_size, window):

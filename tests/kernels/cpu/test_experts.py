@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from phalanx.kernels.experts import SCORINGS
+from phalanx.kernels.experts import SCORINGS, BiasedScoring
 from phalanx.kernels.quantized import Quantized
 from tests.kernels.cases import CODINGS, random_coded
 
@@ -18,6 +18,29 @@ def test_routing_and_mixing_match_the_reference(float_ops, reference, scoring):
             assert_close(getattr(ours, name), value, equal_nan=True)
         x = torch.randn(30 * choices, 37)
         assert_close(float_ops.mix_experts(x, ours), reference.mix_experts(x, theirs), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("count", "choices", "groups", "kept"), [(1, 1, 1, 1), (7, 3, 1, 1), (7, 2, 7, 3), (40, 6, 4, 2), (6, 4, 3, 1)]
+)
+@pytest.mark.parametrize("renormalises", [False, True])
+def test_biased_routing_matches_the_reference(float_ops, reference, count, choices, groups, kept, renormalises):
+    logits = torch.randn(30, count)
+    logits[0], logits[1, -1], logits[2], logits[3, 0] = torch.nan, torch.nan, 0, torch.inf
+    # Coarse, so that the rows of equal logits have ties.
+    scoring = BiasedScoring(torch.randint(3, (count,)) / 8, groups, kept, renormalises, 2.5)
+    ours = float_ops.route_biased(logits, choices, scoring)
+    for name, value in vars(reference.route_biased(logits, choices, scoring)).items():
+        assert_close(getattr(ours, name), value)
+    assert torch.equal(float_ops.route_biased(logits[-1:], choices, scoring).weights, ours.weights[-1:])
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 37), (64, 128)])
+def test_a_routers_product_is_not_rounded_and_has_the_same_bits_in_any_batch(ops, rows, columns):
+    x, matrix = torch.randn(11, columns), torch.randn(rows, columns)
+    whole = ops.float_linear(x, matrix)
+    assert_close(whole, (x.double() @ matrix.double().T).float())
+    assert torch.equal(torch.cat([ops.float_linear(part, matrix) for part in x.split([1, 0, 2, 8])]), whole)
 
 
 @pytest.mark.parametrize("coding", CODINGS)

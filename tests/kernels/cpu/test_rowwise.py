@@ -47,6 +47,28 @@ def test_gelu(float_ops, reference, shape, spread):
     assert_close(float_ops.gelu(x), reference.gelu(x), atol=5e-7, rtol=2e-6)
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_squared_relu(float_ops, reference, shape):
+    x = torch.randn(shape)
+    x[1:2, 0] = torch.nan
+    assert_close(float_ops.squared_relu(x), reference.squared_relu(x), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("spread", [1, 100])
+def test_sigmoid_gate(float_ops, reference, shape, spread):
+    ours, gate = torch.randn(shape), torch.randn(shape) * spread
+    reference.sigmoid_gate(theirs := ours.clone(), gate)
+    float_ops.sigmoid_gate(ours, gate)
+    assert_close(ours, theirs, atol=1e-30, rtol=2e-6)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_join_columns(float_ops, shape):
+    left, right = torch.randn(shape), torch.randn(shape[0], 3)
+    assert torch.equal(float_ops.join_columns(left, right), torch.cat([left, right], 1))
+
+
 def test_add(float_ops):
     x, total = torch.randn(2, 37, 3001, generator=torch.Generator().manual_seed(0))
     expected = total + x

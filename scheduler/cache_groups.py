@@ -12,9 +12,17 @@ from dataclasses import dataclass
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 
+STATES_EACH = 2
+"""The recurrent states that a running sequence can always have: one to read, and one to store."""
+
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
+
+
+def most_sequences(max_seqs: int, num_states: int) -> int:
+    """How many sequences can run at once. `num_states` is 0 for a model with no recurrent layers."""
+    return min(max_seqs, num_states // STATES_EACH) if num_states else max_seqs
 
 
 @dataclass(frozen=True)

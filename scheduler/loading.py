@@ -26,7 +26,7 @@ from phalanx.vision.side import ImageSide
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _PROVENANCE = ("_name_or_path", "transformers_version")
-_QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 _SAMPLING_DEFAULTS = {
     "max_new_tokens": "max_tokens",
     "temperature": "temperature",
@@ -145,7 +145,7 @@ def _digest_settings(model: Model, settings: ModelConfig, of_text: str) -> str:
 
 
 def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
-    """AutoGPTQ and AutoAWQ write a file of their own, and their older checkpoints say nothing in config.json."""
+    """AutoGPTQ, AutoAWQ and ModelOpt write a file of their own, and some checkpoints say nothing in config.json."""
     for file, method in _QUANTIZER_FILES.items():
         if in_config and not (isinstance(in_config, dict) and in_config.get("quant_method", method) == method):
             continue

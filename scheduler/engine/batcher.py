@@ -10,12 +10,17 @@ from itertools import chain, islice
 from operator import attrgetter
 
 from phalanx.protos import BLOCK_SIZE
-from phalanx.scheduler.cache_groups import CacheGroups, blocks_for
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.cache_groups import CacheGroups, blocks_for, most_sequences
 from phalanx.scheduler.engine.batch import Batch, Chunk
 from phalanx.scheduler.engine.budget import StepBudget
 from phalanx.scheduler.engine.cache.blocks import BlockPool
+from phalanx.scheduler.engine.cache.hybrid_cache import HybridCache
 from phalanx.scheduler.engine.cache.mirror import MirroredPool
 from phalanx.scheduler.engine.cache.sequence_cache import SequenceCache, evict_prefix
+from phalanx.scheduler.engine.cache.sequence_states import SAVE_INTERVAL, SequenceStates, StepStates
+from phalanx.scheduler.engine.cache.state_mirror import MirroredStatePool
+from phalanx.scheduler.engine.cache.state_pool import StatePool
 from phalanx.scheduler.engine.places import Places
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.tenants import Shares, Tenant, Tenants
@@ -28,6 +33,11 @@ _IS_BEHIND = attrgetter("is_behind")
 def _cache_of(running: Sequence) -> SequenceCache:
     assert running.cache
     return running.cache
+
+
+def _states_of(running: Sequence) -> SequenceStates:
+    assert isinstance(running.cache, HybridCache)
+    return running.cache.states
 
 
 def _first_extra(running: list[Sequence]) -> int:
@@ -45,6 +55,10 @@ class Batcher:
         self.pool = BlockPool(0)
         self.mirror: MirroredPool | None = None
         """The pool, if it has a mirror."""
+        self.states: StatePool | None = None
+        """None for a model with no recurrent layers."""
+        self.state_mirror: MirroredStatePool | None = None
+        """The pool of states, if it has a mirror."""
         self.tenants = Tenants()
         self.running_count = self.waiting_count = 0
         self.too_long: dict[Sequence, None] = {}
@@ -77,7 +91,7 @@ class Batcher:
             self._list(heir)
         self.tenants.leave(sequence)
 
-    def reset(self, pool: BlockPool) -> None:
+    def reset(self, pool: BlockPool, states: StatePool | None = None) -> None:
         """Forgets the steps in flight and the whole cache. Every sequence will be prefilled again."""
         for sequence in reversed(self.running):
             self._requeue(sequence)
@@ -85,29 +99,37 @@ class Batcher:
             sequence.take_back()
             sequence.set_behind(False)
         self.pool, self.mirror, self._is_resuming = pool, pool if isinstance(pool, MirroredPool) else None, False
+        self.states, self.state_mirror = states, states if isinstance(states, MirroredStatePool) else None
 
     def rewind(self, epoch: int) -> int:
         """Forgets the steps in flight, and takes each sequence back to what the mirror has. Returns the tokens kept."""
         assert self.mirror
         sound, were_running, kept = self.mirror.rewind(epoch), self.running, 0
+        if self.state_mirror:
+            self.state_mirror.rewind(epoch)
         for sequence in were_running:
             kept += self._rewind(sequence, self.mirror, sound)
         for sequence in (*were_running, *self.waiting):
             sequence.take_back()
-        whole = {sequence for sequence in self.running if sequence.length - sequence.scheduled <= BLOCK_SIZE}
+        reach = SAVE_INTERVAL if self.states else BLOCK_SIZE
+        whole = {sequence for sequence in self.running if sequence.length - sequence.scheduled <= reach}
         for sequence in were_running:
             sequence.set_behind(bool(whole) and sequence not in whole)
         self._is_resuming = bool(whole)
         return kept
 
-    def resize(self, num_blocks: int) -> int:
+    def resize(self, num_blocks: int, num_states: int = 0) -> int:
         """Follows `rewind`. Preempts the youngest sequences until the rest fit. Returns the tokens lost."""
         had = sum(sequence.scheduled for sequence in self.running)
-        while self.pool.size - self.pool.free > num_blocks:
+        most = most_sequences(self.running_count, num_states)
+        while self.pool.size - self.pool.free > num_blocks or self.running_count > most:
             self._preempt()
-        moves = self.pool.resize(num_blocks)
-        for sequence in self.running:
-            _cache_of(sequence).renumber(moves)
+        if self.state_mirror:
+            self.state_mirror.resize(num_states)
+        if num_blocks != self.pool.size:
+            moves = self.pool.resize(num_blocks)
+            for sequence in self.running:
+                _cache_of(sequence).renumber(moves)
         return had - sum(sequence.scheduled for sequence in self.running)
 
     def slide_windows(self, batch: Batch) -> None:
@@ -154,12 +176,48 @@ class Batcher:
         tokens = budget.images.fit(sequence, budget.tokens)
         return Batch(chunks=[self._take(sequence, tokens)] if tokens else [])
 
-    def reserve(self, sequence: Sequence, wanted: int) -> int:
+    def reserve(self, sequence: Sequence, wanted: int, batch: Batch) -> int:
         """Finds room for up to `wanted` draft tokens, and returns how many fit. Draft tokens preempt nothing."""
         cache, scheduled = _cache_of(sequence), sequence.scheduled
+        if self.states:
+            # Each needs a state. Half of the states are left to the prefix cache and to the step's other needs.
+            spare = self.states.available // 2 - self.running_count - sum(map(len, batch.guesses.values()))
+            wanted = _states_of(sequence).room_for_guesses(scheduled, min(wanted, max(spare, 0)))
         while cache.room < scheduled + wanted and cache.blocks_to_grow(scheduled, cache.room + 1) <= self.pool.free:
             self._add_blocks(sequence, cache.room + 1)
         return min(wanted, cache.room - scheduled)
+
+    def name_states(self, step: pb.StepRequest, batch: Batch) -> None:
+        """Adds to a step the recurrent states that its sequences read and store, once its batch is final."""
+        assert self.states
+        named, row = StepStates(), 0
+        for sequence, start, stop, samples, _ in batch.entries():
+            guesses = len(batch.guesses.get(sequence, ()))
+            may_repeat = samples and stop - guesses >= sequence.masked_from
+            _states_of(sequence).advance(start, stop - guesses, guesses, may_repeat, row, named)
+            row += stop - start
+        named.finish(step, self.states)
+        # Only now, because no sequence may read a state in the step that stores it.
+        for chunk in batch.chunks:
+            self._publish(chunk.sequence)
+        self.states.plan(step)
+
+    def settle_guesses(self, sequence: Sequence, right: int) -> None:
+        """Leaves the sequence as if its step had computed only the first `right` draft tokens."""
+        sequence.settle_guesses(right)
+        if self.states and sequence.cache:
+            _states_of(sequence).settle(sequence.scheduled, guessed_from=sequence.scheduled - right)
+
+    def take_back(self, sequence: Sequence) -> None:
+        """The sequence's last token will be computed again. The caller must drop its samples in flight."""
+        sequence.take_back()
+        if self.states and sequence.cache and not _states_of(sequence).settle(sequence.scheduled):
+            self._preempt(sequence)
+
+    def save_states(self) -> None:
+        """Has the mirror copy every running state, so that a planned change computes nothing again."""
+        for sequence in self.running if self.state_mirror else ():
+            _states_of(sequence).save_now(sequence.scheduled)
 
     @property
     def _shares(self) -> Shares:
@@ -223,11 +281,20 @@ class Batcher:
             sequence = tenant.waiting[held_back]
             if budget.images.holds_back(sequence):
                 held_back += 1
+            elif self.states and self._awaits_state(sequence, self.states):
+                # It keeps its claim to a place, so later sequences start only in the places beyond.
+                if (held_back := held_back + 1) >= self.places.max_seqs - self.running_count:
+                    return
             elif self.can_hold(sequence):
                 yield sequence
             else:
                 self._unlist(sequence)
                 self.too_long[sequence] = None
+
+    def _awaits_state(self, sequence: Sequence, states: StatePool) -> bool:
+        """Whether the step being made saves a state that this sequence could start from in the next."""
+        reusable, key = self._reusable(sequence), sequence.prefix_keys.key
+        return any(at <= reusable and key(at // BLOCK_SIZE - 1) in keys for at, keys in states.promised.items())
 
     def _start(self, sequence: Sequence, batch: Batch, budget: StepBudget, displaces: bool) -> bool:
         if not self._admit(sequence, displaces):
@@ -255,6 +322,9 @@ class Batcher:
     def evict_prefix(self, sequence: Sequence) -> None:
         if self._prefix_caching:
             evict_prefix(self.pool, self.groups, sequence.prefix_keys, sequence.length)
+        if self._prefix_caching and self.states:
+            for index in range(sequence.length // BLOCK_SIZE):
+                self.states.evict(sequence.prefix_keys.key(index))
 
     def start_over(self, sequence: Sequence) -> None:
         """The sequence will be prefilled again. The caller must drop the samples that steps in flight have for it."""
@@ -269,10 +339,8 @@ class Batcher:
         max_seqs = self.places.max_seqs
         if sequence.pending or (self.running_count >= max_seqs and not (displaces and self._victim_for(sequence, 0))):
             return False
-        cache, length = SequenceCache(self.pool, self.groups, sequence.prefix_keys), sequence.length
-        # The last token is always computed, since its logits are needed.
-        reusable = sequence.unscored.start if sequence.unscored else length - 1
-        cached = cache.find_prefix(reusable) if self._prefix_caching and not sequence.shares_nothing else 0
+        cache, length = self._new_cache(sequence), sequence.length
+        cached = cache.find_prefix(reusable) if (reusable := self._reusable(sequence)) else 0
         while (new := cache.blocks_to_admit(cached, length)) > self.pool.free or self.running_count >= max_seqs:
             if not (displaces and (victim := self._victim_for(sequence, new))):
                 return False
@@ -283,6 +351,20 @@ class Batcher:
         sequence.set_cache(cache, cached)
         self._list(sequence)
         return True
+
+    def _new_cache(self, sequence: Sequence) -> SequenceCache:
+        keys = sequence.prefix_keys
+        if not self.states:
+            return SequenceCache(self.pool, self.groups, keys)
+        shares = self._prefix_caching and not sequence.shares_nothing
+        states = SequenceStates(self.states, keys, len(sequence.request.prompt), shares)
+        return HybridCache(self.pool, self.groups, keys, states)
+
+    def _reusable(self, sequence: Sequence) -> int:
+        """The most tokens that the prefix cache may supply. The last is always computed, for its logits."""
+        if not self._prefix_caching or sequence.shares_nothing:
+            return 0
+        return sequence.unscored.start if sequence.unscored else sequence.length - 1
 
     def _victim_for(self, sequence: Sequence, blocks: int) -> Sequence | None:
         """The sequence to preempt for a waiting one that needs `blocks` more. Only an extra gives way."""
@@ -319,6 +401,10 @@ class Batcher:
         scored = range(max(start, unscored.start), min(stop, unscored.stop))
         chunk = Chunk(sequence, start, stop, sequence.schedule(stop), scored)
         _cache_of(sequence).restore()
+        if self.states:
+            (states := _states_of(sequence)).promise(start, stop)
+            if self.mirror and self.state_mirror and states.must_restore:
+                self.mirror.count_restored_state(self.state_mirror.state_bytes)
         self._publish(sequence)
         return chunk
 

@@ -11,13 +11,15 @@ from phalanx.errors import NotFiniteError, OverloadedError, PhalanxError, Quaran
 from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.cache_groups import blocks_for
+from phalanx.scheduler.cache_groups import blocks_for, most_sequences
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.budget import StepBudget
 from phalanx.scheduler.engine.cache.blocks import BlockPool
 from phalanx.scheduler.engine.cache.mirror import MirroredPool
 from phalanx.scheduler.engine.cache.pages import Pages
+from phalanx.scheduler.engine.cache.state_mirror import MirroredStatePool
+from phalanx.scheduler.engine.cache.state_pool import StatePool
 from phalanx.scheduler.engine.fair_batcher import FairBatcher
 from phalanx.scheduler.engine.image_cache import ImageCache
 from phalanx.scheduler.engine.probe import new_probe
@@ -92,7 +94,7 @@ class Engine:
         """The model's limits, which a probe must keep within."""
         self.probe: Sequence | None = None
         """A harmless request that runs before any other, while the shards themselves are in doubt."""
-        self.pages = Pages()
+        self.pages, self.state_pages = Pages(), Pages()
         self.kept_tokens = self.lost_tokens = 0
         """How many of the tokens that running sequences had computed survived the last fault, and how many did not."""
         self.is_pausing = False
@@ -106,7 +108,7 @@ class Engine:
         self._max_step_tokens = 0
         self._lacks_graphs = self._has_windows = False
         self._steps = self._steps_before = 0
-        self._has_probed = self._was_probing = False
+        self._has_probed = self._was_probing = self._has_saved_states = False
         self._arrivals = 0
 
     @property
@@ -122,7 +124,10 @@ class Engine:
     @property
     def has_paused(self) -> bool:
         """Whether a fence would now lose nothing that the mirror can keep."""
-        return self.is_pausing and not self.in_flight and not (self.batcher.mirror and self.batcher.mirror.is_behind)
+        if not self.is_pausing or self.in_flight:
+            return False
+        blocks, states = self.batcher.mirror, self.batcher.state_mirror
+        return not (blocks and blocks.is_behind) and not (states and (states.is_behind or not self._has_saved_states))
 
     @property
     def _longest_sequence(self) -> int:
@@ -157,11 +162,22 @@ class Engine:
         self.cancel(sequence)
         self.outputs.append((sequence, error))
 
-    def clear_cache(self, num_blocks: int, mirror_pages: int = 0, block_bytes: int = 0) -> None:
+    def clear_cache(
+        self,
+        num_blocks: int,
+        mirror_pages: int = 0,
+        block_bytes: int = 0,
+        num_states: int = 0,
+        state_pages: int = 0,
+        state_bytes: int = 0,
+    ) -> None:
         """Between epochs. Every sequence will be prefilled again."""
         self.kept_tokens, self.lost_tokens = 0, self.kept_tokens + self.lost_tokens
-        self.batcher.reset(MirroredPool(num_blocks, self.pages, block_bytes) if mirror_pages else BlockPool(num_blocks))
+        pool = MirroredPool(num_blocks, self.pages, block_bytes) if mirror_pages else BlockPool(num_blocks)
+        states = MirroredStatePool(num_states, self.state_pages, state_bytes) if mirror_pages else StatePool(num_states)
+        self.batcher.reset(pool, states if num_states else None)
         self.pages.reset(mirror_pages)
+        self.state_pages.reset(state_pages)
 
     def fail_too_long(self, now: float) -> None:
         """Ends the requests that have waited too long for the group to grow."""
@@ -171,13 +187,14 @@ class Engine:
             reason = f"The group is short of shards, so its KV cache holds only {tokens:,} tokens"
             self.fail(sequence, UnavailableError(f"{reason}; this request needs more, and has waited {limit_s:g} s."))
 
-    def keep_cache(self, num_blocks: int, block_bytes: int) -> None:
+    def keep_cache(self, num_blocks: int, block_bytes: int, num_states: int = 0, state_bytes: int = 0) -> None:
         """Between epochs, for a group that may have another size."""
         assert self.batcher.mirror
         self.batcher.mirror.block_bytes = block_bytes
-        if num_blocks != self.batcher.pool.size:
-            preempted = min(self.batcher.resize(num_blocks), self.kept_tokens)
-            self.kept_tokens, self.lost_tokens = self.kept_tokens - preempted, self.lost_tokens + preempted
+        if self.batcher.state_mirror:
+            self.batcher.state_mirror.state_bytes = state_bytes
+        preempted = min(self.batcher.resize(num_blocks, num_states), self.kept_tokens)
+        self.kept_tokens, self.lost_tokens = self.kept_tokens - preempted, self.lost_tokens + preempted
 
     def open_epoch(
         self,
@@ -191,7 +208,7 @@ class Engine:
         """The cache is what the last fence left, unless it has been cleared since."""
         self._epoch, self._ranks = epoch, ranks or self._ranks
         self._lacks_graphs = lacks_graphs
-        self.batcher.places.max_seqs = max_seqs
+        self.batcher.places.max_seqs = most_sequences(max_seqs, self.batcher.states.size if self.batcher.states else 0)
         self._max_step_tokens = max_step_tokens
         self.batcher.groups = groups = replace(self.batcher.groups, step_tokens=max_step_tokens)
         self._has_windows = any(group.window for group in groups.groups)
@@ -210,15 +227,15 @@ class Engine:
         self.probe, self._has_probed, self._steps_before = None, False, self._steps
         self._epoch, self._encoder, self.fruitful_steps = None, StepEncoder(), 0
         self.in_flight.clear()
-        self.is_pausing = False
+        self.is_pausing = self._has_saved_states = False
         self.batcher.requeue_too_long()
         starts = {chunk.sequence: chunk.start for step in reversed(abandoned) for chunk in step.batch}
         computed = sum(min(each.scheduled, starts.get(each, each.scheduled)) for each in self.batcher.running)
         if self.batcher.mirror:
             self.kept_tokens = self.batcher.rewind(epoch)
         else:
-            self.kept_tokens = 0
-            self.batcher.reset(BlockPool(self.batcher.pool.size))
+            self.kept_tokens, states = 0, self.batcher.states
+            self.batcher.reset(BlockPool(self.batcher.pool.size), states and StatePool(states.size))
         self.lost_tokens = max(computed - self.kept_tokens, 0)
         return abandoned
 
@@ -244,6 +261,9 @@ class Engine:
         if self.step_awaiting_masks or (self.in_flight and self.in_flight[0].batch.guesses):
             return None
         if self.is_pausing:
+            if not (self.in_flight or self._has_saved_states):
+                self.batcher.save_states()
+                self._has_saved_states = True
             return None if self.in_flight or self.has_paused else self._send(pb.StepRequest(epoch=self._epoch), Batch())
         budget = StepBudget(self._max_step_tokens, self._encoder, self.images)
         if not (self._has_probed or self.probe) and self._quarantine.wants_probe:
@@ -285,6 +305,8 @@ class Engine:
 
     def _send(self, step: pb.StepRequest, batch: Batch) -> pb.StepRequest:
         step.step = self._steps = self._steps + 1
+        if self.batcher.states:
+            self.batcher.name_states(step, batch)
         if mirror := self.batcher.mirror:
             mirror.plan(step, batch, most_saves=blocks_for(self._max_step_tokens) * len(self.batcher.groups))
         self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks))
@@ -319,7 +341,7 @@ class Engine:
         step.awaits_masks, step.void = False, {sequence for sequence in guided if sequence.mask is None}
         for sequence in step.void:
             sequence.set_mask(None, is_slow=True)
-            sequence.take_back()
+            self.batcher.take_back(sequence)
         ready = pb.Masks(samples=array("i", masks).tobytes(), bits=b"".join(masks.values()))
         return pb.StepRequest(epoch=self._epoch, step=step.number, masks=ready)
 
@@ -334,6 +356,8 @@ class Engine:
             step, mirror = self.in_flight.popleft(), self.batcher.mirror
             # A fault takes a sequence back to what the mirror has, so its window must wait for the mirror.
             safe_batches = mirror.confirm(step.number, step.results.values()) if mirror else [step.batch]
+            if self.batcher.state_mirror:
+                self.batcher.state_mirror.confirm(step.number, step.results.values())
             self._commit(step)
             for batch in safe_batches if self._has_windows else ():
                 self.batcher.slide_windows(batch)

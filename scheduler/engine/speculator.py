@@ -63,7 +63,7 @@ class Speculator:
             sequence = chunk.sequence
             if sequence in guesses and chunk.samples:
                 wanted = budget.room_for_guesses(sequence, len(guesses[sequence].tokens))
-                if count := self._batcher.reserve(sequence, wanted):
+                if count := self._batcher.reserve(sequence, wanted, batch):
                     batch.chunks[index] = chunk._replace(stop=chunk.stop + count)
                     batch.guesses[sequence] = guesses[sequence].tokens[:count]
                     sequence.schedule_guesses(batch.guesses[sequence])
@@ -85,7 +85,7 @@ class Speculator:
             if guessed:
                 self.acceptance.drafts += 1
                 self.acceptance.guessed += len(guessed)
-                sequence.settle_guesses(right)
+                self._batcher.settle_guesses(sequence, right)
         return counts
 
     def _ask(self, sequences: list[Sequence], most: int) -> dict[Sequence, Guess]:

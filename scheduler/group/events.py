@@ -94,6 +94,9 @@ class MirrorPlan(NamedTuple):
     """On an average rank."""
     kept_epoch: int = 0
     """The epoch whose KV cache the group carries on, or 0 if it starts with an empty one."""
+    state_pages: int = 0
+    state_bytes: int = 0
+    """On an average rank. Both are 0 for a model with no recurrent layers."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,7 @@ class OpenEpoch:
     rope_switch: RopeSwitch | None
     mirror: MirrorPlan
     ranks: int
+    num_states: int
 
 
 @dataclass(frozen=True)

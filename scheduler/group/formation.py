@@ -7,6 +7,7 @@ from phalanx.errors import ConfigError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import notes, placement
+from phalanx.scheduler.group.cache_size import Budget, CacheSize
 from phalanx.scheduler.group.events import Action, Send
 from phalanx.scheduler.group.fallbacks import Fallbacks
 from phalanx.scheduler.group.lineage import Lineage
@@ -20,15 +21,15 @@ class Formation:
 
     def __init__(self, config: Config, roster: Roster, fallbacks: Fallbacks, lineage: Lineage) -> None:
         self.placement: placement.Placement | None = None
-        self.num_blocks = 0
-        """The size of the KV cache in the group that joined last."""
+        self.cache = CacheSize(0)
+        """The size of the cache in the group that joined last."""
         self._config = config
         self._roster = roster
         self._fallbacks = fallbacks
         self._lineage = lineage
         self._fallbacks_sent = 0
-        self._usual_blocks: dict[int, int] = {}
-        """For each size of group, the KV cache's blocks in the first group of that size."""
+        self._usual: dict[int, CacheSize] = {}
+        """For each size of group, the cache of the first group of that size."""
         self._weight_bytes = self._joined_size = 0
         """The total weights and the number of ranks of the group that joined last."""
 
@@ -73,7 +74,7 @@ class Formation:
             load.mirror_key = self._lineage.key
             load.weight_bytes = self._weight_bytes // len(members) if gpus or len(members) != self._joined_size else 0
             # A new group size gives new shapes, for which Triton compiles new kernels. CPU kernels do not change.
-            load.self_check |= bool(load.slice.gpu) and len(members) not in self._usual_blocks
+            load.self_check |= bool(load.slice.gpu) and len(members) not in self._usual
         return loads
 
     def load(self, model: Model, epoch: pb.Epoch) -> Iterator[Action]:
@@ -98,40 +99,56 @@ class Formation:
         assert self.placement
         self.placement = placement.agree_on_weights(self.placement, members)
         self.placement = placement.limit_speculation(config.batch, self.placement, members)
+        statuses, size = [member.beat.worker for member in members], len(members)
+        if size not in self._usual:
+            self._fallbacks.doubt_graphs()
         if not self.placement.num_blocks:
             self.placement = placement.size_cache(config, self.placement, members)
+            self._usual[size] = CacheSize(self.placement.num_blocks, self.placement.num_states)
             yield from (notes.Misfit(message=warning) for warning in self.placement.warnings)
-        statuses, size = [member.beat.worker for member in members], len(members)
-        if size not in self._usual_blocks:
-            self._fallbacks.doubt_graphs()
-        fixed = placement.fixed_blocks(config.device, self.placement.cache_groups)
-        usual = self._usual_blocks.setdefault(size, fixed or min(status.max_blocks for status in statuses))
-        self.num_blocks = fixed or _blocks_that_fit(self.placement, members, usual)
-        if self.num_blocks < usual:
-            yield notes.CacheShrunk(kv_blocks=self.num_blocks, before=usual)
+        usual = self._usual.get(size) or placement.divide_cache(config, self.placement, Budget(statuses))
+        is_fixed = bool(config.device.num_gpu_blocks_override)
+        self.cache, self._usual[size] = _cache_that_fits(self.placement, members, usual, is_fixed), usual
+        if self.cache.blocks < usual.blocks:
+            yield notes.CacheShrunk(kv_blocks=self.cache.blocks, before=usual.blocks)
+        if self.cache.states < usual.states:
+            yield notes.StatesShrunk(states=self.cache.states, before=usual.states)
         self._weight_bytes, self._joined_size = sum(status.weight_bytes for status in statuses), size
-        yield from self._lineage.join(epoch.number, statuses, self._fallbacks.kernels, self.num_blocks)
+        yield from self._lineage.join(epoch.number, statuses, self._fallbacks.kernels, self.cache)
         yield notes.Joining()
         join = pb.Join(
             rendezvous=statuses[0].rendezvous,
-            num_blocks=self.num_blocks,
+            num_blocks=self.cache.blocks,
+            num_states=self.cache.states,
             graphs=self._fallbacks.graphs,
             mirror_pages=self._lineage.plan.pages,
+            mirror_state_pages=self._lineage.plan.state_pages,
             kept_epoch=self._lineage.numbered_as,
         )
         yield from (Send(member.index, pb.ControlRequest(epoch=epoch, join=join)) for member in members)
 
 
-def _blocks_that_fit(placed: placement.Placement, members: Sequence[ShardView], usual: int) -> int:
+def _cache_that_fits(
+    placed: placement.Placement, members: Sequence[ShardView], usual: CacheSize, is_fixed: bool
+) -> CacheSize:
     """A replacement with less memory makes this epoch's cache smaller, as long as the longest request still fits.
 
     `usual` is the cache of a group of this size. If the longest request does not fit even that, the request waits.
+    With `is_fixed`, a flag sets the number of blocks.
     """
-    rank, smallest = min(enumerate(members), key=lambda entry: entry[1].beat.worker.capacity_blocks)
-    blocks, groups = min(smallest.beat.worker.capacity_blocks, usual), placed.cache_groups
-    if (tokens := groups.longest_in(blocks)) < placed.max_model_len <= groups.longest_in(usual):
+    budget, groups = Budget([member.beat.worker for member in members], to_the_brim=True), placed.cache_groups
+    states = usual.states
+    if min(budget.blocks_by_rank(states)) < usual.blocks:
+        needed = usual.blocks if is_fixed else min(groups.blocks_needed(placed.max_model_len), usual.blocks)
+        states = min(budget.divide(needed, placed.limits.max_seqs).states, states)
+    if is_fixed:
+        return CacheSize(usual.blocks, states)
+    rank, fitting = min(enumerate(budget.blocks_by_rank(states)), key=lambda entry: entry[1])
+    blocks = min(fitting, usual.blocks)
+    tokens = groups.longest_in(blocks)
+    if tokens < placed.max_model_len <= groups.longest_in(usual.blocks) or (states and not tokens):
         raise ConfigError(
-            f"{smallest.address} cannot be rank {rank}: its KV cache would hold {tokens:,} tokens, and a "
+            f"{members[rank].address} cannot be rank {rank}: its KV cache would hold {tokens:,} tokens, and a "
             f"request may have {placed.max_model_len:,}. Give it more memory, or restart with a lower --max-model-len."
         )
-    return blocks
+    return CacheSize(blocks, states)

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from phalanx.errors import ConfigError
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.cache_groups import most_sequences
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import events, notes
 from phalanx.scheduler.group.availability import Availability
@@ -101,6 +102,11 @@ class Lifecycle:
     def limits(self) -> DeviceLimits:
         """The CPU's limits stand in until the device is known."""
         return self.placement.limits if self.placement else self._cpu_limits
+
+    @property
+    def max_seqs(self) -> int:
+        """How many sequences can run at once in the group that joined last."""
+        return most_sequences(self.limits.max_seqs, self._formation.cache.states)
 
     @property
     def open_fault(self) -> Fault | None:
@@ -236,12 +242,12 @@ class Lifecycle:
 
     def _serve(self, model: Model, placement: Placement, now: float) -> Iterator[Action]:
         self._enter(State.SERVING, now)
-        num_blocks, lacks_graphs = self._formation.num_blocks, self.roster.members[0].beat.worker.lacks_graphs
+        (blocks, states), lacks_graphs = self._formation.cache, self.roster.members[0].beat.worker.lacks_graphs
         was_planned, size, after_s = self.resizer.is_planned, len(self.roster.members), round(now - self._down_since, 2)
         self._lineage.serve()
         self.resizer.served()
-        mirror = self._lineage.plan
-        yield events.OpenEpoch(self.epoch, num_blocks, placement.limits, lacks_graphs, model.rope_switch, mirror, size)
+        mirror, limits = self._lineage.plan, placement.limits
+        yield events.OpenEpoch(self.epoch, blocks, limits, lacks_graphs, model.rope_switch, mirror, size, states)
         yield from self._availability.serve()
         if was_planned:
             yield notes.Changed(after_s=after_s, shards=size, of=len(self.roster.seats))
@@ -249,13 +255,17 @@ class Lifecycle:
             yield notes.Recovered(after_s=after_s, open_requests=self._work.open_requests)
         else:
             self.has_served = True
-            yield notes.Serving(
+            note = notes.Serving(
                 device=placement.device,
                 dtype=placement.dtype,
                 after_s=round(now, 2),
                 kv_blocks=placement.num_blocks,
-                kv_mirror_blocks=min(mirror.pages, num_blocks),
+                kv_mirror_blocks=min(mirror.pages, blocks),
             )
+            if states:
+                more = {"states": states, "kv_mirror_states": mirror.state_pages, "max_running_requests": self.max_seqs}
+                note = notes.ServingHybrid(**note.details | more)
+            yield note
         yield self._availability.set_ready(not self._availability.is_draining)
 
     # Watching a group

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.group import notes
+from phalanx.scheduler.group.cache_size import CacheSize, divide_mirror
 from phalanx.scheduler.group.events import MirrorPlan
 
 
@@ -14,7 +15,7 @@ class _Cache(NamedTuple):
     epoch: int
     mirror_ids: list[str]
     fallbacks: set[str]
-    num_blocks: int
+    size: CacheSize
     """If the cache's size changes, its blocks get new numbers, so only the mirror's copies can be kept."""
 
 
@@ -27,13 +28,13 @@ class Lineage:
         self.numbered_as = 0
         """The epoch whose block numbers are still valid in the group that joined last, or 0."""
         self._mirror_bytes = mirror_bytes
-        self._pages: int | None = None
+        self._pages: CacheSize | None = None
         self._joined: _Cache | None = None
         self._served: _Cache | None = None
         self._is_distrusted = False
 
     def join(
-        self, epoch: int, statuses: Sequence[pb.WorkerStatus], fallbacks: Collection[str], num_blocks: int
+        self, epoch: int, statuses: Sequence[pb.WorkerStatus], fallbacks: Collection[str], size: CacheSize
     ) -> Iterator[notes.Note]:
         """Sets `plan` and `numbered_as` for a group that is about to join."""
         self.plan, self.numbered_as, self._joined = MirrorPlan(), 0, None
@@ -43,23 +44,25 @@ class Lineage:
         if lacking := [rank for rank, mirror in enumerate(mirrors) if not mirror.id]:
             yield notes.Misfit(message=f"Rank {lacking[0]} cannot reach a KV mirror, so this group runs without one")
             return
+        page_bytes, state_bytes = mirrors[0].page_bytes, mirrors[0].state_page_bytes
         if self._pages is None:
-            size = self._mirror_bytes or min(mirror.room_bytes for mirror in mirrors)
-            # The mirror may be larger than the cache, so that pages barred after a fault cost no cached block.
-            self._pages = min(size // mirrors[0].page_bytes, 2 * num_blocks)
-            if not self._pages:
-                advice = f"a block takes {mirrors[0].page_bytes:,} bytes; raise --kv-mirror-memory-bytes"
+            room_bytes = self._mirror_bytes or min(mirror.room_bytes for mirror in mirrors)
+            self._pages = divide_mirror(room_bytes, mirrors[0], size)
+            if not self._pages.blocks:
+                of_state = f", and a recurrent state {state_bytes:,}" if size.states else ""
+                advice = f"a block takes {page_bytes:,} bytes{of_state}; raise --kv-mirror-memory-bytes"
                 yield notes.Misfit(message=f"There is no room for a KV mirror: {advice}")
-        if not self._pages:
+        if not self._pages.blocks:
             return
-        self._joined = _Cache(epoch, [mirror.id for mirror in mirrors], set(fallbacks), num_blocks)
+        self._joined = _Cache(epoch, [mirror.id for mirror in mirrors], set(fallbacks), size)
         kept_epoch = 0
         if self._served and (reason := self._why_not(self._served, self._joined)):
             yield notes.CacheLost(message=f"The KV cache is not kept, because {reason}")
         elif self._served:
             kept_epoch = self._served.epoch
-            self.numbered_as = kept_epoch if self._served.num_blocks == num_blocks else 0
-        self.plan = MirrorPlan(self._pages, -(-mirrors[0].page_bytes // len(mirrors)), kept_epoch)
+            self.numbered_as = kept_epoch if self._served.size == size else 0
+        (pages, state_pages), ranks = self._pages, len(mirrors)
+        self.plan = MirrorPlan(pages, -(-page_bytes // ranks), kept_epoch, state_pages, -(-state_bytes // ranks))
 
     def serve(self) -> None:
         self._served, self._is_distrusted = self._joined, False

@@ -42,6 +42,12 @@ class CacheShrunk(Misfit):
     before: int
 
 
+class StatesShrunk(Misfit):
+    message: str = "A replacement has less memory, so there are fewer recurrent states"
+    states: int
+    before: int
+
+
 class FellBack(Note):
     event = "fallback"
     level: str = "warning"
@@ -70,6 +76,14 @@ class Serving(Note):
     after_s: float
     kv_blocks: int
     kv_mirror_blocks: int
+
+
+class ServingHybrid(Serving):
+    """For a model with recurrent layers."""
+
+    states: int
+    kv_mirror_states: int
+    max_running_requests: int
 
 
 class Recovered(Note):

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from phalanx.errors import ConfigError
 from phalanx.protos import MAX_BLOCKS
 from phalanx.protos import shard_pb2 as pb
-from phalanx.scheduler.cache_groups import CacheGroups
+from phalanx.scheduler.cache_groups import STATES_EACH, CacheGroups, most_sequences
 from phalanx.scheduler.config import BatchConfig, Config, DeviceConfig, ModelConfig
+from phalanx.scheduler.group.cache_size import Budget, CacheSize
 from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits, spare_tokens
 from phalanx.scheduler.group.members.shard_view import ShardView, assign_gpus
 from phalanx.scheduler.model import Model
@@ -38,6 +39,8 @@ class Placement:
     gpu_free_bytes: int = 0
     """The least free GPU memory that a rank of the first group found. The cache's size counts on that much."""
     cache_groups: CacheGroups = field(default_factory=CacheGroups)
+    num_states: int = 0
+    """The first group's recurrent states, or 0 if the model has no recurrent layers."""
 
     @property
     def max_model_len(self) -> int:
@@ -204,21 +207,47 @@ def fixed_blocks(flags: DeviceConfig, groups: CacheGroups) -> int:
     return min((flags.num_gpu_blocks_override or 0) * len(groups), MAX_BLOCKS)
 
 
+def divide_cache(config: Config, placement: Placement, budget: Budget) -> CacheSize:
+    """The cache of a group, whose memory may differ from the first group's. `placement` must have the cache groups."""
+    groups, max_seqs = placement.cache_groups, placement.limits.max_seqs
+    if fixed := fixed_blocks(config.device, groups):
+        return CacheSize(fixed, budget.divide(fixed, max_seqs).states)
+    # A model's own context can be so long that room for it would leave states for only a request or two. States then
+    # keep a quarter of the memory, unless the first group was asked for that context.
+    least_states = budget.states_beside(0) // 4
+    if placement.num_blocks:
+        tokens, least_states = placement.max_model_len, min(least_states, placement.num_states)
+    else:
+        tokens, least_states = placement.positions, 0 if config.batch.max_model_len else least_states
+    return budget.divide(groups.blocks_needed(tokens), max_seqs, least_states)
+
+
 def size_cache(config: Config, placement: Placement, members: Sequence[ShardView]) -> Placement:
     """Every rank has the same number of blocks, so the rank with the least memory decides."""
     groups = CacheGroups.of(members[0].beat.worker.cache_groups, placement.limits.max_step_tokens)
-    num_blocks = fixed_blocks(config.device, groups) or min(member.beat.worker.max_blocks for member in members)
+    placement, budget = replace(placement, cache_groups=groups), Budget([member.beat.worker for member in members])
+    num_blocks, num_states = divide_cache(config, placement, budget)
     tokens, warnings = groups.longest_in(num_blocks), []
+    memory = "--gpu-memory-utilization" if placement.device == "cuda" else "--kv-cache-memory-bytes"
+    if num_states and not (tokens and min(budget.blocks_by_rank(num_states)) >= num_blocks):
+        state_bytes = max(member.beat.worker.state_bytes for member in members)
+        override = ", or lower --num-gpu-blocks-override" if config.device.num_gpu_blocks_override else ""
+        raise ConfigError(
+            f"A request needs {STATES_EACH} recurrent states of {state_bytes:,} bytes on a shard, and they do not fit "
+            f"beside the KV cache; raise {memory}{override}."
+        )
     if tokens < placement.positions:
-        memory = "--gpu-memory-utilization" if placement.device == "cuda" else "--kv-cache-memory-bytes"
         if config.batch.max_model_len:
             raise ConfigError(f"The KV cache holds {tokens:,} tokens; lower --max-model-len, or raise {memory}.")
         warnings.append(f"The context is limited to the {tokens:,} tokens that the KV cache holds; raise {memory}")
+    if (most := most_sequences(config.batch.max_num_seqs or 0, num_states)) < (config.batch.max_num_seqs or 0):
+        limit = f"There are recurrent states for {most:,} running requests, which is less than --max-num-seqs"
+        warnings.append(f"{limit}; raise {memory}, or lower --max-model-len")
     if members[0].beat.worker.uses_transformers and config.model.model_impl == "auto":
         warnings.append("Phalanx has no code of its own for this model, so it runs through transformers', more slowly")
     free_bytes = min(member.beat.worker.gpu_free_bytes for member in members)
     return replace(
-        placement, num_blocks=num_blocks, cache_groups=groups, gpu_free_bytes=free_bytes, warnings=tuple(warnings)
+        placement, num_blocks=num_blocks, num_states=num_states, gpu_free_bytes=free_bytes, warnings=tuple(warnings)
     )
 
 

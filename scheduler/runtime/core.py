@@ -88,15 +88,17 @@ class Core:
     def _perform(self, action: events.Action, now: float) -> None:
         engine = self.engine
         match action:
-            case events.OpenEpoch(epoch, num_blocks, limits, lacks_graphs, rope_switch, mirror, ranks):
+            case events.OpenEpoch(epoch, num_blocks, limits, lacks_graphs, rope_switch, mirror, ranks, num_states):
                 model, placement = self.lifecycle.model, self.lifecycle.placement
                 assert model and placement
                 engine.rope_switch, engine.batcher.groups = rope_switch, placement.cache_groups
                 engine.max_model_len, engine.vocab_size = placement.max_model_len, model.vocab_size
                 if mirror.kept_epoch:
-                    engine.keep_cache(num_blocks, mirror.block_bytes)
+                    engine.keep_cache(num_blocks, mirror.block_bytes, num_states, mirror.state_bytes)
                 else:
-                    engine.clear_cache(num_blocks, mirror.pages, mirror.block_bytes)
+                    engine.clear_cache(
+                        num_blocks, mirror.pages, mirror.block_bytes, num_states, mirror.state_pages, mirror.state_bytes
+                    )
                 engine.open_epoch(
                     epoch, limits.max_step_tokens, limits.max_seqs, lacks_graphs, ranks, limits.pieces_each
                 )

@@ -22,7 +22,7 @@ def read_group(lifecycle: Lifecycle, now: float) -> GroupSnapshot:
         run_id=lifecycle.epoch.run_id,
         epoch=lifecycle.epoch.number,
         placement=lifecycle.placement,
-        max_seqs=lifecycle.limits.max_seqs,
+        max_seqs=lifecycle.max_seqs,
         shards=[
             {"rank": rank, **describe(member), "kernels": member.beat.worker.kernels or None}
             for rank, member in enumerate(roster.members)
@@ -44,6 +44,7 @@ def read_load(engine: Engine) -> LoadSnapshot:
         [*engine.batcher.waiting, *engine.batcher.too_long],
         engine.batcher.pool,
     )
+    states, state_mirror = engine.batcher.states, engine.batcher.state_mirror
     return LoadSnapshot(
         running=len(running),
         waiting=len(waiting),
@@ -55,6 +56,11 @@ def read_load(engine: Engine) -> LoadSnapshot:
         cache_groups=len(engine.batcher.groups),
         mirrored_blocks=engine.batcher.mirror.saved_blocks if engine.batcher.mirror else 0,
         mirror_blocks=min(engine.pages.size, pool.size),
+        used_states=states.used if states else 0,
+        cached_states=states.cached if states else 0,
+        total_states=states.size if states else 0,
+        mirrored_states=state_mirror.used_pages if state_mirror else 0,
+        mirror_states=engine.state_pages.size,
         generated_tokens=engine.generated_tokens,
         preemptions=engine.batcher.preemptions,
         acceptance=copy.deepcopy(engine.speculator.acceptance),

@@ -24,6 +24,12 @@ class LoadSnapshot:
     """How many blocks 16 tokens take, until a sliding window frees some."""
     mirrored_blocks: int
     mirror_blocks: int
+    used_states: int
+    cached_states: int
+    total_states: int
+    """0 for a model with no recurrent layers."""
+    mirrored_states: int
+    mirror_states: int
     generated_tokens: int
     preemptions: int
     acceptance: Acceptance

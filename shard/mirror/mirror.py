@@ -3,7 +3,7 @@
 import time
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from phalanx.protos import BLOCK_SIZE
@@ -11,13 +11,19 @@ from phalanx.protos import shard_pb2 as pb
 
 
 class Copier(Protocol):
-    """Moves keys and values between this rank's cache and the mirror. A *place* is page * BLOCK_SIZE + offset."""
+    """Moves blocks and states between this rank's cache and the mirror. A *place* is page * BLOCK_SIZE + offset."""
 
     def restore(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
         """Steps that are launched after this see the blocks."""
 
-    def save(self, step: int, slots: Sequence[int], places: Sequence[int]) -> None:
-        """Called for every step, in order, once it has been launched. The copy may be made later."""
+    def restore_states(self, states: Sequence[int], pages: Sequence[int]) -> None:
+        """Steps that are launched after this see the states. Several may come from one page."""
+
+    def save(self, step: int, slots: Sequence[int], places: Sequence[int], states: Mapping[int, int]) -> None:
+        """Called for every step, in order, once it has been launched. The copy may be made later.
+
+        `states` has the page of each state to copy.
+        """
 
     def progress(self) -> tuple[int, list[int]]:
         """The last step that the copier has finished, and the steps since the last call that it could not copy."""
@@ -30,8 +36,8 @@ class Mirror:
     """Lasts as long as the cache. It knows which blocks the cache has; only the scheduler knows which are valid."""
 
     def __init__(self) -> None:
-        self.used_pages = 0
-        """One more than the highest page that a step has named."""
+        self.used_pages = self.used_state_pages = 0
+        """For blocks and for states, one more than the highest page that a step has named."""
         self._in_cache: set[int] = set()
         self._epoch = 0
         """The last epoch that this cache was a part of."""
@@ -60,6 +66,12 @@ class Mirror:
                 copier.restore(lacking, [pages[block] for block in lacking])
                 restore_s = time.monotonic() - started
             self._assign(pages)
+        if step.state_restores:
+            # No rank is taken to have a state already, since an aborted step may have overwritten it.
+            started, pages = time.monotonic(), _pairs(step.state_restores)
+            copier.restore_states(list(pages), list(pages.values()))
+            restore_s += time.monotonic() - started
+            self.used_state_pages = max(self.used_state_pages, max(pages.values()) + 1)
         if step.pages:
             self._assign(_pairs(step.pages))
         self._findings.append((stragglers, restore_s))
@@ -72,7 +84,10 @@ class Mirror:
         slots = [slot for slot in written if page_of.get(block := slot // BLOCK_SIZE, -1) >= 0 and block not in whole]
         for block in whole:
             slots += range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
-        self._copier.save(step.step, slots, [page_of[s // BLOCK_SIZE] * BLOCK_SIZE + s % BLOCK_SIZE for s in slots])
+        places = [page_of[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE for slot in slots]
+        if states := _pairs(step.state_saves) if step.state_saves else {}:
+            self.used_state_pages = max(self.used_state_pages, max(states.values()) + 1)
+        self._copier.save(step.step, slots, places, states)
 
     def report(self, response: pb.StepResponse) -> None:
         """Adds the mirror's progress to the response to the oldest unanswered step."""

@@ -91,6 +91,8 @@ class Cluster:
 
     windows = (0,)
     """The model's cache groups."""
+    is_hybrid = False
+    """Whether the model also has recurrent layers."""
 
     def check_contexts(self, step, contexts):
         """Slots that follow from each other may still be another sequence's."""

@@ -17,6 +17,8 @@ class Machine:
         self.id = f"mirror{next(self._ids)}"
         self.rows = {}
         """By KV head and place."""
+        self.states = {}
+        """By head and page."""
         self.writers = {}
         """The epoch of each copier that is open."""
 
@@ -24,7 +26,8 @@ class Machine:
 class Copier:
     """With a lag it copies as a GPU's does: later, and whatever the slot holds by then."""
 
-    def __init__(self, cache, machine, heads, epoch, rng, seen, lag=0, skips=0):
+    def __init__(self, cache, machine, heads, epoch, rng, seen, lag=0, skips=0, states=None):
+        self._states = states
         self._cache, self._machine, self._heads, self._epoch = cache, machine, heads, epoch
         self._rng, self._seen, self._lag, self._skips = rng, seen, lag, skips
         self._saves, self._mirrored_step, self._unmirrored = deque(), 0, []
@@ -39,21 +42,29 @@ class Copier:
             row, *others = {self._machine.rows.get((head, page * BLOCK_SIZE + offset)) for head in self._heads}
             self._cache[block * BLOCK_SIZE + offset] = GARBAGE if others else row
 
-    def save(self, step, slots, places):
+    def restore_states(self, states, pages):
+        for state, page in zip(states, pages, strict=True):
+            self._seen["restored states"] += 1
+            held, *others = {self._machine.states.get((head, page)) for head in self._heads}
+            self._states[state] = GARBAGE if others else held
+
+    def save(self, step, slots, places, states):
         if self._rng.random() < self._skips:
             self._seen["steps not copied"] += 1
             self._unmirrored.append(step)
-            slots = places = ()
-        self._saves.append((step, slots, places))
+            slots, places, states = (), (), {}
+        self._saves.append((step, slots, places, states))
         self.catch_up(self._rng.randint(0, self._lag))
 
     def catch_up(self, left=0):
         while len(self._saves) > left:
-            self._mirrored_step, slots, places = self._saves.popleft()
+            self._mirrored_step, slots, places, states = self._saves.popleft()
             if places and max(self._machine.writers.values(), default=0) > self._epoch:
                 self._seen["writes by stragglers"] += 1
             for head, (slot, place) in itertools.product(self._heads, zip(slots, places, strict=True)):
                 self._machine.rows[head, place] = self._cache.get(slot)
+            for head, (state, page) in itertools.product(self._heads, states.items()):
+                self._machine.states[head, page] = self._states.get(state)
 
     def progress(self):
         unmirrored, self._unmirrored = self._unmirrored, []

@@ -123,13 +123,14 @@ class PagedModel:
     A slot holds its token, an entry that depends on every token up to it, and all else that real keys depend on.
     """
 
-    def __init__(self, cache, kind=0, windows=(0,)):
+    def __init__(self, cache, kind=0, windows=(0,), states=None):
         self.samples = []
         self.written = []
         """The last step's slots."""
         self.contexts = []
         """The tokens that each sequence of that step found in the cache, with None before every window."""
         self._cache, self._kind, self._windows = cache, kind, windows
+        self._states = states
         self._histories = []
         self._tables = Tables(len(windows))
 
@@ -143,6 +144,8 @@ class PagedModel:
             for slot in slots_of(table[group::groups], start, stop)
         ]
         self._cache.update(dict.fromkeys(self.written, GARBAGE))
+        if self._states is not None:
+            self._states.spoil(step)
 
     def _attend(self, new_tokens, start, table, window, kind):
         """Writes a chunk in one cache group, and returns what each position of its window holds."""
@@ -161,7 +164,7 @@ class PagedModel:
 
     def step(self, step, masks=None):
         tokens, groups, rows = iter(self._resolve(step.token_ids)), len(self._windows), []
-        self.written, self.contexts, entries = [], [], []
+        self.written, self.contexts, entries, advances = [], [], [], []
         for index, (start, stop, table) in enumerate(list(chunks(step, self._tables, groups))):
             kind, new = (
                 (self._kind, step.rope_lens[4 * index : 4 * index + 4]),
@@ -173,6 +176,9 @@ class PagedModel:
             self.contexts.append([None] * (stop - len(context)) + [token for token, _ in context])
             entries.append([entry for _, entry in context])
             rows += entries[-1][start - stop :]
+            advances.append((start, [0, *entries[-1]][start - stop - 1 :], kind))
+        if self._states is not None:
+            self._states.advance(step, advances)
         histories = self._read_penalties(step.penalties)
         sampled = array("i", step.sampled)
         samples = enumerate(zip(sampled, rows_from_end(sampled), array("Q", step.seeds), strict=True))

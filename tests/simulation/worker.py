@@ -14,6 +14,7 @@ from phalanx.shard.worker.jobs import Job, Jobs
 from tests.simulation.clock import Process
 from tests.simulation.memory import Copier
 from tests.simulation.model import PagedModel, garbage
+from tests.simulation.states import STATE_BYTES, States
 
 PAGE_BYTES = 64 << 20
 """So large that a restore takes several steps."""
@@ -76,7 +77,7 @@ class Worker(Process):
         self._slice = self._num_blocks = None
         self._group = None
         self._cache, self._mirror = {}, Mirror()
-        self._model = self._copier = None
+        self._model = self._copier = self._states = None
         self._unsampled = self._computing = self._result = None
         self._in_collective = False
         self._queued = deque()
@@ -235,9 +236,12 @@ class Worker(Process):
         elif epoch == self.status.epoch:
             self._group = self._cluster.group(epoch, load.slice.size)
             mirror = pb.MirrorStatus(id=self._host.memory.id, page_bytes=PAGE_BYTES, room_bytes=1000 * PAGE_BYTES)
+            mirror.state_page_bytes = STATE_BYTES if self._cluster.is_hybrid else 0
             self._update(
                 epoch,
                 phase=pb.PHASE_LOADED,
+                block_bytes=PAGE_BYTES // load.slice.size,
+                state_bytes=mirror.state_page_bytes // load.slice.size,
                 max_blocks=blocks * len(self._cluster.windows),
                 capacity_blocks=blocks * len(self._cluster.windows),
                 cache_groups=[pb.CacheGroup(window=window) for window in self._cluster.windows],
@@ -256,7 +260,9 @@ class Worker(Process):
         if join.num_blocks != self._num_blocks:
             self._cache, self._num_blocks = {}, join.num_blocks
         windows = self._cluster.windows
-        self._model, self._computing = PagedModel(self._cache, len(self._slice.fallbacks), windows), None
+        # A join's trial steps may overwrite any state.
+        self._states = States(join.num_states) if self._cluster.is_hybrid else None
+        self._model, self._computing = PagedModel(self._cache, len(self._slice.fallbacks), windows, self._states), None
         for step in warmup.join_steps(self._slice, join.num_blocks):
             PagedModel(self._cache).spoil(step)
         failed = yield from self._suffer(epoch, self._host.spring("join"))
@@ -264,7 +270,7 @@ class Worker(Process):
             if join.mirror_pages:
                 heads = split(self._cluster.kv_heads, self._slice.size)[self.rank]
                 cluster, where = self._cluster, (self._cache, self._host.memory, heads, epoch.number)
-                self._copier = Copier(*where, self.clock.rng, cluster.seen, cluster.lag, cluster.skips)
+                self._copier = Copier(*where, self.clock.rng, cluster.seen, cluster.lag, cluster.skips, self._states)
                 self._mirror.use(self._copier)
             self._update(epoch, phase=pb.PHASE_READY)
 

@@ -1,1 +1,1 @@
-"""The KV cache as the scheduler sees it: its blocks, what each sequence holds, and their copies in the mirror."""
+"""The cache as the scheduler sees it: blocks and states, what each sequence holds, and their copies in the mirror."""

@@ -61,6 +61,7 @@ class MirroredPool(BlockPool):
         self._unsaved: OrderedDict[int, None] = OrderedDict()
         """Held blocks whose contents the mirror lacks. Each needs a page, and a copy of the whole block."""
         self._restores: dict[int, int] = {}
+        self._restored_state_bytes = 0
         self._lacks_pages = False
         self._doublings = 0
         self._unconfirmed: deque[_Unconfirmed] = deque()
@@ -74,7 +75,8 @@ class MirroredPool(BlockPool):
     def may_restore(self) -> bool:
         """Whether the step being made has room to restore another sequence, however long."""
         allowance = max(_FIRST_RESTORE_BYTES // self.block_bytes, 1) << self._doublings
-        return len(self._restores) < min(allowance, _MOST_RESTORED_BLOCKS)
+        spent = len(self._restores) + self._restored_state_bytes // self.block_bytes
+        return spent < min(allowance, _MOST_RESTORED_BLOCKS)
 
     @property
     def is_behind(self) -> bool:
@@ -128,6 +130,10 @@ class MirroredPool(BlockPool):
                 self._saved.remove(block)
                 self._unsaved[block] = None
 
+    def count_restored_state(self, state_bytes: int) -> None:
+        """Recurrent states come out of the same allowance as blocks."""
+        self._restored_state_bytes += state_bytes
+
     def plan(self, step: pb.StepRequest, batch: Batch, most_saves: int) -> None:
         """Adds the mirror's part to a step."""
         pages, taken, saves = dict[int, int](), list[int](), array("i")
@@ -137,7 +143,7 @@ class MirroredPool(BlockPool):
                 self._pages.give_back(self._page_of.pop(block))
                 pages[block] = -1
         self._doublings = 0 if self.may_restore else min(self._doublings + 1, _RESTORE_DOUBLINGS)
-        self._restores = {}
+        self._restores, self._restored_state_bytes = {}, 0
         while self._unsaved and len(saves) < most_saves and self._find_page(next(iter(self._unsaved)), pages, taken):
             saves.append(self._unsaved.popitem(last=False)[0])
         self._lacks_pages = bool(self._unsaved) and not saves

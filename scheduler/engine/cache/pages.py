@@ -1,4 +1,4 @@
-"""The pages of the KV mirror, each of which can hold a copy of one block."""
+"""The pages of the KV mirror, each of which can hold a copy of one block, or of one state."""
 
 from collections.abc import Collection
 

@@ -62,6 +62,7 @@ class SequenceCache:
         """Looks up the longest prefix that every group can resume from, and returns its length. `admit` holds it."""
         length, find, key = most_tokens // BLOCK_SIZE, self._pool.find, self._keys.key
         for table in (table for table in self._tables if not table.group.window):
+            del table.blocks[:]
             for index in range(length):
                 if (block := find(key(index) + table.key_suffix)) is None:
                     break

@@ -18,10 +18,13 @@ from phalanx.shard.mirror.mirror import Mirror
 from phalanx.shard.runner.block_tables import Tables
 from tests.simulation.memory import Copier, Machine
 from tests.simulation.model import WINDOWS, Oracle, PagedModel, alone, chunks, random_request, scores_alone, set_masks
+from tests.simulation.states import States
 
 
 class Trial:
     new_model, all_windows = PagedModel, WINDOWS
+    state_counts = ()
+    """The sizes of the pool of recurrent states to choose from, if the model has any."""
 
     def __init__(self, seed):
         self.seen = Counter()
@@ -39,6 +42,9 @@ class Trial:
         self._grammars = seed % 2
         self._tenants = ("abc", "aab", *[[""]] * 3)[seed % 5]
         self._pages, self._machine = rng.choice((0, 2, self._num_blocks, 80)), Machine()
+        self._num_states = self._state_pages = 0
+        if self.state_counts:
+            self._num_states, self._state_pages = rng.choice(self.state_counts), rng.choice((1, 3, 40))
         self._epochs = 0
         self._streams = {}
         self._cancelled = set()
@@ -93,13 +99,14 @@ class Trial:
         self._epochs += 1
         epoch, kept_epoch = pb.Epoch(run_id="run", number=self._epochs), self._epochs - 1 if self._pages else 0
         if not kept_epoch:
-            self._engine.clear_cache(self._num_blocks, self._pages, self._rng.choice((1, 1 << 26)))
+            size = self._rng.choice((1, 1 << 26))
+            self._engine.clear_cache(self._num_blocks, self._pages, size, self._num_states, self._state_pages, 8 * size)
         self._engine.open_epoch(epoch, self._max_tokens, self._max_seqs)
-        self._cache, self._mirror = {}, Mirror()
+        self._cache, self._mirror, states = {}, Mirror(), States(self._num_states) if self._num_states else None
         if self._pages:
             lag, skips = self._rng.choice(((0, 0), (2, 0.1)))
-            self._mirror.use(Copier(self._cache, self._machine, [0], 0, self._rng, self.seen, lag, skips))
-        self._model, self._sent, self._idle_steps = self.new_model(self._cache, 0, self._windows), deque(), 0
+            self._mirror.use(Copier(self._cache, self._machine, [0], 0, self._rng, self.seen, lag, skips, states))
+        self._model, self._sent, self._idle_steps = self.new_model(self._cache, 0, self._windows, states), deque(), 0
         self._masks, self._tables = {}, Tables(len(self._windows))
 
     def _compute_masks(self):

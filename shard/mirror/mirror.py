@@ -36,8 +36,8 @@ class Mirror:
     """Lasts as long as the cache. It knows which blocks the cache has; only the scheduler knows which are valid."""
 
     def __init__(self) -> None:
-        self.used_pages = self.used_state_pages = 0
-        """For blocks and for states, one more than the highest page that a step has named."""
+        self.used_pages = 0
+        """One more than the highest page that a step has named."""
         self._in_cache: set[int] = set()
         self._epoch = 0
         """The last epoch that this cache was a part of."""
@@ -71,7 +71,6 @@ class Mirror:
             started, pages = time.monotonic(), _pairs(step.state_restores)
             copier.restore_states(list(pages), list(pages.values()))
             restore_s += time.monotonic() - started
-            self.used_state_pages = max(self.used_state_pages, max(pages.values()) + 1)
         if step.pages:
             self._assign(_pairs(step.pages))
         self._findings.append((stragglers, restore_s))
@@ -85,9 +84,7 @@ class Mirror:
         for block in whole:
             slots += range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
         places = [page_of[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE for slot in slots]
-        if states := _pairs(step.state_saves) if step.state_saves else {}:
-            self.used_state_pages = max(self.used_state_pages, max(states.values()) + 1)
-        self._copier.save(step.step, slots, places, states)
+        self._copier.save(step.step, slots, places, _pairs(step.state_saves) if step.state_saves else {})
 
     def report(self, response: pb.StepResponse) -> None:
         """Adds the mirror's progress to the response to the oldest unanswered step."""

@@ -51,7 +51,6 @@ def _run(trial, seeds):
 @pytest.mark.usefixtures("short_intervals")
 def test_each_request_gets_the_tokens_that_it_would_alone_and_no_state_leaks():
     seen = _run(HybridTrial, 300)
-    print(seen)
     names = ("preemptions", "right guesses", "wrong guesses", "prefix hits", "cancels in flight", "steps sent ahead")
     assert [name for name in (*names, "steps alone", "late masks", "restored states") if seen[name] < 30] == []
 

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -17,9 +16,8 @@ from phalanx.scheduler.request import Limits, new_request, resume
 from phalanx.scheduler.sampling import Sampling
 from phalanx.shard.collectives import new_group
 from phalanx.shard.mirror.cache_mirror import CacheMirror
-from phalanx.shard.runner.block_tables import Tables
 from tests.shard.mirror.rig import new_memory
-from tests.shard.stand_ins import new_runner, packed
+from tests.shard.stand_ins import new_runner
 
 MAX_LEN = 96
 VOCAB_SIZE = 257
@@ -43,12 +41,13 @@ class Ranks:
         windows = self._runners[0].decoder.cache_plan.windows
         self.engine.batcher.groups = CacheGroups(tuple(map(CacheGroup, windows)), step_tokens)
         self._shape = (num_blocks := num_blocks * len(windows)), step_tokens
-        self.engine.clear_cache(num_blocks, 2 * num_blocks, block_bytes=1)
+        self._num_states = num_states = 32 if self._runners[0].decoder.state_specs else 0
+        self.engine.clear_cache(num_blocks, 2 * num_blocks, 1, num_states, 2 * num_states, 1)
 
     def __enter__(self):
         rendezvous = self._groups[0].open()
         self._on_each(lambda runner, group: group.join(rendezvous))
-        self._on_each(lambda runner, group: runner.join(group, self._shape[0], num_states=16 * self._shape[0]))
+        self._on_each(lambda runner, group: runner.join(group, self._shape[0], num_states=self._num_states))
         self._open_epoch()
         return self
 
@@ -73,7 +72,7 @@ class Ranks:
         sent = []
         while engine.sequences or sent:
             sent += iter(engine.next_step, None)
-            results = self._on_each(functools.partial(self._run, self._name_states(sent.pop(0))))
+            results = self._on_each(functools.partial(self._run, sent.pop(0)))
             if (steps := steps + 1) in fail_at:
                 engine.fence()
                 sent.clear()
@@ -85,29 +84,14 @@ class Ranks:
         engine.outputs.clear()
         return list(outputs.items())
 
-    def _name_states(self, step):
-        """Stores the state after every token, under the number of the token's slot."""
-        if self._runners[0].states and step.query_lens:
-            tables = array("i", self._tables.expand(step))[:: self._runners[0].cache.plan.groups]
-            sources, stored = [], []
-            for length, end in zip(array("i", step.query_lens), array("i", step.context_lens), strict=True):
-                slots = [-1, *(16 * tables[position // 16] + position % 16 for position in range(end))]
-                sources.append(slots[end - length])
-                stored += slots[-length:]
-                tables = tables[-(-end // 16) :]
-            step.state_sources = packed(*sources)
-            step.state_stores = b"".join(packed(*pair) for pair in enumerate(stored))
-        return step
-
     def _open_epoch(self):
         self._epoch += 1
-        self._tables = Tables(self._runners[0].cache.plan.groups)
         self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epoch), self._shape[1], 6)
         for runner in self._runners:
-            for tensor in runner.cache.tensors:
+            for tensor in (*runner.cache.tensors, *(runner.states.tensors if runner.states else ())):
                 tensor.fill_(torch.nan)
             mirror = self._mirrors[runner] = CacheMirror(runner.ops, runner.decoder.cache_plan, self._shape[1])
-            mirror.open(self._memory, self._epoch, runner.cache, lambda: None)
+            mirror.open(self._memory, self._epoch, runner.cache, lambda: None, runner.states)
 
     def _run(self, step, runner, group):
         (mirror := self._mirrors[runner]).before(step)

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.comparison import engines, report
+from benchmarks.comparison import engines, report, shapes
 from benchmarks.comparison.limits import Limits, has_bfloat16_dots, measure_limits
 from benchmarks.comparison.overheads import measure_overheads
 from benchmarks.comparison.workloads import (
@@ -121,12 +121,18 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits
     return rates
 
 
+def find_model(model: str, cache: Path) -> Path:
+    if model in shapes.SHAPES:
+        return shapes.build(model, cache)
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", default=MODELS, help="hub names")
+    parser.add_argument("models", nargs="*", default=MODELS, help=f"hub names, or {', '.join(shapes.SHAPES)}")
     parser.add_argument("--llama-bin", type=Path, required=True, help="the folder of llama-server and llama-quantize")
     parser.add_argument("--llama-converter", type=Path, required=True, help="llama.cpp's convert_hf_to_gguf.py")
-    parser.add_argument("--gguf-cache", type=Path, default=Path("build/gguf"))
+    parser.add_argument("--gguf-cache", type=Path, default=Path("build/gguf"), help="also holds the random models")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
         "--parts",
@@ -146,8 +152,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     check_writable(arguments.output_json)
     arguments.gguf_cache.mkdir(parents=True, exist_ok=True)
-    files = ["*.json", "*.safetensors", "*.txt"]
-    folders = {model.split("/")[-1]: Path(snapshot_download(model, allow_patterns=files)) for model in arguments.models}
+    folders = {model.split("/")[-1]: find_model(model, arguments.gguf_cache) for model in arguments.models}
 
     results, limits = json.loads(arguments.add_to.read_text())["results"] if arguments.add_to else {"rates": {}}, []
     if "overheads" in arguments.parts:

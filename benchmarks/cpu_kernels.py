@@ -14,14 +14,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from phalanx.kernels.cpu.memory import reserve
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.ops import Layout, SamplingTensors
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.recurrent import Convolution, DeltaRule, SelectiveScan, StateHeads, StateLayout
 from phalanx.protos import BLOCK_SIZE
 
 HEAD_SIZE = 64
 GROUP_SIZE = 64
 VOCABULARY = 49152
+STATE_LAYERS = 18
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,29 @@ class Bench:
             gates = [partial(ops.silu_gate, gated)] * m.layers
             self.report(f"silu_gate, {tokens} tokens", gates, len(gates) * gated.nbytes)
 
+    def recurrent(self) -> None:
+        """At the shapes of Qwen3.5-0.8B's and Nemotron-3-Nano's mixers, whichever the model."""
+        ops, delta, mamba = self.ops, StateHeads(16, 0, 1, 128, 128), StateHeads(64, 0, 8, 128, 64)
+        rule = DeltaRule(delta, torch.rand(16), torch.randn(16), torch.ones(128), 1e-6)
+        scan = SelectiveScan(mamba, torch.rand(64), torch.randn(64), torch.ones(64), (0, torch.inf))
+        convolution = Convolution(torch.randn(4, delta.channels), None)
+        for sequences, queries in [(1, 1), (16, 1), (1, 512)]:
+            tokens, own = sequences * queries, torch.arange(sequences).int()
+            stores = torch.full((tokens,), -1).int()
+            stores[queries - 1 :: queries] = own
+            layout = StateLayout(torch.arange(sequences + 1).int() * queries, own, stores)
+            x, shape = torch.randn(tokens, delta.channels), f"{sequences} x {queries} tokens"
+            # A state is read and written. Each of its numbers takes a product and two or three multiply-adds a token.
+            for op, weights, scalars, flops in ((ops.delta_rule, rule, 2, 7), (ops.selective_scan, scan, 1, 5)):
+                heads = weights.heads
+                projected = torch.randn(tokens, heads.channels + heads.count * (heads.value_size + scalars))
+                states = reserve((STATE_LAYERS, sequences, heads.count, heads.key_size, heads.value_size), x.dtype)
+                calls = [partial(op, x, projected, weights, layer, layout) for layer in states.zero_()]
+                self.report(f"{op.__name__}, {shape}", calls, 2 * states.nbytes, flops * queries * states.numel())
+            states = torch.zeros(STATE_LAYERS, sequences, 3, delta.channels)
+            calls = [partial(ops.convolve, x, convolution, layer, layout) for layer in states]
+            self.report(f"convolve, {shape}", calls, 2 * (states.nbytes + STATE_LAYERS * x.nbytes))
+
     def sample(self) -> None:
         logits, rows = 3 * torch.randn(16, VOCABULARY), torch.arange(16)
         for name, temperature, top_k, top_p in [
@@ -153,7 +179,7 @@ class Bench:
 
 
 def main() -> None:
-    groups = ["linear", "int8", "int4", "attention", "rowwise", "sample"]
+    groups = ["linear", "int8", "int4", "attention", "rowwise", "recurrent", "sample"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", nargs="+", choices=groups, default=groups)
     parser.add_argument("--model", choices=MODELS, default="135M")

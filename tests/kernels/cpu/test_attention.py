@@ -32,7 +32,7 @@ def step(ops, cache, sequences, spans, tables, window):
 )
 @pytest.mark.parametrize("window", [0, 1, 37])
 def test_mixed_batch_matches_reference(ops, reference, rounds_inputs, heads, kv_heads, head_size, window):
-    lengths, cached = [290, 17, 48, 3], [270, 16, 1, 2]
+    lengths, cached, scale = [290, 17, 48, 3], [270, 16, 1, 2], min(0.2, 26 / head_size)
     sequences = [torch.randn(length, (heads + 2 * kv_heads) * head_size) for length in lengths]
     tables, num_blocks = random_tables(lengths)
     ours = poisoned_cache(ops, num_blocks, kv_heads, head_size)
@@ -46,8 +46,8 @@ def test_mixed_batch_matches_reference(ops, reference, rounds_inputs, heads, kv_
         assert_close(qkv, rotated)
         for part in (theirs.keys, theirs.values):
             part.copy_(part.to(ops.dtype))
-        found = ops.attention(qkv, ours, layout, 0.2, window)
-        expected = reference.attention(rotated, theirs, layout, 0.2, window)
+        found = ops.attention(qkv, ours, layout, scale, window)
+        expected = reference.attention(rotated, theirs, layout, scale, window)
         assert_close(found, expected, **{"atol": 2**-5, "rtol": 0} if rounds_inputs else {})
         assert (found - expected).norm() <= 2**-7 * expected.norm()
 

@@ -49,7 +49,7 @@ class CudaOps(TunedOps):
     # On a GPU, torch computes every element of an activation in the same way.
     exact_paths = (
         *TunedOps.exact_paths,
-        *("silu_gate", "gelu_gate", "clamped_gate", "sigmoid_gate", "gelu", "squared_relu", "scale"),
+        *("silu_gate", "gelu_gate", "clamped_gate", "sigmoid_gate", "gelu", "scale"),
     )
 
     def __init__(

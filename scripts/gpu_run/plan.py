@@ -8,7 +8,7 @@ from gpu_run.machine import Machine
 from gpu_run.runner import Step
 
 STAGES = {
-    1: "versions, the doctor, kernels against the reference, a served model against transformers, and real faults",
+    1: "versions, the doctor, kernels against the reference, served models against transformers, and real faults",
     2: "the benchmark",
     3: "the sanitizers, two shards, and every other GPU test",
 }
@@ -16,10 +16,12 @@ STAGES = {
 # In the order in which they start. Every other file with a GPU test is in stage 3.
 FIRST_TESTS = (
     "tests/gpu/test_generation.py",
+    "tests/gpu/test_hybrids.py",
     "tests/gpu/test_images.py",
     "tests/gpu/test_device_faults.py",
     "tests/gpu/test_not_finite.py",
     "tests/kernels/cuda/test_ops.py",
+    "tests/kernels/cuda/test_recurrent.py",
     "tests/kernels/cuda/test_mirror.py",
     "tests/kernels/cuda/test_attention.py",
     "tests/kernels/cuda/test_quantized.py",

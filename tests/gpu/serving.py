@@ -10,6 +10,7 @@ import torch
 
 from phalanx.bench.faults.streams import Streams
 from tests.models import save_tiny_llama
+from tests.shard.models.cases import save_case
 
 REHEARSAL = bool(os.environ.get("PHALANX_TEST_REHEARSAL"))
 
@@ -21,8 +22,13 @@ _FLAGS = (
 
 
 class Model:
-    def __init__(self, folder):
+    def __init__(self, folder, case=None):
+        """A Llama, or else a case of tests/shard/models/cases.py."""
         self.folder = folder
+        if case:
+            self._reference, publish = save_case(folder, case, vocab_size=257, eos_token_id=None)
+            publish(folder)
+            return
         shape = {"hidden_size": 384, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 257}
         self._reference = save_tiny_llama(folder, **shape, initializer_range=0.05, eos_token_id=None)
 
@@ -49,7 +55,7 @@ class Model:
                 torch.testing.assert_close(chosen, expected.max(1).values, atol=2 * tolerance, rtol=0)
 
 
-def calls(max_tokens, seed=0):
+def calls(max_tokens, seed=0, lengths=(3, 16, 70, 33, 600)):
     """Greedy and sampled, with prompts from under a block to long enough for a split decode."""
     draw = torch.Generator().manual_seed(seed)
     return [
@@ -57,7 +63,7 @@ def calls(max_tokens, seed=0):
             torch.randint(256, (length,), generator=draw).tolist(),
             {"temperature": n % 2, "seed": n, "max_tokens": max_tokens + n, "ignore_eos": True, "logprobs": 1},
         )
-        for n, length in enumerate((3, 16, 70, 33, 600))
+        for n, length in enumerate(lengths)
     ]
 
 

@@ -155,7 +155,12 @@ def test_each_of_our_gpu_test_files_is_in_one_stage(load):
     first, third = ([step.name for step in plan.stage_steps(stage, ROOT, machine, Path())] for stage in (1, 3))
     assert sorted(first + third) == ["doctor", *plan.gpu_test_files(ROOT)]
     assert {"tests/gpu/test_device_faults.py", "tests/kernels/cuda/test_ops.py"} <= set(first)
-    assert {"tests/phalanx/test_doctor.py", "tests/kernels/cuda/test_sanitizer.py"} <= set(third)
+    assert {"tests/gpu/test_hybrids.py", "tests/kernels/cuda/test_recurrent.py"} <= set(first)
+    assert {
+        "tests/kernels/cuda/test_hybrids.py",
+        "tests/phalanx/test_doctor.py",
+        "tests/kernels/cuda/test_sanitizer.py",
+    } <= set(third)
     assert not [name for name in third if name.startswith("tests/gpu_run")]
 
 

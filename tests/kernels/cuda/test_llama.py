@@ -1,5 +1,7 @@
 """Small random models, run by the shard's own runner on CudaOps, generate what transformers does."""
 
+from array import array
+from itertools import accumulate
 from unittest import mock
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 from phalanx.shard.collectives.group import Group
 from tests.kernels.cases import random_tables
 from tests.packing import save_packed
-from tests.shard.stand_ins import greedy_step, new_runner, stand_in_for_graphs
+from tests.shard.stand_ins import greedy_step, new_runner, packed, stand_in_for_graphs
 
 pytestmark = pytest.mark.gpu
 VOCABULARY, MAX_MODEL_LEN, CHUNK, STEPS = 211, 48, 12, 7
@@ -22,6 +24,14 @@ def launch_without_waiting(runner, step):
         return runner.launch(step)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def add_states(runner, step):
+    """If the model has recurrent layers, sequence s runs in state s."""
+    if runner.state_bytes:
+        query_lens, context_lens = array("i", step.query_lens), array("i", step.context_lens)
+        step.state_sources = packed(*(s if context_lens[s] > length else -1 for s, length in enumerate(query_lens)))
+        step.state_stores = b"".join(packed(end - 1, s) for s, end in enumerate(accumulate(query_lens)))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance", "eager"), [("float32", 1e-4, False), ("float16", 0.03, True)])
@@ -85,7 +95,7 @@ def check_generation(ops, folder, oracle, monkeypatch, tolerance, eager=False, w
         stand_in_for_graphs(monkeypatch)
     runner = new_runner(folder, ops, max_model_len=MAX_MODEL_LEN, vocab_size=VOCABULARY, enforce_eager=eager)
     tables, num_blocks = random_tables([MAX_MODEL_LEN] * 3)
-    runner.join(Group(), num_blocks, findings=(findings := mock.Mock()))
+    runner.join(Group(), num_blocks, findings=(findings := mock.Mock()), num_states=3 * bool(runner.state_bytes))
 
     # The long prompt takes three chunks, two of them beside the short ones' decodes. All steps are padded.
     sequences = [torch.randint(VOCABULARY, (length,)).tolist() for length in (30, 5, 2)]
@@ -95,6 +105,7 @@ def check_generation(ops, folder, oracle, monkeypatch, tolerance, eager=False, w
         sampled = [s for s, (_, stop) in enumerate(spans) if stop == len(sequences[s])]
         token_ids = [tokens[start:stop] for tokens, (start, stop) in zip(sequences, spans, strict=True)]
         step = greedy_step(token_ids, [stop for _, stop in spans], tables, sampled)
+        add_states(runner, step)
         response = (runner.launch(step) if waits else launch_without_waiting(runner, step)).wait()
         for s, token, reported in zip(sampled, response.token_ids, response.logprobs, strict=True):
             expected = oracle(torch.tensor([sequences[s]])).logits[0, -1].detach().log_softmax(-1)

@@ -30,6 +30,28 @@ def test_copy(make_ops, dtype, kv_heads, head_size, count):
     assert torch.equal(out.cpu(), rows[:, [17, 15, 0]])
 
 
+def test_a_state_reaches_the_mirror_with_no_wait_and_comes_back(make_ops, monkeypatch):
+    ops, memory = make_ops(torch.float16), new_memory()
+    if not (on_gpu := ops.device.type == "cuda"):
+        stand_in_for_streams(monkeypatch)
+    monkeypatch.setattr(DeviceCopier, "piece_bytes", 10_000)
+    with Rig(ops, memory, range(2), lambda ops, slot_bytes: DeviceCopier(ops, slot_bytes, max_step_slots=64)) as rig:
+        tensors = rig.add_states(memory, range(1, 5)).tensors
+        values = [torch.randn_like(tensor.zero_()[3]) for tensor in tensors]
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor[0] = value
+        if on_gpu:
+            torch.cuda._sleep(2_000_000_000)
+        for tensor in tensors:
+            tensor[3] = tensor[0]
+        rig.copier.save(1, [], [], {3: 5})
+        assert not on_gpu or not torch.cuda.current_stream().query()
+        assert rig.wait_for(1) == []
+        rig.copier.restore_states([1], [5])
+        assert all(torch.equal(tensor[1], value) for tensor, value in zip(tensors, values, strict=True))
+    memory.close()
+
+
 @pytest.mark.parametrize("avoided", [(), ("copy_kv",)], ids=["tuned", "safe"])
 def test_steps_reach_the_mirror_with_no_wait_and_come_back(make_ops, monkeypatch, avoided):
     ops, memory = make_ops(torch.float16, avoided=avoided), new_memory()

@@ -127,7 +127,7 @@ def test_silu_gate(make_ops, dtype, width, offset):
 @each_dtype
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_size", "offset"),
-    [(9, 3, 64, 0), (9, 3, 64, 1), (5, 1, 80, 0), (2, 2, 6, 0), (4, 2, 24, 0), (128, 8, 128, 0)],
+    [(9, 3, 64, 0), (9, 3, 64, 1), (5, 1, 80, 0), (2, 2, 6, 0), (4, 2, 24, 0), (128, 8, 128, 0), (8, 2, 256, 0)],
 )
 def test_rope_store(make_ops, dtype, heads, kv_heads, head_size, offset):
     ops = make_ops(dtype)

@@ -7,7 +7,15 @@ import torch
 
 from phalanx.kernels.recurrent import StateHeads
 from tests.kernels.cuda.compare import assert_matches, reference
-from tests.kernels.cuda.mixers import CONVOLUTIONS, SCANS, OpInputs, convolution_inputs, scan_inputs, small_inputs
+from tests.kernels.cuda.mixers import (
+    CONVOLUTIONS,
+    SCANS,
+    OpInputs,
+    convolution_inputs,
+    scan_inputs,
+    small_inputs,
+    state_layout,
+)
 
 pytestmark = pytest.mark.gpu
 each_op = pytest.mark.parametrize("op", [*CONVOLUTIONS, *SCANS])
@@ -136,6 +144,33 @@ def test_no_bit_depends_on_the_split_of_heads(make_ops, op):
     step = ops, [3], [0], {2: 1}
     outs, states = zip(*(share_of(inputs, *own).run(*step) for own in [(0, 1), (1, 5), (5, 6)]), strict=True)
     assert all(map(torch.equal, (torch.cat(outs, 1), torch.cat(states, 1)), inputs.run(*step)))
+
+
+@each_op
+def test_launches_depend_on_shapes_alone(make_ops, monkeypatch, op):
+    """Tensors on the meta device have shapes and no contents, so whatever would wait for the GPU raises."""
+    ops, launches = make_ops(F16), []
+    monkeypatch.setattr(ops._context, "launch", lambda name, *_: launches.append(name))
+    layout = state_layout(LENGTHS, SOURCES, STORES, TOKENS)
+    getattr(ops, op)(*small_inputs(op, F16, TOKENS, STATES).arguments("meta", layout))
+    assert launches == [op, *["delta_norm"] * (op == "delta_rule")]
+
+
+@each_op
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU: the emulator has no graphs")
+def test_a_graph_captured_on_padding_replays_decodes_and_prefills(make_ops, op):
+    ops, inputs, count = make_ops(F16), small_inputs(op, F16, TOKENS, STATES), len(LENGTHS)
+    arguments = inputs.arguments(ops.device, state_layout([0] * count, [-1] * count, {}, TOKENS))
+    getattr(ops, op)(*arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = getattr(ops, op)(*arguments)
+    for step in (LENGTHS, SOURCES, STORES), ([1] * count, range(count), {row: row for row in range(count)}):
+        for name, value in vars(state_layout(*step, TOKENS)).items():
+            getattr(arguments[-1], name).copy_(value)
+        graph.replay()
+        expected, inputs.states = inputs.run(ops, *step)
+        assert torch.equal(out[: len(expected)].cpu(), expected)
+        assert torch.equal(arguments[-2].cpu(), inputs.states)
 
 
 @each_op

@@ -25,7 +25,7 @@ def check(folder, ops):
 
 
 def plant_cuda(monkeypatch, *kernels):
-    """Each launch leaves out the last token."""
+    """Each launch leaves out the last thread block along its first axis, which is mostly the last token."""
     from phalanx.kernels.cuda.driver import Context
 
     launch = Context.launch

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from phalanx.shard.collectives.distributed import DistributedGroup
-from tests.kernels.cuda.test_llama import VOCABULARY
+from tests.kernels.cuda.test_llama import VOCABULARY, add_states
 from tests.packing import save_packed
 from tests.shard.stand_ins import greedy_step, new_runner, packed
 
@@ -49,7 +49,9 @@ def responses(folder, new_ops, size, **limits):
             try:
                 options = {"rank": rank, "size": size, "vocab_size": VOCABULARY, "enforce_eager": True, **limits}
                 runner = new_runner(folder, new_ops(), gathers=True, **options)
-                runner.join(TurnTaking(rank, given, meeting, turn), 2)
+                runner.join(TurnTaking(rank, given, meeting, turn), 2, num_states=int(bool(runner.state_bytes)))
+                for step in steps:
+                    add_states(runner, step)
                 return [runner.launch(step).wait() for step in steps]
             except BaseException:
                 meeting.abort()

@@ -115,6 +115,17 @@ def test_the_kernels_fit_the_gpu(compiled, architecture, dtype, head_size):
             assert 2 * resources["REG"] * 32 * kernel.metadata.num_warps <= 2**16
 
 
+@pytest.mark.parametrize(("architecture", "dtype"), [(75, torch.float16), (90, torch.bfloat16)], ids=str)
+def test_heads_of_256_fit_the_smallest_shared_memory(compiled, architecture, dtype):
+    """The heads are those of Qwen3.5-27B. Each kind of tile is tried once: with tensor cores, and without."""
+    layout, cache = make_layout([(0, 5)], [[0]]), reference(dtype).new_cache(1, 4, 256)
+    attention.paged_attention(torch.empty(5, (24 + 2 * 4) * 256, dtype=dtype), cache, layout, 1, 0, architecture, 132)
+    assert len(compiled) == 3
+    for kernel in compiled.values():
+        assert kernel.metadata.shared <= min(SHARED_MEMORY_KIB.values()) * 1024
+        assert_avoids_known_bugs(kernel, architecture)
+
+
 @pytest.mark.parametrize("architecture", [86])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_nothing_compiles_after_the_first_prefill(compiled, architecture, deterministic):

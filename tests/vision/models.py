@@ -8,6 +8,8 @@ import torch
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.models import randomise_recurrent
+
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT = {
     "hidden_size": 96,
@@ -113,6 +115,7 @@ def _save_random(folder, config, markup, processor):
         for parameter in model.parameters():
             spread = 0.2 if parameter.dim() == 1 else 1.5 * parameter[0].numel() ** -0.5
             parameter.add_(torch.randn_like(parameter) * spread)
+    randomise_recurrent(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     template = {"chat_template": PARTS_TEMPLATE.replace("MARKUP", markup)}

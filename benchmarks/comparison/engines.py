@@ -63,7 +63,9 @@ def llama_cpp(programs: Path, model: Path, *more: str) -> Iterator[Engine]:
             return True
         return False
 
-    flags = f"-t {THREADS} -np 16 -c 18432 --cache-ram 0 --host 127.0.0.1 --port {port}".split() + list(more)
+    # No prompt is repeated, so saving caches and recurrent states for later prompts would only slow it down.
+    saving = "--cache-ram 0 --ctx-checkpoints 0"
+    flags = f"-t {THREADS} -np 16 -c 18432 {saving} --host 127.0.0.1 --port {port}".split() + list(more)
     quiet = subprocess.DEVNULL
     with subprocess.Popen([programs / "llama-server", "-m", model, *flags], stdout=quiet, stderr=quiet) as server:
         try:

@@ -10,7 +10,7 @@ from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateHeads, StateLayout
 
 _STATES = 7
-_STEPS = (
+_STEPS: Sequence[Sequence[tuple[int, list[int]]]] = (
     # A decode. One sequence stores over its source, and one starts from zeros.
     ((0, [0]), (1, [2]), (-1, [3])),
     # A chunk that saves a state on the way, a sequence with no rows, guesses, and a prompt that shares their source.

@@ -1,4 +1,4 @@
-"""The self-check of the ops that hybrid models add, on a made-up model that uses them all."""
+"""The self-check of the ops that hybrid models add."""
 
 import pytest
 import torch
@@ -7,8 +7,11 @@ from phalanx.kernels.checks.subject import Specimens, Subject
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.cpu.stream import Stream
 from phalanx.kernels.recurrent import StateHeads
+from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.self_check import check_kernels
+from tests.shard.models.cases import save_case
 from tests.shard.planted import plant
+from tests.shard.stand_ins import greedy_step, packed, self_check
 
 SUBJECT = Subject(
     Specimens(),
@@ -75,3 +78,35 @@ def test_a_kernel_that_mishandles_states_is_found(monkeypatch, kernel, fault):
 
     monkeypatch.setattr(Stream, "call", wrong)
     assert failures() == [kernel]
+
+
+def logprobs(runner):
+    runner.join(Group(), 4 * (groups := runner.decoder.cache_plan.groups), num_states=2)
+    prefill = [range(20), [5]], [20, 1], packed(-1, -1), packed(19, 0, 20, 1)
+    decode = [[7], [8]], [21, 2], packed(0, 1), packed(0, 0, 1, 1)
+    found = []
+    for tokens, lengths, sources, stores in (prefill, decode):
+        step = greedy_step(tokens, lengths, [[0, 1], [2]], groups=groups, state_sources=sources, state_stores=stores)
+        found += [entry.logprob for entry in runner.launch(step).wait().logprobs]
+    return found
+
+
+@pytest.mark.parametrize("case", ["qwen3_5", "nemotron_h", "lfm2"])
+def test_every_kernel_of_a_hybrid_is_tried_and_the_safe_paths_serve_it(tmp_path, monkeypatch, case):
+    save_case(tmp_path, case)
+    called, call = set(), Stream.call
+
+    def noted(stream, name, *arguments, **options):
+        called.add(name)
+        call(stream, name, *arguments, **options)
+
+    monkeypatch.setattr(Stream, "call", noted)
+    runner, failed = self_check(tmp_path, CpuOps(torch.float32, 1))
+    tried = called.copy()
+    called.clear()
+    expected = logprobs(runner)
+    assert failed == {} and len(expected) == 4
+    assert called.intersection(STATEFUL) and called <= tried
+    runner, failed = self_check(tmp_path, CpuOps(torch.float32, 1, avoided=[*STATEFUL, *STATELESS, "route_biased"]))
+    assert failed == {}
+    assert logprobs(runner) == pytest.approx(expected, abs=1e-4)

@@ -1,7 +1,7 @@
 """The values of --tool-call-parser and --reasoning-parser. A new format is one module and one line here.
 
 Each key is `module:attribute`, and each value lists the format's names, of which the first is its own. Without a flag,
-the first format whose `sign` is in the chat template is used, so the order of the lines matters.
+the first format with a sign in the chat template is used, so the order of the lines matters.
 """
 
 TOOL_PARSERS = {
@@ -13,6 +13,9 @@ TOOL_PARSERS = {
     "qwen3_coder:FORMAT": ("qwen3_coder", "qwen3_xml"),
     "hermes:FORMAT": ("hermes", "granite4"),
     "llama3:FORMAT": ("llama3_json", "llama4_json"),
+    # vLLM has this name from a plugin that comes with the model.
+    "nemotron_json:FORMAT": ("nemotron_json",),
+    "lfm2:FORMAT": ("lfm2",),
 }
 REASONING_PARSERS = {
     # In text/replies/. Each is an instance of `Think` or of a subclass.

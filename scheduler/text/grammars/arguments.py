@@ -6,19 +6,36 @@ arguments and go on past them.
 """
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
 from phalanx.scheduler.text.grammars.schemas import adapt
-from phalanx.scheduler.text.tools.xml_values import NULLS, VALUE_END, BareText, bare_text, parameters_of, resolve
+from phalanx.scheduler.text.tools.xml_values import (
+    NULLS,
+    VALUE_END,
+    BareText,
+    bare_text,
+    parameters_of,
+    resolve,
+    types_of,
+)
 
 _OPTIONS = {"lenient": True, "whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 """Some models write a space after a comma or a colon, and some do not."""
 _SPACE = r"[ \t\r\n]{0,32}"
 _ANY = "/(?s:.*)/"
-_PLAIN_KEYWORDS = {"type", "title", "description", "default"}
+_MORE_NAME = r"/[A-Za-z0-9_.:\/-]/"
 _BEFORE_JSON = {"object": _SPACE, "field": f'{_SPACE},{_SPACE}"(arguments|parameters)"{_SPACE}:{_SPACE}'}
+
+
+class _Parameter(NamedTuple):
+    key: str
+    is_required: bool
+    bare: BareText | None
+    types: set[str]
+    root: dict[str, Any]
+    """The tool's schema, adapted."""
 
 
 def arguments_source(syntax: str, schema: dict[str, Any]) -> str:
@@ -27,6 +44,8 @@ def arguments_source(syntax: str, schema: dict[str, Any]) -> str:
         return f'start: /{_SPACE}"name"/ {_ANY}'
     if syntax == "xml":
         return _xml(schema)
+    if syntax == "python":
+        return _python(schema)
     return f"start: /{_BEFORE_JSON[syntax]}/ arguments {_ANY}\narguments: {_json(_enforceable(schema))}"
 
 
@@ -43,27 +62,66 @@ def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
     return whole if _compiles(whole) else {"type": "object"}
 
 
-def _xml(schema: dict[str, Any]) -> str:
-    """Parameters come in the schema's order, as they do in JSON."""
+def _parameters(schema: dict[str, Any]) -> list[_Parameter]:
+    """For a format that writes each parameter itself. They come in the schema's order, as they do in JSON."""
     top, listed = resolve(schema, schema), parameters_of(schema)
     if not isinstance(top, dict) or not (listed or top.get("additionalProperties") is False or "properties" in top):
-        raise ValueError("in the XML format, a schema must list its parameters under properties")
+        raise ValueError("in this model's format, a schema must list its parameters under properties")
     required = names if isinstance(names := top.get("required"), list) else []
-    root, parts, rules = adapt(schema), [], []
-    for index, (key, own) in enumerate({**listed, **{key: {} for key in required if key not in listed}}.items()):
-        if own is False:
-            continue
-        parts.append(f"parameter_{index}{'' if key in required else '?'}")
-        opening = f"parameter_{index}: {literal(f'<parameter={key}>')}"
-        if bare := bare_text(own, schema):
-            rules += [f"{opening} VALUE_{index} gap", f"VALUE_{index}: {_bare(bare)}"]
-            continue
-        value = _without_bad_patterns(_alone(parameters_of(root).get(key, {}), root))
-        # Qwen3.5's template writes a boolean as Python does.
-        is_boolean = isinstance(own, dict) and own.get("type") == "boolean" and own.keys() <= _PLAIN_KEYWORDS
-        written = '"true" | "false" | "True" | "False"' if is_boolean else _json(value if _compiles(value) else {})
-        rules += [f'{opening} "\\n" value_{index} {literal(VALUE_END)} gap', f"value_{index}: {written}"]
+    root = adapt(schema)
+    return [
+        _Parameter(key, key in required, bare_text(own, schema), types_of(own, schema), root)
+        for key, own in {**listed, **{key: {} for key in required if key not in listed}}.items()
+        if own is not False
+    ]
+
+
+def _json_value(parameter: _Parameter) -> str:
+    """Also True, False and None, each if the schema allows it, since templates write these as Python does."""
+    value = _without_bad_patterns(_alone(parameters_of(parameter.root).get(parameter.key, {}), parameter.root))
+    value = value if _compiles(value) else {}
+    constants = [
+        literal(str(constant))
+        for constant, kind in ((True, "boolean"), (False, "boolean"), (None, "null"))
+        if (kind in parameter.types or not parameter.types) and _compiles({**value, "const": constant})
+    ]
+    return " | ".join([_json(value), *constants])
+
+
+def _xml(schema: dict[str, Any]) -> str:
+    parts, rules = [], []
+    for index, parameter in enumerate(_parameters(schema)):
+        parts.append(f"parameter_{index}{'' if parameter.is_required else '?'}")
+        opening = f"parameter_{index}: {literal(f'<parameter={parameter.key}>')}"
+        if parameter.bare:
+            rules += [f"{opening} VALUE_{index} gap", f"VALUE_{index}: {_bare(parameter.bare)}"]
+        else:
+            rules.append(f'{opening} "\\n" value_{index} {literal(VALUE_END)} gap')
+            rules.append(f"value_{index}: {_json_value(parameter)}")
     return "\n".join([f'start: gap {" ".join(parts)} "</function>" {_ANY}', "gap: /[ \\t\\r\\n]{1,8}/?", *rules])
+
+
+def _python(schema: dict[str, Any]) -> str:
+    """Any parameter up to the first required one may come first. `after_N` is all that may follow parameter N."""
+    parameters, firsts, rules, is_optional = _parameters(schema), [], [], True
+    for index, parameter in enumerate(parameters):
+        after = f"after_{index}" if index + 1 < len(parameters) else ""
+        firsts += [f"parameter_{index} {after}"] * is_optional
+        is_optional = is_optional and not parameter.is_required
+        rules.append(f"parameter_{index}: {literal(f'{parameter.key}=')} value_{index}")
+        rules.append(f"value_{index}: {' | '.join([_json_value(parameter), *_single_quoted(parameter.bare)])}")
+        if index:
+            rules.append(f"after_{index - 1}: (/, ?/ parameter_{index}){'' if parameter.is_required else '?'} {after}")
+    arguments = f"({' | '.join(firsts)}){'?' * is_optional}" if firsts else ""
+    return "\n".join([f'start: ({_MORE_NAME} | "(" {arguments} ")") {_ANY}', *rules])
+
+
+def _single_quoted(bare: BareText | None) -> list[str]:
+    if not bare:
+        return []
+    lengths = (f"{{{least},{'' if most is None else most}}}" for least, most in bare.lengths)
+    choices = (literal(written) for written in map(repr, bare.choices) if written.startswith("'"))
+    return [*choices, *(rf"""/'([^'\\]|\\[\\'"nrt]){length}'/""" for length in lengths)]
 
 
 def _bare(bare: BareText) -> str:

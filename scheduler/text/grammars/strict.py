@@ -19,8 +19,8 @@ from phalanx.scheduler.text.replies.plan import NO_ARGUMENTS
 from phalanx.scheduler.text.replies.reader import Expected
 
 _AFTER_ARGUMENTS, _AFTER_THE_REST = frozenset("}>"), frozenset('{}">]')
-"""In every format, arguments end at one of the first characters, and all else that a grammar holds begins or ends at
-one of the second."""
+"""Arguments in JSON or XML end at one of the first characters, and all else that a grammar holds begins or ends at one
+of the second."""
 
 
 class StrictTools:
@@ -96,8 +96,12 @@ class StrictCalls:
 
     def _keeps_the_place(self, guess: int) -> bool:
         """A parser cannot be copied, so the mask after a guess is known only if that guess cannot change grammars."""
-        piece, in_arguments = self._tracker.tokenizer.piece(guess), self._expected and self._expected.tool
-        return piece is not None and (_AFTER_ARGUMENTS if in_arguments else _AFTER_THE_REST).isdisjoint(piece)
+        piece, expected = self._tracker.tokenizer.piece(guess), self._expected
+        if piece is None or self._tracker.reader.may_name_tool:
+            return False
+        if expected and expected.syntax == "python":
+            return ")" not in piece
+        return (_AFTER_ARGUMENTS if expected and expected.tool else _AFTER_THE_REST).isdisjoint(piece)
 
     def _both(self, own: Mask, outer: Mask) -> Mask:
         bits = self._shared.bits

@@ -56,7 +56,8 @@ class ReplyPlan:
         parser: Parser | None = self._format and self._format.read
         if self._separated:
             is_read_there = self._separated is HARMONY and self._format is gpt_oss.FORMAT
-            parser = self._separated.parser(tail, parser if parser and not is_read_there else read_text, is_within)
+            then = parser if parser and not is_read_there else read_text
+            parser = self._separated.parser(tail, then, is_within, self._format.markers[:1] if self._format else ())
         return parser and ReplyReader(parser, self.tools, self._single, self._streams, self._strict)
 
     def prelude(self, tail: str, is_within: bool = False) -> Prelude | None:

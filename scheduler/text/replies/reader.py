@@ -10,7 +10,10 @@ from phalanx.scheduler.text.replies.scanner import Reading, Scanner
 from phalanx.scheduler.text.replies.stops import StopStrings
 
 Parser = Callable[["ReplyReader"], Reading[None]]
-Syntax = Literal["name", "field", "object", "xml"]
+Syntax = Literal["name", "field", "object", "xml", "python"]
+
+_MAX_REREAD = 1 << 16
+"""Characters of failed calls in which a reply is searched for other calls."""
 
 
 @dataclass(slots=True)
@@ -34,7 +37,8 @@ class Expected:
     """Empty for the syntax "name"."""
     syntax: Syntax
     """What comes next. In a call that is a JSON object: "name" is its first key, and "field" is the member with the
-    arguments, after the tool's name. In other calls: the arguments alone, as an "object" of JSON or as "xml"."""
+    arguments, after the tool's name. In other calls: the arguments alone, as an "object" of JSON or as "xml".
+    "python" is either the arguments in their parentheses, or more of a longer name."""
     head: str
     """What had come of it already, in the token that began it."""
     is_open: bool = True
@@ -84,15 +88,20 @@ class ReplyReader(Scanner):
         """Whether the call being read came after a tag. Without one, it may yet turn out to be an answer in JSON."""
         self.pairs_tags = True
         """For the XML format: false once a value has had an opening tag that nothing closed."""
+        self.may_name_tool = False
+        """For a format with no mark after a name: whether any text might now complete the name of a tool."""
         self.calls = 0
         self.is_thinking = False
         """Whether the last that it wrote was thought."""
         self._single, self._streams = single, streams
-        self._parts: list[Part] = []
-        self._space = {"text": "", "thought": ""}
+        self._parts: list[tuple[Part, list[str]]] = []
+        """Each with the pieces of its text."""
+        self._space: dict[str, list[str]] = {"text": [], "thought": []}
         """White space that is held back, since that around a thought or before a call is part of neither."""
         self._has_thought = self._is_attempting = False
         self._name, self._arguments = "", list[str]()
+        self._failed_at = self._reread = 0
+        """How far in the text a failed attempt has come, and how many characters all of them have given back."""
         self._expected: Expected | None = None
         self._untaken: list[Expected] = []
         self._parser = parser(self)
@@ -101,16 +110,21 @@ class ReplyReader(Scanner):
 
     def add(self, new: str, is_last: bool = False) -> None:
         if not self._is_attempting:
-            self.text, self.at = self.text[self.at :], 0
-        self.text += self.stops.add(new, is_last) if self.is_in_answer else new
+            self.text, self.at, self._failed_at = self.text[self.at :], 0, self._failed_at - self.at
+        # An attempt keeps all of its text. CPython extends a string without a copy only if a local is its one holder.
+        text, self.text = self.text, ""
+        text += self.stops.add(new, is_last) if self.is_in_answer else new
+        self.text = text
         self.has_ended = is_last or self.stops.found is not None
         next(self._parser, None)
         if self.has_ended and not self.calls:
-            self._write(Part("text", self._space["text"]))
+            self._write(Part("text", "".join(self._space["text"])))
 
     def take_parts(self) -> list[Part]:
         parts, self._parts = self._parts, []
-        return parts
+        for part, pieces in parts:
+            part.text = "".join(pieces)
+        return [part for part, _ in parts]
 
     def take_expected(self) -> list[Expected]:
         """Those that have begun since the last time."""
@@ -151,8 +165,18 @@ class ReplyReader(Scanner):
         self.end_expected()
         if self._name and (self._streams or (is_whole and self._write_whole())):
             return True
+        self._failed_at, self._reread = max(self._failed_at, self.at), self._reread + self.at - start
         self.at = start
         return False
+
+    def say_failed(self, least: int) -> None:
+        """After attempts, passes that many characters as text, or in time all that a failed attempt has read.
+
+        Without that limit, a reply of calls that never end would be read to its end once for each call.
+        """
+        end = max(self.at + least, self._failed_at if self._reread > _MAX_REREAD else 0)
+        self.say(self.text[self.at : end])
+        self.at = end
 
     def begin(self, name: object) -> bool:
         """Within an attempt. False if there is no such tool."""
@@ -201,22 +225,24 @@ class ReplyReader(Scanner):
         return True
 
     def _open_call(self, arguments: str = "") -> None:
-        self._space["text"], self.is_thinking = "", False
+        self._space["text"], self.is_thinking = [], False
         if not (self._single and self.calls):
-            self._parts.append(Part("call", arguments, self.calls, f"call_{secrets.token_hex(12)}", self._name))
+            self._parts.append((Part("call", "", self.calls, f"call_{secrets.token_hex(12)}", self._name), [arguments]))
         self.calls += 1
 
     def _write_trimmed(self, kind: Literal["thought", "text"], text: str) -> None:
-        whole = self._space[kind] + text
-        self._write(Part(kind, shown := whole.rstrip()))
-        self._space[kind] = whole[len(shown) :]
+        if shown := text.rstrip():
+            self._write(Part(kind, "".join(self._space[kind]) + shown))
+            self._space[kind] = []
+        if len(shown) < len(text):
+            self._space[kind].append(text[len(shown) :])
 
     def _write(self, part: Part) -> None:
         self.is_thinking = part.kind == "thought" if part.text else self.is_thinking
-        if self._parts and ((last := self._parts[-1]).kind, last.index) == (part.kind, part.index):
-            last.text += part.text
+        if self._parts and ((last := self._parts[-1][0]).kind, last.index) == (part.kind, part.index):
+            self._parts[-1][1].append(part.text)
         elif part.text:
-            self._parts.append(part)
+            self._parts.append((part, [part.text]))
 
 
 def read_text(reader: ReplyReader) -> Reading[None]:

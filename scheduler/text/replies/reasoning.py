@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from phalanx.scheduler.parser_names import REASONING_PARSERS
-from phalanx.scheduler.text.replies.reader import Parser, ReplyReader
+from phalanx.scheduler.text.replies.reader import Parser, Part, ReplyReader
 from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.tools import gpt_oss
 
@@ -57,20 +57,24 @@ class Think:
         is_off = "enable_thinking" in template or prompt.rstrip().endswith(self.closing)
         return prompt if is_off else f"{prompt}{self.opening}\n\n{self.closing}\n\n"
 
-    def parser(self, tail: str, then: Parser, is_within: bool = False) -> Parser:
-        """`tail` is the end of the prompt. With `is_within`, the prompt has left a thought unfinished."""
+    def parser(self, tail: str, then: Parser, is_within: bool = False, call_tags: tuple[str, ...] = ()) -> Parser:
+        """`tail` is the end of the prompt. With `is_within`, the prompt has left a thought unfinished.
+
+        `call_tags` begin the calls that `then` reads.
+        """
         is_fresh = self._is_open(tail)
         is_open = is_fresh or is_within
 
         def read(reader: ReplyReader) -> Reading[None]:
             reader.leave_answer()
-            space = "" if is_open else (yield from reader.skip())
+            passed = "" if is_open else (yield from reader.skip())
             if is_open or (yield from reader.take(self.opening)):
-                yield from reader.read_thought(self.closing, is_begun=is_within and not is_fresh)
+                passed, is_begun = "", is_within and not is_fresh
+                while (yield from reader.read_thought(self.closing, *call_tags, is_begun=is_begun)) in call_tags:
+                    passed = yield from self._final_calls(reader, then)
                 yield from reader.take(self.closing)
                 yield from reader.skip("\r\n")
-                space = ""
-            reader.enter_answer(space)
+            reader.enter_answer(passed)
             yield from then(reader)
 
         return read
@@ -79,6 +83,26 @@ class Think:
         if tail.rstrip().endswith(self.closing):
             return None
         return Prelude("" if is_within or self._is_open(tail) else self.opening, True, self.closing, "\n\n")
+
+    def _final_calls(self, reader: ReplyReader, then: Parser) -> Reading[str]:
+        """At a call's tag in a thought. Returns the rest of the reply if that is all calls, or else passes thought.
+
+        A model may call tools and end its turn with its thought still open. A call with more after it is a draft.
+        """
+        trial, held, parts = ReplyReader(then, reader.tools), list[str](), list[Part]()
+        # A character at a time, so that the place at which the trial fails does not depend on how the text was cut.
+        while not (trial.has_ended or (yield from reader.sees(self.closing))):
+            held.append(character := (yield from reader.peek()))
+            reader.at += len(character)
+            trial.add(character, is_last=not character)
+            parts += (new := trial.take_parts())
+            if any(part.kind == "text" for part in new):
+                break
+        # No grammar holds in a thought, so a strict tool's arguments could be wrong.
+        if trial.has_ended and all(part.kind == "call" and part.name not in reader.strict for part in parts):
+            return "".join(held)
+        reader.think("".join(held))
+        return ""
 
     def _is_open(self, tail: str) -> bool:
         return tail.rstrip().endswith(self.opening)
@@ -99,7 +123,7 @@ class Harmony(Think):
     def silence(self, prompt: str, template: str) -> str:
         return f"{prompt}{self.opening}<|end|>"
 
-    def parser(self, tail: str, then: Parser, is_within: bool = False) -> Parser:
+    def parser(self, tail: str, then: Parser, is_within: bool = False, call_tags: tuple[str, ...] = ()) -> Parser:
         return lambda reader: gpt_oss.read_messages(reader, True, then, is_within)
 
     def prelude(self, tail: str, tools: Collection[str], is_within: bool = False) -> Prelude | None:

@@ -4,13 +4,21 @@ A format's parser is a generator, which these methods suspend until enough text 
 the whole reply, and its result cannot depend on how the text was cut.
 """
 
+import functools
 import json
+import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
+
+
+@functools.cache
+def _any_tag(tags: tuple[str, ...]) -> re.Pattern[str]:
+    """One search for all tags. A search for each would read to the end of the text for every tag that is not there."""
+    return re.compile("|".join(map(re.escape, sorted(tags))) or "(?!)")
 
 
 class Scanner:
@@ -27,10 +35,11 @@ class Scanner:
 
     def skip(self, characters: str = " \t\r\n") -> Reading[str]:
         """Returns what it passed."""
-        passed = ""
+        passed: list[str] = []
         while (found := (yield from self.peek())) and found in characters:
-            passed, self.at = passed + found, self.at + 1
-        return passed
+            passed.append(found)
+            self.at += 1
+        return "".join(passed)
 
     def sees(self, *tags: str) -> Reading[str]:
         """The one that comes next, if any. None may be the start of another."""
@@ -50,8 +59,7 @@ class Scanner:
     def until(self, sink: Sink, *tags: str) -> Reading[str]:
         """Gives the sink all that comes before one of the tags, and returns that tag, unpassed. Nothing at the end."""
         while True:
-            found = [(place, tag) for tag in tags if (place := self.text.find(tag, self.at)) >= 0]
-            end, tag = min(found, default=(len(self.text), ""))
+            end, tag = self._find(tags)
             if not self.has_ended:
                 tail = range(max(self.at, len(self.text) - max(map(len, tags), default=0) + 1), end)
                 end, tag = next(((place, "") for place in tail if self.may_begin(tags, place)), (end, tag))
@@ -65,6 +73,14 @@ class Scanner:
         """All that comes before one of the tags, which is not passed. None if no tag comes."""
         parts: list[str] = []
         return "".join(parts) if (yield from self.until(parts.append, *tags)) else None
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Passes and returns the longest run of characters. The pattern is one class of them, with a plus."""
+        parts: list[str] = []
+        while (yield from self.peek()) and (part := self._match(characters)):
+            parts.append(part)
+            self.at += len(part)
+        return "".join(parts)
 
     def json_value(self, sink: Sink) -> Reading[bool]:
         """Gives the sink the text of one, and says whether that came to its end. Only its brackets are checked."""
@@ -87,3 +103,12 @@ class Scanner:
         """Whether the text from that place on is the start of one of the tags."""
         left = len(self.text) - place
         return any(left < len(tag) and tag.startswith(self.text[place:]) for tag in tags)
+
+    # A match that a suspended parser held would keep the text from growing in place.
+
+    def _find(self, tags: tuple[str, ...]) -> tuple[int, str]:
+        found = _any_tag(tags).search(self.text, self.at)
+        return (found.start(), found[0]) if found else (len(self.text), "")
+
+    def _match(self, pattern: re.Pattern[str]) -> str:
+        return found[0] if (found := pattern.match(self.text, self.at)) else ""

@@ -6,6 +6,7 @@ from typing import Any
 
 from phalanx.scheduler.text.templates.rewrites import function_of
 from phalanx.scheduler.text.tools.format import ToolCallLayout
+from phalanx.scheduler.text.tools.python_values import write_keywords
 
 
 def write_calls(layout: ToolCallLayout, calls: Sequence[Mapping[str, Any]]) -> str:
@@ -18,6 +19,8 @@ def _write_call(layout: ToolCallLayout, function: Mapping[str, Any]) -> str:
     name = _as_json(function["name"])[1:-1] if '"NAME"' in before else function["name"]
     if "<function=" in before:
         body = f"{_as_parameters(arguments)}</function>"
+    elif before.endswith("("):
+        body = f"{write_keywords(arguments)})"
     else:
         body = arguments if isinstance(arguments, str) else _as_json(arguments)
     return "".join((before.replace("NAME", name), body, *layout.after))

@@ -3,23 +3,27 @@
 import pkgutil
 
 from phalanx.scheduler.parser_names import TOOL_PARSERS
-from phalanx.scheduler.text.tools import mistral
+from phalanx.scheduler.text.tools import lfm2, mistral
 from phalanx.scheduler.text.tools.format import ToolFormat
 
 FORMATS: dict[str, ToolFormat] = {
     names[0]: pkgutil.resolve_name(f"{__name__}.{place}") for place, names in TOOL_PARSERS.items()
 }
+_VARIANTS = {"mistral": mistral.NAMED, "lfm2": lfm2.UNESCAPED}
+"""Each takes its format's place under a template that has the variant's sign."""
 
 
 def detect_format(chat_template: object) -> str | None:
     # GLM has Hermes's outer tags around a format of its own. Read as Hermes's, its calls would stay in the text.
-    if "<arg_key>" in str(chat_template):
+    if "<arg_key>" in (text := str(chat_template)):
         return None
-    return next((name for name, found in FORMATS.items() if found.sign in str(chat_template)), None)
+    shown = (name for name, found in FORMATS.items() if any(sign in text for sign in (found.sign, *found.other_signs)))
+    return next(shown, None)
 
 
 def find_format(flag: str | None, chat_template: object) -> ToolFormat | None:
     """The format that --tool-call-parser names, or else the format that the chat template shows."""
     chosen = next((names[0] for names in TOOL_PARSERS.values() if flag in names), None)
-    found = FORMATS.get(chosen or detect_format(chat_template) or "")
-    return mistral.NAMED if found is mistral.FORMAT and mistral.NAMED.sign in str(chat_template) else found
+    name = chosen or detect_format(chat_template) or ""
+    variant = _VARIANTS.get(name)
+    return variant if variant and variant.sign in str(chat_template) else FORMATS.get(name)

@@ -28,13 +28,15 @@ class ToolFormat(NamedTuple):
     sign: str
     """Text by which a chat template of this format is recognised."""
     markers: tuple[str, ...]
-    """Tokens that the parser must see, even if they are special."""
+    """Tokens that the parser must see, even if they are special. The first begins a call."""
     read: Parser
     layout: ToolCallLayout | None
     rewrite: Callable[[Chat], Chat] | None = None
     """Writes earlier calls as the model does, for a template that would leave some out."""
     prepare: Callable[[Chat], Chat] | None = None
     """Brings every conversation into the only shape that the format's own template takes."""
+    other_signs: tuple[str, ...] = ()
+    """For templates that lack `sign`."""
 
 
 def read_tagged(
@@ -43,6 +45,4 @@ def read_tagged(
     """Reads text in which any of the tags may begin calls. If `calls` finds no call, it must consume nothing."""
     while tag := (yield from reader.until(reader.say, *tags)):
         reader.is_tagged = True
-        if not (yield from calls(reader)):
-            reader.say(tag)
-            reader.at += len(tag)
+        reader.say_failed(0 if (yield from calls(reader)) else len(tag))

@@ -56,7 +56,7 @@ def _value(reader: ReplyReader, schema: Any, tool: Any, keys: Container[str], is
     if bare:
         reader.argue(encode_json(None if text in NULLS else text))
     else:
-        reader.argue(text if is_strict and _is_json(text) else to_json(text, types))
+        reader.argue(text if is_strict and _is_json(text) else to_json(text, set() if is_strict else types))
     return is_whole
 
 

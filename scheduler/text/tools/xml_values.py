@@ -11,8 +11,8 @@ from phalanx.scheduler.text.replies.reader import decode_json, encode_json
 
 VALUE_END = "\n</parameter>"
 NULLS = ("null", "None")
+CONSTANTS = {"True": True, "False": False, "None": None, "true": True, "false": False, "null": None}
 
-_CONSTANTS = {"True": True, "False": False, "None": None, "true": True, "false": False, "null": None}
 _TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
@@ -103,8 +103,8 @@ def to_json(text: str, types: set[str]) -> str:
 
 
 def _read_python(text: str) -> Any:
-    if (text := text.strip()) in _CONSTANTS:
-        return _CONSTANTS[text]
+    if (text := text.strip()) in CONSTANTS:
+        return CONSTANTS[text]
     if not text.startswith(("[", "{")) or len(text) > _LONGEST_PYTHON:
         raise ValueError("It is no list or dict.")
     # An escape such as \d would print a warning.
@@ -117,8 +117,8 @@ def _literal(node: ast.expr | None) -> Any:
     match node:
         case ast.Constant(value=str() | int() | float() | None as value):
             return value
-        case ast.Name(id=name) if name in _CONSTANTS:
-            return _CONSTANTS[name]
+        case ast.Name(id=name) if name in CONSTANTS:
+            return CONSTANTS[name]
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
             return -number
         case ast.List(elts=items) | ast.Tuple(elts=items):

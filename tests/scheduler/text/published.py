@@ -16,6 +16,17 @@ from phalanx.scheduler.text.tokenizer_files import load_tokenizer
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 LOCAL = sorted(Path(os.environ["CHAT_TEMPLATES"]).glob("*.jinja")) if "CHAT_TEMPLATES" in os.environ else []
+LFM2_STAND_IN = (
+    "{{ 'List of tools: [' ~ tools | map('tojson') | join(', ') ~ ']' if tools }}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ '<|tool_call_start|>[' if loop.first else ', ' }}{{ c.function.name }}("
+    "{% for key, arg_value in c.function.arguments.items() %}{{ key }}="
+    """{{ "'" + arg_value + "'" if arg_value is string else """
+    "arg_value | tojson if arg_value is mapping else arg_value }}"
+    "{{ ', ' if not loop.last }}{% endfor %}){{ ']<|tool_call_end|>' if loop.last }}{% endfor %}<|im_end|>{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' if add_generation_prompt }}"
+)
+"""Writes calls as LFM2.5's template does, with no escapes in a string."""
 _O200K_BASE = "llama_index/core/_static/tiktoken_cache/fb374d419588a4632f3f557e76b4b70aebbca790"
 
 

@@ -29,6 +29,20 @@ def coded(name, **values):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def listed(*calls):
+    return f"<|tool_call_start|>[{', '.join(calls)}]<|tool_call_end|>"
+
+
+def unescaped(value):
+    calls = listed(f"add(a='{value}', n=1)", f"add(n=2, a='{value}')", f"add(a='{value}')")
+    expected = [{"a": value, "n": 1}, {"n": 2, "a": value}, {"a": value}]
+    return Sample("lfm2", calls, ("", "", [("add", arguments) for arguments in expected]))
+
+
+def keywords(written, **values):
+    return Sample("lfm2", listed(f"add({written})"), ("", "", [("add", values)]))
+
+
 def tags_in_a_value(value):
     twice = coded("add", a=value, n=1) + coded("add", n=2, a=value)
     return Sample("qwen3_coder", twice, ("", "", [("add", {"a": value, "n": 1}), ("add", {"n": 2, "a": value})]))
@@ -81,6 +95,35 @@ SAMPLES = [
     tags_in_a_value(f"For example:\n{coded('add', a='x', n=3)}\nand so on."),
     tags_in_a_value("It begins with <parameter=n>."),
     tags_in_a_value("\n</parameter>\n</function> closes it."),
+    Sample("nemotron_json", f"So.\n\n<TOOLCALL>[{ADD}, {ADD}]</TOOLCALL>\n", ("", "So.", [ADDED] * 2)),
+    Sample("lfm2", f"So. {listed('add(n=1)', 'now()')}Asking.", ("", "So.Asking.", [("add", {"n": 1}), NOW])),
+    Sample("lfm2", f"{listed('now()')}\n{listed(ADD)}", ("", "", [NOW, ADDED])),
+    Sample("lfm2", f"{listed('now()')}[now()]<|tool_call_end|>Asking.", ("", "Asking.", [NOW])),
+    Sample("lfm2", f"{listed('now()')} [1] Asking.", ("", " [1] Asking.", [NOW])),
+    Sample(
+        "lfm2", "<|tool_call_start|> [\n add( a = 'x' ,\n ) ,\n] <|tool_call_end|>", ("", "", [("add", {"a": "x"})])
+    ),
+    Sample("lfm2", "<|tool_call_start|>add(a='x')", ("", "", [("add", {"a": "x"})])),
+    keywords(
+        "on=True, maybe=None, n=-07, more=false, list=(.5, 1_0,)", on=True, maybe=None, n=-7, more=False, list=[0.5, 10]
+    ),
+    keywords(
+        """map={"k": [true, "a\\/b"]}, list=['it's', {1: None}]""", map={"k": [True, "a/b"]}, list=["it's", {"1": None}]
+    ),
+    keywords(r"a='\d\/\x4\'\n\x41\101\ud83d\ude00\U00110000', code=''", a="\\d\\/\\x4'\nAA😀\\U00110000", code=""),
+    keywords('''a="""say "hi",\n  ok""", from='x', max-n=1''', **{"a": 'say "hi",\n  ok', "from": "x", "max-n": 1}),
+    keywords("a='<|tool_call_end|>', more='it's', other=1", a="<|tool_call_end|>", more="it's", other=1),
+    unescaped("It's two\nlines, isn't it?"),
+    unescaped("sed -n '1,9p' 'f.py'"),
+    unescaped("print('a', end=''), f('b'), g(['c'])]"),
+    unescaped("x = [f('a')] if 'b', n == 1"),
+    Sample("lfm2", f"<think>Hm, so.</think>{listed('now()')}", ("Hm, so.", "", [NOW]), THINK),
+    Sample("qwen3_coder", f"Hm.\n\n{coded('now')}\n{coded('now')}\n", ("Hm.", "", [NOW] * 2), THINK, "<think>\n"),
+    Sample("qwen3_coder", f"{coded('now')} or\n{coded('now')}", (f"{coded('now')} or", "", [NOW]), THINK, "<think>\n"),
+    Sample("qwen3_coder", f"{coded('now')}\n</think>No.", (coded("now"), "No.", []), THINK, "<think>\n"),
+    Sample(
+        "qwen3_coder", f"Hm. {coded('add', n=1)[:-25]}", (f"Hm. {coded('add', n=1)[:-25]}", "", []), THINK, "<think>"
+    ),
     Sample(None, "<think>\nHm, so.\n</think>\n\n  Yes. ", ("Hm, so.", "  Yes. ", []), THINK),
     Sample(None, "\nYes, <think> of it.", ("", "\nYes, <think> of it.", []), THINK),
     Sample(None, "Hm, </ so.\n</think>\n\nYes.", ("Hm, </ so.", "Yes.", []), THINK, "<think>\n"),

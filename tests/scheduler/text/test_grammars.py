@@ -219,6 +219,8 @@ def plan(tool_format, constraint=None, **options):
         ("mistral", '[TOOL_CALLS][{"name": "find", "arguments": {"at": "a"}}]'),
         ("named", '[TOOL_CALLS]find[ARGS]{"at": "a"}'),
         ("qwen3_coder", "<tool_call>\n<function=find>\n<parameter=at>\na\n</parameter>\n</function>\n</tool_call>"),
+        ("nemotron_json", '<TOOLCALL>[{"name": "find", "arguments": {"at": "a"}}]</TOOLCALL>'),
+        ("lfm2", """<|tool_call_start|>[find(at='it's (a)', more={"k": [")"]})]<|tool_call_end|>"""),
     ],
 )
 @pytest.mark.parametrize("wanted", [schema({"required": ["n"], "type": "object"}), choice('{"n": 1}')])

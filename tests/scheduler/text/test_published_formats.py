@@ -1,10 +1,12 @@
 """Each format against what its makers publish. published.py says how to add templates."""
 
 import json
+import random
 
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from phalanx.scheduler.frontend.guidance import PromptEnd
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message, Tool, ToolCall
 from phalanx.scheduler.text.replies.plan import ReplyPlan
@@ -12,24 +14,25 @@ from phalanx.scheduler.text.replies.reasoning import HARMONY
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tools import detect_format
 from tests.models import GRANITE
-from tests.scheduler.text.published import LOCAL, SMOLLM3, from_hub, harmony_encoding
+from tests.scheduler.text.published import LFM2_STAND_IN, LOCAL, SMOLLM3, from_hub, harmony_encoding
 from tests.scheduler.text.replies import SAMPLES, TOOLS
-from tests.scheduler.text.test_tools import parser_of, read
+from tests.scheduler.text.test_tools import cuts, parser_of, read
 
 FROM_HUB = {"granite": GRANITE, "hermes": SMOLLM3}
 ARGUMENTS = {"a": 'two\n"lines"', "n": 3, "on": True}
 TOOL_LIST = [Tool("add", "Adds.", TOOLS["add"]), Tool("now")]
+THINKING = {"enable_thinking": True}
 ASKED = [Message("system", "Be brief."), Message("user", "Add them.")]
 CALLS = [ToolCall("call_1", "add", json.dumps(ARGUMENTS)), ToolCall("call_2", "add", '{"n": 4}')]
 
 
-@pytest.fixture(params=[*FROM_HUB, *LOCAL], ids=lambda source: getattr(source, "stem", source))
+@pytest.fixture(params=[*FROM_HUB, "lfm2", *LOCAL], ids=lambda source: getattr(source, "stem", source))
 def published(request, tiny):
     pretrained = PreTrainedTokenizerFast.from_pretrained(tiny, bos_token="<s>")
     if request.param in FROM_HUB:
         pretrained.chat_template = from_hub(FROM_HUB[request.param]).chat_template
     else:
-        pretrained.chat_template = request.param.read_text()
+        pretrained.chat_template = LFM2_STAND_IN if request.param == "lfm2" else request.param.read_text()
     expected = getattr(request.param, "name", request.param).partition(".")[0]
     assert (detect_format(pretrained.chat_template) or "none") == expected
     return Tokenizer(pretrained)
@@ -39,17 +42,69 @@ def test_a_turn_as_the_template_writes_it_is_read_back(published):
     if not published.tool_format:
         pytest.skip("Its calls are in no format that we read.")
     turn = Message("assistant", "", CALLS[:1], reasoning="Hm, so.")
-    prompt = published.render(chat := Conversation(ASKED, TOOL_LIST))
+    prompt = published.render(chat := Conversation(ASKED, TOOL_LIST, template_variables=THINKING))
     whole = published.render(Conversation([*ASKED, turn], TOOL_LIST, add_generation_prompt=False))
     # Some templates move the system message to the last turn.
-    start = whole.rindex(ending := prompt[prompt.rindex("Add them.") :]) + len(ending)
-    reader = ReplyPlan(chat, Sampling(), published.tool_format, published.reasoning).reader(prompt)
+    ending = prompt[prompt.rindex("Add them.") :]
+    # Nemotron Nano 2's opens a thought in a prompt, and shows none in a finished turn.
+    ending = ending if ending in whole else ending.rpartition("<think>")[0]
+    start = whole.rindex(ending) + len(ending)
+    reader = ReplyPlan(chat, Sampling(), published.tool_format, published.reasoning).reader(ending)
     reader.add(whole[start:], is_last=True)
     parts = reader.take_parts()
     assert [(part.name, json.loads(part.text)) for part in parts if part.kind == "call"] == [("add", ARGUMENTS)]
     assert [part.text for part in parts if part.kind == "thought"] == ["Hm, so."] * ("Hm, so." in whole)
     # All that is left is the end of the turn, which a model's end token stands for.
     assert all(len(part.text) < 20 for part in parts if part.kind == "text")
+
+
+def random_arguments(rng):
+    def text():
+        pieces = ["'", '"', "\\", "\\n", "\n", " ", ", ", "n=1", "(", ")", "]", "{", "é😀", "True", "12", "now(", "<"]
+        return "".join(rng.choices(pieces, k=rng.randrange(7)))
+
+    def value(depth):
+        plain = [text(), rng.random() < 0.5, None, rng.randint(-9, 9), rng.uniform(-1, 1) * 10 ** rng.randint(-9, 20)]
+        return rng.choice([*plain, [value(depth - 1)], {text(): value(depth - 1)}] if depth else plain)
+
+    values = {"a": text(), "n": rng.randint(-9, 9), "on": rng.random() < 0.5, "maybe": rng.choice([None, text()])}
+    values |= {"list": [value(2), value(2)], "map": {text(): value(2)}}
+    return dict(rng.sample(sorted(values.items()), rng.randint(0, len(values))))
+
+
+def test_any_parallel_calls_in_the_history_are_read_back_however_they_are_cut(published):
+    if not (layout := published.tool_format and published.tool_format.layout):
+        pytest.skip("Its calls are in no format that we write.")
+    rng, start = random.Random(0), (*layout.opening, *layout.before)[0].partition("NAME")[0]
+    for _ in range(60):
+        wanted = [("add", random_arguments(rng)) for _ in range(rng.randint(1, 3))]
+        calls = [ToolCall(f"call_{n}", name, json.dumps(arguments)) for n, (name, arguments) in enumerate(wanted)]
+        turns = [*ASKED, Message("assistant", "A remark.", calls), Message("tool", "A result.", tool_call_id="call_0")]
+        turn = published.render(Conversation(turns, TOOL_LIST)).partition("A remark.")[2].partition("A result.")[0]
+        found = read(published.tool_format.read, cuts(turn[turn.index(start) :], rng), streams=rng.random() < 0.5)[2]
+        assert [(name, json.loads(arguments)) for name, arguments in found] == wanted, turn
+
+
+def test_lfm2s_template_writes_every_call_that_it_can_write_rightly(tiny):
+    pretrained = PreTrainedTokenizerFast.from_pretrained(tiny, chat_template=LFM2_STAND_IN)
+    calls = [ToolCall("c", "add", json.dumps({"a": value})) for value in ("it's", "C:\\new")]
+    prompt = Tokenizer(pretrained).render(Conversation([Message("assistant", "", [call]) for call in calls]))
+    assert "[add(a='it's')]" in prompt and r'[add(a="C:\\new")]' in prompt
+
+
+def test_a_chat_goes_on_after_a_call_that_was_cut_short(published):
+    turns = [*ASKED, Message("assistant", "", [ToolCall("call_1", "add", '{"a": "half of i')])]
+    prompt = published.render(Conversation([*turns, Message("tool", "An error.", tool_call_id="call_1")], TOOL_LIST))
+    assert "half of i" in prompt and "An error." in prompt
+
+
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": True}, {"enable_thinking": False}], ids=str)
+def test_a_reply_is_thought_only_as_far_as_its_prompt_or_its_own_tags_say(published, variables):
+    prompt = published.render(chat := Conversation(ASKED, template_variables=variables))
+    is_open = prompt.rpartition("Add them.")[2].count("<think>") > prompt.rpartition("Add them.")[2].count("</think>")
+    end = PromptEnd.of(published.encode(prompt), chat, published)
+    reader = ReplyPlan(chat, Sampling(), None, published.reasoning).reader(end.tail, end.is_within)
+    assert bool(reader and reader.is_in_thought) == is_open
 
 
 def test_history_shows_every_call_and_result_and_only_the_thought_that_the_template_wants(published):
@@ -91,7 +146,7 @@ def test_turns_in_any_order_are_all_shown(published, roles):
 
 def test_no_effort_leaves_no_room_for_thought(published):
     usual, silent = (
-        published.render(Conversation(ASKED, template_variables=v)) for v in ({}, {"reasoning_effort": "none"})
+        published.render(Conversation(ASKED, template_variables=v)) for v in (THINKING, {"reasoning_effort": "none"})
     )
     if reasoning := published.reasoning:
         assert reasoning.prelude(usual, ()).closing

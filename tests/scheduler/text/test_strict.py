@@ -22,10 +22,11 @@ from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tools import FORMATS, gpt_oss, mistral
 from tests.models import REAL
-from tests.scheduler.text.replies import ANALYSIS, coded
+from tests.scheduler.text.replies import ANALYSIS, coded, listed
 
 END = 2
 TAGS = ["<tool_call>", "</tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", *gpt_oss.FORMAT.markers]
+TAGS += [*FORMATS["lfm2"].markers, *THINK.markers]
 WEATHER = {
     "type": "object",
     "properties": {
@@ -50,6 +51,8 @@ CALLS = {
     "named": ("[TOOL_CALLS]NAME[ARGS]", "VALUES"),
     "openai": (f"{ANALYSIS}<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>", "VALUES"),
     "qwen3_coder": ("<tool_call>\n<function=NAME>", ""),
+    "nemotron_json": ('<TOOLCALL>[{"name": "NAME",', ' "arguments": VALUES}]</TOOLCALL>'),
+    "lfm2": ("<|tool_call_start|>[NAME(", ""),
 }
 """In each format, a call as far as its tool's name, and the rest."""
 
@@ -57,6 +60,9 @@ CALLS = {
 def call(tool_format, name, arguments):
     if tool_format == "qwen3_coder":
         return coded(name, **{key: json.dumps(v) if key in ("code", "spots") else v for key, v in arguments.items()})
+    if tool_format == "lfm2":
+        written = (f"{key}={json.dumps(v) if key in ('code', 'spots') else repr(v)}" for key, v in arguments.items())
+        return listed(f"{name}({', '.join(written)})")
     return "".join(CALLS[tool_format]).replace("NAME", name).replace("VALUES", json.dumps(arguments))
 
 
@@ -140,7 +146,7 @@ def test_whatever_the_masks_allow_matches_the_schema(rig, tool_format):
         assert name == "weather" and jsonschema_rs.is_valid(WEATHER, arguments), text
 
 
-@pytest.mark.parametrize("tool_format", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen3_coder", "lfm2"])
 def test_every_call_of_a_reply_is_held_but_none_that_is_only_quoted(rig, tool_format):
     plan = rig.plan(tool_format)
     good, bad = (call(tool_format, "weather", GOOD | {"unit": unit}) for unit in ("celsius", "kelvin"))
@@ -162,14 +168,14 @@ def test_a_call_cannot_slip_past_by_its_form(rig):
         rig.takes(rig.plan("named"), "[TOOL_CALLS]weather{}")
 
 
-@pytest.mark.parametrize("tool_format", ["hermes", "openai", "qwen3_coder"])
+@pytest.mark.parametrize("tool_format", ["hermes", "openai", "qwen3_coder", "lfm2"])
 def test_strict_holds_beside_a_constraint_on_the_answer(rig, tool_format):
     plan = rig.plan(tool_format, constraint=Constraint("choice", '["yes"]'))
     good, bad = (call(tool_format, "weather", GOOD | {"unit": u}).removeprefix("So.") for u in ("celsius", "kelvin"))
     assert (rig.takes(plan, good), rig.takes(plan, bad)) == (True, False)
 
 
-@pytest.mark.parametrize("tool_format", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("tool_format", ["hermes", "qwen3_coder", "lfm2"])
 @pytest.mark.parametrize(
     "hard",
     [
@@ -200,6 +206,58 @@ def test_a_strict_string_in_xml_can_hold_the_formats_tags_within_a_line(rig):
     value = "<parameter=a>1</parameter>\n</function>\n</tool_call>\n"
     assert rig.takes(plan, text := coded("weather", city=value))
     assert rig.read(plan, text) == [("weather", {"city": value})]
+
+
+@pytest.mark.parametrize("tool_format", ["qwen3_coder", "lfm2"])
+def test_pythons_constants_are_allowed_just_where_their_values_are(rig, tool_format):
+    own = {"a": {"type": ["boolean", "null"]}, "b": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}
+    plan = rig.plan(tool_format, {"properties": own | {"c": {"const": True}}})
+    for good in ({"a": False, "b": None, "c": True}, {"a": None}, {"c": True}, {}):
+        assert rig.takes(plan, text := call(tool_format, "weather", good))
+        assert rig.read(plan, text) == [("weather", good)]
+    for wrong in ({"b": True}, {"c": False}, {"c": None}):
+        assert not rig.takes(plan, call(tool_format, "weather", wrong))
+
+
+@pytest.mark.parametrize("before", ["", "loose(city='Oslo'), ", "loose(), "])
+def test_in_python_the_token_with_the_parenthesis_is_held_too(rig, before):
+    plan = rig.plan("lfm2", others=[Tool("weather_2")])
+    token_ids = rig.text.encode(f"<|tool_call_start|>[{before}weather", False)
+
+    async def after_name():
+        with rig.guide(plan) as guide:
+            masks = [await guide.advance([i], token_ids[n:]) for n, i in enumerate(token_ids, 1)]
+        assert not any(mask.after_guesses for mask in masks)
+        return {rig.text.decode([token_id]) for token_id in rig.allowed(masks[-1].bits)}
+
+    allowed = rig.run(after_name())
+    assert len(rig.text.encode("()", False)) == 1 and "(" in allowed and "()" not in allowed
+    assert rig.takes(plan, text := listed(f"{before}weather_2(x=1)"))
+    assert rig.read(plan, text)[-1] == ("weather_2", {"x": 1})
+
+
+def test_a_strict_string_in_python_ends_at_its_first_bare_quote(rig):
+    plan = rig.plan("lfm2", {"properties": {"the city": {"type": "string"}}})
+    for value in ("it's \"so\"')]\n", ""):
+        assert rig.takes(plan, text := call("lfm2", "weather", {"the city": value}))
+        assert rig.read(plan, text) == [("weather", {"the city": value})]
+    assert not rig.takes(plan, listed("weather(the city='it's')"))
+
+
+def test_a_call_that_ends_an_open_thought_counts_unless_its_tool_is_strict(rig):
+    plan = rig.plan("qwen3_coder")
+    found = [rig.read(plan, f"<think>Hm.\n{call('qwen3_coder', name, {'days': 0})}") for name in ("loose", "weather")]
+    assert found == [[("loose", {"days": 0})], []]
+
+
+@pytest.mark.parametrize("tool_format", ["lfm2", "qwen3_coder", "nemotron_json"])
+@pytest.mark.parametrize("options", [{"tool_choice": "required"}, {"tool_name": "weather"}])
+def test_a_forced_call_is_json_in_every_format(rig, tool_format, options):
+    plan, thought = rig.plan(tool_format, **options), "<think>Hm.</think>\n\n"
+    good, bad = (json.dumps({"name": "weather", "arguments": GOOD | {"days": days}}) for days in (2, 10))
+    texts = good, thought + good, thought + bad, f"{thought}Hello", call(tool_format, "weather", GOOD)
+    assert [rig.takes(plan, text) for text in texts] == [True, True, False, False, False]
+    assert rig.read(plan, thought + good) == [("weather", GOOD)]
 
 
 def test_of_a_thousand_strict_tools_only_the_one_that_is_called_is_compiled(rig):

@@ -109,8 +109,10 @@ def test_turns_are_merged_where_they_stand_and_only_if_the_template_insists(rend
             "<parameter=",
             "<tool_call>\n<function=look>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>",
         ),
+        ("<TOOLCALL>", '<TOOLCALL>[{"name": "look", "arguments": {"city": "Oslo"}}]</TOOLCALL>'),
+        ("<|tool_list_start|>", '<|tool_call_start|>[look(city="Oslo")]<|tool_call_end|>'),
     ],
-    ids=["hermes", "mistral", "mistral-args", "llama", "xml"],
+    ids=["hermes", "mistral", "mistral-args", "llama", "xml", "nemotron", "lfm2"],
 )
 def test_calls_that_have_no_place_are_written_in_the_models_format(render, sign, call):
     shown, sign = f"user:Rain?;assistant:{call};", "{# " + sign + " #}"

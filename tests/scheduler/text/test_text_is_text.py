@@ -14,13 +14,14 @@ from phalanx.scheduler.text.conversation import Conversation, Message, Tool, Too
 from phalanx.scheduler.text.templates.rendering import render_chat
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from tests.models import GRANITE, REAL
-from tests.scheduler.text.published import LOCAL, SMOLLM3, from_hub
+from tests.scheduler.text.published import LFM2_STAND_IN, LOCAL, SMOLLM3, from_hub
 from tests.scheduler.text.test_harmony import STAND_IN
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant"
 # Each does something to the text that published templates do.
 WRITTEN = {
     "harmony": STAND_IN + "{# <|call|> <|return|> #}",
+    "lfm2": LFM2_STAND_IN,
     "halves": "{% for m in messages %}<|{{ m.role | lower }}|>{{ m.content | trim }}{{ m.name }}{% endfor %}"
     "{# <|user|> <|assistant|> <|system|> <|end|> #}",
     "cutting": "{% for m in messages %}<s>[INST] {{ m.content.replace('/think', '').split('</think>')[-1] }}"
@@ -31,7 +32,7 @@ WRITTEN = {
     "{% endfor %}{% endfor %}{# <think> </think> #}" + CHATML,
 }
 _MARKUP = re.compile(
-    r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>|\[/?[A-Z_]{4,}\]|\[gMASK\]|</?(?:s|sop|think|tool_\w+|\w+_of_\w+|arg_\w+)>"
+    r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<SPECIAL_\d+>|</?(?:s|sop|think|tool_\w+|\w+_of_\w+|arg_\w+)>"
 )
 FILLERS = ["", " ", "\n", "a", "Hi there", "/think", '"', "\\", "é世😀", "<", ">", "|", "[", "]", "<b>", "x[0] > 1"]
 # The characters with which Phalanx masks.

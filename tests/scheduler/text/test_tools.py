@@ -1,12 +1,13 @@
 import json
 import random
+import sys
 
 import pytest
 
 from phalanx.scheduler.text.replies.reader import ReplyReader, read_text
 from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tools import FORMATS, detect_format
-from tests.scheduler.text.replies import ADD, ADDED, SAMPLES, TAGGED, TOOLS
+from tests.scheduler.text.replies import ADD, ADDED, SAMPLES, TAGGED, TOOLS, listed
 
 UNKNOWN = '<tool_call>{"name": "rm", "arguments": {}}</tool_call>'
 
@@ -29,7 +30,8 @@ def cuts(text, rng):
 
 def parser_of(tool_format, reasoning=None, tail=""):
     then = FORMATS[tool_format].read if tool_format and reasoning is not HARMONY else read_text
-    return reasoning.parser(tail, then) if reasoning else then
+    tags = FORMATS[tool_format].markers[:1] if tool_format else ()
+    return reasoning.parser(tail, then, call_tags=tags) if reasoning else then
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.reply[:30])
@@ -75,6 +77,16 @@ def test_any_damage_to_a_reply_is_read_alike_however_it_is_cut(streams):
         ("granite", "[1, 2] is a list", None, []),
         ("mistral", "[TOOL_CALLS]rm[ARGS]{}", None, []),
         ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\nunfinished", None, []),
+        ("lfm2", listed(), None, []),
+        ("lfm2", listed("rm(a='x')"), None, []),
+        ("lfm2", listed("add('x')"), None, []),
+        ("lfm2", listed("add(n=1+1)"), None, []),
+        ("lfm2", listed("add(n=nan)"), None, []),
+        ("lfm2", listed("add(a=__import__('os').getcwd())"), None, []),
+        ("lfm2", listed(f"add(list={'[' * 3000}{']' * 3000})"), None, []),
+        ("lfm2", "<|tool_call_start|>[add(a='print('x')", None, []),
+        ("lfm2", listed("add(a='x', 5)") + listed("now()"), listed("add(a='x', 5)"), [("now", {})]),
+        ("lfm2", listed("now()", "rm()"), ", rm()]<|tool_call_end|>", [("now", {})]),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
@@ -91,6 +103,9 @@ def test_unless_calls_are_streamed_what_is_no_whole_call_stays_text(tool_format,
         ("granite", '<|tool_call|>[{"name": "add", "arguments": {"a": "one\ntw', '{"a": "one\\ntw'),
         ("mistral", '[TOOL_CALLS]add[ARGS]{"a": [1, ', '{"a": [1, '),
         ("qwen3_coder", '<tool_call>\n<function=add>\n<parameter=a>\n"one" tw', '{"a": "\\"one\\" tw'),
+        ("lfm2", "<|tool_call_start|>[add(a='it's \"one\" tw", '{"a": "it\'s \\"one\\" tw'),
+        ("lfm2", "<|tool_call_start|>[add(on=True, list=[None, {'k': 'tw", '{"on": true, "list": [null, {"k": "tw'),
+        ("nemotron_json", '<TOOLCALL>[{"name": "add", "arguments": {"a": "one tw', '{"a": "one tw'),
         ("openai", '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":"o', '{"a":"o'),
     ],
 )
@@ -106,6 +121,33 @@ def test_only_the_first_call_is_given_if_one_is_wanted(streams):
     assert (text, len(calls), json.loads(calls[0][1])) == ("So", 1, ADDED[1])
 
 
+@pytest.mark.parametrize(
+    ("tool_format", "start", "repeated"),
+    [
+        ("lfm2", "", "<|tool_call_start|>[add(a='"),
+        ("lfm2", "", "<|tool_call_start|>[now(), add(a='"),
+        ("lfm2", "<|tool_call_start|>[add(a='", "(', k"),
+        ("lfm2", "<|tool_call_start|>[add(a='('", "   "),
+        ("lfm2", "<|tool_call_start|>[add(list=", "[[1], "),
+        ("lfm2", "<think>", "<|tool_call_start|>[add(a='"),
+        ("qwen3_coder", "", "<function=add>\n<parameter=a>\n"),
+    ],
+)
+def test_twice_the_reply_takes_twice_the_work(monkeypatch, tool_format, start, repeated):
+    monkeypatch.setattr("phalanx.scheduler.text.replies.reader._MAX_REREAD", 100)
+
+    def function_calls(count):
+        events = []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            read(parser_of(tool_format, THINK), [start, *[repeated] * count])
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert function_calls(400) < 2.2 * function_calls(200)
+
+
 def test_thought_is_turned_off_whatever_the_template_does():
     assert THINK.silence("A:<think>\n", "") == "A:<think>\n\n</think>\n\n" == THINK.silence("A:", "")
     assert THINK.silence("A:", "{{ enable_thinking }}") == "A:"
@@ -117,6 +159,11 @@ def test_the_format_is_read_off_the_template():
         "{{ '<tool_call>' }}": "hermes",
         "{{ 'Environment: ipython' }}": "llama3_json",
         "<tool_call><function=f><parameter=p>": "qwen3_coder",
+        "<TOOLCALL>[": "nemotron_json",
+        "<|tool_call_start|>[": "lfm2",
+        "List of tools: <|tool_list_start|>[": "lfm2",
+        "List of tools: [": "lfm2",
+        "<|tool_call_start|>```python": None,
         "{{ messages }}": None,
         None: None,
     }

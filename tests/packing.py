@@ -45,12 +45,15 @@ def round_to_nearest(matrix, groups, bits=4):
     return codes, zeros, scales, (codes - zeros[:, groups]) * scales[:, groups]
 
 
-def save_packed(source, folder, format, group_size, shuffled=False, bits=4):
-    """Packs the layers of a model with one safetensors file. Returns its tensors as the packed ones stand for them."""
+def save_packed(source, folder, format, group_size, shuffled=False, bits=4, left_dense=()):
+    """Packs the layers of a model with one safetensors file. Returns its tensors as the packed ones stand for them.
+
+    Matrices whose names contain a string of `left_dense` are not packed.
+    """
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
     dense, packed = load_file(source / "model.safetensors"), {}
     for name, matrix in dense.items():
-        if ".layers." not in name or matrix.dim() != 2:
+        if ".layers." not in name or matrix.dim() != 2 or any(part in name for part in left_dense):
             packed[name] = matrix
             continue
         groups = torch.arange(matrix.shape[1]) // group_size

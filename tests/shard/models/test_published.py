@@ -71,6 +71,9 @@ class Shapes:
     def has(self, name):
         return name in self.shapes
 
+    def layout(self, name):
+        return torch.empty(self.shapes[name], device=META)
+
     def read(self, name, shape, *ranges, dtypes=()):
         assert shape == self.shapes[name]
         assert all(0 <= part.start < part.stop <= size for part, size in zip(ranges, shape, strict=False))

@@ -36,6 +36,8 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
             return _qwen_vl(config)
         case "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" if "deepstack_layers" not in config:
             return _qwen3_with_images(config)
+        case "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text":
+            return {**config, **_rescaled(config.get("rope_parameters"), config.get("rope_scaling"))}
     return dict(config)
 
 
@@ -58,12 +60,18 @@ def _qwen3_with_images(config: Mapping[str, Any]) -> dict[str, Any]:
     outer = {k: v for k, v in config.items() if k not in ("text_config", "vision_config") and v is not None}
     flat: dict[str, Any] = dict(inner) | outer
     flat["tie_word_embeddings"] = bool(config.get("tie_word_embeddings") or inner.get("tie_word_embeddings"))
-    if isinstance(scaling := outer.get("rope_scaling"), Mapping):
-        replaced = inner.get("rope_scaling") or inner.get("rope_parameters") or {}
-        flat["rope_scaling"] = {key: replaced[key] for key in _UNSCALED_ROPE if key in replaced} | dict(scaling)
+    flat |= _rescaled(inner.get("rope_parameters"), inner.get("rope_scaling"))
+    flat |= _rescaled(inner.get("rope_parameters") or inner.get("rope_scaling"), outer.get("rope_scaling"))
     has_deepstack = config["model_type"].startswith("qwen3_vl")
     flat["deepstack_layers"] = len(vision.get("deepstack_visual_indexes", (8, 16, 24)) or ()) if has_deepstack else 0
     return flat
+
+
+def _rescaled(rope: object, scaling: object) -> dict[str, Any]:
+    """A rope_scaling replaces all of RoPE's settings, so it must take along those that are not about scaling."""
+    if not (scaling and isinstance(rope, Mapping) and isinstance(scaling, Mapping)):
+        return {}
+    return {"rope_scaling": {key: rope[key] for key in _UNSCALED_ROPE if key in rope} | dict(scaling)}
 
 
 def _gemma3(config: Mapping[str, Any]) -> dict[str, Any]:

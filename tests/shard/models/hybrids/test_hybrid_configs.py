@@ -123,9 +123,10 @@ def test_the_scheduler_reads_a_nested_config(read):
     assert text_config(text_config(NESTED)) == text_config(NESTED)
 
 
-def test_rope_scaling_from_a_flag_keeps_a_nested_configs_other_rope_settings(read):
-    model = read(NESTED, rope_scaling='{"type": "yarn", "factor": 4.0}')
-    plain, scaled = describe(NESTED).rope, models.describe(model.config_json).rope
+@pytest.mark.parametrize("config", [NESTED, NESTED["text_config"]], ids=["nested", "flat"])
+def test_rope_scaling_from_a_flag_keeps_the_other_rope_settings(read, config):
+    model = read(config, rope_scaling='{"type": "yarn", "factor": 4.0}')
+    plain, scaled = describe(config).rope, models.describe(model.config_json).rope
     assert (model.max_positions, scaled.sections) == (2048, (22, 21, 21))
     assert scaled.frequencies[-1] == pytest.approx(plain.frequencies[-1] / 4)
 

@@ -11,8 +11,8 @@ from phalanx.shard.weights.quantization.rounding import quantize
 from tests.packing import save_packed
 from tests.shard.models.cases import save_case
 from tests.shard.models.checkpoints import edit_config
-from tests.shard.models.test_formats import rewrite
 from tests.shard.models.hybrids.test_hybrids import bodies, save_nested
+from tests.shard.models.test_formats import rewrite
 from tests.shard.models.test_logits import check, round_output
 from tests.shard.models.test_shard_counts import check as check_bits
 from tests.shard.stand_ins import new_runner

@@ -30,12 +30,11 @@ def expected_logprobs(token_ids):
 
 def test_greedy_tokens_and_logprobs_are_transformers():
     sampling = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=0, prompt_logprobs=0)
-    with LLM(MODEL, tensor_parallel_size=2, max_model_len=256, model_impl="phalanx") as llm:
+    with LLM(MODEL, dtype="float32", tensor_parallel_size=2, max_model_len=256, model_impl="phalanx") as llm:
         (result,) = llm.generate([PROMPT], sampling)
     prompt, output = list(result.prompt_token_ids), result.outputs[0]
     expected = expected_logprobs(token_ids := prompt + list(output.token_ids))
     assert list(output.token_ids) == expected[len(prompt) - 1 :].argmax(1).tolist()
     entries = zip(token_ids[1:], [*result.prompt_logprobs[1:], *output.logprobs], strict=True)
     ours = torch.tensor([entry[token].logprob for token, entry in entries])
-    # Our KV cache is in bfloat16.
-    torch.testing.assert_close(ours, expected.gather(1, torch.tensor(token_ids[1:])[:, None])[:, 0], atol=0.05, rtol=0)
+    torch.testing.assert_close(ours, expected.gather(1, torch.tensor(token_ids[1:])[:, None])[:, 0], atol=1e-3, rtol=0)

@@ -93,7 +93,7 @@ def test_a_safe_path_that_fails_too_is_an_error(folders, monkeypatch):
 
 def test_safe_products_hold_no_more_memory(folders):
     def held(model, avoided):
-        weight = check(folders / model, avoided)[0].decoder._sublayers[1].body.up
+        weight = check(folders / model, avoided)[0].decoder._layers[0][1].body.up
         return weight.data.nbytes / (weight.rows * weight.columns)
 
     assert [held("qwen3", ["linear"]), held("int8", ["quantized_linear"]), held("awq", ["quantized_linear"])] == [

@@ -123,7 +123,8 @@ __device__ void convolve_block(const ConvolutionStep& step) {
 
 template <bool GATED>
 __device__ void convolve_step(const ConvolutionStep& step) {
-  if (fits_vectors(step.channels, step.out, step.weight, step.bias, step.states) && fits_vectors(step.x_width, step.x)) {
+  if (fits_vectors(step.channels, step.out, step.weight, step.bias, step.states) &&
+      fits_vectors(step.x_width, step.x)) {
     convolve_block<VECTOR_ITEMS, GATED>(step);
   } else {
     convolve_block<1, GATED>(step);

@@ -34,7 +34,7 @@ struct DeltaRule {
   __device__ void finish(i64 index, int, float result, float, const Scalar*) const { out[index] = result; }
 };
 
-extern "C" __global__ void __launch_bounds__(SCAN_THREADS)
+extern "C" __global__ void __launch_bounds__(SCAN_THREADS, SCAN_BLOCKS)
     delta_rule(float* out, const Scalar* convolved, const Scalar* projected, float32* states, const int* query_starts,
                const int* sources, const int* stores, i64 heads, i64 skipped_heads, i64 per_group, i64 key_size,
                i64 value_size, i64 projected_width, const float* rates, const float* step_biases) {

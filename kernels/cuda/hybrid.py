@@ -54,7 +54,8 @@ class HybridKernels:
         self, convolved: Tensor, projected: Tensor, scan: SelectiveScan, states: Tensor, layout: StateLayout
     ) -> Tensor:
         out = convolved.new_empty(len(convolved), scan.heads.count * scan.heads.value_size)
-        parameters = scan.rates, scan.step_biases, scan.skips, *map(float, scan.step_limits)
+        least, greatest = map(float, scan.step_limits)
+        parameters = scan.rates, scan.step_biases, scan.skips, least, greatest
         self._scan("selective_scan", out, convolved, projected, scan.heads, states, layout, *parameters)
         return out
 

@@ -15,6 +15,8 @@
 #include "gate.cuh"
 
 constexpr int SCAN_THREADS = 128;
+// For each multiprocessor. Left to choose, the assembler aims for more, and spills registers on sm_80.
+constexpr int SCAN_BLOCKS = 2;
 constexpr int OWN_COLUMNS = 4, RUN_ROWS = 4, OWN_RUNS = 4, OWN_ROWS = OWN_RUNS * RUN_ROWS;
 constexpr int MIN_SHARERS = 8, MAX_KEY_SIZE = WARP * OWN_ROWS;
 constexpr int STAGED_TOKENS = 16;  // with MIN_SHARERS; larger keys leave room for fewer
@@ -165,7 +167,10 @@ __device__ void scan_sequence(const ScanStep& step, const Rule& rule) {
       const Scalar* scalars = step.projected + (first + token) * step.projected_width + channels + values_width + head;
       const TokenFactors factors =
           rule.factors(head, scalars, staged.queries + token * padded_keys, staged.keys + token * padded_keys);
-      if (threadIdx.x % MIN_SHARERS == 0) staged.factors[own] = factors, staged.stores[own] = step.stores[first + token];
+      if (threadIdx.x % MIN_SHARERS == 0) {
+        staged.factors[own] = factors;
+        staged.stores[own] = step.stores[first + token];
+      }
     }
     __syncthreads();
 #pragma unroll 1

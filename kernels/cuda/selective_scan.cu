@@ -19,7 +19,7 @@ struct SelectiveScan {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(SCAN_THREADS)
+extern "C" __global__ void __launch_bounds__(SCAN_THREADS, SCAN_BLOCKS)
     selective_scan(Scalar* out, const Scalar* convolved, const Scalar* projected, float32* states,
                    const int* query_starts, const int* sources, const int* stores, i64 heads, i64 skipped_heads,
                    i64 per_group, i64 key_size, i64 value_size, i64 projected_width, const float* rates,

@@ -13,8 +13,13 @@ from tests.shard.stand_ins import self_check
 
 pytestmark = pytest.mark.gpu
 _SHAPE = {
-    "vocab_size": VOCABULARY, "eos_token_id": None, "hidden_size": 32, "intermediate_size": 32,
-    "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32,
+    "vocab_size": VOCABULARY,
+    "eos_token_id": None,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
 }
 _LAYERS = {
     "qwen3_5": {"layer_types": [LINEAR, FULL], "linear_num_value_heads": 4, "linear_key_head_dim": 10},

@@ -10,6 +10,7 @@ from phalanx.bench.faults.setting import Bench, Setting
 from phalanx.bench.faults.streams import Stream, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import lose_shard
 from tests.commands import phalanx
+from tests.shard.models.cases import save_case
 
 QUICKER = {"PHALANX_STEP_TIMEOUT": "3", "PHALANX_SCHEDULER_TIMEOUT": "5", "PHALANX_DEVICE": "cpu"}
 CAUSES = {
@@ -24,10 +25,10 @@ CAUSES = {
 
 @pytest.fixture
 def bench(tiny, tmp_path):
-    def run(suite, *flags):
+    def run(suite, *flags, model=tiny):
         output = tmp_path / "results.json"
         result = phalanx(
-            "bench", "faults", tiny, "--suites", suite, *flags, "--output-json", output, env=os.environ | QUICKER
+            "bench", "faults", model, "--suites", suite, *flags, "--output-json", output, env=os.environ | QUICKER
         )
         assert result.returncode == 0, result.stdout + result.stderr
         rows = json.loads(output.read_text())["results"][suite]
@@ -82,6 +83,17 @@ def test_a_fault_at_any_moment_of_the_mirror_changes_no_token(bench):
     assert [row["case"] for row in rows] == ["layer 0", "layer 1", "layer 2", *moments.FAULTS[1:]]
     assert all(row["changed"] == 0 < row["kept_tokens"] for row in rows)
     assert [row["teardowns"] for row in rows[-2:]] == [2, 2]
+
+
+@pytest.mark.slow
+def test_a_fault_in_any_layer_of_a_hybrid_changes_no_token(bench, tmp_path):
+    """The fault leaves the states of the earlier layers a token ahead of the rest."""
+    save_case(
+        folder := tmp_path / "hybrid", "nemotron_h", layers_block_type=["linear_attention", "mlp", "full_attention"]
+    )
+    rows = bench("moments", "--only", "layer,chunk", model=folder)
+    assert [row["case"] for row in rows] == ["layer 0", "layer 1", "layer 2", "chunk"]
+    assert all((row["teardowns"], row["changed"]) == (1, 0) for row in rows)
 
 
 @pytest.mark.slow

@@ -115,7 +115,7 @@ def _new_rank(reporter: Reporter) -> "Rank":
 
     reach(["start"], None)
     from phalanx.shard.mirror import files
-    from phalanx.shard.models.mixers.attention import Attention
+    from phalanx.shard.models.blocks import Sublayer
     from phalanx.shard.runner.inputs import ints
     from phalanx.shard.worker.rank import Rank
 
@@ -123,7 +123,7 @@ def _new_rank(reporter: Reporter) -> "Rank":
         rank: int | None = None
         kinds = StepKinds()
         places: Iterator[set[str]] = iter(())
-        """For each layer of the present step."""
+        """For each mixer and MLP of the present step."""
 
         def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
             self.rank = load.slice.rank
@@ -144,8 +144,12 @@ def _new_rank(reporter: Reporter) -> "Rank":
             kinds = self.kinds.of(step, self._runner.decoder.cache_plan.windows)
             marks = {("token_id", token_id) for token_id in ints(step.token_ids).tolist()}
             reach(kinds - _IN_THE_LAST_LAYER, self.rank, marks | {("seed", seed) for seed in array("q", step.seeds)})
-            places = [{f"layer-{layer}"} for layer in range(len(self._runner.decoder.model.layers))]
-            places[-1] |= kinds & _IN_THE_LAST_LAYER
+            model, places = self._runner.decoder.model, list[set[str]]()
+            for index, layer in enumerate(model.layers):
+                places.append(
+                    {f"layer-{index}"} | (kinds & _IN_THE_LAST_LAYER if index == max(model.mixers) else set())
+                )
+                places += [set()] * bool(layer.mixer and layer.mlp)
             if not any(order["at"] in place for _, order in orders() for place in places):
                 return super().step(step)
             # A replay has no Python between its layers.
@@ -169,7 +173,7 @@ def _new_rank(reporter: Reporter) -> "Rank":
 
         setattr(owner, name, call)
 
-    reaching(Attention, "forward", lambda: next(faulty.places, ()))
+    reaching(Sublayer, "forward", lambda: next(faulty.places, ()))
     reaching(files, "read", lambda: ["restore"])
     reaching(files, "write", lambda: ["save"], is_before=True)
     if sharing:

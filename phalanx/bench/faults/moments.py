@@ -13,6 +13,7 @@ from phalanx.bench.faults.recover import verdict
 from phalanx.bench.faults.setting import Bench, Row
 from phalanx.bench.faults.streams import Call, Streams, long_calls, undisturbed
 from phalanx.formats.hub import CONFIG
+from phalanx.formats.text_config import text_config
 
 FAULTS = ("layer", "chunk", "prefix-hit", "eviction", "preemption", "restore", "late-waker")
 
@@ -51,7 +52,8 @@ def table(bench: Bench) -> Iterator[Row]:
                 tokens = {name: sum(line[name] for line in recoveries) for name in ("kept_tokens", "recomputed_tokens")}
                 checked = verdict(
                     judge(seen),
-                    kept_in_part=tokens["kept_tokens"],
+                    # A hybrid goes back to a saved state, and has none yet in a prompt's first chunks.
+                    kept_in_part=tokens["kept_tokens"] or (moment == "chunk" and after["states"]["total"]),
                     preempted=moment != "preemption" or after["preemptions"] > before["preemptions"],
                 )
                 yield {"case": case, "teardowns": after["epoch"] - before["epoch"], **tokens, **checked}
@@ -61,8 +63,8 @@ class _Trials:
     """Each disturbs some calls, and yields their streams."""
 
     def __init__(self, bench: Bench, deployment: FaultyDeployment, server: Server, shards: dict[str, Process]) -> None:
-        config = json.loads(Path(bench.model, CONFIG).read_text())
-        self._layers = config.get("num_hidden_layers") or config["n_layer"]
+        config = text_config(json.loads(Path(bench.model, CONFIG).read_text()))
+        self._layers = config.get("num_hidden_layers") or config.get("n_layer") or len(config["layers_block_type"])
         self._deployment = deployment
         self._server = server
         self._shards = shards

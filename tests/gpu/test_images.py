@@ -1,11 +1,13 @@
 """Image towers, and RoPE's axes beside CUDA graphs, on a real GPU against transformers."""
 
+import functools
+
 import pytest
 import torch
 
 from tests.gpu.serving import REHEARSAL
 from tests.vision.expected import transformers_steps
-from tests.vision.models import save_idefics, save_molmo, save_qwen
+from tests.vision.models import save_idefics, save_molmo, save_qwen, save_qwen3
 from tests.vision.pictures import asking, noise
 from tests.vision.test_families import AI2, TURNS
 
@@ -22,7 +24,16 @@ def serve(deployment, folder, dtype):
     return server
 
 
-@pytest.mark.parametrize(("save", "dtype", "tolerance"), [(save_qwen, "float32", 2e-2), (save_idefics, "auto", 0.3)])
+@pytest.mark.parametrize(
+    ("save", "dtype", "tolerance"),
+    [
+        (save_qwen, "float32", 2e-2),
+        (save_idefics, "auto", 0.3),
+        (save_qwen3, "float32", 2e-2),
+        (functools.partial(save_qwen3, family="qwen3_5"), "float32", 2e-2),
+    ],
+    ids=["qwen2_5_vl", "idefics", "qwen3_vl", "qwen3_5"],
+)
 def test_matches_transformers(deployment, tmp_path, save, dtype, tolerance):
     save(tmp_path)
     with serve(deployment, tmp_path, dtype).client() as client:

@@ -43,7 +43,7 @@ _SCORED_AT_ONCE = 64
 
 
 class Runner:
-    """Weights, cache and states outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
+    """The weights and the cache outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
 
     def __init__(
         self,
@@ -81,6 +81,7 @@ class Runner:
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
         self.cache: CacheStore | None = None
         self.states: StateStore | None = None
+        """Their memory outlives an epoch too, but the next epoch restores from the mirror any that it needs."""
         self.state_bytes = sum(spec.held_bytes for spec in self.decoder.state_specs.values())
         """The size of one state on this rank, or 0 if the model has no recurrent layers."""
         self._num_blocks = self._num_states = 0
@@ -115,7 +116,7 @@ class Runner:
     def run_trial(self, step: pb.StepRequest) -> None:
         """Runs a step from warmup.py. Its tables name a single block, which is repeated here for every cache group."""
         step.block_tables *= self.decoder.cache_plan.groups
-        # The scheduler's states outlive an epoch, so a trial starts from zeros and stores nothing.
+        # A trial starts from zeros and stores nothing, so it needs no state of its own.
         step.state_sources = np.full_like(ints(step.query_lens), -1).tobytes()
         self.launch(step).wait()
 

@@ -25,6 +25,30 @@ _QWEN = {
     "head_dim": 128,
 }
 _SMALL = _QWEN | {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+_LAYERS = ["linear_attention", "full_attention"]
+_DELTA_NET = _SMALL | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 2,
+    "layer_types": _LAYERS,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+_MAMBA = _SMALL | {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 3,
+    "layers_block_type": [*_LAYERS, "moe"],
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 64,
+    "ssm_state_size": 128,
+    "n_groups": 2,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "moe_shared_expert_intermediate_size": 128,
+}
 _MODELS = (
     (_QWEN, ""),
     (_QWEN | {"quantization_config": {"quant_method": "awq"}}, ""),
@@ -32,6 +56,9 @@ _MODELS = (
     (_SMALL | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}, ""),
     (_SMALL | {"model_type": "gemma2"}, ""),
     (_SMALL | {"model_type": "olmo2"}, ""),
+    (_DELTA_NET, ""),
+    (_MAMBA, ""),
+    (_SMALL | {"model_type": "lfm2", "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}, ""),
 )
 
 

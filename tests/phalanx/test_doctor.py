@@ -145,6 +145,8 @@ def test_every_op_is_checked_and_a_wrong_one_is_named(monkeypatch):
     passed, failed = kernels.self_check(lambda avoided: CpuOps(torch.bfloat16, 1, avoided=avoided))
     assert list(failed) == ["gelu"]
     of_some_families = "route expert_linear mix_experts scale gelu_gate clamped_gate head_squares norm_across"
+    of_hybrids = "convolve gated_convolve delta_rule selective_scan norm_groups join_columns sigmoid_gate squared_relu"
+    of_some_families += f" {of_hybrids} float_linear route_biased"
     assert {*passed, *failed} == {*PATHS.values(), *of_some_families.split()}
 
 

@@ -30,11 +30,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _render(status: dict[str, Any]) -> str:
     requests, blocks = status["requests"], status["kv_blocks"]
+    states = status.get("states") or {}
+    of_states = f", and {states['used']:,} of {states['total']:,} recurrent states" if states.get("total") else ""
     device = f" on {status['device']}, {status['dtype']}" if status["device"] else ""
     lines = [
         f"{status['model']}{device}: {status['state']}, epoch {status['epoch']}",
         f"{requests['running']} running, {requests['waiting']} waiting; "
-        f"{blocks['used']:,} of {blocks['total']:,} KV blocks in use",
+        f"{blocks['used']:,} of {blocks['total']:,} KV blocks in use{of_states}",
         *([f"Weights {status['weights_id']}"] if status.get("weights_id") else []),
         "",
         *render_shards(status),

@@ -81,6 +81,9 @@ class _Families(Collector):
                 ("gpu_memory_utilization", str(config.device.gpu_memory_utilization)),
             )
             yield gauge("vllm:cache_config_info", "The KV cache's settings.", {cache: 1})
+        yield gauge("phalanx_recurrent_states_used", "States that running completions hold.", load.used_states)
+        yield gauge("phalanx_recurrent_states_cached", "Saved states that the shards have.", load.cached_states)
+        yield gauge("phalanx_recurrent_states", "States that the shards have room for.", load.total_states)
         yield counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", counters.prefix_queries)
         yield counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", counters.prefix_hits)
         yield counter("vllm:num_preemptions", "Completions queued again for lack of KV blocks.", load.preemptions)
@@ -154,6 +157,8 @@ class _Families(Collector):
         yield self._counter("phalanx_recovery_tokens", "Tokens of running requests at a fault, by outcome.", tokens)
         yield gauge("phalanx_kv_mirror_blocks_used", "KV blocks that the mirror has.", load.mirrored_blocks)
         yield gauge("phalanx_kv_mirror_blocks", "KV blocks that the mirror has room for.", load.mirror_blocks)
+        yield gauge("phalanx_kv_mirror_states_used", "Recurrent states that the mirror has.", load.mirrored_states)
+        yield gauge("phalanx_kv_mirror_states", "Recurrent states that the mirror has room for.", load.mirror_states)
 
     def _gauge(self, name: str, meaning: str, values: float | Mapping[Labels, float]) -> Metric:
         return self._add(Metric(name, meaning, "gauge"), "", values)

@@ -29,6 +29,7 @@ def check(schedule):
     _check_teardowns(world, changes)
     _check_readiness(world, changes)
     _check_exit(schedule)
+    assert not (world.engine.batcher.states and world.engine.batcher.states.used), "a state has leaked"
     if schedule.plot == "calm" and world.config.recovery.drain_timeout_s > 1:
         assert all(getattr(action, "level", "") != "warning" for _, action in world.log), "a calm run warned"
     if schedule.plot == "planned":

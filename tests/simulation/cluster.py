@@ -96,8 +96,10 @@ class Cluster:
 
     def check_contexts(self, step, contexts):
         """Slots that follow from each other may still be another sequence's."""
-        for chunk, context in zip(self.batches[step.epoch.number, step.step], contexts, strict=True):
-            known = tokens_of(chunk.sequence)[: len(context)].tolist()
+        batch = self.batches[step.epoch.number, step.step]
+        for chunk, context in zip(batch, contexts, strict=True):
+            # A frozen rank may run its step when the right tokens for its guesses are known.
+            known = tokens_of(chunk.sequence)[: len(context) - len(batch.guesses.get(chunk.sequence, ()))].tolist()
             assert all(found in (None, token) for found, token in zip(context, known, strict=False)), (
                 "a step read a slot that is stale or garbage"
             )

@@ -6,6 +6,7 @@ from phalanx.protos import BLOCK_SIZE
 from tests.simulation.cluster import TRAPS
 from tests.simulation.model import WINDOWS, random_request
 from tests.simulation.schedules import Schedule
+from tests.simulation.states import STATE_BYTES
 from tests.simulation.worker import PAGE_BYTES
 from tests.simulation.world import World
 
@@ -55,6 +56,15 @@ class ResizeSchedule(Schedule):
         self.world.on_note = self._on_note
         self._crashes_left = 1
         """More could convict a bystander."""
+
+    def with_states(self):
+        """Each size of group gets room for the states of one sequence, beside its blocks."""
+        self._blocks = {
+            size: blocks and blocks + 2 * STATE_BYTES // PAGE_BYTES for size, blocks in self._blocks.items()
+        }
+        for host in self.world.hosts:
+            host.blocks_by_size = self._blocks
+        return super().with_states()
 
     def play(self):
         self._cue("serve", 0, self._round, self._rng.randint(2, 4))

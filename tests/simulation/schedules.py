@@ -4,6 +4,8 @@ import random
 
 from tests.simulation.cluster import TRAPS, Poison
 from tests.simulation.model import make_request, random_request
+from tests.simulation.states import STATE_BYTES
+from tests.simulation.worker import PAGE_BYTES
 from tests.simulation.world import World
 
 PLOTS = ("calm", "single", "single", "single", "several", "several", "several", "signal", "poison", "defect", "kills")
@@ -47,6 +49,14 @@ class Schedule:
         )
         self.world.cluster.aborts_wait = rng.random() < 0.3
         self.world.on_note = self._on_note
+
+    def with_states(self):
+        """The same schedule for a model with recurrent layers, with room for few states or for many."""
+        cluster, fixed = self.world.cluster, self.world.config.device.num_gpu_blocks_override
+        cluster.is_hybrid, states = True, 40 if self.plot == "calm" else self._rng.choice((2, 5, 8, 40))
+        for host in cluster.hosts if fixed else ():
+            host.max_blocks = fixed + states * STATE_BYTES // PAGE_BYTES
+        return self
 
     def play(self):
         for number in range(self._rng.randint(1, 4)):

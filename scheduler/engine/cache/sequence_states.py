@@ -29,10 +29,10 @@ _Held = int | SavedState
 class _Use(enum.IntEnum):
     """Why a state is stored within a chunk. When states run short, the lowest values get them."""
 
-    REPEAT = enum.auto()
-    """The next token may have to be computed again, because its mask was late."""
     ANCHOR = enum.auto()
     """A fault takes the sequence back to it."""
+    REPEAT = enum.auto()
+    """The next token is computed again if its mask is late. This state is not saved."""
     MARK = enum.auto()
     """Another request is likely to start from it."""
     PASSING = enum.auto()
@@ -71,6 +71,7 @@ class SequenceStates:
         """It holds its latest confirmed state and every later one, oldest first."""
         self._unpublished: list[SavedState] = []
         """Held until their tokens are known."""
+        self._repeats_from = -1
         self._saves = shares or pool.is_mirrored
         # A request computes at least its last token, so the same prompt could not start from a later block.
         self._prompt_end = end = (prompt_len - 1) // BLOCK_SIZE * BLOCK_SIZE
@@ -127,7 +128,8 @@ class SequenceStates:
             source = state
         read = source.state if isinstance(source, SavedState) else source
         step.sources.append(-1 if read is None else read)
-        if source is not None and may_repeat and stop - start == 1:
+        # A late mask is rare, so no copy to the mirror is cancelled for its sake.
+        if may_repeat and stop - start == 1 and source is not None and (pool.available or not isinstance(source, int)):
             at[start], source = source, None
         elif isinstance(source, SavedState):
             step.spent.append(source)
@@ -141,19 +143,20 @@ class SequenceStates:
         due = dict(self._due(start, stop)) if stop // BLOCK_SIZE > start // BLOCK_SIZE else {}
         if stop in due:
             at[stop] = self._save(state, stop, due.pop(stop))
+        self._repeats_from = stop - 1 if may_repeat else -1
         if may_repeat and stop - start > 1:
-            due[stop - 1] = _Use.REPEAT
+            due.setdefault(stop - 1, _Use.REPEAT)
         if due:
             step.wishes += [(use, self, position, last_row - stop + position) for position, use in due.items()]
 
     def on_stored(self, state: int, position: int, use: _Use, step: StepStates) -> None:
         """One of its wishes has been granted."""
-        if use != _Use.REPEAT:
-            step.spent.append(self._save(state, position, use))
-        elif position % BLOCK_SIZE == 0 and (due := dict(self._due(position - 1, position))):
-            self._at[position] = self._save(state, position, due[position])
-        else:
+        if use == _Use.REPEAT:
             self._at[position] = state
+        elif position == self._repeats_from:
+            self._at[position] = self._save(state, position, use)
+        else:
+            step.spent.append(self._save(state, position, use))
 
     def settle(self, position: int, guessed_from: int | None = None) -> bool:
         """Goes on from a position of its last step. False if no state was stored there.

@@ -72,6 +72,8 @@ function drawRun(run) {
   setText("waiting", `${number(status.requests.waiting)} waiting`);
   setText("kv", total ? `${((100 * used) / total).toFixed(1)}%` : "–");
   setText("blocks", total ? `${number(used)} of ${number(total)} blocks` : "not allocated");
+  const { states } = status;
+  setText("states", states?.total ? `${number(states.used)} of ${number(states.total)} recurrent states` : "");
   setText("epoch", number(status.epoch));
   setText("last-fault", fault ? `last fault ${clock(fault.time)}` : status.last_fault ? "no recent fault" : "no faults");
   setText("size", status.degraded ? `${status.shards.length} of ${status.full_size}` : "");

@@ -198,7 +198,10 @@ class DeviceConfig:
     )
     gpu_memory_utilization: float = flag(0.9, "the share of each GPU's memory to use", minimum=0.01, maximum=1)
     kv_cache_memory_bytes: int | None = flag(
-        None, "each shard's KV cache (default: what is left of a GPU; on CPU up to 4 GiB a machine)", minimum=1
+        None,
+        "each shard's KV cache and recurrent states (default: what is left of a GPU; on CPU up to 4 GiB a machine, "
+        "plus a state for each of --max-num-seqs)",
+        minimum=1,
     )
     num_gpu_blocks_override: int | None = flag(
         None, "the KV cache in blocks of 16 tokens, on any device", minimum=1, maximum=MAX_BLOCKS

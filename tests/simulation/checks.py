@@ -3,11 +3,12 @@
 import re
 
 from phalanx.errors import QuarantinedError, UnavailableError
+from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.group import events
 from phalanx.scheduler.group.faults import Cause
 from phalanx.scheduler.group.lifecycle import EXIT_CANNOT_START, EXIT_GROUP_LOST
 from phalanx.scheduler.group.notes import Note, Resumed
-from tests.simulation.model import alone
+from tests.simulation.model import alone, entries_of, tokens_of
 
 _TEARDOWN = ("fence", "abort", "collect", "kill", "report")
 _CAUSES = {
@@ -36,6 +37,8 @@ def check(schedule):
         assert not world.reports, "a planned change was a fault"
         assert all(note.level in ("debug", "info") for note in world.noted(Note)), "a planned change warned"
         assert not any(note.recomputed_tokens for note in world.noted(Resumed)), "something was computed twice"
+    if schedule.plot == "mirror" and world.engine.batcher.state_mirror:
+        _check_cached_states(world)
     if schedule.plot == "single":
         _check_blame(world)
     if schedule.plot == "poison":
@@ -58,6 +61,17 @@ def _check_streams(world):
     named = [report.details["guilty_request"] for report in world.reports]
     convicted = [call.request.id for call in world.calls if isinstance(call.end, QuarantinedError)]
     assert sorted(filter(None, named)) == sorted(convicted), "the reports do not name the guilty requests"
+
+
+def _check_cached_states(world):
+    """No request may happen to hit a bad state, so the mirror's copies are compared with their keys."""
+    for sequence in filter(None, (call.sequence for call in world.calls)):
+        entries = entries_of(tokens_of(sequence))
+        for index in range(sequence.length // BLOCK_SIZE):
+            saved = world.engine.batcher.states.find(sequence.prefix_keys.key(index))
+            if saved and saved.page is not None:
+                position, held = (index + 1) * BLOCK_SIZE, world.members[0].memory.states.get((0, saved.page))
+                assert held and held[:2] == (position, entries[position]), "a cached state is stale or garbage"
 
 
 def _check_teardowns(world, changes):

@@ -34,8 +34,13 @@ def _masked(token, mask):
     return (token + int.from_bytes(mask)) % VOCAB_SIZE
 
 
+def entries_of(tokens):
+    """What the model has before the first token, and after each."""
+    return list(itertools.accumulate(tokens, lambda entry, token: hash((entry, token)), initial=0))
+
+
 def scores_alone(request):
-    entries = list(itertools.accumulate(request.prompt, lambda entry, token: hash((entry, token)), initial=0))
+    entries = entries_of(request.prompt)
     return [] if request.sampling.prompt_logprobs is None else [entry % VOCAB_SIZE for entry in entries[2:]]
 
 

@@ -127,7 +127,7 @@ def _trust_the_states_on_the_ranks(patch):
     patch(MirroredStatePool, "resize", lambda *_: None)
 
 
-_STALE = "a state that is stale or garbage"
+_STALE = "state (that )?is stale or garbage"
 PLANTS = {
     "a guess is rejected": (MirrorSchedule, _keep_the_state_of_the_last_guess, _STALE),
     "a rejected guess ends a block": (MirrorSchedule, _save_the_state_of_a_rejected_guess, _STALE),
@@ -155,4 +155,5 @@ def test_the_simulation_catches_a_bug_where(hazard, monkeypatch):
     kind, plant, symptom = PLANTS[hazard]
     plant(monkeypatch.setattr)
     with pytest.raises(AssertionError, match=symptom):
-        _play(kind, range(500))
+        # The rarest hazard first shows at seed 107.
+        _play(kind, range(100, 600))

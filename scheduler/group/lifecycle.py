@@ -263,8 +263,12 @@ class Lifecycle:
                 kv_mirror_blocks=min(mirror.pages, blocks),
             )
             if states:
-                more = {"states": states, "kv_mirror_states": mirror.state_pages, "max_running_requests": self.max_seqs}
-                note = notes.ServingHybrid(**note.details | more)
+                note = notes.ServingHybrid(
+                    **note.details,
+                    states=states,
+                    kv_mirror_states=mirror.state_pages,
+                    max_running_requests=self.max_seqs,
+                )
             yield note
         yield self._availability.set_ready(not self._availability.is_draining)
 

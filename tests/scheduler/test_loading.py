@@ -10,6 +10,7 @@ from phalanx.scheduler.config import Config, ModelConfig
 from phalanx.scheduler.loading import load_model
 from phalanx.scheduler.text.conversation import Conversation, Message
 from phalanx.shard import models
+from phalanx.shard.weights.quantization.scheme import read_scheme
 from tests.shard.models.checkpoints import edit_config
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -71,6 +72,13 @@ def test_molmo_is_not_prompted_with_the_template_that_its_tokenizer_inherited(fo
 
 
 def test_a_nested_language_model_gets_as_far_as_the_refusal_that_explains_it(folder):
-    (folder / "config.json").write_text('{"model_type": "qwen3_5", "text_config": {"vocab_size": 400}}')
-    with pytest.raises(ConfigError, match="it has linear_attention layers"):
+    config = {"model_type": "lfm2_vl", "text_config": {"vocab_size": 400, "full_attn_idxs": [2]}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match="it has conv layers"):
         models.describe(load_model(ModelConfig(str(folder)))[0].config_json, "auto")
+
+
+def test_a_checkpoint_that_names_its_format_only_in_modelopts_file_is_refused_by_that_name(folder):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(ConfigError, match="quantised with modelopt"):
+        read_scheme(json.loads(load_model(ModelConfig(str(folder)))[0].config_json), "")

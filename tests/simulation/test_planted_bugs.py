@@ -36,7 +36,7 @@ def _ignore_the_epoch_of_a_result(patch):
 
 def _keep_the_prefix_cache_without_a_mirror(patch):
     reset = Batcher.reset
-    patch(Batcher, "reset", lambda self, pool: reset(self, self.pool if self.pool.size else pool))
+    patch(Batcher, "reset", lambda self, pool, _: reset(self, self.pool if self.pool.size else pool))
 
 
 def _blame_the_rank_that_lost_its_peer(patch):

@@ -84,7 +84,11 @@ class MirroredStatePool(StatePool):
             else:
                 saved.page, self.used_pages = page, self.used_pages + 1
             self._copying.pop(saved, None)
-            if saved.state is not None and saved.holders:
+            # A mirror that keeps failing must not hold ever more states, and copy them in every step. So only a pinned
+            # state, which a planned change waits for, is tried more than twice.
+            is_owed = saved.pins or (saved.holders and not saved.was_retried)
+            if is_owed and saved.page is None and saved.state is not None:
+                saved.was_retried = True
                 self.copy(saved)
             self._file(saved)
         self._unmirrored_steps = {step for step in self._unmirrored_steps if step > last}

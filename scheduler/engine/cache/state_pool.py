@@ -22,6 +22,8 @@ class SavedState:
     """A holder keeps its page from eviction."""
     pins: int = 0
     """A pin is a hold that also keeps it on the ranks, because a step is about to read it."""
+    was_retried: bool = False
+    """Whether its copy to the mirror has failed, and was then queued again."""
 
 
 class StatePool:

@@ -75,6 +75,8 @@ class Server:
         self.engine.clear_cache(blocks, 2 * blocks if pages else 0, 1 << 10, states, pages, 1 << 20)
         self.computed = Counter()
         """The tokens that answered steps have computed for each sequence."""
+        self.copies, self.mirror_fails = 0, False
+        """How many states the answered steps were to copy, and whether the rank reports its steps as not copied."""
         self._step_tokens, self._lag, self._epochs = step_tokens, lag, 0
         self._open()
 
@@ -98,7 +100,10 @@ class Server:
         for chunk in engine.in_flight[0].batch:
             self.computed[chunk.sequence] += chunk.stop - chunk.start
         ids, mirrored = [5] * (len(step.sampled) // 4), max(step.step - self._lag, 0)
-        engine.on_result(0, pb.StepResponse(epoch=self._epoch, step=step.step, token_ids=ids, mirrored_step=mirrored))
+        response = pb.StepResponse(epoch=self._epoch, step=step.step, token_ids=ids, mirrored_step=mirrored)
+        response.unmirrored_steps.extend([step.step] * self.mirror_fails)
+        self.copies += len(step.state_saves) // 8
+        engine.on_result(0, response)
 
     def finish(self):
         while self.engine.sequences or self._sent:
@@ -231,3 +236,26 @@ def test_a_mirror_with_one_page_follows_a_stream():
     while len(sequence.output) < 700:
         server.step()
     assert server.fail() == [799 - (96 + 3 * 192)]
+
+
+def test_a_mirror_that_keeps_failing_gets_few_copies_holds_no_states_and_then_catches_up():
+    server = Server(states=16)
+    server.mirror_fails, sequence = True, server.submit(_text(0, 100), 2000)
+    while len(sequence.output) < 1600:
+        server.step()
+    assert server.copies <= 2 * 1600 // 16
+    assert server.engine.batcher.states.available >= 14
+    server.mirror_fails = False
+    for _ in range(20):
+        server.step()
+    assert server.fail()[0] <= 32
+
+
+def test_a_copy_that_fails_once_is_made_again_at_once():
+    server = Server()
+    server.mirror_fails, _ = True, server.submit(_text(0, 110), 100)
+    server.step()
+    server.mirror_fails = False
+    for _ in range(4):
+        server.step()
+    assert (server.copies, server.fail()) == (2, [18])

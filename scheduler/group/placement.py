@@ -15,6 +15,8 @@ from phalanx.scheduler.model import Model
 
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 """These families' activations overflow float16. The self-check would not notice, because its inputs are random."""
+_FEW_SEQUENCES = 16
+"""Without --max-num-seqs, states for fewer running sequences than this are worth a warning."""
 
 
 @dataclass(frozen=True)
@@ -240,8 +242,9 @@ def size_cache(config: Config, placement: Placement, members: Sequence[ShardView
         if config.batch.max_model_len:
             raise ConfigError(f"The KV cache holds {tokens:,} tokens; lower --max-model-len, or raise {memory}.")
         warnings.append(f"The context is limited to the {tokens:,} tokens that the KV cache holds; raise {memory}")
-    if (most := most_sequences(config.batch.max_num_seqs or 0, num_states)) < (config.batch.max_num_seqs or 0):
-        limit = f"There are recurrent states for {most:,} running requests, which is less than --max-num-seqs"
+    expected = config.batch.max_num_seqs or _FEW_SEQUENCES
+    if (most := most_sequences(expected, num_states)) < expected:
+        limit = f"The recurrent states limit the running requests to {most:,}"
         warnings.append(f"{limit}; raise {memory}, or lower --max-model-len")
     if members[0].beat.worker.uses_transformers and config.model.model_impl == "auto":
         warnings.append("Phalanx has no code of its own for this model, so it runs through transformers', more slowly")

@@ -157,6 +157,11 @@ class ReplyReader(Scanner):
             self._has_thought = True
             self._write_trimmed("thought", text)
 
+    def take_tag(self, *tags: str) -> Reading[None]:
+        """For a format whose calls need no tag. If one of the tags comes next, passes it and sets `is_tagged`."""
+        if (yield from self.take(*tags)):
+            self.is_tagged = True
+
     def attempt(self, call: Reading[bool]) -> Reading[bool]:
         """Runs the parser of one call. If that is none after all, the text is left as it was."""
         start, self._is_attempting, self._name, self._arguments = self.at, True, "", []

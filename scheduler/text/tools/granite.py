@@ -12,7 +12,7 @@ _TAGS = "<|tool_call|>", "<tool_call>"
 
 
 def _calls(reader: ReplyReader) -> Reading[bool]:
-    return read_list(reader, lambda: reader.take(*_TAGS))
+    return read_list(reader, lambda: reader.take_tag(*_TAGS))
 
 
 def _read(reader: ReplyReader) -> Reading[None]:

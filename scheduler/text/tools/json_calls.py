@@ -62,7 +62,7 @@ def read_bare(reader: ReplyReader, *leads: str) -> Reading[None]:
 
     def call() -> Reading[bool]:
         yield from reader.skip("; \n" if reader.calls else "")
-        yield from reader.take(*leads)
+        yield from reader.take_tag(*leads)
         return (yield from read_call(reader))
 
     while (yield from reader.attempt(call())):

@@ -168,6 +168,25 @@ def test_a_call_cannot_slip_past_by_its_form(rig):
         rig.takes(rig.plan("named"), "[TOOL_CALLS]weather{}")
 
 
+@pytest.mark.parametrize(
+    ("tool_format", "form"),
+    [
+        ("granite", "<|tool_call|>[CALL]"),
+        ("granite", "<tool_call>[CALL]"),
+        ("granite", "So.<tool_call>[CALL]"),
+        ("llama3_json", "<|python_tag|>CALL"),
+        ("mistral", "[TOOL_CALLS][CALL]"),
+        ("nemotron_json", "<TOOLCALL>[CALL]</TOOLCALL>"),
+    ],
+)
+def test_after_any_tag_a_call_must_begin_with_its_name(rig, tool_format, form):
+    """Granite would rather write the arguments first, and a strict tool's call would then be left in the text."""
+    plan, fields = rig.plan(tool_format), [("name", "weather"), ("arguments", GOOD)]
+    good, late = (form.replace("CALL", json.dumps(dict(order))) for order in (fields, fields[::-1]))
+    assert (rig.takes(plan, good), rig.takes(plan, late)) == (True, False)
+    assert rig.read(plan, good) == [("weather", GOOD)]
+
+
 @pytest.mark.parametrize("tool_format", ["hermes", "openai", "qwen3_coder", "lfm2"])
 def test_strict_holds_beside_a_constraint_on_the_answer(rig, tool_format):
     plan = rig.plan(tool_format, constraint=Constraint("choice", '["yes"]'))

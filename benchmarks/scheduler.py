@@ -78,9 +78,8 @@ class Load:
         body = json.dumps({"prompt": prompt, "stream": True, **sampling})
         reader, writer = await asyncio.open_connection(*self._http)
         with contextlib.closing(writer):
-            writer.write(
-                f"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
-            )
+            head = f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}"
+            writer.write(f"{head}\r\n\r\n{body}".encode())
             while data := await reader.read(1 << 16):
                 self.responses += data.count(b"data: ")
 

@@ -245,7 +245,7 @@ class Batcher:
                     self._publish(sequence)
                 followers.append(sequence)
                 stops.append(stop)
-                sequence.schedule(stop)
+                sequence.schedule_follower(stop)
                 tokens -= 1
             elif sequence.is_behind:
                 if self._grow(sequence):

@@ -109,6 +109,9 @@ class Sequence:
 
     def token_range(self, start: int, stop: int) -> "array[int]":
         """The tokens at start:stop, apart from any that a step is still sampling."""
+        # Every step asks for the last token of each sequence that has penalties.
+        if start >= (prompt_len := len(self.request.prompt)):
+            return self.output[start - prompt_len : stop - prompt_len]
         return token_range(self.request, self.output, start, stop)
 
     def biases_at(self, length: int) -> Biases | None:
@@ -151,6 +154,11 @@ class Sequence:
         self.pending += 1
         self.is_behind = False
         return True
+
+    def schedule_follower(self, stop: int) -> None:
+        """A quicker `schedule`, for a step that computes only the token that the step before it samples."""
+        self.scheduled = stop
+        self.pending += 1
 
     def schedule_guesses(self, tokens: Listed[int]) -> None:
         self.guesses = tokens

@@ -171,18 +171,18 @@ def test_a_call_cannot_slip_past_by_its_form(rig):
 @pytest.mark.parametrize(
     ("tool_format", "form"),
     [
-        ("granite", "<|tool_call|>[CALL]"),
-        ("granite", "<tool_call>[CALL]"),
-        ("granite", "So.<tool_call>[CALL]"),
-        ("llama3_json", "<|python_tag|>CALL"),
-        ("mistral", "[TOOL_CALLS][CALL]"),
-        ("nemotron_json", "<TOOLCALL>[CALL]</TOOLCALL>"),
+        ("granite", "<|tool_call|>[JSON]"),
+        ("granite", "<tool_call>[JSON]"),
+        ("granite", "So.<tool_call>[JSON]"),
+        ("llama3_json", "<|python_tag|>JSON"),
+        ("mistral", "[TOOL_CALLS][JSON]"),
+        ("nemotron_json", "<TOOLCALL>[JSON]</TOOLCALL>"),
     ],
 )
 def test_after_any_tag_a_call_must_begin_with_its_name(rig, tool_format, form):
     """Granite would rather write the arguments first, and a strict tool's call would then be left in the text."""
     plan, fields = rig.plan(tool_format), [("name", "weather"), ("arguments", GOOD)]
-    good, late = (form.replace("CALL", json.dumps(dict(order))) for order in (fields, fields[::-1]))
+    good, late = (form.replace("JSON", json.dumps(dict(order))) for order in (fields, fields[::-1]))
     assert (rig.takes(plan, good), rig.takes(plan, late)) == (True, False)
     assert rig.read(plan, good) == [("weather", GOOD)]
 

@@ -31,7 +31,7 @@ def watch(owner, name):
     setattr(owner, name, watched)
 
 watch(bodies.Shape, "add"), watch(bodies, "_parse"), watch(request.Sampling, "__post_init__"), watch(routes, "_json")
-watch(replies.Reply, "whole"), watch(replies.Reply, "events")
+watch(replies.OpenAiReply, "whole"), watch(replies.OpenAiReply, "events")
 cli.main()
 """
 

@@ -47,6 +47,7 @@ def test_a_fault_ends_the_group(tiny, monkeypatch, fault, rank):
     assert (row["cause"], row["problems"]) == (CAUSES[fault], [])
 
 
+@pytest.mark.slow
 def test_a_lost_scheduler_takes_its_shards_with_it(bench):
     assert [row["left_behind"] for row in bench("teardown", "--only", "kill-scheduler,freeze-scheduler")] == [[], []]
 

@@ -56,6 +56,7 @@ def test_requests_go_on_unchanged_once_a_rank_that_crashed_in_every_step_is_soun
     assert (counts["failed"], counts["changed"]) == (0, 0)
 
 
+@pytest.mark.slow
 def test_outside_kills_and_stops_only_pause_a_request(deployment, tiny):
     """Each comes before the request's first token, so nothing clears it."""
     server = deployment.serve(tiny, "--standby", 1, "--heartbeat-timeout", 5)

@@ -15,6 +15,7 @@ from tests.commands import channel_to_shard, shard_address
 CALLS = varied_calls(5, max_tokens=200)
 
 
+@pytest.mark.slow
 def test_a_shard_has_one_scheduler_at_a_time_and_outlives_it(deployment, tiny):
     shards = [deployment.shard(), deployment.shard()]
     addresses = list(map(shard_address, shards))

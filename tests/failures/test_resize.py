@@ -117,6 +117,7 @@ def test_only_the_shard_secret_opens_the_roster(deployment, tiny):
     assert address in subprocess.run([*command, "--shard-secret", secret], capture_output=True, text=True).stdout
 
 
+@pytest.mark.slow
 def test_a_stream_that_fails_over_to_a_replica_of_another_size_keeps_its_tokens(deployment, tiny):
     servers = [deployment.serve(tiny, "-tp", size) for size in (2, 1)]
     for server in servers:

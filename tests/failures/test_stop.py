@@ -25,6 +25,7 @@ def assert_clean(deployment, server):
     assert server.complaints() == deployment.leftovers() == deployment.crash_reports() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "count"), [("sigterm", 1), ("ctrl-c", 1), ("sigterm-to-all", 2), ("hangup", 1)])
 def test_a_signal_lets_open_streams_finish(deployment, tiny, how, count):
     patient = "--drain-timeout", 200, "--heartbeat-timeout", 200, "--step-timeout", 200

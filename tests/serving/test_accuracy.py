@@ -42,6 +42,7 @@ def greedy(tokenizer):
     return lambda stream: likeliest(stream.call[0], *stream.token_ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 3))])
 def test_float32_greedy_tokens_equal_transformers(shards, greedy, tokenizer, count):
     with shards.serving(REAL, count, "--dtype", "float32") as server:

@@ -80,6 +80,7 @@ def edit_config(**changes):
     return edit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [

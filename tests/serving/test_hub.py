@@ -70,6 +70,7 @@ def hub(deployment, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file_size", "count"), [("1GB", 1), ("600KB", 2)])
 def test_a_model_is_downloaded_with_progress_and_then_works_offline(deployment, hub, file_size, count):
     save_tiny_llama(hub.folder, max_shard_size=file_size)

@@ -9,6 +9,7 @@ from tests.packing import save_packed, weight_bytes
 from tests.serving.prompts import PROMPTS
 
 
+@pytest.mark.slow
 def test_it_matches_its_dequantised_self_in_under_half_the_memory(shards, tmp_path):
     dense = save_packed(real_folder(), tmp_path, "awq", group_size=64)
     assert weight_bytes(tmp_path) < 0.5 * weight_bytes(real_folder())

@@ -105,6 +105,7 @@ def test_an_idle_group_captures_its_graphs_and_again_after_a_recovery(model, ser
     assert (len(captured(server, 0)), server.status()["fallbacks"]) == (2 * _SIZES, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said", "epoch"),
     [("wrong", "differs from its eager run", 1), ("uncapturable", "ZeroDivisionError", 1), ("crash", "SIGSEGV", 3)],

@@ -26,6 +26,7 @@ def test_every_source_is_listed():
     assert sorted(SOURCES.values()) == sorted(path.name for path in SOURCE_DIR.glob("*.cu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
 def test_every_kernel_compiles(architecture):
     """The assembler refuses more static shared memory than any of these has, and more registers than 1024 threads."""

@@ -44,6 +44,7 @@ def test_a_script(tiny):
         assert caller.communicate(timeout=280) == ("done\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "shards"), [("exit", 1), ("ctrl-c", 1), ("kill", 2)])
 def test_the_callers_end(tiny, ending, shards):
     code = f"""

@@ -356,13 +356,15 @@ class Batcher:
         keys = sequence.prefix_keys
         if not self.states:
             return SequenceCache(self.pool, self.groups, keys)
-        shares = self._prefix_caching and not sequence.shares_nothing
-        states = SequenceStates(self.states, keys, len(sequence.request.prompt), shares)
+        states = SequenceStates(self.states, keys, len(sequence.request.prompt), self._uses_prefix_cache(sequence))
         return HybridCache(self.pool, self.groups, keys, states)
+
+    def _uses_prefix_cache(self, sequence: Sequence) -> bool:
+        return self._prefix_caching and not sequence.shares_nothing
 
     def _reusable(self, sequence: Sequence) -> int:
         """The most tokens that the prefix cache may supply. The last is always computed, for its logits."""
-        if not self._prefix_caching or sequence.shares_nothing:
+        if not self._uses_prefix_cache(sequence):
             return 0
         return sequence.unscored.start if sequence.unscored else sequence.length - 1
 
@@ -420,7 +422,7 @@ class Batcher:
         return kept
 
     def _publish(self, sequence: Sequence) -> None:
-        if self._prefix_caching and not sequence.shares_nothing:
+        if self._uses_prefix_cache(sequence):
             _cache_of(sequence).publish(min(sequence.scheduled, sequence.length))
 
     def _preempt(self, victim: Sequence | None = None) -> Sequence:

@@ -66,9 +66,8 @@ class Decoder:
         self._embedding = reader.embedding()
         self._positions = reader.positions()
         self._output = reader.output() or self._embedding
-        self._layers = layers = [reader.layer(index) for index in range(len(model.layers))]
-        self._sublayers = [sublayer for layer in layers for sublayer in layer]
-        self._last_mixer = layers[max(model.mixers)][0]
+        self._layers = [reader.layer(index) for index in range(len(model.layers))]
+        self._last_mixer = self._layers[max(model.mixers)][0]
         self._final_norm = reader.final_norm()
 
     def forward(self, token_ids: Tensor, context: StepContext, rows: Tensor | None = None) -> Tensor:
@@ -113,7 +112,7 @@ class Decoder:
 
     def subject(self, specimens: Specimens, vocab_size: int) -> Subject:
         """What the self-check should try, given the specimens that loading collected."""
-        parts: list[object] = [sublayer.body for sublayer in self._sublayers]
+        parts: list[object] = [sublayer.body for layer in self._layers for sublayer in layer]
         parts += [part for body in parts if isinstance(body, Mixture) for part in (body.routed, body.shared)]
         routed = [part for part in parts if isinstance(part, RoutedExperts)]
         ups = [part.up for part in parts if isinstance(part, Mlp)] + [part.bank.up.weights[0] for part in routed]

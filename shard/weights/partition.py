@@ -57,3 +57,8 @@ def _runs(query: range, group: int) -> list[Heads]:
     inner = -(-query.start // group) * group, query.stop // group * group
     edges = sorted({query.start, query.stop, *(edge for edge in inner if edge in query)})
     return [Heads(range(start, stop), range(start // group, -(-stop // group))) for start, stop in pairwise(edges)]
+
+
+def scaled(heads: range, size: int) -> range:
+    """The elements of these heads."""
+    return range(heads.start * size, heads.stop * size)

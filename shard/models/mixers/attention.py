@@ -19,7 +19,7 @@ from phalanx.shard.models.mixers import RankShare
 from phalanx.shard.models.rope import Rope
 from phalanx.shard.models.slicer import Part, by_groups, in_turn
 from phalanx.shard.weights.matrices import Indices, as_tensor
-from phalanx.shard.weights.partition import Heads, balance_heads, split_heads
+from phalanx.shard.weights.partition import Heads, balance_heads, scaled, split_heads
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
@@ -249,4 +249,4 @@ class _AttentionReader:
         return self._checkpoint.read(self._prefix + name, (length,), *ours)
 
     def _elements(self, heads: range) -> range:
-        return range(heads.start * self._spec.head_size, heads.stop * self._spec.head_size)
+        return scaled(heads, self._spec.head_size)

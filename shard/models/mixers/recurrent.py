@@ -14,7 +14,7 @@ from phalanx.shard.models.blocks import GatheredProjection, Projection, ReducedP
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixers import RankShare
 from phalanx.shard.weights.matrices import Indices, as_tensor
-from phalanx.shard.weights.partition import split
+from phalanx.shard.weights.partition import scaled, split
 
 Section = tuple[int, range]
 """A run of a tensor's rows: how many the model has, and those of them that this rank holds."""
@@ -36,11 +36,6 @@ def read_kinds(listed: Sequence[str], count: int, *others: str) -> list[str]:
 def check_convolution(width: object) -> None:
     if not isinstance(width, int) or width < 2:
         raise ConfigError(f"The model's config.json gives {width!r} for its convolution's width; the least is 2.")
-
-
-def scaled(heads: range, size: int) -> range:
-    """The elements of these heads."""
-    return range(heads.start * size, heads.stop * size)
 
 
 @dataclass(frozen=True)

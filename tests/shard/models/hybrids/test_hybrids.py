@@ -37,7 +37,7 @@ def load(folder, rank=0, size=1, dtype=torch.float32):
 
 
 def bodies(decoder):
-    return [sublayer.body for sublayer in decoder._sublayers]
+    return [sublayer.body for layer in decoder._layers for sublayer in layer]
 
 
 def add_tensors(folder, tensors):

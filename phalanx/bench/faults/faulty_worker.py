@@ -145,11 +145,13 @@ def _new_rank(reporter: Reporter) -> "Rank":
             marks = {("token_id", token_id) for token_id in ints(step.token_ids).tolist()}
             reach(kinds - _IN_THE_LAST_LAYER, self.rank, marks | {("seed", seed) for seed in array("q", step.seeds)})
             model, places = self._runner.decoder.model, list[set[str]]()
+            last_mixer = max(model.mixers)
             for index, layer in enumerate(model.layers):
-                places.append(
-                    {f"layer-{index}"} | (kinds & _IN_THE_LAST_LAYER if index == max(model.mixers) else set())
-                )
-                places += [set()] * bool(layer.mixer and layer.mlp)
+                places.append({f"layer-{index}"})
+                if index == last_mixer:
+                    places[-1] |= kinds & _IN_THE_LAST_LAYER
+                if layer.mixer and layer.mlp:
+                    places.append(set())
             if not any(order["at"] in place for _, order in orders() for place in places):
                 return super().step(step)
             # A replay has no Python between its layers.

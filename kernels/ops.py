@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring, address_table
+from phalanx.kernels.latent import HeadMatrices, VectorCache
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 
@@ -33,13 +34,20 @@ class Weight:
 class KVCache:
     """One layer's keys and values. The layout inside a block belongs to the back end.
 
-    Slots past a sequence's context hold anything, NaN included, and must not affect a result.
+    Slots past a sequence's context hold anything, NaN included, and must not affect a result. The first dimension of
+    each tensor is the block. Its stride may be longer than a block, and is the same for keys and values.
     """
 
     keys: Tensor
     values: Tensor
     kv_heads: int
     head_size: int
+    key_scale: float = 1
+    value_scale: float = 1
+    """Only for an E4M3 cache. A number is divided by its scale, limited to 448, and rounded to even. NaN stays NaN.
+
+    A token reads its own chunk from the cache too, so it sees the same rounded numbers however a prompt is cut.
+    """
 
 
 class KVLayers:
@@ -116,9 +124,12 @@ class Ops(ABC):
     deterministic = False
     """Whether each row of each result is independent of the rest of its batch. Collectives must then keep it so."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype, fp8_cache: bool = False
+    ) -> None:
         self.device = device
         self.dtype = dtype
+        self.cache_dtype = torch.float8_e4m3fn if fp8_cache else dtype
         self.activation_dtype = activation_dtype
         self._replays: dict[Hashable, Callable[[], Tensor] | None] = {}
 
@@ -176,6 +187,21 @@ class Ops(ABC):
         """Allocates one layer's cache, uninitialised."""
 
     @abstractmethod
+    def block_bytes(self, kv_heads: int, head_size: int) -> int:
+        """The size of one layer's keys and values in one block, with any padding."""
+
+    @abstractmethod
+    def cache_in(self, memory: Tensor, kv_heads: int, head_size: int) -> KVCache:
+        """Lays one layer's cache over uint8 [blocks, `block_bytes`], whose rows start at multiples of 64 bytes.
+
+        Layers of different shapes can thus take their blocks from the same memory.
+        """
+
+    @abstractmethod
+    def pack_heads(self, matrices: Tensor) -> HeadMatrices:
+        """Copies host matrices [H, rows, columns] of any float type and strides, for `head_linear`."""
+
+    @abstractmethod
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         """int32 [T] -> [T, columns]. Row i of the table is token first_id + i; other tokens give zeros."""
 
@@ -194,6 +220,10 @@ class Ops(ABC):
     @abstractmethod
     def route_biased(self, logits: Tensor, choices: int, scoring: BiasedScoring) -> Routing:
         """Chooses among float32 [T, E]. NaN counts as minus infinity, and the lower group or expert wins a tie."""
+
+    @abstractmethod
+    def scale_choices(self, routing: Routing, scales: Tensor) -> None:
+        """Multiplies each choice's weight in place by its expert's entry in float32 [E]."""
 
     @abstractmethod
     def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
@@ -251,10 +281,55 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
-        """Copies int32 slots [T] to contiguous rows [G, T, L, 2, D] of `dtype`, each key before its value.
+    def rotate(self, x: Tensor, head_size: int, cos_sin: Tensor, positions: Tensor) -> None:
+        """Rotates the last P elements of each head of x [T, H * head_size] in place, and stores nothing.
 
-        Rows are laid out alike on every back end.
+        cos_sin is float32 [rows, P], as for `rope_store`. Element i of those P pairs with element i + P/2.
+        """
+
+    @abstractmethod
+    def head_linear(self, x: Tensor, matrices: HeadMatrices) -> Tensor:
+        """[T, H * (columns + P)] -> [T, H * (rows + P)]. P may be 0.
+
+        The first part of each head is multiplied by that head's matrix, and its last P elements are copied.
+        """
+
+    @abstractmethod
+    def store_vectors(self, x: Tensor, cache: VectorCache, slots: Tensor) -> None:
+        """Writes x [T, width] to the int32 slots [T]."""
+
+    @abstractmethod
+    def select_slots(
+        self, queries: Tensor, weights: Tensor, cache: VectorCache, layout: Layout, count: int, longest: int
+    ) -> Tensor:
+        """A sparse indexer: queries [T, H * width], weights [T, H] -> int32 [T, count].
+
+        A cached key scores the sum over the heads of weight * relu(query . key). Each token gets the slots of the best
+        positions up to its own, in order of position, and then -1 if it has fewer than `count`. NaN counts as minus
+        infinity, and the earlier position wins a tie. No context is longer than `longest`, which may size buffers.
+        """
+
+    @abstractmethod
+    def latent_attention(
+        self,
+        queries: Tensor,
+        cache: VectorCache,
+        layout: Layout,
+        latent_size: int,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention of queries [T, H * width] -> [T, H * latent_size].
+
+        A cached vector is the key of every head, and its first `latent_size` elements are the value. With the result of
+        `select_slots`, a token sees only those slots. No bit of a head's result depends on H.
+        """
+
+    @abstractmethod
+    def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
+        """Copies int32 slots [T] to contiguous rows [G, T, L, 2, D] of `cache_dtype`, each key before its value.
+
+        Rows are laid out alike on every back end, and no scale is applied.
         """
 
     @abstractmethod

@@ -1,11 +1,12 @@
 """Quantised matrices on the host, in the one form that every back end packs from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 GROUP_SIZES = (128, 64, 32)
+NVFP4_GROUP = 16
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,9 @@ class Quantized:
 
     With `is_float` a code is a minifloat, E4M3 or E2M1 by its bits. The zeros are then 0, and the scales float32.
     E2M1's scales are 0 or powers of two, as in MXFP4.
+
+    Minifloats may also have `row_scales`, which multiply a row's finished sum, before any bias. With 4 bits that is
+    NVFP4, whose groups have 16 columns and E4M3 scales. With 8 bits every group's scale is 1, and no back end keeps it.
     """
 
     codes: Tensor  # uint8 [rows, groups * group_size], each below 2**bits
@@ -26,6 +30,7 @@ class Quantized:
     columns: int  # the width of the input
     sources: Tensor | None = None  # int32 [groups * group_size]
     is_float: bool = False
+    row_scales: Tensor | None = None  # float32 [rows]
 
     @property
     def rows(self) -> int:
@@ -33,14 +38,20 @@ class Quantized:
 
     @property
     def group_size(self) -> int:
-        """One of GROUP_SIZES."""
+        """One of GROUP_SIZES, or NVFP4_GROUP."""
         return self.codes.shape[1] // self.scales.shape[1]
+
+    def take_rows(self, rows: Tensor) -> "Quantized":
+        parts = {name: getattr(self, name) for name in ("codes", "zeros", "scales", "row_scales")}
+        return replace(self, **{name: part[rows] for name, part in parts.items() if part is not None})
 
     def dense(self) -> Tensor:
         """float32 [rows, columns]."""
         codes = _minifloats(self.codes, self.bits) if self.is_float else self.codes.float()
         codes = codes.unflatten(1, (-1, self.group_size))
-        values: Tensor = codes.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)
+        values: Tensor = codes.sub_(self.zeros[..., None]).mul_(self.scales[..., None].float()).flatten(1)
+        if self.row_scales is not None:
+            values *= self.row_scales[:, None]
         if self.sources is None:
             return values
         return values.new_zeros(self.rows, self.columns).index_add_(1, self.sources.long(), values)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx.kernels import reference_recurrent
+from phalanx.kernels import reference_latent, reference_recurrent
 from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring, sort_choices
+from phalanx.kernels.latent import HeadMatrices, VectorCache
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Ops, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 from phalanx.protos import BLOCK_SIZE
@@ -33,6 +34,19 @@ def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
     # 23 bits and a half are exact in float32, and never 0 or 1.
     uniform = (torch.from_numpy(bits.astype(np.float32)) + 0.5) / 2**23
     return -torch.log(-torch.log(uniform))
+
+
+def to_cache(values: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+    """Rounds numbers as a cache of that type holds them."""
+    if dtype == torch.float8_e4m3fn:
+        values = (values.float() / scale).clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return values.to(dtype)
+
+
+def _rotated(heads: Tensor, cos_sin: Tensor, positions: Tensor) -> Tensor:
+    cos, sin = cos_sin[positions, None].chunk(2, -1)
+    first, second = heads.float().chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def _attend(queries: Tensor, first: int, cache: KVCache, table: Tensor, window: int, softening: Softening) -> Tensor:
@@ -65,7 +79,7 @@ def _attend(queries: Tensor, first: int, cache: KVCache, table: Tensor, window: 
         weights, decay = scores.sub_(largest).exp_(), (before - largest).exp()
         total = total * decay + weights.sum(-1, keepdim=True)
         output = output * decay + (weights.view(cache.kv_heads, -1, end - start) @ values).view(heads, count, size)
-    return output / total
+    return output * cache.value_scale / total
 
 
 class ReferenceOps(Ops):
@@ -73,8 +87,8 @@ class ReferenceOps(Ops):
 
     name = "reference"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype, dtype)
+    def __init__(self, device: torch.device, dtype: torch.dtype, fp8_cache: bool = False) -> None:
+        super().__init__(device, dtype, dtype, fp8_cache)
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         data = matrix.to(self.device, self.dtype, copy=True).contiguous()
@@ -84,8 +98,19 @@ class ReferenceOps(Ops):
         return Experts(weights, torch.empty(0))
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
-        keys, values = torch.empty(2, num_blocks, kv_heads, BLOCK_SIZE, head_size, dtype=self.dtype, device=self.device)
+        shape = 2, num_blocks, kv_heads, BLOCK_SIZE, head_size
+        keys, values = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
         return KVCache(keys, values, kv_heads, head_size)
+
+    def block_bytes(self, kv_heads: int, head_size: int) -> int:
+        return 2 * kv_heads * BLOCK_SIZE * head_size * self.cache_dtype.itemsize
+
+    def cache_in(self, memory: Tensor, kv_heads: int, head_size: int) -> KVCache:
+        keys, values = memory.view(self.cache_dtype).unflatten(1, (2, kv_heads, BLOCK_SIZE, head_size)).unbind(1)
+        return KVCache(keys, values, kv_heads, head_size)
+
+    def pack_heads(self, matrices: Tensor) -> HeadMatrices:
+        return HeadMatrices(matrices.to(self.device, self.dtype, copy=True).contiguous(), *matrices.shape)
 
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         rows = token_ids - first_id
@@ -117,6 +142,9 @@ class ReferenceOps(Ops):
         if scoring.renormalises:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return sort_choices(experts.int().contiguous(), weights * scoring.factor, logits.shape[1])
+
+    def scale_choices(self, routing: Routing, scales: Tensor) -> None:
+        routing.weights.mul_(scales[routing.experts])
 
     def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
         order, starts = routing.order.long(), routing.starts.tolist()
@@ -171,12 +199,10 @@ class ReferenceOps(Ops):
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
         heads = qkv.view(len(qkv), -1, cache.head_size)
         rotated, values = heads[:, : -cache.kv_heads], heads[:, -cache.kv_heads :]
-        cos, sin = cos_sin[layout.positions, None].chunk(2, -1)
-        first, second = rotated.float().chunk(2, -1)
-        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+        rotated.copy_(_rotated(rotated, cos_sin, layout.positions))
         blocks, offsets = layout.slots // BLOCK_SIZE, layout.slots % BLOCK_SIZE
-        cache.keys[blocks, :, offsets] = rotated[:, -cache.kv_heads :].to(self.dtype)
-        cache.values[blocks, :, offsets] = values.to(self.dtype)
+        cache.keys[blocks, :, offsets] = to_cache(rotated[:, -cache.kv_heads :], self.cache_dtype, cache.key_scale)
+        cache.values[blocks, :, offsets] = to_cache(values, self.cache_dtype, cache.value_scale)
 
     def attention(
         self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0, softening: Softening = PLAIN
@@ -189,9 +215,42 @@ class ReferenceOps(Ops):
             at_once = max(SCORES_AT_ONCE // (queries.shape[1] * min(max(length, 1), KEYS_AT_ONCE)), 1)
             for start in range(starts[s], starts[s + 1], at_once):
                 rows, first = slice(start, min(start + at_once, starts[s + 1])), length - (starts[s + 1] - start)
-                own = queries[rows].transpose(0, 1).float() * scale
+                own = queries[rows].transpose(0, 1).float() * (scale * cache.key_scale)
                 output[rows] = _attend(own, first, cache, table, window, softening).transpose(0, 1)
         return output.flatten(1)
+
+    def rotate(self, x: Tensor, head_size: int, cos_sin: Tensor, positions: Tensor) -> None:
+        turned = x.unflatten(1, (-1, head_size))[..., -cos_sin.shape[1] :]
+        turned.copy_(_rotated(turned, cos_sin, positions))
+
+    def head_linear(self, x: Tensor, matrices: HeadMatrices) -> Tensor:
+        taken, copied = x.unflatten(1, (matrices.heads, -1)).tensor_split([matrices.columns], 2)
+        products = taken.transpose(0, 1) @ matrices.data.to(x.dtype).mT
+        return torch.cat([products.transpose(0, 1), copied], 2).flatten(1)
+
+    def store_vectors(self, x: Tensor, cache: VectorCache, slots: Tensor) -> None:
+        cache.vectors[slots] = to_cache(x, self.cache_dtype, cache.scale)
+
+    def select_slots(
+        self, queries: Tensor, weights: Tensor, cache: VectorCache, layout: Layout, count: int, longest: int
+    ) -> Tensor:
+        return reference_latent.select(queries.unflatten(1, (weights.shape[1], -1)), weights, cache, layout, count)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        cache: VectorCache,
+        layout: Layout,
+        latent_size: int,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        heads = queries.unflatten(1, (-1, cache.vectors.shape[1]))
+        if selected is None:
+            output = reference_latent.attend(heads, cache, layout, latent_size, scale)
+        else:
+            output = reference_latent.attend_selected(heads, cache, selected, latent_size, scale)
+        return output.flatten(1).to(queries.dtype)
 
     def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
         blocks, offsets = slots // BLOCK_SIZE, slots % BLOCK_SIZE

@@ -18,22 +18,31 @@ class Codes(Weight):
     """`data` holds the codes of a `Quantized`. With 4 bits, each byte has an even column and above it the next.
 
     Minifloats have no zeros. A scale of 4-bit minifloats is one byte, float32's exponent, so that MXFP4 keeps its size.
+    With `row_scales`, 4-bit codes have E4M3 scales instead, and 8-bit codes have none.
     """
 
     zeros: Tensor | None
-    scales: Tensor
+    scales: Tensor | None
     bits: int
     sources: Tensor | None
     is_float: bool
+    row_scales: Tensor | None
+    group_size: int
 
 
 def keep_codes(matrix: Quantized, bias: Tensor | None, device: torch.device) -> Codes:
     codes = matrix.codes if matrix.bits == 8 else matrix.codes[:, 0::2] | matrix.codes[:, 1::2] << 4
-    scales = _exponents(matrix.scales) if matrix.is_float and matrix.bits == 4 else matrix.scales
-    codes, scales = (part.to(device, copy=True).contiguous() for part in (codes, scales))
-    zeros = None if matrix.is_float else matrix.zeros.to(device, copy=True).contiguous()
-    sources = None if matrix.sources is None else matrix.sources.to(device, copy=True)
-    return Codes(codes, bias, matrix.rows, matrix.columns, zeros, scales, matrix.bits, sources, matrix.is_float)
+    scales: Tensor | None = matrix.scales
+    if matrix.row_scales is None and matrix.is_float and matrix.bits == 4:
+        scales = _exponents(matrix.scales)
+    elif matrix.row_scales is not None and matrix.bits == 8:
+        scales = None
+    zeros, scales, sources, row_scales = (
+        None if part is None else part.to(device, copy=True).contiguous()
+        for part in (None if matrix.is_float else matrix.zeros, scales, matrix.sources, matrix.row_scales)
+    )
+    coding = zeros, scales, matrix.bits, sources, matrix.is_float, row_scales, matrix.group_size
+    return Codes(codes.to(device, copy=True).contiguous(), bias, matrix.rows, matrix.columns, *coding)
 
 
 def _exponents(scales: Tensor) -> Tensor:
@@ -62,8 +71,9 @@ def _values(weight: Weight, rows: slice) -> Tensor:
     if not isinstance(weight, Codes):
         return data
     codes = data if weight.bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(1)
-    scales = weight.scales[rows]
+    scales = codes.new_ones(len(codes), 1, dtype=torch.float32) if weight.scales is None else weight.scales[rows]
     zeros = torch.zeros_like(scales, dtype=torch.uint8) if weight.zeros is None else weight.zeros[rows]
     if scales.dtype == torch.uint8:
         scales = (scales.int() << 23).view(torch.float32)
-    return Quantized(codes, zeros, scales, weight.bits, codes.shape[1], None, weight.is_float).dense()
+    row_scales = None if weight.row_scales is None else weight.row_scales[rows]
+    return Quantized(codes, zeros, scales, weight.bits, codes.shape[1], None, weight.is_float, row_scales).dense()

@@ -51,6 +51,9 @@ class TunedOps(ReferenceOps):
         "squared_relu",
         "gated_convolve",
         "rope_store",
+        "rotate",
+        "store_vectors",
+        "scale_choices",
         "copy_kv",
         "sample",
         "replay",
@@ -58,9 +61,14 @@ class TunedOps(ReferenceOps):
     """The ops whose safe paths give a row the same bits in any batch. torch's sums and products do not."""
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype, avoided: Collection[str]
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        activation_dtype: torch.dtype,
+        avoided: Collection[str],
+        fp8_cache: bool = False,
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, fp8_cache)
         self.activation_dtype = activation_dtype
         self.avoided = set(avoided)
         """Weights and caches are laid out for the paths that were in use when they were made."""

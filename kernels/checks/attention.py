@@ -20,8 +20,8 @@ _LONGEST_WINDOW = 100
 class AttentionTrials:
     """Four sequences in shuffled blocks, in the back end's cache and in the reference's."""
 
-    def __init__(self, judge: Judge, heads: int, kv_heads: int, subject: Subject) -> None:
-        self._judge, self._scale, head_size = judge, subject.scale, subject.head_size
+    def __init__(self, judge: Judge, heads: int, kv_heads: int, head_size: int, subject: Subject) -> None:
+        self._judge, self._scale = judge, subject.scale
         # A model's own cap would hardly change such scores.
         self._softening = Softening(min(subject.score_cap, 3), 4 * judge.random(heads) if subject.has_sinks else None)
         self._width = (heads + 2 * kv_heads) * head_size

@@ -1,11 +1,12 @@
 """What the trials need to know of a model: its sizes, and a sample of each kind of matrix that it has."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from phalanx.kernels.experts import Experts, Scoring
+from phalanx.kernels.latent import IndexerShape, LatentShape
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import StateHeads
@@ -28,10 +29,7 @@ class Specimen:
     def of(cls, weight: Weight, matrix: Tensor | Quantized, bias: Tensor | None) -> "Specimen":
         rows = torch.arange(weight.rows)
         rows = rows[(rows % _STRIDE == 0) | (rows < _EDGE_ROWS) | (rows >= weight.rows - _EDGE_ROWS)]
-        if isinstance(matrix, Quantized):
-            matrix = replace(matrix, codes=matrix.codes[rows], zeros=matrix.zeros[rows], scales=matrix.scales[rows])
-        else:
-            matrix = matrix[rows]
+        matrix = matrix.take_rows(rows) if isinstance(matrix, Quantized) else matrix[rows]
         return cls(weight, rows, matrix, None if bias is None else bias[rows])
 
     def product(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -58,7 +56,7 @@ class Specimens:
 
     def add_matrix(self, weight: Weight, matrix: Tensor | Quantized, bias: Tensor | None = None) -> None:
         coding = (
-            (matrix.bits, matrix.is_float, matrix.group_size, matrix.sources is None)
+            (matrix.bits, matrix.is_float, matrix.group_size, matrix.sources is None, matrix.row_scales is None)
             if isinstance(matrix, Quantized)
             else None
         )
@@ -79,9 +77,8 @@ class Subject:
     vocab_size: int
     up_widths: frozenset[int] = frozenset()
     """The columns that the activation takes."""
-    heads: frozenset[tuple[int, int]] = frozenset()
-    """The query heads and the KV heads of each run."""
-    head_size: int = 0
+    heads: frozenset[tuple[int, int, int]] = frozenset()
+    """The query heads, the KV heads and the head size of each run."""
     head_norms: bool = False
     scale: float = 0
     windows: frozenset[int] = frozenset()
@@ -99,3 +96,8 @@ class Subject:
     """For both: the convolution's width, and this rank's heads."""
     short_convolutions: frozenset[tuple[int, int]] = frozenset()
     """The width, and this rank's channels."""
+    latents: frozenset[LatentShape] = frozenset()
+    indexers: frozenset[IndexerShape] = frozenset()
+    rotations: frozenset[tuple[int, int, int]] = frozenset()
+    """The heads, the head size and the rotated size of each other use of `rotate`."""
+    scales_choices: bool = False

@@ -62,13 +62,13 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
     for width in subject.gated_widths:
         yield "sigmoid_gate", partial(_sigmoid_gate, judge, width)
     yield from _recurrent_trials(judge, subject)
-    for heads, kv_heads in subject.heads:
+    for heads, kv_heads, size in subject.heads:
         if subject.head_norms:
-            yield "norm_heads", partial(_norm_heads, judge, heads, kv_heads, subject)
+            yield "norm_heads", partial(_norm_heads, judge, heads, kv_heads, size, subject)
         if subject.wide_norms:
-            yield "head_squares", partial(_head_squares, judge, heads + kv_heads, subject.head_size)
-            yield "norm_across", partial(_norm_across, judge, heads, kv_heads, subject)
-        cases = AttentionTrials(judge, heads, kv_heads, subject)
+            yield "head_squares", partial(_head_squares, judge, heads + kv_heads, size)
+            yield "norm_across", partial(_norm_across, judge, heads, kv_heads, size, subject)
+        cases = AttentionTrials(judge, heads, kv_heads, size, subject)
         yield paths["rope_store"], cases.store
         # Otherwise the cache is wrong, and attention has its turn when the model is loaded again.
         if not has_failed(paths["rope_store"]):
@@ -151,8 +151,8 @@ def _head_squares(judge: Judge, heads: int, size: int) -> None:
     judge.compare(actual, judge.reference.head_squares(x, sources, size))
 
 
-def _norm_across(judge: Judge, heads: int, kv_heads: int, subject: Subject) -> None:
-    ops, size = judge.ops, subject.head_size
+def _norm_across(judge: Judge, heads: int, kv_heads: int, size: int, subject: Subject) -> None:
+    ops = judge.ops
     expected, weights = judge.random(_TOKENS, (heads + 2 * kv_heads) * size), judge.random((heads + kv_heads) * size)
     actual, squares = judge.activation(expected), size * judge.random(_TOKENS, heads + kv_heads + 3).exp()
     rest = heads, heads + 2, size, subject.norm_eps
@@ -178,8 +178,7 @@ def _sigmoid_gate(judge: Judge, width: int) -> None:
     judge.compare(actual, expected)
 
 
-def _norm_heads(judge: Judge, heads: int, kv_heads: int, subject: Subject) -> None:
-    size = subject.head_size
+def _norm_heads(judge: Judge, heads: int, kv_heads: int, size: int, subject: Subject) -> None:
     expected, weights = judge.random(_TOKENS, (heads + 2 * kv_heads) * size), judge.random((heads + kv_heads) * size)
     actual = judge.activation(expected)
     judge.ops.norm_heads(actual, judge.ops.vector(weights), size, subject.norm_eps)

@@ -39,13 +39,19 @@ class CpuOps(TunedOps):
     attention_paths = dict.fromkeys(("rope_store", "decode", "prefill", "copy"), "attention")
 
     def __init__(
-        self, dtype: torch.dtype, threads: int, *, instruction_set: str = "", avoided: Collection[str] = ()
+        self,
+        dtype: torch.dtype,
+        threads: int,
+        *,
+        instruction_set: str = "",
+        avoided: Collection[str] = (),
+        fp8_cache: bool = False,
     ) -> None:
         if dtype not in (torch.bfloat16, torch.float16, float32):
             raise ValueError(f"The CPU kernels take bfloat16, float16 or float32, not {dtype}.")
         if threads < 1:
             raise ValueError(f"The CPU kernels need at least one thread, not {threads}.")
-        super().__init__(torch.device("cpu"), dtype, float32, avoided)
+        super().__init__(torch.device("cpu"), dtype, float32, avoided, fp8_cache)
         supported = _native.instruction_sets()
         self.instruction_set = instruction_set or supported[0]
         if self.instruction_set not in supported:
@@ -96,11 +102,19 @@ class CpuOps(TunedOps):
 
     @unless_avoided("attention")
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
+        return self.cache_in(
+            reserve((num_blocks, self.block_bytes(kv_heads, head_size)), torch.uint8), kv_heads, head_size
+        )
+
+    @unless_avoided("attention")
+    def block_bytes(self, kv_heads: int, head_size: int) -> int:
         if kv_heads < 1 or head_size < 2 or head_size % 2:
             raise ValueError(f"A cache needs heads of an even size, not {kv_heads} of size {head_size}.")
-        keys, values = reserve(
-            (num_blocks, kv_heads, 2, BLOCK_SIZE * round_up(head_size, _PANEL_ROWS)), self.dtype
-        ).unbind(2)
+        return super().block_bytes(kv_heads, round_up(head_size, _PANEL_ROWS))
+
+    @unless_avoided("attention")
+    def cache_in(self, memory: Tensor, kv_heads: int, head_size: int) -> KVCache:
+        keys, values = memory.view(self.cache_dtype).unflatten(1, (kv_heads, 2, -1)).unbind(2)
         return KVCache(keys, values, kv_heads, head_size)
 
     @unless_avoided("embed")

@@ -53,10 +53,15 @@ class CudaOps(TunedOps):
     )
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, deterministic: bool = False, avoided: Collection[str] = ()
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        deterministic: bool = False,
+        avoided: Collection[str] = (),
+        fp8_cache: bool = False,
     ) -> None:
         """Loads the .cu files, or raises KernelsUnavailable. Triton and HYBRID_SOURCES wait for first use."""
-        super().__init__(device, dtype, dtype, avoided)
+        super().__init__(device, dtype, dtype, avoided, fp8_cache)
         self.deterministic = deterministic
         if not torch.cuda.is_available():
             raise KernelsUnavailable(f"torch {torch.__version__} finds no CUDA device.")

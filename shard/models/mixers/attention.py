@@ -72,17 +72,16 @@ class AttentionSpec:
 
     def cache_spec(self, share: RankShare) -> CacheSpec:
         runs = tuple(heads.kv for heads in self.runs_by_rank(share)[share.rank])
-        return CacheSpec(self.kv_heads, runs, self.head_size, share.ops.dtype, self.window)
+        return CacheSpec(self.kv_heads, runs, self.head_size, share.ops.cache_dtype, self.window)
 
     def add_trials(self, subject: Subject, share: RankShare) -> Subject:
         runs = self.runs_by_rank(share)[share.rank]
         return replace(
             subject,
-            heads=subject.heads | {(len(run.query), len(run.kv)) for run in runs},
+            heads=subject.heads | {(len(run.query), len(run.kv), self.head_size) for run in runs},
             gated_widths=subject.gated_widths | {len(run.query) * self.head_size for run in runs if self.is_gated},
             windows=subject.windows | {self.window},
             scale=subject.scale or self.score_scale,
-            head_size=self.head_size,
             score_cap=self.score_cap,
             has_sinks=bool(self.sinks),
             head_norms=bool(self.head_norms),

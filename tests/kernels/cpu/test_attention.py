@@ -80,8 +80,8 @@ def test_the_self_check_fails_a_kernel_that_gives_a_freed_block_a_weight_of_zero
         def attention(self, qkv, cache, layout, *settings):
             return super().attention(qkv, cache, layout, *settings) + 0 * cache.values[layout.block_tables[0]].max()
 
-    subject = Subject(Specimens(), 32, 1e-6, False, ("silu_gate", ()), vocab_size=1, head_size=16, scale=0.25)
-    trials = AttentionTrials(Judge(Careless(torch.float32, 1)), 2, 1, subject)
+    subject = Subject(Specimens(), 32, 1e-6, False, ("silu_gate", ()), vocab_size=1, scale=0.25)
+    trials = AttentionTrials(Judge(Careless(torch.float32, 1)), 2, 1, 16, subject)
     trials.store()
     trial(trials, 0)
     with pytest.raises(Disagreement, match="nan for"):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from phalanx.errors import ConfigError
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Weight
 from phalanx.shard.models.architecture import Architecture
@@ -21,6 +22,9 @@ from phalanx.shard.weights.matrices import ALIGNMENT, Matrices
 from phalanx.shard.weights.partition import split
 from phalanx.shard.weights.quantization.rounding import quantize
 from phalanx.shard.weights.quantization.scheme import Scheme
+
+_CACHE_SCALES = ("{0}_proj.{0}_scale", "{0}_scale", "attn.{0}_scale", "qkv_proj.{0}_scale", "kv_scale", "attn.kv_scale")
+"""The names that tools give the scale of an attention module's cached keys (k) or values (v)."""
 
 
 class WeightReader:
@@ -108,6 +112,26 @@ class WeightReader:
             norm, mlp = self._norm(prefix, names.mlp_norm), self.mlps.read(prefix, spec.mlp)
             sublayers.append(Sublayer(norm, mlp, self._norm(prefix, names.after_norms[1]), scale))
         return sublayers
+
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        """The scales of the keys and the values in an FP8 cache. `attention` is the module's whole name."""
+        if self._ops.cache_dtype != torch.float8_e4m3fn:
+            return 1.0, 1.0
+        module = attention.removesuffix(".")
+        return self._cache_scale(module, "k"), self._cache_scale(module, "v")
+
+    def _cache_scale(self, module: str, letter: str) -> float:
+        for name in (f"{module}.{pattern.format(letter)}" for pattern in _CACHE_SCALES):
+            if self.checkpoint.has(name):
+                scales = self.checkpoint.read(name, tuple(self.checkpoint.layout(name).shape)).float().flatten()
+                if not (len(scales) and (scales.isfinite() & (scales > 0)).all()):
+                    raise ConfigError(
+                        f"{name} holds {scales.tolist()}, and a cache's scale must be a finite, positive number. "
+                        "Leave out --kv-cache-dtype fp8 to run without the scales."
+                    )
+                # If each head has its own scale, the largest saturates no head's values.
+                return float(scales.max())
+        return 1.0
 
     def _norm(self, prefix: str, name: str) -> Norm:
         def read(kind: str, plus: float = 0) -> Tensor:

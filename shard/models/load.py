@@ -1,7 +1,7 @@
 """Reads one rank's share of a model's modules."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,16 @@ from phalanx.errors import ConfigError
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Weight
 from phalanx.shard.models.architecture import Architecture
-from phalanx.shard.models.blocks import LayerNorm, NoNorm, Norm, RmsNorm, Sublayer
+from phalanx.shard.models.blocks import (
+    GatheredProjection,
+    LayerNorm,
+    NoNorm,
+    Norm,
+    Projection,
+    ReducedProjection,
+    RmsNorm,
+    Sublayer,
+)
 from phalanx.shard.models.load_mlp import MlpReader
 from phalanx.shard.models.mixers import RankShare
 from phalanx.shard.models.rope import Rope
@@ -112,6 +121,19 @@ class WeightReader:
             norm, mlp = self._norm(prefix, names.mlp_norm), self.mlps.read(prefix, spec.mlp)
             sublayers.append(Sublayer(norm, mlp, self._norm(prefix, names.after_norms[1]), scale))
         return sublayers
+
+    def out_projection(self, name: str, inputs: Sequence[int], held: Sequence[range], has_bias: bool) -> Projection:
+        """A mixer's last matrix. `inputs` says how many of its inputs each rank gives, in their order.
+
+        This rank computes the runs of inputs in `held`. If it gives none, they repeat another rank's and add nothing.
+        """
+        slicer, pack, width = self.slicer, self._matrices.pack_whole, sum(inputs)
+        if slicer.gathers:
+            weight = pack(*slicer.whole_rows(name, range(width), has_bias))
+            return GatheredProjection(weight, inputs, list(map(len, slicer.output_shares)))
+        muted = not inputs[self._rank]
+        terms = (slicer.by_columns(name, width, run, has_bias and not index, muted) for index, run in enumerate(held))
+        return ReducedProjection([pack(*term) for term in terms])
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         """The scales of the keys and the values in an FP8 cache. `attention` is the module's whole name."""

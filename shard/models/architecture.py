@@ -59,6 +59,8 @@ class ExpertNames:
     """Whether the rows of the gate and of the up projection alternate."""
     transposed: bool = False
     """Whether stacked matrices are stored as [experts, inputs, outputs]."""
+    choice_bias: str = ""
+    """The bias of a `BiasedChoice`, if it is not the router's e_score_correction_bias."""
 
 
 STACKED_EXPERTS = ExpertNames("mlp.gate", ("mlp.experts.gate_up_proj",), "mlp.experts.down_proj", stacked=True)
@@ -75,7 +77,7 @@ class MlpShape:
 
 @dataclass(frozen=True)
 class BiasedChoice:
-    """The settings of a `BiasedScoring`. Its bias is the router's e_score_correction_bias."""
+    """The settings of a `BiasedScoring`, apart from the bias, which the checkpoint has."""
 
     groups: int
     kept_groups: int

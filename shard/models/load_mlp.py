@@ -35,7 +35,7 @@ class MlpReader:
         names = inner.find_layout(prefix, experts.layouts, count)
         router: mixture.Router | mixture.BiasedRouter
         if isinstance(experts.scoring, BiasedChoice):
-            router = self._biased_router(prefix + names.router, count, experts.choices, experts.scoring)
+            router = self._biased_router(prefix, names, count, experts.choices, experts.scoring)
         else:
             router = mixture.Router(self._router(prefix + names.router, count), experts.choices, experts.scoring)
         bank = inner.bank(prefix, names, count, experts.width)
@@ -119,10 +119,12 @@ class MlpReader:
         bias = matrices.read_dense(f"{name}.bias", (count,), range(count)) if self.model.mlp_bias else None
         return matrices.pack_whole(matrix, bias)
 
-    def _biased_router(self, name: str, count: int, choices: int, choice: BiasedChoice) -> mixture.BiasedRouter:
-        matrices = self.slicer.matrices
-        matrix = matrices.read_as_stored(name, count, self.model.hidden_size)
-        bias = matrices.keep_float(matrices.read_dense(f"{name}.e_score_correction_bias", (count,), range(count)))
+    def _biased_router(
+        self, prefix: str, names: ExpertNames, count: int, choices: int, choice: BiasedChoice
+    ) -> mixture.BiasedRouter:
+        matrices, bias_name = self.slicer.matrices, names.choice_bias or f"{names.router}.e_score_correction_bias"
+        matrix = matrices.read_as_stored(prefix + names.router, count, self.model.hidden_size)
+        bias = matrices.keep_float(matrices.read_dense(prefix + bias_name, (count,), range(count)))
         scoring = BiasedScoring(bias, choice.groups, choice.kept_groups, choice.renormalises, choice.factor)
         return mixture.BiasedRouter(matrices.keep_float(matrix), choices, scoring)
 

@@ -232,7 +232,7 @@ class _AttentionReader:
         spec = self._spec
         parts = zip(spec.wide_norms, (spec.query_heads, spec.kv_heads), (heads.query, heads.kv), strict=True)
         read = [self._read(f"{name}.weight", n * spec.head_size, self._elements(ours)) for name, n, ours in parts]
-        weights = self._ops.vector(torch.cat(read))
+        weights = self._ops.vector(torch.cat(read).view(-1, spec.head_size)[:, self._rope.head_order].flatten())
         return WideNorm(weights, len(heads.query), spec.query_heads, spec.head_size, self._model.norm_eps)
 
     def _own_heads(self, heads: Heads) -> Tensor:

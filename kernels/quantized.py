@@ -7,6 +7,7 @@ from torch import Tensor
 
 GROUP_SIZES = (128, 64, 32)
 NVFP4_GROUP = 16
+MXFP4_GROUP = 32
 
 
 @dataclass(frozen=True)

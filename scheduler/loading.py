@@ -11,6 +11,7 @@ from typing import Any
 
 from phalanx.errors import ConfigError, InvalidRequestError
 from phalanx.formats import hub, rope_config
+from phalanx.formats.quantization_config import with_quantization
 from phalanx.formats.text_config import text_config
 from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
@@ -26,7 +27,6 @@ from phalanx.vision.side import ImageSide
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _PROVENANCE = ("_name_or_path", "transformers_version")
-_QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 _SAMPLING_DEFAULTS = {
     "max_new_tokens": "max_tokens",
     "temperature": "temperature",
@@ -63,8 +63,7 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
         )
     if not isinstance(rows, int) or rows < 1:
         raise ConfigError(f"{config_path} has vocab_size {rows!r}; it must be a positive integer.")
-    if quantization := _find_quantization(source, revision, config.get("quantization_config")):
-        as_written["quantization_config"] = quantization
+    as_written = with_quantization(as_written, source, revision)
     generation_path = hub.fetch(source, revision, "generation_config.json")
     generation = hub.read_json(generation_path) if generation_path else {}
     changes = settings.json["override_generation_config"]
@@ -142,16 +141,6 @@ def _digest_settings(model: Model, settings: ModelConfig, of_text: str) -> str:
     of_images = json.loads(model.image_settings or "{}")
     parts = config, settings.quantization, of_text, sorted(model.eos_token_ids), model.sampling_defaults, of_images
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def _find_quantization(name: str, revision: str | None, in_config: Any) -> Any:
-    """AutoGPTQ, AutoAWQ and ModelOpt write a file of their own, and some checkpoints say nothing in config.json."""
-    for file, method in _QUANTIZER_FILES.items():
-        if in_config and not (isinstance(in_config, dict) and in_config.get("quant_method", method) == method):
-            continue
-        if path := hub.fetch(name, revision, file):
-            return {"quant_method": method} | hub.read_json(path) | (in_config or {})
-    return in_config
 
 
 def _load_tokenizer(

@@ -1,10 +1,13 @@
 """How a model's weights are quantised, or are to be."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from phalanx.errors import ConfigError
+from phalanx.formats.quantization_config import quantization_of
+from phalanx.kernels.quantized import MXFP4_GROUP, NVFP4_GROUP
+from phalanx.shard.weights.quantization import modelopt
 
 
 @dataclass(frozen=True)
@@ -13,7 +16,7 @@ class Scheme:
     """awq, gptq, gptq_v2 or scaled for what a checkpoint holds, and int8 for what is made while loading."""
     bits: int
     group_size: int
-    """The inputs that share a scale; -1 is all of them."""
+    """The inputs that share a scale; -1 is all of them. NVFP4 and MXFP4 matrices have their own sizes."""
     rounds_dense: bool = False
     """Whether the matrices that the checkpoint holds dense become int8, the output matrix among them."""
     block_rows: int = 0
@@ -22,13 +25,17 @@ class Scheme:
     """Those that GPTQ's `dynamic` rules give some modules. A module's tensors show which size, and how many bits."""
 
 
-_METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
-_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", None)
+_METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4", "modelopt")
+_COMPRESSED_FORMATS = (
+    *(f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")),
+    "mixed-precision",
+    None,
+)
 
 
 def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
     """From a config.json and --quantization."""
-    settings, requested = config.get("quantization_config"), requested.removesuffix("_marlin")
+    settings, requested = quantization_of(config), requested.removesuffix("_marlin")
     if not settings:
         if requested not in ("", "int8"):
             raise ConfigError(
@@ -40,8 +47,13 @@ def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
         raise ConfigError(
             f"The checkpoint is quantised with {method}, which is not supported; Phalanx has {', '.join(_METHODS)}."
         )
-    if requested not in ("", "int8", method):
-        raise ConfigError(f"--quantization is {requested}, and the checkpoint is {method}; drop the flag.")
+    # ModelOpt can requantise a part of an FP8 checkpoint, and then leaves its quant_method as it was.
+    is_modelopt = method == "modelopt" or (method == "fp8" and "quant_algo" in settings)
+    names = (*modelopt.flag_names(settings), method) if is_modelopt else (method,)
+    if requested not in ("", "int8", *names):
+        raise ConfigError(f"--quantization is {requested}, and the checkpoint is {names[0]}; drop the flag.")
+    if is_modelopt:
+        modelopt.check_settings(settings)
 
     def setting(names: tuple[str, ...], default: Any, allowed: Any) -> Any:
         name = next((name for name in names if settings.get(name) is not None), names[0])
@@ -51,9 +63,12 @@ def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
         return value
 
     if method == "mxfp4":
-        return Scheme("scaled", 4, 32, requested == "int8")
+        return Scheme("scaled", 4, MXFP4_GROUP, requested == "int8")
+    if method == "modelopt":
+        block = modelopt.fp8_block(settings)
+        return Scheme("scaled", 4 if modelopt.has_nvfp4(settings) else 8, block or -1, requested == "int8", block)
     if method in ("fp8", "fbgemm_fp8"):
-        setting(("fmt",), "e4m3", ("e4m3",))
+        setting(("fmt",), "e4m3", ("e4m3", "float8_e4m3fn"))
         rows, columns = settings.get("weight_block_size") or (0, -1)
         return Scheme("scaled", 8, columns, requested == "int8", rows)
     if method == "compressed-tensors":
@@ -105,12 +120,20 @@ def _compressed_scheme(settings: Mapping[str, Any], rounds_dense: bool) -> Schem
         if not (weights := group.get("weights")):
             continue
         kind, bits, size = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size") or -1
-        if (kind, bits) not in (("int", 4), ("int", 8), ("float", 8)) or group.get("format") not in _COMPRESSED_FORMATS:
+        if kind not in ("int", "float") or bits not in (4, 8) or group.get("format") not in _COMPRESSED_FORMATS:
             raise ConfigError(
                 f"The checkpoint is compressed-tensors with {kind}{bits} weights in the format "
                 f"{group.get('format') or settings.get('format')}, which is not supported; "
-                "Phalanx has int4, int8 and float8."
+                "Phalanx has int4, int8, float4 and float8."
             )
+        if (kind, bits) == ("float", 4):
+            if size not in (NVFP4_GROUP, MXFP4_GROUP):
+                raise ConfigError(
+                    f"The checkpoint is compressed-tensors with float4 weights in groups of {size}, which is not "
+                    f"supported; NVFP4 has groups of {NVFP4_GROUP}, and MXFP4 of {MXFP4_GROUP}."
+                )
+            scheme = replace(scheme, bits=4)
+            continue
         rows, columns = weights.get("block_structure") or (scheme.block_rows, max(size, scheme.group_size))
         scheme = Scheme("scaled", min(bits, scheme.bits), columns, rounds_dense, rows)
     return scheme

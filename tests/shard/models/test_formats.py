@@ -124,7 +124,8 @@ def test_mxfp4_experts(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [
-        ({"format": "nvfp4-pack-quantized"}, "format 'nvfp4-pack-quantized'"),
+        ({"format": "mxfp8-quantized"}, "format 'mxfp8-quantized'"),
+        ({"config_groups": {"a": {"weights": {"num_bits": 4, "type": "float", "group_size": 8}}}}, "groups of 8"),
         ({"config_groups": {"a": {"weights": {"num_bits": 3}}}}, "int3 weights"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         ({"transform_config": {"config_groups": {}}}, "transform_config"),

@@ -139,7 +139,6 @@ def test_a_list_of_layers_needs_no_count(read):
     assert (model.max_positions, models.describe(model.config_json).layers) == (4096, describe(NEMOTRON).layers)
 
 
-def test_modelopt_is_refused_even_if_only_its_own_file_names_it(read, tmp_path):
+def test_modelopt_is_found_even_if_only_its_own_file_names_it(read, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(ConfigError, match="quantised with modelopt, which is not supported"):
-        read_scheme(json.loads(read(NEMOTRON).config_json), "")
+    assert read_scheme(json.loads(read(NEMOTRON).config_json), "modelopt_fp4").bits == 4

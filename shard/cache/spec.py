@@ -1,14 +1,16 @@
-"""What a layer keeps between steps, and how a model's layers are divided into cache groups."""
+"""What a layer keeps of each token, and how a model's layers are divided into cache groups."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar
 
 import torch
 
+from phalanx.errors import ConfigError
 from phalanx.protos import BLOCK_SIZE
-
-MAX_GROUPS = 8
-"""Each group costs the scheduler and the ranks one more block table for every sequence."""
+from phalanx.shard.cache.depths import HeadShape, choose_depths
 
 
 @dataclass(frozen=True)
@@ -35,66 +37,100 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
-class CachePlan:
-    """A model's cache groups. A group is up to `depth` layers with the same spec, which share a block table.
+class VectorSpec:
+    """One layer's vectors for each token: its latent, and then its indexer's key if it has an indexer.
 
-    A block has room for `depth` layers whichever group it serves, so all groups take their blocks from one pool. The
-    plan's groups and depth are the same on every rank and at every shard count.
+    They count as a single head, which every rank holds.
     """
 
-    shape: CacheSpec
-    """Every layer's spec, apart from the window."""
+    widths: tuple[int, ...]
+    dtype: torch.dtype
+
+    heads: ClassVar[int] = 1
+    held_heads: ClassVar[range] = range(1)
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(self.widths) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    """What a block holds while it serves some group: a spec with no window for each layer that it has room for."""
+
+    layers: tuple[CacheSpec | VectorSpec, ...]
+
+    @property
+    def heads(self) -> int:
+        return self.layers[0].heads
+
+    @property
+    def held_heads(self) -> range:
+        return self.layers[0].held_heads
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """The size of one slot under one head, over all the layers."""
+        return sum(spec.row_bytes for spec in self.layers)
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        """The size of one slot on this rank."""
+        return len(self.held_heads) * self.row_bytes
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    """A model's cache groups. A group is some layers with the same window and the same heads, which share a block table.
+
+    A block has room for any group, so all groups take their blocks from one pool. The groups, and the size of a page,
+    are the same on every rank and at every shard count. A plan allocates nothing.
+    """
+
+    shapes: tuple[BlockShape, ...]
+    """Most models have one."""
     windows: tuple[int, ...]
     layers: tuple[tuple[int, ...], ...]
-    """Each group's window, and its layers. Groups with no window come first."""
+    shape_numbers: tuple[int, ...]
+    """Each group's window, its layers, and its index in `shapes`. Groups with no window come first."""
 
     @classmethod
-    def of(cls, specs: Mapping[int, CacheSpec], max_model_len: int) -> "CachePlan":
+    def of(cls, specs: Mapping[int, CacheSpec | VectorSpec], max_model_len: int) -> "CachePlan":
         """`specs` has the layers that keep anything, by index."""
-        # Blocks are interchangeable only while all layers have one shape.
-        (shape,) = {replace(spec, window=0) for spec in specs.values()}
-        by_window: dict[int, list[int]] = {}
-        for layer, spec in specs.items():
-            by_window.setdefault(spec.window if spec.window < max_model_len else 0, []).append(layer)
-        depth = _best_depth({window: len(layers) for window, layers in by_window.items()})
-        groups = [
-            (window, tuple(layers[start : start + depth]))
-            for window, layers in sorted(by_window.items())
-            for start in range(0, len(layers), depth)
-        ]
-        return cls(shape, *zip(*groups, strict=True))
+        with_heads = {layer: spec for layer, spec in specs.items() if isinstance(spec, CacheSpec)}
+        if not with_heads:
+            return cls((BlockShape(tuple(specs.values())),), (0,), (tuple(specs),), (0,))
+        if len(with_heads) < len(specs):
+            raise ConfigError("A model with both latent attention and ordinary attention is not supported.")
+        kinds = {
+            layer: (spec.window if spec.window < max_model_len else 0, HeadShape(spec.heads, spec.head_size))
+            for layer, spec in with_heads.items()
+        }
+        depths = choose_depths(Counter(kinds.values()), max_model_len)
+        shapes, groups = [], []
+        for heads, depth in depths.items():
+            (spec,) = {replace(with_heads[layer], window=0) for layer, kind in kinds.items() if kind[1] == heads}
+            shapes.append(BlockShape((spec,) * depth))
+        for window, heads in sorted(set(kinds.values())):
+            layers, depth = [layer for layer, kind in kinds.items() if kind == (window, heads)], depths[heads]
+            number = list(depths).index(heads)
+            groups += [(window, tuple(layers[at : at + depth]), number) for at in range(0, len(layers), depth)]
+        return cls(tuple(shapes), *zip(*groups, strict=True))
 
     @property
     def groups(self) -> int:
         return len(self.layers)
 
     @property
-    def depth(self) -> int:
-        return max(map(len, self.layers))
-
-    @property
-    def row_bytes(self) -> int:
-        """The size of one slot under one head, over all the layers of a block."""
-        return self.depth * self.shape.row_bytes
+    def has_vectors(self) -> bool:
+        return isinstance(self.shapes[0].layers[0], VectorSpec)
 
     @property
     def block_bytes(self) -> int:
         """The size of a block on this rank."""
-        return BLOCK_SIZE * len(self.shape.held_heads) * self.row_bytes
+        return BLOCK_SIZE * max(shape.slot_bytes for shape in self.shapes)
 
     @property
     def page_bytes(self) -> int:
-        """The size of a block in the mirror, which has the heads of all ranks."""
-        return BLOCK_SIZE * self.shape.heads * self.row_bytes
-
-
-def _best_depth(counts: Mapping[int, int]) -> int:
-    """The layers in a group that waste the least memory, given how many layers have each window."""
-
-    def waste(depth: int) -> int:
-        # Unused room in a group with no window counts double, because that group's blocks are held for longer.
-        return sum(-count % depth * (1 if window else 2) for window, count in counts.items())
-
-    # The deepest comes first, so a tie goes to the fewest groups.
-    depths = range(max(counts.values()), 0, -1)
-    return min((d for d in depths if sum(-(-count // d) for count in counts.values()) <= MAX_GROUPS), key=waste)
+        """The size of a block in the mirror, which has each of the model's heads once."""
+        return BLOCK_SIZE * max(shape.heads * shape.row_bytes for shape in self.shapes)

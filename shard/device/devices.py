@@ -80,13 +80,15 @@ def open_ops(wanted: pb.Slice, compiling: Callable[[bool], None]) -> Ops:
         # cuDNN builds a plan for each new shape, so each new size of picture would stall every stream.
         torch.backends.cuda.enable_cudnn_sdp(False)
     if is_plain:
-        ops: Ops = ReferenceOps(device, dtype)
+        ops: Ops = ReferenceOps(device, dtype, wanted.fp8_cache)
     elif wanted.gpu:
         ops = _cuda_ops(device, dtype, wanted, compiling)
     else:
         from phalanx.kernels.cpu.ops import CpuOps
 
-        ops = CpuOps(dtype, wanted.threads, instruction_set=wanted.instruction_set, avoided=avoided)
+        ops = CpuOps(
+            dtype, wanted.threads, instruction_set=wanted.instruction_set, avoided=avoided, fp8_cache=wanted.fp8_cache
+        )
     set_threads(ops, wanted.threads)
     if wanted.deterministic and (inexact := avoided.difference(ops.exact_paths if isinstance(ops, TunedOps) else ())):
         path = min(inexact)
@@ -114,7 +116,7 @@ def _cuda_ops(device: torch.device, dtype: torch.dtype, wanted: pb.Slice, compil
         raise KernelsUnavailable(f"{error}; install the cuda extra") from error
     triton.knobs.runtime.jit_cache_hook = lambda **_: compiling(True)
     triton.knobs.runtime.jit_post_compile_hook = lambda **_: compiling(False)
-    return CudaOps(device, dtype, wanted.deterministic, wanted.fallbacks)
+    return CudaOps(device, dtype, wanted.deterministic, wanted.fallbacks, wanted.fp8_cache)
 
 
 def check(device: torch.device) -> None:

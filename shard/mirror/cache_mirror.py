@@ -33,7 +33,7 @@ class CacheMirror(Mirror):
         between: Callable[[], None],
         states: StateStore | None = None,
     ) -> None:
-        self._files = MirrorFiles(memory, cache.plan.shape.held_heads, cache.plan.row_bytes, epoch)
+        self._files = MirrorFiles(memory, cache.plan.shapes[0].held_heads, cache.plan.shapes[0].row_bytes, epoch)
         self.copier.open(self._files, cache, between)
         if states:
             self._state_files = StateFiles(memory, states.specs)

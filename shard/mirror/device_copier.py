@@ -192,7 +192,7 @@ class DeviceCopier(HostCopier):
         # An epoch may have ended in the middle of a piece.
         _wait(pinned.copied, self._check_open)
         pinned.upload_indices(slots, piece)
-        self._copy(CacheStore.read_rows, piece, len(slots), len(slots))
+        self._copy("read", piece, len(slots), len(slots))
         pinned.rows[:size].copy_(piece.rows[:size], non_blocking=True)
         pinned.copied.record()
         _wait(pinned.copied, self._check_open)
@@ -207,7 +207,7 @@ class DeviceCopier(HostCopier):
         pinned.upload_indices(blocks, piece)
         piece.rows[:size].copy_(pinned.rows[:size], non_blocking=True)
         pinned.copied.record()
-        self._copy(CacheStore.write_rows, piece, len(blocks), len(places))
+        self._copy("write", piece, len(blocks), len(places))
 
     def _share_out(self, move: Callable[[Sequence[Transfer]], None], transfers: list[Transfer]) -> None:
         each = -(-len(transfers) // _THREADS)

@@ -16,8 +16,6 @@ from phalanx.shard.mirror import files, state_files
 from phalanx.shard.mirror.files import MirrorFiles, Transfer
 from phalanx.shard.mirror.state_files import StateFiles
 
-_Move = Callable[[CacheStore, Tensor, Sequence[Tensor]], None]
-
 
 class CopyBuffer:
     """Room on the device for the rows of some whole blocks, and for the slots or blocks that they belong to."""
@@ -31,7 +29,7 @@ class CopyBuffer:
     def views(self, cache: CacheStore, indices: int, slots: int) -> tuple[Tensor, Sequence[Tensor]]:
         """Views of the indices and of the rows. They are kept, because making them costs more than a decode's copy."""
         if (found := self._views.get((indices, slots))) is None:
-            found = self._views[indices, slots] = self.indices.tensor[:indices], cache.row_views(self.rows, slots)
+            found = self._views[indices, slots] = self.indices.tensor[:indices], cache.rows[0].views(self.rows, slots)
         return found
 
 
@@ -108,7 +106,7 @@ class HostCopier:
     def _restore_piece(self, blocks: Sequence[int], places: Sequence[int]) -> None:
         files.read(self._files.transfers(self._bytes, places))
         self._set_indices(blocks)
-        self._copy(CacheStore.write_rows, self._piece, len(blocks), len(places))
+        self._copy("write", self._piece, len(blocks), len(places))
 
     def _save_slots(self, slots: Sequence[int], places: Sequence[int]) -> None:
         at_once = self._piece.slots
@@ -117,7 +115,7 @@ class HostCopier:
 
     def _save_piece(self, slots: Sequence[int], places: Sequence[int]) -> None:
         self._set_indices(slots)
-        self._copy(CacheStore.read_rows, self._piece, len(slots), len(slots))
+        self._copy("read", self._piece, len(slots), len(slots))
         files.write(self._files.transfers(self._bytes, places))
 
     def _restore_state(self, state: int, page: int) -> None:
@@ -135,9 +133,9 @@ class HostCopier:
         assert self._piece.indices.host is not None
         self._piece.indices.host[: len(indices)] = indices
 
-    def _copy(self, move: _Move, piece: CopyBuffer, indices: int, slots: int) -> None:
+    def _copy(self, move: str, piece: CopyBuffer, indices: int, slots: int) -> None:
         assert self._cache
-        move(self._cache, *piece.views(self._cache, indices, slots))
+        getattr(self._cache.rows[0], move)(*piece.views(self._cache, indices, slots))
 
     def _give_up(self, step: int, reason: str) -> None:
         self._unmirrored.append(step)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from phalanx.kernels.checks.subject import Specimens, Subject
 from phalanx.kernels.ops import Ops
-from phalanx.shard.cache.spec import CachePlan, CacheSpec
+from phalanx.shard.cache.spec import CachePlan, CacheSpec, VectorSpec
 from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.architecture import Architecture
@@ -54,8 +54,8 @@ class Decoder:
         self._load(reader)
         self.weight_bytes = reader.slicer.matrices.packed_bytes
 
-    def _cache_specs(self) -> dict[int, CacheSpec]:
-        return {layer: spec for layer, spec in self._specs.items() if isinstance(spec, CacheSpec)}
+    def _cache_specs(self) -> dict[int, CacheSpec | VectorSpec]:
+        return {layer: spec for layer, spec in self._specs.items() if isinstance(spec, CacheSpec | VectorSpec)}
 
     def _load(self, reader: WeightReader) -> None:
         model = self.model

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.checks.subject import Specimens, Subject
-from phalanx.shard.cache.spec import CacheSpec
+from phalanx.shard.cache.spec import CacheSpec, VectorSpec
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
@@ -22,9 +22,9 @@ class ForeignDecoder(Decoder):
 
     is_replayable = False
 
-    def _cache_specs(self) -> dict[int, CacheSpec]:
+    def _cache_specs(self) -> dict[int, CacheSpec | VectorSpec]:
         """Every layer keeps all its blocks, because transformers' code names a layer's window only when it runs."""
-        return {layer: replace(spec, window=0) for layer, spec in super()._cache_specs().items()}
+        return {layer: replace(spec, window=0) for layer, spec in self._specs.items() if isinstance(spec, CacheSpec)}
 
     def _load(self, reader: WeightReader) -> None:
         self._holder = holder = modules.ContextHolder(self.ops)

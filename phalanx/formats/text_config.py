@@ -36,7 +36,10 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
             return _qwen_vl(config)
         case "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe" if "deepstack_layers" not in config:
             return _qwen3_with_images(config)
-        case "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text":
+        case "kimi_k25" if "text_model_type" not in config:
+            inner = config.get("text_config") or {}
+            return _outer_over_inner(config) | {"text_model_type": inner.get("model_type", "deepseek_v3")}
+        case "glm4_moe" | "minimax_m2" | "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text":
             return {**config, **_rescaled(config.get("rope_parameters"), config.get("rope_scaling"))}
     return dict(config)
 
@@ -54,14 +57,19 @@ def _qwen_vl(config: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _qwen3_with_images(config: Mapping[str, Any]) -> dict[str, Any]:
+def _outer_over_inner(config: Mapping[str, Any]) -> dict[str, Any]:
     """Outer keys win, so that --hf-overrides and --rope-scaling need not name text_config."""
-    inner, vision = config.get("text_config") or {}, config.get("vision_config") or {}
+    inner = config.get("text_config") or {}
     outer = {k: v for k, v in config.items() if k not in ("text_config", "vision_config") and v is not None}
     flat: dict[str, Any] = dict(inner) | outer
-    flat["tie_word_embeddings"] = bool(config.get("tie_word_embeddings") or inner.get("tie_word_embeddings"))
     flat |= _rescaled(inner.get("rope_parameters"), inner.get("rope_scaling"))
     flat |= _rescaled(inner.get("rope_parameters") or inner.get("rope_scaling"), outer.get("rope_scaling"))
+    return flat
+
+
+def _qwen3_with_images(config: Mapping[str, Any]) -> dict[str, Any]:
+    flat, inner, vision = _outer_over_inner(config), config.get("text_config") or {}, config.get("vision_config") or {}
+    flat["tie_word_embeddings"] = bool(config.get("tie_word_embeddings") or inner.get("tie_word_embeddings"))
     has_deepstack = config["model_type"].startswith("qwen3_vl")
     flat["deepstack_layers"] = len(vision.get("deepstack_visual_indexes", (8, 16, 24)) or ()) if has_deepstack else 0
     return flat

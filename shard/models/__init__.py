@@ -9,8 +9,14 @@ from phalanx.errors import ConfigError
 from phalanx.formats.text_config import text_config
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.families import (
+    deepseek_v2,
+    deepseek_v3,
+    deepseek_v32,
     gemma2,
     gemma3,
+    glm4_moe,
+    glm4_moe_lite,
+    glm_moe_dsa,
     gpt2,
     gpt_oss,
     granite,
@@ -18,8 +24,11 @@ from phalanx.shard.models.families import (
     granitemoehybrid,
     idefics3,
     internlm2,
+    kimi_k25,
     lfm2,
     llama,
+    mimo,
+    minimax_m2,
     mistral,
     mixtral,
     molmo,
@@ -40,11 +49,18 @@ from phalanx.shard.models.families import (
 )
 from phalanx.shard.models.foreign import config as foreign
 from phalanx.shard.models.mixers.attention import AttentionSpec
+from phalanx.shard.models.mixers.latent import LatentSpec
 
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
+    "deepseek_v2": deepseek_v2.describe,
+    "deepseek_v3": deepseek_v3.describe,
+    "deepseek_v32": deepseek_v32.describe,
     "gemma2": gemma2.describe,
     "gemma3": gemma3.describe,
     "gemma3_text": gemma3.describe,
+    "glm4_moe": glm4_moe.describe,
+    "glm4_moe_lite": glm4_moe_lite.describe,
+    "glm_moe_dsa": glm_moe_dsa.describe,
     "gpt2": gpt2.describe,
     "gpt_oss": gpt_oss.describe,
     "granite": granite.describe,
@@ -52,8 +68,12 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "granitemoehybrid": granitemoehybrid.describe,
     "idefics3": idefics3.describe,
     "internlm2": internlm2.describe,
+    "kimi_k2": deepseek_v3.describe,
+    "kimi_k25": kimi_k25.describe,
     "lfm2": lfm2.describe,
     "llama": llama.describe,
+    "mimo": mimo.describe,
+    "minimax_m2": minimax_m2.describe,
     "mistral": mistral.describe,
     "mixtral": mixtral.describe,
     "molmo": molmo.describe,
@@ -85,6 +105,8 @@ _UNIMPLEMENTED = (
     "rope_interleaved",
     "use_bidirectional_attention",
 )
+_DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
+"""The names that families give their count of layers for multi-token prediction."""
 
 
 def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
@@ -121,7 +143,7 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
 
 
 def _check_mixers(model: Architecture) -> None:
-    attends = [isinstance(mixer, AttentionSpec) for mixer in model.mixers.values()]
+    attends = [isinstance(mixer, AttentionSpec | LatentSpec) for mixer in model.mixers.values()]
     # Sequences are admitted, cached and mirrored by their KV blocks.
     if not any(attends):
         raise ConfigError("The model has no attention layer, which is not supported; Phalanx needs at least one.")
@@ -130,7 +152,7 @@ def _check_mixers(model: Architecture) -> None:
 
 
 def _with_draft_layers(model: Architecture, config: Mapping[str, Any]) -> Architecture:
-    count = config.get("num_nextn_predict_layers")
+    count = next((config[name] for name in _DRAFT_LAYERS if config.get(name)), None)
     return replace(model, draft_layers=min(count, len(model.layers))) if isinstance(count, int) else model
 
 

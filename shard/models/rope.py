@@ -123,6 +123,19 @@ class Rope:
         ]
 
 
+def rotated_order(size: int, pairs_neighbours: bool) -> list[int]:
+    """Like `Rope.head_order`, for a part of a head that turns whole."""
+    return [*range(0, size, 2), *range(1, size, 2)] if pairs_neighbours else list(range(size))
+
+
+def yarn_score_factor(config: Mapping[str, Any]) -> float:
+    """What DeepSeek's attention multiplies a whole score by, the part that RoPE does not turn included."""
+    settings = rope_settings(config)
+    if settings["rope_type"] == "default":
+        return 1
+    return float(1 + 0.1 * settings.get("mscale_all_dim", 0) * math.log(max(settings.get("factor", 1), 1))) ** 2
+
+
 def _stretch(frequencies: Floats, factor: float, share: Floats) -> Floats:
     return np.asarray(frequencies * (1 + share.clip(0, 1) * (1 / factor - 1)))
 

@@ -15,13 +15,15 @@ class RopeTable:
     """
 
     def __init__(self, rope: Rope, max_model_len: int, max_step_tokens: int, device: torch.device) -> None:
-        self._rope = rope
+        self._rope, self.max_model_len = rope, max_model_len
         self._fixed = min(max_model_len, rope.switch.length) if rope.switch else max_model_len
         self.varies = self._fixed < max_model_len
         self._axes = rope.column_axes if rope.sections else None
         spare = max_step_tokens if self.varies or rope.sections else 0
         self.cos_sin = torch.zeros(self._fixed + spare, rope.head_size, device=device)
-        self.cos_sin[: self._fixed] = torch.from_numpy(rope.cos_sin(np.arange(self._fixed)))
+        # `phalanx plan` wants only the table's size.
+        if not self.cos_sin.is_meta:
+            self.cos_sin[: self._fixed] = torch.from_numpy(rope.cos_sin(np.arange(self._fixed)))
 
     def place(self, positions: Ints, least_lens: Ints, staging: Staging) -> Ints:
         """Writes the rows that a step's tokens lack, and returns each token's row."""

@@ -47,6 +47,11 @@ class Slicer:
         return matrix, self.matrices.read_dense(f"{name}.bias", (rows,), ours) if has_bias else None
 
 
+def within_heads(heads: range, order: torch.Tensor) -> torch.Tensor:
+    """The rows of these heads, with each head's in `order`."""
+    return (as_tensor(heads)[:, None] * len(order) + order).flatten()
+
+
 def in_turn(names: Sequence[str], sections: Sequence[tuple[int, Indices]]) -> list[Part]:
     """Finds sections (their rows, and ours) in a module each, or else one after another in a single module."""
     if len(names) > 1:

@@ -10,8 +10,8 @@ from phalanx.shard.models.mixers.attention import AttentionSpec, read_windows
 from phalanx.shard.models.rope import Rope
 
 
-def describe(config: Mapping[str, Any]) -> Architecture:
-    model = describe_shape(config)
+def describe(config: Mapping[str, Any], partial_rope: bool = False) -> Architecture:
+    model = describe_shape(config, partial_rope)
     # For a Llama, transformers neither applies sliding_window nor ignores it: only its cache slides.
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
     if any(0 < size < max_positions(config) for size in read_windows(config, window)):

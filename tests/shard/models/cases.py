@@ -125,6 +125,74 @@ HYBRIDS = {
     ),
 }
 """Models with recurrent layers. The first three have one mixer each."""
+ROUTING = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+}
+LATENT_HEADS = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 48,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+}
+DEEPSEEK = {**ROUTING, **LATENT_HEADS, **rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=1.0)}
+# With fewer heads, ReLU would leave scores of exactly 0, and transformers has no rule for a tie.
+INDEXER = {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 12}
+LATENT = {
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK, checkpoints.as_first_deepseek),
+    "deepseek_v32": ("deepseek_v32", {**DEEPSEEK, **INDEXER}, checkpoints.as_first_deepseek),
+    "glm_moe_dsa": (
+        "glm_moe_dsa",
+        {
+            **ROUTING,
+            **LATENT_HEADS,
+            **INDEXER,
+            "num_hidden_layers": 4,
+            "indexer_types": ["full", "shared", "full", "shared"],
+            "first_k_dense_replace": 3,
+            "attention_bias": True,
+        },
+        None,
+    ),
+    "kimi_k2": ("deepseek_v3", {**DEEPSEEK, "n_group": 1, "topk_group": 1}, checkpoints.as_kimi_k2),
+    "kimi_k25": ("deepseek_v3", {**DEEPSEEK, "rms_norm_eps": 1e-2}, checkpoints.as_kimi_k25),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        {**ROUTING, **LATENT_HEADS, "rope_interleave": False, "norm_topk_prob": False, "n_shared_experts": 2},
+        None,
+    ),
+    "deepseek_v2": (
+        "deepseek_v2",
+        {
+            **DEEPSEEK,
+            "q_lora_rank": None,
+            "routed_scaling_factor": 1.0,
+            **rope("yarn", factor=4.0, mscale=1.5, mscale_all_dim=0.7),
+        },
+        None,
+    ),
+}
+"""Models with latent attention. The second and the third have an indexer."""
+SIGMOID_ROUTED = {
+    "glm4_moe": (
+        "glm4_moe",
+        {**ROUTING, "head_dim": 32, "use_qk_norm": True, "attention_bias": True},
+        checkpoints.as_transformers_4,
+    ),
+    "minimax_m2": (
+        "minimax_m2",
+        {**EXPERTS, "head_dim": 32, "bos_token_id": None, **rope("default", partial_rotary_factor=0.5)},
+        checkpoints.as_first_minimax,
+    ),
+}
+"""Models with DeepSeek's kind of router and ordinary attention."""
 CASES = {
     **MIXTURES,
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "pad_token_id": None, **QWEN_WINDOW}, None),
@@ -192,6 +260,6 @@ CASES = {
 
 def save_case(folder, case, **overrides):
     """The model, and what turns its folder into the published form."""
-    model_type, settings, publish = (CASES | HYBRIDS)[case]
+    model_type, settings, publish = (CASES | LATENT | SIGMOID_ROUTED | HYBRIDS)[case]
     model = save_tiny(folder, model_type, **{"num_hidden_layers": 2} | settings | overrides)
     return model, publish or (lambda folder: None)

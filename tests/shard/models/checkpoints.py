@@ -58,6 +58,43 @@ def as_first_lfm2(folder):
     edit_config(folder, "layer_types", "intermediate_size", "tie_word_embeddings", "rope_parameters", **own)
 
 
+def edit_tensors(folder, edit):
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+
+
+def as_first_deepseek(folder):
+    """With a layer for multi-token prediction, and the name of remote code that the folder does not have."""
+    as_transformers_4(folder)
+    own = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1, "num_nextn_predict_layers": 1}
+    own["auto_map"] = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+    config = edit_config(folder, "rope_interleave", "head_dim", "qk_head_dim", "mlp_layer_types", **own)
+    draft = f"model.layers.{config['num_hidden_layers']}."
+    names = ("enorm", "eh_proj", "embed_tokens", "shared_head.head", "self_attn.kv_b_proj")
+    edit_tensors(folder, lambda tensors: tensors | {f"{draft}{name}.weight": torch.ones(2, 2) for name in names})
+
+
+def as_kimi_k2(folder):
+    as_first_deepseek(folder)
+    edit_config(folder, model_type="kimi_k2")
+
+
+def as_kimi_k25(folder):
+    as_kimi_k2(folder)
+    config = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"], "vision_config": {}}
+    config["text_config"] = edit_config(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    tower = {name: torch.ones(3) for name in ("vision_tower.patch_embed.proj.bias", "mm_projector.proj.0.bias")}
+    edit_tensors(folder, lambda tensors: {f"language_model.{name}": part for name, part in tensors.items()} | tower)
+
+
+def as_first_minimax(folder):
+    as_transformers_4(folder)
+    config = edit_config(folder)
+    own = {"use_qk_norm": True, "qk_norm_type": "per_layer", "use_routing_bias": True, "num_mtp_modules": 3}
+    own["rotary_dim"] = int(config["head_dim"] * config["partial_rotary_factor"])
+    edit_config(folder, "partial_rotary_factor", attn_type_list=[1] * config["num_hidden_layers"], **own)
+
+
 def without_prefix(folder):
     tensors = load_file(folder / "model.safetensors")
     save_file({name.removeprefix("transformer."): part for name, part in tensors.items()}, folder / "model.safetensors")

@@ -53,7 +53,7 @@ def test_a_family_of_ours_can_be_sent_there_too_even_with_more_shards_than_heads
         ({"model_type": "llava"}, "its language model is one part of a larger model"),
         ({"model_type": "bert"}, "it is an encoder"),
         ({"model_type": "t5"}, "it is an encoder, or has one"),
-        ({"model_type": "deepseek_v3"}, "sets kv_lora_rank"),
+        ({"model_type": "longcat_flash"}, "sets kv_lora_rank"),
         ({"model_type": "bloom"}, "cannot take another implementation of attention"),
         ({"model_type": "phi", "architectures": ["PhiForSequenceClassification"]}, "only PhiForCausalLM generates"),
         (
@@ -68,7 +68,9 @@ def test_what_cannot_work_is_refused_by_name_from_its_config_alone(config, reaso
         models.describe(json.dumps(config), "auto")
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5", "qwen3_vl", "nemotron_h", "granitemoehybrid", "lfm2"])
+@pytest.mark.parametrize(
+    "model_type", ["qwen3_next", "qwen3_5", "qwen3_vl", "nemotron_h", "granitemoehybrid", "lfm2", "deepseek_v3"]
+)
 def test_a_family_that_only_our_code_runs_is_refused_with_that_advice(model_type):
     config = {"model_type": model_type} | ({"full_attn_idxs": [1]} if model_type == "lfm2" else {})
     with pytest.raises(ConfigError, match=f"{model_type}' cannot run through transformers: it.*Drop --model-impl"):
@@ -76,5 +78,5 @@ def test_a_family_that_only_our_code_runs_is_refused_with_that_advice(model_type
 
 
 def test_the_flag_can_rule_transformers_out():
-    with pytest.raises(ConfigError, match="'phi' is not supported; Phalanx runs: gemma2"):
+    with pytest.raises(ConfigError, match="'phi' is not supported; Phalanx runs: .*gemma2"):
         models.describe('{"model_type": "phi"}', "phalanx")

@@ -3,6 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+# transformers' defaults.
+_GEMMA4 = {
+    "vocab_size": 262_144,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 131_072,
+}
+_GEMMA4_ROPES = {
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1_000_000},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 10_000},
+}
+
 # Published Gemma 3 configs leave out whatever equals transformers' default.
 _GEMMA3 = {
     "vocab_size": 262_208,
@@ -28,6 +43,8 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     match config.get("model_type"):
         case "gemma3" | "gemma3_text":
             return _gemma3(config)
+        case "gemma4" | "gemma4_text" if "local_rope_parameters" not in config:
+            return _gemma4(config)
         case "idefics3" | "smolvlm" if "text_model_type" not in config:
             inner = config.get("text_config") or {}
             own = {key: config.get(key) for key in (*_OF_THE_WHOLE, "tie_word_embeddings")}
@@ -80,6 +97,22 @@ def _rescaled(rope: object, scaling: object) -> dict[str, Any]:
     if not (scaling and isinstance(rope, Mapping) and isinstance(scaling, Mapping)):
         return {}
     return {"rope_scaling": {key: rope[key] for key in _UNSCALED_ROPE if key in rope} | dict(scaling)}
+
+
+def _gemma4(config: Mapping[str, Any]) -> dict[str, Any]:
+    outer = {key: value for key, value in config.items() if key != "text_config" and value is not None}
+    flat: dict[str, Any] = _GEMMA4 | (config.get("text_config") or {}) | outer
+    given = flat.get("rope_parameters") or _GEMMA4_ROPES
+    by_kind = given if isinstance(given, Mapping) else {}
+    flat["rope_parameters"] = by_kind.get("full_attention")
+    flat["local_rope_parameters"] = by_kind.get("sliding_attention")
+    # Only an image's tokens see ahead, so text is causal.
+    if flat.get("use_bidirectional_attention") == "vision":
+        del flat["use_bidirectional_attention"]
+    # A per_layer_config is refused, unless a family takes it under this name.
+    if "per_layer_config" in flat:
+        flat["layer_overrides"] = flat.pop("per_layer_config") or {}
+    return flat
 
 
 def _gemma3(config: Mapping[str, Any]) -> dict[str, Any]:

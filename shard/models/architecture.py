@@ -2,12 +2,17 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from phalanx.errors import ConfigError
+from phalanx.kernels.checks.subject import Subject
 from phalanx.kernels.experts import Scoring
+from phalanx.shard.models.blocks import LayerInputs, Sublayer
 from phalanx.shard.models.mixers import MixerSpec
 from phalanx.shard.models.rope import Rope
+
+if TYPE_CHECKING:
+    from phalanx.shard.models.load import WeightReader
 
 
 def check_sizes(**sizes: object) -> None:
@@ -134,6 +139,18 @@ class LayerSpec:
         return (self,) * count
 
 
+class Extension(Protocol):
+    """The parts of a model that only its family has. Their code stays with that family."""
+
+    def extend(self, reader: "WeightReader", layer: int, sublayers: Sequence[Sublayer]) -> list[Sublayer]:
+        """What a layer runs in place of the sublayers that its `LayerSpec` gives."""
+
+    def load_inputs(self, reader: "WeightReader") -> LayerInputs | None: ...
+
+    def add_trials(self, subject: Subject) -> Subject:
+        """Adds what the kernel self-check must try for these parts."""
+
+
 @dataclass(frozen=True)
 class Architecture:
     layers: tuple[LayerSpec, ...]
@@ -172,6 +189,7 @@ class Architecture:
     """The config.json, if transformers' code runs the model. Few fields but the mixers' sizes are then used."""
     transposed: bool = False
     """Whether layers' matrices are stored as [inputs, outputs]."""
+    extension: Extension | None = None
 
     def __post_init__(self) -> None:
         check_sizes(hidden_size=self.hidden_size, embedding_rows=self.embedding_rows)

@@ -10,6 +10,12 @@ from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.context import StepContext
 
+LayerInputs = Callable[[Tensor, Tensor, StepContext], None]
+"""Takes token ids [T] and their embeddings [T, hidden size], and leaves inputs for layers in `StepContext.carried`."""
+
+KEPT_ROWS = "kept rows"
+"""The key in `StepContext.carried` of the rows that the residual still has, once the decoder has dropped the others."""
+
 
 @dataclass(frozen=True)
 class RmsNorm:

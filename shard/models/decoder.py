@@ -12,7 +12,7 @@ from phalanx.shard.cache.spec import CachePlan, CacheSpec, VectorSpec
 from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.architecture import Architecture
-from phalanx.shard.models.blocks import Mlp
+from phalanx.shard.models.blocks import KEPT_ROWS, Mlp
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixers import RankShare
@@ -42,8 +42,7 @@ class Decoder:
         """`gathers` chooses `GatheredProjection`, which gives the same bits at any shard count."""
         self.model = model
         self.ops = ops
-        # Each further run of heads costs five more kernels a layer, and only a CPU starts a kernel almost for free.
-        self._share = RankShare(ops, rank, size, balances_heads=ops.device.type == "cpu" and not model.foreign_config)
+        self._share = RankShare(ops, rank, size, self._balances_heads())
         self._specs = {layer: mixer.cache_spec(self._share) for layer, mixer in model.mixers.items()}
         self.state_specs = {layer: spec for layer, spec in self._specs.items() if isinstance(spec, StateSpec)}
         self.cache_plan = CachePlan.of(self._cache_specs(), max_model_len)
@@ -53,6 +52,10 @@ class Decoder:
         reader = WeightReader(model, checkpoint, scheme, self._share, rope_table, specimens, gathers)
         self._load(reader)
         self.weight_bytes = reader.slicer.matrices.packed_bytes
+
+    def _balances_heads(self) -> bool:
+        # Each further run of heads costs five more kernels a layer, and only a CPU starts a kernel almost for free.
+        return self.ops.device.type == "cpu" and not self.model.foreign_config
 
     def _cache_specs(self) -> dict[int, CacheSpec | VectorSpec]:
         return {layer: spec for layer, spec in self._specs.items() if isinstance(spec, CacheSpec | VectorSpec)}
@@ -66,28 +69,35 @@ class Decoder:
         self._embedding = reader.embedding()
         self._positions = reader.positions()
         self._output = reader.output() or self._embedding
+        self._layer_inputs = model.extension.load_inputs(reader) if model.extension else None
         self._layers = [reader.layer(index) for index in range(len(model.layers))]
         self._last_mixer = self._layers[max(model.mixers)][0]
         self._final_norm = reader.final_norm()
 
     def forward(self, token_ids: Tensor, context: StepContext, rows: Tensor | None = None) -> Tensor:
         """Extends the cache by token_ids [T], and returns the last hidden states of `rows`, or of all tokens."""
-        return self.forward_from(self.embed(token_ids), context, rows)
+        return self.forward_from(self.embed(token_ids), context, rows, token_ids)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """This rank's term of the embedding. For each token all terms but one are zero, so their sum is exact."""
         return self.ops.embed(token_ids, self._embedding, self._first_token)
 
-    def forward_from(self, embedded: Tensor, context: StepContext, rows: Tensor | None) -> Tensor:
+    def forward_from(
+        self, embedded: Tensor, context: StepContext, rows: Tensor | None, token_ids: Tensor | None = None
+    ) -> Tensor:
         """`embedded` is [T, hidden size], or has that width again for each of `Architecture.deepstack_layers`.
 
         The further parts hold zeros for text. Torch splits them off, so a step that has them cannot be replayed.
+        Only a model whose layers have inputs of their own needs `token_ids`.
         """
         ops, residual, features = self.ops, context.group.all_reduce(embedded), []
         if residual.shape[1] > self.model.hidden_size:
             residual, *features = (part.contiguous() for part in residual.split(self.model.hidden_size, 1))
         if self._embedding_scale != 1:
             ops.scale(residual, self._embedding_scale)
+        if self._layer_inputs:
+            assert token_ids is not None
+            self._layer_inputs(token_ids, residual, context)
         x = ops.embed(context.positions, self._positions, 0) if self._positions else None
         for layer in self._layers:
             for sublayer in layer:
@@ -97,6 +107,7 @@ class Decoder:
                     if not len(rows):
                         return x[:0]
                     x, residual, *features = (ops.take_rows(part, rows) for part in (x, residual, *features))
+                    context.carried[KEPT_ROWS] = rows
             if features:
                 ops.add(features.pop(0), residual)
         return self._final_norm.add_and_norm(ops, x, residual)
@@ -118,7 +129,7 @@ class Decoder:
         ups = [part.up for part in parts if isinstance(part, Mlp)] + [part.bank.up.weights[0] for part in routed]
         plain = [part.router for part in routed if isinstance(part.router, Router)]
         biased = [part.router for part in routed if isinstance(part.router, BiasedRouter)]
-        return replace(
+        subject = replace(
             self._subject_without_mlps(specimens, vocab_size),
             up_widths=frozenset(up.rows for up in ups),
             routers=frozenset((router.weight.rows, router.choices, router.scoring) for router in plain),
@@ -127,6 +138,7 @@ class Decoder:
                 for router in biased
             ),
         )
+        return self.model.extension.add_trials(subject) if self.model.extension else subject
 
     def _subject_without_mlps(self, specimens: Specimens, vocab_size: int) -> Subject:
         model = self.model

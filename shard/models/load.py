@@ -61,9 +61,9 @@ class WeightReader:
         table = f"{names.embedding}.{names.embedding_tensors[0]}"
         marks = table, f"{names.final_norm}.weight"
         bases = [base for mark in marks for base in (names.base, *names.other_bases, "") if checkpoint.has(base + mark)]
-        self._base = bases[0] if bases else names.base
-        self._table = self._base + table
-        nested = self._base.removesuffix(names.base) + names.output
+        self.base = bases[0] if bases else names.base
+        self._table = self.base + table
+        nested = self.base.removesuffix(names.base) + names.output
         self._output = nested if self._matrices.has(nested) else names.output
         checkpoint.unused += f"|{names.unused}" if names.unused else ""
         for index in range(len(model.layers), len(model.layers) + model.draft_layers):
@@ -81,7 +81,7 @@ class WeightReader:
             self._table, (model.embedding_rows, model.hidden_size), self.vocabularies[self._rank]
         )
         if model.added_rows:
-            name = f"{self._base}{model.names.embedding}.{model.names.embedding_tensors[1]}"
+            name = f"{self.base}{model.names.embedding}.{model.names.embedding_tensors[1]}"
             added = self.checkpoint.read(name, (model.added_rows, model.hidden_size))
             matrix = torch.cat([matrix, added]) if self._rank == self.slicer.size - 1 else matrix
         return self._matrices.pack_table(matrix, is_multiplied=self._shares_embedding)
@@ -91,7 +91,7 @@ class WeightReader:
         model, rows = self.model, self.model.learned_positions
         if not rows:
             return None
-        name = f"{self._base}{model.names.positions}.weight"
+        name = f"{self.base}{model.names.positions}.weight"
         return self._matrices.pack_table(self.checkpoint.read(name, (rows, model.hidden_size), range(rows)))
 
     def output(self) -> Weight | None:
@@ -105,22 +105,22 @@ class WeightReader:
         return self._matrices.pack_whole(quantize(matrix, 8) if self._rounds_dense else matrix)
 
     def final_norm(self) -> Norm:
-        return self._norm(self._base, self.model.names.final_norm)
+        return self.norm(self.base, self.model.names.final_norm)
 
     def prefix(self, layer: int) -> str:
-        return f"{self._base}{self.model.names.layers}.{layer}."
+        return f"{self.base}{self.model.names.layers}.{layer}."
 
     def layer(self, index: int) -> list[Sublayer]:
         """The layer's mixer and then its MLP, or the one that it has."""
         spec, names, prefix = self.model.layers[index], self.model.names, self.prefix(index)
         scale, sublayers = self.model.residual_scale, []
         if spec.mixer:
-            norm, mixer = self._norm(prefix, names.mixer_norm), spec.mixer.load(self, index)
-            sublayers.append(Sublayer(norm, mixer, self._norm(prefix, names.after_norms[0]), scale))
+            norm, mixer = self.norm(prefix, names.mixer_norm), spec.mixer.load(self, index)
+            sublayers.append(Sublayer(norm, mixer, self.norm(prefix, names.after_norms[0]), scale))
         if spec.mlp:
-            norm, mlp = self._norm(prefix, names.mlp_norm), self.mlps.read(prefix, spec.mlp)
-            sublayers.append(Sublayer(norm, mlp, self._norm(prefix, names.after_norms[1]), scale))
-        return sublayers
+            norm, mlp = self.norm(prefix, names.mlp_norm), self.mlps.read(prefix, spec.mlp)
+            sublayers.append(Sublayer(norm, mlp, self.norm(prefix, names.after_norms[1]), scale))
+        return self.model.extension.extend(self, index, sublayers) if self.model.extension else sublayers
 
     def out_projection(self, name: str, inputs: Sequence[int], held: Sequence[range], has_bias: bool) -> Projection:
         """A mixer's last matrix. `inputs` says how many of its inputs each rank gives, in their order.
@@ -155,7 +155,7 @@ class WeightReader:
                 return float(scales.max())
         return 1.0
 
-    def _norm(self, prefix: str, name: str) -> Norm:
+    def norm(self, prefix: str, name: str) -> Norm:
         def read(kind: str, plus: float = 0) -> Tensor:
             return self._ops.vector(self.checkpoint.read(f"{prefix}{name}.{kind}", (self.model.hidden_size,)), plus)
 

@@ -27,9 +27,9 @@ class MlpReader:
     def read(self, prefix: str, shape: MlpShape | MixtureShape) -> blocks.Mlp | mixture.Mixture:
         if isinstance(shape, MlpShape):
             return self._dense(prefix, self.model.names.up, self.model.names.down, shape.width)
-        return mixture.Mixture(self._routed(prefix, shape), self._shared(prefix, shape))
+        return mixture.Mixture(self.routed(prefix, shape), self._shared(prefix, shape))
 
-    def _routed(self, prefix: str, experts: MixtureShape) -> mixture.RoutedExperts:
+    def routed(self, prefix: str, experts: MixtureShape) -> mixture.RoutedExperts:
         slicer, count, latent = self.slicer, experts.count, experts.latent_width
         inner = replace(self, slicer=replace(slicer, hidden_size=latent)) if latent else self
         names = inner.find_layout(prefix, experts.layouts, count)

@@ -15,7 +15,7 @@ Floats = npt.NDArray[np.floating[Any]]
 Ints = npt.NDArray[np.integer[Any]]
 
 _ORIGINAL = "original_max_position_embeddings"
-_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 _SETTINGS = {
     *("rope_type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor", _ORIGINAL),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
@@ -58,6 +58,8 @@ class Rope:
             raise ConfigError(f"The RoPE scaling {kind!r} is not supported; Phalanx has {', '.join(_KINDS[1:])}.")
         if unknown := sorted(settings.keys() - _SETTINGS - ({"attn_factor"} if kind == "yarn" else set())):
             raise ConfigError(f"The model's RoPE settings have {', '.join(unknown)}, which is not supported.")
+        if kind == "proportional":
+            return cls(head_size, _proportional(settings, head_size))
         width = int(head_size * (part := settings["partial_rotary_factor"]))
         if part != 1 and not (may_be_partial and 0 < width <= head_size and width % 2 == 0):
             raise ConfigError(
@@ -134,6 +136,18 @@ def yarn_score_factor(config: Mapping[str, Any]) -> float:
     if settings["rope_type"] == "default":
         return 1
     return float(1 + 0.1 * settings.get("mscale_all_dim", 0) * math.log(max(settings.get("factor", 1), 1))) ** 2
+
+
+def _proportional(settings: Mapping[str, Any], head_size: int) -> Floats:
+    """The exponents and the pairs are those of the whole head, and the slowest pairs stand still."""
+    part, factor = settings["partial_rotary_factor"], settings.get("factor", 1)
+    if not (0 <= part <= 1 and factor > 0):
+        raise ConfigError(
+            "Proportional RoPE needs a partial_rotary_factor from 0 to 1 and a positive factor, "
+            f"not {part} and {factor}."
+        )
+    pairs = np.arange(head_size // 2)
+    return np.where(pairs < part * head_size // 2, settings["rope_theta"] ** (-2 * pairs / head_size) / factor, 0)
 
 
 def _stretch(frequencies: Floats, factor: float, share: Floats) -> Floats:

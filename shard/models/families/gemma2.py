@@ -15,8 +15,7 @@ NAMES = Names(
 
 
 def describe(config: Mapping[str, Any], full_every: int = 2) -> Architecture:
-    if (activation := config.get("hidden_activation") or "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
-        raise ConfigError(f"The activation {activation!r} is not supported; Phalanx has gelu_pytorch_tanh for Gemma.")
+    check_activation(config)
     model = replace(
         llama.describe_shape({"head_dim": 256, "tie_word_embeddings": True, **config, "hidden_act": "silu"}),
         names=NAMES,
@@ -30,6 +29,11 @@ def describe(config: Mapping[str, Any], full_every: int = 2) -> Architecture:
         scale=config.get("query_pre_attn_scalar", 256) ** -0.5,
         score_cap=float(config.get("attn_logit_softcapping", 50) or 0),
     )
+
+
+def check_activation(config: Mapping[str, Any]) -> None:
+    if (activation := config.get("hidden_activation") or "gelu_pytorch_tanh") != "gelu_pytorch_tanh":
+        raise ConfigError(f"The activation {activation!r} is not supported; Phalanx has gelu_pytorch_tanh for Gemma.")
 
 
 def windows(config: Mapping[str, Any], full_every: int) -> list[int]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from phalanx.kernels.checks.subject import Subject
 from phalanx.kernels.ops import Ops
-from phalanx.shard.cache.spec import CacheSpec
+from phalanx.shard.cache.spec import CacheSpec, VectorSpec
 from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.models.context import StepContext
 
@@ -38,7 +38,8 @@ class MixerSpec(Protocol):
 
     def load(self, reader: "WeightReader", layer: int) -> Mixer: ...
 
-    def cache_spec(self, share: RankShare) -> CacheSpec | StateSpec: ...
+    def cache_spec(self, share: RankShare) -> CacheSpec | VectorSpec | StateSpec | None:
+        """None if the mixer keeps nothing, and reads an earlier layer's cache."""
 
     def add_trials(self, subject: Subject, share: RankShare) -> Subject:
         """Adds what the kernel self-check must try for this mixer."""

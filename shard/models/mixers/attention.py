@@ -12,7 +12,7 @@ from phalanx.kernels.checks.subject import Subject
 from phalanx.kernels.ops import Softening, Weight, WideNorm
 from phalanx.shard.cache.spec import CacheSpec
 from phalanx.shard.models.architecture import check_sizes
-from phalanx.shard.models.blocks import GatheredProjection, Projection, ReducedProjection, RmsNorm
+from phalanx.shard.models.blocks import Projection, RmsNorm
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixers import RankShare
@@ -49,11 +49,15 @@ class AttentionSpec:
     out_bias: bool = False
     head_norms: tuple[str, ...] = ()
     """The norm of each query head and the norm of each key head, if the model has them."""
+    norms_values: bool = False
+    """Whether `head_norms` come with a norm of each value head, which has no weight."""
     wide_norms: tuple[str, ...] = ()
     """The norm of all queries together and the norm of all keys together, if the model has them."""
     sinks: str = ""
     is_gated: bool = False
     """Whether the queries' module has a gate after each head's query. Its sigmoid multiplies the head's output."""
+    cache_layer: int | None = None
+    """The earlier layer whose keys and values this layer reads, if it has none of its own. The two have one shape."""
 
     def __post_init__(self) -> None:
         check_sizes(query_heads=self.query_heads, kv_heads=self.kv_heads, head_size=self.head_size)
@@ -70,14 +74,18 @@ class AttentionSpec:
         counts = self.query_heads, self.kv_heads, share.size
         return balance_heads(*counts) if share.balances_heads else [[run] for run in split_heads(*counts)]
 
-    def cache_spec(self, share: RankShare) -> CacheSpec:
+    def cache_spec(self, share: RankShare) -> CacheSpec | None:
+        if self.cache_layer is not None:
+            return None
         runs = tuple(heads.kv for heads in self.runs_by_rank(share)[share.rank])
         return CacheSpec(self.kv_heads, runs, self.head_size, share.ops.cache_dtype, self.window)
 
     def add_trials(self, subject: Subject, share: RankShare) -> Subject:
         runs = self.runs_by_rank(share)[share.rank]
+        size, borrowing = self.head_size, runs if self.cache_layer is not None else []
         return replace(
             subject,
+            rotations=subject.rotations | {(len(run.query), size, size) for run in borrowing},
             heads=subject.heads | {(len(run.query), len(run.kv), self.head_size) for run in runs},
             gated_widths=subject.gated_widths | {len(run.query) * self.head_size for run in runs if self.is_gated},
             windows=subject.windows | {self.window},
@@ -93,7 +101,9 @@ class AttentionSpec:
         own = _AttentionReader(self, reader, reader.prefix(layer), rope)
         runs = [own.head_run(heads) for heads in runs_by_rank[reader.share.rank]]
         cos_sin = reader.rope_table(rope).cos_sin
-        return Attention(layer, runs, own.out(runs_by_rank), cos_sin, self.score_scale, self.window)
+        source = layer if self.cache_layer is None else self.cache_layer
+        scales = reader.cache_scales(reader.prefix(source) + self.out.rpartition(".")[0])
+        return Attention(source, runs, own.out(runs_by_rank), cos_sin, self.score_scale, self.window, scales)
 
 
 def read_windows(config: Mapping[str, Any], window: int | None, sliding: Container[int] | None = None) -> list[int]:
@@ -129,26 +139,37 @@ class HeadRun:
     wide_norm: WideNorm | None
     own_heads: Tensor | None
     """For a wide norm: this run's index of each of the model's query and key heads, or -1 if another run counts it."""
+    padding: Weight | None
+    """Only if `qkv` has queries alone: a row of zeros, as wide as the keys and values that `Ops.attention` skips."""
 
 
 @dataclass(frozen=True)
 class Attention:
-    layer: int
+    cache_layer: int
     runs: Sequence[HeadRun]
     out: Projection
     cos_sin: Tensor
     scale: float
     window: int
+    cache_scales: tuple[float, float]
+    """Of the keys and of the values in an FP8 cache."""
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
-        ops, (layout, caches) = context.ops, context.cache_of(self.layer)
+        ops, (layout, caches) = context.ops, context.cache_of(self.cache_layer)
+        if self.cache_scales != (1, 1):
+            key_scale, value_scale = self.cache_scales
+            caches = [replace(cache, key_scale=key_scale, value_scale=value_scale) for cache in caches]
         projected, attended = [ops.linear(x, run.qkv) for run in self.runs], []
         if self.runs[0].wide_norm:
             self._norm_across(projected, context)
         for run, qkv, cache in zip(self.runs, projected, caches, strict=True):
             if run.head_norm:
                 ops.norm_heads(qkv, run.head_norm.weight, cache.head_size, run.head_norm.eps)
-            ops.rope_store(qkv, self.cos_sin, cache, layout)
+            if run.padding:
+                ops.rotate(qkv, cache.head_size, self.cos_sin, layout.positions)
+                qkv = ops.join_columns(qkv, ops.embed(layout.positions, run.padding, 0))
+            else:
+                ops.rope_store(qkv, self.cos_sin, cache, layout)
             attended.append(ops.attention(qkv, cache, layout, self.scale, self.window, run.softening))
             if run.gate:
                 ops.sigmoid_gate(attended[-1], ops.linear(x, run.gate))
@@ -176,6 +197,7 @@ class _AttentionReader:
         self._spec, self._prefix, self._rope = spec, prefix, rope
         self._model, self._checkpoint, self._ops = reader.model, reader.checkpoint, reader.share.ops
         self._slicer, self._pack = reader.slicer, reader.slicer.matrices.pack_whole
+        self._out_projection, self._has_kv = reader.out_projection, spec.cache_layer is None
 
     def head_run(self, heads: Heads) -> HeadRun:
         spec = self._spec
@@ -187,20 +209,14 @@ class _AttentionReader:
             softening=Softening(spec.score_cap, sinks),
             wide_norm=self._wide_norm(heads) if spec.wide_norms else None,
             own_heads=self._own_heads(heads) if spec.wide_norms else None,
+            padding=None if self._has_kv else self._ops.pack_table(torch.zeros(1, 2 * len(heads.kv) * spec.head_size)),
         )
 
     def out(self, runs_by_rank: Sequence[Sequence[Heads]]) -> Projection:
-        spec, slicer = self._spec, self._slicer
-        name, width = self._prefix + spec.out, spec.query_heads * spec.head_size
-        if slicer.gathers:
-            inputs = [sum(len(run.query) for run in runs if not run.muted) * spec.head_size for runs in runs_by_rank]
-            weight = self._pack(*slicer.whole_rows(name, range(width), spec.out_bias))
-            return GatheredProjection(weight, inputs, list(map(len, slicer.output_shares)))
-        shares = (
-            slicer.by_columns(name, width, self._elements(run.query), spec.out_bias and not index, run.muted)
-            for index, run in enumerate(runs_by_rank[slicer.rank])
-        )
-        return ReducedProjection([self._pack(*share) for share in shares])
+        spec = self._spec
+        inputs = [sum(len(run.query) for run in runs if not run.muted) * spec.head_size for runs in runs_by_rank]
+        held = [self._elements(run.query) for run in runs_by_rank[self._slicer.rank]]
+        return self._out_projection(self._prefix + spec.out, inputs, held, spec.out_bias)
 
     def _qkv(self, heads: Heads) -> list[Part]:
         spec, names = self._spec, [self._prefix + name for name in self._spec.qkv]
@@ -215,7 +231,7 @@ class _AttentionReader:
         parts = in_turn(names, sections)
         if spec.is_gated:
             parts[0] = by_groups(names[0], spec.query_heads, [sections[0], (counts[0], range(0))])
-        return parts
+        return parts if self._has_kv else parts[:1]
 
     def _gate(self, heads: Heads) -> Part:
         spec, rows = self._spec, self._spec.query_heads * self._spec.head_size
@@ -223,10 +239,12 @@ class _AttentionReader:
         return by_groups(self._prefix + spec.qkv[0], spec.query_heads, sections)
 
     def _head_norm(self, heads: Heads) -> RmsNorm:
-        spec, order = self._spec, self._rope.head_order
-        query, key = (self._read(f"{name}.weight", spec.head_size)[order] for name in spec.head_norms)
-        weights = torch.cat([query.repeat(len(heads.query)), key.repeat(len(heads.kv))])
-        return RmsNorm(self._ops.vector(weights, self._model.norm_offset), self._model.norm_eps)
+        spec, order, offset = self._spec, self._rope.head_order, self._model.norm_offset
+        normed = list(zip(spec.head_norms, (heads.query, heads.kv), strict=True))[: 2 if self._has_kv else 1]
+        weights = [self._read(f"{name}.weight", spec.head_size)[order].repeat(len(ours)) for name, ours in normed]
+        if spec.norms_values and self._has_kv:
+            weights.append(torch.full_like(weights[-1], 1 - offset))
+        return RmsNorm(self._ops.vector(torch.cat(weights), offset), self._model.norm_eps)
 
     def _wide_norm(self, heads: Heads) -> WideNorm:
         spec = self._spec

@@ -49,7 +49,6 @@ def test_a_family_of_ours_can_be_sent_there_too_even_with_more_shards_than_heads
             "layers, and through transformers Phalanx runs only full and sliding-window attention",
         ),
         ({"model_type": "olmo_hybrid"}, "it has linear_attention layers"),
-        ({"model_type": "gemma4", "text_config": {"head_dim": 256, "global_head_dim": 512}}, "256 in some layers"),
         ({"model_type": "llava"}, "its language model is one part of a larger model"),
         ({"model_type": "bert"}, "it is an encoder"),
         ({"model_type": "t5"}, "it is an encoder, or has one"),

@@ -23,14 +23,27 @@ _LARGE = {
     "use_bidirectional_attention": "vision",
 }
 A4B = _LARGE | {
-    **{"num_hidden_layers": 30, "hidden_size": 2816, "intermediate_size": 2112},
-    **{"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2},
-    **{"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "num_hidden_layers": 30,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
 }
 DENSE_31B = _LARGE | {
-    **{"num_hidden_layers": 60, "hidden_size": 5376, "intermediate_size": 21_504},
-    **{"num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4},
-    **{"enable_moe_block": False, "num_experts": None, "top_k_experts": None},
+    "num_hidden_layers": 60,
+    "hidden_size": 5376,
+    "intermediate_size": 21_504,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+    "enable_moe_block": False,
+    "num_experts": None,
+    "top_k_experts": None,
 }
 
 
@@ -64,6 +77,7 @@ def test_the_last_layer_has_full_attention_as_in_transformers():
 
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
+NO_FACTOR = {"rope_type": "proportional", "factor": 0}
 
 
 @pytest.mark.parametrize(
@@ -78,10 +92,7 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
         ({"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "a RoPE for each kind of layer"),
         ({"rope_parameters": {"rope_theta": 10_000}}, "a RoPE for each kind of layer"),
         ({"rope_parameters": {FULL: DYNAMIC, SLIDING: DYNAMIC}}, "depends on a sequence's length"),
-        (
-            {"rope_parameters": dict.fromkeys((FULL, SLIDING), {"rope_type": "proportional", "factor": 0})},
-            "a positive factor",
-        ),
+        ({"rope_parameters": {FULL: NO_FACTOR, SLIDING: NO_FACTOR}}, "a positive factor"),
         ({"top_k_experts": None}, "choose None of 128 experts"),
         ({"hidden_activation": "relu"}, "activation 'relu' is not supported"),
     ],
@@ -92,5 +103,5 @@ def test_what_is_not_implemented_or_cannot_be_is_refused(changes, reason):
 
 
 def test_transformers_code_is_refused_for_heads_of_two_sizes():
-    with pytest.raises(ConfigError, match="cannot run through transformers.*256 in some layers"):
+    with pytest.raises(ConfigError, match=r"cannot run through transformers.*256 in some layers"):
         models.describe(json.dumps(whole({"head_dim": 256, "global_head_dim": 512})), "transformers")

@@ -7,13 +7,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.formats import hub
-from phalanx.scheduler.text import sentencepiece
+from phalanx.scheduler.text import sentencepiece, tiktoken_model
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model")
 _USUAL_TOKENS = {
     "bos_token": ("<s>", "<|endoftext|>"),
     "eos_token": ("</s>", "<|endoftext|>"),
@@ -39,9 +39,12 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
     has_code = bool(code := settings.get("auto_map")) and (not isinstance(code, dict) or "AutoTokenizer" in code)
     is_plain = kind == "LlamaTokenizer" and not has_code
     try:
+        # Kimi's own code would give a tokenizer in Python, so --trust-remote-code makes no difference.
+        if tiktoken_model.is_kimi(settings) and (ranks := hub.fetch(name, revision, "tiktoken.model")):
+            return _from_converted(tiktoken_model.convert(ranks, settings), name, revision, settings)
         serialized = None if is_known else hub.fetch(name, revision, "tokenizer.json")
         if (is_known or (is_plain and not serialized)) and (pieces := hub.fetch(name, revision, "tokenizer.model")):
-            return _from_pieces(pieces, settings, [hub.fetch(name, revision, file) for file in _EXTRAS])
+            return _from_converted(sentencepiece.convert(pieces, settings), name, revision, settings)
         if is_known:
             raise ConfigError(f"The model {name!r} has no tokenizer.model.")
         if serialized and not (has_code and trust_remote_code):
@@ -87,10 +90,9 @@ def _as_serialized(name: str, revision: str | None, settings: dict[str, Any]) ->
     return pretrained
 
 
-def _from_pieces(pieces: Path, settings: dict[str, Any], extras: list[Path | None]) -> Any:
+def _from_converted(tokenizer: Tokenizer, name: str, revision: str | None, settings: dict[str, Any]) -> Any:
     from transformers import PreTrainedTokenizerFast
 
-    tokenizer = sentencepiece.convert(pieces, settings)
     usual = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
     usual = {key: token for key, token in usual.items() if tokenizer.token_to_id(token) is not None}
     spent = ("auto_map", "tokenizer_class", "add_bos_token", "add_eos_token", "add_prefix_space")
@@ -98,7 +100,7 @@ def _from_pieces(pieces: Path, settings: dict[str, Any], extras: list[Path | Non
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save(str(Path(folder, "tokenizer.json")))
         Path(folder, _SETTINGS).write_text(json.dumps(usual | {k: v for k, v in settings.items() if k not in spent}))
-        for path in filter(None, extras):
+        for path in filter(None, (hub.fetch(name, revision, file) for file in _EXTRAS)):
             shutil.copyfile(path, Path(folder, path.name))
         pretrained = PreTrainedTokenizerFast.from_pretrained(folder)
     # A normalised token would get the leading space too, and then match only after one.

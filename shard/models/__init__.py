@@ -133,6 +133,7 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
     is_read = {
         "attn_logit_softcapping": any(getattr(mixer, "score_cap", 0) for mixer in model.mixers.values()),
         "final_logit_softcapping": model.logit_cap,
+        "index_topk": any(getattr(mixer, "indexer", None) for mixer in model.mixers.values()),
         "num_experts": model.reads_experts,
         "num_local_experts": model.reads_experts,
     }

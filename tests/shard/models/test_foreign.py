@@ -77,5 +77,5 @@ def test_a_family_that_only_our_code_runs_is_refused_with_that_advice(model_type
 
 
 def test_the_flag_can_rule_transformers_out():
-    with pytest.raises(ConfigError, match="'phi' is not supported; Phalanx runs: .*gemma2"):
+    with pytest.raises(ConfigError, match="'phi' is not supported; Phalanx runs: deepseek_v2"):
         models.describe('{"model_type": "phi"}', "phalanx")

@@ -1,5 +1,7 @@
 """Quantised matrices on the host, in the one form that every back end packs from."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,11 +24,13 @@ class Quantized:
 
     Minifloats may also have `row_scales`, which multiply a row's finished sum, before any bias. With 4 bits that is
     NVFP4, whose groups have 16 columns and E4M3 scales. With 8 bits every group's scale is 1, and no back end keeps it.
+
+    The parts may be views of a checkpoint's file, so a back end copies what it keeps.
     """
 
     codes: Tensor  # uint8 [rows, groups * group_size], each below 2**bits
     zeros: Tensor  # uint8 [rows, groups]
-    scales: Tensor  # float16 [rows, groups]
+    scales: Tensor  # [rows, groups]: float16 for integers, float8_e4m3fn for NVFP4, and otherwise float32
     bits: int  # 4 or 8
     columns: int  # the width of the input
     sources: Tensor | None = None  # int32 [groups * group_size]
@@ -65,17 +69,25 @@ def _minifloats(codes: Tensor, bits: int) -> Tensor:
 
 
 def regroup(
-    codes: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor, bits: int, is_float: bool = False
+    codes: Tensor,
+    zeros: Tensor,
+    scales: Tensor,
+    groups: Tensor,
+    bits: int,
+    is_float: bool = False,
+    sizes: Sequence[int] = GROUP_SIZES,
 ) -> Quantized:
-    """From groups of any size and order: column k of codes has column groups[k] of zeros and scales."""
+    """From groups of any size and order: column k of codes has column groups[k] of zeros and scales.
+
+    The result's groups have the first of `sizes` that needs the least padding.
+    """
     present, counts = groups.unique(return_counts=True)
-    size = min(GROUP_SIZES, key=lambda size: int((-counts % size).sum()))
+    size = min(sizes, key=lambda size: int((-counts % size).sum()))
     padded = counts + -counts % size
     owners = present.repeat_interleave(padded // size)
-    zeros, scales, columns = zeros[:, owners], scales[:, owners], len(groups)
-    scales = scales.float() if is_float else scales.half()
+    zeros, scales, columns = zeros[:, owners].contiguous(), _held(scales[:, owners], is_float), len(groups)
     if padded.sum() == columns and bool((groups.diff() >= 0).all()):
-        return Quantized(codes.contiguous(), zeros.contiguous(), scales.contiguous(), bits, columns, None, is_float)
+        return Quantized(codes.contiguous(), zeros, scales, bits, columns, None, is_float)
 
     order = groups.argsort(stable=True)
     gaps = padded - counts
@@ -83,4 +95,30 @@ def regroup(
     stored = zeros.repeat_interleave(size, 1)
     stored[:, places] = codes[:, order]
     sources = torch.zeros(stored.shape[1], dtype=torch.int32).index_copy_(0, places, order.int())
-    return Quantized(stored.contiguous(), zeros.contiguous(), scales.contiguous(), bits, columns, sources, is_float)
+    return Quantized(stored.contiguous(), zeros, scales, bits, columns, sources, is_float)
+
+
+def regroup_run(
+    codes: Tensor,
+    zeros: Tensor,
+    scales: Tensor,
+    columns: range,
+    width: int,
+    bits: int,
+    is_float: bool = False,
+    sizes: Sequence[int] = GROUP_SIZES,
+) -> Quantized:
+    """`regroup`, for consecutive columns of a matrix with groups of `width`. Unless it must pad, it sorts nothing."""
+    first, end = columns.start // width, -(-columns.stop // width)
+    head = min((first + 1) * width, columns.stop) - columns.start
+    common = math.gcd(head, len(columns), width if end - first > 2 else 0)
+    if not (size := next((size for size in sizes if common % size == 0), 0)):
+        return regroup(codes, zeros, scales, torch.arange(columns.start, columns.stop) // width, bits, is_float, sizes)
+    owners = slice(first, end) if size == width else torch.arange(columns.start, columns.stop, size) // width
+    zeros, scales = zeros[:, owners].contiguous(), _held(scales[:, owners], is_float)
+    return Quantized(codes.contiguous(), zeros, scales, bits, len(columns), None, is_float)
+
+
+def _held(scales: Tensor, is_float: bool) -> Tensor:
+    is_nvfp4 = scales.dtype == torch.float8_e4m3fn
+    return (scales if is_nvfp4 else scales.float() if is_float else scales.half()).contiguous()

@@ -7,7 +7,7 @@ import os
 import secrets
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from phalanx.errors import ConfigError, InvalidRequestError
 from phalanx.formats import hub, rope_config
@@ -38,8 +38,20 @@ _SAMPLING_DEFAULTS = {
 _ONLY_BY_FLAG = {name: name for name in ("max_tokens", "presence_penalty", "frequency_penalty")}
 
 
-def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
-    """Fetches everything but the weights. It blocks, for seconds."""
+class ModelFiles(NamedTuple):
+    name: str
+    source: str
+    """What to give `hub.fetch`."""
+    revision: str | None
+    folder: Path
+    as_written: dict[str, Any]
+    """config.json, with the overrides and with all of the quantisation settings."""
+    config: dict[str, Any]
+    """The language model's settings, flat and with a valid vocab_size."""
+
+
+def read_config(settings: ModelConfig) -> ModelFiles:
+    """Fetches only the config, and so needs no tokenizer."""
     name, source = settings.name, hub.choose_source(settings.name, settings.revision, hub.CONFIG)
     # Resolved once, so that a link which is pointed elsewhere cannot give files of two models.
     source = os.path.realpath(source) if os.path.isdir(source) else source
@@ -64,6 +76,12 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
     if not isinstance(rows, int) or rows < 1:
         raise ConfigError(f"{config_path} has vocab_size {rows!r}; it must be a positive integer.")
     as_written = with_quantization(as_written, source, revision)
+    return ModelFiles(name, source, revision, config_path.parent, as_written, config)
+
+
+def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
+    """Fetches everything but the weights. It blocks, for seconds."""
+    name, source, revision, folder, as_written, config = read_config(settings)
     generation_path = hub.fetch(source, revision, "generation_config.json")
     generation = hub.read_json(generation_path) if generation_path else {}
     changes = settings.json["override_generation_config"]
@@ -86,11 +104,11 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
     # gpt-oss's first generation_config.json left out the token that ends a tool call.
     if tokenizer.tool_format is gpt_oss.FORMAT and (call := tokenizer.backend.token_to_id(gpt_oss.CALL)) is not None:
         eos_token_ids.add(call)
-    vocab_size = min(rows, tokenizer.vocab_size)
+    vocab_size = min(config["vocab_size"], tokenizer.vocab_size)
     model = Model(
         name=name,
         revision=revision or "",
-        folder=str(config_path.parent),
+        folder=str(folder),
         config_json=json.dumps(as_written),
         model_type=str(config.get("model_type")),
         checkpoint_dtype=str(config.get("dtype") or config.get("torch_dtype")),

@@ -1,4 +1,4 @@
-"""Writes AWQ and GPTQ checkpoints. tests/shard/weights/test_quantization.py holds it to those formats' own packers."""
+"""Writes quantised checkpoints. tests/shard/weights holds this code, or our readers, to the formats' own packers."""
 
 import json
 import shutil
@@ -75,3 +75,24 @@ def weight_bytes(folder, quantization=""):
     with mock.patch.object(Slabs, "empty", autospec=True, side_effect=Slabs.empty) as empty:
         new_runner(folder, CpuOps(torch.bfloat16, 1), quantization=quantization)
     return sum(count * dtype.itemsize for (_, count, dtype), _ in empty.call_args_list)
+
+
+def to_nvfp4(matrix, divides=False):
+    """A module's tensors as ModelOpt names them, or with `divides` as compressed-tensors does, and their values."""
+    levels, groups = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), matrix.unflatten(1, (-1, 16))
+    whole = matrix.abs().max() / (6 * 448)
+    scales = (groups.abs().amax(-1) / (6 * whole)).clamp(2**-9, 448).to(torch.float8_e4m3fn)
+    steps = scales.float()[..., None] * whole
+    sizes = torch.bucketize(groups.abs() / steps, (levels[1:] + levels[:-1]) / 2)
+    codes = (sizes + 8 * (groups < 0)).flatten(1).byte()
+    pairs = codes[:, 0::2] + 16 * codes[:, 1::2]
+    names = ("weight_packed", "weight_global_scale") if divides else ("weight", "weight_scale_2")
+    parts = {names[0]: pairs, "weight_scale": scales, names[1]: 1 / whole[None] if divides else whole}
+    return parts, (levels[sizes] * groups.sign() * steps).flatten(1)
+
+
+def to_fp8(matrix):
+    """Like `to_nvfp4`, with one scale for the tensor."""
+    scale = matrix.abs().max() / 448
+    codes = (matrix / scale).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scale}, codes.float() * scale

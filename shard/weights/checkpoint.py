@@ -14,9 +14,10 @@ from phalanx.formats import hub
 from phalanx.host.pins import Pin
 from phalanx.shard.weights.digests import Digests, digest_of
 from phalanx.shard.weights.formats import File, Stored, list_tensors
+from phalanx.shard.weights.indices import Indices, span_of
 
 INTEGER_TYPES = (torch.int32, torch.int64)
-_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _WINDOW_BYTES = 4 << 20
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)
 _HARMLESS = "|".join(
@@ -24,8 +25,9 @@ _HARMLESS = "|".join(
         # Tables and masks that follow from the config, and Transformer Engine's bookkeeping.
         r"\.rotary_emb\.((original_)?inv_freq|cos_cached|sin_cached)$",
         r"\.(attn|attention)\.(masked_)?bias$|\.(position_ids|causal_mask|_extra_state)$",
-        # Scales of activations and of the cache, which we do not quantise.
-        r"\.(weight_shape|(input|output)_(scale(_ub)?|zero_point)|[qkv]_(scale|zero_point)|kv_scale|activation_scale)$",
+        # Scales of activations, which we do not quantise, and of a cache, which a 16-bit cache does not need.
+        r"[._]((input|output)_((global_)?scale(_ub)?|zero_point)|activation_scale)$",
+        r"\.(weight_shape|[qkv]_(scale|zero_point)|(kv|prob)_scale)$",
         # Further heads, which only read the last hidden state: for training, and for guessing later tokens.
         r"^(model\.)?(v_head|value_head|reward_head|score|classifier|medusa_heads?|mtp|mtp_layers)\.",
     )
@@ -77,7 +79,7 @@ class Checkpoint:
         layout, stored = self.layout(name), self._tensors[name]
         if layout.shape != shape:
             raise ConfigError(f"{name} has shape {list(layout.shape)}, and config.json calls for {list(shape)}.")
-        if layout.dtype not in (dtypes or _FLOAT_TYPES):
+        if layout.dtype not in (dtypes or FLOAT_TYPES):
             raise ConfigError(f"{name} is stored as {layout.dtype}, which its config.json does not call for.")
         self._read.add(name)
         self._progress(len(self._read), len(self._tensors))
@@ -102,6 +104,16 @@ class Checkpoint:
             window = stored.view(span := stored.span())[index][start : start + step]
             copy[start : start + step] = self._digested(name, span, window)
         return copy
+
+    def gather(
+        self, name: str, shape: tuple[int, ...], *indices: Indices, dtypes: Collection[torch.dtype] = ()
+    ) -> Tensor:
+        """`read`, where a dimension may also have a tensor of indices."""
+        spans = list(map(span_of, indices))
+        part = self.read(name, shape, *spans, dtypes=dtypes)
+        for dimension, (wanted, span) in enumerate(zip(indices, spans, strict=True)):
+            part = part if isinstance(wanted, range) else part.index_select(dimension, wanted - span.start)
+        return part
 
     def _digested(self, name: str, span: memoryview, part: Tensor) -> Tensor:
         """`part` is a view of `span`."""

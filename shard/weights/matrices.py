@@ -10,18 +10,19 @@ from torch import Tensor
 
 from phalanx.kernels.checks.subject import ExpertSpecimens, Specimen, Specimens
 from phalanx.kernels.experts import Experts
+from phalanx.kernels.latent import HeadMatrices
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.shard.weights.checkpoint import Checkpoint
-from phalanx.shard.weights.quantization.mixed import coding_of, common_coding, recode
+from phalanx.shard.weights.indices import Indices as Indices
+from phalanx.shard.weights.indices import as_tensor as as_tensor
+from phalanx.shard.weights.indices import simplified
+from phalanx.shard.weights.quantization.mixed import coding_of, common_coding, recode, warn_of_widening
 from phalanx.shard.weights.quantization.packed import column_groups, read_packed
 from phalanx.shard.weights.quantization.rounding import group_size_for, quantize
-from phalanx.shard.weights.quantization.scaled import read_scaled, scale_name, scaled_groups
+from phalanx.shard.weights.quantization.scaled import ScaledMatrix, scale_name
 from phalanx.shard.weights.quantization.scheme import Scheme
 from phalanx.shard.weights.stacked import OneExpert
-
-Indices = range | Tensor
-"""Rows or columns, in the order wanted. A tensor is int64."""
 
 Matrix = Tensor | Quantized
 
@@ -33,10 +34,6 @@ ALIGNMENT = 16
 
 class _MixedCodings(Exception):
     """The experts of one bank are quantised differently."""
-
-
-def as_tensor(indices: Indices) -> Tensor:
-    return torch.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
 
 
 class Matrices:
@@ -60,8 +57,11 @@ class Matrices:
         return self._checkpoint.has(f"{name}.weight") or self.is_packed(name)
 
     def stored_shape(self, name: str) -> tuple[int, ...]:
-        """Empty for a matrix whose codes are packed into words."""
-        return tuple(self._checkpoint.layout(weight).shape) if self._checkpoint.has(weight := f"{name}.weight") else ()
+        """Empty for a matrix whose codes are packed into words. A byte of NVFP4 counts as two columns."""
+        if not self._checkpoint.has(weight := f"{name}.weight"):
+            return ()
+        *others, last = (layout := self._checkpoint.layout(weight)).shape
+        return *others, last * 2 if layout.dtype == torch.uint8 else last
 
     def is_packed(self, name: str) -> bool:
         """A checkpoint may leave some matrices dense."""
@@ -73,16 +73,20 @@ class Matrices:
         """All of a matrix's inputs, with each quantisation group's together. An MLP's last can take any order."""
         if not (self._scheme and self.is_packed(name)):
             return range(columns)
-        groups_of = scaled_groups if self._scheme.format == "scaled" else column_groups
-        order = groups_of(self._checkpoint, self._scheme, name, columns).argsort(stable=True)
-        return range(columns) if bool((order.diff() == 1).all()) else order
+        if self._scheme.format == "scaled":
+            groups = ScaledMatrix(self._checkpoint, self._scheme, name).scattered_groups(columns)
+        else:
+            groups = column_groups(self._checkpoint, self._scheme, name, columns)
+        return range(columns) if groups is None else simplified(groups.argsort(stable=True))
 
     def input_unit(self, name: str, columns: int) -> int:
         """Inputs in that order are best cut at multiples of this."""
-        if not self._scheme:
+        if not (scheme := self._scheme):
             return ALIGNMENT
-        is_given = self._scheme.group_size > 0 and self.is_packed(name)
-        return self._scheme.group_size if is_given else group_size_for(columns)
+        if not self.is_packed(name):
+            return group_size_for(columns)
+        float4_group = scheme.format == "scaled" and ScaledMatrix(self._checkpoint, scheme, name).float4_group()
+        return float4_group or (scheme.group_size if scheme.group_size > 0 else group_size_for(columns))
 
     def read(
         self, name: str, shape: tuple[int, int], rows: Indices, columns: Indices, transposed: bool = False
@@ -96,8 +100,9 @@ class Matrices:
 
         scheme, is_dummy = self._scheme, self._checkpoint.is_dummy
         if scheme and self.is_packed(name):
-            read = read_scaled if scheme.format == "scaled" else read_packed
-            return read(self._checkpoint, scheme, name, shape, as_tensor(rows), as_tensor(columns))
+            if scheme.format == "scaled":
+                return ScaledMatrix(self._checkpoint, scheme, name).read(shape, rows, columns)
+            return read_packed(self._checkpoint, scheme, name, shape, as_tensor(rows), as_tensor(columns))
         if not (scheme and (scheme.rounds_dense or is_dummy)):
             return dense(columns)
         # The groups are those of the whole matrix, and are rounded whole, so that no code depends on the split.
@@ -115,17 +120,22 @@ class Matrices:
 
     def read_dense(self, tensor_name: str, shape: tuple[int, ...], *indices: Indices) -> Tensor:
         """Also for a bias, whose rows go with its matrix's."""
-        spans = [i if isinstance(i, range) else range(int(i.min()), int(i.max()) + 1) for i in indices]
-        part = self._checkpoint.read(tensor_name, shape, *spans)
-        for dimension, (wanted, span) in enumerate(zip(indices, spans, strict=True)):
-            part = part if isinstance(wanted, range) else part.index_select(dimension, wanted - span.start)
-        return part
+        return self._checkpoint.gather(tensor_name, shape, *indices)
+
+    def read_table(self, tensor_name: str, shape: tuple[int, int], rows: range) -> Tensor:
+        """Rows of an embedding. No kernel looks up codes, so a quantised embedding is widened."""
+        if not self.is_packed(name := tensor_name.removesuffix(".weight")):
+            return self._checkpoint.read(tensor_name, shape, rows)
+        matrix = self.read(name, shape, rows, range(shape[1]))
+        assert isinstance(matrix, Quantized)
+        return matrix.dense().to(self._ops.dtype)
 
     def pack_experts(self, count: int, read_shares: Callable[[], Iterable[Biased]]) -> Experts:
         """Takes one expert at a time, so that only one is ever held twice. Mixed codings take further passes."""
         with contextlib.suppress(_MixedCodings):
             return self._pack_alike(count, read_shares())
-        coding = common_coding({coding_of(matrix) for matrix, _ in read_shares()})
+        if not (coding := common_coding(codings := {coding_of(matrix) for matrix, _ in read_shares()})):
+            warn_of_widening("A layer's experts", codings)
         return self._pack_alike(count, ((recode(matrix, coding), bias) for matrix, bias in read_shares()))
 
     def _pack_alike(self, count: int, shares: Iterable[Biased]) -> Experts:
@@ -157,6 +167,11 @@ class Matrices:
             self._specimens.add_matrix(weight, matrix, bias)
         return weight
 
+    def pack_heads(self, matrices: Tensor) -> HeadMatrices:
+        packed = self._ops.pack_heads(matrices)
+        self.packed_bytes += packed.data.nbytes
+        return packed
+
     def keep_float(self, values: Matrix) -> Tensor:
         """A float32 copy on the device, for what must not be rounded to the model's type."""
         dense = values.dense() if isinstance(values, Quantized) else values
@@ -186,11 +201,19 @@ def _is_one_order(parts: Sequence[Matrix]) -> bool:
 
 def fuse(parts: Sequence[Matrix], muted: bool = False) -> Matrix:
     """Joins matrices with the same inputs, by rows. A muted one is all zeros."""
-    coding = common_coding([coding_of(part) for part in parts]) if _is_one_order(parts) else None
+    codings = [coding_of(part) for part in parts]
+    if not (coding := common_coding(codings) if _is_one_order(parts) else None):
+        warn_of_widening("Projections of one input", codings)
     parts = [recode(part, coding) for part in parts]
     if dense := [part for part in parts if isinstance(part, Tensor)]:
         matrix = torch.cat(dense) if len(dense) > 1 else dense[0]
         return torch.zeros_like(matrix) if muted else matrix
-    fields = {key: torch.cat([getattr(part, key) for part in parts]) for key in ("codes", "zeros", "scales")}
-    fields["scales"] *= not muted
-    return replace(parts[0], **fields)  # type: ignore[type-var]
+    coded = [part for part in parts if isinstance(part, Quantized)]
+    keys = "codes", "zeros", "scales", *(() if coded[0].row_scales is None else ("row_scales",))
+    fields = {key: torch.cat([getattr(part, key) for part in coded]) for key in keys} if len(coded) > 1 else {}
+    fused = replace(coded[0], **fields)  # type: ignore[arg-type]
+    if not muted:
+        return fused
+    if fused.row_scales is None:
+        return replace(fused, scales=torch.zeros_like(fused.scales))
+    return replace(fused, row_scales=torch.zeros_like(fused.row_scales))

@@ -20,10 +20,13 @@ class OneExpert(Checkpoint):
         return self._whole.has(self._stored(name))
 
     def layout(self, name: str) -> Tensor:
-        layout = self._whole.layout(self._stored(name))[0]
+        layout = self._whole.layout(self._stored(name))
+        layout = layout if self._is_shared(name) else layout[0]
         return layout.T if self._is_transposed(name, layout.dim()) else layout
 
     def read(self, name: str, shape: tuple[int, ...], *ranges: range, dtypes: Collection[torch.dtype] = ()) -> Tensor:
+        if self._is_shared(name):
+            return self._whole.read(self._stored(name), shape, *ranges, dtypes=dtypes)
         ours = range(self._expert, self._expert + 1)
         if not self._is_transposed(name, len(shape)):
             return self._whole.read(self._stored(name), (self._count, *shape), ours, *ranges, dtypes=dtypes)[0]
@@ -31,10 +34,15 @@ class OneExpert(Checkpoint):
         stored = self._whole.read(self._stored(name), (self._count, *shape[::-1]), ours, columns, rows, dtypes=dtypes)
         return stored[0].T
 
+    def _is_shared(self, name: str) -> bool:
+        """ModelOpt may give all of the experts one scale."""
+        return "scale" in name.rpartition(".")[2] and self._whole.layout(self._stored(name)).shape in ((), (1,))
+
     def _is_transposed(self, name: str, dimensions: int) -> bool:
         """MXFP4's blocks and scales have the outputs first in any case."""
         return self._transposed and dimensions == 2 and name.rpartition(".")[2].startswith("weight")
 
     def _stored(self, name: str) -> str:
         module, _, part = name.rpartition(".")
-        return name if self._whole.has(name) else module + f"_{part}".removeprefix("_weight")
+        found = filter(self._whole.has, (name, f"{module}_{part}"))
+        return next(found, module + f"_{part}".removeprefix("_weight"))

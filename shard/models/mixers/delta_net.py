@@ -15,7 +15,7 @@ from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixers import RankShare
 from phalanx.shard.models.mixers.recurrent import RecurrentHeads, RecurrentReader
 from phalanx.shard.models.slicer import Part, by_groups, in_turn
-from phalanx.shard.weights.matrices import fuse, is_one_coding
+from phalanx.shard.weights.matrices import Matrix, fuse, is_one_coding
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,17 @@ class DeltaNetSpec:
     def load(self, reader: WeightReader, layer: int) -> "DeltaNet":
         own, heads = RecurrentReader(reader, f"{reader.prefix(layer)}linear_attn."), self.heads
         held, state, slicer = heads.held(reader.share), heads.state_spec(reader.share), reader.slicer
-        matrices = [slicer.by_rows(parts, False)[0] for parts in self._inputs(own.prefix, reader.share)]
         # Quantisers leave the few rows of b and a dense. Fusing them with the rest would make all of the rest dense.
-        matrices = [fuse(matrices)] if is_one_coding(matrices) else matrices
+        runs: list[list[Matrix]] = []
+        for parts in self._inputs(own.prefix, reader.share):
+            matrix, _ = slicer.by_rows(parts, False)
+            if runs and is_one_coding([*runs[-1], matrix]):
+                runs[-1].append(matrix)
+            else:
+                runs.append([matrix])
         return DeltaNet(
             layer,
-            [slicer.matrices.pack_whole(matrix) for matrix in matrices],
+            [slicer.matrices.pack_whole(fuse(run)) for run in runs],
             own.convolution("conv1d", heads.convolution_width, state.channels, state.held_channels, has_bias=False),
             DeltaRule(
                 heads.of_rank(reader.share),
@@ -51,14 +56,14 @@ class DeltaNetSpec:
             own.out_of_heads(heads, has_bias=False),
         )
 
-    def _inputs(self, prefix: str, share: RankShare) -> tuple[list[Part], list[Part]]:
-        """Our queries, keys, values and gates, and then our b and a."""
+    def _inputs(self, prefix: str, share: RankShare) -> list[list[Part]]:
+        """Our queries, keys, values and gates, and then our b and a, in sets that a checkpoint quantises alike."""
         (keys, values, scalars), name = self.heads.sections(share), f"{prefix}in_proj_"
         if self.is_grouped:
             wide = by_groups(f"{name}qkvz", self.heads.groups, [keys, keys, values, values])
-            return [wide], [by_groups(f"{name}ba", self.heads.groups, [scalars, scalars])]
+            return [[wide], [by_groups(f"{name}ba", self.heads.groups, [scalars, scalars])]]
         convolved = in_turn([f"{name}qkv"], [keys, keys, values])
-        return [*convolved, (f"{name}z", *values)], in_turn([f"{name}b", f"{name}a"], [scalars, scalars])
+        return [convolved, [(f"{name}z", *values)], in_turn([f"{name}b", f"{name}a"], [scalars, scalars])]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from phalanx.errors import ConfigError
 from phalanx.kernels.recurrent import Convolution, StateHeads
 from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.models.architecture import check_sizes
-from phalanx.shard.models.blocks import GatheredProjection, Projection, ReducedProjection
+from phalanx.shard.models.blocks import Projection
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixers import RankShare
 from phalanx.shard.weights.matrices import Indices, as_tensor
@@ -120,12 +120,7 @@ class RecurrentReader:
 
     def out(self, shares: Sequence[range], held: range, has_bias: bool) -> Projection:
         """`shares` are the inputs that each rank gives. This rank computes `held`, even if its share is empty."""
-        slicer, name, width = self.reader.slicer, f"{self.prefix}out_proj", shares[-1].stop
-        if slicer.gathers:
-            weight = slicer.matrices.pack_whole(*slicer.whole_rows(name, range(width), has_bias))
-            return GatheredProjection(weight, list(map(len, shares)), list(map(len, slicer.output_shares)))
-        term = slicer.by_columns(name, width, held, has_bias, muted=not shares[slicer.rank])
-        return ReducedProjection([slicer.matrices.pack_whole(*term)])
+        return self.reader.out_projection(f"{self.prefix}out_proj", list(map(len, shares)), [held], has_bias)
 
     def out_of_heads(self, heads: RecurrentHeads, has_bias: bool) -> Projection:
         share, size = self.reader.share, heads.value_size

@@ -1,15 +1,18 @@
 """Gives one coding to matrices that one kernel must read, when a checkpoint has quantised them differently.
 
 No value changes while the codes can be kept: a 4-bit code is also an 8-bit one, and a group can be cut into smaller
-ones. Otherwise the matrices become dense, and are rounded to the model's type like any other.
+ones, and an FP8 row's scale can become that of each of its groups. Otherwise the matrices become dense, and are rounded
+to the model's type like any other.
 """
 
+import functools
 from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
+from phalanx.host.logs import log
 from phalanx.kernels.quantized import Quantized
 
 
@@ -19,23 +22,51 @@ class Coding(NamedTuple):
     is_float: bool
     stored_columns: int
     has_sources: bool
+    has_row_scales: bool
+
+    @property
+    def name(self) -> str:
+        if not self.is_float:
+            return f"int{self.bits}"
+        return "FP8" if self.bits == 8 else "NVFP4" if self.has_row_scales else "MXFP4"
 
 
 def coding_of(matrix: Tensor | Quantized) -> Coding | None:
     """None for a dense matrix."""
     if isinstance(matrix, Tensor):
         return None
-    return Coding(matrix.bits, matrix.group_size, matrix.is_float, matrix.codes.shape[1], matrix.sources is not None)
+    extras = matrix.sources is not None, matrix.row_scales is not None
+    return Coding(matrix.bits, matrix.group_size, matrix.is_float, matrix.codes.shape[1], *extras)
 
 
 def common_coding(codings: Collection[Coding | None]) -> Coding | None:
     """The most compact coding that holds each of these exactly. None if only a dense matrix does."""
     coded = [coding for coding in codings if coding]
-    # Minifloats of different widths have different fields.
-    kinds = {(coding.is_float and coding.bits, coding.stored_columns, coding.has_sources) for coding in coded}
+    # Minifloats of different formats have different fields, or different scales.
+    kinds = {(coding.is_float and coding.name, coding.stored_columns, coding.has_sources) for coding in coded}
     if len(coded) < len(codings) or len(kinds) > 1:
         return None
-    return coded[0]._replace(bits=max(c.bits for c in coded), group_size=min(c.group_size for c in coded))
+    return coded[0]._replace(
+        bits=max(coding.bits for coding in coded),
+        group_size=min(coding.group_size for coding in coded),
+        has_row_scales=all(coding.has_row_scales for coding in coded),
+    )
+
+
+def warn_of_widening(what: str, codings: Collection[Coding | None]) -> None:
+    """For matrices that have no coding in common. A model's layers repeat, and each message is logged once."""
+    if any(codings):
+        names = sorted({coding.name if coding else "dense" for coding in codings})
+        _warn_once(
+            f"{what} run as one matrix, and the checkpoint has them as {' and '.join(names)}"
+            f"{' in different orders' if len(names) == 1 else ''}. They are held dense, which takes more memory than "
+            "their files do. Quantise them alike to avoid that."
+        )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def recode(matrix: Tensor | Quantized, coding: Coding | None) -> Tensor | Quantized:
@@ -44,6 +75,8 @@ def recode(matrix: Tensor | Quantized, coding: Coding | None) -> Tensor | Quanti
         return matrix
     if not coding:
         return matrix.dense()
+    if matrix.row_scales is not None and not coding.has_row_scales:
+        matrix = replace(matrix, scales=matrix.scales * matrix.row_scales[:, None], row_scales=None)
     cuts = matrix.group_size // coding.group_size
     zeros, scales = (part.repeat_interleave(cuts, 1) for part in (matrix.zeros, matrix.scales))
     return replace(matrix, zeros=zeros, scales=scales, bits=coding.bits)

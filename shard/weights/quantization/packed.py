@@ -17,9 +17,12 @@ from torch import Tensor
 from phalanx.errors import ConfigError
 from phalanx.kernels.quantized import Quantized, regroup
 from phalanx.shard.weights.checkpoint import INTEGER_TYPES, Checkpoint
+from phalanx.shard.weights.indices import Indices, simplified
 from phalanx.shard.weights.quantization.scheme import Scheme
 
 _AWQ_PLACES = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7]).argsort()
+_OCTETS_AT_ONCE = 1 << 17
+"""Few enough for the passes over them to stay in a core's cache."""
 
 
 def column_groups(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: int) -> Tensor:
@@ -84,11 +87,23 @@ def _unpack(words: Tensor, wanted: Tensor, scheme: Scheme) -> Tensor:
     if scheme.format == "awq":
         wanted = wanted // 8 * 8 + _AWQ_PLACES[wanted % 8]
     octets = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
-    return unpack_octets(octets, wanted, scheme.bits)
+    return unpack_octets(octets, simplified(wanted), scheme.bits)
 
 
-def unpack_octets(octets: Tensor, wanted: Tensor, bits: int) -> Tensor:
-    """Some of the codes in each row of bytes. Of two codes in a byte, the low one comes first."""
+def unpack_octets(octets: Tensor, wanted: Indices, bits: int) -> Tensor:
+    """Some of the codes in each row of bytes, perhaps as a view. Of two codes in a byte, the low one comes first."""
+    if isinstance(wanted, range):
+        return (octets if bits == 8 else _split_octets(octets))[:, wanted.start : wanted.stop]
     if bits == 8:
         return octets.index_select(1, wanted)
     return octets.index_select(1, wanted // 2).bitwise_right_shift_((wanted % 2 * 4).byte()).bitwise_and_(15)
+
+
+def _split_octets(octets: Tensor) -> Tensor:
+    """Widens each byte to two, and moves its high code to the second. Every pass is then contiguous."""
+    pairs = octets.new_empty(octets.shape, dtype=torch.int16)
+    step = max(1, _OCTETS_AT_ONCE // max(1, octets.shape[1]))
+    for start in range(0, len(octets), step):
+        part = pairs[start : start + step].copy_(octets[start : start + step])
+        part.bitwise_or_(part * 16).bitwise_and_(0x0F0F)
+    return pairs.view(torch.uint8)

@@ -114,7 +114,7 @@ def test_the_plan_is_valid_at_2_4_and_8_shards(name, monkeypatch):
             decoder = Decoder(model, checkpoint, ops, rank, size, 64, read_scheme(config, ""))
             assert checkpoint.used == shapes.keys()
             embedding, output, qkv, attention_out, up, down = ops.shapes
-            kv = len(decoder.cache_plan.shape.held_heads) * 128
+            kv = len(decoder.cache_plan.shapes[0].held_heads) * 128
             assert embedding == output
             assert qkv == (attention_out[1] + 2 * kv, width)
             assert attention_out[1] % kv == 0

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from phalanx.kernels.cpu.memory import reserve
 from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.kernels.latent import VectorCache
 from phalanx.kernels.ops import Layout, SamplingTensors
-from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.quantized import NVFP4_GROUP, Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, SelectiveScan, StateHeads, StateLayout
 from phalanx.protos import BLOCK_SIZE
 
@@ -25,6 +26,8 @@ HEAD_SIZE = 64
 GROUP_SIZE = 64
 VOCABULARY = 49152
 STATE_LAYERS = 18
+LATENT_LAYERS = 8
+CODINGS = ("int8", "int4", "fp8", "mxfp4", "nvfp4")
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,14 @@ def make_layout(sequences: int, queries: int, context: int) -> Layout:
     )
 
 
-def make_quantized(rows: int, columns: int, bits: int) -> Quantized:
-    codes = torch.randint(2**bits, (rows, columns), dtype=torch.uint8)
-    zeros = torch.randint(2**bits, (rows, columns // GROUP_SIZE), dtype=torch.uint8)
-    return Quantized(codes, zeros, torch.rand(zeros.shape).half(), bits, columns)
+def make_quantized(rows: int, columns: int, coding: str) -> Quantized:
+    bits = int(coding[-1])
+    codes = torch.randint(min(2**bits, 127), (rows, columns), dtype=torch.uint8)
+    zeros = torch.zeros(rows, columns // {"nvfp4": NVFP4_GROUP, "mxfp4": 32}.get(coding, GROUP_SIZE), dtype=torch.uint8)
+    if coding.startswith("int"):
+        return Quantized(codes, zeros, torch.rand(zeros.shape).half(), bits, columns)
+    scales = torch.ones(zeros.shape).to(torch.float8_e4m3fn if coding == "nvfp4" else torch.float32)
+    return Quantized(codes, zeros, scales, bits, columns, None, True, None if coding == "mxfp4" else torch.rand(rows))
 
 
 @dataclass(frozen=True)
@@ -90,12 +97,13 @@ class Bench:
         rate = f"{flops / best / 1e9:7.1f} GFLOP/s" if flops else ""
         print(f"{name:<42}{best * 1e3:9.3f} ms {size / best / 1e9:7.1f} GB/s {rate}", flush=True)
 
-    def linear(self, bits: int | None = None) -> None:
-        """With `bits` the layers are quantised, and as with --quantization int8 the output matrix has 8 bits."""
-        ops, m, suffix = self.ops, self.model, f", int{bits}" if bits else ""
+    def linear(self, coding: str = "") -> None:
+        """With a coding the layers are quantised, and as with --quantization int8 the output matrix has 8 bits."""
+        ops, m, suffix = self.ops, self.model, f", {coding}" if coding else ""
         shapes = [(m.qkv, m.hidden), (m.hidden, m.hidden), (2 * m.mlp, m.hidden), (m.hidden, m.mlp)]
-        layer = [make_quantized(*shape, bits) if bits else torch.randn(shape).to(ops.dtype) for shape in shapes]
-        output = make_quantized(VOCABULARY, m.hidden, 8) if bits else torch.randn(VOCABULARY, m.hidden).to(ops.dtype)
+        layer = [make_quantized(*shape, coding) if coding else torch.randn(shape).to(ops.dtype) for shape in shapes]
+        table = VOCABULARY, m.hidden
+        output = make_quantized(*table, "int8") if coding else torch.randn(table).to(ops.dtype)
         matrices = [*layer * m.layers, output]
         start = time.perf_counter()
         weights = [ops.pack(w) if isinstance(w, Tensor) else ops.pack_quantized(w) for w in matrices]
@@ -109,15 +117,16 @@ class Bench:
             size = sum(weight.data.nbytes for weight in used)
             self.report(f"linear{suffix}, {tokens} tokens", calls, size, 2 * count * tokens)
 
-    def int8(self) -> None:
-        self.linear(8)
-
-    def int4(self) -> None:
-        self.linear(4)
-
     def attention(self) -> None:
         ops, m = self.ops, self.model
-        for sequences, queries, context in [(1, 1, 192), (1, 1, 2048), (16, 1, 192), (1, 128, 128), (1, 1024, 1024)]:
+        for sequences, queries, context in [
+            (1, 1, 192),
+            (1, 1, 2048),
+            (16, 1, 192),
+            (16, 1, 2048),
+            (1, 128, 128),
+            (1, 1024, 1024),
+        ]:
             layout, qkv = make_layout(sequences, queries, context), torch.randn(sequences * queries, m.qkv)
             caches = [ops.new_cache(len(layout.block_tables), m.kv_heads, HEAD_SIZE) for _ in range(m.layers)]
             for cache in caches:
@@ -128,9 +137,42 @@ class Bench:
             stores = [partial(ops.rope_store, qkv, no_turn, cache, layout) for cache in caches]
             self.report(f"rope_store, {shape}", stores, m.layers * qkv.nbytes)
             calls = [partial(ops.attention, qkv, cache, layout, HEAD_SIZE**-0.5) for cache in caches]
-            size = m.layers * sequences * context * 2 * m.kv_heads * HEAD_SIZE * ops.dtype.itemsize
+            size = m.layers * sequences * context * 2 * m.kv_heads * HEAD_SIZE * ops.cache_dtype.itemsize
             flops = m.layers * int((layout.positions + 1).sum()) * m.heads * 4 * HEAD_SIZE
             self.report(f"attention, {shape}", calls, size, flops)
+
+    def latent(self) -> None:
+        """At the shapes of one of DeepSeek-V3.2's eight ranks, whichever the model, and with all 128 heads."""
+        ops = self.ops
+
+        def caches(layout: Layout, width: int) -> list[VectorCache]:
+            vectors = torch.randn(len(layout.block_tables) * BLOCK_SIZE, width)
+            return [
+                VectorCache(layer.copy_(vectors)) for layer in reserve((LATENT_LAYERS, *vectors.shape), ops.cache_dtype)
+            ]
+
+        for heads, tokens, context in [(16, 1, 8192), (128, 1, 8192), (16, 64, 8192)]:
+            layout, shape = make_layout(1, tokens, context), f"{heads} heads, {tokens} of {context}"
+            queries, latents, keys = torch.randn(tokens, heads * 576), caches(layout, 576), caches(layout, 128)
+            seen, size = int((layout.positions + 1).sum()), sum(cache.vectors.nbytes for cache in latents)
+            calls = [partial(ops.latent_attention, queries, cache, layout, 512, 0.04) for cache in latents]
+            each = LATENT_LAYERS * heads * 2 * (576 + 512)
+            self.report(f"latent, {shape}", calls, size, each * seen)
+            select = partial(ops.select_slots, torch.randn(tokens, 64 * 128), torch.randn(tokens, 64))
+            selections = [partial(select, cache, layout, 2048, context) for cache in keys]
+            self.report(
+                f"select_slots, {tokens} of {context}", selections, size * 128 // 576, LATENT_LAYERS * seen * 64 * 256
+            )
+            sparse = [partial(call, selection()) for call, selection in zip(calls, selections, strict=True)]
+            self.report(
+                f"sparse latent, {shape}", sparse, size * min(tokens * 2048, context) // context, each * tokens * 2048
+            )
+            packed = [ops.pack_heads(torch.randn(heads, 512, 128)) for _ in latents]
+            products = [partial(ops.head_linear, torch.randn(tokens, heads * 192), matrices) for matrices in packed]
+            count = LATENT_LAYERS * heads * 512 * 128
+            self.report(
+                f"head_linear, {heads} heads, {tokens} tokens", products, count * ops.dtype.itemsize, 2 * tokens * count
+            )
 
     def rowwise(self) -> None:
         ops, m = self.ops, self.model
@@ -179,22 +221,28 @@ class Bench:
 
 
 def main() -> None:
-    groups = ["linear", "int8", "int4", "attention", "rowwise", "recurrent", "sample"]
+    groups = ["linear", *CODINGS, "attention", "latent", "rowwise", "recurrent", "sample"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", nargs="+", choices=groups, default=groups)
     parser.add_argument("--model", choices=MODELS, default="135M")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--fp8-cache", action="store_true")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--instruction-set", default="", help="the default is the fastest that this processor has")
     parser.add_argument("--seconds", type=float, default=0.2, help="the least time spent on each figure")
     args = parser.parse_args()
 
     torch.set_num_threads(1)  # Idle OpenMP threads spin, on the cores being measured.
-    ops = CpuOps(getattr(torch, args.dtype), args.threads, instruction_set=args.instruction_set)
+    ops = CpuOps(
+        getattr(torch, args.dtype), args.threads, instruction_set=args.instruction_set, fp8_cache=args.fp8_cache
+    )
     print(f"{args.model}, {args.dtype}, {ops.instruction_set}, {args.threads} threads, load {os.getloadavg()[0]:.2f}")
     bench = Bench(ops, MODELS[args.model], args.seconds)
     for group in args.kernels:
-        getattr(bench, group)()
+        if group in CODINGS:
+            bench.linear(group)
+        else:
+            getattr(bench, group)()
 
 
 if __name__ == "__main__":

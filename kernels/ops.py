@@ -56,6 +56,9 @@ class KVLayers:
     def __init__(self, caches: Sequence[KVCache]) -> None:
         self.caches = caches
         self.kv_heads, self.head_size = caches[0].kv_heads, caches[0].head_size
+        self.block_stride = caches[0].keys.stride(0)
+        if len({(cache.kv_heads, cache.head_size, cache.keys.stride(0)) for cache in caches}) > 1:
+            raise ValueError("Layers that are copied together must have heads of one shape, and one block stride.")
         self.addresses = address_table([(cache.keys, cache.values) for cache in caches], caches[0].keys.device)
 
     def rows_shape(self, tokens: int) -> tuple[int, ...]:

@@ -34,7 +34,7 @@ def keep_codes(matrix: Quantized, bias: Tensor | None, device: torch.device) -> 
     codes = matrix.codes if matrix.bits == 8 else matrix.codes[:, 0::2] | matrix.codes[:, 1::2] << 4
     scales: Tensor | None = matrix.scales
     if matrix.row_scales is None and matrix.is_float and matrix.bits == 4:
-        scales = _exponents(matrix.scales)
+        scales = exponents(matrix.scales)
     elif matrix.row_scales is not None and matrix.bits == 8:
         scales = None
     zeros, scales, sources, row_scales = (
@@ -45,7 +45,7 @@ def keep_codes(matrix: Quantized, bias: Tensor | None, device: torch.device) -> 
     return Codes(codes.to(device, copy=True).contiguous(), bias, matrix.rows, matrix.columns, *coding)
 
 
-def _exponents(scales: Tensor) -> Tensor:
+def exponents(scales: Tensor) -> Tensor:
     """MXFP4's least scale, 2^-127, is subnormal, and becomes 0. Its NaN becomes infinity."""
     bits = scales.view(torch.int32)
     if ((scales < 0) | ((scales >= 2**-126) & (bits % (1 << 23) != 0))).any():

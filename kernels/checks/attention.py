@@ -1,20 +1,22 @@
 """Trials of the ops that write and read the KV cache."""
 
-import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from phalanx.kernels.checks.judge import Disagreement, Judge
+from phalanx.kernels.checks.sequences import CONTEXTS, PagedSequences
 from phalanx.kernels.checks.subject import Subject
-from phalanx.kernels.ops import KVLayers, Layout, Softening
+from phalanx.kernels.ops import KVCache, KVLayers, Softening
 from phalanx.protos import BLOCK_SIZE
 
-_CONTEXTS = (1100, 150, 17, 1)
-"""The first context is long enough for a decode to use every split."""
 _LONGEST_WINDOW = 100
 """A model's own window would hide nothing of such contexts."""
+_KEY_SCALE, _VALUE_SCALE = 2.7191, 0.00713
+"""For E4M3, some keys are then subnormal, some values saturate, and no quotient is near a tie."""
+_GAP_BYTES = 256
+"""Between blocks, as when layers of several shapes share their memory."""
 
 
 class AttentionTrials:
@@ -26,20 +28,18 @@ class AttentionTrials:
         self._softening = Softening(min(subject.score_cap, 3), 4 * judge.random(heads) if subject.has_sinks else None)
         self._width = (heads + 2 * kv_heads) * head_size
         self._query_width = heads * head_size
-        counts = [-(-length // BLOCK_SIZE) for length in _CONTEXTS]
-        self._tables = torch.randperm(sum(counts), generator=judge.generator).int().split(counts)
-        # The last block is in no table. It stands for a block that a window has freed and another request has spoiled.
-        self._cache = judge.ops.new_cache(sum(counts) + 1, kv_heads, head_size)
+        self._sequences = PagedSequences(judge)
+        self._cache = self._new_cache(self._sequences.blocks + 1, kv_heads, head_size)
         self._cache.keys[-1] = self._cache.values[-1] = torch.nan
-        self._expected_cache = judge.reference.new_cache(sum(counts), kv_heads, head_size)
-        angles = 3 * judge.random(max(_CONTEXTS), head_size // 2)
-        # Coarse, so that products with them are exact, and both caches get the same keys with or without FMA.
-        self._cos_sin = (16 * torch.cat([angles.cos(), angles.sin()], 1)).round() / 16
-        self._qkv = judge.random(sum(_CONTEXTS), self._width)
+        self._expected_cache = self._scaled(judge.reference.new_cache(self._sequences.blocks, kv_heads, head_size))
+        self._cos_sin = judge.cos_sin(max(CONTEXTS), head_size)
+        # E4M3 would make a large difference of a small one in rounding.
+        draw = judge.random if judge.ops.cache_dtype == judge.ops.dtype else judge.coarse
+        self._qkv = draw(sum(CONTEXTS), self._width)
 
     def store(self) -> None:
         """Fills the caches, which the other trials read."""
-        judge, layout = self._judge, self._layout(_CONTEXTS)
+        judge, layout = self._judge, self._sequences.layout(CONTEXTS)
         actual, expected = judge.activation(self._qkv), self._qkv.clone()
         judge.ops.rope_store(actual, self._cos_sin.to(judge.ops.device), self._cache, judge.moved(layout))
         judge.reference.rope_store(expected, self._cos_sin, self._expected_cache, layout)
@@ -47,28 +47,28 @@ class AttentionTrials:
         pairs = (self._cache.keys, self._expected_cache.keys), (self._cache.values, self._expected_cache.values)
         written = layout.slots.long() // BLOCK_SIZE, slice(None), layout.slots.long() % BLOCK_SIZE
         for ours, wanted in pairs:
-            wanted.copy_(wanted.to(judge.ops.dtype))
+            wanted.copy_(wanted.to(judge.ops.cache_dtype))
             # A private layout can be read only through attention.
             if judge.ops.attention_paths["rope_store"] == "rope_store":
-                judge.compare(ours.cpu()[written], wanted[written])
+                judge.compare(ours.cpu()[written], wanted[written].float())
 
     def copy(self) -> None:
         """Out of two layers, into other blocks of two more, and out again. `store` must have run."""
-        ops, cache, table = self._judge.ops, self._cache, self._tables[0][:3]
+        ops, cache, table = self._judge.ops, self._cache, self._sequences.tables[0][:3]
         slots = (table[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE).int()).flatten()
         stored = KVLayers([cache, cache])
-        expected = torch.empty(shape := stored.rows_shape(len(slots)))
+        expected = torch.empty(shape := stored.rows_shape(len(slots)), dtype=self._judge.reference.cache_dtype)
         self._judge.reference.copy_out(KVLayers([self._expected_cache] * 2), slots, expected)
-        rows = torch.zeros(shape, dtype=ops.dtype, device=ops.device)
+        rows = torch.zeros(shape, dtype=ops.cache_dtype, device=ops.device)
         ops.copy_out(stored, slots.to(ops.device), rows)
-        self._judge.compare(rows, expected, dtype=ops.dtype)
+        self._judge.compare(rows, expected.float(), dtype=ops.dtype)
 
-        blank = KVLayers([ops.new_cache(len(table), cache.kv_heads, cache.head_size) for _ in range(2)])
-        blocks, sent = torch.tensor([2, 0, 1], dtype=torch.int32), self._judge.random(*shape).to(ops.dtype)
+        blank = KVLayers([self._new_cache(len(table), cache.kv_heads, cache.head_size) for _ in range(2)])
+        blocks, sent = torch.tensor([2, 0, 1], dtype=torch.int32), self._judge.random(*shape).to(ops.cache_dtype)
         ops.copy_in(blank, blocks.to(ops.device), sent.to(ops.device))
         slots = (blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE).int()).flatten()
         ops.copy_out(blank, slots.to(ops.device), rows)
-        if not torch.equal(rows.cpu(), sent):
+        if not torch.equal(rows.cpu().float(), sent.float()):
             raise Disagreement("blocks that were copied into the cache came out changed")
 
     def decode(self, window: int) -> None:
@@ -79,33 +79,22 @@ class AttentionTrials:
         self._attend([35, 70, 17, 1], window)
 
     def _attend(self, query_lens: Sequence[int], window: int) -> None:
-        judge, layout, window = self._judge, self._layout(query_lens), min(window, _LONGEST_WINDOW)
+        judge, layout, window = self._judge, self._sequences.layout(query_lens), min(window, _LONGEST_WINDOW)
         # Larger queries give a few keys most of the weight, so that a wrong key shows.
         qkv = 2 * judge.random(sum(query_lens), self._width)
         ops, cap, sinks = judge.ops, self._softening.cap, self._softening.sinks
         softening = Softening(cap, None if sinks is None else ops.vector(sinks))
-        poisoned = judge.moved(self._layout(query_lens, window))
+        poisoned = judge.moved(self._sequences.layout(query_lens, window))
         actual = ops.attention(judge.activation(qkv), self._cache, poisoned, self._scale, window, softening)
         expected = judge.reference.attention(qkv, self._expected_cache, layout, self._scale, window, self._softening)
         judge.compare(actual, expected, dtype=judge.ops.dtype)
 
-    def _layout(self, query_lens: Sequence[int], window: int = 0) -> Layout:
-        """With a window, the table entries that lie wholly before it name the block of NaN."""
+    def _new_cache(self, blocks: int, kv_heads: int, head_size: int) -> KVCache:
+        ops = self._judge.ops
+        size = ops.block_bytes(kv_heads, head_size)
+        memory = torch.empty(blocks, size + _GAP_BYTES, dtype=torch.uint8, device=ops.device)
+        return self._scaled(ops.cache_in(memory[:, :size], kv_heads, head_size))
 
-        def ints(values: Sequence[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32)
-
-        spans = [torch.arange(end - count, end).int() for count, end in zip(query_lens, _CONTEXTS, strict=True)]
-        slots = [t[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for t, p in zip(self._tables, spans, strict=True)]
-        tables = [table.clone() for table in self._tables]
-        for table, span in zip(tables, spans, strict=True) if window else ():
-            table[: max(int(span[0]) + 1 - window, 0) // BLOCK_SIZE] = len(self._cache.keys) - 1
-        return Layout(
-            positions=torch.cat(spans),
-            slots=torch.cat(slots),
-            query_starts=ints([0, *itertools.accumulate(query_lens)]),
-            context_lens=ints(_CONTEXTS),
-            table_starts=ints([0, *itertools.accumulate(map(len, self._tables[:-1]))]),
-            block_tables=torch.cat(tables),
-            max_query_len=max(query_lens),
-        )
+    def _scaled(self, cache: KVCache) -> KVCache:
+        scale = self._judge.cache_scale
+        return replace(cache, key_scale=scale(_KEY_SCALE), value_scale=scale(_VALUE_SCALE))

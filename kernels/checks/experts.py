@@ -1,5 +1,6 @@
 """Trials of the ops of a mixture of experts."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -45,6 +46,14 @@ def _compare_routings(judge: Judge, actual: Routing, expected: Routing) -> None:
         if not torch.equal(getattr(actual, name).cpu(), getattr(expected, name)):
             raise Disagreement("it chose other experts than the reference")
     judge.compare(actual.weights, expected.weights)
+
+
+def scale_choices(judge: Judge, count: int, choices: int) -> None:
+    expected, scales = judge.reference.route(judge.random(max(_TOKENS), count), choices, "chosen"), judge.random(count)
+    actual = judge.moved(replace(expected, weights=expected.weights.clone()))
+    judge.ops.scale_choices(actual, scales.to(judge.ops.device))
+    judge.reference.scale_choices(expected, scales)
+    _compare_routings(judge, actual, expected)
 
 
 def mix(judge: Judge, count: int, choices: int, width: int) -> None:

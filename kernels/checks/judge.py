@@ -23,12 +23,25 @@ class Judge:
 
     def __init__(self, ops: TunedOps) -> None:
         self.ops = ops
-        self.reference = ReferenceOps(torch.device("cpu"), torch.float32)
+        self.reference = ReferenceOps(torch.device("cpu"), torch.float32, ops.cache_dtype != ops.dtype)
         self.generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape: int) -> Tensor:
         """float32 on the host, with values that the model's type holds exactly."""
         return torch.randn(shape, generator=self.generator).to(self.ops.dtype).float()
+
+    def coarse(self, *shape: int) -> Tensor:
+        """Like `random`, in quarters up to 4. Their products with a coarse table of cosines fit any type exactly."""
+        return (4 * self.random(*shape)).round().clamp(-16, 16) / 4
+
+    def cos_sin(self, positions: int, size: int) -> Tensor:
+        """In eighths, so that every back end gets the same keys, with or without FMA, and however it rounds them."""
+        angles = 3 * self.random(positions, size // 2)
+        return (8 * torch.cat([angles.cos(), angles.sin()], 1)).round() / 8
+
+    def cache_scale(self, scale: float) -> float:
+        """Only an E4M3 cache has scales."""
+        return scale if self.ops.cache_dtype == torch.float8_e4m3fn else 1
 
     def activation(self, values: Tensor) -> Tensor:
         return values.to(self.ops.device, self.ops.activation_dtype, copy=True)
@@ -51,7 +64,7 @@ class Judge:
         found = actual.cpu().float()
         # Written so that NaN fails, unless the weights themselves call for no finite result.
         close = (found - expected).abs() <= tolerance * (expected.abs() + scale)
-        if not close.all() and (wrong := ~close & expected.to(actual.dtype).isfinite()).any():
+        if not close.all() and (wrong := ~close & expected.to(actual.dtype).float().isfinite()).any():
             raise Disagreement(
                 f"{int(wrong.sum()):,} of {wrong.numel():,} results differ from the reference, "
                 f"such as {float(found[wrong][0]):.4g} for {float(expected[wrong][0]):.4g}"

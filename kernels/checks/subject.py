@@ -101,3 +101,5 @@ class Subject:
     rotations: frozenset[tuple[int, int, int]] = frozenset()
     """The heads, the head size and the rotated size of each other use of `rotate`."""
     scales_choices: bool = False
+    joins: frozenset[tuple[int, int]] = frozenset()
+    """The two widths of each other use of `join_columns`."""

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from phalanx.kernels.checks import experts, recurrent
+from phalanx.kernels.checks import experts, latent, recurrent
 from phalanx.kernels.checks.attention import AttentionTrials
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.subject import Specimen, Subject
@@ -46,6 +46,9 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
         yield "float_linear", partial(experts.float_linear, judge, count, subject.hidden_size)
         yield "route_biased", partial(experts.route_biased, judge, count, choices, groups, kept_groups)
         yield "mix_experts", partial(experts.mix, judge, count, choices, subject.hidden_size)
+    if subject.scales_choices:
+        for count, choices, *_ in (*subject.routers, *subject.biased_routers):
+            yield "scale_choices", partial(experts.scale_choices, judge, count, choices)
     # The safe path of experts is `linear`, so a weight's layout follows from that.
     if not (has_failed("linear") or has_failed("quantized_linear")):
         for specimens in subject.specimens.experts.values():
@@ -53,18 +56,23 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
     yield "scale", partial(_scale, judge, subject.hidden_size)
     yield "add", partial(_add, judge, subject.hidden_size)
     # The trial of replays needs add_norm, whichever norm the model has.
-    yield "add_norm", partial(_norm, judge, "add_norm", 1, subject)
+    yield "add_norm", partial(_norm, judge, "add_norm", subject.hidden_size, subject)
     if subject.layer_norm:
-        yield "add_layer_norm", partial(_norm, judge, "add_layer_norm", 2, subject)
+        yield "add_layer_norm", partial(_norm, judge, "add_layer_norm", subject.hidden_size, subject)
     for width in subject.up_widths:
         yield subject.activation[0], partial(_activation, judge, *subject.activation, width)
     yield "take_rows", partial(_take_rows, judge, subject.hidden_size)
     for width in subject.gated_widths:
         yield "sigmoid_gate", partial(_sigmoid_gate, judge, width)
+    for widths in subject.joins:
+        yield "join_columns", partial(_join_columns, judge, *widths)
+    for rotation in subject.rotations:
+        yield "rotate", partial(latent.rotate, judge, *rotation)
     yield from _recurrent_trials(judge, subject)
+    yield from _latent_trials(judge, subject)
     for heads, kv_heads, size in subject.heads:
         if subject.head_norms:
-            yield "norm_heads", partial(_norm_heads, judge, heads, kv_heads, size, subject)
+            yield "norm_heads", partial(_norm_heads, judge, heads + kv_heads, size, kv_heads * size, subject)
         if subject.wide_norms:
             yield "head_squares", partial(_head_squares, judge, heads + kv_heads, size)
             yield "norm_across", partial(_norm_across, judge, heads, kv_heads, size, subject)
@@ -91,6 +99,28 @@ def _recurrent_trials(judge: Judge, subject: Subject) -> Trials:
         yield "norm_groups", partial(recurrent.norm_groups, judge, heads, subject.norm_eps)
     for taps, channels in subject.short_convolutions:
         yield "gated_convolve", partial(recurrent.gated_convolve, judge, taps, channels)
+
+
+def _latent_trials(judge: Judge, subject: Subject) -> Trials:
+    for shape in subject.latents:
+        heads, plain, rope, size, values, is_sparse = shape
+        yield "add_norm", partial(_norm, judge, "add_norm", size, subject)
+        yield "norm_heads", partial(_norm_heads, judge, 1, size, rope, subject)
+        yield "join_columns", partial(_join_columns, judge, size, rope)
+        yield "rotate", partial(latent.rotate, judge, heads, plain + rope, rope)
+        yield "rotate", partial(latent.rotate, judge, 1, size + rope, rope)
+        yield "head_linear", partial(latent.head_linear, judge, heads, size, plain, rope)
+        yield "head_linear", partial(latent.head_linear, judge, heads, values, size, 0)
+        yield "store_vectors", partial(latent.store_vectors, judge, size + rope)
+        yield "latent_attention", partial(latent.attention, judge, shape)
+        for count in {indexer.count for indexer in subject.indexers if is_sparse}:
+            yield "latent_attention", partial(latent.attention, judge, shape, count)
+    for indexer in subject.indexers:
+        yield "add_layer_norm", partial(_norm, judge, "add_layer_norm", indexer.head_size, subject)
+        for heads in (indexer.heads, 1):
+            yield "rotate", partial(latent.rotate, judge, heads, indexer.head_size, indexer.rope_size)
+        yield "store_vectors", partial(latent.store_vectors, judge, indexer.head_size)
+        yield "select_slots", partial(latent.select_slots, judge, indexer)
 
 
 def _embed(judge: Judge, table: Specimen) -> None:
@@ -120,9 +150,8 @@ def _add(judge: Judge, width: int) -> None:
     judge.compare(total, before + x)
 
 
-def _norm(judge: Judge, op: str, vector_count: int, subject: Subject) -> None:
-    ops, width = judge.ops, subject.hidden_size
-    vectors = [judge.random(width) for _ in range(vector_count)]
+def _norm(judge: Judge, op: str, width: int, subject: Subject) -> None:
+    ops, vectors = judge.ops, [judge.random(width) for _ in range(2 if op == "add_layer_norm" else 1)]
     for x in (judge.random(_TOKENS, width), None):
         # Off centre, or a layer norm would look like an RMS norm.
         expected_sum = (judge.random(_TOKENS, width) + 1).to(ops.dtype).float()
@@ -178,8 +207,8 @@ def _sigmoid_gate(judge: Judge, width: int) -> None:
     judge.compare(actual, expected)
 
 
-def _norm_heads(judge: Judge, heads: int, kv_heads: int, size: int, subject: Subject) -> None:
-    expected, weights = judge.random(_TOKENS, (heads + 2 * kv_heads) * size), judge.random((heads + kv_heads) * size)
+def _norm_heads(judge: Judge, heads: int, size: int, other_columns: int, subject: Subject) -> None:
+    expected, weights = judge.random(_TOKENS, heads * size + other_columns), judge.random(heads * size)
     actual = judge.activation(expected)
     judge.ops.norm_heads(actual, judge.ops.vector(weights), size, subject.norm_eps)
     judge.reference.norm_heads(expected, weights, size, subject.norm_eps)

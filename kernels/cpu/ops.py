@@ -1,7 +1,7 @@
 """The ops on the native CPU kernels. Importing this raises ImportError if they were not built.
 
-Shapes and types are checked here. The values of indices (slots, positions, rows, block tables, states) are the caller's
-to check, because they change between replays.
+Shapes and types are checked here. The values of indices (slots, positions, rows, block tables, context lengths,
+states) are the caller's to check, because they change between replays.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, float32, int32
 
 import phalanx.kernels.cpu._native as _native
-from phalanx.kernels.cpu.memory import Slabs, reserve, round_up
-from phalanx.kernels.cpu.quantized import HEADER_BYTES, QuantizedWeight, checked
+from phalanx.kernels.cpu import attention, latent
+from phalanx.kernels.cpu.memory import Slabs, reserve
+from phalanx.kernels.cpu.quantized import QuantizedWeight, checked
 from phalanx.kernels.cpu.recurrent import convolution_arguments, recurrence_arguments
+from phalanx.kernels.cpu.sizes import coding_of, dense_elements, heads_elements, padded, quantized_bytes
 from phalanx.kernels.cpu.stream import Stream, check
 from phalanx.kernels.experts import SCORINGS, BiasedScoring, Experts, Routing, Scoring, address_table
+from phalanx.kernels.latent import HeadMatrices, VectorCache
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
@@ -22,14 +25,12 @@ from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import TunedOps, unless_avoided
 from phalanx.protos import BLOCK_SIZE
 
-_PANEL_ROWS = 16
-"""Weight rows and cached heads are padded to a multiple of this, as in csrc/element.h."""
 _TRIAL_TOKENS = (1, 2, 15)
 """Products have code of their own for each height of tile. Fifteen tokens are a full tile and a short one."""
 
 
 class CpuOps(TunedOps):
-    """Weights and the cache are in `dtype`; activations and sums are float32.
+    """Weights are in `dtype`, and the cache in that or in E4M3; activations and sums are float32.
 
     No output's bits depend on the rest of its batch, on how a prefill was chunked or on `threads`. They do depend on
     the instruction set, which by default is the fastest that this processor has.
@@ -58,6 +59,7 @@ class CpuOps(TunedOps):
             raise ValueError(f"This processor has {', '.join(supported)}, and not {instruction_set}.")
         self.stream = Stream(self.instruction_set, dtype, threads)
         self._slabs = Slabs()
+        self._cached = "_fp8" if fp8_cache else ""  # ends the names of the kernels that use a cache
 
     @property
     def multiplies_tables(self) -> bool:
@@ -80,7 +82,7 @@ class CpuOps(TunedOps):
         if matrix.dim() != 2:
             raise ValueError(f"A weight must be a matrix, not {list(matrix.shape)}.")
         rows, columns = matrix.shape
-        data = self._slabs.empty(_packed_size(rows, columns), self.dtype)
+        data = self._slabs.empty(dense_elements(rows, columns), self.dtype)
         weight = Weight(data, None if bias is None else self.vector(bias), rows, columns)
         self._check_weight(weight)
         matrix = matrix.to(self.device, self.dtype)
@@ -93,12 +95,20 @@ class CpuOps(TunedOps):
         (rows, groups), bits, group_size = matrix.scales.shape, matrix.bits, matrix.group_size
         if bias is not None:
             check("bias", bias := self.vector(bias), float32, rows)
-        data = self._slabs.empty(
-            round_up(rows, _PANEL_ROWS) * groups * (HEADER_BYTES + group_size * bits // 8), torch.uint8
-        )
-        coding = f"{'float' if matrix.is_float else 'int'}{bits}"
-        self.stream.call(f"pack_{coding}", matrix.codes, matrix.zeros, matrix.scales, rows, groups, group_size, data)
+        coding = coding_of(bits, matrix.is_float, matrix.row_scales is not None)
+        data = self._slabs.empty(quantized_bytes(coding, rows, groups, group_size), torch.uint8)
+        parts = matrix.codes, matrix.zeros, matrix.scales, matrix.row_scales
+        self.stream.call(f"pack_{coding}", *parts, rows, groups, group_size, data)
         return QuantizedWeight(data, bias, rows, matrix.columns, coding, groups, group_size, matrix.sources)
+
+    @unless_avoided("head_linear")
+    def pack_heads(self, matrices: Tensor) -> HeadMatrices:
+        latent.check_matrices(matrices)
+        heads, rows, columns = matrices.shape
+        data = self._slabs.empty(heads_elements(heads, rows, columns), self.dtype)
+        for matrix, packed in zip(matrices.to(self.device, self.dtype), data.view(heads, -1), strict=True):
+            self.stream.call("pack", matrix, rows, columns, *matrix.stride(), packed)
+        return HeadMatrices(data, heads, rows, columns)
 
     @unless_avoided("attention")
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
@@ -110,10 +120,12 @@ class CpuOps(TunedOps):
     def block_bytes(self, kv_heads: int, head_size: int) -> int:
         if kv_heads < 1 or head_size < 2 or head_size % 2:
             raise ValueError(f"A cache needs heads of an even size, not {kv_heads} of size {head_size}.")
-        return super().block_bytes(kv_heads, round_up(head_size, _PANEL_ROWS))
+        return super().block_bytes(kv_heads, padded(head_size))
 
     @unless_avoided("attention")
     def cache_in(self, memory: Tensor, kv_heads: int, head_size: int) -> KVCache:
+        if memory.shape[1:] != (size := self.block_bytes(kv_heads, head_size),) or memory.dtype != torch.uint8:
+            raise ValueError(f"A cache needs uint8 blocks of {size} bytes, not {memory.dtype} {list(memory.shape)}.")
         keys, values = memory.view(self.cache_dtype).unflatten(1, (kv_heads, 2, -1)).unbind(2)
         return KVCache(keys, values, kv_heads, head_size)
 
@@ -141,7 +153,8 @@ class CpuOps(TunedOps):
         return out
 
     def join_experts(self, weights: list[Weight]) -> Experts:
-        if len({(type(w), w.rows, w.columns, w.data.shape, getattr(w, "group_size", 0)) for w in weights}) != 1:
+        codings = {(getattr(w, "coding", ""), getattr(w, "group_size", 0)) for w in weights}
+        if len(codings) != 1 or len({(type(w), w.rows, w.columns, w.data.shape) for w in weights}) != 1:
             raise ValueError("Experts must have one shape and coding.")
         return Experts(
             weights, address_table([(w.data, w.bias, getattr(w, "sources", None)) for w in weights], self.device)
@@ -168,6 +181,13 @@ class CpuOps(TunedOps):
             raise ValueError(f"A token cannot keep {kept} of {groups} equal groups of {count} experts.")
         weighting = int(scoring.renormalises), float(scoring.factor)
         return self._route("route_biased", logits, choices, scoring.bias, groups, kept, *weighting)
+
+    @unless_avoided("scale_choices")
+    def scale_choices(self, routing: Routing, scales: Tensor) -> None:
+        tokens, each = check("experts", routing.experts, int32, None, None)
+        check("weights", routing.weights, float32, tokens, each)
+        check("scales", scales, float32, len(routing.starts) - 1)
+        self.stream.call("scale_choices", routing.experts, tokens * each, scales, routing.weights)
 
     def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
         first, count = experts.weights[0], len(experts.weights)
@@ -241,41 +261,63 @@ class CpuOps(TunedOps):
 
     @unless_avoided("attention")
     def rope_store(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, layout: Layout) -> None:
-        tokens, heads = self._check_heads(qkv, cache)
-        check("cos_sin", cos_sin, float32, None, cache.head_size)
-        check("positions", layout.positions, int32, tokens)
-        check("slots", layout.slots, int32, tokens)
-        paged = cache.keys, cache.kv_heads, cache.head_size
-        self.stream.call("rope_store", qkv, tokens, heads, cos_sin, layout.positions, layout.slots, *paged)
+        arguments = attention.store_arguments(qkv, cos_sin, cache, self.cache_dtype, layout)
+        self.stream.call(f"rope_store{self._cached}", *arguments)
 
     @unless_avoided("attention")
     def attention(
         self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0, softening: Softening = PLAIN
     ) -> Tensor:
-        tokens, heads = self._check_heads(qkv, cache)
-        (sequences,) = check("context_lens", layout.context_lens, int32, None)
-        check("query_starts", layout.query_starts, int32, sequences + 1)
-        check("table_starts", layout.table_starts, int32, sequences)
-        check("block_tables", layout.block_tables, int32, None)
-        if tokens and not sequences:
-            raise ValueError(f"The layout has no sequence for the {tokens} tokens.")
-        if window < 0:
-            raise ValueError(f"The window must be 0 or more, not {window}.")
-        paged = cache.keys, cache.kv_heads, cache.head_size
-        tables = layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables
-        if softening.sinks is not None:
-            check("sinks", softening.sinks, float32, heads)
-        softened = float(softening.cap), softening.sinks
-        arguments = qkv, tokens, heads, *paged, sequences, *tables, scale, window, *softened
-        return self._compute("attention", (tokens, heads * cache.head_size), *arguments)
+        arguments = attention.attention_arguments(qkv, cache, self.cache_dtype, layout, scale, window, softening)
+        width = qkv.shape[1] - 2 * cache.kv_heads * cache.head_size
+        return self._compute(f"attention{self._cached}", (len(qkv), width), *arguments)
 
     @unless_avoided("attention")
     def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
-        self._copy("copy_out", layers, slots, 1, rows)
+        arguments = attention.copy_arguments(layers, self.cache_dtype, slots, 1, rows)
+        self.stream.call(f"copy_out{self._cached}", *arguments, holding=layers)
 
     @unless_avoided("attention")
     def copy_in(self, layers: KVLayers, blocks: Tensor, rows: Tensor) -> None:
-        self._copy("copy_in", layers, blocks, BLOCK_SIZE, rows)
+        arguments = attention.copy_arguments(layers, self.cache_dtype, blocks, BLOCK_SIZE, rows)
+        self.stream.call(f"copy_in{self._cached}", *arguments, holding=layers)
+
+    @unless_avoided("rotate")
+    def rotate(self, x: Tensor, head_size: int, cos_sin: Tensor, positions: Tensor) -> None:
+        self.stream.call("rotate", *latent.rotation_arguments(x, head_size, cos_sin, positions))
+
+    @unless_avoided("head_linear")
+    def head_linear(self, x: Tensor, matrices: HeadMatrices) -> Tensor:
+        arguments, width = latent.product_arguments(x, matrices, self.dtype)
+        return self._compute("head_linear", (len(x), width), *arguments)
+
+    @unless_avoided("store_vectors")
+    def store_vectors(self, x: Tensor, cache: VectorCache, slots: Tensor) -> None:
+        self.stream.call(f"store_vectors{self._cached}", *latent.store_arguments(x, cache, self.cache_dtype, slots))
+
+    @unless_avoided("select_slots")
+    def select_slots(
+        self, queries: Tensor, weights: Tensor, cache: VectorCache, layout: Layout, count: int, longest: int
+    ) -> Tensor:
+        arguments = latent.selection_arguments(queries, weights, cache, self.cache_dtype, layout, count)
+        scratch = latent.selection_scratch(self.stream, len(queries), longest)
+        out = self.stream.empty(len(queries), count, dtype=int32)
+        self.stream.call(f"select_slots{self._cached}", *arguments, *scratch, out)
+        return out
+
+    @unless_avoided("latent_attention")
+    def latent_attention(
+        self,
+        queries: Tensor,
+        cache: VectorCache,
+        layout: Layout,
+        latent_size: int,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        arguments, width = latent.attention_arguments(queries, cache, self.cache_dtype, layout, latent_size, selected)
+        arguments += float(scale), *latent.attention_scratch(self.stream, latent_size)
+        return self._compute(f"latent_attention{self._cached}", (len(queries), width), *arguments)
 
     @unless_avoided("convolve")
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Tensor:
@@ -409,15 +451,8 @@ class CpuOps(TunedOps):
         self.stream.call(kernel, x, tokens, both // 2, out, *settings)
         return out
 
-    def _copy(self, kernel: str, layers: KVLayers, places: Tensor, tokens_each: int, rows: Tensor) -> None:
-        (count,) = check("The slots or blocks", places, int32, None)
-        check("rows", rows, self.dtype, *layers.rows_shape(count * tokens_each))
-        self._check_cache(layers.caches[0])
-        shape = len(layers.caches), layers.kv_heads, layers.head_size
-        self.stream.call(kernel, layers.addresses, *shape, places, count, rows, holding=layers)
-
     def _check_weight(self, weight: Weight) -> None:
-        check("A packed weight", weight.data, self.dtype, _packed_size(weight.rows, weight.columns))
+        check("A packed weight", weight.data, self.dtype, dense_elements(weight.rows, weight.columns))
         if weight.bias is not None:
             check("bias", weight.bias, float32, weight.rows)
 
@@ -427,24 +462,3 @@ class CpuOps(TunedOps):
             check("x", x, float32, tokens, width)
         check("weight", weight, float32, width)
         return tokens, width
-
-    def _check_cache(self, cache: KVCache) -> None:
-        half = BLOCK_SIZE * round_up(cache.head_size, _PANEL_ROWS)
-        if cache.keys.dtype != self.dtype or cache.keys.stride() != (cache.kv_heads * 2 * half, 2 * half, 1):
-            raise ValueError(f"The cache was not made by the {self.dtype} CPU kernels.")
-
-    def _check_heads(self, qkv: Tensor, cache: KVCache) -> tuple[int, int]:
-        """Returns the counts of tokens and of query heads."""
-        self._check_cache(cache)
-        tokens, width = check("qkv", qkv, float32, None, None)
-        groups, rest = divmod(width, cache.kv_heads * cache.head_size)
-        if rest or groups < 3:
-            raise ValueError(
-                f"qkv has {width} columns, which is not queries, keys and values "
-                f"for {cache.kv_heads} KV heads of size {cache.head_size}."
-            )
-        return tokens, (groups - 2) * cache.kv_heads
-
-
-def _packed_size(rows: int, columns: int) -> int:
-    return round_up(rows, _PANEL_ROWS) * round_up(columns, 2)

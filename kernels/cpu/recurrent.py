@@ -2,14 +2,12 @@
 
 from torch import Tensor, float32, int32
 
-from phalanx.kernels.cpu.stream import check
+from phalanx.kernels.cpu.stream import Arguments, check
 from phalanx.kernels.recurrent import Convolution, DeltaRule, SelectiveScan, StateLayout
 
 # A kernel's thread holds a head's state, or the last inputs of some channels, on its stack.
 _LARGEST_HEAD = 512
 _WIDEST_CONVOLUTION = 512
-
-Arguments = tuple[Tensor | float | None, ...]
 
 
 def convolution_arguments(x: Tensor, convolution: Convolution, states: Tensor, layout: StateLayout) -> Arguments:

@@ -13,6 +13,8 @@ from phalanx.kernels.cpu.memory import Arena
 if TYPE_CHECKING:
     Argument = Tensor | _native.Exchange | float | None
 
+Arguments = tuple[Tensor | float | None, ...]
+
 
 class Aborted(RuntimeError):
     """A collective was abandoned because its exchange was aborted. What the step wrote is garbage."""

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from phalanx.kernels.ops import Layout, SamplingTensors
-from phalanx.kernels.quantized import regroup
+from phalanx.kernels.quantized import NVFP4_GROUP, Quantized, regroup
 from phalanx.protos import BLOCK_SIZE
 
 
@@ -81,9 +81,11 @@ def make_sampling(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=0, 
 
 
 def random_coded(rows, columns, coding):
-    """A matrix in one of CODINGS, whose products with unit inputs are about one."""
+    """A matrix in one of CODINGS or ROW_CODINGS, whose products with unit inputs are about one."""
     if coding == "dense":
         return torch.randn(rows, columns) / columns**0.5
+    if coding in ROW_CODINGS:
+        return _random_row_scaled(rows, columns, 4 if coding == "nvfp4" else 8)
     bits, is_float = 8 if coding.endswith("8") else 4, coding.startswith("float")
     codes, zeros = (torch.randint(2**bits, (rows, n), dtype=torch.uint8) for n in (columns, -(-columns // 32)))
     # The largest E4M3 codes are NaN.
@@ -94,4 +96,19 @@ def random_coded(rows, columns, coding):
     return regroup(codes, zeros * (not is_float), scales, groups, bits, is_float)
 
 
+def _random_row_scaled(rows, columns, bits):
+    """Padded with sources, if the columns are not whole groups."""
+    size = NVFP4_GROUP if bits == 4 else 32
+    groups = -(-columns // size)
+    codes = torch.randint(2**bits, (rows, groups * size), dtype=torch.uint8)
+    codes[codes & 127 == 127] = codes[:, columns:] = 0
+    sources = torch.arange(groups * size).int() % columns if columns % size else None
+    scales = (
+        torch.randint(127, (rows, groups)).byte().view(torch.float8_e4m3fn) if bits == 4 else torch.ones(rows, groups)
+    )
+    row_scales = (torch.rand(rows) + 1) / (300 * columns**0.5)
+    return Quantized(codes, torch.zeros(rows, groups).byte(), scales, bits, columns, sources, True, row_scales)
+
+
+ROW_CODINGS = ["nvfp4", "row_float8"]
 CODINGS = ["dense", "int4", "int8", "float4", "float8", "scattered"]

@@ -6,8 +6,9 @@
 // positions in order, and a position that only other rows of the tile can see adds an exact zero. So a token gets the
 // same bits in a decode as in any chunk of a prefill.
 //
-// With bfloat16 dot products, queries and softmax weights are rounded to bfloat16. A prefill is limited by arithmetic,
-// and a decode by memory bandwidth.
+// With bfloat16 dot products, queries and softmax weights are rounded to bfloat16. An E4M3 cache is always
+// multiplied in float32, and its scales apply to finished sums. A prefill is limited by arithmetic, and a decode by
+// memory bandwidth, or with E4M3 by widening.
 #pragma once
 
 #include "activation.h"
@@ -207,7 +208,8 @@ void mix(const Context<Element>& context, const Input<Element>* weights, int64_t
 
 // The rows are in order of position. `next` is for a tile that finds nothing in the processor's caches.
 template <int Rows, class Element>
-void attend(const Context<Element>& context, Query* rows, float scale, float cap, const Next<Element>* next) {
+void attend(const Context<Element>& context, Query* rows, float scale, float value_scale, float cap,
+            const Next<Element>* next) {
   using Factor = Input<Element>;
   const int64_t head_size = context.cache.head_size, padded_size = context.cache.padded_size;
   alignas(kCacheLine) float scores[Rows * kSpan];
@@ -233,7 +235,7 @@ void attend(const Context<Element>& context, Query* rows, float scale, float cap
     mix<Rows>(context, weights, begin, end, next ? upcoming : nullptr, sums);
   }
   for (int r = 0; r < Rows; ++r) {
-    const float share = 1 / rows[r].mass;
+    const float share = value_scale / rows[r].mass;
     for (int64_t d = 0; d < head_size; d += kLanes) {
       store(rows[r].out + d, load(sums + r * padded_size + d) * share, head_size - d);
     }
@@ -242,10 +244,11 @@ void attend(const Context<Element>& context, Query* rows, float scale, float cap
 
 template <class Element>
 void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Element* cache_data, int64_t kv_heads,
-               int64_t head_size, int64_t sequences, const int32_t* query_starts, const int32_t* context_lens,
-               const int32_t* table_starts, const int32_t* block_tables, float scale, int64_t window, float cap,
-               const float* sinks, float* out) {
-  const Cache<Element> cache{cache_data, kv_heads, head_size};
+               int64_t head_size, int64_t block_stride, float key_scale, float value_scale, int64_t sequences,
+               const int32_t* query_starts, const int32_t* context_lens, const int32_t* table_starts,
+               const int32_t* block_tables, float scale, int64_t window, float cap, const float* sinks, float* out) {
+  const Cache<Element> cache{cache_data, kv_heads, head_size, block_stride};
+  scale *= key_scale * kUnit<Element>, value_scale *= kUnit<Element>;
   const int64_t group = heads / kv_heads;
   // A chunk is one token and KV head, and computes the tiles that start in it, which may be none.
   pool.for_each(kv_heads * tokens, [&](int64_t chunk) {
@@ -272,7 +275,9 @@ void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Elem
         rows[r].begin = window ? std::max<int64_t>(0, rows[r].end - window) : 0;
         if (sinks) rows[r].peak = sinks[head] * kToBaseTwo, rows[r].mass = 1;
       }
-      with_count<kAttentionRows>(height, [&](auto count) { attend<count()>(context, rows, scale, cap, wanted); });
+      with_count<kAttentionRows>(height, [&](auto count) {
+        attend<count()>(context, rows, scale, value_scale, cap, wanted);
+      });
     }
   });
 }

@@ -18,7 +18,6 @@ struct ByteProduct {
   static constexpr int kPanels = kTilePanels, kRows = kTileRows / Digits;
   // A group's inputs are [group_size / kRun][Digits][kRun] bytes, and then a Trailer.
   static constexpr int kRun = 32;
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
   char* arranged;
   const char* packed;

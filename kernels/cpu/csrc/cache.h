@@ -1,4 +1,5 @@
 // The layout of a layer's KV cache: [blocks][kv_heads][keys, values][kBlock * padded head size].
+// Blocks are `block_stride` elements apart, which may leave a gap.
 //
 // Both halves are panels, as in element.h. The keys are one, with a row for each token. The values are one for each 16
 // elements of the head, with a column for each token. So neither product in attention sums across lanes, and each uses
@@ -17,11 +18,11 @@ constexpr int64_t kValuePanel = kBlock * kPanelRows;
 template <class Element>
 struct Cache {
   Element* data;
-  int64_t kv_heads, head_size;
-  int64_t padded_size = ceil_div(head_size, kPanelRows) * kPanelRows;  // as CpuOps.new_cache pads it
+  int64_t kv_heads, head_size, block_stride;
+  int64_t padded_size = ceil_div(head_size, kPanelRows) * kPanelRows;  // as sizes.py pads it
 
   Element* keys(int64_t block, int64_t head) const {
-    return data + (block * kv_heads + head) * 2 * kBlock * padded_size;
+    return data + block * block_stride + head * 2 * kBlock * padded_size;
   }
   Element* values(int64_t block, int64_t head) const { return keys(block, head) + kBlock * padded_size; }
 

@@ -24,7 +24,7 @@ void expert_linear(Pool& pool, const float* x, int64_t choices, int64_t share, i
                    int64_t rows, int64_t groups, int64_t group_size, float* out) {
   const auto method_of = [&](const char* packed) {
     if constexpr (Coding == kDense) return Dense<Element>::over(arranged, packed, columns);
-    else return CodeProduct<Coding, Element>{arranged, packed, groups, group_size};
+    else return code_product<Coding, Element>(arranged, packed, groups, group_size);
   };
   using Method = decltype(method_of(nullptr));
   for_each_row(pool, choices, columns, [&](int64_t i) {

@@ -47,12 +47,13 @@ struct Outputs {
   const float* bias;
   int64_t rows;
   const int32_t* order = nullptr;  // where each token goes, if not in its own place
+  int64_t stride = rows;
 
   // A panel's outputs for `height` tokens: sums + bias, if there is one.
   PHALANX_INLINE void put(const float* sums, int64_t sums_stride, int64_t token, int64_t height, int64_t panel) const {
     const int64_t row = panel * kPanelRows, width = std::min<int64_t>(kPanelRows, rows - row);
     for (int64_t r = 0; r < height; ++r) {
-      float* const to = out + (order ? order[token + r] : token + r) * rows + row;
+      float* const to = out + (order ? order[token + r] : token + r) * stride + row;
       for (int64_t i = 0; i < width; i += kLanes) {
         const Vec sum = load(sums + r * sums_stride + i);
         store(to + i, bias ? sum + load(bias + row + i, width - i) : sum, width - i);

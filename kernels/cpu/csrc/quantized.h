@@ -19,6 +19,12 @@ using CodeProduct = std::conditional_t<is_float(Coding), FloatProduct<width_of(C
 using CodeProduct = FloatProduct<width_of(Coding), is_float(Coding)>;
 #endif
 
+template <Format Coding, class Element>
+CodeProduct<Coding, Element> code_product(char* arranged, const char* packed, int64_t groups, int64_t group_size) {
+  if constexpr (has_row_scales(Coding)) return {arranged, packed, groups, group_size, true};
+  else return {arranged, packed, groups, group_size};
+}
+
 // `arranged` is scratch, [tokens, groups * (group_size + 1)] floats.
 template <Format Coding, class Element>
 void linear_codes(Pool& pool, const float* x, int64_t tokens, int64_t columns, const int32_t* sources, char* arranged,
@@ -29,7 +35,7 @@ void linear_codes(Pool& pool, const float* x, int64_t tokens, int64_t columns, c
     return linear_digits(pool, x, tokens, columns, sources, arranged, packed, groups, group_size, outputs);
   }
 #endif
-  const CodeProduct<Coding, Element> method{arranged, packed, groups, group_size};
+  const auto method = code_product<Coding, Element>(arranged, packed, groups, group_size);
   for_each_row(pool, tokens, columns, [&](int64_t t) { method.arrange(t, x + t * columns, sources); });
   multiply(pool, method, tokens, outputs);
 }

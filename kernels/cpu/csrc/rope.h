@@ -17,10 +17,21 @@ inline void rotate(float* head, const float* cos_sin, int64_t half) {
   }
 }
 
+// Rotates the last `rotated` elements of each head of x [tokens, heads, head_size], and stores nothing.
+void rotate_ends(Pool& pool, float* x, int64_t tokens, int64_t heads, int64_t head_size, const float* cos_sin,
+                 int64_t rotated, const int32_t* positions) {
+  for_each_row(pool, tokens, heads * rotated, [&](int64_t t) {
+    for (int64_t h = t * heads; h < (t + 1) * heads; ++h) {
+      rotate(x + (h + 1) * head_size - rotated, cos_sin + positions[t] * rotated, rotated / 2);
+    }
+  });
+}
+
 template <class Element>
 void rope_store(Pool& pool, float* qkv, int64_t tokens, int64_t heads, const float* cos_sin, const int32_t* positions,
-                const int32_t* slots, Element* cache_data, int64_t kv_heads, int64_t head_size) {
-  const Cache<Element> cache{cache_data, kv_heads, head_size};
+                const int32_t* slots, Element* cache_data, int64_t kv_heads, int64_t head_size, int64_t block_stride,
+                float key_scale, float value_scale) {
+  const Cache<Element> cache{cache_data, kv_heads, head_size, block_stride};
   const int64_t width = (heads + 2 * kv_heads) * head_size;
   for_each_row(pool, tokens, width, [&](int64_t t) {
     float* row = qkv + t * width;
@@ -32,8 +43,8 @@ void rope_store(Pool& pool, float* qkv, int64_t tokens, int64_t heads, const flo
     for (int64_t g = 0; g < kv_heads; ++g) {
       const float* const from = row + (heads + g) * head_size;
       for (int64_t d = 0; d < head_size; d += kLanes) {
-        narrow(load(from + d, head_size - d), key + d);
-        narrow(load(from + kv_heads * head_size + d, head_size - d), key + padded_size + d);
+        to_cache(load(from + d, head_size - d), key_scale, key + d);
+        to_cache(load(from + kv_heads * head_size + d, head_size - d), value_scale, key + padded_size + d);
       }
       cache.put(slots[t] / kBlock, g, slots[t] % kBlock, key, key + padded_size);
     }

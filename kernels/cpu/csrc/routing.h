@@ -42,6 +42,10 @@ inline void choose(const float* logits, int64_t count, int64_t choices, int64_t 
   }
 }
 
+void scale_choices(Pool&, const int32_t* experts, int64_t choices, const float* scales, float* weights) {
+  for (int64_t i = 0; i < choices; ++i) weights[i] *= scales[experts[i]];
+}
+
 void route(Pool& pool, const float* logits, int64_t tokens, int64_t count, int64_t choices, int64_t scoring,
            int32_t* experts, float* weights, int32_t* order, int32_t* starts) {
   for_each_row(pool, tokens, 16 * count, [&](int64_t t) {

@@ -37,6 +37,22 @@ def ops(request, new_ops):
     return new_ops(request.param, 3)
 
 
+@pytest.fixture(
+    params=[
+        (torch.bfloat16, False),
+        (torch.float16, False),
+        (torch.float32, False),
+        (torch.bfloat16, True),
+        (torch.float32, True),
+    ],
+    ids=["bf16", "fp16", "fp32", "bf16-e4m3", "fp32-e4m3"],
+)
+def cached_ops(request, new_ops):
+    """With each type of cache."""
+    dtype, fp8_cache = request.param
+    return new_ops(dtype, 3, fp8_cache=fp8_cache)
+
+
 @pytest.fixture
 def float_ops(new_ops):
     """For the ops that touch neither weights nor the cache."""

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from phalanx.kernels.checks.attention import AttentionTrials
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.subject import Specimens, Subject
 from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.kernels.reference import ReferenceOps, to_cache
 from tests.kernels.cases import assert_ignores_freed_blocks, make_layout, random_tables, rope_table
 
 
@@ -88,11 +90,34 @@ def test_the_self_check_fails_a_kernel_that_gives_a_freed_block_a_weight_of_zero
         trial(trials, 512)
 
 
-def test_the_cache_rounds_as_torch_does(ops):
+@pytest.mark.parametrize(("heads", "kv_heads", "head_size", "window"), [(7, 1, 22, 0), (4, 2, 256, 37), (2, 1, 512, 0)])
+def test_an_fp8_cache_with_gaps_matches_the_reference_in_any_chunks(new_ops, heads, kv_heads, head_size, window):
+    ops, reference = new_ops(torch.bfloat16, 3, fp8_cache=True), ReferenceOps(torch.device("cpu"), torch.float32, True)
+    sequence, (tables, num_blocks) = torch.randn(270, (heads + 2 * kv_heads) * head_size), random_tables([270])
+    size, scales = ops.block_bytes(kv_heads, head_size), {"key_scale": 0.3, "value_scale": 0.005}
+    memory = torch.full((num_blocks, size + 192), 255, dtype=torch.uint8)
+    ours = replace(ops.cache_in(memory[:, 64 : 64 + size], kv_heads, head_size), **scales)
+    theirs = replace(reference.new_cache(num_blocks, kv_heads, head_size), **scales)
+    spans = itertools.pairwise([0, 1, 17, 255, 256, 257, 270])
+    chunks = torch.cat([step(ops, ours, [sequence], [span], tables, window) for span in spans])
+    assert torch.equal(chunks, step(ops, ours, [sequence], [(0, 270)], tables, window))
+    assert_close(chunks, step(reference, theirs, [sequence], [(0, 270)], tables, window))
+    assert (memory[:, :64] == 255).all()
+    assert (memory[:, -128:] == 255).all()
+
+
+def test_every_fp8_code_is_read_back(new_ops):
+    ops, values = new_ops(torch.float32, 1, fp8_cache=True), torch.arange(256).byte().view(torch.float8_e4m3fn).float()
+    qkv = torch.cat([torch.zeros(512), values])[None]
+    output = step(ops, ops.new_cache(1, 1, 256), [qkv], [(0, 1)], [[0]], 0)
+    assert_close(output[0], values, atol=0, rtol=0, equal_nan=True)
+
+
+def test_the_cache_rounds_as_torch_does(cached_ops):
     """A first token attends to itself alone, so its output is its stored value."""
     ties = [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, 2**-25, 3 * 2**-25]
     edges = [65504, 65519, 65520, 2**-14, torch.inf, torch.nan]
     values = torch.cat([torch.tensor(ties + edges), torch.randn(500) * torch.logspace(-9, 5, 500)])
     qkv = torch.cat([torch.zeros(2 * len(values)), values])[None]
-    output = step(ops, ops.new_cache(1, 1, len(values)), [qkv], [(0, 1)], [[0]], 0)
-    assert_close(output[0], values.to(ops.dtype).float(), atol=0, rtol=0, equal_nan=True)
+    output = step(cached_ops, cached_ops.new_cache(1, 1, len(values)), [qkv], [(0, 1)], [[0]], 0)
+    assert_close(output[0], to_cache(values, cached_ops.cache_dtype, 1).float(), atol=0, rtol=0, equal_nan=True)

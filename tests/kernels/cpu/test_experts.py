@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from phalanx.kernels.experts import SCORINGS, BiasedScoring
 from phalanx.kernels.quantized import Quantized
-from tests.kernels.cases import CODINGS, random_coded
+from tests.kernels.cases import CODINGS, ROW_CODINGS, random_coded
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
@@ -43,7 +43,7 @@ def test_a_routers_product_is_not_rounded_and_has_the_same_bits_in_any_batch(ops
     assert torch.equal(torch.cat([ops.float_linear(part, matrix) for part in x.split([1, 0, 2, 8])]), whole)
 
 
-@pytest.mark.parametrize("coding", CODINGS)
+@pytest.mark.parametrize("coding", [*CODINGS, *ROW_CODINGS])
 def test_each_choice_gets_its_experts_product_with_the_same_bits_in_any_batch(ops, reference, rounds_inputs, coding):
     shares = [(random_coded(53, 96, coding), torch.randn(53).to(ops.dtype)) for _ in range(5)]
     shares = [(matrix.to(ops.dtype) if coding == "dense" else matrix, bias) for matrix, bias in shares]

@@ -5,6 +5,7 @@ import torch
 
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.quantized import GROUP_SIZES, Quantized, regroup
+from tests.kernels.cases import ROW_CODINGS, random_coded
 
 
 def random_matrix(rows, groups, group_size, bits):
@@ -113,6 +114,39 @@ def test_a_replay_follows_its_input(float_ops):
 @pytest.mark.parametrize(("bits", "bits_a_weight"), [(4, 4.25), (8, 8.25)])
 def test_weights_stay_packed(float_ops, bits, bits_a_weight):
     assert float_ops.pack_quantized(random_matrix(32, 2, 128, bits)).data.nbytes * 8 == 32 * 256 * bits_a_weight
+
+
+@pytest.mark.parametrize(
+    ("coding", "row_bytes"), [("float4", 128 + 8), ("nvfp4", 128 + 16 + 4), ("row_float8", 256 + 4)]
+)
+def test_minifloats_keep_their_size_on_disk(coding, row_bytes):
+    assert CpuOps(torch.float32, 1).pack_quantized(random_coded(32, 256, coding)).data.nbytes == 32 * row_bytes
+
+
+@pytest.mark.parametrize("coding", ["float4", *ROW_CODINGS])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (83, 224)])
+def test_minifloats_match_the_dequantised_matrix_in_any_batch(float_ops, coding, rows, columns):
+    matrix, bias, x = random_coded(rows, columns, coding), torch.randn(rows), torch.randn(21, columns)
+    assert torch.equal(float_ops.linear(torch.eye(columns), float_ops.pack_quantized(matrix)).T, matrix.dense())
+    weight = float_ops.pack_quantized(matrix, bias)
+    assert_within_rounding(float_ops, weight, x, matrix, bias)
+    for size in (1, 2, 5):
+        assert torch.equal(
+            torch.cat([float_ops.linear(part, weight) for part in x.split(size)]), float_ops.linear(x, weight)
+        )
+
+
+def test_bad_row_scales_never_reach_a_kernel():
+    ops, nvfp4, fp8 = CpuOps(torch.float32, 1), *(random_coded(3, 64, coding) for coding in ROW_CODINGS)
+    for message, matrix, changes in [
+        ("row_scales must be", nvfp4, {"row_scales": torch.ones(2)}),
+        ("scales must be a contiguous torch.float8", nvfp4, {"scales": nvfp4.scales.float()}),
+        ("not 4 groups", nvfp4, {"codes": nvfp4.codes.repeat(1, 2)}),
+        ("scale 1 in every group", fp8, {"scales": 2 * fp8.scales}),
+        ("Only minifloats", fp8, {"is_float": False}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            ops.pack_quantized(dataclasses.replace(matrix, **changes))
 
 
 def test_a_bad_matrix_never_reaches_a_kernel():

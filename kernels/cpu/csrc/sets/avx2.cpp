@@ -19,6 +19,9 @@ PHALANX_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 PHALANX_INLINE unsigned lanes_set(Mask mask) { return _mm256_movemask_ps(Vec(mask)); }
 PHALANX_INLINE Vec widen(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
 PHALANX_INLINE void narrow(Vec v, Float16* to) { write(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+PHALANX_INLINE Halves sign_extend(const void* from) {
+  return Halves(_mm_cvtepi8_epi16(__m128i{read<long long>(from)}));
+}
 
 // With no register to spare, GCC spills the sums if it is free to choose these instructions' forms and order.
 PHALANX_INLINE void accumulate(Vec& sum, Vec a, Vec b) {

@@ -18,6 +18,8 @@ PHALANX_INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 PHALANX_INLINE unsigned lanes_set(Mask mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 PHALANX_INLINE Vec widen(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
 PHALANX_INLINE void narrow(Vec v, Float16* to) { write(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+PHALANX_INLINE Halves sign_extend(const void* from) { return Halves(_mm256_cvtepi8_epi16(read<__m128i>(from))); }
+PHALANX_INLINE Vec look_up(Vec table, Bits indices) { return _mm512_permutexvar_ps(__m512i(indices), table); }
 
 // Given the intrinsics instead, GCC copies sums between registers and spills some.
 PHALANX_INLINE void accumulate(Vec& sum, Vec a, Vec b) {

@@ -15,6 +15,7 @@ PHALANX_INLINE void dot_pairs(Vec& sum, Bits a, Bits b) {
 
 // Subnormals become zero, as they would in dot_pairs.
 PHALANX_INLINE void store(BFloat16* to, Vec v) { write(to, _mm512_cvtneps_pbh(v)); }
+PHALANX_INLINE Bits pair_up(Vec a, Vec b) { return Bits(_mm512_cvtne2ps_pbh(b, a)); }
 
 }  // namespace
 }  // namespace phalanx

@@ -9,9 +9,12 @@
 //   lanes_set(mask)           bit i is lane i
 //   widen(from)               kLanes Float16 values
 //   narrow(v, to)             to kLanes Float16 values, rounding to nearest and ties to even
+//   sign_extend(from)         kLanes bytes, to Halves
 //
-// With PHALANX_PAIR_DOTS it also has dot_pairs(sum, a, b) for words of two bfloat16, and with PHALANX_BYTE_DOTS,
-// dot_bytes(sum, codes, digits) for words of four bytes. Digits are signed, and codes are if kSignedCodes says so.
+// With PHALANX_PAIR_DOTS it also has dot_pairs(sum, a, b) for words of two bfloat16, and pair_up(a, b), which makes
+// such words of a's lanes and then b's. With PHALANX_BYTE_DOTS it has dot_bytes(sum, codes, digits) for words of four
+// bytes. Digits are signed, and codes are if kSignedCodes says so. With 16 lanes it has look_up(table, indices), which
+// reads four bits of each index.
 #pragma once
 
 #define PHALANX_INLINE inline __attribute__((always_inline))
@@ -26,6 +29,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 struct BFloat16 {
   uint16_t bits;
@@ -33,6 +37,11 @@ struct BFloat16 {
 
 struct Float16 {
   uint16_t bits;
+};
+
+// E4M3.
+struct Float8 {
+  uint8_t bits;
 };
 
 template <class To>

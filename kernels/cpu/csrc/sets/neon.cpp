@@ -21,6 +21,9 @@ PHALANX_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 PHALANX_INLINE unsigned lanes_set(Mask mask) { return vaddvq_u32(Bits(mask) & Bits{1, 2, 4, 8}); }
 PHALANX_INLINE Vec widen(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 PHALANX_INLINE void narrow(Vec v, Float16* to) { write(to, vcvt_f16_f32(v)); }
+PHALANX_INLINE Halves sign_extend(const void* from) {
+  return Halves(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from)))));
+}
 
 // Given the intrinsics instead, GCC loads every row's multiplier first, and spills sums to make room.
 PHALANX_INLINE void accumulate(Vec& sum, Vec a, Vec b) {

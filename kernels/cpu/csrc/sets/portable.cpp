@@ -14,6 +14,7 @@ PHALANX_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 PHALANX_INLINE void accumulate(Vec& sum, Vec a, Vec b) { sum = multiply_add(a, b, sum); }
 PHALANX_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 PHALANX_INLINE unsigned lanes_set(Mask mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
+PHALANX_INLINE Halves sign_extend(const void* from) { return __builtin_convertvector(read<Bytes>(from), Halves); }
 
 PHALANX_INLINE Vec widen(const Float16* from) {
   const Bits halves = __builtin_convertvector(read<Halves>(from), Bits), magnitude = (halves & 0x7FFF) << 13;

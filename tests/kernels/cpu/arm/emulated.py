@@ -34,8 +34,8 @@ def start_driver(folder):
 
 
 class EmulatedOps(cpu_ops.CpuOps):
-    def __init__(self, driver, instruction_set, dtype, threads):
-        super().__init__(dtype, 1, instruction_set="portable")
+    def __init__(self, driver, instruction_set, dtype, threads, fp8_cache=False):
+        super().__init__(dtype, 1, instruction_set="portable", fp8_cache=fp8_cache)
         self.instruction_set = instruction_set
         self._driver, self._threads = driver, threads
         self.stream.call = self._call

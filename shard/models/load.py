@@ -77,7 +77,7 @@ class WeightReader:
 
     def embedding(self) -> Weight:
         model = self.model
-        matrix = self.checkpoint.read(
+        matrix = self._matrices.read_table(
             self._table, (model.embedding_rows, model.hidden_size), self.vocabularies[self._rank]
         )
         if model.added_rows:
@@ -101,7 +101,7 @@ class WeightReader:
             return None
         if self._has_packed_output:
             return self._matrices.pack_whole(*self.slicer.by_rows([(self._output, model.embedding_rows, ours)], False))
-        matrix = self.checkpoint.read(self._head, (model.embedding_rows, model.hidden_size), ours)
+        matrix = self._matrices.read_table(self._head, (model.embedding_rows, model.hidden_size), ours)
         return self._matrices.pack_whole(quantize(matrix, 8) if self._rounds_dense else matrix)
 
     def final_norm(self) -> Norm:

@@ -172,9 +172,7 @@ class _LatentReader:
             matrix = matrices.read_dense(f"{name}.weight", shape, rows)
         dense = matrix.dense() if isinstance(matrix, Quantized) else matrix
         keys, values = dense.unflatten(0, (-1, size)).tensor_split([spec.plain_size], 1)
-        packed = self._reader.share.ops.pack_heads(keys.mT), self._reader.share.ops.pack_heads(values)
-        matrices.packed_bytes += sum(part.data.nbytes for part in packed)
-        return packed
+        return matrices.pack_heads(keys.mT), matrices.pack_heads(values)
 
     def _compression(self, name: str, rows: range | Tensor, norm: str, normed: int) -> Compression:
         reader = self._reader

@@ -1,7 +1,8 @@
 """Causal attention over the paged cache, in Triton.
 
-Shapes: qkv is [T, H + 2G, D] and out is [T, H, D], with H = G * GROUP. Keys and values are [blocks, G, BLOCK_SIZE, D].
-    Any of these may hold more than 2^31 elements. The other tensors are those of `Layout`.
+Shapes: qkv is [T, H + 2G, D] and out is [T, H, D], with H = G * GROUP. Keys and values are [blocks, G, BLOCK_SIZE, D],
+    with `block_stride` elements from one block to the next. Any of these may hold more than 2^31 elements. The other
+    tensors are those of `Layout`.
 Work: `prefill` takes the sequences with at least `shortest` new tokens, and `decode` then `merge` take those with one.
     A row of a tile is one query head of one token. All rows share a KV head, so a group reads its keys once.
 Order: `prefill` makes one pass of `attend`, so a token's result depends on nothing but its query and its context.
@@ -35,7 +36,9 @@ def prefill(
     context_lens: tl.tensor,
     table_starts: tl.tensor,
     block_tables: tl.tensor,
+    block_stride: tl.tensor,
     scale: tl.tensor,
+    value_scale: tl.tensor,
     window: tl.tensor,
     sinks: tl.tensor,
     sequences: tl.tensor,
@@ -84,8 +87,8 @@ def prefill(
     out_rows = out + (tokens * (G * GROUP) + heads) * D
     wanted = first_row + tl.arange(0, ROWS) <= last_row
     attend(
-        out_rows, wanted, query_rows, positions, keys, values, table, kv_head, start, stop, scale, window,
-        sinks, heads, G, CAP, D, FRONT, BACK, KEYS,
+        out_rows, wanted, query_rows, positions, keys, values, table, kv_head, start, stop,
+        block_stride, scale, value_scale, window, sinks, heads, CAP, D, FRONT, BACK, KEYS,
     )  # fmt: skip
 
 
@@ -100,7 +103,9 @@ def decode(
     context_lens: tl.tensor,
     table_starts: tl.tensor,
     block_tables: tl.tensor,
+    block_stride: tl.tensor,
     scale: tl.tensor,
+    value_scale: tl.tensor,
     window: tl.tensor,
     G: tl.constexpr,
     GROUP: tl.constexpr,
@@ -142,8 +147,8 @@ def decode(
     table = block_tables + tl.load(table_starts + sequence)
     out_rows = parts + entries * D
     log_sum = attend(
-        out_rows, rows < GROUP, query_rows, positions, keys, values, table, kv_head, start, stop, scale, window,
-        None, heads, G, CAP, D, FRONT, BACK, KEYS,
+        out_rows, rows < GROUP, query_rows, positions, keys, values, table, kv_head, start, stop,
+        block_stride, scale, value_scale, window, None, heads, CAP, D, FRONT, BACK, KEYS,
     )  # fmt: skip
     tl.store(log_sums + entries, log_sum, rows < GROUP)
 

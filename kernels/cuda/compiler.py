@@ -11,7 +11,7 @@ from phalanx.protos import BLOCK_SIZE
 
 SOURCE_DIR = Path(__file__).parent
 
-HYBRID_SOURCES = {
+LAZY_SOURCES = {
     "convolve": "convolve.cu",
     "gated_convolve": "gated_convolve.cu",
     "delta_rule": "delta_rule.cu",
@@ -22,8 +22,12 @@ HYBRID_SOURCES = {
     "squared_relu": "squared_relu.cu",
     "float_linear": "float_linear.cu",
     "route_biased": "route_biased.cu",
+    "scale_choices": "scale_choices.cu",
+    "rotate": "rotate.cu",
+    "store_vectors": "store_vectors.cu",
+    "select_slots": "select_slots.cu",
 }
-"""These compile on first use, so other models neither wait for them nor lose their CUDA graphs if one fails."""
+"""Only some models use these. They compile on first use, so other models neither wait nor lose graphs if one fails."""
 
 SOURCES = {
     "embed": "embed.cu",
@@ -41,7 +45,7 @@ SOURCES = {
     "norm_across": "norm_across.cu",
     "route": "route.cu",
     "mix_experts": "mix.cu",
-    **HYBRID_SOURCES,
+    **LAZY_SOURCES,
 }
 """Each kernel's name, and its file."""
 

@@ -3,8 +3,9 @@
 Shapes: x is [rows of input, K] and out is [P, N], for P choices. A matrix is [N, K], or `Codes` with its own K.
 Work: a program takes up to ROWS choices of one expert, and SIDE of its outputs. An expert with none is never read.
 Order: one float32 sum for each output, over K in ascending tiles; then the bias; then one rounding. Codes are widened
-    exactly and multiplied a group's part at a time, and each such sum is scaled in float32. The tiles depend on the
-    type and the GPU alone, so a row's bits depend on neither its batch nor its share of the outputs.
+    exactly and multiplied a group's part at a time, and each such sum is scaled in float32. With row scales, a group's
+    scale is widened with its codes, and the row's multiplies the finished sum. The tiles depend on the type and the GPU
+    alone, so a row's bits depend on neither its batch nor its share of the outputs.
 Speed: in decode, the bandwidth of the chosen experts. In prefill the tiles, which are small, to limit padding.
 """
 
@@ -22,7 +23,7 @@ from phalanx.kernels.experts import Experts, Routing, address_table
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.safe_linear import Codes
 
-_PARTS = tl.constexpr(5)
+_PARTS = tl.constexpr(6)
 _ALIGNMENT_BYTES = 128
 
 
@@ -45,7 +46,8 @@ def stack(weights: Iterable[Weight], count: int) -> list[Weight]:
 
 def join(weights: list[Weight], device: torch.device) -> Experts:
     rows = [
-        (w.data, w.bias, *((w.zeros, w.scales, w.sources) if isinstance(w, Codes) else [None] * 3)) for w in weights
+        (w.data, w.bias, *((w.zeros, w.scales, w.sources, w.row_scales) if isinstance(w, Codes) else [None] * 4))
+        for w in weights
     ]
     return Experts(weights, address_table(rows, device))
 
@@ -57,12 +59,13 @@ def grouped_linear(x: Tensor, experts: Experts, routing: Routing | None, archite
     out = x.new_empty(choices, first.rows)
     # With 32 rows, no architecture takes the paths of triton_bugs.py.
     rows, side, depth = (16, 32, 16) if x.dtype == torch.float32 or architecture < 80 else (32, 64, 64)
-    coding = {"K": first.columns, "BITS": 0, "GROUP": 0, "IS_FLOAT": False, "HAS_SOURCES": False}
+    coding = {"K": first.columns, "BITS": 0, "GROUP": 0, "IS_FLOAT": False, "HAS_SOURCES": False, "BY_ROW": False}
     if isinstance(first, Codes):
-        stored = first.data.shape[1] * 8 // first.bits
-        group = stored // first.scales.shape[1]
+        stored, group = first.data.shape[1] * 8 // first.bits, first.group_size
         coding = {"K": stored, "BITS": first.bits, "GROUP": group, "IS_FLOAT": first.is_float}
-        coding["HAS_SOURCES"], depth = first.sources is not None, min(depth, group)
+        coding |= {"HAS_SOURCES": first.sources is not None, "BY_ROW": first.row_scales is not None}
+        if first.row_scales is None or first.sources is not None:
+            depth = min(depth, group)
     if choices:
         product[choices // rows + count, -(-first.rows // side)](
             *(out, x, experts.addresses, routing and routing.order, routing and routing.starts),
@@ -96,6 +99,33 @@ def _minifloats(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     return tl.where((codes >> (BITS - 1)) != 0, -magnitude, magnitude)
 
 
+@triton.jit
+def _row_scaled_tile(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    done: tl.tensor,
+    K: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """DEPTH columns of FP8 or NVFP4, before their rows' scales, and zeros from K on.
+
+    An E2M1 code times its E4M3 scale has six significant bits, and is at most 2,688. Every type holds that exactly.
+    """
+    SIDE: tl.constexpr = weight.shape[0]
+    places = done // (8 // BITS) + tl.arange(0, DEPTH * BITS // 8)[None, :]
+    codes = tl.load(weight + places, places < K * BITS // 8, 0).to(tl.int32)
+    if BITS == 8:
+        numbers = _minifloats(codes, 8)
+    else:
+        groups = done // GROUP + tl.arange(0, DEPTH // GROUP)[None, :]
+        factors = _minifloats(tl.load(scales[:, None] + groups, groups < K // GROUP, 0).to(tl.int32), 8)
+        numbers = _minifloats(tl.interleave(codes & 15, codes >> 4), 4)
+        numbers = tl.reshape(tl.reshape(numbers, [SIDE, DEPTH // GROUP, GROUP]) * factors[:, :, None], [SIDE, DEPTH])
+    return numbers
+
+
 @triton.jit(do_not_specialize=["choices", "share", "count"])
 def product(
     out: tl.tensor,
@@ -113,6 +143,7 @@ def product(
     GROUP: tl.constexpr,
     IS_FLOAT: tl.constexpr,
     HAS_SOURCES: tl.constexpr,
+    BY_ROW: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     ROWS: tl.constexpr,
     SIDE: tl.constexpr,
@@ -149,7 +180,9 @@ def product(
         weight = _pointer(addresses, 0, kind) + features[:, None] * K
     else:
         weight = _pointer(addresses, 0, tl.uint8) + features[:, None] * (K * BITS // 8)
-        if IS_FLOAT:
+        if BY_ROW:
+            scales = _pointer(addresses, 3, tl.uint8) + features * (K // GROUP)
+        elif IS_FLOAT:
             scales = _pointer(addresses, 3, tl.uint8 if BITS == 4 else tl.float32) + features * (K // GROUP)
         else:
             zeros = _pointer(addresses, 2, tl.uint8) + features * (K // GROUP)
@@ -163,6 +196,9 @@ def product(
             left = tl.load(x + terms, terms < K, 0.0)
         if BITS == 0:
             sums = tl.dot(left, tl.trans(tl.load(weight + terms, terms < K, 0.0)), sums, input_precision="ieee")
+        elif BY_ROW:
+            right = _row_scaled_tile(weight, scales, done, K, BITS, GROUP, DEPTH)
+            sums = tl.dot(left, tl.trans(right.to(kind)), sums, input_precision="ieee")
         else:
             codes = tl.load(weight + done * BITS // 8 + tl.arange(0, DEPTH * BITS // 8)[None, :]).to(tl.int32)
             if BITS == 4:
@@ -177,6 +213,8 @@ def product(
             else:
                 scale = tl.load(scales + done // GROUP).to(tl.float32)
             sums = tl.fma(part, scale[None, :], sums)
+    if BY_ROW:
+        sums *= tl.load(_pointer(addresses, 5, tl.float32) + features)[None, :]
     if HAS_BIAS:
         sums += tl.load(_pointer(addresses, 1, kind) + features).to(tl.float32)[None, :]
     stored = (places < stop)[:, None] & (wanted < N)[None, :]

@@ -8,15 +8,18 @@ import torch
 import triton
 from torch import Tensor
 
-from phalanx.kernels.cuda import grouped
+from phalanx.kernels.cuda import grouped, indexer
 from phalanx.kernels.cuda.attention import paged_attention
-from phalanx.kernels.cuda.compiler import HYBRID_SOURCES, SOURCE_DIR, SOURCES, CompileError, build_cubin
+from phalanx.kernels.cuda.compiler import LAZY_SOURCES, SOURCE_DIR, SOURCES, CompileError, build_cubin
 from phalanx.kernels.cuda.driver import Argument, Context, DriverError
+from phalanx.kernels.cuda.head_linear import head_linear
 from phalanx.kernels.cuda.hybrid import HybridKernels
+from phalanx.kernels.cuda.latent_attention import latent_attention
 from phalanx.kernels.cuda.linear import invariant_linear
 from phalanx.kernels.cuda.quantized_linear import QuantizedLinear
 from phalanx.kernels.cuda.quantized_weight import PackedWeight
 from phalanx.kernels.experts import SCORINGS, BiasedScoring, Experts, Routing, Scoring, sort_choices
+from phalanx.kernels.latent import HeadMatrices, VectorCache
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
@@ -30,13 +33,19 @@ _HEADS_PER_BLOCK = 8
 _VECTOR_BYTES = 16
 _TRIAL_TOKENS = (1, 24, 300)
 """A decode, a batch of them, and several tiles of a prefill."""
-_READ_ON_HOST = frozenset({"expert_linear", "convolve", "gated_convolve", "delta_rule", "selective_scan"})
+_READ_ON_HOST = frozenset(
+    {"expert_linear", "convolve", "gated_convolve", "delta_rule", "selective_scan", "select_slots", "latent_attention"}
+)
 """The paths whose safe versions read lengths on the host. The safe version of attention does too."""
 
 
 @dataclass(frozen=True)
 class _Minifloats(Codes):
     alone: Experts
+
+
+def _is_fp8(cached: Tensor) -> int:
+    return int(cached.dtype == torch.float8_e4m3fn)
 
 
 class CudaOps(TunedOps):
@@ -60,7 +69,7 @@ class CudaOps(TunedOps):
         avoided: Collection[str] = (),
         fp8_cache: bool = False,
     ) -> None:
-        """Loads the .cu files, or raises KernelsUnavailable. Triton and HYBRID_SOURCES wait for first use."""
+        """Loads the .cu files, or raises KernelsUnavailable. Triton and LAZY_SOURCES wait for first use."""
         super().__init__(device, dtype, dtype, avoided, fp8_cache)
         self.deterministic = deterministic
         if not torch.cuda.is_available():
@@ -78,7 +87,7 @@ class CudaOps(TunedOps):
         self._hybrid = HybridKernels(self._load_and_launch)
 
         cubins = {}
-        for name in SOURCES.keys() - HYBRID_SOURCES.keys() - self.avoided:
+        for name in SOURCES.keys() - LAZY_SOURCES.keys() - self.avoided:
             try:
                 cubins[name] = build_cubin(SOURCE_DIR / SOURCES[name], dtype, self._architecture)
             except CompileError as error:
@@ -173,6 +182,12 @@ class CudaOps(TunedOps):
     def route_biased(self, logits: Tensor, choices: int, scoring: BiasedScoring) -> Routing:
         return self._hybrid.route_biased(logits, choices, scoring)
 
+    @unless_avoided("scale_choices")
+    def scale_choices(self, routing: Routing, scales: Tensor) -> None:
+        count = routing.weights.numel()
+        arguments = routing.weights, routing.experts, scales, count
+        self._load_and_launch("scale_choices", (-(-count // _ACTIVATION_THREADS), 1), _ACTIVATION_THREADS, *arguments)
+
     @unless_avoided("expert_linear")
     def expert_linear(self, x: Tensor, experts: Experts, routing: Routing) -> Tensor:
         self._context.activate()
@@ -226,9 +241,9 @@ class CudaOps(TunedOps):
         tokens, width = qkv.shape
         heads = width // cache.head_size - 2 * cache.kv_heads
         tensors = qkv, cos_sin, cache.keys, cache.values, layout.positions, layout.slots
-        self._context.launch(
-            "rope_store", (tokens, 1), self._threads(width // 2), *tensors, heads, cache.kv_heads, cache.head_size
-        )
+        sizes = heads, cache.kv_heads, cache.head_size, cache.keys.stride(0)
+        coding = _is_fp8(cache.keys), float(cache.key_scale), float(cache.value_scale)
+        self._context.launch("rope_store", (tokens, 1), self._threads(width // 2), *tensors, *sizes, *coding)
 
     def attention(
         self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0, softening: Softening = PLAIN
@@ -241,6 +256,45 @@ class CudaOps(TunedOps):
         return paged_attention(
             qkv, cache, layout, scale, window, self._architecture, self._multiprocessors, unsplit, softening
         )
+
+    @unless_avoided("rotate")
+    def rotate(self, x: Tensor, head_size: int, cos_sin: Tensor, positions: Tensor) -> None:
+        heads, turned = x.shape[1] // head_size, cos_sin.shape[1]
+        arguments = x, cos_sin, positions, x.stride(0), heads, head_size, turned
+        self._load_and_launch("rotate", (len(x), 1), self._threads(heads * turned // 2), *arguments)
+
+    @unless_avoided("head_linear")
+    def head_linear(self, x: Tensor, matrices: HeadMatrices) -> Tensor:
+        self._context.activate()
+        return head_linear(x, matrices, self._architecture)
+
+    @unless_avoided("store_vectors")
+    def store_vectors(self, x: Tensor, cache: VectorCache, slots: Tensor) -> None:
+        tokens, width = x.shape
+        arguments = cache.vectors, x, slots, x.stride(0), width, _is_fp8(cache.vectors), float(cache.scale)
+        self._load_and_launch("store_vectors", (tokens, 1), self._threads(width), *arguments)
+
+    @unless_avoided("select_slots")
+    def select_slots(
+        self, queries: Tensor, weights: Tensor, cache: VectorCache, layout: Layout, count: int, longest: int
+    ) -> Tensor:
+        self._context.activate()
+        gpu = self._architecture, self._multiprocessors
+        return indexer.select_slots(queries, weights, cache, layout, count, longest, *gpu, self._load_and_launch)
+
+    @unless_avoided("latent_attention")
+    def latent_attention(
+        self,
+        queries: Tensor,
+        cache: VectorCache,
+        layout: Layout,
+        latent_size: int,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        self._context.activate()
+        gpu = self._architecture, self._multiprocessors
+        return latent_attention(queries, cache, layout, latent_size, scale, selected, *gpu, self.deterministic)
 
     @unless_avoided("copy_kv")
     def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
@@ -312,7 +366,8 @@ class CudaOps(TunedOps):
     def _copy(self, layers: KVLayers, places: Tensor, rows: Tensor, inward: bool) -> None:
         heads, tokens, count, _, size = rows.shape
         threads = min(self._threads(2 * count * size), _ACTIVATION_THREADS)
-        arguments = rows, layers.addresses, places, tokens, count, heads, size, int(inward)
+        head_bytes, block_stride = size * rows.itemsize, layers.block_stride * rows.itemsize
+        arguments = rows, layers.addresses, places, tokens, count, head_bytes, block_stride, int(inward)
         self._context.launch("copy_kv", (tokens, heads), threads, *arguments)
 
     def _activation(self, name: str, x: Tensor, width: int, *more: Tensor | float, tokens: int | None = None) -> Tensor:

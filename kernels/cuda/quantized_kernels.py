@@ -14,8 +14,9 @@ Speed: in decode, the bandwidth of the weights, and the instructions that unpack
 import triton
 import triton.language as tl
 
-LANES = tl.constexpr(4)
-"""The threads that share a row of a tensor core's left operand."""
+from phalanx.kernels.cuda import quantized_weight
+
+LANES = tl.constexpr(quantized_weight.LANES)
 
 # Programs that run together cover this many tiles of tokens, and so find each other's weights in L2.
 _BAND = tl.constexpr(8)

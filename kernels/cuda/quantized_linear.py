@@ -14,6 +14,7 @@ from torch import Tensor
 from phalanx.kernels.cuda import quantized_kernels as kernels
 from phalanx.kernels.cuda import triton_bugs
 from phalanx.kernels.cuda.quantized_weight import PackedWeight, pack_weight
+from phalanx.kernels.cuda.tiles import has_tensor_cores
 from phalanx.kernels.quantized import Quantized
 
 _MAX_SPLITS = 16
@@ -37,13 +38,9 @@ class Tile:
         return f"quantized_linear:{self.tokens}"
 
 
-def _has_tensor_cores(dtype: torch.dtype, architecture: int) -> bool:
-    return dtype != torch.float32 and architecture >= 80
-
-
 def choose_tiles(dtype: torch.dtype, architecture: int, deterministic: bool) -> list[Tile]:
     """In ascending order of tokens. Sized to stay in registers, and in the 99 KiB of shared memory of sm_86."""
-    if not _has_tensor_cores(dtype, architecture):
+    if not has_tensor_cores(dtype, architecture):
         return [Tile(tokens=16, features=64, warps=4, stages=2, resident=4)]
     if deterministic:
         return [Tile(tokens=64, features=64, warps=4, stages=4, resident=2)]
@@ -74,7 +71,7 @@ class QuantizedLinear:
         self._multiprocessors = multiprocessors
         self._max_splits = 1 if deterministic else _MAX_SPLITS
         self._tiles = choose_tiles(dtype, architecture, deterministic)
-        self._depth = 64 if _has_tensor_cores(dtype, architecture) else 32
+        self._depth = 64 if has_tensor_cores(dtype, architecture) else 32
         self._awaits_products = triton_bugs.overwrites_operands(architecture)
 
     @property

@@ -1,4 +1,4 @@
-"""How a quantised matrix lies on the GPU."""
+"""How a quantised matrix lies on the GPU. `phalanx plan` imports this module where Triton may be missing."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx.kernels.cuda.quantized_kernels import LANES
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
 
+LANES = 4
+"""The threads that share a row of a tensor core's left operand."""
 # Every tile's height divides this, so that loads of weights need no mask.
 _ROW_MULTIPLE = 128
 
@@ -35,7 +36,7 @@ def pack_weight(matrix: Quantized, bias: Tensor | None, device: torch.device, de
     spare_rows = -matrix.rows % _ROW_MULTIPLE
     codes = functional.pad(matrix.codes.to(device), (0, -matrix.codes.shape[1] % depth, 0, spare_rows))
     rows = len(codes)
-    codes = codes.reshape(rows, -1, depth // (LANES.value * 2), LANES.value, 2).permute(1, 0, 3, 2, 4)
+    codes = codes.reshape(rows, -1, depth // (LANES * 2), LANES, 2).permute(1, 0, 3, 2, 4)
     codes = codes.reshape(-1, 16 // matrix.bits, 2).transpose(1, 2)
     if matrix.bits == 4:
         codes = codes[..., 0::2] | codes[..., 1::2] << 4

@@ -54,7 +54,7 @@ constexpr int VECTOR_ITEMS = VECTOR_BYTES / sizeof(Scalar);
 
 // The alignment is what lets the compiler move a whole vector in one instruction.
 template <int N, class T = Scalar>
-struct alignas(N == 1 ? sizeof(T) : VECTOR_BYTES) Vector {
+struct alignas(N * sizeof(T) < VECTOR_BYTES ? N * sizeof(T) : VECTOR_BYTES) Vector {
   T items[N];
   __device__ float operator[](int i) const { return items[i].widen(); }
   __device__ void set(int i, float x) { items[i] = T::round(x); }

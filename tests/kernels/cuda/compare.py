@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.quantized import NVFP4_GROUP, Quantized
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import BLOCK_SIZE
 from tests.kernels.cases import make_layout, random_tables
@@ -47,6 +47,18 @@ def random_quantized(rows, columns, bits=4, group_size=128):
     codes, zeros = (torch.randint(2**bits, (rows, n), dtype=torch.uint8) for n in (columns, columns // group_size))
     scales = (torch.rand(zeros.shape) + 1) / (2**bits * columns**0.5)
     return Quantized(codes, zeros, scales.half(), bits, columns)
+
+
+def random_row_scaled(rows, columns, bits):
+    """NVFP4, or FP8 with no other scales. A product with unit inputs is about one."""
+    codes = torch.randint(2**bits, (rows, columns), dtype=torch.uint8)
+    # The largest E4M3 codes are NaN.
+    codes[codes & 127 == 127] = 0
+    scales = torch.ones(rows, columns // 32)
+    if bits == 4:
+        scales = (50 * torch.rand(rows, columns // NVFP4_GROUP)).to(torch.float8_e4m3fn)
+    zeros, row_scales = torch.zeros_like(scales, dtype=torch.uint8), (torch.rand(rows) + 1) / (150 * columns**0.5)
+    return Quantized(codes, zeros, scales, bits, columns, None, True, row_scales)
 
 
 def assert_matches(actual, expected):

@@ -16,10 +16,10 @@ def make_ops(monkeypatch):
         pytest.skip("needs an NVIDIA GPU; test_emulated.py runs this test on the host")
     from phalanx.kernels.cuda.ops import CudaOps
 
-    def make(dtype, deterministic=False, avoided=()):
+    def make(dtype, deterministic=False, avoided=(), fp8_cache=False):
         if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
             pytest.skip("bfloat16 needs sm_80 or later")
-        return CudaOps(torch.device("cuda", 0), dtype, deterministic, avoided)
+        return CudaOps(torch.device("cuda", 0), dtype, deterministic, avoided, fp8_cache)
 
     return make
 

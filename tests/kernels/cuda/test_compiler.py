@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from phalanx.kernels.cuda import cache
-from phalanx.kernels.cuda.compiler import HYBRID_SOURCES, SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
+from phalanx.kernels.cuda.compiler import LAZY_SOURCES, SOURCE_DIR, SOURCES, KernelsUnavailable, build_cubin
 from tests.kernels.cuda.machine_code import dump, usage
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
@@ -34,7 +34,7 @@ def test_every_kernel_compiles(architecture):
         dtypes = [torch.float16, torch.bfloat16, torch.float32]
         # Sampling reads only float32, whatever the model's type. The hybrids' kernels take long, so only one
         # architecture compiles them for every type.
-        if name == "sample" or (name in HYBRID_SOURCES and architecture != 90):
+        if name == "sample" or (name in LAZY_SOURCES and architecture != 90):
             dtypes = [torch.float16 if architecture < 80 else torch.bfloat16]
         for dtype in dtypes:
             cubin = build_cubin(SOURCE_DIR / file, dtype, architecture)
@@ -47,11 +47,18 @@ def test_every_kernel_compiles(architecture):
 def test_loads_are_vectors_and_reductions_are_shuffles(name):
     code = dump(build_cubin(SOURCE_DIR / SOURCES[name], torch.bfloat16, 90), "-sass")
     # These take an element at a time.
-    if name not in ("route", "route_biased", "head_squares", "norm_across", "norm_groups", "delta_norm"):
+    scalar = "route", "route_biased", "scale_choices", "head_squares", "norm_across", "norm_groups", "delta_norm"
+    if name not in scalar:
         assert "LDG.E.128" in code
-        assert name in ("sample", "float_linear") or "STG.E.128" in code
+        assert name in ("sample", "float_linear", "select_slots") or "STG.E.128" in code
     reduces = name in ("add_norm", "add_layer_norm", "norm_heads", "sample", "route", "head_squares")
-    reduces |= name in HYBRID_SOURCES.keys() - {"sigmoid_gate", "squared_relu"}
+    reduces |= name in LAZY_SOURCES.keys() - {
+        "sigmoid_gate",
+        "squared_relu",
+        "scale_choices",
+        "rotate",
+        "store_vectors",
+    }
     assert ("SHFL.BFLY" in code) == reduces
 
 

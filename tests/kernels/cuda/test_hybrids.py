@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from phalanx.kernels.cuda.compiler import HYBRID_SOURCES, CompileError
+from phalanx.kernels.cuda.compiler import LAZY_SOURCES, CompileError
 from tests.kernels.cuda.mixers import CONVOLUTIONS, SCANS
 from tests.kernels.cuda.test_llama import VOCABULARY, check_generation, one_layer
 from tests.kernels.cuda.test_self_check import plant_cuda
@@ -77,7 +77,7 @@ def test_a_kernel_that_does_not_compile_affects_only_the_models_that_use_it(make
     from phalanx.kernels.cuda import ops as module
 
     def build(path, *rest, build=module.build_cubin):
-        if path.name in HYBRID_SOURCES.values():
+        if path.name in LAZY_SOURCES.values():
             raise CompileError("ptxas fatal")
         return build(path, *rest)
 

@@ -12,16 +12,21 @@ import pytest
 import torch
 from packaging.version import Version
 
+from phalanx.kernels.latent import VectorCache
 from phalanx.kernels.ops import Softening
+from phalanx.kernels.reference import ReferenceOps
 from phalanx.kernels.safe_linear import keep_codes
 from tests.kernels.cases import make_layout, random_coded, random_tables
-from tests.kernels.cuda.compare import copy_to, random_quantized, reference
+from tests.kernels.cuda.compare import copy_to, random_quantized, random_row_scaled, reference
 from tests.kernels.cuda.machine_code import dump, usage
 
 pytestmark = pytest.mark.slow
 triton = pytest.importorskip("triton")
 attention = pytest.importorskip("phalanx.kernels.cuda.attention")
 grouped = pytest.importorskip("phalanx.kernels.cuda.grouped")
+head_linear = pytest.importorskip("phalanx.kernels.cuda.head_linear")
+indexer = pytest.importorskip("phalanx.kernels.cuda.indexer")
+latent = pytest.importorskip("phalanx.kernels.cuda.latent_attention")
 linear = pytest.importorskip("phalanx.kernels.cuda.linear")
 quantized = pytest.importorskip("phalanx.kernels.cuda.quantized_linear")
 
@@ -43,7 +48,9 @@ def compiled(monkeypatch, architecture):
         kernels[kernel.hash] = kernel
 
     products = linear.product, grouped.product, quantized.kernels.packed_product, quantized.kernels.add_parts
-    for function in (attention.kernels.prefill, attention.kernels.decode, attention.kernels.merge, *products):
+    paged = attention.kernels.prefill, attention.kernels.decode, attention.kernels.merge
+    latents = latent.kernels.dense, latent.kernels.sparse, latent.kernels.merge_parts
+    for function in (*paged, *products, *latents, head_linear.head_product, indexer.score_keys):
         monkeypatch.setattr(function, "device_caches", defaultdict(function.create_binder))
         monkeypatch.setattr(function, "run", functools.partial(compile_only, function.run))
     return kernels
@@ -55,7 +62,7 @@ def assert_avoids_known_bugs(kernel, architecture):
     if "wgmma." in kernel.asm["ptx"]:
         assert not is_old or kernel.metadata.num_warps == 4
         from_registers = re.search(r"warp_group_dot .*: tensor<", ttgir)
-        assert bool(from_registers) == (kernel.name != "product")
+        assert bool(from_registers) == (kernel.name not in ("product", "head_product", "score_keys"))
         if from_registers and Version(triton.backends.nvidia.compiler.get_ptxas(90).version) < Version("13.3"):
             assert set(re.findall(r"pendings = (\d+)", ttgir)) == {"0"}
     if kernel.name == "prefill" and architecture in (100, 103):
@@ -124,6 +131,58 @@ def test_heads_of_256_fit_the_smallest_shared_memory(compiled, architecture, dty
     for kernel in compiled.values():
         assert kernel.metadata.shared <= min(SHARED_MEMORY_KIB.values()) * 1024
         assert_avoids_known_bugs(kernel, architecture)
+
+
+def assert_fits_on_tensor_cores(kernel, architecture):
+    assert usage(kernel.asm["cubin"])["STACK"] == 0, f"{kernel.name} spills registers"
+    assert kernel.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024
+    if not kernel.name.startswith("merge"):
+        assert "mma." in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"], kernel.name
+    if kernel.name != "prefill" or architecture == 90:
+        assert_avoids_known_bugs(kernel, architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "head_size", "fp8_cache"),
+    [(80, 128, True), (86, 512, False), (89, 256, True), (90, 128, True), (90, 512, False), (100, 512, True)],
+)
+def test_fp8_caches_and_heads_of_512_fit(compiled, architecture, head_size, fp8_cache):
+    cache = ReferenceOps(torch.device("cpu"), torch.bfloat16, fp8_cache).new_cache(1, 2, head_size)
+    qkv = torch.empty(5, (16 + 2 * 2) * head_size, dtype=torch.bfloat16)
+    attention.paged_attention(qkv, cache, make_layout([(0, 5)], [[0]]), 1, 0, architecture, 132)
+    assert len(compiled) == 3
+    for kernel in compiled.values():
+        assert_fits_on_tensor_cores(kernel, architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "heads", "fp8_cache"),
+    [(80, 16, True), (86, 8, True), (89, 20, False), (90, 16, False), (100, 128, True)],
+)
+def test_latent_attention_and_its_indexer_compile_once_and_fit(compiled, architecture, heads, fp8_cache):
+    """The sizes are those of DeepSeek-V3.2."""
+    ops = ReferenceOps(torch.device("cpu"), torch.bfloat16, fp8_cache)
+    latents, keys = (VectorCache(torch.empty(16, width, dtype=ops.cache_dtype)) for width in (576, 128))
+    empty, matrices = functools.partial(torch.empty, dtype=ops.dtype), ops.pack_heads(torch.empty(heads, 512, 128))
+    for offset, spans in enumerate([[(0, 1)], [(0, 2)], [(0, 16)] * 100, [(4, 5)] * 16]):
+        layout = copy_to("cpu", make_layout(spans, [[0]] * len(spans)), offset)
+        tokens = len(layout.slots)
+        head_linear.head_linear(empty(tokens, heads * 192), matrices, architecture)
+        inputs = empty(tokens, 64 * 128), empty(tokens, 64), keys, layout
+        selected = indexer.select_slots(*inputs, 2048, 200_000, architecture, 132, launch=lambda *_: None)
+        for chosen in (None, selected):
+            latent.latent_attention(empty(tokens, heads * 576), latents, layout, 512, 0.1, chosen, architecture, 132)
+        assert len(compiled) == 5
+    for kernel in compiled.values():
+        assert_fits_on_tensor_cores(kernel, architecture)
+
+
+@pytest.mark.parametrize(("architecture", "bits"), [(80, 4), (90, 8), (100, 4)])
+def test_products_with_row_scales_fit(compiled, architecture, bits):
+    experts = grouped.join([keep_codes(random_row_scaled(64, 7168, bits), None, "cpu")], "cpu")
+    grouped.grouped_linear(torch.empty(5, 7168, dtype=torch.bfloat16), experts, None, architecture)
+    (kernel,) = compiled.values()
+    assert_fits_on_tensor_cores(kernel, architecture)
 
 
 @pytest.mark.parametrize("architecture", [86])

@@ -22,7 +22,10 @@ def _dot(a, b, sums, *_):
 
 
 def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
-    """The interpreter runs no PTX. This reads a `lop3` by its truth table, and a `mov` that splits the result."""
+    """The interpreter runs no PTX. This knows a copy, and a `lop3` with a `mov` that splits its result."""
+    if asm == "mov.b32 $0, $1;":
+        assert (constraints, pack * dtype.primitive_bitwidth) == ("=r,r", 32)
+        return args[0]
     pattern = r"\{ \.reg \.b32 (\w+); lop3\.b32 \1, \$2, \$3, \$4, (\w+); mov\.b32 \{\$0, \$1\}, \1; \}"
     table = int(re.fullmatch(pattern, asm.value)[2], 0)
     assert (constraints, dtype, pack) == ("=h,=h,r,r,r", (tl.float16, tl.float16), 1)
@@ -49,7 +52,7 @@ class EmulatedGpu:
         monkeypatch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor)
         monkeypatch.setattr(tl, "inline_asm_elementwise", _inline_asm)
 
-    def make_ops(self, dtype, deterministic=False, avoided=()):
+    def make_ops(self, dtype, deterministic=False, avoided=(), fp8_cache=False):
         kernels = ctypes.CDLL(kernels_path(self._folder, dtype))
         self._driver.use_host_kernels(ctypes.c_void_p(kernels._handle))
         major, minor = divmod(ARCHITECTURE, 10)
@@ -60,4 +63,4 @@ class EmulatedGpu:
             ),
             mock.patch.object(triton.runtime, "driver"),
         ):
-            return CudaOps(torch.device("cpu"), dtype, deterministic, avoided)
+            return CudaOps(torch.device("cpu"), dtype, deterministic, avoided, fp8_cache)

@@ -39,6 +39,8 @@ class Names:
     final_norm: str = "norm"
     output: str = "lm_head"
     layers: str = "layers"
+    other_layers: tuple[str, ...] = ()
+    """What some checkpoints have in place of `layers`."""
 
     mixer_norm: str = "input_layernorm"
     """This and `mlp_norm` are empty if that part of a layer takes the residual with no norm."""

@@ -119,7 +119,7 @@ class Gemma4Extension:
             return None
         model, slicer, ops, base = reader.model, reader.slicer, reader.share.ops, reader.base
         total, ours = len(model.layers) * width, split(self.input_rows, slicer.size, ALIGNMENT)[slicer.rank]
-        table = reader.checkpoint.read(f"{base}embed_tokens_per_layer.weight", (self.input_rows, total), ours)
+        table = slicer.matrices.read_table(f"{base}embed_tokens_per_layer.weight", (self.input_rows, total), ours)
         parts = [(f"{base}per_layer_model_projection", total, range(at, at + width)) for at in range(0, total, width)]
         weight = ops.vector(reader.checkpoint.read(f"{base}per_layer_projection_norm.weight", (width,)))
         return PerLayerEmbeddings(
@@ -137,6 +137,7 @@ class Gemma4Extension:
         return replace(
             subject,
             scales_choices=bool(self.experts),
+            joins=subject.joins | {(width, width) for width in widths},
             up_widths=subject.up_widths | {2 * width for width in widths},
         )
 

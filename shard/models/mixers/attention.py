@@ -86,6 +86,7 @@ class AttentionSpec:
         return replace(
             subject,
             rotations=subject.rotations | {(len(run.query), size, size) for run in borrowing},
+            joins=subject.joins | {(len(run.query) * size, 2 * len(run.kv) * size) for run in borrowing},
             heads=subject.heads | {(len(run.query), len(run.kv), self.head_size) for run in runs},
             gated_widths=subject.gated_widths | {len(run.query) * self.head_size for run in runs if self.is_gated},
             windows=subject.windows | {self.window},

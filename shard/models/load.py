@@ -62,6 +62,10 @@ class WeightReader:
         marks = table, f"{names.final_norm}.weight"
         bases = [base for mark in marks for base in (names.base, *names.other_bases, "") if checkpoint.has(base + mark)]
         self.base = bases[0] if bases else names.base
+        found = (
+            name for name in names.other_layers if checkpoint.has(f"{self.base}{name}.0.{names.mixer_norm}.weight")
+        )
+        self._layers = next(found, names.layers)
         self._table = self.base + table
         nested = self.base.removesuffix(names.base) + names.output
         self._output = nested if self._matrices.has(nested) else names.output
@@ -108,7 +112,7 @@ class WeightReader:
         return self.norm(self.base, self.model.names.final_norm)
 
     def prefix(self, layer: int) -> str:
-        return f"{self.base}{self.model.names.layers}.{layer}."
+        return f"{self.base}{self._layers}.{layer}."
 
     def layer(self, index: int) -> list[Sublayer]:
         """The layer's mixer and then its MLP, or the one that it has."""

@@ -9,7 +9,10 @@ from phalanx.shard.models.architecture import Architecture, Names
 from phalanx.shard.models.families import deepseek_v3
 
 _NAMES = Names(
-    other_bases=("language_model.model.", "model.language_model."), unused=r"(^|\.)(vision_tower|mm_projector)\."
+    other_bases=("language_model.model.", "model.language_model."),
+    # When transformers saves this model, its renaming of the tower's layers also reaches the text's.
+    other_layers=("blocks",),
+    unused=r"(^|\.)(vision_tower|mm_projector)\.",
 )
 
 

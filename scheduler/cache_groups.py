@@ -1,8 +1,8 @@
 """Which blocks of the KV cache a sequence of some length needs.
 
-A model's layers are divided into *cache groups* with the same number of layers, so that a block has the same size in
-all of them. All groups therefore take their blocks from one pool, and share its memory as requests need it. A sequence
-has a block table for each group. Most models have one group.
+A model's layers are divided into *cache groups*, and a block has room for the layers of any one of them. All groups
+therefore take their blocks from one pool, and share its memory as requests need it. A sequence has a block
+table for each group. Most models have one group.
 """
 
 import bisect
@@ -29,6 +29,8 @@ def most_sequences(max_seqs: int, num_states: int) -> int:
 class CacheGroup:
     window: int = 0
     """How many positions a token sees, its own included. 0 means all earlier ones."""
+    shape: int = 0
+    """Equal for groups that lay out a block alike. Most models have one shape."""
 
     def first_needed(self, position: int) -> int:
         """The index of the first block that is needed to go on from the start of that position's block.
@@ -52,10 +54,14 @@ class CacheGroups:
 
     @classmethod
     def of(cls, reported: Iterable[pb.CacheGroup], step_tokens: int) -> "CacheGroups":
-        return cls(tuple(CacheGroup(group.window) for group in reported) or cls.groups, step_tokens)
+        return cls(tuple(CacheGroup(group.window, group.shape) for group in reported) or cls.groups, step_tokens)
 
     def __len__(self) -> int:
         return len(self.groups)
+
+    @property
+    def has_shapes(self) -> bool:
+        return any(group.shape for group in self.groups)
 
     def blocks_needed(self, tokens: int) -> int:
         return sum(group.blocks_needed(tokens, self.step_tokens) for group in self.groups)

@@ -76,8 +76,16 @@ class ModelConfig:
             "fbgemm_fp8",
             "compressed-tensors",
             "mxfp4",
+            "modelopt",
+            "modelopt_fp4",
+            "modelopt_mixed",
         ),
         short="-q",
+    )
+    kv_cache_dtype: str = flag(
+        "auto",
+        "fp8 holds twice the tokens, with the checkpoint's scales, and changes outputs; auto is always --dtype",
+        choices=("auto", "fp8", "fp8_e4m3", "bfloat16", "float16"),
     )
     model_impl: str = flag(
         "auto",
@@ -102,6 +110,10 @@ class ModelConfig:
     @cached_property
     def image_limit(self) -> int:
         return _read_image_limit(self.limit_mm_per_prompt) * (not self.language_model_only)
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.kv_cache_dtype.startswith("fp8")
 
     @property
     def name(self) -> str:
@@ -178,7 +190,7 @@ class DeviceConfig:
     device: str = flag("auto", "auto uses GPUs if each shard can have its own", choices=("auto", "cuda", "cpu"))
     dtype: str = flag(
         "auto",
-        "the type of the weights and the KV cache; auto is the checkpoint's 16-bit type, if the device has it",
+        "the type of the weights and activations; auto is the checkpoint's 16-bit type, if the device has it",
         choices=("auto", "bfloat16", "float16", "half", "float32", "float"),
     )
     kernels: str = flag("auto", "reference runs plain torch in place of our kernels", choices=("auto", "reference"))
@@ -337,6 +349,10 @@ class Config:
 
     def flat(self) -> dict[str, Any]:
         return {name: value for part in asdict(self).values() for name, value in part.items()}
+
+    @property
+    def fp8_cache(self) -> bool:
+        return self.model.fp8_cache
 
     @property
     def fewest_shards(self) -> int:

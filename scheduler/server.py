@@ -44,7 +44,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
     gc.set_threshold(20_000)
     # The loop gives up the GIL dozens of times a step. A thread that renders a chat would keep it for 5 ms each time.
     sys.setswitchinterval(0.0005)
-    _point_at_hub(config.model)
+    point_at_hub(config.model)
     flags = config.server
     max_connections = _connections_per_port(config)
     listeners = {"http": listen(flags.host, flags.port, "--port")}
@@ -114,7 +114,7 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
         stop_tracing()
 
 
-def _point_at_hub(config: ModelConfig) -> None:
+def point_at_hub(config: ModelConfig) -> None:
     """Must run before huggingface_hub is imported, here or in a shard that this process starts."""
     if config.download_dir:
         os.environ["HF_HUB_CACHE"] = os.path.abspath(os.path.expanduser(config.download_dir))

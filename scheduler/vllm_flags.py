@@ -32,6 +32,7 @@ def _lacks(advice: str, switches: str = "", valued: str = "", *harmless: Any) ->
 
 
 _NO_LORA = "there is no LoRA; merge the adapter into the weights, and serve those"
+_NO_BATCH_SCALES = "a scale taken from one batch would change other requests' tokens; the checkpoint's scales are used"
 _NO_PLUGINS = "Phalanx runs no plug-ins"
 _NO_CLUSTER = "for several machines, run `phalanx shard` on each and `phalanx scheduler` on one"
 
@@ -45,7 +46,7 @@ RULES: dict[str, Rule] = {
         enable_mfu_metrics cudagraph_metrics kv_cache_metrics use_tqdm_on_load async_scheduling
         disable_custom_all_reduce disable_async_output_proc disable_frontend_multiprocessing disable_cascade_attn
         disable_sliding_window disable_hybrid_kv_cache_manager enable_expert_parallel enable_eplb enable_dbo
-        enable_flashinfer_autotune calculate_kv_scales use_v2_block_manager worker_use_ray engine_use_ray
+        enable_flashinfer_autotune use_v2_block_manager worker_use_ray engine_use_ray
         multi_step_stream_outputs skip_mm_profiling disable_mm_preprocessor_cache disable_chunked_mm_input
         interleave_mm_strings fully_sharded_loras numa_bind scheduler_reserve_full_isl allow_deprecated_quantization
         enable_ssl_refresh""",
@@ -69,7 +70,7 @@ RULES: dict[str, Rule] = {
     # What Phalanx lacks, unless the value is one of those given.
     **_lacks(_NO_LORA, "enable_lora enable_prompt_adapter", "default_mm_loras"),
     "lora_modules": Rule(2, (), _NO_LORA),
-    **_lacks("the KV cache has the model's type; leave it out", "", "kv_cache_dtype", "auto", "bfloat16", "float16"),
+    **_lacks(_NO_BATCH_SCALES, "calculate_kv_scales"),
     **_lacks("use --tensor-parallel-size, which may span machines", "", "pipeline_parallel_size", 1),
     **_lacks("use --tensor-parallel-size", "", "decode_context_parallel_size prefill_context_parallel_size", 1),
     **_lacks("run that many servers behind a load balancer", "", "data_parallel_size data_parallel_size_local", 1),
@@ -78,7 +79,11 @@ RULES: dict[str, Rule] = {
     **_lacks(_NO_CLUSTER, "", "node_rank data_parallel_rank data_parallel_start_rank", 0),
     **_lacks("Phalanx only generates text", "", "task runner convert pooler_config", "auto", "generate", "none"),
     **_lacks("weights stay on their device; add shards, or use --quantization int8", "", "cpu_offload_gb", 0),
-    **_lacks("a tokenizer.json is always read", "", "tokenizer_mode", "auto", "hf", "slow", "mistral"),
+    "tokenizer_mode": Rule(
+        1,
+        ("auto", "hf", "slow", "mistral", "deepseek_v32"),
+        "the tokenizer is chosen from the model's files; leave it out",
+    ),
     **_lacks("the tokenizer is always loaded; leave it out, and send token ids", "skip_tokenizer_init tokens_only"),
     **_lacks("there are no draft models, and n-gram speculation is on by default", "", "speculative_model spec_model"),
     **_lacks("use --speculative-config", "", "num_speculative_tokens ngram_prompt_lookup_max spec_method spec_tokens"),

@@ -73,7 +73,7 @@ def _converted(name: str, kind: type, value: Any) -> Any:
     match value:
         case _ if kind is tuple:
             return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
-        case _ if name == "dtype":
+        case _ if name in ("dtype", "kv_cache_dtype"):
             return str(value).removeprefix("torch.")
         case dict() if name in JSON_FLAGS:
             return json.dumps(value, default=str)

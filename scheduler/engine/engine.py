@@ -18,6 +18,7 @@ from phalanx.scheduler.engine.budget import StepBudget
 from phalanx.scheduler.engine.cache.blocks import BlockPool
 from phalanx.scheduler.engine.cache.mirror import MirroredPool
 from phalanx.scheduler.engine.cache.pages import Pages
+from phalanx.scheduler.engine.cache.shaped_pool import ShapedPool
 from phalanx.scheduler.engine.cache.state_mirror import MirroredStatePool
 from phalanx.scheduler.engine.cache.state_pool import StatePool
 from phalanx.scheduler.engine.fair_batcher import FairBatcher
@@ -173,7 +174,8 @@ class Engine:
     ) -> None:
         """Between epochs. Every sequence will be prefilled again."""
         self.kept_tokens, self.lost_tokens = 0, self.kept_tokens + self.lost_tokens
-        pool = MirroredPool(num_blocks, self.pages, block_bytes) if mirror_pages else BlockPool(num_blocks)
+        mirrored = ShapedPool if self.batcher.groups.has_shapes else MirroredPool
+        pool = mirrored(num_blocks, self.pages, block_bytes) if mirror_pages else BlockPool(num_blocks)
         states = MirroredStatePool(num_states, self.state_pages, state_bytes) if mirror_pages else StatePool(num_states)
         self.batcher.reset(pool, states if num_states else None)
         self.pages.reset(mirror_pages)

@@ -123,6 +123,7 @@ class Formation:
             graphs=self._fallbacks.graphs,
             mirror_pages=self._lineage.plan.pages,
             mirror_state_pages=self._lineage.plan.state_pages,
+            mirror_ids=[status.mirror.id for status in statuses],
             kept_epoch=self._lineage.numbered_as,
         )
         yield from (Send(member.index, pb.ControlRequest(epoch=epoch, join=join)) for member in members)

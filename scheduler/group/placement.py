@@ -72,6 +72,10 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         reference_kernels = True
 
     dtype = _choose_dtype(flags.dtype, model, not on_gpu or all(machine.gpu_bfloat16 for machine in machines))
+    if not config.fp8_cache and (cache_dtype := config.model.kv_cache_dtype) not in ("auto", dtype):
+        raise ConfigError(
+            f"--kv-cache-dtype is {cache_dtype}, and the model runs in {dtype}; use auto or fp8, or change --dtype."
+        )
     cards = list(zip(machines, assign_gpus(members), strict=True))
     sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
     instruction_set = "" if on_gpu or reference_kernels else _agree_on_instruction_set(flags, members, warnings)
@@ -159,6 +163,7 @@ def plan_loads(
             instruction_set=placement.instruction_set,
             model_impl=config.model.model_impl,
             image_settings=model.image_settings,
+            fp8_cache=config.fp8_cache,
         )
         wanted.MergeFrom(locate_weights(config.model, model))
         load = pb.Load(

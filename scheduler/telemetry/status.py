@@ -23,6 +23,7 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "version": __version__,
         "device": group.placement and group.placement.device,
         "dtype": group.placement and group.placement.dtype,
+        "kv_cache_dtype": group.placement and ("fp8_e4m3" if config.fp8_cache else group.placement.dtype),
         "arithmetic": group.placement and (group.placement.instruction_set or None),
         "fallbacks": group.fallbacks,
         "requests": {"running": load.running, "waiting": load.waiting},

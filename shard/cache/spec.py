@@ -81,7 +81,7 @@ class BlockShape:
 
 @dataclass(frozen=True)
 class CachePlan:
-    """A model's cache groups. A group is some layers with the same window and the same heads, which share a block table.
+    """A model's cache groups. A group is layers with the same window and the same heads, which share a block table.
 
     A block has room for any group, so all groups take their blocks from one pool. The groups, and the size of a page,
     are the same on every rank and at every shard count. A plan allocates nothing.

@@ -13,7 +13,7 @@ from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror.device_copier import DeviceCopier
 from phalanx.shard.mirror.files import MirrorFiles
 from phalanx.shard.mirror.host_copier import HostCopier
-from phalanx.shard.mirror.mirror import Mirror
+from phalanx.shard.mirror.mirror import ALONE, Mirror, Turn
 from phalanx.shard.mirror.state_files import StateFiles
 
 
@@ -32,13 +32,15 @@ class CacheMirror(Mirror):
         cache: CacheStore,
         between: Callable[[], None],
         states: StateStore | None = None,
+        turn: Turn = ALONE,
     ) -> None:
-        self._files = MirrorFiles(memory, cache.plan.shapes[0].held_heads, cache.plan.shapes[0].row_bytes, epoch)
+        self._files = MirrorFiles(memory, cache.plan, epoch, turn)
         self.copier.open(self._files, cache, between)
         if states:
             self._state_files = StateFiles(memory, states.specs)
             self.copier.open_states(self._state_files, states)
-        self.use(self.copier)
+        # Every rank holds the same latents. Each rank has keys and values of its own.
+        self.use(self.copier, turn if cache.plan.has_vectors else ALONE)
 
     def before(self, step: pb.StepRequest) -> None:
         if step.state_stores:
@@ -47,7 +49,7 @@ class CacheMirror(Mirror):
 
     def commit(self, pages: range) -> Iterator[None]:
         """Commits the memory of this rank's part of the pages, a piece at a time. The mirror must be open."""
-        return self._files.commit(range(pages.start * BLOCK_SIZE, pages.stop * BLOCK_SIZE))
+        return self._files.commit(pages)
 
     def commit_state(self, page: int) -> Iterator[None]:
         """The same for one state's page."""

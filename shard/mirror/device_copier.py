@@ -40,6 +40,7 @@ class _Save(NamedTuple):
     step: int
     slots: Sequence[int]
     places: Sequence[int]
+    shapes: Sequence[int]
     states: Mapping[int, int]
     cost: int
     """In slots."""
@@ -122,18 +123,23 @@ class DeviceCopier(HostCopier):
                 intact.difference_update(intact & changed)
 
     def save(
-        self, step: int, slots: Sequence[int], places: Sequence[int], states: Mapping[int, int] | None = None
+        self,
+        step: int,
+        slots: Sequence[int],
+        places: Sequence[int],
+        states: Mapping[int, int] | None = None,
+        shapes: Sequence[int] = (),
     ) -> None:
         states = dict(states or {})
         if self._queued - self._copied > _STEPS_BEHIND * self._max_step_slots:
             self._give_up(step, "the host cannot copy as fast as the GPU computes")
-            slots, places, states = (), (), {}
+            slots, places, shapes, states = (), (), (), {}
         if states:
             self._unsaved[step] = set(states)
         (computed := torch.cuda.Event()).record()
         # Sequences that began together save their states in one step. That burst alone must not fill the backlog.
         self._queued += (cost := len(slots) + min(len(states) * self._state_slots, self._max_step_slots))
-        self._saves.put(_Save(step, slots, places, states, cost, computed))
+        self._saves.put(_Save(step, slots, places, shapes, states, cost, computed))
 
     def _work(self) -> None:
         # A new thread is on GPU 0. Leaving a stream would switch back there, and make a context of half a gigabyte.
@@ -143,7 +149,7 @@ class DeviceCopier(HostCopier):
                 with torch.cuda.stream(self._stream):
                     _wait(save.computed, self._check_open)
                     self._save_states(save)
-                    self._save_slots(save.slots, save.places)
+                    self._save_slots(save.slots, save.places, save.shapes)
             except _Closed:
                 return
             except (OSError, RuntimeError) as error:
@@ -187,27 +193,29 @@ class DeviceCopier(HostCopier):
             transfers += self._state_files.transfers(page, part.tensor, data, part.values.start * VALUE_BYTES)
         return transfers
 
-    def _save_piece(self, slots: Sequence[int], places: Sequence[int]) -> None:
-        piece, pinned, size = self._piece, self._outward, len(slots) * self._slot_bytes
+    def _save_piece(self, shape: int, slots: Sequence[int], places: Sequence[int]) -> None:
+        assert self._cache
+        piece, pinned, size = self._piece, self._outward, len(slots) * self._cache.plan.shapes[shape].slot_bytes
         # An epoch may have ended in the middle of a piece.
         _wait(pinned.copied, self._check_open)
         pinned.upload_indices(slots, piece)
-        self._copy("read", piece, len(slots), len(slots))
+        piece.read(self._cache, shape, len(slots))
         pinned.rows[:size].copy_(piece.rows[:size], non_blocking=True)
         pinned.copied.record()
         _wait(pinned.copied, self._check_open)
-        self._share_out(files.write, self._files.transfers(pinned.bytes, places))
+        self._share_out(files.write, self._files.transfers(pinned.bytes, places, shape))
 
-    def _restore_piece(self, blocks: Sequence[int], places: Sequence[int]) -> None:
+    def _restore_piece(self, shape: int, blocks: Sequence[int], places: Sequence[int]) -> None:
         """On the compute stream, ahead of the step. One pinned buffer is filled while the other is being uploaded."""
+        assert self._cache
         self._inward.reverse()
-        piece, pinned, size = self._restored, self._inward[0], len(places) * self._slot_bytes
+        piece, pinned, size = self._restored, self._inward[0], len(places) * self._cache.plan.shapes[shape].slot_bytes
         _wait(pinned.copied, self._between)
-        self._share_out(files.read, self._files.transfers(pinned.bytes, places))
+        self._share_out(files.read, self._files.transfers(pinned.bytes, places, shape))
         pinned.upload_indices(blocks, piece)
         piece.rows[:size].copy_(pinned.rows[:size], non_blocking=True)
         pinned.copied.record()
-        self._copy("write", piece, len(blocks), len(places))
+        piece.write(self._cache, shape, len(blocks))
 
     def _share_out(self, move: Callable[[Sequence[Transfer]], None], transfers: list[Transfer]) -> None:
         each = -(-len(transfers) // _THREADS)

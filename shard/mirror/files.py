@@ -1,9 +1,14 @@
 """The mirror's layout, and who may still write to it.
 
-A *row* is one slot of the cache under one KV head. `CacheStore` decides what a row holds. Each head of the model has a
-region of its own, which is its rows in order of place. That layout depends neither on the back end nor on how
-heads are split among ranks. Rows are read and written by system calls: with a mapping, a lack of memory would be a
-SIGBUS, and a killed worker would take its page tables apart before anyone heard of its death.
+A *row* is one slot of the cache under one KV head (`shard/cache/rows.py`). There are two layouts, and neither depends
+on the back end or on how heads are split among ranks:
+
+- By head, for keys and values of one shape. Each head has a region of its own, which is its rows in order of place.
+- By page, for latents and for layers of several shapes. Pages are dealt out to the files in turn, and a page is its
+  rows as [heads, offsets]. All shapes use the same bytes, so a page that changes its shape takes no more memory.
+
+Rows are read and written by system calls: with a mapping, a lack of memory would be a SIGBUS, and a killed worker would
+take its page tables apart before anyone heard of its death.
 """
 
 import fcntl
@@ -14,6 +19,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from phalanx.host.mirror_memory import FILES, MirrorMemory
+from phalanx.protos import BLOCK_SIZE
+from phalanx.shard.cache.spec import CachePlan
+from phalanx.shard.mirror.mirror import ALONE, Turn
 
 Transfer = tuple[int, memoryview, int]
 """A descriptor, rows, and an offset."""
@@ -25,9 +33,12 @@ _FLOCK = struct.Struct("hhqqi4x")
 class MirrorFiles:
     """One rank's use of the mirror in one epoch."""
 
-    def __init__(self, memory: MirrorMemory, heads: range, row_bytes: int, epoch: int) -> None:
-        self._regions = [(memory.files[head % FILES].fileno(), head // FILES * _REGION_BYTES) for head in heads]
-        self._row_bytes = row_bytes
+    def __init__(self, memory: MirrorMemory, plan: CachePlan, epoch: int, turn: Turn = ALONE) -> None:
+        self._fds = [file.fileno() for file in memory.files]
+        self._shapes, self._page_bytes, self._turn = plan.shapes, plan.page_bytes, turn
+        self._is_by_page = plan.has_vectors or len(plan.shapes) > 1
+        heads = plan.shapes[0].held_heads
+        self._regions = [(self._fds[head % FILES], head // FILES * _REGION_BYTES) for head in heads]
         # A lock on the byte with the epoch's number. The kernel drops it when the files are closed or the worker dies.
         self._locks = memory.files[0]
         fcntl.lockf(self._locks, fcntl.LOCK_SH, 1, epoch)
@@ -39,21 +50,39 @@ class MirrorFiles:
             self._stragglers = [epoch for epoch in self._stragglers if self._locked(epoch, epoch + 1)]
         return self._stragglers
 
-    def transfers(self, rows: memoryview, places: Sequence[int]) -> list[Transfer]:
-        """For rows [heads, len(places)], with consecutive places in one transfer."""
-        size, count = self._row_bytes, len(places)
+    def transfers(self, rows: memoryview, places: Sequence[int], shape: int = 0) -> list[Transfer]:
+        """For rows [heads, len(places)] of that one of the plan's shapes. Consecutive rows go in one transfer."""
+        size, count = self._shapes[shape].row_bytes, len(places)
         edges = [0, *(index for index in range(1, count) if places[index] != places[index - 1] + 1), count]
-        return [
-            (fd, rows[(head * count + start) * size : (head * count + stop) * size], region + places[start] * size)
-            for head, (fd, region) in enumerate(self._regions)
-            for start, stop in pairwise(edges)
-        ]
+        if not self._is_by_page:
+            return [
+                (fd, rows[(head * count + start) * size : (head * count + stop) * size], region + places[start] * size)
+                for head, (fd, region) in enumerate(self._regions)
+                for start, stop in pairwise(edges)
+            ]
+        transfers = []
+        for start, stop in pairwise(sorted({*edges, *(at for at in range(count) if not places[at] % BLOCK_SIZE)})):
+            page, offset = divmod(places[start], BLOCK_SIZE)
+            fd, first = self._locate(page)
+            for index, head in enumerate(self._shapes[shape].held_heads):
+                part = rows[(index * count + start) * size : (index * count + stop) * size]
+                transfers.append((fd, part, first + (head * BLOCK_SIZE + offset) * size))
+        return transfers
 
-    def commit(self, places: range) -> Iterator[None]:
-        """Takes the memory for these rows, a head at a time."""
+    def commit(self, pages: range) -> Iterator[None]:
+        """Takes the memory for this rank's part of these pages, a head or a page at a time."""
+        if self._is_by_page:
+            for page in filter(self._turn.has, pages):
+                commit(*self._locate(page), self._page_bytes)
+                yield
+            return
+        size = BLOCK_SIZE * self._shapes[0].row_bytes
         for fd, region in self._regions:
-            commit(fd, region + places.start * self._row_bytes, len(places) * self._row_bytes)
+            commit(fd, region + pages.start * size, len(pages) * size)
             yield
+
+    def _locate(self, page: int) -> tuple[int, int]:
+        return self._fds[page % FILES], page // FILES * self._page_bytes
 
     def _locked(self, start: int, stop: int) -> list[int]:
         if start >= stop:

@@ -1,6 +1,7 @@
 """Copies between a cache in host memory and the mirror. A step is in the mirror before it is answered."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -24,12 +25,20 @@ class CopyBuffer:
         self.slots = max(1, wanted_bytes // (slot_bytes * BLOCK_SIZE)) * BLOCK_SIZE
         self.rows = torch.empty(self.slots * slot_bytes, dtype=torch.uint8, device=ops.device)
         self.indices = Destination(self.slots, ops.device)
-        self._views: dict[tuple[int, int], tuple[Tensor, Sequence[Tensor]]] = {}
+        self._views: dict[tuple[int, int, int], tuple[Tensor, Sequence[Tensor]]] = {}
 
-    def views(self, cache: CacheStore, indices: int, slots: int) -> tuple[Tensor, Sequence[Tensor]]:
+    def read(self, cache: CacheStore, shape: int, slots: int) -> None:
+        """Takes the rows of the first slots in `indices`."""
+        cache.rows[shape].read(*self._views_of(cache, shape, slots, slots))
+
+    def write(self, cache: CacheStore, shape: int, blocks: int) -> None:
+        """Fills the first blocks in `indices`."""
+        cache.rows[shape].write(*self._views_of(cache, shape, blocks, blocks * BLOCK_SIZE))
+
+    def _views_of(self, cache: CacheStore, shape: int, indices: int, slots: int) -> tuple[Tensor, Sequence[Tensor]]:
         """Views of the indices and of the rows. They are kept, because making them costs more than a decode's copy."""
-        if (found := self._views.get((indices, slots))) is None:
-            found = self._views[indices, slots] = self.indices.tensor[:indices], cache.rows[0].views(self.rows, slots)
+        if (found := self._views.get(key := (shape, indices, slots))) is None:
+            found = self._views[key] = self.indices.tensor[:indices], cache.rows[shape].views(self.rows, slots)
         return found
 
 
@@ -67,12 +76,11 @@ class HostCopier:
         """Returns once the copier will write no more."""
         self._cache, self._states, self._between = None, [], lambda: None
 
-    def restore(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
-        at_once = self._piece.slots // BLOCK_SIZE
-        for start in range(0, len(blocks), at_once):
+    def restore(self, blocks: Sequence[int], pages: Sequence[int], shapes: Sequence[int] = ()) -> None:
+        for shape, some_blocks, their_pages in _pieces(blocks, pages, shapes, self._piece.slots // BLOCK_SIZE):
             self._between()
-            places = [page * BLOCK_SIZE + n for page in pages[start : start + at_once] for n in range(BLOCK_SIZE)]
-            self._restore_piece(blocks[start : start + at_once], places)
+            places = [page * BLOCK_SIZE + n for page in their_pages for n in range(BLOCK_SIZE)]
+            self._restore_piece(shape, some_blocks, places)
 
     def restore_states(self, states: Sequence[int], pages: Sequence[int]) -> None:
         self.will_overwrite(states)
@@ -84,10 +92,15 @@ class HostCopier:
         """Called before these states change. This copier has no save that could still be waiting for them."""
 
     def save(
-        self, step: int, slots: Sequence[int], places: Sequence[int], states: Mapping[int, int] | None = None
+        self,
+        step: int,
+        slots: Sequence[int],
+        places: Sequence[int],
+        states: Mapping[int, int] | None = None,
+        shapes: Sequence[int] = (),
     ) -> None:
         try:
-            self._save_slots(slots, places)
+            self._save_slots(slots, places, shapes)
             for state, page in states.items() if states else ():
                 self._save_state(state, page)
         except OSError as error:
@@ -103,20 +116,21 @@ class HostCopier:
     def stragglers(self) -> list[int]:
         return self._files.stragglers()
 
-    def _restore_piece(self, blocks: Sequence[int], places: Sequence[int]) -> None:
-        files.read(self._files.transfers(self._bytes, places))
+    def _restore_piece(self, shape: int, blocks: Sequence[int], places: Sequence[int]) -> None:
+        assert self._cache
+        files.read(self._files.transfers(self._bytes, places, shape))
         self._set_indices(blocks)
-        self._copy("write", self._piece, len(blocks), len(places))
+        self._piece.write(self._cache, shape, len(blocks))
 
-    def _save_slots(self, slots: Sequence[int], places: Sequence[int]) -> None:
-        at_once = self._piece.slots
-        for start in range(0, len(slots), at_once):
-            self._save_piece(slots[start : start + at_once], places[start : start + at_once])
+    def _save_slots(self, slots: Sequence[int], places: Sequence[int], shapes: Sequence[int]) -> None:
+        for piece in _pieces(slots, places, shapes, self._piece.slots):
+            self._save_piece(*piece)
 
-    def _save_piece(self, slots: Sequence[int], places: Sequence[int]) -> None:
+    def _save_piece(self, shape: int, slots: Sequence[int], places: Sequence[int]) -> None:
+        assert self._cache
         self._set_indices(slots)
-        self._copy("read", self._piece, len(slots), len(slots))
-        files.write(self._files.transfers(self._bytes, places))
+        self._piece.read(self._cache, shape, len(slots))
+        files.write(self._files.transfers(self._bytes, places, shape))
 
     def _restore_state(self, state: int, page: int) -> None:
         state_files.read(self._state_transfers(state, page))
@@ -133,12 +147,21 @@ class HostCopier:
         assert self._piece.indices.host is not None
         self._piece.indices.host[: len(indices)] = indices
 
-    def _copy(self, move: str, piece: CopyBuffer, indices: int, slots: int) -> None:
-        assert self._cache
-        getattr(self._cache.rows[0], move)(*piece.views(self._cache, indices, slots))
-
     def _give_up(self, step: int, reason: str) -> None:
         self._unmirrored.append(step)
         if not self._has_warned:
             self._has_warned = True
             log.warning(f"A step was not copied to the KV mirror ({reason}); its blocks will be copied again later")
+
+
+def _pieces(
+    ours: Sequence[int], theirs: Sequence[int], shapes: Sequence[int], most: int
+) -> Iterator[tuple[int, Sequence[int], Sequence[int]]]:
+    """Cuts slots and their places, or blocks and their pages, into pieces that each have one shape."""
+    for shape in set(shapes) or (0,):
+        inside, outside = ours, theirs
+        if shapes:
+            chosen = [each == shape for each in shapes]
+            inside, outside = list(compress(ours, chosen)), list(compress(theirs, chosen))
+        for start in range(0, len(inside), most):
+            yield shape, inside[start : start + most], outside[start : start + most]

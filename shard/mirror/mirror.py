@@ -3,26 +3,47 @@
 import time
 from array import array
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 
 
+class Turn(NamedTuple):
+    """A rank's place among the ranks that share its mirror. They divide the pages among themselves by it."""
+
+    place: int
+    ranks: int
+
+    @classmethod
+    def of(cls, rank: int, mirror_ids: Sequence[str]) -> "Turn":
+        """Ranks on another machine have another mirror, which needs every page too."""
+        sharers = [other for other, its_id in enumerate(mirror_ids) if its_id == mirror_ids[rank]]
+        return cls(sharers.index(rank), len(sharers))
+
+    def has(self, page: int) -> bool:
+        return page % self.ranks == self.place
+
+
+ALONE = Turn(0, 1)
+
+
 class Copier(Protocol):
     """Moves blocks and states between this rank's cache and the mirror. A *place* is page * BLOCK_SIZE + offset."""
 
-    def restore(self, blocks: Sequence[int], pages: Sequence[int]) -> None:
-        """Steps that are launched after this see the blocks."""
+    def restore(self, blocks: Sequence[int], pages: Sequence[int], shapes: Sequence[int]) -> None:
+        """Steps that are launched after this see the blocks. `shapes` has their shapes, or is empty if all are 0."""
 
     def restore_states(self, states: Sequence[int], pages: Sequence[int]) -> None:
         """Steps that are launched after this see the states. Several may come from one page."""
 
-    def save(self, step: int, slots: Sequence[int], places: Sequence[int], states: Mapping[int, int]) -> None:
+    def save(
+        self, step: int, slots: Sequence[int], places: Sequence[int], states: Mapping[int, int], shapes: Sequence[int]
+    ) -> None:
         """Called for every step, in order, once it has been launched. The copy may be made later.
 
-        `states` has the page of each state to copy.
+        `states` has the page of each state to copy. `shapes` is as for `restore`, with an entry for each slot.
         """
 
     def progress(self) -> tuple[int, list[int]]:
@@ -43,6 +64,9 @@ class Mirror:
         """The last epoch that this cache was a part of."""
         self._copier: Copier | None = None
         self._page_of: dict[int, int] = {}
+        self._shape_of: dict[int, int] = {}
+        """The blocks whose shape is not 0."""
+        self._turn = ALONE
         self._findings: deque[tuple[list[int], float]] = deque()
 
     def carry_on(self, epoch: int, kept_epoch: int) -> None:
@@ -51,19 +75,21 @@ class Mirror:
             self._in_cache.clear()
         self._epoch = epoch
 
-    def use(self, copier: Copier | None) -> None:
-        """Sets the copier for the steps of one epoch."""
-        self._copier, self._page_of = copier, {}
+    def use(self, copier: Copier | None, turn: Turn = ALONE) -> None:
+        """Sets the copier for the steps of one epoch. The rank writes only the pages of its turn, and restores any."""
+        self._copier, self._turn, self._page_of, self._shape_of = copier, turn, {}, {}
         self._findings.clear()
 
     def before(self, step: pb.StepRequest) -> None:
         if not (copier := self._copier):
             return
         stragglers, restore_s = copier.stragglers(), 0.0
+        if self._shape_of or step.block_shapes:
+            self._reshape(step)
         if step.restores:
             started, pages = time.monotonic(), _pairs(step.restores)
             if lacking := [block for block in pages if block not in self._in_cache]:
-                copier.restore(lacking, [pages[block] for block in lacking])
+                copier.restore(lacking, [pages[block] for block in lacking], self._shapes(lacking))
                 restore_s = time.monotonic() - started
             self._assign(pages)
         if step.state_restores:
@@ -83,8 +109,11 @@ class Mirror:
         slots = [slot for slot in written if page_of.get(block := slot // BLOCK_SIZE, -1) >= 0 and block not in whole]
         for block in whole:
             slots += range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
+        if self._turn.ranks > 1:
+            slots = [slot for slot in slots if self._turn.has(page_of[slot // BLOCK_SIZE])]
         places = [page_of[slot // BLOCK_SIZE] * BLOCK_SIZE + slot % BLOCK_SIZE for slot in slots]
-        self._copier.save(step.step, slots, places, _pairs(step.state_saves) if step.state_saves else {})
+        states = _pairs(step.state_saves) if step.state_saves else {}
+        self._copier.save(step.step, slots, places, states, self._shapes(slot // BLOCK_SIZE for slot in slots))
 
     def report(self, response: pb.StepResponse) -> None:
         """Adds the mirror's progress to the response to the oldest unanswered step."""
@@ -95,6 +124,14 @@ class Mirror:
         if stragglers or unmirrored:
             response.stragglers.extend(stragglers)
             response.unmirrored_steps.extend(unmirrored)
+
+    def _reshape(self, step: pb.StepRequest) -> None:
+        for block in array("i", step.restores + step.pages)[::2]:
+            self._shape_of.pop(block, None)
+        self._shape_of |= _pairs(step.block_shapes)
+
+    def _shapes(self, blocks: Iterable[int]) -> Sequence[int]:
+        return [self._shape_of.get(block, 0) for block in blocks] if self._shape_of else ()
 
     def _assign(self, pages: dict[int, int]) -> None:
         """A block that is named has just been restored, or is written by this epoch's steps before any reads it."""

@@ -21,6 +21,7 @@ from phalanx.shard.collectives.group import Group, PeerLostError
 from phalanx.shard.device import devices
 from phalanx.shard.device.self_check import check_kernels, shorten
 from phalanx.shard.mirror.cache_mirror import CacheMirror
+from phalanx.shard.mirror.mirror import Turn
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.reporter import Findings, Reporter
 from phalanx.shard.runner.launched import Launched
@@ -123,7 +124,7 @@ class Rank:
                 return
             self.group = group
             # An update appends to a repeated field, and a second load in one epoch has the same groups as the first.
-            windows = () if self._reporter.status.cache_groups else plan.windows
+            kinds = () if self._reporter.status.cache_groups else zip(plan.windows, plan.shape_numbers, strict=True)
         mirror = None
         if self._mirror and (held := self._mirror_memory):
             mirror = pb.MirrorStatus(id=held.id, page_bytes=plan.page_bytes, room_bytes=self._mirror_room_bytes)
@@ -132,7 +133,7 @@ class Rank:
             epoch,
             phase=pb.PHASE_LOADED,
             mirror=mirror,
-            cache_groups=[pb.CacheGroup(window=window) for window in windows],
+            cache_groups=[pb.CacheGroup(window=window, shape=shape) for window, shape in kinds],
             max_blocks=self._max_blocks,
             block_bytes=plan.block_bytes,
             state_bytes=self._runner.state_bytes,
@@ -160,7 +161,8 @@ class Rank:
         assert cache
         if join.mirror_pages:
             assert self._mirror and self._mirror_memory
-            self._mirror.open(self._mirror_memory, epoch.number, cache, self._show_progress, states)
+            turn = Turn.of(self.group.rank, join.mirror_ids)
+            self._mirror.open(self._mirror_memory, epoch.number, cache, self._show_progress, states, turn)
         self.headroom = Headroom(epoch, join, cache, self._mirror, states)
         self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
 

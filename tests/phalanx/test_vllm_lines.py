@@ -60,7 +60,6 @@ def config(line):
                     "--disable-log-stats",
                     "--block-size",
                     "--swap-space",
-                    "--kv-cache-dtype",
                     "--pipeline-parallel-size",
                     "--task",
                     "--grpc",
@@ -81,10 +80,10 @@ def test_flags_are_read_as_vllm_reads_them(line, expected):
 
 def test_all_that_is_lacking_is_refused_at_once_with_what_to_do():
     with pytest.raises(ConfigError) as raised:
-        config("m --enable-lora --kv_cache_dtype fp8 -dp 4 --task embed --block-size 16")
+        config("m --enable-lora --calculate_kv_scales -dp 4 --task embed --block-size 16")
     for said in (
         "--enable-lora is not supported: there is no LoRA; merge",
-        "--kv-cache-dtype fp8 is",
+        "--calculate-kv-scales is not supported: a scale taken from one batch",
         "load balancer",
         "--task embed",
     ):

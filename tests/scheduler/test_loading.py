@@ -46,7 +46,7 @@ def test_the_identity_covers_what_decides_the_output_and_nothing_else(tiny, fold
         return load_model(Config.of(str(folder), **flags).model)[0].settings_digest
 
     edit_config(folder, _name_or_path="elsewhere", transformers_version="1")
-    found = [digest(dtype="float32", max_model_len=64, tensor_parallel_size=2)]
+    found = [digest(dtype="float32", kv_cache_dtype="float16", max_model_len=64, tensor_parallel_size=2)]
     assert found == [load_model(ModelConfig(str(tiny)))[0].settings_digest]
     found += [digest(quantization="int8"), digest(chat_template=CHATML), digest(hf_overrides='{"rms_norm_eps": 0.1}')]
     for name, change in (
@@ -79,6 +79,6 @@ def test_a_nested_language_model_gets_as_far_as_the_refusal_that_explains_it(fol
 
 
 def test_a_checkpoint_that_names_its_format_only_in_modelopts_file_is_refused_by_that_name(folder):
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(ConfigError, match="quantised with modelopt"):
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(ConfigError, match="modelopt with quant_algo W4A8_AWQ"):
         read_scheme(json.loads(load_model(ModelConfig(str(folder)))[0].config_json), "")

@@ -91,6 +91,8 @@ class Cluster:
 
     windows = (0,)
     """The model's cache groups."""
+    layout = "heads"
+    """Or "latents", which every rank holds, or "shapes", where the last group's ranks divide a page in reverse."""
     is_hybrid = False
     """Whether the model also has recurrent layers."""
 

@@ -17,6 +17,8 @@ class Machine:
         self.id = f"mirror{next(self._ids)}"
         self.rows = {}
         """By KV head and place."""
+        self.shapes = {}
+        """For each page, the latest epoch and step that has written it, and the shape that it wrote."""
         self.states = {}
         """By head and page."""
         self.writers = {}
@@ -26,9 +28,11 @@ class Machine:
 class Copier:
     """With a lag it copies as a GPU's does: later, and whatever the slot holds by then."""
 
-    def __init__(self, cache, machine, heads, epoch, rng, seen, lag=0, skips=0, states=None):
+    def __init__(self, cache, machine, parts, epoch, rng, seen, lag=0, skips=0, states=None):
+        """`parts` has, for each shape, the parts of a page that this rank holds. Those of shape 0 are its heads."""
+        self._parts = parts
         self._states = states
-        self._cache, self._machine, self._heads, self._epoch = cache, machine, heads, epoch
+        self._cache, self._machine, self._heads, self._epoch = cache, machine, parts[0], epoch
         self._rng, self._seen, self._lag, self._skips = rng, seen, lag, skips
         self._saves, self._mirrored_step, self._unmirrored = deque(), 0, []
         machine.writers[self] = epoch
@@ -36,11 +40,15 @@ class Copier:
     def close(self):
         self._machine.writers.pop(self, None)
 
-    def restore(self, blocks, pages):
+    def restore(self, blocks, pages, shapes):
         self._seen["restores"] += 1
-        for (block, page), offset in itertools.product(zip(blocks, pages, strict=True), range(BLOCK_SIZE)):
-            row, *others = {self._machine.rows.get((head, page * BLOCK_SIZE + offset)) for head in self._heads}
-            self._cache[block * BLOCK_SIZE + offset] = GARBAGE if others else row
+        for block, page, shape in zip(blocks, pages, shapes or [0] * len(blocks), strict=True):
+            is_its_shape = self._machine.shapes.get(page, [shape])[-1] == shape
+            for offset in range(BLOCK_SIZE):
+                row, *others = {
+                    self._machine.rows.get((part, page * BLOCK_SIZE + offset)) for part in self._parts[shape]
+                }
+                self._cache[block * BLOCK_SIZE + offset] = GARBAGE if others or not is_its_shape else row
 
     def restore_states(self, states, pages):
         for state, page in zip(states, pages, strict=True):
@@ -48,21 +56,25 @@ class Copier:
             held, *others = {self._machine.states.get((head, page)) for head in self._heads}
             self._states[state] = GARBAGE if others else held
 
-    def save(self, step, slots, places, states):
+    def save(self, step, slots, places, states, shapes):
         if self._rng.random() < self._skips:
             self._seen["steps not copied"] += 1
             self._unmirrored.append(step)
-            slots, places, states = (), (), {}
-        self._saves.append((step, slots, places, states))
+            slots, places, states, shapes = (), (), {}, ()
+        self._saves.append((step, slots, places, states, shapes or [0] * len(slots)))
         self.catch_up(self._rng.randint(0, self._lag))
 
     def catch_up(self, left=0):
         while len(self._saves) > left:
-            self._mirrored_step, slots, places, states = self._saves.popleft()
+            self._mirrored_step, slots, places, states, shapes = self._saves.popleft()
             if places and max(self._machine.writers.values(), default=0) > self._epoch:
                 self._seen["writes by stragglers"] += 1
-            for head, (slot, place) in itertools.product(self._heads, zip(slots, places, strict=True)):
-                self._machine.rows[head, place] = self._cache.get(slot)
+            for slot, place, shape in zip(slots, places, shapes, strict=True):
+                page, write = place // BLOCK_SIZE, (self._epoch, self._mirrored_step, shape)
+                latest = self._machine.shapes[page] = max(self._machine.shapes.get(page, write), write)
+                assert latest[-1] == shape or latest[0] > self._epoch, "a late rank left stale or garbage rows"
+                for part in self._parts[shape]:
+                    self._machine.rows[part, place] = self._cache.get(slot)
             for head, (state, page) in itertools.product(self._heads, states.items()):
                 self._machine.states[head, page] = self._states.get(state)
 

@@ -1,5 +1,6 @@
 """The KV mirror under seeded schedules, and a planted bug for each of its hazards."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -7,12 +8,14 @@ import pytest
 from phalanx.scheduler.engine.cache import mirror, prefix_keys
 from phalanx.scheduler.engine.cache.pages import Pages
 from phalanx.scheduler.engine.cache.prefix_keys import block_key
+from phalanx.scheduler.engine.cache.shaped_pool import ShapedPool
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.lineage import Lineage
-from phalanx.shard.mirror.mirror import Mirror
+from phalanx.shard.mirror.mirror import Mirror, Turn
 from phalanx.shard.runner import warmup
 from tests.simulation.checks import check
 from tests.simulation.mirror_schedules import MirrorSchedule
+from tests.simulation.resize_schedules import ResizeSchedule
 
 SCHEDULES = 500
 
@@ -135,3 +138,42 @@ def test_the_simulation_catches_a_bug_where(hazard, monkeypatch):
     with pytest.raises(AssertionError, match="stale or garbage"):
         for seed in range(SCHEDULES):
             check(MirrorSchedule(seed).play())
+
+
+def _play_layout(layout, count):
+    """Takes only the schedules in which the layout matters: with two groups, or else with several ranks."""
+    seen, schedules = Counter(), (kind(seed) for seed in itertools.count() for kind in (MirrorSchedule, ResizeSchedule))
+    suitable = (
+        each
+        for each in schedules
+        if each.world.config.device.tensor_parallel_size > 1 and (layout != "shapes" or each.world.cluster.windows[1:])
+    )
+    for schedule in itertools.islice(suitable, count):
+        schedule.world.cluster.layout, schedule.world.cluster.lag = layout, 3
+        check(schedule.play())
+        seen += schedule.world.cluster.seen
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["latents", "shapes"])
+def test_latents_and_layers_of_two_shapes_are_never_stale_or_garbage(layout):
+    assert _play_layout(layout, 30)["restores"] >= 15
+
+
+LAYOUT_PLANTS = {
+    "a page changes shape under a late rank": ("release", mirror.MirroredPool.release),
+    "blocks get new numbers": ("resize", mirror.MirroredPool.resize),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hazard", LAYOUT_PLANTS)
+def test_the_simulation_catches_a_bug_with_two_shapes_where(hazard, monkeypatch):
+    monkeypatch.setattr(ShapedPool, *LAYOUT_PLANTS[hazard])
+    with pytest.raises(AssertionError, match="stale or garbage"):
+        _play_layout("shapes", 30)
+
+
+def test_ranks_take_turns_only_with_those_that_share_their_mirror():
+    assert [Turn.of(rank, ["a", "b", "a", "a"]) for rank in range(4)] == [(0, 3), (0, 1), (1, 3), (2, 3)]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.mirror.mirror import Mirror
+from phalanx.shard.mirror.mirror import ALONE, Mirror, Turn
 from phalanx.shard.reporter import Reporter
 from phalanx.shard.runner import warmup
 from phalanx.shard.weights.partition import split
@@ -237,6 +237,8 @@ class Worker(Process):
             self._group = self._cluster.group(epoch, load.slice.size)
             mirror = pb.MirrorStatus(id=self._host.memory.id, page_bytes=PAGE_BYTES, room_bytes=1000 * PAGE_BYTES)
             mirror.state_page_bytes = STATE_BYTES if self._cluster.is_hybrid else 0
+            groups = [pb.CacheGroup(window=window) for window in self._cluster.windows]
+            groups[-1].shape = int(self._cluster.layout == "shapes")
             self._update(
                 epoch,
                 phase=pb.PHASE_LOADED,
@@ -244,7 +246,7 @@ class Worker(Process):
                 state_bytes=mirror.state_page_bytes // load.slice.size,
                 max_blocks=blocks * len(self._cluster.windows),
                 capacity_blocks=blocks * len(self._cluster.windows),
-                cache_groups=[pb.CacheGroup(window=window) for window in self._cluster.windows],
+                cache_groups=groups,
                 weights_id=self._host.weights_id,
                 fallback_count=len(load.slice.fallbacks),
                 mirror=mirror if load.mirror_key else None,
@@ -268,10 +270,13 @@ class Worker(Process):
         failed = yield from self._suffer(epoch, self._host.spring("join"))
         if not failed and (yield from self._collective(epoch)) != "raise":
             if join.mirror_pages:
-                heads = split(self._cluster.kv_heads, self._slice.size)[self.rank]
-                cluster, where = self._cluster, (self._cache, self._host.memory, heads, epoch.number)
+                cluster, shares = self._cluster, split(self._cluster.kv_heads, self._slice.size)
+                parts, turn = [shares[self.rank], shares[-1 - self.rank]], ALONE
+                if cluster.layout == "latents":
+                    parts, turn = [range(1)], Turn.of(self.rank, join.mirror_ids)
+                where = self._cache, self._host.memory, parts, epoch.number
                 self._copier = Copier(*where, self.clock.rng, cluster.seen, cluster.lag, cluster.skips, self._states)
-                self._mirror.use(self._copier)
+                self._mirror.use(self._copier, turn)
             self._update(epoch, phase=pb.PHASE_READY)
 
     def step(self, step):

@@ -47,7 +47,7 @@ class Reports:
             active_requests=snapshot.load.running + snapshot.load.waiting,
             uptime_seconds=time.monotonic() - self._started_at,
             data_parallel_size=1,
-            kv_cache_dtype="auto",
+            kv_cache_dtype=self._frontend.config.model.kv_cache_dtype,
             block_size=BLOCK_SIZE,
             model_dtype=f"torch.{self._frontend.served().placement.dtype}",
             max_num_seqs=snapshot.group.max_seqs,

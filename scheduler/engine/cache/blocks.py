@@ -67,6 +67,9 @@ class BlockPool:
     def restore(self, blocks: Iterable[int]) -> None:
         """Has the next step bring these blocks back from the mirror, if the pool has one."""
 
+    def set_shape(self, blocks: Iterable[int], shape: int) -> None:
+        """Says that blocks which were just allocated have a shape other than 0. Only a mirror needs to know."""
+
     def is_shared(self, block: int) -> bool:
         return self._holders[block] > 1
 

@@ -138,7 +138,7 @@ class MirroredPool(BlockPool):
         """Adds the mirror's part to a step."""
         pages, taken, saves = dict[int, int](), list[int](), array("i")
         if self._restores:
-            step.restores = _packed(self._restores)
+            step.restores = pack_pairs(self._restores)
             for block in self._restores.keys() - self._saved:
                 self._pages.give_back(self._page_of.pop(block))
                 pages[block] = -1
@@ -152,7 +152,7 @@ class MirroredPool(BlockPool):
                 self._unsaved[block] = None
         self._empty = {}
         if pages:
-            step.pages, step.saves = _packed(pages), saves.tobytes()
+            step.pages, step.saves = pack_pairs(pages), saves.tobytes()
         caches = [sequence.cache for sequence in batch.followers] + [chunk.sequence.cache for chunk in batch.chunks]
         self._unconfirmed.append(_Unconfirmed(step.step, batch, caches, saves, taken))
 
@@ -233,5 +233,5 @@ class MirroredPool(BlockPool):
         return True
 
 
-def _packed(pages: dict[int, int]) -> bytes:
-    return array("i", chain.from_iterable(pages.items())).tobytes()
+def pack_pairs(pairs: dict[int, int]) -> bytes:
+    return array("i", chain.from_iterable(pairs.items())).tobytes()

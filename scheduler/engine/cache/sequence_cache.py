@@ -92,7 +92,9 @@ class SequenceCache:
     def grow(self, scheduled: int, length: int) -> None:
         """Takes blocks for `length` tokens. A group with a window takes only what a step from `scheduled` can fill."""
         for table in self._tables:
-            table.blocks.extend([self._pool.allocate() for _ in range(self._lacking(table, scheduled, length))])
+            table.blocks.extend(new := [self._pool.allocate() for _ in range(self._lacking(table, scheduled, length))])
+            if table.group.shape:
+                self._pool.set_shape(new, table.group.shape)
         self.room = min([len(table.blocks) for table in self._tables]) * BLOCK_SIZE
 
     def publish(self, position: int) -> None:

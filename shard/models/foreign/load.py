@@ -42,13 +42,14 @@ def build(model: Architecture, attention: modules.PagedAttention) -> Any:
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, *_: Any, **options: Any) -> tuple[torch.Tensor, None]:
-    return module.paged_attention(query, key, value, **options), None
+    return module.paged_attention(query, key, value, module.cache_scales, **options), None
 
 
 class Filler:
     def __init__(self, network: Any, reader: WeightReader, holder: modules.ContextHolder) -> None:
         model, checkpoint, slicer = reader.model, reader.checkpoint, reader.slicer
         self._network, self._model, self._checkpoint = network, model, checkpoint
+        self._reader = reader
         self._slicer, self._mlps, self._holder = slicer, reader.mlps, holder
         self._stored = _stored_names(network, checkpoint)
         self._paths = {module: path for path, module in network.named_modules()}
@@ -68,6 +69,9 @@ class Filler:
     def fill(self) -> None:
         for module in sorted(self._paths, key=lambda module: module is not self._embedding):
             path = self._paths[module]
+            # Only a step shows which modules attend, so each module that could gets its scales.
+            is_attention = "attention" in type(module).__name__.lower() or path.endswith(("attn", "attention"))
+            module.cache_scales = self._reader.cache_scales(self._name(path)) if is_attention else (1.0, 1.0)
             if module is self._embedding and type(module) is nn.Embedding:
                 self._network.set_submodule(path, self._table(path, module))
             elif type(module) is nn.Linear:
@@ -85,7 +89,9 @@ class Filler:
         slicer, shape = self._slicer, (module.num_embeddings, module.embedding_dim)
         ours = split(shape[0], slicer.size, ALIGNMENT)[slicer.rank]
         is_shared = self._head == self._table_name and self._holder.ops.multiplies_tables
-        table = slicer.matrices.pack_table(self._checkpoint.read(f"{self._name(path)}.weight", shape, ours), is_shared)
+        table = slicer.matrices.pack_table(
+            slicer.matrices.read_table(f"{self._name(path)}.weight", shape, ours), is_shared
+        )
         self._tied_table = table if is_shared else None
         return modules.Embedding(self._holder, table, ours.start)
 

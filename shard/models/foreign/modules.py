@@ -1,7 +1,7 @@
 """Our replacements for transformers' matrices and attention. Between these modules, ranks hold whole activations."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -82,13 +82,16 @@ class PagedAttention:
     all_heads: Sequence[Heads]
     no_rotation: Tensor
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, cache_scales: tuple[float, float], **options: Any
+    ) -> Tensor:
         context, layer, spec = self.holder.context, next(self.holder.layers, None), self.specs[0]
         ops, group, size = context.ops, context.group, spec.head_size
         found = [(part.shape[1], part.shape[3]) for part in (query, key, value)]
         if found != [(spec.query_heads, size), (spec.kv_heads, size), (spec.kv_heads, size)] or layer is None:
             raise ConfigError("The model is not supported: its layers' attention is not as its config.json describes.")
         (layout, (cache,)), heads = context.cache_of(layer), self.all_heads[group.rank]
+        cache = replace(cache, key_scale=cache_scales[0], value_scale=cache_scales[1])
         own = zip((query, key, value), (heads.query, heads.kv, heads.kv), strict=True)
         qkv = torch.cat([part[0, span.start : span.stop].transpose(0, 1) for part, span in own], 1)
         qkv = qkv.flatten(1).to(ops.activation_dtype).contiguous()

@@ -57,14 +57,26 @@ def state_specs(heads):
     return {2 * index: with_heads if index % 4 else without for index in range(11)}
 
 
+def wait_for(copier, step):
+    """Returns the steps that were not copied."""
+    unmirrored, deadline = [], time.monotonic() + 60
+    while True:
+        reached, more = copier.progress()
+        unmirrored += more
+        if reached >= step:
+            return unmirrored
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
 class Rig:
     def __init__(self, ops, memory, heads, new_copier):
         self.ops = ops
-        spec = CacheSpec(heads.stop, (heads,), HEAD_SIZE, ops.dtype)
+        spec = CacheSpec(heads.stop, (heads,), HEAD_SIZE, ops.cache_dtype)
         cache = CacheStore(plan := CachePlan.of(dict.fromkeys(range(LAYERS), spec), 64), ops, BLOCKS)
-        (self.layers,) = cache.runs
-        self.copier = new_copier(ops, plan.row_bytes * len(heads))
-        self.copier.open(MirrorFiles(memory, heads, plan.row_bytes, 1), cache, lambda: None)
+        (self.layers,) = cache.rows[0].runs
+        self.copier = new_copier(ops, plan.shapes[0].slot_bytes)
+        self.copier.open(MirrorFiles(memory, plan, 1), cache, lambda: None)
 
     def __enter__(self):
         return self
@@ -82,20 +94,12 @@ class Rig:
 
     def read(self, blocks):
         shape = self.layers.rows_shape(len(blocks) * BLOCK_SIZE)
-        rows = torch.empty(shape, dtype=self.ops.dtype, device=self.ops.device)
+        rows = torch.empty(shape, dtype=self.ops.cache_dtype, device=self.ops.device)
         self.ops.copy_out(self.layers, self._ints(slots_of(blocks)), rows)
         return rows.cpu()
 
     def wait_for(self, step):
-        """Returns the steps that were not copied."""
-        unmirrored, deadline = [], time.monotonic() + 60
-        while True:
-            reached, more = self.copier.progress()
-            unmirrored += more
-            if reached >= step:
-                return unmirrored
-            assert time.monotonic() < deadline
-            time.sleep(0.002)
+        return wait_for(self.copier, step)
 
     def _ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.ops.device)

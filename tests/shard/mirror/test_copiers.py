@@ -148,7 +148,7 @@ def test_a_state_that_finds_no_memory_is_reported(memory, monkeypatch, new_copie
 def test_a_state_that_changes_before_it_is_copied_is_reported(memory, is_moving):
     plan = CachePlan.of({1: CacheSpec(1, (range(1),), 8, torch.bfloat16)}, 64)
     mirror, states = CacheMirror(REFERENCE, plan, 4), StateStore(state_specs(range(6)), REFERENCE.device, 4)
-    with Rig(REFERENCE, memory, range(1), lambda ops, _: on_device(ops, plan.row_bytes)) as rig:
+    with Rig(REFERENCE, memory, range(1), lambda ops, _: on_device(ops, plan.shapes[0].slot_bytes)) as rig:
         rig.copier.close()
         mirror.copier = rig.copier
         mirror.open(memory, 1, CacheStore(plan, REFERENCE, 1), lambda: None, states)
@@ -171,7 +171,7 @@ def test_a_worker_is_a_straggler_from_its_join_until_it_dies(memory):
         subprocess.Popen(commands[2], **options) as peer,
     ):
         assert all(process.stdout.readline() for process in (fifth, second, peer))
-        files = MirrorFiles(memory, range(1), 64, epoch=7)
+        files = MirrorFiles(memory, CachePlan.of({0: CacheSpec(1, (range(1),), 8, torch.bfloat16)}, 64), epoch=7)
         assert files.stragglers() == [2, 5]
         for process, left in (second, [5]), (fifth, []), (peer, []):
             process.kill()

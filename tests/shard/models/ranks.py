@@ -16,6 +16,7 @@ from phalanx.scheduler.request import Limits, new_request, resume
 from phalanx.scheduler.sampling import Sampling
 from phalanx.shard.collectives import new_group
 from phalanx.shard.mirror.cache_mirror import CacheMirror
+from phalanx.shard.mirror.mirror import Turn
 from tests.shard.mirror.rig import new_memory
 from tests.shard.stand_ins import new_runner
 
@@ -38,9 +39,9 @@ class Ranks:
         self._groups = [new_group(transport, each.ops, each.slice.rank, peers) for each in self._runners]
         self._threads = ThreadPoolExecutor(size)
         self._memory, self._mirrors = new_memory(), {}
-        windows = self._runners[0].decoder.cache_plan.windows
-        self.engine.batcher.groups = CacheGroups(tuple(map(CacheGroup, windows)), step_tokens)
-        self._shape = (num_blocks := num_blocks * len(windows)), step_tokens
+        plan = self._runners[0].decoder.cache_plan
+        self.engine.batcher.groups = CacheGroups(tuple(map(CacheGroup, plan.windows, plan.shape_numbers)), step_tokens)
+        self._shape = (num_blocks := num_blocks * plan.groups), step_tokens
         self._num_states = num_states = 32 if self._runners[0].decoder.state_specs else 0
         self.engine.clear_cache(num_blocks, 2 * num_blocks, 1, num_states, 2 * num_states, 1)
 
@@ -91,7 +92,8 @@ class Ranks:
             for tensor in (*runner.cache.tensors, *(runner.states.tensors if runner.states else ())):
                 tensor.fill_(torch.nan)
             mirror = self._mirrors[runner] = CacheMirror(runner.ops, runner.decoder.cache_plan, self._shape[1])
-            mirror.open(self._memory, self._epoch, runner.cache, lambda: None, runner.states)
+            turn = Turn(runner.slice.rank, runner.slice.size)
+            mirror.open(self._memory, self._epoch, runner.cache, lambda: None, runner.states, turn)
 
     def _run(self, step, runner, group):
         (mirror := self._mirrors[runner]).before(step)

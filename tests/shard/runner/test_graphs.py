@@ -72,7 +72,10 @@ def test_graphs_of_several_cache_groups_pass_their_checks_and_give_the_tokens_of
     kinds = ["sliding_attention"] * 3 + ["full_attention"] * 2
     save_case(tmp_path, "gemma3", num_hidden_layers=5, layer_types=kinds, sliding_window=7)
     whole, runner = new_runner(tmp_path, GraphSafeOps(torch.device("cpu"), torch.float32)), joined(tmp_path)
-    whole.decoder.cache_plan, whole.graph_sizes = replace(runner.cache.plan, windows=(0,), layers=(range(5),)), []
+    whole.decoder.cache_plan, whole.graph_sizes = (
+        replace(runner.cache.plan, windows=(0,), layers=(range(5),), shape_numbers=(0,)),
+        [],
+    )
     whole.join(Group(), 24)
     assert runner.cache.plan.groups > 2
     while runner.launch(CAPTURE).wait().lacks_graphs:

@@ -65,7 +65,8 @@ function drawRun(run) {
   const kernels = replaced && `safe paths for ${replaced}`;
   const weights = status.weights_id && `weights ${status.weights_id}`;
   const ids = [weights, `version ${status.version}`, `run ${status.run_id}`];
-  setText("about", joined(status.device, status.dtype, kernels, ...ids));
+  const cache = status.kv_cache_dtype !== status.dtype && status.kv_cache_dtype && `${status.kv_cache_dtype} KV cache`;
+  setText("about", joined(status.device, status.dtype, cache, kernels, ...ids));
   setText("rate", latest?.time === Date.parse(status.time) ? number(latest.rate) : "–");
   setText("generated", `${number(status.generated_tokens)} since launch`);
   setText("running", number(status.requests.running));

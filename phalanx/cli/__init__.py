@@ -15,6 +15,7 @@ from phalanx.host.flags import with_dashes
 
 COMMANDS = {
     "serve": "run a scheduler and its shards on this machine",
+    "plan": "tell from a model's config alone whether it will run, and on how many GPUs",
     "scheduler": "run a scheduler for shards that run elsewhere",
     "shard": "run one shard, which learns its model and rank from a scheduler",
     "shards": "list, add or drain the shards of a running scheduler",

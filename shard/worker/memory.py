@@ -1,8 +1,9 @@
 """How much of a device's memory is left for the KV cache, and for recurrent states, which share its budget."""
 
 import contextlib
+import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -12,9 +13,12 @@ from phalanx.host.resources import available_memory
 from phalanx.kernels.reference import KEYS_AT_ONCE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.devices import is_out_of_memory
+from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.runner.graph_sizes import Size, graph_sizes
 from phalanx.shard.runner.inputs import SPARE_BLOCKS
 from phalanx.shard.runner.runner import Runner
 from phalanx.shard.runner.warmup import StandInGroup, largest_step, trial_step
+from phalanx.shard.sizing.footprint import Footprint, Sizer
 
 _CPU_CACHE_BYTES = 4 << 30
 # The profiling pass cannot see this memory, because it is allocated later and outside torch.
@@ -26,6 +30,10 @@ _POLL_S, _LONGEST_WAIT_S = 0.05, 20
 _SLACK_BYTES = 256 << 20
 """CUDA contexts differ a little in size."""
 _NEIGHBOURS_WAIT_S = 2
+_CONTEXT_BYTES = 512 << 20
+"""About what a CUDA context takes of a GPU."""
+_CERTAIN_SHARE = 0.95
+"""A quantisation config may not list all that is quantised, so only this share of its forecast is held against it."""
 
 
 class NoRoomError(ConfigError):
@@ -61,6 +69,54 @@ def wait_for_release(device: torch.device, wanted_bytes: int) -> int:
             break
         time.sleep(_POLL_S)
     return free
+
+
+def check_fit(load: pb.Load, model: Architecture, machine: pb.Machine) -> None:
+    """Refuses a first load whose weights cannot fit, from the config alone, and so before any download.
+
+    A later load has `check_room`, which knows the real size. Steps and the cache are left to the load, which measures.
+    """
+    wanted = load.slice
+    if load.identity.weights_id or wanted.fallbacks:
+        return
+    # Taken first, because the other ranks on this machine are about to load.
+    room, place = _room_for_weights(load, machine)
+    # Measuring takes a second or two, which would double the start of a small model.
+    if _generous_bytes(model, wanted) <= room:
+        return
+    needed = Sizer(model, wanted).measure(wanted.rank, wanted.size).loaded_bytes
+    certain = needed * (_CERTAIN_SHARE if "quantization_config" in wanted.config_json else 1)
+    if certain <= room:
+        return
+    # This process may still hold another scheduler's slice.
+    gc.collect()
+    if certain > _room_for_weights(load, machine)[0]:
+        remedy = "Raise --tensor-parallel-size" if wanted.gpu else "Give it more memory, or shards on more machines"
+        raise NoRoomError(
+            f"The model does not fit: the weights of rank {wanted.rank} would take {needed / 2**30:,.2f} GiB, and "
+            f"{place} is {room / 2**30:,.2f} GiB. {remedy}, or use a quantised model; `phalanx plan` shows what fits."
+        )
+
+
+def _room_for_weights(load: pb.Load, machine: pb.Machine) -> tuple[int, str]:
+    if not load.slice.gpu:
+        return available_memory() // max(load.local_ranks, 1), "its share of the machine's free memory"
+    total = machine.gpu_memory_bytes[load.slice.gpu]
+    if load.kv_cache_bytes:
+        return total, "its GPU's memory"
+    return int(total * load.gpu_memory_utilization), "the share of its GPU that --gpu-memory-utilization allows"
+
+
+def _generous_bytes(model: Architecture, wanted: pb.Slice) -> int:
+    """More than a rank holds of any usual model. It only decides whether a slice is worth measuring."""
+    hidden, values = model.hidden_size, 2 * model.embedding_rows * model.hidden_size
+    for layer in model.layers:
+        mlp = layer.mlp
+        neurons = mlp.width * getattr(mlp, "count", 1) + getattr(mlp, "shared_width", 0) if mlp else 4 * hidden
+        values += hidden * (3 * neurons + 6 * hidden * bool(layer.mixer))
+    # Such models have weights that their layers' specs do not show.
+    factor = 12 if model.foreign_config or model.extension else 3 if wanted.image_settings else 1.25
+    return int(factor * values * getattr(torch, wanted.dtype).itemsize / wanted.size)
 
 
 def check_room(device: torch.device, load: pb.Load) -> None:
@@ -115,12 +171,34 @@ def cpu_cache_bytes(block_bytes: int, local_ranks: int, states: int = 0) -> int:
     group takes the smallest answer, the last rank sees all the weights, and no cache is made until it has answered.
     """
     left = available_memory()
-    if (share := min(_CPU_CACHE_BYTES + states * local_ranks, left // 2) // local_ranks) < block_bytes:
+    if (share := min(usual_cpu_cache_bytes(local_ranks, states), left // 2 // local_ranks)) < block_bytes:
         raise ConfigError(
             f"There is no room for a KV cache: the weights leave {left / 2**20:,.0f} MiB of the machine's or the "
             "container's memory; give it more, or use --quantization int8."
         )
     return share
+
+
+def usual_cpu_cache_bytes(local_ranks: int, states: int) -> int:
+    """What a rank takes on a machine with memory to spare."""
+    return _CPU_CACHE_BYTES // local_ranks + states
+
+
+def _reserve_bytes(limits: pb.Slice, sizes: Sequence[Size]) -> int:
+    # Graphs of as many tokens reuse each other's memory.
+    graphs = len({(size.kind, size.tokens) for size in sizes})
+    return _NCCL_BYTES * (limits.size > 1) + _BYTES_PER_GRAPH * graphs
+
+
+def forecast_step_bytes(footprint: Footprint, wanted: pb.Slice, is_native: bool) -> int:
+    """Stands in for the profile of `gpu_cache_bytes`: the largest step, with graphs and NCCL's buffers."""
+    has_graphs = is_native and not (wanted.enforce_eager or wanted.reference_kernels)
+    return footprint.step_bytes + _reserve_bytes(wanted, graph_sizes(wanted, True) if has_graphs else [])
+
+
+def forecast_gpu_room(load: pb.Load, total: int) -> int:
+    """What weights, steps and the cache may take together of an idle GPU."""
+    return min(int(total * (1 if load.kv_cache_bytes else load.gpu_memory_utilization)), total - _CONTEXT_BYTES)
 
 
 def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
@@ -143,9 +221,7 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
     torch.cuda.empty_cache()
     held = torch.cuda.memory_reserved(device)
     free, total = torch.cuda.mem_get_info(device)
-    # Graphs of as many tokens reuse each other's memory.
-    graphs = len({(size.kind, size.tokens) for size in runner.graph_sizes})
-    reserve = _NCCL_BYTES * (limits.size > 1) + _BYTES_PER_GRAPH * graphs
+    reserve = _reserve_bytes(limits, runner.graph_sizes)
     share = int(total * utilization)
     left = min(share, free + held) - peak - reserve
     sizes = {"weights": held, "step": peak - held, "reserve": reserve, "kv_cache": left}

@@ -158,7 +158,8 @@ def _digest_settings(model: Model, settings: ModelConfig, of_text: str) -> str:
     config = {key: value for key, value in json.loads(model.config_json).items() if key not in _PROVENANCE}
     of_images = json.loads(model.image_settings or "{}")
     parts = config, settings.quantization, of_text, sorted(model.eos_token_ids), model.sampling_defaults, of_images
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    of_cache = ["fp8_cache"] if settings.fp8_cache else []
+    return hashlib.sha256(json.dumps([*parts, *of_cache], sort_keys=True).encode()).hexdigest()
 
 
 def _load_tokenizer(

@@ -11,6 +11,7 @@ from phalanx.kernels.ops import Weight
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.shard import models
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization import packed
 from phalanx.shard.weights.quantization.scheme import read_scheme
 
@@ -64,6 +65,7 @@ class Shapes:
     """A checkpoint."""
 
     is_dummy, unused = False, ""
+    gather = Checkpoint.gather
 
     def __init__(self, shapes):
         self.shapes, self.used = shapes, set()

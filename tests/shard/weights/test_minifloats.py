@@ -147,6 +147,20 @@ def test_fp8_blocks_may_end_short(tmp_path, is_modelopt):
     assert held_bytes(reader.read("m", (192, 288), range(192), range(256))) == 192 * (256 + 2 * 4)
 
 
+def test_kimis_int4_takes_no_padding_at_8_shards(tmp_path):
+    """Its settings are inside text_config, and its scales are bfloat16."""
+    words = torch.randint(-(2**31), 2**31, (8, 256), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    scales = torch.logspace(-4, 0, 8 * 64).view(8, 64).bfloat16()
+    codes = (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+    dense = (codes - 8) * scales.float().repeat_interleave(32, 1)
+    path = saved(tmp_path, {"m.weight_packed": words, "m.weight_scale": scales})
+    reader = matrices(path, read_scheme({"text_config": {"quantization_config": INT4}}, ""))
+    for share in split(2048, 8, reader.input_unit("m", 2048)):
+        part = reader.read("m", (8, 2048), range(8), share)
+        assert (part.bits, part.codes.shape, part.group_size, part.sources) == (4, (8, 256), 32, None)
+        assert torch.equal(part.dense(), dense[:, share.start : share.stop])
+
+
 def test_a_run_of_columns_is_grouped_as_any_other_columns_are():
     rng, scales = random.Random(0), torch.rand(2, 16, generator=torch.Generator().manual_seed(0))
     for _ in range(200):

@@ -1,9 +1,11 @@
 """What int8 and int4 cost in perplexity, and what they save in memory and time, on CPU shards.
 
-    python -m benchmarks.quantization [MODEL]
+    python -m benchmarks.quantization [MODEL] [--kv-cache]
 
 int4 is the model rounded to nearest, in groups of 64, and written as an AWQ checkpoint. Real AWQ and GPTQ calibrate on
 text, and lose less. The text is the start of Python's own language reference.
+
+With --kv-cache, the weights stay bfloat16, and the table has the perplexity with each type of KV cache.
 """
 
 import argparse
@@ -41,10 +43,21 @@ def decode_rate(client: Client) -> float:
     return sum(len(part.token_ids) for part in parts) / (time.perf_counter() - started)
 
 
+def compare_caches(folder: Path) -> None:
+    print("| `--kv-cache-dtype` | Perplexity |\n|---|---|")
+    for cache in ("auto", "fp8"):
+        with Deployment() as deployment:
+            server = deployment.serve(folder, "--device", "cpu", "--kv-cache-dtype", cache)
+            server.wait_serving()
+            with server.client() as client:
+                print(f"| {cache} | {perplexity(client):.2f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default=REAL, help="a model with one safetensors file")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--kv-cache", action="store_true", help="compare types of KV cache, and not of weights")
     arguments = parser.parse_args()
     # So that the servers are stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -52,6 +65,8 @@ def main() -> None:
     source = Path(
         model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
     )
+    if arguments.kv_cache:
+        return compare_caches(source)
 
     with tempfile.TemporaryDirectory() as packed, Deployment() as deployment, contextlib.ExitStack() as stack:
         save_packed(source, Path(packed), "awq", group_size=64)

@@ -43,6 +43,8 @@ class LatentShape(NamedTuple):
     latent_size: int
     value_size: int
     is_sparse: bool
+    query_rank: int = 0
+    """The width that queries are compressed to and normalised at, if they are."""
 
 
 class IndexerShape(NamedTuple):
@@ -51,5 +53,5 @@ class IndexerShape(NamedTuple):
     heads: int
     head_size: int
     rope_size: int
-    count: int
+    top_k: int
     """The positions that it selects for a token."""

@@ -67,7 +67,7 @@ def select_slots(judge: Judge, shape: IndexerShape) -> None:
     def integers(*sizes: int) -> Tensor:
         return torch.randint(-2, 3, sizes, generator=judge.generator).float()
 
-    longest = shape.count + _DROPPED
+    longest = shape.top_k + _DROPPED
     sequences = PagedSequences(judge, (longest, *CONTEXTS[1:]))
     keys = integers(sum(sequences.contexts), shape.head_size)
     keys[3, 0] = torch.nan
@@ -75,7 +75,7 @@ def select_slots(judge: Judge, shape: IndexerShape) -> None:
     for query_lens in _STEPS:
         layout, tokens = sequences.layout(query_lens), sum(query_lens)
         inputs = integers(tokens, shape.heads * shape.head_size), integers(tokens, shape.heads)
-        sizes = shape.count, max(sequences.contexts)
+        sizes = shape.top_k, max(sequences.contexts)
         queries, weights = map(judge.activation, inputs)
         actual = judge.ops.select_slots(queries, weights, ours, judge.moved(layout), *sizes)
         if not torch.equal(actual.cpu(), judge.reference.select_slots(*inputs, theirs, layout, *sizes)):

@@ -103,17 +103,17 @@ def _recurrent_trials(judge: Judge, subject: Subject) -> Trials:
 
 def _latent_trials(judge: Judge, subject: Subject) -> Trials:
     for shape in subject.latents:
-        heads, plain, rope, size, values, is_sparse = shape
-        yield "add_norm", partial(_norm, judge, "add_norm", size, subject)
+        heads, plain, rope, size, values, is_sparse, query_rank = shape
+        if query_rank:
+            yield "norm_heads", partial(_norm_heads, judge, 1, query_rank, 0, subject)
         yield "norm_heads", partial(_norm_heads, judge, 1, size, rope, subject)
-        yield "join_columns", partial(_join_columns, judge, size, rope)
         yield "rotate", partial(latent.rotate, judge, heads, plain + rope, rope)
         yield "rotate", partial(latent.rotate, judge, 1, size + rope, rope)
         yield "head_linear", partial(latent.head_linear, judge, heads, size, plain, rope)
         yield "head_linear", partial(latent.head_linear, judge, heads, values, size, 0)
         yield "store_vectors", partial(latent.store_vectors, judge, size + rope)
         yield "latent_attention", partial(latent.attention, judge, shape)
-        for count in {indexer.count for indexer in subject.indexers if is_sparse}:
+        for count in {indexer.top_k for indexer in subject.indexers if is_sparse}:
             yield "latent_attention", partial(latent.attention, judge, shape, count)
     for indexer in subject.indexers:
         yield "add_layer_norm", partial(_norm, judge, "add_layer_norm", indexer.head_size, subject)

@@ -74,4 +74,4 @@ class Indexer:
             ops.rotate(heads, self.shape.head_size, self.rope.cos_sin, layout.positions)
         ops.store_vectors(keys, cache, layout.slots)
         weights = ops.linear(x, self.head_weights)
-        return ops.select_slots(queries, weights, cache, layout, self.shape.count, self.rope.max_model_len)
+        return ops.select_slots(queries, weights, cache, layout, self.shape.top_k, self.rope.max_model_len)

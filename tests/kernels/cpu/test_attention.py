@@ -90,7 +90,9 @@ def test_the_self_check_fails_a_kernel_that_gives_a_freed_block_a_weight_of_zero
         trial(trials, 512)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "head_size", "window"), [(7, 1, 22, 0), (4, 2, 256, 37), (2, 1, 512, 0)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "window"), [(7, 1, 22, 0), (4, 2, 256, 37), (1, 1, 512, 20)]
+)
 def test_an_fp8_cache_with_gaps_matches_the_reference_in_any_chunks(new_ops, heads, kv_heads, head_size, window):
     ops, reference = new_ops(torch.bfloat16, 3, fp8_cache=True), ReferenceOps(torch.device("cpu"), torch.float32, True)
     sequence, (tables, num_blocks) = torch.randn(270, (heads + 2 * kv_heads) * head_size), random_tables([270])

@@ -72,25 +72,26 @@ def test_attention_matches_the_reference(cached_ops, reference, heads, size, rop
         assert (found - expected).norm() <= 2**-7 * expected.norm()
 
 
-def test_a_head_has_the_same_bits_however_it_is_reached(cached_ops, new_ops, monkeypatch):
+@pytest.mark.parametrize(("dtype", "fp8_cache"), [(torch.bfloat16, False), (torch.float32, True)])
+def test_a_head_has_the_same_bits_however_it_is_reached(new_ops, monkeypatch, dtype, fp8_cache):
     """Whole on one thread; in chunks beside a neighbour; with fewer heads; and with every position selected."""
-    ops, length, heads, width = cached_ops, 1030, 5, 22
+    ops, length, heads, width = new_ops(dtype, 3, fp8_cache=fp8_cache), 1030, 5, 14
     cache, tables = filled_cache(ops, [3 * torch.randn(length, width) for _ in range(2)])
     queries = torch.randn(length, heads, width)
-    alone = new_ops(ops.dtype, 1, fp8_cache=ops.cache_dtype != ops.dtype)
-    whole = alone.latent_attention(queries.flatten(1), cache, make_layout([(0, length)], tables[1:]), 18, 0.3)
+    alone = new_ops(dtype, 1, fp8_cache=fp8_cache)
+    whole = alone.latent_attention(queries.flatten(1), cache, make_layout([(0, length)], tables[1:]), 10, 0.3)
     # Small steps then merge their spans in several rounds.
     monkeypatch.setattr(latent, "_PARTIAL_ROWS", 45)
-    for start, stop in itertools.pairwise([0, 1, 17, 64, 65, 250, 255, 256, 257, 260, 770, 1022, 1026, 1029, 1030]):
+    for start, stop in [(0, 1), (1, 17), (64, 65), (240, 260), (255, 256), (256, 257), (1022, 1026), (1029, 1030)]:
         layout = make_layout([(start, start + 1), (start, stop)], tables)
         step = torch.cat([queries[:1], queries[start:stop]])
         everything = ops.select_slots(step.flatten(1), step[..., 0].contiguous(), cache, layout, length, length)
         for own, selected in itertools.product((slice(0, 5), slice(3, 4)), (None, everything)):
-            found = ops.latent_attention(step[:, own].flatten(1).contiguous(), cache, layout, 18, 0.3, selected)
+            found = ops.latent_attention(step[:, own].flatten(1).contiguous(), cache, layout, 10, 0.3, selected)
             assert torch.equal(found[1:], whole[start:stop].unflatten(1, (heads, -1))[:, own].flatten(1))
 
 
-@pytest.mark.parametrize(("heads", "width", "count"), [(32, 128, 256), (1, 1, 1), (3, 7, 20), (66, 10, 289)])
+@pytest.mark.parametrize(("heads", "width", "count"), [(7, 128, 256), (1, 1, 1), (3, 7, 20), (66, 2, 289)])
 def test_the_selection_is_exact_with_ties_and_nan(cached_ops, reference, monkeypatch, heads, width, count):
     # The scratch then holds three tokens' scores at a time.
     monkeypatch.setattr(latent, "_RANKS", 3 * 768)

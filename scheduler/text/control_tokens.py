@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterable
 from tokenizers import AddedToken, models
 from tokenizers import Tokenizer as Backend
 
-_BRACKETED = re.compile(r"\s*[<\[◁⟨〈《【].*\w.*[>\]▷⟩〉》】]\s*", re.DOTALL)
+_BRACKETED = re.compile(r"\s*([<\[◁⟨〈《【\uff5c].*\w.*[>\]▷⟩〉》】\uff5c]|<\|.+\|>)\s*", re.DOTALL)
+"""DeepSeek's DSML token has full-width bars for brackets, and Gemma's quote token has no letters."""
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _HTML = re.compile(
     r"</?(a|b|i|u|s|em|strong|su[bp]|code|h[1-6]|blockquote|table|caption|t(head|body|foot|[rhd])|html|body|img|span|div"

@@ -20,6 +20,8 @@ WORDS = "|".join(
     )
 )
 """How Kimi cuts text before any merge. The file does not say, so it serves no other model."""
+_LONG_RUNS = "|".join(rf"(?:\G|(?<!{kind})){kind}{{25000}}(?={kind})" for kind in (r"\S", r"\s"))
+"""Before that, a run of white space, or of anything else, is cut after each 25,000 characters."""
 _RESERVED = 256
 """The control tokens, which follow the file's tokens."""
 
@@ -36,7 +38,9 @@ def convert(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
     merges = [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(WORDS), "isolated"), to_bytes])
+    to_runs = pre_tokenizers.Split(Regex(_LONG_RUNS), "merged_with_previous")
+    to_words = pre_tokenizers.Split(Regex(WORDS), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([to_runs, to_words, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
 
     named = {int(token_id): token for token_id, token in (settings.get("added_tokens_decoder") or {}).items()}

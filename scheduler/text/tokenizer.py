@@ -16,8 +16,9 @@ from phalanx.scheduler.text.replies.reasoning import find_reasoning
 from phalanx.scheduler.text.templates.images import MARKER
 from phalanx.scheduler.text.templates.masking import Masking
 from phalanx.scheduler.text.templates.rendering import render_chat
+from phalanx.scheduler.text.templates.switches import with_thinking_switch
 from phalanx.scheduler.text.tools import find_format
-from phalanx.scheduler.text.tools.format import ToolFormat
+from phalanx.scheduler.text.tools.syntax.format import ToolFormat
 from phalanx.vision.side import ImageSide
 
 _MEMORY_PER_BYTE = 200
@@ -117,7 +118,8 @@ class Tokenizer:
             raise InvalidRequestError(
                 "This model has no chat template; send a prompt in place of messages, or set --chat-template."
             )
-        variables = self._variables | dict(conversation.template_variables)
+        template = str(self.pretrained.chat_template)
+        variables = self._variables | with_thinking_switch(conversation.template_variables, template)
         # One of these is chat_template, with which a caller could run a template of its own.
         if reserved := sorted(self._not_variables.intersection(variables) - {"documents"}):
             raise InvalidRequestError(
@@ -132,7 +134,7 @@ class Tokenizer:
             reopen, last = self.reasoning.reopen, conversation.messages[-1].content
             chat = chat.changed(lambda prompt: reopen(prompt, last))
         if silenced and arguments["add_generation_prompt"]:
-            chat = chat.changed(lambda prompt: silenced.silence(prompt, str(self.pretrained.chat_template)))
+            chat = chat.changed(lambda prompt: silenced.silence(prompt, template))
         return chat
 
     def apply_template(self, arguments: Mapping[str, Any], tool_format: ToolFormat | None = None) -> ChatText:

@@ -1,5 +1,6 @@
 """Loads a tokenizer from the files that were published with it."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -12,8 +13,11 @@ from tokenizers import AddedToken, Tokenizer
 from phalanx.errors import ConfigError, first_line
 from phalanx.formats import hub
 from phalanx.scheduler.text import sentencepiece, tiktoken_model
+from phalanx.scheduler.text.templates import deepseek_v32
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tiktoken.model")
+_COMPLETE_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+"""A tiktoken.model does not say how to cut text, and transformers would guess."""
+VOCABULARIES = (*_COMPLETE_VOCABULARIES, "tiktoken.model")
 _USUAL_TOKENS = {
     "bos_token": ("<s>", "<|endoftext|>"),
     "eos_token": ("</s>", "<|endoftext|>"),
@@ -26,6 +30,24 @@ _EXTRAS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     """One of transformers', with a back end from tokenizers."""
+    pretrained = _load(name, revision, trust_remote_code)
+    if not pretrained.chat_template and _is_deepseek_v32(pretrained.backend_tokenizer, name, revision):
+        pretrained.chat_template = deepseek_v32.CHAT_TEMPLATE
+    return pretrained
+
+
+def _is_deepseek_v32(tokenizer: Tokenizer, name: str, revision: str | None) -> bool:
+    """V4 has the same tokens and no template either, but another format. A tokenizer may come without a config."""
+    if tokenizer.token_to_id(deepseek_v32.ASSISTANT) is None:
+        return False
+    model_type = None
+    with contextlib.suppress(ConfigError):
+        model_type = hub.read_json(path).get("model_type") if (path := hub.fetch(name, revision, hub.CONFIG)) else None
+    has_dsml = tokenizer.token_to_id(deepseek_v32.DSML) is not None
+    return model_type == "deepseek_v32" or (has_dsml and not str(model_type).startswith("deepseek_v4"))
+
+
+def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     # transformers would take a Git LFS pointer for a template, or for a list of merges.
@@ -47,11 +69,13 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
             return _from_converted(sentencepiece.convert(pieces, settings), name, revision, settings)
         if is_known:
             raise ConfigError(f"The model {name!r} has no tokenizer.model.")
-        if serialized and not (has_code and trust_remote_code):
+        if tiktoken_model.is_kimi(settings) and not serialized:
+            raise ConfigError(f"The model {name!r} has no tiktoken.model.")
+        if serialized and (tiktoken_model.is_kimi(settings) or not (has_code and trust_remote_code)):
             return _as_serialized(name, revision, settings)
         if has_code and not trust_remote_code:
             raise _needs_trust(name)
-        if not (has_code or any(hub.fetch(name, revision, file) for file in VOCABULARIES)):
+        if not (has_code or any(hub.fetch(name, revision, file) for file in _COMPLETE_VOCABULARIES)):
             raise ConfigError(
                 f"The model {name!r} has no tokenizer; it needs tokenizer.json, tokenizer.model, or vocab.json with "
                 "merges.txt. Add them, or name the model that it was made from with --tokenizer."

@@ -38,7 +38,7 @@ class Gate:
         self._stage: Stage = "thinking"
         self._paths: Paths = {shared.opening: "thinking"} if shared.opening else {}
         if not shared.prelude.closing:
-            self._paths = shared.after_thought
+            self._take(shared.after_thought)
         self._may_skip = bool(shared.opening) and shared.prelude.is_optional
         self._tail = ""
 
@@ -71,15 +71,19 @@ class Gate:
         """Whether the token comes before the grammar, or in its place."""
         closing = self._shared.prelude.closing
         if self._paths:
-            self._paths = {path[1:]: stage for path, stage in self._paths.items() if path[0] == token_id}
-            # Only a resumed stream can be on no path.
-            if not self._paths or () in self._paths:
-                self._stage, self._paths = self._paths.get((), "guided"), {}
+            self._take({path[1:]: stage for path, stage in self._paths.items() if path[0] == token_id})
         elif self._stage == "guided":
             return False
         elif self._stage == "thinking":
             # By its text, as the reader finds it: a model can also spell a tag out.
             self._tail = self._tail[-len(closing) :] + self._shared.tokenizer.backend.decode([token_id], False)
             if closing in self._tail:
-                self._paths, self._tail = self._shared.after_thought, ""
+                self._tail = ""
+                self._take(self._shared.after_thought)
         return True
+
+    def _take(self, paths: Paths) -> None:
+        self._paths = paths
+        # Only a resumed stream can be on no path.
+        if not paths or () in paths:
+            self._stage, self._paths = paths.get((), "guided"), {}

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
-from phalanx.scheduler.text.tools.xml_values import ANNOTATIONS, follow
+from phalanx.scheduler.text.tools.syntax.xml_values import ANNOTATIONS, follow
 
 _DATA = {"const", "enum", "default", "examples", "required", "discriminator", "x-guidance"}
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}

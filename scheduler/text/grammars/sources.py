@@ -7,8 +7,10 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher
 
-from phalanx.scheduler.text.grammars.arguments import arguments_source, literal
+from phalanx.scheduler.text.grammars.arguments import arguments_source, marked_arguments
+from phalanx.scheduler.text.grammars.arguments.spelling import Spelling, literal
 from phalanx.scheduler.text.grammars.schemas import adapt
+from phalanx.scheduler.text.tools.syntax.format import NUMBER
 
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """Given the choice, a model can fill all of its output with white space."""
@@ -37,7 +39,7 @@ def source(kind: Any, text: str, special_ids: Mapping[str, int]) -> str:
         case "tools":
             return _calls(special_ids, **json.loads(text))
         case "arguments":
-            return arguments_source(**json.loads(text))
+            return arguments_source(special_ids, **json.loads(text))
     return llguidance.grammar_from(kind, text)
 
 
@@ -57,12 +59,18 @@ def _calls(
     closing: list[str],
     lead: str,
     arguments: str,
+    syntax: str | list[Any] | None,
 ) -> str:
     """From a `Layout`. Each schema is a grammar of its own, so that its $refs keep their meaning."""
+    spelling, marked = marked_arguments(special_ids, syntax, None) if syntax else (Spelling(special_ids, ()), "")
+
+    def write_one(text: str, name: str) -> str:
+        if text in special_ids:
+            return f"<[{special_ids[text]}]>"
+        return "/[0-9]{1,9}/" if text == NUMBER else spelling.write(text.replace("NAME", name))
 
     def write(texts: list[str], name: str = "") -> str:
-        named = (text.replace("NAME", name) for text in texts if text)
-        return " ".join(f"<[{special_ids[text]}]>" if text in special_ids else literal(text) for text in named)
+        return " ".join(write_one(text, name) for text in texts if text)
 
     more = "" if single else f"({write([separator])} call)*"
     rules = [
@@ -71,8 +79,9 @@ def _calls(
     ]
     for index, (name, parameters) in enumerate(schemas.items()):
         schema = {"type": "object", **adapt(parameters), "x-guidance": _JSON_STYLE}
-        rules.append(f"call_{index}: {write(before, name)} arguments_{index} {write(after)}")
-        rules.append(
-            f"arguments_{index}" + (f"[lazy]: /{arguments}/" if arguments else f": %json {json.dumps(schema)}")
-        )
-    return "\n".join(rules)
+        rules.append(f"call_{index}: {write(before, name)} {marked or f'arguments_{index}'} {write(after)}")
+        if not marked:
+            rules.append(
+                f"arguments_{index}" + (f"[lazy]: /{arguments}/" if arguments else f": %json {json.dumps(schema)}")
+            )
+    return "\n".join([*rules, *spelling.rules])

@@ -16,7 +16,7 @@ from phalanx.scheduler.text.grammars.guides import Guide, Mask
 from phalanx.scheduler.text.grammars.masks import Bits, Guiding, unmasked
 from phalanx.scheduler.text.grammars.tracker import Tracker
 from phalanx.scheduler.text.replies.plan import NO_ARGUMENTS
-from phalanx.scheduler.text.replies.reader import Expected
+from phalanx.scheduler.text.replies.reader import Expected, Syntax
 
 _AFTER_ARGUMENTS, _AFTER_THE_REST = frozenset("}>"), frozenset('{}">]')
 """Arguments in JSON or XML end at one of the first characters, and all else that a grammar holds begins or ends at one
@@ -29,7 +29,7 @@ class StrictTools:
     def __init__(self, schemas: Mapping[str, Any], bits: Bits) -> None:
         self.bits = bits
         self._schemas = schemas
-        self._constraints: dict[tuple[str, str], Constraint] = {}
+        self._constraints: dict[tuple[str, Syntax], Constraint] = {}
 
     def constraint(self, expected: Expected) -> Constraint:
         if (key := (expected.tool, expected.syntax)) not in self._constraints:

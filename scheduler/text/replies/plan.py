@@ -10,8 +10,9 @@ from phalanx.scheduler.sampling import Constraint, Sampling
 from phalanx.scheduler.text.conversation import Conversation
 from phalanx.scheduler.text.replies.reader import Parser, ReplyReader, read_text
 from phalanx.scheduler.text.replies.reasoning import HARMONY, Prelude, Think
-from phalanx.scheduler.text.tools import FORMATS, gpt_oss, json_calls
-from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat
+from phalanx.scheduler.text.tools import FORMATS, gpt_oss
+from phalanx.scheduler.text.tools.syntax import json_calls
+from phalanx.scheduler.text.tools.syntax.format import ToolCallLayout, ToolFormat
 
 NO_ARGUMENTS = {"additionalProperties": False}
 """The schema of a tool that has none."""
@@ -39,6 +40,9 @@ class ReplyPlan:
         self._strict = frozenset(tool.name for tool in tools if tool.strict and not self._is_forced)
         self._separated = reasoning if separates else None
         self._format = self._plan_calls(tool_format) if tools else None
+        # These ids are the model's even in a forced call, which is not written in the model's format.
+        earlier = (call.id for message in (chat.messages if chat else ()) for call in message.tool_calls)
+        self._call_ids = tool_format.call_ids(earlier) if tools and tool_format and tool_format.call_ids else None
         # gpt-oss cannot call a tool without its channels, whether or not its thought is set apart.
         self._gated = self._separated or (HARMONY if self._format is gpt_oss.FORMAT else None)
         # A constraint that holds from the first token leaves no room for thought.
@@ -48,8 +52,9 @@ class ReplyPlan:
         budget = sampling.thinking_token_budget if self.limited else None
         if self._strict or budget != sampling.thinking_token_budget:
             self.sampling = replace(self.sampling, has_strict_calls=bool(self._strict), thinking_token_budget=budget)
-        self.markers = {marker for each in (self._format, self._separated) if each for marker in each.markers}
-        """Tokens that a reader must see, even if they are special."""
+        shown = self._separated or (reasoning if chat and reasoning and reasoning.needs_markers else None)
+        self.markers = {marker for each in (self._format, shown) if each for marker in each.markers}
+        """Tokens that decoding must keep, even if they are special."""
 
     def reader(self, tail: str, is_within: bool = False) -> ReplyReader | None:
         """None if the reply is nothing but text."""
@@ -58,7 +63,7 @@ class ReplyPlan:
             is_read_there = self._separated is HARMONY and self._format is gpt_oss.FORMAT
             then = parser if parser and not is_read_there else read_text
             parser = self._separated.parser(tail, then, is_within, self._format.markers[:1] if self._format else ())
-        return parser and ReplyReader(parser, self.tools, self._single, self._streams, self._strict)
+        return parser and ReplyReader(parser, self.tools, self._single, self._streams, self._strict, self._call_ids)
 
     def prelude(self, tail: str, is_within: bool = False) -> Prelude | None:
         if not (self._gated and self.sampling.constraint):

@@ -6,11 +6,14 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
-from phalanx.scheduler.text.replies.scanner import Reading, Scanner
+from phalanx.scheduler.text.replies.scanner import Reading, Scanner, Sink
 from phalanx.scheduler.text.replies.stops import StopStrings
+from phalanx.scheduler.text.replies.tags import ParameterTags
 
 Parser = Callable[["ReplyReader"], Reading[None]]
-Syntax = Literal["name", "field", "object", "xml", "python"]
+Syntax = Literal["name", "field", "object", "xml", "python", "gemma"] | ParameterTags
+CallIds = Callable[[str, int], str]
+"""Makes a call's id from its tool's name and its place among the reply's calls."""
 
 _MAX_REREAD = 1 << 16
 """Characters of failed calls in which a reply is searched for other calls."""
@@ -37,8 +40,8 @@ class Expected:
     """Empty for the syntax "name"."""
     syntax: Syntax
     """What comes next. In a call that is a JSON object: "name" is its first key, and "field" is the member with the
-    arguments, after the tool's name. In other calls: the arguments alone, as an "object" of JSON or as "xml".
-    "python" is either the arguments in their parentheses, or more of a longer name."""
+    arguments, after the tool's name. In other calls: the arguments alone, as an "object" of JSON, as "xml" or
+    in other tags. "python" and "gemma" are either the arguments in their brackets, or more of a longer name."""
     head: str
     """What had come of it already, in the token that began it."""
     is_open: bool = True
@@ -76,6 +79,7 @@ class ReplyReader(Scanner):
         single: bool = False,
         streams: bool = False,
         strict: Collection[str] = (),
+        call_ids: CallIds | None = None,
     ) -> None:
         """`tools` has the schema of each. With `single`, calls after the first are dropped."""
         super().__init__()
@@ -87,19 +91,20 @@ class ReplyReader(Scanner):
         self.is_tagged = False
         """Whether the call being read came after a tag. Without one, it may yet turn out to be an answer in JSON."""
         self.pairs_tags = True
-        """For the XML format: false once a value has had an opening tag that nothing closed."""
+        """For a format with tags: false once a value has had an opening tag that nothing closed."""
         self.may_name_tool = False
         """For a format with no mark after a name: whether any text might now complete the name of a tool."""
         self.calls = 0
         self.is_thinking = False
         """Whether the last that it wrote was thought."""
         self._single, self._streams = single, streams
+        self._call_ids = call_ids or (lambda name, index: f"call_{secrets.token_hex(12)}")
         self._parts: list[tuple[Part, list[str]]] = []
         """Each with the pieces of its text."""
         self._space: dict[str, list[str]] = {"text": [], "thought": []}
         """White space that is held back, since that around a thought or before a call is part of neither."""
         self._has_thought = self._is_attempting = False
-        self._name, self._arguments = "", list[str]()
+        self._name, self._id, self._arguments = "", "", list[str]()
         self._failed_at = self._reread = 0
         """How far in the text a failed attempt has come, and how many characters all of them have given back."""
         self._expected: Expected | None = None
@@ -142,10 +147,10 @@ class ReplyReader(Scanner):
             self.text, self.at = self.stops.add(passed + self.text[self.at :], self.has_ended), 0
             self.is_in_answer, self.has_ended = True, self.has_ended or self.stops.found is not None
 
-    def read_thought(self, *ends: str, is_begun: bool = False) -> Reading[str]:
+    def read_thought(self, *ends: str, is_begun: bool = False, sink: Sink | None = None) -> Reading[str]:
         """Like `until`. White space at its start is kept only if the prompt has begun the thought."""
         self.is_in_thought, self._has_thought = True, self._has_thought or is_begun
-        end = yield from self.until(self.think, *ends)
+        end = yield from self.until(sink or self.think, *ends)
         self.is_in_thought = False
         return end
 
@@ -183,11 +188,11 @@ class ReplyReader(Scanner):
         self.say(self.text[self.at : end])
         self.at = end
 
-    def begin(self, name: object) -> bool:
-        """Within an attempt. False if there is no such tool."""
+    def begin(self, name: object, call_id: str = "") -> bool:
+        """Within an attempt. False if there is no such tool. `call_id` is for a model that writes its own."""
         if not isinstance(name, str) or name not in self.tools:
             return False
-        self._name = name
+        self._name, self._id = name, call_id
         if self._streams:
             self._open_call()
         return True
@@ -203,11 +208,12 @@ class ReplyReader(Scanner):
         if self._expected:
             self._expected.is_open, self._expected.is_whole, self._expected = False, is_whole, None
 
-    def json_call(self, name: str | None) -> Reading[bool]:
+    def json_call(self, name: str | None, call_id: str = "") -> Reading[bool]:
         """Within an attempt, for a format that has the tool's name and then an object of arguments."""
         self.expect(name, "object")
         yield from self.skip()
-        return bool((yield from self.sees("{"))) and self.begin(name) and (yield from self.json_arguments())
+        has_begun = bool((yield from self.sees("{"))) and self.begin(name, call_id)
+        return has_begun and (yield from self.json_arguments())
 
     def json_arguments(self) -> Reading[bool]:
         """Passes a call's arguments, and says whether they came to their end."""
@@ -232,7 +238,8 @@ class ReplyReader(Scanner):
     def _open_call(self, arguments: str = "") -> None:
         self._space["text"], self.is_thinking = [], False
         if not (self._single and self.calls):
-            self._parts.append((Part("call", "", self.calls, f"call_{secrets.token_hex(12)}", self._name), [arguments]))
+            call_id = self._id or self._call_ids(self._name, self.calls)
+            self._parts.append((Part("call", "", self.calls, call_id, self._name), [arguments]))
         self.calls += 1
 
     def _write_trimmed(self, kind: Literal["thought", "text"], text: str) -> None:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from phalanx.scheduler.parser_names import REASONING_PARSERS
 from phalanx.scheduler.text.replies.reader import Parser, Part, ReplyReader
-from phalanx.scheduler.text.replies.scanner import Reading
+from phalanx.scheduler.text.replies.scanner import Reading, Sink
+from phalanx.scheduler.text.templates.switches import has_thinking_switch
 from phalanx.scheduler.text.tools import gpt_oss
 
 
@@ -33,6 +34,12 @@ class Think:
     sign = "</think>"
     markers: tuple[str, ...] = ("<think>", "</think>")
     opening, closing = "<think>", "</think>"
+    to_answer = "\n\n"
+    """What the model writes between the closing tag and its answer."""
+    needs_markers = False
+    """Whether a chat's text keeps the markers when thought is not set apart, though they are special tokens."""
+    stays_in_text = False
+    """Whether the thought is given as text, tags and all."""
 
     def is_unfinished(self, turn: str) -> bool:
         """Whether the text of an assistant's turn is a thought that has not been closed."""
@@ -48,14 +55,14 @@ class Think:
 
     def closings(self, has_tools: bool, leads_on: bool) -> tuple[str, ...]:
         """The texts that may end a thought that is cut short. With `leads_on`, each goes on to the answer."""
-        return (f"\n{self.closing}\n\n" if leads_on else f"\n{self.closing}",)
+        return (f"\n{self.closing}{self.to_answer}" if leads_on else f"\n{self.closing}",)
 
     def silence(self, prompt: str, template: str) -> str:
         """Closes the thought in a prompt rendered with enable_thinking off, which some templates ignore."""
         if self._is_open(prompt):
-            return f"{prompt}\n{self.closing}\n\n"
-        is_off = "enable_thinking" in template or prompt.rstrip().endswith(self.closing)
-        return prompt if is_off else f"{prompt}{self.opening}\n\n{self.closing}\n\n"
+            return f"{prompt}\n{self.closing}{self.to_answer}"
+        is_off = has_thinking_switch(template) or prompt.rstrip().endswith(self.closing)
+        return prompt if is_off else f"{prompt}{self.opening}\n\n{self.closing}{self.to_answer}"
 
     def parser(self, tail: str, then: Parser, is_within: bool = False, call_tags: tuple[str, ...] = ()) -> Parser:
         """`tail` is the end of the prompt. With `is_within`, the prompt has left a thought unfinished.
@@ -70,10 +77,12 @@ class Think:
             passed = "" if is_open else (yield from reader.skip())
             if is_open or (yield from reader.take(self.opening)):
                 passed, is_begun = "", is_within and not is_fresh
-                while (yield from reader.read_thought(self.closing, *call_tags, is_begun=is_begun)) in call_tags:
-                    passed = yield from self._final_calls(reader, then)
-                yield from reader.take(self.closing)
-                yield from reader.skip("\r\n")
+                sink, ends = reader.say if self.stays_in_text else reader.think, (self.closing, *call_tags)
+                reader.say(self.opening if self.stays_in_text and not is_begun else "")
+                while (yield from reader.read_thought(*ends, is_begun=is_begun, sink=sink)) in call_tags:
+                    passed = yield from self._final_calls(reader, then, sink)
+                closing = (yield from reader.take(self.closing)) + (yield from reader.skip("\r\n"))
+                reader.say(closing if self.stays_in_text else "")
             reader.enter_answer(passed)
             yield from then(reader)
 
@@ -82,9 +91,9 @@ class Think:
     def prelude(self, tail: str, tools: Collection[str], is_within: bool = False) -> Prelude | None:
         if tail.rstrip().endswith(self.closing):
             return None
-        return Prelude("" if is_within or self._is_open(tail) else self.opening, True, self.closing, "\n\n")
+        return Prelude("" if is_within or self._is_open(tail) else self.opening, True, self.closing, self.to_answer)
 
-    def _final_calls(self, reader: ReplyReader, then: Parser) -> Reading[str]:
+    def _final_calls(self, reader: ReplyReader, then: Parser, sink: Sink) -> Reading[str]:
         """At a call's tag in a thought. Returns the rest of the reply if that is all calls, or else passes thought.
 
         A model may call tools and end its turn with its thought still open. A call with more after it is a draft.
@@ -101,11 +110,25 @@ class Think:
         # No grammar holds in a thought, so a strict tool's arguments could be wrong.
         if trial.has_ended and all(part.kind == "call" and part.name not in reader.strict for part in parts):
             return "".join(held)
-        reader.think("".join(held))
+        sink("".join(held))
         return ""
 
     def _is_open(self, tail: str) -> bool:
         return tail.rstrip().endswith(self.opening)
+
+
+class ThinkInText(Think):
+    """For clients of MiniMax that send back only a reply's text. The template finds the thought there by its tags."""
+
+    stays_in_text = True
+
+
+class ThoughtChannel(Think):
+    """Gemma 4, whose tags are special tokens. Without them, the word that names the channel would begin the text."""
+
+    sign, markers = "<channel|>", ("<|channel>", "<channel|>")
+    opening, closing, to_answer = "<|channel>thought", "<channel|>", ""
+    needs_markers = True
 
 
 class Harmony(Think):
@@ -133,7 +156,7 @@ class Harmony(Think):
         return Prelude(opening, False, closing, f"{start}final<|message|>", calls)
 
 
-THINK, HARMONY = Think(), Harmony()
+THINK, THINK_IN_TEXT, THOUGHT_CHANNEL, HARMONY = Think(), ThinkInText(), ThoughtChannel(), Harmony()
 
 
 def find_reasoning(flag: str | None, chat_template: object) -> Think | None:

@@ -5,36 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from phalanx.scheduler.text.templates.rewrites import function_of
-from phalanx.scheduler.text.tools.format import ToolCallLayout
-from phalanx.scheduler.text.tools.python_values import write_keywords
+from phalanx.scheduler.text.tools.syntax.format import NUMBER, ToolCallLayout, ToolFormat, write_json
 
 
-def write_calls(layout: ToolCallLayout, calls: Sequence[Mapping[str, Any]]) -> str:
-    written = layout.separator.join(_write_call(layout, function_of(call)) for call in calls)
+def write_calls(tool_format: ToolFormat | None, calls: Sequence[Mapping[str, Any]]) -> str:
+    layout = (tool_format and tool_format.layout) or ToolCallLayout()
+    write_arguments = tool_format.write_arguments if tool_format else write_json
+
+    def write(index: int, function: Mapping[str, Any]) -> str:
+        before = "".join(str(index) if text == NUMBER else text for text in layout.before)
+        name = json.dumps(function["name"], ensure_ascii=False)[1:-1] if '"NAME"' in before else function["name"]
+        return "".join((before.replace("NAME", name), write_arguments(function.get("arguments", {})), *layout.after))
+
+    written = layout.separator.join(write(index, function_of(call)) for index, call in enumerate(calls))
     return "".join((*layout.opening, written, *layout.closing))
-
-
-def _write_call(layout: ToolCallLayout, function: Mapping[str, Any]) -> str:
-    before, arguments = "".join(layout.before), function.get("arguments", {})
-    name = _as_json(function["name"])[1:-1] if '"NAME"' in before else function["name"]
-    if "<function=" in before:
-        body = f"{_as_parameters(arguments)}</function>"
-    elif before.endswith("("):
-        body = f"{write_keywords(arguments)})"
-    else:
-        body = arguments if isinstance(arguments, str) else _as_json(arguments)
-    return "".join((before.replace("NAME", name), body, *layout.after))
-
-
-def _as_parameters(arguments: Mapping[str, Any] | str) -> str:
-    """Qwen3-Coder's XML. Arguments that are no JSON object stay as they are."""
-    if isinstance(arguments, str):
-        return f"{arguments}\n"
-    return "".join(
-        f"<parameter={key}>\n{value if isinstance(value, str) else _as_json(value)}\n</parameter>\n"
-        for key, value in arguments.items()
-    )
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from phalanx.errors import InvalidRequestError, first_line
-from phalanx.scheduler.text.templates import harmony, rewrites
+from phalanx.scheduler.text.templates import harmony, kimi, rewrites
 from phalanx.scheduler.text.templates.calls import write_calls
 from phalanx.scheduler.text.templates.images import find_adapter
 from phalanx.scheduler.text.templates.omissions import ChatPart, left_out
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn
-from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat
+from phalanx.scheduler.text.templates.switches import with_thinking_switch
+from phalanx.scheduler.text.tools.syntax.format import ToolFormat
 from phalanx.vision.side import ImageSide
 
 Rewrite = Callable[[Chat], Chat]
@@ -35,8 +36,9 @@ def render_chat(
         adapt = find_adapter(pretrained, template, image_side.placeholder, image_side.markup) if image_side else list
 
         def render(chat: Chat) -> str:
+            variables = with_thinking_switch(options, template) | kimi.tool_variables(template, chat.tools)
             apply = pretrained.apply_chat_template
-            return str(apply(adapt(chat.turns), tools=chat.tools, chat_template=template, tokenize=False, **options))
+            return str(apply(adapt(chat.turns), chat_template=template, tokenize=False, **variables))
 
         chat = Chat(conversation, tools)
         if system := harmony.system_message(template, bool(tools), render):
@@ -74,6 +76,7 @@ def _accepted(chat: Chat, render: Callable[[Chat], str], tool_format: ToolFormat
 
 def _forms(chat: Chat, tool_format: ToolFormat | None) -> Iterator[Chat]:
     yield chat
+    yield rewrites.arguments_as_text(chat)
     yield (chat := rewrites.short_ids(chat))
     in_place = rewrites.late_system_in_place(chat)
     for placings in ((in_place, rewrites.one_system(chat)), (rewrites.system_as_text(chat),)):
@@ -84,8 +87,7 @@ def _forms(chat: Chat, tool_format: ToolFormat | None) -> Iterator[Chat]:
 
 def _call_rewrites(tool_format: ToolFormat | None) -> list[Rewrite]:
     """A model copies the calls in its history, so they are written in the format in which its replies are read."""
-    layout = (tool_format and tool_format.layout) or ToolCallLayout()
-    in_content = functools.partial(rewrites.calls_in_content, write=functools.partial(write_calls, layout))
+    in_content = functools.partial(rewrites.calls_in_content, write=functools.partial(write_calls, tool_format))
 
     def all_as_text(chat: Chat) -> Chat:
         return in_content(rewrites.results_as_text(chat))
@@ -109,6 +111,7 @@ def _complete(
         *(({ChatPart.CALLS, ChatPart.REMARKS, ChatPart.RESULTS}, rewrite) for rewrite in _call_rewrites(tool_format)),
         ({ChatPart.SYSTEM}, rewrites.late_system_in_place),
         ({ChatPart.SYSTEM}, rewrites.system_as_text),
+        *([({ChatPart.TOOLS}, tool_format.declare)] if tool_format and tool_format.declare else []),
         ({ChatPart.TOOLS}, rewrites.tools_as_text),
     ]
     for parts, rewrite in remedies:

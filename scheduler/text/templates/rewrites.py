@@ -65,6 +65,16 @@ def short_ids(chat: Chat) -> Chat:
     return chat._replace(turns=[shorten(turn, "tool_call_id") for turn in turns])
 
 
+def arguments_as_text(chat: Chat) -> Chat:
+    """DeepSeek's templates join a call's arguments to other strings."""
+
+    def rewrite(turn: Turn) -> Turn:
+        calls = [with_function(call, arguments=arguments_text(call)) for call in calls_of(turn)]
+        return {**turn, "tool_calls": calls} if calls else turn
+
+    return chat._replace(turns=list(map(rewrite, chat.turns)))
+
+
 def remarks_apart(chat: Chat) -> Chat:
     """The text that comes with calls gets a turn of its own."""
     turns: list[Turn] = []
@@ -140,6 +150,13 @@ def system_as_text(chat: Chat) -> Chat:
 def tools_as_text(chat: Chat) -> Chat:
     listed = "\n".join(json.dumps(function_of(tool), ensure_ascii=False) for tool in chat.tools or ())
     return Chat(_tell_first(f"You can call these tools:\n{listed}", chat.turns), None)
+
+
+def tell_system(text: str, turns: Sequence[Turn]) -> list[Turn]:
+    """Puts text after the opening system messages, as part of the last of them."""
+    end = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    last = turns[end - 1] if end else {"role": "system", "content": ""}
+    return [*turns[: max(end - 1, 0)], {**last, "content": join_texts(last["content"], text)}, *turns[end:]]
 
 
 def _split_system(chat: Chat) -> tuple[str, list[Turn]]:

@@ -3,20 +3,23 @@
 import pkgutil
 
 from phalanx.scheduler.parser_names import TOOL_PARSERS
-from phalanx.scheduler.text.tools import lfm2, mistral
-from phalanx.scheduler.text.tools.format import ToolFormat
+from phalanx.scheduler.text.tools import deepseek_v3, gemma4, lfm2, mistral
+from phalanx.scheduler.text.tools.syntax.format import ToolFormat
 
 FORMATS: dict[str, ToolFormat] = {
     names[0]: pkgutil.resolve_name(f"{__name__}.{place}") for place, names in TOOL_PARSERS.items()
 }
-_VARIANTS = {"mistral": mistral.NAMED, "lfm2": lfm2.UNESCAPED}
+_VARIANTS = {
+    "mistral": mistral.NAMED,
+    "lfm2": lfm2.UNESCAPED,
+    "deepseek_v3": deepseek_v3.ONE_BLOCK,
+    "gemma4": gemma4.WITH_THOUGHT,
+}
 """Each takes its format's place under a template that has the variant's sign."""
 
 
 def detect_format(chat_template: object) -> str | None:
-    # GLM has Hermes's outer tags around a format of its own. Read as Hermes's, its calls would stay in the text.
-    if "<arg_key>" in (text := str(chat_template)):
-        return None
+    text = str(chat_template)
     shown = (name for name, found in FORMATS.items() if any(sign in text for sign in (found.sign, *found.other_signs)))
     return next(shown, None)
 

@@ -9,7 +9,7 @@ import re
 from phalanx.scheduler.text.replies.reader import Parser, ReplyReader, read_text
 from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn, calls_of, function_of, with_function
-from phalanx.scheduler.text.tools.format import ToolFormat
+from phalanx.scheduler.text.tools.syntax.format import ToolFormat
 
 CALL = "<|call|>"
 _START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"

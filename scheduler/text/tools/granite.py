@@ -5,8 +5,8 @@ import json
 from phalanx.scheduler.text.replies.reader import ReplyReader
 from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn, calls_of, function_of
-from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat, read_tagged
-from phalanx.scheduler.text.tools.json_calls import read_list
+from phalanx.scheduler.text.tools.syntax.format import ToolCallLayout, ToolFormat, read_tagged
+from phalanx.scheduler.text.tools.syntax.json_calls import read_list
 
 _TAGS = "<|tool_call|>", "<tool_call>"
 

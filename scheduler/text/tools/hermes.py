@@ -2,8 +2,8 @@
 
 from phalanx.scheduler.text.replies.reader import ReplyReader
 from phalanx.scheduler.text.replies.scanner import Reading
-from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat, read_tagged
-from phalanx.scheduler.text.tools.json_calls import read_call
+from phalanx.scheduler.text.tools.syntax.format import ToolCallLayout, ToolFormat, read_tagged
+from phalanx.scheduler.text.tools.syntax.json_calls import read_call
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 

@@ -5,20 +5,25 @@ call goes on properly after it. Each such look ahead stops at the next quote, so
 """
 
 import re
-import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from phalanx.scheduler.text.replies.reader import ReplyReader, encode_json
 from phalanx.scheduler.text.replies.scanner import Reading
 from phalanx.scheduler.text.templates.rewrites import Chat, Turn, calls_in_content, calls_of, function_of
-from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat, read_tagged
-from phalanx.scheduler.text.tools.json_calls import read_call
-from phalanx.scheduler.text.tools.python_values import Leniency, read_value, write_keywords
-from phalanx.scheduler.text.tools.xml_values import parameters_of
+from phalanx.scheduler.text.tools.syntax.format import (
+    LONGEST_NAME,
+    NAME_CHARACTERS,
+    ToolCallLayout,
+    ToolFormat,
+    read_name,
+    read_tagged,
+)
+from phalanx.scheduler.text.tools.syntax.json_calls import read_call
+from phalanx.scheduler.text.tools.syntax.python_values import Leniency, read_value, write_keywords
+from phalanx.scheduler.text.tools.syntax.xml_values import parameters_of
 
 _START, _END = "<|tool_call_start|>", "<|tool_call_end|>"
-_NAME_CHARACTERS, _LONGEST_NAME = frozenset(f"{string.ascii_letters}{string.digits}_.:/-"), 128
 _KEY = re.compile(r"""[^\s=,'"()\[\]{}<>]+""")
 _MISREAD = re.compile(rf"\\|\A'|'\s*[,)]|{re.escape(_END)}")
 """Finds what might be read differently if a string were put between single quotes as it is."""
@@ -56,11 +61,7 @@ def _close(reader: ReplyReader) -> Reading[None]:
 
 
 def _call(reader: ReplyReader) -> Reading[bool]:
-    name = ""
-    while len(name) < _LONGEST_NAME and (character := (yield from reader.peek())) in _NAME_CHARACTERS:
-        name, reader.at = name + character, reader.at + 1
-        # A token such as "(city" has the start of the arguments, so a grammar must hold before the parenthesis.
-        reader.expect(name, "python")
+    name = yield from read_name(reader, "python")
     if not ((yield from reader.sees("(")) and reader.begin(name)):
         return False
     reader.at += 1
@@ -122,8 +123,8 @@ class _Keywords:
         """Stops at a strict tool's name, since that tool's grammar must hold from the next token."""
         reader, name = self._reader, ""
         yield from reader.skip()
-        while name not in reader.strict and len(name) < _LONGEST_NAME:
-            if (character := (yield from reader.peek())) not in _NAME_CHARACTERS:
+        while name not in reader.strict and len(name) < LONGEST_NAME:
+            if (character := (yield from reader.peek())) not in NAME_CHARACTERS:
                 break
             name, reader.at = name + character, reader.at + 1
         return name
@@ -153,5 +154,6 @@ FORMAT = ToolFormat(
     markers=(_START, _END),
     read=lambda reader: read_tagged(reader, (_START,), _calls),
     layout=ToolCallLayout(("NAME(",), (), ", ", (_START, "["), ("]", _END), arguments=rf"""([^'"()]|{_STRINGS})*\)"""),
+    write_arguments=lambda arguments: f"{write_keywords(arguments)})",
 )
 UNESCAPED = FORMAT._replace(sign='''"'" + arg_value + "'"''', prepare=_escape_history)

@@ -1,7 +1,7 @@
 """Llama 3: a reply of calls as JSON objects, perhaps after a tag."""
 
-from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat
-from phalanx.scheduler.text.tools.json_calls import read_bare
+from phalanx.scheduler.text.tools.syntax.format import ToolCallLayout, ToolFormat
+from phalanx.scheduler.text.tools.syntax.json_calls import read_bare
 
 _TAG = "<|python_tag|>"
 

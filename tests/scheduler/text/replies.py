@@ -1,8 +1,9 @@
+# ruff: noqa: RUF001
 """Replies as each kind of model writes them, with what they mean."""
 
 from typing import Any, NamedTuple
 
-from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
+from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK, THINK_IN_TEXT, THOUGHT_CHANNEL
 
 TYPES = {"a": {"type": "string"}, "n": {"type": "integer"}, "on": {"type": "boolean"}}
 TYPES["maybe"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
@@ -48,7 +49,99 @@ def tags_in_a_value(value):
     return Sample("qwen3_coder", twice, ("", "", [("add", {"a": value, "n": 1}), ("add", {"n": 2, "a": value})]))
 
 
+def glm(name, gap="", **values):
+    parameters = "".join(f"<arg_key>{key}</arg_key>{gap}<arg_value>{v}</arg_value>{gap}" for key, v in values.items())
+    return f"<tool_call>{name}{gap}{parameters}</tool_call>"
+
+
+def invoked(name, **values):
+    parameters = "".join(f'<parameter name="{key}">{value}</parameter>\n' for key, value in values.items())
+    return f'<invoke name="{name}">\n{parameters}</invoke>\n'
+
+
+def minimax(*calls):
+    return f"<minimax:tool_call>\n{''.join(calls)}</minimax:tool_call>"
+
+
+def deepseek(*calls):
+    written = "".join(f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>\n" for call in calls)
+    return f"<｜tool▁calls▁begin｜>{written}<｜tool▁calls▁end｜>".replace("SEP", "<｜tool▁sep｜>")
+
+
+def kimi(*calls):
+    written = "".join(f" <|tool_call_begin|> {call} <|tool_call_end|>" for call in calls)
+    return f"<|tool_calls_section_begin|>{written}<|tool_calls_section_end|>".replace(
+        "SEP", "<|tool_call_argument_begin|>"
+    )
+
+
+def gemma(*calls):
+    return "".join(f"<|tool_call>call:{call}<tool_call|>" for call in calls).replace("`", '<|"|>')
+
+
+DSML = (
+    '<|function_calls>\n<|invoke name="add">\n<|parameter name="n" string="true"> 5</|parameter>\n'
+    '<|parameter name="a" string="false">[5]</|parameter>\n</|invoke>\n<|invoke name="now">\n\n</|invoke>\n'
+    "</|function_calls>"
+).replace("|", "｜DSML｜")
+TYPED = {"a": "12", "n": 12, "maybe": None, "more": [1]}
+WRITTEN = {"a": 12, "n": 12, "maybe": "null", "more": [1]}
+QUOTING = f"Write {glm('add', a='x')}, or </arg_value> alone."
+
 SAMPLES = [
+    Sample(
+        "deepseek_v3",
+        "So." + deepseek(f"functionSEPadd\n```json\n{ARGUMENTS}\n```", 'functionSEPadd\n```json\n{"a": "```"}\n```'),
+        ("", "So.", [ADDED, ("add", {"a": "```"})]),
+    ),
+    Sample(
+        "deepseek_v31",
+        f"Hm.</think>{deepseek(f'addSEP{ARGUMENTS}', 'nowSEP{}')}",
+        ("Hm.", "", [ADDED, NOW]),
+        THINK,
+        "<think>",
+    ),
+    Sample("deepseek_v32", f"So.\n\n{DSML}", ("", "So.", [("add", {"n": " 5", "a": [5]}), NOW])),
+    Sample("deepseek_v32", f"Hm.\n\n{DSML}", ("Hm.", "", [("add", {"n": " 5", "a": [5]}), NOW]), THINK, "<think>"),
+    Sample("glm45", "\n<think>Hm.</think>\n" + glm("add", "\n", **WRITTEN), ("Hm.", "", [("add", TYPED)]), THINK),
+    Sample(
+        "glm47", f"Hm.{glm('now')}{glm('add', a=' x ')}", ("Hm.", "", [NOW, ("add", {"a": " x "})]), THINK, "<think>"
+    ),
+    Sample("glm47", f"{glm('add', a=QUOTING, n=1)} Done.", ("", " Done.", [("add", {"a": QUOTING, "n": 1})])),
+    Sample("kimi_k2", "So." + kimi(f"functions.add:0SEP {ARGUMENTS}", "now:1SEP{}"), ("", "So.", [ADDED, NOW])),
+    Sample("kimi_k2", "<think>Hm." + kimi("functions.now:0SEP{}"), ("Hm.", "", [NOW]), THINK),
+    Sample(
+        "minimax_m2",
+        "Hm.\n" + minimax(invoked("add", **WRITTEN), invoked("now")),
+        ("Hm.", "", [("add", TYPED), NOW]),
+        THINK,
+        "<think>\n",
+    ),
+    Sample(
+        "minimax_m2",
+        minimax(invoked("add", a="\n </parameter> ")).replace('"', "'"),
+        ("", "", [("add", {"a": "\n </parameter> "})]),
+    ),
+    Sample(
+        "minimax_m2",
+        f"Hm.\n</think>\n\nSo.{minimax(invoked('now'))}",
+        ("", "<think>Hm.\n</think>\n\nSo.", [NOW]),
+        THINK_IN_TEXT,
+        "<think>\n",
+    ),
+    Sample(
+        "gemma4",
+        "<|channel>thought\nHm.\n<channel|>So." + gemma('add{a:`}\\n"`x`,map:{`k:`:[-1.5,null,{}]}, n: 1}', "now{}"),
+        ("Hm.", "So.", [("add", {"a": '}\\n"<|"|>x', "map": {"k:": [-1.5, None, {}]}, "n": 1}), NOW]),
+        THOUGHT_CHANNEL,
+    ),
+    Sample(
+        "gemma4",
+        "Hm." + gemma('add{a:bare word,"code":"12"}'),
+        ("Hm.", "", [("add", {"a": "bare word", "code": "12"})]),
+        THOUGHT_CHANNEL,
+        "<|channel>thought\n",
+    ),
     Sample("hermes", f"Let me see.\n{TAGGED}\n{TAGGED}\n", ("", "Let me see.", [ADDED] * 2)),
     Sample("hermes", f"{TAGGED} Done.", ("", " Done.", [ADDED])),
     Sample("hermes", '<tool_call>{"name": "now"}', ("", "", [NOW])),

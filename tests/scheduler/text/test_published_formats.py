@@ -10,15 +10,17 @@ from phalanx.scheduler.frontend.guidance import PromptEnd
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message, Tool, ToolCall
 from phalanx.scheduler.text.replies.plan import ReplyPlan
-from phalanx.scheduler.text.replies.reasoning import HARMONY
+from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tools import detect_format
 from tests.models import GRANITE
 from tests.scheduler.text.published import LFM2_STAND_IN, LOCAL, SMOLLM3, from_hub, harmony_encoding
 from tests.scheduler.text.replies import SAMPLES, TOOLS
+from tests.scheduler.text.stand_ins import STAND_INS
 from tests.scheduler.text.test_tools import cuts, parser_of, read
 
 FROM_HUB = {"granite": GRANITE, "hermes": SMOLLM3}
+WRITTEN = {"lfm2": LFM2_STAND_IN, **STAND_INS}
 ARGUMENTS = {"a": 'two\n"lines"', "n": 3, "on": True}
 TOOL_LIST = [Tool("add", "Adds.", TOOLS["add"]), Tool("now")]
 THINKING = {"enable_thinking": True}
@@ -26,13 +28,13 @@ ASKED = [Message("system", "Be brief."), Message("user", "Add them.")]
 CALLS = [ToolCall("call_1", "add", json.dumps(ARGUMENTS)), ToolCall("call_2", "add", '{"n": 4}')]
 
 
-@pytest.fixture(params=[*FROM_HUB, "lfm2", *LOCAL], ids=lambda source: getattr(source, "stem", source))
+@pytest.fixture(params=[*FROM_HUB, *WRITTEN, *LOCAL], ids=lambda source: getattr(source, "stem", source))
 def published(request, tiny):
     pretrained = PreTrainedTokenizerFast.from_pretrained(tiny, bos_token="<s>")
     if request.param in FROM_HUB:
         pretrained.chat_template = from_hub(FROM_HUB[request.param]).chat_template
     else:
-        pretrained.chat_template = LFM2_STAND_IN if request.param == "lfm2" else request.param.read_text()
+        pretrained.chat_template = WRITTEN.get(request.param) or request.param.read_text()
     expected = getattr(request.param, "name", request.param).partition(".")[0]
     assert (detect_format(pretrained.chat_template) or "none") == expected
     return Tokenizer(pretrained)
@@ -92,6 +94,12 @@ def test_lfm2s_template_writes_every_call_that_it_can_write_rightly(tiny):
     assert "[add(a='it's')]" in prompt and r'[add(a="C:\\new")]' in prompt
 
 
+def test_a_prompt_that_ends_with_results_has_the_text_beside_the_calls_before_them(published):
+    turns = [*ASKED, Message("assistant", "A remark.", CALLS[:1]), Message("tool", "A result.", tool_call_id="call_1")]
+    prompt = published.render(Conversation(turns, TOOL_LIST))
+    assert prompt.index("A remark.") < prompt.index("lines") < prompt.index("A result.")
+
+
 def test_a_chat_goes_on_after_a_call_that_was_cut_short(published):
     turns = [*ASKED, Message("assistant", "", [ToolCall("call_1", "add", '{"a": "half of i')])]
     prompt = published.render(Conversation([*turns, Message("tool", "An error.", tool_call_id="call_1")], TOOL_LIST))
@@ -101,7 +109,8 @@ def test_a_chat_goes_on_after_a_call_that_was_cut_short(published):
 @pytest.mark.parametrize("variables", [{}, {"enable_thinking": True}, {"enable_thinking": False}], ids=str)
 def test_a_reply_is_thought_only_as_far_as_its_prompt_or_its_own_tags_say(published, variables):
     prompt = published.render(chat := Conversation(ASKED, template_variables=variables))
-    is_open = prompt.rpartition("Add them.")[2].count("<think>") > prompt.rpartition("Add them.")[2].count("</think>")
+    tags, ending = published.reasoning or THINK, prompt.rpartition("Add them.")[2]
+    is_open = ending.count(tags.opening) > ending.count(tags.closing)
     end = PromptEnd.of(published.encode(prompt), chat, published)
     reader = ReplyPlan(chat, Sampling(), None, published.reasoning).reader(end.tail, end.is_within)
     assert bool(reader and reader.is_in_thought) == is_open
@@ -111,7 +120,7 @@ def test_history_shows_every_call_and_result_and_only_the_thought_that_the_templ
     turns = [*ASKED, Message("assistant", "Four.", reasoning="Old thought."), Message("user", "Again.")]
     turns.append(Message("assistant", "A remark.", CALLS, reasoning="New thought."))
     turns += [Message("tool", f"result {call.id[-1]}", tool_call_id=call.id) for call in CALLS]
-    prompt = published.render(Conversation(turns, TOOL_LIST))
+    prompt = published.render(Conversation(turns, TOOL_LIST, template_variables=THINKING))
     assert all(text in prompt for text in ("Be brief.", "A remark.", "lines", "result 1", "result 2")), prompt
     assert "Old thought." not in prompt
     template = published.pretrained.chat_template
@@ -130,7 +139,8 @@ def test_a_long_task_shows_every_call_in_the_format_that_is_read(published):
     if layout := published.tool_format and published.tool_format.layout:
         start = (*layout.opening, *layout.before)[0].partition("NAME")[0]
         for n in range(3):
-            step = prompt[prompt.index(f"Step {n}.") : prompt.index(f"result {n}")]
+            # Gemma's template puts a turn's text after its calls.
+            step = prompt[prompt.index(f"result {n - 1}" if n else "Add them.") : prompt.index(f"result {n}")]
             calls = read(published.tool_format.read, [step[step.index(start) :]])[2]
             assert [(name, json.loads(arguments)) for name, arguments in calls] == [("add", {"n": n})]
 
@@ -150,7 +160,10 @@ def test_no_effort_leaves_no_room_for_thought(published):
     )
     if reasoning := published.reasoning:
         assert reasoning.prelude(usual, ()).closing
-        assert not getattr(reasoning.prelude(silent, ()), "closing", "")
+        # Some of Gemma's templates turn thought off only by leaving a token out of the system turn.
+        assert not getattr(reasoning.prelude(silent, ()), "closing", "") or usual.count("<|think|>") > silent.count(
+            "<|think|>"
+        )
     else:
         assert usual == silent
 

@@ -15,6 +15,7 @@ from phalanx.scheduler.text.templates.rendering import render_chat
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from tests.models import GRANITE, REAL
 from tests.scheduler.text.published import LFM2_STAND_IN, LOCAL, SMOLLM3, from_hub
+from tests.scheduler.text.stand_ins import STAND_INS
 from tests.scheduler.text.test_harmony import STAND_IN
 
 CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant"
@@ -33,6 +34,7 @@ WRITTEN = {
 }
 _MARKUP = re.compile(
     r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<SPECIAL_\d+>|</?(?:s|sop|think|tool_\w+|\w+_of_\w+|arg_\w+)>"
+    r'|<\|\w+>|<\w+\|>|<\|"\|>|\uff5cDSML\uff5c|\]~!?b[\[\]]|\[e~\[|</?minimax:tool_call>'
 )
 FILLERS = ["", " ", "\n", "a", "Hi there", "/think", '"', "\\", "é世😀", "<", ">", "|", "[", "]", "<b>", "x[0] > 1"]
 # The characters with which Phalanx masks.
@@ -58,7 +60,7 @@ def made_up(template, kind):
         else:
             backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     for name in markup:
-        special = not re.match(r"</?[a-z]{2}", name)
+        special = not re.match(r"</?[a-z]{2}|.DSML", name)
         options = {"normalized": kind == "first-space", "rstrip": kind == "every-space" and name.endswith("|>")}
         backend.add_tokens([AddedToken(name, special=special, **options)])
     backend.add_tokens([AddedToken(name, normalized=False) for name in ("<b>", "\n\n")])
@@ -73,6 +75,8 @@ def made_up(template, kind):
 KINDS = ["bytes", "first-space", "every-space"]
 TEMPLATES = WRITTEN | {path.stem: path.read_text() for path in LOCAL}
 CASES = [*((name, "") for name in (REAL, GRANITE, SMOLLM3)), *((name, kind) for name in TEMPLATES for kind in KINDS)]
+TEMPLATES |= STAND_INS
+CASES += [pytest.param((name, "bytes"), marks=pytest.mark.slow) for name in STAND_INS]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: "-".join(filter(None, case)).rpartition("/")[2])

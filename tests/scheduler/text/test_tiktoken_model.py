@@ -89,6 +89,21 @@ def test_tokens_are_tiktokens_and_no_code_runs(folder, ranks, trusts):
     assert tokenizer.encode_chat(chat) == [SIZE + 4, *oracle.encode("a<|im_end|>"), SIZE + 2]
 
 
+@pytest.mark.parametrize("unit", ["123", " \r\n"])
+def test_a_long_run_is_cut_where_moonshots_code_cuts_it(folder, ranks, unit):
+    oracle = tiktoken.Encoding("kimi", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={})
+    lead, run = "the" if unit.isspace() else "the ", unit * 17_000
+    parts = [lead + run[:25_000], run[25_000:50_000], run[50_000:] + lead[::-1]]
+    expected = [token_id for part in parts for token_id in oracle.encode(part)]
+    assert load_model(ModelConfig(str(folder)))[1].encode("".join(parts)) == expected != oracle.encode("".join(parts))
+
+
+def test_another_models_tiktoken_file_is_not_read_by_a_guess(folder):
+    (folder / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(ConfigError, match="has no tokenizer"):
+        load_model(ModelConfig(str(folder)))
+
+
 def test_a_file_with_windows_line_ends_gives_the_same_tokens(folder):
     expected = load_model(ModelConfig(str(folder)))[1].encode(CORPUS)
     (path := folder / "tiktoken.model").write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))

@@ -1,3 +1,4 @@
+# ruff: noqa: RUF001
 import json
 import random
 import sys
@@ -7,7 +8,20 @@ import pytest
 from phalanx.scheduler.text.replies.reader import ReplyReader, read_text
 from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
 from phalanx.scheduler.text.tools import FORMATS, detect_format
-from tests.scheduler.text.replies import ADD, ADDED, SAMPLES, TAGGED, TOOLS, listed
+from tests.scheduler.text.replies import (
+    ADD,
+    ADDED,
+    SAMPLES,
+    TAGGED,
+    TOOLS,
+    deepseek,
+    gemma,
+    glm,
+    invoked,
+    kimi,
+    listed,
+    minimax,
+)
 
 UNKNOWN = '<tool_call>{"name": "rm", "arguments": {}}</tool_call>'
 
@@ -77,6 +91,12 @@ def test_any_damage_to_a_reply_is_read_alike_however_it_is_cut(streams):
         ("granite", "[1, 2] is a list", None, []),
         ("mistral", "[TOOL_CALLS]rm[ARGS]{}", None, []),
         ("qwen3_coder", "<tool_call>\n<function=add>\n<parameter=a>\nunfinished", None, []),
+        ("deepseek_v3", deepseek("functionSEPadd\n{}"), None, []),
+        ("deepseek_v31", deepseek("rmSEP{}"), None, []),
+        ("glm47", f"{glm('rm')} <tool_call>add is a tool", None, []),
+        ("kimi_k2", kimi("call_1SEP{}"), None, []),
+        ("minimax_m2", minimax(invoked("rm", a=1)), None, []),
+        ("gemma4", gemma("rm{}", "add{a:`x}", f"add{{list:{'[' * 3000}{']' * 3000}}}"), None, []),
         ("lfm2", listed(), None, []),
         ("lfm2", listed("rm(a='x')"), None, []),
         ("lfm2", listed("add('x')"), None, []),
@@ -105,6 +125,10 @@ def test_unless_calls_are_streamed_what_is_no_whole_call_stays_text(tool_format,
         ("qwen3_coder", '<tool_call>\n<function=add>\n<parameter=a>\n"one" tw', '{"a": "\\"one\\" tw'),
         ("lfm2", "<|tool_call_start|>[add(a='it's \"one\" tw", '{"a": "it\'s \\"one\\" tw'),
         ("lfm2", "<|tool_call_start|>[add(on=True, list=[None, {'k': 'tw", '{"on": true, "list": [null, {"k": "tw'),
+        ("deepseek_v31", '<｜tool▁call▁begin｜>add<｜tool▁sep｜>{"a": "one tw', '{"a": "one tw'),
+        ("glm47", "<tool_call>add<arg_key>a</arg_key><arg_value>one tw", '{"a": "one tw'),
+        ("minimax_m2", '<minimax:tool_call><invoke name="add"><parameter name="a">one tw', '{"a": "one tw'),
+        ("gemma4", '<|tool_call>call:add{n:1,list:[<|"|>one tw', '{"n": 1, "list": ["one tw'),
         ("nemotron_json", '<TOOLCALL>[{"name": "add", "arguments": {"a": "one tw', '{"a": "one tw'),
         ("openai", '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":"o', '{"a":"o'),
     ],
@@ -131,6 +155,10 @@ def test_only_the_first_call_is_given_if_one_is_wanted(streams):
         ("lfm2", "<|tool_call_start|>[add(list=", "[[1], "),
         ("lfm2", "<think>", "<|tool_call_start|>[add(a='"),
         ("qwen3_coder", "", "<function=add>\n<parameter=a>\n"),
+        ("glm47", "", "<tool_call>add<arg_key>a</arg_key><arg_value>"),
+        ("minimax_m2", "", '<invoke name="'),
+        ("kimi_k2", "", "<|tool_call_begin|>"),
+        ("gemma4", "", '<|tool_call>call:add{a:<|"|>'),
     ],
 )
 def test_twice_the_reply_takes_twice_the_work(monkeypatch, tool_format, start, repeated):

@@ -21,14 +21,14 @@ from phalanx.scheduler.request import Limits, new_request
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Tool
 from phalanx.scheduler.text.replies.reader import ReplyReader
-from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK
+from phalanx.scheduler.text.replies.reasoning import HARMONY, THINK, THOUGHT_CHANNEL
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tools import FORMATS
 from tests.scheduler.api.http.calls import CHAT, named_events
 from tests.scheduler.text.replies import SAMPLES, TOOLS
 from tests.scheduler.text.test_tools import cuts, parser_of
 
-MARKERS = {marker for found in (*FORMATS.values(), THINK, HARMONY) for marker in found.markers}
+MARKERS = {marker for found in (*FORMATS.values(), THINK, THOUGHT_CHANNEL, HARMONY) for marker in found.markers}
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The values of the XML format, which are bare text. Only a tool's schema says what type each one has."""
+"""The values of the formats with tags, which are bare text. Only a tool's schema says what type each one has."""
 
 import ast
 import contextlib
@@ -71,8 +71,11 @@ def types_of(schema: Any, root: Any) -> set[str]:
     return {"number" if name == "integer" else name for name in found}
 
 
-def bare_text(schema: Any, root: Any) -> BareText | None:
-    """None if the value has to be JSON, as a string with a pattern does: only JSON's grammar can enforce that."""
+def bare_text(schema: Any, root: Any, end: str) -> BareText | None:
+    """None if the value has to be JSON, as a string with a pattern does: only JSON's grammar can enforce that.
+
+    `end` is the tag that closes the value.
+    """
     choices, lengths, may_be_null = list[str](), list[tuple[int, int | None]](), False
     for member in _members(schema, root):
         types, listed = _own_types(member), _listed(member)
@@ -87,7 +90,7 @@ def bare_text(schema: Any, root: Any) -> BareText | None:
             may_be_null |= "null" in types
         else:
             return None
-    if not (choices or lengths) or any(VALUE_END in f"\n{choice}" for choice in choices):
+    if not (choices or lengths) or any(end in f"\n{choice}" for choice in choices):
         return None
     return BareText(tuple(choices), tuple(lengths), may_be_null)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from phalanx.scheduler.text.replies.reader import ReplyReader, decode_json, encode_json, read_text
 from phalanx.scheduler.text.replies.scanner import Reading
-from phalanx.scheduler.text.tools.format import ToolCallLayout, ToolFormat
+from phalanx.scheduler.text.tools.syntax.format import ToolCallLayout, ToolFormat
 
 _ARGUMENTS = ("arguments", "parameters")
 _DEMANDS = {"required", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from phalanx.scheduler.text.replies.reader import ReplyReader, encode_json
 from phalanx.scheduler.text.replies.scanner import Reading
-from phalanx.scheduler.text.tools.xml_values import CONSTANTS
+from phalanx.scheduler.text.tools.syntax.xml_values import CONSTANTS
 
 _MAX_DEPTH = 64
 _QUOTES = ("'", '"')
@@ -41,8 +41,21 @@ def read_value(reader: ReplyReader, leniency: Leniency | None, depth: int = 0) -
     if first in _BRACKETS:
         inner = leniency and leniency._replace(is_end=lambda *_: _ends_item(reader))
         return depth < _MAX_DEPTH and (yield from _items(reader, first, inner, depth + 1))
-    reader.argue(written := _scalar((yield from reader.run(_WORD))))
+    reader.argue(written := read_scalar((yield from reader.run(_WORD))))
     return bool(written)
+
+
+def read_scalar(word: str) -> str:
+    """As JSON. Empty if the word is no constant and no finite number."""
+    if word in CONSTANTS:
+        return encode_json(CONSTANTS[word])
+    if _JSON_NUMBER.fullmatch(word):
+        return word
+    # Such as 07, 1_000 and .5
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return encode_json(kind(word))
+    return ""
 
 
 def write_keywords(arguments: Mapping[str, Any] | str) -> str:
@@ -76,7 +89,7 @@ def _key(reader: ReplyReader, leniency: Leniency | None, depth: int) -> Reading[
     """With its colon. JSON has only strings for keys, so a number becomes one."""
     if (yield from reader.sees(*_QUOTES)):
         is_whole = yield from read_value(reader, leniency, depth)
-    elif is_whole := bool(written := _scalar((yield from reader.run(_WORD)))):
+    elif is_whole := bool(written := read_scalar((yield from reader.run(_WORD)))):
         reader.argue(f'"{written}"')
     if is_whole := is_whole and bool((yield from reader.take(":"))):
         reader.argue(": ")
@@ -85,19 +98,6 @@ def _key(reader: ReplyReader, leniency: Leniency | None, depth: int) -> Reading[
 
 def _ends_item(reader: ReplyReader) -> Reading[bool]:
     return bool((yield from reader.take(",", ":", *_BRACKETS.values()))) or not (yield from reader.peek())
-
-
-def _scalar(word: str) -> str:
-    """As JSON. Empty if the word is no constant and no finite number."""
-    if word in CONSTANTS:
-        return encode_json(CONSTANTS[word])
-    if _JSON_NUMBER.fullmatch(word):
-        return word
-    # Such as 07, 1_000 and .5
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return encode_json(kind(word))
-    return ""
 
 
 def _string(reader: ReplyReader, leniency: Leniency | None, is_json: bool) -> Reading[bool]:

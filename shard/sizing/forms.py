@@ -137,7 +137,8 @@ def _modelopt(settings: Mapping[str, Any]) -> _Rule:
 def _modelopt_form(settings: Mapping[str, Any]) -> Form | None:
     algorithm = str(settings.get("quant_algo")).upper()
     if algorithm == "FP8_PB_WO":
-        return Form("fp8", 8, modelopt.FP8_BLOCK, modelopt.FP8_BLOCK)
+        block = modelopt.fp8_block(settings)
+        return Form("fp8", 8, block, block)
     if algorithm in modelopt.FP8_ALGORITHMS:
         return Form("fp8")
     return Form("nvfp4", 4) if algorithm in modelopt.NVFP4_ALGORITHMS else None

@@ -50,7 +50,7 @@ def _plan(arguments: argparse.Namespace, flags: PlanFlags) -> Plan:
     config = Config.of(**settings)
     gpu_bytes = None if flags.gpu_memory is None else read_gpu_memory(flags.gpu_memory)
     logs.configure(config.server.log_level)
-    server._point_at_hub(config.model)
+    server.point_at_hub(config.model)
     # Only now, so that --help and a wrong flag do not wait for torch.
     from phalanx.planning.planner import make_plan
 

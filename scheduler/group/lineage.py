@@ -62,7 +62,9 @@ class Lineage:
             kept_epoch = self._served.epoch
             self.numbered_as = kept_epoch if self._served.size == size else 0
         (pages, state_pages), ranks = self._pages, len(mirrors)
-        self.plan = MirrorPlan(pages, -(-page_bytes // ranks), kept_epoch, state_pages, -(-state_bytes // ranks))
+        # A rank restores more than its share of a page if others hold the same latents or heads.
+        block_bytes = max(-(-page_bytes // ranks), *(status.block_bytes for status in statuses))
+        self.plan = MirrorPlan(pages, block_bytes, kept_epoch, state_pages, -(-state_bytes // ranks))
 
     def serve(self) -> None:
         self._served, self._is_distrusted = self._joined, False

@@ -265,6 +265,7 @@ class Rank:
             raise ConfigError("--deterministic cannot be kept: this model runs through transformers' code.")
         # What the config alone rules out is refused before any download.
         read_scheme(json.loads(wanted.config_json), wanted.quantization)
+        memory.check_fit(load, model, self.machine)
         downloading, loading = (functools.partial(progress, p) for p in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING))
         remedy = "raise --tensor-parallel-size, or stop what else uses the device"
 

@@ -49,6 +49,8 @@ def test_the_identity_covers_what_decides_the_output_and_nothing_else(tiny, fold
     found = [digest(dtype="float32", kv_cache_dtype="float16", max_model_len=64, tensor_parallel_size=2)]
     assert found == [load_model(ModelConfig(str(tiny)))[0].settings_digest]
     found += [digest(quantization="int8"), digest(chat_template=CHATML), digest(hf_overrides='{"rms_norm_eps": 0.1}')]
+    found.append(digest(kv_cache_dtype="fp8"))
+    assert digest(kv_cache_dtype="fp8_e4m3") == found[-1]
     for name, change in (
         ("config.json", {"rms_norm_eps": 0.01}),
         ("generation_config.json", {"temperature": 0.3}),

@@ -1,13 +1,18 @@
 """Models that run through transformers' code."""
 
+import functools
 import json
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from phalanx.errors import ConfigError
+from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.shard import models
 from tests.models import save_tiny
 from tests.shard.models.cases import EXPERTS, GEMMA, WINDOW, save_case
+from tests.shard.models.ranks import Ranks
 from tests.shard.models.test_logits import check
 
 SAME_HEADS = {"num_key_value_heads": 6}
@@ -33,6 +38,22 @@ ARCHITECTURES = {
 def test_logprobs_match_transformers_at_1_and_2_shards(tmp_path, model_type):
     model = save_tiny(tmp_path, model_type, num_hidden_layers=2, pad_token_id=None, **ARCHITECTURES[model_type])
     check(model, tmp_path, (1, 2), model_impl="auto")
+
+
+def test_an_fp8_cache_takes_the_checkpoints_scales_as_our_own_code_does(tmp_path):
+    def scores(model_impl):
+        new_ops = functools.partial(CpuOps, torch.float32, 1, fp8_cache=True)
+        with Ranks(tmp_path, 1, new_ops=new_ops, model_impl=model_impl) as ranks:
+            ((sequence, _),) = ranks.generate([list(range(40))], 1, prompt_logprobs=0)
+        return torch.tensor([entry.logprob for entry in sequence.scores])
+
+    save_tiny(tmp_path, "llama", num_hidden_layers=1)
+    unscaled, path = scores("transformers"), tmp_path / "model.safetensors"
+    # So small that some numbers saturate.
+    scales = {f"model.layers.0.self_attn.{x}_proj.{x}_scale": torch.tensor(s) for x, s in (("k", 3e-3), ("v", 2e-3))}
+    save_file(load_file(path) | scales, path)
+    ours = scores("phalanx")
+    assert (scores("transformers") - ours).abs().mean() < 1e-3 < 1e-2 < (unscaled - ours).abs().mean()
 
 
 @pytest.mark.slow

@@ -237,7 +237,8 @@ def test_an_fp8_cache_comes_from_the_flag_and_never_from_the_checkpoint(flag, is
 
 
 @pytest.mark.parametrize(
-    ("flag", "reason"), [("float16", "is float16, and the model runs in bfloat16"), ("fp8_e5m2", "is 'fp8_e5m2'; choose")]
+    ("flag", "reason"),
+    [("float16", "is float16, and the model runs in bfloat16"), ("fp8_e5m2", "is 'fp8_e5m2'; choose")],
 )
 def test_any_other_type_of_cache_is_refused_by_name(flag, reason):
     with pytest.raises(ConfigError, match=f"--kv-cache-dtype {reason}"):

@@ -129,7 +129,7 @@ def test_a_bad_graph_changes_no_token_and_costs_only_its_kind(tiny, history, mon
 
     def spoil(inputs):
         def replay():
-            for cache in runner.cache.runs[0].caches if fault == "spoils the cache" else []:
+            for cache in runner.cache.rows[0].runs[0].caches if fault == "spoils the cache" else []:
                 cache.values[inputs.layouts[0].slots // 16, :, inputs.layouts[0].slots % 16] = torch.nan
 
         return replay

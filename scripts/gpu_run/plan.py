@@ -17,6 +17,7 @@ STAGES = {
 FIRST_TESTS = (
     "tests/gpu/test_generation.py",
     "tests/gpu/test_hybrids.py",
+    "tests/gpu/test_latent.py",
     "tests/gpu/test_images.py",
     "tests/gpu/test_device_faults.py",
     "tests/gpu/test_not_finite.py",
@@ -24,7 +25,10 @@ FIRST_TESTS = (
     "tests/kernels/cuda/test_recurrent.py",
     "tests/kernels/cuda/test_mirror.py",
     "tests/kernels/cuda/test_attention.py",
+    "tests/kernels/cuda/test_latent.py",
+    "tests/kernels/cuda/test_fp8_cache.py",
     "tests/kernels/cuda/test_quantized.py",
+    "tests/kernels/cuda/test_row_scales.py",
     "tests/kernels/cuda/test_self_check.py",
     "tests/kernels/cuda/test_sample.py",
     "tests/kernels/cuda/test_llama.py",

@@ -11,6 +11,8 @@ import torch
 from phalanx.bench.faults.streams import Streams
 from tests.models import save_tiny_llama
 from tests.shard.models.cases import save_case
+from tests.shard.models.gemma4.variants import save_variant
+from tests.shard.models.test_nvfp4 import quantise
 
 REHEARSAL = bool(os.environ.get("PHALANX_TEST_REHEARSAL"))
 
@@ -23,8 +25,15 @@ _FLAGS = (
 
 class Model:
     def __init__(self, folder, case=None):
-        """A Llama, or else a case of tests/shard/models/cases.py."""
+        """A Llama, gemma4, sparse-nvfp4, or else a case of tests/shard/models/cases.py."""
         self.folder = folder
+        if case == "gemma4":
+            self._reference = save_variant(folder, "experts", vocab_size=257, eos_token_id=None)
+            return
+        if case == "sparse-nvfp4":
+            save_case(folder, "deepseek_v32", vocab_size=257, eos_token_id=None, intermediate_size=208)
+            self._reference, _ = quantise(folder, {"quant_algo": "NVFP4"}, "mlp.*proj|o_proj", "q_[ab]_proj")
+            return
         if case:
             self._reference, publish = save_case(folder, case, vocab_size=257, eos_token_id=None)
             publish(folder)

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 
+from phalanx.kernels.latent import VectorCache
 from phalanx.kernels.ops import KVCache, KVLayers, Layout, Weight
 from phalanx.kernels.recurrent import GroupNorm, StateHeads
 from phalanx.protos import BLOCK_SIZE
@@ -203,6 +204,19 @@ def test_the_cache(ops, deterministic):
     ops.rope_store(copy, cos_sin.to(ops.device), caches[0], far)
     oracle.rope_store(qkv, cos_sin, caches[1], near)
     assert_matches(ops.attention(copy, caches[0], far, 0.125), oracle.attention(qkv, caches[1], near, 0.125))
+
+
+def test_a_cache_of_vectors(ops):
+    first_far = 2**31 // (BLOCK_SIZE * 32)
+    far, near = make_layout([(0, 7)], [[first_far + 1]], ops.device), make_layout([(0, 7)], [[0]])
+    x, weights, results = torch.randn(7, 32).half(), torch.ones(7, 1), []
+    for each, layout, blocks in (ops, far, first_far + 2), (oracle, near, 1):
+        own = x.to(each.device)
+        cache = VectorCache(own.new_empty(blocks * BLOCK_SIZE, 32))
+        each.store_vectors(own, cache, layout.slots)
+        selected = each.select_slots(own, weights.to(each.device), cache, layout, 3, 7)
+        results.append(torch.cat([each.latent_attention(own, cache, layout, 16, 0.1, s) for s in (None, selected)]))
+    assert_matches(*results)
 
 
 def test_queries_and_their_outputs(ops):

@@ -95,7 +95,10 @@ def check_generation(ops, folder, oracle, monkeypatch, tolerance, eager=False, w
         stand_in_for_graphs(monkeypatch)
     runner = new_runner(folder, ops, max_model_len=MAX_MODEL_LEN, vocab_size=VOCABULARY, enforce_eager=eager)
     tables, num_blocks = random_tables([MAX_MODEL_LEN] * 3)
-    runner.join(Group(), num_blocks, findings=(findings := mock.Mock()), num_states=3 * bool(runner.state_bytes))
+    groups = runner.decoder.cache_plan.groups
+    runner.join(
+        Group(), num_blocks * groups, findings=(findings := mock.Mock()), num_states=3 * bool(runner.state_bytes)
+    )
 
     # The long prompt takes three chunks, two of them beside the short ones' decodes. All steps are padded.
     sequences = [torch.randint(VOCABULARY, (length,)).tolist() for length in (30, 5, 2)]
@@ -104,7 +107,7 @@ def check_generation(ops, folder, oracle, monkeypatch, tolerance, eager=False, w
         spans = [(done, min(done + CHUNK, len(tokens))) for (_, done), tokens in zip(spans, sequences, strict=True)]
         sampled = [s for s, (_, stop) in enumerate(spans) if stop == len(sequences[s])]
         token_ids = [tokens[start:stop] for tokens, (start, stop) in zip(sequences, spans, strict=True)]
-        step = greedy_step(token_ids, [stop for _, stop in spans], tables, sampled)
+        step = greedy_step(token_ids, [stop for _, stop in spans], tables, sampled, groups)
         add_states(runner, step)
         response = (runner.launch(step) if waits else launch_without_waiting(runner, step)).wait()
         for s, token, reported in zip(sampled, response.token_ids, response.logprobs, strict=True):

@@ -18,6 +18,7 @@ SHARED_MEMORY_TESTS = [
     "test_sample.py::test_the_cut_off_tells_neighbouring_floats_apart_and_keeps_ties",
     "test_recurrent.py::test_scans[delta_rule-torch.bfloat16-128x128-0]",
     "test_recurrent.py::test_scans[selective_scan-torch.float16-256x80-0]",
+    "test_latent.py::test_selection_in_a_context_of_several_spans",
 ]
 TESTS = {
     "memcheck": [
@@ -34,6 +35,12 @@ TESTS = {
         "test_experts.py::test_biased_routing_matches_the_reference",
         "test_experts.py::test_float_linear_keeps_float32_and_gives_the_same_bits_in_any_batch",
         "test_mirror.py::test_copy",
+        "test_fp8_cache.py::test_storing_attending_and_copying[torch.float16-True-2-80]",
+        "test_latent.py::test_rotate_changes_only_the_end_of_each_head",
+        "test_latent.py::test_head_linear",
+        "test_latent.py::test_scale_choices",
+        "test_latent.py::test_long_contexts_are_split_and_merged",
+        "test_row_scales.py::test_experts_have_their_own_scales_and_keep_their_size",
         "test_quantized.py::test_each_tile_on_a_ragged_shape[torch.float16-3]",
         "test_sample.py::test_a_large_vocabulary_with_settings_for_each_row",
         "test_attention.py::test_prefill_and_decode_in_one_batch[torch.float16-5-1-80]",

@@ -31,7 +31,7 @@ def plant_cuda(monkeypatch, *kernels):
     launch = Context.launch
 
     def wrong(context, name, grid, threads, first, *arguments):
-        if name in kernels and name not in ("rope_store", "norm_heads", "copy_kv"):
+        if name in kernels and name not in ("rope_store", "norm_heads", "copy_kv", "rotate", "store_vectors"):
             first.fill_(1)
         launch(context, name, (grid[0] - (name in kernels), grid[1]), threads, first, *arguments)
 

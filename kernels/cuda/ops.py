@@ -8,13 +8,14 @@ import torch
 import triton
 from torch import Tensor
 
-from phalanx.kernels.cuda import grouped, indexer
-from phalanx.kernels.cuda.attention import paged_attention
+from phalanx.kernels.cuda import grouped
+from phalanx.kernels.cuda.attention import indexer
+from phalanx.kernels.cuda.attention.head_linear import head_linear
+from phalanx.kernels.cuda.attention.latent import latent_attention
+from phalanx.kernels.cuda.attention.paged import paged_attention
 from phalanx.kernels.cuda.compiler import LAZY_SOURCES, SOURCE_DIR, SOURCES, CompileError, build_cubin
 from phalanx.kernels.cuda.driver import Argument, Context, DriverError
-from phalanx.kernels.cuda.head_linear import head_linear
 from phalanx.kernels.cuda.hybrid import HybridKernels
-from phalanx.kernels.cuda.latent_attention import latent_attention
 from phalanx.kernels.cuda.linear import invariant_linear
 from phalanx.kernels.cuda.quantized_linear import QuantizedLinear
 from phalanx.kernels.cuda.quantized_weight import PackedWeight

@@ -32,6 +32,7 @@ FIRST_TESTS = (
     "tests/kernels/cuda/test_self_check.py",
     "tests/kernels/cuda/test_sample.py",
     "tests/kernels/cuda/test_llama.py",
+    "tests/kernels/cuda/test_latent_models.py",
     "tests/kernels/cuda/test_graphs.py",
 )
 

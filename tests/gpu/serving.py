@@ -10,7 +10,7 @@ import torch
 
 from phalanx.bench.faults.streams import Streams
 from tests.models import save_tiny_llama
-from tests.shard.models.cases import save_case
+from tests.shard.models.cases import rope, save_case
 from tests.shard.models.gemma4.variants import save_variant
 from tests.shard.models.test_nvfp4 import quantise
 
@@ -31,7 +31,8 @@ class Model:
             self._reference = save_variant(folder, "experts", vocab_size=257, eos_token_id=None)
             return
         if case == "sparse-nvfp4":
-            save_case(folder, "deepseek_v32", vocab_size=257, eos_token_id=None, intermediate_size=208)
+            sizes = {"vocab_size": 257, "intermediate_size": 208, **rope("yarn", 1024, factor=32.0)}
+            save_case(folder, "deepseek_v32", eos_token_id=None, **sizes)
             self._reference, _ = quantise(folder, {"quant_algo": "NVFP4"}, "mlp.*proj|o_proj", "q_[ab]_proj")
             return
         if case:

@@ -1,4 +1,7 @@
-"""A sparse latent model in NVFP4, and a Gemma 4, on a real GPU: against transformers, and through a device fault."""
+"""A sparse latent model in NVFP4, and a Gemma 4, served on a real GPU and through a device fault.
+
+tests/kernels/cuda/test_latent_models.py compares such models with the reference and with transformers.
+"""
 
 import pytest
 import torch
@@ -9,16 +12,9 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), reason="needs an NVIDIA GPU"),
 ]
-each_model = pytest.mark.parametrize("case", ["sparse-nvfp4", "gemma4"])
 
 
-@each_model
-def test_tokens_match_transformers(deployment, tmp_path, case):
-    model = Model(tmp_path / "model", case)
-    model.check(run(model.serve(deployment, "--dtype", "float32"), calls(12)[:4]))
-
-
-@each_model
+@pytest.mark.parametrize("case", ["sparse-nvfp4", "gemma4"])
 def test_with_an_fp8_cache_tokens_depend_on_no_batch_or_recovery(deployment, tmp_path, case):
     """On tensor cores, if the GPU has bfloat16. The self-check compares each kernel with the reference."""
     dtype = "bfloat16" if REHEARSAL or torch.cuda.get_device_capability() >= (8, 0) else "float32"

@@ -147,7 +147,7 @@ def test_deterministic_bits_depend_on_no_batch_chunk_or_head_count(make_ops, cou
 def test_selection_is_exact_when_tokens_take_turns(make_ops, monkeypatch, dtype, heads, size, count, fp8_cache):
     """One head makes most scores 0 or minus 0. The buffer has room for four tokens."""
     ops = make_ops(dtype, fp8_cache=fp8_cache)
-    monkeypatch.setattr("phalanx.kernels.cuda.indexer.SCRATCH_BYTES", 4 * 80 * 4)
+    monkeypatch.setattr("phalanx.kernels.cuda.attention.indexer.SCRATCH_BYTES", 4 * 80 * 4)
     Step(ops, MIXED, size, small_integers, padding=3).check_selection(heads, count)
 
 

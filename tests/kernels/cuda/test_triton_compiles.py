@@ -22,11 +22,11 @@ from tests.kernels.cuda.machine_code import dump, usage
 
 pytestmark = pytest.mark.slow
 triton = pytest.importorskip("triton")
-attention = pytest.importorskip("phalanx.kernels.cuda.attention")
+attention = pytest.importorskip("phalanx.kernels.cuda.attention.paged")
 grouped = pytest.importorskip("phalanx.kernels.cuda.grouped")
-head_linear = pytest.importorskip("phalanx.kernels.cuda.head_linear")
-indexer = pytest.importorskip("phalanx.kernels.cuda.indexer")
-latent = pytest.importorskip("phalanx.kernels.cuda.latent_attention")
+head_linear = pytest.importorskip("phalanx.kernels.cuda.attention.head_linear")
+indexer = pytest.importorskip("phalanx.kernels.cuda.attention.indexer")
+latent = pytest.importorskip("phalanx.kernels.cuda.attention.latent")
 linear = pytest.importorskip("phalanx.kernels.cuda.linear")
 quantized = pytest.importorskip("phalanx.kernels.cuda.quantized_linear")
 

@@ -15,7 +15,7 @@ Speed: the tensor cores in prefill, and the bandwidth of the cache in decode.
 import triton
 import triton.language as tl
 
-from phalanx.kernels.cuda.attention_tile import TO_BASE_TWO, attend
+from phalanx.kernels.cuda.attention.paged_tile import TO_BASE_TWO, attend
 
 # A shorter context is split as if it had this length, and leaves its last splits idle.
 _MIN_SPLIT_CONTEXT = tl.constexpr(1024)

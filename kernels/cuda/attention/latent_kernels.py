@@ -5,7 +5,7 @@ Shapes: queries are [T, H, C + P] and out is [T, H, C]. Vectors are [slots, C + 
 Work: a row of a tile is one head of one token. In `dense`, a tile's rows may be of several tokens of one sequence. In
     `sparse` they are of one token, whose slots are its own. A grid with several splits fills parts [N, H, splits, C]
     and log_sums [N, H, splits], which `merge_parts` then joins. A grid with one split writes to out.
-Order: vectors in ascending tiles of KEYS, under a running softmax in float32 and base 2, as in attention_tile.py. With
+Order: vectors in ascending tiles of KEYS, under a running softmax in float32 and base 2, as in paged_tile.py. With
     one split, a row's bits depend on nothing but its query and its context.
 Speed: a tile of vectors is copied to shared memory once, and serves as both keys and values. A decode is limited by the
     cache's bandwidth, and a prefill by that of shared memory, because a row's 512 sums leave room for few rows.

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phalanx.kernels.cuda import attention_kernels as kernels
 from phalanx.kernels.cuda import triton_bugs
+from phalanx.kernels.cuda.attention import paged_kernels as kernels
 from phalanx.kernels.cuda.tiles import MIN_DOT_SIDE, has_tensor_cores, padded, readable
 from phalanx.kernels.ops import PLAIN, KVCache, Layout, Softening
 

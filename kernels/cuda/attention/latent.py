@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phalanx.kernels.cuda import latent_kernels as kernels
+from phalanx.kernels.cuda.attention import latent_kernels as kernels
 from phalanx.kernels.cuda.tiles import has_tensor_cores, padded, readable
 from phalanx.kernels.latent import VectorCache
 from phalanx.kernels.ops import Layout

@@ -1,0 +1,1 @@
+"""Attention in Triton: over paged keys and values, and over latents with their indexer."""

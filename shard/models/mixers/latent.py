@@ -69,7 +69,7 @@ class LatentSpec:
         sizes = self.plain_size, self.rope_size, self.latent_size, self.value_size
         return replace(
             subject,
-            latents=subject.latents | {LatentShape(len(self.held(share)), *sizes, self.is_sparse)},
+            latents=subject.latents | {LatentShape(len(self.held(share)), *sizes, self.is_sparse, self.query_rank)},
             indexers=subject.indexers | ({self.indexer.shape} if self.indexer else set()),
             scale=subject.scale or self.scale,
         )

@@ -189,4 +189,4 @@ def test_the_self_check_tries_each_shape_and_passes(tmp_path):
     runner, failed = self_check(tmp_path, cpu_ops(False)(), size=4)
     assert not failed
     subject = runner.decoder.subject(None, 257)
-    assert (subject.latents, subject.indexers) == ({(2, 48, 16, 32, 24, True)}, {(16, 32, 16, 12)})
+    assert (subject.latents, subject.indexers) == ({(2, 48, 16, 32, 24, True, 48)}, {(16, 32, 16, 12)})

@@ -49,6 +49,7 @@ def config(line):
             "m --limit-mm-per-prompt.image 3 --limit-mm-per-prompt.video=0",
             {"limit_mm_per_prompt": '{"image": 3, "video": 0}'},
         ),
+        ("m --kv_cache_dtype fp8", {"kv_cache_dtype": "fp8", "ignored_flags": ()}),
         ("--served-model-name a -cc.level 3 m", {"served_model_name": ("a",)}),
         ("--enforce-eager no m --chat-template -{{a}}", {"enforce_eager": False, "chat_template": "-{{a}}"}),
         ("m --chat-template '-{{ a_b }}' --api-key=-a_b", {"chat_template": "-{{ a_b }}", "api_key": ("-a_b",)}),

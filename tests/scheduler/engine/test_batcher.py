@@ -105,7 +105,7 @@ class Trial:
         self._cache, self._mirror, states = {}, Mirror(), States(self._num_states) if self._num_states else None
         if self._pages:
             lag, skips = self._rng.choice(((0, 0), (2, 0.1)))
-            self._mirror.use(Copier(self._cache, self._machine, [0], 0, self._rng, self.seen, lag, skips, states))
+            self._mirror.use(Copier(self._cache, self._machine, [[0]], 0, self._rng, self.seen, lag, skips, states))
         self._model, self._sent, self._idle_steps = self.new_model(self._cache, 0, self._windows, states), deque(), 0
         self._masks, self._tables = {}, Tables(len(self._windows))
 

@@ -34,7 +34,7 @@ class Server:
         self._epochs += 1
         self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epochs), STEP, 8)
         self._model, self._mirror, self._sent = PagedModel(cache := {}, 0, GEMMA), Mirror(), deque()
-        self._mirror.use(Copier(cache, self._machine, [0], 0, Random(0), {"restores": 0}, self._lag))
+        self._mirror.use(Copier(cache, self._machine, [[0]], 0, Random(0), {"restores": 0}, self._lag))
 
     def run(self, until=lambda: False):
         engine = self.engine

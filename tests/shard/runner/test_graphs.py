@@ -1,6 +1,5 @@
 import gc
 import random
-from dataclasses import replace
 from itertools import accumulate
 from unittest import mock
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.cache.spec import CachePlan
 from phalanx.shard.collectives.group import Group, GroupAbortedError
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.runner.graph_sizes import Size, commonest_first, graph_sizes, smallest_fit
@@ -72,10 +72,8 @@ def test_graphs_of_several_cache_groups_pass_their_checks_and_give_the_tokens_of
     kinds = ["sliding_attention"] * 3 + ["full_attention"] * 2
     save_case(tmp_path, "gemma3", num_hidden_layers=5, layer_types=kinds, sliding_window=7)
     whole, runner = new_runner(tmp_path, GraphSafeOps(torch.device("cpu"), torch.float32)), joined(tmp_path)
-    whole.decoder.cache_plan, whole.graph_sizes = (
-        replace(runner.cache.plan, windows=(0,), layers=(range(5),), shape_numbers=(0,)),
-        [],
-    )
+    specs = dict.fromkeys(range(5), runner.cache.plan.shapes[0].layers[0])
+    whole.decoder.cache_plan, whole.graph_sizes = CachePlan.of(specs, 64), []
     whole.join(Group(), 24)
     assert runner.cache.plan.groups > 2
     while runner.launch(CAPTURE).wait().lacks_graphs:

@@ -47,8 +47,8 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
         yield "route_biased", partial(experts.route_biased, judge, count, choices, groups, kept_groups)
         yield "mix_experts", partial(experts.mix, judge, count, choices, subject.hidden_size)
     if subject.scales_choices:
-        for count, choices, *_ in (*subject.routers, *subject.biased_routers):
-            yield "scale_choices", partial(experts.scale_choices, judge, count, choices)
+        for sizes in {router[:2] for router in subject.routers} | {router[:2] for router in subject.biased_routers}:
+            yield "scale_choices", partial(experts.scale_choices, judge, *sizes)
     # The safe path of experts is `linear`, so a weight's layout follows from that.
     if not (has_failed("linear") or has_failed("quantized_linear")):
         for specimens in subject.specimens.experts.values():

@@ -15,6 +15,7 @@ from phalanx.kernels.reference import ReferenceOps
 from phalanx.kernels.safe_linear import keep_codes
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.sizing.imagined import map_rows
+from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.matrices import Matrix
 from phalanx.shard.weights.quantization.mixed import coding_of
 
@@ -22,14 +23,15 @@ _HOST, _META = torch.device("cpu"), torch.device("meta")
 _PANEL_ROWS, _TILE_ROWS = 16, 128
 """Back ends pad rows to a multiple that divides the first of these, or for a GPU's integer codes the second."""
 _GPU_DEPTH = 64
+_NOT_HELD = Ops, Checkpoint, type, types.ModuleType, str, int, float
 
 
 def held_bytes(holder: object, apart_from: Iterable[Tensor] = ()) -> int:
-    """The memory of every tensor that can be reached from `holder`, but through a back end or a class."""
+    """The memory of every tensor that can be reached from `holder`, except through a back end or a checkpoint."""
     storages = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in apart_from)}
     total, seen, pending = 0, {}, [holder]
     while pending:
-        if id(found := pending.pop()) in seen or isinstance(found, Ops | type | types.ModuleType | str | int | float):
+        if id(found := pending.pop()) in seen or isinstance(found, _NOT_HELD):
             continue
         seen[id(found)] = found
         if isinstance(found, Tensor):

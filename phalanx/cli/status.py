@@ -33,6 +33,8 @@ def _render(status: dict[str, Any]) -> str:
     states = status.get("states") or {}
     of_states = f", and {states['used']:,} of {states['total']:,} recurrent states" if states.get("total") else ""
     device = f" on {status['device']}, {status['dtype']}" if status["device"] else ""
+    if (cache := status.get("kv_cache_dtype")) and cache != status["dtype"]:
+        device += f", {cache} KV cache"
     lines = [
         f"{status['model']}{device}: {status['state']}, epoch {status['epoch']}",
         f"{requests['running']} running, {requests['waiting']} waiting; "

@@ -179,7 +179,12 @@ def _fill(plan: Plan, config: Config, chooses_size: bool) -> None:
         plan.cache_tokens = placed.num_blocks * length // max(placed.cache_groups.blocks_needed(length), 1)
         plan.max_num_seqs = most_sequences(placed.limits.max_seqs, placed.num_states)
         plan.warnings += placed.warnings
-    if outcome.problem or gpu_bytes:
+    flags = config.device
+    is_cache_given = flags.kv_cache_memory_bytes or flags.num_gpu_blocks_override
+    if outcome.problem and flags.device == "auto" and not (gpu_bytes or is_cache_given):
+        # The user may well mean the line for GPUs elsewhere, where a CPU's usual cache does not apply.
+        plan.warnings.append(f"On a CPU, `serve` would refuse: {outcome.problem.rstrip('.')}")
+    elif outcome.problem or gpu_bytes:
         plan.fits, plan.reason = not outcome.problem, outcome.problem or None
     if not gpu_bytes:
         if config.device.device != "cpu":

@@ -85,9 +85,9 @@ def test_the_flags_of_serve_change_the_plan(run):
 
 
 def test_with_no_gpu_memory_nothing_is_too_large(run, tmp_path):
-    code, text, _ = run(LLAMA_70B, name="70b.json", model=tmp_path / "70b.json")
+    code, text, _ = run(LLAMA_70B, "--max-model-len 100k", name="70b.json", model=tmp_path / "70b.json")
     assert code == 0
-    assert "131.4 GiB" in text and "No memory was checked" in text and "2 GPUs of 80G" in text
+    assert "131.4 GiB" in text and "No memory was checked" in text and "3 GPUs of 80G" in text
 
 
 def test_modelopts_own_file_is_read_beside_a_config_with_a_bom(run, tmp_path):

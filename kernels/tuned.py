@@ -14,6 +14,7 @@ from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.kernels.safe_linear import Codes, keep_codes, linear_in_pieces
+from phalanx.kernels.tuning.menus import Menus
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -72,6 +73,9 @@ class TunedOps(ReferenceOps):
         self.activation_dtype = activation_dtype
         self.avoided = set(avoided)
         """Weights and caches are laid out for the paths that were in use when they were made."""
+        self.menus = Menus(self.avoided)
+        self.fp8_inputs = False
+        """Whether the checkpoint was made for FP8 activations, so that its FP8 products may round theirs."""
         self.unbuilt: dict[str, str] = {}
         """The paths that did not compile or load, each with the reason."""
 

@@ -11,25 +11,7 @@ from phalanx.protos import BLOCK_SIZE
 
 SOURCE_DIR = Path(__file__).parent
 
-LAZY_SOURCES = {
-    "convolve": "convolve.cu",
-    "gated_convolve": "gated_convolve.cu",
-    "delta_rule": "delta_rule.cu",
-    "delta_norm": "delta_norm.cu",
-    "selective_scan": "selective_scan.cu",
-    "norm_groups": "norm_groups.cu",
-    "sigmoid_gate": "sigmoid_gate.cu",
-    "squared_relu": "squared_relu.cu",
-    "float_linear": "float_linear.cu",
-    "route_biased": "route_biased.cu",
-    "scale_choices": "scale_choices.cu",
-    "rotate": "rotate.cu",
-    "store_vectors": "store_vectors.cu",
-    "select_slots": "select_slots.cu",
-}
-"""Only some models use these. They compile on first use, so other models neither wait nor lose graphs if one fails."""
-
-SOURCES = {
+_COMMON_SOURCES = {
     "embed": "embed.cu",
     "add_norm": "norm.cu",
     "add_layer_norm": "layer_norm.cu",
@@ -45,8 +27,19 @@ SOURCES = {
     "norm_across": "norm_across.cu",
     "route": "route.cu",
     "mix_experts": "mix.cu",
-    **LAZY_SOURCES,
 }
+
+LAZY_SOURCES = {
+    path.stem: file
+    for path in sorted(SOURCE_DIR.rglob("*.cu"))
+    if (file := str(path.relative_to(SOURCE_DIR))) not in _COMMON_SOURCES.values()
+}
+"""Every other file holds a kernel of its own name, which only some models use.
+
+They compile on first use, so other models neither wait nor lose graphs if one fails.
+"""
+
+SOURCES = _COMMON_SOURCES | LAZY_SOURCES
 """Each kernel's name, and its file."""
 
 _SCALARS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
@@ -71,7 +64,8 @@ def build_cubin(source: Path, dtype: torch.dtype, architecture: int) -> bytes:
     """
     options = [*language_options(dtype), f"--gpu-architecture=sm_{architecture}"]
     text = source.read_bytes()
-    headers = {path.name.encode(): path.read_bytes() for path in sorted(source.parent.glob("*.cuh"))}
+    paths = [path for folder in (SOURCE_DIR, source.parent) for path in sorted(folder.glob("*.cuh"))]
+    headers = {path.name.encode(): path.read_bytes() for path in paths}
     try:
         # Imported late, so that missing bindings are explained like any other lack.
         from cuda.bindings import nvrtc

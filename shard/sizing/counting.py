@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from phalanx.kernels.cuda.quantized_weight import pack_weight
+from phalanx.kernels.cuda.products.quantized_weight import pack_weight
 from phalanx.kernels.experts import Experts
 from phalanx.kernels.latent import HeadMatrices
 from phalanx.kernels.ops import Ops, Weight

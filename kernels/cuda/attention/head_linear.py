@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from phalanx.kernels.cuda.linear import choose_tiles
+from phalanx.kernels.cuda.products.linear import choose_tiles
 from phalanx.kernels.latent import HeadMatrices
 
 

@@ -23,7 +23,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_every_source_is_listed():
-    assert sorted(SOURCES.values()) == sorted(path.name for path in SOURCE_DIR.glob("*.cu"))
+    assert sorted(SOURCES.values()) == sorted(str(path.relative_to(SOURCE_DIR)) for path in SOURCE_DIR.rglob("*.cu"))
 
 
 @pytest.mark.slow
@@ -131,16 +131,16 @@ def test_missing_bindings(monkeypatch):
     ],
 )
 def test_the_constructor_says_why_it_cannot_run(monkeypatch, major, minor, dtype, cause):
-    ops = pytest.importorskip("phalanx.kernels.cuda.ops")
+    ops = pytest.importorskip("phalanx.kernels.cuda.base")
     gpu = SimpleNamespace(name="this GPU", major=major, minor=minor, multi_processor_count=1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: major > 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     with pytest.raises(KernelsUnavailable, match=cause):
-        ops.CudaOps(torch.device("cuda", 999), dtype)
+        ops.CudaBase(torch.device("cuda", 999), dtype)
 
 
 def test_the_constructor_finds_out_that_triton_cannot_start(monkeypatch):
-    ops = pytest.importorskip("phalanx.kernels.cuda.ops")
+    ops = pytest.importorskip("phalanx.kernels.cuda.base")
     gpu = SimpleNamespace(name="this GPU", major=8, minor=0, multi_processor_count=1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
@@ -149,4 +149,4 @@ def test_the_constructor_finds_out_that_triton_cannot_start(monkeypatch):
     triton_driver = mock.Mock(**{"get_current_target.side_effect": RuntimeError("no cc")})
     monkeypatch.setattr(ops.triton.runtime.driver, "_active", triton_driver)
     with pytest.raises(KernelsUnavailable, match=r"Triton could not start.*no cc"):
-        ops.CudaOps(torch.device("cuda", 0), torch.float16)
+        ops.CudaBase(torch.device("cuda", 0), torch.float16)

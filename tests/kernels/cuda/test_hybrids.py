@@ -74,10 +74,10 @@ def test_sound_kernels_pass_the_self_check_and_wrong_ones_are_replaced(make_ops,
 
 
 def test_a_kernel_that_does_not_compile_affects_only_the_models_that_use_it(make_ops, tmp_path, monkeypatch):
-    from phalanx.kernels.cuda import ops as module
+    from phalanx.kernels.cuda import base as module
 
     def build(path, *rest, build=module.build_cubin):
-        if path.name in LAZY_SOURCES.values():
+        if path.stem in LAZY_SOURCES:
             raise CompileError("ptxas fatal")
         return build(path, *rest)
 

@@ -91,7 +91,7 @@ def test_one_kernel_of_attention_and_one_tile_are_replaced(make_ops, awq, monkey
 
 
 def test_what_does_not_compile_is_replaced(make_ops, awq, monkeypatch):
-    from phalanx.kernels.cuda import ops as module
+    from phalanx.kernels.cuda import base as module
 
     def refuse(*_):
         raise CompileError("ptxas fatal")

@@ -23,12 +23,12 @@ from tests.kernels.cuda.machine_code import dump, usage
 pytestmark = pytest.mark.slow
 triton = pytest.importorskip("triton")
 attention = pytest.importorskip("phalanx.kernels.cuda.attention.paged")
-grouped = pytest.importorskip("phalanx.kernels.cuda.grouped")
+grouped = pytest.importorskip("phalanx.kernels.cuda.experts.grouped")
 head_linear = pytest.importorskip("phalanx.kernels.cuda.attention.head_linear")
 indexer = pytest.importorskip("phalanx.kernels.cuda.attention.indexer")
 latent = pytest.importorskip("phalanx.kernels.cuda.attention.latent")
-linear = pytest.importorskip("phalanx.kernels.cuda.linear")
-quantized = pytest.importorskip("phalanx.kernels.cuda.quantized_linear")
+linear = pytest.importorskip("phalanx.kernels.cuda.products.linear")
+quantized = pytest.importorskip("phalanx.kernels.cuda.products.quantized_linear")
 
 SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
 

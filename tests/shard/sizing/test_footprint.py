@@ -34,7 +34,7 @@ def gpu_ops():
     """CudaOps' own packing, with the host standing in for the device."""
     pytest.importorskip("triton")
     from phalanx.kernels.cuda.ops import CudaOps
-    from phalanx.kernels.cuda.quantized_linear import QuantizedLinear
+    from phalanx.kernels.cuda.products.quantized_linear import QuantizedLinear
 
     ops = CudaOps.__new__(CudaOps)
     TunedOps.__init__(ops, torch.device("cpu"), torch.bfloat16, torch.bfloat16, ())

@@ -32,7 +32,7 @@ def build(folder):
             print(f'#include "{SOURCE_DIR / file}"', file=text)
             print(f'extern "C" void enter_{name}(void** parameters) {{ unpack({name}, parameters); }}', file=text)
     for dtype in DTYPES:
-        options = [*SANITIZERS, *language_options(dtype)]
+        options = [*SANITIZERS, f"-I{SOURCE_DIR}", *language_options(dtype)]
         subprocess.run([*COMPILE, *options, unit, folder / DRIVER, "-o", kernels_path(folder, dtype)], check=True)
 
 

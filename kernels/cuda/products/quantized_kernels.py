@@ -14,7 +14,7 @@ Speed: in decode, the bandwidth of the weights, and the instructions that unpack
 import triton
 import triton.language as tl
 
-from phalanx.kernels.cuda import quantized_weight
+from phalanx.kernels.cuda.products import quantized_weight
 
 LANES = tl.constexpr(quantized_weight.LANES)
 

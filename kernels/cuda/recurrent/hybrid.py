@@ -1,7 +1,7 @@
 """Chooses the grids of the kernels that only hybrid models use, and launches them.
 
 A launch depends on the shapes of its tensors alone, so a CUDA graph can replay it. The constants repeat those of
-convolution.cuh, scan.cuh and float_linear.cu.
+convolution.cuh and scan.cuh.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from phalanx.kernels.experts import BiasedScoring, Routing, sort_choices
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateHeads, StateLayout
 
 _WARP = 32
@@ -17,7 +16,6 @@ _THREADS = 128
 _WARPS = _THREADS // _WARP
 _VECTOR_BYTES = 16
 _CONVOLUTION_ROWS = 8
-_PRODUCT_TOKENS, _PRODUCT_ROWS = 8, 4
 _SCAN_COLUMNS = {128: 64, 256: 32, 512: 16}
 """How many of a state's columns fit a thread block's registers, for keys of up to each size."""
 
@@ -64,21 +62,6 @@ class HybridKernels:
         sizes = heads.count, heads.first, squares.shape[1], heads.per_group, heads.value_size
         grid = len(x), -(-heads.count // _WARPS)
         self._launch("norm_groups", grid, _THREADS, x, norm.weights, squares, *sizes, float(norm.eps))
-
-    def float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:
-        tokens, (rows, columns) = len(x), matrix.shape
-        out = matrix.new_empty(tokens, rows)
-        grid = -(-tokens // _PRODUCT_TOKENS), -(-rows // (_PRODUCT_ROWS * _WARPS))
-        self._launch("float_linear", grid, _THREADS, out, x, matrix, tokens, rows, columns)
-        return out
-
-    def route_biased(self, logits: Tensor, choices: int, scoring: BiasedScoring) -> Routing:
-        tokens, count = logits.shape
-        experts, weights = (logits.new_empty(tokens, choices, dtype=kind) for kind in (torch.int32, torch.float32))
-        tensors = experts, weights, logits, scoring.bias, logits.new_empty(tokens, count + scoring.groups)
-        settings = scoring.groups, scoring.kept_groups, int(scoring.renormalises), float(scoring.factor)
-        self._launch("route_biased", (tokens, 1), _WARP, *tensors, count, choices, *settings)
-        return sort_choices(experts, weights, count)
 
     def _scan(
         self,

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phalanx.kernels.cuda import quantized_kernels as kernels
 from phalanx.kernels.cuda import triton_bugs
-from phalanx.kernels.cuda.quantized_weight import PackedWeight, pack_weight
+from phalanx.kernels.cuda.products import quantized_kernels as kernels
+from phalanx.kernels.cuda.products.quantized_weight import PackedWeight, pack_weight
 from phalanx.kernels.cuda.tiles import has_tensor_cores
 from phalanx.kernels.quantized import Quantized
 

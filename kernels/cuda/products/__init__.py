@@ -1,0 +1,1 @@
+"""Products with one matrix, dense or quantised."""

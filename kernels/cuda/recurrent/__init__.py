@@ -1,0 +1,1 @@
+"""The layers that keep a state instead of a cache."""

@@ -69,7 +69,7 @@ class Reporter:
 
 
 class Findings:
-    """Tells the scheduler what the self-check does in one epoch. With no reporter it tells nobody."""
+    """Tells the scheduler what the self-check and the chooser do in one epoch. With no reporter it tells nobody."""
 
     def __init__(self, reporter: Reporter | None = None, epoch: pb.Epoch | None = None) -> None:
         self._reporter, self._epoch = reporter, epoch
@@ -82,6 +82,12 @@ class Findings:
 
     def proven(self, graph_size: str) -> None:
         self._tell(proven_graphs=[graph_size])
+
+    def passed_over(self, path: str, reason: str) -> None:
+        self._tell(passed_over={path: reason})
+
+    def chose_for_group(self, case: str, choice: pb.Choice) -> None:
+        self._tell(group_choices={case: choice})
 
     def _tell(self, **fields: Any) -> None:
         if self._reporter and self._epoch:

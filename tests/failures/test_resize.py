@@ -33,7 +33,7 @@ def test_streams_equal_those_of_one_shard(tiny, case, changes):
     assert (total["problems"], total["changed"]) == ([], 0)
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_a_short_soak(tiny):
     *_, total = resize.soak(Bench(Setting(runs=3, seed=1), str(tiny), None))
     assert (total["problems"], total["changed"]) == ([], 0)

@@ -34,7 +34,7 @@ def test_the_stubs_are_those_of_the_contracts(tmp_path, stub, folder):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
-@pytest.mark.parametrize(("source", "count"), [("wheel", 2), ("git", 1)])
+@pytest.mark.parametrize(("source", "count"), [("wheel", 2), pytest.param("git", 1, marks=pytest.mark.large)])
 @pytest.mark.slow
 def test_installed_elsewhere_it_serves(deployment, tiny, tmp_path, monkeypatch, source, count):
     # Optimising is most of a build, and every other test runs the optimised kernels.

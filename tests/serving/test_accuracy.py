@@ -43,7 +43,7 @@ def greedy(tokenizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [2, *(pytest.param(count, marks=pytest.mark.slow) for count in (1, 3))])
+@pytest.mark.parametrize("count", [2, *(pytest.param(count, marks=pytest.mark.large) for count in (1, 3))])
 def test_float32_greedy_tokens_equal_transformers(shards, greedy, tokenizer, count):
     with shards.serving(REAL, count, "--dtype", "float32") as server:
         assert [shard["kernels"] for shard in server.status()["shards"]] == ["cpu"] * count

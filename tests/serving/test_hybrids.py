@@ -56,7 +56,8 @@ def assert_streams_undisturbed(expected, streams):
 
 
 @pytest.fixture(
-    scope="module", params=["qwen3_5", *(pytest.param(name, marks=SLOW) for name in ("nemotron_h", "lfm2"))]
+    scope="module",
+    params=["qwen3_5", pytest.param("nemotron_h", marks=SLOW), pytest.param("lfm2", marks=pytest.mark.large)],
 )
 def served(request, shards, tmp_path_factory):
     """A model, and its answer to each call alone on one shard, with no prefix cache and no speculation."""

@@ -77,7 +77,7 @@ def test_an_awq_model_matches_its_dequantised_self(shards, tmp_path):
         assert_generates_like(model, client, PROMPT)
 
 
-@pytest.mark.parametrize(("name", "count"), [(GPT2, 2), pytest.param(LARGER, 3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "count"), [(GPT2, 2), pytest.param(LARGER, 3, marks=pytest.mark.large)])
 def test_greedy_tokens_of_real_weights_equal_transformers(shards, name, count):
     prompts = ["The capital of France is", "def fibonacci(n):", "In 1969, people first walked on"]
     with shards.serving(name, count, "--dtype", "float32") as server, server.client() as client:

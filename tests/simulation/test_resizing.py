@@ -34,6 +34,7 @@ _AT_LEAST = {
 }
 
 
+@pytest.mark.slow
 def test_no_stream_changes_and_every_group_grows_back():
     seen = Counter()
     for seed in range(SCHEDULES):

@@ -95,7 +95,7 @@ def test_the_prefix_cache_preemption_and_grammars(shards, qwen):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen", pytest.param("molmo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["qwen", pytest.param("molmo", marks=pytest.mark.large)])
 def test_streams_keep_their_bits_through_a_kill_and_a_shrink(deployment, request, family, tmp_path):
     calls = [(asking(noise(500, 400, n), "and", noise(90, 300, n)), OPTIONS | {"max_tokens": 300}) for n in range(3)]
     shards = [deployment.shard(), deployment.shard()]

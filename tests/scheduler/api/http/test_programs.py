@@ -71,7 +71,7 @@ def test_lm_eval_scores_and_generates(url, tmp_path):
 
 
 @needs("guidellm")
-@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+@pytest.mark.parametrize("route", [pytest.param("/v1/completions", marks=pytest.mark.large), "/v1/chat/completions"])
 def test_guidellm_measures_every_request(url, tmp_path, route):
     flags = {
         "--backend": f"kind=openai_http,target={url},request_format={route}",

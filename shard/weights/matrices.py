@@ -13,6 +13,7 @@ from phalanx.kernels.experts import Experts
 from phalanx.kernels.latent import HeadMatrices
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.tuned import TunedOps
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.indices import Indices as Indices
 from phalanx.shard.weights.indices import as_tensor as as_tensor
@@ -48,6 +49,8 @@ class Matrices:
         self._checkpoint = checkpoint
         self._scheme = scheme
         self._ops = ops
+        if scheme and scheme.fp8_inputs and isinstance(ops, TunedOps):
+            ops.fp8_inputs = True
 
     def of_expert(self, expert: int, count: int, transposed: bool = False) -> "Matrices":
         """For reading from tensors that hold all of a layer's experts."""

@@ -40,6 +40,12 @@ def has_nvfp4(settings: Settings) -> bool:
     return any(_algorithm(own) in NVFP4_ALGORITHMS for _, own in _by_module(settings))
 
 
+def fp8_inputs(settings: Settings) -> set[bool]:
+    """For each FP8 algorithm in use, whether it rounds activations too. `_WO` stands for weights only."""
+    algorithms = {_algorithm(own) for _, own in _by_module(settings)}
+    return {not algorithm.endswith("_WO") for algorithm in algorithms.intersection(FP8_ALGORITHMS)}
+
+
 def fp8_block(settings: Settings) -> int:
     """The side of the square of weights that shares a scale in FP8_PB_WO. It is 0 if no module has that algorithm."""
     blocks = (own for _, own in _by_module(settings) if _algorithm(own) == "FP8_PB_WO")

@@ -23,6 +23,8 @@ class Scheme:
     """The outputs that share a scale, if it is that of a block."""
     other_group_sizes: frozenset[int] = frozenset()
     """Those that GPTQ's `dynamic` rules give some modules. A module's tensors show which size, and how many bits."""
+    fp8_inputs: bool = False
+    """Whether the checkpoint has FP8 matrices, and all of them were made to multiply FP8 activations."""
 
 
 _METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4", "modelopt")
@@ -65,12 +67,15 @@ def read_scheme(config: Mapping[str, Any], requested: str) -> Scheme | None:
     if method == "mxfp4":
         return Scheme("scaled", 4, MXFP4_GROUP, requested == "int8")
     if method == "modelopt":
-        block = modelopt.fp8_block(settings)
-        return Scheme("scaled", 4 if modelopt.has_nvfp4(settings) else 8, block or -1, requested == "int8", block)
+        block, bits = modelopt.fp8_block(settings), 4 if modelopt.has_nvfp4(settings) else 8
+        fp8_inputs = modelopt.fp8_inputs(settings) == {True}
+        return Scheme("scaled", bits, block or -1, requested == "int8", block, fp8_inputs=fp8_inputs)
     if method in ("fp8", "fbgemm_fp8"):
         setting(("fmt",), "e4m3", ("e4m3", "float8_e4m3fn"))
         rows, columns = settings.get("weight_block_size") or (0, -1)
-        return Scheme("scaled", 8, columns, requested == "int8", rows)
+        fp8_inputs = method == "fbgemm_fp8" or str(settings.get("activation_scheme")).lower() in ("dynamic", "static")
+        fp8_inputs &= not (is_modelopt and False in modelopt.fp8_inputs(settings))
+        return Scheme("scaled", 8, columns, requested == "int8", rows, fp8_inputs=fp8_inputs)
     if method == "compressed-tensors":
         setting(("format",), None, _COMPRESSED_FORMATS)
         setting(("transform_config",), None, (None, {}))
@@ -110,12 +115,12 @@ def _dynamic_group_sizes(settings: Mapping[str, Any]) -> frozenset[int]:
 
 
 def _compressed_scheme(settings: Mapping[str, Any], rounds_dense: bool) -> Scheme:
-    """Which matrices are quantised, and to how many bits, their tensors show. Activations are never quantised."""
+    """Which matrices are quantised, and to how many bits, their tensors show."""
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ConfigError(
             f"The checkpoint is compressed-tensors with the sparsity {sparsity!r}, which is not supported."
         )
-    scheme = Scheme("scaled", 8, -1, rounds_dense)
+    scheme, fp8_inputs = Scheme("scaled", 8, -1, rounds_dense), set()
     for group in (settings.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
@@ -134,6 +139,9 @@ def _compressed_scheme(settings: Mapping[str, Any], rounds_dense: bool) -> Schem
                 )
             scheme = replace(scheme, bits=4)
             continue
+        if kind == "float":
+            inputs = group.get("input_activations")
+            fp8_inputs.add(isinstance(inputs, Mapping) and (inputs.get("type"), inputs.get("num_bits", 8)) == (kind, 8))
         rows, columns = weights.get("block_structure") or (scheme.block_rows, max(size, scheme.group_size))
         scheme = Scheme("scaled", min(bits, scheme.bits), columns, rounds_dense, rows)
-    return scheme
+    return replace(scheme, fp8_inputs=fp8_inputs == {True})

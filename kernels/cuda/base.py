@@ -8,6 +8,7 @@ from torch import Tensor
 
 from phalanx.kernels.cuda.compiler import LAZY_SOURCES, SOURCE_DIR, SOURCES, CompileError, build_cubin
 from phalanx.kernels.cuda.driver import Argument, Context, DriverError
+from phalanx.kernels.cuda.products.rounding import Rounded
 from phalanx.kernels.tuned import KernelsUnavailable, TunedOps
 
 WARP = 32
@@ -64,6 +65,21 @@ class CudaBase(TunedOps):
             raise KernelsUnavailable(
                 f"Triton could not start; it needs a C compiler, Python's headers and a writable cache: {error}"
             ) from error
+
+    @property
+    def rounds_to_fp8(self) -> bool:
+        """Whether products with FP8 weights may use FP8 tensor cores. It depends on neither the batch nor a timing."""
+        return self.fp8_inputs and self._architecture >= 89 and self.dtype != torch.float32
+
+    def round_to_fp8(self, x: Tensor, group: int = 0) -> Rounded:
+        """One scale for each token, or with a `group` of FP8_GROUP for each such run of its columns."""
+        tokens, width = x.shape
+        codes = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
+        scales = x.new_empty(-(-width // (group or width)), tokens, dtype=torch.float32)
+        threads = min(self._threads(width), ACTIVATION_THREADS)
+        chunks = -(-width * x.itemsize // (_VECTOR_BYTES * threads)) if group else 1
+        self._load_and_launch("round_to_fp8", (tokens, chunks), threads, codes, scales, x, width, group)
+        return Rounded(codes, scales)
 
     def _activation(self, name: str, x: Tensor, width: int, *more: Tensor | float, tokens: int | None = None) -> Tensor:
         out = x.new_empty(x.shape[0] if tokens is None else tokens, width)

@@ -61,6 +61,15 @@ def random_row_scaled(rows, columns, bits):
     return Quantized(codes, zeros, scales, bits, columns, None, True, row_scales)
 
 
+def rounded(x, group=0):
+    """What `round_to_fp8` gives: codes, and scales [groups, tokens]."""
+    width = x.shape[1]
+    groups = torch.nn.functional.pad(x.float(), (0, -width % (group or width))).unflatten(1, (-1, group or width))
+    largest = groups.abs().amax(2, keepdim=True).clamp(min=2.0**-100)
+    codes = (groups * (torch.tensor(448.0) / largest)).clamp(-448, 448).flatten(1)[:, :width].to(torch.float8_e4m3fn)
+    return codes.contiguous(), (largest[..., 0] / 448).T.contiguous()
+
+
 def assert_matches(actual, expected):
     """To within two roundings in a 16-bit type, and a change of summation order in float32."""
     tolerance = max(2 * torch.finfo(expected.dtype).eps, 1e-5)

@@ -16,7 +16,10 @@ def make_ops(monkeypatch):
         pytest.skip("needs an NVIDIA GPU; test_emulated.py runs this test on the host")
     from phalanx.kernels.cuda.ops import CudaOps
 
-    def make(dtype, deterministic=False, avoided=(), fp8_cache=False):
+    def make(dtype, deterministic=False, avoided=(), fp8_cache=False, architecture=0):
+        """The emulator acts as `architecture`. A GPU must be that or later."""
+        if torch.cuda.get_device_capability() < divmod(architecture, 10):
+            pytest.skip(f"needs sm_{architecture} or later")
         if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
             pytest.skip("bfloat16 needs sm_80 or later")
         return CudaOps(torch.device("cuda", 0), dtype, deterministic, avoided, fp8_cache)

@@ -43,22 +43,25 @@ def test_every_kernel_compiles(architecture):
             assert usage(cubin)["STACK"] == 0, f"{name} spills registers in {dtype}"
 
 
-@pytest.mark.parametrize("name", SOURCES)
-def test_loads_are_vectors_and_reductions_are_shuffles(name):
+# The first of each pair says whether the kernel moves vectors, and the second whether it reduces.
+HABITS = {
+    (True, False): "embed rope_store copy_kv silu_gate gelu gelu_gate clamped_gate mix_experts sigmoid_gate"
+    " squared_relu rotate store_vectors",
+    (True, True): "add_norm add_layer_norm norm_heads sample float_linear select_slots convolve gated_convolve"
+    " delta_rule selective_scan round_to_fp8",
+    (False, True): "route route_biased head_squares norm_groups delta_norm",
+    (False, False): "scale_choices norm_across",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "vectors", "reduces"), [(name, *habits) for habits, names in HABITS.items() for name in names.split()]
+)
+def test_loads_are_vectors_and_reductions_are_shuffles(name, vectors, reduces):
     code = dump(build_cubin(SOURCE_DIR / SOURCES[name], torch.bfloat16, 90), "-sass")
-    # These take an element at a time.
-    scalar = "route", "route_biased", "scale_choices", "head_squares", "norm_across", "norm_groups", "delta_norm"
-    if name not in scalar:
+    if vectors:
         assert "LDG.E.128" in code
-        assert name in ("sample", "float_linear", "select_slots") or "STG.E.128" in code
-    reduces = name in ("add_norm", "add_layer_norm", "norm_heads", "sample", "route", "head_squares")
-    reduces |= name in LAZY_SOURCES.keys() - {
-        "sigmoid_gate",
-        "squared_relu",
-        "scale_choices",
-        "rotate",
-        "store_vectors",
-    }
+        assert name in ("sample", "float_linear", "select_slots", "round_to_fp8") or "STG.E.128" in code
     assert ("SHFL.BFLY" in code) == reduces
 
 

@@ -5,8 +5,6 @@
 
 import functools
 import re
-from collections import defaultdict
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,45 +13,24 @@ from packaging.version import Version
 from phalanx.kernels.latent import VectorCache
 from phalanx.kernels.ops import Softening
 from phalanx.kernels.reference import ReferenceOps
-from phalanx.kernels.safe_linear import keep_codes
-from tests.kernels.cases import make_layout, random_coded, random_tables
-from tests.kernels.cuda.compare import copy_to, random_quantized, random_row_scaled, reference
-from tests.kernels.cuda.machine_code import dump, usage
+from tests.kernels.cases import make_layout, random_tables
+from tests.kernels.cuda.compare import copy_to, random_quantized, reference
+from tests.kernels.cuda.compiling import SHARED_MEMORY_KIB, compile_only, main_loop
+from tests.kernels.cuda.machine_code import usage
 
 pytestmark = pytest.mark.slow
 triton = pytest.importorskip("triton")
 attention = pytest.importorskip("phalanx.kernels.cuda.attention.paged")
-grouped = pytest.importorskip("phalanx.kernels.cuda.experts.grouped")
 head_linear = pytest.importorskip("phalanx.kernels.cuda.attention.head_linear")
 indexer = pytest.importorskip("phalanx.kernels.cuda.attention.indexer")
 latent = pytest.importorskip("phalanx.kernels.cuda.attention.latent")
 linear = pytest.importorskip("phalanx.kernels.cuda.products.linear")
 quantized = pytest.importorskip("phalanx.kernels.cuda.products.quantized_linear")
 
-SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
-
 
 @pytest.fixture
 def compiled(monkeypatch, architecture):
-    """Every kernel that Triton's own dispatch has picked, by its hash. None of them is launched."""
-    target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    kernels = {}
-
-    def compile_only(run, *arguments, warmup, **options):
-        kernel = run(*arguments, warmup=True, **options)
-        kernels[kernel.hash] = kernel
-
-    products = linear.product, grouped.product, quantized.kernels.packed_product, quantized.kernels.add_parts
-    paged = attention.kernels.prefill, attention.kernels.decode, attention.kernels.merge
-    latents = latent.kernels.dense, latent.kernels.sparse, latent.kernels.merge_parts
-    for function in (*paged, *products, *latents, head_linear.head_product, indexer.score_keys):
-        monkeypatch.setattr(function, "device_caches", defaultdict(function.create_binder))
-        monkeypatch.setattr(function, "run", functools.partial(compile_only, function.run))
-    return kernels
+    return compile_only(monkeypatch, architecture)
 
 
 def assert_avoids_known_bugs(kernel, architecture):
@@ -177,14 +154,6 @@ def test_latent_attention_and_its_indexer_compile_once_and_fit(compiled, archite
         assert_fits_on_tensor_cores(kernel, architecture)
 
 
-@pytest.mark.parametrize(("architecture", "bits"), [(80, 4), (90, 8), (100, 4)])
-def test_products_with_row_scales_fit(compiled, architecture, bits):
-    experts = grouped.join([keep_codes(random_row_scaled(64, 7168, bits), None, "cpu")], "cpu")
-    grouped.grouped_linear(torch.empty(5, 7168, dtype=torch.bfloat16), experts, None, architecture)
-    (kernel,) = compiled.values()
-    assert_fits_on_tensor_cores(kernel, architecture)
-
-
 @pytest.mark.parametrize("architecture", [86])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_nothing_compiles_after_the_first_prefill(compiled, architecture, deterministic):
@@ -197,15 +166,6 @@ def test_nothing_compiles_after_the_first_prefill(compiled, architecture, determ
             run([(0, 2)] * sequences, window, offset)
     assert set(compiled) == first
     assert len(first) == (2 if deterministic else 4)
-
-
-def main_loop(cubin):
-    """The opcodes between the longest backward branch and its target."""
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)(.*?);", dump(cubin, "-sass"))
-    branches = [(re.findall(r"0x\w+", rest)[-1], at) for at, opcode, rest in lines if opcode in ("BRA", "BRA.U")]
-    jumps = [(int(target, 16), int(at, 16)) for target, at in branches]
-    start, stop = max(jumps, key=lambda jump: jump[1] - jump[0])
-    return [opcode for at, opcode, _ in lines if start <= int(at, 16) <= stop]
 
 
 @pytest.mark.parametrize(
@@ -246,30 +206,11 @@ def test_packing_compiles_all_that_a_weight_needs(compiled, architecture, dtype,
             assert not re.search(r"\b(STS|SHFL|LDG\b|I2F)", loop), "a thread should unpack only its own words, by masks"
 
 
-@pytest.mark.parametrize(
-    ("architecture", "coding"),
-    [(75, "int4"), (80, "scattered"), (86, "int8"), (90, "dense"), (90, "float8"), (100, "float4"), (120, "dense")],
-)
-def test_experts_and_softened_attention_compile_once_and_fit(compiled, architecture, coding):
-    dtype = torch.float16 if architecture < 80 else torch.bfloat16
-    ops, matrix, bias = reference(dtype), random_coded(64, 256, coding), torch.zeros(64, dtype=dtype)
-    weight = ops.pack(matrix, bias) if coding == "dense" else keep_codes(matrix, bias, "cpu")
-    experts = grouped.join([weight] * 4, "cpu")
-    for tokens in (1, 16, 33):
-        routing = ops.route(torch.randn(tokens, 4), 2, "chosen")
-        for rows in (tokens, 2 * tokens):
-            grouped.grouped_linear(torch.empty(rows, 256, dtype=dtype), experts, routing, architecture)
-    (kernel,) = compiled.values()
-    assert kernel.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024
-    assert ("mma.sync" in kernel.asm["ptx"]) == (architecture >= 80)
-    assert "wgmma." not in kernel.asm["ptx"]
-    if coding == "dense":
-        assert "cp.async.cg" in kernel.asm["ptx"], "weights should be copied 16 bytes at a time"
-        layout, cache = make_layout([(0, 5)], [[0]]), ops.new_cache(1, 1, 64)
-        softening = Softening(50, torch.zeros(8, dtype=dtype))
-        attention.paged_attention(
-            torch.empty(5, 640, dtype=dtype), cache, layout, 1, 0, architecture, 132, False, softening
-        )
-        for kernel in list(compiled.values())[1:]:
-            assert_avoids_known_bugs(kernel, architecture)
-        assert len(compiled) == 4
+@pytest.mark.parametrize("architecture", [90, 120])
+def test_softened_attention_compiles(compiled, architecture):
+    layout, cache = make_layout([(0, 5)], [[0]]), reference(torch.bfloat16).new_cache(1, 1, 64)
+    qkv, softening = torch.empty(5, 640, dtype=torch.bfloat16), Softening(50, torch.zeros(8, dtype=torch.bfloat16))
+    attention.paged_attention(qkv, cache, layout, 1, 0, architecture, 132, False, softening)
+    assert len(compiled) == 3
+    for kernel in compiled.values():
+        assert_avoids_known_bugs(kernel, architecture)

@@ -11,20 +11,16 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
+from phalanx.kernels.cuda import base
 from phalanx.kernels.cuda.ops import CudaOps
 from tests.kernels.cuda.emulator.build import ARCHITECTURE, DRIVER, kernels_path
-
-
-def _dot(a, b, sums, *_):
-    """BLAS may sum a tile's edge rows in another order than the rest, as no GPU does. In float64 that cannot show."""
-    product = np.matmul(a.data, b.data, dtype=np.float64)
-    return interpreter.TensorHandle((product + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
+from tests.kernels.cuda.emulator.floats import patch_floats
 
 
 def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
     """The interpreter runs no PTX. This knows a copy, and a `lop3` with a `mov` that splits its result."""
     if asm == "mov.b32 $0, $1;":
-        assert (constraints, pack * dtype.primitive_bitwidth) == ("=r,r", 32)
+        assert constraints in ("=r,r", "=f,f") and pack * dtype.primitive_bitwidth == 32
         return args[0]
     pattern = r"\{ \.reg \.b32 (\w+); lop3\.b32 \1, \$2, \$3, \$4, (\w+); mov\.b32 \{\$0, \$1\}, \1; \}"
     table = int(re.fullmatch(pattern, asm.value)[2], 0)
@@ -48,14 +44,17 @@ class EmulatedGpu:
         self._driver = ctypes.CDLL(folder / DRIVER)
         stream = SimpleNamespace(cuda_stream=ctypes.addressof(ctypes.c_char.in_dll(self._driver, "torch_stream")))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stream)
-        monkeypatch.setattr(interpreter.interpreter_builder, "create_dot", _dot)
+        patch_floats(monkeypatch)
         monkeypatch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor)
+        # The cubins are never run, and only those of ARCHITECTURE are in the cache.
+        build = base.build_cubin
+        monkeypatch.setattr(base, "build_cubin", lambda source, dtype, _: build(source, dtype, ARCHITECTURE))
         monkeypatch.setattr(tl, "inline_asm_elementwise", _inline_asm)
 
-    def make_ops(self, dtype, deterministic=False, avoided=(), fp8_cache=False):
+    def make_ops(self, dtype, deterministic=False, avoided=(), fp8_cache=False, architecture=ARCHITECTURE):
         kernels = ctypes.CDLL(kernels_path(self._folder, dtype))
         self._driver.use_host_kernels(ctypes.c_void_p(kernels._handle))
-        major, minor = divmod(ARCHITECTURE, 10)
+        major, minor = divmod(architecture, 10)
         gpu = SimpleNamespace(name="the emulator", major=major, minor=minor, multi_processor_count=8)
         with (
             mock.patch.multiple(

@@ -21,18 +21,18 @@ class Context:
     def __init__(self, index: int) -> None:
         self._index = index
         self._functions: dict[str, Any] = {}
-        _checked("Starting CUDA", driver.cuInit(0))
-        (device,) = _checked(f"Finding GPU {index}", driver.cuDeviceGet(index))
-        (self._handle,) = _checked(f"Opening GPU {index}", driver.cuDevicePrimaryCtxRetain(device))
+        checked("Starting CUDA", driver.cuInit(0))
+        (device,) = checked(f"Finding GPU {index}", driver.cuDeviceGet(index))
+        (self._handle,) = checked(f"Opening GPU {index}", driver.cuDevicePrimaryCtxRetain(device))
 
     def activate(self) -> None:
         """Makes this the calling thread's GPU, for torch and Triton too. A new thread starts with none."""
-        _checked("Selecting the GPU", driver.cuCtxSetCurrent(self._handle))
+        checked("Selecting the GPU", driver.cuCtxSetCurrent(self._handle))
 
     def load(self, name: str, cubin: bytes) -> None:
         self.activate()
-        (module,) = _checked(f"Loading {name}", driver.cuModuleLoadData(cubin))
-        (self._functions[name],) = _checked(f"Loading {name}", driver.cuModuleGetFunction(module, name.encode()))
+        (module,) = checked(f"Loading {name}", driver.cuModuleLoadData(cubin))
+        (self._functions[name],) = checked(f"Loading {name}", driver.cuModuleGetFunction(module, name.encode()))
 
     def has(self, name: str) -> bool:
         return name in self._functions
@@ -44,7 +44,7 @@ class Context:
         self.activate()
         stream = driver.CUstream(torch.cuda.current_stream(self._index).cuda_stream)
         parameters = tuple(zip(*map(_typed, arguments), strict=True))
-        _checked(name, driver.cuLaunchKernel(self._functions[name], *grid, 1, threads, 1, 1, 0, stream, parameters, 0))
+        checked(name, driver.cuLaunchKernel(self._functions[name], *grid, 1, threads, 1, 1, 0, stream, parameters, 0))
 
 
 def _typed(argument: Argument) -> tuple[int | float, type]:
@@ -55,7 +55,7 @@ def _typed(argument: Argument) -> tuple[int | float, type]:
     return 0 if argument is None else argument.data_ptr(), ctypes.c_void_p
 
 
-def _checked(action: str, result: tuple[Any, ...]) -> tuple[Any, ...]:
+def checked(action: str, result: tuple[Any, ...]) -> tuple[Any, ...]:
     if result[0] != 0:
         _, meaning = driver.cuGetErrorString(result[0])
         raise DriverError(f"{action} failed with {result[0].name}: {(meaning or b'unknown error').decode()}.")

@@ -18,8 +18,14 @@ from tests.kernels.cuda.test_sanitizer import TESTS as SANITIZED
 
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not shutil.which("g++"), reason="the emulator is built with g++")
-@pytest.mark.slow
-def test_the_gpu_tests_pass_on_the_emulator(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "marks",
+    [
+        pytest.param("gpu and not large", marks=pytest.mark.slow, id="usual"),
+        pytest.param("gpu and large", marks=pytest.mark.large, id="sweeps"),
+    ],
+)
+def test_the_gpu_tests_pass_on_the_emulator(tmp_path, monkeypatch, marks):
     pytest.importorskip("cuda.bindings")
     pytest.importorskip("triton")
     monkeypatch.setenv("PHALANX_KERNEL_CACHE", str(tmp_path / "cache"))
@@ -34,11 +40,11 @@ def test_the_gpu_tests_pass_on_the_emulator(tmp_path, monkeypatch):
         "OMP_NUM_THREADS": "1",
     }
     # Capturing at the level of file descriptors would swallow a sanitizer's report.
-    options = ["-m", "gpu", "-v", "--capture=sys", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/run"]
+    options = ["-m", marks, "-v", "--capture=sys", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/run"]
     command = [sys.executable, "-m", "pytest", *options, Path(__file__).parent]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=840)
     assert result.returncode == 0, result.stdout + result.stderr
     # Nothing else would notice, short of a GPU, that one of these had been renamed.
     passed = [line for line in result.stdout.splitlines() if " PASSED" in line]
-    for test in SANITIZED["memcheck"]:
+    for test in SANITIZED["memcheck"] if "not large" in marks else ():
         assert any(test in line for line in passed), test

@@ -1,11 +1,14 @@
 """Quantised matrices on the host, in the one form that every back end packs from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+
+from phalanx.kernels.stored_codes import StoredCodes, expand, split_octets
+from phalanx.kernels.uploads import upload
 
 GROUP_SIZES = (128, 64, 32)
 NVFP4_GROUP = 16
@@ -25,10 +28,11 @@ class Quantized:
     Minifloats may also have `row_scales`, which multiply a row's finished sum, before any bias. With 4 bits that is
     NVFP4, whose groups have 16 columns and E4M3 scales. With 8 bits every group's scale is 1, and no back end keeps it.
 
-    The parts may be views of a checkpoint's file, so a back end copies what it keeps.
+    The parts may be views of a checkpoint's file, so a back end copies what it keeps. It should take the codes from
+    `octets`, `codes_on` or `pieces`, none of which expands the whole matrix on the host.
     """
 
-    codes: Tensor  # uint8 [rows, groups * group_size], each below 2**bits
+    stored: Tensor | StoredCodes  # a tensor is `codes`
     zeros: Tensor  # uint8 [rows, groups]
     scales: Tensor  # [rows, groups]: float16 for integers, float8_e4m3fn for NVFP4, and otherwise float32
     bits: int  # 4 or 8
@@ -38,17 +42,45 @@ class Quantized:
     row_scales: Tensor | None = None  # float32 [rows]
 
     @property
+    def codes(self) -> Tensor:
+        """uint8 [rows, groups * group_size], each below 2**bits."""
+        return expand(self.stored)
+
+    @property
     def rows(self) -> int:
-        return len(self.codes)
+        return self.stored.shape[0]
+
+    @property
+    def stored_columns(self) -> int:
+        return self.stored.shape[1]
 
     @property
     def group_size(self) -> int:
         """One of GROUP_SIZES, or NVFP4_GROUP."""
-        return self.codes.shape[1] // self.scales.shape[1]
+        return self.stored_columns // self.scales.shape[1]
+
+    def octets(self, device: torch.device | str) -> Tensor:
+        """A new uint8 [rows, stored_columns * bits / 8]. Of two codes in a byte, the low one comes first."""
+        if isinstance(codes := self.stored, StoredCodes):
+            return codes.octets(device)
+        return upload(codes if self.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4, device)
+
+    def codes_on(self, device: torch.device | str) -> Tensor:
+        """A new tensor of `codes`, which the device expands."""
+        if isinstance(self.stored, Tensor):
+            return upload(self.stored, device)
+        return self.octets(device) if self.bits == 8 else split_octets(self.octets(device))
+
+    def pieces(self, height: int) -> Iterator[Tensor]:
+        """`codes`, `height` rows at a time. That is a multiple of 8."""
+        stored = self.stored
+        return iter(stored.split(height)) if isinstance(stored, Tensor) else map(expand, stored.pieces(height))
 
     def take_rows(self, rows: Tensor) -> "Quantized":
-        parts = {name: getattr(self, name) for name in ("codes", "zeros", "scales", "row_scales")}
-        return replace(self, **{name: part[rows] for name, part in parts.items() if part is not None})
+        stored = self.stored
+        codes = stored[rows] if isinstance(stored, Tensor) else StoredCodes((stored.octets("cpu")[rows],), self.bits)
+        parts = {name: getattr(self, name) for name in ("zeros", "scales", "row_scales")}
+        return replace(self, stored=codes, **{name: part[rows] for name, part in parts.items() if part is not None})
 
     def dense(self) -> Tensor:
         """float32 [rows, columns]."""
@@ -69,7 +101,7 @@ def _minifloats(codes: Tensor, bits: int) -> Tensor:
 
 
 def regroup(
-    codes: Tensor,
+    codes: Tensor | StoredCodes,
     zeros: Tensor,
     scales: Tensor,
     groups: Tensor,
@@ -87,19 +119,19 @@ def regroup(
     owners = present.repeat_interleave(padded // size)
     zeros, scales, columns = zeros[:, owners].contiguous(), _held(scales[:, owners], is_float), len(groups)
     if padded.sum() == columns and bool((groups.diff() >= 0).all()):
-        return Quantized(codes.contiguous(), zeros, scales, bits, columns, None, is_float)
+        return Quantized(_compact(codes), zeros, scales, bits, columns, None, is_float)
 
     order = groups.argsort(stable=True)
     gaps = padded - counts
     places = torch.arange(columns) + (gaps.cumsum(0) - gaps).repeat_interleave(counts)
     stored = zeros.repeat_interleave(size, 1)
-    stored[:, places] = codes[:, order]
+    stored[:, places] = expand(codes)[:, order]
     sources = torch.zeros(stored.shape[1], dtype=torch.int32).index_copy_(0, places, order.int())
     return Quantized(stored.contiguous(), zeros, scales, bits, columns, sources, is_float)
 
 
 def regroup_run(
-    codes: Tensor,
+    codes: Tensor | StoredCodes,
     zeros: Tensor,
     scales: Tensor,
     columns: range,
@@ -116,7 +148,11 @@ def regroup_run(
         return regroup(codes, zeros, scales, torch.arange(columns.start, columns.stop) // width, bits, is_float, sizes)
     owners = slice(first, end) if size == width else torch.arange(columns.start, columns.stop, size) // width
     zeros, scales = zeros[:, owners].contiguous(), _held(scales[:, owners], is_float)
-    return Quantized(codes.contiguous(), zeros, scales, bits, len(columns), None, is_float)
+    return Quantized(_compact(codes), zeros, scales, bits, len(columns), None, is_float)
+
+
+def _compact(codes: Tensor | StoredCodes) -> Tensor | StoredCodes:
+    return codes.contiguous() if isinstance(codes, Tensor) else codes
 
 
 def _held(scales: Tensor, is_float: bool) -> Tensor:

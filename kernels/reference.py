@@ -11,6 +11,7 @@ from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring, so
 from phalanx.kernels.latent import HeadMatrices, VectorCache
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Ops, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
+from phalanx.kernels.uploads import upload
 from phalanx.protos import BLOCK_SIZE
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -91,7 +92,7 @@ class ReferenceOps(Ops):
         super().__init__(device, dtype, dtype, fp8_cache)
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        data = matrix.to(self.device, self.dtype, copy=True).contiguous()
+        data = upload(matrix, self.device, self.dtype)
         return Weight(data, None if bias is None else self.vector(bias), *matrix.shape)
 
     def join_experts(self, weights: list[Weight]) -> Experts:
@@ -110,7 +111,7 @@ class ReferenceOps(Ops):
         return KVCache(keys, values, kv_heads, head_size)
 
     def pack_heads(self, matrices: Tensor) -> HeadMatrices:
-        return HeadMatrices(matrices.to(self.device, self.dtype, copy=True).contiguous(), *matrices.shape)
+        return HeadMatrices(upload(matrices, self.device, self.dtype), *matrices.shape)
 
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         rows = token_ids - first_id

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.uploads import upload
 
 # A piece should stay in a CPU's cache. On a GPU, each piece costs several launches.
 _CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 26
@@ -31,24 +32,24 @@ class Codes(Weight):
 
 
 def keep_codes(matrix: Quantized, bias: Tensor | None, device: torch.device) -> Codes:
-    codes = matrix.codes if matrix.bits == 8 else matrix.codes[:, 0::2] | matrix.codes[:, 1::2] << 4
     scales: Tensor | None = matrix.scales
     if matrix.row_scales is None and matrix.is_float and matrix.bits == 4:
         scales = exponents(matrix.scales)
     elif matrix.row_scales is not None and matrix.bits == 8:
         scales = None
     zeros, scales, sources, row_scales = (
-        None if part is None else part.to(device, copy=True).contiguous()
+        None if part is None else upload(part, device)
         for part in (None if matrix.is_float else matrix.zeros, scales, matrix.sources, matrix.row_scales)
     )
     coding = zeros, scales, matrix.bits, sources, matrix.is_float, row_scales, matrix.group_size
-    return Codes(codes.to(device, copy=True).contiguous(), bias, matrix.rows, matrix.columns, *coding)
+    return Codes(matrix.octets(device), bias, matrix.rows, matrix.columns, *coding)
 
 
 def exponents(scales: Tensor) -> Tensor:
     """MXFP4's least scale, 2^-127, is subnormal, and becomes 0. Its NaN becomes infinity."""
     bits = scales.view(torch.int32)
-    if ((scales < 0) | ((scales >= 2**-126) & (bits % (1 << 23) != 0))).any():
+    has_more = (bits & ~(255 << 23)).count_nonzero()
+    if has_more and ((scales < 0) | ((scales >= 2**-126) & (bits % (1 << 23) != 0))).any():
         raise ValueError("The scales of 4-bit minifloats must be powers of two.")
     return (bits >> 23).byte()
 

@@ -145,5 +145,6 @@ def map_rows(matrix: Matrix, change: Callable[[Tensor], Tensor]) -> Matrix:
     """Changes each of a matrix's tensors that has an entry for every row."""
     if not isinstance(matrix, Quantized):
         return change(matrix)
+    matrix = replace(matrix, stored=matrix.codes)
     parts = {name: part for name, part in vars(matrix).items() if isinstance(part, Tensor) and name != "sources"}
     return replace(matrix, **{name: change(part) for name, part in parts.items()})  # type: ignore[arg-type]

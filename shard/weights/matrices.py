@@ -13,6 +13,7 @@ from phalanx.kernels.experts import Experts
 from phalanx.kernels.latent import HeadMatrices
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.stored_codes import join_codes
 from phalanx.kernels.tuned import TunedOps
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.indices import Indices as Indices
@@ -105,7 +106,7 @@ class Matrices:
         if scheme and self.is_packed(name):
             if scheme.format == "scaled":
                 return ScaledMatrix(self._checkpoint, scheme, name).read(shape, rows, columns)
-            return read_packed(self._checkpoint, scheme, name, shape, as_tensor(rows), as_tensor(columns))
+            return read_packed(self._checkpoint, scheme, name, shape, rows, columns)
         if not (scheme and (scheme.rounds_dense or is_dummy)):
             return dense(columns)
         # The groups are those of the whole matrix, and are rounded whole, so that no code depends on the split.
@@ -212,9 +213,10 @@ def fuse(parts: Sequence[Matrix], muted: bool = False) -> Matrix:
         matrix = torch.cat(dense) if len(dense) > 1 else dense[0]
         return torch.zeros_like(matrix) if muted else matrix
     coded = [part for part in parts if isinstance(part, Quantized)]
-    keys = "codes", "zeros", "scales", *(() if coded[0].row_scales is None else ("row_scales",))
+    keys = "zeros", "scales", *(() if coded[0].row_scales is None else ("row_scales",))
     fields = {key: torch.cat([getattr(part, key) for part in coded]) for key in keys} if len(coded) > 1 else {}
-    fused = replace(coded[0], **fields)  # type: ignore[arg-type]
+    stored = join_codes([part.stored for part in coded]) if len(coded) > 1 else coded[0].stored
+    fused = replace(coded[0], stored=stored, **fields)  # type: ignore[arg-type]
     if not muted:
         return fused
     if fused.row_scales is None:

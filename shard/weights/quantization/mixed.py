@@ -36,7 +36,7 @@ def coding_of(matrix: Tensor | Quantized) -> Coding | None:
     if isinstance(matrix, Tensor):
         return None
     extras = matrix.sources is not None, matrix.row_scales is not None
-    return Coding(matrix.bits, matrix.group_size, matrix.is_float, matrix.codes.shape[1], *extras)
+    return Coding(matrix.bits, matrix.group_size, matrix.is_float, matrix.stored_columns, *extras)
 
 
 def common_coding(codings: Collection[Coding | None]) -> Coding | None:
@@ -79,4 +79,5 @@ def recode(matrix: Tensor | Quantized, coding: Coding | None) -> Tensor | Quanti
         matrix = replace(matrix, scales=matrix.scales * matrix.row_scales[:, None], row_scales=None)
     cuts = matrix.group_size // coding.group_size
     zeros, scales = (part.repeat_interleave(cuts, 1) for part in (matrix.zeros, matrix.scales))
-    return replace(matrix, zeros=zeros, scales=scales, bits=coding.bits)
+    stored = matrix.stored if matrix.bits == coding.bits else matrix.codes
+    return replace(matrix, stored=stored, zeros=zeros, scales=scales, bits=coding.bits)

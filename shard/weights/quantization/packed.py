@@ -16,13 +16,12 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.quantized import Quantized, regroup
+from phalanx.kernels.stored_codes import StoredCodes, split_octets
 from phalanx.shard.weights.checkpoint import INTEGER_TYPES, Checkpoint
-from phalanx.shard.weights.indices import Indices, simplified
+from phalanx.shard.weights.indices import Indices, as_tensor, simplified, span_of
 from phalanx.shard.weights.quantization.scheme import Scheme
 
 _AWQ_PLACES = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7]).argsort()
-_OCTETS_AT_ONCE = 1 << 17
-"""Few enough for the passes over them to stay in a core's cache."""
 
 
 def column_groups(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: int) -> Tensor:
@@ -36,7 +35,7 @@ def column_groups(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: in
 
 
 def read_packed(
-    checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, int], rows: Tensor, columns: Tensor
+    checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, int], rows: Indices, columns: Indices
 ) -> Quantized:
     all_rows, all_columns = shape
     all_groups = -(-all_columns // _group_size(checkpoint, scheme, name, all_columns))
@@ -44,7 +43,8 @@ def read_packed(
         # Rules in the config may give this module the other width.
         words = checkpoint.layout(f"{name}.qweight").shape[0]
         scheme = replace(scheme, bits=next((b for b in (4, 8) if words == -(-all_columns * b // 32)), scheme.bits))
-    present, groups = column_groups(checkpoint, scheme, name, all_columns)[columns].unique(return_inverse=True)
+    our_rows, our_columns = as_tensor(rows), as_tensor(columns)
+    present, groups = column_groups(checkpoint, scheme, name, all_columns)[our_columns].unique(return_inverse=True)
     per_word = 32 // scheme.bits
 
     def read(part: str, sizes: tuple[int, int], first: Tensor, second: Tensor, packed: int | None) -> Tensor:
@@ -56,18 +56,41 @@ def read_packed(
         first, second = (i - span.start * unit for i, span, unit in zip(indices, spans, units, strict=True))
         if packed is None:
             return stored[first][:, second]
-        if stored.dtype != torch.int32:
-            raise ConfigError(f"{name}.{part} is {stored.dtype}, and {scheme.format} packs into int32.")
+        _check_words(stored, f"{name}.{part}", scheme)
         if packed == 1:
             return _unpack(stored[first], second, scheme)
         return _unpack(stored.T[second], first, scheme).T
 
-    codes = read("qweight", (all_columns, all_rows), columns, rows, packed=int(scheme.format == "awq"))
-    zeros = read("qzeros", (all_groups, all_rows), present, rows, packed=1)
+    codes: Tensor | StoredCodes | None = _whole_words(checkpoint, scheme, f"{name}.qweight", shape, rows, columns)
+    if codes is None:
+        codes = read("qweight", (all_columns, all_rows), our_columns, our_rows, packed=int(scheme.format == "awq")).T
+    zeros = read("qzeros", (all_groups, all_rows), present, our_rows, packed=1)
     if scheme.format == "gptq":
         zeros = (zeros + 1) & (2**scheme.bits - 1)
-    scales = read("scales", (all_groups, all_rows), present, rows, packed=None)
-    return regroup(codes.T, zeros.T, scales.T, groups, scheme.bits)
+    scales = read("scales", (all_groups, all_rows), present, our_rows, packed=None)
+    return regroup(codes, zeros.T, scales.T, groups, scheme.bits)
+
+
+def _whole_words(
+    checkpoint: Checkpoint, scheme: Scheme, name: str, shape: tuple[int, int], rows: Indices, columns: Indices
+) -> StoredCodes | None:
+    """The codes as they are stored, unless the wanted ones share words with others."""
+    is_awq, per_word = scheme.format == "awq", 32 // scheme.bits
+    packed = rows if is_awq else columns
+    if not isinstance(packed, range) or packed.start % per_word or packed.stop % per_word or len(columns) % 2:
+        return None
+    words = span_of(packed, per_word)
+    if is_awq:
+        stored = checkpoint.gather(name, (shape[1], -(-shape[0] // per_word)), columns, words, dtypes=INTEGER_TYPES)
+    else:
+        stored = checkpoint.gather(name, (-(-shape[1] // per_word), shape[0]), words, rows, dtypes=INTEGER_TYPES)
+    _check_words(stored, name, scheme)
+    return StoredCodes((stored.T,), scheme.bits, is_awq)
+
+
+def _check_words(stored: Tensor, name: str, scheme: Scheme) -> None:
+    if stored.dtype != torch.int32:
+        raise ConfigError(f"{name} is {stored.dtype}, and {scheme.format} packs into int32.")
 
 
 def _group_size(checkpoint: Checkpoint, scheme: Scheme, name: str, columns: int) -> int:
@@ -93,17 +116,7 @@ def _unpack(words: Tensor, wanted: Tensor, scheme: Scheme) -> Tensor:
 def unpack_octets(octets: Tensor, wanted: Indices, bits: int) -> Tensor:
     """Some of the codes in each row of bytes, perhaps as a view. Of two codes in a byte, the low one comes first."""
     if isinstance(wanted, range):
-        return (octets if bits == 8 else _split_octets(octets))[:, wanted.start : wanted.stop]
+        return (octets if bits == 8 else split_octets(octets))[:, wanted.start : wanted.stop]
     if bits == 8:
         return octets.index_select(1, wanted)
     return octets.index_select(1, wanted // 2).bitwise_right_shift_((wanted % 2 * 4).byte()).bitwise_and_(15)
-
-
-def _split_octets(octets: Tensor) -> Tensor:
-    """Widens each byte to two, and moves its high code to the second. Every pass is then contiguous."""
-    pairs = octets.new_empty(octets.shape, dtype=torch.int16)
-    step = max(1, _OCTETS_AT_ONCE // max(1, octets.shape[1]))
-    for start in range(0, len(octets), step):
-        part = pairs[start : start + step].copy_(octets[start : start + step])
-        part.bitwise_or_(part * 16).bitwise_and_(0x0F0F)
-    return pairs.view(torch.uint8)

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.quantized import GROUP_SIZES, MXFP4_GROUP, NVFP4_GROUP, Quantized, regroup, regroup_run
+from phalanx.kernels.stored_codes import StoredCodes, expand
 from phalanx.shard.weights.checkpoint import FLOAT_TYPES, INTEGER_TYPES, Checkpoint
 from phalanx.shard.weights.indices import Indices, as_tensor, span_of
 from phalanx.shard.weights.quantization.packed import unpack_octets
@@ -77,7 +78,7 @@ class ScaledMatrix:
             bits = 4 if self._layout("weight_packed").shape[-1] == -(-shape[1] // 8) else 8
             codes = self._codes(shape, rows, columns, torch.int32, bits)
         elif self._layout("weight").dtype == torch.int8:
-            codes, bits = self._codes(shape, rows, columns, torch.int8, 8) ^ 128, 8
+            codes, bits = expand(self._codes(shape, rows, columns, torch.int8, 8)) ^ 128, 8
         else:
             return self._read_float8(shape, rows, columns, scales.index_select(0, owners).float())
         zeros, scales = (part.index_select(0, owners) for part in (self._zeros(scales.shape, bits), scales))
@@ -100,7 +101,7 @@ class ScaledMatrix:
         name = f"{self.name}.{'scales' if self._has('blocks') else 'weight_scale'}"
         dtype = torch.float8_e4m3fn if size == NVFP4_GROUP else torch.uint8
         scales = self.checkpoint.gather(name, (shape[0], shape[1] // size), rows, dtypes=[dtype])
-        zeros = codes.new_zeros(()).expand(scales.shape)
+        zeros = scales.new_zeros((), dtype=torch.uint8).expand(scales.shape)
         scales = scales if size == NVFP4_GROUP else scales.view(torch.float8_e8m0fnu).float()
         matrix = self._grouped(codes, zeros, scales, shape[1], columns, 4, is_float=True)
         return replace(matrix, row_scales=self._tensor_scale().repeat(len(rows))) if size == NVFP4_GROUP else matrix
@@ -116,19 +117,24 @@ class ScaledMatrix:
             raise ConfigError(f"{self.name}.{part} is {stored.item()}; the checkpoint was not calibrated properly.")
         return scale
 
-    def _codes(self, shape: tuple[int, int], rows: Indices, columns: Indices, dtype: torch.dtype, bits: int) -> Tensor:
-        """uint8 [rows, columns]. Only the stored elements that span the columns are read."""
+    def _codes(
+        self, shape: tuple[int, int], rows: Indices, columns: Indices, dtype: torch.dtype, bits: int
+    ) -> Tensor | StoredCodes:
+        """Only the stored elements that span the columns are read. Whole bytes of consecutive columns stay packed."""
         per_element = MXFP4_GROUP if (is_blocks := self._has("blocks")) else 8 * dtype.itemsize // bits
         stored_shape = shape[0], -(-shape[1] // per_element), *([MXFP4_GROUP // 2] if is_blocks else [])
         elements = span_of(columns, per_element)
         stored = self.checkpoint.gather(f"{self.name}.{self._codes_part}", stored_shape, rows, elements, dtypes=[dtype])
         first = elements.start * per_element
         wanted = range(columns.start - first, columns.stop - first) if isinstance(columns, range) else columns - first
-        return unpack_octets(_octets(stored), wanted, bits)
+        octets, per_byte = _octets(stored), 8 // bits
+        if isinstance(wanted, range) and wanted.start % per_byte == wanted.stop % per_byte == 0:
+            return StoredCodes((octets[:, wanted.start // per_byte : wanted.stop // per_byte],), bits)
+        return unpack_octets(octets, wanted, bits)
 
     def _grouped(
         self,
-        codes: Tensor,
+        codes: Tensor | StoredCodes,
         zeros: Tensor,
         scales: Tensor,
         all_columns: int,
@@ -192,6 +198,8 @@ class ScaledMatrix:
 
 def _octets(stored: Tensor) -> Tensor:
     """Each row's bytes. They are viewed flat first, since a dimension of length 1 may have any stride."""
+    if stored.dim() == 2 and stored.itemsize == 1:
+        return stored.view(torch.uint8)
     width = stored.shape[1:].numel() * stored.itemsize
     return stored.contiguous().view(-1).view(torch.uint8).view(len(stored), width)
 

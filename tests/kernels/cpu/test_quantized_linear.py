@@ -141,7 +141,7 @@ def test_bad_row_scales_never_reach_a_kernel():
     for message, matrix, changes in [
         ("row_scales must be", nvfp4, {"row_scales": torch.ones(2)}),
         ("scales must be a contiguous torch.float8", nvfp4, {"scales": nvfp4.scales.float()}),
-        ("not 4 groups", nvfp4, {"codes": nvfp4.codes.repeat(1, 2)}),
+        ("not 4 groups", nvfp4, {"stored": nvfp4.codes.repeat(1, 2)}),
         ("scale 1 in every group", fp8, {"scales": 2 * fp8.scales}),
         ("Only minifloats", fp8, {"is_float": False}),
     ]:
@@ -154,10 +154,10 @@ def test_a_bad_matrix_never_reaches_a_kernel():
     sources = torch.arange(64, dtype=torch.int32)
     for message, changes in [
         ("4 or 8 bits", {"bits": 3}),
-        ("codes must be", {"codes": matrix.codes.int()}),
+        ("codes must be", {"stored": matrix.codes.int()}),
         ("scales must be", {"scales": matrix.scales.float()}),
         ("zeros must be", {"zeros": matrix.zeros[:2]}),
-        ("not 2 groups", {"codes": matrix.codes[:, :32]}),
+        ("not 2 groups", {"stored": matrix.codes[:, :32]}),
         ("need sources", {"columns": 60}),
         ("sources must be a", {"sources": sources[:60]}),
         ("among the 64 columns", {"sources": sources + 1}),

@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import Any, NamedTuple
 
+from phalanx.errors import ConfigError
+
 
 class Rule(NamedTuple):
     values: int
@@ -32,7 +34,6 @@ def _lacks(advice: str, switches: str = "", valued: str = "", *harmless: Any) ->
 
 
 _NO_LORA = "there is no LoRA; merge the adapter into the weights, and serve those"
-_NO_BATCH_SCALES = "a scale taken from one batch would change other requests' tokens; the checkpoint's scales are used"
 _NO_PLUGINS = "Phalanx runs no plug-ins"
 _NO_CLUSTER = "for several machines, run `phalanx shard` on each and `phalanx scheduler` on one"
 
@@ -46,7 +47,7 @@ RULES: dict[str, Rule] = {
         enable_mfu_metrics cudagraph_metrics kv_cache_metrics use_tqdm_on_load async_scheduling
         disable_custom_all_reduce disable_async_output_proc disable_frontend_multiprocessing disable_cascade_attn
         disable_sliding_window disable_hybrid_kv_cache_manager enable_expert_parallel enable_eplb enable_dbo
-        enable_flashinfer_autotune use_v2_block_manager worker_use_ray engine_use_ray
+        enable_flashinfer_autotune calculate_kv_scales use_v2_block_manager worker_use_ray engine_use_ray
         multi_step_stream_outputs skip_mm_profiling disable_mm_preprocessor_cache disable_chunked_mm_input
         interleave_mm_strings fully_sharded_loras numa_bind scheduler_reserve_full_isl allow_deprecated_quantization
         enable_ssl_refresh""",
@@ -70,7 +71,6 @@ RULES: dict[str, Rule] = {
     # What Phalanx lacks, unless the value is one of those given.
     **_lacks(_NO_LORA, "enable_lora enable_prompt_adapter", "default_mm_loras"),
     "lora_modules": Rule(2, (), _NO_LORA),
-    **_lacks(_NO_BATCH_SCALES, "calculate_kv_scales"),
     **_lacks("use --tensor-parallel-size, which may span machines", "", "pipeline_parallel_size", 1),
     **_lacks("use --tensor-parallel-size", "", "decode_context_parallel_size prefill_context_parallel_size", 1),
     **_lacks("run that many servers behind a load balancer", "", "data_parallel_size data_parallel_size_local", 1),
@@ -125,9 +125,19 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "enable_chunked_prefill": (False,),
     "enable_auto_tool_choice": (False,),
     "disable_log_requests": (False,),
+    "kv_cache_dtype": ("bfloat16", "float16"),
     "quantization": ("None", "none", "moe_wna16", "auto_awq", "auto_gptq"),
 }
 """Values of our own flags that only choose among vLLM's ways of doing the same."""
+
+
+def check_cache_scales(calculates: bool, kv_cache_dtype: str) -> None:
+    """--calculate-kv-scales has no effect on a 16-bit cache, in vLLM too."""
+    if calculates and kv_cache_dtype.startswith("fp8"):
+        raise ConfigError(
+            "--calculate-kv-scales is not supported with an FP8 cache, because a scale taken from one batch would "
+            "change other requests' tokens; leave it out to use the checkpoint's scales."
+        )
 
 
 def add_hidden_flags(parser: argparse.ArgumentParser, default: Any = None) -> None:

@@ -14,7 +14,7 @@ from phalanx.scheduler import server
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.runtime.child_shard import ChildShard
 from phalanx.scheduler.runtime.link import Endpoint
-from phalanx.scheduler.vllm_flags import add_hidden_flags
+from phalanx.scheduler.vllm_flags import add_hidden_flags, check_cache_scales
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +32,13 @@ def read_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ConfigError(f"The model is given as both {arguments.model!r} and {arguments.model_flag!r}; keep one.")
     if not (model := arguments.model or arguments.model_flag or os.environ.get("PHALANX_MODEL")):
         raise ConfigError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    ignored, flags = getattr(arguments, "ignored_flags", ()), read_flags(Config, arguments)
+    check_cache_scales("--calculate-kv-scales" in ignored, flags.get("kv_cache_dtype", ""))
     return {
         "model": model,
-        "ignored_flags": getattr(arguments, "ignored_flags", ()),
+        "ignored_flags": ignored,
         "watched_key_file": None if arguments.api_key else secret_file("api_key", arguments),
-        **read_flags(Config, arguments),
+        **flags,
     }
 
 

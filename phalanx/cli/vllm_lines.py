@@ -87,7 +87,8 @@ def _take_ignored(arguments: argparse.Namespace) -> tuple[str, ...]:
             refusals.append(f"{shown:.80} is not supported: {RULES[name].advice}")
         elif name in RULES or value in HARMLESS_VALUES.get(name, ()):
             ignored.append(flag if name in RULES else shown)
-            setattr(arguments, name, None)
+            # A line that asks for a 16-bit cache must not get FP8 from the environment.
+            setattr(arguments, name, "auto" if name == "kv_cache_dtype" else None)
     if refusals:
         raise ConfigError("; ".join(refusals) + ".")
     return tuple(ignored)

@@ -14,7 +14,7 @@ from phalanx.errors import ConfigError
 from phalanx.host.flags import all_fields, flag_fields, flag_name, kind_of, read_count
 from phalanx.offline.refusals import BadSettingError, refuse_others
 from phalanx.scheduler.config import JSON_FLAGS, Config
-from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, RULES
+from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, RULES, check_cache_scales
 
 PRIVATE: tuple[str, ...] = ("host", "port", "grpc_port", "health_port", "api_key", "watched_key_file")
 PRIVATE += ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
@@ -50,6 +50,7 @@ def make_config(given: Mapping[str, Any]) -> Config:
         if os.path.exists(values.get(name, "")):
             values[name] = os.path.abspath(values[name])
     try:
+        check_cache_scales(bool(given.get("calculate_kv_scales")), values.get("kv_cache_dtype", ""))
         return Config.of(**{"drain_timeout_s": 0, **values, **private_settings()})
     except ConfigError as error:
         raise BadSettingError(with_keywords(str(error))) from None

@@ -81,14 +81,30 @@ def test_flags_are_read_as_vllm_reads_them(line, expected):
 
 def test_all_that_is_lacking_is_refused_at_once_with_what_to_do():
     with pytest.raises(ConfigError) as raised:
-        config("m --enable-lora --calculate_kv_scales -dp 4 --task embed --block-size 16")
+        config("m --enable-lora --cpu_offload_gb 8 -dp 4 --task embed --block-size 16")
     for said in (
         "--enable-lora is not supported: there is no LoRA; merge",
-        "--calculate-kv-scales is not supported: a scale taken from one batch",
+        "--cpu-offload-gb 8 is",
         "load balancer",
         "--task embed",
     ):
         assert said in str(raised.value)
+
+
+def test_a_16_bit_cache_ignores_its_type_and_calculated_scales_and_an_fp8_cache_refuses_those(monkeypatch):
+    monkeypatch.setenv("PHALANX_KV_CACHE_DTYPE", "fp8")
+    found = config("m --dtype bfloat16 --kv-cache-dtype float16 --calculate-kv-scales")
+    assert found.kv_cache_dtype == "auto"
+    assert sorted(found.ignored_flags) == ["--calculate-kv-scales", "--kv-cache-dtype float16"]
+    assert config("m --no-calculate-kv-scales").kv_cache_dtype == "fp8"
+    with pytest.raises(ConfigError, match="--calculate-kv-scales is not supported with an FP8 cache"):
+        config("m --calculate-kv-scales")
+
+    keywords = {"model": "m", "kv_cache_dtype": "float16", "calculate_kv_scales": True}
+    assert make_config(keywords).server.ignored_flags == ("kv_cache_dtype", "calculate_kv_scales")
+    assert make_config(keywords | {"kv_cache_dtype": "fp8", "calculate_kv_scales": False}).fp8_cache
+    with pytest.raises(ValueError, match="not supported with an FP8 cache"):
+        make_config(keywords | {"kv_cache_dtype": "fp8"})
 
 
 def test_a_switch_takes_only_true_or_false():

@@ -94,9 +94,11 @@ class Rope:
 
     def cos_sin(self, positions: Ints, lengths: Ints | None = None) -> Floats:
         """float32 [T, head_size]: cosines, then sines. With lengths, for sequences that are past the switch."""
-        frequencies, pairs = self.frequencies, len(self.frequencies)
+        # Most of proportional RoPE's pairs stand still.
+        frequencies = np.trim_zeros(self.frequencies, "b") if self.magnitude == 1 else self.frequencies
         if self.long_frequencies and lengths is not None:
             frequencies = self.long_frequencies(lengths[:, None])
+        pairs = frequencies.shape[-1]
         # Angles are rounded to float32, as they were in training.
         angles = positions[:, None].astype(np.float32) * frequencies.astype(np.float32)
         table = np.zeros((len(positions), 2, self.head_size // 2), np.float32)

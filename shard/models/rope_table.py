@@ -6,6 +6,9 @@ import torch
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.rope import Ints, Rope
 
+_VALUES_AT_ONCE = 1 << 18
+"""A long context's table has hundreds of MiB, and so would each temporary if it were computed whole."""
+
 
 class RopeTable:
     """A row for each position. If RoPE depends on a sequence's length, long ones get rows after those, step by step.
@@ -20,10 +23,18 @@ class RopeTable:
         self.varies = self._fixed < max_model_len
         self._axes = rope.column_axes if rope.sections else None
         spare = max_step_tokens if self.varies or rope.sections else 0
-        self.cos_sin = torch.zeros(self._fixed + spare, rope.head_size, device=device)
+        self.cos_sin = torch.empty(self._fixed + spare, rope.head_size, device=device)
         # `phalanx plan` wants only the table's size.
         if not self.cos_sin.is_meta:
-            self.cos_sin[: self._fixed] = torch.from_numpy(rope.cos_sin(np.arange(self._fixed)))
+            self._fill()
+
+    def _fill(self) -> None:
+        step = max(_VALUES_AT_ONCE // self._rope.head_size, 1)
+        for start in range(0, self._fixed, step):
+            stop = min(start + step, self._fixed)
+            rows = self._rope.cos_sin(np.arange(start, stop))
+            self.cos_sin[start:stop] = torch.from_numpy(rows)
+        self.cos_sin[self._fixed :] = 0
 
     def place(self, positions: Ints, least_lens: Ints, staging: Staging) -> Ints:
         """Writes the rows that a step's tokens lack, and returns each token's row."""

@@ -56,6 +56,14 @@ def test_attn_factor_multiplies_the_magnitude_of_yarn():
             table(**wrong)
 
 
+def test_a_table_of_many_pieces_has_the_bits_of_the_whole_formula():
+    settings = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+    rope = Rope.from_config({"rope_parameters": settings, "max_position_embeddings": 1500}, 512)
+    angles = np.arange(1500, dtype=np.float32)[:, None] * rope.frequencies.astype(np.float32)
+    table = RopeTable(rope, 1500, 16, torch.device("cpu"))
+    assert table.cos_sin.numpy().tobytes() == np.hstack([np.cos(angles), np.sin(angles)]).tobytes()
+
+
 @pytest.mark.parametrize(
     ("family", "head_size", "settings"),
     [

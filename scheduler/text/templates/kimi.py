@@ -9,6 +9,8 @@ from typing import Any
 
 _SIGN, _VARIABLE = "tool_declare", "tools_ts_str"
 _STEP = "  "
+_DEEPEST = 16 * len(_STEP)
+"""Each line of a description is indented, so a deeper schema could make a small request a huge prompt."""
 _LIMITS = {
     "string": ("maxLength", "minLength", "pattern"),
     "number": ("maximum", "minimum"),
@@ -48,7 +50,7 @@ class _Declaration:
         schema, parts = function.get("parameters") or {}, []
         parameters = self._object(schema, "")
         if self._is_recursive:
-            fields = [self._field(schema, name, _STEP) for name in schema.get("properties", ())]
+            fields = self._fields(schema, _STEP, required_first=False)
             parameters, parts = "parameters", [f"interface parameters {_braced(fields, '')}"]
         for name, own in list(self._definitions.items()):
             parts.append(f"{_comment(own.get('description'), '')}interface {name} {self._type(own, '')}")
@@ -56,6 +58,8 @@ class _Declaration:
         return "\n".join(parts)
 
     def _type(self, schema: Any, indent: str) -> str:
+        if len(indent) > _DEEPEST:
+            raise ValueError("A schema is nested too deeply.")
         if isinstance(schema, bool) or schema == {}:
             return "null" if schema is False else "any"
         if "$ref" in schema:
@@ -77,20 +81,22 @@ class _Declaration:
 
     def _object(self, schema: Mapping[str, Any], indent: str) -> str:
         self._definitions |= schema.get("$defs") or {}
-        inner, required = indent + _STEP, schema.get("required", ())
-        names = sorted(schema.get("properties", ()), key=lambda name: (name not in required, name))
-        fields = [self._field(schema, name, inner) for name in names]
+        fields = self._fields(schema, inner := indent + _STEP, required_first=True)
         if (others := schema.get("additionalProperties")) is not None:
             fields.append(f"{inner}[k: string]: {'never' if others is False else self._type(others, inner)}")
         return _braced(fields, indent)
 
-    def _field(self, owner: Mapping[str, Any], name: str, indent: str) -> str:
-        schema = owner["properties"][name]
+    def _fields(self, owner: Mapping[str, Any], indent: str, required_first: bool) -> list[str]:
+        listed, required = owner.get("properties", {}), set(owner.get("required", ()))
+        names = sorted(listed, key=lambda name: (required_first and name not in required, name))
+        return [self._field(name + "?" * (name not in required), listed[name], indent) for name in names]
+
+    def _field(self, label: str, schema: Any, indent: str) -> str:
         notes = _notes(schema, indent)
         if isinstance(schema, Mapping) and (default := schema.get("default")) is not None:
             written = default if isinstance(default, int | float) else json.dumps(default, ensure_ascii=False)
             notes += f"{indent}// Default: {written}\n"
-        return f"{notes}{indent}{name}{'?' * (name not in owner.get('required', ()))}: {self._type(schema, indent)}"
+        return f"{notes}{indent}{label}: {self._type(schema, indent)}"
 
     def _reference(self, pointer: str) -> str:
         if pointer == "#":

@@ -94,3 +94,11 @@ def test_tools_are_declared_in_typescript_or_else_as_sorted_json(kimi):
     assert DECLARED in kimi.render(Conversation(HISTORY[:1], [Tool("find", "Finds.\n\nSlowly.", schema), Tool("now")]))
     odd = Tool("odd", "", {"type": "object", "properties": {"a": {"oneOf": []}}})
     assert '{"properties": {"a": {"oneOf": []}}, "type": "object"}' in kimi.render(Conversation(HISTORY[:1], [odd]))
+
+
+def test_a_deep_schema_does_not_multiply_its_descriptions(kimi):
+    schema = {"type": "string", "description": "a\n" * 1000}
+    for _ in range(40):
+        schema = {"type": "object", "properties": {"a": schema}}
+    prompt = kimi.render(Conversation(HISTORY[:1], [Tool("deep", "", schema)]))
+    assert 3000 < len(prompt) < 6000

@@ -8,9 +8,10 @@ from transformers.models.gemma4 import modeling_gemma4
 
 from phalanx.kernels.cpu.ops import CpuOps
 from tests.models import save_tiny_llama
+from tests.shard.models.checkpoints import edit_tensors
 from tests.shard.models.expected import prompt_logprobs, prompt_of
 from tests.shard.models.gemma4.test_gemma4 import PROMPTS, results_through_restores, run
-from tests.shard.models.gemma4.variants import edit_tensors, save_variant
+from tests.shard.models.gemma4.variants import save_variant
 from tests.shard.models.ranks import Ranks
 
 # No two differ by a power of two, so each rounds in its own way. Layer 1's values saturate.

@@ -15,12 +15,11 @@ from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.weights.checkpoint import Checkpoint
 from tests.packing import to_nvfp4
 from tests.shard.models import test_logits, test_speculation
-from tests.shard.models.checkpoints import edit_config
+from tests.shard.models.checkpoints import edit_config, edit_tensors
 from tests.shard.models.expected import prompt_of
 from tests.shard.models.gemma4.variants import (
     VARIANTS,
     as_published,
-    edit_tensors,
     save_variant,
     with_a_module_for_each_expert,
 )

@@ -1,14 +1,21 @@
 """What is read from Gemma 4's configs, and what is refused."""
 
+import asyncio
 import json
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from transformers import AutoConfig
 
-from phalanx.errors import ConfigError
+from phalanx.errors import ConfigError, InvalidRequestError
 from phalanx.formats.rope_config import max_positions
 from phalanx.formats.text_config import text_config
+from phalanx.scheduler.config import ModelConfig
+from phalanx.scheduler.frontend.prompts import Prompts, WithImages
+from phalanx.scheduler.loading import load_model
+from phalanx.scheduler.runtime.door import Served
 from phalanx.shard import models
 from tests.shard.models.gemma4.variants import FULL, SLIDING
 
@@ -105,3 +112,12 @@ def test_what_is_not_implemented_or_cannot_be_is_refused(changes, reason):
 def test_transformers_code_is_refused_for_heads_of_two_sizes():
     with pytest.raises(ConfigError, match=r"cannot run through transformers.*256 in some layers"):
         models.describe(json.dumps(whole({"head_dim": 256, "global_head_dim": 512})), "transformers")
+
+
+def test_an_image_is_refused_although_the_config_has_a_tower(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(whole(A4B) | {"vision_config": {}, "image_token_id": 258_880}))
+    model, tokenizer = load_model(flags := ModelConfig(str(tmp_path)))
+    prompts = Prompts(flags, lambda: Served(model, None, tokenizer))
+    with pytest.raises(InvalidRequestError, match="is an image, and this model takes none: it reads only text"):
+        asyncio.run(prompts.load_images(WithImages("Hi", [SimpleNamespace(where="images[0]")])))

@@ -3,9 +3,9 @@
 import json
 
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.models import save_tiny
+from tests.shard.models.checkpoints import edit_tensors
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 _COMMON = {
@@ -54,10 +54,6 @@ def save_variant(folder, variant, **overrides):
             tensor.uniform_(0.4, 1.6)
     model.save_pretrained(folder)
     return model
-
-
-def edit_tensors(folder, edit):
-    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
 
 def as_published(folder, variant):

@@ -8,7 +8,7 @@ save it is reported as not copied.
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror import files, state_files
 from phalanx.shard.mirror.files import MirrorFiles, Transfer
-from phalanx.shard.mirror.host_copier import CopyBuffer, HostCopier
+from phalanx.shard.mirror.host_copier import CopyBuffer, HostCopier, pieces_of
 from phalanx.shard.mirror.state_files import StateFiles
 
 _POLL_S = 0.0005
@@ -72,12 +72,16 @@ class _Pinned:
         piece.indices.tensor.copy_(self.indices, non_blocking=True)
 
 
+_Download = tuple[_Pinned, list[Transfer]]
+"""A buffer that the device has been told to fill, and where its bytes then go."""
+
+
 class DeviceCopier(HostCopier):
     piece_bytes = 32 << 20
 
     def __init__(self, ops: Ops, slot_bytes: int, max_step_slots: int) -> None:
         super().__init__(ops, slot_bytes)
-        self._outward = _Pinned(self._piece)
+        self._outward = [_Pinned(self._piece) for _ in range(2)]
         self._restored = CopyBuffer(ops, slot_bytes, self.piece_bytes)
         self._inward = [_Pinned(self._restored) for _ in range(2)]
         self._stream = torch.cuda.Stream(ops.device)
@@ -105,7 +109,7 @@ class DeviceCopier(HostCopier):
     def open_states(self, mirror: StateFiles, states: StateStore) -> None:
         super().open_states(mirror, states)
         sizes = [tensor.shape[1] for tensor in states.tensors]
-        self._state_pieces = _cut(sizes, len(self._outward.rows) // VALUE_BYTES)
+        self._state_pieces = _cut(sizes, len(self._piece.rows) // VALUE_BYTES)
         self._state_slots = -(-sum(sizes) * VALUE_BYTES // self._slot_bytes)
 
     def close(self) -> None:
@@ -160,21 +164,38 @@ class DeviceCopier(HostCopier):
             self._copied += save.cost
 
     def _save_states(self, save: _Save) -> None:
-        for state, page in save.states.items():
-            self._save_state(state, page)
+        self._write_out(
+            self._download_state(state, page, parts)
+            for state, page in save.states.items()
+            for parts in self._state_pieces
+        )
         # Checked after the copies. A step that is announced later is also launched later, so it cannot have torn them.
         if len(self._unsaved.get(save.step, ())) < len(save.states):
             self._give_up(save.step, "a state changed before the host could copy it")
 
-    def _save_state(self, state: int, page: int) -> None:
-        pinned = self._outward
-        for parts in self._state_pieces:
+    def _save_slots(self, slots: Sequence[int], places: Sequence[int], shapes: Sequence[int]) -> None:
+        self._write_out(self._download_slots(*piece) for piece in pieces_of(slots, places, shapes, self._piece.slots))
+
+    def _write_out(self, downloads: Iterator[_Download]) -> None:
+        """Taking a download starts it, so the device fills one buffer while the host writes the other."""
+        current = next(downloads, None)
+        while current:
+            (pinned, transfers), current = current, next(downloads, None)
             _wait(pinned.copied, self._check_open)
-            for part in parts:
-                pinned.values(part).copy_(self._states[part.tensor][state, part.values], non_blocking=True)
-            pinned.copied.record()
-            _wait(pinned.copied, self._check_open)
-            self._share_out(files.write, self._piece_transfers(pinned, parts, page))
+            self._share_out(files.write, transfers)
+
+    def _next_outward(self) -> _Pinned:
+        self._outward.reverse()
+        # An error or the end of an epoch may have left a download under way.
+        _wait((pinned := self._outward[0]).copied, self._check_open)
+        return pinned
+
+    def _download_state(self, state: int, page: int, parts: Sequence[_Part]) -> _Download:
+        pinned = self._next_outward()
+        for part in parts:
+            pinned.values(part).copy_(self._states[part.tensor][state, part.values], non_blocking=True)
+        pinned.copied.record()
+        return pinned, self._piece_transfers(pinned, parts, page)
 
     def _restore_state(self, state: int, page: int) -> None:
         """Like `_restore_piece`, for each piece of the state."""
@@ -193,17 +214,15 @@ class DeviceCopier(HostCopier):
             transfers += self._state_files.transfers(page, part.tensor, data, part.values.start * VALUE_BYTES)
         return transfers
 
-    def _save_piece(self, shape: int, slots: Sequence[int], places: Sequence[int]) -> None:
+    def _download_slots(self, shape: int, slots: Sequence[int], places: Sequence[int]) -> _Download:
+        """One buffer on the device is enough, because the stream empties it before it gathers the next piece."""
         assert self._cache
-        piece, pinned, size = self._piece, self._outward, len(slots) * self._cache.plan.shapes[shape].slot_bytes
-        # An epoch may have ended in the middle of a piece.
-        _wait(pinned.copied, self._check_open)
+        piece, pinned, size = self._piece, self._next_outward(), len(slots) * self._cache.plan.shapes[shape].slot_bytes
         pinned.upload_indices(slots, piece)
         piece.read(self._cache, shape, len(slots))
         pinned.rows[:size].copy_(piece.rows[:size], non_blocking=True)
         pinned.copied.record()
-        _wait(pinned.copied, self._check_open)
-        self._share_out(files.write, self._files.transfers(pinned.bytes, places, shape))
+        return pinned, self._files.transfers(pinned.bytes, places, shape)
 
     def _restore_piece(self, shape: int, blocks: Sequence[int], places: Sequence[int]) -> None:
         """On the compute stream, ahead of the step. One pinned buffer is filled while the other is being uploaded."""

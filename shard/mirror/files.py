@@ -11,6 +11,7 @@ Rows are read and written by system calls: with a mapping, a lack of memory woul
 take its page tables apart before anyone heard of its death.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -28,6 +29,12 @@ Transfer = tuple[int, memoryview, int]
 
 _REGION_BYTES = 1 << 44
 _FLOCK = struct.Struct("hhqqi4x")
+_COMMIT_BYTES = 1 << 20
+"""Committing this takes about a millisecond, which is as long as a step or an abort may have to wait."""
+_LIBC = ctypes.CDLL(None)
+_LIBC.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+_LIBC.mmap.restype = ctypes.c_ssize_t
+_LIBC.munmap.argtypes = ctypes.c_ssize_t, ctypes.c_size_t
 
 
 class MirrorFiles:
@@ -70,16 +77,14 @@ class MirrorFiles:
         return transfers
 
     def commit(self, pages: range) -> Iterator[None]:
-        """Takes the memory for this rank's part of these pages, a head or a page at a time."""
+        """Takes the memory for this rank's part of these pages, a piece at a time."""
         if self._is_by_page:
             for page in filter(self._turn.has, pages):
-                commit(*self._locate(page), self._page_bytes)
-                yield
+                yield from commit(*self._locate(page), self._page_bytes)
             return
         size = BLOCK_SIZE * self._shapes[0].row_bytes
         for fd, region in self._regions:
-            commit(fd, region + pages.start * size, len(pages) * size)
-            yield
+            yield from commit(fd, region + pages.start * size, len(pages) * size)
 
     def _locate(self, page: int) -> tuple[int, int]:
         return self._fds[page % FILES], page // FILES * self._page_bytes
@@ -92,11 +97,19 @@ class MirrorFiles:
         return [] if kind == fcntl.F_UNLCK else [*self._locked(start, epoch), epoch, *self._locked(epoch + 1, stop)]
 
 
-def commit(fd: int, offset: int, size: int) -> None:
-    """Takes the memory for these bytes. The mapping is never touched, so it cannot fault."""
-    start, stop = offset - offset % mmap.ALLOCATIONGRANULARITY, offset + size
-    os.posix_fallocate(fd, start, stop - start)
-    mmap.mmap(fd, stop - start, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=start).close()
+def commit(fd: int, offset: int, size: int) -> Iterator[None]:
+    """Takes the memory for these bytes, a piece at a time. The mapping is never touched, so it cannot fault.
+
+    Python's `mmap` would close a duplicate of the descriptor, and closing any drops the process's lock on its epoch.
+    """
+    stop = offset + size
+    for start in range(offset - offset % mmap.ALLOCATIONGRANULARITY, stop if size else 0, _COMMIT_BYTES):
+        length = min(stop - start, _COMMIT_BYTES)
+        # This only lengthens the file. Allocating the whole piece this way would keep the file's writers waiting.
+        os.posix_fallocate(fd, start + length - 1, 1)
+        if (address := _LIBC.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED | mmap.MAP_POPULATE, fd, start)) != -1:
+            _LIBC.munmap(address, length)
+        yield
 
 
 def write(transfers: Iterable[Transfer]) -> None:

@@ -77,7 +77,7 @@ class HostCopier:
         self._cache, self._states, self._between = None, [], lambda: None
 
     def restore(self, blocks: Sequence[int], pages: Sequence[int], shapes: Sequence[int] = ()) -> None:
-        for shape, some_blocks, their_pages in _pieces(blocks, pages, shapes, self._piece.slots // BLOCK_SIZE):
+        for shape, some_blocks, their_pages in pieces_of(blocks, pages, shapes, self._piece.slots // BLOCK_SIZE):
             self._between()
             places = [page * BLOCK_SIZE + n for page in their_pages for n in range(BLOCK_SIZE)]
             self._restore_piece(shape, some_blocks, places)
@@ -123,7 +123,7 @@ class HostCopier:
         self._piece.write(self._cache, shape, len(blocks))
 
     def _save_slots(self, slots: Sequence[int], places: Sequence[int], shapes: Sequence[int]) -> None:
-        for piece in _pieces(slots, places, shapes, self._piece.slots):
+        for piece in pieces_of(slots, places, shapes, self._piece.slots):
             self._save_piece(*piece)
 
     def _save_piece(self, shape: int, slots: Sequence[int], places: Sequence[int]) -> None:
@@ -154,7 +154,7 @@ class HostCopier:
             log.warning(f"A step was not copied to the KV mirror ({reason}); its blocks will be copied again later")
 
 
-def _pieces(
+def pieces_of(
     ours: Sequence[int], theirs: Sequence[int], shapes: Sequence[int], most: int
 ) -> Iterator[tuple[int, Sequence[int], Sequence[int]]]:
     """Cuts slots and their places, or blocks and their pages, into pieces that each have one shape."""

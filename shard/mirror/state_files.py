@@ -35,6 +35,7 @@ class StateFiles:
         self._extents: list[list[_Extent]] = []
         """For each of `StateStore.tensors`, in the order of its bytes."""
         layers = list(specs.values())
+        self.page_bytes = sum(layer.page_bytes for layer in layers)
         for index, spec in enumerate(layers):
             fd = memory.files[index % FILES].fileno()
             sizes = [layer.page_bytes for layer in layers[index % FILES :: FILES]]
@@ -59,12 +60,11 @@ class StateFiles:
                 yield fd, data[start:stop], offset + page * stride + start - at
             at += size
 
-    def commit(self, page: int) -> Iterator[None]:
-        """Takes the memory for this rank's heads, a layer at a time. The inputs are too small to matter."""
-        for ((fd, offset, stride, size),) in self._extents[1::2]:
-            if size:
-                files.commit(fd, offset + page * stride, size)
-                yield
+    def commit(self, pages: range) -> Iterator[None]:
+        """Takes the memory for this rank's heads, a piece at a time. The inputs are too small to matter."""
+        for page in pages:
+            for ((fd, offset, stride, size),) in self._extents[1::2]:
+                yield from files.commit(fd, offset + page * stride, size)
 
 
 def read(transfers: Iterable[Transfer]) -> None:

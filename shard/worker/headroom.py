@@ -1,7 +1,7 @@
 """Commits the host memory that the next requests will write, while the worker has nothing else to do.
 
 The cache, the states and the mirror take memory only as they fill. But in a virtual machine, the first write to a page
-can cost a third as much as computing what goes in it.
+can cost a third as much as computing what goes in it. Under load, a GPU's mirror has a `Committer` too.
 """
 
 import contextlib
@@ -66,6 +66,8 @@ class Headroom:
         self._states = _Frontier(join.num_states if self._state_tensors else 0, ahead)
         self._state_pages = _Frontier(join.mirror_state_pages if states and self._pages.missing else 0, ahead)
         self._pieces: Iterator[None] | None = None
+        if mirror and join.mirror_pages:
+            mirror.commit_under_load(join.mirror_pages, join.mirror_state_pages)
 
     @property
     def is_short(self) -> bool:
@@ -101,8 +103,7 @@ class Headroom:
                 with contextlib.suppress(OSError):
                     if pages:
                         yield from self._mirror.commit(pages)
-                    if state_pages:
-                        yield from self._mirror.commit_state(state_pages.start)
+                    yield from self._mirror.commit_states(state_pages)
 
 
 def _touch(tensors: Sequence[Tensor], rows: range) -> Iterator[None]:

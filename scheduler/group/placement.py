@@ -72,10 +72,6 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         reference_kernels = True
 
     dtype = _choose_dtype(flags.dtype, model, not on_gpu or all(machine.gpu_bfloat16 for machine in machines))
-    if not config.fp8_cache and (cache_dtype := config.model.kv_cache_dtype) not in ("auto", dtype):
-        raise ConfigError(
-            f"--kv-cache-dtype is {cache_dtype}, and the model runs in {dtype}; use auto or fp8, or change --dtype."
-        )
     cards = list(zip(machines, assign_gpus(members), strict=True))
     sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
     instruction_set = "" if on_gpu or reference_kernels else _agree_on_instruction_set(flags, members, warnings)

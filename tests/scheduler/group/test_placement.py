@@ -229,17 +229,13 @@ def test_speculation_is_on_by_default_only_where_it_changes_no_token(gpus, flags
     assert _plan([_shard(gpus)], **flags)[0].limits.spare_tokens == spare_tokens
 
 
-@pytest.mark.parametrize(("flag", "is_fp8"), [("auto", False), ("bfloat16", False), ("fp8", True), ("fp8_e4m3", True)])
+@pytest.mark.parametrize(("flag", "is_fp8"), [("auto", False), ("float16", False), ("fp8", True), ("fp8_e4m3", True)])
 def test_an_fp8_cache_comes_from_the_flag_and_never_from_the_checkpoint(flag, is_fp8):
     asks = '{"quantization_config": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}'
     _, loads = _plan([_shard(), _shard()], replace(MODEL, config_json=asks), dtype="bfloat16", kv_cache_dtype=flag)
     assert [load.slice.fp8_cache for load in loads] == [is_fp8] * 2
 
 
-@pytest.mark.parametrize(
-    ("flag", "reason"),
-    [("float16", "is float16, and the model runs in bfloat16"), ("fp8_e5m2", "is 'fp8_e5m2'; choose")],
-)
-def test_any_other_type_of_cache_is_refused_by_name(flag, reason):
-    with pytest.raises(ConfigError, match=f"--kv-cache-dtype {reason}"):
-        _plan([_shard()], dtype="bfloat16", kv_cache_dtype=flag)
+def test_any_other_type_of_cache_is_refused_by_name():
+    with pytest.raises(ConfigError, match="--kv-cache-dtype is 'fp8_e5m2'; choose"):
+        _plan([_shard()], kv_cache_dtype="fp8_e5m2")

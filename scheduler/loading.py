@@ -95,12 +95,11 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
     if takes_images := bool(side and settings.image_limit):
         check_side(tokenizer, settings)
 
-    eos_token_ids: set[int] = set()
-    for found in (config.get("eos_token_id"), (generation | changes).get("eos_token_id"), tokenizer.eos_token_id):
-        listed = found if isinstance(found, list) else [] if found is None else [found]
-        if not all(isinstance(token_id, int) for token_id in listed):
-            raise ConfigError(f"The model's eos_token_id is {found!r}; it must be a token id or a list of them.")
-        eos_token_ids.update(listed)
+    of_config, of_generation = (_token_ids(each.get("eos_token_id")) for each in (config, generation | changes))
+    if of_generation:
+        # Saving a config can write its class's default, which in MiniMax's vocabulary is ordinary text.
+        of_config &= tokenizer.backend.get_added_tokens_decoder().keys()
+    eos_token_ids = of_config | of_generation | _token_ids(tokenizer.eos_token_id)
     # gpt-oss's first generation_config.json left out the token that ends a tool call.
     if tokenizer.tool_format is gpt_oss.FORMAT and (call := tokenizer.backend.token_to_id(gpt_oss.CALL)) is not None:
         eos_token_ids.add(call)
@@ -151,6 +150,13 @@ def _refuse_adapter(settings: ModelConfig, source: str, revision: str | None) ->
             "Phalanx cannot apply. Merge it with PEFT's merge_and_unload() and save the result to a new folder. To "
             "serve the weights without the adapter, give a folder that lacks those files."
         )
+
+
+def _token_ids(found: Any) -> set[int]:
+    listed = found if isinstance(found, list) else [] if found is None else [found]
+    if not all(isinstance(token_id, int) for token_id in listed):
+        raise ConfigError(f"The model's eos_token_id is {found!r}; it must be a token id or a list of them.")
+    return set(listed)
 
 
 def _digest_settings(model: Model, settings: ModelConfig, of_text: str) -> str:

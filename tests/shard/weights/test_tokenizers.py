@@ -167,8 +167,14 @@ def test_a_bad_file_is_named(folder, name):
 
 def test_end_tokens_come_from_both_configs_and_the_tokenizer(folder):
     edit(folder, "config", eos_token_id=[3, 399])
+    edit(folder, "generation_config", eos_token_id=None)
+    assert load(folder)[0].eos_token_ids == {3, 256}
+    # Token 3 is ordinary text, so the generation config overrules it.
     edit(folder, "generation_config", eos_token_id=0)
-    assert load(folder)[0].eos_token_ids == {0, 3, 256}
+    assert load(folder)[0].eos_token_ids == {0, 256}
+    edit(folder, "config", eos_token_id=256)
+    edit(folder, "tokenizer_config", eos_token=None)
+    assert load(folder)[0].eos_token_ids == {0, 256}
     edit(folder, "generation_config", eos_token_id="2")
     with pytest.raises(ConfigError, match="eos_token_id is '2'"):
         load(folder)

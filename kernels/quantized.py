@@ -40,6 +40,7 @@ class Quantized:
     sources: Tensor | None = None  # int32 [groups * group_size]
     is_float: bool = False
     row_scales: Tensor | None = None  # float32 [rows]
+    is_symmetric: bool = False  # whether these are integers whose zeros are all 2 ** (bits - 1), and need not be kept
 
     @property
     def codes(self) -> Tensor:

@@ -27,6 +27,7 @@ class Form(NamedTuple):
     block_rows: int = 1
     is_shuffled: bool = False
     """Whether a group's inputs are scattered, as after quantising in the order of activations."""
+    is_symmetric: bool = False
 
 
 _Rule = Callable[[str], Form | None]
@@ -125,7 +126,8 @@ def _compressed_form(weights: Mapping[str, Any] | None) -> Form | None:
     bits = weights.get("num_bits", 8)
     rows, columns = map(int, weights.get("block_structure") or (1, weights.get("group_size") or -1))
     if weights.get("type", "int") == "int":
-        return Form("int", bits, columns, rows, weights.get("actorder") in (True, "group", "dynamic"))
+        is_shuffled = weights.get("actorder") in (True, "group", "dynamic")
+        return Form("int", bits, columns, rows, is_shuffled, bool(weights.get("symmetric", True)))
     return Form("fp8", 8, columns, rows) if bits == 8 else Form("nvfp4" if columns == 16 else "mxfp4", 4)
 
 

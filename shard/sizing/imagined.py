@@ -80,7 +80,9 @@ def _tensors(form: Form | None, rows: int, columns: int) -> dict[str, Tensor]:
             codes, zeros = _ones(*shape, dtype=torch.int32), _ones(groups, words(rows), dtype=torch.int32)
             return {"qweight": codes, "qzeros": zeros, "scales": scales.T, **order}
         case "int":
-            return {"weight_packed": _ones(rows, words(columns), dtype=torch.int32), "weight_scale": scales, **order}
+            codes = _ones(rows, words(columns), dtype=torch.int32)
+            points = {} if form.is_symmetric else {"weight_zero_point": _ones(*scales.shape, dtype=torch.int8)}
+            return {"weight_packed": codes, "weight_scale": scales, **points, **order}
         case "fp8":
             return {"weight": _ones(rows, columns, dtype=e4m3), "weight_scale": scales}
         case "nvfp4":
@@ -113,8 +115,8 @@ class ImaginedMatrices(Matrices):
     def order_inputs(self, name: str, columns: int) -> Indices:
         return self._real(name, _SAMPLE_ROWS, columns).order_inputs(_SAMPLE, columns)
 
-    def input_unit(self, name: str, columns: int) -> int:
-        return self._real(name, _SAMPLE_ROWS, columns).input_unit(_SAMPLE, columns)
+    def input_unit(self, name: str, columns: int, shards: int = 1) -> int:
+        return self._real(name, _SAMPLE_ROWS, columns).input_unit(_SAMPLE, columns, shards)
 
     def read(
         self, name: str, shape: tuple[int, int], rows: Indices, columns: Indices, transposed: bool = False

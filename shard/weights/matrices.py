@@ -12,13 +12,14 @@ from phalanx.kernels.checks.subject import ExpertSpecimens, Specimen, Specimens
 from phalanx.kernels.experts import Experts
 from phalanx.kernels.latent import HeadMatrices
 from phalanx.kernels.ops import Ops, Weight
-from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.quantized import GROUP_SIZES, Quantized
 from phalanx.kernels.stored_codes import join_codes
 from phalanx.kernels.tuned import TunedOps
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.indices import Indices as Indices
 from phalanx.shard.weights.indices import as_tensor as as_tensor
 from phalanx.shard.weights.indices import simplified
+from phalanx.shard.weights.partition import whole_or_half
 from phalanx.shard.weights.quantization.mixed import coding_of, common_coding, recode, warn_of_widening
 from phalanx.shard.weights.quantization.packed import column_groups, read_packed
 from phalanx.shard.weights.quantization.rounding import group_size_for, quantize
@@ -83,13 +84,16 @@ class Matrices:
             groups = column_groups(self._checkpoint, self._scheme, name, columns)
         return range(columns) if groups is None else simplified(groups.argsort(stable=True))
 
-    def input_unit(self, name: str, columns: int) -> int:
-        """Inputs in that order are best cut at multiples of this."""
+    def input_unit(self, name: str, columns: int, shards: int = 1) -> int:
+        """Inputs in that order are best cut at multiples of this, for so many shards."""
         if not (scheme := self._scheme):
             return ALIGNMENT
         if not self.is_packed(name):
             return group_size_for(columns)
         float4_group = scheme.format == "scaled" and ScaledMatrix(self._checkpoint, scheme, name).float4_group()
+        if not float4_group and scheme.block_rows > 1 and scheme.group_size == GROUP_SIZES[0]:
+            # Both halves of a block keep its scale, so no value changes.
+            return whole_or_half(columns, shards, scheme.group_size)
         return float4_group or (scheme.group_size if scheme.group_size > 0 else group_size_for(columns))
 
     def read(

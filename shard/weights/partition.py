@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 _WORTHWHILE = 0.9
-"""A KV head is shared between ranks only if that leaves the busiest with at most this share of its heads."""
+"""A KV head or a block is shared between ranks only if that leaves the busiest with at most this share of its work."""
 
 
 def split(count: int, parts: int, unit: int = 1) -> list[range]:
@@ -14,6 +14,12 @@ def split(count: int, parts: int, unit: int = 1) -> list[range]:
     base, extra = divmod(-(-count // unit), parts)
     edges = [min(count, (part * base + min(part, extra)) * unit) for part in range(parts + 1)]
     return [range(edges[part], edges[part + 1]) for part in range(parts)]
+
+
+def whole_or_half(count: int, parts: int, unit: int) -> int:
+    """The unit for `split`: half of `unit`, if whole ones are far from even."""
+    whole, halved = (len(split(count, parts, each)[0]) for each in (unit, unit // 2))
+    return unit // 2 if halved <= _WORTHWHILE * whole else unit
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Coding(NamedTuple):
     stored_columns: int
     has_sources: bool
     has_row_scales: bool
+    is_symmetric: bool
 
     @property
     def name(self) -> str:
@@ -35,7 +36,7 @@ def coding_of(matrix: Tensor | Quantized) -> Coding | None:
     """None for a dense matrix."""
     if isinstance(matrix, Tensor):
         return None
-    extras = matrix.sources is not None, matrix.row_scales is not None
+    extras = matrix.sources is not None, matrix.row_scales is not None, matrix.is_symmetric
     return Coding(matrix.bits, matrix.group_size, matrix.is_float, matrix.stored_columns, *extras)
 
 
@@ -50,6 +51,8 @@ def common_coding(codings: Collection[Coding | None]) -> Coding | None:
         bits=max(coding.bits for coding in coded),
         group_size=min(coding.group_size for coding in coded),
         has_row_scales=all(coding.has_row_scales for coding in coded),
+        # A 4-bit code's zero is not in the middle of 8 bits.
+        is_symmetric=all(coding.is_symmetric and coding.bits == coded[0].bits for coding in coded),
     )
 
 
@@ -80,4 +83,6 @@ def recode(matrix: Tensor | Quantized, coding: Coding | None) -> Tensor | Quanti
     cuts = matrix.group_size // coding.group_size
     zeros, scales = (part.repeat_interleave(cuts, 1) for part in (matrix.zeros, matrix.scales))
     stored = matrix.stored if matrix.bits == coding.bits else matrix.codes
-    return replace(matrix, stored=stored, zeros=zeros, scales=scales, bits=coding.bits)
+    return replace(
+        matrix, stored=stored, zeros=zeros, scales=scales, bits=coding.bits, is_symmetric=coding.is_symmetric
+    )

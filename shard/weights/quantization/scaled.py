@@ -81,8 +81,12 @@ class ScaledMatrix:
             codes, bits = expand(self._codes(shape, rows, columns, torch.int8, 8)) ^ 128, 8
         else:
             return self._read_float8(shape, rows, columns, scales.index_select(0, owners).float())
-        zeros, scales = (part.index_select(0, owners) for part in (self._zeros(scales.shape, bits), scales))
-        return self._grouped(codes, zeros, scales.float(), shape[1], columns, bits, is_float=False)
+        zeros = self._zeros(scales.shape, bits)
+        # All of the matrix decides, so that every rank's share has one coding.
+        is_symmetric = not self._has("weight_zero_point") or bool((zeros == 2 ** (bits - 1)).all())
+        zeros, scales = (part.index_select(0, owners) for part in (zeros, scales))
+        matrix = self._grouped(codes, zeros, scales, shape[1], columns, bits, is_float=False)
+        return replace(matrix, is_symmetric=is_symmetric)
 
     def _read_float8(self, shape: tuple[int, int], rows: Indices, columns: Indices, scales: Tensor) -> Quantized:
         self._check_symmetric()

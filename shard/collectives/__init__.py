@@ -6,7 +6,7 @@ from phalanx.kernels.ops import Ops
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.gloo import GlooGroup
 from phalanx.shard.collectives.group import Group
-from phalanx.shard.collectives.nccl import NcclGroup
+from phalanx.shard.collectives.one_shot import OneShotGroup
 
 
 def new_group(transport: int, ops: Ops, rank: int, peers: Sequence[str]) -> Group:
@@ -21,5 +21,5 @@ def new_group(transport: int, ops: Ops, rank: int, peers: Sequence[str]) -> Grou
         case pb.TRANSPORT_GLOO:
             return GlooGroup(rank, peers)
         case pb.TRANSPORT_NCCL:
-            return NcclGroup(ops.device, rank, peers, ops.deterministic)
+            return OneShotGroup(ops.device, rank, peers, ops.deterministic)
     return Group()

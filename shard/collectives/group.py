@@ -5,7 +5,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+import torch
 from torch import Tensor
+
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.reporter import Findings
 
 POLL_S = 0.02
 """How soon a wait that cannot be interrupted notices an abort."""
@@ -30,6 +34,8 @@ class Group:
 
     capturable = True
     """Whether `Ops.capture`, or on a GPU a CUDA graph, can record these collectives."""
+    variant = ""
+    """Differs between groups whose graphs hold different kernels for a collective. All ranks have the same."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
@@ -48,6 +54,9 @@ class Group:
 
     def join(self, rendezvous: str) -> None:
         """Meets the other ranks."""
+
+    def choose(self, dtype: torch.dtype, join: pb.Join, findings: Findings) -> None:
+        """Settles how the collectives run for the whole epoch. It comes after `join`, and before any collective."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of x over the ranks. It may be x itself."""

@@ -81,7 +81,7 @@ class Graphs(Eager):
         if size not in self._warm:
             self._warm.add(size)
             return forward()
-        if str(size) not in self._proven:
+        if self._name(size) not in self._proven:
             return self._capture_and_check(size, inputs, forward, staging)
         if not self._capture(size, forward):
             raise RuntimeError(f"The CUDA graph {size} could be captured before, and now cannot.")
@@ -109,9 +109,13 @@ class Graphs(Eager):
         if replayed is None or anywhere:
             self.destroy(size.path)
         else:
-            self._findings.proven(str(size))
+            self._findings.proven(self._name(size))
         self._findings.checking("")
         return eager
+
+    def _name(self, size: Size) -> str:
+        """A check proves a size only for the collectives that its graph held."""
+        return f"{size}{self._group.variant}"
 
     def _vote(self, objects: Tensor, staging: Staging) -> tuple[bool, bool]:
         """Whether this rank objects, and whether any does. Waits for the device."""

@@ -156,6 +156,9 @@ class Rank:
         self.group.join(join.rendezvous)
         with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
             findings = Findings(self._reporter, epoch)
+            # A group that does without our kernels does without those for collectives too.
+            if isinstance(self._runner.ops, TunedOps):
+                self.group.choose(self._runner.ops.activation_dtype, join, findings)
             self._runner.join(self.group, join.num_blocks, join.graphs, findings, join.num_states)
         cache, states = self._runner.cache, self._runner.states
         assert cache

@@ -178,6 +178,18 @@ def test_a_later_epoch_repeats_no_check_and_no_failure(tiny, history):
     assert (history.count("begin"), findings.mock_calls) == (4, [])
 
 
+def test_a_graph_that_was_proven_with_other_collectives_is_checked_again(tiny, history):
+    runner, proven, checks = joined(tiny), [], []
+    for variant in ":a", ":b", ":a":
+        runner.leave()
+        group, findings = Group(), mock.Mock(proven=proven.append)
+        group.variant = variant
+        runner.join(group, 24, pb.GraphChecks(proven=proven), findings)
+        runner.launch(CAPTURE).wait()
+        checks.append(findings.checking.called)
+    assert checks == [True, True, False]
+
+
 def test_readiness_waits_for_no_capture_and_no_graph_outlives_its_epoch(tiny, history):
     runner, step = joined(tiny), greedy_step([[1]], [1], [[0]])
     for _ in range(2):

@@ -130,7 +130,8 @@ class MlpReader:
 
     @staticmethod
     def _shares(slicer: Slicer, down: str, width: int) -> list[range]:
-        return split(width, slicer.size, ALIGNMENT if slicer.gathers else slicer.matrices.input_unit(down, width))
+        unit = ALIGNMENT if slicer.gathers else slicer.matrices.input_unit(down, width, slicer.size)
+        return split(width, slicer.size, unit)
 
     def _up(self, slicer: Slicer, up: list[str], down: str, shares: list[range], interleaved: bool = False) -> Biased:
         width, ours = shares[-1].stop, shares[slicer.rank]

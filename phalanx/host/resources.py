@@ -21,6 +21,15 @@ def available_memory() -> int:
     return available
 
 
+def total_memory() -> int:
+    """The bytes that all processes may hold together."""
+    total = psutil.virtual_memory().total
+    for group, version in _groups("memory"):
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int((group / ("memory.max" if version == 2 else "memory.limit_in_bytes")).read_text()))
+    return total
+
+
 def available_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     for group, version in _groups("cpu"):

@@ -9,7 +9,7 @@ import torch
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.host.logs import log
-from phalanx.host.resources import available_memory
+from phalanx.host.resources import available_memory, total_memory
 from phalanx.kernels.reference import KEYS_AT_ONCE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.devices import is_out_of_memory
@@ -79,7 +79,6 @@ def check_fit(load: pb.Load, model: Architecture, machine: pb.Machine) -> None:
     wanted = load.slice
     if load.identity.weights_id or wanted.fallbacks:
         return
-    # Taken first, because the other ranks on this machine are about to load.
     room, place = _room_for_weights(load, machine)
     # Measuring takes a second or two, which would double the start of a small model.
     if _generous_bytes(model, wanted) <= room:
@@ -100,7 +99,9 @@ def check_fit(load: pb.Load, model: Architecture, machine: pb.Machine) -> None:
 
 def _room_for_weights(load: pb.Load, machine: pb.Machine) -> tuple[int, str]:
     if not load.slice.gpu:
-        return available_memory() // max(load.local_ranks, 1), "its share of the machine's free memory"
+        # Free memory is not divided, because a worker that replaces another finds its neighbours loaded.
+        share = total_memory() // max(load.local_ranks, 1)
+        return min((share, "its share of the machine's memory"), (available_memory(), "the machine's free memory"))
     total = machine.gpu_memory_bytes[load.slice.gpu]
     if load.kv_cache_bytes:
         return total, "its GPU's memory"

@@ -53,8 +53,17 @@ def test_neither_a_recovery_nor_a_model_that_plainly_fits_is_measured(monkeypatc
     check(again, 1)
 
 
-@pytest.mark.parametrize(("free_gib", "complaint"), [(14, "does not fit.*free memory is 7.00"), (16, "has no model")])
-def test_cpu_ranks_share_the_machine_and_refuse_before_any_file(tmp_path, monkeypatch, free_gib, complaint):
+@pytest.mark.parametrize(
+    ("total_gib", "free_gib", "complaint"),
+    [
+        (14, 13, "does not fit.*share of the machine's memory is 7.00"),
+        (64, 6, "does not fit.*free memory is 6.00"),
+        # The other rank has loaded already.
+        (16, 8, "has no model"),
+    ],
+)
+def test_cpu_ranks_share_the_machine_and_refuse_before_any_file(tmp_path, monkeypatch, total_gib, free_gib, complaint):
+    monkeypatch.setattr(memory, "total_memory", lambda: total_gib * GIB)
     monkeypatch.setattr(Reporter, "send_status", lambda self: None)
     monkeypatch.setattr(memory, "available_memory", lambda: free_gib * GIB)
     load = new_load(size=2, model=str(tmp_path), folder=str(tmp_path), load_format="auto")

@@ -153,12 +153,12 @@ class OneShotGroup(NcclGroup):
     def _try(self, council: Council, one_shot: "OneShot", untimed: Sequence[str]) -> dict[str, pb.Choice]:
         """Every group checks, because its mappings are new. Only the first has ops to time."""
         assert self._inboxes
-        abort, nccl = self._inboxes.abort, super()
+        abort, nccl_reduce, nccl_gather = self._inboxes.abort, super().all_reduce, super().all_gather
         council.all_do(lambda: check_one_shot(council, one_shot, abort, self._dtype, self._deterministic))
         candidates: dict[str, dict[str, Callable[[Tensor], Tensor]]] = {
-            "all_reduce": {NCCL: nccl.all_reduce, ONE_SHOT: one_shot.all_reduce},
+            "all_reduce": {NCCL: nccl_reduce, ONE_SHOT: one_shot.all_reduce},
             "all_gather": {
-                NCCL: lambda x: nccl.all_gather([x], [x.shape[1]] * self.size),
+                NCCL: lambda x: nccl_gather([x], [x.shape[1]] * self.size),
                 ONE_SHOT: lambda x: one_shot.all_gather(x, [x.shape[1]] * self.size),
             },
         }

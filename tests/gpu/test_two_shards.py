@@ -43,7 +43,12 @@ def serve_two(model, deployment, request):
         # At the start, and again after a recovery.
         assert all([line["rank"] for line in joins].count(rank) >= 2 for rank in (0, 1)), joins
         where = f"{joins[0]['transports']} on {'one GPU' if shared else 'two GPUs'}"
-        request.node.user_properties.append(("note", f"TWO SHARDS over NCCL {joins[0]['version']} {where}"))
+        chosen = [line["by_bytes"] for line in server.log(event="Chose the collectives")]
+        refused = server.log(event="NCCL carries all collectives, because the one-shot kernels cannot")
+        # Both ranks, in the first group and in each recovery that needs the kernels, have one answer.
+        assert len(chosen + refused) >= 2 and all(choice == chosen[0] for choice in chosen), (chosen, refused)
+        small = chosen[0] if chosen else refused[0]["reason"]
+        request.node.user_properties.append(("note", f"TWO SHARDS over NCCL {joins[0]['version']} {where}; {small}"))
 
     return serve
 

@@ -1,7 +1,7 @@
 // Puts the ranks' columns side by side on every rank. one_shot.cuh has the protocol.
 //
-// Shapes:  in items of VECTOR_BYTES if `has_vectors`, and else of 2 bytes. x is contiguous [rows, this rank's width], and
-//          out is contiguous [rows, the sum of the widths]. A width may be 0, as are those past the last rank.
+// Shapes:  in items of VECTOR_BYTES if `has_vectors`, and else of 2 bytes. x is [rows, this rank's width] and out is
+//          [rows, the sum of the widths], both contiguous. A width may be 0, as are those past the last rank.
 // Launch:  each thread block takes `share` items of every rank, which fit a lane. Every rank must use the same grid and
 //          share.
 // Order:   no arithmetic. Elements are copied bit for bit.

@@ -2,8 +2,8 @@
 //
 // Shapes:  x is `count` contiguous numbers at a multiple of VECTOR_BYTES, of float32 if `is_wide` and else of Scalar.
 // Launch:  each thread block takes `share` vectors, which fit a lane. Every rank must use the same grid and share.
-// Order:   in rank order and in float32, so every rank gets the same bits, whatever the batch. With `rounds_each`, every
-//          partial sum is rounded to x's type, as it is when torch adds the ranks' tensors one by one.
+// Order:   in rank order and in float32, so every rank gets the same bits, whatever the batch. With `rounds_each`,
+//          every partial sum is rounded to x's type, as when torch adds the ranks' tensors one by one.
 // Speed:   the latency of a write to a peer, and then the links: a rank sends all of x to every peer.
 #include "one_shot.cuh"
 

@@ -60,6 +60,15 @@ class TunedOps(ReferenceOps):
         "replay",
     )
     """The ops whose safe paths give a row the same bits in any batch. torch's sums and products do not."""
+    ops_with_menus: Collection[str] = (
+        *("linear", "float_linear", "expert_linear", "attention", "latent_attention"),
+        *("select_slots", "head_linear", "delta_rule", "selective_scan"),
+    )
+    """The ops that the chooser runs."""
+    expert_loads: Sequence[int] = ()
+    """Mean choices for each expert that reach the larger tiles of `expert_linear`, if it has any."""
+    compiles = True
+    """Whether a candidate's first call is slow, so that it must come before any request."""
 
     def __init__(
         self,

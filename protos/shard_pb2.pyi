@@ -198,12 +198,14 @@ class Tuning(_message.Message):
     def __init__(self, choices: _Optional[_Mapping[str, Choice]] = ..., may_time: bool = ..., budget_s: _Optional[float] = ..., passed_over: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Choice(_message.Message):
-    __slots__ = ("ranges", "is_partial")
+    __slots__ = ("ranges", "is_partial", "is_from_cache")
     RANGES_FIELD_NUMBER: _ClassVar[int]
     IS_PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    IS_FROM_CACHE_FIELD_NUMBER: _ClassVar[int]
     ranges: _containers.RepeatedCompositeFieldContainer[ChosenRange]
     is_partial: bool
-    def __init__(self, ranges: _Optional[_Iterable[_Union[ChosenRange, _Mapping]]] = ..., is_partial: bool = ...) -> None: ...
+    is_from_cache: bool
+    def __init__(self, ranges: _Optional[_Iterable[_Union[ChosenRange, _Mapping]]] = ..., is_partial: bool = ..., is_from_cache: bool = ...) -> None: ...
 
 class ChosenRange(_message.Message):
     __slots__ = ("largest", "candidate", "timings")
@@ -376,7 +378,7 @@ class ControlResponse(_message.Message):
     def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ..., signalled: bool = ..., stopping: bool = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes", "uses_transformers", "has_inexact_fallback", "verified", "files_problem", "cache_groups", "block_bytes", "state_bytes", "choices", "card", "passed_over", "group_choices")
+    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes", "uses_transformers", "has_inexact_fallback", "verified", "files_problem", "cache_groups", "block_bytes", "state_bytes", "choices", "card", "passed_over", "group_choices", "trying", "tuning_s")
     class FailedChecksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -439,6 +441,8 @@ class WorkerStatus(_message.Message):
     CARD_FIELD_NUMBER: _ClassVar[int]
     PASSED_OVER_FIELD_NUMBER: _ClassVar[int]
     GROUP_CHOICES_FIELD_NUMBER: _ClassVar[int]
+    TRYING_FIELD_NUMBER: _ClassVar[int]
+    TUNING_S_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     phase: Phase
     done: int
@@ -473,7 +477,9 @@ class WorkerStatus(_message.Message):
     card: Card
     passed_over: _containers.ScalarMap[str, str]
     group_choices: _containers.MessageMap[str, Choice]
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ..., prepared: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., uses_transformers: bool = ..., has_inexact_fallback: bool = ..., verified: _Optional[int] = ..., files_problem: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., block_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., choices: _Optional[_Mapping[str, Choice]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., passed_over: _Optional[_Mapping[str, str]] = ..., group_choices: _Optional[_Mapping[str, Choice]] = ...) -> None: ...
+    trying: str
+    tuning_s: float
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ..., prepared: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., uses_transformers: bool = ..., has_inexact_fallback: bool = ..., verified: _Optional[int] = ..., files_problem: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., block_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., choices: _Optional[_Mapping[str, Choice]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., passed_over: _Optional[_Mapping[str, str]] = ..., group_choices: _Optional[_Mapping[str, Choice]] = ..., trying: _Optional[str] = ..., tuning_s: _Optional[float] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("window", "shape")
@@ -518,7 +524,7 @@ class Failure(_message.Message):
     def __init__(self, kind: _Optional[_Union[Failure.Kind, str]] = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
 
 class Machine(_message.Message):
-    __slots__ = ("host_id", "namespace_id", "gpus", "gpu_bfloat16", "cores", "native_cpu_kernels", "versions", "gpu_memory_bytes", "gpu_problem", "instruction_sets", "gpu_names")
+    __slots__ = ("host_id", "namespace_id", "gpus", "gpu_bfloat16", "cores", "native_cpu_kernels", "versions", "gpu_memory_bytes", "gpu_problem", "instruction_sets", "gpu_names", "processor")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -551,6 +557,7 @@ class Machine(_message.Message):
     GPU_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     INSTRUCTION_SETS_FIELD_NUMBER: _ClassVar[int]
     GPU_NAMES_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_FIELD_NUMBER: _ClassVar[int]
     host_id: str
     namespace_id: str
     gpus: _containers.RepeatedScalarFieldContainer[str]
@@ -562,7 +569,8 @@ class Machine(_message.Message):
     gpu_problem: str
     instruction_sets: _containers.RepeatedScalarFieldContainer[str]
     gpu_names: _containers.ScalarMap[str, str]
-    def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ..., instruction_sets: _Optional[_Iterable[str]] = ..., gpu_names: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    processor: str
+    def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ..., instruction_sets: _Optional[_Iterable[str]] = ..., gpu_names: _Optional[_Mapping[str, str]] = ..., processor: _Optional[str] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "biases", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph", "restores", "pages", "saves", "images", "rope_shifts", "rope_axes", "state_sources", "state_stores", "state_restores", "state_saves", "block_shapes")

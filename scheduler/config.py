@@ -196,6 +196,9 @@ class DeviceConfig:
     kernels: str = flag("auto", "reference runs plain torch in place of our kernels", choices=("auto", "reference"))
     enforce_eager: bool = flag(False, "launch each kernel of a step, in place of replaying a CUDA graph")
     deterministic: bool = flag(False, "on GPUs, make a request's tokens independent of its batch; CPU shards always do")
+    tune_kernels: bool | None = flag(
+        None, "time several kernels for each hot op in a first start, and keep the fastest (default: on with GPUs)"
+    )
     cpu_arithmetic: str = flag(
         "auto",
         "the instructions that CPU shards compute with; auto is the fastest that the whole first group has",

@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from phalanx.host.frames import frame
@@ -52,6 +52,15 @@ class Reporter:
             # Now, since the compiler may hold the GIL that heartbeats need.
             self.send_status()
 
+    def set_trying(self, path: str) -> None:
+        """Holds in any epoch, because a candidate that hangs or crashes may do so after an abort."""
+        with self.lock:
+            self.status.trying = path
+            # The watchdog takes this for progress.
+            self.status.done += 1
+            self.status.total += 1
+            self.send_status()
+
     def send_status(self) -> None:
         with self.lock:
             self._send(Kind.CONTROL, self.status.SerializeToString())
@@ -73,6 +82,25 @@ class Findings:
 
     def __init__(self, reporter: Reporter | None = None, epoch: pb.Epoch | None = None) -> None:
         self._reporter, self._epoch = reporter, epoch
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self._reporter and self._epoch != self._reporter.status.epoch)
+
+    def trying(self, path: str) -> None:
+        if self._reporter:
+            self._reporter.set_trying(path)
+
+    def spent_tuning(self, seconds: float) -> None:
+        if self._reporter and self._epoch:
+            self._reporter.update(self._epoch, urgent=False, tuning_s=self._reporter.status.tuning_s + seconds)
+
+    def chose(self, choices: Mapping[str, pb.Choice], card: pb.Card) -> None:
+        """Replaces what an earlier load of the epoch chose."""
+        if self._reporter and self._epoch:
+            with self._reporter.lock:
+                self._reporter.status.ClearField("choices")
+                self._reporter.update(self._epoch, urgent=False, choices=choices, card=card)
 
     def checking(self, path: str) -> None:
         self._tell(checking=path)

@@ -70,10 +70,17 @@ def product(judge: Judge, specimens: ExpertSpecimens) -> None:
     for tokens, share in zip(_TOKENS, (2, 1), strict=True):
         chosen = ids[torch.randint(len(ids), (tokens, 2), generator=judge.generator)]
         routing = sort_choices(chosen, torch.ones(tokens, 2), len(specimens.experts.weights))
-        x = judge.random(2 * tokens // share, first.columns)
+        x = judge.product_input(2 * tokens // share, first.columns)
         expected, scale = torch.empty(2, 2 * tokens, len(rows))
         for expert, specimen in specimens.by_id.items():
             own = chosen.flatten() == expert
             expected[own], scale[own] = specimen.product(x.repeat_interleave(share, 0)[own], ops.dtype)
         actual = ops.expert_linear(judge.activation(x), specimens.experts, judge.moved(routing))
         judge.compare(actual.index_select(1, rows.to(ops.device)), expected, scale)
+    # Larger tiles need more tokens. Repeating the last batch costs the reference nothing.
+    count = len(specimens.experts.weights)
+    for load in ops.expert_loads:
+        repeats = -(-load * count // len(x))
+        routing = sort_choices(chosen.repeat(repeats, 1), torch.ones(repeats * tokens, 2), count)
+        actual = ops.expert_linear(judge.activation(x).repeat(repeats, 1), specimens.experts, judge.moved(routing))
+        judge.compare(actual[-len(x) :].index_select(1, rows.to(ops.device)), expected, scale)

@@ -30,6 +30,15 @@ class Judge:
         """float32 on the host, with values that the model's type holds exactly."""
         return torch.randn(shape, generator=self.generator).to(self.ops.dtype).float()
 
+    def product_input(self, tokens: int, columns: int) -> Tensor:
+        """Like `random`. Where a product may round its input to FP8, these values survive that rounding exactly."""
+        x = self.random(tokens, columns)
+        if self.ops.fp8_inputs:
+            x = (128 * x).clamp(-448, 448).to(torch.float8_e4m3fn).float() / 128
+            # Every scale is then 1/128, whether it is a token's or a group's.
+            x[:, ::128] = 3.5
+        return x
+
     def coarse(self, *shape: int) -> Tensor:
         """Like `random`, in quarters up to 4. Their products with a coarse table of cosines fit any type exactly."""
         return (4 * self.random(*shape)).round().clamp(-16, 16) / 4
@@ -52,12 +61,20 @@ class Judge:
         return dataclasses.replace(fields, **{name: value.to(self.ops.device) for name, value in tensors.items()})
 
     def compare(
-        self, actual: Tensor, expected: Tensor, scale: Tensor | None = None, dtype: torch.dtype | None = None
+        self,
+        actual: Tensor,
+        expected: Tensor,
+        scale: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        slack: float = 0,
     ) -> None:
-        """`scale` is the usual size of each result, and `dtype` the narrowest type on the way to it."""
+        """`scale` is the usual size of each result, and `dtype` the narrowest type on the way to it.
+
+        `slack` is the least tolerance, for a kernel that rounds its inputs further.
+        """
         if actual.shape != expected.shape:
             raise Disagreement(f"its result has the shape {list(actual.shape)}, not {list(expected.shape)}")
-        tolerance = max(_ROUNDINGS * torch.finfo(dtype or self.ops.activation_dtype).eps, _LEAST_TOLERANCE)
+        tolerance = max(_ROUNDINGS * torch.finfo(dtype or self.ops.activation_dtype).eps, _LEAST_TOLERANCE, slack)
         if scale is None:
             # One NaN in the weights must not make the tolerance of its whole row NaN.
             scale = expected.nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt()

@@ -1,5 +1,6 @@
 """What the trials need to know of a model: its sizes, and a sample of each kind of matrix that it has."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -53,6 +54,8 @@ class Specimens:
     matrices: dict[object, Specimen] = field(default_factory=dict)
     tables: list[Specimen] = field(default_factory=list)
     experts: dict[object, ExpertSpecimens] = field(default_factory=dict)
+    counts: Counter[object] = field(default_factory=Counter)
+    """How many matrices each of `matrices` stands for."""
 
     def add_matrix(self, weight: Weight, matrix: Tensor | Quantized, bias: Tensor | None = None) -> None:
         coding = (
@@ -62,6 +65,7 @@ class Specimens:
         )
         if (kind := (weight.rows, weight.columns, bias is None, coding)) not in self.matrices:
             self.matrices[kind] = Specimen.of(weight, matrix, bias)
+        self.counts[kind] += 1
 
 
 @dataclass(frozen=True)

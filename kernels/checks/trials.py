@@ -133,7 +133,7 @@ def _embed(judge: Judge, table: Specimen) -> None:
 
 
 def _linear(judge: Judge, specimen: Specimen, counts: Sequence[int]) -> None:
-    ops, x = judge.ops, judge.random(max(counts), specimen.weight.columns)
+    ops, x = judge.ops, judge.product_input(max(counts), specimen.weight.columns)
     expected, scale = specimen.product(x, ops.dtype)
     for tokens in counts:
         actual = ops.linear(judge.activation(x[:tokens]), specimen.weight)

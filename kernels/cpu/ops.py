@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, float32, int32
 
 import phalanx.kernels.cpu._native as _native
-from phalanx.kernels.cpu import attention, latent
+from phalanx.kernels.cpu import attention, latent, pacing
 from phalanx.kernels.cpu.memory import Slabs, reserve
 from phalanx.kernels.cpu.quantized import QuantizedWeight, checked
 from phalanx.kernels.cpu.recurrent import convolution_arguments, recurrence_arguments
@@ -38,6 +38,8 @@ class CpuOps(TunedOps):
 
     name = "cpu"
     attention_paths = dict.fromkeys(("rope_store", "decode", "prefill", "copy"), "attention")
+    ops_with_menus = ("linear", "expert_linear")
+    compiles = False
 
     def __init__(
         self,
@@ -141,15 +143,21 @@ class CpuOps(TunedOps):
         if isinstance(weight, Codes) or ("linear" in self.avoided and not isinstance(weight, QuantizedWeight)):
             return super().linear(x, weight)
         tokens, _ = check("x", x, float32, None, weight.columns)
+        case = pacing.case_of("linear", weight)
+        return self.menus.pick(case, tokens, lambda: pacing.candidates(self._linear, "linear", weight)).run(x, weight)
+
+    def _linear(self, x: Tensor, weight: Weight, paced: Tensor | None) -> Tensor:
+        tokens = len(x)
         out, arranged = self.stream.empty(tokens, weight.rows), self._scratch(tokens, weight)
         if isinstance(weight, QuantizedWeight):
             packed = weight.data, weight.bias, weight.rows, weight.groups, weight.group_size
             self.stream.call(
-                f"linear_{weight.coding}", x, tokens, weight.columns, weight.sources, arranged, *packed, out
+                f"linear_{weight.coding}", x, tokens, weight.columns, weight.sources, arranged, *packed, paced, out
             )
         else:
             self._check_weight(weight)
-            self.stream.call("linear", x, tokens, arranged, weight.data, weight.bias, weight.rows, weight.columns, out)
+            matrix = weight.data, weight.bias, weight.rows, weight.columns
+            self.stream.call("linear", x, tokens, arranged, *matrix, paced, out)
         return out
 
     def join_experts(self, weights: list[Weight]) -> Experts:
@@ -200,13 +208,20 @@ class CpuOps(TunedOps):
         check("starts", routing.starts, int32, count + 1)
         if inputs not in (tokens, choices):
             raise ValueError(f"x has {inputs} rows, for {tokens} tokens with {each} experts each.")
+        case = pacing.case_of("expert_linear", first, f" {each} of {count}")
+        chosen = self.menus.pick(case, tokens, lambda: pacing.candidates(self._expert_linear, "expert_linear", first))
+        return chosen.run(x, experts, routing)
+
+    def _expert_linear(self, x: Tensor, experts: Experts, routing: Routing, paced: Tensor | None) -> Tensor:
+        first, count, choices = experts.weights[0], len(experts.weights), len(routing.order)
         coding, *groups = (
             (first.coding, first.groups, first.group_size) if isinstance(first, QuantizedWeight) else ("dense", 0, 0)
         )
-        sizes = choices, 1 if inputs == choices else each, first.columns
+        sizes = choices, 1 if len(x) == choices else routing.experts.shape[1], first.columns
         plan = routing.experts, routing.order, routing.starts, experts.addresses, count
         out, arranged = self.stream.empty(choices, first.rows), self._scratch(choices, first)
-        self.stream.call(f"experts_{coding}", x, *sizes, *plan, arranged, first.rows, *groups, out, holding=experts)
+        arguments = x, *sizes, *plan, arranged, first.rows, *groups, paced, out
+        self.stream.call(f"experts_{coding}", *arguments, holding=experts)
         return out
 
     @unless_avoided("mix_experts")

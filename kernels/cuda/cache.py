@@ -1,6 +1,6 @@
-"""Compiled kernels on disk. The cache only saves time, so nothing that goes wrong with it is an error.
+"""Compiled kernels, and the choices among them, on disk. The cache only saves time, so no fault of it is an error.
 
-An entry is a SHA-256 digest and then the cubin. The driver takes a cubin without its length, so a truncated one
+An entry is a SHA-256 digest and then the data. The driver takes a cubin without its length, so a truncated one
 could crash the process.
 """
 

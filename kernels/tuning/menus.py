@@ -45,6 +45,10 @@ Choices = Mapping[str, Sequence[tuple[int, str]]]
 """By case: rising sizes, each with the candidate for sizes up to it. The last also takes all larger ones."""
 
 
+class _Asked(BaseException):
+    """Ends an op at its pick. It is no Exception, so that no back end catches it."""
+
+
 class Menus:
     """Back ends ask this for a kernel in each call of a hot op."""
 
@@ -53,7 +57,11 @@ class Menus:
         self.offers: dict[Case, Sequence[Candidate]] = {}
         """The candidates of each case that has been asked for."""
         self.last_asked: tuple[Case, int] | None = None
+        self.passed_over: dict[str, str] = {}
+        """The paths of candidates that failed, and why. They are not among the avoided paths, which turn replays off."""
         self._avoided = avoided
+        self._forced_case: Case | None = None
+        self._is_probing = False
         self._forced: Candidate | None = None
 
     def pick(self, case: Case, size: int, offer: Callable[[], Sequence[Candidate]]) -> Candidate:
@@ -65,18 +73,33 @@ class Menus:
         if (offered := self.offers.get(case)) is None:
             offered = self.offers[case] = offer()
         self.last_asked = case, size
-        if self._forced:
+        if self._is_probing:
+            raise _Asked
+        if self._forced and (self._forced_case is None or (case == self._forced_case and size in self._forced.sizes)):
             return self._forced
         if not (ranges := self.choices.get(str(case))):
             return offered[0]
         name = next((name for largest, name in ranges if size <= largest), ranges[-1][1])
-        usable = (each for each in offered if size in each.sizes and case.path(each) not in self._avoided)
-        return next((each for each in usable if each.name == name), offered[0])
+        return next((each for each in offered if each.name == name and self.allows(case, each, size)), offered[0])
+
+    def allows(self, case: Case, candidate: Candidate, size: int) -> bool:
+        path = case.path(candidate)
+        return size in candidate.sizes and path not in self._avoided and path not in self.passed_over
+
+    def probe(self, call: Callable[[], object]) -> tuple[Case, int] | None:
+        """The first case and size that a call asks for. The call ends there, so no candidate is compiled or run."""
+        self.last_asked, self._is_probing = None, True
+        try:
+            with contextlib.suppress(_Asked):
+                call()
+        finally:
+            self._is_probing = False
+        return self.last_asked
 
     @contextlib.contextmanager
-    def forcing(self, candidate: Candidate) -> Iterator[None]:
-        """For checking and timing one call of an op."""
-        self._forced = candidate
+    def forcing(self, candidate: Candidate, case: Case | None = None) -> Iterator[None]:
+        """For checking and timing an op. With a case, other cases and sizes that it cannot take are left alone."""
+        self._forced, self._forced_case = candidate, case
         try:
             yield
         finally:

@@ -17,6 +17,9 @@ class DoctorFlags:
     tensor_parallel_size: int = flag(1, "the shards to check together", minimum=1, maximum=64, short="-tp")
     device: str = flag("auto", "auto checks what `phalanx serve` would use", choices=("auto", "cuda", "cpu"))
     timeout_s: float = flag(120, "the time that each phase may take", minimum=1)
+    tune_kernels: bool | None = flag(
+        None, "time the kernels of a made-up layer, and show the fastest (default: on with GPUs)"
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         lines = [*verdict.finding.splitlines(), *([f"Fix: {verdict.fix}"] if verdict.fix else [])]
         print(f"{verdict.level:<6}{verdict.check:<12}{_INDENT.join(lines)}", flush=True)
 
-    device = Examination(flags.tensor_parallel_size, flags.device, flags.timeout_s, report).run()
+    device = Examination(flags.tensor_parallel_size, flags.device, flags.timeout_s, report, flags.tune_kernels).run()
     if levels["FAIL"]:
         print("\nNot ready. Checks that need a failed one were not run.")
         return 1

@@ -8,6 +8,7 @@ from typing import Any
 from phalanx.cli.requests import AccessFlags
 from phalanx.host.flags import add_flags, flag, read_flags
 from phalanx.net.status import read_status
+from phalanx.scheduler.telemetry import tuning
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ def _render(status: dict[str, Any]) -> str:
     ]
     if fallbacks := status.get("fallbacks"):
         lines += ["", *(f"A safe path replaces {path}: {reason}" for path, reason in fallbacks.items())]
+    if chosen := status.get("tuning") and tuning.render(status["tuning"]):
+        lines += ["", *chosen]
     if fault := status["last_fault"]:
         rank = "" if fault["rank"] is None else f" at rank {fault['rank']}"
         lines += ["", f"Last fault{rank}: {fault['detail']}"]

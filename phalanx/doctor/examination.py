@@ -8,6 +8,8 @@ from phalanx.doctor.facts import DriverFacts, HostFacts, Torch
 from phalanx.doctor.ranks import ProbeError, ProbeLostError, Ranks
 from phalanx.doctor.verdicts import DRIVER_FIX, Diagnosis
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.group.choices import BUDGET_S
+from phalanx.scheduler.telemetry.tuning import render_card
 
 _SMALL_BYTES, _LARGE_BYTES = 8 << 10, 16 << 20
 """The hidden states of one token of an 8B model, and of a prefill of 2,048."""
@@ -26,6 +28,7 @@ _NCCL_FIX = (
     "Run again with NCCL_DEBUG=INFO for NCCL's own account. If NCCL_P2P_DISABLE=1 cures it, peer-to-peer transfers are "
     "broken: turn off PCI ACS or the IOMMU, or serve with that setting. If NCCL_SHM_DISABLE=1 does, enlarge /dev/shm."
 )
+_TUNING_FIX = "A server passes over a kernel that fails, and may then be slower. Please report a bug."
 _BUFFER_FIX = "Look in dmesg for a lack of memory. A sandbox must allow memfd_create and abstract Unix sockets."
 
 
@@ -34,10 +37,21 @@ class _CannotGoOn(Exception):
 
 
 class Examination:
-    def __init__(self, shards: int, device: str, timeout_s: float, report: Callable[[Diagnosis], None]) -> None:
+    def __init__(
+        self,
+        shards: int,
+        device: str,
+        timeout_s: float,
+        report: Callable[[Diagnosis], None],
+        tune_kernels: bool | None = None,
+    ) -> None:
         self._shards = shards
         self._device = device
         self._report = report
+        self._tune_kernels = tune_kernels
+        self._tuning_s = min(BUDGET_S, timeout_s / 2)
+        self._avoided: list[str] | None = None
+        """The paths that failed the self-check, once it has run."""
         self._ranks = Ranks(timeout_s)
 
     def run(self) -> str:
@@ -54,6 +68,8 @@ class Examination:
                 self._examine_gpus(torch, host)
             else:
                 self._examine_cpu(host)
+            if torch if self._tune_kernels is None else self._tune_kernels:
+                self._choose_kernels()
         except _CannotGoOn:
             pass
         finally:
@@ -117,11 +133,30 @@ class Examination:
     def _check_kernels(self, dtype: str, fix: str) -> None:
         outcomes = self._ranks.ask("checking the kernels", "self_check")
         failed = {path: (rank, why) for rank, (_, reasons) in enumerate(outcomes) for path, why in reasons.items()}
+        self._avoided = sorted(failed)
         passed = [path for path in outcomes[0][0] if path not in failed]
         self._report(Diagnosis("ok", "kernels", f"{', '.join(passed)} match the reference, in {dtype}"))
         for path, (rank, why) in sorted(failed.items()):
             finding = f"{path} failed on rank {rank}, so a server would take a slower, safe path in its place: {why}"
             self._report(Diagnosis("warn", "kernels", finding, fix))
+
+    def _choose_kernels(self) -> None:
+        """Comes last, because a candidate may end its probe. A server survives that, so it is only a warning."""
+        if self._avoided is None:
+            return
+        try:
+            outcomes = self._ranks.ask(
+                "timing kernels", "choose_kernels", avoided=self._avoided, budget_s=self._tuning_s
+            )
+        except (ProbeError, ProbeLostError) as error:
+            self._report(Diagnosis("warn", "tuning", str(error), _TUNING_FIX))
+            return
+        # As in a server, the lowest rank with each kind of card decides.
+        for card in {card["name"]: card for card, _ in reversed(outcomes)}.values():
+            self._report(Diagnosis("ok", "tuning", "\n".join(render_card(card))))
+        failed = {path: (rank, why) for rank, (_, reasons) in enumerate(outcomes) for path, why in reasons.items()}
+        for path, (rank, why) in sorted(failed.items()):
+            self._report(Diagnosis("warn", "tuning", f"{path} failed on rank {rank}: {why}", _TUNING_FIX))
 
     def _time_all_reduce(self, transport: int, way: str, fix: str) -> None:
         if self._shards == 1:

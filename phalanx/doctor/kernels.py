@@ -1,19 +1,23 @@
-"""A shard's self-check, on made-up models that between them use every op."""
+"""A shard's self-check and its choosing of kernels, on made-up models."""
 
 import json
 from collections.abc import Callable, Collection
+from typing import Any
 
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.tuned import TunedOps
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.telemetry.tuning import describe_card
 from phalanx.shard import models
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.self_check import check_kernels
+from phalanx.shard.device.tuner import Tuner
 from phalanx.shard.reporter import Findings
 from phalanx.shard.runner.runner import Runner
 from phalanx.shard.weights.checkpoint import DummyCheckpoint
 
 _VOCABULARY = 1000
+_USUAL_LAYERS = 32
 # The heads are those of one rank of an 8B model on four.
 _QWEN = {
     "model_type": "qwen3",
@@ -23,6 +27,12 @@ _QWEN = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "head_dim": 128,
+}
+_LAYER_OF_8B = _QWEN | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
 }
 _SMALL = _QWEN | {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 _LAYERS = ["linear_attention", "full_attention"]
@@ -96,3 +106,20 @@ def self_check(new_ops: Callable[[Collection[str]], TunedOps]) -> tuple[list[str
             runner.launch(pb.StepRequest(captures_graph=True)).wait()
         runner.leave()
     return sorted(found.paths - found.reasons.keys()), found.reasons
+
+
+def choose(
+    ops: TunedOps, wanted: pb.Slice, machine: pb.Machine, budget_s: float
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The card and its choices, as /status gives them, and the candidates that failed. `wanted` names the device."""
+    config, tokens = (_LAYER_OF_8B, 2048) if wanted.gpu else (_QWEN, 128)
+    wanted.MergeFrom(pb.Slice(size=1, max_model_len=8192, max_num_batched_tokens=tokens, max_num_seqs=128))
+    wanted.config_json, wanted.vocab_size = json.dumps(config | {"vocab_size": _VOCABULARY}), _VOCABULARY
+    specimens, model = Specimens(), models.describe(wanted.config_json)
+    runner = Runner(wanted, model, DummyCheckpoint(lambda *_: None), ops, specimens)
+    graph_tokens = max((size.tokens for size in runner.graph_sizes), default=0)
+    # A real model has many such layers, so its weights stay in no cache.
+    weight_bytes = _USUAL_LAYERS * runner.decoder.weight_bytes
+    tuner = Tuner(ops, runner.decoder.subject(specimens, _VOCABULARY), wanted, machine, graph_tokens, weight_bytes)
+    tuner.prepare(pb.Tuning(may_time=True, budget_s=budget_s), Findings())
+    return describe_card(tuner.card, tuner.choices), ops.menus.passed_over

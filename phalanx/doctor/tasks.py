@@ -17,6 +17,7 @@ from phalanx.host.resources import available_cores
 from phalanx.kernels.ops import Ops
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.kernels.tuned import TunedOps
+from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives import libnccl, new_group
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.collectives.nccl import NcclGroup
@@ -65,6 +66,13 @@ class Tasks:
 
     def self_check(self) -> tuple[list[str], dict[str, str]]:
         return kernels.self_check(self._new_ops)
+
+    def choose_kernels(self, avoided: list[str], budget_s: float) -> tuple[dict[str, Any], dict[str, str]]:
+        ops, machine = self._new_ops(avoided), devices.describe_machine()
+        gpu = machine.gpus[ops.device.index] if ops.device.type == "cuda" else ""
+        wanted = pb.Slice(gpu=gpu, threads=self._threads, instruction_set=getattr(ops, "instruction_set", ""))
+        wanted.enforce_eager = any(path.startswith("graphs:") for path in avoided)
+        return kernels.choose(ops, wanted, machine, budget_s)
 
     def _new_ops(self, avoided: Collection[str]) -> TunedOps:
         if self._ops.device.type == "cuda":

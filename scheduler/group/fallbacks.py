@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.group.choices import is_candidate
 from phalanx.scheduler.group.faults import Cause, Fault
 from phalanx.scheduler.group.notes import FellBack
 
@@ -47,7 +48,7 @@ class Fallbacks:
         if not (crashed or fault.cause in (Cause.DEVICE_ERROR, Cause.STUCK, Cause.TIMED_OUT)):
             return ""
         paths = self._checking if fault.rank is None else [self._checking[fault.rank]]
-        return next((path for path in paths if path and path not in self.reasons), "")
+        return next((path for path in paths if path and not is_candidate(path) and path not in self.reasons), "")
 
     def blame(self, fault: Fault) -> Iterator[FellBack]:
         if path := self.suspect(fault):

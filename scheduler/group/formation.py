@@ -8,6 +8,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import notes, placement
 from phalanx.scheduler.group.cache_size import Budget, CacheSize
+from phalanx.scheduler.group.choices import KernelChoices
 from phalanx.scheduler.group.events import Action, Send
 from phalanx.scheduler.group.fallbacks import Fallbacks
 from phalanx.scheduler.group.lineage import Lineage
@@ -23,6 +24,7 @@ class Formation:
         self.placement: placement.Placement | None = None
         self.cache = CacheSize(0)
         """The size of the cache in the group that joined last."""
+        self.choices = KernelChoices(config.device)
         self._config = config
         self._roster = roster
         self._fallbacks = fallbacks
@@ -70,7 +72,9 @@ class Formation:
         assert self.placement
         placed = [replace(member, gpu=gpus.get(member, member.gpu)) for member in members]
         loads = placement.plan_loads(self._config, model, self.placement, placed, self._fallbacks.kernels)
-        for load in loads:
+        for member, load in zip(members, loads, strict=True):
+            if self.choices.is_enabled(self.placement.device):
+                load.tuning.CopyFrom(self.choices.for_rank(member.beat.worker.machine, load.slice.gpu))
             load.mirror_key = self._lineage.key
             load.weight_bytes = self._weight_bytes // len(members) if gpus or len(members) != self._joined_size else 0
             # A new group size gives new shapes, for which Triton compiles new kernels. CPU kernels do not change.
@@ -126,7 +130,11 @@ class Formation:
             mirror_ids=[status.mirror.id for status in statuses],
             kept_epoch=self._lineage.numbered_as,
         )
-        yield from (Send(member.index, pb.ControlRequest(epoch=epoch, join=join)) for member in members)
+        self.choices.collect(members)
+        self.choices.add_for_group(join, self.placement.device)
+        for member in members:
+            join.tuning.CopyFrom(self.choices.for_rank(member.beat.worker.machine, member.gpu))
+            yield Send(member.index, pb.ControlRequest(epoch=epoch, join=join))
 
 
 def _cache_that_fits(

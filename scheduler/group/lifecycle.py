@@ -66,6 +66,7 @@ class Lifecycle:
         self._cpu_limits = choose_limits(config)
         self._lineage = Lineage(mirror_key, config.recovery.kv_mirror_memory_bytes)
         self._formation = Formation(config, self.roster, self.fallbacks, self._lineage)
+        self.choices = self._formation.choices
         self.resizer = Resizer(config.recovery, self.roster, self._formation, config.device.device != "cpu")
         self._paused_at: float | None = None
         self._was_forming = self._was_probing = self._failed_early = False
@@ -147,8 +148,10 @@ class Lifecycle:
             case events.Heartbeat():
                 (shard := self.roster.find(event.shard)).hear(event, self._config, now)
                 status = shard.beat.worker
-                if status.failed_checks and status.epoch == self.epoch and shard in self.roster.members:
-                    yield from self.fallbacks.hear(status, self.roster.members.index(shard))
+                has_findings = status.failed_checks or status.passed_over or status.tuning_s
+                if has_findings and status.epoch == self.epoch and shard in self.roster.members:
+                    yield from self.fallbacks.hear(status, rank := self.roster.members.index(shard))
+                    yield from self.choices.hear(status, rank)
             case events.Lost():
                 self.roster.find(event.shard).lost = event
             case events.AddShard(address):
@@ -245,6 +248,7 @@ class Lifecycle:
         (blocks, states), lacks_graphs = self._formation.cache, self.roster.members[0].beat.worker.lacks_graphs
         was_planned, size, after_s = self.resizer.is_planned, len(self.roster.members), round(now - self._down_since, 2)
         self._lineage.serve()
+        self.choices.settle(self.roster.members)
         self.resizer.served()
         mirror, limits = self._lineage.plan, placement.limits
         yield events.OpenEpoch(self.epoch, blocks, limits, lacks_graphs, model.rope_switch, mirror, size, states)
@@ -328,6 +332,7 @@ class Lifecycle:
         yield events.Fence()
         statuses = [member.beat.worker for member in self.roster.members]
         self.fallbacks.fence([status if status.epoch == old else pb.WorkerStatus() for status in statuses])
+        self.choices.fence(statuses, old)
         repeated, timeout_s = self._restarts.failures > 0, self.limits.abort_timeout_s
         self._teardown = Teardown(self._config, self.roster, fault, old, self.epoch, repeated, timeout_s, is_change)
         self.last_fault = fault or self.last_fault
@@ -340,14 +345,19 @@ class Lifecycle:
     def _goes_on(self, teardown: Teardown) -> bool:
         if not (fault := teardown.fault):
             return teardown.is_change and not self._availability.hurry
-        if self._availability.hurry or self._config.on_failure == "exit":
+        # A candidate is optional, so its failure ends no first start.
+        is_passed_over = not self.has_served and self.choices.suspect(fault)
+        if self._availability.hurry or (self._config.on_failure == "exit" and not is_passed_over):
             return False
-        is_explained = self.fallbacks.suspect(fault) or self._blames_gpu(fault)
+        is_explained = self._blames_kernel(fault) or self._blames_gpu(fault)
         return self.has_served or fault.cause not in LASTING or bool(is_explained)
+
+    def _blames_kernel(self, fault: Fault) -> bool:
+        return bool(self.fallbacks.suspect(fault) or self.choices.suspect(fault))
 
     def _blames_gpu(self, fault: Fault) -> bool:
         ran_no_request = self._was_forming or self._was_probing
-        return ran_no_request and not self.fallbacks.suspect(fault) and self.resizer.blames_gpu(fault)
+        return ran_no_request and not self._blames_kernel(fault) and self.resizer.blames_gpu(fault)
 
     def _judge(self, teardown: Teardown, now: float) -> Iterator[Action]:
         """After a teardown, decides what to blame: a kernel that was being checked, a GPU, or a request."""
@@ -363,12 +373,13 @@ class Lifecycle:
             yield from self._exit(0, "The server stopped before this request finished.")
             return
         self.last_fault = fault
-        is_explained = bool(self.fallbacks.suspect(fault))
+        is_explained = self._blames_kernel(fault)
         if fault.rank is not None and self._blames_gpu(fault):
             self.resizer.bar_gpu(fault.rank, now)
         if self.resizer.is_planned:
             yield from self.resizer.undo(str(fault), now)
         yield from self.fallbacks.blame(fault)
+        yield from self.choices.blame(fault)
         if self._failed_early and fault.request_may_cause:
             self._lineage.distrust()
         if fault.request_may_cause and will_recover and not is_explained:

@@ -55,6 +55,15 @@ class FellBack(Note):
     reason: str
 
 
+class PassedOver(Note):
+    """A candidate kernel failed, and the others compete without it."""
+
+    event = "passed_over"
+    level: str = "warning"
+    path: str
+    reason: str
+
+
 class Loading(Note):
     event = "load"
     message: str = "Loading the model"

@@ -33,6 +33,7 @@ def read_group(lifecycle: Lifecycle, now: float) -> GroupSnapshot:
         fewest_shards=lifecycle.resizer.fewest,
         missing=lifecycle.missing(now),
         fallbacks=dict(lifecycle.fallbacks.reasons),
+        choices=lifecycle.choices.tables(lifecycle.placement.device if lifecycle.placement else ""),
         last_fault=lifecycle.last_fault,
         open_fault=lifecycle.open_fault,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.scheduler.engine.speculator import Acceptance
+from phalanx.scheduler.group.choices import ChoiceTables
 from phalanx.scheduler.group.faults import Fault
 from phalanx.scheduler.group.members.shard_view import Missing
 from phalanx.scheduler.group.notes import Note
@@ -54,6 +55,7 @@ class GroupSnapshot:
     fewest_shards: int
     missing: Sequence[Missing]
     fallbacks: Mapping[str, str]
+    choices: ChoiceTables
     last_fault: Fault | None
     open_fault: Fault | None
     """What the group is being torn down for. The blame may still move."""

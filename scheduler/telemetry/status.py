@@ -8,6 +8,7 @@ from phalanx import __version__
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.faults import Fault
+from phalanx.scheduler.telemetry import tuning
 from phalanx.scheduler.telemetry.crash_report import timestamp
 from phalanx.scheduler.telemetry.snapshot import GroupSnapshot, Snapshot
 
@@ -26,6 +27,7 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "kv_cache_dtype": group.placement and ("fp8_e4m3" if config.fp8_cache else group.placement.dtype),
         "arithmetic": group.placement and (group.placement.instruction_set or None),
         "fallbacks": group.fallbacks,
+        "tuning": tuning.describe(group.choices),
         "requests": {"running": load.running, "waiting": load.waiting},
         "kv_blocks": {"used": load.used_blocks, "total": load.total_blocks},
         "kv_mirror_blocks": {"used": load.mirrored_blocks, "total": load.mirror_blocks},
@@ -88,6 +90,8 @@ def _describe_timeline(timed: Iterable[tuple[str, notes.Note]], open_fault: Faul
                 timeline.append(entry | {"event": "standby_lost"})
             case notes.FellBack():
                 timeline.append(entry | {"event": "fallback", "path": note.path, "detail": note.reason})
+            case notes.PassedOver():
+                timeline.append(entry | {"event": "passed_over", "path": note.path, "detail": note.reason})
             case notes.Draining():
                 timeline.append(entry | {"event": "draining"})
     if fence and open_fault:

@@ -46,6 +46,15 @@ def _gpu_problem() -> str:
     return ""
 
 
+def _processor() -> str:
+    """Arm's kernels give a part number in place of a name."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            if line.startswith(("model name", "CPU part")):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
 def describe_machine() -> pb.Machine:
     gpus = _gpu_uuids()
     try:
@@ -64,6 +73,7 @@ def describe_machine() -> pb.Machine:
         native_cpu_kernels=bool(instruction_sets),
         instruction_sets=instruction_sets,
         gpu_names={gpu: torch.cuda.get_device_name(index) for index, gpu in enumerate(gpus)},
+        processor=_processor(),
         versions={"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda or ""},
     )
 

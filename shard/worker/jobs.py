@@ -81,6 +81,7 @@ class Jobs:
                 rank.group.abort()
                 self._queue(Job(None, lambda rank: rank.leave()))
                 self._queue(Job(None, self._on_left))
+            status.trying = self._reporter.status.trying
             self._reporter.status = status
             self._reporter.send_status()
 

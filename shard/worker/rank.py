@@ -20,6 +20,7 @@ from phalanx.shard.collectives import new_group
 from phalanx.shard.collectives.group import Group, PeerLostError
 from phalanx.shard.device import devices
 from phalanx.shard.device.self_check import check_kernels, shorten
+from phalanx.shard.device.tuner import Tuner
 from phalanx.shard.mirror.cache_mirror import CacheMirror
 from phalanx.shard.mirror.mirror import Turn
 from phalanx.shard.models.architecture import Architecture
@@ -50,6 +51,8 @@ class Rank:
         self._runner: Runner | None = None
         self._mirror: CacheMirror | None = None
         """`_mirror` is created and dropped together with `_runner`."""
+        self._tuner: Tuner | None = None
+        """`_tuner` holds some of the weights of `_runner`, so it is dropped with `_runner` too."""
         self._mirror_memory: mirror_memory.MirrorMemory | None = None
         """Held from a load until the group is left."""
         self._mirror_room_bytes = 0
@@ -114,6 +117,8 @@ class Rank:
             self._reporter.update(epoch, phase=pb.PHASE_IDLE, prepared=load.ahead, weights_id=weights_id)
             return
         assert self._runner
+        if Findings(self._reporter, epoch).is_over:
+            return
         if not self._max_blocks:
             self._size_cache(self._runner, load)
         plan = self._runner.decoder.cache_plan
@@ -153,6 +158,8 @@ class Rank:
         # This comes first, because a join that fails later may already have replaced the cache.
         if self._mirror:
             self._mirror.carry_on(epoch.number, join.kept_epoch)
+        if self._tuner:
+            self._tuner.adopt(join.tuning, Findings(self._reporter, epoch))
         self.group.join(join.rendezvous)
         with memory.explaining_shortage("a step", "lower --gpu-memory-utilization or --kv-cache-memory-bytes"):
             findings = Findings(self._reporter, epoch)
@@ -243,17 +250,25 @@ class Rank:
             devices.set_threads(self._runner.ops, load.slice.threads)
         # A new scheduler may mean new files under the old name.
         is_same_model = self._run_id == epoch.run_id and load.identity.weights_id in ("", self._weights_id)
-        if self._runner and self._runner.slice == load.slice and is_same_model:
-            return
+        if not (self._runner and self._runner.slice == load.slice and is_same_model):
+            self._replace_slice(epoch, load)
+        assert self._runner
+        findings = Findings(self._reporter, epoch)
+        if self._tuner:
+            # An abort ends the choosing early, and the next load goes on with it.
+            self._tuner.prepare(load.tuning, findings)
+            self._reporter.set_compiling(False)
+        # Profiling a GPU takes a step, so it is done early. A CPU's cache is sized later, once its neighbours load.
+        if load.slice.gpu and not self._max_blocks and not (load.tuning.may_time and findings.is_over):
+            self._size_cache(self._runner, load)
+
+    def _replace_slice(self, epoch: pb.Epoch, load: pb.Load) -> None:
         if self._runner and self._runner.slice.gpu == load.slice.gpu:
             # No dead worker holds this GPU's memory, and what this process has kept of it will not come back.
             load.gpu_free_bytes = 0
-        self._runner = self._mirror = None
+        self._runner = self._mirror = self._tuner = None
         self._max_blocks = 0
         self._runner, self._run_id = self._new_runner(load, Findings(self._reporter, epoch)), epoch.run_id
-        # Profiling a GPU takes a step, so it is done early. A CPU's cache is sized later, once its neighbours load.
-        if load.slice.gpu:
-            self._size_cache(self._runner, load)
 
     def _new_runner(self, load: pb.Load, findings: Findings) -> Runner:
         def progress(phase: pb.Phase, done: int, total: int) -> None:
@@ -273,7 +288,7 @@ class Rank:
         remedy = "raise --tensor-parallel-size, or stop what else uses the device"
 
         def build(checkpoint: Checkpoint) -> tuple[Runner, Specimens | None]:
-            specimens = Specimens() if load.self_check else None
+            specimens = Specimens() if load.self_check or load.HasField("tuning") else None
             with memory.explaining_shortage("the weights", remedy):
                 runner = self._build_runner(load, model, checkpoint, specimens)
             if wanted.rank == 0:
@@ -287,13 +302,17 @@ class Rank:
         ops = runner.ops
         if isinstance(ops, TunedOps):
             failed = ops.unbuilt
-            if specimens and not failed:
+            if specimens and load.self_check and not failed:
                 with memory.explaining_shortage("the self-check", remedy):
                     failed = check_kernels(ops, runner.decoder.subject(specimens, wanted.vocab_size), findings.checking)
             # Triton does not say when a compilation has failed.
             self._reporter.set_compiling(False)
             if failed:
                 raise _FailedChecks(failed)
+            if specimens and load.HasField("tuning"):
+                subject = runner.decoder.subject(specimens, wanted.vocab_size)
+                graph_tokens = max((size.tokens for size in runner.graph_sizes), default=0)
+                self._tuner = Tuner(ops, subject, wanted, self.machine, graph_tokens, runner.decoder.weight_bytes)
         return runner
 
     def _build_runner(

@@ -148,6 +148,12 @@ class Host:
         self.load_parts = 1
         self.compile_s = 0
         self.fails_check = False
+        self.fastest = {}
+        """For each case that its ranks have, the candidate that they find fastest."""
+        self.bad_candidates = {}
+        """By path, what a trial of each does to the worker."""
+        self.joins = []
+        """Each Join that its workers have had."""
         self.memory = None
         self.cut = self.partitioned = False
         self.traps = {}

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.mirror.mirror import ALONE, Mirror, Turn
-from phalanx.shard.reporter import Reporter
+from phalanx.shard.reporter import Findings, Reporter
 from phalanx.shard.runner import warmup
 from phalanx.shard.weights.partition import split
 from phalanx.shard.worker.jobs import Job, Jobs
@@ -231,6 +231,8 @@ class Worker(Process):
                 self._update(epoch, phase=pb.PHASE_LOADED, failed_checks={"linear": "it is wrong"})
                 return
             self._slice = load.slice
+        if load.tuning.may_time and (yield from self._choose(epoch, load.tuning)):
+            return
         if load.ahead:
             self._update(epoch, phase=pb.PHASE_IDLE, prepared=load.ahead, weights_id=self._host.weights_id)
         elif epoch == self.status.epoch:
@@ -252,6 +254,24 @@ class Worker(Process):
                 mirror=mirror if load.mirror_key else None,
             )
 
+    def _choose(self, epoch, tuning):
+        """Returns whether the job has failed."""
+        host, findings = self._host, Findings(self._reporter, epoch)
+        for path in sorted(host.bad_candidates.keys() - set(tuning.passed_over)):
+            findings.trying(path)
+            yield self.clock.rng.uniform(0, 2)
+            if (kind := host.bad_candidates[path]) == "wrong":
+                findings.passed_over(path, "it is wrong")
+            elif (yield from self._suffer(epoch, kind)):
+                return True
+            findings.trying("")
+        if open_cases := host.fastest.keys() - tuning.choices.keys():
+            self._cluster.seen["timings"] += 1
+            findings.spent_tuning(20)
+            ranges = {case: [pb.ChosenRange(largest=8, candidate=host.fastest[case])] for case in open_cases}
+            findings.chose({case: pb.Choice(ranges=each) for case, each in ranges.items()}, pb.Card())
+        return False
+
     def verify(self, epoch, verify):
         problem = "" if self._host.weights_id == verify.identity.weights_id else "its files have changed"
         if verify.number:
@@ -259,6 +279,10 @@ class Worker(Process):
 
     def join(self, epoch, join):
         self._mirror.carry_on(epoch.number, join.kept_epoch)
+        self._host.joins.append(join)
+        if join.may_time_group:
+            choice = pb.Choice(ranges=[pb.ChosenRange(largest=8, candidate=f"rank {self.rank}'s")])
+            Findings(self._reporter, epoch).chose_for_group(f"all_reduce {self._slice.size} ranks", choice)
         if join.num_blocks != self._num_blocks:
             self._cache, self._num_blocks = {}, join.num_blocks
         windows = self._cluster.windows

@@ -21,7 +21,8 @@ struct Expert {
 template <Format Coding, class Element>
 void expert_linear(Pool& pool, const float* x, int64_t choices, int64_t share, int64_t columns, const int32_t* chosen,
                    const int32_t* order, const int32_t* starts, const Expert* experts, int64_t count, char* arranged,
-                   int64_t rows, int64_t groups, int64_t group_size, float* out) {
+                   int64_t rows, int64_t groups, int64_t group_size, const Pacing* given, float* out) {
+  const Pacing pacing = Pacing::of(given);
   const auto method_of = [&](const char* packed) {
     if constexpr (Coding == kDense) return Dense<Element>::over(arranged, packed, columns);
     else return code_product<Coding, Element>(arranged, packed, groups, group_size);
@@ -37,14 +38,14 @@ void expert_linear(Pool& pool, const float* x, int64_t choices, int64_t share, i
     if (starts[e + 1] > starts[e]) busy[busy_count++] = e;
     most = std::max<int64_t>(most, starts[e + 1] - starts[e]);
   }
-  with_tile<Method>(most, [&](auto most_rows, auto panels) {
+  with_tile<Method>(most, pacing, [&](auto most_rows, auto panels) {
     const int64_t apart = ceil_div(ceil_div(rows, kPanelRows), panels());
     pool.for_each(busy_count * apart, [&](int64_t chunk) {
       const int64_t e = busy[chunk / apart];
       const Method method = method_of(experts[e].packed);
       const Bands bands(starts[e + 1] - starts[e], most_rows(), 0, starts[e]);
       const Outputs outputs{out, experts[e].bias, rows, order};
-      multiply_band<most_rows(), panels()>(method, bands, 0, bands.tiles, chunk % apart, outputs);
+      multiply_band<most_rows(), panels()>(method, bands, 0, bands.tiles, chunk % apart, outputs, pacing.lead_bytes);
     });
   });
 }

@@ -16,7 +16,7 @@ template <class Element>
 void head_linear(Pool& pool, const float* x, int64_t tokens, int64_t heads, const char* packed, int64_t rows,
                  int64_t columns, int64_t copied, float* out) {
   const int64_t head_panels = ceil_div(rows, kPanelRows), bands = ceil_div(tokens, kHeadBand);
-  with_tile<Dense<Element>>(tokens, [&](auto most_rows, auto panels) {
+  with_tile<Dense<Element>>(tokens, {}, [&](auto most_rows, auto panels) {
     // For a few tokens, arranging them again is cheap, so threads share a head.
     const int64_t apart = ceil_div(head_panels, panels()), pieces = tokens <= kFewTokens ? apart : 1;
     pool.for_each(heads * bands * pieces, [&](int64_t chunk) {

@@ -55,14 +55,14 @@ struct Dense {
 // `arranged` is scratch, [tokens, columns + 48] floats.
 template <class Element>
 void linear(Pool& pool, const float* x, int64_t tokens, char* arranged, const char* packed, const float* bias,
-            int64_t rows, int64_t columns, float* out) {
+            int64_t rows, int64_t columns, const Pacing* pacing, float* out) {
   if constexpr (std::is_same_v<Input<Element>, float>) {
     const Dense<Element> method{x, columns, reinterpret_cast<const Element*>(packed), columns};
-    multiply(pool, method, tokens, {out, bias, rows});
+    multiply(pool, method, tokens, {out, bias, rows}, Pacing::of(pacing));
   } else {
     const auto method = Dense<Element>::over(arranged, packed, columns);
     for_each_row(pool, tokens, columns, [&](int64_t t) { method.arrange(t, x + t * columns, nullptr); });
-    multiply(pool, method, tokens, {out, bias, rows});
+    multiply(pool, method, tokens, {out, bias, rows}, Pacing::of(pacing));
   }
 }
 

@@ -18,13 +18,24 @@ constexpr int kFewTokens = 2, kStreams = kVectors < 4 ? 3 : 2;
 // How far a stream is prefetched ahead of its use. Much more than this is slower than no prefetching.
 constexpr int64_t kLeadBytes = 768;
 
+// The settings that the chooser times (kernels/cpu/pacing.py). They change only the order in which memory is read, and
+// never the order of a sum.
+struct Pacing {
+  int64_t band_bytes = kBandBytes, lead_bytes = kLeadBytes;
+  // With 0, a few tokens take one stream, as many tokens do.
+  int64_t has_streams = 1;
+
+  // Null stands for the defaults.
+  static Pacing of(const Pacing* given) { return given ? *given : Pacing{}; }
+};
+
 // Tokens in tiles, and tiles in bands. Tiles are as even as can be, since a short one is slow: 16 tokens are 6 + 5 + 5.
 struct Bands {
   int64_t tiles, count, short_tile, long_tiles, origin;
 
-  Bands(int64_t tokens, int64_t tile_rows, int64_t token_bytes, int64_t origin = 0)
+  Bands(int64_t tokens, int64_t tile_rows, int64_t token_bytes, int64_t origin = 0, int64_t band_bytes = kBandBytes)
       : tiles(ceil_div(tokens, tile_rows)),
-        count(ceil_div(tiles, std::max<int64_t>(4, kBandBytes / (tile_rows * (token_bytes + 1))))),
+        count(ceil_div(tiles, std::max<int64_t>(4, band_bytes / (tile_rows * (token_bytes + 1))))),
         short_tile(tokens / tiles),
         long_tiles(tokens % tiles),
         origin(origin) {}
@@ -65,10 +76,10 @@ struct Outputs {
 // Some tiles, for the panels of which `first` is the first.
 template <int MostRows, int Panels, class Method>
 void multiply_band(const Method& method, const Bands& bands, int64_t first_tile, int64_t end_tile, int64_t first,
-                   const Outputs& outputs) {
+                   const Outputs& outputs, int64_t lead_bytes = kLeadBytes) {
   const int64_t panels = ceil_div(outputs.rows, kPanelRows), apart = ceil_div(panels, Panels);
   // A band's tiles each fetch a share of the next panels.
-  Work<Panels> work{{}, bands.tiles == 1 ? kLeadBytes : method.panel_bytes, end_tile - first_tile};
+  Work<Panels> work{{}, bands.tiles == 1 ? lead_bytes : method.panel_bytes, end_tile - first_tile};
   // A stream that has ended repeats the first, and its sums are dropped.
   for (int p = 0; p < Panels; ++p) work.panels[p] = first + p * apart < panels ? first + p * apart : first;
   for (int64_t tile = first_tile; tile < end_tile; ++tile, work.lead += method.panel_bytes / work.shares) {
@@ -83,25 +94,28 @@ void multiply_band(const Method& method, const Bands& bands, int64_t first_tile,
 
 // Calls body with the most rows and the panels of the tile that suits this many tokens, as constants.
 template <class Method, class Body>
-void with_tile(int64_t tokens, const Body& body) {
+void with_tile(int64_t tokens, const Pacing& pacing, const Body& body) {
   using std::integral_constant;
   if constexpr (Method::kPanels < kStreams) {
     // As many tokens as the registers hold the sums of.
     constexpr int kFew = std::clamp(Method::kRows * Method::kPanels / kStreams, 1, kFewTokens);
-    if (tokens <= kFew) return body(integral_constant<int, kFew>{}, integral_constant<int, kStreams>{});
+    if (tokens <= kFew && pacing.has_streams) {
+      return body(integral_constant<int, kFew>{}, integral_constant<int, kStreams>{});
+    }
   }
   body(integral_constant<int, Method::kRows>{}, integral_constant<int, Method::kPanels>{});
 }
 
 template <class Method>
-void multiply(Pool& pool, const Method& method, int64_t tokens, const Outputs& outputs) {
+void multiply(Pool& pool, const Method& method, int64_t tokens, const Outputs& outputs, const Pacing& pacing) {
   if (tokens == 0) return;
-  with_tile<Method>(tokens, [&](auto most_rows, auto panels) {
+  with_tile<Method>(tokens, pacing, [&](auto most_rows, auto panels) {
     const int64_t apart = ceil_div(ceil_div(outputs.rows, kPanelRows), panels());
-    const Bands bands(tokens, most_rows(), method.token_bytes);
+    const Bands bands(tokens, most_rows(), method.token_bytes, 0, pacing.band_bytes);
     pool.for_each(bands.count * apart, [&](int64_t chunk) {
       const int64_t first_tile = bands.first_tile(chunk / apart), end_tile = bands.first_tile(chunk / apart + 1);
-      multiply_band<most_rows(), panels()>(method, bands, first_tile, end_tile, chunk % apart, outputs);
+      multiply_band<most_rows(), panels()>(method, bands, first_tile, end_tile, chunk % apart, outputs,
+                                           pacing.lead_bytes);
     });
   });
 }

@@ -28,7 +28,8 @@ CodeProduct<Coding, Element> code_product(char* arranged, const char* packed, in
 // `arranged` is scratch, [tokens, groups * (group_size + 1)] floats.
 template <Format Coding, class Element>
 void linear_codes(Pool& pool, const float* x, int64_t tokens, int64_t columns, const int32_t* sources, char* arranged,
-                  const char* packed, const float* bias, int64_t rows, int64_t groups, int64_t group_size, float* out) {
+                  const char* packed, const float* bias, int64_t rows, int64_t groups, int64_t group_size,
+                  const Pacing* pacing, float* out) {
   const Outputs outputs{out, bias, rows};
 #ifdef PHALANX_AVX2_DIGITS
   if (Coding == kInt4) {
@@ -37,7 +38,7 @@ void linear_codes(Pool& pool, const float* x, int64_t tokens, int64_t columns, c
 #endif
   const auto method = code_product<Coding, Element>(arranged, packed, groups, group_size);
   for_each_row(pool, tokens, columns, [&](int64_t t) { method.arrange(t, x + t * columns, sources); });
-  multiply(pool, method, tokens, outputs);
+  multiply(pool, method, tokens, outputs, Pacing::of(pacing));
 }
 
 }  // namespace

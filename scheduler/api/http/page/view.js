@@ -63,10 +63,12 @@ function drawRun(run) {
   setText("model", status.model);
   const replaced = Object.keys(status.fallbacks).join(", ");
   const kernels = replaced && `safe paths for ${replaced}`;
+  const cases = (status.tuning?.cards ?? []).flatMap((card) => Object.keys(card.cases)).length;
+  const tuned = cases ? `kernels timed for ${number(cases)} shapes` : "";
   const weights = status.weights_id && `weights ${status.weights_id}`;
   const ids = [weights, `version ${status.version}`, `run ${status.run_id}`];
   const cache = status.kv_cache_dtype !== status.dtype && status.kv_cache_dtype && `${status.kv_cache_dtype} KV cache`;
-  setText("about", joined(status.device, status.dtype, cache, kernels, ...ids));
+  setText("about", joined(status.device, status.dtype, cache, kernels, tuned, ...ids));
   setText("rate", latest?.time === Date.parse(status.time) ? number(latest.rate) : "–");
   setText("generated", `${number(status.generated_tokens)} since launch`);
   setText("running", number(status.requests.running));
@@ -143,6 +145,8 @@ function wordsFor(entry) {
       return ["bad", `Fault${rank === null ? ", rank unknown" : ` at rank ${rank}`}: ${cause.replaceAll("_", " ")}`, detail];
     case "fallback":
       return ["bad", `A safe path replaces ${path}`, detail];
+    case "passed_over":
+      return ["plain", `The kernel ${path} is passed over`, detail];
     case "standby_promoted":
       return ["plain", `A standby took over rank ${rank}`];
     default:

@@ -1,0 +1,246 @@
+"""A rank's part in choosing kernels: what it times, what it takes from disk or the scheduler, and what it reports."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import torch
+
+from phalanx.host.logs import log
+from phalanx.kernels.checks.subject import Subject
+from phalanx.kernels.tuned import TunedOps
+from phalanx.kernels.tuning.chooser import OWN_WORK, Chooser, Survey, survey
+from phalanx.kernels.tuning.store import ChoiceStore
+from phalanx.kernels.tuning.timer import GpuTimer, Timer
+from phalanx.kernels.tuning.workload import StepLimits
+from phalanx.kernels.tuning.workloads import workloads
+from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.device import devices
+from phalanx.shard.device.self_check import explain
+from phalanx.shard.reporter import Findings
+
+HANG_S = 30
+"""A trial that takes this long ends the worker, since nothing else stops a kernel or a compiler."""
+_MOST_RESERVED_S = 5
+_LIMITS_PATH = f"limits/{OWN_WORK}"
+
+
+class _Trials:
+    """Keeps the time, and announces each trial, so that one which ends the worker can be blamed."""
+
+    def __init__(self, ops: TunedOps, findings: Findings, budget_s: float = 0, raises: bool = False) -> None:
+        """With `raises`, a failure also ends the epoch, because the other ranks may already use that candidate."""
+        self._ops, self._findings, self._raises = ops, findings, raises
+        self._started = self._counted = time.monotonic()
+        self._budget_s, self._longest_s = budget_s, 0.0
+
+    def has_time(self) -> bool:
+        """Leaves room for one more trial, which may compile."""
+        left_s = self._started + self._budget_s - time.monotonic()
+        return left_s > min(self._longest_s, _MOST_RESERVED_S) and not self._findings.is_over
+
+    def count_time(self) -> None:
+        self._findings.spent_tuning((now := time.monotonic()) - self._counted)
+        self._counted = now
+
+    @contextlib.contextmanager
+    def trying(self, path: str) -> Iterator[None]:
+        started = time.monotonic()
+        self._findings.trying(path)
+        try:
+            with _ending_a_hang():
+                yield
+        except Exception as error:
+            if self._is_broken_by(error):
+                raise
+            # Inputs that do not fit at one size may fit at the others.
+            if not (path.endswith(OWN_WORK) and devices.is_out_of_memory(error)):
+                reason = self._ops.menus.passed_over[path] = explain(error)
+                self._findings.passed_over(path, reason)
+                if self._raises:
+                    raise
+        self._findings.trying("")
+        self._longest_s = max(self._longest_s, time.monotonic() - started)
+
+    def _is_broken_by(self, error: Exception) -> bool:
+        """A failed launch or capture is also a CUDA error, but it leaves the device usable."""
+        if devices.is_sticky(error):
+            try:
+                devices.check(self._ops.device)
+            except Exception:
+                return True
+        return False
+
+
+@contextlib.contextmanager
+def _ending_a_hang() -> Iterator[None]:
+    """SIGALRM's default action needs no GIL. A process that has a use for the signal is left alone."""
+    if signal.getsignal(signal.SIGALRM) != signal.SIG_DFL or threading.current_thread() != threading.main_thread():
+        yield
+        return
+    signal.alarm(HANG_S)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+class Tuner:
+    def __init__(
+        self,
+        ops: TunedOps,
+        subject: Subject,
+        wanted: pb.Slice,
+        machine: pb.Machine,
+        graph_tokens: int,
+        weight_bytes: int,
+    ) -> None:
+        self.choices: dict[str, pb.Choice] = {}
+        """Those that this rank has checked, or in a recovery only compiled."""
+        self.card = pb.Card(name=machine.gpu_names[wanted.gpu] if wanted.gpu else machine.processor)
+        self._ops, self._subject, self._weight_bytes = ops, subject, weight_bytes
+        self._limits = StepLimits(
+            wanted.max_num_batched_tokens, wanted.max_num_seqs, wanted.max_model_len, graph_tokens
+        )
+        cpu = () if wanted.gpu else (wanted.threads, wanted.instruction_set)
+        self._circumstances = {**machine.versions, "card": self.card.name, "cpu": cpu, "graphs": graph_tokens}
+        self._surveys: list[Survey] | None = None
+        self._timer: Timer | None = None
+
+    def prepare(self, tuning: pb.Tuning, findings: Findings) -> None:
+        """In a load. Takes the scheduler's choices, and in a first start makes those that are missing."""
+        trials, started = _Trials(self._ops, findings, tuning.budget_s), time.monotonic()
+        self._take(tuning, trials)
+        if tuning.may_time:
+            cached = self._read_store(trials)
+            timed = self._choose_the_rest(trials)
+            findings.chose(self.choices, self.card)
+            left = sum(not self._is_settled(found) for found in self._survey(trials))
+            seconds = round(time.monotonic() - started, 2)
+            log.info("Chose the kernels", timed=timed, cached=cached, left=left, seconds=seconds)
+        # The scheduler has not heard of a failure that came as a standby, or after an abort.
+        for path, reason in self._ops.menus.passed_over.items():
+            if path not in tuning.passed_over:
+                findings.passed_over(path, reason)
+        self._use(self.choices)
+
+    def adopt(self, tuning: pb.Tuning, findings: Findings) -> None:
+        """In a join. From here on the rank has the scheduler's choices, and no others."""
+        findings.chose({}, self.card)
+        trials = _Trials(self._ops, findings, raises=True)
+        self._take(tuning, trials)
+        self._use(tuning.choices)
+        # So that the next start has the group's choices, whichever rank wrote last.
+        for found in self._survey(trials) if tuning.may_time else ():
+            if (choice := tuning.choices.get(str(found.case))) and not choice.is_from_cache:
+                self._store.write(found, choice)
+
+    @cached_property
+    def _store(self) -> ChoiceStore:
+        return ChoiceStore(self._ops, self._circumstances)
+
+    def _survey(self, trials: _Trials) -> list[Survey]:
+        if self._surveys is None:
+            self._surveys = survey(self._ops, workloads(self._ops, self._subject, self._limits), trials)
+        return self._surveys
+
+    def _take(self, tuning: pb.Tuning, trials: _Trials) -> None:
+        menus = self._ops.menus
+        menus.choices = {}
+        menus.passed_over.update(dict.fromkeys(tuning.passed_over, ""))
+        new = {case: choice for case, choice in tuning.choices.items() if not _is_same(choice, self.choices.get(case))}
+        for found in self._survey(trials) if new and (tuning.may_time or self._ops.compiles) else ():
+            if choice := new.get(str(found.case)):
+                chooser = Chooser(self._ops, found, trials)
+                chooser.verify(choice) if tuning.may_time else chooser.compile(choice)
+        self.choices |= new
+        self._drop_failed()
+
+    def _read_store(self, trials: _Trials) -> int:
+        """A choice is checked again, because another card of the same kind may have made it."""
+        self.card.MergeFrom(self._store.read_limits() or pb.Card())
+        for found in self._survey(trials):
+            if (case := str(found.case)) not in self.choices and (choice := self._store.read(found)):
+                Chooser(self._ops, found, trials).verify(choice)
+                choice.is_from_cache = True
+                self.choices[case] = choice
+        self._drop_failed()
+        return sum(choice.is_from_cache for choice in self.choices.values())
+
+    def _choose_the_rest(self, trials: _Trials) -> int:
+        """Returns how many cases were timed. A case whose winner fails at a later shape has another turn."""
+        timed: set[str] = set()
+        while trials.has_time() and (found := self._next_open(trials, timed)) and (timer := self._open_timer(trials)):
+            choice = Chooser(self._ops, found, trials).choose(timer, self._limits.graph_tokens)
+            timed.add(case := str(found.case))
+            if case not in self.choices or _count_timings(choice) > _count_timings(self.choices[case]):
+                self.choices[case] = choice
+            timed -= self._drop_failed()
+            # At once, so that a crash loses no finished case.
+            if case in self.choices:
+                self._store.write(found, self.choices[case])
+            trials.count_time()
+        self._timer = None
+        if self._ops.device.type == "cuda":
+            torch.cuda.empty_cache()
+        return len(timed)
+
+    def _next_open(self, trials: _Trials, timed: set[str]) -> Survey | None:
+        unsettled = (found for found in self._survey(trials) if not self._is_settled(found))
+        return next((found for found in unsettled if str(found.case) not in timed), None)
+
+    def _is_settled(self, found: Survey) -> bool:
+        choice = self.choices.get(str(found.case))
+        return bool(choice and not choice.is_partial)
+
+    def _open_timer(self, trials: _Trials) -> Timer | None:
+        passed_over = self._ops.menus.passed_over
+        if not self._timer and (path := f"timer/{OWN_WORK}") not in passed_over:
+            with trials.trying(path):
+                self._timer = new_timer(self._ops, self._weight_bytes)
+        if self._timer and not self.card.bytes_per_s and _LIMITS_PATH not in passed_over:
+            with trials.trying(_LIMITS_PATH):
+                self.card.MergeFrom(self._timer.limits())
+                self._store.write_limits(self.card)
+        return self._timer
+
+    def _drop_failed(self) -> set[str]:
+        """Forgets each choice that names a candidate which is passed over, and returns their cases."""
+        failed = {
+            case
+            for case, choice in self.choices.items()
+            if any(
+                f"{case.partition(' ')[0]}/{each.candidate}" in self._ops.menus.passed_over for each in choice.ranges
+            )
+        }
+        self.choices = {case: choice for case, choice in self.choices.items() if case not in failed}
+        return failed
+
+    def _use(self, choices: Mapping[str, pb.Choice]) -> None:
+        self._ops.menus.choices = {
+            case: [(each.largest, each.candidate) for each in choice.ranges] for case, choice in choices.items()
+        }
+
+
+def new_timer(ops: TunedOps, weight_bytes: int) -> Timer:
+    if ops.device.type == "cuda":
+        return GpuTimer(ops.device, ops.dtype)
+    from phalanx.kernels.cpu.ops import CpuOps
+    from phalanx.kernels.cpu.timer import CpuTimer
+
+    assert isinstance(ops, CpuOps)
+    return CpuTimer(ops, weight_bytes)
+
+
+def _is_same(choice: pb.Choice, other: pb.Choice | None) -> bool:
+    def picks(choice: pb.Choice) -> list[tuple[int, str]]:
+        return [(each.largest, each.candidate) for each in choice.ranges]
+
+    return other is not None and picks(choice) == picks(other)
+
+
+def _count_timings(choice: pb.Choice) -> int:
+    return sum(len(each.timings) for each in choice.ranges)

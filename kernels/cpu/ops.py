@@ -25,6 +25,7 @@ from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import TunedOps, unless_avoided
 from phalanx.protos import BLOCK_SIZE
 
+_CODES_AT_ONCE = 1 << 22
 _TRIAL_TOKENS = (1, 2, 15)
 """Products have code of their own for each height of tile. Fifteen tokens are a full tile and a short one."""
 
@@ -99,8 +100,15 @@ class CpuOps(TunedOps):
             check("bias", bias := self.vector(bias), float32, rows)
         coding = coding_of(bits, matrix.is_float, matrix.row_scales is not None)
         data = self._slabs.empty(quantized_bytes(coding, rows, groups, group_size), torch.uint8)
-        parts = matrix.codes, matrix.zeros, matrix.scales, matrix.row_scales
-        self.stream.call(f"pack_{coding}", *parts, rows, groups, group_size, data)
+        # Codes are expanded a few panels at a time, so that they stay in the cache until they are packed.
+        height = padded(max(_CODES_AT_ONCE // matrix.stored_columns, 1))
+        for first, codes in zip(range(0, rows, height), matrix.pieces(height), strict=False):
+            count, _ = check("codes", codes := codes.contiguous(), torch.uint8, None, None)
+            parts = [
+                None if part is None else part[first:] for part in (matrix.zeros, matrix.scales, matrix.row_scales)
+            ]
+            packed = data[quantized_bytes(coding, first, groups, group_size) :]
+            self.stream.call(f"pack_{coding}", codes, *parts, count, groups, group_size, packed)
         return QuantizedWeight(data, bias, rows, matrix.columns, coding, groups, group_size, matrix.sources)
 
     @unless_avoided("head_linear")

@@ -23,9 +23,9 @@ class QuantizedWeight(Weight):
 
 
 def checked(matrix: Quantized) -> Quantized:
-    """The matrix with contiguous parts, its scales as csrc/codes.h holds them, and a copy of its sources to keep."""
-    codes, zeros, scales = (part.contiguous() for part in (matrix.codes, matrix.zeros, matrix.scales))
-    rows, stored = check("codes", codes, torch.uint8, None, None)
+    """The matrix with contiguous zeros, its scales as csrc/codes.h holds them, and a copy of its sources to keep."""
+    zeros, scales = matrix.zeros.contiguous(), matrix.scales.contiguous()
+    rows, stored = matrix.stored.shape
     row_scales = None if matrix.row_scales is None else matrix.row_scales.contiguous()
     if row_scales is not None:
         check("row_scales", row_scales, torch.float32, rows)
@@ -46,7 +46,7 @@ def checked(matrix: Quantized) -> Quantized:
             raise ValueError(f"The sources must be among the {matrix.columns} columns of the input.")
     elif stored != matrix.columns:
         raise ValueError(f"{stored} stored columns need sources to take an input of {matrix.columns}.")
-    return Quantized(codes, zeros, scales, matrix.bits, matrix.columns, sources, matrix.is_float, row_scales)
+    return Quantized(matrix.stored, zeros, scales, matrix.bits, matrix.columns, sources, matrix.is_float, row_scales)
 
 
 def _held_scales(matrix: Quantized, scales: Tensor) -> Tensor:

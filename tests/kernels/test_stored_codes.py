@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from phalanx.kernels import uploads
+from phalanx.kernels.cpu import ops as cpu_ops
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.stored_codes import StoredCodes, join_codes
 from phalanx.kernels.uploads import Uploader, upload
@@ -88,3 +89,11 @@ def test_packed_runs_give_the_codes_that_they_stand_for(late_bus, layout, bits):
     for height in 8, 16, 48, 96:
         assert [piece.tolist() for piece in matrix.pieces(height)] == [p.tolist() for p in plain.codes.split(height)]
     assert torch.equal(join_codes([matrix.stored, plain.stored]), plain.codes.repeat(2, 1))
+
+
+@pytest.mark.parametrize(("layout", "bits"), LAYOUTS)
+def test_the_cpu_packs_the_same_bytes_a_few_panels_at_a_time(monkeypatch, layout, bits):
+    (matrix, plain), ops = both_forms(layout, bits), cpu_ops.CpuOps(torch.float32, 1)
+    whole = ops.pack_quantized(plain)
+    monkeypatch.setattr(cpu_ops, "_CODES_AT_ONCE", 32 * 96)
+    assert torch.equal(ops.pack_quantized(matrix).data, whole.data)

@@ -58,7 +58,7 @@ class Menus:
         """The candidates of each case that has been asked for."""
         self.last_asked: tuple[Case, int] | None = None
         self.passed_over: dict[str, str] = {}
-        """The paths of candidates that failed, and why. They are not among the avoided paths, which turn replays off."""
+        """The paths of candidates that failed, and why. Unlike avoided paths, they do not turn replays off."""
         self._avoided = avoided
         self._forced_case: Case | None = None
         self._is_probing = False

@@ -52,7 +52,8 @@ def test_every_op_has_workloads_that_judge_it(fp8):
             call.check(result := call.run(), False)
             assert torch.equal(call.run(), result) and min(call.moved_bytes, call.flops) > 0
             if call.last_alone:
-                assert torch.equal(alone := call.last_alone(), result[-len(alone) :])
+                alone = call.last_alone()
+                assert torch.equal(alone, result[-len(alone) :])
             with pytest.raises(Disagreement):
                 call.check(result.roll(1, 1), True)
         workload.release()

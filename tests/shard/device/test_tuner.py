@@ -85,7 +85,7 @@ def test_each_range_gets_its_fastest_and_the_default_keeps_what_is_noise(start, 
     times = {"slow": 1, "barely": 0.98, "noisy": [0.2, 0.3, 0.7, 1.2, 1.3]}
     wins = {"small": (1, 2), "large": (40,)}
     tuner = start(lambda name, size: times.get(name) or (0.5 if size in wins[name] else 2))
-    assert tuner.ops.menus.choices == dict.fromkeys((LARGE, SMALL), [(2, "small"), (6, "slow"), (40, "large")])
+    assert tuner.ops.menus.choices == {case: [(2, "small"), (6, "slow"), (40, "large")] for case in (LARGE, SMALL)}
     assert tuner.timer.measured[0] == LARGE and not tuner.heard.reasons
     timing = describe_card(tuner.card, tuner.choices)["cases"][LARGE]["ranges"][0]["timings"][0]
     assert (timing["size"], timing["seconds"], timing["default_seconds"]) == (1, 0.5, 1)
@@ -94,7 +94,7 @@ def test_each_range_gets_its_fastest_and_the_default_keeps_what_is_noise(start, 
 def test_bad_candidates_are_passed_over_and_recordings_go_on(start, monkeypatch):
     plant(monkeypatch.setattr, bad := ["wrong", "last-bit", "raises", "too-large", "fast"])
     tuner = start(lambda name, size: {"slow": 1, "fast": 0.5}.get(name, 0.1))
-    assert tuner.ops.menus.choices == dict.fromkeys((LARGE, SMALL), [(40, "fast")])
+    assert tuner.ops.menus.choices == {case: [(40, "fast")] for case in (LARGE, SMALL)}
     assert list(reasons := tuner.heard.reasons) == [f"linear/{name}" for name in bad[:-1]]
     assert "differ from the reference" in reasons["linear/wrong"] and "bits differ" in reasons["linear/last-bit"]
     assert not tuner.ops.avoided and tuner.ops.capture(lambda: torch.zeros(1))
@@ -111,7 +111,7 @@ def test_a_winner_that_fails_anywhere_wins_nowhere(start, monkeypatch, rows, tok
 
     monkeypatch.setattr(pacing, "candidates", candidates)
     tuner = start(lambda name, size: {"slow": 1, "fast": 0.5, "flawed": 0.1}[name])
-    assert tuner.ops.menus.choices == dict.fromkeys((LARGE, SMALL), [(40, "fast")])
+    assert tuner.ops.menus.choices == {case: [(40, "fast")] for case in (LARGE, SMALL)}
 
 
 def test_a_start_that_runs_out_of_time_keeps_defaults_and_the_next_finishes(start, monkeypatch):

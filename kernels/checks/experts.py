@@ -82,5 +82,8 @@ def product(judge: Judge, specimens: ExpertSpecimens) -> None:
     for load in ops.expert_loads:
         repeats = -(-load * count // len(x))
         routing = sort_choices(chosen.repeat(repeats, 1), torch.ones(repeats * tokens, 2), count)
-        actual = ops.expert_linear(judge.activation(x).repeat(repeats, 1), specimens.experts, judge.moved(routing))
-        judge.compare(actual[-len(x) :].index_select(1, rows.to(ops.device)), expected, scale)
+        many = judge.activation(x).repeat(repeats, 1)
+        last = ops.expert_linear(many, specimens.experts, judge.moved(routing))[-len(x) :]
+        judge.compare(last.index_select(1, rows.to(ops.device)), expected, scale)
+        if ops.deterministic and not torch.equal(last.nan_to_num(), actual.nan_to_num()):
+            raise Disagreement("a token gets other bits in a larger batch")

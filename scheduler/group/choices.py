@@ -108,8 +108,9 @@ class KernelChoices:
                 table[case] = choice
 
     def _is_usable(self, case: str, choice: pb.Choice) -> bool:
-        op = case.partition(" ")[0]
-        return not any(f"{op}/{chosen.candidate}" in self.passed_over for chosen in choice.ranges)
+        """A collective's candidate has one path for all collectives."""
+        ops = case.partition(" ")[0], "collectives"
+        return not any(f"{op}/{chosen.candidate}" in self.passed_over for chosen in choice.ranges for op in ops)
 
     def _pass_over(self, path: str, reason: str) -> Iterator[PassedOver]:
         if path in self.passed_over:

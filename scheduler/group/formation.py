@@ -34,6 +34,8 @@ class Formation:
         """For each size of group, the cache of the first group of that size."""
         self._weight_bytes = self._joined_size = 0
         """The total weights and the number of ranks of the group that joined last."""
+        self._kernels: list[dict[str, pb.Choice]] = []
+        """Each rank's choices in that group. Graphs that record other kernels must be checked again."""
 
     @property
     def is_loaded(self) -> bool:
@@ -104,7 +106,10 @@ class Formation:
         self.placement = placement.agree_on_weights(self.placement, members)
         self.placement = placement.limit_speculation(config.batch, self.placement, members)
         statuses, size = [member.beat.worker for member in members], len(members)
-        if size not in self._usual:
+        self.choices.collect(members)
+        tunings = [self.choices.for_rank(member.beat.worker.machine, member.gpu) for member in members]
+        kernels, self._kernels = self._kernels, [dict(tuning.choices) for tuning in tunings]
+        if size not in self._usual or (size == self._joined_size and kernels != self._kernels):
             self._fallbacks.doubt_graphs()
         if not self.placement.num_blocks:
             self.placement = placement.size_cache(config, self.placement, members)
@@ -130,10 +135,9 @@ class Formation:
             mirror_ids=[status.mirror.id for status in statuses],
             kept_epoch=self._lineage.numbered_as,
         )
-        self.choices.collect(members)
         self.choices.add_for_group(join, self.placement.device)
-        for member in members:
-            join.tuning.CopyFrom(self.choices.for_rank(member.beat.worker.machine, member.gpu))
+        for member, tuning in zip(members, tunings, strict=True):
+            join.tuning.CopyFrom(tuning)
             yield Send(member.index, pb.ControlRequest(epoch=epoch, join=join))
 
 

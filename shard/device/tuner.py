@@ -113,6 +113,8 @@ class Tuner:
     def prepare(self, tuning: pb.Tuning, findings: Findings) -> None:
         """In a load. Takes the scheduler's choices, and in a first start makes those that are missing."""
         trials, started = _Trials(self._ops, findings, tuning.budget_s), time.monotonic()
+        # A trial that raised in a join is still announced, and must not take the blame for a later fault.
+        findings.trying("")
         self._take(tuning, trials)
         if tuning.may_time:
             cached = self._read_store(trials)

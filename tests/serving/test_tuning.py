@@ -48,7 +48,7 @@ def test_the_fastest_right_kernel_wins_on_all_ranks_and_is_never_timed_again(dep
     printed = phalanx("status", "--url", server.address("http")).stdout
     assert "x the default" in printed and "The kernel linear/raises is passed over" in printed
     before = tokens(model, server)
-    server.process.terminate()
+    server.popen.terminate()
     assert server.wait() == 0
 
     # No candidate is tried now, so none crashes.

@@ -71,14 +71,17 @@ class CudaBase(TunedOps):
         """Whether products with FP8 weights may use FP8 tensor cores. It depends on neither the batch nor a timing."""
         return self.fp8_inputs and self._architecture >= 89 and self.dtype != torch.float32
 
-    def round_to_fp8(self, x: Tensor, group: int = 0) -> Rounded:
-        """One scale for each token, or with a `group` of FP8_GROUP for each such run of its columns."""
-        tokens, width = x.shape
+    def round_to_fp8(self, x: Tensor, group: int = 0, multiple: int = 1) -> Rounded:
+        """One scale for each token, or with a `group` of FP8_GROUP for each such run of its columns.
+
+        Rows of zeros pad the result to a `multiple` of tokens.
+        """
+        x, tokens, width = x.contiguous(), len(x) + -len(x) % multiple, x.shape[1]
         codes = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
         scales = x.new_empty(-(-width // (group or width)), tokens, dtype=torch.float32)
         threads = min(self._threads(width), ACTIVATION_THREADS)
         chunks = -(-width * x.itemsize // (_VECTOR_BYTES * threads)) if group else 1
-        self._load_and_launch("round_to_fp8", (tokens, chunks), threads, codes, scales, x, width, group)
+        self._load_and_launch("round_to_fp8", (tokens, chunks), threads, codes, scales, x, len(x), width, group)
         return Rounded(codes, scales)
 
     def _activation(self, name: str, x: Tensor, width: int, *more: Tensor | float, tokens: int | None = None) -> Tensor:

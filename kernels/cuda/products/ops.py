@@ -2,20 +2,21 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from torch import Tensor
 
 from phalanx.kernels.cuda.base import WARP, CudaBase
-from phalanx.kernels.cuda.experts import grouped
-from phalanx.kernels.cuda.products.linear import invariant_linear
+from phalanx.kernels.cuda.products.dense import dense_candidates, router_candidates
+from phalanx.kernels.cuda.products.minifloats import WIDENING_PATH, MinifloatLinear, arrange, can_round
 from phalanx.kernels.cuda.products.quantized_linear import QuantizedLinear
 from phalanx.kernels.cuda.products.quantized_weight import PackedWeight
-from phalanx.kernels.experts import Experts
+from phalanx.kernels.cuda.products.row_linear import coding_of, group_of
+from phalanx.kernels.cuda.products.tiling import ProductGpu
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
-from phalanx.kernels.safe_linear import Codes
+from phalanx.kernels.safe_linear import Codes, keep_codes
 from phalanx.kernels.tuned import unless_avoided
+from phalanx.kernels.tuning.menus import Candidate, Case
 
 _TRIAL_TOKENS = (1, 24, 300)
 """A decode, a batch of them, and several tiles of a prefill."""
@@ -24,50 +25,73 @@ _THREADS, _PRODUCT_TOKENS, _PRODUCT_ROWS = 128, 8, 4
 _WARPS = _THREADS // WARP
 
 
-@dataclass(frozen=True)
-class _Minifloats(Codes):
-    alone: Experts
-
-
 class CudaProducts(CudaBase):
-    @functools.cached_property
-    def _quantized(self) -> QuantizedLinear:
-        return QuantizedLinear(self.dtype, self._architecture, self._multiprocessors, self.deterministic, self.avoided)
+    """A weight whose default is avoided takes the safe path, and has no candidates."""
 
     def product_paths(self, weight: Weight) -> Mapping[str, Sequence[int]]:
-        if isinstance(weight, _Minifloats):
-            return {"minifloat_linear": _TRIAL_TOKENS}
+        if isinstance(weight, Codes) and weight.is_float:
+            return {WIDENING_PATH: _TRIAL_TOKENS} if WIDENING_PATH in self.avoided else self._minifloats(weight).paths()
         if isinstance(weight, PackedWeight | Codes):
             return self._quantized.paths()
         return {"linear": _TRIAL_TOKENS}
 
     def pack_quantized(self, matrix: Quantized, bias: Tensor | None = None) -> Weight:
-        if matrix.is_float:
-            codes = self.pack_expert(matrix, bias)
-            return _Minifloats(**vars(codes), alone=self.join_experts([codes]))
-        if not self._quantized.tiles:
+        if WIDENING_PATH in self.avoided if matrix.is_float else not self._quantized.tiles:
             return super().pack_quantized(matrix, bias)
         self._context.activate()
-        weight = self._quantized.pack(matrix, None if bias is None else self.vector(bias), self.device)
+        bias = None if bias is None else self.vector(bias)
+        if matrix.is_float:
+            codes = arrange(keep_codes(matrix, bias, self.device))
+            self.unbuilt |= self._minifloats(codes).compile(codes)
+            return codes
+        weight = self._quantized.pack(matrix, bias, self.device)
         self.unbuilt |= self._quantized.compile(weight)
         return weight
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         if isinstance(weight, PackedWeight):
-            self._context.activate()
-            return self._quantized.multiply(x, weight)
-        if isinstance(weight, _Minifloats) and "minifloat_linear" not in self.avoided:
-            self._context.activate()
-            return grouped.grouped_linear(x, weight.alone, None, self._architecture)
-        if not self.deterministic or isinstance(weight, Codes):
+            coding, offer = _describe(f"int{weight.bits}", weight.group_size, weight), self._quantized.candidates
+        elif not isinstance(weight, Codes):
+            coding, offer = "dense", lambda: dense_candidates(self._gpu)
+        elif weight.is_float and WIDENING_PATH not in self.avoided:
+            coding = _describe(coding_of(weight), group_of(weight), weight)
+            offer = functools.partial(self._offer_minifloats, weight)
+        else:
             return super().linear(x, weight)
         self._context.activate()
-        return invariant_linear(x, weight, self._architecture)
+        return self.menus.pick(Case("linear", f"{weight.rows}x{weight.columns} {coding}"), len(x), offer).run(x, weight)
 
     @unless_avoided("float_linear")
     def float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        def offer() -> list[Candidate]:
+            return router_candidates(self._gpu, Candidate("warps", self._float_linear, invariant=True))
+
+        self._context.activate()
+        return self.menus.pick(Case("float_linear", "{}x{}".format(*matrix.shape)), len(x), offer).run(x, matrix)
+
+    @functools.cached_property
+    def _gpu(self) -> ProductGpu:
+        return ProductGpu(self.dtype, self._architecture, self._multiprocessors, self.deterministic)
+
+    @functools.cached_property
+    def _quantized(self) -> QuantizedLinear:
+        return QuantizedLinear(self.dtype, self._architecture, self._multiprocessors, self.deterministic, self.avoided)
+
+    def _minifloats(self, like: Codes) -> MinifloatLinear:
+        rounds = self.rounds_to_fp8 and can_round(like)
+        return MinifloatLinear(self._gpu, like, self.round_to_fp8 if rounds else None, self.avoided)
+
+    def _offer_minifloats(self, like: Codes) -> list[Candidate]:
+        return self._minifloats(like).candidates(like)
+
+    def _float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:
         tokens, (rows, columns) = len(x), matrix.shape
         out = matrix.new_empty(tokens, rows)
         grid = -(-tokens // _PRODUCT_TOKENS), -(-rows // (_PRODUCT_ROWS * _WARPS))
         self._load_and_launch("float_linear", grid, _THREADS, out, x, matrix, tokens, rows, columns)
         return out
+
+
+def _describe(coding: str, group: int, weight: PackedWeight | Codes) -> str:
+    """Such as "fp8/128", for a scale in each 128 columns."""
+    return coding + (f"/{group}" if group else "") + ("" if weight.sources is None else " scattered")

@@ -15,18 +15,14 @@ import triton
 import triton.language as tl
 
 from phalanx.kernels.cuda.products import quantized_weight
+from phalanx.kernels.cuda.products.tiling import awaited, own_tile, store_sums
 
 LANES = tl.constexpr(quantized_weight.LANES)
 
-# Programs that run together cover this many tiles of tokens, and so find each other's weights in L2.
-_BAND = tl.constexpr(8)
 # The float16 1024, whose last place is worth one. With a code in its low bits it is 1024 + code, with no conversion.
 _MAGIC = tl.constexpr(0x6400)
 # The halves of $2 & $3 | $4. From plain operators LLVM makes four instructions of this one.
 _MASK_PAIR = tl.constexpr("{ .reg .b32 pair; lop3.b32 pair, $2, $3, $4, 0xea; mov.b32 {$0, $1}, pair; }")
-
-# Triton would otherwise compile again whenever one of these became 1 or a multiple of 16, or ceased to be.
-_kernel = triton.jit(do_not_specialize=["T", "split_steps", "splits"])
 
 
 @triton.jit
@@ -63,7 +59,8 @@ def _dequantize(codes: tl.tensor, groups: tl.tensor, dtype: tl.constexpr) -> tl.
     return (levels * scales).to(dtype).reshape(ROWS, DEPTH)
 
 
-@_kernel
+# Triton would otherwise compile again whenever one of these became 1 or a multiple of 16, or ceased to be.
+@triton.jit(do_not_specialize=["T", "split_steps"])
 def packed_product(
     out: tl.tensor,
     parts: tl.tensor,
@@ -84,13 +81,7 @@ def packed_product(
     AWAIT_PRODUCTS: tl.constexpr,
 ) -> None:
     """Grid [ceil(T / TOKENS) * ceil(N / FEATURES), splits]. One split fills out, and several fill parts."""
-    band_programs = _BAND * tl.cdiv(N, FEATURES)
-    band_start = tl.program_id(0) // band_programs * _BAND
-    band_height = tl.minimum(tl.cdiv(T, TOKENS) - band_start, _BAND)
-    within = tl.program_id(0) % band_programs
-    tokens = (band_start + within % band_height) * TOKENS + tl.arange(0, TOKENS)[None, :]
-    features = within // band_height * FEATURES + tl.arange(0, FEATURES)[:, None]
-
+    tokens, features = own_tile(T, N, TOKENS, FEATURES)
     WORDS: tl.constexpr = DEPTH * BITS // 32
     GROUPS: tl.constexpr = (DEPTH + GROUP_SIZE - 1) // GROUP_SIZE
     terms = tl.arange(0, DEPTH)[:, None]
@@ -107,37 +98,30 @@ def packed_product(
         weights = _dequantize(codes, own_groups, inputs.dtype)
         sums = tl.dot(weights, inputs, sums, input_precision="ieee")
         if AWAIT_PRODUCTS:
-            # A use of the sums makes Triton wait for the product here. ptxas then drops the move. See triton_bugs.py.
-            sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
-
-    places = (tl.program_id(1).to(tl.int64) * T + tokens) * N + features
-    wanted = (tokens < T) & (features < N)
-    if tl.num_programs(1) > 1:
-        tl.store(parts + places, sums, wanted)
-    else:
-        if bias is not None:
-            sums += tl.load(bias + features, features < N, 0.0).to(tl.float32)
-        tl.store(out + places, sums, wanted)
+            sums = awaited(sums)
+    store_sums(out, parts, bias, sums, tokens, features, T, N)
 
 
-@_kernel
-def add_parts(
+@triton.jit(do_not_specialize=["first", "stop"])
+def widen_packed(
     out: tl.tensor,
-    parts: tl.tensor,
-    bias: tl.tensor,
-    N: tl.tensor,
-    splits: tl.tensor,
+    words: tl.tensor,
+    groups: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    PADDED_N: tl.tensor,
+    K: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    DEPTH: tl.constexpr,
     FEATURES: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    """Grid [T, ceil(N / FEATURES)]."""
-    features = tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)
-    places = tl.program_id(0).to(tl.int64) * N + features
-    stride = tl.num_programs(0).to(tl.int64) * N
-    sums = tl.zeros([FEATURES], tl.float32)
-    # Unrolled, so that no load waits for the one before it.
-    for split in tl.static_range(MAX_SPLITS):
-        sums += tl.load(parts + stride * split + places, features < tl.where(split < splits, N, 0), 0.0)
-    if bias is not None:
-        sums += tl.load(bias + features, features < N, 0.0).to(tl.float32)
-    tl.store(out + places, sums, features < N)
+    """Grid [steps, ceil((stop - first) / FEATURES)]. out is those rows. `first` is a multiple of FEATURES."""
+    WORDS: tl.constexpr = DEPTH * BITS // 32
+    GROUPS: tl.constexpr = (DEPTH + GROUP_SIZE - 1) // GROUP_SIZE
+    step, rows = tl.program_id(0), tl.program_id(1) * FEATURES + tl.arange(0, FEATURES)[:, None]
+    features, columns, stride = first + rows, step * DEPTH + tl.arange(0, DEPTH)[None, :], PADDED_N.to(tl.int64)
+    codes = _unpack(tl.load(words + (stride * step + features) * WORDS + tl.arange(0, WORDS)[None, :]), BITS)
+    groups += (stride * (step // (GROUP_SIZE * GROUPS // DEPTH)) + features) * GROUPS
+    weights = _dequantize(codes, tl.load(groups + tl.arange(0, GROUPS)[None, :]), out.dtype.element_ty)
+    tl.store(out + rows.to(tl.int64) * K + columns, weights, (features < stop) & (columns < K))

@@ -1,6 +1,7 @@
 // Rounds activations to E4M3, with a scale for each token, or for each token and group of columns.
 //
-// Shapes:  x and codes are [T, width], and scales is float32 [groups, T]. All are contiguous. `group` is 0 or 128.
+// Shapes:  x is [tokens, width], codes is [T, width], and scales is float32 [groups, T]. All are contiguous.
+//          Zeros stand for the rows from `tokens` on. `group` is 0 or 128.
 // Launch:  grid.x is T. With groups, grid.y covers the row, a vector for each thread; without, grid.y is 1.
 // Order:   a scale is its numbers' greatest magnitude over 448. A maximum has no order, and no token sees another.
 //          NaN or infinity makes the scale NaN or infinite, so it reaches the product.
@@ -53,12 +54,13 @@ __device__ inline void store_rounded(float8* to, Vector<VECTOR_ITEMS> numbers, f
 }
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
-    round_to_fp8(float8* codes, float* scales, const Scalar* x, i64 width, i64 group) {
+    round_to_fp8(float8* codes, float* scales, const Scalar* x, i64 tokens, i64 width, i64 group) {
   const bool whole = fits_vectors(width, x, codes);
-  x += blockIdx.x * width, codes += blockIdx.x * width, scales += blockIdx.x;
+  const int read = blockIdx.x < tokens ? width : 0;
+  x += blockIdx.x * i64(read), codes += blockIdx.x * width, scales += blockIdx.x;
   const int first = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR_ITEMS, stride = blockDim.x * VECTOR_ITEMS;
   if (group) {
-    const Vector<VECTOR_ITEMS> numbers = load_unrounded(x, first, width, whole);
+    const Vector<VECTOR_ITEMS> numbers = load_unrounded(x, first, read, whole);
     unsigned greatest = greatest_magnitude(numbers);
     for (int distance = int(group) / VECTOR_ITEMS / 2; distance > 0; distance /= 2) {
       greatest = GreaterMagnitude()(greatest, __shfl_xor_sync(ALL_LANES, greatest, distance));
@@ -69,11 +71,11 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
   }
   unsigned greatest = 0;
   for (int column = first; column < width; column += stride) {
-    greatest = GreaterMagnitude()(greatest, greatest_magnitude(load_unrounded(x, column, width, whole)));
+    greatest = GreaterMagnitude()(greatest, greatest_magnitude(load_unrounded(x, column, read, whole)));
   }
   const float largest = __uint_as_float(block_reduce(greatest, GreaterMagnitude()));
   if (first == 0) *scales = largest / 448;
   for (int column = first; column < width; column += stride) {
-    store_rounded(codes + column, load_unrounded(x, column, width, whole), 448 / largest, width - column, whole);
+    store_rounded(codes + column, load_unrounded(x, column, read, whole), 448 / largest, width - column, whole);
   }
 }

@@ -9,7 +9,7 @@ from phalanx.kernels.quantized import GROUP_SIZES, regroup
 from tests.kernels.cuda.compare import assert_matches, copy_to, random_quantized, reference
 
 pytestmark = pytest.mark.gpu
-# Triton's interpreter has no bfloat16.
+# The emulator is slow, and test_products.py gives it bfloat16.
 DTYPES = [torch.float16, torch.float32, *[torch.bfloat16] * torch.cuda.is_available()]
 
 

@@ -8,7 +8,7 @@ import torch
 from tests.kernels.cuda.compare import assert_matches, copy_to, random_row_scaled, reference
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("bits", [4, 8], ids=["nvfp4", "fp8"])]
-# Triton's interpreter has no bfloat16.
+# The emulator is slow, and test_products.py gives it bfloat16.
 DTYPES = [torch.float16, torch.float32, *[torch.bfloat16] * torch.cuda.is_available()]
 EXACT = reference(torch.float32)
 

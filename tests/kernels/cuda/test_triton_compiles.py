@@ -24,7 +24,6 @@ attention = pytest.importorskip("phalanx.kernels.cuda.attention.paged")
 head_linear = pytest.importorskip("phalanx.kernels.cuda.attention.head_linear")
 indexer = pytest.importorskip("phalanx.kernels.cuda.attention.indexer")
 latent = pytest.importorskip("phalanx.kernels.cuda.attention.latent")
-linear = pytest.importorskip("phalanx.kernels.cuda.products.linear")
 quantized = pytest.importorskip("phalanx.kernels.cuda.products.quantized_linear")
 
 
@@ -47,14 +46,13 @@ def assert_avoids_known_bugs(kernel, architecture):
 
 
 def step(architecture, dtype, head_size, spans, window=0, offset=0, deterministic=False):
-    """Attention over the heads of Llama-3-8B, and a product."""
+    """Attention over the heads of Llama-3-8B."""
     tables, num_blocks = random_tables([stop for _, stop in spans])
     layout = copy_to("cpu", make_layout(spans, tables), offset)
     qkv = torch.empty(len(layout.slots), (32 + 2 * 8) * head_size, dtype=dtype)
     ops = reference(dtype)
     cache = ops.new_cache(num_blocks, 8, head_size)
     attention.paged_attention(qkv, cache, layout, 0.1, window, architecture, 132, deterministic)
-    linear.invariant_linear(qkv.new_empty(len(qkv), 16), ops.pack(torch.zeros(16, 16)), architecture)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +72,7 @@ def step(architecture, dtype, head_size, spans, window=0, offset=0, deterministi
 )
 def test_the_kernels_fit_the_gpu(compiled, architecture, dtype, head_size):
     step(architecture, dtype, head_size, [(0, 5)])
-    assert {kernel.name for kernel in compiled.values()} == {"prefill", "decode", "merge", "product"}
+    assert {kernel.name for kernel in compiled.values()} == {"prefill", "decode", "merge"}
     for kernel in compiled.values():
         name, ptx, resources = kernel.name, kernel.asm["ptx"], usage(kernel.asm["cubin"])
         assert resources["STACK"] == 0, f"{name} spills registers"
@@ -165,7 +163,7 @@ def test_nothing_compiles_after_the_first_prefill(compiled, architecture, determ
             run([(40, 41)] * sequences, window, offset)
             run([(0, 2)] * sequences, window, offset)
     assert set(compiled) == first
-    assert len(first) == (2 if deterministic else 4)
+    assert len(first) == (1 if deterministic else 3)
 
 
 @pytest.mark.parametrize(

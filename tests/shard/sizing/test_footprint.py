@@ -40,6 +40,7 @@ def gpu_ops():
     TunedOps.__init__(ops, torch.device("cpu"), torch.bfloat16, torch.bfloat16, ())
     ops._context, ops._quantized = SimpleNamespace(activate=lambda: None), QuantizedLinear(ops.dtype, 90, 132, False)
     ops._quantized.compile = lambda weight: {}
+    ops._minifloats = lambda like: ops._quantized
     return ops
 
 

@@ -29,9 +29,12 @@ def _handle(values, dtype):
     return interpreter.TensorHandle(bits.numpy(), dtype.scalar)
 
 
-def _dot(a, b, sums, *_):
+def _dot(a, b, sums, precision, *_):
     """BLAS may sum a tile's edge rows in another order than the rest, as no GPU does. In float64 that cannot show."""
-    return _handle(np.matmul(_values(a), _values(b), dtype=np.float64) + sums.data, sums.dtype)
+    left, right = _values(a), _values(b)
+    if a.dtype.scalar == tl.float32 and precision.name == "TF32":
+        left, right = ((values.view(np.int32) & -1 << 13).view(np.float32) for values in (left, right))
+    return _handle(np.matmul(left, right, dtype=np.float64) + sums.data, sums.dtype)
 
 
 def _cast(source, dtype, rounding=None):

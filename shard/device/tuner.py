@@ -42,13 +42,13 @@ class _Trials:
         left_s = self._started + self._budget_s - time.monotonic()
         return left_s > min(self._longest_s, _MOST_RESERVED_S) and not self._findings.is_over
 
-    def count_time(self) -> None:
-        self._findings.spent_tuning((now := time.monotonic()) - self._counted)
-        self._counted = now
-
     @contextlib.contextmanager
     def trying(self, path: str) -> Iterator[None]:
         started = time.monotonic()
+        if self._budget_s:
+            # With each trial, so that a worker which dies has still used up its part of the budget.
+            self._findings.spent_tuning(started - self._counted)
+            self._counted = started
         self._findings.trying(path)
         try:
             with _ending_a_hang():
@@ -112,7 +112,7 @@ class Tuner:
 
     def prepare(self, tuning: pb.Tuning, findings: Findings) -> None:
         """In a load. Takes the scheduler's choices, and in a first start makes those that are missing."""
-        trials, started = _Trials(self._ops, findings, tuning.budget_s), time.monotonic()
+        trials, started = _Trials(self._ops, findings, tuning.budget_s * tuning.may_time), time.monotonic()
         # A trial that raised in a join is still announced, and must not take the blame for a later fault.
         findings.trying("")
         self._take(tuning, trials)
@@ -184,10 +184,7 @@ class Tuner:
             # At once, so that a crash loses no finished case.
             if case in self.choices:
                 self._store.write(found, self.choices[case])
-            trials.count_time()
         self._timer = None
-        if self._ops.device.type == "cuda":
-            torch.cuda.empty_cache()
         return len(timed)
 
     def _next_open(self, trials: _Trials, timed: set[str]) -> Survey | None:
@@ -225,6 +222,9 @@ class Tuner:
         self._ops.menus.choices = {
             case: [(each.largest, each.candidate) for each in choice.ranges] for case, choice in choices.items()
         }
+        # NCCL allocates outside torch, so it could not take what the workloads have left in torch's cache.
+        if self._ops.device.type == "cuda" and self._surveys is not None:
+            torch.cuda.empty_cache()
 
 
 def new_timer(ops: TunedOps, weight_bytes: int) -> Timer:

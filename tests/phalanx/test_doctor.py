@@ -21,6 +21,7 @@ from phalanx.errors import PhalanxError
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.telemetry.tuning import describe_card
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 from tests.commands import phalanx
@@ -140,6 +141,14 @@ def test_wrong_sums_are_found():
         sums.all_reduce_s(ops, Group(rank=0, size=2), 8192, repeats=1)
 
 
+@pytest.mark.slow
+def test_it_times_the_kernels_of_a_made_up_layer(monkeypatch, tmp_path):
+    monkeypatch.setenv("PHALANX_KERNEL_CACHE", str(tmp_path))
+    card, failed = Tasks().choose_kernels([], 1000)
+    assert not failed and card["bytes_per_s"] and "linear 3072x1024" in card["cases"]
+    assert all(chosen["timings"] for choice in card["cases"].values() for chosen in choice["ranges"])
+
+
 def test_every_op_is_checked_and_a_wrong_one_is_named(monkeypatch):
     plant(monkeypatch.setattr, "gelu")
     passed, failed = kernels.self_check(lambda avoided: CpuOps(torch.bfloat16, 1, avoided=avoided))
@@ -191,6 +200,7 @@ def test_verdicts(found, levels, said):
     assert all(bool(verdict.fix) == (verdict.level != "ok") for verdict in found)
 
 
+CARD = describe_card(pb.Card(name="a card"), {})
 ANSWERS = {
     "describe_driver": asdict(DRIVER),
     "describe_torch": asdict(TORCH),
@@ -198,17 +208,20 @@ ANSWERS = {
     "self_check": (["add_norm"], {}),
     "join": ["P2P/CUMEM"],
     "all_reduce": 1e-4,
+    "choose_kernels": (CARD, {}),
 }
 
 
 @pytest.mark.parametrize(
     ("shards", "device", "changes", "checked", "ending"),
     [
-        (2, "auto", {}, "cuda", "ok memlock, ok NVRTC, ok kernels, ok transport, ok all-reduce, ok abort"),
-        (1, "cuda", {}, "cuda", "ok GPU 1, ok NVRTC, ok kernels, ok all-reduce"),
+        (2, "auto", {}, "cuda", "ok memlock, ok NVRTC, ok kernels, ok transport, ok all-reduce, ok abort, ok tuning"),
+        (1, "cuda", {}, "cuda", "ok GPU 1, ok NVRTC, ok kernels, ok all-reduce, ok tuning"),
+        (1, "cuda", {"choose_kernels": ProbeLostError()}, "cuda", "ok all-reduce, warn tuning"),
+        (1, "cuda", {"choose_kernels": (CARD, {"linear/a": "wrong"})}, "cuda", "ok tuning, warn tuning"),
         (2, "cuda", {"load_kernels": ProbeError()}, "cuda", "FAIL NVRTC, ok transport, ok all-reduce, ok abort"),
         (2, "cuda", {"self_check": ProbeLostError()}, "cuda", "ok NVRTC, FAIL kernels"),
-        (1, "cuda", {"self_check": ([], {"sample": "wrong"})}, "cuda", "ok kernels, warn kernels, ok all-reduce"),
+        (1, "cuda", {"self_check": ([], {"sample": "wrong"})}, "cuda", "warn kernels, ok all-reduce, ok tuning"),
         (2, "auto", {"join": ProbeLostError()}, "cuda", "ok kernels, FAIL all-reduce"),
         (3, "cuda", {}, "", "ok GPU 1, FAIL GPUs"),
         (3, "auto", {"join": []}, "cpu", "warn GPUs, ok CPU, ok kernels, ok all-reduce, ok abort"),
@@ -243,5 +256,6 @@ def test_on_gpus():
     result = phalanx("doctor", "--device", "cuda", "-tp", shards)
     assert result.returncode == 0, result.stdout + result.stderr
     assert {("ok", "driver"), ("ok", "torch"), ("ok", "NVRTC"), ("ok", "kernels")} <= set(checks(result.stdout))
-    assert ("warn", "kernels") not in checks(result.stdout), result.stdout
+    assert not {("warn", "kernels"), ("warn", "tuning")} & set(checks(result.stdout)), result.stdout
+    assert "% of bandwidth" in result.stdout and "% of peak" in result.stdout
     assert ("over NCCL, right sums" in result.stdout) == (shards > 1)

@@ -131,7 +131,11 @@ def _widening_tiles(gpu: ProductGpu, like: Codes) -> list[Tile]:
     if group:
         # A step is a group, and its own sum takes as many registers as the total.
         small, stages = Tile(16, 64, group, stages=6 if group == FP8_GROUP else 8), 3 if group == FP8_GROUP else 4
-        narrow, square, large = replace(small, features=32, warps=2), Tile(64, 64, group, 4), Tile(128, 64, group, stages)
+        narrow, square, large = (
+            replace(small, features=32, warps=2),
+            Tile(64, 64, group, 4),
+            Tile(128, 64, group, stages),
+        )
     else:
         small, narrow = Tile(16, 64, 128, stages=6), Tile(16, 32, 256, stages=5, warps=2)
         square, large = Tile(64, 64, 128, stages=4), Tile(128, 128, 64, stages=3)

@@ -1,13 +1,15 @@
 """Phalanx and transformers on one GPU, with random weights in the shape of Llama-3-8B, against the card's own limits.
 
     python benchmarks/gpu.py --output-json gpu.json
+    python benchmarks/gpu.py --brief                        # only the speeds of 16-bit, FP8 and --deterministic
     python benchmarks/gpu.py --shape tiny --device cpu      # a rehearsal, whose figures mean nothing
 
-It needs no network, and 16 GB in $TMPDIR. docs/performance.md has the method.
+It needs no network, and 34 GB in $TMPDIR. docs/performance.md has the method.
 """
 
 import argparse
 import dataclasses
+import functools
 import gc
 import shutil
 import signal
@@ -25,13 +27,15 @@ import torch
 sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 
 from gpu_bench import card, engines, report
-from gpu_bench.shape import SHAPES, Shape, save_checkpoint
+from gpu_bench.checkpoints import Checkpoints, checkpoint_bytes
+from gpu_bench.engines import MODES
+from gpu_bench.shape import SHAPES
 
 from phalanx.bench.results import check_writable, write_results
 from phalanx.errors import ConfigError
 
-MODES = {"default": [], "deterministic": ["--deterministic"], "enforce-eager": ["--enforce-eager"]}
-ENGINES = ("default", "transformers", "deterministic", "enforce-eager")
+BRIEF_ENGINES = ("default", "fp8", "deterministic")
+ENGINES = (*BRIEF_ENGINES, "fp8-rows", "transformers", "enforce-eager")
 """What matters most goes first, in case the time runs out."""
 
 Part = Callable[[], Iterable[tuple[str, Any]]]
@@ -42,22 +46,38 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
     parser.add_argument("--layers", type=int, help="fewer layers, for a card with less than 24 GB")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES)
+    parser.add_argument("--brief", action="store_true", help="no mixed traffic, profile or recovery; three engines")
+    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="keeps the weights here for later runs")
+    parser.add_argument("--prepare", action="store_true", help="only writes --checkpoints, and compiles the kernels")
     parser.add_argument("--time-limit", type=int, default=540, metavar="SECONDS", help="then it reports what it has")
     parser.add_argument("--output-json")
     arguments = parser.parse_args()
     if arguments.time_limit < 1 or (arguments.layers is not None and arguments.layers < 1):
         parser.error("--layers and --time-limit must be 1 or more")
+    if arguments.prepare and not arguments.checkpoints:
+        parser.error("--prepare needs --checkpoints")
+    arguments.engines = arguments.engines or (BRIEF_ENGINES if arguments.brief else ENGINES)
     return arguments
 
 
-def check_room(shape: Shape, device: torch.device) -> None:
-    needed = 2 * (shape.layer_weights + 2 * shape.vocabulary * shape.hidden)
-    weights = f"The weights take {needed / 1e9:.1f} GB"
-    if (free := shutil.disk_usage(tempfile.gettempdir()).free) < 1.05 * needed:
-        raise ConfigError(f"{weights}, and {tempfile.gettempdir()} has {free / 1e9:.1f} GB free; set TMPDIR.")
-    if device.type == "cuda" and (free := torch.cuda.mem_get_info(device)[0]) < 1.3 * needed:
-        raise ConfigError(f"{weights}, and the GPU has {free / 1e9:.1f} GB free for them and a cache; lower --layers.")
+def check_room(models: Checkpoints, codings: set[str]) -> None:
+    try:
+        models.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"The folder {models.folder} cannot be made: {error.strerror}.") from None
+    needed = sum(checkpoint_bytes(models.shape, coding) for coding in codings if not models.has(coding))
+    if (free := shutil.disk_usage(models.folder).free) < 1.05 * needed:
+        raise ConfigError(
+            f"The weights take {needed / 1e9:.1f} GB, and {models.folder} has {free / 1e9:.1f} GB free; set TMPDIR "
+            "or --checkpoints, or lower --layers."
+        )
+    largest = max(checkpoint_bytes(models.shape, coding) for coding in codings)
+    if models.device.type == "cuda" and (free := torch.cuda.mem_get_info(models.device)[0]) < 1.3 * largest:
+        raise ConfigError(
+            f"The weights take {largest / 1e9:.1f} GB, and the GPU has {free / 1e9:.1f} GB free for them and a cache; "
+            "lower --layers."
+        )
 
 
 def measure(
@@ -87,7 +107,7 @@ def measure(
             try:
                 for key, value in part():
                     results[name][key] = value
-                    print(f"{time.monotonic() - started:4.0f} s  {name}: {key} = {value}", flush=True)
+                    print(f"{time.monotonic() - started:4.0f} s  {name}: {key} = {value!s:.200}", flush=True)
                     save(results, unfinished())
             except Exception:
                 traceback.print_exc()
@@ -100,6 +120,22 @@ def measure(
         failed = unfinished()
     signal.alarm(0)
     return results, failed
+
+
+def plan(arguments: argparse.Namespace, models: Checkpoints) -> dict[str, Part]:
+    if arguments.prepare:
+        modes = {which: MODES[which] for which in arguments.engines if which in MODES}
+        return {"ahead": lambda: engines.prepare(models, modes)}
+    on_card = models.shape, models.device, models.dtype
+    parts: dict[str, Part] = {"limits": lambda: card.limits(*on_card).items()}
+    if not arguments.brief:
+        parts["attention"] = lambda: card.decode_attention(*on_card).items()
+    for which in arguments.engines:
+        if which in MODES:
+            parts[which] = functools.partial(engines.phalanx, models, MODES[which], arguments.brief)
+        else:
+            parts[which] = functools.partial(engines.transformers, models)
+    return parts
 
 
 def main() -> int:
@@ -115,36 +151,28 @@ def main() -> int:
         dtype = "bfloat16" if torch.cuda.get_device_capability(0) >= (8, 0) else "float16"
     shape = SHAPES[arguments.shape]
     shape = dataclasses.replace(shape, layers=arguments.layers or shape.layers)
-    check_room(shape, device)
     print(f"{arguments.shape} with {shape.layers} layers, {dtype}, on {name}, torch {torch.__version__}", flush=True)
 
+    told: set[str] = set()
+
     def save(results: report.Results, failed: list[str]) -> None:
+        # A bundle's stage puts these lines in its summary.
+        for line in report.headlines(results, shape):
+            if line not in told:
+                told.add(line)
+                print(f"Result: {line}", flush=True)
         settings = {"device": name, "dtype": dtype, "torch": str(torch.__version__), **dataclasses.asdict(shape)}
-        everything = {**results, "shares": report.shares(results, shape), "failed": failed}
-        write_results(arguments.output_json, "gpu", settings, everything)
+        derived = {"shares": report.shares(results, shape), "ratios": report.ratios(results), "failed": failed}
+        write_results(arguments.output_json, "gpu", settings, {**results, **derived})
 
     with tempfile.TemporaryDirectory(prefix="phalanx-gpu-") as folder:
-        model = Path(folder)
-
-        def checkpoint() -> Iterable[tuple[str, Any]]:
-            save_checkpoint(model, shape, device, dtype)
-            yield "bytes", sum(path.stat().st_size for path in model.iterdir())
-
-        def engine(which: str) -> Part:
-            if which in MODES:
-                return lambda: engines.phalanx(model, shape, device, dtype, MODES[which])
-            return lambda: engines.transformers(model, shape, device, dtype)
-
-        parts: dict[str, Part] = {
-            "limits": lambda: card.limits(shape, device, dtype).items(),
-            "attention": lambda: card.decode_attention(shape, device, dtype).items(),
-            "checkpoint": checkpoint,
-            **{which: engine(which) for which in arguments.engines},
-        }
-        results, failed = measure(parts, arguments.time_limit, save)
+        models = Checkpoints((arguments.checkpoints or Path(folder)).resolve(), shape, device, dtype)
+        check_room(models, {MODES.get(which, MODES["default"]).coding for which in arguments.engines})
+        results, failed = measure(plan(arguments, models), arguments.time_limit, save)
         save(results, failed)
 
-    print("\n" + report.render(results, shape, judged="H100" in name and shape == SHAPES["llama-3-8b"]))
+    if not arguments.prepare:
+        print("\n" + report.render(results, shape))
     if failed:
         print(f"\nFailed or not finished: {', '.join(failed)}")
     return 1 if failed else 0

@@ -31,7 +31,7 @@ def limits(shape: Shape, device: torch.device, dtype: str) -> dict[str, float]:
         return 2 * tokens * rows * columns / _seconds(functools.partial(functional.linear, x, weight), device)
 
     square = flops_per_s(*[2 * shape.prefill_len] * 3)
-    mlp = flops_per_s(shape.prefill_len, 2 * shape.mlp, shape.hidden)
+    mlp = flops_per_s(shape.prefill_len, 2 * shape.mlp * max(shape.choices, 1), shape.hidden)
     return {"bytes_per_s": max(copy, read), "flops_per_s": max(square, mlp)}
 
 

@@ -1,30 +1,37 @@
-"""Holds the figures against the targets, and prints them."""
+"""Turns the measured figures into shares and ratios, and prints them."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gpu_bench import choices
 from gpu_bench.profiled_worker import LONG_GAP_US
 from gpu_bench.shape import Shape
+from phalanx.scheduler.telemetry.tuning import render as render_tuning
 
 Results = Mapping[str, Mapping[str, Any]]
 
-_TARGETS = {
-    "decode": ("batch-1 decode, of the bandwidth", "at least", 0.80),
-    "prefill": ("prefill, of the cuBLAS peak", "at least", 0.65),
-    "attention": ("decode attention, of the bandwidth", "at least", 0.80),
-    "idle": ("device idle in a full batch", "under", 0.03),
-    "mixed_idle": ("device idle in mixed traffic", "under", 0.03),
+_SHARES = {
+    "decode": "batch-1 decode, of the measured bandwidth",
+    "decode_rated": "batch-1 decode, of the card's rated bandwidth",
+    "prefill": "prefill, of the cuBLAS peak",
+    "attention": "decode attention, of the measured bandwidth",
+    "idle": "device idle in a full batch",
+    "mixed_idle": "device idle in mixed traffic",
 }
 _IDLE = {"idle": "a full batch", "mixed_idle": "mixed traffic"}
+_SPEEDS = {"decode": "batch-1 decode", "prefill": "prefill", "batch": "a full batch"}
+_NOT_ENGINES = ("limits", "attention", "ahead")
 
 
 def shares(results: Results, shape: Shape) -> dict[str, float]:
-    """For each target whose figures were measured."""
+    """Each one whose figures were measured."""
     limits, ours, attention = (results.get(name, {}) for name in ("limits", "default", "attention"))
     found = {}
-    if limits and "decode_tokens_per_s" in ours:
+    if "bytes_per_s" in limits and "decode_tokens_per_s" in ours:
         found["decode"] = ours["decode_tokens_per_s"] * shape.decode_bytes / limits["bytes_per_s"]
-    if limits and "prefill_tokens_per_s" in ours:
+    if (rated := choices.rated_bandwidth(ours.get("tuning"))) and "decode_tokens_per_s" in ours:
+        found["decode_rated"] = ours["decode_tokens_per_s"] * shape.decode_bytes / rated
+    if "flops_per_s" in limits and "prefill_tokens_per_s" in ours:
         prefills_per_s = ours["prefill_tokens_per_s"] / shape.prefill_len
         found["prefill"] = prefills_per_s * shape.prefill_flops / limits["flops_per_s"]
     if limits and attention:
@@ -32,21 +39,36 @@ def shares(results: Results, shape: Shape) -> dict[str, float]:
     return found | {name: ours[name]["share"] for name in _IDLE if name in ours}
 
 
-def render(results: Results, shape: Shape, judged: bool) -> str:
-    lines = []
-    if limits := results.get("limits"):
-        bandwidth, peak = limits["bytes_per_s"] / 1e9, limits["flops_per_s"] / 1e12
-        lines += [f"Measured limits: {bandwidth:,.0f} GB/s, {peak:,.1f} TFLOP/s", ""]
+def ratios(results: Results) -> dict[str, dict[str, float]]:
+    """Each other engine's speeds, over those of the default server with 16-bit weights."""
+    ours, keys = results.get("default", {}), {name: f"{name}_tokens_per_s" for name in _SPEEDS}
+    return {
+        engine: {name: figures[key] / ours[key] for name, key in keys.items() if key in figures and key in ours}
+        for engine, figures in results.items()
+        if engine not in ("default", *_NOT_ENGINES)
+    }
 
-    lines += ["| | measured | target on an H100 |", "|---|---|---|"]
-    found = shares(results, shape)
-    for name, (label, side, target) in _TARGETS.items():
-        measured, verdict = "not measured", ""
-        if name in found:
-            met = found[name] < target if side == "under" else found[name] >= target
-            measured, verdict = f"{found[name]:.1%}", (": met" if met else ": MISSED") if judged else ""
-        lines.append(f"| {label} | {measured} | {side} {target:.0%}{verdict} |")
 
+def headlines(results: Results, shape: Shape) -> Iterator[str]:
+    """One line for each main figure that is known. A line never changes once its figure has been measured."""
+    if len(limits := results.get("limits", {})) == 2:
+        yield f"measured limits: {limits['bytes_per_s'] / 1e9:,.0f} GB/s, {limits['flops_per_s'] / 1e12:,.1f} TFLOP/s"
+    for name, share in shares(results, shape).items():
+        rate = results.get("default", {}).get(f"{name}_tokens_per_s")
+        yield f"{_SHARES[name]}: {share:.1%}" + (f" ({rate:,.0f} tokens a second)" if rate else "")
+    for engine, found in ratios(results).items():
+        for name, ratio in found.items():
+            yield f"{engine}, {_SPEEDS[name]}: {ratio:.2f} times the default's speed"
+    for engine, tuning in results.get("ahead", {}).items():
+        yield f"{engine}, with one layer on a shared card: {choices.summarise(tuning)}"
+    for engine, figures in results.items():
+        if "tuning" in figures:
+            yield f"{engine}: ready in {figures['ready_s']:.0f} s; {choices.summarise(figures['tuning'])}"
+        if "fallbacks" in figures:
+            yield f"FAILED: the {engine} server ran on fallbacks, and not on the tuned kernels: {figures['fallbacks']}"
+
+
+def render(results: Results, shape: Shape) -> str:
     columns = {
         "decode_tokens_per_s": "batch-1 decode",
         "batch_tokens_per_s": f"batch of {shape.batch}",
@@ -54,16 +76,22 @@ def render(results: Results, shape: Shape, judged: bool) -> str:
         "mixed_tokens_per_s": "mixed traffic",
     }
     headings = ["tokens a second", *columns.values(), "ready in", "idle"]
-    lines += ["", f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
+    lines = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
     ours = results.get("default", {})
     for name, figures in results.items():
-        if name not in ("limits", "attention", "checkpoint"):
+        if name not in _NOT_ENGINES:
             cells = [_rate(figures.get(column), ours.get(column)) for column in columns]
             cells.append(f"{figures['ready_s']:.1f} s" if "ready_s" in figures else "-")
             cells.append(f"{figures['idle']['share']:.1%}" if "idle" in figures else "-")
             lines.append(f"| {name} | {' | '.join(cells)} |")
 
-    return "\n".join([*lines, "", *_remarks(results)]).rstrip()
+    chosen = [
+        line
+        for engine, figures in results.items()
+        if figures.get("tuning")
+        for line in (f"The kernels of the {engine} server:", *render_tuning(figures["tuning"]), "")
+    ]
+    return "\n".join([*chosen, *lines, "", *headlines(results, shape), *_remarks(results)]).rstrip()
 
 
 def _remarks(results: Results) -> Iterator[str]:
@@ -86,9 +114,6 @@ def _remarks(results: Results) -> Iterator[str]:
         phases = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in recovery["phases_s"].items())
         tokens = "{kept_tokens:,} tokens were kept, and {recomputed_tokens:,} recomputed".format(**recovery)
         yield f"{tokens}. In seconds: {phases}."
-    for name, figures in results.items():
-        if "fallbacks" in figures:
-            yield f"FAILED: the {name} server ran on fallbacks, and not on the tuned kernels: {figures['fallbacks']}"
 
 
 def _rate(rate: float | None, ours: float | None) -> str:

@@ -20,7 +20,15 @@ class BoundedFile:
     def __init__(self, path: Path, max_bytes: int = MAX_FILE_BYTES) -> None:
         self._path = path
         self._max_bytes = max_bytes
+        self._head = b""
         path.touch()
+
+    def set_head(self, text: str) -> None:
+        """Replaces the text above all that `write` was given. The file is renamed into place, so a kill loses none."""
+        body = self._path.read_bytes()[len(self._head) :]
+        self._head = text.encode(errors="replace")[: self._max_bytes // 8]
+        (draft := self._path.with_suffix(".new")).write_bytes(self._head + body)
+        draft.replace(self._path)
 
     def write(self, text: str) -> None:
         data, quarter = text.encode(errors="replace"), self._max_bytes // 4

@@ -1,42 +1,31 @@
 """Which steps there are, and the stage of each."""
 
 import ast
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from gpu_run.machine import Machine
 from gpu_run.runner import Step
 
 STAGES = {
-    1: "versions, the doctor, kernels against the reference, served models against transformers, and real faults",
-    2: "the benchmark",
-    3: "the sanitizers, two shards, and every other GPU test",
+    1: "four served models against transformers, real faults with their pauses, and speed",
+    2: "the rest of the benchmark, and a model with experts",
+    3: "the sanitizers, two shards, and every other served test",
+    4: "each kernel and each candidate against the reference",
 }
 
-# In the order in which they start. Every other file with a GPU test is in stage 3.
-FIRST_TESTS = (
-    "tests/gpu/test_generation.py",
-    "tests/gpu/test_hybrids.py",
-    "tests/gpu/test_latent.py",
-    "tests/gpu/test_images.py",
-    "tests/gpu/test_device_faults.py",
-    "tests/gpu/test_not_finite.py",
-    "tests/kernels/cuda/test_ops.py",
-    "tests/kernels/cuda/test_recurrent.py",
-    "tests/kernels/cuda/test_mirror.py",
-    "tests/kernels/cuda/test_attention.py",
-    "tests/kernels/cuda/test_latent.py",
-    "tests/kernels/cuda/test_fp8_cache.py",
-    "tests/kernels/cuda/test_quantized.py",
-    "tests/kernels/cuda/test_row_scales.py",
-    "tests/kernels/cuda/test_self_check.py",
-    "tests/kernels/cuda/test_sample.py",
-    "tests/kernels/cuda/test_llama.py",
-    "tests/kernels/cuda/test_latent_models.py",
-    "tests/kernels/cuda/test_graphs.py",
-)
+Round = list[Step]
+"""Steps that share the machine. A step that takes timings has a round to itself."""
 
-_WHOLE_MODEL_GIB = 22
+MODEL_TESTS, FAULT_TESTS = "tests/gpu/test_models.py", "tests/gpu/test_pauses.py"
+MODELS = ("dense", "fp8-experts", "hybrid", "latent")
+"""The cases of `MODEL_TESTS`. Each is a step, so that they compile side by side."""
+
+# Shares of a stage's time. A benchmark that comes last gets what the other steps leave.
+_MODELS_SHARE, _AHEAD_SHARE, _FAULTS_SHARE, _DENSE_BENCHMARK_SHARE = 0.45, 0.35, 0.15, 0.7
+_WHOLE_MODEL_GIB, _COMPILE_AHEAD_GIB = 22, 70
 
 
 def gpu_test_files(root: Path) -> list[str]:
@@ -44,11 +33,13 @@ def gpu_test_files(root: Path) -> list[str]:
     return sorted(str(path.relative_to(root)) for path in root.glob("tests/**/test_*.py") if _has_gpu_mark(path))
 
 
-def pytest_steps(python: str, files: Sequence[str], arguments: Sequence[str] = ()) -> list[Step]:
+def pytest_steps(
+    python: str, files: Sequence[str], arguments: Sequence[str] = (), limit_s: float = math.inf
+) -> list[Step]:
     """Each file has a process, so a test that poisons its CUDA context spoils no other file."""
     options = ["-m", "gpu", "-q", "-rN", "--tb=short", "--durations=3", "-p", "no:cacheprovider"]
     return [
-        Step(file, [python, "-m", "pytest", *options, file, *arguments], True, {"OMP_NUM_THREADS": "2"})
+        Step(file, [python, "-m", "pytest", *options, file, *arguments], True, {"OMP_NUM_THREADS": "2"}, limit_s)
         for file in files
     ]
 
@@ -58,19 +49,52 @@ def doctor_step(machine: Machine, device: str) -> Step:
     return Step("doctor", [machine.python, "-m", "phalanx", "doctor", "--device", device, "-tp", str(shards)])
 
 
-def stage_steps(stage: int, root: Path, machine: Machine, benchmark_json: Path) -> list[Step]:
+def stage_rounds(stage: int, root: Path, machine: Machine, output: Path, scratch: Path, limit_s: float) -> list[Round]:
+    if stage == 1:
+        return _first_rounds(machine, output, scratch, limit_s)
     if stage == 2:
-        flags = ["--output-json", str(benchmark_json)]
-        if not machine.memories_gib:
-            flags += ["--shape", "tiny", "--device", "cpu"]
-        elif machine.memories_gib[0] < _WHOLE_MODEL_GIB:
-            flags += ["--layers", "16"]
-        return [Step("benchmark", [machine.python, "benchmarks/gpu.py", *flags])]
-    files = gpu_test_files(root)
-    if stage == 3:
-        return pytest_steps(machine.python, [file for file in files if file not in FIRST_TESTS])
+        # Stage 1 has the other engines.
+        flags = "--engines", "default", "fp8-rows", "transformers", "enforce-eager"
+        dense = _benchmark("benchmark", machine, "--output-json", output / "stage2-benchmark.json", *flags)
+        flags = "--brief", "--engines", "default", "fp8"
+        experts = _benchmark("experts", machine, "--output-json", output / "stage2-experts.json", *flags, experts=True)
+        return [[replace(dense, limit_s=_DENSE_BENCHMARK_SHARE * limit_s)], [experts]]
+    files = [file for file in gpu_test_files(root) if _stage_of(file) == stage]
+    return [pytest_steps(machine.python, files)]
+
+
+def _first_rounds(machine: Machine, output: Path, scratch: Path, limit_s: float) -> list[Round]:
+    models = [f"{MODEL_TESTS}::test_matches_transformers[{model}]" for model in MODELS]
+    tests = pytest_steps(machine.python, models, limit_s=_MODELS_SHARE * limit_s)
+    together = [replace(step, name=f"the {model} model") for model, step in zip(MODELS, tests, strict=True)]
+    flags = "--brief", "--checkpoints", scratch / "checkpoints"
+    # Its three servers would leave a smaller card no room for the tests.
+    if not machine.memories_gib or machine.memories_gib[0] >= _COMPILE_AHEAD_GIB:
+        ahead = _benchmark("compiling ahead", machine, "--prepare", *flags)
+        together.append(replace(ahead, limit_s=_AHEAD_SHARE * limit_s))
     doctor = doctor_step(machine, "cuda" if machine.memories_gib else "cpu")
-    return [doctor, *pytest_steps(machine.python, [file for file in FIRST_TESTS if file in files])]
+    together.append(replace(doctor, limit_s=_AHEAD_SHARE * limit_s))
+    (faults,) = pytest_steps(machine.python, [FAULT_TESTS], limit_s=_FAULTS_SHARE * limit_s)
+    speed = _benchmark("speed", machine, "--output-json", output / "stage1-benchmark.json", *flags)
+    return [together, [replace(faults, name="faults")], [speed]]
+
+
+def _benchmark(name: str, machine: Machine, *flags: object, experts: bool = False) -> Step:
+    fit: list[str] = []
+    if not machine.memories_gib:
+        fit = ["--shape", "tiny-experts" if experts else "tiny", "--device", "cpu"]
+    elif experts:
+        # All 48 layers, in two codings, would take 92 GB of disk.
+        fit = ["--shape", "qwen3-30b-a3b", "--layers", "8" if machine.memories_gib[0] > _WHOLE_MODEL_GIB else "4"]
+    elif machine.memories_gib[0] < _WHOLE_MODEL_GIB:
+        fit = ["--layers", "16"]
+    return Step(name, [machine.python, "benchmarks/gpu.py", *map(str, flags), *fit])
+
+
+def _stage_of(file: str) -> int:
+    if file in (MODEL_TESTS, FAULT_TESTS):
+        return 1
+    return 4 if file.startswith("tests/kernels/") and not file.endswith("/test_sanitizer.py") else 3
 
 
 def _has_gpu_mark(path: Path) -> bool:

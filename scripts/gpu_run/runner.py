@@ -1,6 +1,7 @@
 """Runs steps side by side until a deadline, and reports on each as it goes."""
 
 import json
+import math
 import signal
 import tempfile
 import time
@@ -15,6 +16,9 @@ from gpu_run.verdicts import FAILED, Verdict, judge_command, judge_tests
 Sink = Callable[[str], object]
 
 _POLL_S = 0.1
+_RESULT = "Result: "
+"""A line of a step's output that starts with this goes into the summary."""
+_MOST_ERRORS, _ERROR_LENGTH = 2, 200
 _OUTPUT, _RECORDS = "output.txt", "records.jsonl"
 # Where a `Deployment` keeps the logs and crash reports of its servers.
 _SERVER_FILES = ("phalanx-bench-*/*.log", "phalanx-bench-*/crashes/*.json")
@@ -26,6 +30,8 @@ class Step:
     command: Sequence[str]
     is_pytest: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
+    limit_s: float = math.inf
+    """The step is interrupted after this long, so that a hang leaves time for the steps after it."""
 
 
 @dataclass
@@ -37,17 +43,23 @@ class _Running:
     started: float
     records: list[dict[str, str]] = field(default_factory=list)
     stopped_for: str = ""
-    kill_at: float = float("inf")
+    kill_at: float = math.inf
 
 
 class Runner:
     """`report` gets verdicts, failures and each step's output as it ends. `log` gets every line as it is written.
 
-    All is over `limit_s` after it was made, plus the moment that it takes to kill what is left.
+    `on_summary` gets the summary whenever that changes. The run is over `limit_s` after the runner was made, plus the
+    moment that it takes to kill what is left.
     """
 
-    def __init__(self, root: Path, scratch: Path, limit_s: float, report: Sink, log: Sink) -> None:
+    def __init__(
+        self, root: Path, scratch: Path, limit_s: float, report: Sink, log: Sink, on_summary: Sink = lambda _: None
+    ) -> None:
         self.verdicts: dict[str, Verdict] = {}
+        self._highlights: dict[str, list[str]] = {}
+        """The results and first errors of each step so far, in the order in which the steps started."""
+        self._on_summary = on_summary
         self._root, self._scratch = root, scratch
         self._report, self._log = report, log
         self._limit_s = limit_s
@@ -101,9 +113,19 @@ class Runner:
     def conclude(self, name: str, verdict: Verdict, output: str = "") -> None:
         self.verdicts[name] = verdict
         self._report(f"\n=== {_line(name, verdict)} (at {self.elapsed_s:.0f} s)\n{output}")
+        self._highlight(name)
 
     def summary(self) -> str:
-        return "\n" + "".join(f"{_line(name, verdict)}\n" for name, verdict in self.verdicts.items())
+        lines = [""]
+        for name, highlights in self._highlights.items():
+            verdict = self.verdicts.get(name, Verdict("RUNNING"))
+            if not verdict.is_empty:
+                lines += [_line(name, verdict), *(f"    {text}" for text in highlights)]
+        return "\n".join(lines) + "\n"
+
+    def _highlight(self, name: str, *texts: str) -> None:
+        self._highlights.setdefault(name, []).extend(texts)
+        self._on_summary(self.summary())
 
     def _reason_to_stop(self) -> str:
         late = self.elapsed_s > self._limit_s - self._grace_s
@@ -114,6 +136,7 @@ class Runner:
         if step.is_pytest:
             command += ["-p", "gpu_run.recorder", f"--record-to={folder / _RECORDS}", f"--basetemp={folder / 'pytest'}"]
         self._report(f"Started {step.name}\n")
+        self._highlight(step.name)
         try:
             job = Job(command, {**environment, **step.environment, "TMPDIR": str(folder)}, self._root, folder / _OUTPUT)
         except OSError as error:
@@ -124,6 +147,8 @@ class Runner:
     def _tend(self, one: _Running, reason_to_stop: str) -> bool:
         """Returns whether the step is over."""
         code = one.job.exit_code()
+        if not reason_to_stop and time.monotonic() - one.started > one.step.limit_s:
+            reason_to_stop = f"the step's limit of {one.step.limit_s:.0f} s was reached"
         if code is None and reason_to_stop and not one.stopped_for:
             one.stopped_for, one.kill_at = reason_to_stop, time.monotonic() + self._grace_s
             one.job.interrupt()
@@ -149,14 +174,24 @@ class Runner:
             if path.name != _RECORDS:
                 source = one.step.name if path.name == _OUTPUT else f"{one.step.name} {path.name}"
                 lines.append(f"[{source}] {line}\n")
+                if path.name == _OUTPUT and line.startswith(_RESULT):
+                    self._highlight(one.step.name, line.removeprefix(_RESULT))
             # A kill may have cut the last record short.
             elif line.endswith('"}'):
                 one.records.append(record := json.loads(line))
                 lines.append(f"[{one.step.name}] {record['outcome']} {record['test']} at {self.elapsed_s:.1f} s\n")
                 if record["outcome"] == "failed":
                     self._report(f"\n--- {FAILED} {record['test']}\n{record['text']}\n")
+                    if sum(each["outcome"] == "failed" for each in one.records) <= _MOST_ERRORS:
+                        self._highlight(one.step.name, _error(record["text"]))
         if lines:
             self._log("".join(lines))
+
+
+def _error(traceback: str) -> str:
+    """pytest marks the lines of an exception with E."""
+    marked = [line[1:].strip() for line in traceback.splitlines() if line.startswith("E ")]
+    return (" ".join(marked) or traceback.strip().rpartition("\n")[2])[:_ERROR_LENGTH]
 
 
 def _line(name: str, verdict: Verdict) -> str:

@@ -13,8 +13,8 @@ from gpu_run import plan
 from gpu_run.environment import REHEARSAL_VARIABLE, step_environment
 from gpu_run.files import BoundedFile, Terminal
 from gpu_run.machine import examine
-from gpu_run.runner import Runner, Sink
-from gpu_run.verdicts import FAILED, PASSED, Verdict, overall
+from gpu_run.runner import Runner
+from gpu_run.verdicts import FAILED, PASSED, SKIPPED, Verdict, overall
 
 ROOT = Path(__file__).resolve().parents[2]
 BUNDLE = ROOT.parent
@@ -33,8 +33,8 @@ def parse() -> argparse.Namespace:
         epilog="stages:\n" + "\n".join(f"  {stage}  {what}" for stage, what in plan.STAGES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("stage", type=int, choices=plan.STAGES, metavar="STAGE", help="1, 2 or 3")
-    parser.add_argument("output", type=Path, metavar="OUTPUT_FOLDER", help="all three stages may share one")
+    parser.add_argument("stage", type=int, choices=plan.STAGES, metavar="STAGE", help="1, 2, 3 or 4")
+    parser.add_argument("output", type=Path, metavar="OUTPUT_FOLDER", help="the stages may share one")
     parser.add_argument("--time-limit", type=int, default=LIMIT_S, metavar="SECONDS", help=f"default: {LIMIT_S}")
     arguments = parser.parse_args()
     if arguments.time_limit < 1:
@@ -50,7 +50,7 @@ def parse() -> argparse.Namespace:
     return arguments
 
 
-def run_stage(stage: int, output: Path, runner: Runner, report: Sink, scratch: Path) -> bool:
+def run_stage(arguments: argparse.Namespace, runner: Runner, scratch: Path) -> bool:
     """Returns whether it was a rehearsal."""
     # A wheel that holds a compiled module cannot be imported where it lies.
     for wheel in BUNDLE.glob("wheels/*.whl"):
@@ -61,6 +61,8 @@ def run_stage(stage: int, output: Path, runner: Runner, report: Sink, scratch: P
             runner.conclude("wheels", Verdict(FAILED, f"cannot unpack {wheel} into {scratch}: {error}"))
             return False
     environment = step_environment(os.environ, [ROOT, ROOT / "scripts", scratch / "site"])
+    # Kernels that were timed on a shared card must not become the choices of this user's later servers.
+    environment["PHALANX_KERNEL_CACHE"] = str(scratch / "kernels")
     machine = examine(runner, [sys.executable], environment)
     problems = "; ".join(filter(None, [machine.problem, *machine.unmet]))
     runner.conclude("versions", Verdict(FAILED if problems else PASSED, problems), machine.description)
@@ -69,10 +71,10 @@ def run_stage(stage: int, output: Path, runner: Runner, report: Sink, scratch: P
         runner.run([plan.doctor_step(machine, "cuda")], environment, lanes=1)
         return False
     if is_rehearsal := not machine.memories_gib:
-        report(f"\nThis is {_REHEARSAL}\n\n")
+        runner.conclude("GPU", Verdict(SKIPPED, f"this is {_REHEARSAL}"))
         environment[REHEARSAL_VARIABLE] = "1"
-    steps = plan.stage_steps(stage, ROOT, machine, output / f"stage{stage}-benchmark.json")
-    runner.run(steps, environment, machine.lanes)
+    for steps in plan.stage_rounds(arguments.stage, ROOT, machine, arguments.output, scratch, arguments.time_limit):
+        runner.run(steps, environment, machine.lanes)
     return is_rehearsal
 
 
@@ -87,15 +89,23 @@ def main() -> int:
         terminal.write(text)
 
     source = json.loads((BUNDLE / "bundle.json").read_text())["source"]
-    report(f"Stage {stage}: {plan.STAGES[stage]}\nPhalanx {source}, at {datetime.now(UTC):%Y-%m-%d %H:%M} UTC\n")
+    title = f"Stage {stage}: {plan.STAGES[stage]}\nPhalanx {source}, at {datetime.now(UTC):%Y-%m-%d %H:%M} UTC\n"
+    terminal.write(title)
+
+    def summarise(summary: str, state: str = f"Stage {stage} has not finished.") -> None:
+        report_file.set_head(f"{title}\n{state}\n{summary}\nThe steps, as they ran:\n")
+
     with tempfile.TemporaryDirectory(prefix="phalanx-", ignore_cleanup_errors=True) as scratch:
-        runner = Runner(ROOT, Path(scratch), arguments.time_limit, report, log_file.write)
+        runner = Runner(ROOT, Path(scratch), arguments.time_limit, report, log_file.write, summarise)
         runner.stop_on_signals()
-        is_rehearsal = run_stage(stage, output, runner, report, Path(scratch))
+        is_rehearsal = run_stage(arguments, runner, Path(scratch))
         # That the versions are right does not make a pass of a stage that ran nothing else.
         word = overall([one for name, one in runner.verdicts.items() if name != "versions" or one.word == FAILED])
         ending = f", as {_REHEARSAL}" if is_rehearsal else "."
-        report(f"{runner.summary()}\nStage {stage} {word} in {runner.elapsed_s:.0f} s{ending}\n")
+        state = f"Stage {stage} {word} in {runner.elapsed_s:.0f} s{ending}"
+        summarise(runner.summary(), state)
+        # A terminal shows its last lines, and a file its first.
+        terminal.write(f"{runner.summary()}\n{state}\n")
     terminal.close()
     return int(word == FAILED)
 

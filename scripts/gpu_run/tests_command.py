@@ -39,12 +39,11 @@ def run(runner: Runner, arguments: Sequence[str]) -> int:
         sys.exit(f"FAILED: {machine.problem}.")
 
     runner.run(plan.pytest_steps(machine.python, plan.gpu_test_files(ROOT), arguments), environment, machine.lanes)
-    runner.verdicts = {name: verdict for name, verdict in runner.verdicts.items() if not verdict.is_empty}
-    if not runner.verdicts:
+    if not (verdicts := [verdict for verdict in runner.verdicts.values() if not verdict.is_empty]):
         sys.exit("FAILED: no test was chosen.")
-    word = overall(list(runner.verdicts.values()))
+    word = overall(verdicts)
     print(f"{runner.summary()}\n{word} in {runner.elapsed_s:.0f} s{', as a rehearsal on CPU shards' * is_rehearsal}")
-    if any("the limit of" in verdict.detail for verdict in runner.verdicts.values()):
+    if any("the limit of" in verdict.detail for verdict in verdicts):
         print(f"{_LIMIT_VARIABLE} allows more time.")
     return int(word == FAILED)
 

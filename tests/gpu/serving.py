@@ -12,6 +12,7 @@ from phalanx.bench.faults.streams import Streams
 from tests.models import save_tiny_llama
 from tests.shard.models.cases import rope, save_case
 from tests.shard.models.gemma4.variants import save_variant
+from tests.shard.models.test_formats import rewrite
 from tests.shard.models.test_nvfp4 import quantise
 
 REHEARSAL = bool(os.environ.get("PHALANX_TEST_REHEARSAL"))
@@ -21,48 +22,74 @@ _FLAGS = (
     *("--device", "cpu" if REHEARSAL else "auto", "--gpu-memory-utilization", 0.1),
     *("--max-model-len", 1024, "--max-num-seqs", 16, "--heartbeat-timeout", 5, "--abort-timeout", 5),
 )
+_FP8_BLOCK = 128
+_DENSE = {"hidden_size": 384, "intermediate_size": 512, "num_hidden_layers": 2, "initializer_range": 0.05}
 
 
 class Model:
-    def __init__(self, folder, case=None):
-        """A Llama, gemma4, sparse-nvfp4, or else a case of tests/shard/models/cases.py."""
+    def __init__(self, folder, case=None, **sizes):
+        """A Llama, gemma4, sparse-nvfp4, fp8-experts, or else a case of tests/shard/models/cases.py."""
         self.folder = folder
+        sizes |= {"vocab_size": 257, "eos_token_id": None}
         if case == "gemma4":
-            self._reference = save_variant(folder, "experts", vocab_size=257, eos_token_id=None)
-            return
-        if case == "sparse-nvfp4":
-            sizes = {"vocab_size": 257, "intermediate_size": 208, **rope("yarn", 1024, factor=32.0)}
-            save_case(folder, "deepseek_v32", eos_token_id=None, **sizes)
-            self._reference, _ = quantise(folder, {"quant_algo": "NVFP4"}, "mlp.*proj|o_proj", "q_[ab]_proj")
-            return
-        if case:
-            self._reference, publish = save_case(folder, case, vocab_size=257, eos_token_id=None)
+            self.reference = save_variant(folder, "experts", **sizes)
+        elif case == "sparse-nvfp4":
+            save_case(folder, "deepseek_v32", intermediate_size=208, **rope("yarn", 1024, factor=32.0), **sizes)
+            self.reference, _ = quantise(folder, {"quant_algo": "NVFP4"}, "mlp.*proj|o_proj", "q_[ab]_proj")
+        elif case == "fp8-experts":
+            save_case(folder, "qwen3_moe", **sizes)
+            settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [_FP8_BLOCK] * 2}
+            self.reference = rewrite(folder, _to_fp8_blocks, **settings)
+        elif case:
+            self.reference, publish = save_case(folder, case, **sizes)
             publish(folder)
-            return
-        shape = {"hidden_size": 384, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 257}
-        self._reference = save_tiny_llama(folder, **shape, initializer_range=0.05, eos_token_id=None)
+        else:
+            self.reference = save_tiny_llama(folder, **_DENSE, **sizes)
 
-    def serve(self, deployment, *flags, cache=("--kv-cache-memory-bytes", 1 << 28)):
+    def serve(self, deployment, *flags, cache=("--kv-cache-memory-bytes", 1 << 28), strict=True):
+        """Unless it is `strict`, a test goes on past a fallback, and calls `check_no_fallbacks` when it ends."""
         server = deployment.serve(self.folder, *_FLAGS, *cache, *flags)
-        status = server.wait_serving(timeout_s=150)
+        status = server.wait_serving(timeout_s=240)
         assert REHEARSAL or {shard["kernels"] for shard in status["shards"]} == {"cuda"}, server.complaints()
         assert REHEARSAL or server.log(event="Checked the kernels")
-        check_no_fallbacks(server)
+        if strict:
+            check_no_fallbacks(server)
         return server
 
-    @torch.no_grad()
     def check(self, streams, tolerance=2e-3):
         """Each token has the log-probability that transformers gives it there, which a gap or a repeat would change."""
         assert streams
         for stream in streams:
-            prompt, sampling = stream.call
-            assert (stream.error, len(stream.token_ids)) == (None, sampling["max_tokens"])
-            logits = self._reference(torch.tensor([prompt + stream.token_ids])).logits[0, len(prompt) - 1 : -1]
-            expected = logits.log_softmax(1)
-            chosen = expected[range(len(expected)), stream.token_ids]
+            chosen, best = self._expected(stream)
             torch.testing.assert_close(torch.tensor(stream.logprobs), chosen, atol=tolerance, rtol=0)
-            if sampling["temperature"] == 0:
-                torch.testing.assert_close(chosen, expected.max(1).values, atol=2 * tolerance, rtol=0)
+            if stream.call[1]["temperature"] == 0:
+                torch.testing.assert_close(chosen, best, atol=2 * tolerance, rtol=0)
+
+    def errors(self, stream):
+        """How far each token's log-probability is from transformers', or for a greedy token from the best one."""
+        chosen, best = self._expected(stream)
+        served = torch.tensor(stream.logprobs)
+        return torch.maximum((served - chosen).abs(), (served - best).abs() * (stream.call[1]["temperature"] == 0))
+
+    @torch.no_grad()
+    def _expected(self, stream):
+        prompt, sampling = stream.call
+        assert (stream.error, len(stream.token_ids)) == (None, sampling["max_tokens"])
+        logits = self.reference(torch.tensor([prompt + stream.token_ids])).logits[0, len(prompt) - 1 : -1]
+        expected = logits.log_softmax(1)
+        return expected[range(len(expected)), stream.token_ids], expected.max(1).values
+
+
+def _to_fp8_blocks(tensors):
+    """As DeepSeek and Qwen publish theirs."""
+    packed, dense = dict(tensors), dict(tensors)
+    for name in (name for name in tensors if name.endswith("_proj.weight")):
+        blocks = tensors[name].unflatten(0, (-1, _FP8_BLOCK)).unflatten(2, (-1, _FP8_BLOCK))
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        codes = (blocks / scales).to(torch.float8_e4m3fn)
+        packed[name], packed[f"{name}_scale_inv"] = codes.view_as(tensors[name]), scales[:, 0, :, 0]
+        dense[name] = (codes.float() * scales).view_as(tensors[name])
+    return packed, dense
 
 
 def calls(max_tokens, seed=0, lengths=(3, 16, 70, 33, 600)):
@@ -77,10 +104,11 @@ def calls(max_tokens, seed=0, lengths=(3, 16, 70, 33, 600)):
     ]
 
 
-def run(server, calls):
+def run(server, calls, strict=True):
     with Streams(server, calls) as streams:
         seen = streams.finish()
-    check_no_fallbacks(server)
+    if strict:
+        check_no_fallbacks(server)
     return seen
 
 
@@ -89,14 +117,15 @@ def check_no_fallbacks(server):
 
     A graph is checked when it is first replayed, so a fallback can appear long after the start.
     """
-    assert not server.status()["fallbacks"], server.complaints()
+    fallbacks = server.status()["fallbacks"]
+    assert not fallbacks, f"Kernels were replaced: {fallbacks}\n{server.complaints()}"
 
 
 def captures(server, **having):
     return server.log(event="Captured a CUDA graph", **having)
 
 
-def survive(deployment, server, fault, rank, calls):
+def survive(deployment, server, fault, rank, calls, strict=True):
     """Strikes a rank in a decode step. Returns every stream that ran meanwhile, and the cause and rank reported."""
     epoch = server.wait_serving()["epoch"]
     if REHEARSAL:
@@ -109,7 +138,8 @@ def survive(deployment, server, fault, rank, calls):
         seen = streams.finish()
     assert any(stream.times[0] < struck_at < stream.times[-1] for stream in seen if stream.times)
     assert server.status()["epoch"] == epoch + 1, server.complaints()
-    check_no_fallbacks(server)
+    if strict:
+        check_no_fallbacks(server)
     resumed = server.logged(lifecycle="resume", epoch=epoch + 1)
     # Tokens are right without the mirror too. Only a second crash in a row may do without it.
     assert resumed["kept_tokens"] > resumed["recomputed_tokens"] or server.log(lifecycle="cache_lost", epoch=epoch + 1)

@@ -1,4 +1,4 @@
-"""Kernels that really fault, and really never end."""
+"""A kernel that really never ends. test_pauses.py has one that really faults."""
 
 import pytest
 import torch
@@ -17,23 +17,16 @@ def test_the_faults_compile(architecture, tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_an_illegal_access_and_a_spinning_kernel_are_survived(model, deployment):
-    server = model.serve(deployment, "--dtype", "float32", "--step-timeout", 4)
-    for fault, cause in ("illegal-access", "device_error"), ("spin", "stuck"):
-        worker = server.worker(0)
-        streams, blame = survive(deployment, server, fault, 0, calls(200))
-        assert blame == (cause, 0)
-        assert server.worker(0) != worker
-        model.check(streams)
-
-
-@pytest.mark.gpu
-def test_deterministic_tokens_depend_on_no_batch_and_no_recovery(model, deployment):
-    server = model.serve(deployment, "--deterministic")
+def test_deterministic_tokens_depend_on_no_batch_and_survive_a_spinning_kernel(model, deployment):
+    server = model.serve(deployment, "--deterministic", "--step-timeout", 4)
     alone = [stream for call in calls(200) for stream in run(server, [call])]
     model.check(alone, tolerance=0.2)
     expected = {repr(stream.call): stream.content for stream in alone}
-    for stream in survive(deployment, server, "illegal-access", 0, calls(200))[0]:
+    worker = server.worker(0)
+    streams, blame = survive(deployment, server, "spin", 0, calls(200))
+    assert blame == ("stuck", 0)
+    assert server.worker(0) != worker
+    for stream in streams:
         assert stream.content == expected[repr(stream.call)]
 
 

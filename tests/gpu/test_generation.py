@@ -12,13 +12,12 @@ from tests.gpu.serving import REHEARSAL, calls, captures, run
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(
-    ("dtype", "eager", "tolerance"), [("float32", False, 2e-3), ("float32", True, 2e-3), ("auto", False, 0.2)]
-)
-def test_matches_transformers(model, deployment, dtype, eager, tolerance):
-    server = model.serve(deployment, "--dtype", dtype, *["--enforce-eager"] * eager)
-    model.check(run(server, calls(100)), tolerance)
-    model.check(run(server, calls(40)[:1]), tolerance)
+@pytest.mark.parametrize("eager", [False, True])
+def test_matches_transformers(model, deployment, eager):
+    """In float32, where the tolerance is tight. test_models.py has 16-bit types."""
+    server = model.serve(deployment, "--dtype", "float32", *["--enforce-eager"] * eager)
+    model.check(run(server, calls(100)))
+    model.check(run(server, calls(40)[:1]))
     has_graphs = not (eager or REHEARSAL)
     if has_graphs:
         server.wait_for(lambda: captures(server, kind="prefill"), "a prefill's graph", timeout_s=60)
@@ -26,8 +25,8 @@ def test_matches_transformers(model, deployment, dtype, eager, tolerance):
     with Streams(server, calls(200)[:2], repeat=True) as decoding:
         decoding.wait_for_tokens(timeout_s=60)
         for seed in range(1, 5):
-            model.check(run(server, calls(4, seed)[:4]), tolerance)
-        model.check(decoding.finish(), tolerance)
+            model.check(run(server, calls(4, seed)[:4]))
+        model.check(decoding.finish())
     assert server.status()["epoch"] == 1, server.complaints()
     if has_graphs:
         batches = {line["sequences"] for line in captures(server, kind="decode")}

@@ -21,6 +21,14 @@ cuda = Names(is_available=lambda: {gib} > 0, device_count=lambda: 1, get_device_
 """
 
 
+_BENCHMARK = """
+import sys
+print("Result: given", *[word for word in sys.argv[1:] if "/" not in word])
+if sys.argv[1] == "--output-json":
+    open(sys.argv[2], "w").close()
+"""
+
+
 class Toy:
     """A bundle with the real runner, whose machine, doctor, benchmark and tests a test makes up."""
 
@@ -54,6 +62,15 @@ class Toy:
         tests = [f"def test_{n}():\n{textwrap.indent(textwrap.dedent(b), '    ')}\n" for n, b in enumerate(bodies)]
         imports = "import os, pathlib, pytest, signal, subprocess, time\npytestmark = pytest.mark.gpu\n"
         self.write(f"tests/{name}.py", imports + "".join(tests))
+
+    def add_first_stage(self, body, faults="pass"):
+        """`body` is the test of each model, and sees its name as `case`."""
+        imports = "import os, pytest, signal, time\npytestmark = pytest.mark.gpu\n"
+        cases = '@pytest.mark.parametrize("case", ["dense", "fp8-experts", "hybrid", "latent"])\n'
+        body = textwrap.indent(textwrap.dedent(body), "    ")
+        self.write("tests/gpu/test_models.py", f"{imports}{cases}def test_matches_transformers(case):\n{body}")
+        self.add_test("gpu/test_pauses", faults)
+        self.write("benchmarks/gpu.py", _BENCHMARK)
 
     def run(self, *arguments, program="run"):
         command = [self.folder / program, *map(str, arguments)]

@@ -1,5 +1,6 @@
 """A bundle's `run` and scripts/test-gpu, on made-up steps."""
 
+import os
 import signal
 import sys
 import time
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from phalanx.bench.deployment import wait_for
+from tests.gpu import test_models
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,38 +31,59 @@ def assert_hung_processes_are_gone(toy):
     assert not list(toy.folder.glob("phalanx-*"))
 
 
-def test_three_stages_share_a_folder_and_go_on_past_a_failure(toy):
+def test_the_stages_share_a_folder_and_go_on_past_a_failure(toy):
     toy.environment |= {"HF_TOKEN": "first-secret", "NVIDIA_API_KEY": "second-secret", "NCCL_DEBUG": "WARN"}
-    toy.add_test("gpu/test_generation", "raise ValueError(dict(os.environ))", "assert 1 + 1 == 2")
-    toy.add_test("kernels/cuda/test_ops", "os.kill(os.getpid(), signal.SIGKILL)")
-    toy.add_test("kernels/cuda/test_sample", "assert 'PHALANX_TEST_REHEARSAL' not in os.environ")
+    toy.add_first_stage("""
+        if case == "dense":
+            raise ValueError(dict(os.environ))
+        if case == "hybrid":
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert 'PHALANX_TEST_REHEARSAL' not in os.environ
+    """)
     toy.add_test("new/test_never_heard_of", "pytest.skip('it lacks a tool')")
-    toy.write("benchmarks/gpu.py", "import sys; open(sys.argv[2], 'w').write(repr(sys.argv[3:]))")
     first, second, third = (toy.run(stage, toy.output) for stage in (1, 2, 3))
     assert (first.returncode, second.returncode, third.returncode) == (1, 0, 0)
 
     report = toy.read("stage1-report.txt")
-    assert report == first.stdout
-    for expected in (
-        "GPU 0: Made-up GPU, sm_90",
-        "asked for doctor --device cuda -tp 1",
-        "\nFAILED tests/gpu/test_generation.py: 1 failed, 1 passed\n",
-        "\nFAILED tests/kernels/cuda/test_ops.py: it ended in tests/kernels/cuda/test_ops.py::test_0\n",
-        "\nPASSED tests/kernels/cuda/test_sample.py: 1 passed\n",
-        "'NCCL_DEBUG': 'WARN'",
-        "Stage 1 FAILED",
-    ):
-        assert expected in report
+    head, _, steps = report.partition("The steps, as they ran:\n")
+    summary = head[head.index("\nPASSED versions") :]
+    assert "\n\nStage 1 FAILED in" in head
+    assert f"{steps}{summary}Stage 1 FAILED" in first.stdout
+    places = [
+        summary.index(expected)
+        for expected in (
+            "\nFAILED the dense model: 1 failed\n    ValueError: {",
+            "\nPASSED the fp8-experts model: 1 passed\n",
+            "\nFAILED the hybrid model: it ended in tests/gpu/test_models.py::test_matches_transformers[hybrid]\n",
+            "\nPASSED faults: 1 passed\n",
+            "\nPASSED speed\n    given --output-json --brief --checkpoints\n",
+        )
+    ]
+    assert places == sorted(places)
+    # A step that takes timings starts only when every other has ended.
+    assert steps.partition("Started faults")[2].count("\n=== ") == 2
+    assert steps.partition("Started speed")[2].count("\n=== ") == 1
+    for expected in ("GPU 0: Made-up GPU, sm_90", "asked for doctor --device cuda -tp 1", "'NCCL_DEBUG': 'WARN'"):
+        assert expected in steps
     assert "REHEARSAL" not in report
-    assert toy.read("stage2-benchmark.json") == "[]"
     assert "\nSKIPPED tests/new/test_never_heard_of.py: 1 skipped; it lacks a tool\n\nStage 3 SKIPPED" in third.stdout
-    assert "test_generation" not in third.stdout
-    assert len(files := list(toy.output.iterdir())) == 7
+    assert "test_models" not in third.stdout
+    assert len(files := list(toy.output.iterdir())) == 9
     assert not any("-secret" in file.read_text() for file in files)
 
     again = toy.run(1, toy.output)
     assert (again.returncode, toy.read("stage1-report.txt")) == (2, report)
     assert "from an earlier run" in again.stderr
+
+
+def test_a_step_is_stopped_at_its_own_limit_and_its_results_stay(load, tmp_path):
+    module, summaries = load("runner"), []
+    runner = module.Runner(tmp_path, tmp_path, 100, len, len, summaries.append)
+    hangs = module.Step("hangs", ["sh", "-c", "echo Result: 7 a second; exec sleep 100"], limit_s=0.5)
+    runner.run([hangs, module.Step("next", ["true"])], os.environ, lanes=1)
+    assert "\nRUNNING hangs\n    7 a second\n" in summaries
+    assert summaries[-1].startswith("\nFAILED hangs: not finished, as the step's limit of")
+    assert summaries[-1].endswith("\n    7 a second\nPASSED next\n")
 
 
 @pytest.mark.slow
@@ -93,10 +116,11 @@ def test_results_and_logs_are_written_as_they_come_and_a_signal_leaves_no_proces
 
 def test_with_no_gpu_a_stage_is_a_rehearsal_and_says_so(toy):
     toy.set_machine(usable_gib=0, listed=False)
-    toy.add_test("gpu/test_generation", "assert os.environ['PHALANX_TEST_REHEARSAL']")
-    result = toy.run(1, toy.output)
+    toy.add_test("kernels/test_ops", "assert os.environ['PHALANX_TEST_REHEARSAL']")
+    result = toy.run(4, toy.output)
     assert result.returncode == 0, result.stdout
-    assert "asked for doctor --device cpu" in result.stdout
+    assert "PASSED tests/kernels/test_ops.py" in result.stdout
+    assert "NO GPU TEST RAN" in toy.read("stage4-report.txt").splitlines()[3]
     assert "as a REHEARSAL on CPU shards" in result.stdout.splitlines()[-1]
 
 
@@ -125,7 +149,7 @@ def test_bad_arguments_and_a_wrong_python_are_refused(toy):
         return result.stderr
 
     assert "OUTPUT_FOLDER" in refusal(1)
-    assert "invalid choice" in refusal(4, toy.output)
+    assert "invalid choice" in refusal(5, toy.output)
     assert "cannot write to the folder" in refusal(1, toy.folder / "bundle.json")
     toy.want_python("2.7 on x86_64")
     assert f"needs Python 2.7 on x86_64, and {sys.executable} is 3." in refusal(1, toy.output)
@@ -144,32 +168,40 @@ def test_the_script_passes_its_arguments_to_pytest(toy):
     assert (skipped.returncode, "NO GPU TEST RAN" in skipped.stdout) == (0, True)
 
 
-@pytest.mark.parametrize(("gib", "flags"), [([], ["--shape", "tiny", "--device", "cpu"]), ([15], ["--layers", "16"])])
-def test_the_benchmark_is_fitted_to_the_machine(load, gib, flags):
-    (step,) = load("plan").stage_steps(2, ROOT, load("machine").Machine("python", "", gib), Path("out.json"))
-    assert step.command == ["python", "benchmarks/gpu.py", "--output-json", "out.json", *flags]
+def rounds(load, stage, gib=(80,)):
+    return load("plan").stage_rounds(stage, ROOT, load("machine").Machine("python", "", gib), Path(), Path(), 510)
+
+
+@pytest.mark.parametrize(
+    ("gib", "flags", "is_ahead"),
+    [([], "--shape tiny --device cpu", True), ([15], "--layers 16", False), ([80], "checkpoints", True)],
+)
+def test_the_first_stage_is_fitted_to_the_machine(load, gib, flags, is_ahead):
+    together, (faults,), (speed,) = rounds(load, 1, gib)
+    assert " ".join(speed.command).endswith(flags)
+    assert any("--prepare" in step.command for step in together) == is_ahead
+    assert ("cuda" if gib else "cpu") in together[-1].command
+    # Whatever hangs before it, the benchmark gets a third of the time.
+    assert max(step.limit_s for step in together) + faults.limit_s + 2 * 15 < 510 * 2 / 3
 
 
 def test_each_of_our_gpu_test_files_is_in_one_stage(load):
-    plan, machine = load("plan"), load("machine").Machine("python", "", [80])
-    first, third = ([step.name for step in plan.stage_steps(stage, ROOT, machine, Path())] for stage in (1, 3))
-    assert sorted(first + third) == ["doctor", *plan.gpu_test_files(ROOT)]
-    assert {"tests/gpu/test_device_faults.py", "tests/kernels/cuda/test_ops.py"} <= set(first)
-    assert {"tests/gpu/test_hybrids.py", "tests/kernels/cuda/test_recurrent.py"} <= set(first)
-    assert {
-        "tests/kernels/cuda/test_hybrids.py",
-        "tests/phalanx/test_doctor.py",
-        "tests/kernels/cuda/test_sanitizer.py",
-    } <= set(third)
+    plan = load("plan")
+    third, fourth = ([step.name for step in rounds(load, stage)[0]] for stage in (3, 4))
+    assert sorted([plan.MODEL_TESTS, plan.FAULT_TESTS, *third, *fourth]) == plan.gpu_test_files(ROOT)
+    assert {"tests/gpu/test_two_shards.py", "tests/kernels/cuda/test_sanitizer.py"} <= set(third)
+    assert {"tests/kernels/cuda/test_ops.py", "tests/kernels/cuda/test_recurrent.py"} <= set(fourth)
     assert not [name for name in third if name.startswith("tests/gpu_run")]
+    assert tuple(test_models.CASES) == plan.MODELS
 
 
 def test_a_full_file_keeps_its_start_and_its_end(load, tmp_path):
     file = load("files").BoundedFile(path := tmp_path / "log", max_bytes=1000)
     for line in ("first\n", "x" * 5000, *(f"line {n}\n" for n in range(500))):
         file.write(line)
-        assert path.stat().st_size <= 1000
-    assert path.read_text().startswith("first\n")
+        file.set_head(f"{len(line)}\n")
+        assert path.stat().st_size <= 1005
+    assert path.read_text().startswith("9\nfirst\n")
     assert path.read_text().endswith("line 498\nline 499\n")
     assert path.read_text().count("was dropped") == 1
 

@@ -13,7 +13,8 @@ __device__ void mix_row(Scalar* out, const Scalar* x, const float* weights, int 
 #pragma unroll 1
   for (int column = (blockIdx.y * blockDim.x + threadIdx.x) * N; column < width; column += stride) {
     float sums[N] = {};
-#pragma unroll 1
+    // Unrolled, so that a decode does not wait for its rows one after another.
+#pragma unroll 4
     for (int j = 0; j < choices; ++j) {
       const Vector<N> term = load<N>(x + j * width + column);
 #pragma unroll

@@ -27,7 +27,7 @@ __device__ inline int index_of(u64 rank) { return ~unsigned(rank); }
 template <class T>
 __device__ inline u64 next_rank(const T* scores, int count, u64 last) {
   u64 best = 0;
-#pragma unroll 1
+#pragma unroll 4
   for (int index = threadIdx.x; index < count; index += WARP) {
     const u64 rank = rank_of(scores, index);
     best = rank < last && rank > best ? rank : best;

@@ -4,13 +4,13 @@
 //          scratch is [T, count + groups]: the experts' scores, and then the groups'.
 // Launch:  grid.x is T, with one warp.
 // Order:   the chosen weights are summed in the order of their choice.
-// Speed:   launch latency.
+// Speed:   the latency of one warp's reads. With 384 experts a lane has 12, so loops are unrolled to overlap them.
 #include "gate.cuh"
 #include "ranking.cuh"
 
 __device__ inline float sum_of_two_best(const float32* scores, int count) {
   float best = minus_infinity(), second = best;
-#pragma unroll 1
+#pragma unroll 8
   for (int i = 0; i < count; ++i) {
     const float score = score_at(scores, i);
     second = fmaxf(second, fminf(best, score));
@@ -36,11 +36,12 @@ __device__ inline void drop_losing_groups(float32* scores, int count, int groups
 }
 
 extern "C" __global__ void __launch_bounds__(WARP)
-    route_biased(int* experts, float* weights, const float32* logits, const float* bias, float32* scratch, i64 count,
-                 i64 choices, i64 groups, i64 kept_groups, i64 renormalises, float factor) {
+    route_biased(int* experts, float* weights, const float32* __restrict__ logits, const float* __restrict__ bias,
+                 float32* scratch, i64 count, i64 choices, i64 groups, i64 kept_groups, i64 renormalises,
+                 float factor) {
   logits += blockIdx.x * count, experts += blockIdx.x * choices, weights += blockIdx.x * choices;
   float32* scores = scratch + blockIdx.x * (count + groups);
-#pragma unroll 1
+#pragma unroll 4
   for (int e = threadIdx.x; e < count; e += WARP) scores[e].value = sigmoid_of(score_at(logits, e)) + bias[e];
   if (kept_groups < groups) drop_losing_groups(scores, count, groups, kept_groups);
   u64 last = ABOVE_ALL_RANKS;

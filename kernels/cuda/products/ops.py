@@ -87,7 +87,7 @@ class CudaProducts(CudaBase):
     def _float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:
         tokens, (rows, columns) = len(x), matrix.shape
         out = matrix.new_empty(tokens, rows)
-        grid = -(-tokens // _PRODUCT_TOKENS), -(-rows // (_PRODUCT_ROWS * _WARPS))
+        grid = -(-tokens // _PRODUCT_TOKENS), -(-rows // _PRODUCT_ROWS)
         self._load_and_launch("float_linear", grid, _THREADS, out, x, matrix, tokens, rows, columns)
         return out
 

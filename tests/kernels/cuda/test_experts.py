@@ -44,7 +44,7 @@ def test_biased_routing_matches_the_reference(make_ops, count, choices, groups, 
 
 @pytest.mark.parametrize(
     ("dtype", "rows", "columns", "offset"),
-    [(torch.bfloat16, 18, 520, 0), (torch.float16, 3, 67, 0), (torch.float32, 5, 64, 1)],
+    [(torch.bfloat16, 18, 1320, 0), (torch.float16, 3, 67, 0), (torch.float32, 5, 64, 1)],
     ids=str,
 )
 def test_float_linear_keeps_float32_and_gives_the_same_bits_in_any_batch(make_ops, dtype, rows, columns, offset):

@@ -76,6 +76,7 @@ def expert_product(
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
     AWAIT_PRODUCTS: tl.constexpr,
 ) -> None:
     """Grid [tiles * ceil(N / FEATURES), splits]. One split fills out, and several fill parts.
@@ -117,7 +118,8 @@ def expert_product(
     split_steps = tl.cdiv(steps, tl.num_programs(1))
     start = tl.program_id(1) * split_steps
     sums = tl.zeros([FEATURES, TOKENS], tl.float32)
-    for step in range(start, tl.minimum(start + split_steps, steps)):
+    # Triton reads ahead what feeds no product, such as a block's scales, only if the loop itself names its stages.
+    for step in tl.range(start, tl.minimum(start + split_steps, steps), num_stages=STAGES):
         terms = step * DEPTH + tl.arange(0, DEPTH)[:, None]
         inputs = tl.load(
             x + (tl.load(sources + terms, terms < K, 0) if HAS_SOURCES else terms), present & (terms < K), 0.0

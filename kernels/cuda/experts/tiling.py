@@ -124,6 +124,7 @@ def multiply(
         TOKENS=tile.tokens,
         FEATURES=tile.features,
         DEPTH=tile.depth,
+        STAGES=tile.stages,
         AWAIT_PRODUCTS=triton_bugs.overwrites_operands(architecture),
         num_warps=tile.warps,
         num_stages=tile.stages,

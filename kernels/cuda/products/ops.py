@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from phalanx.kernels.cuda.base import WARP, CudaBase
+from phalanx.kernels.cuda.base import CudaBase
 from phalanx.kernels.cuda.products.dense import dense_candidates, router_candidates
 from phalanx.kernels.cuda.products.minifloats import WIDENING_PATH, MinifloatLinear, arrange, can_round
 from phalanx.kernels.cuda.products.quantized_linear import QuantizedLinear
@@ -22,7 +22,6 @@ _TRIAL_TOKENS = (1, 24, 300)
 """A decode, a batch of them, and several tiles of a prefill."""
 # As in float_linear.cu.
 _THREADS, _PRODUCT_TOKENS, _PRODUCT_ROWS = 128, 8, 4
-_WARPS = _THREADS // WARP
 
 
 class CudaProducts(CudaBase):

@@ -138,7 +138,7 @@ def _widening_tiles(gpu: ProductGpu, like: Codes) -> list[Tile]:
         )
     else:
         small, narrow = Tile(16, 64, 128, stages=6), Tile(16, 32, 256, stages=5, warps=2)
-        square, large = Tile(64, 64, 128, stages=4), Tile(128, 128, 64, stages=3)
+        square, large = Tile(64, 64, 128, stages=4), Tile(128, 128, 64, stages=3, warps=8 if gpu.has_eight_warps else 4)
     if gpu.deterministic:
         return [square, narrow, small, large]
     return [replace(small, resident=3), replace(square, resident=2), replace(large, resident=1), narrow, small]
@@ -149,5 +149,6 @@ def _rounding_tiles(gpu: ProductGpu) -> list[Tile]:
     small, square = Tile(16, 64, FP8_GROUP, stages=8), Tile(64, 64, FP8_GROUP, stages=5)
     large = [Tile(128, 64, FP8_GROUP, stages=4), *[Tile(128, 128, FP8_GROUP, stages=3, warps=8)] * gpu.has_eight_warps]
     if gpu.deterministic:
-        return [square, small, replace(small, features=32, warps=2), *large]
+        # On sm_90 and sm_100, Triton would widen a narrower tile to float16, whose sums have other bits.
+        return [square, small, *large]
     return [replace(square, resident=2), *large]

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
+from phalanx.kernels.uploads import upload
 
 LANES = 4
 """The threads that share a row of a tensor core's left operand."""
@@ -34,7 +35,7 @@ class PackedWeight(Weight):
 def pack_weight(matrix: Quantized, bias: Tensor | None, device: torch.device, depth: int) -> PackedWeight:
     """Shuffles on the device, which for a moment holds about three bytes for each code."""
     spare_rows = -matrix.rows % _ROW_MULTIPLE
-    codes = functional.pad(matrix.codes.to(device), (0, -matrix.codes.shape[1] % depth, 0, spare_rows))
+    codes = functional.pad(matrix.codes_on(device), (0, -matrix.stored_columns % depth, 0, spare_rows))
     rows = len(codes)
     codes = codes.reshape(rows, -1, depth // (LANES * 2), LANES, 2).permute(1, 0, 3, 2, 4)
     codes = codes.reshape(-1, 16 // matrix.bits, 2).transpose(1, 2)
@@ -43,7 +44,7 @@ def pack_weight(matrix: Quantized, bias: Tensor | None, device: torch.device, de
     words = codes.flatten().view(torch.int32).view(-1, rows, depth * matrix.bits // 32)
 
     in_step = -(-depth // matrix.group_size)
-    halves = matrix.scales.to(device).view(torch.int16), matrix.zeros.to(device, torch.int16)
+    halves = upload(matrix.scales, device).view(torch.int16), upload(matrix.zeros, device).to(torch.int16)
     groups = torch.stack(halves, -1).view(torch.int32)[..., 0]
     groups = functional.pad(groups, (0, -groups.shape[1] % in_step, 0, spare_rows))
     groups = groups.reshape(rows, -1, in_step).transpose(0, 1).contiguous()

@@ -100,6 +100,8 @@ def _launch(
         AWAIT_PRODUCTS=triton_bugs.overwrites_operands(gpu.architecture),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        # From sm_100 on, ptxas would spill from some small tiles, to save registers that no other program could use.
+        maxnreg=255 if gpu.architecture >= 100 else None,
         enable_fp_fusion=True,
     )
     return join_parts(out, parts, weight.bias)

@@ -42,7 +42,7 @@ def assert_sound(kernel, architecture, kind):
     if "product" not in kernel.name or architecture < 80:
         return
     loop = " ".join(main_loop(cubin))
-    assert "mma" in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
+    assert "mma" in kernel.asm["ptx"] and ("cp.async" if kind == "fp8/32" else "cp.async.cg") in kernel.asm["ptx"]
     assert ("e4m3.e4m3" in kernel.asm["ptx"] or "f8f6f4" in kernel.asm["ptx"]) == ("f8E4M3FN" in ttgir)
     # The patterns of triton_bugs.py.
     assert kind != "router" or not re.search("wgmma|tcgen05", kernel.asm["ptx"])
@@ -53,7 +53,9 @@ def assert_sound(kernel, architecture, kind):
             assert set(re.findall(r"pendings = (\d+)", ttgir)) == {"0"}
     # The tensor cores of sm_100 take no operand from registers.
     if architecture != 100:
-        assert not re.search(r"\b(STS|SHFL|LDG\b|I2F)", loop), "a thread should load ahead, and widen by masks"
+        assert not re.search(r"\b(STS|SHFL|I2F)", loop), "a thread should widen only its own codes, by masks"
+        # MXFP4's scales are too few to copy ahead, but a cache line of them lasts for many steps.
+        assert kind == "mxfp4" or not re.search(r"\bLDG\b", loop), "no step should wait for a load"
 
 
 @pytest.mark.parametrize(

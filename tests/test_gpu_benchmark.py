@@ -33,6 +33,7 @@ def rehearse(folder, *flags, shape="tiny"):
     """What the benchmark printed, and its results."""
     (scratch := folder / "scratch").mkdir(exist_ok=True)
     environment = {**os.environ, "TMPDIR": str(scratch), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    environment["PHALANX_KERNEL_CACHE"] = str(folder / "kernels")
     command = [sys.executable, FOLDER / "gpu.py", "--shape", shape, "--device", "cpu", "--output-json", "out.json"]
     result = subprocess.run([*command, *flags], cwd=folder, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -67,9 +68,11 @@ def test_a_brief_run_takes_the_checkpoints_that_were_prepared(tmp_path):
     flags = "--brief", "--checkpoints", "kept"
     _, results = rehearse(tmp_path, *flags, "--prepare", shape="tiny-experts")
     assert list(results["ahead"]) == ["default", "fp8", "deterministic"]
-    assert (before := written())
-    _, results = rehearse(tmp_path, *flags, shape="tiny-experts")
-    assert written() == before
+    before = written()
+    printed, results = rehearse(tmp_path, *flags, shape="tiny-experts")
+    cases = results["fp8"]["tuning"]["cards"][0]["cases"]
+    assert cases and all(case in printed for case in cases)
+    assert before and written() == before
     assert {name: len(ratios) for name, ratios in results["ratios"].items()} == {"fp8": 3, "deterministic": 3}
 
 

@@ -55,7 +55,8 @@ def phalanx(models: Checkpoints, mode: Mode, is_brief: bool) -> Figures:
         order_file = deployment.folder / _ORDER_FILE
         # A standby reads the whole checkpoint as it starts, which would disturb the timing of kernels.
         standby = [] if is_default and not is_brief else ["--standby", 0]
-        with _serving(deployment, models, mode, *standby) as server:
+        # GPUs always time their kernels. The flag lets a brief rehearsal do so too.
+        with _serving(deployment, models, mode, *standby, *["--tune-kernels"] * is_brief) as server:
             yield from checked(_start(server), server.status)
             yield from checked(_speeds(server, shape, device), server.status)
             if not is_brief:

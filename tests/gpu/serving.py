@@ -89,6 +89,7 @@ def _to_fp8_blocks(tensors):
         codes = (blocks / scales).to(torch.float8_e4m3fn)
         packed[name], packed[f"{name}_scale_inv"] = codes.view_as(tensors[name]), scales[:, 0, :, 0]
         dense[name] = (codes.float() * scales).view_as(tensors[name])
+    assert any(".experts." in name and name.endswith("_scale_inv") for name in packed)
     return packed, dense
 
 

@@ -82,6 +82,8 @@ class Layout:
     block_tables: Tensor  # [at least the blocks in use]
     # For choosing a launch shape. It changes between replays, so a captured call may depend only on whether it is 1.
     max_query_len: int
+    max_context_len: int = 0
+    """For sizing buffers: no context is longer, in any replay. With 0, the length of block_tables is the only bound."""
 
 
 @dataclass(frozen=True)
@@ -325,7 +327,8 @@ class Ops(ABC):
         """Causal attention of queries [T, H * width] -> [T, H * latent_size].
 
         A cached vector is the key of every head, and its first `latent_size` elements are the value. With the result of
-        `select_slots`, a token sees only those slots. No bit of a head's result depends on H.
+        `select_slots`, a token sees only those slots. On a back end that is `deterministic`, no bit of a head's result
+        depends on H. Otherwise a GPU splits a context more ways the fewer heads it has.
         """
 
     @abstractmethod

@@ -37,8 +37,8 @@ struct DeltaRule {
 extern "C" __global__ void __launch_bounds__(SCAN_THREADS, SCAN_BLOCKS)
     delta_rule(float* out, const Scalar* convolved, const Scalar* projected, float32* states, const int* query_starts,
                const int* sources, const int* stores, i64 heads, i64 skipped_heads, i64 per_group, i64 key_size,
-               i64 value_size, i64 projected_width, const float* rates, const float* step_biases) {
+               i64 value_size, i64 projected_width, i64 own_columns, const float* rates, const float* step_biases) {
   scan_sequence({convolved, projected, states, query_starts, sources, stores, heads, skipped_heads, per_group, key_size,
-                 value_size, projected_width},
+                 value_size, projected_width, own_columns},
                 DeltaRule{out, rates, step_biases, int(heads), int(key_size)});
 }

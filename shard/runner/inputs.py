@@ -231,7 +231,8 @@ class InputBuffer:
         else:
             ids.copy_(resolve_tokens(ints(token_ids), previous, self._input_size, staging))
         longest = max(query_lens)
-        layouts = [Layout(*views, max_query_len=longest) for views in self._layout_views]  # type: ignore[arg-type, misc]
+        bounds = {"max_query_len": longest, "max_context_len": self._limits.max_model_len}
+        layouts = [Layout(*views, **bounds) for views in self._layout_views]  # type: ignore[arg-type]
         return Inputs(ids, layouts, sampled_rows, self._shape, written, size, self._state_layout)
 
     def _make_views(self, shape: tuple[int, int, int]) -> None:

@@ -12,59 +12,75 @@ Speed: the bandwidth of L2, from which each token reads its keys again.
 
 # mypy: allow-untyped-decorators
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from phalanx.kernels.cuda.attention.splits import MixerTarget, Tiling
 from phalanx.kernels.cuda.tiles import has_tensor_cores, load_rows, padded, readable
 from phalanx.kernels.latent import VectorCache
 from phalanx.kernels.ops import Layout
+from phalanx.kernels.tuning.menus import Candidate
 from phalanx.protos import BLOCK_SIZE
 
 SCRATCH_BYTES = 256 << 20
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
 _MIN_SPAN = tl.constexpr(512)
-_PROGRAMS_PER_MULTIPROCESSOR = 16
 _WARP, _MAX_THREADS, _SCORES_PER_THREAD = 32, 1024, 16
 
 
+def offer(dtype: torch.dtype, heads: int, target: MixerTarget, launch: Callable[..., None]) -> list[Candidate]:
+    """`launch` takes what `Context.launch` does."""
+    default = Tiling(padded(heads), keys=16, stages=1, waves=16)
+    if is_fast := has_tensor_cores(dtype, target.architecture):
+        default = replace(default, keys=64, stages=3)
+    tilings = [default, replace(default, waves=4)]
+    if is_fast and not target.deterministic:
+        tilings.append(replace(default, keys=128, stages=2, waves=8))
+    # Another tile may give the heads to other threads, and so add them in another order.
+    return [
+        Candidate(str(tiling), functools.partial(select_slots, tiling, target, launch), tiling.keys == default.keys)
+        for tiling in tilings
+    ]
+
+
 def select_slots(
+    tiling: Tiling,
+    target: MixerTarget,
+    launch: Callable[..., None],
     queries: Tensor,
     weights: Tensor,
     cache: VectorCache,
     layout: Layout,
     count: int,
     longest: int,
-    architecture: int,
-    multiprocessors: int,
-    launch: Callable[..., None],
 ) -> Tensor:
-    """`Ops.select_slots`, on the calling thread's current GPU. `launch` takes what `Context.launch` does."""
+    """`Ops.select_slots`, on the calling thread's current GPU."""
     (tokens, heads), size = weights.shape, cache.vectors.shape[1]
     stride = -(-longest // BLOCK_SIZE) * BLOCK_SIZE
     at_once = max(min(SCRATCH_BYTES // (4 * stride), tokens), 1)
     selected = queries.new_empty(tokens, count, dtype=torch.int32)
     scores = queries.new_empty(at_once, stride, dtype=torch.float32)
-    inputs = queries.contiguous(), weights.contiguous(), readable(cache.vectors, architecture)
+    inputs = queries.contiguous(), weights.contiguous(), readable(cache.vectors, target.architecture)
     paging = layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables
     threads = min(max(padded(stride // _SCORES_PER_THREAD), _WARP), _MAX_THREADS)
-    keys, stages = (64, 3) if has_tensor_cores(queries.dtype, architecture) else (16, 1)
     for first in range(0, tokens, at_once):
         rows = min(at_once, tokens - first)
-        spans = min(-(-_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // rows), -(-longest // _MIN_SPAN.value))
+        spans = min(-(-tiling.waves * target.multiprocessors // rows), -(-longest // _MIN_SPAN.value))
         sizes = len(layout.context_lens), first, stride, count
         score_keys[rows, spans](
             *(scores, *inputs, *paging, *sizes),
             H=heads,
             D=size,
-            PADDED_H=padded(heads),
+            PADDED_H=tiling.rows,
             PADDED_D=padded(size),
-            KEYS=keys,
-            num_stages=stages,
-            enable_fp_fusion=True,
+            KEYS=tiling.keys,
+            **tiling.options,
         )
         launch("select_slots", (rows, 1), threads, selected, scores, *paging, *sizes)
     return selected

@@ -1,108 +1,93 @@
-"""Chooses the tiles and splits of latent attention, and launches it.
+"""The tilings of latent attention, and their launch.
 
-What Triton compiles depends on the model and the GPU, never on the batch, and a layer's first call compiles all of it.
-A launch depends on shapes and on whether the step has a prefill, so a CUDA graph can replay it.
+What Triton compiles depends on the model, the GPU and the tiling, never on the batch. A launch depends on shapes and on
+whether the step has a prefill, so a CUDA graph can replay it.
 """
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from phalanx.kernels.cuda.attention import latent_kernels as kernels
+from phalanx.kernels.cuda.attention.splits import FINE_UNIT, NO_LIMIT, MixerTarget, Parts, Tiling, divide_step
 from phalanx.kernels.cuda.tiles import has_tensor_cores, padded, readable
 from phalanx.kernels.latent import VectorCache
 from phalanx.kernels.ops import Layout
+from phalanx.kernels.tuning.menus import Candidate
 
-_MIN_DECODE_SPLITS, _MAX_SPLITS = 4, 32
-_PROGRAMS_PER_MULTIPROCESSOR = 4
-_MERGED_COLUMNS = 128
-MAX_PARTS_BYTES = 64 << 20
+_EXACT_SPARSE_UNIT = 256
 
 
-@dataclass(frozen=True)
-class LatentTiles:
-    rows: int
-    keys: int
-    warps: int
-    stages: int
+def tilings(kind: str, dtype: torch.dtype, is_fp8: bool, target: MixerTarget) -> list[Tiling]:
+    """The default first. They are sized for vectors of 512 + 64, and none takes the paths of triton_bugs.py."""
+    if not has_tensor_cores(dtype, target.architecture):
+        return [default := Tiling(rows=16, keys=16, stages=1, warps=8), *default.with_other_waves()]
+    narrow = Tiling(rows=16, keys=32, stages=2, warps=8 if target.deterministic else 4)
+    if target.architecture not in (80, 90, 100, 103):
+        return [narrow, *narrow.with_other_waves()]
+    default = Tiling(rows=32, keys=32, stages=3, warps=8)
+    found = [default, *default.with_other_waves()]
+    if target.deterministic:
+        return found
+    found.append(replace(narrow, stages=3))
+    # Widened E4M3 would be a left operand in registers.
+    if target.architecture == 90 and not is_fp8:
+        # In the dense kernel, each row has its own end, and 32 rows would spill registers.
+        sides = (16, 32) if kind == "sparse" else (16,)
+        found += [Tiling(rows, keys=64, stages=2, waves=2, is_transposed=True) for rows in sides]
+    return found
 
 
-def choose_tiles(dtype: torch.dtype, architecture: int) -> LatentTiles:
-    """Sized for vectors of 512 + 64. With under 64 rows, no architecture takes the paths of triton_bugs.py."""
-    if not has_tensor_cores(dtype, architecture):
-        return LatentTiles(rows=16, keys=16, warps=8, stages=1)
-    if architecture in (80, 90, 100, 103):
-        return LatentTiles(rows=32, keys=32, warps=8, stages=3)
-    return LatentTiles(rows=16, keys=32, warps=4, stages=2)
+def offer(kind: str, dtype: torch.dtype, is_fp8: bool, target: MixerTarget) -> list[Candidate]:
+    return [
+        Candidate(str(tiling), functools.partial(latent_attention, tiling, target), target.deterministic)
+        for tiling in tilings(kind, dtype, is_fp8, target)
+    ]
 
 
 def latent_attention(
+    tiling: Tiling,
+    target: MixerTarget,
     queries: Tensor,
     cache: VectorCache,
     layout: Layout,
     latent_size: int,
     scale: float,
-    selected: Tensor | None,
-    architecture: int,
-    multiprocessors: int,
-    unsplit: bool = False,
+    selected: Tensor | None = None,
 ) -> Tensor:
     """`Ops.latent_attention`, on the calling thread's current GPU."""
-    queries, width = queries.contiguous(), cache.vectors.shape[1]
-    tokens, heads, sequences = queries.shape[0], queries.shape[1] // width, layout.context_lens.shape[0]
-    tiles = choose_tiles(queries.dtype, architecture)
-    head_tiles = -(-heads // tiles.rows)
-
-    def count_splits(owners: int, programs: int, least: int = 1) -> int:
-        wanted = max(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // max(programs, 1), least)
-        room = MAX_PARTS_BYTES // max(owners * heads * latent_size * 4, 1)
-        return 1 if unsplit else max(min(wanted, room, _MAX_SPLITS), 1)
-
-    # Those that own parts are the tokens, or with `singles` the sequences that decode.
-    programs = tokens * heads // tiles.rows + sequences if selected is None else tokens * head_tiles
-    owners, splits = tokens, count_splits(tokens, programs)
-    singles = selected is None and not unsplit and (layout.max_query_len == 1 or splits == 1)
-    if singles:
-        # Some splits even in a step that fills the GPU, or the longest context would finish alone.
-        owners, splits = sequences, count_splits(sequences, sequences * head_tiles, _MIN_DECODE_SPLITS)
-    merged = owners if splits > 1 else 0
+    queries, width, value_scale = queries.contiguous(), cache.vectors.shape[1], float(cache.scale)
+    tokens, heads = queries.shape[0], queries.shape[1] // width
     out = queries.new_empty(tokens, heads * latent_size)
-    parts = queries.new_empty(merged, heads, splits, latent_size, dtype=torch.float32)
-    log_sums = parts.new_empty(merged, heads, splits)
-
-    vectors, value_scale = readable(cache.vectors, architecture), float(cache.scale)
-    inputs = out, parts, log_sums, queries, vectors, scale * value_scale * math.log2(math.e), value_scale
+    vectors = readable(cache.vectors, target.architecture)
+    inputs = queries, vectors, scale * value_scale * math.log2(math.e), value_scale
     constants = {
         "H": heads,
         "C": latent_size,
         "P": width - latent_size,
-        "ROWS": tiles.rows,
-        "KEYS": tiles.keys,
+        "ROWS": tiling.rows,
+        "KEYS": tiling.keys,
         "FRONT": padded(latent_size),
         "BACK": padded(width - latent_size),
-        "num_warps": tiles.warps,
-        "num_stages": tiles.stages,
-        "enable_fp_fusion": True,
+        "TRANSPOSED": tiling.is_transposed,
+        "EXACT": target.deterministic,
+        **tiling.options,
     }
-    paging = layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables, sequences
-    if selected is not None:
-        kernels.sparse[programs, splits](*inputs, selected.contiguous(), selected.shape[1], **constants)
-    elif not singles:
-        kernels.dense[programs, splits](*inputs, *paging, 1, 0, **constants)
+    if selected is None:
+        programs, parts, division = divide_step(out, layout, heads, 1, NO_LIMIT, tiling, target)
+        paging = layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables
+        kernels.dense[(programs,)](*parts.tensors, *inputs, *paging, len(layout.context_lens), *division, **constants)
     else:
-        if layout.max_query_len > 1:
-            kernels.dense[programs, 1](*inputs, *paging, 2, 0, **constants)
-        kernels.dense[sequences * head_tiles, splits](*inputs, *paging, 1, 1, **constants)
-    if not unsplit:
-        # An empty grid launches nothing, but compiles the kernel for later steps.
-        kernels.merge_parts[merged, heads, -(-latent_size // _MERGED_COLUMNS)](
-            *(out, parts, log_sums, layout.query_starts, sequences, int(singles), splits),
-            H=heads,
-            C=latent_size,
-            COLUMNS=_MERGED_COLUMNS,
-            MAX_SPLITS=_MAX_SPLITS,
-            enable_fp_fusion=True,
-        )
+        tiles, unit = tokens * -(-heads // tiling.rows), _EXACT_SPARSE_UNIT if target.deterministic else FINE_UNIT
+        units, room = -(-selected.shape[1] // unit), Parts.room(latent_size) // max(tokens * heads, 1)
+        splits = min(tiling.waves * target.multiprocessors // max(tiles, 1), room)
+        share = units if target.deterministic and units > room else -(-units // max(splits, 1))
+        splits = -(-units // share)
+        count = 0 if splits == 1 else units if target.deterministic else splits
+        parts, selection = Parts(out, heads, tokens * heads * count), (selected.contiguous(), selected.shape[1])
+        kernels.sparse[tiles, splits](*parts.tensors, *inputs, *selection, unit, share, count, **constants)
+    parts.merge(layout, value_scale)
     return out

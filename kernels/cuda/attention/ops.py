@@ -1,18 +1,19 @@
 """The ops that write, read and copy a cache."""
 
+import functools
+from dataclasses import replace
 from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
-from phalanx.kernels.cuda.attention import indexer
-from phalanx.kernels.cuda.attention.head_linear import head_linear
-from phalanx.kernels.cuda.attention.latent import latent_attention
-from phalanx.kernels.cuda.attention.paged import paged_attention
+from phalanx.kernels.cuda.attention import flash, head_linear, indexer, latent, paged
+from phalanx.kernels.cuda.attention.splits import MixerTarget, step_kind
 from phalanx.kernels.cuda.base import ACTIVATION_THREADS, CudaBase
 from phalanx.kernels.latent import HeadMatrices, VectorCache
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Softening
 from phalanx.kernels.tuned import unless_avoided
+from phalanx.kernels.tuning.menus import Candidate, Case
 
 READ_ON_HOST = frozenset({"select_slots", "latent_attention"})
 """The paths whose safe versions read lengths on the host. The safe version of attention does too."""
@@ -22,10 +23,18 @@ def _is_fp8(cached: Tensor) -> int:
     return int(cached.dtype == torch.float8_e4m3fn)
 
 
+def _describe(cache: VectorCache, heads: int) -> str:
+    return f"{heads}x{cache.vectors.shape[1]}" + " fp8" * _is_fp8(cache.vectors)
+
+
 class CudaAttention(CudaBase):
     attention_paths = MappingProxyType(
         {"rope_store": "rope_store", "decode": "attention:decode", "prefill": "attention:prefill", "copy": "copy_kv"}
     )
+
+    @functools.cached_property
+    def _mixer_target(self) -> MixerTarget:
+        return MixerTarget(self._architecture, self._multiprocessors, self.deterministic)
 
     @property
     def _attends_in_graphs(self) -> bool:
@@ -47,14 +56,25 @@ class CudaAttention(CudaBase):
     def attention(
         self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int = 0, softening: Softening = PLAIN
     ) -> Tensor:
-        # The prefill kernel can take decodes too. Only it, unsplit, is sure to give them the bits of a chunk's tokens.
-        unsplit = self.deterministic or "attention:decode" in self.avoided
-        if "attention:prefill" in self.avoided and (unsplit or layout.max_query_len > 1):
-            return super().attention(qkv, cache, layout, scale, window, softening)
+        arguments = qkv, cache, layout, scale, window, softening
+        kind, shape, target = step_kind(layout), paged.PagedShape.of(qkv, cache, window, softening), self._mixer_target
+        unsplit = "attention:decode" in self.avoided
+        if "attention:prefill" in self.avoided and (unsplit or self.deterministic or kind == "prefill"):
+            return super().attention(*arguments)
         self._context.activate()
-        return paged_attention(
-            qkv, cache, layout, scale, window, self._architecture, self._multiprocessors, unsplit, softening
-        )
+        if unsplit:
+            # A prefill's tile can take decodes too, and without splits it shares no other code with them.
+            tiling = replace(paged.default_tiling("prefill", shape, target), waves=0)
+            return paged.paged_attention(tiling, target, *arguments)
+
+        def offer() -> list[Candidate]:
+            if kind == "decode":
+                return paged.offer(kind, shape, target)
+            # The step that proves a new group has only a prefill. A launch with no tokens compiles a decode's tile.
+            paged.paged_attention(paged.default_tiling("decode", shape, target), target, qkv[:0], *arguments[1:])
+            return [*paged.offer(kind, shape, target), *flash.offer(shape, target)]
+
+        return self.menus.pick(Case("attention", f"{kind} {shape}"), len(qkv), offer).run(*arguments)
 
     @unless_avoided("rotate")
     def rotate(self, x: Tensor, head_size: int, cos_sin: Tensor, positions: Tensor) -> None:
@@ -65,7 +85,8 @@ class CudaAttention(CudaBase):
     @unless_avoided("head_linear")
     def head_linear(self, x: Tensor, matrices: HeadMatrices) -> Tensor:
         self._context.activate()
-        return head_linear(x, matrices, self._architecture)
+        case = Case("head_linear", f"{matrices.heads}x{matrices.rows}x{matrices.columns}")
+        return self.menus.pick(case, len(x), lambda: head_linear.offer(x.dtype, self._mixer_target)).run(x, matrices)
 
     @unless_avoided("store_vectors")
     def store_vectors(self, x: Tensor, cache: VectorCache, slots: Tensor) -> None:
@@ -78,8 +99,10 @@ class CudaAttention(CudaBase):
         self, queries: Tensor, weights: Tensor, cache: VectorCache, layout: Layout, count: int, longest: int
     ) -> Tensor:
         self._context.activate()
-        gpu = self._architecture, self._multiprocessors
-        return indexer.select_slots(queries, weights, cache, layout, count, longest, *gpu, self._load_and_launch)
+        heads = weights.shape[1]
+        offer = functools.partial(indexer.offer, queries.dtype, heads, self._mixer_target, self._load_and_launch)
+        chosen = self.menus.pick(Case("select_slots", f"{_describe(cache, heads)} top {count}"), len(queries), offer)
+        return chosen.run(queries, weights, cache, layout, count, longest)
 
     @unless_avoided("latent_attention")
     def latent_attention(
@@ -92,8 +115,10 @@ class CudaAttention(CudaBase):
         selected: Tensor | None = None,
     ) -> Tensor:
         self._context.activate()
-        gpu = self._architecture, self._multiprocessors
-        return latent_attention(queries, cache, layout, latent_size, scale, selected, *gpu, self.deterministic)
+        kind = step_kind(layout) if selected is None else "sparse"
+        case = Case("latent_attention", f"{kind} {_describe(cache, queries.shape[1] // cache.vectors.shape[1])}")
+        offer = functools.partial(latent.offer, kind, queries.dtype, bool(_is_fp8(cache.vectors)), self._mixer_target)
+        return self.menus.pick(case, len(queries), offer).run(queries, cache, layout, latent_size, scale, selected)
 
     @unless_avoided("copy_kv")
     def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:

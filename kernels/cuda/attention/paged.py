@@ -1,119 +1,162 @@
-"""Chooses the tiles and grids of the attention kernels, and launches them.
+"""The tilings of paged attention, and their launch.
 
-What Triton compiles depends on the model and the GPU, never on the batch. A step with a prefill in it runs every
-kernel, so nothing compiles after the first such step. A step is launched from the shapes of its tensors and from
-whether it has a prefill, so a CUDA graph can replay it.
+What Triton compiles depends on the model, the GPU and the tiling, never on the batch. A step is launched from the
+shapes of its tensors and from whether it has a prefill, so a CUDA graph can replay it.
 """
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from phalanx.kernels.cuda import triton_bugs
 from phalanx.kernels.cuda.attention import paged_kernels as kernels
+from phalanx.kernels.cuda.attention.splits import NO_LIMIT, MixerTarget, Tiling, divide_step
 from phalanx.kernels.cuda.tiles import MIN_DOT_SIDE, has_tensor_cores, padded, readable
 from phalanx.kernels.ops import PLAIN, KVCache, Layout, Softening
+from phalanx.kernels.tuning.menus import Candidate
 
-_MIN_SPLITS, _MAX_SPLITS = 4, 32
-_PROGRAMS_PER_MULTIPROCESSOR = 4
-_NO_WINDOW = 2**30
-
-
-@dataclass(frozen=True)
-class AttentionTiles:
-    """How much one program holds at a time."""
-
-    prefill_rows: int
-    prefill_keys: int
-    decode_keys: int
-    stages: int
-    warps: int = 4
+_LARGE_SHARED_MEMORY = (80, 90, 100, 103)
+_SHORT_STEPS, _LONG_STEPS = range(257), range(128, 2**62)
 
 
-def choose_tiles(dtype: torch.dtype, head_size: int, architecture: int, is_fp8: bool) -> AttentionTiles:
-    """Sized to stay in registers, and in the 64 KiB of shared memory of sm_75 and the 99 KiB of sm_86 and sm_89."""
-    if head_size > 256:
+class PagedShape(NamedTuple):
+    """One rank's part of a layer's attention."""
+
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_size: int
+    is_fp8: bool = False
+    window: int = 0
+    has_cap: bool = False
+    has_sinks: bool = False
+
+    @classmethod
+    def of(cls, qkv: Tensor, cache: KVCache, window: int, softening: Softening) -> "PagedShape":
+        heads, is_fp8 = qkv.shape[1] // cache.head_size - 2 * cache.kv_heads, cache.keys.dtype == torch.float8_e4m3fn
+        softened = bool(softening.cap), softening.sinks is not None
+        return cls(qkv.dtype, heads, cache.kv_heads, cache.head_size, is_fp8, window, *softened)
+
+    def __str__(self) -> str:
+        marks = " fp8" * self.is_fp8 + f" window {self.window}" * bool(self.window)
+        return (
+            f"{self.heads}/{self.kv_heads}x{self.head_size}{marks}" + " cap" * self.has_cap + " sinks" * self.has_sinks
+        )
+
+
+def default_tiling(kind: str, shape: PagedShape, target: MixerTarget) -> Tiling:
+    """Sized to stay in registers, and in the 64 KiB of shared memory of sm_75 and the 99 KiB of sm_86 and sm_89.
+
+    A tile's shape decides the order of its sums, so a deterministic decode has the tile of a prefill.
+    """
+    size, architecture = shape.head_size, target.architecture
+    is_decode = kind == "decode" and not target.deterministic
+    if size > 256:
         # A row's 512 sums leave registers for few rows.
-        keys, stages = (32, 2) if has_tensor_cores(dtype, architecture) else (16, 1)
-        return AttentionTiles(prefill_rows=16, prefill_keys=keys, decode_keys=keys, stages=stages, warps=8)
-    if not has_tensor_cores(dtype, architecture):
+        keys, stages = (32, 2) if has_tensor_cores(shape.dtype, architecture) else (16, 1)
+        return Tiling(MIN_DOT_SIDE, keys, stages, warps=8)
+    if not has_tensor_cores(shape.dtype, architecture):
         # Without tensor cores a product is unrolled into scalar multiply-adds, which are slow to compile.
-        keys = 32 if head_size <= 64 else 16
-        return AttentionTiles(prefill_rows=16, prefill_keys=keys, decode_keys=keys, stages=1)
-    if head_size > 128:
-        return AttentionTiles(prefill_rows=32, prefill_keys=32, decode_keys=32, stages=2)
-    # The tensor cores of sm_90 read keys and values straight from shared memory.
-    prefill_keys = 64 if head_size <= 64 or architecture == 90 else 32
-    # Two decodes must fit a multiprocessor, so that one's copies go on while the other starts or ends.
-    decode_keys = 64 if head_size <= 64 or architecture in (80, 90, 100, 103) else 32
+        return Tiling(MIN_DOT_SIDE, keys=32 if size <= 64 else 16, stages=1)
+    if size > 128:
+        return Tiling(MIN_DOT_SIDE if is_decode else 32, keys=32, stages=2)
+    if is_decode:
+        # Two programs must fit a multiprocessor, so that one's copies go on while the other starts or ends.
+        return Tiling(MIN_DOT_SIDE, keys=64 if size <= 64 or architecture in _LARGE_SHARED_MEMORY else 32, stages=3)
     # Widening E4M3 takes registers, which only sm_90 has to spare.
-    is_tight = is_fp8 and head_size > 64 and architecture != 90
-    prefill_rows = 32 if is_tight or triton_bugs.breaks_chained_products(architecture) else 64
-    return AttentionTiles(prefill_rows=prefill_rows, prefill_keys=prefill_keys, decode_keys=decode_keys, stages=3)
+    is_tight = shape.is_fp8 and size > 64 and architecture != 90
+    rows = 32 if is_tight or triton_bugs.breaks_chained_products(architecture) else 64
+    # The tensor cores of sm_90 read keys and values straight from shared memory.
+    return Tiling(rows, keys=64 if size <= 64 or architecture == 90 else 32, stages=3)
 
 
-def _split_head(head_size: int) -> tuple[int, int]:
+def tilings(kind: str, shape: PagedShape, target: MixerTarget) -> dict[Tiling, range | None]:
+    """The default first. Some tilings could win only at some counts of tokens."""
+    default, architecture = default_tiling(kind, shape, target), target.architecture
+    found: dict[Tiling, range | None] = dict.fromkeys([default, *default.with_other_waves()])
+    if not has_tensor_cores(shape.dtype, architecture) or shape.head_size > 128:
+        return found
+    if target.deterministic:
+        return found | {replace(default, stages=2): None}
+    if kind == "decode":
+        found[replace(default, keys=32, stages=4) if default.keys > 32 else replace(default, keys=64, stages=2)] = None
+        if shape.heads // shape.kv_heads > default.rows:
+            found[default_tiling("prefill", shape, target)] = None
+        return found
+    # Draft tokens fill few rows.
+    found[default_tiling("decode", shape, target)] = _SHORT_STEPS
+    if architecture == 90:
+        found[replace(default, keys=128, stages=2)] = _LONG_STEPS
+    elif default.rows < 64 and not shape.is_fp8:
+        # Only a tile of few rows has registers left for more keys.
+        found[replace(default, keys=64, stages=2)] = None
+    is_risky = triton_bugs.races_with_eight_warps(architecture) or triton_bugs.breaks_chained_products(architecture)
+    if not is_risky and not shape.is_fp8:
+        found[replace(default, rows=128, warps=8)] = _LONG_STEPS
+    return found
+
+
+def offer(kind: str, shape: PagedShape, target: MixerTarget) -> list[Candidate]:
+    candidates = []
+    for tiling, sizes in tilings(kind, shape, target).items():
+        candidate = Candidate(str(tiling), functools.partial(paged_attention, tiling, target), target.deterministic)
+        candidates.append(replace(candidate, sizes=sizes) if sizes else candidate)
+    return candidates
+
+
+def _split_head(head_size: int, rows: int) -> tuple[int, int]:
     """Tile widths that cover a head with less padding than one would, if there are any: 80 is 64 + 16."""
     whole = padded(head_size)
     front = whole // 2
     back = padded(head_size - front)
-    return (front, back) if back < front else (whole, 0)
+    # Padding costs a decode no bandwidth, and with a split head Triton would repeat its products in every warp.
+    return (front, back) if back < front and rows > MIN_DOT_SIDE else (whole, 0)
 
 
 def paged_attention(
+    tiling: Tiling,
+    target: MixerTarget,
     qkv: Tensor,
     cache: KVCache,
     layout: Layout,
     scale: float,
-    window: int,
-    architecture: int,
-    multiprocessors: int,
-    unsplit: bool = False,
+    window: int = 0,
     softening: Softening = PLAIN,
+    *,
+    into: Tensor | None = None,
+    longest_query: int = NO_LIMIT,
 ) -> Tensor:
-    """`Ops.attention`, on the calling thread's current GPU. With `unsplit`, the prefill kernel takes decodes too."""
-    tokens, sequences = qkv.shape[0], layout.context_lens.shape[0]
-    kv_heads, head_size = cache.kv_heads, cache.head_size
+    """`Ops.attention`, on the calling thread's current GPU.
+
+    The rows of sequences with more than `longest_query` new tokens are left as they are in `into`.
+    """
+    kv_heads, head_size, window = cache.kv_heads, cache.head_size, min(window or NO_LIMIT, NO_LIMIT)
     heads = qkv.shape[1] // head_size - 2 * kv_heads
-    group = heads // kv_heads
-    tiles = choose_tiles(qkv.dtype, head_size, architecture, cache.keys.dtype == torch.float8_e4m3fn)
-    out = qkv.new_empty(tokens, heads * head_size)
-
-    inputs = (
-        *(qkv, readable(cache.keys, architecture), readable(cache.values, architecture)),
-        *(layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables),
-        cache.keys.stride(0),
-        scale * cache.key_scale * math.log2(math.e),
-        float(cache.value_scale),
-        min(window or _NO_WINDOW, _NO_WINDOW),
+    out = qkv.new_empty(len(qkv), heads * head_size) if into is None else into
+    programs, parts, division = divide_step(out, layout, heads, kv_heads, window, tiling, target)
+    if longest_query < NO_LIMIT:
+        parts.directory.zero_()
+    front, back = _split_head(head_size, tiling.rows)
+    kernels.paged[(programs * kv_heads,)](
+        *(*parts.tensors, qkv, readable(cache.keys, target.architecture), readable(cache.values, target.architecture)),
+        *(layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables, len(layout.context_lens)),
+        *(cache.keys.stride(0), scale * cache.key_scale * math.log2(math.e), float(cache.value_scale), softening.sinks),
+        *(window, longest_query, *division),
+        G=kv_heads,
+        GROUP=heads // kv_heads,
+        CAP=softening.cap * math.log2(math.e),
+        D=head_size,
+        FRONT=front,
+        BACK=back,
+        ROWS=tiling.rows,
+        KEYS=tiling.keys,
+        EXACT=target.deterministic,
+        **tiling.options,
     )
-    every_kernel = {"D": head_size, "num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
-    constants = {"G": kv_heads, "GROUP": group, "CAP": softening.cap * math.log2(math.e), **every_kernel}
-
-    shortest = 1 if unsplit else 2
-    if layout.max_query_len >= shortest:
-        front, back = _split_head(head_size)
-        shape = {"ROWS": tiles.prefill_rows, "KEYS": tiles.prefill_keys, "FRONT": front, "BACK": back}
-        kernels.prefill[tokens * group // tiles.prefill_rows + sequences, kv_heads](
-            out, *inputs, softening.sinks, sequences, shortest, **shape, **constants
-        )
-    if unsplit:
-        return out
-
-    # Some splits even in a batch that fills the GPU, or its longest context would finish alone.
-    head_tiles = kv_heads * -(-group // MIN_DOT_SIDE)
-    wanted = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // (sequences * head_tiles)
-    splits = min(max(wanted, _MIN_SPLITS), _MAX_SPLITS)
-    parts = qkv.new_empty(sequences, heads, splits, head_size, dtype=torch.float32)
-    log_sums = parts.new_empty(sequences, heads, splits)
-    # Padding costs a decode no bandwidth, and with a split head Triton would repeat its products in every warp.
-    whole = padded(head_size)
-    shape = {"ROWS": MIN_DOT_SIDE, "KEYS": tiles.decode_keys, "FRONT": whole, "BACK": 0}
-    kernels.decode[sequences, head_tiles, splits](parts, log_sums, *inputs, **shape, **constants)
-    shape = {"H": heads, "PADDED_D": whole, "MAX_SPLITS": _MAX_SPLITS}
-    kernels.merge[sequences, heads](
-        out, parts, log_sums, layout.query_starts, softening.sinks, splits, **shape, **every_kernel
-    )
+    if tiling.waves:
+        parts.merge(layout, float(cache.value_scale), softening.sinks)
     return out

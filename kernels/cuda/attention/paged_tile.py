@@ -5,7 +5,7 @@ Shapes: Triton's tiles are powers of two, so a head is held as FRONT columns and
 Order: keys in ascending tiles that start at multiples of KEYS, under a running softmax in float32 and base 2. The
     probabilities are rounded to the queries' type for the product with the values. A tile that a row cannot see
     multiplies its sums by one and adds zero, so the row's bits do not depend on the rows beside it. An E4M3 cache is
-    widened exactly. Its keys' scale is part of `scale`, and `value_scale` multiplies the finished sums.
+    widened exactly. Its keys' scale is part of `scale`.
 Speed: the next tiles' keys and values are copied to shared memory while this one's are multiplied.
 """
 
@@ -14,18 +14,24 @@ Speed: the next tiles' keys and values are copied to shared memory while this on
 import triton
 import triton.language as tl
 
+from phalanx.kernels.cuda.attention.split_kernels import NO_SCORE
 from phalanx.kernels.cuda.tiles import load_rows
 from phalanx.protos import BLOCK_SIZE
 
 _BLOCK_SIZE = tl.constexpr(BLOCK_SIZE)
-TO_BASE_TWO = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def read_blocks(table: tl.tensor, first: tl.tensor, stop: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """The block of each position in a tile. A block's positions have one mask, so a thread reads its entry once."""
+    entries = first // _BLOCK_SIZE + tl.arange(0, KEYS) // _BLOCK_SIZE
+    return tl.load(table + entries, entries * _BLOCK_SIZE < stop, 0)
 
 
 @triton.jit
 def attend(
-    out_rows: tl.tensor,
-    wanted: tl.tensor,
-    query_rows: tl.tensor,
+    queries: tl.tensor,
+    back_queries: tl.tensor,
     positions: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -35,44 +41,32 @@ def attend(
     stop: tl.tensor,
     block_stride: tl.tensor,
     scale: tl.tensor,
-    value_scale: tl.tensor,
     window: tl.tensor,
-    sinks: tl.tensor,
-    heads: tl.tensor,
     CAP: tl.constexpr,
     D: tl.constexpr,
     FRONT: tl.constexpr,
     BACK: tl.constexpr,
     KEYS: tl.constexpr,
-) -> tl.tensor:
-    """Attends over positions start:stop, of which each row must see at least one, and stores the wanted rows.
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Attends over positions start:stop. Each end must be a multiple of KEYS, or the end of what any row sees.
 
-    Returns the base-2 logarithm of each row's softmax denominator.
+    Returns each row's highest score, its softmax denominator, and its FRONT and BACK sums.
     """
     ROWS: tl.constexpr = positions.shape[0]
-    kind: tl.constexpr = query_rows.dtype.element_ty
+    kind: tl.constexpr = queries.dtype
     front = tl.arange(0, FRONT)[None, :]
-    queries = load_rows(query_rows, wanted, front, D, kind)
-    output = tl.zeros([ROWS, FRONT], tl.float32)
+    output, back_output = tl.zeros([ROWS, FRONT], tl.float32), tl.zeros(back_queries.shape, tl.float32)
     if BACK > 0:
         back = FRONT + tl.arange(0, BACK)[None, :]
-        back_queries = load_rows(query_rows, wanted, back, D, kind)
-        back_output = tl.zeros([ROWS, BACK], tl.float32)
-    # Finite, because a row may see nothing in its first tiles, and inf - inf is NaN.
-    highest = tl.full([ROWS], -1e38, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    if sinks is not None:
-        highest = tl.load(sinks + heads).to(tl.float32) * TO_BASE_TWO
-        total += 1
+    highest, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
 
-    origin = start // KEYS * KEYS
-    ahead = origin + tl.arange(0, KEYS)
-    blocks = tl.load(table + ahead // _BLOCK_SIZE, ahead < stop, 0)
+    origin, steps = start // KEYS * KEYS, tl.arange(0, KEYS)
+    blocks = read_blocks(table, origin, stop, KEYS)
     for first in range(origin, stop, KEYS):
-        seen = first + tl.arange(0, KEYS)
-        offsets = blocks.to(tl.int64) * block_stride + (kv_head * _BLOCK_SIZE + seen % _BLOCK_SIZE) * D
+        seen = first + steps
+        offsets = blocks.to(tl.int64) * block_stride + (kv_head * _BLOCK_SIZE + steps % _BLOCK_SIZE) * D
         # Read a tile early, or every copy of keys would wait for a read of the table.
-        blocks = tl.load(table + (seen + KEYS) // _BLOCK_SIZE, seen + KEYS < stop, 0)
+        blocks = read_blocks(table, first + KEYS, stop, KEYS)
         # Unused slots and freed blocks are never read: a weight of zero would not cancel a NaN.
         present = (seen >= start) & (seen < stop)
 
@@ -97,8 +91,4 @@ def attend(
         if BACK > 0:
             back_values = load_rows(values + offsets, present, back, D, kind)
             back_output = tl.dot(weights, back_values, back_output * decay[:, None], input_precision="ieee")
-
-    tl.store(out_rows[:, None] + front, output * value_scale / total[:, None], wanted[:, None] & (front < D))
-    if BACK > 0:
-        tl.store(out_rows[:, None] + back, back_output * value_scale / total[:, None], wanted[:, None] & (back < D))
-    return highest + tl.log2(total)
+    return highest, total, output, back_output

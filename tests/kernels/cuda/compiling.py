@@ -39,3 +39,7 @@ def main_loop(cubin):
     jumps = [(int(target, 16), int(at, 16)) for target, at in branches]
     start, stop = max(jumps, key=lambda jump: jump[1] - jump[0])
     return [opcode for at, opcode, _ in lines if start <= int(at, 16) <= stop]
+
+
+def constant(kernel, name):
+    return kernel.src.constants[(kernel.src.fn.arg_names.index(name),)]

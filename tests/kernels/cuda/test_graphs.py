@@ -53,9 +53,9 @@ def test_no_op_reads_a_tensor_on_the_host(make_ops, monkeypatch, deterministic):
     step = every_op(ops, cache)
     launches.clear()
     step(*decodes(ops, [3, 299], tables))
-    middle = "add_parts gelu add_layer_norm norm_heads rope_store decode merge"
+    middle = "add_parts gelu add_layer_norm norm_heads rope_store paged merge"
     if deterministic:
-        middle = "gelu add_layer_norm product norm_heads rope_store prefill product"
+        middle = "gelu add_layer_norm product norm_heads rope_store paged merge product"
     assert launches == ["embed", "add_norm", "packed_product", *middle.split(), "silu_gate", "sample"]
 
 

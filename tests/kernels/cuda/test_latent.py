@@ -117,7 +117,7 @@ def test_attention_in_a_padded_step(make_ops, dtype, heads, latent_size, rope_si
     ids=["decodes", "guesses", "a decode beside a long prefill", "sparse"],
 )
 def test_long_contexts_are_split_and_merged(make_ops, spans, count):
-    """Two of the guesses see nothing of their second split."""
+    """Two of the guesses see nothing of their second part."""
     Step(make_ops(torch.float16), spans, 24, padding=1).check_attention(5, 16, count)
 
 
@@ -187,7 +187,7 @@ def test_no_op_reads_a_tensor_on_the_host_and_buffers_are_bounded(make_ops, monk
     selected = ops.select_slots(index_queries, weights, keys, layout, 2048, 200_000)
     for chosen in (selected, None):
         ops.latent_attention(queries, latents, layout, 512, 0.1, chosen)
-    assert {name for name, _ in launches} == {"score_keys", "select_slots", "sparse", "dense", "merge_parts"}
+    assert {name for name, _ in launches} == {"score_keys", "select_slots", "sparse", "dense", "merge"}
     buffers = [x for _, arguments in launches for x in arguments if getattr(x, "dtype", None) == torch.float32]
     assert max(x.nbytes for x in buffers) <= 256 << 20
 

@@ -79,10 +79,10 @@ def test_wrong_cuda_kernels_are_replaced(make_ops, awq, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "path", "prefill_graphs"), [("merge", "attention:decode", True), ("prefill", "attention:prefill", False)]
+    ("kernel", "path", "prefill_graphs"), [("merge", "attention:decode", True), ("paged", "attention:prefill", False)]
 )
 def test_one_kernel_of_attention_and_one_tile_are_replaced(make_ops, awq, monkeypatch, kernel, path, prefill_graphs):
-    plant_triton(monkeypatch, kernel, lambda out: out[-1 if kernel == "merge" else 0, :8].neg_())
+    plant_triton(monkeypatch, kernel, lambda out: out[-1:, :8].neg_(), **({"ROWS": 64} if kernel == "paged" else {}))
     plant_triton(monkeypatch, "packed_product", lambda out: out[:, -1].neg_(), TOKENS=16)
     ops, rounds = settle(awq[0], make_ops)
     assert list(map(set, rounds)) == [{path, "quantized_linear:16"}]
@@ -100,7 +100,7 @@ def test_what_does_not_compile_is_replaced(make_ops, awq, monkeypatch):
     monkeypatch.setattr(
         module, "build_cubin", lambda path, *rest: (refuse if path.name == "norm.cu" else build)(path, *rest)
     )
-    for kernel in ("packed_product", "prefill", "decode"):
+    for kernel in ("packed_product", "paged"):
         plant_triton(monkeypatch, kernel, refuse)
     ops, (unbuilt, failed) = settle(awq[0], make_ops)
     assert {path.partition(":")[0] for path in unbuilt} == {"add_norm", "quantized_linear"}

@@ -11,11 +11,11 @@ import torch
 from packaging.version import Version
 
 from phalanx.kernels.latent import VectorCache
-from phalanx.kernels.ops import Softening
+from phalanx.kernels.ops import PLAIN, Softening
 from phalanx.kernels.reference import ReferenceOps
 from tests.kernels.cases import make_layout, random_tables
 from tests.kernels.cuda.compare import copy_to, random_quantized, reference
-from tests.kernels.cuda.compiling import SHARED_MEMORY_KIB, compile_only, main_loop
+from tests.kernels.cuda.compiling import SHARED_MEMORY_KIB, compile_only, constant, main_loop
 from tests.kernels.cuda.machine_code import usage
 
 pytestmark = pytest.mark.slow
@@ -24,6 +24,7 @@ attention = pytest.importorskip("phalanx.kernels.cuda.attention.paged")
 head_linear = pytest.importorskip("phalanx.kernels.cuda.attention.head_linear")
 indexer = pytest.importorskip("phalanx.kernels.cuda.attention.indexer")
 latent = pytest.importorskip("phalanx.kernels.cuda.attention.latent")
+splits = pytest.importorskip("phalanx.kernels.cuda.attention.splits")
 quantized = pytest.importorskip("phalanx.kernels.cuda.products.quantized_linear")
 
 
@@ -38,11 +39,26 @@ def assert_avoids_known_bugs(kernel, architecture):
     if "wgmma." in kernel.asm["ptx"]:
         assert not is_old or kernel.metadata.num_warps == 4
         from_registers = re.search(r"warp_group_dot .*: tensor<", ttgir)
-        assert bool(from_registers) == (kernel.name not in ("product", "head_product", "score_keys"))
+        assert bool(from_registers) == (kernel.name in ("paged", "packed_product"))
         if from_registers and Version(triton.backends.nvidia.compiler.get_ptxas(90).version) < Version("13.3"):
             assert set(re.findall(r"pendings = (\d+)", ttgir)) == {"0"}
-    if kernel.name == "prefill" and architecture in (100, 103):
-        assert ("tc_gen5_mma" in ttgir) != is_old
+    if kernel.name == "paged" and architecture in (100, 103) and is_old:
+        assert "tc_gen5_mma" not in ttgir
+
+
+def attend(architecture, qkv, cache, layout, window=0, softening=PLAIN, deterministic=False):
+    """With the default tile of a decode, and with that of a prefill."""
+    shape, target = (
+        attention.PagedShape.of(qkv, cache, window, softening),
+        splits.MixerTarget(architecture, 132, deterministic),
+    )
+    for kind in ("decode", "prefill"):
+        attention.offer(kind, shape, target)[0].run(qkv, cache, layout, 0.1, window, softening)
+
+
+def name_of(kernel):
+    """Paged attention has one kernel, whose tile has 16 rows for a decode."""
+    return kernel.name if kernel.name != "paged" else "decode" if constant(kernel, "ROWS") == 16 else "prefill"
 
 
 def step(architecture, dtype, head_size, spans, window=0, offset=0, deterministic=False):
@@ -52,7 +68,7 @@ def step(architecture, dtype, head_size, spans, window=0, offset=0, deterministi
     qkv = torch.empty(len(layout.slots), (32 + 2 * 8) * head_size, dtype=dtype)
     ops = reference(dtype)
     cache = ops.new_cache(num_blocks, 8, head_size)
-    attention.paged_attention(qkv, cache, layout, 0.1, window, architecture, 132, deterministic)
+    attend(architecture, qkv, cache, layout, window, deterministic=deterministic)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +88,9 @@ def step(architecture, dtype, head_size, spans, window=0, offset=0, deterministi
 )
 def test_the_kernels_fit_the_gpu(compiled, architecture, dtype, head_size):
     step(architecture, dtype, head_size, [(0, 5)])
-    assert {kernel.name for kernel in compiled.values()} == {"prefill", "decode", "merge"}
+    assert {kernel.name for kernel in compiled.values()} == {"paged", "merge"}
     for kernel in compiled.values():
-        name, ptx, resources = kernel.name, kernel.asm["ptx"], usage(kernel.asm["cubin"])
+        name, ptx, resources = name_of(kernel), kernel.asm["ptx"], usage(kernel.asm["cubin"])
         assert resources["STACK"] == 0, f"{name} spills registers"
         assert kernel.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024
         assert_avoids_known_bugs(kernel, architecture)
@@ -101,8 +117,8 @@ def test_the_kernels_fit_the_gpu(compiled, architecture, dtype, head_size):
 def test_heads_of_256_fit_the_smallest_shared_memory(compiled, architecture, dtype):
     """The heads are those of Qwen3.5-27B. Each kind of tile is tried once: with tensor cores, and without."""
     layout, cache = make_layout([(0, 5)], [[0]]), reference(dtype).new_cache(1, 4, 256)
-    attention.paged_attention(torch.empty(5, (24 + 2 * 4) * 256, dtype=dtype), cache, layout, 1, 0, architecture, 132)
-    assert len(compiled) == 3
+    attend(architecture, torch.empty(5, (24 + 2 * 4) * 256, dtype=dtype), cache, layout)
+    assert {kernel.name for kernel in compiled.values()} == {"paged", "merge"}
     for kernel in compiled.values():
         assert kernel.metadata.shared <= min(SHARED_MEMORY_KIB.values()) * 1024
         assert_avoids_known_bugs(kernel, architecture)
@@ -113,8 +129,7 @@ def assert_fits_on_tensor_cores(kernel, architecture):
     assert kernel.metadata.shared <= SHARED_MEMORY_KIB[architecture] * 1024
     if not kernel.name.startswith("merge"):
         assert "mma." in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"], kernel.name
-    if kernel.name != "prefill" or architecture == 90:
-        assert_avoids_known_bugs(kernel, architecture)
+    assert_avoids_known_bugs(kernel, architecture)
 
 
 @pytest.mark.parametrize(
@@ -124,8 +139,8 @@ def assert_fits_on_tensor_cores(kernel, architecture):
 def test_fp8_caches_and_heads_of_512_fit(compiled, architecture, head_size, fp8_cache):
     cache = ReferenceOps(torch.device("cpu"), torch.bfloat16, fp8_cache).new_cache(1, 2, head_size)
     qkv = torch.empty(5, (16 + 2 * 2) * head_size, dtype=torch.bfloat16)
-    attention.paged_attention(qkv, cache, make_layout([(0, 5)], [[0]]), 1, 0, architecture, 132)
-    assert len(compiled) == 3
+    attend(architecture, qkv, cache, make_layout([(0, 5)], [[0]]))
+    assert {kernel.name for kernel in compiled.values()} == {"paged", "merge"}
     for kernel in compiled.values():
         assert_fits_on_tensor_cores(kernel, architecture)
 
@@ -139,14 +154,18 @@ def test_latent_attention_and_its_indexer_compile_once_and_fit(compiled, archite
     ops = ReferenceOps(torch.device("cpu"), torch.bfloat16, fp8_cache)
     latents, keys = (VectorCache(torch.empty(16, width, dtype=ops.cache_dtype)) for width in (576, 128))
     empty, matrices = functools.partial(torch.empty, dtype=ops.dtype), ops.pack_heads(torch.empty(heads, 512, 128))
+    target = splits.MixerTarget(architecture, 132)
+    select = indexer.offer(ops.dtype, 64, target, launch=lambda *_: None)[0].run
     for offset, spans in enumerate([[(0, 1)], [(0, 2)], [(0, 16)] * 100, [(4, 5)] * 16]):
         layout = copy_to("cpu", make_layout(spans, [[0]] * len(spans)), offset)
         tokens = len(layout.slots)
-        head_linear.head_linear(empty(tokens, heads * 192), matrices, architecture)
+        head_linear.offer(ops.dtype, target)[0].run(empty(tokens, heads * 192), matrices)
         inputs = empty(tokens, 64 * 128), empty(tokens, 64), keys, layout
-        selected = indexer.select_slots(*inputs, 2048, 200_000, architecture, 132, launch=lambda *_: None)
+        selected = select(*inputs, 2048, 200_000)
         for chosen in (None, selected):
-            latent.latent_attention(empty(tokens, heads * 576), latents, layout, 512, 0.1, chosen, architecture, 132)
+            latent.offer("prefill" if chosen is None else "sparse", ops.dtype, fp8_cache, target)[0].run(
+                empty(tokens, heads * 576), latents, layout, 512, 0.1, chosen
+            )
         assert len(compiled) == 5
     for kernel in compiled.values():
         assert_fits_on_tensor_cores(kernel, architecture)
@@ -163,7 +182,7 @@ def test_nothing_compiles_after_the_first_prefill(compiled, architecture, determ
             run([(40, 41)] * sequences, window, offset)
             run([(0, 2)] * sequences, window, offset)
     assert set(compiled) == first
-    assert len(first) == (1 if deterministic else 3)
+    assert len(first) == (2 if deterministic else 3)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +227,7 @@ def test_packing_compiles_all_that_a_weight_needs(compiled, architecture, dtype,
 def test_softened_attention_compiles(compiled, architecture):
     layout, cache = make_layout([(0, 5)], [[0]]), reference(torch.bfloat16).new_cache(1, 1, 64)
     qkv, softening = torch.empty(5, 640, dtype=torch.bfloat16), Softening(50, torch.zeros(8, dtype=torch.bfloat16))
-    attention.paged_attention(qkv, cache, layout, 1, 0, architecture, 132, False, softening)
+    attend(architecture, qkv, cache, layout, softening=softening)
     assert len(compiled) == 3
     for kernel in compiled.values():
         assert_avoids_known_bugs(kernel, architecture)

@@ -1,8 +1,6 @@
 """A rank's part in choosing kernels: what it times, what it takes from disk or the scheduler, and what it reports."""
 
 import contextlib
-import signal
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -19,10 +17,11 @@ from phalanx.kernels.tuning.workload import StepLimits
 from phalanx.kernels.tuning.workloads import workloads
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device import devices
+from phalanx.shard.device.alarm import dying_after
 from phalanx.shard.device.self_check import explain
 from phalanx.shard.reporter import Findings
 
-HANG_S = 30
+_HANG_S = 30
 """A trial that takes this long ends the worker, since nothing else stops a kernel or a compiler."""
 _MOST_RESERVED_S = 5
 _LIMITS_PATH = f"limits/{OWN_WORK}"
@@ -51,7 +50,7 @@ class _Trials:
             self._counted = started
         self._findings.trying(path)
         try:
-            with _ending_a_hang():
+            with dying_after(_HANG_S):
                 yield
         except Exception as error:
             if self._is_broken_by(error):
@@ -73,19 +72,6 @@ class _Trials:
             except Exception:
                 return True
         return False
-
-
-@contextlib.contextmanager
-def _ending_a_hang() -> Iterator[None]:
-    """SIGALRM's default action needs no GIL. A process that has a use for the signal is left alone."""
-    if signal.getsignal(signal.SIGALRM) != signal.SIG_DFL or threading.current_thread() != threading.main_thread():
-        yield
-        return
-    signal.alarm(HANG_S)
-    try:
-        yield
-    finally:
-        signal.alarm(0)
 
 
 class Tuner:

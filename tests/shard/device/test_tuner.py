@@ -1,5 +1,6 @@
 """A rank's choosing of kernels, in one process. Most tests have a timer that reads its times from a table."""
 
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -174,10 +175,13 @@ def test_the_real_candidates_pass_and_get_real_times(start):
     assert "GB/s" in text and LARGE in text and "% of " in text and "not timed" not in text
 
 
-@pytest.mark.slow
-def test_a_trial_that_hangs_with_the_gil_ends_the_process():
-    code = (
-        "import ctypes; from phalanx.shard.device import tuner; tuner.HANG_S = 1\n"
-        "with tuner._ending_a_hang(): ctypes.PyDLL(None).sleep(60)"
-    )
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == -14
+def test_only_a_trial_that_hangs_ends_the_process_even_with_the_gil_held():
+    code = """if True:
+        import ctypes, signal
+        from phalanx.shard.device.alarm import dying_after
+        with dying_after(100): pass
+        print(signal.getitimer(signal.ITIMER_REAL)[0], flush=True)
+        with dying_after(0.05): ctypes.PyDLL(None).sleep(60)
+    """
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert (result.stdout, result.returncode) == ("0.0\n", -signal.SIGALRM)

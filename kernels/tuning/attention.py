@@ -68,7 +68,7 @@ class AttentionWorkload(Workload):
     def _rows(self) -> Tensor:
         """Scores spread by about 2 at any scale. A few keys then have most of the weight, so a wrong key shows."""
         rows = self._judge.random(PERIOD, (self._heads + 2 * self._kv_heads) * self._size)
-        return (rows * (2 / (self._scale * self._size**0.5))).to(self._ops.dtype).float()
+        return rows.mul_(2 / (self._scale * self._size**0.5)).to(self._ops.dtype).float()
 
     def call(self, tokens: int) -> OpCall:
         judge, ops, (ours, theirs) = self._judge, self._ops, self._caches

@@ -165,7 +165,7 @@ class HeadWorkload(Workload):
     @cached_property
     def _matrices(self) -> Tensor:
         heads, rows, columns = self._shape
-        kinds = (self._judge.random(_HEAD_KINDS, rows, columns) / columns**0.5).to(self._ops.dtype)
+        kinds: Tensor = (self._judge.random(_HEAD_KINDS, rows, columns) / columns**0.5).to(self._ops.dtype)
         return kinds[torch.arange(heads) % _HEAD_KINDS]
 
     @cached_property

@@ -46,7 +46,7 @@ def _products(judge: Judge, subject: Subject, limits: StepLimits, layers: int) -
         yield LinearWorkload(judge, sizes(most), count, specimen)
     for count in sorted({router[0] for router in subject.biased_routers}):
         yield RouterWorkload(judge, sizes(limits.tokens), layers, count, subject.hidden_size)
-    choices = {router[0]: router[1] for router in (*subject.routers, *subject.biased_routers)}
+    choices = dict([router[:2] for router in subject.routers] + [router[:2] for router in subject.biased_routers])
     for bank in specimens.experts.values():
         first, each = bank.experts.weights[0], choices.get(len(bank.experts.weights), 1)
         is_down = first.rows not in subject.up_widths or first.rows == subject.hidden_size != first.columns

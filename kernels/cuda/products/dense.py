@@ -28,7 +28,10 @@ def dense_candidates(gpu: ProductGpu) -> list[Candidate]:
     # 4,096 outputs are 128 narrow programs, about one for each multiprocessor. Long steps keep its loads in flight.
     narrow = Tile(16, 32, 256, stages=6 if gpu.is_roomy else 4)
     small, square = Tile(16, 64, 128, stages=5 if gpu.is_roomy else 4), Tile(64, 64, 64, stages=5)
-    large = [Tile(128, 128, 64, stages=3), *[Tile(128, 256, 64, stages=3, warps=8)] * gpu.has_eight_warps]
+    large = [Tile(128, 128, 64, stages=3, warps=8 if gpu.architecture >= 120 else 4)]
+    # Where both operands pass through registers, a larger tile would spill.
+    if 90 <= gpu.architecture < 120 and gpu.has_eight_warps:
+        large.append(Tile(128, 256, 64, stages=3, warps=8))
     if gpu.deterministic:
         batch = Tile(32, 32, 128, stages=6 if gpu.is_roomy else 4)
         return _tiled("dense", dense_product, gpu, [square, narrow, small, batch, *large])

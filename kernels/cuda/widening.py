@@ -98,13 +98,16 @@ def widen_nvfp4(pairs: tl.tensor, scales: tl.tensor, kind: tl.constexpr) -> tl.t
 def widen_integers(
     pairs: tl.tensor, zeros: tl.tensor, scales: tl.tensor, BITS: tl.constexpr, kind: tl.constexpr
 ) -> tl.tensor:
-    """(code - zero) * scale, rounded once. The scales are float16."""
+    """(code - zero) * scale, rounded once. The scales are float16. With no zeros, each is 2 ** (BITS - 1)."""
     half: tl.constexpr = tl.bfloat16 if kind == tl.bfloat16 and BITS == 4 else tl.float16
     # 128 or 1024, whose last place is worth one. With a code in its low bits, it is larger by that code.
     MAGIC: tl.constexpr = 0x4300 if half == tl.bfloat16 else 0x6400
     words = _spread(pairs, BITS)
     levels = _halves(words, (1 << BITS) - 1, tl.full(words.shape, MAGIC * _BOTH, tl.uint32), half)
-    levels -= _by_group(levels, _from_bits(zeros.to(tl.uint16) | MAGIC, half))
+    if zeros is None:
+        levels -= tl.full([1, 1], (128.0 if half == tl.bfloat16 else 1024.0) + (1 << (BITS - 1)), half)
+    else:
+        levels -= _by_group(levels, _from_bits(zeros.to(tl.uint16) | MAGIC, half))
     if half == tl.bfloat16:
         # bfloat16 lacks a scale's last three bits. Their product with a level is exact, so only the sum rounds.
         most = scales.to(tl.float32).to(half)

@@ -134,10 +134,7 @@ def expert_product(
         elif CODING == "nvfp4":
             weights = widening.widen_nvfp4(weights, own_scales, kind)
         elif IS_INTEGER:
-            if HAS_ZEROS:
-                own_zeros = tl.load(zeros + own_groups, own_groups < groups, 0)
-            else:
-                own_zeros = tl.full([FEATURES, GROUPS], 1 << (BITS - 1), tl.uint8)
+            own_zeros = tl.load(zeros + own_groups, own_groups < groups, 0) if HAS_ZEROS else None
             weights = widening.widen_integers(weights, own_zeros, own_scales, BITS, kind)
         elif WIDENS:
             weights = widening.widen_e4m3(weights, kind)

@@ -3,11 +3,10 @@
     python -m benchmarks.reading [LAYOUT ...]
 
 The experts have DeepSeek-V3's shapes, and the time includes the digests. "GPU layout" is a GPU's packing, done on the
-CPU. A real GPU does the shuffles of AWQ and GPTQ itself.
+CPU. A real GPU does the shuffles of AWQ and GPTQ itself. Each figure is the best of a few loads.
 """
 
 import contextlib
-import statistics
 import sys
 import tempfile
 import time
@@ -25,7 +24,7 @@ from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.matrices import Matrices
 from phalanx.shard.weights.quantization.scheme import Scheme
 
-HIDDEN, WIDTH, EXPERTS, REPEATS = 7168, 2048, 2, 3
+HIDDEN, WIDTH, EXPERTS, REPEATS = 7168, 2048, 1, 5
 SCHEMES = {
     "bfloat16": None,
     "fp8-blocks": Scheme("scaled", 8, 128, block_rows=128),
@@ -93,7 +92,7 @@ def main() -> None:
             speeds = []
             for name, ops in back_ends.items():
                 for shards in (1, 8):
-                    seconds = statistics.median(load_once(path, SCHEMES[layout], shards, ops) for _ in range(REPEATS))
+                    seconds = min(load_once(path, SCHEMES[layout], shards, ops) for _ in range(REPEATS))
                     speeds.append(f"{name}, 1 of {shards}: {path.stat().st_size / shards / seconds / 1e9:.2f}")
             print(f"{layout}, GB/s. {'; '.join(speeds)}")
 

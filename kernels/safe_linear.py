@@ -18,7 +18,8 @@ _CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 26
 class Codes(Weight):
     """`data` holds the codes of a `Quantized`. With 4 bits, each byte has an even column and above it the next.
 
-    Minifloats have no zeros. A scale of 4-bit minifloats is one byte, float32's exponent, so that MXFP4 keeps its size.
+    Minifloats have no zeros. Integers with none are symmetric: each zero is 2 ** (bits - 1).
+    A scale of 4-bit minifloats is one byte, float32's exponent, so that MXFP4 keeps its size.
     With `row_scales`, 4-bit codes have E4M3 scales instead, and 8-bit codes have none.
     """
 
@@ -37,9 +38,10 @@ def keep_codes(matrix: Quantized, bias: Tensor | None, device: torch.device) -> 
         scales = exponents(matrix.scales)
     elif matrix.row_scales is not None and matrix.bits == 8:
         scales = None
+    has_zeros = not (matrix.is_float or matrix.is_symmetric)
     zeros, scales, sources, row_scales = (
         None if part is None else upload(part, device)
-        for part in (None if matrix.is_float else matrix.zeros, scales, matrix.sources, matrix.row_scales)
+        for part in (matrix.zeros if has_zeros else None, scales, matrix.sources, matrix.row_scales)
     )
     coding = zeros, scales, matrix.bits, sources, matrix.is_float, row_scales, matrix.group_size
     return Codes(matrix.octets(device), bias, matrix.rows, matrix.columns, *coding)
@@ -73,7 +75,8 @@ def _values(weight: Weight, rows: slice) -> Tensor:
         return data
     codes = data if weight.bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(1)
     scales = codes.new_ones(len(codes), 1, dtype=torch.float32) if weight.scales is None else weight.scales[rows]
-    zeros = torch.zeros_like(scales, dtype=torch.uint8) if weight.zeros is None else weight.zeros[rows]
+    usual = 0 if weight.is_float else 2 ** (weight.bits - 1)
+    zeros = torch.full_like(scales, usual, dtype=torch.uint8) if weight.zeros is None else weight.zeros[rows]
     if scales.dtype == torch.uint8:
         scales = (scales.int() << 23).view(torch.float32)
     row_scales = None if weight.row_scales is None else weight.row_scales[rows]

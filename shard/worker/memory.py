@@ -10,6 +10,7 @@ import torch
 from phalanx.errors import ConfigError, first_line
 from phalanx.host.logs import log
 from phalanx.host.resources import available_memory, total_memory
+from phalanx.kernels.cuda.peers import INBOX_BYTES
 from phalanx.kernels.reference import KEYS_AT_ONCE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.devices import is_out_of_memory
@@ -188,7 +189,7 @@ def usual_cpu_cache_bytes(local_ranks: int, states: int) -> int:
 def _reserve_bytes(limits: pb.Slice, sizes: Sequence[Size]) -> int:
     # Graphs of as many tokens reuse each other's memory.
     graphs = len({(size.kind, size.tokens) for size in sizes})
-    return _NCCL_BYTES * (limits.size > 1) + _BYTES_PER_GRAPH * graphs
+    return (_NCCL_BYTES + INBOX_BYTES) * (limits.size > 1) + _BYTES_PER_GRAPH * graphs
 
 
 def forecast_step_bytes(footprint: Footprint, wanted: pb.Slice, is_native: bool) -> int:

@@ -55,7 +55,7 @@ def read_packed(
         stored = checkpoint.read(f"{name}.{part}", stored_shape, *spans, dtypes=() if packed is None else INTEGER_TYPES)
         first, second = (i - span.start * unit for i, span, unit in zip(indices, spans, units, strict=True))
         if packed is None:
-            return stored[first][:, second]
+            return stored.index_select(0, first)[:, _as_slice(second)]
         _check_words(stored, f"{name}.{part}", scheme)
         if packed == 1:
             return _unpack(stored[first], second, scheme)
@@ -86,6 +86,10 @@ def _whole_words(
         stored = checkpoint.gather(name, (-(-shape[1] // per_word), shape[0]), words, rows, dtypes=INTEGER_TYPES)
     _check_words(stored, name, scheme)
     return StoredCodes((stored.T,), scheme.bits, is_awq)
+
+
+def _as_slice(indices: Tensor) -> slice | Tensor:
+    return slice(run.start, run.stop) if isinstance(run := simplified(indices), range) else run
 
 
 def _check_words(stored: Tensor, name: str, scheme: Scheme) -> None:

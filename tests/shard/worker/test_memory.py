@@ -38,7 +38,8 @@ class Gpu(ReferenceOps):
 @pytest.mark.parametrize(("size", "free_gib", "left_gib"), [(1, 12, 8), (2, 12, 7), (1, 5, 3)])
 def test_the_cache_gets_what_the_largest_step_leaves(tiny, monkeypatch, size, free_gib, left_gib):
     runner = new_runner(tiny, Gpu(monkeypatch, free_gib), size=size)
-    assert memory.gpu_cache_bytes(runner, 0.9) == left_gib * GIB - SPARE_BLOCKS * runner.decoder.cache_plan.block_bytes
+    left = left_gib * GIB - memory.INBOX_BYTES * (size > 1)
+    assert memory.gpu_cache_bytes(runner, 0.9) == left - SPARE_BLOCKS * runner.decoder.cache_plan.block_bytes
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,11 @@ from phalanx.kernels.tuning.menus import Candidate
 _EXACT_SPARSE_UNIT = 256
 
 
-def tilings(kind: str, dtype: torch.dtype, is_fp8: bool, target: MixerTarget) -> list[Tiling]:
+def tilings(dtype: torch.dtype, is_fp8: bool, target: MixerTarget) -> list[Tiling]:
     """The default first. They are sized for vectors of 512 + 64, and none takes the paths of triton_bugs.py."""
     if not has_tensor_cores(dtype, target.architecture):
-        return [default := Tiling(rows=16, keys=16, stages=1, warps=8), *default.with_other_waves()]
+        scalar = Tiling(rows=16, keys=16, stages=1, warps=8)
+        return [scalar, *scalar.with_other_waves()]
     narrow = Tiling(rows=16, keys=32, stages=2, warps=8 if target.deterministic else 4)
     if target.architecture not in (80, 90, 100, 103):
         return [narrow, *narrow.with_other_waves()]
@@ -35,16 +36,14 @@ def tilings(kind: str, dtype: torch.dtype, is_fp8: bool, target: MixerTarget) ->
     found.append(replace(narrow, stages=3))
     # Widened E4M3 would be a left operand in registers.
     if target.architecture == 90 and not is_fp8:
-        # In the dense kernel, each row has its own end, and 32 rows would spill registers.
-        sides = (16, 32) if kind == "sparse" else (16,)
-        found += [Tiling(rows, keys=64, stages=2, waves=2, is_transposed=True) for rows in sides]
+        found.append(Tiling(rows=16, keys=64, stages=2, waves=2, is_transposed=True))
     return found
 
 
-def offer(kind: str, dtype: torch.dtype, is_fp8: bool, target: MixerTarget) -> list[Candidate]:
+def offer(dtype: torch.dtype, is_fp8: bool, target: MixerTarget) -> list[Candidate]:
     return [
         Candidate(str(tiling), functools.partial(latent_attention, tiling, target), target.deterministic)
-        for tiling in tilings(kind, dtype, is_fp8, target)
+        for tiling in tilings(dtype, is_fp8, target)
     ]
 
 

@@ -117,7 +117,7 @@ class CudaAttention(CudaBase):
         self._context.activate()
         kind = step_kind(layout) if selected is None else "sparse"
         case = Case("latent_attention", f"{kind} {_describe(cache, queries.shape[1] // cache.vectors.shape[1])}")
-        offer = functools.partial(latent.offer, kind, queries.dtype, bool(_is_fp8(cache.vectors)), self._mixer_target)
+        offer = functools.partial(latent.offer, queries.dtype, bool(_is_fp8(cache.vectors)), self._mixer_target)
         return self.menus.pick(case, len(queries), offer).run(queries, cache, layout, latent_size, scale, selected)
 
     @unless_avoided("copy_kv")

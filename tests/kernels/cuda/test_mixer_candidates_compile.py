@@ -73,8 +73,8 @@ def test_paged_attention(monkeypatch, architecture, head_size, fp8_cache, determ
 def test_latent_attention(monkeypatch, architecture, fp8_cache, deterministic):
     kernels, target = compile_only(monkeypatch, architecture), splits.MixerTarget(architecture, 132, deterministic)
     cache = VectorCache(torch.empty(16, 576, dtype=torch.float8_e4m3fn if fp8_cache else torch.bfloat16))
-    for kind, selected in ("prefill", None), ("sparse", torch.empty(5, 2048, dtype=torch.int32)):
-        for candidate in latent.offer(kind, torch.bfloat16, fp8_cache, target):
+    for selected in (None, torch.empty(5, 2048, dtype=torch.int32)):
+        for candidate in latent.offer(torch.bfloat16, fp8_cache, target):
             candidate.run(empty(5, 16 * 576), cache, LAYOUT, 512, 0.1, selected)
     assert_all_fit(kernels, architecture)
     uses_wgmma = any("wgmma." in kernel.asm["ptx"] for kernel in kernels.values())

@@ -163,7 +163,7 @@ def test_latent_attention_and_its_indexer_compile_once_and_fit(compiled, archite
         inputs = empty(tokens, 64 * 128), empty(tokens, 64), keys, layout
         selected = select(*inputs, 2048, 200_000)
         for chosen in (None, selected):
-            latent.offer("prefill" if chosen is None else "sparse", ops.dtype, fp8_cache, target)[0].run(
+            latent.offer(ops.dtype, fp8_cache, target)[0].run(
                 empty(tokens, heads * 576), latents, layout, 512, 0.1, chosen
             )
         assert len(compiled) == 5

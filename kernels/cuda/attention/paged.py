@@ -141,6 +141,8 @@ def paged_attention(
     if longest_query < NO_LIMIT:
         parts.directory.zero_()
     front, back = _split_head(head_size, tiling.rows)
+    # Left to choose, the assembler spills from the smallest tiles so that more of them fit a multiprocessor.
+    registers = {"maxnreg": 255} if tiling.rows == MIN_DOT_SIDE and head_size <= 64 else {}
     kernels.paged[(programs * kv_heads,)](
         *(*parts.tensors, qkv, readable(cache.keys, target.architecture), readable(cache.values, target.architecture)),
         *(layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables, len(layout.context_lens)),
@@ -156,6 +158,7 @@ def paged_attention(
         KEYS=tiling.keys,
         EXACT=target.deterministic,
         **tiling.options,
+        **registers,
     )
     if tiling.waves:
         parts.merge(layout, float(cache.value_scale), softening.sinks)

@@ -26,6 +26,14 @@ class Cause(enum.StrEnum):
     """The shard has another scheduler, or another version."""
     MISCONFIGURED = "misconfigured"
     """The flags or the model do not fit the shards."""
+    DAMAGED_WEIGHTS = "damaged_weights"
+    DAMAGED_CACHE = "damaged_cache"
+    DAMAGED_MIRROR = "damaged_mirror"
+    """Each of these three no longer matches its checksums."""
+    WRONG_RESULT = "wrong_result"
+    """A rank's canary differs from the first one."""
+    SLOW = "slow"
+    """A rank has become several times slower than its peers. That ends a group only by a planned change."""
 
 
 SYMPTOMS = frozenset({Cause.PEER_LOST, Cause.PARTITIONED, Cause.STUCK})

@@ -141,8 +141,9 @@ def paged_attention(
     if longest_query < NO_LIMIT:
         parts.directory.zero_()
     front, back = _split_head(head_size, tiling.rows)
-    # Left to choose, the assembler spills from the smallest tiles so that more of them fit a multiprocessor.
-    registers = {"maxnreg": 255} if tiling.rows == MIN_DOT_SIDE and head_size <= 64 else {}
+    # Left to choose, the assembler spills from these tiles so that more of them fit a multiprocessor.
+    is_small = tiling.rows == MIN_DOT_SIDE and head_size <= 64
+    registers = {"maxnreg": 255} if is_small or (cache.keys.itemsize == 1 and 128 < head_size <= 256) else {}
     kernels.paged[(programs * kv_heads,)](
         *(*parts.tensors, qkv, readable(cache.keys, target.architecture), readable(cache.values, target.architecture)),
         *(layout.query_starts, layout.context_lens, layout.table_starts, layout.block_tables, len(layout.context_lens)),

@@ -1,0 +1,1 @@
+"""Finished weights in read-only memory that outlives the worker that loaded them."""

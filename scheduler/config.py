@@ -298,6 +298,13 @@ class RecoveryConfig:
     )
     shrink_after_s: float = flag(1, "the time that a lost shard's place is kept before the group goes on without it")
     grow_after_s: float = flag(5, "the time that a shard must be back before it rejoins; doubled each time it is lost")
+    hold_weights: bool = flag(True, "keep finished weights in memory that outlives a worker, so a recovery reads none")
+    check_interval_s: float = flag(
+        20, "how often the weights, the KV cache and each rank's arithmetic are checked; 0 turns these checks off"
+    )
+    replace_slow_ranks: bool = flag(
+        True, "give a standby the place of a rank that has become much slower than its peers"
+    )
 
     def __post_init__(self) -> None:
         check_flags(self)

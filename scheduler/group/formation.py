@@ -20,7 +20,9 @@ from phalanx.scheduler.model import Model
 class Formation:
     """The first group decides the placement, and later groups keep it. A member that cannot raises ConfigError."""
 
-    def __init__(self, config: Config, roster: Roster, fallbacks: Fallbacks, lineage: Lineage) -> None:
+    def __init__(
+        self, config: Config, roster: Roster, fallbacks: Fallbacks, lineage: Lineage, held_key: bytes = b""
+    ) -> None:
         self.placement: placement.Placement | None = None
         self.cache = CacheSize(0)
         """The size of the cache in the group that joined last."""
@@ -29,6 +31,8 @@ class Formation:
         self._roster = roster
         self._fallbacks = fallbacks
         self._lineage = lineage
+        self.held_key = held_key
+        """Names the run's held weights. Empty if weights are not held."""
         self._fallbacks_sent = 0
         self._usual: dict[int, CacheSize] = {}
         """For each size of group, the cache of the first group of that size."""
@@ -77,7 +81,8 @@ class Formation:
         for member, load in zip(members, loads, strict=True):
             if self.choices.is_enabled(self.placement.device):
                 load.tuning.CopyFrom(self.choices.for_rank(member.beat.worker.machine, load.slice.gpu))
-            load.mirror_key = self._lineage.key
+            load.mirror_key, load.held_key = self._lineage.key, self.held_key
+            load.check_interval_s = self._config.recovery.check_interval_s
             load.weight_bytes = self._weight_bytes // len(members) if gpus or len(members) != self._joined_size else 0
             # A new group size gives new shapes, for which Triton compiles new kernels. CPU kernels do not change.
             load.self_check |= bool(load.slice.gpu) and len(members) not in self._usual

@@ -54,7 +54,9 @@ _AWAITED = {State.GATHERING: pb.PHASE_IDLE, State.LOADING: pb.PHASE_LOADED, Stat
 
 
 class Lifecycle:
-    def __init__(self, config: Config, run_id: str, addresses: Sequence[str], mirror_key: bytes = b"") -> None:
+    def __init__(
+        self, config: Config, run_id: str, addresses: Sequence[str], mirror_key: bytes = b"", held_key: bytes = b""
+    ) -> None:
         self.state = State.GATHERING
         self.epoch = pb.Epoch(run_id=run_id, number=1)
         self.roster = Roster(config.recovery, addresses, config.device.tensor_parallel_size)
@@ -62,10 +64,12 @@ class Lifecycle:
         self.fallbacks = Fallbacks()
         self.last_fault: Fault | None = None
         self.has_served = False
+        self.canary_passed_at: float | None = None
+        self.canaries_passed = 0
         self._config = config.recovery
         self._cpu_limits = choose_limits(config)
         self._lineage = Lineage(mirror_key, config.recovery.kv_mirror_memory_bytes)
-        self._formation = Formation(config, self.roster, self.fallbacks, self._lineage)
+        self._formation = Formation(config, self.roster, self.fallbacks, self._lineage, held_key)
         self.choices = self._formation.choices
         self.resizer = Resizer(config.recovery, self.roster, self._formation, config.device.device != "cpu")
         self._paused_at: float | None = None

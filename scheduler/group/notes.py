@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, dataclass_transform
 
-from phalanx.scheduler.group.faults import Fault
+from phalanx.scheduler.group.faults import Cause, Fault
 
 PHASES = ("detect", "abort", "start", "load", "join", "restore", "first_step")
 """Of the pause that a fault causes."""
@@ -168,6 +168,22 @@ class Promoted(Note):
 class StandbyLost(Note):
     event = "standby_lost"
     level: str = "warning"
+
+
+class Slow(Note):
+    event = "slow"
+    level: str = "warning"
+    cause: str = Cause.SLOW.value
+    rank: int
+    ratio: float
+    """How many times its usual time it takes, against its peers."""
+
+
+class NoLongerSlow(Note):
+    event = "no_longer_slow"
+    message: str = "A slow rank has its usual speed again"
+    level: str = "info"
+    rank: int
 
 
 class Draining(Note):

@@ -34,9 +34,17 @@ class Io(Protocol):
 class Core:
     """After any change to it or to its engine, `flush` sends the steps and the tokens that follow."""
 
-    def __init__(self, config: Config, run_id: str, addresses: Listed[str], io: Io, mirror_key: bytes = b"") -> None:
+    def __init__(
+        self,
+        config: Config,
+        run_id: str,
+        addresses: Listed[str],
+        io: Io,
+        mirror_key: bytes = b"",
+        held_key: bytes = b"",
+    ) -> None:
         self.engine = Engine(config)
-        self.lifecycle = Lifecycle(config, run_id, addresses, mirror_key)
+        self.lifecycle = Lifecycle(config, run_id, addresses, mirror_key, held_key)
         self._config = config
         self._io = io
         self._abandoned: list[Step] = []

@@ -13,6 +13,8 @@ _FAILURES = {
     pb.Failure.KIND_DEVICE: Cause.DEVICE_ERROR,
     pb.Failure.KIND_PEER_LOST: Cause.PEER_LOST,
     pb.Failure.KIND_CONFIG: Cause.MISCONFIGURED,
+    pb.Failure.KIND_DAMAGED_WEIGHTS: Cause.DAMAGED_WEIGHTS,
+    pb.Failure.KIND_DAMAGED_CACHE: Cause.DAMAGED_CACHE,
 }
 
 
@@ -43,6 +45,8 @@ class ShardView:
     well_since: float = 0
     """Since when the shard's worker has been up."""
     is_drained: bool = False
+    is_slow: bool = False
+    """Whether its worker computes several times more slowly than is usual for its rank."""
     trouble: str = ""
     """Why the shard last lost its rank or its worker, or could not have a rank."""
 
@@ -75,6 +79,7 @@ class ShardView:
             self.written_off = beat.worker_id if beat.exit else 0
         if beat.worker_id != self.beat.worker_id:
             self.worker_since = self.alive_at = now
+            self.is_slow = False
         if beat.responsive:
             self.alive_at = now
         self.reached_at = {rank: self.reached_at.get(rank, self.heard_at) for rank in beat.unreachable_ranks}
@@ -128,6 +133,8 @@ class ShardView:
         described = {"pid": self.beat.pid or None, "address": self.address, "state": self.state}
         if self.is_leaving:
             described["leaving"] = True
+        if self.is_slow:
+            described["slow"] = True
         if status.total and self.state in ("downloading", "loading"):
             described["progress"] = f"{status.done / status.total:.0%}"
         return described

@@ -50,9 +50,11 @@ class InstantRank:
             time.sleep(max(0, self._free_at - time.monotonic()))
         start = random.randrange(max(1, len(self._token_ids) - len(step.sampled)))
         token_ids = self._token_ids[start : start + len(step.sampled) // 4]
-        self._reporter.send_step(
-            pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids, mirrored_step=step.step)
-        )
+        response = pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids, mirrored_step=step.step)
+        if step.runs_canary:
+            # So that the scheduler records and compares digests, as it does by default.
+            response.canary_digest = b"instant"
+        self._reporter.send_step(response)
 
 
 class TimingJobs(Jobs):

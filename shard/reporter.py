@@ -46,6 +46,12 @@ class Reporter:
                 if urgent:
                     self.send_status()
 
+    def fail(self, epoch: pb.Epoch, failure: pb.Failure) -> None:
+        """The worker runs and answers nothing more in this epoch. Its first failure stands: later ones follow from it."""
+        with self.lock:
+            if not self.status.HasField("failure"):
+                self.update(epoch, failure=failure)
+
     def set_compiling(self, compiling: bool) -> None:
         with self.lock:
             self.status.compiling = compiling
@@ -66,8 +72,11 @@ class Reporter:
             self._send(Kind.CONTROL, self.status.SerializeToString())
 
     def send_step(self, response: pb.StepResponse) -> None:
-        self.update(response.epoch, urgent=False, finished_step=response.step)
-        self._send(Kind.STEP, response.SerializeToString())
+        with self.lock:
+            # Another thread may have found damage while the step ran.
+            if not self.status.HasField("failure"):
+                self.update(response.epoch, urgent=False, finished_step=response.step)
+                self._send(Kind.STEP, response.SerializeToString())
 
     def _send(self, kind: Kind, payload: bytes) -> None:
         try:

@@ -65,7 +65,7 @@ class Jobs:
             self._reporter.update(self._reporter.status.epoch, failure=failure)
             return False
         # The group stays open until the scheduler ends it, so that no peer reports a failure of its own.
-        self._reporter.update(epoch, failure=failure)
+        self._reporter.fail(epoch, failure)
         return True
 
     def _abort(self, epoch: pb.Epoch) -> None:

@@ -28,6 +28,13 @@ def connections_per_port(ports: int, wanted: int, shards: int = 0, set_aside: in
     return min(wanted, (limit - kept) // ports)
 
 
+def allow_more_files(count: int) -> None:
+    """A large model has hundreds of files, which must not take the descriptors that are meant for connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))
+
+
 def silence_s(connection: socket.socket) -> float:
     """Since its peer last sent data, or else connected. Time in the listener's backlog counts."""
     with contextlib.suppress(OSError, struct.error):

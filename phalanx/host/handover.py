@@ -11,17 +11,23 @@ import hmac
 import os
 import secrets
 import socket
+import struct
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
 ANSWER_S = 0.5
 RETRY_S = 0.01
+PATIENCE_S = 2
+"""For holders that exist and do not answer, such as frozen ones."""
+FDS_AT_ONCE = 250
+"""Linux takes at most 253 descriptors in a message."""
 
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
-_FDS_AT_ONCE = 250
-"""Linux takes at most 253 descriptors in a message."""
+_PEER_USER = struct.Struct("4xI4x")
+"""In Linux's struct ucred."""
 
 
 class Received(NamedTuple):
@@ -34,6 +40,8 @@ class Received(NamedTuple):
 class Handover:
     subject: str
     key: bytes
+    user: int | None = None
+    """If set, the key is not enough: the other side must also run as this user."""
 
     @property
     def address(self) -> str:
@@ -59,11 +67,12 @@ class Handover:
         with contextlib.ExitStack() as cleanup, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as holder:
             holder.settimeout(ANSWER_S)
             holder.connect(self.address)
+            self._check_user(holder)
             nonce = secrets.token_bytes(_NONCE_BYTES)
             holder.send(self._proof(b"ask" + holder.recv(_NONCE_BYTES)) + nonce)
             has_more = True
             while has_more:
-                answer, batch, flags, _ = socket.recv_fds(holder, 256, _FDS_AT_ONCE)
+                answer, batch, flags, _ = socket.recv_fds(holder, 256, FDS_AT_ONCE)
                 for fd in batch:
                     cleanup.callback(os.close, fd)
                     os.set_inheritable(fd, False)
@@ -76,6 +85,21 @@ class Handover:
             cleanup.pop_all()
         return Received(socket.socket(fileno=fds[0]), answer[_PROOF_BYTES + 1 :], fds[1:])
 
+    def borrow(self) -> list[int] | None:
+        """For a process that does not hand the files on. None at once if there is no holder, or if none answers."""
+        deadline = time.monotonic() + PATIENCE_S
+        while time.monotonic() < deadline:
+            try:
+                listener, _, fds = self.ask()
+            except ConnectionRefusedError:
+                break
+            except OSError:
+                time.sleep(RETRY_S)
+            else:
+                listener.close()
+                return fds
+        return None
+
     async def hand_out(self, listener: socket.socket, label: bytes, fds: Sequence[int]) -> NoReturn:
         """Answers all who know the key, until it is cancelled."""
         loop, fds = asyncio.get_running_loop(), [listener.fileno(), *fds]
@@ -84,16 +108,23 @@ class Handover:
             try:
                 asker, _ = await loop.sock_accept(listener)
                 with asker:
+                    self._check_user(asker)
                     async with asyncio.timeout(ANSWER_S):
                         asker.send(nonce := secrets.token_bytes(_NONCE_BYTES))
                         answer = await loop.sock_recv(asker, 256)
                     if hmac.compare_digest(answer[:_PROOF_BYTES], self._proof(b"ask" + nonce)):
                         proof = self._proof(b"give" + answer[_PROOF_BYTES:])
-                        for start in range(0, len(fds), _FDS_AT_ONCE):
-                            end = start + _FDS_AT_ONCE
+                        for start in range(0, len(fds), FDS_AT_ONCE):
+                            end = start + FDS_AT_ONCE
                             socket.send_fds(asker, [proof + bytes([end < len(fds)]) + label], fds[start:end])
             except OSError:
                 await asyncio.sleep(RETRY_S)
+
+    def _check_user(self, peer: socket.socket) -> None:
+        if self.user is not None:
+            (user,) = _PEER_USER.unpack(peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_USER.size))
+            if user != self.user:
+                raise PermissionError
 
     def _proof(self, nonce: bytes) -> bytes:
         """Any local process can see the socket, or take its name once that is free. So each side proves itself."""

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import json
 import os
-import resource
 import threading
 import time
 import weakref
@@ -17,10 +16,9 @@ from pathlib import Path
 from typing import Self
 
 from phalanx.errors import ConfigError
+from phalanx.host.descriptors import allow_more_files
 from phalanx.host.handover import RETRY_S, Handover
 
-_PATIENCE_S = 2
-"""For holders that exist and do not answer, such as frozen ones."""
 _OFFER_S = 30
 """A worker hands its pin out only until the holders have surely taken it."""
 _LONGEST_POLL_S = 2
@@ -41,7 +39,7 @@ class Pin:
     @classmethod
     def open(cls, paths: Sequence[Path]) -> Self:
         """Its table is empty."""
-        _allow_more_files(2 * len(paths))
+        allow_more_files(2 * len(paths))
         with contextlib.ExitStack() as cleanup:
             fds = [os.memfd_create("phalanx-paths"), os.memfd_create("phalanx-digests")]
             cleanup.callback(_close_all, fds)
@@ -66,19 +64,9 @@ class Pin:
 
 def fetch(key: bytes) -> Pin | None:
     """The pin that this namespace holds under the key, if there is one."""
-    _allow_more_files(_MOST_FILES)
-    deadline = time.monotonic() + _PATIENCE_S
-    while time.monotonic() < deadline:
-        try:
-            listener, _, fds = Handover(_SUBJECT, key).ask()
-        except ConnectionRefusedError:
-            break
-        except OSError:
-            time.sleep(RETRY_S)
-        else:
-            listener.close()
-            return Pin(fds)
-    return None
+    allow_more_files(_MOST_FILES)
+    fds = Handover(_SUBJECT, key).borrow()
+    return Pin(fds) if fds else None
 
 
 def offer(key: bytes, pin: Pin) -> bool:
@@ -98,7 +86,7 @@ def offer(key: bytes, pin: Pin) -> bool:
 
 async def hold(key: bytes) -> None:
     """Waits for a worker's offer. Then keeps the files open and hands them on, until it is cancelled."""
-    _allow_more_files(_MOST_FILES)
+    allow_more_files(_MOST_FILES)
     handover, started = Handover(_SUBJECT, key), time.monotonic()
     while True:
         with contextlib.suppress(OSError):
@@ -117,10 +105,3 @@ async def hold(key: bytes) -> None:
 def _close_all(fds: Sequence[int]) -> None:
     for fd in fds:
         os.close(fd)
-
-
-def _allow_more_files(count: int) -> None:
-    """A large checkpoint has hundreds of files, which must not take the descriptors that are meant for connections."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))

@@ -99,6 +99,23 @@ class Roster:
             shard.gpu = ""
         return unseated
 
+    def restore_seats(self) -> None:
+        """Before the first group loads, gives shards the seats and GPUs that an earlier scheduler left them with.
+
+        That is where each rank's weights still are. The order of addresses says nothing once a standby has stepped in.
+        """
+        claims = [(shard.beat.last_seat, shard) for shard in self.shards if not (shard.lost or shard.is_leaving)]
+        claims.sort(key=lambda claim: (claim[0].run_started_at, claim[0].epoch))
+        latest = {claim.rank: shard for claim, shard in claims if claim.size == len(self.seats)}
+        if self.vacancies or not latest:
+            return
+        seats = [*self.seats]
+        for rank, shard in latest.items():
+            if shard in seats:
+                seats[seats.index(shard)] = seats[rank]
+            seats[rank], shard.gpu = shard, shard.beat.last_seat.gpu
+        self.reseat(seats)
+
     def start(self, shards: Sequence[ShardView], epoch: pb.Epoch, now: float) -> Iterator[Action]:
         """Opens a link to each shard that has none, and starts a worker on each shard whose worker has exited."""
         for shard in shards:

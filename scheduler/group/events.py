@@ -49,6 +49,8 @@ class Lost:
     shard: int
     cause: Cause
     detail: str
+    is_replaced: bool = False
+    """Whether another scheduler has taken the shard over."""
 
 
 @dataclass(frozen=True)

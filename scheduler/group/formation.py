@@ -83,6 +83,7 @@ class Formation:
                 load.tuning.CopyFrom(self.choices.for_rank(member.beat.worker.machine, load.slice.gpu))
             load.mirror_key, load.held_key = self._lineage.key, self.held_key
             load.check_interval_s = self._config.recovery.check_interval_s
+            load.nearby_ranks.extend(_ranks_near(member, members, self._roster.members))
             load.weight_bytes = self._weight_bytes // len(members) if gpus or len(members) != self._joined_size else 0
             # A new group size gives new shapes, for which Triton compiles new kernels. CPU kernels do not change.
             load.self_check |= bool(load.slice.gpu) and len(members) not in self._usual
@@ -144,6 +145,12 @@ class Formation:
         for member, tuning in zip(members, tunings, strict=True):
             join.tuning.CopyFrom(tuning)
             yield Send(member.index, pb.ControlRequest(epoch=epoch, join=join))
+
+
+def _ranks_near(shard: ShardView, *groups: Sequence[ShardView]) -> list[int]:
+    here = shard.beat.worker.machine.namespace_id
+    ranked = (entry for group in groups for entry in enumerate(group))
+    return sorted({rank for rank, member in ranked if member.beat.worker.machine.namespace_id == here})
 
 
 def _cache_that_fits(

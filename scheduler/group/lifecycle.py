@@ -83,7 +83,7 @@ class Lifecycle:
         """The span of this epoch that shows the shards to be healthy. Probes and unfinished steps do not count."""
         self._heartbeats_sent_at = 0.0
         self._teardown: Teardown | None = None
-        self._awaits_blame = False
+        self._awaits_blame = self._is_replaced = False
         self._cannot_start: Fault | None = None
         self._down_since = 0.0
         self._resume_at = 0.0
@@ -157,7 +157,8 @@ class Lifecycle:
                     yield from self.fallbacks.hear(status, rank := self.roster.members.index(shard))
                     yield from self.choices.hear(status, rank)
             case events.Lost():
-                self.roster.find(event.shard).lost = event
+                (shard := self.roster.find(event.shard)).lost = event
+                self._is_replaced |= event.is_replaced and shard in self.roster.members
             case events.AddShard(address):
                 if not (added := self.roster.named(address)):
                     added = self.roster.add(address)
@@ -347,6 +348,8 @@ class Lifecycle:
         yield from self._teardown.abort(now)
 
     def _goes_on(self, teardown: Teardown) -> bool:
+        if self._is_replaced:
+            return False
         if not (fault := teardown.fault):
             return teardown.is_change and not self._availability.hurry
         # A candidate is optional, so its failure ends no first start.

@@ -170,6 +170,15 @@ class StandbyLost(Note):
     level: str = "warning"
 
 
+class MirrorDamaged(Note):
+    event = "mirror_damaged"
+    message: str = "Pages of the KV mirror failed their checksums, so their tokens are prefilled again"
+    level: str = "warning"
+    cause: str = Cause.DAMAGED_MIRROR.value
+    rank: int
+    pages: int
+
+
 class Slow(Note):
     event = "slow"
     level: str = "warning"

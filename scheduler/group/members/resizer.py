@@ -110,6 +110,7 @@ class Resizer:
         self._change: Change | None = None
         self._numbers = itertools.count(1)
         self._too_few = 0
+        self._unheard_until = 0.0
         self._broken_gpus: set[str] = set()
         self._absent_since: dict[ShardView, float] = {}
         self._leaving_since: float | None = None
@@ -136,9 +137,14 @@ class Resizer:
         if self.is_planned and not all(member.is_up for member in roster.members):
             yield from self.undo("a shard went away in the middle of it", now)
             yield from self.reseat(epoch, now)
+        if not any(shard.connected for shard in roster.shards):
+            self._unheard_until = now
+        if not self._formation.placement:
+            roster.restore_seats()
         seating = self._seating(epoch, now, trusts_holds=False)
-        # At first the shards keep the order they were given in, unless one does not answer.
-        if self._has_served or now > self._config.heartbeat_timeout_s:
+        # At first the shards keep the order they were given in, unless one does not answer. That wait counts from the
+        # first answer, because a takeover from another scheduler delays all shards alike.
+        if self._has_served or now - self._unheard_until > self._config.heartbeat_timeout_s:
             yield from self._promote(seating, now)
         absent = [shard for seat, shard in enumerate(roster.seats) if shard and self._is_absent(seating, seat, shard)]
         self._absent_since = {shard: self._absent_since.get(shard, now) for shard in absent}

@@ -90,7 +90,7 @@ class Epoch(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
-    __slots__ = ("epoch", "attach", "start", "load", "join", "abort", "kill", "warm", "verify")
+    __slots__ = ("epoch", "attach", "start", "load", "join", "abort", "kill", "warm", "verify", "answer")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +100,7 @@ class ControlRequest(_message.Message):
     KILL_FIELD_NUMBER: _ClassVar[int]
     WARM_FIELD_NUMBER: _ClassVar[int]
     VERIFY_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     attach: Attach
     start: Start
@@ -109,10 +110,11 @@ class ControlRequest(_message.Message):
     kill: Kill
     warm: Warm
     verify: Verify
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ..., warm: _Optional[_Union[Warm, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ...) -> None: ...
+    answer: int
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ..., warm: _Optional[_Union[Warm, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., answer: _Optional[int] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt", "mirror_key", "address", "held_key")
+    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt", "mirror_key", "address", "held_key", "ranks", "answer_timeout_s", "started_at")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
     SCHEDULER_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +122,9 @@ class Attach(_message.Message):
     MIRROR_KEY_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     HELD_KEY_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_FIELD_NUMBER: _ClassVar[int]
     version: str
     heartbeat_interval_s: float
     scheduler_timeout_s: float
@@ -127,7 +132,10 @@ class Attach(_message.Message):
     mirror_key: bytes
     address: str
     held_key: bytes
-    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., attempt: _Optional[int] = ..., mirror_key: _Optional[bytes] = ..., address: _Optional[str] = ..., held_key: _Optional[bytes] = ...) -> None: ...
+    ranks: int
+    answer_timeout_s: float
+    started_at: float
+    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., attempt: _Optional[int] = ..., mirror_key: _Optional[bytes] = ..., address: _Optional[str] = ..., held_key: _Optional[bytes] = ..., ranks: _Optional[int] = ..., answer_timeout_s: _Optional[float] = ..., started_at: _Optional[float] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ()
@@ -160,7 +168,7 @@ class Identity(_message.Message):
     def __init__(self, weights_id: _Optional[str] = ..., settings_digest: _Optional[str] = ..., pin_key: _Optional[bytes] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s", "mirror_key", "ahead", "weight_bytes", "identity", "tuning", "held_key", "distrusts_weights", "check_interval_s")
+    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s", "mirror_key", "ahead", "weight_bytes", "identity", "tuning", "held_key", "distrusts_weights", "check_interval_s", "nearby_ranks")
     SLICE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -178,6 +186,7 @@ class Load(_message.Message):
     HELD_KEY_FIELD_NUMBER: _ClassVar[int]
     DISTRUSTS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     CHECK_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
+    NEARBY_RANKS_FIELD_NUMBER: _ClassVar[int]
     slice: Slice
     transport: Transport
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -195,7 +204,8 @@ class Load(_message.Message):
     held_key: bytes
     distrusts_weights: bool
     check_interval_s: float
-    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ..., mirror_key: _Optional[bytes] = ..., ahead: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., held_key: _Optional[bytes] = ..., distrusts_weights: bool = ..., check_interval_s: _Optional[float] = ...) -> None: ...
+    nearby_ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ..., mirror_key: _Optional[bytes] = ..., ahead: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., held_key: _Optional[bytes] = ..., distrusts_weights: bool = ..., check_interval_s: _Optional[float] = ..., nearby_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Tuning(_message.Message):
     __slots__ = ("choices", "may_time", "budget_s", "passed_over")
@@ -375,7 +385,7 @@ class Kill(_message.Message):
     def __init__(self, worker_id: _Optional[int] = ...) -> None: ...
 
 class ControlResponse(_message.Message):
-    __slots__ = ("worker_id", "pid", "exit", "responsive", "worker", "stacks", "unreachable_ranks", "signalled", "stopping")
+    __slots__ = ("worker_id", "pid", "exit", "responsive", "worker", "stacks", "unreachable_ranks", "signalled", "stopping", "challenge", "last_seat")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     EXIT_FIELD_NUMBER: _ClassVar[int]
@@ -385,6 +395,8 @@ class ControlResponse(_message.Message):
     UNREACHABLE_RANKS_FIELD_NUMBER: _ClassVar[int]
     SIGNALLED_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
+    CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    LAST_SEAT_FIELD_NUMBER: _ClassVar[int]
     worker_id: int
     pid: int
     exit: str
@@ -394,7 +406,23 @@ class ControlResponse(_message.Message):
     unreachable_ranks: _containers.RepeatedScalarFieldContainer[int]
     signalled: bool
     stopping: bool
-    def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ..., signalled: bool = ..., stopping: bool = ...) -> None: ...
+    challenge: int
+    last_seat: LastSeat
+    def __init__(self, worker_id: _Optional[int] = ..., pid: _Optional[int] = ..., exit: _Optional[str] = ..., responsive: bool = ..., worker: _Optional[_Union[WorkerStatus, _Mapping]] = ..., stacks: _Optional[str] = ..., unreachable_ranks: _Optional[_Iterable[int]] = ..., signalled: bool = ..., stopping: bool = ..., challenge: _Optional[int] = ..., last_seat: _Optional[_Union[LastSeat, _Mapping]] = ...) -> None: ...
+
+class LastSeat(_message.Message):
+    __slots__ = ("rank", "size", "gpu", "run_started_at", "epoch")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    RUN_STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    size: int
+    gpu: str
+    run_started_at: float
+    epoch: int
+    def __init__(self, rank: _Optional[int] = ..., size: _Optional[int] = ..., gpu: _Optional[str] = ..., run_started_at: _Optional[float] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes", "uses_transformers", "has_inexact_fallback", "verified", "files_problem", "cache_groups", "block_bytes", "state_bytes", "choices", "card", "passed_over", "group_choices", "trying", "tuning_s", "weights_origin", "unheld_reason")

@@ -53,7 +53,8 @@ class ShardServiceServicer(object):
 
     def Control(self, request_iterator, context):
         """The health stream: commands in, heartbeats out. The first message must be an Attach. When the stream ends the
-        shard leaves its group. ALREADY_EXISTS: another scheduler is attached. FAILED_PRECONDITION: versions differ.
+        shard leaves its group. ALREADY_EXISTS: another scheduler is attached, and alive. ABORTED: try again.
+        PERMISSION_DENIED: this run fell silent, and another has replaced it. FAILED_PRECONDITION: versions differ.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

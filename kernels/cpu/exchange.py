@@ -38,6 +38,11 @@ class Exchange:
         """How many collectives this rank has entered. Any thread may read it, during a replay too."""
         return _native.entered(self._handle)
 
+    @property
+    def waited_s(self) -> float:
+        """How long this rank has waited for the others, in replays too."""
+        return _native.waited_s(self._handle)
+
     def abort(self) -> None:
         """Makes this rank's present wait and all its later collectives raise `Aborted`. Any thread may call it."""
         _native.abort_exchange(self._handle)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -73,12 +74,14 @@ class GlooGroup(DistributedGroup):
 
     def _run(self, collective: str, *arguments: Any) -> None:
         self._enter()
+        started = time.monotonic()
         work = getattr(self._backend, collective)(*arguments)
         # Gloo cannot abort, and a wait that times out cancels nothing.
         while not work.is_completed():
             self.check()
             with contextlib.suppress(RuntimeError):
                 work.wait(timedelta(seconds=POLL_S))
+        self._waited_s += time.monotonic() - started
         try:
             work.wait()
         except RuntimeError as error:

@@ -42,11 +42,17 @@ class Group:
         self.size = size
         self.aborted = threading.Event()
         self._entered = 0
+        self._waited_s = 0.0
 
     @property
     def entered(self) -> int:
         """The collectives that this rank has reached."""
         return self._entered
+
+    @property
+    def waited_s(self) -> float:
+        """How long this rank's collectives have waited for other ranks. Waits on a GPU are not counted."""
+        return self._waited_s
 
     def open(self) -> str:
         """On rank 0, opens the place where the ranks meet and returns its address."""

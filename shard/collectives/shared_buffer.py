@@ -35,6 +35,10 @@ class SharedBufferGroup(Group):
         exchange = self._exchange
         return exchange.entered if exchange else self._entered
 
+    @property
+    def waited_s(self) -> float:
+        return self._exchange.waited_s if self._exchange else 0
+
     def open(self) -> str:
         name = f"phalanx-{secrets.token_hex(8)}"
         self._socket.bind(f"\0{name}")

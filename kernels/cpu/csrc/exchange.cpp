@@ -42,9 +42,12 @@ void Exchange::meet() {
   // abort() cannot change the shared word, so a wake-up from it could come just before the sleep and be lost.
   static constexpr timespec kAbortCheck{0, 2'000'000};
   const uint32_t everyone = rounds_ * size_;
+  // Waking the others counts as waiting, because one of them may take this rank's core.
+  const auto start = std::chrono::steady_clock::now();
   if (arrivals_->value.fetch_add(1) + 1 == everyone) arrivals_->wake();
   // The count wraps, so compare by difference.
   arrivals_->wait([&](uint32_t count) { return int32_t(count - everyone) >= 0 || aborted_.load(); }, &kAbortCheck);
+  waited_ += std::chrono::steady_clock::now() - start;
   if (aborted_.load()) throw Aborted{};
 }
 

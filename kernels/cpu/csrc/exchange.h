@@ -6,6 +6,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 
 #include "wait.h"
@@ -28,6 +29,9 @@ class Exchange {
   void gather(const float* own, int64_t own_stride, int64_t rows, const int32_t* widths, float* out);
   void broadcast(int32_t* x, int64_t count);
 
+  // The time spent on meeting the other ranks. Only for the thread that calls the collectives.
+  double waited_s() const { return std::chrono::duration<double>(waited_).count(); }
+
   // These may be called from any thread.
   void abort() { aborted_.store(true); }
   uint64_t entered() const { return entered_.load(); }
@@ -42,6 +46,7 @@ class Exchange {
   const int rank_, size_;
   Signal* arrivals_;
   uint32_t rounds_ = 0;
+  std::chrono::steady_clock::duration waited_{};
   std::atomic<uint64_t> entered_{0};
   std::atomic<bool> aborted_{false};
 };

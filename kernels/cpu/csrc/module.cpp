@@ -116,6 +116,11 @@ PyObject* entered(PyObject*, PyObject* capsule) {
   return exchange ? PyLong_FromUnsignedLongLong(exchange->entered()) : nullptr;
 }
 
+PyObject* waited_s(PyObject*, PyObject* capsule) {
+  Exchange* exchange = unwrap<Exchange>(capsule);
+  return exchange ? PyFloat_FromDouble(exchange->waited_s()) : nullptr;
+}
+
 PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"new_pool", new_pool, METH_VARARGS, nullptr},
@@ -125,6 +130,7 @@ PyMethodDef methods[] = {
     {"new_exchange", new_exchange, METH_VARARGS, nullptr},
     {"abort_exchange", abort_exchange, METH_O, nullptr},
     {"entered", entered, METH_O, nullptr},
+    {"waited_s", waited_s, METH_O, nullptr},
     {},
 };
 

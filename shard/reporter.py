@@ -47,7 +47,7 @@ class Reporter:
                     self.send_status()
 
     def fail(self, epoch: pb.Epoch, failure: pb.Failure) -> None:
-        """The worker runs and answers nothing more in this epoch. Its first failure stands: later ones follow from it."""
+        """The worker runs and answers nothing more in this epoch. The first failure stands, as the cause."""
         with self.lock:
             if not self.status.HasField("failure"):
                 self.update(epoch, failure=failure)

@@ -25,7 +25,8 @@ def _map(size: int) -> Bytes:
     """A mapping with room for `size` bytes after `_first_page`. Its slices keep it alive."""
     mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        # Clearing a huge page for each layer of the canary's small cache would cost more than the canary.
+        mapping.madvise(mmap.MADV_HUGEPAGE if 2 * size >= _HUGE_PAGE else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
 
 

@@ -1,5 +1,6 @@
 """One rank's slice of a decoder-only transformer."""
 
+import copy
 import functools
 from dataclasses import replace
 
@@ -73,6 +74,14 @@ class Decoder:
         self._layers = [reader.layer(index) for index in range(len(model.layers))]
         self._last_mixer = self._layers[max(model.mixers)][0]
         self._final_norm = reader.final_norm()
+
+    def abridged(self) -> "Decoder":
+        """The first layers alone, up to where every kind of layer has run. Its results are meaningless."""
+        kinds = [(type(each.mixer), getattr(each.mixer, "window", 0), type(each.mlp)) for each in self.model.layers]
+        count, short = max(map(kinds.index, kinds)) + 1, copy.copy(self)
+        short._layers = self._layers[:count]
+        short._last_mixer = self._layers[max(layer for layer in self.model.mixers if layer < count)][0]
+        return short
 
     def forward(self, token_ids: Tensor, context: StepContext, rows: Tensor | None = None) -> Tensor:
         """Extends the cache by token_ids [T], and returns the last hidden states of `rows`, or of all tokens."""

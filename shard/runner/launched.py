@@ -9,6 +9,7 @@ from torch import Tensor
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
+from phalanx.shard.runner.canary import CanaryResult
 from phalanx.shard.runner.logprobs import Logprobs
 
 _POLL_S = 0.001
@@ -29,6 +30,8 @@ class Launched:
     scores: list[Logprobs] = field(default_factory=list)
     lacks_graphs: bool = False
     encoded_pieces: list[int] = field(default_factory=list)
+    canary: CanaryResult | None = None
+    compute_s: float = 0
 
     def read(self) -> pb.StepResponse | None:
         """None until the device has finished it."""
@@ -37,7 +40,7 @@ class Launched:
         self.group.check()
         if not done:
             return None
-        return pb.StepResponse(
+        response = pb.StepResponse(
             epoch=self.step.epoch,
             step=self.step.step,
             token_ids=self._read_tokens(),
@@ -45,7 +48,11 @@ class Launched:
             scores=[score for part in self.scores for score in part.read()],
             lacks_graphs=self.lacks_graphs,
             encoded_pieces=self.encoded_pieces,
+            compute_s=self.compute_s,
         )
+        if self.canary:
+            self.canary.report(response)
+        return response
 
     def wait(self) -> pb.StepResponse:
         """Polls, so that an abort ends the wait even if a kernel never does."""

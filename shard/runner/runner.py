@@ -1,7 +1,9 @@
 """Runs steps on one rank's slice of a model."""
 
+import functools
 import itertools
 import json
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -22,6 +24,7 @@ from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.foreign.decoder import ForeignDecoder
 from phalanx.shard.models.tower import Tower
 from phalanx.shard.reporter import Findings
+from phalanx.shard.runner.canary import Canary, is_repeatable
 from phalanx.shard.runner.graph_sizes import graph_sizes
 from phalanx.shard.runner.graphs import Graphs
 from phalanx.shard.runner.images import ImageRows
@@ -107,11 +110,13 @@ class Runner:
         """Takes a group that has met, and proves it with trial steps, which also compile the kernels."""
         self.allocate(num_blocks, num_states)
         self._group = group
-        self._replays = self._choose_replays(known or pb.GraphChecks(), findings or Findings())
-        for step in join_steps(
-            self.slice, num_blocks, compiles=self.ops.device.type == "cuda" or bool(self.graph_sizes)
-        ):
+        replays = self._choose_replays(known or pb.GraphChecks(), findings or Findings())
+        compiles = self.ops.device.type == "cuda" or bool(self.graph_sizes)
+        # With nothing to compile, a few layers prove as much as all, and the pause does not grow with the model.
+        self._replays = replays if compiles else Eager(functools.partial(self._hidden, decoder=self.decoder.abridged()))
+        for step in join_steps(self.slice, num_blocks, compiles):
             self.run_trial(step)
+        self._replays = replays
 
     def run_trial(self, step: pb.StepRequest) -> None:
         """Runs a step from warmup.py. Its tables name a single block, which is repeated here for every cache group."""
@@ -161,14 +166,20 @@ class Runner:
         if self.images:
             if step.HasField("images"):
                 self.images.encode(step.images, on_progress)
-            launched.encoded_pieces = self.images.advance(bool(step.query_lens), on_progress)
+            launched.encoded_pieces = self.images.advance(bool(step.query_lens) or step.runs_canary, on_progress)
         if not step.query_lens:
             if step.captures_graph:
                 self._capture_next(launched)
+            if step.runs_canary and is_repeatable(self.ops):
+                launched.canary = Canary(self.decoder, self.slice).launch(self._group, launched.staging)
             launched.lacks_graphs = self.lacks_graphs
             launched.staging.seal()
             return launched
+        started_s = self._busy_clock_s()
         launched.logits = self._forward(launched)
+        # A GPU runs later, and waits inside its kernels. Scoring, like sampling, falls on rank 0 alone.
+        if self.ops.device.type == "cpu" and not step.scored_rows:
+            launched.compute_s = self._busy_clock_s() - started_s
         if self._group.rank or not step.awaits_masks:
             self.sample(launched, pb.Masks())
         return launched
@@ -187,6 +198,10 @@ class Runner:
         self._previous = self._group.broadcast(tokens) if step.sampled else tokens
         staging.seal()
         launched.logits = None
+
+    def _busy_clock_s(self) -> float:
+        """Stands still while this rank waits for others. It runs while the rank lacks a core, which does slow it."""
+        return time.monotonic() - self._group.waited_s
 
     def _choose_replays(self, known: pb.GraphChecks, findings: Findings) -> Eager:
         if not (self._group.capturable and self.decoder.is_replayable):
@@ -243,8 +258,8 @@ class Runner:
             logits = logits[:, : self.slice.vocab_size]
         return logits if logits.dtype is torch.float32 else logits.float()
 
-    def _hidden(self, inputs: Inputs, rows: Tensor | None) -> Tensor:
-        return self.decoder.forward(inputs.token_ids, self._context(inputs), rows)
+    def _hidden(self, inputs: Inputs, rows: Tensor | None, decoder: Decoder | None = None) -> Tensor:
+        return (decoder or self.decoder).forward(inputs.token_ids, self._context(inputs), rows)
 
     def _context(self, inputs: Inputs) -> StepContext:
         assert self.cache

@@ -34,6 +34,10 @@ class ForeignDecoder(Decoder):
         load.Filler(self._network, reader, holder).fill()
         self._keeps_logits = "logits_to_keep" in inspect.signature(self._network.forward).parameters
 
+    def abridged(self) -> Decoder:
+        """transformers' code decides which layers run."""
+        return self
+
     def forward(self, token_ids: Tensor, context: StepContext, rows: Tensor | None = None) -> Tensor:
         holder, options = self._holder, {}
         if rows is not None and self._keeps_logits:

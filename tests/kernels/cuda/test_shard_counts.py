@@ -52,7 +52,10 @@ def responses(folder, new_ops, size, **limits):
                 runner.join(TurnTaking(rank, given, meeting, turn), 2, num_states=int(bool(runner.state_bytes)))
                 for step in steps:
                     add_states(runner, step)
-                return [runner.launch(step).wait() for step in steps]
+                responses = [runner.launch(step).wait() for step in steps]
+                for response in responses:
+                    response.ClearField("compute_s")
+                return responses
             except BaseException:
                 meeting.abort()
                 raise

@@ -23,8 +23,8 @@ def test_ranks_read_only_their_own_slices(tiny):
     class Counting(Checkpoint):
         values = 0
 
-        def read(self, *arguments):
-            part = super().read(*arguments)
+        def read(self, *arguments, **options):
+            part = super().read(*arguments, **options)
             self.values += part.numel() if part.dim() == 2 else 0
             return part
 

@@ -24,7 +24,7 @@ def test_the_mirror_is_committed_ahead_of_its_use_within_its_size_and_no_content
     def run(step):
         mirror.before(step)
         mirror.after(step, (launched := runner.launch(step)).slots)
-        return launched.wait()
+        return (response := launched.wait()).token_ids, response.logprobs
 
     def committed_pages():
         while headroom.is_short:

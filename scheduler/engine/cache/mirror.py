@@ -16,6 +16,7 @@ from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.cache.blocks import BlockPool
 from phalanx.scheduler.engine.cache.pages import Pages
 from phalanx.scheduler.engine.cache.sequence_cache import SequenceCache
+from phalanx.scheduler.engine.sequence import Sequence as EngineSequence
 
 _FIRST_RESTORE_BYTES = 128 << 20
 _RESTORE_DOUBLINGS = 3
@@ -32,6 +33,7 @@ class _Unconfirmed(NamedTuple):
     saves: Sequence[int]
     taken_pages: Sequence[int]
     """The pages that it took from other blocks. An earlier step may still be writing them."""
+    restores: dict[int, int]
 
     def writes(self) -> Iterator[tuple[int, int]]:
         """Each block that the step writes, with the offset of the first slot that it writes there."""
@@ -143,7 +145,7 @@ class MirroredPool(BlockPool):
                 self._pages.give_back(self._page_of.pop(block))
                 pages[block] = -1
         self._doublings = 0 if self.may_restore else min(self._doublings + 1, _RESTORE_DOUBLINGS)
-        self._restores, self._restored_state_bytes = {}, 0
+        restores, self._restores, self._restored_state_bytes = self._restores, {}, 0
         while self._unsaved and len(saves) < most_saves and self._find_page(next(iter(self._unsaved)), pages, taken):
             saves.append(self._unsaved.popitem(last=False)[0])
         self._lacks_pages = bool(self._unsaved) and not saves
@@ -154,7 +156,19 @@ class MirroredPool(BlockPool):
         if pages:
             step.pages, step.saves = pack_pairs(pages), saves.tobytes()
         caches = [sequence.cache for sequence in batch.followers] + [chunk.sequence.cache for chunk in batch.chunks]
-        self._unconfirmed.append(_Unconfirmed(step.step, batch, caches, saves, taken))
+        self._unconfirmed.append(_Unconfirmed(step.step, batch, caches, saves, taken, restores))
+
+    def restored_from(self, number: int, pages: Collection[int]) -> set[int]:
+        """The blocks that an unconfirmed step restored from these pages."""
+        steps = (step for step in self._unconfirmed if step.number == number)
+        return {block for step in steps for block, page in step.restores.items() if page in pages}
+
+    def entries_from(self, number: int) -> Iterator[tuple[int, int, EngineSequence, int, SequenceCache]]:
+        """Each entry of this unconfirmed step and of later ones: its step, index, sequence, start and cache."""
+        for step in (step for step in self._unconfirmed if step.number >= number):
+            for index, (chunk, cache) in enumerate(zip(step.batch, step.caches, strict=True)):
+                assert cache
+                yield step.number, index, chunk.sequence, chunk.start, cache
 
     def confirm(self, number: int, results: Collection[pb.StepResponse]) -> list[Batch]:
         """Takes every rank's answer to the step being committed. Returns the batches that the ranks have now copied."""

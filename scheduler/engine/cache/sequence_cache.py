@@ -46,6 +46,11 @@ class SequenceCache:
         """The held blocks of all groups, from the block with this index on."""
         return list(chain.from_iterable(table.blocks[max(start, table.first) :] for table in self._tables))
 
+    def reached_from(self, position: int) -> Iterator[int]:
+        """The blocks that a step from this position could read, also if a window has passed them since."""
+        for table in self._tables:
+            yield from table.blocks[table.group.first_needed(position) :]
+
     def entries(self, start: int, stop: int) -> "array[int]":
         """Entries start:stop of the groups' tables, interleaved as a step carries them."""
         if len(self._tables) == 1:
@@ -159,9 +164,9 @@ class SequenceCache:
         return length
 
 
-def evict_prefix(pool: BlockPool, groups: CacheGroups, keys: PrefixKeys, length: int) -> None:
-    """Drops every cached block of a sequence's first `length` tokens. A sequence that holds such a block keeps it."""
-    for index in range(length // BLOCK_SIZE):
+def evict_prefix(pool: BlockPool, groups: CacheGroups, keys: PrefixKeys, length: int, first: int = 0) -> None:
+    """Drops the cached blocks of a sequence's first `length` tokens, from index `first` on. Holders keep theirs."""
+    for index in range(first, length // BLOCK_SIZE):
         for number in range(len(groups)):
             if (block := pool.find(keys.key(index) + bytes([number]))) is not None:
                 pool.evict(block)

@@ -10,6 +10,7 @@ from collections import OrderedDict, deque
 from collections.abc import Collection
 
 from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.engine.cache.mirror import pack_pairs
 from phalanx.scheduler.engine.cache.pages import Pages
 from phalanx.scheduler.engine.cache.state_pool import SavedState, StatePool
 
@@ -37,7 +38,10 @@ class MirroredStatePool(StatePool):
         self._unmirrored_steps: set[int] = set()
         self._spare: OrderedDict[SavedState, None] = OrderedDict()
         """The states that have a page and no holder, the least useful first."""
-        self._restores = array("i")
+        self._restores: list[tuple[int, int, SavedState]] = []
+        """For the step being made: each state, and the page and the saved state that it is restored from."""
+        self._restored: dict[int, list[tuple[int, int, SavedState]]] = {}
+        """The same for each step in flight, with the index of a sequence in the step in place of its state."""
 
     @property
     def is_behind(self) -> bool:
@@ -53,7 +57,7 @@ class MirroredStatePool(StatePool):
 
     def restore(self, saved: SavedState, state: int) -> None:
         assert saved.page is not None
-        self._restores.extend((state, saved.page))
+        self._restores.append((state, saved.page, saved))
 
     def plan(self, step: pb.StepRequest) -> None:
         super().plan(step)
@@ -67,11 +71,20 @@ class MirroredStatePool(StatePool):
                 assert saved.state is not None
                 saves.extend((saved.state, page))
                 self._unconfirmed.append((step.step, saved, page))
-        step.state_restores, step.state_saves = self._restores.tobytes(), saves.tobytes()
-        self._restores = array("i")
+        step.state_saves = saves.tobytes()
+        if restores := self._restores:
+            step.state_restores = pack_pairs({state: page for state, page, _ in restores})
+            readers = {state: index for index, state in enumerate(array("i", step.state_sources))}
+            self._restored[step.step] = [(readers[state], page, saved) for state, page, saved in restores]
+            self._restores = []
+
+    def restored_from(self, number: int, pages: Collection[int]) -> dict[int, SavedState]:
+        """What a step in flight restored from these pages, by the index of the sequence that went on from it."""
+        return {index: saved for index, page, saved in self._restored.get(number, ()) if page in pages}
 
     def confirm(self, number: int, results: Collection[pb.StepResponse]) -> None:
         """Takes every rank's answer to the step being committed."""
+        self._restored.pop(number, None)
         last = min(number, *(result.mirrored_step for result in results))
         self._unmirrored_steps.update(step for result in results for step in result.unmirrored_steps)
         if not self._pages.keep_barred({epoch for result in results for epoch in result.stragglers}):
@@ -100,6 +113,7 @@ class MirroredStatePool(StatePool):
         for page in endangered:
             self._pages.give_back(page)
         self._unconfirmed.clear()
+        self._restored.clear()
         self._unmirrored_steps.clear()
         for saved in list(self._resident):
             self._vacate(saved)

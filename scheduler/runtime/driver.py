@@ -11,6 +11,7 @@ from typing import NoReturn
 from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
 from phalanx.host import mirror_memory, pins
 from phalanx.host.clock import WatchClock
+from phalanx.host.held_weights import WeightsHolder
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
@@ -48,8 +49,14 @@ class Driver:
         self._crash_reports = CrashReports(config, run_id)
         self.log = GroupLog(self._crash_reports, self.counters)
         self._config, self._recovery = config, config.recovery
-        self._mirror_key = secrets.token_bytes(16) if config.recovery.has_mirror else b""
-        self._core = Core(config, run_id, [endpoint.address for endpoint in endpoints], self, self._mirror_key)
+        self._run = run = pb.Attach(
+            mirror_key=secrets.token_bytes(16) if config.recovery.has_mirror else b"",
+            held_key=secrets.token_bytes(16) if config.recovery.hold_weights else b"",
+            ranks=config.device.tensor_parallel_size,
+            started_at=time.time(),
+        )
+        addresses = [endpoint.address for endpoint in endpoints]
+        self._core = Core(config, run_id, addresses, self, run.mirror_key, run.held_key)
         self._tokenizer: Tokenizer | None = None
         self._endpoints = dict(enumerate(endpoints))
         self._most_shards = len(endpoints) + MOST_ADDED_SHARDS
@@ -66,8 +73,12 @@ class Driver:
 
     async def run(self) -> int:
         """Returns the process's exit code, once every shard that this process started has ended."""
-        if self._mirror_key and not any(endpoint.is_remote for endpoint in self._endpoints.values()):
-            self._spawn(mirror_memory.hold(self._mirror_key))
+        weights = WeightsHolder()
+        if not any(endpoint.is_remote for endpoint in self._endpoints.values()):
+            if self._run.mirror_key:
+                self._spawn(mirror_memory.hold(self._run.mirror_key))
+            if self._run.held_key:
+                self._spawn(weights.hold(self._run.held_key, self._run.ranks))
         self._spawn(self._tick())
         try:
             return await self._exit_code
@@ -77,6 +88,7 @@ class Driver:
             await asyncio.gather(*self._closings.values())
             for task in self._tasks:
                 task.cancel()
+            weights.let_go()
             self._crash_reports.wait(0.5)
 
     def on_event(self, event: events.Event) -> None:
@@ -156,7 +168,7 @@ class Driver:
                 self._links[shard][0].commands.put_nowait(request)
             case events.Connect(shard, epoch, address):
                 endpoint = self._endpoints.setdefault(shard, Endpoint(address, self._config.server.shard_secret))
-                link = Link(shard, endpoint, self._recovery, epoch, self._mirror_key, self.on_event, self._on_result)
+                link = Link(shard, endpoint, self._recovery, epoch, self._run, self.on_event, self._on_result)
                 self._links[shard] = link, self._spawn(self._run_link(link, self._closings.get(shard)))
             case events.Disconnect(shard):
                 self._disconnect(shard, gently=False)

@@ -25,6 +25,7 @@ _STEP_METHOD = f"/{pb.DESCRIPTOR.services_by_name['ShardService'].full_name}/Ste
 _REFUSALS = {
     grpc.StatusCode.ALREADY_EXISTS: None,
     grpc.StatusCode.FAILED_PRECONDITION: None,
+    grpc.StatusCode.PERMISSION_DENIED: None,
     grpc.StatusCode.UNIMPLEMENTED: "it is not a Phalanx shard",
     grpc.StatusCode.UNAUTHENTICATED: "it is not a shard that was started with `phalanx shard`",
 }
@@ -72,21 +73,24 @@ class Link:
         endpoint: Endpoint,
         config: RecoveryConfig,
         epoch: pb.Epoch,
-        mirror_key: bytes,
+        run: pb.Attach,
         on_event: Callable[[Event], None],
         on_result: Callable[[int, pb.StepResponse], None],
     ) -> None:
+        """`run` has the fields that only the driver knows, which are the same for every link."""
         self.commands: asyncio.Queue[pb.ControlRequest] = asyncio.Queue()
         self.steps: asyncio.Queue[bytes] = asyncio.Queue()
         self._shard = shard
         self._endpoint = endpoint
         self._config = config
         self._epoch = epoch
-        self._mirror_key = mirror_key
+        self._run = run
         self._on_event = on_event
         self._on_result = on_result
         self._attached = False
         self._closed = False
+        self._is_replaced = False
+        self._answer = 0
 
     async def run(self) -> None:
         """Reports the loss of the shard, and ends."""
@@ -97,7 +101,7 @@ class Link:
                 # How a child ended says more than that its socket closed.
                 await asyncio.wait([watch], timeout=0.1)
             cause, detail = (watch if watch.done() else talk).result()
-            self._emit(Lost(self._shard, cause, detail))
+            self._emit(Lost(self._shard, cause, detail, self._is_replaced))
         finally:
             talk.cancel()
             watch.cancel()
@@ -118,10 +122,12 @@ class Link:
                 patience_s = min(2 * patience_s, 5)
             except grpc.aio.AioRpcError as error:
                 if error.code() in _REFUSALS:
+                    self._is_replaced = error.code() == grpc.StatusCode.PERMISSION_DENIED
                     why = _REFUSALS[error.code()] or error.details()
                     return Cause.REFUSED, f"{address} refuses this scheduler: {why}"
                 reason = error.details() or error.code().name
-                if not self._attached and (why := await self._endpoint.explain(reason)):
+                was_reached = self._attached or error.code() == grpc.StatusCode.ABORTED
+                if not was_reached and (why := await self._endpoint.explain(reason)):
                     return Cause.REFUSED, f"{address} refuses this scheduler: {why}"
             if self._attached:
                 return Cause.DISCONNECTED, f"the connection to {address} broke ({reason})"
@@ -133,9 +139,10 @@ class Link:
             heartbeat_interval_s=self._config.heartbeat_interval_s,
             scheduler_timeout_s=self._config.scheduler_timeout_s,
             attempt=time.monotonic_ns(),
-            mirror_key=self._mirror_key,
+            answer_timeout_s=self._config.heartbeat_timeout_s,
             address=self._endpoint.address,
         )
+        attach.MergeFrom(self._run)
         control = shard_pb2_grpc.ShardServiceStub(channel).Control(metadata=self._endpoint.metadata)
         tasks = [
             asyncio.create_task(_write(control, self.commands, pb.ControlRequest(epoch=self._epoch, attach=attach)))
@@ -152,7 +159,7 @@ class Link:
             self._on_heartbeat(first)
             readers = [
                 asyncio.create_task(_read(control, self._on_heartbeat)),
-                asyncio.create_task(_read(steps, self._on_step)),
+                asyncio.create_task(self._read_results(steps)),
             ]
             tasks += [*readers, asyncio.create_task(_write(steps, self.steps))]
             # The control stream's end has the reason, and the last heartbeats come before it.
@@ -164,7 +171,18 @@ class Link:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    async def _read_results(self, steps: Any) -> None:
+        try:
+            await _read(steps, self._on_step)
+        except grpc.aio.AioRpcError as error:
+            # Steps are denied whenever the session has ended. Only the control stream can say that the run is replaced.
+            if error.code() != grpc.StatusCode.PERMISSION_DENIED:
+                raise
+
     def _on_heartbeat(self, response: pb.ControlResponse) -> None:
+        if response.challenge > self._answer:
+            self._answer = response.challenge
+            self.commands.put_nowait(pb.ControlRequest(epoch=self._epoch, answer=self._answer))
         self._emit(Heartbeat(self._shard, self._endpoint.address, response))
 
     def _on_step(self, result: pb.StepResponse) -> None:

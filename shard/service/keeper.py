@@ -53,6 +53,7 @@ class Keeper:
         self._condemned: WorkerHandle | None = None
         self._abort_timeout_s = 0.0
         """From the last Load. A worker that has had none is in no group."""
+        self._last_seat: pb.LastSeat | None = None
 
     def attach(self, epoch: pb.Epoch, attach: pb.Attach) -> None:
         self._attach = attach
@@ -81,6 +82,10 @@ class Keeper:
                 self.worker.kill()
             case "load":
                 self._abort_timeout_s = request.load.abort_timeout_s
+                if self._attach and not request.load.ahead:
+                    part = request.load.slice
+                    self._last_seat = pb.LastSeat(rank=part.rank, size=part.size, gpu=part.gpu)
+                    self._last_seat.run_started_at, self._last_seat.epoch = self._attach.started_at, self._epoch.number
                 self._io.watch_peers(None if request.load.ahead else request.load)
                 self.worker.command(request)
             case "join" | "warm" | "verify":
@@ -90,6 +95,8 @@ class Keeper:
         response = self.worker.describe()
         response.worker_id, response.stopping = self._worker_id, self.is_leaving
         response.unreachable_ranks.extend(unreachable_ranks)
+        if self._last_seat:
+            response.last_seat.CopyFrom(self._last_seat)
         return response
 
     def on_change(self) -> None:

@@ -5,6 +5,8 @@ import contextlib
 import ipaddress
 import os
 import sys
+import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
@@ -15,6 +17,7 @@ from phalanx.errors import ConfigError
 from phalanx.host import logs, mirror_memory, pins
 from phalanx.host.clock import WatchClock
 from phalanx.host.descriptors import connections_per_port
+from phalanx.host.held_weights import WeightsHolder
 from phalanx.host.logs import log
 from phalanx.host.processes import bind_to_parent, on_stop_signals
 from phalanx.net import rpc
@@ -25,28 +28,32 @@ from phalanx.net.shard_identity import ShardIdentity
 from phalanx.protos import MAX_MESSAGE_BYTES, MAX_PIXEL_BYTES, RUN_ID_KEY
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.service.keeper import Keeper
-from phalanx.shard.service.session import Session
+from phalanx.shard.service.session import Contest, Session
 from phalanx.shard.service.worker_process import WorkerProcess
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["ShardService"].full_name
 _MOST_CONNECTIONS = 1024
 """A shard hears only from its scheduler, its peers and probes."""
+_ATTACH_WAIT_S = 0.3
+"""The longest that each of the two waits in an Attach may take. A scheduler gives an attempt a second."""
+_MOST_REPLACED_RUNS = 256
+_REPLACED = "another scheduler took it over while this one was silent"
 
 
 class _Holder:
     """Keeps something that workers share alive across their deaths."""
 
-    def __init__(self, hold: Callable[[bytes], Coroutine[Any, Any, None]]) -> None:
+    def __init__(self, hold: Callable[..., Coroutine[Any, Any, None]]) -> None:
         self._hold = hold
         self._key = b""
         self._task: asyncio.Task[None] | None = None
 
-    def hold(self, key: bytes) -> None:
+    def hold(self, key: bytes, *details: int) -> None:
         """In place of any other. An empty key only lets go."""
         if key != self._key:
             if self._task:
                 self._task.cancel()
-            self._key, self._task = key, asyncio.create_task(self._hold(key)) if key else None
+            self._key, self._task = key, asyncio.create_task(self._hold(key, *details)) if key else None
 
 
 class ShardService:
@@ -62,7 +69,12 @@ class ShardService:
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_ready = False
         self._mirror, self._pin = _Holder(mirror_memory.hold), _Holder(pins.hold)
+        self._weights = WeightsHolder()
+        self._weights_key = _Holder(self._weights.hold)
         self._sessions = 0
+        self._silent_run = ""
+        """The last run, if it lost the shard by its silence. It may come back until another has attached."""
+        self._replaced_runs: deque[str] = deque(maxlen=_MOST_REPLACED_RUNS)
         self._worker: WorkerProcess
         self._keeper = Keeper(self)
         handlers = {
@@ -128,19 +140,22 @@ class ShardService:
         if first.attach.version != __version__:
             versions = f"it runs Phalanx {__version__}, and the scheduler {first.attach.version}; use one version"
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, versions)
-        if self._session and self._session.run_id != first.epoch.run_id:
-            await context.abort(grpc.StatusCode.ALREADY_EXISTS, "another scheduler is using it")
+        await self._clear_for(first.epoch.run_id, first.attach, context)
         if self._session and (known := self._session.attach.address) != first.attach.address:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, f"it is attached already, as {known}")
         if self._session and self._session.attach.attempt > first.attach.attempt:
             await context.abort(grpc.StatusCode.ABORTED, "a later attempt has attached")
         if self._session:
             self._session.end("it connected again")
+        if self._silent_run not in ("", first.epoch.run_id):
+            self._replaced_runs.append(self._silent_run)
+        self._silent_run = ""
         session = self._session = Session(first.epoch.run_id, first.attach, self._identity)
         if not self._is_child:
             log.info("A scheduler attached", peer=context.peer())
         self._sessions += 1
         self._mirror.hold(first.attach.mirror_key)
+        self._hold_weights(first.attach.held_key, first.attach.ranks)
         self._keeper.attach(first.epoch, first.attach)
         try:
             await _until_ended(
@@ -149,7 +164,27 @@ class ShardService:
         finally:
             if self._session is session:
                 self._detach(session)
+        if session.run_id in self._replaced_runs:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, _REPLACED)
         await context.abort(grpc.StatusCode.UNAVAILABLE, f"it let go of the scheduler: {session.ended.result()}")
+
+    async def _clear_for(self, run_id: str, attach: pb.Attach, context: Context) -> None:
+        """Returns once no other run has the shard, or else ends the call."""
+        deadline = time.monotonic() + _ATTACH_WAIT_S
+        while run_id not in self._replaced_runs:
+            if not (session := self._session) or session.run_id == run_id:
+                return
+            match session.contest(run_id, attach):
+                case Contest.WON:
+                    session.end_for_silence(session.attach.answer_timeout_s)
+                    self._detach(session)
+                case Contest.LOST:
+                    await context.abort(grpc.StatusCode.ALREADY_EXISTS, "another scheduler is using it")
+                case Contest.OPEN if time.monotonic() > deadline:
+                    await context.abort(grpc.StatusCode.ABORTED, "another scheduler may still be using it")
+                case Contest.OPEN:
+                    await asyncio.sleep(0.02)
+        await context.abort(grpc.StatusCode.PERMISSION_DENIED, _REPLACED)
 
     async def _step(self, requests: AsyncIterator[bytes], context: Context) -> None:
         session = self._session
@@ -168,30 +203,43 @@ class ShardService:
 
     async def _listen(self, session: Session, context: Context) -> None:
         while isinstance(request := await context.read(), pb.ControlRequest) and not session.ended.done():
-            session.heard()
+            session.heard(request)
             if pin_key := request.load.identity.pin_key or request.verify.identity.pin_key:
                 self._pin.hold(pin_key)
             self._keeper.obey(request)
 
     async def _beat(self, session: Session, context: Context) -> None:
+        if session.attach.held_key:
+            # A Load can follow the first heartbeat, and its worker must find the sets of the run before.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._weights.is_settled.wait(), _ATTACH_WAIT_S)
         while True:
-            await context.write(self._keeper.heartbeat(session.peers.unreachable() if session.peers else []))
+            response = self._keeper.heartbeat(session.peers.unreachable() if session.peers else [])
+            response.challenge = session.challenge
+            await context.write(response)
             await session.next_beat()
 
     def _detach(self, session: Session) -> None:
-        self._session = None
+        self._session, self._silent_run = None, session.run_id if session.fell_silent else ""
         if self._is_child or self._keeper.is_leaving:
             self.stopping.set()
         elif not self.stopping.is_set():
             log.info("The scheduler left; waiting for the next", reason=session.ended.result())
             self._keeper.detach()
             # If only the connection broke, the same scheduler will soon be back for its mirror and its pin.
+            # The weights also serve the next scheduler.
             sessions, delay_s = self._sessions, session.attach.scheduler_timeout_s
             self.after(delay_s, lambda: self._let_go() if sessions == self._sessions else None)
 
     def _let_go(self) -> None:
         self._mirror.hold(b"")
         self._pin.hold(b"")
+        self._hold_weights(b"", 0)
+
+    def _hold_weights(self, key: bytes, ranks: int) -> None:
+        self._weights_key.hold(key, ranks)
+        if not key:
+            self._weights.let_go()
 
     def _on_step(self, result: bytes) -> None:
         if self._session:

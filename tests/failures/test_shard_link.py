@@ -123,7 +123,8 @@ def test_a_scheduler_is_told_how_the_secrets_differ_and_never_falls_back_to_plai
         events = []
 
         async def attach():
-            link = Link(0, Endpoint(address, secret), RecoveryConfig(), pb.Epoch(run_id="r"), b"", events.append, print)
+            endpoint, epoch = Endpoint(address, secret), pb.Epoch(run_id="r")
+            link = Link(0, endpoint, RecoveryConfig(), epoch, pb.Attach(), events.append, print)
             await asyncio.wait_for(link.run(), 60)
 
         asyncio.run(attach())

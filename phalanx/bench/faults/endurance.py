@@ -1,5 +1,6 @@
 """Long runs: many faults, and none."""
 
+import contextlib
 import os
 import random
 import signal
@@ -12,12 +13,15 @@ from pathlib import Path
 
 import psutil
 
-from phalanx.bench.deployment import Deployment, Server
+from phalanx.bench.deployment import Deployment, Server, wait_for
 from phalanx.bench.faults.injection import FaultyDeployment
 from phalanx.bench.faults.recover import verdict
-from phalanx.bench.faults.setting import Bench, Row
+from phalanx.bench.faults.setting import Bench, Row, problems
+from phalanx.bench.faults.silent.suite import alarms
 from phalanx.bench.faults.streams import Streams, long_calls, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import strike
+from phalanx.bench.held_memory import held_files, shared_mib
+from phalanx.errors import PhalanxError
 from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS
 
 _SOAK_FAULTS = {"kill": 8, "exception": 6, "device-error": 3, "freeze": 2, "hang-gil": 1}
@@ -36,6 +40,7 @@ def soak(bench: Bench) -> Iterator[Row]:
         server.wait_serving()
         judge = undisturbed(server, SOAK_CALLS)
         struck: Counter[str] = Counter()
+        first_held = _held(deployment)
         with Streams(server, SOAK_CALLS, repeat=True) as streams:
             for done in range(1, runs + 1):
                 (fault,) = rng.choices(list(_SOAK_FAULTS), list(_SOAK_FAULTS.values()))
@@ -45,15 +50,30 @@ def soak(bench: Bench) -> Iterator[Row]:
                 struck[f"{fault} at rank {rank}"] += 1
                 wait_for_progress(server, epoch + 1, len(SOAK_CALLS))
                 if done % max(1, runs // 5) == 0:
-                    yield {"faults": done, **_usages(server)}
+                    yield {"faults": done, **_usages(server), **_held_once(deployment, first_held)}
             counts = judge(streams.finish())
         status, resumed = server.status(), server.log(lifecycle="resume")
         yield {
             "faults": dict(sorted(struck.items())),
             "preemptions": status["preemptions"],
             **{name: sum(line[name] for line in resumed) for name in ("kept_tokens", "recomputed_tokens")},
-            **verdict(counts, one_epoch_a_fault=status["epoch"] == runs + 1),
+            **verdict(counts, one_epoch_a_fault=status["epoch"] == runs + 1, without_false_alarms=not alarms(server)),
         }
+
+
+def _held(deployment: Deployment) -> dict[str, int]:
+    files = held_files(process.pid for process in deployment.processes())
+    return {"files": len(files), "MiB": sum(file.bytes for file in files.values()) >> 20}
+
+
+def _held_once(deployment: Deployment, first: dict[str, int]) -> Row:
+    def is_no_more() -> bool:
+        return all(count <= first[name] for name, count in _held(deployment).items())
+
+    # A set that has just been replaced takes a moment to leave every holder.
+    with contextlib.suppress(PhalanxError):
+        wait_for(is_no_more, "old weights to be freed", timeout_s=10, every_s=0.5)
+    return {"held": _held(deployment), "Shmem_MiB": shared_mib(), "problems": problems(held_once=is_no_more())}
 
 
 def _usages(server: Server) -> Row:
@@ -78,7 +98,7 @@ def usage(process: psutil.Process) -> dict[str, int]:
 
 
 def calm(bench: Bench) -> Iterator[Row]:
-    """Nothing is wrong, so any teardown is a false one."""
+    """Nothing is wrong, so any teardown or alarm is a false one."""
     calls = varied_calls(16, max_tokens=32)
     with Deployment() as deployment:
         server = deployment.serve(bench.model, "-tp", bench.size)
@@ -112,5 +132,12 @@ def calm(bench: Bench) -> Iterator[Row]:
 
 
 def _calm_row(case: str, server: Server, counts: dict[str, int]) -> Row:
-    teardowns = server.status()["epoch"] - 1
-    return {"case": case, "teardowns": teardowns, **verdict(counts, left_alone=not teardowns)}
+    status, raised = server.status(), [line["cause"] for line in alarms(server)]
+    teardowns, is_marked = status["epoch"] - 1, any(shard.get("slow") for shard in status["shards"])
+    return {
+        "case": case,
+        "teardowns": teardowns,
+        "canaries": status["checks"]["canaries_passed"],
+        "alarms": raised,
+        **verdict(counts, left_alone=not teardowns, without_false_alarms=not (raised or is_marked)),
+    }

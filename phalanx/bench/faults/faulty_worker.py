@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 from unittest import mock
@@ -93,6 +93,7 @@ _FAULTS: dict[str, Callable[[], object]] = {
 def _new_rank(reporter: Reporter) -> "Rank":
     folder = Path(os.environ[FOLDER_VARIABLE])
     sharing = os.environ.get(SHARE_GPU_VARIABLE)
+    faults = dict(_FAULTS)
 
     def orders() -> Iterator[tuple[Path, dict[str, Any]]]:
         for path in folder.glob("*.order"):
@@ -110,20 +111,31 @@ def _new_rank(reporter: Reporter) -> "Rank":
                     continue
                 path.with_suffix(".time").write_text(str(time.time()))
                 reporter.set_compiling(compiling := order["fault"] == "compile")
-                _FAULTS["slow" if compiling else order["fault"]]()
+                faults["slow" if compiling else order["fault"]]()
                 reporter.set_compiling(False)
 
     reach(["start"], None)
+    from phalanx.bench.faults.silent import damage
+    from phalanx.shard.held import host_chunks
     from phalanx.shard.mirror import files
     from phalanx.shard.models.blocks import Sublayer
     from phalanx.shard.runner.inputs import ints
+    from phalanx.shard.runner.runner import Runner
     from phalanx.shard.worker.rank import Rank
+
+    # Any later worker may be asked to flip a bit of the weights that this one loads.
+    host_chunks.WRITE_SEAL = 0
 
     class FaultyRank(Rank):
         rank: int | None = None
         kinds = StepKinds()
         places: Iterator[set[str]] = iter(())
         """For each mixer and MLP of the present step."""
+
+        @property
+        def runner(self) -> Runner:
+            assert self._runner
+            return self._runner
 
         def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
             self.rank = load.slice.rank
@@ -138,7 +150,9 @@ def _new_rank(reporter: Reporter) -> "Rank":
             super().join(epoch, join)
 
         def step(self, step: pb.StepRequest) -> None:
-            if step.captures_graph:
+            if step.captures_graph or step.runs_canary:
+                # Neither is a request's step, so neither is a place for a fault.
+                self.places = iter(())
                 return super().step(step)
             assert self._runner
             kinds = self.kinds.of(step, self._runner.decoder.cache_plan.windows)
@@ -176,8 +190,24 @@ def _new_rank(reporter: Reporter) -> "Rank":
         setattr(owner, name, call)
 
     reaching(Sublayer, "forward", lambda: next(faulty.places, ()))
-    reaching(files, "read", lambda: ["restore"])
+    read, being_read = files.read, list[files.Transfer]()
+
+    def read_for_restore(transfers: Iterable[files.Transfer]) -> None:
+        being_read[:] = transfers
+        reach(["before-restore"] if being_read else (), faulty.rank)
+        read(being_read)
+        being_read.clear()
+        reach(["restore"], faulty.rank)
+
+    files.read = read_for_restore
     reaching(files, "write", lambda: ["save"], is_before=True)
+    faults |= {
+        "flip-weights": damage.flip_weights,
+        "flip-cache": lambda: damage.flip_cache(faulty.runner, faulty.kinds.first_block),
+        "flip-mirror": lambda: damage.flip_mirror(being_read),
+        "miscompute": lambda: damage.compute_wrongly(faulty.runner),
+        "slow-down": lambda: damage.slow_down(faulty.runner),
+    }
     if sharing:
         faulty.machine.gpus[:] = [gpu + suffix for gpu in faulty.machine.gpus[:1] for suffix in ("", _TWIN)]
         sizes = faulty.machine.gpu_memory_bytes

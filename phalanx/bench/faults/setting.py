@@ -14,15 +14,17 @@ Row = dict[str, Any]
 class Setting:
     suites: str = flag(
         "teardown,recover",
-        "with commas: teardown, recover, moments, pause, mirror, soak, resize, resize-soak, leaks, calm, hostile",
+        "with commas: teardown, recover, moments, silent, pause, mirror, checking, soak, resize, resize-soak, leaks, "
+        "calm, hostile",
     )
     only: str = flag("", "run just these cases of the suites that have cases, with commas")
     tensor_parallel_size: int = flag(2, "the shards in the group", minimum=2, short="-tp")
+    quantization: str | None = flag(None, "the servers' --quantization, such as int8")
     runs: int | None = flag(
-        None, "rounds of soak (default: 100), resize-soak (30), leaks (200) and mirror (4)", minimum=1
+        None, "rounds of soak (default: 100), resize-soak (30), leaks (200), mirror (4) and checking (6)", minimum=1
     )
     duration_s: float = flag(600, "the length of calm")
-    patience_s: float = flag(300, "the time that the cases of hostile have to end", minimum=1)
+    patience_s: float = flag(300, "the time that a case of hostile has to end, and one of silent to be found", minimum=1)
     jobs: int = flag(1, "runs of leaks at once", minimum=1)
     seed: int = flag(0, "for the choice and timing of random faults")
     output_json: str | None = flag(None, "a file for the results")

@@ -13,6 +13,11 @@ class StepKinds:
         self._still_needed: set[int] = set()
         self._ever_used: set[int] = set()
 
+    @property
+    def first_block(self) -> int:
+        """Of the first sequence in the latest step."""
+        return self._tables[0][0]
+
     def of(self, step: pb.StepRequest, windows: Sequence[int]) -> set[str]:
         """Call this for every step, in order. `windows` has the window of each cache group."""
         if not step.query_lens:

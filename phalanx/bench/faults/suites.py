@@ -8,16 +8,21 @@ from phalanx.bench.deployment import Deployment
 from phalanx.bench.faults import endurance, leaks, moments, network, pause, recover, resize, teardown
 from phalanx.bench.faults.hostile import suite as hostile
 from phalanx.bench.faults.setting import Bench, Row, Setting
+from phalanx.bench.faults.silent import cost
+from phalanx.bench.faults.silent import suite as silent
 from phalanx.bench.results import write_results
 from phalanx.errors import ConfigError
 from phalanx.formats.hub import CONFIG, fetch
+from phalanx.scheduler.config import Config
 
 SUITES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "teardown": teardown.table,
     "recover": recover.table,
     "moments": moments.table,
+    "silent": silent.table,
     "pause": pause.table,
     "mirror": pause.cost,
+    "checking": cost.table,
     "soak": endurance.soak,
     "resize": resize.table,
     "resize-soak": resize.soak,
@@ -37,12 +42,17 @@ def run(setting: Setting, model: str) -> int:
             "teardown": teardown.FAULTS,
             "recover": recover.FAULTS,
             "moments": moments.FAULTS,
-            "pause": tuple(pause.CASES),
+            "silent": silent.FAULTS,
+            "pause": (*pause.CASES, pause.NEW_SCHEDULER),
             "resize": tuple(resize.CASES),
             "leaks": leaks.FAULTS,
             "hostile": hostile.FAULTS,
         }
         _check_names("--only", setting.only.split(","), [fault for name in names for fault in known.get(name, ())])
+    if setting.quantization:
+        Config.of(model, quantization=setting.quantization)
+        # Every server inherits the environment.
+        os.environ["PHALANX_QUANTIZATION"] = setting.quantization
     if names == ["hostile"]:
         # It writes a model of its own, and stays on loopback.
         bench = Bench(setting, model, network=None)
@@ -98,6 +108,6 @@ def _cell(value: object) -> str:
 
 
 def _line(header: list[str], cells: list[str]) -> str:
-    wide = {"fault": 17, "case": 28, "cause": 13, "while": 11, "scheduler": 30, "service": 30, "worker": 30}
+    wide = {"fault": 17, "case": 28, "cause": 15, "while": 11, "scheduler": 30, "service": 30, "worker": 30}
     wide["result"] = 38
     return "  ".join(cell.ljust(wide.get(name, len(name))) for name, cell in zip(header, cells, strict=True)).rstrip()

@@ -34,6 +34,43 @@ groups:
           summary: "{{ $labels.instance }} has lost its group three times or more in 30 minutes."
           runbook: docs/monitoring.md#phalanxrepeatedfaults
 
+      - alert: PhalanxDamagedWeights
+        expr: sum by (instance) (increase(phalanx_silent_faults_total{job="phalanx", cause="damaged_weights"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A rank of {{ $labels.instance }} had damaged weights."
+          runbook: docs/monitoring.md#phalanxdamagedweights
+
+      - alert: PhalanxDamagedCache
+        expr: sum by (instance) (increase(phalanx_silent_faults_total{job="phalanx", cause="damaged_cache"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A rank of {{ $labels.instance }} had a damaged KV cache."
+          runbook: docs/monitoring.md#phalanxdamagedcache
+
+      - alert: PhalanxDamagedMirror
+        expr: sum by (instance) (increase(phalanx_silent_faults_total{job="phalanx", cause="damaged_mirror"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The KV mirror of {{ $labels.instance }} had a damaged page."
+          runbook: docs/monitoring.md#phalanxdamagedmirror
+
+      - alert: PhalanxWrongResult
+        expr: sum by (instance) (increase(phalanx_silent_faults_total{job="phalanx", cause="wrong_result"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A rank of {{ $labels.instance }} computed a wrong result."
+          runbook: docs/monitoring.md#phalanxwrongresult
+
+      - alert: PhalanxSlowRank
+        expr: |
+          sum by (instance) (increase(phalanx_silent_faults_total{job="phalanx", cause="slow"}[1h])) > 0
+            or max by (instance) (phalanx_rank_slow{job="phalanx"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a slow rank, or has just replaced one."
+          runbook: docs/monitoring.md#phalanxslowrank
+
       - alert: PhalanxDegraded
         expr: phalanx_rank_missing{job="phalanx"} == 1 and on (instance) phalanx_degraded{job="phalanx"} == 1
         for: 5m

@@ -10,6 +10,8 @@ from phalanx.host.flags import add_flags, flag, read_flags
 from phalanx.net.status import read_status
 from phalanx.scheduler.telemetry import tuning
 
+_ORIGINS = {"files": ", weights from the files", "held": ", weights from held memory", "kept": ", weights kept"}
+
 
 @dataclass(frozen=True)
 class StatusFlags(AccessFlags):
@@ -44,20 +46,38 @@ def _render(status: dict[str, Any]) -> str:
         "",
         *render_shards(status),
     ]
+    if checks := status.get("checks"):
+        lines += ["", _render_checks(checks)]
     if fallbacks := status.get("fallbacks"):
         lines += ["", *(f"A safe path replaces {path}: {reason}" for path, reason in fallbacks.items())]
     if chosen := status.get("tuning") and tuning.render(status["tuning"]):
         lines += ["", *chosen]
     if fault := status["last_fault"]:
         rank = "" if fault["rank"] is None else f" at rank {fault['rank']}"
-        lines += ["", f"Last fault{rank}: {fault['detail']}"]
+        lines += ["", f"Last fault{rank}: {fault['detail']} ({fault['cause']})"]
+    marks = [entry for entry in status.get("timeline", ()) if entry["event"] == "slow"]
+    lines += [
+        line
+        for mark in marks[-1:]
+        for line in ("", f"Last slow rank: {mark['rank']}, at {mark['time']}, {mark['ratio']:.1f} times as slow")
+    ]
     return "\n".join(lines)
+
+
+def _render_checks(checks: dict[str, Any]) -> str:
+    if not checks["interval_s"]:
+        return "The checks for silent faults are off."
+    age_s = checks["canary_age_s"]
+    canary = "no canary has run yet" if age_s is None else f"the last canary passed {age_s:.0f} s ago"
+    return f"Checks run every {checks['interval_s']:g} s; {canary}."
 
 
 def render_shards(group: dict[str, Any]) -> list[str]:
     lines = [f"{'rank':<9}{'pid':<9}{'address':<24}state"]
     for shard in group["shards"] + group["standbys"]:
         state = f"{shard['state']} {shard.get('progress', '')}".strip() + ", leaving" * shard.get("leaving", False)
+        state += ", slow" * shard.get("slow", False) + _ORIGINS.get(shard.get("weights"), "")
+        state += f", not held ({shard['unheld_reason']})" if "unheld_reason" in shard else ""
         state += f": {shard['problem']}" if "problem" in shard else ""
         lines.append(f"{shard.get('rank', 'standby'):<9}{shard['pid'] or '-':<9}{shard['address'] or '-':<23} {state}")
     if group.get("degraded"):

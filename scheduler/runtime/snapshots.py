@@ -11,7 +11,7 @@ from phalanx.scheduler.telemetry.snapshot import GroupSnapshot, LoadSnapshot
 
 
 def read_group(lifecycle: Lifecycle, now: float) -> GroupSnapshot:
-    roster = lifecycle.roster
+    roster, passed_at = lifecycle.roster, lifecycle.canary_passed_at
 
     def describe(shard: ShardView) -> dict[str, Any]:
         problem = lifecycle.resizer.problem(shard)
@@ -24,7 +24,12 @@ def read_group(lifecycle: Lifecycle, now: float) -> GroupSnapshot:
         placement=lifecycle.placement,
         max_seqs=lifecycle.max_seqs,
         shards=[
-            {"rank": rank, **describe(member), "kernels": member.beat.worker.kernels or None}
+            {
+                "rank": rank,
+                **describe(member),
+                "kernels": member.beat.worker.kernels or None,
+                **_describe_weights(member.beat.worker, lifecycle.holds_weights),
+            }
             for rank, member in enumerate(roster.members)
         ],
         standbys=list(map(describe, roster.standbys)),
@@ -36,7 +41,17 @@ def read_group(lifecycle: Lifecycle, now: float) -> GroupSnapshot:
         choices=lifecycle.choices.tables(lifecycle.placement.device if lifecycle.placement else ""),
         last_fault=lifecycle.last_fault,
         open_fault=lifecycle.open_fault,
+        canaries_passed=lifecycle.canaries_passed,
+        canary_age_s=None if passed_at is None else max(now - passed_at, 0),
     )
+
+
+def _describe_weights(worker: pb.WorkerStatus, is_meant_to_hold: bool) -> dict[str, Any]:
+    if not worker.weights_origin:
+        return {"weights": None, "weights_held": None}
+    reason = worker.unheld_reason if is_meant_to_hold else "--no-hold-weights is set"
+    origin = pb.WeightsOrigin.Name(worker.weights_origin).removeprefix("WEIGHTS_ORIGIN_").lower()
+    return {"weights": origin, "weights_held": not reason} | ({"unheld_reason": reason} if reason else {})
 
 
 def read_load(engine: Engine) -> LoadSnapshot:

@@ -12,6 +12,7 @@ OUTCOMES = (
     *("invalid", "unauthenticated", "overloaded", "unavailable"),
     *("quarantined", "not_finite", "failed"),
 )
+SILENT_CAUSES = (Cause.DAMAGED_WEIGHTS, Cause.DAMAGED_CACHE, Cause.DAMAGED_MIRROR, Cause.WRONG_RESULT, Cause.SLOW)
 
 # All but the last are vLLM's bounds, so that its histograms and ours can be added up.
 _FIRST_TOKEN_S = (
@@ -48,6 +49,8 @@ class Counters:
         self.open_requests = 0
         self.finishes = dict.fromkeys(("stop", "length", "abort"), 0)
         self.faults = dict.fromkeys(Cause, 0)
+        self.silent_faults = dict.fromkeys(SILENT_CAUSES, 0)
+        """These are in `faults` too, except slow ranks, which lose no group."""
         self.recovery_tokens = dict.fromkeys(("kept", "recomputed"), 0)
         self.last_phases_s = dict.fromkeys(PHASES, 0.0)
         self.prompt_tokens = self.prefix_queries = self.prefix_hits = self.planned_changes = 0

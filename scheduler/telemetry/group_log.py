@@ -13,7 +13,7 @@ from phalanx.scheduler.telemetry.crash_report import CrashReports, timestamp
 
 
 class Incident(NamedTuple):
-    """A fault, a recovery or a planned change, for the traces of the requests that were open."""
+    """A fault, a slow rank, a recovery or a planned change, for the traces of the requests that were open."""
 
     name: str
     at: float
@@ -44,6 +44,9 @@ class GroupLog:
             case notes.Changed(epoch=epoch, shards=shards):
                 self._counters.planned_changes += 1
                 self.incidents.append(Incident("change", time.monotonic(), {"epoch": epoch, "shards": shards}))
+            case notes.Slow(epoch=epoch, rank=rank):
+                self._counters.silent_faults[Cause.SLOW] += 1
+                self.incidents.append(Incident("slow", time.monotonic(), {"epoch": epoch, "rank": rank}))
             case notes.Resumed(planned=False):
                 self._counters.pause_s.observe(note.pause_s)
                 self._counters.last_phases_s = note.phases_s
@@ -53,6 +56,8 @@ class GroupLog:
     def report(self, report: events.Report, decode: Callable[[list[int]], str]) -> None:
         fault, epoch = report.fault, report.details["epoch"]
         self._counters.faults[fault.cause] += 1
+        if fault.cause in self._counters.silent_faults:
+            self._counters.silent_faults[fault.cause] += 1
         rank = {} if fault.rank is None else {"rank": fault.rank}
         self.incidents.append(Incident("fault", time.monotonic(), {"epoch": epoch, "cause": fault.cause.value, **rank}))
         if fault.cause == Cause.MISCONFIGURED and not self._has_served:

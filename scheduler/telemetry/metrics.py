@@ -60,7 +60,8 @@ class _Families(Collector):
         self._counters = counters
 
     def collect(self) -> Iterator[Metric]:
-        for family in itertools.chain(self._load(), self._latencies(), self._sizes(), self._group(), self._pauses()):
+        parts = self._load(), self._latencies(), self._sizes(), self._group(), self._pauses(), self._checks()
+        for family in itertools.chain(*parts):
             yield family
             if older := _OLDER_NAMES.get(family.name):
                 alias = Metric(older, f"An older name of {family.name}.", family.type)
@@ -159,6 +160,17 @@ class _Families(Collector):
         yield gauge("phalanx_kv_mirror_blocks", "KV blocks that the mirror has room for.", load.mirror_blocks)
         yield gauge("phalanx_kv_mirror_states_used", "Recurrent states that the mirror has.", load.mirrored_states)
         yield gauge("phalanx_kv_mirror_states", "Recurrent states that the mirror has room for.", load.mirror_states)
+
+    def _checks(self) -> Iterator[Metric]:
+        group, gauge, counter = self._snapshot.group, self._gauge, self._counter
+        found: dict[Labels, float] = {(("cause", cause.value),): n for cause, n in self._counters.silent_faults.items()}
+        yield counter("phalanx_silent_faults", "Faults that only a check could find, by cause.", found)
+        yield counter("phalanx_canaries_passed", "Canaries in which every rank was right.", group.canaries_passed)
+        for name, meaning, key in (
+            ("phalanx_rank_slow", "1 for a rank that is marked slow.", "slow"),
+            ("phalanx_rank_weights_held", "1 for a rank whose weights will outlive its worker.", "weights_held"),
+        ):
+            yield gauge(name, meaning, {(("rank", str(each["rank"])),): bool(each.get(key)) for each in group.shards})
 
     def _gauge(self, name: str, meaning: str, values: float | Mapping[Labels, float]) -> Metric:
         return self._add(Metric(name, meaning, "gauge"), "", values)

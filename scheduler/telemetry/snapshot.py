@@ -59,6 +59,9 @@ class GroupSnapshot:
     last_fault: Fault | None
     open_fault: Fault | None
     """What the group is being torn down for. The blame may still move."""
+    canaries_passed: int
+    canary_age_s: float | None
+    """The time since a canary last passed, or None if none has."""
 
     @property
     def is_degraded(self) -> bool:

@@ -28,6 +28,11 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "arithmetic": group.placement and (group.placement.instruction_set or None),
         "fallbacks": group.fallbacks,
         "tuning": tuning.describe(group.choices),
+        "checks": {
+            "interval_s": config.recovery.check_interval_s,
+            "canaries_passed": group.canaries_passed,
+            "canary_age_s": None if group.canary_age_s is None else round(group.canary_age_s, 1),
+        },
         "requests": {"running": load.running, "waiting": load.waiting},
         "kv_blocks": {"used": load.used_blocks, "total": load.total_blocks},
         "kv_mirror_blocks": {"used": load.mirrored_blocks, "total": load.mirror_blocks},
@@ -92,6 +97,10 @@ def _describe_timeline(timed: Iterable[tuple[str, notes.Note]], open_fault: Faul
                 timeline.append(entry | {"event": "fallback", "path": note.path, "detail": note.reason})
             case notes.PassedOver():
                 timeline.append(entry | {"event": "passed_over", "path": note.path, "detail": note.reason})
+            case notes.Slow():
+                timeline.append(entry | {"event": "slow", "rank": note.rank, "ratio": note.ratio})
+            case notes.NoLongerSlow():
+                timeline.append(entry | {"event": "no_longer_slow", "rank": note.rank})
             case notes.Draining():
                 timeline.append(entry | {"event": "draining"})
     if fence and open_fault:

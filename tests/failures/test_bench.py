@@ -1,14 +1,18 @@
 """`phalanx bench faults` on a tiny model. It checks blame, events, tokens and leftovers itself, and never times."""
 
+import itertools
 import json
 import os
 
+import psutil
 import pytest
 
 from phalanx.bench.faults import moments
 from phalanx.bench.faults.setting import Bench, Setting
+from phalanx.bench.faults.silent import suite as silent
 from phalanx.bench.faults.streams import Stream, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import lose_shard
+from phalanx.bench.held_memory import WEIGHTS, HeldWatch
 from tests.commands import phalanx
 from tests.shard.models.cases import save_case
 
@@ -98,9 +102,48 @@ def test_a_fault_in_any_layer_of_a_hybrid_changes_no_token(bench, tmp_path):
 
 
 @pytest.mark.slow
+def test_each_silent_fault_is_found_and_its_rank_named(tiny, monkeypatch):
+    """One server takes them all, at alternate ranks. The `large` test below has each at each rank."""
+    for name, value in (QUICKER | {"PHALANX_CHECK_INTERVAL": "1"}).items():
+        monkeypatch.setenv(name, value)
+    cases = list(zip(silent.FAULTS, itertools.cycle((0, 1))))
+    rows = silent.run_cases(Bench(Setting(patience_s=90), str(tiny), network=None), cases)
+    assert [(row["cause"], row.get("named_rank"), row["problems"]) for row in rows] == [
+        (silent.CAUSES[fault], rank, []) for fault, rank in cases
+    ]
+
+
+@pytest.mark.large
+def test_each_silent_fault_is_found_at_each_rank(bench, monkeypatch):
+    monkeypatch.setenv("PHALANX_CHECK_INTERVAL", "1")
+    assert [(row["fault"], row["named_rank"]) for row in bench("silent")] == [*itertools.product(silent.FAULTS, (0, 1))]
+
+
+@pytest.mark.large
+def test_neither_a_new_worker_nor_a_new_scheduler_reads_the_checkpoint(bench, tiny):
+    files = sorted(tiny.iterdir())
+    rows = bench("pause", "--only", "no-checkpoint,new-scheduler")
+    assert [row["weights"] for row in rows[:2]] == ["held", "held"] and len(rows) == 4
+    assert sorted(tiny.iterdir()) == files
+
+
+def test_held_weights_are_seen_until_they_are_freed():
+    with HeldWatch() as watch:
+        os.write(fd := os.memfd_create(WEIGHTS), bytes(8192))
+        # Other tests' ranks may have left chunks in this process.
+        watch.look([psutil.Process()])
+        before, copy = watch.alive(), os.dup(fd)
+        os.close(fd)
+        assert sorted(watch.alive()) == sorted(before)
+        os.close(copy)
+        assert watch.alive().count((WEIGHTS, 8192)) == before.count((WEIGHTS, 8192)) - 1
+
+
+@pytest.mark.slow
 def test_a_soak_leaks_no_thread_or_descriptor(bench):
     first, *_, last, summary = bench("soak", "--runs", 10)
     assert sum(summary["faults"].values()) == 10
+    assert first["held"] == last["held"] and last["held"]["files"] >= 4
     for process in ("scheduler", "service", "worker"):
         # A standby's link, and gRPC's threads, come and go. A leak of one for each fault would show as eight.
         assert last[process]["fds"] <= first[process]["fds"] + 5
@@ -114,9 +157,11 @@ def test_random_endings_leave_nothing(bench):
 
 
 @pytest.mark.slow
-def test_neither_busy_cores_nor_a_pause_causes_a_teardown(bench):
+def test_neither_busy_cores_nor_a_pause_causes_a_teardown(bench, monkeypatch):
     # The pause, of 6 s, is longer than every timeout of the server, and well short of the client's.
-    assert [row["teardowns"] for row in bench("calm", "--duration", 3)] == [0, 0]
+    monkeypatch.setenv("PHALANX_CHECK_INTERVAL", "1")
+    rows = bench("calm", "--duration", 3)
+    assert [(row["teardowns"], row["alarms"]) for row in rows] == [(0, [])] * 2 and rows[1]["canaries"] > 1
 
 
 def test_the_judge_notices_a_lost_or_changed_stream(deployment, tiny):

@@ -20,7 +20,7 @@ from phalanx.bench.faults.setting import Bench, Row, problems
 from phalanx.bench.faults.silent.suite import alarms
 from phalanx.bench.faults.streams import Streams, long_calls, undisturbed, varied_calls
 from phalanx.bench.faults.teardown import strike
-from phalanx.bench.held_memory import held_files, shared_mib
+from phalanx.bench.held_memory import HeldWatch, shared_mib
 from phalanx.errors import PhalanxError
 from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS
 
@@ -35,12 +35,13 @@ _PAUSE_S = 10
 def soak(bench: Bench) -> Iterator[Row]:
     """The streams need more than the cache holds, so they preempt and evict each other throughout."""
     rng, runs = random.Random(bench.setting.seed), bench.setting.runs or 100
-    with FaultyDeployment() as deployment:
+    with FaultyDeployment() as deployment, HeldWatch() as watch:
         server = deployment.serve(bench.model, "-tp", bench.size, "--standby", 1, *SOAK_FLAGS)
         server.wait_serving()
         judge = undisturbed(server, SOAK_CALLS)
         struck: Counter[str] = Counter()
-        first_held = _held(deployment)
+        watch.look(deployment.processes())
+        first_held = _held(watch)
         with Streams(server, SOAK_CALLS, repeat=True) as streams:
             for done in range(1, runs + 1):
                 (fault,) = rng.choices(list(_SOAK_FAULTS), list(_SOAK_FAULTS.values()))
@@ -49,8 +50,9 @@ def soak(bench: Bench) -> Iterator[Row]:
                 strike(deployment, server, fault, rank)
                 struck[f"{fault} at rank {rank}"] += 1
                 wait_for_progress(server, epoch + 1, len(SOAK_CALLS))
+                watch.look(deployment.processes())
                 if done % max(1, runs // 5) == 0:
-                    yield {"faults": done, **_usages(server), **_held_once(deployment, first_held)}
+                    yield {"faults": done, **_usages(server), **_held_once(watch, first_held)}
             counts = judge(streams.finish())
         status, resumed = server.status(), server.log(lifecycle="resume")
         yield {
@@ -61,19 +63,19 @@ def soak(bench: Bench) -> Iterator[Row]:
         }
 
 
-def _held(deployment: Deployment) -> dict[str, int]:
-    files = held_files(process.pid for process in deployment.processes())
-    return {"files": len(files), "MiB": sum(file.bytes for file in files.values()) >> 20}
+def _held(watch: HeldWatch) -> dict[str, int]:
+    files = watch.alive()
+    return {"files": len(files), "MiB": sum(file.bytes for file in files) >> 20}
 
 
-def _held_once(deployment: Deployment, first: dict[str, int]) -> Row:
+def _held_once(watch: HeldWatch, first: dict[str, int]) -> Row:
     def is_no_more() -> bool:
-        return all(count <= first[name] for name, count in _held(deployment).items())
+        return all(count <= first[name] for name, count in _held(watch).items())
 
     # A set that has just been replaced takes a moment to leave every holder.
     with contextlib.suppress(PhalanxError):
         wait_for(is_no_more, "old weights to be freed", timeout_s=10, every_s=0.5)
-    return {"held": _held(deployment), "Shmem_MiB": shared_mib(), "problems": problems(held_once=is_no_more())}
+    return {"held": _held(watch), "Shmem_MiB": shared_mib(), "problems": problems(held_once=is_no_more())}
 
 
 def _usages(server: Server) -> Row:

@@ -15,7 +15,8 @@ from phalanx.bench.faults.injection import FaultyDeployment
 from phalanx.bench.faults.setting import Bench, Row, problems
 from phalanx.bench.faults.streams import Streams, varied_calls
 from phalanx.bench.faults.teardown import SEQUENCE, children_gone_at, strike, teardown_events
-from phalanx.bench.held_memory import held_files, shared_mib
+from phalanx.bench.held_memory import HeldWatch, shared_mib
+from phalanx.errors import PhalanxError
 from phalanx.scheduler.group.lifecycle import EXIT_CANNOT_START, EXIT_GROUP_LOST
 
 _ENDINGS = {
@@ -63,7 +64,8 @@ def _end_at_random(bench: Bench, fault: str, rank: int, delay_s: float) -> Row:
         service = wait_for(lambda: scheduler.children()[rank:], "a service")[0]
         worker = wait_for(service.children, "a worker")[0] if target == "worker" else None
         state = server.status()["shards"][rank]["state"]
-        held = held_files(process.pid for process in deployment.processes())
+        (watch := stack.enter_context(HeldWatch())).look(deployment.processes())
+        held = watch.alive()
         if target == "group":
             os.killpg(server.pid, number)
         elif target:
@@ -74,9 +76,10 @@ def _end_at_random(bench: Bench, fault: str, rank: int, delay_s: float) -> Row:
         if fault == "kill-scheduler":
             children_gone_at(deployment, server, timeout_s=2)
         left, complaints = deployment.leftovers(), server.complaints()
-        # Any process that knows the key may be handed weights, so this looks beyond the deployment's own.
-        kept = [file for inode, file in held_files(psutil.pids()).items() if inode in held]
-        left += [f"{file.name} in process {pid}" for file in kept for pid in file.pids]
+        # The kernel frees what was in a closed socket's queue a little later.
+        with contextlib.suppress(PhalanxError):
+            wait_for(lambda: not watch.alive(), "held weights to be freed", timeout_s=5)
+        left += [f"memfd {file.name}" for file in watch.alive()]
         if fault in ("sigterm", "ctrl-c"):
             ended_well = code == 0 and not complaints
         else:
@@ -92,7 +95,7 @@ def _end_at_random(bench: Bench, fault: str, rank: int, delay_s: float) -> Row:
             "rank": rank,
             "while": state,
             "exit_code": code,
-            "held_MiB": sum(file.bytes for file in held.values()) >> 20,
+            "held_MiB": sum(file.bytes for file in held) >> 20,
             # Other programs change this too, so it is not judged.
             "Shmem_growth_MiB": shared_mib() - shared_before,
             "left_behind": left,

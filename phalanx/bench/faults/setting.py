@@ -24,7 +24,9 @@ class Setting:
         None, "rounds of soak (default: 100), resize-soak (30), leaks (200), mirror (4) and checking (6)", minimum=1
     )
     duration_s: float = flag(600, "the length of calm")
-    patience_s: float = flag(300, "the time that a case of hostile has to end, and one of silent to be found", minimum=1)
+    patience_s: float = flag(
+        300, "the time that a case of hostile has to end, and one of silent to be found", minimum=1
+    )
     jobs: int = flag(1, "runs of leaks at once", minimum=1)
     seed: int = flag(0, "for the choice and timing of random faults")
     output_json: str | None = flag(None, "a file for the results")

@@ -78,3 +78,26 @@ tests:
           - {labels: '{alertname="PhalanxOverloaded", instance="a"}', value: 1}
           - {labels: '{alertname="PhalanxSlowFirstToken", instance="a"}', value: 1}
           - {labels: '{alertname="PhalanxKvCacheThrashing", instance="a"}', value: 1}
+
+  - name: silent faults, each in a replica named for it
+    interval: 1m
+    input_series:
+      - {series: 'phalanx_ready{job="phalanx", instance="a"}', values: 1x90}
+      - {series: 'phalanx_silent_faults_total{job="phalanx", instance="damaged_weights", cause="damaged_weights"}', values: 0x5 1x85}
+      - {series: 'phalanx_silent_faults_total{job="phalanx", instance="damaged_cache", cause="damaged_cache"}', values: 0x5 1x85}
+      - {series: 'phalanx_silent_faults_total{job="phalanx", instance="damaged_mirror", cause="damaged_mirror"}', values: 0x5 1x85}
+      - {series: 'phalanx_silent_faults_total{job="phalanx", instance="wrong_result", cause="wrong_result"}', values: 0x5 1x85}
+      - {series: 'phalanx_silent_faults_total{job="phalanx", instance="slow", cause="slow"}', values: 0x5 1x85}
+      - {series: 'phalanx_rank_slow{job="phalanx", instance="a", rank="0"}', values: 0x90}
+      - {series: 'phalanx_rank_slow{job="phalanx", instance="a", rank="1"}', values: 0x70 1x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 4m, exp_samples: []}
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="PhalanxDamagedWeights", instance="damaged_weights"}', value: 1}
+          - {labels: '{alertname="PhalanxDamagedCache", instance="damaged_cache"}', value: 1}
+          - {labels: '{alertname="PhalanxDamagedMirror", instance="damaged_mirror"}', value: 1}
+          - {labels: '{alertname="PhalanxWrongResult", instance="wrong_result"}', value: 1}
+          - {labels: '{alertname="PhalanxSlowRank", instance="slow"}', value: 1}
+      - {expr: *firing, eval_time: 80m, exp_samples: [{labels: '{alertname="PhalanxSlowRank", instance="a"}', value: 1}]}

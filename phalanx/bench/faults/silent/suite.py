@@ -1,10 +1,11 @@
 """Each silent fault at each rank: whether it is found, how soon, and what the streams saw."""
 
 import contextlib
+import itertools
 import os
 import signal
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from phalanx.bench.deployment import Server, wait_for
@@ -37,7 +38,12 @@ def alarms(server: Server) -> list[dict[str, Any]]:
 
 
 def table(bench: Bench) -> Iterator[Row]:
-    left = deque((fault, rank) for fault in filter(bench.setting.wants, FAULTS) for rank in range(bench.size))
+    return run_cases(bench, itertools.product(filter(bench.setting.wants, FAULTS), range(bench.size)))
+
+
+def run_cases(bench: Bench, cases: Iterable[tuple[str, int]]) -> Iterator[Row]:
+    """Each case is a fault and a rank."""
+    left = deque(cases)
     while left:
         with FaultyDeployment() as deployment:
             trials = _SilentTrials(deployment, deployment.serve(bench.model, "-tp", bench.size, "--standby", 1))

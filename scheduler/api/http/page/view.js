@@ -2,9 +2,11 @@
 
 const TONES = {
   good: ["serving", "ready", "idle"],
-  bad: ["exited", "lost", "unreachable", "stopping"],
+  bad: ["exited", "lost", "unreachable", "stopping", "slow"],
   plain: ["locked"],
 };
+
+const ORIGINS = { files: "weights from the files", held: "weights from held memory", kept: "weights kept" };
 
 const byId = (id) => document.getElementById(id);
 const number = (value) => Math.round(value).toLocaleString("en");
@@ -81,10 +83,17 @@ function drawRun(run) {
   setText("last-fault", fault ? `last fault ${clock(fault.time)}` : status.last_fault ? "no recent fault" : "no faults");
   setText("size", status.degraded ? `${status.shards.length} of ${status.full_size}` : "");
   setChildren("shards", [...status.missing.map(missingRow), ...[...status.shards, ...status.standbys].map(shardRow)]);
+  setText("checks", status.checks ? checksText(status.checks) : "");
   const rows = status.timeline.map(timelineRow).reverse();
   setChildren("timeline", rows.length ? rows : [element("li", { className: "quiet" }, "Nothing yet.")]);
   drawChart(run);
   byId("status").hidden = false;
+}
+
+function checksText({ interval_s, canary_age_s }) {
+  if (!interval_s) return "The checks for silent faults are off.";
+  const canary = canary_age_s === null ? "no canary has run yet" : `the last canary passed ${duration(canary_age_s)} ago`;
+  return `Checks run every ${duration(interval_s)}; ${canary}.`;
 }
 
 function missingRow({ rank, address, reason, left_s, then, advice }) {
@@ -98,14 +107,16 @@ function missingRow({ rank, address, reason, left_s, then, advice }) {
   );
 }
 
-function shardRow({ rank, state, progress, pid, address, kernels, leaving, problem }) {
+function shardRow({ rank, state, progress, pid, address, kernels, leaving, problem, slow, weights, unheld_reason }) {
   const name = rank === undefined ? "Standby" : `Rank ${rank}`;
-  const facts = joined(pid && `pid ${pid}`, address, kernels && `${kernels} kernels`, leaving && "leaving", problem);
+  const held = joined(ORIGINS[weights], unheld_reason && `not held: ${unheld_reason}`);
+  const facts = joined(pid && `pid ${pid}`, address, kernels && `${kernels} kernels`, held, leaving && "leaving", problem);
+  const shown = slow && state === "ready" ? "slow" : state;
   const row = element(
     "li",
     {},
     element("strong", {}, name),
-    element("span", { className: "badge", tone: toneOf(state) }, joined(sentence(state), progress)),
+    element("span", { className: "badge", tone: toneOf(shown) }, joined(sentence(shown), progress)),
     element("span", { className: "quiet" }, facts),
   );
   if (progress) row.append(element("progress", { max: 100, value: parseFloat(progress), ariaLabel: name }));
@@ -143,6 +154,10 @@ function wordsFor(entry) {
       return ["plain", "Requests are prefilled again", detail];
     case "fault":
       return ["bad", `Fault${rank === null ? ", rank unknown" : ` at rank ${rank}`}: ${cause.replaceAll("_", " ")}`, detail];
+    case "slow":
+      return ["bad", `Rank ${rank} is slow`, `It takes ${entry.ratio.toFixed(1)} times its usual time`];
+    case "no_longer_slow":
+      return ["good", `Rank ${rank} has its usual speed again`];
     case "fallback":
       return ["bad", `A safe path replaces ${path}`, detail];
     case "passed_over":

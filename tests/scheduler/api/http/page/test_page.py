@@ -11,6 +11,9 @@ from playwright.sync_api import expect
 
 from phalanx.bench.deployment import Deployment, reserve_port
 from phalanx.bench.faults.streams import Streams, varied_calls
+from phalanx.protos import shard_pb2
+from phalanx.scheduler.group.choices import ChoiceTables
+from phalanx.scheduler.telemetry import tuning
 from tests.commands import http_code, serving
 from tests.scheduler.api.http.page.browser import CHROMIUM, chromium
 from tests.scheduler.api.http.page.proxy import balancing
@@ -102,6 +105,36 @@ def test_a_killed_shard_shows_as_a_recovery_and_stays_in_the_timeline(server, pa
     expect(page.locator("#timeline li").nth(2)).to_contain_text("SIGKILL")
     expect(page.locator("#shards li").nth(1)).to_contain_text(f"pid {status['shards'][1]['pid']}")
     expect(page.locator("#epoch")).to_have_text("2")
+
+
+def test_silent_faults_held_weights_and_tuned_kernels_are_shown(server, page):
+    """The real status, with what this server cannot readily be made to say."""
+    status = server.wait_status(lambda status: status["checks"]["canaries_passed"], "a canary")
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    page.goto(f"http://{server.address('http')}/")
+    enter(page, KEY)
+    expect(page.locator("#checks")).to_have_text(re.compile(r"Checks run every 20.0 s; the last canary passed .* ago"))
+    assert "kernels timed" not in page.locator("#about").inner_text()
+
+    choice = shard_pb2.Choice(ranges=[shard_pb2.ChosenRange(largest=8, candidate="linear/small")])
+    cards = [(shard_pb2.Card(name="H100"), {"linear 64": choice, "linear 128": choice})]
+    status["tuning"] = tuning.describe(ChoiceTables(True, 1, cards, {}, {}))
+    status["shards"][0] |= {"state": "ready", "weights": "held"}
+    status["shards"][1] |= {"state": "ready", "slow": True, "weights": "files", "unheld_reason": MARKUP}
+    entry = {"time": status["time"], "epoch": 1, "rank": 1}
+    status["timeline"] = [
+        entry | {"event": "passed_over", "path": "linear/large", "detail": "it is wrong"},
+        entry | {"event": "fault", "cause": "damaged_weights", "detail": ""},
+        entry | {"event": "slow", "ratio": 6.04},
+    ]
+    expect(page.locator("#about")).to_contain_text("kernels timed for 2 shapes")
+    expect(page.locator("#shards .badge").nth(1)).to_have_text("Slow")
+    expect(page.locator("#shards li").nth(0)).to_contain_text(re.compile("Ready.*weights from held memory"))
+    expect(page.locator("#shards li").nth(1)).to_contain_text(f"weights from the files · not held: {MARKUP}")
+    titles = ["Rank 1 is slow", "Fault at rank 1: damaged weights", "The kernel linear/large is passed over"]
+    expect(page.locator("#timeline strong")).to_have_text(titles)
+    page.unroute_all(behavior="ignoreErrors")
+    page.close()
 
 
 def test_runs_behind_one_address_are_kept_apart(server, page, tiny):

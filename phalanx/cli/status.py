@@ -11,6 +11,11 @@ from phalanx.net.status import read_status
 from phalanx.scheduler.telemetry import tuning
 
 _ORIGINS = {"files": ", weights from the files", "held": ", weights from held memory", "kept": ", weights kept"}
+_FINDINGS = {
+    "slow": "Last slow rank: {rank}, at {time}, {ratio:.1f} times as slow",
+    "mirror_damaged": "Last damage in the KV mirror: found by rank {rank} at {time}; pages not used: {pages}",
+}
+"""The silent faults that lose no group, and so are never the last fault."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,9 @@ def _render(status: dict[str, Any]) -> str:
     if fault := status["last_fault"]:
         rank = "" if fault["rank"] is None else f" at rank {fault['rank']}"
         lines += ["", f"Last fault{rank}: {fault['detail']} ({fault['cause']})"]
-    marks = [entry for entry in status.get("timeline", ()) if entry["event"] == "slow"]
+    latest = {entry["event"]: entry for entry in status.get("timeline", ())}
     lines += [
-        line
-        for mark in marks[-1:]
-        for line in ("", f"Last slow rank: {mark['rank']}, at {mark['time']}, {mark['ratio']:.1f} times as slow")
+        line for event, words in _FINDINGS.items() if event in latest for line in ("", words.format(**latest[event]))
     ]
     return "\n".join(lines)
 

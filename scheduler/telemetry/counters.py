@@ -50,7 +50,7 @@ class Counters:
         self.finishes = dict.fromkeys(("stop", "length", "abort"), 0)
         self.faults = dict.fromkeys(Cause, 0)
         self.silent_faults = dict.fromkeys(SILENT_CAUSES, 0)
-        """These are in `faults` too, except slow ranks, which lose no group."""
+        """These are in `faults` too, except slow ranks and damaged mirror pages, which lose no group."""
         self.recovery_tokens = dict.fromkeys(("kept", "recomputed"), 0)
         self.last_phases_s = dict.fromkeys(PHASES, 0.0)
         self.prompt_tokens = self.prefix_queries = self.prefix_hits = self.planned_changes = 0

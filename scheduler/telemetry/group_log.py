@@ -13,7 +13,7 @@ from phalanx.scheduler.telemetry.crash_report import CrashReports, timestamp
 
 
 class Incident(NamedTuple):
-    """A fault, a slow rank, a recovery or a planned change, for the traces of the requests that were open."""
+    """A fault, loud or silent, a recovery or a planned change, for the traces of the requests that were open."""
 
     name: str
     at: float
@@ -44,9 +44,9 @@ class GroupLog:
             case notes.Changed(epoch=epoch, shards=shards):
                 self._counters.planned_changes += 1
                 self.incidents.append(Incident("change", time.monotonic(), {"epoch": epoch, "shards": shards}))
-            case notes.Slow(epoch=epoch, rank=rank):
-                self._counters.silent_faults[Cause.SLOW] += 1
-                self.incidents.append(Incident("slow", time.monotonic(), {"epoch": epoch, "rank": rank}))
+            case notes.Slow() | notes.MirrorDamaged():
+                self._counters.silent_faults[Cause(note.cause)] += 1
+                self.incidents.append(Incident(note.event, time.monotonic(), {"epoch": note.epoch, "rank": note.rank}))
             case notes.Resumed(planned=False):
                 self._counters.pause_s.observe(note.pause_s)
                 self._counters.last_phases_s = note.phases_s

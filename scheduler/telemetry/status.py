@@ -99,6 +99,8 @@ def _describe_timeline(timed: Iterable[tuple[str, notes.Note]], open_fault: Faul
                 timeline.append(entry | {"event": "passed_over", "path": note.path, "detail": note.reason})
             case notes.Slow():
                 timeline.append(entry | {"event": "slow", "rank": note.rank, "ratio": note.ratio})
+            case notes.MirrorDamaged():
+                timeline.append(entry | {"event": "mirror_damaged", "rank": note.rank, "pages": note.pages})
             case notes.NoLongerSlow():
                 timeline.append(entry | {"event": "no_longer_slow", "rank": note.rank})
             case notes.Draining():

@@ -18,6 +18,11 @@ from phalanx.scheduler.telemetry.group_log import GroupLog
 from phalanx.scheduler.telemetry.snapshot import Snapshot
 from tests.simulation.world import World
 
+NOTES = {
+    Cause.SLOW: notes.Slow(message="Rank 1 is slow", rank=1, ratio=6),
+    Cause.DAMAGED_MIRROR: notes.MirrorDamaged(message="The mirror is damaged", rank=1, pages=2),
+}
+
 
 def snapshot_of(world, now=0, timed_notes=()):
     return Snapshot(True, read_group(world.lifecycle, now), read_load(world.engine), timed_notes)
@@ -28,15 +33,15 @@ def test_each_cause_is_logged_counted_and_reported(cause, tmp_path):
     counters, reports = Counters(), CrashReports(Config.of("fake", crash_dir=str(tmp_path)), "run")
     group_log, world = GroupLog(reports, counters), World().serve()
     with capture_logs() as lines:
-        if cause == Cause.SLOW:
-            group_log.note(notes.Slow(message="Rank 1 is slow", rank=1, ratio=6))
+        if cause in NOTES:
+            group_log.note(NOTES[cause])
         else:
             details = {"epoch": 1, "guilty_request": None, "shards": [{"phase": "ready"}] * 2, "steps_in_flight": []}
             group_log.report(events.Report(Fault(cause, 1, "damage"), "recovering", details), str)
     reports.wait(60)
     assert [(line["cause"], line["rank"]) for line in lines] == [(cause, 1)]
     written = [json.loads(path.read_text()) for path in tmp_path.iterdir()]
-    assert [(each["format_version"], each["fault"]["cause"]) for each in written] == [(1, cause)] * (cause != "slow")
+    assert [(each["format_version"], each["fault"]["cause"]) for each in written] == [(1, cause)] * (cause not in NOTES)
     text = metrics.render(world.config, snapshot_of(world), counters).decode()
     for each in SILENT_CAUSES:
         assert f'phalanx_silent_faults_total{{cause="{each}",model_name="fake"}} {float(each == cause)}' in text
@@ -48,7 +53,7 @@ def test_a_slow_rank_the_weights_and_the_canary_are_shown():
     first.weights_origin, second.weights_origin = pb.WEIGHTS_ORIGIN_HELD, pb.WEIGHTS_ORIGIN_FILES
     second.unheld_reason = "an old driver"
     world.lifecycle.canary_passed_at = 3
-    snapshot = snapshot_of(world, 10, [("noon", notes.Slow(message="Rank 1 is slow", rank=1, ratio=6))])
+    snapshot = snapshot_of(world, 10, [("noon", note) for note in NOTES.values()])
     snapshot.group.shards[1]["slow"] = True
 
     described = status.describe(world.config, snapshot)
@@ -60,6 +65,7 @@ def test_a_slow_rank_the_weights_and_the_canary_are_shown():
     assert "ready, weights from held memory\n" in printed
     assert "ready, slow, weights from the files, not held (an old driver)\n" in printed
     assert "the last canary passed 7 s ago" in printed and "Last slow rank: 1, at noon, 6.0 times" in printed
+    assert "found by rank 1 at noon; pages not used: 2" in printed
     text = metrics.render(world.config, snapshot, Counters()).decode()
     for rank in (0, 1):
         assert f'phalanx_rank_slow{{model_name="fake",rank="{rank}"}} {float(rank)}' in text

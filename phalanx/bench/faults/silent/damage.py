@@ -12,6 +12,7 @@ from phalanx.bench.held_memory import WEIGHTS, open_files
 from phalanx.shard.mirror.files import Transfer
 from phalanx.shard.models.blocks import Sublayer
 from phalanx.shard.models.context import StepContext
+from phalanx.shard.runner.canary import Canary
 from phalanx.shard.runner.runner import Runner
 
 _SLOWDOWN = 6
@@ -38,7 +39,7 @@ def flip_cache(runner: Runner, block: int) -> None:
 
 def flip_mirror(transfers: Sequence[Transfer]) -> None:
     """Damages the file itself, at the start of what a restore is about to read."""
-    fd, _, offset = transfers[0]
+    fd, _, offset, *_ = transfers[0]
     _flip(fd, offset + 1)
 
 
@@ -66,11 +67,11 @@ def slow_down(runner: Runner) -> None:
             try:
                 return function(*arguments, **keywords)
             finally:
-                # A replay that is being recorded calls the decoder, which must not be slowed twice.
+                # A step's forward pass includes its logits, which must not be slowed twice.
                 if not (depth := depth - 1):
                     time.sleep((_SLOWDOWN - 1) * (time.perf_counter() - started))
 
         return call
 
-    for owner, name in (runner.ops, "replay"), (runner.decoder, "forward"), (runner.decoder, "logits"):
+    for owner, name in (runner, "_forward"), (Canary, "_forward"), (runner.decoder, "logits"):
         setattr(owner, name, slowed(getattr(owner, name)))

@@ -156,6 +156,8 @@ function wordsFor(entry) {
       return ["bad", `Fault${rank === null ? ", rank unknown" : ` at rank ${rank}`}: ${cause.replaceAll("_", " ")}`, detail];
     case "slow":
       return ["bad", `Rank ${rank} is slow`, `It takes ${entry.ratio.toFixed(1)} times its usual time`];
+    case "mirror_damaged":
+      return ["bad", `Rank ${rank} found damage in the KV mirror`, `Pages not used: ${number(entry.pages)}`];
     case "no_longer_slow":
       return ["good", `Rank ${rank} has its usual speed again`];
     case "fallback":

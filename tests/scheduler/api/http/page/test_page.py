@@ -126,13 +126,14 @@ def test_silent_faults_held_weights_and_tuned_kernels_are_shown(server, page):
         entry | {"event": "passed_over", "path": "linear/large", "detail": "it is wrong"},
         entry | {"event": "fault", "cause": "damaged_weights", "detail": ""},
         entry | {"event": "slow", "ratio": 6.04},
+        entry | {"event": "mirror_damaged", "pages": 2},
     ]
     expect(page.locator("#about")).to_contain_text("kernels timed for 2 shapes")
     expect(page.locator("#shards .badge").nth(1)).to_have_text("Slow")
     expect(page.locator("#shards li").nth(0)).to_contain_text(re.compile("Ready.*weights from held memory"))
     expect(page.locator("#shards li").nth(1)).to_contain_text(f"weights from the files · not held: {MARKUP}")
     titles = ["Rank 1 is slow", "Fault at rank 1: damaged weights", "The kernel linear/large is passed over"]
-    expect(page.locator("#timeline strong")).to_have_text(titles)
+    expect(page.locator("#timeline strong")).to_have_text(["Rank 1 found damage in the KV mirror", *titles])
     page.unroute_all(behavior="ignoreErrors")
     page.close()
 

@@ -66,6 +66,7 @@ class Lifecycle:
         self.has_served = False
         self.canary_passed_at: float | None = None
         self.canaries_passed = 0
+        self.holds_weights = config.recovery.hold_weights
         self._config = config.recovery
         self._cpu_limits = choose_limits(config)
         self._lineage = Lineage(mirror_key, config.recovery.kv_mirror_memory_bytes)

@@ -1,7 +1,7 @@
 """Workloads of the ops that read a cache."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from phalanx.kernels.latent import IndexerShape, LatentShape, VectorCache
 from phalanx.kernels.ops import KVCache, KVLayers, Layout, Softening
 from phalanx.kernels.reference import to_cache
 from phalanx.kernels.tuning import steps
+from phalanx.kernels.tuning.menus import Case
 from phalanx.kernels.tuning.steps import PATTERN_BLOCKS, MadeUpSequence, MadeUpStep
 from phalanx.kernels.tuning.workload import PERIOD, OpCall, StepLimits, Workload
 from phalanx.protos import BLOCK_SIZE
@@ -69,6 +70,10 @@ class AttentionWorkload(Workload):
         """Scores spread by about 2 at any scale. A few keys then have most of the weight, so a wrong key shows."""
         rows = self._judge.random(PERIOD, (self._heads + 2 * self._kv_heads) * self._size)
         return rows.mul_(2 / (self._scale * self._size**0.5)).to(self._ops.dtype).float()
+
+    def paths(self, case: Case) -> Collection[str]:
+        """A case begins with its kind of step: decode or prefill."""
+        return [self._ops.attention_paths[case.shape.partition(" ")[0]]]
 
     def call(self, tokens: int) -> OpCall:
         judge, ops, (ours, theirs) = self._judge, self._ops, self._caches

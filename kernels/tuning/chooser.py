@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from phalanx.host.logs import log
 from phalanx.kernels.tuned import TunedOps
 from phalanx.kernels.tuning.examiner import Examiner
 from phalanx.kernels.tuning.menus import Candidate, Case
@@ -28,7 +27,10 @@ class Supervisor(Protocol):
     def has_time(self) -> bool: ...
 
     def trying(self, path: str) -> AbstractContextManager[None]:
-        """Surrounds whatever runs a kernel. If that raises, the exception ends here, and the path is passed over."""
+        """Surrounds whatever runs a kernel. If that raises, the exception ends here, and the path is passed over.
+
+        Only WrongDefault goes on.
+        """
 
 
 class Point(NamedTuple):
@@ -107,10 +109,19 @@ class Chooser:
         return choice
 
     def verify(self, choice: pb.Choice) -> None:
-        """Checks the winners of another rank or an earlier start, which also compiles them."""
+        """Checks the winners of another rank or an earlier start, which also compiles them.
+
+        The default is checked where it won too, because it may be wrong on this rank's card alone.
+        """
+        unchecked = list(self._points)
         for before, point, candidate in self._uses(choice):
+            unchecked.remove(point)
             for tokens in (point.tokens, *_lower_end(before, point)):
                 self._check_at(point, tokens, candidate)
+        for point in unchecked:
+            if self._own_path(point) not in self._ops.menus.passed_over:
+                with self._supervisor.trying(self._own_path(point)):
+                    self._examiner(point, point.workload.call(point.tokens))
         self._release()
 
     def compile(self, choice: pb.Choice) -> None:
@@ -135,12 +146,10 @@ class Chooser:
 
         with self._supervisor.trying(self._own_path(point)):
             call = point.workload.call(point.tokens)
-            examiner = Examiner(self._ops, self._case, call, self._is_exact)
+            examiner = self._examiner(point, call)
             speeds[self._default.name] = time(self._default)
         if not (usual := speeds.pop(self._default.name, None)):
             return None
-        if fault := examiner.default_fault:
-            log.warning("A default kernel differs from the reference", case=str(self._case), size=point.size, how=fault)
         rivals = [each for each in self._others if self._is_allowed(each, point.size)]
         for candidate in rivals:
             if not self._supervisor.has_time():
@@ -152,13 +161,13 @@ class Chooser:
         def rank(candidate: Candidate) -> float:
             return speeds[candidate.name].seconds * (1 - _KEEPING_MARGIN * (candidate is previous))
 
-        leaders = [each for each in rivals if each.name in speeds and (fault or speeds[each.name].beats(usual))]
+        leaders = [each for each in rivals if each.name in speeds and speeds[each.name].beats(usual)]
         for candidate in sorted(leaders, key=rank):
             is_confirmed = False
             # The best of several is often only the luckiest, and clocks drift. So a winner must win again.
             with self._supervisor.trying(self._case.path(candidate)):
                 speed, usual = time(candidate), time(self._default)
-                is_confirmed = bool(fault) or speed.beats(usual)
+                is_confirmed = speed.beats(usual)
             if is_confirmed and all(self._check_at(point, tokens, candidate) for tokens in _lower_end(before, point)):
                 return candidate, _timing(point, call, candidate, speed, usual)
             if not self._supervisor.has_time():
@@ -173,12 +182,15 @@ class Chooser:
             asked = self._ops.menus.probe(call.run)
             if not (asked and asked[0] == self._case and asked[1] in candidate.sizes):
                 return True
-            examiner = Examiner(self._ops, self._case, call, self._is_exact)
+            examiner = self._examiner(point, call)
         if examiner and self._case.path(candidate) not in self._ops.menus.passed_over:
             with self._supervisor.trying(self._case.path(candidate)):
                 examiner.check(candidate)
                 is_right = True
         return is_right
+
+    def _examiner(self, point: Point, call: OpCall) -> Examiner:
+        return Examiner(self._ops, self._case, call, self._is_exact, point.workload.paths(self._case))
 
     def _is_allowed(self, candidate: Candidate, size: int) -> bool:
         return self._ops.menus.allows(self._case, candidate, size) and (candidate.invariant or not self._is_exact)

@@ -1,6 +1,6 @@
 """Checks candidates on one call: a sample of each result against the reference, and all of it against the default."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -15,18 +15,28 @@ _TOLERANCE, _FP8_TOLERANCE = 0.03, 0.06
 _VALUES_AT_ONCE = 1 << 24
 
 
+class WrongDefault(Exception):
+    """The kernel that serves when nothing else is chosen is wrong. No choice can mend that, only a safe path."""
+
+    def __init__(self, case: Case, paths: Collection[str], fault: str) -> None:
+        super().__init__(f"{fault}, in {case}")
+        self.paths = paths
+        """The self-check's paths that answer for that kernel."""
+
+
 class Examiner:
-    def __init__(self, ops: TunedOps, case: Case, call: OpCall, is_exact: bool) -> None:
-        """Runs the default. With `is_exact`, every candidate must give the default's bits, alone and in a batch."""
+    def __init__(self, ops: TunedOps, case: Case, call: OpCall, is_exact: bool, paths: Collection[str]) -> None:
+        """Runs the default, and raises WrongDefault with `paths` if it differs from the reference.
+
+        With `is_exact`, every candidate must give the default's bits, alone and in a batch.
+        """
         self.default = ops.menus.offers[case][0]
-        self.default_fault = ""
-        """How the default differs from the reference. If it does, it is no standard for the others."""
-        self._ops, self._case, self._call, self._is_exact = ops, case, call, is_exact
+        self._ops, self._case, self._call, self._is_exact, self._paths = ops, case, call, is_exact, paths
         self._standard = [part.clone() for part in self._outputs(self.default)]
         try:
             call.check(self._standard[0], self.default.rounds_inputs)
         except Disagreement as error:
-            self.default_fault = str(error)
+            raise WrongDefault(case, paths, f"{error}, with {len(self._standard[0])} rows") from None
 
     def forced(self, candidate: Candidate) -> Callable[[], Tensor]:
         def run() -> Tensor:
@@ -50,15 +60,21 @@ class Examiner:
 
     def compare(self, candidate: Candidate, *outputs: Tensor) -> None:
         """With the default's result, and with what the default stored if a second output is given."""
-        if self.default_fault:
-            return
         rounds = candidate.rounds_inputs or self.default.rounds_inputs
         for actual, expected in zip(outputs, self._standard, strict=False):
             if self._is_exact or not expected.is_floating_point():
-                if not _has_same_bits(actual, expected):
-                    raise Disagreement("its bits differ from the default's")
-            elif not _is_close(actual.flatten(1), expected.flatten(1), _FP8_TOLERANCE if rounds else _TOLERANCE):
-                raise Disagreement("its result differs from the default's")
+                if _has_same_bits(actual, expected):
+                    continue
+                fault = "its bits differ from the default's"
+            elif _is_close(actual.flatten(1), expected.flatten(1), _FP8_TOLERANCE if rounds else _TOLERANCE):
+                continue
+            else:
+                fault = "its result differs from the default's"
+            if candidate is self.default:
+                raise WrongDefault(
+                    self._case, self._paths, f"two runs with {len(expected)} rows gave different results"
+                )
+            raise Disagreement(fault)
 
     def _outputs(self, candidate: Candidate) -> list[Tensor]:
         if (stored := self._call.stored) is None:

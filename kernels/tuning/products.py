@@ -1,6 +1,6 @@
 """Workloads of the matrix products. Those with weights use the model's own."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
 import torch
@@ -11,6 +11,7 @@ from phalanx.kernels.checks.subject import ExpertSpecimens, Specimen
 from phalanx.kernels.experts import Routing, sort_choices
 from phalanx.kernels.latent import HeadMatrices
 from phalanx.kernels.ops import Weight
+from phalanx.kernels.tuning.menus import Case
 from phalanx.kernels.tuning.workload import PERIOD, OpCall, Workload, judged_rows
 
 _FP8_SLACK = 0.06
@@ -47,6 +48,9 @@ class LinearWorkload(Workload):
     @cached_property
     def _expected(self) -> tuple[Tensor, Tensor]:
         return self._specimen.product(self._rows, self._ops.dtype)
+
+    def paths(self, case: Case) -> Collection[str]:
+        return list(self._ops.product_paths(self._specimen.weight))
 
     def call(self, tokens: int) -> OpCall:
         ops, weight, x = self._ops, self._specimen.weight, self._x[:tokens]

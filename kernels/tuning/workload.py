@@ -5,7 +5,7 @@ Inputs repeat a few rows, so they are quick to make at any size, and the referen
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.checks.judge import Judge
+from phalanx.kernels.tuning.menus import Case
 
 PERIOD = 37
 """A prime, so that a row meets every place in a tile."""
@@ -56,6 +57,10 @@ class Workload(ABC):
     @abstractmethod
     def call(self, tokens: int) -> OpCall:
         """For any number up to the last of `sizes`."""
+
+    def paths(self, case: Case) -> Collection[str]:
+        """The paths that must be avoided for the default of that case to run no more."""
+        return [self.op]
 
     def release(self) -> None:
         for name in list(vars(self)):

@@ -14,6 +14,14 @@ from phalanx.shard.device import devices
 _LONGEST_REASON = 500
 
 
+class FailedChecks(Exception):
+    """The slice must be loaded again, with safe paths in place of these."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__("; ".join(f"{path}: {reason}" for path, reason in reasons.items()))
+        self.reasons = reasons
+
+
 def check_kernels(ops: TunedOps, subject: Subject, announce: Callable[[str], None]) -> dict[str, str]:
     """Returns the paths that failed, each with the reason. If any did, the ops and their weights must be made anew.
 

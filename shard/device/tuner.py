@@ -7,10 +7,12 @@ from functools import cached_property
 
 import torch
 
+from phalanx.errors import ConfigError
 from phalanx.host.logs import log
 from phalanx.kernels.checks.subject import Subject
 from phalanx.kernels.tuned import TunedOps
 from phalanx.kernels.tuning.chooser import OWN_WORK, Chooser, Survey, survey
+from phalanx.kernels.tuning.examiner import WrongDefault
 from phalanx.kernels.tuning.store import ChoiceStore
 from phalanx.kernels.tuning.timer import GpuTimer, Timer
 from phalanx.kernels.tuning.workload import StepLimits
@@ -18,7 +20,7 @@ from phalanx.kernels.tuning.workloads import workloads
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device import devices
 from phalanx.shard.device.alarm import dying_after
-from phalanx.shard.device.self_check import explain
+from phalanx.shard.device.self_check import FailedChecks, explain, shorten
 from phalanx.shard.reporter import Findings
 
 _HANG_S = 30
@@ -53,7 +55,7 @@ class _Trials:
             with dying_after(_HANG_S):
                 yield
         except Exception as error:
-            if self._is_broken_by(error):
+            if isinstance(error, WrongDefault) or self._is_broken_by(error):
                 raise
             # Inputs that do not fit at one size may fit at the others.
             if not (path.endswith(OWN_WORK) and devices.is_out_of_memory(error)):
@@ -95,9 +97,24 @@ class Tuner:
         self._circumstances = {**machine.versions, "card": self.card.name, "cpu": cpu, "graphs": graph_tokens}
         self._surveys: list[Survey] | None = None
         self._timer: Timer | None = None
+        self._failed: dict[str, str] = {}
+        """The paths of a wrong default. They are kept, because an abort may keep the scheduler from hearing of them."""
 
     def prepare(self, tuning: pb.Tuning, findings: Findings) -> None:
-        """In a load. Takes the scheduler's choices, and in a first start makes those that are missing."""
+        """In a load. Takes the scheduler's choices, and in a first start makes those that are missing.
+
+        Raises FailedChecks if a default kernel is wrong.
+        """
+        if not self._failed:
+            try:
+                self._prepare(tuning, findings)
+            except WrongDefault as wrong:
+                self._fail(wrong)
+        if self._failed:
+            findings.trying("")
+            raise FailedChecks(self._failed)
+
+    def _prepare(self, tuning: pb.Tuning, findings: Findings) -> None:
         trials, started = _Trials(self._ops, findings, tuning.budget_s * tuning.may_time), time.monotonic()
         # A trial that raised in a join is still announced, and must not take the blame for a later fault.
         findings.trying("")
@@ -119,12 +136,26 @@ class Tuner:
         """In a join. From here on the rank has the scheduler's choices, and no others."""
         findings.chose({}, self.card)
         trials = _Trials(self._ops, findings, raises=True)
-        self._take(tuning, trials)
+        try:
+            self._take(tuning, trials)
+        except WrongDefault as wrong:
+            self._fail(wrong)
+            for path, reason in self._failed.items():
+                findings.failed(path, reason)
+            raise
         self._use(tuning.choices)
         # So that the next start has the group's choices, whichever rank wrote last.
         for found in self._survey(trials) if tuning.may_time else ():
             if (choice := tuning.choices.get(str(found.case))) and not choice.is_from_cache:
                 self._store.write(found, choice)
+
+    def _fail(self, wrong: WrongDefault) -> None:
+        self._failed = {path: shorten(str(wrong)) for path in wrong.paths if path not in self._ops.avoided}
+        if not self._failed:
+            raise ConfigError(
+                f"The safe path of {min(wrong.paths)} is wrong too: {wrong}. "
+                "The device or its libraries may be broken; run `phalanx doctor`."
+            ) from wrong
 
     @cached_property
     def _store(self) -> ChoiceStore:

@@ -51,6 +51,9 @@ class CudaProducts(CudaBase):
         if isinstance(weight, PackedWeight):
             coding, offer = _describe(f"int{weight.bits}", weight.group_size, weight), self._quantized.candidates
         elif not isinstance(weight, Codes):
+            if "linear" in self.avoided and not self.deterministic:
+                self._context.activate()
+                return self._without_cublas.run(x, weight)
             coding, offer = "dense", lambda: dense_candidates(self._gpu)
         elif weight.is_float and WIDENING_PATH not in self.avoided:
             coding = _describe(coding_of(weight), group_of(weight), weight)
@@ -71,6 +74,11 @@ class CudaProducts(CudaBase):
     @functools.cached_property
     def _gpu(self) -> ProductGpu:
         return ProductGpu(self.dtype, self._architecture, self._multiprocessors, self.deterministic)
+
+    @functools.cached_property
+    def _without_cublas(self) -> Candidate:
+        """The safe path of a dense product. torch's own would be cuBLAS, which is the default that failed."""
+        return dense_candidates(ProductGpu(self.dtype, self._architecture, self._multiprocessors, True))[0]
 
     @functools.cached_property
     def _quantized(self) -> QuantizedLinear:

@@ -113,3 +113,11 @@ def test_what_does_not_compile_is_replaced(make_ops, awq, monkeypatch):
 def test_the_deterministic_product_is_checked(make_ops, awq, monkeypatch):
     plant_triton(monkeypatch, "product", lambda out: out[-1].neg_())
     assert list(check(awq[0], make_ops(torch.float16, deterministic=True))) == ["linear"]
+
+
+def test_a_wrong_cublas_is_replaced_by_a_kernel_of_ours(make_ops, awq, monkeypatch):
+    from phalanx.kernels.cuda.products import dense
+
+    monkeypatch.setattr(dense, "_cublas", lambda *arguments, right=dense._cublas: -right(*arguments))
+    assert list(check(awq[0], make_ops(torch.float16))) == ["linear"]
+    assert check(awq[0], ops := make_ops(torch.float16, avoided=["linear"])) == {} and ops.graph_safe

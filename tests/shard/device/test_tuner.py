@@ -12,11 +12,13 @@ from phalanx.kernels.checks.subject import Specimens, Subject
 from phalanx.kernels.cpu import pacing
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.tuning import store
+from phalanx.kernels.tuning.examiner import WrongDefault
 from phalanx.kernels.tuning.menus import Candidate
 from phalanx.kernels.tuning.timer import Timer
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.telemetry.tuning import describe_card, render_card
 from phalanx.shard.device import tuner as tuning
+from phalanx.shard.device.self_check import FailedChecks
 from phalanx.shard.reporter import Findings
 from tests.shard.planted_candidates import plant
 
@@ -113,6 +115,38 @@ def test_a_winner_that_fails_anywhere_wins_nowhere(start, monkeypatch, rows, tok
     monkeypatch.setattr(pacing, "candidates", candidates)
     tuner = start(lambda name, size: {"slow": 1, "fast": 0.5, "flawed": 0.1}[name])
     assert tuner.ops.menus.choices == {case: [(40, "fast")] for case in (LARGE, SMALL)}
+
+
+def plant_wrong_default(monkeypatch, is_wrong):
+    def candidates(product, op, weight):
+        sound = Candidate("fast", lambda x, weight: product(x, weight, None), invariant=True)
+        return [replace(sound, name="slow", run=lambda x, weight: sound.run(x, weight) + 9 * is_wrong(len(x))), sound]
+
+    monkeypatch.setattr(pacing, "candidates", candidates)
+
+
+@pytest.mark.parametrize("is_cached", [False, True], ids=["timed", "chosen by another card"])
+def test_a_default_that_is_wrong_at_one_size_fails_its_self_check(start, monkeypatch, is_cached):
+    if is_cached:
+        plant_wrong_default(monkeypatch, lambda tokens: False)
+        assert start(lambda name, size: 1).ops.menus.choices[LARGE] == [(40, "slow")]
+    plant_wrong_default(monkeypatch, lambda tokens: tokens == 40)
+    with pytest.raises(FailedChecks) as failed:
+        start()
+    assert list(failed.value.reasons) == ["linear"]
+    assert failed.value.reasons["linear"].endswith(f"with 40 rows, in {LARGE}")
+
+
+def test_a_default_found_wrong_in_a_join_is_reported_and_fails_each_later_load(start, monkeypatch):
+    is_broken, failed = [False], {}
+    plant_wrong_default(monkeypatch, lambda tokens: is_broken[0])
+    (tuner := start()).heard.failed, is_broken[0] = failed.__setitem__, True
+    table = {SMALL: pb.Choice(ranges=[pb.ChosenRange(largest=40, candidate="slow")])}
+    with pytest.raises(WrongDefault):
+        tuner.adopt(pb.Tuning(choices=table, may_time=True), tuner.heard)
+    with pytest.raises(FailedChecks) as again:
+        tuner.prepare(pb.Tuning(), tuner.heard)
+    assert again.value.reasons == failed and list(failed) == ["linear"] and not tuner.heard.reasons
 
 
 def test_a_start_that_runs_out_of_time_keeps_defaults_and_the_next_finishes(start, monkeypatch):

@@ -44,19 +44,20 @@ def available_cores() -> int:
 def _memory_left(group: Path, version: int) -> int:
     """Usage includes the page cache, which holds a checkpoint that was just read, and which the kernel takes back.
 
-    Pages that are mapped are in use, as code or as weights, so they stay counted.
+    Pages of files that are mapped are in use, so they stay counted. The kernel's count of those includes mapped shared
+    memory, such as held weights, which is in the usage already and is no part of the page cache.
     """
     stats = {name: int(size) for name, size in map(str.split, (group / "memory.stat").read_text().splitlines())}
     if version == 2:
         limit, used = (int((group / name).read_text()) for name in ("memory.max", "memory.current"))
-        names = "active_file", "inactive_file", "file_mapped"
+        names = "active_file", "inactive_file", "file_mapped", "shmem"
     else:
         limit, used = (int((group / f"memory.{name}_in_bytes").read_text()) for name in ("limit", "usage"))
         # It also covers groups above those that a container can see.
         limit = min(limit, stats.get("hierarchical_memory_limit", limit))
-        names = "total_active_file", "total_inactive_file", "total_mapped_file"
-    active, inactive, mapped = (stats.get(name, 0) for name in names)
-    return max(0, limit - used + max(0, active + inactive - mapped))
+        names = "total_active_file", "total_inactive_file", "total_mapped_file", "total_shmem"
+    active, inactive, mapped, shared = (stats.get(name, 0) for name in names)
+    return max(0, limit - used + max(0, active + inactive - max(0, mapped - shared)))
 
 
 def _groups(controller: str) -> Iterator[tuple[Path, int]]:

@@ -25,7 +25,7 @@ class Machine:
         (folder / "cgroup").write_text(memberships)
         (folder / "mountinfo").write_text("\n".join(["20 1 8:1 / / rw - ext4 /dev/sda1 rw", *mounts]))
 
-    def memory(self, group, limit_gib, used_gib, cache_gib=0, mapped_gib=0):
+    def memory(self, group, limit_gib, used_gib, cache_gib=0, mapped_gib=0, shared_gib=0):
         used, half, mapped = int(used_gib * GIB), int(cache_gib * GIB / 2), int(mapped_gib * GIB)
         if self.version == 2:
             stat = f"active_file {half}\ninactive_file {half}\nfile_mapped {mapped}"
@@ -33,6 +33,7 @@ class Machine:
         else:
             stat = f"inactive_file 0\ntotal_active_file {half}\ntotal_inactive_file {half}\ntotal_mapped_file {mapped}"
             files = {"limit_in_bytes": limit_gib * GIB if limit_gib else 2**63 - 4096, "usage_in_bytes": used}
+        stat += f"\n{'shmem' if self.version == 2 else 'total_shmem'} {shared_gib * GIB}"
         self._write("memory", "memory", group, files | {"stat": stat})
 
     def cores(self, group, quota):
@@ -62,6 +63,12 @@ def machine(request, tmp_path, monkeypatch):
 )
 def test_memory_is_what_is_left_under_the_cap(machine, root, limit, used, cache, mapped, left):
     machine(root).memory("/pod/box", limit, used, cache, mapped)
+    assert resources.available_memory() == left * GIB
+
+
+@pytest.mark.parametrize(("mapped", "left"), [(5, 5), (6, 4), (0, 5)])
+def test_held_weights_count_once_whether_or_not_a_worker_maps_them(machine, mapped, left):
+    machine().memory("/pod/box", 12, 11, cache_gib=4, mapped_gib=mapped, shared_gib=5)
     assert resources.available_memory() == left * GIB
 
 

@@ -37,12 +37,13 @@ class Context:
     def has(self, name: str) -> bool:
         return name in self._functions
 
-    def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument) -> None:
-        """Queues the kernel and returns without waiting, so a CUDA graph can capture the call."""
+    def launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: Argument, stream: Any = None) -> None:
+        """Queues the kernel, by default on torch's stream. It does not wait, so a CUDA graph can capture the call."""
         if 0 in grid:
             return
         self.activate()
-        stream = driver.CUstream(torch.cuda.current_stream(self._index).cuda_stream)
+        if stream is None:
+            stream = driver.CUstream(torch.cuda.current_stream(self._index).cuda_stream)
         parameters = tuple(zip(*map(_typed, arguments), strict=True))
         checked(name, driver.cuLaunchKernel(self._functions[name], *grid, 1, threads, 1, 1, 0, stream, parameters, 0))
 

@@ -53,17 +53,25 @@ def explaining_shortage(what: str, remedy: str) -> Iterator[None]:
 
 
 def release(device: torch.device) -> None:
-    """Frees the pool of an old epoch's graphs, which torch cannot do in the middle of capturing new ones."""
+    """Frees an old epoch's graphs and a dropped slice's chunks, which cannot be done in the middle of a capture."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
+        # Without the driver's bindings there are no chunks.
+        with contextlib.suppress(ImportError):
+            from phalanx.shard.held.gpu_chunks import unmap_dropped
+
+            unmap_dropped()
 
 
-def wait_for_release(device: torch.device, wanted_bytes: int) -> int:
-    """A dead worker's memory can come back some time after its exit. Returns what is free on a GPU in the end."""
+def wait_for_release(device: torch.device, wanted_bytes: int, held_bytes: int = 0) -> int:
+    """A dead worker's memory can come back some time after its exit. Returns what is free on a GPU in the end.
+
+    `held_bytes` are the rank's held weights. They never come back, and count as free, as they were before any load.
+    """
     if device.type != "cuda":
         return 0
     deadline = time.monotonic() + _LONGEST_WAIT_S
-    while (free := torch.cuda.mem_get_info(device)[0]) < wanted_bytes - _SLACK_BYTES:
+    while (free := torch.cuda.mem_get_info(device)[0] + held_bytes) < wanted_bytes - _SLACK_BYTES:
         if time.monotonic() > deadline:
             sizes = {"free_gib": round(free / 2**30, 2), "free_before_gib": round(wanted_bytes / 2**30, 2)}
             log.warning(f"The GPU's memory did not come back within {_LONGEST_WAIT_S} s; loading anyway", **sizes)
@@ -151,17 +159,18 @@ def mirror_bytes(device: torch.device, load: pb.Load, cache: int) -> int:
     return max(available_memory() - caches, 0) // 3
 
 
-def spare_bytes(device: torch.device, load: pb.Load, cache: int, mirrored: int = 0) -> int:
+def spare_bytes(device: torch.device, load: pb.Load, cache: int, mirrored: int = 0, held_bytes: int = 0) -> int:
     """What a cache of that size could grow by, if it had to match that of the rank's first holder.
 
-    The bytes that are `mirrored` count as free, because they were when the first cache was sized.
+    The bytes that are `mirrored` count as free, because they were when the first cache was sized. `held_bytes` are
+    the weights that lie outside torch's allocator.
     """
     if load.kv_cache_bytes:
         return 0
     if device.type != "cuda":
         return max((available_memory() + mirrored) // max(load.local_ranks, 1) - cache, 0)
     free, total = torch.cuda.mem_get_info(device)
-    return max(free + torch.cuda.memory_reserved(device) - int(total * load.gpu_memory_utilization), 0)
+    return max(free + torch.cuda.memory_reserved(device) + held_bytes - int(total * load.gpu_memory_utilization), 0)
 
 
 def cpu_cache_bytes(block_bytes: int, local_ranks: int, states: int = 0) -> int:

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from phalanx.kernels.cuda import virtual_memory
 from phalanx.kernels.cuda.driver import checked
 from phalanx.kernels.cuda.peers import HEADER_BYTES, INBOX_BYTES
 
-_DESCRIPTOR = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_WHAT = "an inbox"
 
 
 def gpu_uuid(index: int) -> bytes:
@@ -52,29 +53,22 @@ class Inboxes:
         The inbox is cleared on torch's stream. No peer may write to it until that is done.
         """
         (host,) = checked("Pinning the abort flag", driver.cuMemHostAlloc(4, driver.CU_MEMHOSTALLOC_DEVICEMAP))
-        self._on_close("Freeing the abort flag", driver.cuMemFreeHost, host)
+        self._undo.callback(lambda: checked("Freeing the abort flag", driver.cuMemFreeHost(host)))
         self._word = ctypes.c_uint.from_address(int(host))
         self._word.value = 0
         self.aborted_address = int(checked("Mapping the abort flag", driver.cuMemHostGetDevicePointer(host, 0))[0])
 
-        size = self.ranks * INBOX_BYTES
-        self.address = int(checked("Reserving addresses", driver.cuMemAddressReserve(size, 0, 0, 0))[0])
-        self._on_close("Freeing addresses", driver.cuMemAddressFree, self.address, size)
-        wanted = driver.CUmemAllocationProp()
-        wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        wanted.requestedHandleTypes = _DESCRIPTOR
-        self._locate(wanted.location)
-        (handle,) = checked("Allocating an inbox", driver.cuMemCreate(INBOX_BYTES, wanted, 0))
+        self.address = self._undo.enter_context(virtual_memory.reserved(self.ranks * INBOX_BYTES))
+        handle = self._undo.enter_context(virtual_memory.created(_WHAT, self._index, INBOX_BYTES))
         start = self._map(self.rank, handle)
         stream = driver.CUstream(torch.cuda.current_stream(self._index).cuda_stream)
         checked("Clearing the inbox", driver.cuMemsetD8Async(start, 0, HEADER_BYTES, stream))
-        return int(checked("Exporting the inbox", driver.cuMemExportToShareableHandle(handle, _DESCRIPTOR, 0))[0])
+        return virtual_memory.export(_WHAT, handle)
 
     def map_peers(self, descriptors: Mapping[int, int]) -> None:
         """Takes each other rank's descriptor, which the caller may then close."""
         for rank, descriptor in descriptors.items():
-            (handle,) = checked("Importing an inbox", driver.cuMemImportFromShareableHandle(descriptor, _DESCRIPTOR))
-            self._map(rank, handle)
+            self._map(rank, self._undo.enter_context(virtual_memory.imported(_WHAT, descriptor)))
 
     def abort(self) -> None:
         """Ends every present and later wait of a kernel. It makes no CUDA call, which could wait for that kernel."""
@@ -89,18 +83,6 @@ class Inboxes:
         self._undo.close()
 
     def _map(self, rank: int, handle: Any) -> int:
-        self._on_close("Releasing an inbox", driver.cuMemRelease, handle)
         start = self.address + rank * INBOX_BYTES
-        checked("Mapping an inbox", driver.cuMemMap(start, INBOX_BYTES, 0, handle, 0))
-        self._on_close("Unmapping an inbox", driver.cuMemUnmap, start, INBOX_BYTES)
-        access = driver.CUmemAccessDesc()
-        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        self._locate(access.location)
-        checked("Opening an inbox", driver.cuMemSetAccess(start, INBOX_BYTES, [access], 1))
+        self._undo.enter_context(virtual_memory.mapped(_WHAT, self._index, handle, start, INBOX_BYTES))
         return start
-
-    def _locate(self, location: Any) -> None:
-        location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, self._index
-
-    def _on_close(self, action: str, function: Any, *arguments: object) -> None:
-        self._undo.callback(lambda: checked(action, function(*arguments)))

@@ -34,7 +34,7 @@ def test_every_kernel_compiles(architecture):
         dtypes = [torch.float16, torch.bfloat16, torch.float32]
         # Sampling reads only float32, whatever the model's type. The hybrids' kernels take long, so only one
         # architecture compiles them for every type.
-        if name == "sample" or (name in LAZY_SOURCES and architecture != 90):
+        if name in ("sample", "checksum") or (name in LAZY_SOURCES and architecture != 90):
             dtypes = [torch.float16 if architecture < 80 else torch.bfloat16]
         for dtype in dtypes:
             cubin = build_cubin(SOURCE_DIR / file, dtype, architecture)
@@ -48,7 +48,7 @@ HABITS = {
     (True, False): "embed rope_store copy_kv silu_gate gelu gelu_gate clamped_gate mix_experts sigmoid_gate"
     " squared_relu rotate store_vectors",
     (True, True): "add_norm add_layer_norm norm_heads sample float_linear select_slots convolve gated_convolve"
-    " delta_rule selective_scan round_to_fp8",
+    " delta_rule selective_scan round_to_fp8 checksum",
     (False, True): "route route_biased head_squares norm_groups delta_norm",
     (False, False): "scale_choices norm_across",
 }
@@ -61,7 +61,7 @@ def test_loads_are_vectors_and_reductions_are_shuffles(name, vectors, reduces):
     code = dump(build_cubin(SOURCE_DIR / SOURCES[name], torch.bfloat16, 90), "-sass")
     if vectors:
         assert "LDG.E.128" in code
-        assert name in ("sample", "float_linear", "select_slots", "round_to_fp8") or "STG.E.128" in code
+        assert name in ("sample", "float_linear", "select_slots", "round_to_fp8", "checksum") or "STG.E.128" in code
     assert ("SHFL.BFLY" in code) == reduces
 
 

@@ -4,6 +4,7 @@
 // memory that they share through file descriptors. A mapping faults until access is granted, and after it is unmapped.
 #include <dlfcn.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -13,9 +14,11 @@
 
 namespace {
 
-enum Status { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_FOUND = 500 };
-enum Fault { NONE, NO_PEER_ACCESS, NO_MEMORY, NO_IMPORT, LOST_WRITES };
-constexpr int GPUS = 8, PINNED = 1, POSIX_DESCRIPTOR = 1, ON_DEVICE = 1, READ_WRITE = 3;
+enum Status { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_FOUND = 500,
+              NOT_READY = 600, NOT_SUPPORTED = 801 };
+enum Fault { NONE, NO_PEER_ACCESS, NO_MEMORY, NO_IMPORT, LOST_WRITES, NO_DESCRIPTORS, NO_EXPORT, NO_READ_ONLY, STUCK };
+constexpr int GPUS = 8, PINNED = 1, POSIX_DESCRIPTOR = 1, ON_DEVICE = 1, READ = 1, READ_WRITE = 3, NON_BLOCKING = 1;
+constexpr int HAS_VIRTUAL_MEMORY = 102, HAS_POSIX_DESCRIPTORS = 103;
 constexpr size_t GRANULARITY = 2 << 20;
 
 using Handle = unsigned long long;
@@ -54,6 +57,24 @@ Status cuModuleLoadData(void** module, const char*) { return *module = emulators
 Status cuDeviceCanAccessPeer(int* can, int device, int peer) {
   *can = device != peer && faults[device] != NO_PEER_ACCESS;
   return SUCCESS;
+}
+
+Status cuDeviceGetAttribute(int* value, int attribute, int device) {
+  *value = attribute == HAS_VIRTUAL_MEMORY || (attribute == HAS_POSIX_DESCRIPTORS && faults[device] != NO_DESCRIPTORS);
+  return SUCCESS;
+}
+
+Status cuMemGetAllocationGranularity(size_t* size, const Properties*, int) { return *size = GRANULARITY, SUCCESS; }
+
+// A blocking stream would wait for the legacy stream, and spoil its captures.
+Status cuStreamCreate(void** stream, unsigned flags) {
+  if (gpu < 0) return INVALID_CONTEXT;
+  return *stream = contexts + gpu, flags == NON_BLOCKING ? SUCCESS : INVALID_VALUE;
+}
+
+Status cuStreamQuery(char* stream) {
+  if (stream != contexts + gpu) return INVALID_CONTEXT;
+  return faults[gpu] == STUCK ? NOT_READY : SUCCESS;
 }
 
 Status cuModuleGetFunction(void** function, void* module, const char* name) {
@@ -98,6 +119,7 @@ Status cuMemCreate(Handle* handle, size_t size, const Properties* wanted, Handle
 
 Status cuMemExportToShareableHandle(int* descriptor, Handle handle, int type, Handle) {
   if (type != POSIX_DESCRIPTOR) return INVALID_VALUE;
+  if (faults[gpu] == NO_EXPORT) return NOT_SUPPORTED;
   return *descriptor = dup(handle), SUCCESS;
 }
 
@@ -112,6 +134,8 @@ Status cuMemImportFromShareableHandle(Handle* handle, long descriptor, int type)
 Status cuMemRelease(Handle handle) { return close(handle), --held, SUCCESS; }
 
 Status cuMemMap(void* address, size_t size, size_t offset, Handle handle, Handle) {
+  struct stat file;
+  if (offset || fstat(handle, &file) || size != size_t(file.st_size)) return INVALID_VALUE;
   if (mmap(address, size, PROT_NONE, MAP_SHARED | MAP_FIXED, handle, offset) == MAP_FAILED) return INVALID_VALUE;
   return ++held, SUCCESS;
 }
@@ -122,9 +146,10 @@ Status cuMemUnmap(void* address, size_t size) {
 }
 
 Status cuMemSetAccess(void* address, size_t size, const Access* access, size_t count) {
-  if (count != 1 || access->flags != READ_WRITE) return INVALID_VALUE;
+  if (count != 1 || (access->flags != READ && access->flags != READ_WRITE)) return INVALID_VALUE;
+  if (access->flags == READ && faults[gpu] == NO_READ_ONLY) return NOT_SUPPORTED;
   if (access->location.type != ON_DEVICE || access->location.id != gpu) return INVALID_VALUE;
-  return mprotect(address, size, PROT_READ | PROT_WRITE) ? INVALID_VALUE : SUCCESS;
+  return mprotect(address, size, PROT_READ | (access->flags == READ ? 0 : PROT_WRITE)) ? INVALID_VALUE : SUCCESS;
 }
 
 Status cuMemsetD8Async(void* address, unsigned char value, size_t count, void*) {

@@ -20,21 +20,24 @@ from tests.kernels.cuda.emulator import build as emulator
 from tests.shard.collectives.fake_nccl import FakeNccl
 
 GPUS, DTYPE = 8, torch.bfloat16
-Fault = enum.IntEnum("Fault", "NO_PEER_ACCESS NO_MEMORY NO_IMPORT LOST_WRITES")
+Fault = enum.IntEnum(
+    "Fault", "NO_PEER_ACCESS NO_MEMORY NO_IMPORT LOST_WRITES NO_DESCRIPTORS NO_EXPORT NO_READ_ONLY STUCK"
+)
 
 
-def load_driver(folder):
+def load_driver(folder, kernels=("one_shot_reduce", "one_shot_gather")):
     unit = folder / "kernels.cpp"
     with unit.open("w") as text:
-        print(f'#include "{emulator.HERE / "threads.cpp"}"', file=text)
-        for name in "one_shot_reduce", "one_shot_gather":
+        print(f'#include "{emulator.HERE / "device.h"}"', file=text)
+        for name in kernels:
             print(f'#include "{SOURCE_DIR / SOURCES[name]}"', file=text)
             print(f'extern "C" void launch_{name}(unsigned blocks, unsigned threads, void** given) {{', file=text)
             print(f"run_grid([](void** p) {{ unpack({name}, p); }}, {{blocks, 1, 1}}, threads, given); }}", file=text)
     # A misaligned vector is a fault on a GPU.
     checks = "-fsanitize=alignment,signed-integer-overflow", "-fno-sanitize-recover=all"
     options = *checks, "-Wl,-Bsymbolic", "-fno-gnu-unique", f"-I{SOURCE_DIR}", *language_options(DTYPE)
-    subprocess.run([*emulator.COMPILE, *options, unit, "-o", folder / "kernels.so"], check=True)
+    sources = unit, emulator.HERE / "threads.cpp"
+    subprocess.run([*emulator.COMPILE, *options, *sources, "-o", folder / "kernels.so"], check=True)
     source, path = Path(__file__).with_name("libcuda.cpp"), folder / emulator.DRIVER
     subprocess.run([*emulator.COMPILE, f"-Wl,-soname,{emulator.DRIVER}", source, "-o", path], check=True)
     driver = ctypes.CDLL(path)

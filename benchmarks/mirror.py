@@ -24,6 +24,7 @@ from phalanx.shard.mirror import files
 from phalanx.shard.mirror.device_copier import DeviceCopier
 from phalanx.shard.mirror.files import MirrorFiles
 from phalanx.shard.mirror.host_copier import CopyBuffer
+from phalanx.shard.mirror.row_buffer import RowBuffer
 
 BUS_GB_S, STEPS, STEP_SLOTS, REPEATS = 25, 4, 1024, 3
 PLAN = CachePlan.of(dict.fromkeys(range(32), CacheSpec(8, (range(8),), 128, torch.bfloat16)), 8192)
@@ -72,12 +73,14 @@ def speed(work: Callable[[], object]) -> float:
 
 
 def measure() -> dict[str, float]:
-    ops, rows = ReferenceOps(torch.device("cpu"), torch.bfloat16), memoryview(bytearray(b"k" * 256 * SLOT_BYTES))
+    ops = ReferenceOps(torch.device("cpu"), torch.bfloat16)
+    rows = RowBuffer(memoryview(bytearray(b"k" * 256 * SLOT_BYTES)), PLAN.shapes[0], 0)
     speeds = {}
 
     def write() -> None:
         for first in range(0, STEPS * STEP_SLOTS, 256):
-            files.write(mirror.transfers(rows, range(first, first + 256)))
+            rows.seal(places := range(first, first + 256))
+            files.write(mirror.transfers(rows, places))
 
     def copy() -> None:
         copier.open(mirror, CacheStore(PLAN, ops, 1), lambda: None)

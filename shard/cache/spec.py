@@ -12,6 +12,9 @@ from phalanx.errors import ConfigError
 from phalanx.protos import BLOCK_SIZE
 from phalanx.shard.cache.depths import HeadShape, choose_depths
 
+CHECKSUM_BYTES = 8
+"""In the mirror, a checksum follows each row, and each head of a state."""
+
 
 @dataclass(frozen=True)
 class CacheSpec:
@@ -132,5 +135,5 @@ class CachePlan:
 
     @property
     def page_bytes(self) -> int:
-        """The size of a block in the mirror, which has each of the model's heads once."""
-        return BLOCK_SIZE * max(shape.heads * shape.row_bytes for shape in self.shapes)
+        """The size of a block in the mirror, which has each of the model's heads once, with checksums."""
+        return BLOCK_SIZE * max(shape.heads * (shape.row_bytes + CHECKSUM_BYTES) for shape in self.shapes)

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from phalanx.shard.cache.spec import CHECKSUM_BYTES
+
 VALUE_BYTES = 4
 
 
@@ -32,5 +34,5 @@ class StateSpec:
 
     @property
     def page_bytes(self) -> int:
-        """The state's size in the mirror, which has the heads and channels of all ranks."""
-        return self.heads * self.head_bytes + VALUE_BYTES * self.taps * self.channels
+        """The state's size in the mirror, which has the heads and channels of all ranks, each with a checksum."""
+        return self.heads * (self.head_bytes + CHECKSUM_BYTES) + VALUE_BYTES * (self.taps + 1) * self.channels

@@ -1,7 +1,9 @@
 """Puts a real cache, its copier and the mirror's files together."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import eq
 
 from phalanx.host.mirror_memory import MirrorMemory
 from phalanx.kernels.ops import Ops
@@ -14,7 +16,8 @@ from phalanx.shard.mirror.committer import Committer, Lookahead
 from phalanx.shard.mirror.device_copier import DeviceCopier
 from phalanx.shard.mirror.files import MirrorFiles
 from phalanx.shard.mirror.host_copier import HostCopier
-from phalanx.shard.mirror.mirror import ALONE, Mirror, Turn
+from phalanx.shard.mirror.ledger import Ledger, SlotDigests
+from phalanx.shard.mirror.mirror import ALONE, Copier, Mirror, Turn
 from phalanx.shard.mirror.state_files import StateFiles
 
 
@@ -25,6 +28,11 @@ class CacheMirror(Mirror):
         slot_bytes, step_slots = plan.block_bytes // BLOCK_SIZE, max_step_tokens * plan.groups
         on_host = ops.device.type == "cpu"
         self.copier = HostCopier(ops, slot_bytes) if on_host else DeviceCopier(ops, slot_bytes, step_slots)
+        self.groups, self.ledger = plan.groups, Ledger()
+        self.fresh_blocks: set[int] = set()
+        """The blocks that the last step wrote or copied from the mirror."""
+        self._unreported: list[int] = []
+        """Steps that were not copied, and that the scheduler has not been told of."""
         self._page_bytes = plan.page_bytes
         self._state_files: StateFiles | None = None
         self._committer: Committer | None = None
@@ -40,6 +48,8 @@ class CacheMirror(Mirror):
     ) -> None:
         self._files = MirrorFiles(memory, cache.plan, epoch, turn)
         self.copier.open(self._files, cache, between)
+        self.ledger.begin_epoch()
+        self._unreported = []
         if states:
             self._state_files = StateFiles(memory, states.specs)
             self.copier.open_states(self._state_files, states)
@@ -56,6 +66,7 @@ class CacheMirror(Mirror):
     def before(self, step: pb.StepRequest) -> None:
         if step.state_stores:
             self.copier.will_overwrite(array("i", step.state_stores)[1::2])
+        self.fresh_blocks = set()
         super().before(step)
         if committer := self._committer:
             if step.pages or step.restores:
@@ -63,6 +74,35 @@ class CacheMirror(Mirror):
             if step.state_saves or step.state_restores:
                 saved, restored = (array("i", pairs)[1::2] for pairs in (step.state_saves, step.state_restores))
                 committer.use(committer.states, max(saved + restored) + 1, len(saved))
+
+    def settle(self) -> int:
+        """Tells the ledger how far the copier has got, and returns that step."""
+        last_step, failed = self.copier.progress()
+        self.ledger.on_copied(last_step, failed)
+        self._unreported += failed
+        return last_step
+
+    def look(self, blocks: deque[int]) -> tuple[list[int], Callable[[], list[bool] | None]]:
+        """Takes some blocks off the queue, and starts to read their settled slots, behind the steps launched so far.
+
+        Returns those slots, and a call that says whether each matches its digest, or None until the device is done.
+        """
+        shape, slots = self._shape_of.get(blocks[0], 0), list[int]()
+        for _ in range(min(self.copier.look_blocks, len(blocks))):
+            if self._shape_of.get(blocks[0], 0) == shape:
+                slots += self.ledger.settled_slots(blocks.popleft())
+        if not slots:
+            return slots, list
+        expected, read = self.copier.digests.get(slots), self.copier.look(shape, slots)
+
+        def compare() -> list[bool] | None:
+            return None if (found := read()) is None else list(map(eq, SlotDigests.of(found, len(slots)), expected))
+
+        return slots, compare
+
+    def distrust_cache(self) -> None:
+        """In the next epoch, this rank restores every block that it is asked to."""
+        self._in_cache.clear()
 
     def commit(self, pages: range) -> Iterator[None]:
         """Commits the memory of this rank's part of the pages, a piece at a time. The mirror must be open."""
@@ -78,3 +118,23 @@ class CacheMirror(Mirror):
             self._committer = None
         self.copier.close()
         self.use(None)
+
+    def _reshape(self, step: pb.StepRequest) -> None:
+        # A block may be given another shape long before a step writes it.
+        before = {block: self._shape_of.get(block, 0) for block in array("i", step.pages)[::2]}
+        super()._reshape(step)
+        self.ledger.forget(block for block, shape in before.items() if shape != self._shape_of.get(block, 0))
+
+    def _on_restored(self, sound: Mapping[int, int], copied: set[int]) -> None:
+        self.ledger.on_restored(sound, copied)
+        self.fresh_blocks |= copied
+
+    def _on_written(self, step: int, written: Sequence[int], copied: Sequence[int]) -> None:
+        blocks = {slot // BLOCK_SIZE for slot in written}
+        self.fresh_blocks |= blocks
+        self.ledger.forget(blocks - self.ledger.on_written(step, copied))
+
+    def _progress(self, copier: Copier) -> tuple[int, list[int]]:
+        last_step, failed = self.settle(), self._unreported
+        self._unreported = []
+        return last_step, failed

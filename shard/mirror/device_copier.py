@@ -17,17 +17,21 @@ from torch import Tensor
 
 from phalanx.errors import first_line
 from phalanx.kernels.ops import Ops
+from phalanx.protos import BLOCK_SIZE
 from phalanx.shard.cache.state_spec import VALUE_BYTES
 from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
-from phalanx.shard.mirror import files, state_files
+from phalanx.shard.mirror import files
 from phalanx.shard.mirror.files import MirrorFiles, Transfer
-from phalanx.shard.mirror.host_copier import CopyBuffer, HostCopier, pieces_of
-from phalanx.shard.mirror.state_files import StateFiles
+from phalanx.shard.mirror.host_copier import CopyBuffer, HostCopier, pieces_of, row_buffers
+from phalanx.shard.mirror.row_buffer import RowBuffer
+from phalanx.shard.mirror.state_files import StateFiles, StatePart
 
 _POLL_S = 0.0005
 _THREADS = 4
 """One thread copies a few gigabytes a second, which is less than the bus does."""
+_LOOK_BYTES = 4 << 20
+"""A look runs between two steps, and this takes the bus a fifth of a millisecond."""
 _STEPS_BEHIND = 8
 """How far the thread may lag, in steps of the largest size. Beyond that, steps are left out until it catches up."""
 
@@ -62,18 +66,31 @@ class _Pinned:
         self.rows = torch.empty_like(piece.rows, device="cpu", pin_memory=piece.rows.is_cuda)
         self.indices = torch.empty_like(piece.indices.tensor, device="cpu", pin_memory=piece.rows.is_cuda)
         self.bytes = self.rows.numpy().data
+        self.by_shape: list[RowBuffer] = []
+        """`bytes` as rows of each shape."""
         self.copied = torch.cuda.Event()
 
     def values(self, part: _Part) -> Tensor:
         return self.rows.view(torch.float32)[part.at : part.at + part.values.stop - part.values.start]
+
+    def on_host(self, part: _Part) -> StatePart:
+        return StatePart(part.tensor, self.values(part).numpy().view("u1").data, part.values.start * VALUE_BYTES)
+
+    def download(self, piece: CopyBuffer, cache: CacheStore, shape: int, slots: Sequence[int]) -> None:
+        """Has the current stream fill this with the rows of these slots."""
+        size = len(slots) * cache.plan.shapes[shape].slot_bytes
+        self.upload_indices(slots, piece)
+        piece.read(cache, shape, len(slots))
+        self.rows[:size].copy_(piece.rows[:size], non_blocking=True)
+        self.copied.record()
 
     def upload_indices(self, indices: Sequence[int], piece: CopyBuffer) -> None:
         self.indices.numpy()[: len(indices)] = indices
         piece.indices.tensor.copy_(self.indices, non_blocking=True)
 
 
-_Download = tuple[_Pinned, list[Transfer]]
-"""A buffer that the device has been told to fill, and where its bytes then go."""
+_Download = tuple[_Pinned, Callable[[], list[Transfer]]]
+"""A buffer that the device has been told to fill, and a call that then takes its checksums and says where it goes."""
 
 
 class DeviceCopier(HostCopier):
@@ -84,6 +101,8 @@ class DeviceCopier(HostCopier):
         self._outward = [_Pinned(self._piece) for _ in range(2)]
         self._restored = CopyBuffer(ops, slot_bytes, self.piece_bytes)
         self._inward = [_Pinned(self._restored) for _ in range(2)]
+        self._looked_at = CopyBuffer(ops, slot_bytes, min(_LOOK_BYTES, self.piece_bytes))
+        self._look, self.look_blocks = _Pinned(self._looked_at), self._looked_at.slots // BLOCK_SIZE
         self._stream = torch.cuda.Stream(ops.device)
         self._helpers = ThreadPoolExecutor(_THREADS, "mirror-copy")
         self._max_step_slots = max_step_slots
@@ -100,6 +119,8 @@ class DeviceCopier(HostCopier):
 
     def open(self, mirror: MirrorFiles, cache: CacheStore, between: Callable[[], None]) -> None:
         super().open(mirror, cache, between)
+        for pinned in (*self._outward, *self._inward, self._look):
+            pinned.by_shape = row_buffers(pinned.bytes, cache)
         self._saves, self._queued, self._copied = queue.SimpleQueue(), 0, 0
         self._unsaved = {}
         self._closing.clear()
@@ -109,7 +130,10 @@ class DeviceCopier(HostCopier):
     def open_states(self, mirror: StateFiles, states: StateStore) -> None:
         super().open_states(mirror, states)
         sizes = [tensor.shape[1] for tensor in states.tensors]
-        self._state_pieces = _cut(sizes, len(self._piece.rows) // VALUE_BYTES)
+        # A checksum covers a whole head, or all of a channel's taps.
+        units = list(sizes)
+        units[1::2] = [spec.head_bytes // VALUE_BYTES for spec in states.specs.values()]
+        self._state_pieces = _cut(sizes, units, len(self._piece.rows) // VALUE_BYTES)
         self._state_slots = -(-sum(sizes) * VALUE_BYTES // self._slot_bytes)
 
     def close(self) -> None:
@@ -144,6 +168,12 @@ class DeviceCopier(HostCopier):
         # Sequences that began together save their states in one step. That burst alone must not fill the backlog.
         self._queued += (cost := len(slots) + min(len(states) * self._state_slots, self._max_step_slots))
         self._saves.put(_Save(step, slots, places, shapes, states, cost, computed))
+
+    def look(self, shape: int, slots: Sequence[int]) -> Callable[[], list[int] | None]:
+        """On the compute stream, so later steps cannot change what it reads. One look may be under way at a time."""
+        assert self._cache
+        (pinned := self._look).download(self._looked_at, self._cache, shape, slots)
+        return lambda: pinned.by_shape[shape].digests(len(slots)) if pinned.copied.query() else None
 
     def _work(self) -> None:
         # A new thread is on GPU 0. Leaving a stream would switch back there, and make a context of half a gigabyte.
@@ -180,9 +210,9 @@ class DeviceCopier(HostCopier):
         """Taking a download starts it, so the device fills one buffer while the host writes the other."""
         current = next(downloads, None)
         while current:
-            (pinned, transfers), current = current, next(downloads, None)
+            (pinned, seal), current = current, next(downloads, None)
             _wait(pinned.copied, self._check_open)
-            self._share_out(files.write, transfers)
+            self._share_out(files.write, seal())
 
     def _next_outward(self) -> _Pinned:
         self._outward.reverse()
@@ -195,49 +225,45 @@ class DeviceCopier(HostCopier):
         for part in parts:
             pinned.values(part).copy_(self._states[part.tensor][state, part.values], non_blocking=True)
         pinned.copied.record()
-        return pinned, self._piece_transfers(pinned, parts, page)
+        return pinned, lambda: [
+            each for part in parts for each in self._state_files.to_write(page, pinned.on_host(part))
+        ]
 
-    def _restore_state(self, state: int, page: int) -> None:
+    def _restore_state(self, state: int, page: int) -> bool:
         """Like `_restore_piece`, for each piece of the state."""
+        passes = True
         for parts in self._state_pieces:
             self._inward.reverse()
             _wait((pinned := self._inward[0]).copied, self._between)
-            self._share_out(state_files.read, self._piece_transfers(pinned, parts, page))
-            for part in parts:
+            reads = [self._state_files.to_read(page, pinned.on_host(part)) for part in parts]
+            self._share_out(files.read, [each for transfers, _ in reads for each in transfers])
+            for part, (_, finish) in zip(parts, reads, strict=True):
+                passes &= finish()
                 self._states[part.tensor][state, part.values].copy_(pinned.values(part), non_blocking=True)
             pinned.copied.record()
-
-    def _piece_transfers(self, pinned: _Pinned, parts: Sequence[_Part], page: int) -> list[Transfer]:
-        transfers: list[Transfer] = []
-        for part in parts:
-            data = pinned.values(part).numpy().view("u1").data
-            transfers += self._state_files.transfers(page, part.tensor, data, part.values.start * VALUE_BYTES)
-        return transfers
+        return passes
 
     def _download_slots(self, shape: int, slots: Sequence[int], places: Sequence[int]) -> _Download:
         """One buffer on the device is enough, because the stream empties it before it gathers the next piece."""
         assert self._cache
-        piece, pinned, size = self._piece, self._next_outward(), len(slots) * self._cache.plan.shapes[shape].slot_bytes
-        pinned.upload_indices(slots, piece)
-        piece.read(self._cache, shape, len(slots))
-        pinned.rows[:size].copy_(piece.rows[:size], non_blocking=True)
-        pinned.copied.record()
-        return pinned, self._files.transfers(pinned.bytes, places, shape)
+        (pinned := self._next_outward()).download(self._piece, self._cache, shape, slots)
+        return pinned, lambda: self._seal(pinned.by_shape[shape], slots, places)
 
-    def _restore_piece(self, shape: int, blocks: Sequence[int], places: Sequence[int]) -> None:
+    def _restore_piece(self, shape: int, blocks: Sequence[int], places: Sequence[int]) -> RowBuffer:
         """On the compute stream, ahead of the step. One pinned buffer is filled while the other is being uploaded."""
         assert self._cache
         self._inward.reverse()
         piece, pinned, size = self._restored, self._inward[0], len(places) * self._cache.plan.shapes[shape].slot_bytes
         _wait(pinned.copied, self._between)
-        self._share_out(files.read, self._files.transfers(pinned.bytes, places, shape))
+        self._share_out(files.read, self._files.transfers(pinned.by_shape[shape], places))
         pinned.upload_indices(blocks, piece)
         piece.rows[:size].copy_(pinned.rows[:size], non_blocking=True)
         pinned.copied.record()
         piece.write(self._cache, shape, len(blocks))
+        return pinned.by_shape[shape]
 
     def _share_out(self, move: Callable[[Sequence[Transfer]], None], transfers: list[Transfer]) -> None:
-        each = -(-len(transfers) // _THREADS)
+        each = -(-len(transfers) // _THREADS) or 1
         parts = [self._helpers.submit(move, transfers[at : at + each]) for at in range(0, len(transfers), each)]
         # Waiting for every part comes first, so that no thread still writes after an error is raised.
         for part in wait(parts).done:
@@ -248,17 +274,21 @@ class DeviceCopier(HostCopier):
             raise _Closed
 
 
-def _cut(sizes: Sequence[int], room: int) -> list[list[_Part]]:
-    """Divides a state, which has so many values in each tensor, into pieces that fit a buffer of `room` values."""
+def _cut(sizes: Sequence[int], units: Sequence[int], room: int) -> list[list[_Part]]:
+    """Divides a state, which has so many values in each tensor, into pieces that fit a buffer of `room` values.
+
+    Each tensor is cut only at multiples of its unit.
+    """
     pieces: list[list[_Part]] = []
     used = room
-    for tensor, size in enumerate(sizes):
+    for tensor, (size, unit) in enumerate(zip(sizes, units, strict=True)):
+        assert unit <= room, "A head of a state is larger than the copier's buffer"
         start = 0
         while start < size:
-            if used == room:
+            if room - used < unit:
                 pieces.append([])
                 used = 0
-            count = min(size - start, room - used)
+            count = min(size - start, (room - used) // unit * unit)
             pieces[-1].append(_Part(tensor, slice(start, start + count), used))
             start, used = start + count, used + count
     return pieces

@@ -7,6 +7,8 @@ on the back end or on how heads are split among ranks:
 - By page, for latents and for layers of several shapes. Pages are dealt out to the files in turn, and a page is its
   rows as [heads, offsets]. All shapes use the same bytes, so a page that changes its shape takes no more memory.
 
+A checksum follows each row, and one system call writes both (`row_buffer.py`).
+
 Rows are read and written by system calls: with a mapping, a lack of memory would be a SIGBUS, and a killed worker would
 take its page tables apart before anyone heard of its death.
 """
@@ -18,14 +20,16 @@ import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from phalanx.host.mirror_memory import FILES, MirrorMemory
 from phalanx.protos import BLOCK_SIZE
-from phalanx.shard.cache.spec import CachePlan
+from phalanx.shard.cache.spec import CHECKSUM_BYTES, CachePlan
 from phalanx.shard.mirror.mirror import ALONE, Turn
+from phalanx.shard.mirror.row_buffer import RowBuffer
 
-Transfer = tuple[int, memoryview, int]
-"""A descriptor, rows, and an offset."""
+MOST_RECORDS = 512
+"""A system call takes 1,024 buffers, and a row or a head with its checksum is two."""
 
 _REGION_BYTES = 1 << 44
 _FLOCK = struct.Struct("hhqqi4x")
@@ -35,6 +39,15 @@ _LIBC = ctypes.CDLL(None)
 _LIBC.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 _LIBC.mmap.restype = ctypes.c_ssize_t
 _LIBC.munmap.argtypes = ctypes.c_ssize_t, ctypes.c_size_t
+
+
+class Transfer(NamedTuple):
+    """Buffers that are consecutive in a file, and their size in all."""
+
+    fd: int
+    parts: Sequence[memoryview]
+    offset: int
+    size: int
 
 
 class MirrorFiles:
@@ -57,23 +70,24 @@ class MirrorFiles:
             self._stragglers = [epoch for epoch in self._stragglers if self._locked(epoch, epoch + 1)]
         return self._stragglers
 
-    def transfers(self, rows: memoryview, places: Sequence[int], shape: int = 0) -> list[Transfer]:
-        """For rows [heads, len(places)] of that one of the plan's shapes. Consecutive rows go in one transfer."""
-        size, count = self._shapes[shape].row_bytes, len(places)
-        edges = [0, *(index for index in range(1, count) if places[index] != places[index - 1] + 1), count]
-        if not self._is_by_page:
-            return [
-                (fd, rows[(head * count + start) * size : (head * count + stop) * size], region + places[start] * size)
-                for head, (fd, region) in enumerate(self._regions)
-                for start, stop in pairwise(edges)
-            ]
+    def transfers(self, rows: RowBuffer, places: Sequence[int]) -> list[Transfer]:
+        """For rows [heads, len(places)], apart from those at place -1. Consecutive rows go in one transfer."""
+        size, count, parts = rows.shape.row_bytes + CHECKSUM_BYTES, len(places), rows.parts
+        rows.reach(count)
+        most = BLOCK_SIZE if self._is_by_page else MOST_RECORDS
+        edges = [0, *(at for at in range(1, count) if places[at] != places[at - 1] + 1 or not places[at] % most), count]
+        runs = [(start, stop) for start, stop in pairwise(edges) if places[start] >= 0]
         transfers = []
-        for start, stop in pairwise(sorted({*edges, *(at for at in range(count) if not places[at] % BLOCK_SIZE)})):
-            page, offset = divmod(places[start], BLOCK_SIZE)
-            fd, first = self._locate(page)
-            for index, head in enumerate(self._shapes[shape].held_heads):
-                part = rows[(index * count + start) * size : (index * count + stop) * size]
-                transfers.append((fd, part, first + (head * BLOCK_SIZE + offset) * size))
+        for index, head in enumerate(rows.shape.held_heads):
+            for start, stop in runs:
+                if self._is_by_page:
+                    page, offset = divmod(places[start], BLOCK_SIZE)
+                    (fd, first), row = self._locate(page), head * BLOCK_SIZE + offset
+                else:
+                    (fd, first), row = self._regions[index], places[start]
+                some = parts[2 * (index * count + start) : 2 * (index * count + stop)]
+                # Transfer's own constructor would take as long as the rest of this loop.
+                transfers.append(tuple.__new__(Transfer, (fd, some, first + row * size, (stop - start) * size)))
         return transfers
 
     def commit(self, pages: range) -> Iterator[None]:
@@ -82,7 +96,7 @@ class MirrorFiles:
             for page in filter(self._turn.has, pages):
                 yield from commit(*self._locate(page), self._page_bytes)
             return
-        size = BLOCK_SIZE * self._shapes[0].row_bytes
+        size = BLOCK_SIZE * (self._shapes[0].row_bytes + CHECKSUM_BYTES)
         for fd, region in self._regions:
             yield from commit(fd, region + pages.start * size, len(pages) * size)
 
@@ -113,12 +127,16 @@ def commit(fd: int, offset: int, size: int) -> Iterator[None]:
 
 
 def write(transfers: Iterable[Transfer]) -> None:
-    for fd, rows, offset in transfers:
-        if os.pwrite(fd, rows, offset) < len(rows):
+    for fd, parts, offset, size in transfers:
+        if os.pwritev(fd, parts, offset) < size:
             raise OSError("there is no room for all of it")
 
 
 def read(transfers: Iterable[Transfer]) -> None:
-    """A file may end within the last page. What follows is slots past a context, which may hold anything."""
-    for fd, rows, offset in transfers:
-        os.preadv(fd, [rows], offset)
+    """What lies past a file's end reads as zeros, which fail their checksums. Slots past a context may lie there."""
+    for fd, parts, offset, size in transfers:
+        if (count := os.preadv(fd, parts, offset)) < size:
+            for part in parts:
+                if count < part.nbytes:
+                    part.cast("B")[max(count, 0) :] = bytes(part.nbytes - max(count, 0))
+                count -= part.nbytes

@@ -13,9 +13,11 @@ from phalanx.protos import BLOCK_SIZE
 from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.device.staging import Destination
-from phalanx.shard.mirror import files, state_files
+from phalanx.shard.mirror import files
 from phalanx.shard.mirror.files import MirrorFiles, Transfer
-from phalanx.shard.mirror.state_files import StateFiles
+from phalanx.shard.mirror.ledger import SlotDigests
+from phalanx.shard.mirror.row_buffer import RowBuffer
+from phalanx.shard.mirror.state_files import StateFiles, StatePart
 
 
 class CopyBuffer:
@@ -62,11 +64,20 @@ class HostCopier:
         self._unmirrored: list[int] = []
         self._has_warned = False
         self._bytes = self._piece.rows.numpy().data if ops.device.type == "cpu" else memoryview(b"")
+        self._rows: list[RowBuffer] = []
+        """`_bytes` as rows of each shape."""
+        self.digests = SlotDigests(0)
+        """Of each slot, from when it was last saved or restored. They last from one epoch to the next."""
+        self.look_blocks = self._piece.slots // BLOCK_SIZE
+        """The most blocks that one `look` can read."""
 
     def open(self, mirror: MirrorFiles, cache: CacheStore, between: Callable[[], None]) -> None:
         """`between` is called throughout a restore, and raises to end it."""
         self._files, self._cache, self._between = mirror, cache, between
         self._mirrored_step, self._unmirrored = 0, []
+        self._rows = row_buffers(self._bytes, cache)
+        if self.digests.blocks != (blocks := len(cache.tensors[0])):
+            self.digests = SlotDigests(blocks)
 
     def open_states(self, mirror: StateFiles, states: StateStore) -> None:
         """Follows `open`, for a model with recurrent layers."""
@@ -76,17 +87,33 @@ class HostCopier:
         """Returns once the copier will write no more."""
         self._cache, self._states, self._between = None, [], lambda: None
 
-    def restore(self, blocks: Sequence[int], pages: Sequence[int], shapes: Sequence[int] = ()) -> None:
+    def restore(self, blocks: Sequence[int], pages: Sequence[int], shapes: Sequence[int] = ()) -> dict[int, int]:
+        first_failed: dict[int, int] = {}
         for shape, some_blocks, their_pages in pieces_of(blocks, pages, shapes, self._piece.slots // BLOCK_SIZE):
             self._between()
-            places = [page * BLOCK_SIZE + n for page in their_pages for n in range(BLOCK_SIZE)]
-            self._restore_piece(shape, some_blocks, places)
+            places = _whole(their_pages)
+            digests, failed = self._restore_piece(shape, some_blocks, places).check(places)
+            self.digests.set(_whole(some_blocks), digests)
+            for index in sorted(failed):
+                first_failed.setdefault(some_blocks[index // BLOCK_SIZE], index % BLOCK_SIZE)
+        return first_failed
 
-    def restore_states(self, states: Sequence[int], pages: Sequence[int]) -> None:
+    def restore_states(self, states: Sequence[int], pages: Sequence[int]) -> list[int]:
         self.will_overwrite(states)
+        damaged = set()
         for state, page in zip(states, pages, strict=True):
             self._between()
-            self._restore_state(state, page)
+            if not self._restore_state(state, page):
+                damaged.add(page)
+        return sorted(damaged)
+
+    def look(self, shape: int, slots: Sequence[int]) -> Callable[[], list[int] | None]:
+        """Reads slots as the steps launched so far leave them. The call returns their rows' digests once it can."""
+        assert self._cache
+        self._set_indices(slots)
+        self._piece.read(self._cache, shape, len(slots))
+        digests = self._rows[shape].digests(len(slots))
+        return lambda: digests
 
     def will_overwrite(self, states: Iterable[int]) -> None:
         """Called before these states change. This copier has no save that could still be waiting for them."""
@@ -116,11 +143,13 @@ class HostCopier:
     def stragglers(self) -> list[int]:
         return self._files.stragglers()
 
-    def _restore_piece(self, shape: int, blocks: Sequence[int], places: Sequence[int]) -> None:
+    def _restore_piece(self, shape: int, blocks: Sequence[int], places: Sequence[int]) -> RowBuffer:
+        """Returns the rows as they were read."""
         assert self._cache
-        files.read(self._files.transfers(self._bytes, places, shape))
+        files.read(self._files.transfers(rows := self._rows[shape], places))
         self._set_indices(blocks)
         self._piece.write(self._cache, shape, len(blocks))
+        return rows
 
     def _save_slots(self, slots: Sequence[int], places: Sequence[int], shapes: Sequence[int]) -> None:
         for piece in pieces_of(slots, places, shapes, self._piece.slots):
@@ -130,18 +159,28 @@ class HostCopier:
         assert self._cache
         self._set_indices(slots)
         self._piece.read(self._cache, shape, len(slots))
-        files.write(self._files.transfers(self._bytes, places, shape))
+        files.write(self._seal(self._rows[shape], slots, places))
 
-    def _restore_state(self, state: int, page: int) -> None:
-        state_files.read(self._state_transfers(state, page))
+    def _seal(self, rows: RowBuffer, slots: Sequence[int], places: Sequence[int]) -> list[Transfer]:
+        self.digests.set(slots, rows.seal(places))
+        return self._files.transfers(rows, places)
+
+    def _restore_state(self, state: int, page: int) -> bool:
+        """Returns whether the page passes. Each part is checked while it is still in the processor's cache."""
+        passes = True
+        for part in self._state_parts(state):
+            transfers, finish = self._state_files.to_read(page, part)
+            files.read(transfers)
+            passes &= finish()
+        return passes
 
     def _save_state(self, state: int, page: int) -> None:
-        files.write(self._state_transfers(state, page))
+        for part in self._state_parts(state):
+            files.write(self._state_files.to_write(page, part))
 
-    def _state_transfers(self, state: int, page: int) -> Iterator[Transfer]:
-        """A state has the page's layout within each extent, so no buffer is needed."""
+    def _state_parts(self, state: int) -> Iterator[StatePart]:
         for index, tensor in enumerate(self._states):
-            yield from self._state_files.transfers(page, index, tensor.numpy()[state].view("u1").data)
+            yield StatePart(index, tensor.numpy()[state].view("u1").data)
 
     def _set_indices(self, indices: Sequence[int]) -> None:
         assert self._piece.indices.host is not None
@@ -152,6 +191,15 @@ class HostCopier:
         if not self._has_warned:
             self._has_warned = True
             log.warning(f"A step was not copied to the KV mirror ({reason}); its blocks will be copied again later")
+
+
+def _whole(blocks: Iterable[int]) -> list[int]:
+    """All slots of these blocks, or all places of these pages."""
+    return [block * BLOCK_SIZE + offset for block in blocks for offset in range(BLOCK_SIZE)]
+
+
+def row_buffers(data: memoryview, cache: CacheStore) -> list[RowBuffer]:
+    return [RowBuffer(data, shape, number) for number, shape in enumerate(cache.plan.shapes)]
 
 
 def pieces_of(

@@ -53,7 +53,8 @@ def test_a_prefix_hit_draft_tokens_and_a_kill_that_shrinks_the_group(shards, tmp
     assert status["kv_cache_dtype"] == ("fp8_e4m3" if is_latent else "float32")
     if is_latent:
         # Four latents of 32 + 16 numbers and two indexers' keys of 32, in a byte each, at any shard count.
+        # In the mirror, each slot also has a checksum.
         block_bytes = 16 * (4 * 48 + 2 * 32)
         for each in alone, status:
             totals = each["kv_blocks"]["total"], each["kv_mirror_blocks"]["total"]
-            assert totals == (CACHE_BYTES // block_bytes, MIRROR_BYTES // block_bytes)
+            assert totals == (CACHE_BYTES // block_bytes, MIRROR_BYTES // (block_bytes + 16 * 8))

@@ -21,6 +21,8 @@ class Machine:
         """For each page, the latest epoch and step that has written it, and the shape that it wrote."""
         self.states = {}
         """By head and page."""
+        self.damaged, self.damaged_states = set(), set()
+        """The pages that fail their checksums, until they are written from their start."""
         self.writers = {}
         """The epoch of each copier that is open."""
 
@@ -42,6 +44,7 @@ class Copier:
 
     def restore(self, blocks, pages, shapes):
         self._seen["restores"] += 1
+        first_failed = {}
         for block, page, shape in zip(blocks, pages, shapes or [0] * len(blocks), strict=True):
             is_its_shape = self._machine.shapes.get(page, [shape])[-1] == shape
             for offset in range(BLOCK_SIZE):
@@ -49,12 +52,16 @@ class Copier:
                     self._machine.rows.get((part, page * BLOCK_SIZE + offset)) for part in self._parts[shape]
                 }
                 self._cache[block * BLOCK_SIZE + offset] = GARBAGE if others or not is_its_shape else row
+                if page in self._machine.damaged:
+                    self._cache[block * BLOCK_SIZE + offset], first_failed[block] = GARBAGE, 0
+        return first_failed
 
     def restore_states(self, states, pages):
         for state, page in zip(states, pages, strict=True):
             self._seen["restored states"] += 1
             held, *others = {self._machine.states.get((head, page)) for head in self._heads}
-            self._states[state] = GARBAGE if others else held
+            self._states[state] = GARBAGE if others or page in self._machine.damaged_states else held
+        return sorted(self._machine.damaged_states.intersection(pages))
 
     def save(self, step, slots, places, states, shapes):
         if self._rng.random() < self._skips:
@@ -67,9 +74,13 @@ class Copier:
     def catch_up(self, left=0):
         while len(self._saves) > left:
             self._mirrored_step, slots, places, states, shapes = self._saves.popleft()
-            if places and max(self._machine.writers.values(), default=0) > self._epoch:
+            if max(places, default=-1) >= 0 and max(self._machine.writers.values(), default=0) > self._epoch:
                 self._seen["writes by stragglers"] += 1
             for slot, place, shape in zip(slots, places, shapes, strict=True):
+                if place < 0:
+                    continue
+                if not place % BLOCK_SIZE:
+                    self._machine.damaged.discard(place // BLOCK_SIZE)
                 page, write = place // BLOCK_SIZE, (self._epoch, self._mirrored_step, shape)
                 latest = self._machine.shapes[page] = max(self._machine.shapes.get(page, write), write)
                 assert latest[-1] == shape or latest[0] > self._epoch, "a late rank left stale or garbage rows"
@@ -77,6 +88,7 @@ class Copier:
                     self._machine.rows[part, place] = self._cache.get(slot)
             for head, (state, page) in itertools.product(self._heads, states.items()):
                 self._machine.states[head, page] = self._states.get(state)
+                self._machine.damaged_states.discard(page)
 
     def progress(self):
         unmirrored, self._unmirrored = self._unmirrored, []

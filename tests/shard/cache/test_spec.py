@@ -38,7 +38,7 @@ def test_layers_are_grouped_by_window_with_little_padding(windows, depth, groups
 
 def test_a_block_has_one_groups_layers_and_a_page_has_every_ranks_heads():
     plan = plan_of([128, 0] * 3)
-    assert (plan.shapes[0].row_bytes, plan.block_bytes, plan.page_bytes) == (3 * 2 * 8 * 2, 16 * 2 * 96, 16 * 4 * 96)
+    assert (plan.shapes[0].row_bytes, plan.block_bytes, plan.page_bytes) == (3 * 2 * 8 * 2, 16 * 2 * 96, 16 * 4 * 104)
 
 
 @pytest.mark.parametrize("fp8_cache", [False, True])
@@ -46,7 +46,7 @@ def test_only_the_layers_with_an_indexer_take_memory_for_its_keys(fp8_cache):
     ops = ReferenceOps(torch.device("cpu"), torch.bfloat16, fp8_cache)
     specs = {layer: VectorSpec((576, 128) if layer < 21 else (576,), ops.cache_dtype) for layer in range(78)}
     store = CacheStore(plan := CachePlan.of(specs, 8192), ops, 3)
-    assert plan.block_bytes == plan.page_bytes == 16 * (78 * 576 + 21 * 128) * (1 if fp8_cache else 2)
+    assert plan.block_bytes == plan.page_bytes - 16 * 8 == 16 * (78 * 576 + 21 * 128) * (1 if fp8_cache else 2)
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in store.tensors}
     assert sum(tensor.nbytes for tensor in store.tensors) == 3 * plan.block_bytes and len(storages) == 2
     assert [cache.vectors.shape for cache in store.vectors_for(20)] == [(48, 576), (48, 128)]

@@ -55,7 +55,7 @@ def test_what_some_ranks_save_is_restored_by_other_ranks_on_another_back_end(mem
                 assert rig.wait_for(step) == []
     assert memory.committed_bytes < 2 * rows.nbytes
     with Rig(REFERENCE, memory, range(1, 10), new_copier) as rig:
-        rig.copier.restore([1, 2, 3, 4, 9], pages)
+        assert rig.copier.restore([1, 2, 3, 4, 9], pages) == {}
         assert torch.equal(rig.read([1, 2, 3, 4, 9]), rows[1:10])
 
 
@@ -66,7 +66,7 @@ def test_a_step_that_finds_no_memory_is_reported_and_the_next_is_copied(memory, 
 
     with Rig(REFERENCE, memory, range(2), new_copier) as rig:
         with monkeypatch.context() as patch:
-            patch.setattr(os, "pwrite", refuse)
+            patch.setattr(os, "pwritev", refuse)
             rig.copier.save(1, [0], [0])
             assert rig.wait_for(1) == [1]
         rig.copier.save(2, [1], [1])
@@ -118,27 +118,28 @@ def test_states_that_three_ranks_save_are_restored_by_two_and_leave_the_blocks_a
     for heads in range(4), range(4, 6):
         with Rig(REFERENCE, memory, range(8), restorer) as rig:
             states = rig.add_states(memory, heads)
-            rig.copier.restore_states([2, 0, 1], [1, 700, 0])
+            assert rig.copier.restore_states([2, 0, 1], [1, 700, 0]) == []
             rig.copier.restore([1], [0])
             assert all(torch.equal(own[[2, 0, 1]], part[[0, 1, 3]]) for own, part in held_parts(whole, states))
             assert torch.equal(rig.read([1]), rows)
-    assert sum(spec.page_bytes for spec in whole.specs.values()) == sum(tensor[0].nbytes for tensor in whole.tensors)
+    checksums = sum(4 * spec.channels + 8 * spec.heads for spec in whole.specs.values())
+    page_bytes = sum(spec.page_bytes for spec in whole.specs.values())
+    assert page_bytes == sum(tensor[0].nbytes for tensor in whole.tensors) + checksums
     assert sum(spec.held_bytes for spec in states.specs.values()) == sum(tensor[0].nbytes for tensor in states.tensors)
 
 
 @each_copier
-def test_a_state_is_never_restored_from_past_the_end_of_the_mirror(memory, new_copier):
+def test_a_state_from_past_the_end_of_the_mirror_is_damaged(memory, new_copier):
     with Rig(REFERENCE, memory, range(2), new_copier) as rig:
         rig.add_states(memory, range(6))
         rig.copier.save(1, [], [], {0: 0})
         assert rig.wait_for(1) == []
-        with pytest.raises(OSError, match="never written"):
-            rig.copier.restore_states([1], [1])
+        assert rig.copier.restore_states([1, 2], [0, 1]) == [1]
 
 
 @each_copier
 def test_a_state_that_finds_no_memory_is_reported(memory, monkeypatch, new_copier):
-    monkeypatch.setattr(os, "pwrite", lambda *_: 0)
+    monkeypatch.setattr(os, "pwritev", lambda *_: 0)
     with Rig(REFERENCE, memory, range(2), new_copier) as rig:
         rig.add_states(memory, range(6))
         rig.copier.save(1, [], [], {0: 0})

@@ -1,5 +1,6 @@
 """What lets the mirror keep up with a GPU: pages that are committed ahead, and downloads that overlap writes."""
 
+import mmap
 import threading
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from phalanx.shard.mirror.cache_mirror import CacheMirror
 from phalanx.shard.mirror.committer import Committer, Lookahead
 from phalanx.shard.mirror.device_copier import DeviceCopier, _Pinned
 from phalanx.shard.mirror.files import MirrorFiles
+from phalanx.shard.mirror.row_buffer import RowBuffer
 from phalanx.shard.worker.headroom import Headroom
 from tests.shard.mirror.rig import Rig, new_memory, random_rows, slots_of, stand_in_for_streams
 from tests.shard.stand_ins import packed
@@ -62,12 +64,13 @@ def test_steps_alone_get_the_next_blocks_and_states_committed(memory, monkeypatc
     mirror.open(memory, 1, cache, lambda: None, states)
     Headroom(pb.Epoch(), pb.Join(mirror_pages=5, mirror_state_pages=9), cache, mirror, states)
     mirror.before(pb.StepRequest(pages=packed(1, 0, 2, 1, 3, 2), state_saves=packed(0, 0, 1, 1)))
-    expected, deadline = 2 * plan.page_bytes + 2 * 4 * 32 * 32 * 4, time.monotonic() + 60
+    expected, deadline = 2 * plan.page_bytes + 2 * 4 * (32 * 32 * 4 + 8), time.monotonic() + 60
     while memory.committed_bytes < expected:
         assert time.monotonic() < deadline
         time.sleep(0.002)
     mirror.close()
-    assert memory.committed_bytes == expected
+    # A range need not begin or end with a page of memory. Each head has one range at most in each of two pages.
+    assert memory.committed_bytes <= expected + 2 * 3 * mmap.PAGESIZE
     assert "mirror-commit" not in {thread.name for thread in threading.enumerate()}
 
 
@@ -87,9 +90,10 @@ def test_leaving_does_not_wait_for_the_pages_that_were_to_be_committed(monkeypat
 
 def test_a_commit_keeps_the_contents_and_the_lock_on_the_epoch(memory):
     mirror, fd = MirrorFiles(memory, CachePlan.of({0: WIDE}, 64), epoch=7), memory.files[0].fileno()
-    files.write(mirror.transfers(memoryview(rows := bytes(range(256)) * 4), [20]))
+    rows, found, (shape,) = bytes(range(256)) * 4, bytearray(1024), CachePlan.of({0: WIDE}, 64).shapes
+    files.write(mirror.transfers(RowBuffer(memoryview(rows), shape, 0), [20]))
     assert len(list(mirror.commit(range(300)))) == 2 * 3
-    files.read(mirror.transfers(memoryview(found := bytearray(len(rows))), [20]))
+    files.read(mirror.transfers(RowBuffer(memoryview(found), shape, 0), [20]))
     assert found == rows
     assert "POSIX" in Path(f"/proc/self/fdinfo/{fd}").read_text()
 

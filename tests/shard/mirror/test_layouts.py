@@ -68,14 +68,14 @@ def save(mirror, shapes=b""):
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_each_byte_of_a_latent_is_written_once_and_every_rank_restores_all(new_rank, monkeypatch, fp8_cache, size):
-    ops, written, pwrite = ReferenceOps(torch.device("cpu"), torch.bfloat16, fp8_cache), Counter(), os.pwrite
+    ops, written, pwrite = ReferenceOps(torch.device("cpu"), torch.bfloat16, fp8_cache), Counter(), os.pwritev
     specs = [VectorSpec(widths, ops.cache_dtype) for widths in ((40, 18), (40,), (40,), (40, 18))]
 
-    def counted(fd, rows, offset):
-        written.update({rank: len(rows)})
-        return pwrite(fd, rows, offset)
+    def counted(fd, parts, offset):
+        written.update({rank: sum(part.nbytes for part in parts)})
+        return pwrite(fd, parts, offset)
 
-    monkeypatch.setattr(os, "pwrite", counted)
+    monkeypatch.setattr(os, "pwritev", counted)
     contents = []
     for rank in range(size):
         cache, mirror = new_rank(ops, specs, rank, size)

@@ -111,4 +111,5 @@ def test_8_ranks_of_a_published_model_read_every_tensor_and_mirror_its_latents_o
     for rank in range(8):
         decoder = Decoder(model, checkpoint := Shapes(shapes), Recorder(), rank, 8, 64, gathers=gathers)
         assert checkpoint.used == shapes.keys()
-        assert decoder.cache_plan.page_bytes == decoder.cache_plan.block_bytes == BLOCK_SIZE * 2 * (576 + 128) * 2
+        plan = decoder.cache_plan
+        assert plan.page_bytes - BLOCK_SIZE * 8 == plan.block_bytes == BLOCK_SIZE * 2 * (576 + 128) * 2

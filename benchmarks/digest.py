@@ -18,10 +18,10 @@ from unittest import mock
 
 from phalanx.host import pins
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.reporter import Findings, Reporter
+from phalanx.shard.reporter import Reporter
 from phalanx.shard.weights import checkpoint
 from phalanx.shard.weights.source import Source
-from phalanx.shard.worker.rank import Rank
+from phalanx.shard.worker.slices import SliceLoader
 
 
 def load_at_once(loads: list[pb.Load], digests: bool) -> tuple[float, float]:
@@ -33,9 +33,9 @@ def load_at_once(loads: list[pb.Load], digests: bool) -> tuple[float, float]:
                 mock.patch.object(checkpoint, "Digests", lambda *_: _NoDigests()).start()
                 mock.patch.object(Source, "_weights_id", lambda *_, same=load.identity.weights_id: same).start()
             wire, _service = socket.socketpair()
-            rank = Rank(Reporter(wire))
+            loader = SliceLoader(Reporter(wire), pb.Machine())
             wall, cpu = time.monotonic(), time.process_time()
-            rank._new_runner(load, Findings())
+            loader.load(pb.Epoch(), load)
             os.write(writer, json.dumps([time.monotonic() - wall, time.process_time() - cpu]).encode() + b"\n")
             os._exit(0)
     os.close(writer)

@@ -8,6 +8,7 @@ Activations are contiguous and in `Ops.activation_dtype`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 
 _MAX_REPLAYS = 64
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -122,12 +125,26 @@ class Softening:
 PLAIN = Softening()
 
 
+class WeightHome(Protocol):
+    """Memory for weights that is not the back end's own."""
+
+    def empty(self, count: int, dtype: torch.dtype) -> Tensor | None:
+        """None if it has no such memory to give."""
+
+    def keep(self, packed: T) -> T:
+        """An equal tensor, weight or bank of experts whose tensors are in this memory."""
+
+
 class Ops(ABC):
     """A back end, bound to a device and to the type of its weights and cache."""
 
     name: str
     deterministic = False
     """Whether each row of each result is independent of the rest of its batch. Collectives must then keep it so."""
+    home: WeightHome | None = None
+    """Set while weights are loaded that are to outlive this process."""
+    held_bytes = 0
+    """The GPU memory that such weights take, which torch's allocator does not know of."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, activation_dtype: torch.dtype, fp8_cache: bool = False
@@ -156,6 +173,10 @@ class Ops(ABC):
     def set_threads(self, threads: int) -> None:  # noqa: B027
         """For a back end with threads of its own. No result depends on their number."""
 
+    def keep(self, packed: T) -> T:
+        """For whatever was just packed and is large. The caller must use the result in its place."""
+        return self.home.keep(packed) if self.home else packed
+
     def vector(self, values: Tensor, plus: float = 0) -> Tensor:
         """Prepares a norm weight or a bias from a host tensor of any float type."""
         values = values.to(self.dtype)
@@ -181,7 +202,7 @@ class Ops(ABC):
 
     def pack_experts(self, shares: Iterable[tuple[Tensor | Quantized, Tensor | None]], count: int) -> Experts:
         """Packs and joins `count` matrices, each with its bias. They must have one shape and coding."""
-        return self.join_experts([self.pack_expert(matrix, bias) for matrix, bias in shares])
+        return self.join_experts([self.keep(self.pack_expert(matrix, bias)) for matrix, bias in shares])
 
     @abstractmethod
     def join_experts(self, weights: list[Weight]) -> Experts:

@@ -81,11 +81,15 @@ class CpuOps(TunedOps):
     def pack_table(self, matrix: Tensor) -> Weight:
         return super().pack(matrix) if "embed" in self.avoided else self._pack_panels(matrix, None)
 
+    def _weight_memory(self, count: int, dtype: torch.dtype) -> Tensor:
+        data = self.home.empty(count, dtype) if self.home else None
+        return self._slabs.empty(count, dtype) if data is None else data
+
     def _pack_panels(self, matrix: Tensor, bias: Tensor | None) -> Weight:
         if matrix.dim() != 2:
             raise ValueError(f"A weight must be a matrix, not {list(matrix.shape)}.")
         rows, columns = matrix.shape
-        data = self._slabs.empty(dense_elements(rows, columns), self.dtype)
+        data = self._weight_memory(dense_elements(rows, columns), self.dtype)
         weight = Weight(data, None if bias is None else self.vector(bias), rows, columns)
         self._check_weight(weight)
         matrix = matrix.to(self.device, self.dtype)
@@ -99,7 +103,7 @@ class CpuOps(TunedOps):
         if bias is not None:
             check("bias", bias := self.vector(bias), float32, rows)
         coding = coding_of(bits, matrix.is_float, matrix.row_scales is not None)
-        data = self._slabs.empty(quantized_bytes(coding, rows, groups, group_size), torch.uint8)
+        data = self._weight_memory(quantized_bytes(coding, rows, groups, group_size), torch.uint8)
         # Codes are expanded a few panels at a time, so that they stay in the cache until they are packed.
         height = padded(max(_CODES_AT_ONCE // matrix.stored_columns, 1))
         for first, codes in zip(range(0, rows, height), matrix.pieces(height), strict=False):
@@ -115,7 +119,7 @@ class CpuOps(TunedOps):
     def pack_heads(self, matrices: Tensor) -> HeadMatrices:
         latent.check_matrices(matrices)
         heads, rows, columns = matrices.shape
-        data = self._slabs.empty(heads_elements(heads, rows, columns), self.dtype)
+        data = self._weight_memory(heads_elements(heads, rows, columns), self.dtype)
         for matrix, packed in zip(matrices.to(self.device, self.dtype), data.view(heads, -1), strict=True):
             self.stream.call("pack", matrix, rows, columns, *matrix.stride(), packed)
         return HeadMatrices(data, heads, rows, columns)

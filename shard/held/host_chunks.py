@@ -83,7 +83,9 @@ class HostChunk(Chunk):
         return self._fd
 
     def checksum(self, start: int, stop: int) -> int:
-        return xxhash.xxh3_64_intdigest(self._bytes[start:stop].data)
+        # Only `update` releases the GIL in every version of xxhash.
+        (digest := xxhash.xxh3_64()).update(self._bytes[start:stop].data)
+        return digest.intdigest()
 
     def _map(self, protection: int) -> None:
         address, size = self._bytes.ctypes.data, len(self._bytes)

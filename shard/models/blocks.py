@@ -1,4 +1,7 @@
-"""The parts of a decoder's layer. Mixers and mixtures of experts have modules of their own."""
+"""The parts of a decoder's layer. Mixers and mixtures of experts have modules of their own.
+
+A loaded part must be a dataclass of plain data, with no function in it, so that a manifest can describe it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,6 +39,7 @@ class LayerNorm:
         return ops.add_layer_norm(x, residual, self.weight, self.bias, self.eps)
 
 
+@dataclass(frozen=True)
 class NoNorm:
     def add_and_norm(self, ops: Ops, x: Tensor | None, residual: Tensor) -> Tensor:
         if x is not None:
@@ -100,16 +104,26 @@ Projection = ReducedProjection | GatheredProjection
 
 
 @dataclass(frozen=True)
+class Activation:
+    op: str
+    settings: tuple[float, ...]
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        activated: Tensor = getattr(ops, self.op)(x, *self.settings)
+        return activated
+
+
+@dataclass(frozen=True)
 class Mlp:
     up: Weight
-    activate: Callable[[Tensor], Tensor]
+    activate: Activation
     down: Projection
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
         return self.down.join(self.term(x, context), context.group)
 
     def term(self, x: Tensor, context: StepContext) -> Tensor:
-        return self.down.term([self.activate(context.ops.linear(x, self.up))], context)
+        return self.down.term([self.activate(context.ops, context.ops.linear(x, self.up))], context)
 
 
 class SublayerBody(Protocol):

@@ -2,25 +2,42 @@
 
 import copy
 import functools
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from phalanx.kernels.checks.subject import Specimens, Subject
-from phalanx.kernels.ops import Ops
+from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.cache.spec import CachePlan, CacheSpec, VectorSpec
 from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.held.manifest import Manifest
 from phalanx.shard.models.architecture import Architecture
-from phalanx.shard.models.blocks import KEPT_ROWS, Mlp
+from phalanx.shard.models.blocks import KEPT_ROWS, LayerInputs, Mlp, Norm, Sublayer
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixers import RankShare
 from phalanx.shard.models.mixture import BiasedRouter, Mixture, RoutedExperts, Router
+from phalanx.shard.models.rope import Rope
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class DecoderWeights:
+    embedding: Weight
+    positions: Weight | None
+    output: Weight | None
+    """None if the embedding serves as the output matrix too."""
+    layer_inputs: LayerInputs | None
+    layers: Sequence[Sequence[Sublayer]]
+    final_norm: Norm
+    vocabularies: Sequence[range]
+    """Each rank's token ids."""
 
 
 class Decoder:
@@ -30,7 +47,7 @@ class Decoder:
     def __init__(
         self,
         model: Architecture,
-        checkpoint: Checkpoint,
+        checkpoint: Checkpoint | Manifest,
         ops: Ops,
         rank: int,
         size: int,
@@ -48,11 +65,33 @@ class Decoder:
         self.state_specs = {layer: spec for layer, spec in self._specs.items() if isinstance(spec, StateSpec)}
         self.cache_plan = CachePlan.of(self._cache_specs(), max_model_len)
         step_tokens = max_step_tokens or max_model_len
-        rope_table = functools.cache(lambda rope: RopeTable(rope, max_model_len, step_tokens, ops.device))
+        if isinstance(checkpoint, Manifest):
+            self.rope = RopeTable(model.rope, max_model_len, step_tokens, ops.device, checkpoint.get("rope"))
+            self._take(checkpoint.get("decoder", **self.unheld_parts))
+            self.weight_bytes: int = checkpoint.get("weight_bytes")
+            return
+
+        @functools.cache
+        def rope_table(rope: Rope) -> RopeTable:
+            table = RopeTable(rope, max_model_len, step_tokens, ops.device)
+            table.cos_sin = ops.keep(table.cos_sin) if table.is_constant else table.cos_sin
+            return table
+
         self.rope = rope_table(model.rope)
         reader = WeightReader(model, checkpoint, scheme, self._share, rope_table, specimens, gathers)
         self._load(reader)
         self.weight_bytes = reader.slicer.matrices.packed_bytes
+
+    @property
+    def held_parts(self) -> dict[str, object]:
+        """What a manifest must have to stand in for the checkpoint."""
+        rope = self.rope.cos_sin if self.rope.is_constant else None
+        return {"decoder": self._weights, "rope": rope, "weight_bytes": self.weight_bytes}
+
+    @property
+    def unheld_parts(self) -> dict[str, object]:
+        """What layers refer to and steps write to, so that each worker needs its own."""
+        return {} if self.rope.is_constant else {"cos_sin": self.rope.cos_sin}
 
     def _balances_heads(self) -> bool:
         # Each further run of heads costs five more kernels a layer, and only a CPU starts a kernel almost for free.
@@ -63,17 +102,29 @@ class Decoder:
 
     def _load(self, reader: WeightReader) -> None:
         model = self.model
+        weights = DecoderWeights(
+            embedding=reader.embedding(),
+            positions=reader.positions(),
+            output=reader.output(),
+            layer_inputs=model.extension.load_inputs(reader) if model.extension else None,
+            layers=[reader.layer(index) for index in range(len(model.layers))],
+            final_norm=reader.final_norm(),
+            vocabularies=reader.vocabularies,
+        )
+        self._take(weights)
+
+    def _take(self, weights: Any) -> None:
+        """Each kind of decoder has its own type of weights."""
+        assert isinstance(weights, DecoderWeights)
+        self._weights: object = weights
         # transformers rounds this factor to the model's type.
-        self._embedding_scale = float(torch.tensor(model.embedding_scale, dtype=self.ops.dtype))
-        self._first_token = reader.vocabularies[reader.slicer.rank].start
-        self._vocabularies = [len(vocabulary) for vocabulary in reader.vocabularies]
-        self._embedding = reader.embedding()
-        self._positions = reader.positions()
-        self._output = reader.output() or self._embedding
-        self._layer_inputs = model.extension.load_inputs(reader) if model.extension else None
-        self._layers = [reader.layer(index) for index in range(len(model.layers))]
-        self._last_mixer = self._layers[max(model.mixers)][0]
-        self._final_norm = reader.final_norm()
+        self._embedding_scale = float(torch.tensor(self.model.embedding_scale, dtype=self.ops.dtype))
+        self._first_token = weights.vocabularies[self._share.rank].start
+        self._vocabularies = [len(vocabulary) for vocabulary in weights.vocabularies]
+        self._embedding, self._positions = weights.embedding, weights.positions
+        self._output = weights.output or weights.embedding
+        self._layer_inputs, self._layers, self._final_norm = weights.layer_inputs, weights.layers, weights.final_norm
+        self._last_mixer = self._layers[max(self.model.mixers)][0]
 
     def abridged(self) -> "Decoder":
         """The first layers alone, up to where every kind of layer has run. Its results are meaningless."""

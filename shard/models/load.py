@@ -54,7 +54,7 @@ class WeightReader:
         self._matrices = Matrices(checkpoint, scheme, ops, specimens)
         # On one shard the two exchanges are the same product, and a sum is one collective fewer.
         self.slicer = Slicer(self._matrices, model.hidden_size, rank, size, gathers and size > 1, model.transposed)
-        self.mlps = MlpReader(model, self.slicer, ops)
+        self.mlps = MlpReader(model, self.slicer)
         self._rounds_dense = scheme is not None and scheme.rounds_dense
         names = model.names
         # A model that was saved without its head, as GPT-2 was, has no prefix.

@@ -1,14 +1,13 @@
 """Reads one rank's share of an MLP, or of a mixture of them. Every rank has a slice of each expert."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.experts import BiasedScoring
-from phalanx.kernels.ops import Ops, Weight
+from phalanx.kernels.ops import Weight
 from phalanx.shard.models import blocks, mixture
 from phalanx.shard.models.architecture import Architecture, BiasedChoice, ExpertNames, MixtureShape, MlpShape
 from phalanx.shard.models.slicer import Part, Slicer, in_turn
@@ -22,7 +21,6 @@ _UNGATED = ("gelu", "squared_relu")
 class MlpReader:
     model: Architecture
     slicer: Slicer
-    ops: Ops
 
     def read(self, prefix: str, shape: MlpShape | MixtureShape) -> blocks.Mlp | mixture.Mixture:
         if isinstance(shape, MlpShape):
@@ -107,10 +105,8 @@ class MlpReader:
         widths = list(map(len, shares)), list(map(len, slicer.output_shares))
         return blocks.Mlp(up, self._activation(), blocks.GatheredProjection(last, *widths))
 
-    def _activation(self) -> Callable[[Tensor], Tensor]:
-        name, settings = self.model.activation
-        op = getattr(self.ops, name)
-        return lambda x: op(x, *settings)
+    def _activation(self) -> blocks.Activation:
+        return blocks.Activation(*self.model.activation)
 
     def _router(self, name: str, count: int) -> Weight:
         """A router is whole on every rank, and never rounded: a small error in it changes a token's experts."""

@@ -1,6 +1,6 @@
 """A mixture of experts. Each expert is split like a dense MLP, so load is even and any shard count works."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring
 from phalanx.kernels.ops import Ops, Weight
 from phalanx.shard.collectives.group import Group
-from phalanx.shard.models.blocks import Mlp, Projection
+from phalanx.shard.models.blocks import Activation, Mlp, Projection
 from phalanx.shard.models.context import StepContext
 
 
@@ -37,14 +37,14 @@ class Bank:
     """This rank's slice of some experts."""
 
     up: Experts
-    activate: Callable[[Tensor], Tensor]
+    activate: Activation
     down: Experts
     widths: tuple[Sequence[int], Sequence[int]] | None
     """As in `GatheredProjection`, or None if the ranks add their terms."""
 
     def term(self, ops: Ops, x: Tensor, routing: Routing, group: Group) -> Tensor:
         """This rank's part of the output, for `join`. The terms of several banks can be added first."""
-        x = self.activate(ops.expert_linear(x, self.up, routing))
+        x = self.activate(ops, ops.expert_linear(x, self.up, routing))
         x = group.all_gather([x], self.widths[0]) if self.widths else x
         return ops.mix_experts(ops.expert_linear(x, self.down, routing), routing)
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.rope import Ints, Rope
@@ -17,15 +18,19 @@ class RopeTable:
     The table never moves, so captures and graphs stay valid.
     """
 
-    def __init__(self, rope: Rope, max_model_len: int, max_step_tokens: int, device: torch.device) -> None:
+    def __init__(
+        self, rope: Rope, max_model_len: int, max_step_tokens: int, device: torch.device, held: Tensor | None = None
+    ) -> None:
+        """`held` is an earlier `cos_sin` of a table that `is_constant`."""
         self._rope, self.max_model_len = rope, max_model_len
         self._fixed = min(max_model_len, rope.switch.length) if rope.switch else max_model_len
         self.varies = self._fixed < max_model_len
         self._axes = rope.column_axes if rope.sections else None
-        spare = max_step_tokens if self.varies or rope.sections else 0
-        self.cos_sin = torch.empty(self._fixed + spare, rope.head_size, device=device)
+        self.is_constant = not (self.varies or rope.sections)
+        rows = self._fixed + (0 if self.is_constant else max_step_tokens)
+        self.cos_sin = torch.empty(rows, rope.head_size, device=device) if held is None else held
         # `phalanx plan` wants only the table's size.
-        if not self.cos_sin.is_meta:
+        if held is None and not self.cos_sin.is_meta:
             self._fill()
 
     def _fill(self) -> None:

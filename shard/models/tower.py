@@ -3,19 +3,22 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from phalanx.errors import ConfigError
-from phalanx.kernels.ops import Ops
+from phalanx.kernels.ops import Ops, Weight
 from phalanx.kernels.quantized import Quantized
+from phalanx.shard.held.manifest import Manifest
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.matrices import Matrices
 from phalanx.shard.weights.quantization.scheme import Scheme
 from phalanx.vision.side import ImageSide, Layer, Pixels
+
+T = TypeVar("T")
 
 _ATTENTION = "phalanx_tower"
 _TOKENS_AT_ONCE = 2048
@@ -29,10 +32,12 @@ class Tower:
     own kernels', attention is cut into tasks by its shape alone, and torch runs all else on one thread.
     """
 
-    def __init__(self, side: ImageSide, checkpoint: Checkpoint, scheme: Scheme | None, ops: Ops) -> None:
+    def __init__(self, side: ImageSide, checkpoint: Checkpoint | Manifest, scheme: Scheme | None, ops: Ops) -> None:
         self.side = side
-        self._checkpoint, self._ops = checkpoint, ops
-        self._matrices = Matrices(checkpoint, scheme, ops)
+        self.answers: dict[str, object] = checkpoint.get("tower") if isinstance(checkpoint, Manifest) else {}
+        """All that the family's code has asked of the checkpoint. With these, the same code needs no checkpoint."""
+        self._checkpoint = None if isinstance(checkpoint, Manifest) else checkpoint
+        self._scheme, self._ops = scheme, ops
         self._job = threading.local()
         """The `tick`, `pool` and `workers` of this thread's encoding. Other threads may have paused in theirs."""
         self._encode = side.load_tower(self)
@@ -49,21 +54,26 @@ class Tower:
         return self._ops.device.type == "cpu"
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        return tuple(self._checkpoint.layout(name).shape) if self._checkpoint.has(name) else None
+        return self._answer(f"shape {name}", lambda c: tuple(c.layout(name).shape) if c.has(name) else None)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self._ops.vector(self._checkpoint.read(name, shape))
+        return self._answer(f"tensor {name}", lambda checkpoint: self._ops.vector(checkpoint.read(name, shape)))
 
     def linear(self, name: str, rows: int, columns: int, has_bias: bool = True) -> Layer:
         ops = self._ops
-        # A tower is a small part of the model, so it is never rounded, and is widened if the checkpoint has it packed.
-        matrix = self._matrices.read_as_stored(name, rows, columns)
-        matrix = matrix.dense() if isinstance(matrix, Quantized) else matrix
-        bias = self.tensor(f"{name}.bias", rows) if has_bias else None
-        if ops.device.type != "cpu":
-            held = matrix.to(ops.device, ops.dtype)
-            return lambda x: self._ticked(functional.linear(x, held, bias))
-        weight = ops.pack(matrix, bias)
+
+        def read(checkpoint: Checkpoint) -> Weight:
+            # A tower is a small part of the model, so it is never rounded, and is widened if it is stored packed.
+            matrix = Matrices(checkpoint, self._scheme, ops).read_as_stored(name, rows, columns)
+            matrix = matrix.dense() if isinstance(matrix, Quantized) else matrix
+            bias = ops.vector(checkpoint.read(f"{name}.bias", (rows,))) if has_bias else None
+            if self.is_on_cpu:
+                return ops.pack(matrix, bias)
+            return Weight(matrix.to(ops.device, ops.dtype), bias, rows, columns)
+
+        weight = self._answer(f"linear {name}", read)
+        if not self.is_on_cpu:
+            return lambda x: self._ticked(functional.linear(x, weight.data, weight.bias))
 
         def multiply(x: Tensor) -> Tensor:
             runs = x.reshape(-1, columns).contiguous().split(_TOKENS_AT_ONCE)
@@ -75,16 +85,11 @@ class Tower:
         from transformers import AttentionInterface
         from transformers.initialization import no_init_weights
 
-        held = [p for p in prefixes if any(name.startswith(p) for name in self._checkpoint.names)]
-        if not (held or self._checkpoint.is_dummy):
-            raise ConfigError(
-                f"The checkpoint lacks its image tower ({prefixes[0]}*); set --language-model-only to serve its text."
-            )
+        prefix = self._answer(f"prefix {prefixes[0]}", lambda checkpoint: _find_prefix(checkpoint, prefixes))
         AttentionInterface.register(_ATTENTION, _attend)
         # Its parameters are never written to, so they take no memory.
         with no_init_weights():
             network = build().eval()
-        prefix = (held or prefixes)[0]
         for path, module in list(network.named_modules()):
             name = f"{prefix}{path}".rstrip(".")
             if isinstance(module, nn.Linear):
@@ -117,12 +122,18 @@ class Tower:
         return attended
 
     def skip(self, prefix: str) -> None:
-        self._checkpoint.unused += "|^" + prefix.replace(".", r"\.")
+        if self._checkpoint:
+            self._checkpoint.unused += "|^" + prefix.replace(".", r"\.")
 
     def normalize(self, pixels: Tensor, mean: Sequence[float], std: Sequence[float], axis: int) -> Tensor:
         shape = [-1] + [1] * (pixels.dim() - 1 - axis)
         centred = pixels - pixels.new_tensor(mean).view(shape)
         return (centred / pixels.new_tensor(std).view(shape)).to(self._ops.activation_dtype)
+
+    def _answer(self, question: str, read: Callable[[Checkpoint], T]) -> T:
+        if self._checkpoint and question not in self.answers:
+            self.answers[question] = self._ops.keep(read(self._checkpoint))
+        return cast(T, self.answers[question])
 
     def _patch_product(self, convolution: nn.Conv2d | nn.Conv3d) -> Layer:
         """A convolution over patches that do not overlap is a matrix product.
@@ -153,6 +164,15 @@ class _Function(nn.Module):
     def __init__(self, function: Layer) -> None:
         super().__init__()
         self.forward = function
+
+
+def _find_prefix(checkpoint: Checkpoint, prefixes: Sequence[str]) -> str:
+    found = [prefix for prefix in prefixes if any(name.startswith(prefix) for name in checkpoint.names)]
+    if not (found or checkpoint.is_dummy):
+        raise ConfigError(
+            f"The checkpoint lacks its image tower ({prefixes[0]}*); set --language-model-only to serve its text."
+        )
+    return (found or prefixes)[0]
 
 
 def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:

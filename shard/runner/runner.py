@@ -18,6 +18,7 @@ from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
+from phalanx.shard.held.manifest import Manifest
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
@@ -52,7 +53,7 @@ class Runner:
         self,
         wanted: pb.Slice,
         model: Architecture,
-        checkpoint: Checkpoint,
+        checkpoint: Checkpoint | Manifest,
         ops: Ops,
         specimens: Specimens | None = None,
     ) -> None:
@@ -78,7 +79,7 @@ class Runner:
         if wanted.image_settings:
             side = open_side(wanted.config_json, wanted.image_settings)
             self.images = ImageRows(Tower(side, checkpoint, scheme, ops), wanted)
-        elif config.get("model_type") in SIDES:
+        elif config.get("model_type") in SIDES and not isinstance(checkpoint, Manifest):
             checkpoint.unused += f"|{SIDES[config['model_type']].tensors}"
         has_graphs = ops.graph_safe and self.decoder.is_replayable and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []

@@ -159,7 +159,7 @@ class Matrices:
                     samples[expert] = matrix, bias
                 yield matrix, bias
 
-        experts = self._ops.pack_experts(checked(), count)
+        experts = self._ops.keep(self._ops.pack_experts(checked(), count))
         self.packed_bytes += sum(weight.data.nbytes for weight in experts.weights)
         if self._specimens and samples:
             specimens = {expert: Specimen.of(experts.weights[expert], *share) for expert, share in samples.items()}
@@ -169,26 +169,26 @@ class Matrices:
     def pack_whole(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
         """As it is, whatever the scheme."""
         ops = self._ops
-        weight = ops.pack_quantized(matrix, bias) if isinstance(matrix, Quantized) else ops.pack(matrix, bias)
+        weight = ops.keep(ops.pack_quantized(matrix, bias) if isinstance(matrix, Quantized) else ops.pack(matrix, bias))
         self.packed_bytes += weight.data.nbytes
         if self._specimens:
             self._specimens.add_matrix(weight, matrix, bias)
         return weight
 
     def pack_heads(self, matrices: Tensor) -> HeadMatrices:
-        packed = self._ops.pack_heads(matrices)
+        packed = self._ops.keep(self._ops.pack_heads(matrices))
         self.packed_bytes += packed.data.nbytes
         return packed
 
     def keep_float(self, values: Matrix) -> Tensor:
         """A float32 copy on the device, for what must not be rounded to the model's type."""
         dense = values.dense() if isinstance(values, Quantized) else values
-        kept = dense.to(self._ops.device, torch.float32, copy=True).contiguous()
+        kept = self._ops.keep(dense.to(self._ops.device, torch.float32, copy=True).contiguous())
         self.packed_bytes += kept.nbytes
         return kept
 
     def pack_table(self, matrix: Tensor, is_multiplied: bool = False) -> Weight:
-        weight = self._ops.pack_table(matrix)
+        weight = self._ops.keep(self._ops.pack_table(matrix))
         self.packed_bytes += weight.data.nbytes
         if self._specimens:
             self._specimens.tables.append(Specimen.of(weight, matrix, None))

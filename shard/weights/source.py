@@ -70,6 +70,20 @@ class Source:
             if not self._wanted.revision:
                 raise
 
+    def adopt(self, stamps: list[Stamp]) -> bool:
+        """For a first load. Whether the model's name still leads to the unchanged files that had these stamps.
+
+        If so it pins them, as a load would.
+        """
+        if self._wanted.load_format == "dummy":
+            return True
+        with contextlib.suppress(ConfigError), contextlib.closing(Pin.open(self._find())) as pin:
+            if pin.stamps == stamps:
+                if self._identity.pin_key:
+                    pins.offer(self._identity.pin_key, pin)
+                return True
+        return False
+
     def _load_first(self, build: Callable[[Checkpoint], T], digests_all: bool) -> Loaded[T]:
         """Each rank opens its own files, so that the scheduler finds out if they differ from another rank's."""
         with contextlib.ExitStack() as cleanup:

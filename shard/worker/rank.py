@@ -1,45 +1,32 @@
 """What a worker's compute thread does: load a slice, join a group, step, and leave."""
 
 import contextlib
-import functools
-import gc
-import json
 import threading
 from collections import deque
 
 from phalanx.errors import ConfigError, first_line
-from phalanx.host import mirror_memory
+from phalanx.host import held_weights, mirror_memory
 from phalanx.host.logs import log
-from phalanx.host.pins import Stamp
-from phalanx.kernels.checks.subject import Specimens
-from phalanx.kernels.tuned import KernelsUnavailable, TunedOps
+from phalanx.kernels.tuned import TunedOps
 from phalanx.protos import MAX_BLOCKS
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard import models
 from phalanx.shard.collectives import new_group
 from phalanx.shard.collectives.group import Group, PeerLostError
 from phalanx.shard.device import devices
-from phalanx.shard.device.self_check import check_kernels, shorten
+from phalanx.shard.device.self_check import FailedChecks, shorten
 from phalanx.shard.device.tuner import Tuner
 from phalanx.shard.mirror.cache_mirror import CacheMirror
 from phalanx.shard.mirror.mirror import Turn
-from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.reporter import Findings, Reporter
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.runner import MAX_LAUNCHED, Runner
-from phalanx.shard.weights.checkpoint import Checkpoint
-from phalanx.shard.weights.quantization.scheme import read_scheme
 from phalanx.shard.weights.source import Source
 from phalanx.shard.worker import memory
 from phalanx.shard.worker.headroom import Headroom
+from phalanx.shard.worker.slices import REMEDY, SliceLoader
 from phalanx.vision import SIDES
 
 _MIRROR_WAIT_S = 2
-
-
-class _FailedChecks(Exception):
-    def __init__(self, reasons: dict[str, str]) -> None:
-        self.reasons = reasons
 
 
 class Rank:
@@ -48,6 +35,7 @@ class Rank:
         """Changed only under the reporter's lock, so that an abort cannot miss it."""
         self.machine = devices.describe_machine()
         self._reporter = reporter
+        self._slices = SliceLoader(reporter, self.machine)
         self._runner: Runner | None = None
         self._mirror: CacheMirror | None = None
         """`_mirror` is created and dropped together with `_runner`."""
@@ -56,13 +44,8 @@ class Rank:
         self._mirror_memory: mirror_memory.MirrorMemory | None = None
         """Held from a load until the group is left."""
         self._mirror_room_bytes = 0
-        self._run_id = ""
         self._max_blocks = self._capacity_blocks = 0
         """`_max_blocks` is 0 until the cache of `_runner` has been sized."""
-        self._gpu_free_bytes = 0
-        self._weights_id = ""
-        self._stamps: list[Stamp] = []
-        """The stamps of the files that the runner was loaded from."""
         self.headroom: Headroom | None = None
         """Set from a join until the group is left."""
         self.launched: deque[Launched] = deque()
@@ -75,7 +58,7 @@ class Rank:
 
     def verify(self, epoch: pb.Epoch, verify: pb.Verify) -> None:
         """Checks the files on another thread, because that may read the whole checkpoint while this worker serves."""
-        source, stamps = Source(verify.slice, verify.identity), self._stamps
+        source, stamps = Source(verify.slice, verify.identity), self._slices.provenance.stamps
 
         def run() -> None:
             problem = ""
@@ -102,7 +85,7 @@ class Rank:
     def _load(self, epoch: pb.Epoch, load: pb.Load) -> None:
         try:
             self._hold_slice(epoch, load)
-        except _FailedChecks as failed:
+        except FailedChecks as failed:
             if not load.ahead:
                 reasons = {path: shorten(reason) for path, reason in failed.reasons.items()}
                 count = len(load.slice.fallbacks)
@@ -113,7 +96,7 @@ class Rank:
             if not load.ahead:
                 raise
         if load.ahead:
-            weights_id = self._weights_id if self._runner else ""
+            weights_id = self._slices.provenance.weights_id if self._runner else ""
             self._reporter.update(epoch, phase=pb.PHASE_IDLE, prepared=load.ahead, weights_id=weights_id)
             return
         assert self._runner
@@ -144,14 +127,18 @@ class Rank:
             state_bytes=self._runner.state_bytes,
             fallback_count=len(load.slice.fallbacks),
             capacity_blocks=self._capacity_blocks,
-            gpu_free_bytes=self._gpu_free_bytes,
+            gpu_free_bytes=self._slices.gpu_free_bytes,
             kernels=self._runner.ops.name,
             uses_transformers=bool(self._runner.decoder.model.foreign_config),
             has_inexact_fallback=bool(set(load.slice.fallbacks).difference(TunedOps.exact_paths)),
-            weights_id=self._weights_id,
+            weights_id=self._slices.provenance.weights_id,
+            weights_origin=self._slices.origin(epoch),
+            unheld_reason=shorten(self._slices.unheld_reason),
             weight_bytes=self._runner.decoder.weight_bytes,
             rendezvous=group.open() if group.rank == 0 else "",
         )
+        # The scrubber reports nothing while a rank loads.
+        self._slices.report_damage()
 
     def join(self, epoch: pb.Epoch, join: pb.Join) -> None:
         assert self._runner and self.group
@@ -248,10 +235,11 @@ class Rank:
             # The thread count changes when a peer joins or leaves this machine, which is no reason to load again.
             self._runner.slice.threads = load.slice.threads
             devices.set_threads(self._runner.ops, load.slice.threads)
-        # A new scheduler may mean new files under the old name.
-        is_same_model = self._run_id == epoch.run_id and load.identity.weights_id in ("", self._weights_id)
-        if not (self._runner and self._runner.slice == load.slice and is_same_model):
+        if load.held_key and not load.ahead:
+            held_weights.keep_only(load.held_key, load.nearby_ranks)
+        if not (self._runner and self._runner.slice == load.slice and self._slices.is_current(epoch, load)):
             self._replace_slice(epoch, load)
+        self._slices.renew(load)
         assert self._runner
         findings = Findings(self._reporter, epoch)
         if self._tuner:
@@ -268,77 +256,18 @@ class Rank:
             load.gpu_free_bytes = 0
         self._runner = self._mirror = self._tuner = None
         self._max_blocks = 0
-        self._runner, self._run_id = self._new_runner(load, Findings(self._reporter, epoch)), epoch.run_id
-
-    def _new_runner(self, load: pb.Load, findings: Findings) -> Runner:
-        def progress(phase: pb.Phase, done: int, total: int) -> None:
-            # Progress is reported in any epoch: if a load outlives its own epoch, the next epoch is waiting for it.
-            with self._reporter.lock:
-                if (status := self._reporter.status).phase in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING):
-                    status.phase, status.done, status.total = phase, done, total
-
-        wanted = load.slice
-        model = models.describe(wanted.config_json, wanted.model_impl)
-        if model.foreign_config and wanted.deterministic:
-            raise ConfigError("--deterministic cannot be kept: this model runs through transformers' code.")
-        # What the config alone rules out is refused before any download.
-        read_scheme(json.loads(wanted.config_json), wanted.quantization)
-        memory.check_fit(load, model, self.machine)
-        downloading, loading = (functools.partial(progress, p) for p in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING))
-        remedy = "raise --tensor-parallel-size, or stop what else uses the device"
-
-        def build(checkpoint: Checkpoint) -> tuple[Runner, Specimens | None]:
-            specimens = Specimens() if load.self_check or load.HasField("tuning") else None
-            with memory.explaining_shortage("the weights", remedy):
-                runner = self._build_runner(load, model, checkpoint, specimens)
-            if wanted.rank == 0:
-                checkpoint.refuse_unread(takes_images=bool(wanted.image_settings))
-            return runner, specimens
-
-        # In a first load, ranks on other machines hash none of this machine's files, so this rank hashes the rest.
-        digests_all = not load.identity.weights_id and 0 < load.local_ranks < wanted.size
-        source = Source(wanted, load.identity, downloading, loading)
-        (runner, specimens), self._weights_id, self._stamps = source.load(build, digests_all)
-        ops = runner.ops
-        if isinstance(ops, TunedOps):
-            failed = ops.unbuilt
-            if specimens and load.self_check and not failed:
-                with memory.explaining_shortage("the self-check", remedy):
-                    failed = check_kernels(ops, runner.decoder.subject(specimens, wanted.vocab_size), findings.checking)
-            # Triton does not say when a compilation has failed.
-            self._reporter.set_compiling(False)
-            if failed:
-                raise _FailedChecks(failed)
-            if specimens and load.HasField("tuning"):
-                subject = runner.decoder.subject(specimens, wanted.vocab_size)
-                graph_tokens = max((size.tokens for size in runner.graph_sizes), default=0)
-                self._tuner = Tuner(ops, subject, wanted, self.machine, graph_tokens, runner.decoder.weight_bytes)
-        return runner
-
-    def _build_runner(
-        self, load: pb.Load, model: Architecture, checkpoint: Checkpoint, specimens: Specimens | None
-    ) -> Runner:
-        try:
-            ops = devices.open_ops(load.slice, self._reporter.set_compiling)
-        except KernelsUnavailable as error:
-            raise _FailedChecks({devices.WHOLE_BACK_END: str(error)}) from None
-        # This process may hold an earlier slice's memory.
-        self._mirror = None
-        gc.collect()
-        memory.release(ops.device)
-        self._gpu_free_bytes = memory.wait_for_release(ops.device, load.gpu_free_bytes)
-        memory.check_room(ops.device, load)
-        runner = Runner(load.slice, model, checkpoint, ops, specimens)
+        runner, tuner = self._slices.load(epoch, load)
         if load.mirror_key:
-            self._mirror = CacheMirror(ops, runner.decoder.cache_plan, load.slice.max_num_batched_tokens)
-        return runner
+            with memory.explaining_shortage("the weights", REMEDY):
+                self._mirror = CacheMirror(runner.ops, runner.decoder.cache_plan, load.slice.max_num_batched_tokens)
+        self._runner, self._tuner = runner, tuner
 
     def _size_cache(self, runner: Runner, load: pb.Load) -> None:
         ops = runner.ops
         block_bytes = runner.decoder.cache_plan.block_bytes
         cache_bytes = memory.cache_bytes(runner, load)
         mirrored = self._mirror_memory.committed_bytes if self._mirror_memory else 0
-        capacity_bytes = cache_bytes + memory.spare_bytes(ops.device, load, cache_bytes, mirrored)
+        capacity_bytes = cache_bytes + memory.spare_bytes(ops.device, load, cache_bytes, mirrored, ops.held_bytes)
         self._mirror_room_bytes = memory.mirror_bytes(ops.device, load, cache_bytes)
         self._max_blocks = min(cache_bytes // block_bytes, MAX_BLOCKS)
         self._capacity_blocks = min(capacity_bytes // block_bytes, MAX_BLOCKS)

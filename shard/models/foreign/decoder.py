@@ -1,7 +1,10 @@
 """One rank's slice of a model whose code is transformers'."""
 
+import functools
 import inspect
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,12 +29,22 @@ class ForeignDecoder(Decoder):
         """Every layer keeps all its blocks, because transformers' code names a layer's window only when it runs."""
         return {layer: replace(spec, window=0) for layer, spec in self._specs.items() if isinstance(spec, CacheSpec)}
 
-    def _load(self, reader: WeightReader) -> None:
-        self._holder = holder = modules.ContextHolder(self.ops)
+    @functools.cached_property
+    def _holder(self) -> modules.ContextHolder:
+        return modules.ContextHolder(self.ops)
+
+    @functools.cached_property
+    def _network(self) -> Any:
         specs = [spec for spec in self.model.mixers.values() if isinstance(spec, AttentionSpec)]
         all_heads = [run for (run,) in specs[0].runs_by_rank(self._share)]
-        self._network = load.build(self.model, modules.PagedAttention(holder, specs, all_heads, self.rope.cos_sin))
-        load.Filler(self._network, reader, holder).fill()
+        return load.build(self.model, modules.PagedAttention(self._holder, specs, all_heads, self.rope.cos_sin))
+
+    def _load(self, reader: WeightReader) -> None:
+        self._take(load.ModuleReader(self._network, reader).read())
+
+    def _take(self, weights: Mapping[str, load.ModuleWeights]) -> None:
+        self._weights = weights
+        load.fill(self._network, weights, self._holder)
         self._keeps_logits = "logits_to_keep" in inspect.signature(self._network.forward).parameters
 
     def abridged(self) -> Decoder:

@@ -16,7 +16,6 @@ from phalanx.shard.models.architecture import check_sizes
 from phalanx.shard.models.blocks import LayerNorm
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.rope import rotated_order
-from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.models.slicer import within_heads
 
 _NORM_EPS = 1e-6
@@ -41,6 +40,7 @@ class IndexerSpec:
         rows = within_heads(range(heads), order)
         norm = (matrices.read_dense(f"{module}k_norm.{kind}", (size,), order) for kind in ("weight", "bias"))
         weight, bias = map(reader.share.ops.vector, norm)
+        rope = reader.rope_table(reader.model.rope)
         return Indexer(
             shape=self.shape,
             queries=matrices.pack_whole(
@@ -50,7 +50,8 @@ class IndexerSpec:
             key_norm=LayerNorm(weight, bias, _NORM_EPS),
             # Like a router, it is never rounded.
             head_weights=matrices.pack_whole(matrices.read_as_stored(f"{module}weights_proj", heads, hidden)),
-            rope=reader.rope_table(reader.model.rope),
+            cos_sin=rope.cos_sin,
+            max_model_len=rope.max_model_len,
         )
 
 
@@ -61,7 +62,8 @@ class Indexer:
     key: Weight
     key_norm: LayerNorm
     head_weights: Weight
-    rope: RopeTable
+    cos_sin: Tensor
+    max_model_len: int
 
     def select(self, ops: Ops, x: Tensor, compressed: Tensor, cache: VectorCache, layout: Layout) -> Tensor:
         """Extends the cache, and gives each token's slots. `compressed` is the layer's compressed queries.
@@ -71,7 +73,7 @@ class Indexer:
         keys = self.key_norm.add_and_norm(ops, None, ops.linear(x, self.key))
         queries = ops.linear(compressed, self.queries)
         for heads in (keys, queries):
-            ops.rotate(heads, self.shape.head_size, self.rope.cos_sin, layout.positions)
+            ops.rotate(heads, self.shape.head_size, self.cos_sin, layout.positions)
         ops.store_vectors(keys, cache, layout.slots)
         weights = ops.linear(x, self.head_weights)
-        return ops.select_slots(queries, weights, cache, layout, self.shape.top_k, self.rope.max_model_len)
+        return ops.select_slots(queries, weights, cache, layout, self.shape.top_k, self.max_model_len)

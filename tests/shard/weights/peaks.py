@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.reporter import Findings, Reporter
-from phalanx.shard.worker.rank import Rank
+from phalanx.shard.reporter import Reporter
+from phalanx.shard.worker.slices import SliceLoader
 
 
 def resident(field):
@@ -21,7 +21,7 @@ def load(folder, quantization, size):
     wanted.MergeFrom(pb.Slice(dtype="float16", threads=1, max_model_len=64, quantization=quantization, vocab_size=64))
     wanted.max_num_seqs = wanted.max_num_batched_tokens = 8
     wire, _ = socket.socketpair()
-    return Rank(Reporter(wire))._new_runner(pb.Load(slice=wanted, kv_cache_bytes=1 << 24), Findings())
+    return SliceLoader(Reporter(wire), pb.Machine()).load(pb.Epoch(), pb.Load(slice=wanted, held_key=b"no holder"))
 
 
 if __name__ == "__main__":

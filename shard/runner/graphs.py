@@ -69,8 +69,9 @@ class Graphs(Eager):
     def destroy(self, path: str | None = None) -> None:
         """Not left to garbage collection: NCCL's abort waits for them, and a traceback may still refer to one."""
         self.sizes = [size for size in self.sizes if path not in (None, size.path)]
-        for size in self._graphs.keys() - self.sizes:
-            self._graphs.pop(size).reset()
+        # A reset frees the stream's cuBLAS workspace, which every graph uses. So the other kind is captured again.
+        while self._graphs:
+            self._graphs.popitem()[1].reset()
         # torch asserts if a pool is used after its last graph has gone, or after a capture into it has failed.
         self._pool = torch.cuda.graph_pool_handle()
 

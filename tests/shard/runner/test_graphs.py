@@ -135,8 +135,10 @@ def test_a_bad_graph_changes_no_token_and_costs_only_its_kind(tiny, history, mon
     monkeypatch.setattr(runner._replays, "_forward", wrong)
     torch.testing.assert_close(generate(runner), eager, atol=1e-4, rtol=0)
     assert [call.args[0] for call in findings.failed.call_args_list] == ["graphs:prefill"]
-    assert findings.proven.call_count == history.count("begin") - 1 == 4
-    assert history.count("reset") == 1
+    assert findings.proven.call_count == history.count("begin") - 1
+    assert len({call.args for call in findings.proven.call_args_list}) == len(runner._replays._graphs) == 4
+    # torch frees the cuBLAS workspace of all graphs with any one, so none from before may be left.
+    assert history.count("reset") == history[: history.index("reset")].count("begin") > 1
 
 
 def test_the_other_kind_is_captured_after_the_only_graph_has_failed_its_check(tiny, history, monkeypatch):

@@ -43,6 +43,9 @@ class CudaBase(TunedOps):
                 f"The CUDA kernels need sm_{needed} or later for {dtype}, and {gpu.name} is sm_{self._architecture}."
             )
 
+        # cuBLAS may otherwise add the parts of a split sum in 16 bits, which can exceed what the checks allow.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         cubins = {}
         for name in SOURCES.keys() - LAZY_SOURCES.keys() - self.avoided:
             try:

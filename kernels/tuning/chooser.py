@@ -113,13 +113,13 @@ class Chooser:
 
         The default is checked where it won too, because it may be wrong on this rank's card alone.
         """
-        unchecked = list(self._points)
+        checked = set()
         for before, point, candidate in self._uses(choice):
-            unchecked.remove(point)
+            checked.add(point)
             for tokens in (point.tokens, *_lower_end(before, point)):
                 self._check_at(point, tokens, candidate)
-        for point in unchecked:
-            if self._own_path(point) not in self._ops.menus.passed_over:
+        for point in self._points:
+            if point not in checked and self._own_path(point) not in self._ops.menus.passed_over:
                 with self._supervisor.trying(self._own_path(point)):
                     self._examiner(point, point.workload.call(point.tokens))
         self._release()

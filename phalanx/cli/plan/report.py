@@ -54,6 +54,7 @@ def _findings(plan: Plan) -> Iterator[str]:
     if not plan.gpu_memory_bytes:
         usual = f" It would need {_count(plan.min_shards_of_80g, 'GPU')} of 80G." if plan.min_shards_of_80g else ""
         yield f"No memory was checked; give --gpu-memory to see what fits on GPUs.{usual}"
+    yield "Weights are held once: a worker and its replacement share them."
     if plan.device == "cuda":
         yield "A step's memory is an estimate. `serve` measures it as it loads, so its cache will differ a little."
     yield from (f"Warning: {warning}." for warning in plan.warnings)

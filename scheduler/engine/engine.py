@@ -19,6 +19,7 @@ from phalanx.scheduler.engine.cache.blocks import BlockPool
 from phalanx.scheduler.engine.cache.mirror import MirroredPool
 from phalanx.scheduler.engine.cache.pages import Pages
 from phalanx.scheduler.engine.cache.shaped_pool import ShapedPool
+from phalanx.scheduler.engine.cache.spoiled import find_spoiled
 from phalanx.scheduler.engine.cache.state_mirror import MirroredStatePool
 from phalanx.scheduler.engine.cache.state_pool import StatePool
 from phalanx.scheduler.engine.fair_batcher import FairBatcher
@@ -68,6 +69,9 @@ class Step:
     """Sequences that have started over since it was sent. Nothing that it computes for them counts."""
     masked: dict[Sequence, int] = field(default_factory=dict)
     """For each sequence with a grammar, how many of its samples had a mask."""
+    is_canary: bool = False
+    has_damage: bool = False
+    """Whether a rank has found a damaged page among those that the step restored."""
 
 
 def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
@@ -100,6 +104,7 @@ class Engine:
         """How many of the tokens that running sequences had computed survived the last fault, and how many did not."""
         self.is_pausing = False
         """If true, the engine computes nothing more in this epoch, and only brings the mirror up to date."""
+        self.wants_canary = False
         self._config = config
         self._ranks = config.device.tensor_parallel_size
         self._too_long_since: dict[Sequence, float] = {}
@@ -178,6 +183,9 @@ class Engine:
         pool = mirrored(num_blocks, self.pages, block_bytes) if mirror_pages else BlockPool(num_blocks)
         states = MirroredStatePool(num_states, self.state_pages, state_bytes) if mirror_pages else StatePool(num_states)
         self.batcher.reset(pool, states if num_states else None)
+        # The cache may be dropped because a rank computed wrongly.
+        for sequence in self.sequences:
+            sequence.forget_scores()
         self.pages.reset(mirror_pages)
         self.state_pages.reset(state_pages)
 
@@ -229,7 +237,7 @@ class Engine:
         self.probe, self._has_probed, self._steps_before = None, False, self._steps
         self._epoch, self._encoder, self.fruitful_steps = None, StepEncoder(), 0
         self.in_flight.clear()
-        self.is_pausing = self._has_saved_states = False
+        self.is_pausing = self._has_saved_states = self.wants_canary = False
         self.batcher.requeue_too_long()
         starts = {chunk.sequence: chunk.start for step in reversed(abandoned) for chunk in step.batch}
         computed = sum(min(each.scheduled, starts.get(each, each.scheduled)) for each in self.batcher.running)
@@ -262,6 +270,11 @@ class Engine:
             return None
         if self.step_awaiting_masks or (self.in_flight and self.in_flight[0].batch.guesses):
             return None
+        if self.wants_canary:
+            # The encoder does not see a canary, so the next step can still refer to the last step before it.
+            self.wants_canary, self._steps = False, self._steps + 1
+            self.in_flight.append(Step(self._steps, Batch(), is_canary=True))
+            return pb.StepRequest(epoch=self._epoch, step=self._steps, runs_canary=True)
         if self.is_pausing:
             if not (self.in_flight or self._has_saved_states):
                 self.batcher.save_states()
@@ -347,27 +360,42 @@ class Engine:
         ready = pb.Masks(samples=array("i", masks).tobytes(), bits=b"".join(masks.values()))
         return pb.StepRequest(epoch=self._epoch, step=step.number, masks=ready)
 
-    def on_result(self, rank: int, result: pb.StepResponse) -> None:
+    def on_result(self, rank: int, result: pb.StepResponse) -> Step | None:
+        """Returns the step that now has every rank's answer, if any. A rank answers in order, so there is only one.
+
+        The caller must judge a canary before the next result.
+        """
         if self._epoch is None or result.epoch != self._epoch:
-            return
+            return None
+        answered = None
         for step in self.in_flight:
             if step.number == result.step:
                 step.results[rank] = result
         # Rank 0's tokens alone prove nothing: a collective that was cut short gives it garbage, not an error.
         while self.in_flight and len(self.in_flight[0].results) == self._ranks:
             step, mirror = self.in_flight.popleft(), self.batcher.mirror
+            answered = step
+            if spoiled := find_spoiled(self.batcher, step.number, step.results.values()):
+                step.has_damage = True
+                for each in (step, *self.in_flight):
+                    each.stale.update(spoiled.sequences)
             # A fault takes a sequence back to what the mirror has, so its window must wait for the mirror.
             safe_batches = mirror.confirm(step.number, step.results.values()) if mirror else [step.batch]
             if self.batcher.state_mirror:
                 self.batcher.state_mirror.confirm(step.number, step.results.values())
             self._commit(step)
+            if spoiled:
+                spoiled.discard()
             for batch in safe_batches if self._has_windows else ():
                 self.batcher.slide_windows(batch)
+            if step.is_canary:
+                break
+        return answered
 
     def _commit(self, step: Step) -> None:
         result = step.results[0]
         self.images.confirm(step.results.values())
-        if not step.batch:
+        if not (step.batch or step.is_canary):
             self._lacks_graphs = result.lacks_graphs
         all_logprobs, scores = iter(result.logprobs), iter(result.scores)
         not_finite: dict[Sequence, None] = {}

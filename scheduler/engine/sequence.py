@@ -182,6 +182,11 @@ class Sequence:
     def add_score(self, score: pb.Logprobs) -> None:
         self.scores.append(score)
 
+    def forget_scores(self) -> None:
+        """Its caller gets the scores with the first token, so until then they can be computed again."""
+        if not self.output:
+            self.scores.clear()
+
     def take_back(self) -> None:
         """Forgets its samples in flight. Its last token will be computed again."""
         self.pending, self.scheduled = 0, self.settled

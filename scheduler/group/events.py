@@ -23,6 +23,8 @@ class Work(NamedTuple):
     """Whether `Pause` has taken full effect."""
     is_probing: bool = False
     """Whether it runs nothing but a harmless request of its own."""
+    is_in_canary: bool = False
+    """Whether a canary is the only step in flight."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,15 @@ class DrainShard:
     address: str
 
 
-Event = Tick | ModelFound | Heartbeat | Lost | Stop | CannotStart | Blamed | AddShard | DrainShard
+@dataclass(frozen=True)
+class CanaryRan:
+    """Each rank's answer. No later step has counted yet."""
+
+    digests: list[bytes]
+    times_s: list[float]
+
+
+Event = Tick | ModelFound | Heartbeat | Lost | Stop | CannotStart | Blamed | AddShard | DrainShard | CanaryRan
 
 
 class MirrorPlan(NamedTuple):
@@ -113,6 +123,11 @@ class OpenEpoch:
     mirror: MirrorPlan
     ranks: int
     num_states: int
+
+
+@dataclass(frozen=True)
+class RunCanary:
+    """Has the engine make its next step a canary. `CanaryRan` is the answer."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +201,6 @@ class Exit:
     code: int
 
 
-EngineAction = OpenEpoch | Pause | Fence | Blame | Refuse | FailRequests
+EngineAction = OpenEpoch | RunCanary | Pause | Fence | Blame | Refuse | FailRequests
 IoAction = Connect | Disconnect | Send | SetReady | Note | Report | Exit
 Action = EngineAction | IoAction

@@ -29,7 +29,7 @@ class Cause(enum.StrEnum):
     DAMAGED_WEIGHTS = "damaged_weights"
     DAMAGED_CACHE = "damaged_cache"
     DAMAGED_MIRROR = "damaged_mirror"
-    """Each of these three no longer matches its checksums."""
+    """Each of these three no longer matches its checksums. A damaged page of the mirror ends no group."""
     WRONG_RESULT = "wrong_result"
     """A rank's canary differs from the first one."""
     SLOW = "slow"
@@ -41,6 +41,9 @@ SYMPTOMS = frozenset({Cause.PEER_LOST, Cause.PARTITIONED, Cause.STUCK})
 
 LASTING = frozenset({Cause.TIMED_OUT, Cause.EXCEPTION, Cause.DEVICE_ERROR, Cause.REFUSED, Cause.MISCONFIGURED})
 """What a second try would not cure, if the group has never served."""
+
+CORRUPTING = frozenset({Cause.DAMAGED_WEIGHTS, Cause.DAMAGED_CACHE, Cause.WRONG_RESULT})
+"""What may have given wrong results before it was found, and so spoiled the KV cache of every rank."""
 
 _REQUEST_MAY_CAUSE = frozenset({Cause.EXITED, Cause.FROZEN, Cause.STUCK, Cause.EXCEPTION, Cause.DEVICE_ERROR})
 
@@ -54,6 +57,8 @@ class Fault:
     traceback: str = ""
     signalled: bool = False
     """Whether another process killed or stopped the worker, which says nothing about what it was running."""
+    other_ranks: tuple[int, ...] = ()
+    """The ranks besides `rank` whose results were wrong in the same canary."""
 
     @property
     def request_may_cause(self) -> bool:

@@ -1,6 +1,6 @@
 """Forms a group: checks that each shard fits its rank, and tells it which slice to load and how to join."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from phalanx.errors import ConfigError
@@ -14,6 +14,7 @@ from phalanx.scheduler.group.fallbacks import Fallbacks
 from phalanx.scheduler.group.lineage import Lineage
 from phalanx.scheduler.group.members.roster import Roster
 from phalanx.scheduler.group.members.shard_view import ShardView
+from phalanx.scheduler.group.silent.canaries import Canaries, setup_of
 from phalanx.scheduler.model import Model
 
 
@@ -27,6 +28,7 @@ class Formation:
         self.cache = CacheSize(0)
         """The size of the cache in the group that joined last."""
         self.choices = KernelChoices(config.device)
+        self.canaries = Canaries(config.recovery.check_interval_s)
         self._config = config
         self._roster = roster
         self._fallbacks = fallbacks
@@ -40,6 +42,8 @@ class Formation:
         """The total weights and the number of ranks of the group that joined last."""
         self._kernels: list[dict[str, pb.Choice]] = []
         """Each rank's choices in that group. Graphs that record other kernels must be checked again."""
+        self._distrusted: set[Hashable] = set()
+        """The held weights that are in doubt, until a worker has read them from the files again."""
 
     @property
     def is_loaded(self) -> bool:
@@ -50,6 +54,19 @@ class Formation:
     def must_reload(self) -> bool:
         """Whether a kernel has failed its check since the latest Load."""
         return len(self._fallbacks.kernels) > self._fallbacks_sent
+
+    @property
+    def hardware(self) -> list[Hashable]:
+        """For each rank of the group that joined last, what its speed depends on."""
+        machines = [(member.beat.worker.machine, member.slice) for member in self._roster.members]
+        return [m.gpu_names.get(own.gpu) if own.gpu else (m.processor, own.threads) for m, own in machines]
+
+    def distrust_weights(self, shard: ShardView) -> None:
+        self._distrusted.add(_held_set(shard, shard.slice))
+
+    def trust_weights(self, shard: ShardView) -> None:
+        """The shard has finished its latest Load."""
+        self._distrusted.discard(_held_set(shard, shard.slice))
 
     def misfit(self, rank: int, shard: ShardView) -> str:
         """Why the shard cannot take this rank in a group that open requests depend on, or "" if it can."""
@@ -82,6 +99,7 @@ class Formation:
             if self.choices.is_enabled(self.placement.device):
                 load.tuning.CopyFrom(self.choices.for_rank(member.beat.worker.machine, load.slice.gpu))
             load.mirror_key, load.held_key = self._lineage.key, self.held_key
+            load.distrusts_weights = _held_set(member, load.slice) in self._distrusted
             load.check_interval_s = self._config.recovery.check_interval_s
             load.nearby_ranks.extend(_ranks_near(member, members, self._roster.members))
             load.weight_bytes = self._weight_bytes // len(members) if gpus or len(members) != self._joined_size else 0
@@ -103,17 +121,20 @@ class Formation:
         self._fallbacks_sent = len(self._fallbacks.kernels)
         yield notes.Loading()
         for member, load in zip(members, loads, strict=True):
-            member.gpu = load.slice.gpu
+            member.gpu, member.slice = load.slice.gpu, load.slice
             yield Send(member.index, pb.ControlRequest(epoch=epoch, load=load))
 
     def join(self, epoch: pb.Epoch) -> Iterator[Action]:
         config, members = self._config, self._roster.members
         assert self.placement
+        for member in members:
+            self.trust_weights(member)
         self.placement = placement.agree_on_weights(self.placement, members)
         self.placement = placement.limit_speculation(config.batch, self.placement, members)
         statuses, size = [member.beat.worker for member in members], len(members)
         self.choices.collect(members)
         tunings = [self.choices.for_rank(member.beat.worker.machine, member.gpu) for member in members]
+        self.canaries.setups = list(map(setup_of, [member.slice for member in members], statuses, tunings))
         kernels, self._kernels = self._kernels, [dict(tuning.choices) for tuning in tunings]
         if size not in self._usual or (size == self._joined_size and kernels != self._kernels):
             self._fallbacks.doubt_graphs()
@@ -151,6 +172,11 @@ def _ranks_near(shard: ShardView, *groups: Sequence[ShardView]) -> list[int]:
     here = shard.beat.worker.machine.namespace_id
     ranked = (entry for group in groups for entry in enumerate(group))
     return sorted({rank for rank, member in ranked if member.beat.worker.machine.namespace_id == here})
+
+
+def _held_set(shard: ShardView, wanted: pb.Slice) -> Hashable:
+    """The shards of a network namespace share their held weights."""
+    return shard.beat.worker.machine.namespace_id, wanted.rank, wanted.size
 
 
 def _cache_that_fits(

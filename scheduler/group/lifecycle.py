@@ -21,14 +21,15 @@ from phalanx.scheduler.group.availability import Availability
 from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits
 from phalanx.scheduler.group.events import Action, Event, Send, Work
 from phalanx.scheduler.group.fallbacks import Fallbacks
-from phalanx.scheduler.group.faults import LASTING, SYMPTOMS, Cause, Fault
+from phalanx.scheduler.group.faults import CORRUPTING, LASTING, SYMPTOMS, Cause, Fault
 from phalanx.scheduler.group.formation import Formation
 from phalanx.scheduler.group.lineage import Lineage
 from phalanx.scheduler.group.members.resizer import Resizer
 from phalanx.scheduler.group.members.roster import Roster
-from phalanx.scheduler.group.members.shard_view import Missing
+from phalanx.scheduler.group.members.shard_view import Missing, ShardView
 from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS, Restarts
+from phalanx.scheduler.group.silent.pace import Pace
 from phalanx.scheduler.group.teardown import Teardown
 from phalanx.scheduler.group.watchdog import Watchdog, find_partition
 from phalanx.scheduler.model import Model
@@ -67,6 +68,7 @@ class Lifecycle:
         self.canary_passed_at: float | None = None
         self.canaries_passed = 0
         self.holds_weights = config.recovery.hold_weights
+        self.pace = Pace(config.recovery.check_interval_s)
         self._config = config.recovery
         self._cpu_limits = choose_limits(config)
         self._lineage = Lineage(mirror_key, config.recovery.kv_mirror_memory_bytes)
@@ -74,11 +76,11 @@ class Lifecycle:
         self.choices = self._formation.choices
         self.resizer = Resizer(config.recovery, self.roster, self._formation, config.device.device != "cpu")
         self._paused_at: float | None = None
-        self._was_forming = self._was_probing = self._failed_early = False
+        self._ran_no_request = self._was_probing = self._failed_early = False
         self._work = Work(0, None, 0)
         self._watchdog = Watchdog(config.recovery)
         self._availability = Availability(config.recovery)
-        self._restarts = Restarts(config.recovery.max_restarts)
+        self._restarts = Restarts(config.recovery.max_restarts, config.recovery.check_interval_s)
         self._entered_at = 0.0
         self._working_since = self._worked_until = 0.0
         """The span of this epoch that shows the shards to be healthy. Probes and unfinished steps do not count."""
@@ -86,6 +88,8 @@ class Lifecycle:
         self._teardown: Teardown | None = None
         self._awaits_blame = self._is_replaced = False
         self._cannot_start: Fault | None = None
+        self._silent_fault: Fault | None = None
+        """What a canary has shown, until the fence that follows at once."""
         self._down_since = 0.0
         self._resume_at = 0.0
 
@@ -153,6 +157,8 @@ class Lifecycle:
             case events.Heartbeat():
                 (shard := self.roster.find(event.shard)).hear(event, self._config, now)
                 status = shard.beat.worker
+                if status.HasField("failure"):
+                    self._hear_of_damage(shard, status.failure.kind)
                 has_findings = status.failed_checks or status.passed_over or status.tuning_s
                 if has_findings and status.epoch == self.epoch and shard in self.roster.members:
                     yield from self.fallbacks.hear(status, rank := self.roster.members.index(shard))
@@ -166,6 +172,7 @@ class Lifecycle:
                     yield notes.Added(address=address)
                 added.is_drained, added.retry_at, added.trouble = False, 0, ""
                 self.roster.holds.clear(added)
+                self._formation.canaries.pardon(added.beat.worker.machine.gpus)
                 if added not in self.roster.members:
                     yield from self.roster.start([added], self.epoch, now)
             case events.DrainShard(address):
@@ -178,6 +185,8 @@ class Lifecycle:
             case events.Blamed(guilty_id, is_search):
                 self._restarts.failed(is_search, convicted=guilty_id is not None)
                 yield from self._report(guilty_id, True, now)
+            case events.CanaryRan():
+                yield from self._judge_canary(event, now)
 
     def _advance(self, now: float) -> Iterator[Action]:
         if self.state == State.STOPPED or self._awaits_blame:
@@ -235,6 +244,8 @@ class Lifecycle:
                 yield from self.roster.warm_standbys(self.model.model_type, self.epoch)
             if now - self._entered_at > _STANDBY_DELAY_S and not self._availability.is_draining:
                 yield from self.roster.start(self.roster.standbys, self.epoch, now)
+            if self.pace.take_canary(now):
+                yield events.RunCanary()
             yield from self._change(self.model, now)
         elif not self.has_served and any(member.beat.stopping for member in self.roster.members):
             yield from self.resizer.refuse_leavers("the group was still starting")
@@ -246,7 +257,7 @@ class Lifecycle:
                 self._paused_at = now
                 yield events.Pause()
         elif self._work.has_paused or now - self._paused_at > self._config.step_timeout_s:
-            self.resizer.commit()
+            self.resizer.commit(now)
             yield from self._fence(None, now, is_change=True)
 
     def _serve(self, model: Model, placement: Placement, now: float) -> Iterator[Action]:
@@ -258,6 +269,10 @@ class Lifecycle:
         self.resizer.served()
         mirror, limits = self._lineage.plan, placement.limits
         yield events.OpenEpoch(self.epoch, blocks, limits, lacks_graphs, model.rope_switch, mirror, size, states)
+        self.pace.open(self.roster.members, self._formation.hardware, now)
+        # Here and not at the next event, so that no step of the epoch can come before its first canary.
+        if self.pace.take_canary(now):
+            yield events.RunCanary()
         yield from self._availability.serve()
         if was_planned:
             yield notes.Changed(after_s=after_s, shards=size, of=len(self.roster.seats))
@@ -292,9 +307,31 @@ class Lifecycle:
             self._heartbeats_sent_at = now
             yield from (Send(s.index, pb.ControlRequest(epoch=self.epoch)) for s in self.roster.shards if s.connected)
 
+    def _judge_canary(self, canary: events.CanaryRan, now: float) -> Iterator[Action]:
+        members = self.roster.members
+        self._silent_fault = fault = self._formation.canaries.judge(canary.digests, members, now)
+        if fault:
+            self._lineage.drop(f"rank {fault.rank} computed wrongly")
+            for rank, member in enumerate(members):
+                if rank in (fault.rank, *fault.other_ranks):
+                    self._formation.distrust_weights(member)
+        else:
+            if any(canary.digests):
+                self.canary_passed_at, self.canaries_passed = now, self.canaries_passed + 1
+            yield from self.pace.on_canary(canary.times_s, now)
+
+    def _hear_of_damage(self, shard: ShardView, kind: pb.Failure.Kind) -> None:
+        """Damage has its consequences even if another fault is blamed for the end of the group."""
+        if kind == pb.Failure.KIND_DAMAGED_WEIGHTS:
+            self._formation.distrust_weights(shard)
+            self._formation.canaries.doubt(shard.slice.rank, shard.slice.size)
+        what = {pb.Failure.KIND_DAMAGED_WEIGHTS: "weights were", pb.Failure.KIND_DAMAGED_CACHE: "cache was"}.get(kind)
+        if what and shard in self.roster.members:
+            self._lineage.drop(f"rank {self.roster.members.index(shard)}'s {what} damaged")
+
     def _find_fault(self, now: float) -> Fault | None:
-        if self._cannot_start:
-            return self._cannot_start
+        if known := self._cannot_start or self._silent_fault:
+            return known
         members, config = self.roster.members, self._config
         faults = [fault for rank, m in enumerate(members) if (fault := m.fault(rank, [self.epoch], config, now))]
         if faults:
@@ -328,9 +365,11 @@ class Lifecycle:
             yield from self._fence(fault, now)
 
     def _fence(self, fault: Fault | None, now: float, is_change: bool = False) -> Iterator[Action]:
-        self._was_forming, self._paused_at = self.state in (State.LOADING, State.JOINING), None
-        self._was_probing = self._work.is_probing
-        self._failed_early = self._work.oldest_step is not None and self._work.fruitful_steps < PROVEN_AFTER_STEPS
+        work, self._paused_at, self._silent_fault = self._work, None, None
+        self._was_probing = work.is_probing
+        self._ran_no_request = self.state in (State.LOADING, State.JOINING) or work.is_probing or work.is_in_canary
+        was_working = work.oldest_step is not None and not work.is_in_canary
+        self._failed_early = was_working and work.fruitful_steps < PROVEN_AFTER_STEPS
         if self.state == State.SERVING:
             self._down_since = now
             self._restarts.served(self._worked_until - self._working_since, self._work.fruitful_steps)
@@ -364,8 +403,7 @@ class Lifecycle:
         return bool(self.fallbacks.suspect(fault) or self.choices.suspect(fault))
 
     def _blames_gpu(self, fault: Fault) -> bool:
-        ran_no_request = self._was_forming or self._was_probing
-        return ran_no_request and not self._blames_kernel(fault) and self.resizer.blames_gpu(fault)
+        return self._ran_no_request and not self._blames_kernel(fault) and self.resizer.blames_gpu(fault)
 
     def _judge(self, teardown: Teardown, now: float) -> Iterator[Action]:
         """After a teardown, decides what to blame: a kernel that was being checked, a GPU, or a request."""
@@ -390,6 +428,8 @@ class Lifecycle:
         yield from self.choices.blame(fault)
         if self._failed_early and fault.request_may_cause:
             self._lineage.distrust()
+        if fault.cause in CORRUPTING:
+            self._restarts.corrupted(fault, now)
         if fault.request_may_cause and will_recover and not is_explained:
             self._awaits_blame = True
             yield events.Blame(str(fault))

@@ -31,7 +31,8 @@ class Lineage:
         self._pages: CacheSize | None = None
         self._joined: _Cache | None = None
         self._served: _Cache | None = None
-        self._is_distrusted = False
+        self._distrust = ""
+        """Why the next group must not keep the cache, if it must not."""
 
     def join(
         self, epoch: int, statuses: Sequence[pb.WorkerStatus], fallbacks: Collection[str], size: CacheSize
@@ -67,15 +68,19 @@ class Lineage:
         self.plan = MirrorPlan(pages, block_bytes, kept_epoch, state_pages, -(-state_bytes // ranks))
 
     def serve(self) -> None:
-        self._served, self._is_distrusted = self._joined, False
+        self._served, self._distrust = self._joined, ""
 
     def distrust(self) -> None:
         """Called when a group crashes soon after it began. If it had restored a cache, that cache may be the cause."""
-        self._is_distrusted |= bool(self.plan.kept_epoch)
+        if self.plan.kept_epoch:
+            self.drop("the group crashed again straight after it was restored")
+
+    def drop(self, reason: str) -> None:
+        self._distrust = self._distrust or reason
 
     def _why_not(self, old: _Cache, new: _Cache) -> str:
-        if self._is_distrusted:
-            return "the group crashed again straight after it was restored"
+        if self._distrust:
+            return self._distrust
         if len(old.mirror_ids) != len(new.mirror_ids) and len({*old.mirror_ids, *new.mirror_ids}) > 1:
             return "the group has changed size, and its ranks do not all share one mirror"
         for rank, (before, after) in enumerate(zip(old.mirror_ids, new.mirror_ids, strict=False)):

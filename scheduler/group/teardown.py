@@ -14,6 +14,7 @@ from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.group.watchdog import find_laggard
 
 _PAST_WAITING_FOR = (Cause.EXITED, Cause.DISCONNECTED, Cause.FROZEN, Cause.UNREACHABLE, Cause.REFUSED)
+_ALWAYS_REPLACED = (Cause.TIMED_OUT, Cause.FROZEN, Cause.DEVICE_ERROR, Cause.WRONG_RESULT)
 
 
 class Teardown:
@@ -131,8 +132,7 @@ class Teardown:
             self.fault = replace(self.fault, rank=silent[0] if len(silent) == 1 else self._laggard)
 
     def _distrusted(self) -> list[int]:
-        """A rank that confirmed the abort is still replaced if its loader hangs, or if it keeps raising exceptions."""
-        if not self.fault or self.fault.rank is None:
+        """A rank that confirmed is still replaced if it hangs in a load, computes wrongly or keeps failing."""
+        if not (fault := self.fault) or fault.rank is None:
             return []
-        replaced = self.fault.cause in (Cause.TIMED_OUT, Cause.FROZEN, Cause.DEVICE_ERROR) or self._repeated
-        return [self.fault.rank] if replaced else []
+        return [fault.rank, *fault.other_ranks] if fault.cause in _ALWAYS_REPLACED or self._repeated else []

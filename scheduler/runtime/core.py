@@ -51,13 +51,17 @@ class Core:
         self._stopwatch: Stopwatch | None = None
         self._oldest_step: Step | None = None
         self._oldest_since = 0.0
+        self._answered: Step | None = None
 
     def on_event(self, event: events.Event, now: float) -> None:
         engine = self.engine
         oldest_step = engine.in_flight[0].number if engine.in_flight else None
         is_probing = engine.probe is not None
         open_requests = engine.batcher.running_count + engine.queued - is_probing
-        work = events.Work(open_requests, oldest_step, engine.fruitful_steps, engine.has_paused, is_probing)
+        is_in_canary = len(engine.in_flight) == 1 and engine.in_flight[0].is_canary
+        work = events.Work(
+            open_requests, oldest_step, engine.fruitful_steps, engine.has_paused, is_probing, is_in_canary
+        )
         for action in self.lifecycle.on(event, now, work):
             self._perform(action, now)
         if isinstance(event, events.Tick) and self.lifecycle.summary in ("serving", "draining"):
@@ -66,12 +70,15 @@ class Core:
     def on_result(self, shard: int, result: pb.StepResponse) -> None:
         for rank, member in enumerate(self.lifecycle.roster.members):
             if member.index == shard:
-                self.engine.on_result(rank, result)
+                self._answered = self.engine.on_result(rank, result)
                 if self._stopwatch and result.epoch.number == self._stopwatch.epoch:
                     self._stopwatch.on_restore(rank, result.restore_s)
 
     def flush(self, now: float, give_up_on_masks: bool = False) -> None:
         engine = self.engine
+        if answered := self._answered:
+            self._answered = None
+            self._inspect(answered, now)
         self._send_masks(give_up_on_masks)
         while step := engine.next_step():
             shards = [member.index for member in self.lifecycle.roster.members]
@@ -87,6 +94,21 @@ class Core:
             self._stopwatch = None
         if engine.has_paused:
             self.on_event(events.Tick(), now)
+
+    def _inspect(self, step: Step, now: float) -> None:
+        """Tells the lifecycle what a step's answers say about the ranks."""
+        pace = self.lifecycle.pace
+        if step.is_canary:
+            results = [step.results[rank] for rank in sorted(step.results)]
+            digests, times_s = [each.canary_digest for each in results], [each.canary_s for each in results]
+            self.on_event(events.CanaryRan(digests, times_s), now)
+        elif step.has_damage:
+            for rank, result in sorted(step.results.items()):
+                if pages := len(result.damaged_pages) + len(result.damaged_state_pages):
+                    self._io.perform(notes.MirrorDamaged(epoch=result.epoch.number, rank=rank, pages=pages))
+        elif now >= pace.sample_at and step.batch:
+            compute_s = [step.results[rank].compute_s for rank in sorted(step.results)]
+            pace.on_step(compute_s, step.batch.tokens, now - self._oldest_since, now)
 
     def _send_masks(self, give_up: bool = False) -> None:
         if masks := self.engine.next_masks(give_up):
@@ -113,11 +135,13 @@ class Core:
                 engine.speculator.spare_tokens = limits.spare_tokens
                 if self._stopwatch:
                     self._stopwatch.on_open(epoch.number, engine.kept_tokens, engine.lost_tokens, now)
+            case events.RunCanary():
+                engine.wants_canary = True
             case events.Pause():
                 engine.is_pausing = True
             case events.Fence():
                 self._start_stopwatch(now)
-                self._abandoned = engine.fence()
+                self._abandoned = [step for step in engine.fence() if not step.is_canary]
             case events.Refuse(reason):
                 engine.refusal = reason
             case events.FailRequests(reason, arrived_before):

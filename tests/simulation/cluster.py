@@ -70,6 +70,8 @@ class Cluster:
         self.lag, self.skips = lag, skips
         """The most steps that a copy to the mirror is behind, and the share of steps that are never copied."""
         self.seen = Counter()
+        self.tainted_steps = None
+        """Once there has been a silent fault, the epoch and number of each step whose results were wrong."""
         self.batches = {}
         """By epoch and step."""
         self._lifecycle = lifecycle
@@ -78,6 +80,7 @@ class Cluster:
         self._groups = {}
         self.hosts, self._by_address, self._is_one_machine = [], {}, one_machine or not remote
         self.broken_gpus = set()
+        self.wrong_gpus = set()
         self.kv_heads = 5
         """So that two ranks and three hold different ones."""
         for shard in lifecycle.roster.shards:
@@ -161,6 +164,10 @@ class Host:
         self.defects = {}
         """By job; each strikes every worker for ever."""
         self.flaw = None
+        self.is_wrong = False
+        """Whether all of its workers compute wrongly, and in the same way."""
+        self.slowness = lambda job: 1
+        """How many times the usual time its workers take for a "step" or a "canary"."""
         self.service = Service(self) if cluster.remote else None
 
     @property
@@ -199,6 +206,18 @@ class Host:
         elif self.cluster.is_heard(self) and service.link and self.is_sound:
             self.cluster.record(kind, self)
             getattr(self, f"_{kind}")(service, lasting_s)
+
+    def _wrong_result(self, service, lasting_s):
+        self.cluster.tainted_steps = self.cluster.tainted_steps or set()
+        service.worker.has_gone_wrong = True
+
+    def _damaged_weights(self, service, lasting_s):
+        self.cluster.tainted_steps = self.cluster.tainted_steps or set()
+        service.worker.damage_weights()
+
+    def _damaged_cache(self, service, lasting_s):
+        self.cluster.tainted_steps = self.cluster.tainted_steps or set()
+        service.worker.damage_cache()
 
     def _kill(self, service, lasting_s):
         service.worker.signalled = True

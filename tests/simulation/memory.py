@@ -8,6 +8,10 @@ from phalanx.protos import BLOCK_SIZE
 GARBAGE = "garbage"
 
 
+class Tainted(int):
+    """The token of a slot that was computed wrongly, or from such a slot. Checksums see nothing wrong with it."""
+
+
 class Machine:
     """The shards that share a mirror. It is lost with the last of its holders."""
 
@@ -15,6 +19,8 @@ class Machine:
 
     def __init__(self):
         self.id = f"mirror{next(self._ids)}"
+        self.damaged_weights = set()
+        """The held weights that no longer match their checksums, by rank and size."""
         self.rows = {}
         """By KV head and place."""
         self.shapes = {}

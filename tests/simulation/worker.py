@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict, deque
+from hashlib import blake2b
 from types import SimpleNamespace
 
 from phalanx.protos import BLOCK_SIZE
@@ -12,7 +13,7 @@ from phalanx.shard.runner import warmup
 from phalanx.shard.weights.partition import split
 from phalanx.shard.worker.jobs import Job, Jobs
 from tests.simulation.clock import Process
-from tests.simulation.memory import Copier
+from tests.simulation.memory import Copier, Tainted
 from tests.simulation.model import PagedModel, garbage
 from tests.simulation.states import STATE_BYTES, States
 
@@ -40,6 +41,7 @@ class Group:
             for each in workers:
                 each.compute(workers[0])
                 each.release("sound")
+            Worker.spread_taint(workers)
 
     def sever(self):
         self._broken = True
@@ -66,6 +68,8 @@ class Worker(Process):
         self.times_idle = 0
         self.hung = False
         self.signalled = False
+        self.has_gone_wrong = self._has_damaged_cache = False
+        self._held = None
         self._reporter = _Reporter(self._on_status)
         self._update = self._reporter.update
         self.jobs = Jobs(self._reporter, self._queue, lambda: None)
@@ -79,6 +83,7 @@ class Worker(Process):
         self._cache, self._mirror = {}, Mirror()
         self._model = self._copier = self._states = None
         self._unsampled = self._computing = self._result = None
+        self._took_s = 0
         self._in_collective = False
         self._queued = deque()
         self._job = None
@@ -108,6 +113,50 @@ class Worker(Process):
             self._model.samples = first._model.samples
             assert max(self._model.written, default=0) < self._num_blocks * BLOCK_SIZE, "a step wrote past the cache"
             self._cluster.check_contexts(step, self._model.contexts)
+
+    def _is_wrong(self):
+        return self.has_gone_wrong or self._host.is_wrong or self._slice.gpu in self._cluster.wrong_gpus
+
+    def _has_damaged_weights(self):
+        return self._held in self._host.memory.damaged_weights
+
+    @staticmethod
+    def spread_taint(workers):
+        """After a step. The exchanges take one rank's wrong numbers to every rank's cache."""
+        if not (first := workers[0])._computing or first._cluster.tainted_steps is None:
+            return
+        read = (token for each in workers for context in each._model.contexts for token in context)
+        if any(each._is_wrong() or each._has_damaged_weights() for each in workers) or Tainted in map(type, read):
+            step = first._computing[0]
+            first._cluster.tainted_steps.add((step.epoch.number, step.step))
+            for each in workers:
+                each._taint(each._model.written)
+
+    def _taint(self, slots):
+        for slot in slots:
+            if isinstance(held := self._cache[slot], tuple):
+                self._cache[slot] = Tainted(held[0]), *held[1:]
+
+    def damage_weights(self):
+        self._host.memory.damaged_weights.add(self._held)
+        self._check_soon()
+
+    def damage_cache(self):
+        self._taint(self._cache)
+        self._has_damaged_cache = True
+        self._check_soon()
+
+    def _check_soon(self):
+        self.after(self.clock.rng.uniform(0, self._cluster.config.recovery.check_interval_s), self._check)
+
+    def _check(self):
+        """The checksums of the weights and of the cache."""
+        if not (self._has_damaged_weights() or self._has_damaged_cache):
+            return
+        if self.status.phase == pb.PHASE_READY and not self.status.HasField("failure"):
+            kind = pb.Failure.KIND_DAMAGED_CACHE if self._has_damaged_cache else pb.Failure.KIND_DAMAGED_WEIGHTS
+            self._fail(self.status.epoch, pb.Failure(kind=kind, message="A checksum differs."))
+        self._check_soon()
 
     def command(self, request):
         self.do(self.jobs.obey, request)
@@ -219,6 +268,13 @@ class Worker(Process):
         if not (blocks := self._host.blocks_by_size.get(load.slice.size, self._host.max_blocks)):
             self._slice = None
             return self._fail(epoch, pb.Failure(kind=pb.Failure.KIND_CONFIG, message="There is no room."))
+        self._held = load.slice.rank, load.slice.size
+        if load.distrusts_weights:
+            self._cluster.seen["distrusted weights"] += 1
+            self._host.memory.damaged_weights.discard(self._held)
+            self._slice = None
+        elif self._has_damaged_weights():
+            self._check_soon()
         if self._slice:
             self._slice.threads = load.slice.threads
         if self._slice != load.slice:
@@ -280,6 +336,7 @@ class Worker(Process):
     def join(self, epoch, join):
         self._mirror.carry_on(epoch.number, join.kept_epoch)
         self._host.joins.append(join)
+        self._has_damaged_cache &= bool(join.kept_epoch)
         if join.may_time_group:
             choice = pb.Choice(ranges=[pb.ChosenRange(largest=8, candidate=f"rank {self.rank}'s")])
             Findings(self._reporter, epoch).chose_for_group(f"all_reduce {self._slice.size} ranks", choice)
@@ -311,11 +368,27 @@ class Worker(Process):
             yield compile_s
             self.status.compiling = False
         self._mirror.before(step)
-        yield self._cluster.step_s
-        if step.awaits_masks and not self._slice.rank:
+        self._took_s = self._cluster.step_s * self._host.slowness("canary" if step.runs_canary else "step")
+        yield self._took_s
+        if step.runs_canary:
+            self._answer_canary(step)
+        elif step.awaits_masks and not self._slice.rank:
             self._unsampled = step
         else:
             yield from self._finish(step, None)
+
+    def _answer_canary(self, step):
+        """Its digest changes with all that a real one may change with."""
+        own = self._slice
+        setup = own.rank, own.size, sorted(own.fallbacks), self.machine.gpu_names.get(own.gpu), self._is_wrong()
+        digest = blake2b(repr(setup).encode(), digest_size=8).digest()
+        self._cluster.seen["canaries"] += not own.rank
+        self._mirror.after(step, [])
+        if step.epoch == self.status.epoch:
+            self.status.finished_step = step.step
+        result = pb.StepResponse(epoch=step.epoch, step=step.step, canary_digest=digest, canary_s=self._took_s)
+        self._mirror.report(result)
+        self._service.do(self._service.on_step, result, step)
 
     def sample(self, masks):
         yield from self._finish(self._unsampled, masks)
@@ -335,6 +408,7 @@ class Worker(Process):
         else:
             result = self._result if outcome == "sound" else garbage(step)
             self._cluster.garbage_results += outcome != "sound"
+        result.compute_s = 0 if self._slice.gpu else self._took_s
         self._mirror.report(result)
         self._service.do(self._service.on_step, result, step)
 

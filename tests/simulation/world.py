@@ -49,6 +49,8 @@ class World:
         self.log = []
         """The time of each action that an operator could see, and the action."""
         self.calls = []
+        self.wrong_tokens_at = []
+        """When each step that a silent fault had spoiled delivered its tokens."""
         self.on_note = lambda note: None
         self._calls = {}
         self._links = {}
@@ -131,6 +133,8 @@ class World:
 
     def _on_result(self, shard, result):
         self._core.on_result(shard, result)
+        if self.engine.outputs and (result.epoch.number, result.step) in (self.cluster.tainted_steps or ()):
+            self.wrong_tokens_at.append(self.clock.now)
         self._flush()
 
     def _tick(self):

@@ -20,6 +20,9 @@ _STARTING_WAIT_S = 10
 """How long a shard that wants to leave waits for a standby that is starting."""
 _GPU_SEARCH_S = 60
 """A worker sees only the GPUs that existed when it started, so a standby with no GPU is restarted this often."""
+_SLOW_BACKOFF_S = 60
+"""A seat whose slow shard was replaced is not given away again for this long, doubled each time."""
+_SLOW_FORGOTTEN_S = 86_400
 
 
 class Change:
@@ -55,7 +58,7 @@ class Change:
         for shard, load in zip(members, loads, strict=True):
             # A newcomer that takes over a leaver's GPU must wait for its memory.
             if shard in self.gpus and load.slice.gpu not in busy:
-                shard.gpu, load.ahead = load.slice.gpu, number
+                shard.gpu, shard.slice, load.ahead = load.slice.gpu, load.slice, number
                 self._loading.append(shard)
                 yield Send(shard.index, pb.ControlRequest(epoch=epoch, load=load))
         if model.pin_key:
@@ -87,6 +90,8 @@ class Change:
             elif status.files_problem:
                 self.refusal = f"{shard.address} could not load its new slice. {status.files_problem}"
         self.is_prepared = bool(self._number) and not (late or faults or self.refusal)
+        for shard in self._loading if self.is_prepared else ():
+            self._formation.trust_weights(shard)
 
 
 class Resizer:
@@ -114,6 +119,8 @@ class Resizer:
         self._broken_gpus: set[str] = set()
         self._absent_since: dict[ShardView, float] = {}
         self._leaving_since: float | None = None
+        self._slow_seats: dict[int, tuple[float, float]] = {}
+        """For each seat whose shard was replaced for being slow, the length of its back-off and when that began."""
 
     @property
     def fewest(self) -> int:
@@ -204,13 +211,18 @@ class Resizer:
             self._leaving_since = None
         elif self._leaving_since is None:
             self._leaving_since = now
-        if not (leavers or roster.vacancies or change):
+        slow = [seat for seat, shard in enumerate(roster.seats) if shard and shard.is_slow]
+        if not (leavers or roster.vacancies or change or slow):
             return
         for shard, gpu in change.gpus.items() if change else ():
             if not shard.is_up and gpu in self._broken_gpus:
                 roster.holds.strike(gpu, now)
         seating = self._seating(epoch, now, trusts_holds=True)
         seats = seating.without_leavers(self.fewest, grows)
+        for seat in slow if grows and self._config.replace_slow_ranks else ():
+            backoff_s, began_at = self._slow_seats.get(seat, (0, 0))
+            if now >= began_at + backoff_s and seats[seat] is roster.seats[seat]:
+                seats[seat] = seating.relief(seats, seat) or seats[seat]
         if change and change.seats == seats:
             yield from change.advance(epoch, now)
             if change.refusal:
@@ -283,13 +295,19 @@ class Resizer:
 
     # When a group ends
 
-    def commit(self) -> None:
+    def commit(self, now: float) -> None:
         """Makes the prepared change the next group, just before the present group is torn down."""
         assert self._change
         self._next, self.is_planned = self._change.seats, True
         for shard, gpu in self._change.gpus.items():
             shard.gpu = gpu
             self._broken_gpus.discard(gpu)
+        for seat, old in enumerate(self._roster.seats):
+            if old and old.is_slow and old not in self._next:
+                backoff_s, began_at = self._slow_seats.get(seat, (0, 0))
+                is_forgotten = now > began_at + backoff_s + _SLOW_FORGOTTEN_S
+                self._slow_seats[seat] = max(0 if is_forgotten else 2 * backoff_s, _SLOW_BACKOFF_S), now
+                self._roster.holds.strike(old, now)
 
     def is_too_small(self, fault: Fault) -> bool:
         """Whether a group that failed to form did so only because it has fewer shards than the last."""
@@ -372,4 +390,6 @@ class Resizer:
             enough = self.fewest <= sum(map(bool, assign_gpus(roster.members)))
             on_gpu = self._may_use_gpus and self.fewest < len(roster.seats) and enough
         barred = {gpu for gpu in self._broken_gpus if not trusts_holds or roster.holds.left_s(gpu, 0, now)}
+        # A GPU that computes wrongly loads as well as any, so no newcomer can show that it works again.
+        barred |= self._formation.canaries.barred_devices
         return Seating(roster, epoch, self._formation.misfit, barred if on_gpu else None, now)

@@ -57,6 +57,14 @@ class Seating:
         ]
         return sorted(found, key=lambda shard: (self.hold_left_s(shard), not (vacancy and vacancy.holder is shard)))
 
+    def relief(self, seats: Seats, seat: int) -> ShardView | None:
+        """A standby for the seat of a slow shard. That shard's own GPU would be no quicker under another worker."""
+        busy = {member.gpu for member in self._roster.members if member.gpu}
+        for spare in self.spares(seats, seat):
+            if not self.hold_left_s(spare) and self.gpus([*seats[:seat], spare, *seats[seat + 1 :]])[spare] not in busy:
+                return spare
+        return None
+
     def without_leavers(self, fewest: int, grows: bool) -> Seats:
         """The best next group. Members that are leaving stay only if the group would be too small without them."""
         present = self._roster.seats

@@ -41,6 +41,8 @@ class ShardView:
     pinned_at: float = -1
     """The `worker_since` of the last worker that was sent a Verify as a standby."""
     gpu: str = ""
+    slice: pb.Slice = field(default_factory=pb.Slice)
+    """What it was last told to load."""
     retry_at: float = 0
     well_since: float = 0
     """Since when the shard's worker has been up."""

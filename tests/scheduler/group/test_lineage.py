@@ -54,7 +54,7 @@ def test_a_rank_that_threw_restores_nothing():
 def test_each_stream_runs_once_its_own_blocks_are_back():
     world, calls = _streaming([100] * 4)
     _recover(world)
-    sizes = [len(batch) for (epoch, _), batch in world.cluster.batches.items() if epoch == 2]
+    sizes = [len(batch) for (epoch, _), batch in world.cluster.batches.items() if epoch == 2 and batch]
     assert sizes[:4] == [1, 2, 4, 4]
     _finish(world, calls)
 
@@ -68,7 +68,7 @@ def test_what_is_prefilled_again_holds_up_no_stream_that_was_kept():
     world.engine.batcher.tenants[""].running.reverse()
     resumed = _recover(world)
     assert resumed.kept_tokens > 400 < resumed.recomputed_tokens
-    steps = [{c.sequence: c.stop - c.start for c in b} for (epoch, _), b in world.cluster.batches.items() if epoch == 2]
+    steps = [{c.sequence: c.stop - c.start for c in b} for (at, _), b in world.cluster.batches.items() if at == 2 and b]
     assert list(steps[0]) == [first.sequence]
     assert all(first.sequence in step and step.get(older.sequence, 0) <= 16 for step in steps)
     _finish(world, [first, older])

@@ -228,9 +228,10 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
         context = min(limits.max_model_len, _LONG_CONTEXT)
         runner.run_trial(trial_step([min(limits.max_num_batched_tokens, context)], [context]))
         runner.leave()
-    peak = torch.cuda.max_memory_reserved(device)
+    # Held weights lie outside torch's allocator.
+    peak = torch.cuda.max_memory_reserved(device) + runner.ops.held_bytes
     torch.cuda.empty_cache()
-    held = torch.cuda.memory_reserved(device)
+    held = torch.cuda.memory_reserved(device) + runner.ops.held_bytes
     free, total = torch.cuda.mem_get_info(device)
     reserve = _reserve_bytes(limits, runner.graph_sizes)
     share = int(total * utilization)

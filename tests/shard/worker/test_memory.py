@@ -17,13 +17,14 @@ GIB = 1 << 30
 class Gpu(ReferenceOps):
     """20 GiB, with 8 of weights. A step takes a sixteenth of a GiB for each token."""
 
-    def __init__(self, monkeypatch, free_gib):
+    def __init__(self, monkeypatch, free_gib, held_gib=0):
         super().__init__(torch.device("cpu"), torch.float32)
         self.peak, self.free = 0, free_gib * GIB
+        self.held_bytes = held_gib * GIB
         for name, function in {
             "reset_peak_memory_stats": lambda _: None,
-            "memory_reserved": lambda _: 8 * GIB,
-            "max_memory_reserved": lambda _: 8 * GIB + self.peak,
+            "memory_reserved": lambda _: 8 * GIB - self.held_bytes,
+            "max_memory_reserved": lambda _: 8 * GIB - self.held_bytes + self.peak,
             "mem_get_info": lambda _: (self.free, 20 * GIB),
         }.items():
             monkeypatch.setattr(torch.cuda, name, function)
@@ -35,9 +36,10 @@ class Gpu(ReferenceOps):
         return super().linear(x, weight)
 
 
+@pytest.mark.parametrize("held_gib", [0, 7])
 @pytest.mark.parametrize(("size", "free_gib", "left_gib"), [(1, 12, 8), (2, 12, 7), (1, 5, 3)])
-def test_the_cache_gets_what_the_largest_step_leaves(tiny, monkeypatch, size, free_gib, left_gib):
-    runner = new_runner(tiny, Gpu(monkeypatch, free_gib), size=size)
+def test_the_cache_gets_what_the_largest_step_leaves(tiny, monkeypatch, size, free_gib, left_gib, held_gib):
+    runner = new_runner(tiny, Gpu(monkeypatch, free_gib, held_gib), size=size)
     left = left_gib * GIB - memory.INBOX_BYTES * (size > 1)
     assert memory.gpu_cache_bytes(runner, 0.9) == left - SPARE_BLOCKS * runner.decoder.cache_plan.block_bytes
 
@@ -71,6 +73,15 @@ def test_a_replacement_waits_for_the_memory_that_the_first_group_had(monkeypatch
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: ((78.9 if clock.now >= back_at_s else 5) * GIB, 80 * GIB))
     free = memory.wait_for_release(torch.device("cuda"), wanted_gib * GIB)
     assert (clock.now, free > 5 * GIB) == (pytest.approx(waited_s, abs=0.1), back_at_s < 20)
+
+
+def test_held_weights_are_not_waited_for_and_leave_a_replacement_the_same_room(monkeypatch):
+    monkeypatch.setattr(memory.time, "sleep", lambda _: pytest.fail("waited"))
+    gpu, load = torch.device("cuda"), pb.Load(gpu_memory_utilization=0.9)
+    for held_bytes in 0, 7 * GIB:
+        Gpu(monkeypatch, 12, held_bytes // GIB)
+        assert memory.spare_bytes(gpu, load, GIB, 0, held_bytes) == 2 * GIB
+    assert memory.wait_for_release(gpu, 19 * GIB, 7 * GIB) == 19 * GIB
 
 
 def test_a_replacement_still_fits_once_its_neighbours_have_filled_their_caches(monkeypatch):

@@ -1,4 +1,4 @@
-"""The model's files change under a running server."""
+"""The model's files change under a running server. No weights are held, so that each recovery reads the files."""
 
 import os
 import shutil
@@ -9,6 +9,8 @@ import pytest
 
 from tests.commands import phalanx, shard_address
 from tests.models import save_tiny_llama
+
+RELOAD = "--no-hold-weights"
 
 
 def answer(server):
@@ -37,7 +39,7 @@ def test_a_server_recovers_on_its_own_version_after_the_link_has_moved_and_the_f
 ):
     (link := tmp_path / "current").symlink_to(shutil.copytree(tiny, tmp_path / "v1"))
     save_tiny_llama(tmp_path / "v2", initializer_range=0.1)
-    server = deployment.serve(link)
+    server = deployment.serve(link, RELOAD)
     weights_id = server.wait_serving()["weights_id"]
     assert (expected := answer(server))[0] == weights_id
     link.unlink()
@@ -51,7 +53,7 @@ def test_a_server_recovers_on_its_own_version_after_the_link_has_moved_and_the_f
 def test_an_edited_file_stops_neither_a_healthy_group_nor_gets_into_one(deployment, tiny, tmp_path):
     path = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
     addresses = [shard_address(shard) for shard in (deployment.shard(), deployment.shard())]
-    server = deployment.scheduler(path.parent, addresses, "--min-shards", 1, "--shrink-after", 600)
+    server = deployment.scheduler(path.parent, addresses, "--min-shards", 1, "--shrink-after", 600, RELOAD)
     server.wait_serving()
     expected = answer(server)
 
@@ -78,7 +80,8 @@ def test_an_edited_file_stops_neither_a_healthy_group_nor_gets_into_one(deployme
 
 @pytest.mark.slow
 def test_a_standby_takes_over_with_files_that_are_gone(deployment, tiny, tmp_path):
-    server = deployment.serve(folder := shutil.copytree(tiny, tmp_path / "model"), "-tp", 2, "--standby", 1)
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    server = deployment.serve(folder, "-tp", 2, "--standby", 1, RELOAD)
     server.wait_serving(standbys=1)
     expected = answer(server)
     shutil.rmtree(folder)

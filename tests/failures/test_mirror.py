@@ -1,4 +1,4 @@
-"""The KV mirror between real processes. `test_bench.py` has the faults at each of its moments."""
+"""The KV mirror and held weights between real processes. `test_bench.py` has the faults at each moment."""
 
 import os
 import signal
@@ -9,6 +9,7 @@ import pytest
 
 from phalanx.bench.deployment import reserve_port, wait_for
 from phalanx.bench.faults.streams import Streams, long_calls, undisturbed
+from tests.failures.held import held_files, holds_weights
 
 CALLS = long_calls(3, shared=40, own=30, max_tokens=300)
 
@@ -34,10 +35,11 @@ def test_by_default_serve_has_a_standby_and_its_cache_outlives_every_other_proce
     assert len(server.wait_serving(standbys=1)["standbys"]) == 1
     with server.client() as client:
         before = client.generate([9] * 40, max_tokens=9, temperature=0, logprobs=1)
-        judge = undisturbed(server, CALLS)
+        judge, weights = undisturbed(server, CALLS), held_files(server)
         resumed = survive(server, judge, lambda: [each.kill() for each in psutil.Process(server.pid).children()])
         after = client.generate([9] * 40, max_tokens=9, temperature=0, logprobs=1)
     assert resumed["recomputed_tokens"] == 0 < resumed["kept_tokens"]
+    assert held_files(server) == weights
     assert (after.usage.cached_tokens, after.logprobs) == (32, before.logprobs)
     status = server.status()
     (entry,) = (entry for entry in status["timeline"] if entry["event"] == "resumed")
@@ -55,7 +57,7 @@ def test_shards_keep_it_while_one_of_them_lives_and_free_it_when_the_scheduler_i
     shards = list(map(deployment.shard, addresses))
     server = deployment.scheduler(tiny, addresses, "--scheduler-timeout", 8)
     server.wait_serving()
-    judge = undisturbed(server, CALLS)
+    judge, weights = undisturbed(server, CALLS), held_files(server)
 
     def restart(*ranks):
         for rank in ranks:
@@ -68,11 +70,15 @@ def test_shards_keep_it_while_one_of_them_lives_and_free_it_when_the_scheduler_i
     for rank in (0, 1):
         resumed = survive(server, judge, lambda: restart(rank))  # noqa: B023
         assert resumed["recomputed_tokens"] == 0 < resumed["kept_tokens"]
+        assert held_files(server) == weights
     resumed = survive(server, judge, lambda: restart(0, 1))
+    assert held_files(server) != weights
     assert resumed["kept_tokens"] == 0 < resumed["recomputed_tokens"]
     assert "every holder" in server.logged(lifecycle="cache_lost")["event"]
 
     holders = [pid for shard in shards for pid in (shard.pid, psutil.Process(shard.pid).children()[0].pid)]
     assert all(map(mirror_files, holders))
+    assert [holds_weights(pid) for pid in (server.pid, *holders)] == [False, True, False, True, False]
     server.popen.kill()
     wait_for(lambda: not any(map(mirror_files, holders)), "the mirror to be freed")
+    wait_for(lambda: not any(map(holds_weights, holders)), "the weights to be let go")

@@ -48,8 +48,10 @@ class Stretch(NamedTuple):
 def chunk_source(device: torch.device) -> ChunkSource:
     if device.type == "cpu":
         return HostChunks()
-    from phalanx.shard.held.gpu_chunks import GpuChunks
-
+    try:
+        from phalanx.shard.held.gpu_chunks import GpuChunks
+    except ImportError as error:
+        raise CannotHoldError(f"{error}; install the cuda extra") from None
     return GpuChunks(device)
 
 

@@ -141,3 +141,4 @@ def test_a_server_recovers_from_held_weights_with_its_checkpoint_erased(deployme
     path.unlink()
     server.wait_serving(kill(server, psutil.Process(server.worker(0)).ppid()))
     assert answer(server) == expected
+    assert server.status()["shards"][0]["weights"] == "held"

@@ -15,11 +15,14 @@ from phalanx.bench import speed
 from phalanx.bench.deployment import Deployment, Server
 from phalanx.bench.faults.pause import LOADS, rate
 from phalanx.bench.faults.setting import Bench, Row, problems
+from phalanx.bench.faults.silent import unchecked_worker
 from phalanx.bench.faults.silent.suite import alarms
 from phalanx.scheduler.config import RecoveryConfig
+from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 
 _SHORT_INTERVAL_S = 2
 _INTERVALS_S = {"off": 0, "steps": 86_400, "periodic": _SHORT_INTERVAL_S}
+_UNCHECKED = {WORKER_MODULE_VARIABLE: unchecked_worker.__name__}
 _TURN_S = 2 * _SHORT_INTERVAL_S
 
 
@@ -27,7 +30,7 @@ def table(bench: Bench) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
         servers: dict[str, tuple[Deployment, Server]] = {}
         for name, interval_s in _INTERVALS_S.items():
-            deployment = stack.enter_context(Deployment())
+            deployment = stack.enter_context(Deployment(_UNCHECKED if name == "off" else None))
             server = deployment.serve(bench.model, "-tp", bench.size, "--standby", 0, "--check-interval", interval_s)
             server.wait_serving()
             # A server that waits for its turn must not spend the cores on its checks.

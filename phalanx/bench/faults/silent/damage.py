@@ -39,8 +39,8 @@ def flip_cache(runner: Runner, block: int) -> None:
 
 def flip_mirror(transfers: Sequence[Transfer]) -> None:
     """Damages the file itself, at the start of what a restore is about to read."""
-    fd, _, offset, *_ = transfers[0]
-    _flip(fd, offset + 1)
+    first = transfers[0]
+    _flip(first.fd, first.offset + 1)
 
 
 def compute_wrongly(runner: Runner) -> None:

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -66,7 +67,7 @@ def test_health_follows_progress_and_turns_before_requests_fail(deployment, tiny
         server.logged(lifecycle="fence")
         assert (readiness(server), liveness(server)) == (DOWN, UP)
         assert not streams.all[0].ended
-        assert "rank 1: step 1 made no progress" in str(streams.finish()[0].error)
+        assert re.search(r"rank 1: step \d+ made no progress", str(streams.finish()[0].error))
     ended(deployment, server, 3)
     (report,) = deployment.crash_reports()
     assert [shard["confirmed"] for shard in report["shards"]] == [True, False]

@@ -20,6 +20,9 @@ from phalanx.shard.mirror.ledger import Ledger, SlotDigests
 from phalanx.shard.mirror.mirror import ALONE, Copier, Mirror, Turn
 from phalanx.shard.mirror.state_files import StateFiles
 
+_MOST_QUEUED = 32
+"""The steps that wait to be entered in the ledger."""
+
 
 class CacheMirror(Mirror):
     def __init__(self, ops: Ops, plan: CachePlan, max_step_tokens: int) -> None:
@@ -29,8 +32,6 @@ class CacheMirror(Mirror):
         on_host = ops.device.type == "cpu"
         self.copier = HostCopier(ops, slot_bytes) if on_host else DeviceCopier(ops, slot_bytes, step_slots)
         self.groups, self.ledger = plan.groups, Ledger()
-        self.fresh_blocks: set[int] = set()
-        """The blocks that the last step wrote or copied from the mirror."""
         self._unreported: list[int] = []
         """Steps that were not copied, and that the scheduler has not been told of."""
         self._page_bytes = plan.page_bytes
@@ -66,7 +67,6 @@ class CacheMirror(Mirror):
     def before(self, step: pb.StepRequest) -> None:
         if step.state_stores:
             self.copier.will_overwrite(array("i", step.state_stores)[1::2])
-        self.fresh_blocks = set()
         super().before(step)
         if committer := self._committer:
             if step.pages or step.restores:
@@ -78,8 +78,10 @@ class CacheMirror(Mirror):
     def settle(self) -> int:
         """Tells the ledger how far the copier has got, and returns that step."""
         last_step, failed = self.copier.progress()
-        self.ledger.on_copied(last_step, failed)
-        self._unreported += failed
+        if failed:
+            self.ledger.on_not_copied(failed)
+            self._unreported += failed
+        self.ledger.copied_step = last_step
         return last_step
 
     def look(self, blocks: deque[int]) -> tuple[list[int], Callable[[], list[bool] | None]]:
@@ -123,16 +125,17 @@ class CacheMirror(Mirror):
         # A block may be given another shape long before a step writes it.
         before = {block: self._shape_of.get(block, 0) for block in array("i", step.pages)[::2]}
         super()._reshape(step)
-        self.ledger.forget(block for block, shape in before.items() if shape != self._shape_of.get(block, 0))
+        if changed := [block for block, shape in before.items() if shape != self._shape_of.get(block, 0)]:
+            self.ledger.forget(changed)
 
     def _on_restored(self, sound: Mapping[int, int], copied: set[int]) -> None:
         self.ledger.on_restored(sound, copied)
-        self.fresh_blocks |= copied
 
     def _on_written(self, step: int, written: Sequence[int], copied: Sequence[int]) -> None:
-        blocks = {slot // BLOCK_SIZE for slot in written}
-        self.fresh_blocks |= blocks
-        self.ledger.forget(blocks - self.ledger.on_written(step, copied))
+        self.ledger.queued.append((step, written, copied))
+        if len(self.ledger.queued) >= _MOST_QUEUED or len(self.copier.digests.queued) >= _MOST_QUEUED:
+            self.ledger.enter()
+            self.copier.digests.enter()
 
     def _progress(self, copier: Copier) -> tuple[int, list[int]]:
         last_step, failed = self.settle(), self._unreported

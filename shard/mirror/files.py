@@ -19,7 +19,6 @@ import mmap
 import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from phalanx.host.mirror_memory import FILES, MirrorMemory
@@ -72,13 +71,18 @@ class MirrorFiles:
 
     def transfers(self, rows: RowBuffer, places: Sequence[int]) -> list[Transfer]:
         """For rows [heads, len(places)], apart from those at place -1. Consecutive rows go in one transfer."""
-        size, count, parts = rows.shape.row_bytes + CHECKSUM_BYTES, len(places), rows.parts
-        rows.reach(count)
+        size, count, parts = rows.row_bytes + CHECKSUM_BYTES, len(places), rows.parts
+        if len(parts) < 2 * count * len(rows.heads):
+            rows.reach(count)
         most = BLOCK_SIZE if self._is_by_page else MOST_RECORDS
-        edges = [0, *(at for at in range(1, count) if places[at] != places[at - 1] + 1 or not places[at] % most), count]
-        runs = [(start, stop) for start, stop in pairwise(edges) if places[start] >= 0]
+        runs, start = [], 0
+        for stop in range(1, count + 1):
+            if stop == count or places[stop] != places[stop - 1] + 1 or not places[stop] % most:
+                if places[start] >= 0:
+                    runs.append((start, stop))
+                start = stop
         transfers = []
-        for index, head in enumerate(rows.shape.held_heads):
+        for index, head in enumerate(rows.heads):
             for start, stop in runs:
                 if self._is_by_page:
                     page, offset = divmod(places[start], BLOCK_SIZE)

@@ -93,7 +93,7 @@ class HostCopier:
             self._between()
             places = _whole(their_pages)
             digests, failed = self._restore_piece(shape, some_blocks, places).check(places)
-            self.digests.set(_whole(some_blocks), digests)
+            self.digests.queued.append((_whole(some_blocks), digests))
             for index in sorted(failed):
                 first_failed.setdefault(some_blocks[index // BLOCK_SIZE], index % BLOCK_SIZE)
         return first_failed
@@ -162,7 +162,7 @@ class HostCopier:
         files.write(self._seal(self._rows[shape], slots, places))
 
     def _seal(self, rows: RowBuffer, slots: Sequence[int], places: Sequence[int]) -> list[Transfer]:
-        self.digests.set(slots, rows.seal(places))
+        self.digests.queued.append((slots, rows.seal(places)))
         return self._files.transfers(rows, places)
 
     def _restore_state(self, state: int, page: int) -> bool:

@@ -57,13 +57,8 @@ class Copier(Protocol):
         """The earlier epochs whose workers can still write to the mirror."""
 
 
-class _Outcome(NamedTuple):
-    """What a step's response will say of the work before it."""
-
-    stragglers: list[int]
-    restore_s: float
-    damaged_pages: list[int]
-    damaged_state_pages: Sequence[int]
+_Outcome = tuple[list[int], float, list[int], Sequence[int]]
+"""For a step's response: the stragglers, the time of the restore, and the damaged pages of blocks and of states."""
 
 
 class _Restored(NamedTuple):
@@ -128,7 +123,7 @@ class Mirror:
         if self._restored:
             # If the epoch ends before the scheduler hears of the damage, the next restore must find it again.
             self._in_cache.difference_update(self._restored.first_failed)
-        self._findings.append(_Outcome(stragglers, restore_s, [], damaged_states))
+        self._findings.append((stragglers, restore_s, [], damaged_states))
 
     def after(self, step: pb.StepRequest, written: Sequence[int]) -> None:
         """`written` are the slots of the step's tokens, in all cache groups."""
@@ -170,9 +165,10 @@ class Mirror:
         for slot in written:
             if (block := slot // BLOCK_SIZE) in sound:
                 sound[block] = min(sound[block], slot % BLOCK_SIZE)
+        _, _, damaged_pages, _ = self._findings[-1]
         for block, offset in restored.first_failed.items():
             if offset < sound[block]:
-                self._findings[-1].damaged_pages.append(restored.pages[block])
+                damaged_pages.append(restored.pages[block])
             else:
                 self._in_cache.add(block)
         self._on_restored(sound, restored.copied)

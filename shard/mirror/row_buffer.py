@@ -6,6 +6,7 @@ whole but in the wrong place fails too.
 
 from array import array
 from collections.abc import Sequence
+from operator import xor
 
 from xxhash import xxh3_64_intdigest
 
@@ -17,7 +18,7 @@ class RowBuffer:
 
     def __init__(self, data: memoryview, shape: BlockShape, number: int) -> None:
         """`number` is the shape's index in its plan."""
-        self.shape, self.number = shape, number
+        self.heads, self.row_bytes = shape.held_heads, shape.row_bytes
         self.parts: list[memoryview] = []
         """Each row and then its checksum, as far as `reach` has been called for."""
         self._data, self._rows = data, list[memoryview]()
@@ -26,7 +27,7 @@ class RowBuffer:
 
     def reach(self, slots: int) -> int:
         """Makes the views for that many slots, and returns the number of their rows."""
-        count, size = slots * len(self._tags), self.shape.row_bytes
+        count, size = slots * len(self._tags), self.row_bytes
         for index in range(len(self._rows), count):
             self._rows.append(row := self._data[index * size : (index + 1) * size])
             self.parts += row, self._checksums[index : index + 1]
@@ -37,18 +38,23 @@ class RowBuffer:
 
     def seal(self, places: Sequence[int]) -> list[int]:
         """Sets the checksums of rows that go to these places. Returns the rows' digests."""
-        digests = self.digests(len(places))
-        self._checksums[: len(digests)] = self._expected(digests, places)
+        # A decode's rows take less time than the calls around them, so this makes few.
+        checksums, rows = self._checksums, self._rows
+        digests: list[int] = []
+        if len(rows) < len(places) * len(self._tags):
+            self.reach(len(places))
+        for tag in self._tags:
+            for place in places:
+                row = len(digests)
+                digests.append(digest := xxh3_64_intdigest(rows[row]))
+                checksums[row] = digest ^ (tag + place)
         return digests
 
     def check(self, places: Sequence[int]) -> tuple[list[int], set[int]]:
         """For rows that were read from these places: their digests, and the indices of the places that fail."""
         digests = self.digests(len(places))
-        expected, found = self._expected(digests, places), self._checksums[: len(digests)]
+        tags = (tag + place for tag in self._tags for place in places)
+        expected, found = array("Q", map(xor, digests, tags)), self._checksums[: len(digests)]
         if expected.tobytes() == found.tobytes():
             return digests, set()
         return digests, {row % len(places) for row, checksum in enumerate(found) if checksum != expected[row]}
-
-    def _expected(self, digests: list[int], places: Sequence[int]) -> "array[int]":
-        each = iter(digests)
-        return array("Q", [next(each) ^ tag + place for tag in self._tags for place in places])

@@ -18,6 +18,8 @@ _BUSY_SHARE, _IDLE_SHARE = 0.005, 0.05
 """The most of the thread's time that the scan takes, under load and while the rank is idle."""
 _MOST_CREDIT_S = 0.005
 """The longest that the scan delays one step."""
+_BUSY_WAIT_S = 0.2
+"""After a CPU's step this code is out of the processor's caches, so it runs only once in many steps."""
 _IDLE_WAIT_S = 0.05
 """Longer than the gap between two steps of a request."""
 _HITS_EACH_INTERVAL = 8
@@ -37,6 +39,8 @@ class CacheScan:
         self.epoch = epoch
         self._mirror, self._interval_s = mirror, interval_s
         self._tables, self._live = Tables(mirror.groups), b""
+        self._steps: list[pb.StepRequest] = []
+        """Those whose tables have not been read yet."""
         self._urgent, self._others = deque[int](), deque[int]()
         self._hits: set[int] = set()
         """The blocks that were made urgent as prefix hits, since `_hits_since`."""
@@ -55,15 +59,14 @@ class CacheScan:
 
     def live_blocks(self) -> list[int]:
         """The blocks of the last step's sequences."""
+        self._read_steps()
         return list(dict.fromkeys(array("i", self._live)))
 
     def on_step(self, step: pb.StepRequest) -> None:
         """Called for every step, in order, once the mirror has had it."""
-        if step.query_lens:
-            self._live = self._tables.expand(step)
-            if step.block_tables:
-                self._note_hits(step)
-        self._work(_BUSY_SHARE, lambda: False)
+        self._steps.append(step)
+        if time.monotonic() >= self._credited_at + _BUSY_WAIT_S:
+            self._work(_BUSY_SHARE, lambda: False)
 
     def on_idle(self, is_wanted: Callable[[], bool]) -> None:
         self._mirror.settle()
@@ -73,14 +76,17 @@ class CacheScan:
 
     @property
     def _has_work(self) -> bool:
-        return bool(self._look or self._urgent or self._others)
+        return bool(self._steps or self._look or self._urgent or self._others)
 
-    def _note_hits(self, step: pb.StepRequest) -> None:
-        """A table's new entries are prefix hits if they are full and this step neither writes nor restores them."""
+    def _read_steps(self) -> None:
+        """A table's new entries are prefix hits if they are full, and were not just written or restored."""
+        steps, self._steps = [step for step in self._steps if step.query_lens], []
+        for step in steps:
+            self._live = self._tables.expand(step)
         if (now := time.monotonic()) - self._hits_since > self._interval_s / _HITS_EACH_INTERVAL:
             self._hits, self._hits_since = set(), now
-        checked, fresh = self._mirror.ledger.checked, self._mirror.fresh_blocks
-        for block in array("i", step.block_tables):
+        checked, fresh = self._mirror.ledger.checked, self._mirror.ledger.take_fresh()
+        for block in array("i", b"".join([step.block_tables for step in steps])):
             if checked.get(block) == BLOCK_SIZE and block not in fresh and block not in self._hits:
                 self._hits.add(block)
                 # A full queue has every block's worth of work already.
@@ -91,6 +97,7 @@ class CacheScan:
         now = time.monotonic()
         self._credit_s = min(self._credit_s + (now - self._credited_at) * share, _MOST_CREDIT_S)
         self._credited_at = now
+        self._read_steps()
         if now - self._queued_at >= self._interval_s:
             self._queue_all(now)
         while self._has_work and self._credit_s > 0 and not is_wanted():

@@ -6,6 +6,7 @@ import torch
 
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.mirror.cache_mirror import CacheMirror
+from phalanx.shard.mirror.row_buffer import RowBuffer
 from phalanx.shard.worker import cache_scan
 from phalanx.shard.worker.cache_scan import CacheScan, DamagedCacheError
 from tests.shard.mirror.rig import slots_of, wait_for
@@ -114,7 +115,7 @@ def test_blocks_that_steps_change_without_a_copy_raise_no_alarm(new_group, clock
     shard.run(shape=0, pages=packed(2, 1))
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwritev", lambda *_: 0)
-        patch.setattr(shard.mirror.copier.digests, "set", lambda *_: None)
+        patch.setattr(RowBuffer, "seal", lambda _, places: [0] * 3 * len(places))
         step = shard.launch([48])
         while shard.mirror.settle() < step.step:
             os.sched_yield()
@@ -148,10 +149,9 @@ def test_under_load_it_keeps_to_its_share_and_takes_running_sequences_and_prefix
     run(1)
     assert clock.looked[0] == 6 and 7 not in clock.looked
     before = len(clock.looked)
-    run(20)
+    run(25)
     assert len(clock.looked) == before + 1
-    shard.run()
     scan.on_step(decode([7]))
     flip_slot(shard, 7 * 16)
     with pytest.raises(DamagedCacheError, match="block 7"):
-        run(70)
+        run(110)

@@ -65,7 +65,7 @@ class CacheScan:
     def on_step(self, step: pb.StepRequest) -> None:
         """Called for every step, in order, once the mirror has had it."""
         self._steps.append(step)
-        if time.monotonic() >= self._credited_at + _BUSY_WAIT_S:
+        if self._look or time.monotonic() >= self._credited_at + _BUSY_WAIT_S:
             self._work(_BUSY_SHARE, lambda: False)
 
     def on_idle(self, is_wanted: Callable[[], bool]) -> None:

@@ -22,6 +22,7 @@ from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.runner import MAX_LAUNCHED, Runner
 from phalanx.shard.weights.source import Source
 from phalanx.shard.worker import memory
+from phalanx.shard.worker.cache_scan import CacheScan, DamagedCacheError
 from phalanx.shard.worker.headroom import Headroom
 from phalanx.shard.worker.slices import REMEDY, SliceLoader
 from phalanx.vision import SIDES
@@ -48,6 +49,9 @@ class Rank:
         """`_max_blocks` is 0 until the cache of `_runner` has been sized."""
         self.headroom: Headroom | None = None
         """Set from a join until the group is left."""
+        self.scan: CacheScan | None = None
+        """Set like `headroom`, if the cache is mirrored and checked."""
+        self._check_interval_s = 0.0
         self.launched: deque[Launched] = deque()
         """The steps that have not been answered. While there are any, `answer` must be called."""
 
@@ -72,6 +76,7 @@ class Rank:
         threading.Thread(target=run, name="verify", daemon=True).start()
 
     def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
+        self._check_interval_s = load.check_interval_s
         # A second load in one epoch finds the group of the first, which nobody has joined.
         if self.group:
             self.leave()
@@ -160,6 +165,8 @@ class Rank:
             assert self._mirror and self._mirror_memory
             turn = Turn.of(self.group.rank, join.mirror_ids)
             self._mirror.open(self._mirror_memory, epoch.number, cache, self._show_progress, states, turn)
+            if self._check_interval_s:
+                self.scan = CacheScan(epoch, self._mirror, self._check_interval_s)
         self.headroom = Headroom(epoch, join, cache, self._mirror, states)
         self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
 
@@ -179,6 +186,8 @@ class Rank:
             self.headroom.on_step(launched.slots)
             if step.state_sources:
                 self.headroom.on_states(step)
+        if self.scan:
+            self.scan.on_step(step)
 
     def sample(self, masks: pb.Masks) -> None:
         """Finishes the last step, which awaits its masks."""
@@ -195,7 +204,7 @@ class Rank:
 
     def leave(self) -> None:
         """Drops an aborted group. Returning means that the device is idle and works."""
-        self.headroom = None
+        self.headroom = self.scan = None
         self._release_mirror()
         if self._runner and self.group:
             self.launched.clear()
@@ -211,6 +220,8 @@ class Rank:
     def failure_kind(error: Exception) -> pb.Failure.Kind:
         if devices.is_sticky(error):
             return pb.Failure.KIND_DEVICE
+        if isinstance(error, DamagedCacheError):
+            return pb.Failure.KIND_DAMAGED_CACHE
         if isinstance(error, ConfigError):
             return pb.Failure.KIND_CONFIG
         return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION

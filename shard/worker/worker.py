@@ -64,14 +64,16 @@ class Worker:
             self._run_job(rank, self._next_job(rank))
 
     def _next_job(self, rank: "Rank") -> Job:
+        headroom, scan = rank.headroom, rank.scan
         with contextlib.suppress(queue.Empty):
             if rank.launched:
                 return self._queue.get(timeout=_DEVICE_POLL_S)
-            return self._queue.get(timeout=_IDLE_S if rank.headroom and rank.headroom.is_short else None)
+            return self._queue.get(timeout=_IDLE_S if headroom and headroom.is_short else scan.wait_s if scan else None)
         if rank.launched:
             return Job(rank.launched[0].step.epoch, type(rank).answer)
-        headroom = rank.headroom
         assert headroom
+        if scan and not headroom.is_short:
+            return Job(scan.epoch, lambda _: scan.on_idle(lambda: not self._queue.empty()))
         return Job(headroom.epoch, lambda _: headroom.commit(lambda: not self._queue.empty()))
 
     def _run_job(self, rank: "Rank", job: Job) -> None:

@@ -11,6 +11,8 @@ from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.faults import CORRUPTING, Cause
 from phalanx.scheduler.group.formation import Formation
 from phalanx.scheduler.group.lineage import Lineage
+from tests.simulation.checks import check
+from tests.simulation.mirror_schedules import MirrorSchedule
 from tests.simulation.model import alone, make_request, random_request
 from tests.simulation.world import World
 
@@ -109,6 +111,31 @@ def test_the_schedules_catch(plant, symptom, monkeypatch):
     with pytest.raises(AssertionError, match=symptom):
         for seed in range(60):
             play(seed)
+
+
+class DamagedMirrorSchedule(MirrorSchedule):
+    """Before each fault, some of the pages that the mirror has are damaged."""
+
+    def _strike(self, faults_left):
+        memory = self._rng.choice(self.world.members).memory
+        if self.world.ready:
+            memory.damaged.update(page for page in sorted(memory.shapes) if self._rng.random() < 0.2)
+            memory.damaged_states.update(page for _, page in sorted(memory.states) if self._rng.random() < 0.05)
+        return super()._strike(faults_left)
+
+
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)], ids=str)
+def test_no_token_comes_from_a_damaged_page_and_no_group_ends_for_one(seeds):
+    found = 0
+    for seed in seeds:
+        schedule = DamagedMirrorSchedule(seed)
+        try:
+            check((schedule.with_states() if seed % 2 else schedule).play())
+        except Exception as error:
+            error.add_note(f"In schedule {seed}")
+            raise
+        found += bool(schedule.world.noted(notes.MirrorDamaged))
+    assert found >= len(seeds) / 6
 
 
 def test_canaries_between_pipelined_steps_change_no_token():

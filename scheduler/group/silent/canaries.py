@@ -11,6 +11,8 @@ from phalanx.scheduler.group.members.shard_view import ShardView
 
 _WRONG_RESULTS_TO_BAR = 2
 _DEVICES_TO_OUTVOTE = 2
+_INTERVALS_TO_PROVE = 30
+"""Weights from an earlier run may be damaged already, and a pass over large ones takes several intervals."""
 
 
 class CanarySetup(NamedTuple):
@@ -40,7 +42,8 @@ def setup_of(wanted: pb.Slice, status: pb.WorkerStatus, tuning: pb.Tuning) -> Ca
 @dataclass
 class _Digest:
     value: bytes
-    recorded_at: float
+    proven_at: float
+    """When checksums will have vouched for the weights that gave `value`."""
     passed_at: float = 0
     devices: set[str] = field(default_factory=set)
     """The GPUs, or the machines of CPU shards, that have computed `value`."""
@@ -73,7 +76,9 @@ class Canaries:
         for rank, (setup, digest, member) in enumerate(zip(self.setups, digests, members, strict=True)):
             if not digest:
                 continue
-            record = self._records.setdefault(setup, _Digest(digest, now))
+            is_fresh = member.beat.worker.weights_origin == pb.WEIGHTS_ORIGIN_FILES
+            proven_at = now if is_fresh else now + _INTERVALS_TO_PROVE * self._interval_s
+            record = self._records.setdefault(setup, _Digest(digest, proven_at))
             device = member.gpu or member.beat.worker.machine.host_id
             if digest == record.value:
                 record.passed_at = now
@@ -87,12 +92,9 @@ class Canaries:
         return Fault(Cause.WRONG_RESULT, rank, details[rank] + also, other_ranks=tuple(others))
 
     def doubt(self, rank: int, size: int) -> None:
-        """The slice's weights are damaged. Forgets the records that are too young for a checksum to vouch for them."""
+        """The slice's weights are damaged. Forgets the records that may have been made after the damage."""
         for setup, record in list(self._records.items()):
-            if (setup.rank, setup.size) == (
-                rank,
-                size,
-            ) and record.passed_at - record.recorded_at < 2 * self._interval_s:
+            if (setup.rank, setup.size) == (rank, size) and record.passed_at < record.proven_at:
                 del self._records[setup]
 
     def pardon(self, devices: Collection[str]) -> None:

@@ -71,7 +71,7 @@ class Cluster:
         """The most steps that a copy to the mirror is behind, and the share of steps that are never copied."""
         self.seen = Counter()
         self.tainted_steps = None
-        """Once there has been a silent fault, the epoch and number of each step whose results were wrong."""
+        """Once there has been a silent fault, the epoch, the step and the sequence of each wrong result."""
         self.batches = {}
         """By epoch and step."""
         self._lifecycle = lifecycle

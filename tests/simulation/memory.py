@@ -9,7 +9,15 @@ GARBAGE = "garbage"
 
 
 class Tainted(int):
-    """The token of a slot that was computed wrongly, or from such a slot. Checksums see nothing wrong with it."""
+    """Marks a slot or a state that is wrong, or was computed from a wrong one. A step can still run on it."""
+
+
+def tainted(held):
+    return (Tainted(held[0]), *held[1:]) if isinstance(held, tuple) else held
+
+
+def is_tainted(held):
+    return isinstance(held, tuple) and isinstance(held[0], Tainted)
 
 
 class Machine:
@@ -59,14 +67,15 @@ class Copier:
                 }
                 self._cache[block * BLOCK_SIZE + offset] = GARBAGE if others or not is_its_shape else row
                 if page in self._machine.damaged:
-                    self._cache[block * BLOCK_SIZE + offset], first_failed[block] = GARBAGE, 0
+                    slot, first_failed[block] = block * BLOCK_SIZE + offset, 0
+                    self._cache[slot] = tainted(self._cache[slot])
         return first_failed
 
     def restore_states(self, states, pages):
         for state, page in zip(states, pages, strict=True):
             self._seen["restored states"] += 1
             held, *others = {self._machine.states.get((head, page)) for head in self._heads}
-            self._states[state] = GARBAGE if others or page in self._machine.damaged_states else held
+            self._states[state] = GARBAGE if others else tainted(held) if page in self._machine.damaged_states else held
         return sorted(self._machine.damaged_states.intersection(pages))
 
     def save(self, step, slots, places, states, shapes):

@@ -132,6 +132,8 @@ class PagedModel:
         self.samples = []
         self.written = []
         """The last step's slots."""
+        self.used = []
+        """For each sequence of that step and each cache group, the slots that it read, and how many of them are old."""
         self.contexts = []
         """The tokens that each sequence of that step found in the cache, with None before every window."""
         self._cache, self._kind, self._windows = cache, kind, windows
@@ -165,11 +167,12 @@ class PagedModel:
             context.append(held[:2])
             entry = held[1]
         self.written += slots[start - first :]
+        self.used.append((slots, start - first))
         return context
 
     def step(self, step, masks=None):
         tokens, groups, rows = iter(self._resolve(step.token_ids)), len(self._windows), []
-        self.written, self.contexts, entries, advances = [], [], [], []
+        self.written, self.used, self.contexts, entries, advances = [], [], [], [], []
         for index, (start, stop, table) in enumerate(list(chunks(step, self._tables, groups))):
             kind, new = (
                 (self._kind, step.rope_lens[4 * index : 4 * index + 4]),

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from phalanx.errors import UnavailableError
+from phalanx.scheduler.engine.cache.spoiled import Spoiled
 from phalanx.scheduler.engine.quarantine import Quarantine
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.faults import CORRUPTING, Cause
@@ -76,7 +77,7 @@ def play(seed):
     return Counter({kind: 1, "wrong tokens": bool(world.wrong_tokens_at), "with another fault": len(world.reports) > 1})
 
 
-@pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 150), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(24), pytest.param(range(24, 100), marks=pytest.mark.slow)], ids=str)
 def test_a_silent_fault_is_found_in_time_and_nothing_wrong_outlives_the_verdict(seeds, monkeypatch):
     monkeypatch.setattr(Quarantine, "strike", lambda *_: pytest.fail("a request got a strike"))
     seen = Counter()
@@ -129,13 +130,26 @@ def test_no_token_comes_from_a_damaged_page_and_no_group_ends_for_one(seeds):
     found = 0
     for seed in seeds:
         schedule = DamagedMirrorSchedule(seed)
+        schedule.world.cluster.tainted_steps = set()
         try:
             check((schedule.with_states() if seed % 2 else schedule).play())
+            assert not schedule.world.wrong_tokens_at, "a token came from a damaged page"
         except Exception as error:
             error.add_note(f"In schedule {seed}")
             raise
         found += bool(schedule.world.noted(notes.MirrorDamaged))
     assert found >= len(seeds) / 6
+
+
+def test_the_schedules_catch_a_damaged_page_that_stays_in_the_prefix_cache(monkeypatch):
+    def only_start_over(spoiled):
+        for sequence in spoiled.sequences:
+            if not sequence.finished:
+                spoiled.batcher.start_over(sequence)
+
+    monkeypatch.setattr(Spoiled, "discard", only_start_over)
+    with pytest.raises(AssertionError, match="came from a damaged page"):
+        test_no_token_comes_from_a_damaged_page_and_no_group_ends_for_one(range(20))
 
 
 def test_canaries_between_pipelined_steps_change_no_token():

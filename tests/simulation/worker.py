@@ -13,7 +13,7 @@ from phalanx.shard.runner import warmup
 from phalanx.shard.weights.partition import split
 from phalanx.shard.worker.jobs import Job, Jobs
 from tests.simulation.clock import Process
-from tests.simulation.memory import Copier, Tainted
+from tests.simulation.memory import Copier, is_tainted, tainted
 from tests.simulation.model import PagedModel, garbage
 from tests.simulation.states import STATE_BYTES, States
 
@@ -48,6 +48,11 @@ class Group:
         while self._waiting and self._on_break != "block":
             for worker in self._waiting.popitem()[1]:
                 worker.release(self._on_break)
+
+
+def _taint(memory, keys):
+    for key in keys:
+        memory[key] = tainted(memory[key])
 
 
 class _Reporter(Reporter):
@@ -125,24 +130,24 @@ class Worker(Process):
         """After a step. The exchanges take one rank's wrong numbers to every rank's cache."""
         if not (first := workers[0])._computing or first._cluster.tainted_steps is None:
             return
-        read = (token for each in workers for context in each._model.contexts for token in context)
-        if any(each._is_wrong() or each._has_damaged_weights() for each in workers) or Tainted in map(type, read):
-            step = first._computing[0]
-            first._cluster.tainted_steps.add((step.epoch.number, step.step))
-            for each in workers:
-                each._taint(each._model.written)
-
-    def _taint(self, slots):
-        for slot in slots:
-            if isinstance(held := self._cache[slot], tuple):
-                self._cache[slot] = Tainted(held[0]), *held[1:]
+        cluster, step, groups = first._cluster, first._computing[0], len(first._cluster.windows)
+        is_wrong = any(each._is_wrong() or each._has_damaged_weights() for each in workers)
+        for index, chunk in enumerate(cluster.batches[step.epoch.number, step.step]):
+            used = first._model.used[index * groups : (index + 1) * groups]
+            read = [each._cache[slot] for each in workers for slots, old in used for slot in slots[:old]]
+            read += [each._states.used[index][0] for each in workers if cluster.is_hybrid]
+            if is_wrong or any(map(is_tainted, read)):
+                cluster.tainted_steps.add((step.epoch.number, step.step, chunk.sequence))
+                for each in workers:
+                    _taint(each._cache, (slot for slots, old in used for slot in slots[old:]))
+                    _taint(each._states, each._states.used[index][1] if cluster.is_hybrid else ())
 
     def damage_weights(self):
         self._host.memory.damaged_weights.add(self._held)
         self._check_soon()
 
     def damage_cache(self):
-        self._taint(self._cache)
+        _taint(self._cache, self._cache)
         self._has_damaged_cache = True
         self._check_soon()
 

@@ -133,7 +133,8 @@ class World:
 
     def _on_result(self, shard, result):
         self._core.on_result(shard, result)
-        if self.engine.outputs and (result.epoch.number, result.step) in (self.cluster.tainted_steps or ()):
+        wrong = self.cluster.tainted_steps
+        if wrong and any((result.epoch.number, result.step, each) in wrong for each, _ in self.engine.outputs):
             self.wrong_tokens_at.append(self.clock.now)
         self._flush()
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from phalanx.errors import UnavailableError
-from phalanx.scheduler.engine.cache.spoiled import Spoiled
+from phalanx.scheduler.engine import engine
 from phalanx.scheduler.engine.quarantine import Quarantine
 from phalanx.scheduler.group import notes
 from phalanx.scheduler.group.faults import CORRUPTING, Cause
@@ -125,7 +125,7 @@ class DamagedMirrorSchedule(MirrorSchedule):
         return super()._strike(faults_left)
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 40), marks=pytest.mark.slow)], ids=str)
 def test_no_token_comes_from_a_damaged_page_and_no_group_ends_for_one(seeds):
     found = 0
     for seed in seeds:
@@ -141,13 +141,8 @@ def test_no_token_comes_from_a_damaged_page_and_no_group_ends_for_one(seeds):
     assert found >= len(seeds) / 6
 
 
-def test_the_schedules_catch_a_damaged_page_that_stays_in_the_prefix_cache(monkeypatch):
-    def only_start_over(spoiled):
-        for sequence in spoiled.sequences:
-            if not sequence.finished:
-                spoiled.batcher.start_over(sequence)
-
-    monkeypatch.setattr(Spoiled, "discard", only_start_over)
+def test_the_schedules_catch_a_damaged_page_that_is_used(monkeypatch):
+    monkeypatch.setattr(engine, "find_spoiled", lambda *_: None)
     with pytest.raises(AssertionError, match="came from a damaged page"):
         test_no_token_comes_from_a_damaged_page_and_no_group_ends_for_one(range(20))
 

@@ -171,4 +171,4 @@ class Canary:
 def _noise() -> np.ndarray:
     """Values between -0.5 and 0.5, none of them 0. They come from a hash, which no library's version changes."""
     values = np.frombuffer(hashlib.shake_128(b"canary").digest(2 * _NOISE_VALUES), "<i2")
-    return (values | 1).astype(np.float32) / 2**16
+    return np.array((values | 1) / 2**16, np.float32)

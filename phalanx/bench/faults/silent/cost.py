@@ -20,7 +20,7 @@ from phalanx.bench.faults.silent.suite import alarms
 from phalanx.scheduler.config import RecoveryConfig
 from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 
-_SHORT_INTERVAL_S = 2
+_SHORT_INTERVAL_S = 2.0
 _INTERVALS_S = {"off": 0, "steps": 86_400, "periodic": _SHORT_INTERVAL_S}
 _UNCHECKED = {WORKER_MODULE_VARIABLE: unchecked_worker.__name__}
 _TURN_S = 2 * _SHORT_INTERVAL_S
@@ -55,7 +55,7 @@ def table(bench: Bench) -> Iterator[Row]:
                 "case": case,
                 "turns": len(steps),
                 "cost_in_steps": statistics.median(steps),
-                "short_interval_s": float(interval_s),
+                "short_interval_s": interval_s,
                 "periodic_cost_at_it": statistics.median(periodic),
                 "scaled_to_s": float(RecoveryConfig.check_interval_s),
                 "scaled_cost": median,

@@ -121,7 +121,10 @@ class Pace:
             self._canary_at = now
 
     def on_canary(self, times: Sequence[float], now: float) -> Iterator[notes.Note]:
-        if len(times) > 1 and all(times):
+        if not all(times):
+            # These ranks run no canary, so nothing could confirm what their steps suggest.
+            self.sample_at = math.inf
+        elif len(times) > 1:
             if not (usual := self._usual).is_warm:
                 # The first canary also compiles kernels and touches new pages, so a second one sets the usual times.
                 usual.is_warm, self._canary_at = True, now

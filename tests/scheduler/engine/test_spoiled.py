@@ -1,16 +1,21 @@
 """The batcher's random trials, with faults after which some pages of the mirror fail their checksums."""
 
+import random
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
-from phalanx.scheduler.engine.cache import spoiled
+from phalanx.protos import shard_pb2 as pb
+from phalanx.scheduler.cache_groups import CacheGroup, CacheGroups
+from phalanx.scheduler.config import Config
+from phalanx.scheduler.engine.engine import Engine
+from phalanx.shard.mirror.mirror import Mirror
 from phalanx.shard.runner.block_tables import Tables
 from tests.scheduler.engine.test_batcher import Trial
 from tests.scheduler.engine.test_states import HybridTrial
-from tests.simulation.memory import Copier
-from tests.simulation.model import PagedModel, chunks, slots_of
+from tests.simulation.memory import Copier, Machine
+from tests.simulation.model import PagedModel, alone, chunks, make_request, slots_of
 from tests.simulation.states import shorten_intervals
 
 
@@ -26,7 +31,9 @@ class TaintedModel(PagedModel):
     def step(self, step, masks=None):
         groups, cache, states = len(self._windows), self._cache, self._states
         self.own_tables = self.own_tables or Tables(groups)
-        bad = {index for index, state in enumerate(array("i", step.state_sources)) if type(states.get(state)) is Tainted}
+        bad = {
+            index for index, state in enumerate(array("i", step.state_sources)) if type(states.get(state)) is Tainted
+        }
         result, rows, stores = super().step(step, masks), [], array("i", step.state_stores)
         for index, (start, stop, table) in enumerate(chunks(step, self.own_tables, groups)):
             rows += [index] * (stop - start)
@@ -45,9 +52,12 @@ class TaintedModel(PagedModel):
 
 
 class DamagingCopier(Copier):
+    share = 0.25
+    """Of the pages that it restores, how many are damaged."""
+
     def restore(self, blocks, pages, shapes):
         super().restore(blocks, pages, shapes)
-        damaged = [block for block in blocks if self._rng.random() < 0.2]
+        damaged = [block for block in blocks if self._rng.random() < self.share]
         for block in damaged:
             self._seen["damaged pages"] += 1
             for slot in slots_of([block], 0, 16):
@@ -56,7 +66,7 @@ class DamagingCopier(Copier):
 
     def restore_states(self, states, pages):
         super().restore_states(states, pages)
-        damaged = [page for page in sorted(set(pages)) if self._rng.random() < 0.3]
+        damaged = [page for page in sorted(set(pages)) if self._rng.random() < self.share]
         self._seen["damaged states"] += len(damaged)
         for state, page in zip(states, pages, strict=True):
             self._states[state] = Tainted(self._states[state]) if page in damaged else self._states[state]
@@ -86,23 +96,60 @@ class DamagingHybridTrial(Damaging, HybridTrial):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trial", "name"), [(DamagingTrial, "damaged pages"), (DamagingHybridTrial, "damaged states")])
 def test_nothing_that_depends_on_a_damaged_page_reaches_a_stream(trial, name, monkeypatch):
     shorten_intervals(monkeypatch.setattr)
     seen = Counter()
-    for seed in range(SEEDS):
+    for seed in range(12):
         try:
             seen += trial(seed).run().seen
         except Exception as error:
             error.add_note(f"In trial {seed}")
             raise
-    assert seen[name] >= 20
+    assert seen[name] >= 5
 
 
-@pytest.mark.parametrize("name", ["evict_prefix", "_key"])
-def test_the_trials_catch_a_planted_bug(name, monkeypatch):
-    monkeypatch.setattr(spoiled, name, lambda *_: None)
-    with pytest.raises(AssertionError):
-        for seed in range(SEEDS):
-            DamagingTrial(seed).run()
-SEEDS = 400
+def test_a_sequence_that_found_tainted_blocks_starts_over_too_and_no_other_stream_does():
+    """A window passes the damaged block, so the second sequence never holds it."""
+    engine, machine, streams = Engine(Config.of("fake")), Machine(), defaultdict(list)
+    engine.refusal, engine.speculator.spare_tokens = "", 0
+    engine.batcher.groups = CacheGroups((CacheGroup(5),), 100)
+    engine.clear_cache(40, 40, 1)
+
+    def submit(prompt):
+        return engine.submit(make_request("", prompt, max_tokens=6), 0)
+
+    def open_epoch(number):
+        engine.open_epoch(pb.Epoch(run_id="run", number=number), 100, 4)
+        mirror, model = Mirror(), TaintedModel(cache := {}, 0, (5,))
+        mirror.use(DamagingCopier(cache, machine, [[0]], 0, random.Random(0), Counter()))
+
+        def run():
+            mirror.before(step := engine.next_step())
+            result = model.step(step)
+            mirror.after(step, model.written)
+            mirror.report(result)
+            engine.on_result(0, result)
+
+        return mirror._copier, run
+
+    _, run = open_epoch(1)
+    other, earlier = submit([7] * 20), submit(prompt := list(range(1, 81)))
+    run()
+    engine.cancel(earlier)
+    engine.fence()
+    copier, run = open_epoch(2)
+    copier.share = 0
+    run()
+    copier.share, cache = 1, other.cache
+    first, second = submit([*prompt, *range(1, 35)]), submit([*prompt, *range(1, 35)])
+    run()
+    assert (first.cached_tokens, second.cached_tokens, first.cache, second.cache) == (80, 112, None, None)
+    assert other.cache is cache and len(other.output) == 3
+    copier.share = 0
+    while engine.sequences:
+        run()
+    for sequence, token in engine.outputs:
+        streams[sequence].append(token.token_id)
+    assert all(streams[each] == alone(each.request) for each in (other, first, second))

@@ -1,6 +1,6 @@
 """A real illegal access and a kill, with the pause that each gives the streams.
 
-Stage 1 of the bundle runs this with the card to itself. The model is tiny, so a pause holds no time for its weights.
+Stage 1 of the bundle runs this with the card to itself. The model is tiny, and each replacement must map its held weights.
 It is the dense model of test_models.py, whose kernels are by then compiled and chosen.
 """
 
@@ -24,5 +24,7 @@ def test_an_illegal_access_and_a_kill_are_survived(model, deployment, tell):
         tell(f"{fault}: streams paused {pause_s:.2f} s ({', '.join(f'{k} {s:.2f}' for k, s in phases.items())})")
         assert blame == (cause, 0)
         assert server.worker(0) != worker
+        (shard,) = (each for each in server.status()["shards"] if each["rank"] == 0)
+        assert (shard["weights"], shard.get("unheld_reason")) == ("held", None)
         model.check(streams, tolerance=0.2)
     check_no_fallbacks(server)

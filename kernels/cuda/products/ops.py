@@ -1,7 +1,7 @@
 """The ops that multiply by one matrix."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -49,7 +49,8 @@ class CudaProducts(CudaBase):
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         if isinstance(weight, PackedWeight):
-            coding, offer = _describe(f"int{weight.bits}", weight.group_size, weight), self._quantized.candidates
+            coding = _describe(f"int{weight.bits}", weight.group_size, weight)
+            offer: Callable[[], list[Candidate]] = functools.partial(self._offer_integers, weight)
         elif not isinstance(weight, Codes):
             if "linear" in self.avoided and not self.deterministic:
                 self._context.activate()
@@ -88,7 +89,13 @@ class CudaProducts(CudaBase):
         rounds = self.rounds_to_fp8 and can_round(like)
         return MinifloatLinear(self._gpu, like, self.round_to_fp8 if rounds else None, self.avoided)
 
+    def _offer_integers(self, like: PackedWeight) -> list[Candidate]:
+        """A worker that maps held weights packs none. So a shape's first use, as a group forms, compiles every tile."""
+        self._quantized.compile(like)
+        return self._quantized.candidates()
+
     def _offer_minifloats(self, like: Codes) -> list[Candidate]:
+        self._minifloats(like).compile(like)
         return self._minifloats(like).candidates(like)
 
     def _float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:

@@ -15,12 +15,13 @@ import torch
 
 from phalanx.kernels.cuda import checksum
 from phalanx.shard.device import devices
-from phalanx.shard.held import gpu_chunks
+from phalanx.shard.held import gpu_chunks, held_set
 from phalanx.shard.held.chunks import CannotHoldError
 from phalanx.shard.held.gpu_chunks import GpuChunks
-from phalanx.shard.worker import memory
+from phalanx.shard.worker import memory, slices
 from tests.shard.collectives.peers.machine import Fault
 from tests.shard.held.gpu.stand_in import DEVICE, StandInGpu
+from tests.shard.held.rig import FILES, HELD, LocalWorker, new_load
 
 MIB = 1 << 20
 PATTERN = random.Random(1).randbytes(MIB + 256)
@@ -191,6 +192,18 @@ def test_a_full_gpu_is_a_shortage_and_no_broken_device(gpu):
     with pytest.raises(torch.OutOfMemoryError) as raised:
         GpuChunks(DEVICE).allocate(MIB, MIB)
     assert not devices.is_sticky(raised.value)
+
+
+def test_a_replacement_maps_the_slice_or_reads_it_again_or_says_why_it_is_not_held(gpu, tiny, key, monkeypatch):
+    for module in held_set, slices:
+        monkeypatch.setattr(module, "chunk_source", lambda device: GpuChunks(DEVICE))
+    load, logits = new_load(tiny, key), []
+    for fault, origin in (0, FILES), (0, HELD), (Fault.NO_IMPORT, FILES), (0, FILES), (0, HELD):
+        gpu.faults[0], worker = fault, LocalWorker()
+        status = worker.load(load)
+        assert (status.weights_origin, "Importing held weights failed" in status.unheld_reason) == (origin, bool(fault))
+        logits.append(worker.logits())
+    assert all(torch.equal(each, logits[0]) for each in logits)
 
 
 @pytest.mark.parametrize("sizes_mib", [(32, 48, 224, 112), (1013, 507, 30, 23), (3, 6)], ids=str)

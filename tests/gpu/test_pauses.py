@@ -1,6 +1,6 @@
 """A real illegal access and a kill, with the pause that each gives the streams.
 
-Stage 1 of the bundle runs this with the card to itself. The model is tiny, and each replacement must map its held weights.
+Stage 1 of the bundle runs this with the card to itself. The model is tiny, and a replacement must map it.
 It is the dense model of test_models.py, whose kernels are by then compiled and chosen.
 """
 

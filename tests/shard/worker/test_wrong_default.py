@@ -27,6 +27,7 @@ def test_the_rank_reports_a_failed_check_and_the_safe_path_is_right(tiny, tmp_pa
     assert list(status.failed_checks) == ["linear"] and "with 40 rows" in status.failed_checks["linear"]
     assert (status.phase, status.trying, status.max_blocks) == (pb.PHASE_LOADED, "", 0)
 
+    load = pb.Load.FromString(load.SerializeToString())
     load.slice.fallbacks.update(status.failed_checks)
     assert not worker.load(load).failed_checks
     torch.testing.assert_close(worker.logits(), expected, atol=1e-4, rtol=0)

@@ -9,12 +9,14 @@ from phalanx.host.logs import log
 from phalanx.shard.held.held_set import HeldSet, Stretch
 
 _CORE_SHARE = 0.01
+_LONGEST_PASS_S = 45
+"""Damage must be found within a minute, even where that takes more than the share."""
 _STOP_WAIT_S = 1
 
 
 class Scrubber:
     def __init__(self, held: HeldSet, interval_s: float, cores: int, on_damage: Callable[[str], None]) -> None:
-        """Reads everything once in `interval_s`, or more slowly if that would take over 1% of `cores`.
+        """Reads everything once in `interval_s`, or in up to 45 s if that would take over 1% of `cores`.
 
         `on_damage` is called at most once, from the scrubber's thread.
         """
@@ -43,9 +45,14 @@ class Scrubber:
                 where = f"bytes {stretch.start:,} to {stretch.stop:,} of chunk {stretch.chunk}"
                 on_damage(f"The weights in memory no longer match their checksums, in {where}.")
                 return
-            wait_s = max(pace_s, (time.thread_time() - cpu) / share) - (time.monotonic() - wall)
-            if done == count and (needed_s := (time.thread_time() - began) / share) > 1.25 * interval_s:
-                log.info("Checking the weights less often, to take only 1% of the cores", interval_s=round(needed_s, 1))
+            wait_s = pass_s(interval_s, count * (time.thread_time() - cpu), share) / count - (time.monotonic() - wall)
+            if done == count and (taken_s := pass_s(interval_s, time.thread_time() - began, share)) > 1.25 * interval_s:
+                log.info("Checking the weights less often, to spare the cores", interval_s=round(taken_s, 1))
+
+
+def pass_s(interval_s: float, cpu_s: float, share: float) -> float:
+    """How long a pass over the weights lasts, if it takes `cpu_s` of work and should use that share of a core."""
+    return max(interval_s, min(cpu_s / share, _LONGEST_PASS_S))
 
 
 def _differs(held: HeldSet, stretch: Stretch) -> bool:

@@ -7,6 +7,7 @@ ALLOWED = {
     ("tests/kernels/cuda/", "needs an NVIDIA GPU"): "CI has no GPU. The emulator runs those that it can.",
     ("tests/gpu/test_libnccl.py", "needs an NVIDIA GPU"): "torch's CPU build has no NCCL.",
     ("tests/gpu/test_contexts.py", "needs two NVIDIA GPUs"): "CI has no GPU.",
+    ("tests/gpu/test_held_weights.py", "needs an NVIDIA GPU"): "CI has no GPU. A twin runs on the stand-in driver.",
     ("tests/phalanx/test_doctor.py", "needs an NVIDIA GPU"): "CI has no GPU.",
     ("tests/gpu/", "this was a rehearsal"): "The test ran on CPU shards, and must not pass as a test of NCCL.",
     ("tests/kernels/cpu/", "Replays do not cross into the emulator"): "Replays are tested on the host's processor.",

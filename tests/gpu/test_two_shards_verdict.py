@@ -18,7 +18,8 @@ def model(monkeypatch):
         if deployment.environment.get(SHARE_GPU_VARIABLE) != "gloo" and not made_up.nccl_starts:
             raise PhalanxError("no route")
         lines = [{"rank": rank, "version": "2.28.9", "transports": ["NET/Socket"]} for rank in made_up.joins]
-        return SimpleNamespace(log=lambda event: lines)
+        logs = {"NCCL is connected": lines, "Chose the collectives": [{"by_bytes": "one-shot"}] * 2}
+        return SimpleNamespace(log=lambda event: logs.get(event, []))
 
     made_up = SimpleNamespace(serve=serve, gpus=1, nccl_starts=True, joins=[])
     monkeypatch.setattr(test_two_shards, "REHEARSAL", False)
@@ -46,4 +47,4 @@ def test_it_passes_only_if_both_ranks_joined_over_nccl_twice(model, serve_two, r
     model.joins.append(1)
     with serve_two() as (_, nccl):
         assert nccl
-    assert request.node.user_properties == [("note", "TWO SHARDS over NCCL 2.28.9 ['NET/Socket'] on one GPU")]
+    assert request.node.user_properties == [("note", "TWO SHARDS over NCCL 2.28.9 ['NET/Socket'] on one GPU; one-shot")]

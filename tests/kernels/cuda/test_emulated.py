@@ -16,7 +16,7 @@ from tests.kernels.cuda.emulator.build import build, fill_kernel_cache, sanitize
 from tests.kernels.cuda.test_sanitizer import TESTS as SANITIZED
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1560)
 @pytest.mark.skipif(not shutil.which("g++"), reason="the emulator is built with g++")
 @pytest.mark.parametrize(
     "marks",
@@ -42,7 +42,7 @@ def test_the_gpu_tests_pass_on_the_emulator(tmp_path, monkeypatch, marks):
     # Capturing at the level of file descriptors would swallow a sanitizer's report.
     options = ["-m", marks, "-v", "--capture=sys", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/run"]
     command = [sys.executable, "-m", "pytest", *options, Path(__file__).parent]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=840)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1500)
     assert result.returncode == 0, result.stdout + result.stderr
     # Nothing else would notice, short of a GPU, that one of these had been renamed.
     passed = [line for line in result.stdout.splitlines() if " PASSED" in line]

@@ -51,6 +51,8 @@ def test_no_op_reads_a_tensor_on_the_host(make_ops, monkeypatch, deterministic):
     )
     tables, cache = random_cache(ops.dtype, [(0, 300)] * 2, 1, HEAD_SIZE)
     step = every_op(ops, cache)
+    # A shape's first use also launches its other tiles, to compile them.
+    step(*decodes(ops, [3, 299], tables))
     launches.clear()
     step(*decodes(ops, [3, 299], tables))
     middle = "add_parts gelu add_layer_norm norm_heads rope_store paged merge"

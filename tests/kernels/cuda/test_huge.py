@@ -22,7 +22,7 @@ oracle = reference(torch.float16)
 
 
 @pytest.fixture
-def ops(make_ops):
+def ops(make_ops, request):
     ops = make_ops(torch.float16, deterministic=True)
     if ops.device.type == "cuda":
         torch.cuda.empty_cache()
@@ -33,7 +33,7 @@ def ops(make_ops):
     else:
         from tests.kernels.cuda.emulator.huge import only_grid_ends
 
-        with only_grid_ends(4):
+        with only_grid_ends(getattr(request, "param", 4)):
             yield ops
 
 
@@ -219,6 +219,8 @@ def test_a_cache_of_vectors(ops):
     assert_matches(*results)
 
 
+# The last programs of this grid are spares for splitting contexts, so the emulator must run more of them.
+@pytest.mark.parametrize("ops", [48], indirect=True)
 def test_queries_and_their_outputs(ops):
     """A prefill and a decode behind one long prompt, which a window and a table of one repeated block make cheap."""
     ops.deterministic = False

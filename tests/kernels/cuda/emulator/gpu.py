@@ -38,6 +38,17 @@ def _patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.squeeze()))
 
 
+_patched_modules = set()
+
+
+def _call(function, *arguments, **options):
+    """The interpreter patches its whole language again at each call of a nested function, which is most of its time."""
+    if function.fn.__module__ not in _patched_modules:
+        _patched_modules.add(function.fn.__module__)
+        interpreter._patch_lang(function.fn)
+    return function.rewrite()(*arguments, **options)
+
+
 class EmulatedGpu:
     def __init__(self, folder, monkeypatch):
         self._folder = folder
@@ -46,6 +57,7 @@ class EmulatedGpu:
         monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stream)
         patch_floats(monkeypatch)
         monkeypatch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor)
+        monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call)
         # The cubins are never run, and only those of ARCHITECTURE are in the cache.
         build = base.build_cubin
         monkeypatch.setattr(base, "build_cubin", lambda source, dtype, _: build(source, dtype, ARCHITECTURE))

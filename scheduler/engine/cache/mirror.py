@@ -20,8 +20,8 @@ from phalanx.scheduler.engine.sequence import Sequence as EngineSequence
 
 _FIRST_RESTORE_BYTES = 128 << 20
 _RESTORE_DOUBLINGS = 3
-"""A rank's share of one step. It starts small, so that the first streams resume early, and grows so that few steps
-stand between them and the last."""
+"""A rank's share of one step. It starts small, so that a prefix hit stalls running streams little, and grows while
+there is more to restore. After a fault it starts at its most, because each further step would lengthen the pause."""
 _MOST_RESTORED_BLOCKS = 32_768
 
 
@@ -144,7 +144,8 @@ class MirroredPool(BlockPool):
             for block in self._restores.keys() - self._saved:
                 self._pages.give_back(self._page_of.pop(block))
                 pages[block] = -1
-        self._doublings = 0 if self.may_restore else min(self._doublings + 1, _RESTORE_DOUBLINGS)
+        if self._restores:
+            self._doublings = 0 if self.may_restore else min(self._doublings + 1, _RESTORE_DOUBLINGS)
         restores, self._restores, self._restored_state_bytes = self._restores, {}, 0
         while self._unsaved and len(saves) < most_saves and self._find_page(next(iter(self._unsaved)), pages, taken):
             saves.append(self._unsaved.popitem(last=False)[0])
@@ -209,7 +210,7 @@ class MirroredPool(BlockPool):
             if block in self._spare:
                 self._spare.move_to_end(block, last=False)
         self.absent = set(self._saved)
-        self._doublings = 0
+        self._doublings = _RESTORE_DOUBLINGS
         for pending in (self._empty, self._unsaved, self._unconfirmed, self._unmirrored_steps):
             pending.clear()
         return sound

@@ -11,7 +11,7 @@ from tests.deploy.compose_load import KINDS
 from tests.deploy.compose_stack import DEPLOY, PATH
 
 # The drill starts a dozen processes, and must pass on a busy machine too.
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")

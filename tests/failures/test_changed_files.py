@@ -50,6 +50,7 @@ def test_a_server_recovers_on_its_own_version_after_the_link_has_moved_and_the_f
     assert answer(server) == expected
 
 
+@pytest.mark.slow
 def test_an_edited_file_stops_neither_a_healthy_group_nor_gets_into_one(deployment, tiny, tmp_path):
     path = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
     addresses = [shard_address(shard) for shard in (deployment.shard(), deployment.shard())]

@@ -88,6 +88,7 @@ def test_ctrl_c_while_starting(deployment, tiny, state):
     assert_clean(deployment, server)
 
 
+@pytest.mark.slow
 def test_after_sigkill_no_child_remains_and_the_ports_are_free(deployment, tiny):
     ports = []
     for moment, count in (("load", 1), ("idle", 1), ("decode", 2)):

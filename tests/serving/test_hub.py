@@ -174,6 +174,7 @@ def test_a_cached_model_is_served_while_the_hub_is_down(deployment, hub, cached)
     assert "Using only the cached files of 'owner/model'" in line["event"] and "refused" in line["event"]
 
 
+@pytest.mark.slow
 def test_no_weights_are_downloaded_in_vain(deployment, hub):
     save_tiny_llama(hub.folder, max_shard_size="600KB")
     (last := max(hub.folder.glob("*.safetensors"))).unlink()

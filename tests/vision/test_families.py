@@ -36,6 +36,7 @@ ONE_SHARD = "--dtype", "float32", "--threads", 2
 SEVERAL = "--dtype", "float32", "--threads", 1, "--max-num-batched-tokens", 50
 
 
+@pytest.mark.slow
 def test_molmo_gives_what_ai2s_code_does(shards, molmo):
     runs = []
     for count, flags in ((1, ONE_SHARD), (3, SEVERAL)):

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _SLAB_BYTES = 128 << 20
 _CACHE_LINE = 64
 
@@ -23,15 +23,15 @@ def round_up(value: int, multiple: int) -> int:
 
 def _map(size: int) -> Bytes:
     """A mapping with room for `size` bytes after `_first_page`. Its slices keep it alive."""
-    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
         # Clearing a huge page for each layer of the canary's small cache would cost more than the canary.
-        mapping.madvise(mmap.MADV_HUGEPAGE if 2 * size >= _HUGE_PAGE else mmap.MADV_NOHUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE if 2 * size >= HUGE_PAGE else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(mapping, np.uint8)
 
 
 def _first_page(mapping: Bytes) -> int:
-    return -mapping.ctypes.data % _HUGE_PAGE
+    return -mapping.ctypes.data % HUGE_PAGE
 
 
 def reserve(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -87,7 +87,7 @@ class Arena:
     def _find(self, size: int) -> tuple[int, int]:
         """The addresses of a slab and of a gap in it."""
         for base, slab in self._slabs.items():
-            start = round_up(base, _HUGE_PAGE)
+            start = round_up(base, HUGE_PAGE)
             for taken_start, taken_end, _ in self._taken:
                 if base <= taken_start < min(start + size, base + len(slab)):
                     start = max(start, taken_end)

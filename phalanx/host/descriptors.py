@@ -1,9 +1,11 @@
 """Shares out file descriptors, so that connections never take those that a recovery needs."""
 
 import contextlib
+import os
 import resource
 import socket
 import struct
+from collections.abc import Iterable
 
 from phalanx.errors import ConfigError
 
@@ -33,6 +35,11 @@ def allow_more_files(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))
+
+
+def close_all(fds: Iterable[int]) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 def silence_s(connection: socket.socket) -> float:

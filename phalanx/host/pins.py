@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Self
 
 from phalanx.errors import ConfigError
-from phalanx.host.descriptors import allow_more_files
+from phalanx.host.descriptors import allow_more_files, close_all
 from phalanx.host.handover import RETRY_S, Handover
 
 _OFFER_S = 30
@@ -32,7 +32,7 @@ class Pin:
     def __init__(self, fds: Sequence[int]) -> None:
         """Takes over the descriptors: a memory file with the paths, the table of digests, and then the files."""
         self.fds = list(fds)
-        self.close = weakref.finalize(self, _close_all, self.fds)
+        self.close = weakref.finalize(self, close_all, self.fds)
         names, self.table_fd, *self.file_fds = fds
         self.paths = [Path(path) for path in json.loads(os.pread(names, os.fstat(names).st_size, 0))]
 
@@ -42,7 +42,7 @@ class Pin:
         allow_more_files(2 * len(paths))
         with contextlib.ExitStack() as cleanup:
             fds = [os.memfd_create("phalanx-paths"), os.memfd_create("phalanx-digests")]
-            cleanup.callback(_close_all, fds)
+            cleanup.callback(close_all, fds)
             os.write(fds[0], json.dumps(list(map(str, paths))).encode())
             for path in paths:
                 try:
@@ -78,7 +78,7 @@ def offer(key: bytes, pin: Pin) -> bool:
     async def hand_out() -> None:
         with listener, contextlib.suppress(TimeoutError):
             await asyncio.wait_for(Handover(_SUBJECT, key).hand_out(listener, b"", fds), _OFFER_S)
-        _close_all(fds)
+        close_all(fds)
 
     threading.Thread(target=asyncio.run, args=(hand_out(),), name="pin", daemon=True).start()
     return True
@@ -99,9 +99,4 @@ async def hold(key: bytes) -> None:
     finally:
         listener.close()
         # Closing a deleted file frees its blocks, which can take longer than a heartbeat may be late.
-        threading.Thread(target=_close_all, args=(fds,), name="pin", daemon=True).start()
-
-
-def _close_all(fds: Sequence[int]) -> None:
-    for fd in fds:
-        os.close(fd)
+        threading.Thread(target=close_all, args=(fds,), name="pin", daemon=True).start()

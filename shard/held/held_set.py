@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 import xxhash
 
+from phalanx.host.descriptors import close_all
 from phalanx.host.pins import Stamp
 from phalanx.shard.held.chunks import CannotHoldError, Chunk, ChunkSource
 from phalanx.shard.held.host_chunks import HostChunks
@@ -61,7 +62,7 @@ class HeldSet:
     def __init__(self, fds: Sequence[int]) -> None:
         """Takes over the descriptors, and maps nothing yet. Raises CannotHoldError if the manifest is damaged."""
         self.fds = list(fds)
-        self.close = weakref.finalize(self, _close_all, self.fds)
+        self.close = weakref.finalize(self, close_all, self.fds)
         self.chunks: list[Chunk] = []
         stored = os.pread(fds[0], os.fstat(fds[0]).st_size, 0)
         if stored[:_DIGEST_BYTES] != xxhash.xxh3_64_digest(text := stored[_DIGEST_BYTES:]):
@@ -82,7 +83,7 @@ class HeldSet:
             raise CannotHoldError(packer.problem)
         fds: list[int] = []
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(_close_all, fds)
+            cleanup.callback(close_all, fds)
             stretches = []
             for number, (chunk, used) in enumerate(zip(packer.chunks, packer.used, strict=True)):
                 fds.append(chunk.seal(used))
@@ -118,8 +119,3 @@ def _sealed_file(text: bytes) -> int:
     with contextlib.suppress(OSError):
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
     return fd
-
-
-def _close_all(fds: Sequence[int]) -> None:
-    for fd in fds:
-        os.close(fd)

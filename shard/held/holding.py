@@ -1,7 +1,6 @@
 """The one set of weights that a worker has mapped, and its dealings with the processes that hold such sets."""
 
 import functools
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import xxhash
 
 import phalanx
 from phalanx.host import held_weights
+from phalanx.host.descriptors import close_all
 from phalanx.host.logs import log
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.held.chunks import CannotHoldError
@@ -87,7 +87,6 @@ class Holding:
         self.damage = damage
         # A worker that has left the group may have an older set than its rank's.
         if fds := held_weights.fetch(self._key, self._rank, self.name):
-            for fd in fds:
-                os.close(fd)
+            close_all(fds)
             held_weights.drop(self._key, self._rank)
         self._on_damage()

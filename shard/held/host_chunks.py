@@ -11,13 +11,13 @@ import numpy as np
 import torch
 import xxhash
 
+from phalanx.kernels.cpu.memory import HUGE_PAGE, round_up
 from phalanx.shard.held.chunks import CannotHoldError, Chunk, ChunkSource
 
 MEMFD_NAME = "phalanx-weights"
 WRITE_SEAL = 0x10
 """F_SEAL_FUTURE_WRITE. Before Linux 6.7, F_SEAL_WRITE forbids read-only shared mappings too."""
 
-_HUGE_PAGE = 2 << 20
 _LEAST_BYTES = 1 << 30
 _MAP_FIXED, _MAP_NORESERVE, _MADV_COLLAPSE = 0x10, 0x4000, 25
 
@@ -32,7 +32,7 @@ class HostChunks(ChunkSource):
 
     def allocate(self, least: int, filled: int) -> Chunk:
         # Only the pages that are written take memory, so a chunk can be far larger than what goes into it.
-        size = _round_up(max(least, filled, _LEAST_BYTES))
+        size = round_up(max(least, filled, _LEAST_BYTES), HUGE_PAGE)
         try:
             fd = os.memfd_create(MEMFD_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             try:
@@ -55,9 +55,9 @@ class HostChunk(Chunk):
     def __init__(self, fd: int, size: int, is_new: bool) -> None:
         """A new chunk owns `fd` until it is sealed."""
         # The kernel maps a huge page as one only at an aligned address. Unmapping the reservation unmaps the file too.
-        reservation = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        reservation = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         whole = np.frombuffer(reservation, np.uint8)
-        self._bytes = whole[-whole.ctypes.data % _HUGE_PAGE :][:size]
+        self._bytes = whole[-whole.ctypes.data % HUGE_PAGE :][:size]
         self._fd, self._populated = fd, 0
         self._map(mmap.PROT_READ | (mmap.PROT_WRITE if is_new else 0))
         self.data = torch.from_numpy(self._bytes)
@@ -65,16 +65,16 @@ class HostChunk(Chunk):
 
     def populate(self, stop: int) -> None:
         """Most machines give shared memory no huge pages unless it is collapsed, which needs one small page of each."""
-        start, stop = self._populated, _round_up(stop)
+        start, stop = self._populated, round_up(stop, HUGE_PAGE)
         if stop > start:
-            self._bytes[start:stop:_HUGE_PAGE] = 0
+            self._bytes[start:stop:HUGE_PAGE] = 0
             # A failure, as before Linux 6.1, leaves small pages.
             _libc.madvise(self._bytes.ctypes.data + start, stop - start, _MADV_COLLAPSE)
             self._populated = stop
 
     def seal(self, used: int) -> int:
         assert self._closer
-        os.ftruncate(self._fd, _round_up(used))
+        os.ftruncate(self._fd, round_up(used, HUGE_PAGE))
         # Some sandboxes lack these seals. Every mapping is read-only there too.
         with contextlib.suppress(OSError):
             fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | WRITE_SEAL)
@@ -91,7 +91,3 @@ class HostChunk(Chunk):
         address, size = self._bytes.ctypes.data, len(self._bytes)
         if _libc.mmap(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, self._fd, 0) == -1:
             raise OSError(code := ctypes.get_errno(), os.strerror(code))
-
-
-def _round_up(size: int) -> int:
-    return -(-size // _HUGE_PAGE) * _HUGE_PAGE

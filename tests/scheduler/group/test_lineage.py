@@ -51,11 +51,13 @@ def test_a_rank_that_threw_restores_nothing():
     assert not world.cluster.seen["restores"]
 
 
-def test_each_stream_runs_once_its_own_blocks_are_back():
-    world, calls = _streaming([100] * 4)
+@pytest.mark.parametrize(("prompt_len", "running"), [(60, [4]), (500, [1, 2, 3, 4])])
+def test_each_stream_runs_once_its_own_blocks_are_back(prompt_len, running):
+    # A step restores 1 GiB on each rank, which is 32 of these blocks.
+    world, calls = _streaming([prompt_len] * 4)
     _recover(world)
     sizes = [len(batch) for (epoch, _), batch in world.cluster.batches.items() if epoch == 2 and batch]
-    assert sizes[:4] == [1, 2, 4, 4]
+    assert sizes[: len(running)] == running
     _finish(world, calls)
 
 

@@ -26,6 +26,9 @@ SERVER_OPTIONS = (
     ("grpc.max_connection_idle_ms", 300_000),
 )
 
+OLDEST_FLEET_PROTOCOL = FLEET_PROTOCOL = 1
+"""The versions of phalanx.fleet.v1 that this code speaks. A change that an older peer would misread is a new one."""
+
 RUN_ID_KEY = "phalanx-run-id"
 BLOCK_SIZE = 16
 """Tokens in a KV block. setup.py compiles it into the CPU kernels."""

@@ -334,7 +334,7 @@ class Slice(_message.Message):
     def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., gathers: bool = ..., instruction_set: _Optional[str] = ..., model_impl: _Optional[str] = ..., image_settings: _Optional[str] = ..., fp8_cache: bool = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("rendezvous", "num_blocks", "graphs", "mirror_pages", "kept_epoch", "num_states", "mirror_state_pages", "mirror_ids", "tuning", "group_choices", "may_time_group")
+    __slots__ = ("rendezvous", "num_blocks", "graphs", "mirror_pages", "kept_epoch", "num_states", "mirror_state_pages", "mirror_ids", "tuning", "group_choices", "may_time_group", "store")
     class GroupChoicesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -353,6 +353,7 @@ class Join(_message.Message):
     TUNING_FIELD_NUMBER: _ClassVar[int]
     GROUP_CHOICES_FIELD_NUMBER: _ClassVar[int]
     MAY_TIME_GROUP_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
     rendezvous: str
     num_blocks: int
     graphs: GraphChecks
@@ -364,7 +365,16 @@ class Join(_message.Message):
     tuning: Tuning
     group_choices: _containers.MessageMap[str, Choice]
     may_time_group: bool
-    def __init__(self, rendezvous: _Optional[str] = ..., num_blocks: _Optional[int] = ..., graphs: _Optional[_Union[GraphChecks, _Mapping]] = ..., mirror_pages: _Optional[int] = ..., kept_epoch: _Optional[int] = ..., num_states: _Optional[int] = ..., mirror_state_pages: _Optional[int] = ..., mirror_ids: _Optional[_Iterable[str]] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., group_choices: _Optional[_Mapping[str, Choice]] = ..., may_time_group: bool = ...) -> None: ...
+    store: StoreAccess
+    def __init__(self, rendezvous: _Optional[str] = ..., num_blocks: _Optional[int] = ..., graphs: _Optional[_Union[GraphChecks, _Mapping]] = ..., mirror_pages: _Optional[int] = ..., kept_epoch: _Optional[int] = ..., num_states: _Optional[int] = ..., mirror_state_pages: _Optional[int] = ..., mirror_ids: _Optional[_Iterable[str]] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., group_choices: _Optional[_Mapping[str, Choice]] = ..., may_time_group: bool = ..., store: _Optional[_Union[StoreAccess, _Mapping]] = ...) -> None: ...
+
+class StoreAccess(_message.Message):
+    __slots__ = ("url", "key")
+    URL_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    url: str
+    key: bytes
+    def __init__(self, url: _Optional[str] = ..., key: _Optional[bytes] = ...) -> None: ...
 
 class GraphChecks(_message.Message):
     __slots__ = ("avoided", "proven")
@@ -628,7 +638,7 @@ class Machine(_message.Message):
     def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ..., instruction_sets: _Optional[_Iterable[str]] = ..., gpu_names: _Optional[_Mapping[str, str]] = ..., processor: _Optional[str] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "biases", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph", "restores", "pages", "saves", "images", "rope_shifts", "rope_axes", "state_sources", "state_stores", "state_restores", "state_saves", "block_shapes", "runs_canary")
+    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "biases", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph", "restores", "pages", "saves", "images", "rope_shifts", "rope_axes", "state_sources", "state_stores", "state_restores", "state_saves", "block_shapes", "runs_canary", "store_job", "fetched_blocks")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -664,6 +674,8 @@ class StepRequest(_message.Message):
     STATE_SAVES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SHAPES_FIELD_NUMBER: _ClassVar[int]
     RUNS_CANARY_FIELD_NUMBER: _ClassVar[int]
+    STORE_JOB_FIELD_NUMBER: _ClassVar[int]
+    FETCHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
     token_ids: bytes
@@ -699,7 +711,59 @@ class StepRequest(_message.Message):
     state_saves: bytes
     block_shapes: bytes
     runs_canary: bool
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., biases: _Optional[_Iterable[_Union[Biases, _Mapping]]] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ..., restores: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., saves: _Optional[bytes] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., rope_shifts: _Optional[bytes] = ..., rope_axes: _Optional[bytes] = ..., state_sources: _Optional[bytes] = ..., state_stores: _Optional[bytes] = ..., state_restores: _Optional[bytes] = ..., state_saves: _Optional[bytes] = ..., block_shapes: _Optional[bytes] = ..., runs_canary: bool = ...) -> None: ...
+    store_job: StoreJob
+    fetched_blocks: bytes
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., biases: _Optional[_Iterable[_Union[Biases, _Mapping]]] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ..., restores: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., saves: _Optional[bytes] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., rope_shifts: _Optional[bytes] = ..., rope_axes: _Optional[bytes] = ..., state_sources: _Optional[bytes] = ..., state_stores: _Optional[bytes] = ..., state_restores: _Optional[bytes] = ..., state_saves: _Optional[bytes] = ..., block_shapes: _Optional[bytes] = ..., runs_canary: bool = ..., store_job: _Optional[_Union[StoreJob, _Mapping]] = ..., fetched_blocks: _Optional[bytes] = ...) -> None: ...
+
+class StoreJob(_message.Message):
+    __slots__ = ("number", "kind", "entries", "timeout_s")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[StoreJob.Kind]
+        KIND_LOOK: _ClassVar[StoreJob.Kind]
+        KIND_FETCH: _ClassVar[StoreJob.Kind]
+        KIND_WRITE: _ClassVar[StoreJob.Kind]
+        KIND_DROP: _ClassVar[StoreJob.Kind]
+    KIND_UNSPECIFIED: StoreJob.Kind
+    KIND_LOOK: StoreJob.Kind
+    KIND_FETCH: StoreJob.Kind
+    KIND_WRITE: StoreJob.Kind
+    KIND_DROP: StoreJob.Kind
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    kind: StoreJob.Kind
+    entries: _containers.RepeatedCompositeFieldContainer[StoreEntry]
+    timeout_s: float
+    def __init__(self, number: _Optional[int] = ..., kind: _Optional[_Union[StoreJob.Kind, str]] = ..., entries: _Optional[_Iterable[_Union[StoreEntry, _Mapping]]] = ..., timeout_s: _Optional[float] = ...) -> None: ...
+
+class StoreEntry(_message.Message):
+    __slots__ = ("name", "page", "shape", "is_state")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    IS_STATE_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
+    page: int
+    shape: int
+    is_state: bool
+    def __init__(self, name: _Optional[bytes] = ..., page: _Optional[int] = ..., shape: _Optional[int] = ..., is_state: bool = ...) -> None: ...
+
+class StoreResult(_message.Message):
+    __slots__ = ("number", "done", "error", "rejected", "moved_bytes")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    done: bytes
+    error: str
+    rejected: int
+    moved_bytes: int
+    def __init__(self, number: _Optional[int] = ..., done: _Optional[bytes] = ..., error: _Optional[str] = ..., rejected: _Optional[int] = ..., moved_bytes: _Optional[int] = ...) -> None: ...
 
 class Images(_message.Message):
     __slots__ = ("dropped", "pieces", "rows", "begun")
@@ -752,7 +816,7 @@ class Penalties(_message.Message):
     def __init__(self, rows: _Optional[bytes] = ..., settings: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores", "lacks_graphs", "mirrored_step", "unmirrored_steps", "stragglers", "restore_s", "encoded_pieces", "canary_digest", "canary_s", "compute_s", "damaged_pages", "damaged_state_pages")
+    __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores", "lacks_graphs", "mirrored_step", "unmirrored_steps", "stragglers", "restore_s", "encoded_pieces", "canary_digest", "canary_s", "compute_s", "damaged_pages", "damaged_state_pages", "store_result")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -769,6 +833,7 @@ class StepResponse(_message.Message):
     COMPUTE_S_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_PAGES_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_STATE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    STORE_RESULT_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -785,7 +850,8 @@ class StepResponse(_message.Message):
     compute_s: float
     damaged_pages: _containers.RepeatedScalarFieldContainer[int]
     damaged_state_pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., lacks_graphs: bool = ..., mirrored_step: _Optional[int] = ..., unmirrored_steps: _Optional[_Iterable[int]] = ..., stragglers: _Optional[_Iterable[int]] = ..., restore_s: _Optional[float] = ..., encoded_pieces: _Optional[_Iterable[int]] = ..., canary_digest: _Optional[bytes] = ..., canary_s: _Optional[float] = ..., compute_s: _Optional[float] = ..., damaged_pages: _Optional[_Iterable[int]] = ..., damaged_state_pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    store_result: StoreResult
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., lacks_graphs: bool = ..., mirrored_step: _Optional[int] = ..., unmirrored_steps: _Optional[_Iterable[int]] = ..., stragglers: _Optional[_Iterable[int]] = ..., restore_s: _Optional[float] = ..., encoded_pieces: _Optional[_Iterable[int]] = ..., canary_digest: _Optional[bytes] = ..., canary_s: _Optional[float] = ..., compute_s: _Optional[float] = ..., damaged_pages: _Optional[_Iterable[int]] = ..., damaged_state_pages: _Optional[_Iterable[int]] = ..., store_result: _Optional[_Union[StoreResult, _Mapping]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs", "rank")

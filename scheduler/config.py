@@ -5,6 +5,7 @@ import re
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
 from phalanx.errors import ConfigError
 from phalanx.host.flags import check_flags, flag
@@ -21,6 +22,8 @@ _JSON_OBJECTS = (
 )
 JSON_FLAGS = ("speculative_config", "limit_mm_per_prompt", *_JSON_OBJECTS)
 _USUAL_IMAGE_LIMIT = 64
+_SHORTEST_STORE_SECRET = 16
+_STORE_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 @dataclass(frozen=True)
@@ -305,9 +308,32 @@ class RecoveryConfig:
     replace_slow_ranks: bool = flag(
         True, "give a standby the place of a rank that has become much slower than its peers"
     )
+    kv_store: str | None = flag(
+        None, "Valkey or Redis, where replicas share their KV cache: redis[s]://[:PASSWORD@]HOST:PORT", secret=True
+    )
+    kv_store_secret: str | None = flag(
+        None, "names and encrypts what is in --kv-store; replicas with the same secret share it", secret=True
+    )
+    kv_store_timeout_s: float | None = flag(
+        None,
+        "always fetch what --kv-store has, and wait up to this long (default: only while prefill would take longer)",
+        minimum=0.01,
+    )
 
     def __post_init__(self) -> None:
         check_flags(self)
+        if self.kv_store:
+            _check_store_url(self.kv_store)
+            if len(self.kv_store_secret or "") < _SHORTEST_STORE_SECRET:
+                raise ConfigError(
+                    f"--kv-store needs --kv-store-secret or --kv-store-secret-file, with {_SHORTEST_STORE_SECRET} "
+                    "characters or more. Give every replica the same one, such as from `openssl rand -hex 32`."
+                )
+            if not self.has_mirror:
+                raise ConfigError(
+                    "--kv-store works through the KV mirror, which --kv-mirror-memory-bytes 0 and --on-failure exit "
+                    "turn off; drop that flag or --kv-store."
+                )
 
     @property
     def has_mirror(self) -> bool:
@@ -345,6 +371,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.fewest_shards > (size := self.device.tensor_parallel_size):
             raise ConfigError(f"--min-shards is {self.fewest_shards}, and the group has {size}.")
+        if self.recovery.kv_store and not self.batch.enable_prefix_caching:
+            raise ConfigError("--kv-store is a prefix cache, and --no-enable-prefix-caching forbids one; drop either.")
 
     @classmethod
     def of(cls, model: str, **settings: Any) -> "Config":
@@ -367,6 +395,22 @@ class Config:
     @property
     def fewest_shards(self) -> int:
         return self.recovery.min_shards or self.device.tensor_parallel_size
+
+
+def _check_store_url(url: str) -> None:
+    """The errors never quote the URL, which may have a password."""
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0 and not parts.fragment
+    except ValueError:
+        is_valid = False
+    if not (is_valid and re.fullmatch(r"(/\d*)?", parts.path)):
+        raise ConfigError(
+            "--kv-store must be redis://HOST:PORT or rediss://HOST:PORT, with an optional USER:PASSWORD@ before the "
+            "host and /DATABASE after the port. Percent-encode any punctuation in the password."
+        )
+    if parse_qs(parts.query).keys() - set(_STORE_TLS_OPTIONS if parts.scheme == "rediss" else ()):
+        raise ConfigError(f"--kv-store takes only the options {', '.join(_STORE_TLS_OPTIONS)}, and only with rediss.")
 
 
 def _read_image_limit(given: str | None) -> int:

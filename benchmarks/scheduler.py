@@ -31,6 +31,7 @@ from phalanx.protos import inference_pb2 as pb
 from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 
 MODEL, SHARDS, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 32_768
+FLAGS = "--standby", 0, "--device", "cpu", "--log-level", "info", "--max-num-batched-tokens", 65_536
 
 
 class Case(NamedTuple):
@@ -164,7 +165,8 @@ async def measure_held(server: Server, case: Case) -> int:
 
 
 @contextlib.contextmanager
-def serving(step_ms: int, *more_flags: object) -> Iterator[Server]:
+def instant_deployment(step_ms: int) -> Iterator[tuple[Deployment, str]]:
+    """Its shards have the worker with no model. It comes with a model's folder that has no weights."""
     variables = {WORKER_MODULE_VARIABLE: "benchmarks.instant_worker", STEP_MS_VARIABLE: str(step_ms)}
     variables["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory() as folder, Deployment(variables) as deployment:
@@ -172,8 +174,13 @@ def serving(step_ms: int, *more_flags: object) -> Iterator[Server]:
             shutil.copyfile(str(fetch(MODEL, None, name)), Path(folder, name))
         config = json.loads(Path(folder, "config.json").read_text())
         Path(folder, "config.json").write_text(json.dumps(config | {"max_position_embeddings": CONTEXT}))
-        flags = "--device", "cpu", "--log-level", "info", "--max-num-batched-tokens", 65_536
-        server = deployment.serve(folder, "-tp", SHARDS, "--standby", 0, *flags, *more_flags)
+        yield deployment, folder
+
+
+@contextlib.contextmanager
+def serving(step_ms: int, *more_flags: object) -> Iterator[Server]:
+    with instant_deployment(step_ms) as (deployment, folder):
+        server = deployment.serve(folder, "-tp", SHARDS, *FLAGS, *more_flags)
         server.wait_serving()
         yield server
 

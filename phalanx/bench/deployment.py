@@ -1,6 +1,7 @@
 """Real Phalanx processes, with their logs, and a record of what they leave behind."""
 
 import contextlib
+import http.client
 import json
 import os
 import secrets
@@ -106,7 +107,7 @@ class Process:
 
 
 class Server(Process):
-    """`phalanx serve` or `phalanx scheduler`."""
+    """`phalanx serve`, `phalanx scheduler` or `phalanx gateway`."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log_path: Path) -> None:
         super().__init__(command, environment, log_path)
@@ -126,6 +127,16 @@ class Server(Process):
 
     def status(self) -> dict[str, Any]:
         return read_status(self.address("http"), timeout_s=30, api_key=self.api_key)
+
+    def metric(self, name: str) -> float:
+        """The sum of the samples that have this name, whatever their labels."""
+        headers = {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        with contextlib.closing(http.client.HTTPConnection(self.address("http"), timeout=30)) as connection:
+            connection.request("GET", "/metrics", headers=headers)
+            lines = connection.getresponse().read().decode().splitlines()
+        if not (samples := [line for line in lines if line.startswith((f"{name} ", f"{name}{{"))]):
+            raise PhalanxError(f"The server at {self.address('http')} has no metric {name}.")
+        return sum(float(sample.rpartition(" ")[2]) for sample in samples)
 
     def wait_status(
         self, holds: Callable[[dict[str, Any]], object], what: str, timeout_s: float = 600
@@ -186,6 +197,9 @@ class Deployment:
 
     def scheduler(self, model: str | Path, shards: Sequence[str], *flags: object) -> Server:
         return self._start(Server, ["scheduler", model, "--shards", ",".join(shards), *flags])
+
+    def gateway(self, replicas: Sequence[str], *flags: object) -> Server:
+        return self._start(Server, ["gateway", "--replicas", ",".join(replicas), *flags])
 
     def shard(self, listen: str = "127.0.0.1:0", prefix: Sequence[str] = ()) -> Process:
         return self._start(Process, ["shard", "--listen", listen], prefix)

@@ -14,8 +14,8 @@ Row = dict[str, Any]
 class Setting:
     suites: str = flag(
         "teardown,recover",
-        "with commas: teardown, recover, moments, silent, pause, mirror, checking, soak, resize, resize-soak, leaks, "
-        "calm, hostile",
+        "with commas: teardown, recover, moments, silent, pause, mirror, checking, soak, resize, resize-soak, fleet, "
+        "leaks, calm, hostile",
     )
     only: str = flag("", "run just these cases of the suites that have cases, with commas")
     tensor_parallel_size: int = flag(2, "the shards in the group", minimum=2, short="-tp")

@@ -10,6 +10,7 @@ from phalanx.bench.faults.hostile import suite as hostile
 from phalanx.bench.faults.setting import Bench, Row, Setting
 from phalanx.bench.faults.silent import cost
 from phalanx.bench.faults.silent import suite as silent
+from phalanx.bench.fleet import suite as fleet
 from phalanx.bench.results import write_results
 from phalanx.errors import ConfigError
 from phalanx.formats.hub import CONFIG, fetch
@@ -26,6 +27,7 @@ SUITES: dict[str, Callable[[Bench], Iterator[Row]]] = {
     "soak": endurance.soak,
     "resize": resize.table,
     "resize-soak": resize.soak,
+    "fleet": fleet.table,
     "leaks": leaks.table,
     "calm": endurance.calm,
     "hostile": hostile.table,
@@ -45,6 +47,7 @@ def run(setting: Setting, model: str) -> int:
             "silent": silent.FAULTS,
             "pause": (*pause.CASES, pause.NEW_SCHEDULER),
             "resize": tuple(resize.CASES),
+            "fleet": fleet.CASES,
             "leaks": leaks.FAULTS,
             "hostile": hostile.FAULTS,
         }

@@ -1,6 +1,8 @@
 """Makes CudaOps believe that CPU tensors are on a GPU. Only for a process that test_emulated.py has started."""
 
 import ctypes
+import dataclasses
+import functools
 import re
 from types import SimpleNamespace
 from unittest import mock
@@ -49,6 +51,20 @@ def _call(function, *arguments, **options):
     return function.rewrite()(*arguments, **options)
 
 
+_np_dtype = functools.cache(interpreter._get_np_dtype)
+
+
+def _skip_idle_work(monkeypatch):
+    """For each integer operation the interpreter computes a check for overflow, whose result it never reads."""
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    monkeypatch.setattr(interpreter, "_get_np_dtype", lambda dtype: _np_dtype(_holder(dtype.scalar)))
+
+
+def _holder(scalar):
+    return tl.uint64 if scalar.is_ptr() else scalar
+
+
 class EmulatedGpu:
     def __init__(self, folder, monkeypatch):
         self._folder = folder
@@ -56,6 +72,7 @@ class EmulatedGpu:
         stream = SimpleNamespace(cuda_stream=ctypes.addressof(ctypes.c_char.in_dll(self._driver, "torch_stream")))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda index: stream)
         patch_floats(monkeypatch)
+        _skip_idle_work(monkeypatch)
         monkeypatch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor)
         monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call)
         # The cubins are never run, and only those of ARCHITECTURE are in the cache.

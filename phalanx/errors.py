@@ -21,6 +21,10 @@ class InvalidRequestError(PhalanxError):
         """The field at fault, if it is known."""
 
 
+class NotFoundError(InvalidRequestError):
+    """The request names a model that is not served here, or a stored response."""
+
+
 class UnavailableError(PhalanxError):
     """The server is starting, stopping or without shards. Another try may work."""
 

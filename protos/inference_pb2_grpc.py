@@ -26,10 +26,11 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Text generation from one model.
+    """Text generation from a scheduler's model, or from the models behind a gateway.
 
     Statuses other than OK:
     INVALID_ARGUMENT    the request is wrong, and the message says how. Do not retry.
+    NOT_FOUND           the request names a model that the server does not have.
     UNAVAILABLE         the server is starting, stopping or has lost its shards. Retry, ideally on another replica.
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
@@ -75,10 +76,11 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Text generation from one model.
+    """Text generation from a scheduler's model, or from the models behind a gateway.
 
     Statuses other than OK:
     INVALID_ARGUMENT    the request is wrong, and the message says how. Do not retry.
+    NOT_FOUND           the request names a model that the server does not have.
     UNAVAILABLE         the server is starting, stopping or has lost its shards. Retry, ideally on another replica.
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
@@ -164,10 +166,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Text generation from one model.
+    """Text generation from a scheduler's model, or from the models behind a gateway.
 
     Statuses other than OK:
     INVALID_ARGUMENT    the request is wrong, and the message says how. Do not retry.
+    NOT_FOUND           the request names a model that the server does not have.
     UNAVAILABLE         the server is starting, stopping or has lost its shards. Retry, ideally on another replica.
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.cli.printing import ReplyPrinter
-from phalanx.cli.requests import RequestFlags, read_options
+from phalanx.cli.requests import RequestFlags, add_request_flags, read_options
 from phalanx.client import Client
 from phalanx.errors import ConfigError, InvalidRequestError, PhalanxError
 from phalanx.host.encodings import encoding_of
-from phalanx.host.flags import add_flags, flag
+from phalanx.host.flags import flag
 
 _CLEAR = "/clear"
 _START_ANEW = f"enter {_CLEAR} to start a new one"
@@ -28,7 +28,7 @@ class ChatFlags(RequestFlags):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, ChatFlags)
+    add_request_flags(parser, ChatFlags)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from phalanx.cli.printing import ReplyPrinter
-from phalanx.cli.requests import RequestFlags, read_options
+from phalanx.cli.requests import RequestFlags, add_request_flags, read_options
 from phalanx.client import Prompt
 from phalanx.errors import InvalidRequestError
 from phalanx.host.encodings import decode_text
-from phalanx.host.flags import add_flags, flag
+from phalanx.host.flags import flag
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image", action="append", metavar="FILE", help="a picture or its URL, for a user's turn; it can be repeated"
     )
-    add_flags(parser, GenerateFlags)
+    add_request_flags(parser, GenerateFlags)
 
 
 def run(arguments: argparse.Namespace) -> int:

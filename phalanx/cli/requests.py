@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from phalanx.client import DEFAULT_ADDRESS, Client, Tls
-from phalanx.host.flags import flag, read_flags
+from phalanx.host.flags import add_flags, flag, read_flags
 from phalanx.net.api_keys import VLLM_KEY_VARIABLE, first_key, key_words
 
 
@@ -44,6 +44,12 @@ class RequestFlags(AccessFlags):
     ignore_eos: bool = flag(False, "carry on past the model's end token")
 
 
+def add_request_flags(parser: argparse.ArgumentParser, kind: type[RequestFlags]) -> None:
+    # It has no variable, because PHALANX_MODEL is the folder or hub name that a server loads.
+    parser.add_argument("--model", metavar="NAME", help="which model, if a gateway's replicas serve several")
+    add_flags(parser, kind)
+
+
 def read_options(
     kind: type[RequestFlags], arguments: argparse.Namespace
 ) -> tuple[Callable[[], Client], dict[str, Any]]:
@@ -51,4 +57,4 @@ def read_options(
     flags = kind(**read_flags(kind, arguments))
     taken = {"address", *(field.name for field in fields(AccessFlags))}
     options = {name: value for name, value in asdict(flags).items() if name not in taken}
-    return lambda: Client(flags.address, **flags.access()), options
+    return lambda: Client(flags.address, model=arguments.model, **flags.access()), options

@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from phalanx.client.base import BaseClient
-from phalanx.client.messages import Prompt, detokenize_request, generate_request, tokenize_request
+from phalanx.client.messages import Prompt, detokenize_request, generate_request, info_request, tokenize_request
 from phalanx.client.resumption import Resumption
 from phalanx.client.routes import readiness_polls
 from phalanx.protos import inference_pb2 as pb
@@ -24,14 +24,15 @@ class AsyncClient(BaseClient):
         self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
     ) -> pb.GenerateResponse:
         response: pb.GenerateResponse = await self._call(
-            "Generate", generate_request(prompt, request_id, sampling), timeout_s
+            "Generate", generate_request(prompt, request_id, sampling, self.model), timeout_s
         )
         return response
 
     async def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
     ) -> AsyncGenerator[pb.GenerateResponse]:
-        resumption, attempts = Resumption(generate_request(prompt, request_id, sampling)), self._attempts(timeout_s)
+        resumption = Resumption(generate_request(prompt, request_id, sampling, self.model))
+        attempts = self._attempts(timeout_s)
         while not resumption.is_done:
             call, failure = attempts.route.stub.GenerateStream(resumption.next_request(), **attempts.options), None
             try:
@@ -46,14 +47,18 @@ class AsyncClient(BaseClient):
                 await asyncio.sleep(attempts.after(failure))
 
     async def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
-        return list((await self._call("Tokenize", tokenize_request(prompt, options), timeout_s)).token_ids)
+        return list((await self._call("Tokenize", tokenize_request(prompt, options, self.model), timeout_s)).token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> pb.DetokenizeResponse:
-        response: pb.DetokenizeResponse = await self._call("Detokenize", detokenize_request(token_ids), timeout_s)
+    async def detokenize(
+        self, token_ids: Sequence[int], *, timeout_s: float | None = None, model: str | None = None
+    ) -> pb.DetokenizeResponse:
+        response: pb.DetokenizeResponse = await self._call(
+            "Detokenize", detokenize_request(token_ids, model or self.model), timeout_s
+        )
         return response
 
-    async def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
-        info: pb.GetModelInfoResponse = await self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout_s)
+    async def model_info(self, *, timeout_s: float | None = None, model: str | None = None) -> pb.GetModelInfoResponse:
+        info: pb.GetModelInfoResponse = await self._call("GetModelInfo", info_request(model or self.model), timeout_s)
         return info
 
     async def wait_until_ready(self, timeout_s: float = 300) -> None:

@@ -19,7 +19,10 @@ class BaseClient:
         api_key: str | None = None,
         tls: Tls | bool | None = None,
         failover_s: float = FAILOVER_S,
+        model: str | None = None,
     ) -> None:
+        """`model` is for calls that name none. Only a gateway whose replicas serve several models needs one."""
+        self.model = model
         self.address = address
         self._routes = Routes(self._api, address, api_key, tls)
         self._failover_s = failover_s

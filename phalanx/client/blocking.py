@@ -9,7 +9,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from phalanx.client.base import BaseClient
-from phalanx.client.messages import Prompt, detokenize_request, generate_request, tokenize_request
+from phalanx.client.messages import Prompt, detokenize_request, generate_request, info_request, tokenize_request
 from phalanx.client.resumption import Resumption
 from phalanx.client.routes import readiness_polls
 from phalanx.protos import inference_pb2 as pb
@@ -24,7 +24,7 @@ class Client(BaseClient):
         self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
     ) -> pb.GenerateResponse:
         response: pb.GenerateResponse = self._call(
-            "Generate", generate_request(prompt, request_id, sampling), timeout_s
+            "Generate", generate_request(prompt, request_id, sampling, self.model), timeout_s
         )
         return response
 
@@ -32,7 +32,8 @@ class Client(BaseClient):
         self, prompt: Prompt, *, timeout_s: float | None = None, request_id: str = "", **sampling: Any
     ) -> Generator[pb.GenerateResponse]:
         """Each response holds what is new. Closing the generator cancels the request."""
-        resumption, attempts = Resumption(generate_request(prompt, request_id, sampling)), self._attempts(timeout_s)
+        resumption = Resumption(generate_request(prompt, request_id, sampling, self.model))
+        attempts = self._attempts(timeout_s)
         while not resumption.is_done:
             call, failure = attempts.route.stub.GenerateStream(resumption.next_request(), **attempts.options), None
             try:
@@ -47,14 +48,18 @@ class Client(BaseClient):
                 time.sleep(attempts.after(failure))
 
     def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
-        return list(self._call("Tokenize", tokenize_request(prompt, options), timeout_s).token_ids)
+        return list(self._call("Tokenize", tokenize_request(prompt, options, self.model), timeout_s).token_ids)
 
-    def detokenize(self, token_ids: Sequence[int], *, timeout_s: float | None = None) -> pb.DetokenizeResponse:
-        response: pb.DetokenizeResponse = self._call("Detokenize", detokenize_request(token_ids), timeout_s)
+    def detokenize(
+        self, token_ids: Sequence[int], *, timeout_s: float | None = None, model: str | None = None
+    ) -> pb.DetokenizeResponse:
+        response: pb.DetokenizeResponse = self._call(
+            "Detokenize", detokenize_request(token_ids, model or self.model), timeout_s
+        )
         return response
 
-    def model_info(self, *, timeout_s: float | None = None) -> pb.GetModelInfoResponse:
-        info: pb.GetModelInfoResponse = self._call("GetModelInfo", pb.GetModelInfoRequest(), timeout_s)
+    def model_info(self, *, timeout_s: float | None = None, model: str | None = None) -> pb.GetModelInfoResponse:
+        info: pb.GetModelInfoResponse = self._call("GetModelInfo", info_request(model or self.model), timeout_s)
         return info
 
     def wait_until_ready(self, timeout_s: float = 300) -> None:

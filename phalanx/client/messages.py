@@ -17,11 +17,13 @@ _CHAT_OPTIONS = {field.name for field in pb.ChatOptions.DESCRIPTOR.fields}
 _CONSTRAINTS = [field.name for field in pb.SamplingParams.DESCRIPTOR.oneofs_by_name["constraint"].fields]
 
 
-def generate_request(prompt: Prompt, request_id: str, options: Mapping[str, Any]) -> pb.GenerateRequest:
+def generate_request(
+    prompt: Prompt, request_id: str, options: Mapping[str, Any], model: str | None = None
+) -> pb.GenerateRequest:
     request = pb.GenerateRequest()
     with _sending("request_id"):
         request.request_id = request_id
-    sampling = _fill_input(request, prompt, options)
+    sampling = _fill_input(request, prompt, options, model)
     if len(constraints := [name for name in _CONSTRAINTS if sampling.get(name, False) is not False]) > 1:
         raise InvalidRequestError(f"The request has {' and '.join(constraints)}; set only one.")
     for name, value in sampling.items():
@@ -31,19 +33,25 @@ def generate_request(prompt: Prompt, request_id: str, options: Mapping[str, Any]
     return request
 
 
-def tokenize_request(prompt: Prompt, options: Mapping[str, Any]) -> pb.TokenizeRequest:
+def tokenize_request(prompt: Prompt, options: Mapping[str, Any], model: str | None = None) -> pb.TokenizeRequest:
     request = pb.TokenizeRequest()
-    for name in _fill_input(request, prompt, options):
+    for name in _fill_input(request, prompt, options, model):
         raise InvalidRequestError(f"Cannot send {name}: it has no bearing on tokenising.")
     return request
 
 
-def detokenize_request(token_ids: Sequence[int]) -> pb.DetokenizeRequest:
+def detokenize_request(token_ids: Sequence[int], model: str | None = None) -> pb.DetokenizeRequest:
+    check_types({"model": model})
     with _sending("token_ids"):
-        return pb.DetokenizeRequest(token_ids=token_ids)
+        return pb.DetokenizeRequest(token_ids=token_ids, model=model)
 
 
-def _fill_input(request: Any, prompt: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+def info_request(model: str | None) -> pb.GetModelInfoRequest:
+    with _sending("model"):
+        return pb.GetModelInfoRequest(model=model)
+
+
+def _fill_input(request: Any, prompt: Any, options: Mapping[str, Any], model: str | None) -> dict[str, Any]:
     """Returns the options that are not about the input."""
     rest = {name: value for name, value in options.items() if value is not None}
     with _sending("prompt"):
@@ -57,6 +65,11 @@ def _fill_input(request: Any, prompt: Any, options: Mapping[str, Any]) -> dict[s
         request.MergeFrom(type(request)(add_special_tokens=rest.pop("add_special_tokens", None)))
     with _sending("images"):
         request.images.extend(list_images(rest.pop("images", [])))
+    with _sending("model"):
+        request.model = rest.pop("model", model or "")
+    if "weights_id" in rest:
+        with _sending("weights_id"):
+            request.weights_id = rest.pop("weights_id")
     if "resume_token_ids" in rest:
         with _sending("resume_token_ids"):
             request.resume_token_ids[:] = rest.pop("resume_token_ids")

@@ -82,6 +82,11 @@ class ApiKeys:
         self._tenants = {_digest(key): name for name, key in named_keys(words) if key not in refused}
         self.names = sorted(set(self._tenants.values()) - {""})
         """Those that the operator gave."""
+        self.has_several_tenants = len({name or digest for digest, name in self._tenants.items()}) > 1
+        self._proofs = {_proof(digest): digest for digest in self._tenants}
+        self._first_digests = {name: digest for digest, name in reversed(self._tenants.items()) if name}
+        self.first = next((key for _, key in named_keys(words) if key not in refused), None)
+        """What a gateway sends to replicas that have the same keys."""
 
     @property
     def count(self) -> int:
@@ -96,8 +101,24 @@ class ApiKeys:
         if scheme.lower() != "bearer" or (digest := _digest(given.strip())) not in self._tenants:
             problem = "is wrong" if given else "is missing"
             raise UnauthenticatedError(f"The API key {problem}; send it as 'Authorization: Bearer KEY'.")
-        self._tenants[digest] = self._tenants[digest] or _made_up_name(digest)
+        return self._name_of(digest)
+
+    def proof_of(self, tenant: str) -> bytes:
+        """Shows another server with the same keys that we hold this tenant's. It cannot be used as a key."""
+        return _proof(digest) if (digest := self._first_digests.get(tenant)) else b""
+
+    def tenant_with(self, proof: bytes) -> str | None:
+        return self._name_of(digest) if (digest := self._proofs.get(proof)) else None
+
+    def _name_of(self, digest: bytes) -> str:
+        if not self._tenants[digest]:
+            self._tenants[digest] = _made_up_name(digest)
+            self._first_digests[self._tenants[digest]] = digest
         return self._tenants[digest]
+
+
+def _proof(digest: bytes) -> bytes:
+    return hashlib.sha256(b"phalanx tenant proof" + digest).digest()
 
 
 def _digest(key: str) -> bytes:

@@ -25,6 +25,7 @@ from phalanx.protos import MAX_MESSAGE_BYTES, SERVER_OPTIONS
 
 STATUS_CODES: dict[type[errors.PhalanxError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.QuarantinedError: grpc.StatusCode.FAILED_PRECONDITION,

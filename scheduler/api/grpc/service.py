@@ -5,10 +5,11 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from phalanx import __version__
-from phalanx.errors import UnavailableError
+from phalanx.errors import NotFoundError, UnavailableError
 from phalanx.net.rpc import Context
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos import inference_pb2_grpc
+from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.grpc.messages import read_prompt, read_sampling, sampling_size, write_response
 from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.frontend.frontend import Call, Frontend
@@ -20,44 +21,43 @@ SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
 
 class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
+    def __init__(self, frontends: Frontends) -> None:
+        self._frontends = frontends
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with (
-            self._recorded("Generate", context, message) as record,
-            self._frontend.generate(call := await self._prepare(record, message)) as stream,
-        ):
-            first, *others = [await self._write(call, delta) for delta in await stream.whole()]
-            first.others.extend(others)
+        async with self._recorded("Generate", context, message) as record:
+            frontend = await self._choose(message)
+            async with frontend.generate(call := await _prepare(frontend, record, message)) as stream:
+                first, *others = [await _write(frontend, call, delta) for delta in await stream.whole()]
+                first.others.extend(others)
         return first
 
     async def GenerateStream(self, message: pb.GenerateRequest, context: Context) -> None:
-        async with (
-            self._recorded("GenerateStream", context, message) as record,
-            self._frontend.generate(call := await self._prepare(record, message)) as stream,
-        ):
-            async for delta in stream:
-                await context.write(await self._write(call, delta))
+        async with self._recorded("GenerateStream", context, message) as record:
+            frontend = await self._choose(message)
+            async with frontend.generate(call := await _prepare(frontend, record, message)) as stream:
+                async for delta in stream:
+                    await context.write(await _write(frontend, call, delta))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._recorded("Tokenize", context, message) as record:
-            prompt: Any = await self._read_prompt(
-                message, ("prompt", "messages", *["token_ids"] * bool(message.images))
-            )
-            token_ids = await self._frontend.tokenize(record, prompt, _add_special_tokens(message))
+            frontend, inputs = self._frontends.choose(message.model), ["token_ids"] * bool(message.images)
+            prompt = await _read_prompt(frontend, message, ("prompt", "messages", *inputs))
+            token_ids = await frontend.tokenize(record, prompt, _add_special_tokens(message))
         return pb.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(self, message: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         async with self._recorded("Detokenize", context, message):
-            token_ids, tokenizer = message.token_ids, self._frontend.served().tokenizer
-            whole, piece = await self._frontend.detokenize(token_ids), functools.cache(lambda i: tokenizer.decode([i]))
-            pieces = await self._frontend.off_loop(10 * len(token_ids), lambda: [piece(i) for i in token_ids])
+            frontend = self._frontends.choose(message.model)
+            token_ids, tokenizer = message.token_ids, frontend.served().tokenizer
+            whole, piece = await frontend.detokenize(token_ids), functools.cache(lambda i: tokenizer.decode([i]))
+            pieces = await frontend.off_loop(10 * len(token_ids), lambda: [piece(i) for i in token_ids])
         return pb.DetokenizeResponse(text=whole, pieces=pieces)
 
     async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        async with self._recorded("GetModelInfo", context):
-            config, (model, placement, tokenizer) = self._frontend.config.model, self._frontend.served()
+        async with self._recorded("GetModelInfo", context, message):
+            frontend = self._frontends.choose(message.model)
+            config, (model, placement, tokenizer) = frontend.config.model, frontend.served()
         return pb.GetModelInfoResponse(
             model=config.name,
             model_type=model.model_type,
@@ -65,7 +65,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             vocab_size=model.vocab_size,
             eos_token_ids=sorted(model.eos_token_ids),
             has_chat_template=tokenizer.has_chat_template,
-            tensor_parallel_size=len(self._frontend.snapshot().group.shards),
+            tensor_parallel_size=len(frontend.snapshot().group.shards),
             dtype=placement.dtype,
             device=placement.device,
             version=__version__,
@@ -75,34 +75,42 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             max_images=config.image_limit if model.image_settings else 0,
         )
 
-    def _recorded(self, method: str, context: Context, message: Any = None) -> AbstractAsyncContextManager[CallRecord]:
-        return recorded(self._frontend.call_log, f"/{SERVICE_NAME}/{method}", context, message)
+    async def _choose(self, message: pb.GenerateRequest) -> Frontend:
+        try:
+            return await self._frontends.choose_when_ready(message.model, message.weights_id)
+        except NotFoundError as error:
+            if error.field != "weights_id":
+                raise
+            # A client that resumes a stream then tries its other servers.
+            raise UnavailableError(str(error)) from None
 
-    async def _prepare(self, record: CallRecord, message: pb.GenerateRequest) -> Call:
-        if message.weights_id not in ("", ours := self._frontend.served().placement.weights_id):
-            raise UnavailableError(
-                f"The request needs the weights {message.weights_id[:64]}, and this server has {ours}: another model, "
-                "or another version of it."
-            )
-        sampling = await self._frontend.off_loop(
-            sampling_size(message.sampling),
-            lambda: self._frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults),
-        )
-        prompt = await self._read_prompt(message, ("prompt", "token_ids", "messages"))
-        chat = message.chat
-        rendered = RenderedChat(chat.continue_final_message) if chat.separate_reasoning else None
-        return await self._frontend.prepare(
-            record, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids, rendered
-        )
+    def _recorded(self, method: str, context: Context, message: Any) -> AbstractAsyncContextManager[CallRecord]:
+        return recorded(self._frontends.call_log, f"/{SERVICE_NAME}/{method}", context, message)
 
-    async def _write(self, call: Call, delta: Delta) -> pb.GenerateResponse:
-        size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
-        return await self._frontend.off_loop(size, lambda: write_response(delta, call.weights_id))
 
-    async def _read_prompt(self, message: Any, inputs: tuple[str, ...]) -> Any:
-        size = message.chat.ByteSize() + 32 * len(message.images)
-        size += sum(32 + 32 * len(turn.parts) for turn in message.messages[:100])
-        return await self._frontend.off_loop(size, lambda: read_prompt(message, inputs))
+async def _prepare(frontend: Frontend, record: CallRecord, message: pb.GenerateRequest) -> Call:
+    # A server that is still starting says so before it finds fault with a request.
+    frontend.served()
+    sampling = await frontend.off_loop(
+        sampling_size(message.sampling),
+        lambda: frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults),
+    )
+    prompt = await _read_prompt(frontend, message, ("prompt", "token_ids", "messages"))
+    rendered = RenderedChat(message.chat.continue_final_message) if message.chat.separate_reasoning else None
+    return await frontend.prepare(
+        record, [prompt], sampling, _add_special_tokens(message), message.resume_token_ids, rendered
+    )
+
+
+async def _write(frontend: Frontend, call: Call, delta: Delta) -> pb.GenerateResponse:
+    size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
+    return await frontend.off_loop(size, lambda: write_response(delta, call.weights_id))
+
+
+async def _read_prompt(frontend: Frontend, message: Any, inputs: tuple[str, ...]) -> Any:
+    size = message.chat.ByteSize() + 32 * len(message.images)
+    size += sum(32 + 32 * len(turn.parts) for turn in message.messages[:100])
+    return await frontend.off_loop(size, lambda: read_prompt(message, inputs))
 
 
 def _add_special_tokens(message: pb.GenerateRequest | pb.TokenizeRequest) -> bool | None:

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from phalanx.errors import ForbiddenError, PhalanxError, UnauthenticatedError, UnavailableError
 from phalanx.net.api_keys import ApiKeys
 from phalanx.scheduler.api.access import Access
+from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.http.acceptor import Acceptor
 from phalanx.scheduler.api.http.errors import error_response
 from phalanx.scheduler.api.http.openapi import docs_routes
@@ -19,23 +20,24 @@ from phalanx.scheduler.api.http.probes import health_routes, load_routes, status
 from phalanx.scheduler.api.http.records import record_of
 from phalanx.scheduler.api.http.routes import api_routes
 from phalanx.scheduler.api.start import Start
-from phalanx.scheduler.frontend.frontend import Frontend
 
 _HEALTH_PATHS = ("/health", "/live", "/ping")
 _OPEN_PATHS = (*_HEALTH_PATHS, "/", "/docs", "/openapi.json")
 
 
 class App:
-    def __init__(self, frontend: Frontend, start: Start, access: Access, acceptor: Acceptor, only_health: bool) -> None:
+    def __init__(
+        self, frontends: Frontends, start: Start, access: Access, acceptor: Acceptor, only_health: bool
+    ) -> None:
         self._keys = ApiKeys() if only_health else access.keys
         self._pages = access.pages
         self._start = start
         self._acceptor = acceptor
         self._only_health = only_health
-        probes = health_routes(frontend) + ([] if only_health else status_routes(frontend))
-        if frontend.config.server.health_port_metrics or not only_health:
-            probes += load_routes(frontend, access.keys)
-        api = [] if only_health else api_routes(frontend)
+        probes = health_routes(frontends) + ([] if only_health else status_routes(frontends))
+        if frontends.flags.health_port_metrics or not only_health:
+            probes += load_routes(frontends, access.keys)
+        api = [] if only_health else api_routes(frontends)
         self._probe_paths = {route.path for route in probes}
         handlers = dict.fromkeys((PhalanxError, HTTPException, ClientDisconnect, Exception), _on_error)
         self._router = Starlette(routes=[*probes, *api, *docs_routes(api)], exception_handlers=handlers)

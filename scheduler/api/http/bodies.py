@@ -11,10 +11,10 @@ from pydantic_core import ErrorDetails, from_json
 from starlette.requests import Request
 
 from phalanx.errors import DeadlineError, InvalidRequestError, OverloadedError
+from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.http.connection import patience_s
 from phalanx.scheduler.api.http.errors import FieldError, TooLargeError
 from phalanx.scheduler.api.http.params import param_of
-from phalanx.scheduler.frontend.frontend import Frontend
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -33,8 +33,8 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class Bodies:
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
+    def __init__(self, frontends: Frontends) -> None:
+        self._frontends = frontends
         self._held_bytes = 0
 
     @contextlib.asynccontextmanager
@@ -43,7 +43,7 @@ class Bodies:
         _check_size(int(request.headers.get("content-length", 0)))
         data, size = bytearray(), 0
         now = asyncio.get_running_loop().time
-        due = now() + patience_s(self._frontend.config.server)
+        due = now() + patience_s(self._frontends.flags)
         try:
             try:
                 async with asyncio.timeout_at(due) as deadline:
@@ -61,7 +61,7 @@ class Bodies:
                 raise DeadlineError(f"The body came too slowly, and was given up after {size:,} bytes.") from None
             # Parsing costs far less for each byte than the tokenising that off_loop's measure is made for.
             request.state.cost = size // 16
-            body = await self._frontend.off_loop(request.state.cost, lambda: _parse(data, validate))
+            body = await self._frontends.off_loop(request.state.cost, lambda: _parse(data, validate))
             try:
                 yield body
             except InvalidRequestError as error:

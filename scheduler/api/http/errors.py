@@ -16,10 +16,6 @@ class FieldError(errors.InvalidRequestError):
         super().__init__(f"{field} {problem}.", field)
 
 
-class NotFoundError(errors.InvalidRequestError):
-    """The request names a model that is not served here, or a stored response."""
-
-
 class TooLargeError(errors.InvalidRequestError):
     """The body is over the limit."""
 
@@ -29,7 +25,7 @@ STATUSES: dict[type, tuple[int, str]] = {
     errors.QuarantinedError: (400, "quarantined_error"),
     errors.UnauthenticatedError: (401, "authentication_error"),
     errors.ForbiddenError: (403, "permission_error"),
-    NotFoundError: (404, "not_found_error"),
+    errors.NotFoundError: (404, "not_found_error"),
     errors.DeadlineError: (408, "timeout_error"),
     TooLargeError: (413, "invalid_request_error"),
     errors.OverloadedError: (429, "rate_limit_error"),

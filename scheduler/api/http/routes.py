@@ -1,22 +1,25 @@
 """The routes of OpenAI's APIs and Anthropic's, and those that vLLM adds."""
 
-import functools
 import time
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from phalanx import __version__
-from phalanx.errors import InvalidRequestError
+from phalanx.errors import InvalidRequestError, NotFoundError
+from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.http.anthropic.reply import MessagesReply
 from phalanx.scheduler.api.http.anthropic.request import CountRequest, MessagesRequest
 from phalanx.scheduler.api.http.bodies import Bodies
 from phalanx.scheduler.api.http.delivery import Delivery, while_connected
 from phalanx.scheduler.api.http.encoding import encode_large
-from phalanx.scheduler.api.http.errors import NotFoundError, is_overflow
+from phalanx.scheduler.api.http.errors import is_overflow
 from phalanx.scheduler.api.http.openai import shapes
+from phalanx.scheduler.api.http.openai.fields import Body
 from phalanx.scheduler.api.http.openai.logprobs import Pieces, Scores
 from phalanx.scheduler.api.http.openai.replies import ChatReply, CompletionReply
 from phalanx.scheduler.api.http.openai.requests import (
@@ -35,8 +38,8 @@ from phalanx.scheduler.frontend.frontend import Call, Frontend
 from phalanx.scheduler.text.conversation import Conversation
 
 
-def api_routes(frontend: Frontend) -> list[Route]:
-    routes = _Routes(frontend)
+def api_routes(frontends: Frontends) -> list[Route]:
+    routes = _Routes(frontends)
     return [
         ApiRoute("/v1/completions", routes.completions, shapes.Completion, CompletionRequest),
         ApiRoute("/v1/chat/completions", routes.chat_completions, shapes.ChatCompletion, ChatRequest),
@@ -54,10 +57,10 @@ def api_routes(frontend: Frontend) -> list[Route]:
 
 
 class _Routes:
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
-        self._model = frontend.config.model
-        self._bodies = Bodies(frontend)
+    def __init__(self, frontends: Frontends) -> None:
+        self._frontends = frontends
+        self._bodies = Bodies(frontends)
+        self._pieces = WeakKeyDictionary[Frontend, Pieces]()
         self._created = int(time.time())
 
     async def completions(self, request: Request) -> Response:
@@ -78,15 +81,16 @@ class _Routes:
     async def responses(self, request: Request) -> Response:
         """OpenAI's Responses API. Nothing is stored."""
         async with self._bodies.read(request, ResponsesRequest.model_validate) as body:
+            frontend = await self._choose_to_generate(request, body)
             try:
-                call = await self._prepare(request, body)
+                call = await _prepare(frontend, request, body)
             except InvalidRequestError as error:
                 if body.truncation != "auto" or not is_overflow(error):
                     raise
-                call = await self._prepare_shortened(request, body)
-            echoed = await self._frontend.off_loop(_cost(request), body.echoed)
-        reply = ResponsesReply(call, bool(body.stream), self._name(body.model), body.offers, echoed, _cost(request))
-        return Delivery(self._frontend, call, reply)
+                call = await _prepare_shortened(frontend, request, body)
+            echoed = await frontend.off_loop(_cost(request), body.echoed)
+        reply = ResponsesReply(call, bool(body.stream), _name(frontend, body), body.offers, echoed, _cost(request))
+        return Delivery(frontend, call, reply)
 
     async def stored_response(self, _: Request) -> Response:
         raise NotFoundError(f"There is no such response: {NOTHING_IS_STORED}.")
@@ -94,29 +98,29 @@ class _Routes:
     async def messages(self, request: Request) -> Response:
         """Anthropic's Messages API."""
         async with self._bodies.read(request, MessagesRequest.model_validate) as body:
-            call, name = await self._prepare(request, body), self._name(body.model)
-        return Delivery(self._frontend, call, MessagesReply(call, bool(body.stream), name))
+            frontend = await self._choose_to_generate(request, body)
+            call = await _prepare(frontend, request, body)
+        return Delivery(frontend, call, MessagesReply(call, bool(body.stream), _name(frontend, body)))
 
     async def count_tokens(self, request: Request) -> Response:
         """Counts the tokens that a request to /v1/messages would have in its prompt."""
         async with self._bodies.read(request, CountRequest.model_validate) as body, while_connected(request.receive):
-            self._name(body.model)
-            (prompt,) = await self._frontend.off_loop(_cost(request), body.prompts)
-            return _json({"input_tokens": len(await self._frontend.tokenize(record_of(request.scope), prompt))})
+            frontend = self._frontends.choose(body.model, body.weights_id)
+            (prompt,) = await frontend.off_loop(_cost(request), body.prompts)
+            return _json({"input_tokens": len(await frontend.tokenize(record_of(request.scope), prompt))})
 
     async def models(self, _: Request) -> Response:
-        """Lists each name of the one model."""
-        return _json({"object": "list", "data": [self._card(name) for name in self._model.served_names]})
+        """Lists each name of each model."""
+        return _json({"object": "list", "data": [self._card(name) for name in self._frontends.names()]})
 
     async def model(self, request: Request) -> Response:
-        """Describes the model."""
-        return _json(self._card(self._name(request.path_params["model"])))
+        """Describes a model."""
+        return _json(self._card(request.path_params["model"]))
 
     async def tokenize(self, request: Request) -> Response:
         """Gives the tokens that a prompt or a conversation would be run as."""
-        frontend = self._frontend
         async with self._bodies.read(request, TokenizeRequest.model_validate) as body, while_connected(request.receive):
-            self._name(body.model)
+            frontend = self._frontends.choose(body.model, body.weights_id)
             prompt = await frontend.off_loop(_cost(request), body.input)
             tokens = await frontend.tokenize(record_of(request.scope), prompt, body.add_special_tokens)
             _, placement, tokenizer = frontend.served()
@@ -131,78 +135,80 @@ class _Routes:
     async def detokenize(self, request: Request) -> Response:
         """Gives the text of tokens, special ones included."""
         async with self._bodies.read(request, DetokenizeRequest.model_validate) as body:
-            self._name(body.model)
-            text = await self._frontend.detokenize(body.tokens)
-            return await self._frontend.off_loop(len(text) // 16, lambda: _json({"prompt": text}))
+            frontend = self._frontends.choose(body.model, body.weights_id)
+            text = await frontend.detokenize(body.tokens)
+            return await frontend.off_loop(len(text) // 16, lambda: _json({"prompt": text}))
 
     async def version(self, _: Request) -> Response:
         """Gives the version of Phalanx."""
         return _json({"version": __version__})
 
     async def _complete(self, request: Request, body: CompletionRequest | ChatRequest) -> Response:
-        call, name = await self._prepare(request, body), self._name(body.model)
-        scores = Scores(self._pieces, bool(body.return_tokens_as_token_ids))
+        frontend = await self._choose_to_generate(request, body)
+        call, name = await _prepare(frontend, request, body, body.resumed()), _name(frontend, body)
+        tokenizer = frontend.served().tokenizer
+        if frontend not in self._pieces:
+            self._pieces[frontend] = Pieces(tokenizer)
+        scores = Scores(self._pieces[frontend], bool(body.return_tokens_as_token_ids))
         if isinstance(body, ChatRequest):
-            return Delivery(self._frontend, call, ChatReply(call, body, name, scores))
-        return Delivery(
-            self._frontend, call, CompletionReply(call, body, name, scores, self._frontend.served().tokenizer)
-        )
+            return Delivery(frontend, call, ChatReply(call, body, name, scores))
+        return Delivery(frontend, call, CompletionReply(call, body, name, scores, tokenizer))
 
-    async def _prepare(self, request: Request, body: GenerationRequest | MessagesRequest) -> Call:
-        frontend, record = self._frontend, record_of(request.scope)
-        if not record.has_header_id:
+    async def _choose_to_generate(self, request: Request, body: GenerationRequest | MessagesRequest) -> Frontend:
+        if not (record := record_of(request.scope)).has_header_id:
             record.rename(body.request_id)
-        self._name(body.model)
+        if frontend := self._frontends.choose_if_ready(body.model, body.weights_id):
+            return frontend
         async with while_connected(request.receive):
-            prompts, sampling = await frontend.off_loop(
-                _cost(request), lambda: (body.prompts(), frontend.sampling(body.sampling()))
-            )
-            return await frontend.prepare(record, prompts, sampling, body.add_special_tokens)
-
-    async def _prepare_shortened(self, request: Request, body: ResponsesRequest) -> Call:
-        frontend, record = self._frontend, record_of(request.scope)
-        _, placement, tokenizer = frontend.served()
-
-        async def fits(chat: Conversation, most: int) -> bool:
-            # Tokenising takes hundreds of bytes for each character, so what cannot fit is not tokenised.
-            if chat.characters > most * tokenizer.longest_token:
-                return False
-            try:
-                return len(await frontend.tokenize(record, chat, body.add_special_tokens)) <= most
-            except InvalidRequestError as error:
-                if not is_overflow(error):
-                    raise
-                return False
-
-        async with while_connected(request.receive):
-            (chat,), sampling = await frontend.off_loop(
-                _cost(request), lambda: (body.prompts(), frontend.sampling(body.sampling()))
-            )
-            chat = await shorten(chat, placement.max_model_len, sampling.max_tokens, fits)
-            return await frontend.prepare(record, [chat], sampling, body.add_special_tokens)
-
-    def _name(self, asked: str | None) -> str:
-        names = self._model.served_names
-        if asked and asked not in names:
-            raise NotFoundError(
-                f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.", "model"
-            )
-        return asked or names[0]
+            return await self._frontends.choose_when_ready(body.model, body.weights_id)
 
     def _card(self, name: str) -> dict[str, Any]:
+        frontend = self._frontends.choose(name)
         return {
-            "id": name,
+            "id": name or frontend.config.model.served_names[0],
             "object": "model",
             "created": self._created,
             "owned_by": "phalanx",
-            "root": self._model.name,
+            "root": frontend.config.model.name,
             "parent": None,
-            "max_model_len": self._frontend.served().placement.max_model_len,
+            "max_model_len": frontend.served().placement.max_model_len,
         }
 
-    @functools.cached_property
-    def _pieces(self) -> Pieces:
-        return Pieces(self._frontend.served().tokenizer)
+
+async def _prepare(
+    frontend: Frontend, request: Request, body: GenerationRequest | MessagesRequest, resumed: Sequence[int] = ()
+) -> Call:
+    async with while_connected(request.receive):
+        prompts, sampling = await frontend.off_loop(
+            _cost(request), lambda: (body.prompts(), frontend.sampling(body.sampling()))
+        )
+        return await frontend.prepare(record_of(request.scope), prompts, sampling, body.add_special_tokens, resumed)
+
+
+async def _prepare_shortened(frontend: Frontend, request: Request, body: ResponsesRequest) -> Call:
+    record, (_, placement, tokenizer) = record_of(request.scope), frontend.served()
+
+    async def fits(chat: Conversation, most: int) -> bool:
+        # Tokenising takes hundreds of bytes for each character, so what cannot fit is not tokenised.
+        if chat.characters > most * tokenizer.longest_token:
+            return False
+        try:
+            return len(await frontend.tokenize(record, chat, body.add_special_tokens)) <= most
+        except InvalidRequestError as error:
+            if not is_overflow(error):
+                raise
+            return False
+
+    async with while_connected(request.receive):
+        (chat,), sampling = await frontend.off_loop(
+            _cost(request), lambda: (body.prompts(), frontend.sampling(body.sampling()))
+        )
+        chat = await shorten(chat, placement.max_model_len, sampling.max_tokens, fits)
+        return await frontend.prepare(record, [chat], sampling, body.add_special_tokens)
+
+
+def _name(frontend: Frontend, body: Body) -> str:
+    return body.model or frontend.config.model.served_names[0]
 
 
 def _invoked(body: dict[str, Any]) -> CompletionRequest | ChatRequest:

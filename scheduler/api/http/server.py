@@ -10,13 +10,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from phalanx.scheduler.api.access import Access
+from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.http.acceptor import Acceptor
 from phalanx.scheduler.api.http.app import App
 from phalanx.scheduler.api.http.connection import Connection, patience_s
 from phalanx.scheduler.api.http.records import recorded
 from phalanx.scheduler.api.start import Start
 from phalanx.scheduler.config import ServerConfig
-from phalanx.scheduler.frontend.frontend import Frontend
 from phalanx.scheduler.telemetry.call_log import ID_HEADER
 
 _KEEP_ALIVE_S = 75
@@ -28,7 +28,7 @@ class HttpServer(uvicorn.Server):
 
     def __init__(
         self,
-        frontend: Frontend,
+        frontends: Frontends,
         start: Start,
         access: Access,
         listener: socket.socket,
@@ -36,10 +36,10 @@ class HttpServer(uvicorn.Server):
         only_health: bool,
     ) -> None:
         self._acceptor = Acceptor(listener, max_connections, self._serve_connection)
-        self._flags = frontend.config.server
+        self._flags = frontends.flags
         self._certificates = None if only_health else access.certificates
         self._handshake_s = patience_s(self._flags) if self._certificates else None
-        app = recorded(App(frontend, start, access, self._acceptor, only_health), frontend.call_log)
+        app = recorded(App(frontends, start, access, self._acceptor, only_health), frontends.call_log)
         config = uvicorn.Config(
             app if only_health else _with_cors(app, self._flags),
             http="h11",

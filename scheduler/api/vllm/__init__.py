@@ -5,10 +5,10 @@ import importlib.util
 from phalanx.errors import first_line
 from phalanx.host.logs import log
 from phalanx.net import rpc
-from phalanx.scheduler.frontend.frontend import Frontend
+from phalanx.scheduler.api.frontends import Frontends
 
 
-def add_vllm_service(server: rpc.Server, frontend: Frontend) -> None:
+def add_vllm_service(server: rpc.Server, frontends: Frontends) -> None:
     """Does nothing without the extra."""
     if not importlib.util.find_spec("smg_grpc_proto"):
         return
@@ -18,5 +18,5 @@ def add_vllm_service(server: rpc.Server, frontend: Frontend) -> None:
     except Exception as error:
         log.warning(f"vLLM's gRPC service is off, since smg-grpc-proto does not load: {first_line(error)}")
         return
-    stubs.add_VllmEngineServicer_to_server(VllmEngine(frontend), server.grpc)
+    stubs.add_VllmEngineServicer_to_server(VllmEngine(frontends), server.grpc)
     server.service_names.append(SERVICE_NAME)

@@ -15,14 +15,13 @@ _INT32_MAX = 2**31 - 1
 
 
 class Reports:
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
+    def __init__(self) -> None:
         self._started_at = self._window_start = time.monotonic()
         self._tokens_before_window = 0
         self._tokens_per_s = 0.0
 
-    def model(self) -> pb.GetModelInfoResponse:
-        config, (model, placement, tokenizer) = self._frontend.config.model, self._frontend.served()
+    def model(self, frontend: Frontend) -> pb.GetModelInfoResponse:
+        config, (model, placement, tokenizer) = frontend.config.model, frontend.served()
         defaults = {name: value for name, value in model.sampling_defaults.items() if name != "max_tokens"}
         return pb.GetModelInfoResponse(
             model_path=config.name,
@@ -40,22 +39,22 @@ class Reports:
             default_sampling_params_json=json.dumps(defaults) if defaults else "",
         )
 
-    def server(self) -> pb.GetServerInfoResponse:
-        snapshot = self._frontend.snapshot()
+    def server(self, frontend: Frontend) -> pb.GetServerInfoResponse:
+        snapshot = frontend.snapshot()
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
             active_requests=snapshot.load.running + snapshot.load.waiting,
             uptime_seconds=time.monotonic() - self._started_at,
             data_parallel_size=1,
-            kv_cache_dtype=self._frontend.config.model.kv_cache_dtype,
+            kv_cache_dtype=frontend.config.model.kv_cache_dtype,
             block_size=BLOCK_SIZE,
-            model_dtype=f"torch.{self._frontend.served().placement.dtype}",
+            model_dtype=f"torch.{frontend.served().placement.dtype}",
             max_num_seqs=snapshot.group.max_seqs,
             constrained_decoding_start="first_token",
         )
 
-    def loads(self) -> pb.GetLoadsResponse:
-        snapshot = self._frontend.snapshot()
+    def loads(self, frontend: Frontend) -> pb.GetLoadsResponse:
+        snapshot = frontend.snapshot()
         load = snapshot.load
         report = pb.SchedulerLoad(
             num_running_reqs=load.running,

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import grpc
 from smg_grpc_proto.generated import common_pb2
@@ -14,6 +15,7 @@ from smg_grpc_proto.generated import vllm_engine_pb2_grpc as stubs
 
 from phalanx.errors import DeadlineError
 from phalanx.net.rpc import Context
+from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.grpc.messages import sampling_size
 from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.api.vllm.messages import read_request, write_chunk, write_complete
@@ -45,22 +47,25 @@ def _unimplemented(reason: str) -> Callable[[object, object, Context], Awaitable
 
 
 class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend = frontend
-        self._reports = Reports(frontend)
+    """No request of this service names a model, so a gateway answers them only while its replicas serve one."""
+
+    def __init__(self, frontends: Frontends) -> None:
+        self._frontends = frontends
+        self._reports = Reports()
         self._open: dict[tuple[str, str], set[_OpenCall]] = {}
         """By tenant and request id. Callers may repeat an id."""
-        self._archive = b""
+        self._archives = WeakKeyDictionary[Frontend, bytes]()
         self._packing = asyncio.Lock()
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         async with self._recorded("Generate", context, message) as record:
             with self._abortable((record.tenant, record.id)) as open_call:
+                frontend = await self._frontends.choose_when_ready()
                 size = sampling_size(message.sampling_params)
-                prompt, given = await self._frontend.off_loop(size, lambda: read_request(message))
-                sampling = self._frontend.sampling(given, model_defaults=False)
-                call = await self._frontend.prepare(record, [prompt], sampling)
-                async with self._frontend.generate(call) as stream:
+                prompt, given = await frontend.off_loop(size, lambda: read_request(message))
+                sampling = frontend.sampling(given, model_defaults=False)
+                call = await frontend.prepare(record, [prompt], sampling)
+                async with frontend.generate(call) as stream:
                     open_call.stream = stream
                     if open_call.aborted:
                         stream.close()
@@ -80,24 +85,26 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
         return pb.AbortResponse()
 
     async def HealthCheck(self, message: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
-        return pb.HealthCheckResponse(healthy=self._frontend.ready, message=self._frontend.snapshot().group.state)
+        return pb.HealthCheckResponse(healthy=self._frontends.ready, message=self._frontends.state)
 
     async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         async with self._recorded("GetModelInfo", context):
-            return self._reports.model()
+            return self._reports.model(self._frontends.choose())
 
     async def GetServerInfo(self, message: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
         async with self._recorded("GetServerInfo", context):
-            return self._reports.server()
+            return self._reports.server(self._frontends.choose())
 
     async def GetLoads(self, message: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
         async with self._recorded("GetLoads", context):
-            return self._reports.loads()
+            return self._reports.loads(self._frontends.choose())
 
     async def GetTokenizer(self, message: common_pb2.GetTokenizerRequest, context: Context) -> None:
         async with self._recorded("GetTokenizer", context), self._packing:
-            model, _, tokenizer = self._frontend.served()
-            archive = self._archive = self._archive or await asyncio.to_thread(zip_tokenizer, model, tokenizer)
+            if (frontend := self._frontends.choose()) not in self._archives:
+                model, _, tokenizer = frontend.served()
+                self._archives[frontend] = await asyncio.to_thread(zip_tokenizer, model, tokenizer)
+            archive = self._archives[frontend]
         for start in range(0, len(archive), _CHUNK_BYTES):
             end = start + _CHUNK_BYTES
             fingerprint = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
@@ -111,12 +118,12 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
     def _recorded(
         self, method: str, context: Context, message: object = None
     ) -> AbstractAsyncContextManager[CallRecord]:
-        return recorded(self._frontend.call_log, f"/{SERVICE_NAME}/{method}", context, message)
+        return recorded(self._frontends.call_log, f"/{SERVICE_NAME}/{method}", context, message)
 
     async def _send_complete(self, delta: Delta, context: Context) -> None:
         """Only an abort leaves a completion without a finish reason."""
         delta.finish_reason = delta.finish_reason or "abort"
-        limit_s = self._frontend.config.server.send_timeout_s
+        limit_s = self._frontends.flags.send_timeout_s
         try:
             async with asyncio.timeout(limit_s):
                 await context.write(write_complete(delta))

@@ -40,6 +40,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "truncation_side": ("left",),
     "use_beam_search": (False,),
     "vllm_xargs": (),
+    # Ours, for the APIs that give token ids:
+    "resume_token_ids": (),
     # Those of SGLang, TGI and llama.cpp:
     "dry_multiplier": (0,),
     "ebnf": (),
@@ -75,6 +77,7 @@ class Body(Fields):
     unsupported = UNSUPPORTED
 
     model: str | None = Field(None, description="One of the names in /v1/models. Default: the first.")
+    weights_id: str | None = Field(None, description="A system_fingerprint. Without those weights, the answer is 404.")
 
     @model_validator(mode="before")
     @classmethod

@@ -1,11 +1,13 @@
 """Deltas as OpenAI's completions and chat completions. Plain dictionaries, since this runs for every token."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from phalanx.protos import as_int64
 from phalanx.scheduler.api.http.encoding import encode, encode_large
 from phalanx.scheduler.api.http.errors import error_body
 from phalanx.scheduler.api.http.openai.logprobs import Scores
@@ -37,7 +39,9 @@ class OpenAiReply:
         self._usage_in_chunks = self._ends_with_usage and bool(options.continuous_usage_stats)
         self._with_token_ids = bool(body.return_token_ids)
         self._repeats_prompt = self._with_token_ids
-        self._prompt_logprobs = body.prompt_logprobs
+        self._resumed = call.requests[0].resumed
+        """Its caller has these tokens already, and all that came with the first of them."""
+        self._prompt_logprobs = None if self._resumed else body.prompt_logprobs
         self._scores = scores
         self._call = call
         self._sampling = call.requests[0].sampling
@@ -52,7 +56,9 @@ class OpenAiReply:
         cost = 20 + 10 * scores + len(delta.token_ids)
         if delta.parts:
             cost += sum(len(part.text) for part in delta.parts) // 16
-        return cost + len(delta.request.prompt) if self._repeats_prompt and delta.index not in self._counts else cost
+        if delta.index in self._counts:
+            return cost
+        return cost + len(self._resumed) + len(delta.request.prompt) * self._repeats_prompt
 
     def whole(self, deltas: Sequence[Delta]) -> str:
         choices = ",".join(encode_large(self._write(delta)) for delta in deltas)
@@ -78,11 +84,13 @@ class OpenAiReply:
         return f"data: {encode(error_body(error))}\n\n{_DONE}"
 
     def _write(self, delta: Delta) -> Json:
-        choice = self._choice(delta, is_first=delta.index not in self._counts)
+        choice = self._choice(delta, is_first := delta.index not in self._counts)
         self._counts[delta.index] = delta.completion_tokens, delta.cached_tokens
         choice["finish_reason"], choice["stop_reason"] = delta.finish_reason or None, delta.stop_reason
         if self._with_token_ids or not self.is_stream:
             choice["token_ids"] = delta.token_ids if self._with_token_ids else None
+        if self._with_token_ids and is_first:
+            choice["seed"] = as_int64(delta.request.seed)
         return choice
 
     def _choice(self, delta: Delta, is_first: bool) -> Json:
@@ -136,12 +144,13 @@ class CompletionReply(OpenAiReply):
         return super()._write(delta)
 
     def _choice(self, delta: Delta, is_first: bool) -> Json:
-        echoes = is_first and self._echo
-        echo = self._prompt_text(delta) if echoes else ""
-        choice = {"index": delta.index, "text": echo + delta.text, "logprobs": None}
+        echo = self._prompt_text(delta) if is_first and self._echo else ""
+        echoes = is_first and self._echo and not self._resumed
+        choice = {"index": delta.index, "text": echo * echoes + delta.text, "logprobs": None}
         if (count := self._sampling.logprobs) is not None:
-            widths = (self._scores.width(i, self._sampling.skip_special_tokens) for i in delta.token_ids)
-            start = self._offsets.get(delta.index, len(echo))
+            width = functools.partial(self._scores.width, skip_special_tokens=self._sampling.skip_special_tokens)
+            widths = map(width, delta.token_ids)
+            start = len(echo) + sum(map(width, self._resumed)) if is_first else self._offsets[delta.index]
             *offsets, self._offsets[delta.index] = itertools.accumulate(widths, initial=start)
             prompt = delta.request.prompt if echoes else ()
             entries = [None, *delta.prompt_logprobs, *delta.logprobs] if echoes else delta.logprobs
@@ -163,6 +172,8 @@ class ChatReply(OpenAiReply):
         self._echoed_thought = ""
         if THINK.is_unfinished(self._echo.lstrip()) and call.outputs[0].begins_in_thought:
             self._echo, self._echoed_thought = "", self._echo.lstrip().removeprefix(THINK.opening).lstrip()
+        if self._resumed:
+            self._echo = self._echoed_thought = ""
 
     def _choice(self, delta: Delta, is_first: bool) -> Json:
         message: Json = {"content": self._echo + delta.text if is_first else delta.text}

@@ -36,7 +36,16 @@ class GenerationRequest(SamplingFields, ConstraintFields, Body):
         return super().sampling() | {"constraint": self.constraint()}
 
 
-class CompletionRequest(GenerationRequest):
+class ResumableRequest(GenerationRequest):
+    resume_token_ids: TokenIds | None = Field(
+        None, description="Carries on a stream that broke: the token_ids received so far. Send its seed too."
+    )
+
+    def resumed(self) -> Sequence[int]:
+        return self.resume_token_ids or ()
+
+
+class CompletionRequest(ResumableRequest):
     prompt: str | TokenIds | Items[str] | Items[TokenIds] = Field(examples=["Once upon a time"])
     max_tokens: Int32 | None = Field(16, description="null sets no limit. 0 needs echo.")
     max_completion_tokens: Int32 | None = None
@@ -51,6 +60,8 @@ class CompletionRequest(GenerationRequest):
         if not self.prompt:
             raise InvalidRequestError("The prompt is empty.", "prompt")
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        if self.resume_token_ids and not is_one and len(self.prompt) > 1:
+            raise FieldError("resume_token_ids", "is for one completion; send only the prompt that it belongs to")
         return cast(Sequence[Prompt], [self.prompt] if is_one else self.prompt)
 
     @property
@@ -65,7 +76,7 @@ class CompletionRequest(GenerationRequest):
         return own
 
 
-class ChatRequest(GenerationRequest, ChatFields):
+class ChatRequest(ResumableRequest, ChatFields):
     messages: Items[ChatTurn]
     max_completion_tokens: Int32 | None = Field(None, description="Takes the place of max_tokens.")
     logprobs: bool | None = None

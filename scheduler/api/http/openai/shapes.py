@@ -38,6 +38,7 @@ class _Choice(_Shape):
     finish_reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None
     token_ids: list[int] | None = None
+    seed: int | None = None
 
 
 class _Reply(_Shape):

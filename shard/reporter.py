@@ -78,6 +78,11 @@ class Reporter:
                 self.update(response.epoch, urgent=False, finished_step=response.step)
                 self._send(Kind.STEP, response.SerializeToString())
 
+    def send_store_result(self, response: pb.StepResponse) -> None:
+        with self.lock:
+            if response.epoch == self.status.epoch:
+                self._send(Kind.STEP, response.SerializeToString())
+
     def _send(self, kind: Kind, payload: bytes) -> None:
         try:
             with self.lock:

@@ -4,12 +4,14 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import eq
+from typing import TYPE_CHECKING
 
 from phalanx.host.mirror_memory import MirrorMemory
 from phalanx.kernels.ops import Ops
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.cache.spec import CachePlan
+from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror.committer import Committer, Lookahead
@@ -19,6 +21,9 @@ from phalanx.shard.mirror.host_copier import HostCopier
 from phalanx.shard.mirror.ledger import Ledger, SlotDigests
 from phalanx.shard.mirror.mirror import ALONE, Copier, Mirror, Turn
 from phalanx.shard.mirror.state_files import StateFiles
+
+if TYPE_CHECKING:
+    from phalanx.shard.mirror.kv_store.client import StoreClient
 
 _MOST_QUEUED = 32
 """The steps that wait to be entered in the ledger."""
@@ -37,6 +42,9 @@ class CacheMirror(Mirror):
         self._page_bytes = plan.page_bytes
         self._state_files: StateFiles | None = None
         self._committer: Committer | None = None
+        self._block_shapes = plan.shapes
+        self._state_specs: list[StateSpec] = []
+        self._store: StoreClient | None = None
 
     def open(
         self,
@@ -52,10 +60,23 @@ class CacheMirror(Mirror):
         self.ledger.begin_epoch()
         self._unreported = []
         if states:
-            self._state_files = StateFiles(memory, states.specs)
+            self._state_files, self._state_specs = StateFiles(memory, states.specs), list(states.specs.values())
             self.copier.open_states(self._state_files, states)
         # Every rank holds the same latents. Each rank has keys and values of its own.
         self.use(self.copier, turn if cache.plan.has_vectors else ALONE)
+
+    def open_store(self, access: pb.StoreAccess, epoch: pb.Epoch, send: Callable[[pb.StepResponse], None]) -> None:
+        """Follows `open`, if there is a KV store. `send` gets the answers to its jobs, on any thread."""
+        from phalanx.shard.mirror.kv_store.client import StoreClient
+        from phalanx.shard.mirror.kv_store.values import RankPages
+
+        pages = RankPages(self._files, self._block_shapes, self._turn, self._state_files, self._state_specs)
+        self._store = StoreClient(access, epoch, pages, send)
+
+    def take_store_job(self, request: pb.StepRequest) -> None:
+        """Any thread may call it, and it never waits. A job of another epoch is dropped."""
+        if store := self._store:
+            store.take(request.epoch, request.store_job)
 
     def commit_under_load(self, pages: int, state_pages: int) -> None:
         """Follows `open`, with the mirror's sizes. A CPU shard has no cores to spare for it."""
@@ -115,6 +136,9 @@ class CacheMirror(Mirror):
         return self._state_files.commit(pages) if self._state_files else iter(())
 
     def close(self) -> None:
+        if self._store:
+            self._store.close()
+            self._store = None
         if self._committer:
             self._committer.close()
             self._committer = None

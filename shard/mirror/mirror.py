@@ -105,6 +105,8 @@ class Mirror:
         damaged_states: Sequence[int] = ()
         if self._shape_of or step.block_shapes:
             self._reshape(step)
+        if step.fetched_blocks:
+            self._in_cache.difference_update(array("i", step.fetched_blocks))
         if step.restores:
             started, pages = time.monotonic(), _pairs(step.restores)
             first_failed: Mapping[int, int] = {}

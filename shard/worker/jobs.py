@@ -43,6 +43,10 @@ class Jobs:
                 self._abort(request.epoch)
 
     def take_step(self, step: pb.StepRequest) -> None:
+        if step.HasField("store_job"):
+            if self.rank:
+                self.rank.take_store_job(step)
+            return
         self._queue(
             Job(step.epoch, lambda rank: rank.sample(step.masks) if step.HasField("masks") else rank.step(step))
         )

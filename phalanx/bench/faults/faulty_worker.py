@@ -191,13 +191,16 @@ def _new_rank(reporter: Reporter) -> "Rank":
 
     reaching(Sublayer, "forward", lambda: next(faulty.places, ()))
     read, being_read = files.read, list[files.Transfer]()
+    # A large restore reads from several threads.
+    one_at_a_time = threading.Lock()
 
     def read_for_restore(transfers: Iterable[files.Transfer]) -> None:
-        being_read[:] = transfers
-        reach(["before-restore"] if being_read else (), faulty.rank)
-        read(being_read)
-        being_read.clear()
-        reach(["restore"], faulty.rank)
+        with one_at_a_time:
+            being_read[:] = transfers
+            reach(["before-restore"] if being_read else (), faulty.rank)
+            read(being_read)
+            being_read.clear()
+            reach(["restore"], faulty.rank)
 
     files.read = read_for_restore
     reaching(files, "write", lambda: ["save"], is_before=True)

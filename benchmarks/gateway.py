@@ -27,7 +27,7 @@ from phalanx.bench.fleet.replica import ready_replicas
 from phalanx.bench.results import check_writable, write_results
 from phalanx.client import AsyncClient
 from phalanx.errors import PhalanxError
-from phalanx.host.limits import raise_file_limit
+from phalanx.host.descriptors import allow_more_files
 from phalanx.net import event_loop
 
 Row = dict[str, Any]
@@ -187,7 +187,7 @@ async def measure_streams(servers: Servers, api: str, count: int, duration_s: fl
 
 
 def streams(arguments: argparse.Namespace) -> Iterator[Row]:
-    raise_file_limit()
+    allow_more_files(arguments.streams)
     with serving(STREAM_STEP_MS, REPLICAS) as servers:
         for api in ("gRPC", "HTTP"):
             yield event_loop.run(measure_streams(servers, api, arguments.streams, arguments.duration))

@@ -4,6 +4,7 @@ import contextlib
 import signal
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -45,3 +46,8 @@ class ReplicaProcesses:
 
     def _start_scheduler(self) -> Server:
         return self._deployment.scheduler(self._model, self._shard_addresses, *self._flags)
+
+
+def ready_replicas(status: dict[str, Any]) -> set[str]:
+    """The addresses that a gateway's /status shows as ready."""
+    return {replica["address"] for replica in status["replicas"] if replica["state"] == "ready"}

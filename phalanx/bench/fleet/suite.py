@@ -26,7 +26,9 @@ def table(bench: Bench) -> Iterator[Row]:
             continue
         with contextlib.ExitStack() as stack:
             store = None if case == "no-store" else stack.enter_context(valkey.Valkey())
-            deployment = stack.enter_context(Deployment({"PHALANX_KV_STORE_SECRET": secrets.token_hex(16)} if store else {}))
+            deployment = stack.enter_context(
+                Deployment({"PHALANX_KV_STORE_SECRET": secrets.token_hex(16)} if store else {})
+            )
             flags = ("--kv-store", store.url) if store else ()
             run = _share_between_sizes if case == "other-size" else _kill_replica
             yield {"case": case, **run(deployment, bench.model, flags)}

@@ -114,7 +114,7 @@ class ControlRequest(_message.Message):
     def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ..., warm: _Optional[_Union[Warm, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., answer: _Optional[int] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt", "mirror_key", "address", "held_key", "ranks", "answer_timeout_s", "started_at")
+    __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt", "mirror_key", "address", "held_key", "ranks", "answer_timeout_s", "started_at", "has_store")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
     SCHEDULER_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
@@ -125,6 +125,7 @@ class Attach(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     ANSWER_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    HAS_STORE_FIELD_NUMBER: _ClassVar[int]
     version: str
     heartbeat_interval_s: float
     scheduler_timeout_s: float
@@ -135,7 +136,8 @@ class Attach(_message.Message):
     ranks: int
     answer_timeout_s: float
     started_at: float
-    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., attempt: _Optional[int] = ..., mirror_key: _Optional[bytes] = ..., address: _Optional[str] = ..., held_key: _Optional[bytes] = ..., ranks: _Optional[int] = ..., answer_timeout_s: _Optional[float] = ..., started_at: _Optional[float] = ...) -> None: ...
+    has_store: bool
+    def __init__(self, version: _Optional[str] = ..., heartbeat_interval_s: _Optional[float] = ..., scheduler_timeout_s: _Optional[float] = ..., attempt: _Optional[int] = ..., mirror_key: _Optional[bytes] = ..., address: _Optional[str] = ..., held_key: _Optional[bytes] = ..., ranks: _Optional[int] = ..., answer_timeout_s: _Optional[float] = ..., started_at: _Optional[float] = ..., has_store: bool = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ()

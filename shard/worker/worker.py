@@ -6,6 +6,7 @@ The main thread computes. Two more, which never touch the device, read commands 
 import contextlib
 import faulthandler
 import gc
+import importlib
 import os
 import queue
 import signal
@@ -39,6 +40,10 @@ def _new_rank(reporter: Reporter) -> "Rank":
     from phalanx.shard.worker.rank import Rank
 
     return Rank(reporter)
+
+
+def _import_store_client(_: "Rank") -> None:
+    importlib.import_module("phalanx.shard.mirror.kv_store.client")
 
 
 class Worker:
@@ -95,7 +100,9 @@ class Worker:
                 if kind == Kind.STEP:
                     self._jobs.take_step(pb.StepRequest.FromString(payload))
                 else:
-                    self._jobs.obey(pb.ControlRequest.FromString(payload))
+                    self._jobs.obey(request := pb.ControlRequest.FromString(payload))
+                    if request.attach.has_store:
+                        self._queue.put(Job(None, _import_store_client))
         except ConnectionError:
             pass
         except Exception as error:

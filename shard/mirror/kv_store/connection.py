@@ -1,4 +1,4 @@
-"""A pipelined connection to Valkey or Redis, which trusts the server with neither this process's memory nor its time."""
+"""A pipelined connection to Valkey or Redis, with a bound on the size of each reply and on each wait."""
 
 import contextlib
 import socket

@@ -6,7 +6,7 @@ from itertools import chain
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.mirror.kv_store.cipher import OVERHEAD_BYTES, ValueCipher
 from phalanx.shard.mirror.kv_store.connection import Command, OversizedReplyError, StoreConnection, WrongType
-from phalanx.shard.mirror.kv_store.ticket import Ticket
+from phalanx.shard.mirror.kv_store.ticket import JobOverError, Ticket
 from phalanx.shard.mirror.kv_store.values import BlockValues, Portion, RankPages, StateValues
 
 EXPIRY_S = 24 * 3600
@@ -94,14 +94,17 @@ class Mover:
             # The connection is lost with the later entries, which are of little use without this one.
             assert isinstance(error.tag, tuple)
             bad.append(error.tag[0])
-        ticket.rejected += len(bad)
-        self._delete([entries[index] for index in bad])
+        except JobOverError:
+            # A bad value must go even so, or no write would replace it.
+            self._connection.close()
+            self._reject(ticket, bad)
+            raise
+        self._reject(ticket, bad)
         self._connection.run(_renewal(entry) for index, entry in entries.items() if ticket.done[index])
 
     def _write(self, ticket: Ticket, entries: _Entries) -> None:
         present, bad = self._list(entries)
-        ticket.rejected += len(bad)
-        self._delete([entries[index] for index in bad])
+        self._reject(ticket, bad)
 
         def commands() -> Iterator[Command[int | None]]:
             for index, entry in entries.items():
@@ -150,6 +153,10 @@ class Mover:
             assert isinstance(error.tag, int)
             bad.append(error.tag)
         return present, bad
+
+    def _reject(self, ticket: Ticket, indices: Sequence[int]) -> None:
+        ticket.rejected += len(indices)
+        self._delete([ticket.job.entries[index] for index in indices])
 
     def _delete(self, entries: Sequence[pb.StoreEntry]) -> None:
         self._connection.run((b"UNLINK", key_of(entry.name)) for entry in entries)

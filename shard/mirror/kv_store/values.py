@@ -113,7 +113,7 @@ class StateValues:
                 runs[int(match[1])].append(range(int(match[2]), int(match[3])))
         portions = []
         for layer, spec in enumerate(self._specs):
-            cover = _cover(spec.held_channels, [run for run in runs[layer] if run.stop <= spec.channels])
+            cover = _cover(spec.held_channels, [run for run in runs[layer][:_MOST_RUNS] if run.stop <= spec.channels])
             if cover is None:
                 return None
             sizes = {_run_field(layer, run): VALUE_BYTES * spec.taps * len(run) for run in cover}

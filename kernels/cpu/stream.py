@@ -1,5 +1,6 @@
 """The way from Python to a kernel: each call is checked, and then run at once or recorded for a replay."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -43,11 +44,15 @@ class _Recording:
 
 
 class Stream:
-    """A thread pool and the kernels of one instruction set and dtype. For use by one thread at a time."""
+    """A thread pool and the kernels of one instruction set and dtype.
+
+    Outside a capture, several threads may call at once. One gets the pool, and the others each work alone.
+    """
 
     def __init__(self, instruction_set: str, dtype: torch.dtype, threads: int) -> None:
         self._variant = instruction_set, str(dtype).removeprefix("torch.")
         self._threads, self._pool = threads, _native.new_pool(threads)
+        self._pool_lock, self._empty_pool = threading.Lock(), _native.new_pool(1)
         self._arena = Arena()
         self._recording: _Recording | None = None
 
@@ -90,8 +95,13 @@ class Stream:
         return Replay(self, b"".join(recording.calls), tuple(recording.owners.values()), output)
 
     def run(self, calls: bytes) -> None:
-        if not _native.run(self._pool, calls):
-            raise Aborted("The exchange was aborted.")
+        has_pool = self._pool_lock.acquire(blocking=False)
+        try:
+            if not _native.run(self._pool if has_pool else self._empty_pool, calls):
+                raise Aborted("The exchange was aborted.")
+        finally:
+            if has_pool:
+                self._pool_lock.release()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

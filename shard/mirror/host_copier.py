@@ -1,5 +1,6 @@
 """Copies between a cache in host memory and the mirror. A step is in the mirror before it is answered."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from phalanx.errors import first_line
 from phalanx.host.logs import log
+from phalanx.host.resources import available_cores
+from phalanx.host.threads import share_out
 from phalanx.kernels.ops import Ops
 from phalanx.protos import BLOCK_SIZE
 from phalanx.shard.cache.state_store import StateStore
@@ -19,6 +22,14 @@ from phalanx.shard.mirror.ledger import SlotDigests
 from phalanx.shard.mirror.row_buffer import RowBuffer
 from phalanx.shard.mirror.state_files import StateFiles, StatePart
 
+_MOST_THREADS = 4
+"""A restore holds the GIL for about a quarter of its time, so more threads would only wait for it."""
+_BYTES_FOR_A_THREAD = 16 << 20
+"""Less than this is restored too quickly to pay for another thread and its buffer."""
+
+_Piece = tuple[int, Sequence[int], Sequence[int]]
+"""A shape, some slots or blocks, and their places or pages."""
+
 
 class CopyBuffer:
     """Room on the device for the rows of some whole blocks, and for the slots or blocks that they belong to."""
@@ -28,6 +39,11 @@ class CopyBuffer:
         self.rows = torch.empty(self.slots * slot_bytes, dtype=torch.uint8, device=ops.device)
         self.indices = Destination(self.slots, ops.device)
         self._views: dict[tuple[int, int, int], tuple[Tensor, Sequence[Tensor]]] = {}
+
+    def set_indices(self, indices: Sequence[int]) -> None:
+        """Only on a CPU."""
+        assert self.indices.host is not None
+        self.indices.host[: len(indices)] = indices
 
     def read(self, cache: CacheStore, shape: int, slots: int) -> None:
         """Takes the rows of the first slots in `indices`."""
@@ -88,14 +104,20 @@ class HostCopier:
         self._cache, self._states, self._between = None, [], lambda: None
 
     def restore(self, blocks: Sequence[int], pages: Sequence[int], shapes: Sequence[int] = ()) -> dict[int, int]:
+        """The other ranks wait for a restore, so a large one takes their cores too."""
         first_failed: dict[int, int] = {}
-        for shape, some_blocks, their_pages in pieces_of(blocks, pages, shapes, self._piece.slots // BLOCK_SIZE):
+
+        def restore(restore_piece: Callable[[int, Sequence[int], Sequence[int]], RowBuffer], piece: _Piece) -> None:
             self._between()
-            places = _whole(their_pages)
-            digests, failed = self._restore_piece(shape, some_blocks, places).check(places)
+            (shape, some_blocks, _), places = piece, _whole(piece[2])
+            digests, failed = restore_piece(shape, some_blocks, places).check(places)
             self.digests.queued.append((_whole(some_blocks), digests))
             for index in sorted(failed):
                 first_failed.setdefault(some_blocks[index // BLOCK_SIZE], index % BLOCK_SIZE)
+
+        ways = [self._restore_piece, *(self._new_way() for _ in range(self._threads_for(len(blocks)) - 1))]
+        pieces = list(pieces_of(blocks, pages, shapes, self._piece.slots // BLOCK_SIZE))
+        share_out(pieces, [functools.partial(restore, way) for way in ways], "mirror-restore")
         return first_failed
 
     def restore_states(self, states: Sequence[int], pages: Sequence[int]) -> list[int]:
@@ -110,7 +132,7 @@ class HostCopier:
     def look(self, shape: int, slots: Sequence[int]) -> Callable[[], list[int] | None]:
         """Reads slots as the steps launched so far leave them. The call returns their rows' digests once it can."""
         assert self._cache
-        self._set_indices(slots)
+        self._piece.set_indices(slots)
         self._piece.read(self._cache, shape, len(slots))
         digests = self._rows[shape].digests(len(slots))
         return lambda: digests
@@ -145,11 +167,26 @@ class HostCopier:
 
     def _restore_piece(self, shape: int, blocks: Sequence[int], places: Sequence[int]) -> RowBuffer:
         """Returns the rows as they were read."""
+        return self._restore_through(self._piece, self._rows, shape, blocks, places)
+
+    def _threads_for(self, blocks: int) -> int:
+        wanted = min(blocks * BLOCK_SIZE * self._slot_bytes // _BYTES_FOR_A_THREAD, _MOST_THREADS)
+        return min(wanted, available_cores()) if wanted > 1 and self._ops.device.type == "cpu" else 1
+
+    def _new_way(self) -> Callable[[int, Sequence[int], Sequence[int]], RowBuffer]:
+        """Like `_restore_piece`, with a buffer of its own."""
         assert self._cache
-        files.read(self._files.transfers(rows := self._rows[shape], places))
-        self._set_indices(blocks)
-        self._piece.write(self._cache, shape, len(blocks))
-        return rows
+        buffer = CopyBuffer(self._ops, self._slot_bytes, self.piece_bytes)
+        return functools.partial(self._restore_through, buffer, row_buffers(buffer.rows.numpy().data, self._cache))
+
+    def _restore_through(
+        self, buffer: CopyBuffer, rows: Sequence[RowBuffer], shape: int, blocks: Sequence[int], places: Sequence[int]
+    ) -> RowBuffer:
+        assert self._cache
+        files.read(self._files.transfers(rows[shape], places))
+        buffer.set_indices(blocks)
+        buffer.write(self._cache, shape, len(blocks))
+        return rows[shape]
 
     def _save_slots(self, slots: Sequence[int], places: Sequence[int], shapes: Sequence[int]) -> None:
         for piece in pieces_of(slots, places, shapes, self._piece.slots):
@@ -157,7 +194,7 @@ class HostCopier:
 
     def _save_piece(self, shape: int, slots: Sequence[int], places: Sequence[int]) -> None:
         assert self._cache
-        self._set_indices(slots)
+        self._piece.set_indices(slots)
         self._piece.read(self._cache, shape, len(slots))
         files.write(self._seal(self._rows[shape], slots, places))
 
@@ -182,10 +219,6 @@ class HostCopier:
         for index, tensor in enumerate(self._states):
             yield StatePart(index, tensor.numpy()[state].view("u1").data)
 
-    def _set_indices(self, indices: Sequence[int]) -> None:
-        assert self._piece.indices.host is not None
-        self._piece.indices.host[: len(indices)] = indices
-
     def _give_up(self, step: int, reason: str) -> None:
         self._unmirrored.append(step)
         if not self._has_warned:
@@ -202,9 +235,7 @@ def row_buffers(data: memoryview, cache: CacheStore) -> list[RowBuffer]:
     return [RowBuffer(data, shape, number) for number, shape in enumerate(cache.plan.shapes)]
 
 
-def pieces_of(
-    ours: Sequence[int], theirs: Sequence[int], shapes: Sequence[int], most: int
-) -> Iterator[tuple[int, Sequence[int], Sequence[int]]]:
+def pieces_of(ours: Sequence[int], theirs: Sequence[int], shapes: Sequence[int], most: int) -> Iterator[_Piece]:
     """Cuts slots and their places, or blocks and their pages, into pieces that each have one shape."""
     for shape in set(shapes) or (0,):
         inside, outside = ours, theirs

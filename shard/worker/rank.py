@@ -165,6 +165,8 @@ class Rank:
             assert self._mirror and self._mirror_memory
             turn = Turn.of(self.group.rank, join.mirror_ids)
             self._mirror.open(self._mirror_memory, epoch.number, cache, self._show_progress, states, turn)
+            if join.HasField("store"):
+                self._mirror.open_store(join.store, epoch, self._reporter.send_store_result)
             if self._check_interval_s:
                 self.scan = CacheScan(epoch, self._mirror, self._check_interval_s)
         self.headroom = Headroom(epoch, join, cache, self._mirror, states)
@@ -194,6 +196,11 @@ class Rank:
         assert self._runner
         self._runner.sample(self.launched[-1], masks)
         self.answer()
+
+    def take_store_job(self, request: pb.StepRequest) -> None:
+        """For the thread that reads commands."""
+        if mirror := self._mirror:
+            mirror.take_store_job(request)
 
     def answer(self) -> None:
         while self.launched and (response := self.launched[0].read()) is not None:

@@ -31,10 +31,12 @@ class Image:
     grid: tuple[int, int] = (0, 0)
     """The rows and columns of its tokens, if RoPE has an axis for each. They then take only as many positions as the
     longer side has."""
+    file: str | bytes = b""
+    """The picture as its caller gave it, or its data: URL. Only a gateway keeps this, for its replicas."""
 
     @functools.cached_property
     def size_bytes(self) -> int:
-        return sum(len(piece.pixels) for piece in self.pieces)
+        return sum(len(piece.pixels) for piece in self.pieces) + len(self.file)
 
     @property
     def saved_positions(self) -> int:

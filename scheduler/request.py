@@ -204,6 +204,11 @@ def resume(request: Request, token_ids: Sequence[int], limits: Limits) -> Reques
     if not token_ids:
         return request
     require(request.sampling.n == 1, "With resume_token_ids, n", request.sampling.n, "1")
+    return carry_on(request, token_ids, limits)
+
+
+def carry_on(request: Request, token_ids: Sequence[int], limits: Limits) -> Request:
+    """The same completion, after the tokens that another server gave. It may be one of several."""
     room = request.max_len - len(request.prompt)
     require(
         len(token_ids) < room, "The number of resume_token_ids", len(token_ids), f"below the limit of {room:,} tokens"

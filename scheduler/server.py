@@ -6,12 +6,14 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from phalanx.errors import ConfigError
 from phalanx.host.logs import log
 from phalanx.host.processes import on_stop_signals
 from phalanx.protos import MAX_MESSAGE_BYTES
+from phalanx.scheduler.api.fleet.relayed_call import ReplicaParts
+from phalanx.scheduler.api.fleet.service import FleetService
 from phalanx.scheduler.api.frontends import OneFrontend
 from phalanx.scheduler.api.grpc.roster import add_roster_service
 from phalanx.scheduler.api.ports import Ports, tune_interpreter
@@ -23,8 +25,13 @@ from phalanx.scheduler.runtime.driver import MOST_ADDED_SHARDS, Driver
 from phalanx.scheduler.runtime.link import Endpoint
 
 
-async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: int = MAX_MESSAGE_BYTES) -> int:
-    """Takes over the process, and returns its exit code."""
+async def run(
+    config: Config,
+    endpoints: Sequence[Endpoint],
+    max_message_bytes: int = MAX_MESSAGE_BYTES,
+    on_stop: Callable[[Callable[[], object]], None] = on_stop_signals,
+) -> int:
+    """Takes over the process, and returns its exit code. `on_stop` is given the function that starts a drain."""
     loop = asyncio.get_running_loop()
     tune_interpreter()
     point_at_hub(config.model)
@@ -37,14 +44,17 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
     async def set_ready(ready: bool) -> None:
         if ready:
             frontend.prompts.start()
+        gateways.announce()
         await ports.set_ready(ready)
 
     driver = Driver(config, endpoints, set_ready)
     driver.log.addresses = ports.addresses
     frontend = Frontend(config, driver, driver.pacer, driver.counters)
     add_roster_service(ports.grpc, flags, driver)
+    gateways = FleetService(ReplicaParts(frontend, driver, driver.counters), ports.access.keys)
+    gateways.add_to(ports.grpc)
     async with ports.serve(OneFrontend(frontend), driver.log.incidents):
-        on_stop_signals(lambda: driver.on_event(events.Stop()))
+        on_stop(lambda: driver.on_event(events.Stop()))
         log.info(
             "Starting",
             model=config.model.name,
@@ -55,7 +65,9 @@ async def run(config: Config, endpoints: Sequence[Endpoint], max_message_bytes: 
         if flags.ignored_flags:
             log.info("These flags of vLLM's have no effect here", flags=" ".join(flags.ignored_flags))
         threading.Thread(target=_load_model, args=(config.model, driver, loop), name="model", daemon=True).start()
-        return await driver.run()
+        code = await driver.run()
+        await gateways.close()
+        return code
 
 
 def point_at_hub(config: ModelConfig) -> None:

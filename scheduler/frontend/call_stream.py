@@ -10,13 +10,12 @@ from typing import Self
 
 from phalanx.errors import DeadlineError, PhalanxError
 from phalanx.scheduler.engine.engine import Started, Token
+from phalanx.scheduler.frontend.masker import Masker
 from phalanx.scheduler.frontend.output import Delta, Output
 from phalanx.scheduler.request import Request
-from phalanx.scheduler.runtime.door import Door
+from phalanx.scheduler.runtime.door import Intake
 from phalanx.scheduler.runtime.pacer import Pacer
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
-from phalanx.scheduler.text.grammars.masks import Guiding
-from phalanx.scheduler.text.grammars.thought_limit import ThoughtLimit
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +25,7 @@ class _Listener:
     stream: "CallStream"
     output: Output
     timing: RequestTiming
-    to_guide: asyncio.Queue[int] | None = None
+    masker: Masker | None
 
     def on_start(self, started: Started) -> None:
         self.output.started = started
@@ -45,8 +44,8 @@ class _Listener:
         if finish_reason:
             self.timing.on_finish(finish_reason)
             self.stream.finish(self.output.index)
-        elif self.to_guide:
-            self.to_guide.put_nowait(token.token_id)
+        elif self.masker:
+            self.masker.add(token.token_id)
 
 
 class CallStream:
@@ -55,27 +54,25 @@ class CallStream:
     A reader that has fallen behind gets all that it missed in one delta.
     """
 
-    def __init__(self, door: Door, pacer: Pacer) -> None:
+    def __init__(self, door: Intake, pacer: Pacer) -> None:
         self.left_at: float | None = None
         """When the reader left with a delta, if it has not come back for the next."""
         self._door = door
         self._pacer = pacer
         self._running: dict[int, Request] = {}
-        self._guides: dict[int, asyncio.Task[None]] = {}
+        self._maskers: dict[int, Masker] = {}
         self._unread: dict[int, Output] = {}
         self._due: dict[int, None] = {}
         """The unread outputs that the pacer has let through, in order."""
         self._error: Exception | None = None
         self._news: asyncio.Future[None] | None = None
 
-    def start(self, output: Output, timing: RequestTiming, guide: Guiding | None) -> None:
-        request, listener = output.request, _Listener(self, output, timing)
-        self._door.submit(request, listener)
-        self._running[output.index] = request
-        if guide:
-            listener.to_guide = asyncio.Queue()
-            following = self._follow(listener, guide, listener.to_guide)
-            self._guides[output.index] = asyncio.create_task(following)
+    def start(self, output: Output, timing: RequestTiming, masker: Masker | None) -> None:
+        self._door.submit(output.request, _Listener(self, output, timing, masker))
+        self._running[output.index] = output.request
+        if masker:
+            self._maskers[output.index] = masker
+            masker.start(self.fail)
 
     def close(self) -> None:
         """Cancels what is still running."""
@@ -133,28 +130,11 @@ class CallStream:
         if self._news and not self._news.done():
             self._news.set_result(None)
 
-    async def _follow(self, listener: _Listener, guide: Guiding, tokens: asyncio.Queue[int]) -> None:
-        request = listener.output.request
-        with contextlib.closing(guide):
-            try:
-                new, unmasked = list(request.resumed), request.sampling.unmasked_tokens or 0
-                while True:
-                    mask, unmasked = await guide.advance(new, self._door.guesses(request)), unmasked - len(new)
-                    if isinstance(guide, ThoughtLimit) and guide.is_over:
-                        listener.to_guide = None
-                        return self._door.end_masks(request)
-                    # Until its first mask is due the sequence runs ahead, and would take this one for a later token's.
-                    if unmasked <= 0:
-                        self._door.set_mask(request, mask)
-                    new = [await tokens.get(), *(tokens.get_nowait() for _ in range(tokens.qsize()))]
-            except Exception as error:
-                self.fail(error)
-
     def _end(self, indices: list[int]) -> None:
         self._door.cancel([self._running.pop(index) for index in indices])
         for index in indices:
-            if index in self._guides:
-                self._guides.pop(index).cancel()
+            if index in self._maskers:
+                self._maskers.pop(index).stop()
 
 
 @contextlib.asynccontextmanager

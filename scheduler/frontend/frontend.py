@@ -11,7 +11,7 @@ import functools
 import random
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from phalanx.errors import require
 from phalanx.scheduler.config import Config
@@ -19,10 +19,11 @@ from phalanx.scheduler.frontend.admission import Admission
 from phalanx.scheduler.frontend.call_stream import CallStream, read_within
 from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd, RenderedChat
 from phalanx.scheduler.frontend.lane import Lane
+from phalanx.scheduler.frontend.masker import Masker
 from phalanx.scheduler.frontend.output import Output
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
 from phalanx.scheduler.request import Request, cache_scope, check_token_ids, new_requests, resume
-from phalanx.scheduler.runtime.door import Door, Served
+from phalanx.scheduler.runtime.door import Door, MaskTerms, Parcel, Relay, Served
 from phalanx.scheduler.runtime.pacer import Pacer
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.telemetry.call_log import CallLog, CallRecord, current_tenant
@@ -47,8 +48,11 @@ class Call:
     record: CallRecord
     outputs: list[Output]
     """The n completions of the first prompt, then those of the second, and so on."""
-    guidance: Guidance
+    guidance: Guidance | None
+    """None on a gateway, whose replicas compute the masks."""
     weights_id: str
+    parcels: Sequence[Parcel] = ()
+    """On a gateway, one for each prompt."""
 
     @property
     def id(self) -> str:
@@ -60,16 +64,17 @@ class Call:
 
 
 class Frontend:
-    def __init__(self, config: Config, door: Door, pacer: Pacer, counters: Counters) -> None:
+    def __init__(self, config: Config, door: Door | Relay, pacer: Pacer, counters: Counters) -> None:
         self.config = config
         self.call_log = CallLog(config.server, counters)
-        self.prompts = Prompts(config.model, door.served)
         self._door = door
+        self._relay = door if isinstance(door, Relay) else None
+        self.prompts = Prompts(config.model, door.served, keeps_files=self._relay is not None)
         self._pacer = pacer
         self._counters = counters
         # Huge prompts queue apart, so that they delay only each other.
         self._lanes = Lane("tokenize", 2, _WAITING_CHARACTERS), Lane("tokenize-long", 1, _WAITING_CHARACTERS)
-        self._admission = Admission(config.batch, door.served)
+        self.admission = Admission(config.batch, door.served)
         self._seeds = None if self.config.model.seed is None else random.Random(self.config.model.seed)
         self._grammars: Grammars | None = None
 
@@ -81,11 +86,16 @@ class Frontend:
     def open_calls(self) -> int:
         return self._counters.open_requests
 
+    @property
+    def grammars(self) -> Grammars:
+        self._grammars = self._grammars or Grammars(self.served().tokenizer, self.prompts.limits)
+        return self._grammars
+
     def served(self) -> Served:
         return self._door.served()
 
     def snapshot(self) -> Snapshot:
-        return self._door.snapshot()
+        return self._own_door.snapshot()
 
     def status(self) -> dict[str, Any]:
         return describe(self.config, self.snapshot())
@@ -132,9 +142,11 @@ class Frontend:
         """Only a single prompt may be a conversation, have images, or be a rendered chat."""
         limits, count, most = self.prompts.limits, len(prompts) * sampling.n, self.config.batch.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
-        self._check_logprobs(sampling)
+        self.check_logprobs(sampling)
         record.sampling, (_, placement, tokenizer) = sampling, self.served()
         chat = prompts[0] if isinstance(prompts[0], Conversation) else None
+        asked = chat.separate_reasoning if chat else rendered is not None
+        separates = self.config.model.reasoning_parser != "none" if asked is None else asked
 
         def work() -> Call:
             encoded = (self.prompts.encode(prompt, images, add_special_tokens, sampling) for prompt in prompts)
@@ -149,11 +161,17 @@ class Frontend:
             ]
             # The guidance keeps the plan, which must not keep the caller's own lists of tokens.
             plan.sampling = firsts[0].sampling
+            if self._relay:
+                terms = MaskTerms(chat, separates, [end.is_within for end in ends])
+                parcels = self._relay.pack([output.request for output in outputs[:: sampling.n]], terms)
+                return Call(record, outputs, None, placement.weights_id, parcels)
             guidance = Guidance(plan, ends, tokenizer, limits, firsts[0].shared.salt)
             return Call(record, outputs, guidance, placement.weights_id)
 
-        with self._admission.holding(record.tenant, count):
-            planning = functools.partial(self._plan, chat, sampling, rendered is not None)
+        with self.admission.holding(record.tenant, count):
+            planning = functools.partial(
+                ReplyPlan, chat, sampling, tokenizer.tool_format, tokenizer.reasoning, separates
+            )
             plan = await self.off_loop(INLINE_CHARACTERS * bool(chat and chat.tools), planning)
             sampling = plan.sampling
             images = await self.prompts.load_images(prompts[0], cache_scope(record.tenant, sampling.cache_salt))
@@ -161,28 +179,24 @@ class Frontend:
             call = await self.off_loop(size + _settings_size(sampling), work)
             # The caller's own lists are far larger than what its requests keep of them.
             sampling = record.sampling = call.requests[0].sampling
-            if sampling.prompt_logprobs is not None:
-                scored = sum(len(request.prompt) for request in call.requests)
-                require(
-                    scored <= _MAX_SCORED,
-                    "With prompt_logprobs, prompt tokens times n",
-                    scored,
-                    f"at most {_MAX_SCORED:,}",
-                    "prompt_logprobs",
-                )
-            await call.guidance.check(self._started_grammars(), list(resumed))
+            check_scored(call.requests)
+            if call.guidance:
+                await call.guidance.check(self.grammars, list(resumed))
         return call
 
     @contextlib.asynccontextmanager
     async def generate(self, call: Call) -> AsyncIterator[CallStream]:
         """Entering queues the call, or raises. Leaving cancels what is left of it."""
         stream = CallStream(self._door, self._pacer)
-        with self._admission.holding(call.record.tenant, len(call.requests)), contextlib.closing(stream):
+        with self.admission.holding(call.record.tenant, len(call.requests)), contextlib.closing(stream):
             for output in call.outputs:
                 timing = RequestTiming(self._counters, output.request, call.record.arrived_at)
-                guide = call.guidance.new_guide(self._started_grammars(), output.index // output.request.sampling.n)
-                stream.start(output, timing, guide)
+                prompt = output.index // output.request.sampling.n
+                guide = call.guidance.new_guide(self.grammars, prompt) if call.guidance else None
+                stream.start(output, timing, Masker(self._own_door, output.request, guide) if guide else None)
                 call.record.timings.append(timing)
+            if self._relay:
+                await self._relay.send(call.requests, call.parcels)
             call.record.is_accepted = True
             async with read_within(stream, self.config.server.send_timeout_s):
                 yield stream
@@ -197,26 +211,28 @@ class Frontend:
         """Waits for readers first: a request is over for the engine before its last tokens have been sent."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await self._admission.wait_until_idle()
+                await self.admission.wait_until_idle()
         for lane in self._lanes:
             lane.close()
         await self.prompts.close()
         if self._grammars:
             await self._grammars.close()
 
-    def _plan(self, chat: Conversation | None, sampling: Sampling, is_rendered_chat: bool) -> ReplyPlan:
-        tokenizer, asked = self.served().tokenizer, chat.separate_reasoning if chat else is_rendered_chat
-        separates = self.config.model.reasoning_parser != "none" if asked is None else asked
-        return ReplyPlan(chat, sampling, tokenizer.tool_format, tokenizer.reasoning, separates)
-
-    def _check_logprobs(self, sampling: Sampling) -> None:
+    def check_logprobs(self, sampling: Sampling) -> None:
         most = self.config.model.max_logprobs
         for name, count in (("logprobs", sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
             require((count or 0) <= most, name, count, f"at most {most}, which is this server's --max-logprobs")
 
-    def _started_grammars(self) -> Grammars:
-        self._grammars = self._grammars or Grammars(self.served().tokenizer, self.prompts.limits)
-        return self._grammars
+    @property
+    def _own_door(self) -> Door:
+        assert not self._relay, "A gateway has no engine."
+        return cast(Door, self._door)
+
+
+def check_scored(requests: Sequence[Request]) -> None:
+    scored = sum(len(request.prompt) for request in requests if request.sampling.prompt_logprobs is not None)
+    name = "With prompt_logprobs, prompt tokens times n"
+    require(scored <= _MAX_SCORED, name, scored, f"at most {_MAX_SCORED:,}", "prompt_logprobs")
 
 
 def _settings_size(sampling: Sampling) -> int:

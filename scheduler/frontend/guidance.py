@@ -38,7 +38,7 @@ class PromptEnd(NamedTuple):
     @classmethod
     def of(cls, prompt: Sequence[int], chat: Conversation | RenderedChat | None, tokenizer: Tokenizer) -> "PromptEnd":
         """Only the assistant's own turn can open a thought: a tag in a user's message is text."""
-        last, reasoning, is_within = prompt[-_TAIL_TOKENS:], tokenizer.reasoning, False
+        reasoning, is_within = tokenizer.reasoning, False
         if reasoning and isinstance(chat, Conversation):
             turn = chat.messages[-1]
             is_continued = chat.continue_final_message and turn.role == "assistant"
@@ -49,7 +49,11 @@ class PromptEnd(NamedTuple):
             start = next((place for place in range(len(prompt), 0, -1) if prompt[place - 1] in controls), 0)
             text = tokenizer.decode(prompt[start:])
             is_within = reasoning.is_unfinished(text[text.rfind(reasoning.opening) :])
-        return cls(last, tokenizer.decode(last), is_within)
+        return cls.known(prompt, is_within, tokenizer)
+
+    @classmethod
+    def known(cls, prompt: Sequence[int], is_within: bool, tokenizer: Tokenizer) -> "PromptEnd":
+        return cls(last := prompt[-_TAIL_TOKENS:], tokenizer.decode(last), is_within)
 
 
 class Guidance:

@@ -1,6 +1,5 @@
 """Turns each kind of prompt into tokens, with its images in place."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -31,20 +30,24 @@ Prompt = str | Sequence[int] | Conversation | WithImages
 
 
 class Prompts:
-    def __init__(self, config: ModelConfig, served: Callable[[], Served]) -> None:
-        self._config, self._served = config, served
+    def __init__(self, config: ModelConfig, served: Callable[[], Served], keeps_files: bool = False) -> None:
+        self._config, self._served, self._keeps_files = config, served, keeps_files
         self._loader: ImageLoader | None = None
+        self._limits: tuple[object, Limits] | None = None
 
-    @functools.cached_property
+    @property
     def limits(self) -> Limits:
+        """A gateway's placement changes with its replicas."""
         model, placement, _ = self._served()
-        return Limits(placement.max_model_len, model.vocab_size, model.eos_token_ids)
+        if not (known := self._limits) or known[0] is not placement:
+            known = self._limits = placement, Limits(placement.max_model_len, model.vocab_size, model.eos_token_ids)
+        return known[1]
 
     def start(self) -> None:
         """Starts the image loader. Call this once the model is served."""
         model, _, tokenizer = self._served()
         if model.image_settings and not self._loader:
-            self._loader = ImageLoader(self._config, model, tokenizer)
+            self._loader = ImageLoader(self._config, model, tokenizer, self._keeps_files)
 
     async def close(self) -> None:
         if self._loader:

@@ -10,6 +10,7 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from phalanx.errors import InvalidRequestError, OverloadedError
 from phalanx.formats.chat_content import ImagePart
@@ -29,9 +30,9 @@ _FETCHES, _AT_ONCE_IN_A_PROMPT, _RECENT = 16, 4, 8
 
 
 class ImageLoader:
-    def __init__(self, config: ModelConfig, model: Model, tokenizer: Tokenizer) -> None:
+    def __init__(self, config: ModelConfig, model: Model, tokenizer: Tokenizer, keeps_files: bool = False) -> None:
         assert tokenizer.image_side
-        self._config, self._tokenizer = config, tokenizer
+        self._config, self._tokenizer, self._keeps_files = config, tokenizer, keeps_files
         self._patch_id = tokenizer.backend.token_to_id(tokenizer.image_side.patch_token)
         self._is_tiled = tokenizer.image_side.is_tiled
         self._cutters = Cutters(model.config_json, model.image_settings)
@@ -89,7 +90,7 @@ class ImageLoader:
         if not (image := self._known.get(key)):
             self._check_room()
             image = await asyncio.to_thread(self._assemble, mark, *await self._cutters.cut(kind, payload))
-            image = self._known.setdefault(key, image)
+            image = self._known.setdefault(key, replace(image, file=source) if self._keeps_files else image)
             self._recent.append(image)
             # Again, since many that were waiting for a process all found room.
             self._check_room()

@@ -1,7 +1,7 @@
 """All that the APIs can ask of the engine and the group."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from phalanx.errors import PhalanxError
 from phalanx.scheduler.engine.engine import Started, Token
@@ -9,6 +9,7 @@ from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.telemetry.snapshot import Snapshot
+from phalanx.scheduler.text.conversation import Conversation
 from phalanx.scheduler.text.grammars.guides import Mask
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
@@ -30,8 +31,11 @@ class Listener(Protocol):
         """`now` is a monotonic time."""
 
 
-class Door(Protocol):
-    ready: bool
+class Intake(Protocol):
+    """What a scheduler's door and a gateway's have in common."""
+
+    @property
+    def ready(self) -> bool: ...
 
     def served(self) -> Served:
         """Raises UnavailableError until the first group is ready."""
@@ -40,6 +44,10 @@ class Door(Protocol):
         """Queues the request, or raises. The caller must `cancel` it in the end, even if it has finished."""
 
     def cancel(self, requests: Iterable[Request]) -> None: ...
+
+
+class Door(Intake, Protocol):
+    """Leads to this process's own engine."""
 
     def guesses(self, request: Request) -> Sequence[int]:
         """The tokens that a step is trying after the last one that was delivered."""
@@ -56,3 +64,28 @@ class Door(Protocol):
         """Both begin a change or raise. Snapshots show how it goes."""
 
     def snapshot(self) -> Snapshot: ...
+
+
+class MaskTerms(NamedTuple):
+    """What the masks of a call follow from, besides its requests."""
+
+    chat: Conversation | None
+    separates: bool
+    """Whether thought is set apart from the answer."""
+    open_thoughts: Sequence[bool]
+    """For each prompt, whether it leaves a thought open."""
+
+
+Parcel = tuple[bytes, ...]
+"""A prompt and its settings, in the form that a replica takes. The prompts of a call share some of the parts."""
+
+
+@runtime_checkable
+class Relay(Intake, Protocol):
+    """Leads to other servers, which compute the masks themselves. A submitted request waits for `send`."""
+
+    def pack(self, firsts: Sequence[Request], terms: MaskTerms) -> list[Parcel]:
+        """Takes the first completion of each prompt. Thread-safe."""
+
+    async def send(self, requests: Sequence[Request], parcels: Sequence[Parcel]) -> None:
+        """Returns once each prompt has been accepted, or waits for a server to be ready. Raises a refusal."""

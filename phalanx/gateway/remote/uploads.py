@@ -1,0 +1,67 @@
+"""What a gateway has yet to tell one replica."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+
+from phalanx.protos import fleet_pb2 as pb
+from phalanx.scheduler.runtime.door import Parcel
+
+PART_BYTES = 256 << 10
+
+
+class Uploads:
+    """No message is much larger than two parts, so a large prompt holds up neither small ones nor cancellations."""
+
+    def __init__(self) -> None:
+        self.has_news = asyncio.Event()
+        self._small: dict[int, Parcel] = {}
+        self._large: dict[int, Parcel] = {}
+        """Both by the number of the Submit's first completion."""
+        self._under_way: int | None = None
+        self._parts = deque[memoryview]()
+        self._is_abandoned = False
+        self._cancelled: list[int] = []
+        self._stopped: list[int] = []
+
+    def submit(self, number: int, parcel: Parcel) -> None:
+        (self._large if sum(map(len, parcel)) > PART_BYTES else self._small)[number] = parcel
+        self.has_news.set()
+
+    def withdraw(self, number: int) -> bool:
+        """Returns whether the replica will never see that Submit."""
+        if number == self._under_way:
+            self._under_way, self._is_abandoned = None, True
+            self._parts.clear()
+            self.has_news.set()
+            return True
+        return bool(self._small.pop(number, None) or self._large.pop(number, None))
+
+    def cancel(self, number: int, has_stopped: bool = False) -> None:
+        (self._stopped if has_stopped else self._cancelled).append(number)
+        self.has_news.set()
+
+    def take(self) -> pb.LinkRequest:
+        message, size = pb.LinkRequest(cancelled=self._cancelled, stopped=self._stopped), 0
+        self._cancelled, self._stopped = [], []
+        while self._small and size < PART_BYTES:
+            message.submits.append(packed := b"".join(self._small.pop(next(iter(self._small)))))
+            size += len(packed)
+        if self._is_abandoned:
+            message.part_kind, self._is_abandoned = pb.PART_KIND_ABANDONED, False
+        elif self._parts or self._large:
+            if not self._parts:
+                self._under_way = next(iter(self._large))
+                self._parts.extend(_parts_of(self._large.pop(self._under_way)))
+            message.part = bytes(self._parts.popleft())
+            message.part_kind = pb.PART_KIND_MORE if self._parts else pb.PART_KIND_LAST
+            self._under_way = self._under_way if self._parts else None
+        if not (self._small or self._large or self._parts):
+            self.has_news.clear()
+        return message
+
+
+def _parts_of(parcel: Parcel) -> Iterator[memoryview]:
+    for whole in map(memoryview, parcel):
+        for start in range(0, len(whole), PART_BYTES):
+            yield whole[start : start + PART_BYTES]

@@ -1,0 +1,59 @@
+"""What a replica has yet to tell one gateway."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+
+from phalanx.protos import fleet_pb2 as pb
+from phalanx.protos import shard_pb2
+
+_SCORES_IN_A_MESSAGE = 2048
+_TOKEN_BYTES, _DETAIL_BYTES = 12, 200
+
+
+class Outbox:
+    """All that gathers while a message is being written goes in the next one, so a step costs one message."""
+
+    def __init__(self) -> None:
+        self.has_news = asyncio.Event()
+        self._message = pb.LinkResponse()
+        self._numbers: list[int] = []
+        self._token_ids: list[int] = []
+        self._scores: list[tuple[int, Sequence[shard_pb2.Logprobs]]] = []
+
+    @property
+    def message(self) -> pb.LinkResponse:
+        """The next message, to add to."""
+        self.has_news.set()
+        return self._message
+
+    @property
+    def size_bytes(self) -> int:
+        """About. Scores are left out: they are sent in parts, and each call's are limited."""
+        message = self._message
+        return _TOKEN_BYTES * len(self._numbers) + _DETAIL_BYTES * (len(message.details) + len(message.failures))
+
+    def add_token(self, number: int, token_id: int) -> None:
+        if not self._numbers:
+            self.has_news.set()
+        self._numbers.append(number)
+        self._token_ids.append(token_id)
+
+    def describe_token(self, logprobs: shard_pb2.Logprobs | None, finish_reason: str) -> None:
+        """The token that was added last."""
+        packed = None if logprobs is None else logprobs.SerializeToString()
+        self._message.details.add(index=len(self._numbers) - 1, logprobs=packed, finish_reason=finish_reason)
+
+    def add_scores(self, number: int, scores: Sequence[shard_pb2.Logprobs]) -> None:
+        self._scores.append((number, scores))
+
+    def take(self) -> Iterator[pb.LinkResponse]:
+        self.has_news.clear()
+        message, all_scores = self._message, self._scores
+        message.numbers.extend(self._numbers)
+        message.token_ids.extend(self._token_ids)
+        self._message, self._numbers, self._token_ids, self._scores = pb.LinkResponse(), [], [], []
+        for number, scores in all_scores:
+            for start in range(0, len(scores), _SCORES_IN_A_MESSAGE):
+                packed = [score.SerializeToString() for score in scores[start : start + _SCORES_IN_A_MESSAGE]]
+                yield pb.LinkResponse(scores=[pb.Scores(number=number, logprobs=packed)])
+        yield message

@@ -13,9 +13,11 @@ import secrets
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
+
+T = TypeVar("T")
 
 ANSWER_S = 0.5
 RETRY_S = 0.01
@@ -84,6 +86,35 @@ class Handover:
                 has_more = bool(answer[_PROOF_BYTES])
             cleanup.pop_all()
         return Received(socket.socket(fileno=fds[0]), answer[_PROOF_BYTES + 1 :], fds[1:])
+
+    async def create_or_join(
+        self, create: Callable[[], T], adopt: Callable[[bytes, list[int]], T]
+    ) -> tuple[socket.socket, T]:
+        """Makes this process a holder: of what `create` makes if the name is free, and else of the holders' files.
+
+        `adopt` gets their label and descriptors. What it returns must close them when it is dropped, since this call
+        may have been cancelled by then. Raises OSError if the socket or the files cannot be made.
+        """
+
+        def join() -> tuple[socket.socket, T] | None:
+            try:
+                listener, label, fds = self.ask()
+            except OSError:
+                return None
+            return listener, adopt(label, fds)
+
+        wait_s = RETRY_S
+        while not (listener := self.claim()):
+            if joined := await asyncio.to_thread(join):
+                return joined
+            # The last holder may have just ended. But one that is frozen can keep the name for long.
+            await asyncio.sleep(wait_s)
+            wait_s = min(2 * wait_s, ANSWER_S)
+        try:
+            return listener, create()
+        except OSError:
+            listener.close()
+            raise
 
     def borrow(self) -> list[int] | None:
         """For a process that does not hand the files on. None at once if there is no holder, or if none answers."""

@@ -19,7 +19,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from phalanx.host.descriptors import allow_more_files
-from phalanx.host.handover import FDS_AT_ONCE, RETRY_S, Handover
+from phalanx.host.handover import FDS_AT_ONCE, Handover
 from phalanx.host.logs import log
 
 _MOST_QUEUED_FILES = 8192
@@ -125,12 +125,12 @@ class WeightsHolder:
         _allow_queued_files()
         handover = _handover(key)
         try:
-            while not (found := _create(handover, ranks) or await asyncio.to_thread(_join, handover)):  # noqa: ASYNC110
-                await asyncio.sleep(RETRY_S)
+            listener, slots = await handover.create_or_join(
+                lambda: [_Slot.new() for _ in range(ranks)], lambda _, fds: _as_slots(fds)
+            )
         except OSError as error:
             log.warning(f"Cannot hold weights: {error.strerror}")
             return
-        listener, slots = found
         with listener:
             for old, new in zip(self._slots, slots, strict=False):
                 _inherit(old, new)
@@ -153,19 +153,6 @@ class WeightsHolder:
 def _handover(key: bytes) -> Handover:
     """A shard with no secret takes a key from any local user, who must not get the sets of the run before with it."""
     return Handover(f"held-{os.geteuid()}", key, os.geteuid())
-
-
-def _create(handover: Handover, ranks: int) -> tuple[socket.socket, list[_Slot]] | None:
-    listener = handover.claim()
-    return (listener, [_Slot.new() for _ in range(ranks)]) if listener else None
-
-
-def _join(handover: Handover) -> tuple[socket.socket, list[_Slot]] | None:
-    try:
-        listener, _, fds = handover.ask()
-    except OSError:
-        return None
-    return listener, _as_slots(fds)
 
 
 def _inherit(old: _Slot, new: _Slot) -> None:

@@ -1,6 +1,5 @@
 """The memory of the KV mirror: files with no name, which the processes of a network namespace hand to each other."""
 
-import asyncio
 import contextlib
 import io
 import os
@@ -11,7 +10,7 @@ import time
 from dataclasses import dataclass
 from typing import NoReturn
 
-from phalanx.host.handover import ANSWER_S, RETRY_S, Handover
+from phalanx.host.handover import RETRY_S, Handover
 from phalanx.host.logs import log
 
 FILES = 8
@@ -35,24 +34,23 @@ class MirrorMemory:
 def fetch(key: bytes, timeout_s: float) -> MirrorMemory | None:
     """For a process that uses the memory and does not hand it on. None if no holder answers in time."""
     deadline = time.monotonic() + timeout_s
-    while not (found := _ask(key)):
+    while True:
+        with contextlib.suppress(OSError):
+            listener, label, fds = _handover(key).ask()
+            listener.close()
+            return _adopt(label, fds)
         if time.monotonic() > deadline:
             return None
         time.sleep(RETRY_S)
-    memory, listener = found
-    listener.close()
-    return memory
 
 
 async def hold(key: bytes) -> None:
     """Keeps the memory alive, and hands it to all who know the key, until it is cancelled."""
     try:
-        while not (found := _create(key) or await asyncio.to_thread(_ask, key)):  # noqa: ASYNC110
-            await asyncio.sleep(ANSWER_S)
+        listener, memory = await _handover(key).create_or_join(_create, _adopt)
     except OSError as error:
         log.warning(f"Cannot make the KV mirror: {error.strerror}")
         return
-    memory, listener = found
     try:
         await _hand_out(key, memory, listener)
     finally:
@@ -65,22 +63,15 @@ def _handover(key: bytes) -> Handover:
     return Handover("mirror", key)
 
 
-def _create(key: bytes) -> tuple[MirrorMemory, socket.socket] | None:
-    if not (listener := _handover(key).claim()):
-        return None
+def _create() -> MirrorMemory:
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(listener)
         files = [cleanup.enter_context(io.FileIO(os.memfd_create("phalanx-mirror"), "r+")) for _ in range(FILES)]
         cleanup.pop_all()
-    return MirrorMemory(secrets.token_hex(8), files), listener
+    return MirrorMemory(secrets.token_hex(8), files)
 
 
-def _ask(key: bytes) -> tuple[MirrorMemory, socket.socket] | None:
-    try:
-        listener, label, fds = _handover(key).ask()
-    except OSError:
-        return None
-    return MirrorMemory(label.decode(), [io.FileIO(fd, "r+") for fd in fds]), listener
+def _adopt(label: bytes, fds: list[int]) -> MirrorMemory:
+    return MirrorMemory(label.decode(), [io.FileIO(fd, "r+") for fd in fds])
 
 
 async def _hand_out(key: bytes, memory: MirrorMemory, listener: socket.socket) -> NoReturn:

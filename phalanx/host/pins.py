@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import json
 import os
+import socket
 import threading
 import time
 import weakref
@@ -88,15 +89,21 @@ async def hold(key: bytes) -> None:
     """Waits for a worker's offer. Then keeps the files open and hands them on, until it is cancelled."""
     allow_more_files(_MOST_FILES)
     handover, started = Handover(_SUBJECT, key), time.monotonic()
+
+    def ask() -> tuple[socket.socket, Pin]:
+        """A pin closes its files when it is dropped, as it is if the holding has been cancelled meanwhile."""
+        listener, _, fds = handover.ask()
+        return listener, Pin(fds)
+
     while True:
         with contextlib.suppress(OSError):
-            listener, _, fds = await asyncio.to_thread(handover.ask)
+            listener, pin = await asyncio.to_thread(ask)
             break
         # The offer comes within moments, unless the weights are being downloaded.
         await asyncio.sleep(min(RETRY_S + (time.monotonic() - started) / 20, _LONGEST_POLL_S))
     try:
-        await handover.hand_out(listener, b"", fds)
+        await handover.hand_out(listener, b"", pin.fds)
     finally:
         listener.close()
         # Closing a deleted file frees its blocks, which can take longer than a heartbeat may be late.
-        threading.Thread(target=close_all, args=(fds,), name="pin", daemon=True).start()
+        threading.Thread(target=pin.close, name="pin", daemon=True).start()

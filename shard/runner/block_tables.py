@@ -10,6 +10,8 @@ class Tables:
     def __init__(self, groups: int = 1) -> None:
         self._entry_bytes = 4 * groups
         self._last: list[bytes] = []
+        self.whole = b""
+        """What `expand` last returned."""
 
     def expand(self, step: pb.StepRequest) -> bytes:
         """Every sequence's whole table. Call this for every step, in order."""
@@ -23,5 +25,5 @@ class Tables:
             elif missing:
                 table = table[:missing]
             tables.append(table)
-        self._last = tables
-        return b"".join([*tables, added[taken:]])
+        self._last, self.whole = tables, b"".join([*tables, added[taken:]])
+        return self.whole

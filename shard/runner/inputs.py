@@ -123,6 +123,11 @@ class InputBuffer:
         self._views: list[Tensor] = []
         self._layout_views: list[tuple[Tensor, ...]] = []
 
+    @property
+    def tables(self) -> bytes:
+        """The whole block tables of the last step that was filled in."""
+        return self._tables.whole
+
     def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, size: Size | None = None) -> Inputs:
         """Plain Python, because numpy's many kinds of call would take most of a small step's time. See staging.py."""
         # The scheduler's steps count from 1. Only the rank's own steps may use a spare block.

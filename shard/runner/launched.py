@@ -22,6 +22,8 @@ class Launched:
     staging: Staging
     slots: list[int] = field(default_factory=list)
     """The slots that the step writes, in all cache groups."""
+    tables: bytes = b""
+    """Every sequence's whole block table."""
     logits: Tensor | None = None
     """Held until they are sampled."""
     token_ids: Tensor | None = None

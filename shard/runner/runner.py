@@ -219,7 +219,7 @@ class Runner:
         # A step with rows of images is not replayed, because torch code, not an op, inserts those rows.
         images = self.images if step.images.rows else None
         inputs = self._inputs.fill(step, self._previous, staging, None if images else self._replays.padding(step))
-        launched.slots = inputs.slots
+        launched.slots, launched.tables = inputs.slots, self._inputs.tables
 
         def head(hidden: Tensor) -> Tensor:
             if step.scored_rows:

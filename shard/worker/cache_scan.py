@@ -12,7 +12,6 @@ from phalanx.errors import PhalanxError
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.mirror.cache_mirror import CacheMirror
-from phalanx.shard.runner.block_tables import Tables
 
 _BUSY_SHARE, _IDLE_SHARE = 0.005, 0.05
 """The most of the thread's time that the scan takes, under load and while the rank is idle."""
@@ -38,9 +37,10 @@ class CacheScan:
     def __init__(self, epoch: pb.Epoch, mirror: CacheMirror, interval_s: float) -> None:
         self.epoch = epoch
         self._mirror, self._interval_s = mirror, interval_s
-        self._tables, self._live = Tables(mirror.groups), b""
-        self._steps: list[pb.StepRequest] = []
-        """Those whose tables have not been read yet."""
+        self._live = b""
+        """The block tables of the last step that had any."""
+        self._added = bytearray()
+        """The entries that steps have added to their tables since `_find_hits` last ran."""
         self._urgent, self._others = deque[int](), deque[int]()
         self._hits: set[int] = set()
         """The blocks that were made urgent as prefix hits, since `_hits_since`."""
@@ -57,14 +57,10 @@ class CacheScan:
         due_s = 0 if self._has_work else self._queued_at + self._interval_s - time.monotonic()
         return min(max(due_s, _IDLE_WAIT_S), 3600)
 
-    def live_blocks(self) -> list[int]:
-        """The blocks of the last step's sequences."""
-        self._read_steps()
-        return list(dict.fromkeys(array("i", self._live)))
-
-    def on_step(self, step: pb.StepRequest) -> None:
-        """Called for every step, in order, once the mirror has had it."""
-        self._steps.append(step)
+    def on_step(self, added: bytes, tables: bytes) -> None:
+        """For every step, once the mirror has had it: the entries that it adds to its tables, and the whole tables."""
+        self._added += added
+        self._live = tables or self._live
         if self._look or time.monotonic() >= self._credited_at + _BUSY_WAIT_S:
             self._work(_BUSY_SHARE, lambda: False)
 
@@ -76,17 +72,15 @@ class CacheScan:
 
     @property
     def _has_work(self) -> bool:
-        return bool(self._steps or self._look or self._urgent or self._others)
+        return bool(self._added or self._look or self._urgent or self._others)
 
-    def _read_steps(self) -> None:
+    def _find_hits(self) -> None:
         """A table's new entries are prefix hits if they are full, and were not just written or restored."""
-        steps, self._steps = [step for step in self._steps if step.query_lens], []
-        for step in steps:
-            self._live = self._tables.expand(step)
+        added, self._added = array("i", self._added), bytearray()
         if (now := time.monotonic()) - self._hits_since > self._interval_s / _HITS_EACH_INTERVAL:
             self._hits, self._hits_since = set(), now
         checked, fresh = self._mirror.ledger.checked, self._mirror.ledger.take_fresh()
-        for block in array("i", b"".join([step.block_tables for step in steps])):
+        for block in added:
             if checked.get(block) == BLOCK_SIZE and block not in fresh and block not in self._hits:
                 self._hits.add(block)
                 # A full queue has every block's worth of work already.
@@ -97,7 +91,7 @@ class CacheScan:
         now = time.monotonic()
         self._credit_s = min(self._credit_s + (now - self._credited_at) * share, _MOST_CREDIT_S)
         self._credited_at = now
-        self._read_steps()
+        self._find_hits()
         if now - self._queued_at >= self._interval_s:
             self._queue_all(now)
         while self._has_work and self._credit_s > 0 and not is_wanted():
@@ -110,7 +104,7 @@ class CacheScan:
 
     def _queue_all(self, now: float) -> None:
         """A queue that the last interval left unfinished goes on where it was."""
-        self._queued_at, live = now, self.live_blocks()
+        self._queued_at, live = now, list(dict.fromkeys(array("i", self._live)))
         queued = set(self._urgent)
         self._urgent += [block for block in live if block not in queued]
         if not self._others:

@@ -189,7 +189,7 @@ class Rank:
             if step.state_sources:
                 self.headroom.on_states(step)
         if self.scan:
-            self.scan.on_step(step)
+            self.scan.on_step(step.block_tables, launched.tables)
 
     def sample(self, masks: pb.Masks) -> None:
         """Finishes the last step, which awaits its masks."""

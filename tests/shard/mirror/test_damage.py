@@ -30,7 +30,7 @@ class CheckedRanks(Ranks):
     def _run(self, step, runner, group):
         response = super()._run(step, runner, group)
         try:
-            self._scans[runner].on_step(step)
+            self._scans[runner].on_step(step.block_tables, runner._inputs.tables)
         except DamagedCacheError:
             self.damaged.add(("rank", runner.slice.rank))
         self.damaged |= {("block", page) for page in response.damaged_pages}

@@ -53,12 +53,6 @@ def flip_slot(shard, slot):
     rows.write(block, views)
 
 
-def decode(tables, kept=()):
-    """A step of one sequence."""
-    lengths = {"query_lens": packed(1), "context_lens": packed(16 * (len(tables) or 1))}
-    return pb.StepRequest(block_tables=packed(*tables), kept_tables=packed(*kept), **lengths)
-
-
 @each_layout
 @pytest.mark.parametrize(("size", "on_device"), [(1, False), (3, True)])
 def test_each_rank_finds_a_flip_in_its_cache_but_not_in_the_mirror_or_past_a_context(
@@ -138,12 +132,12 @@ def test_under_load_it_keeps_to_its_share_and_takes_running_sequences_and_prefix
     (shard,) = new_group("heads")
     shard.run(slots_of(range(8)), pages=packed(*(block // 2 for block in range(16))))
     scan, clock.look_s, shard.mirror.copier.look_blocks = new_scan(shard), 0.0011, 1
-    scan.on_step(decode([6]))
+    scan.on_step(packed(6), packed(6))
     clock.now = INTERVAL_S
 
     def run(steps):
         for _ in range(steps):
-            scan.on_step(decode([], kept=[0]))
+            scan.on_step(b"", packed(6))
             clock.now += 0.01
 
     run(1)
@@ -151,7 +145,7 @@ def test_under_load_it_keeps_to_its_share_and_takes_running_sequences_and_prefix
     before = len(clock.looked)
     run(25)
     assert len(clock.looked) == before + 1
-    scan.on_step(decode([7]))
+    scan.on_step(packed(7), packed(7))
     flip_slot(shard, 7 * 16)
     with pytest.raises(DamagedCacheError, match="block 7"):
         run(110)

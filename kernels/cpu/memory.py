@@ -10,7 +10,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-HUGE_PAGE = 2 << 20
+from phalanx.host.huge_pages import HUGE_PAGE
+
 _SLAB_BYTES = 128 << 20
 _CACHE_LINE = 64
 

@@ -156,6 +156,10 @@ class HostCopier:
             self._give_up(step, first_line(error))
         self._mirrored_step = step
 
+    def collapse(self, pages: range) -> bool:
+        """See `MirrorFiles.collapse`."""
+        return self._files.collapse(pages)
+
     def progress(self) -> tuple[int, list[int]]:
         # The step number is read before the list, because another thread may be advancing them.
         mirrored_step, unmirrored = self._mirrored_step, self._unmirrored[:]

@@ -4,10 +4,9 @@ A row's *digest* depends only on its bytes. Its checksum also depends on its sha
 whole but in the wrong place fails too.
 """
 
-from array import array
 from collections.abc import Sequence
-from operator import xor
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from phalanx.shard.cache.spec import CHECKSUM_BYTES, BlockShape
@@ -53,8 +52,6 @@ class RowBuffer:
     def check(self, places: Sequence[int]) -> tuple[list[int], set[int]]:
         """For rows that were read from these places: their digests, and the indices of the places that fail."""
         digests = self.digests(len(places))
-        tags = (tag + place for tag in self._tags for place in places)
-        expected, found = array("Q", map(xor, digests, tags)), self._checksums[: len(digests)]
-        if expected.tobytes() == found.tobytes():
-            return digests, set()
-        return digests, {row % len(places) for row, checksum in enumerate(found) if checksum != expected[row]}
+        tags = np.array(self._tags, np.uint64)[:, None] + np.array(places, np.uint64)
+        found = np.frombuffer(self._checksums, np.uint64, len(digests)) ^ np.array(digests, np.uint64)
+        return digests, set((found.reshape(tags.shape) != tags).nonzero()[1].tolist())

@@ -2,6 +2,8 @@
 
 The cache, the states and the mirror take memory only as they fill. But in a virtual machine, the first write to a page
 can cost a third as much as computing what goes in it. Under load, a GPU's mirror has a `Committer` too.
+
+Behind the pages in use, a CPU rank also moves its mirror onto huge pages, which shortens a later restore.
 """
 
 import contextlib
@@ -66,6 +68,7 @@ class Headroom:
         self._states = _Frontier(join.num_states if self._state_tensors else 0, ahead)
         self._state_pages = _Frontier(join.mirror_state_pages if states and self._pages.missing else 0, ahead)
         self._pieces: Iterator[None] | None = None
+        self._collapses, self._collapsed_pages = bool(self._tensors and join.mirror_pages), 0
         if mirror and join.mirror_pages:
             mirror.commit_under_load(join.mirror_pages, join.mirror_state_pages)
 
@@ -75,6 +78,10 @@ class Headroom:
 
     def on_step(self, slots: Sequence[int]) -> None:
         self._blocks.use(max(slots, default=-1) // BLOCK_SIZE + 1)
+        if self._collapses and self._mirror and (used := self._mirror.used_pages) > (done := self._collapsed_pages):
+            # The first step after a fault names all pages at once, and the next one must not wait for them all.
+            self._collapsed_pages = min(used, done + _BLOCKS_AT_ONCE + 2 * len(slots) // BLOCK_SIZE)
+            self._collapses = self._mirror.copier.collapse(range(done, self._collapsed_pages))
 
     def on_states(self, step: pb.StepRequest) -> None:
         self._states.use(max(array("i", step.state_stores)[1::2], default=-1) + 1)

@@ -91,7 +91,7 @@ class StoreConnection:
 
     def __init__(self, url: str, check: Callable[[], None]) -> None:
         """`check` is called throughout a reply, and raises to end the wait."""
-        options = parse_url(url)  # type: ignore[no-untyped-call]
+        options = parse_url(url)
         options |= {"socket_timeout": SILENCE_S, "socket_connect_timeout": SILENCE_S, "socket_read_size": _READ_BYTES}
         self._connection = options.pop("connection_class", redis.Connection)(**options | {"protocol": 2})
         self._socket: _MeteredSocket | None = None

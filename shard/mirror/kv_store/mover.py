@@ -1,7 +1,6 @@
 """Carries out the KV store's jobs over one connection."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.mirror.kv_store.cipher import OVERHEAD_BYTES, ValueCipher
@@ -127,9 +126,12 @@ class Mover:
                 fields = next(taken, {})
             if not fields:
                 break
-            pairs = [(field, memoryview(cipher.encrypt(field, data))) for field, data in fields.items()]
+            words: list[bytes | memoryview] = [b"HSET", key_of(entry.name)]
+            for field, data in fields.items():
+                # Given a view, the client sends it without copying it first.
+                words += field, memoryview(cipher.encrypt(field, data))
             ticket.moved_bytes += (size := sum(map(len, fields.values())))
-            yield Command(None, (b"HSET", key_of(entry.name), *chain.from_iterable(pairs)), sent_bytes=size)
+            yield Command(None, words, sent_bytes=size)
             if entry.is_state:
                 # A state that is left unfinished must expire too.
                 yield Command(None, _renewal(entry))

@@ -51,6 +51,8 @@ def _render(status: dict[str, Any]) -> str:
         "",
         *render_shards(status),
     ]
+    if store := status.get("kv_store"):
+        lines += ["", _render_store(store)]
     if checks := status.get("checks"):
         lines += ["", _render_checks(checks)]
     if fallbacks := status.get("fallbacks"):
@@ -65,6 +67,14 @@ def _render(status: dict[str, Any]) -> str:
         line for event, words in _FINDINGS.items() if event in latest for line in ("", words.format(**latest[event]))
     ]
     return "\n".join(lines)
+
+
+def _render_store(store: dict[str, Any]) -> str:
+    troubles = {name.replace("_", " "): store[name] for name in ("errors", "timeouts", "rejected_values", "recalls")}
+    return (
+        f"KV store: {'connected' if store['is_up'] else 'unreachable'}; {store['fetched_tokens']:,} tokens fetched, "
+        f"{store['written_pages']:,} pages written, {store['backlog_pages']:,} to write"
+    ) + "".join(f"; {name}: {count:,}" for name, count in troubles.items() if count)
 
 
 def _render_checks(checks: dict[str, Any]) -> str:

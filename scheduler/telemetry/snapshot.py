@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.scheduler.engine.speculator import Acceptance
+from phalanx.scheduler.engine.store.counts import StoreCounts
 from phalanx.scheduler.group.choices import ChoiceTables
 from phalanx.scheduler.group.faults import Fault
 from phalanx.scheduler.group.members.shard_view import Missing
@@ -34,6 +35,8 @@ class LoadSnapshot:
     generated_tokens: int
     preemptions: int
     acceptance: Acceptance
+    store: StoreCounts | None = None
+    """None without a KV store."""
 
     @property
     def cache_usage(self) -> float:

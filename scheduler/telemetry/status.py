@@ -38,6 +38,7 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "kv_mirror_blocks": {"used": load.mirrored_blocks, "total": load.mirror_blocks},
         "states": {"used": load.used_states, "cached": load.cached_states, "total": load.total_states},
         "kv_mirror_states": {"used": load.mirrored_states, "total": load.mirror_states},
+        "kv_store": load.store and asdict(load.store),
         "generated_tokens": load.generated_tokens,
         "speculation": {
             "enabled": bool(group.placement and group.placement.limits.spare_tokens),

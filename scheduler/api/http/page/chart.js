@@ -31,8 +31,8 @@ function outages({ timeline, time: now }) {
   const spans = [];
   let since = null;
   for (const { event, time } of timeline) {
-    if (event === "fault") since ??= time;
-    if (since && (event === "recovered" || event === "serving")) {
+    if (OUTAGE.begins.includes(event)) since ??= time;
+    if (since && OUTAGE.ends.includes(event)) {
       spans.push([since, time]);
       since = null;
     }

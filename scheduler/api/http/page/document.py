@@ -5,14 +5,16 @@ import functools
 import hashlib
 from importlib import resources
 from string import Template
+from typing import Literal
 
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = ("runs.js", "chart.js", "view.js", "poll.js")
+Role = Literal["scheduler", "gateway"]
+"""Each has a script, and a file of HTML with its figures, a blank line, and its details."""
 
 
-def page_response(needs_key: bool) -> HTMLResponse:
-    html, policy = _assemble(needs_key)
+def page_response(needs_key: bool, role: Role = "scheduler") -> HTMLResponse:
+    html, policy = _assemble(needs_key, role)
     headers = {
         "content-security-policy": policy,
         "cache-control": "no-cache",
@@ -23,9 +25,15 @@ def page_response(needs_key: bool) -> HTMLResponse:
 
 
 @functools.cache
-def _assemble(needs_key: bool) -> tuple[str, str]:
-    style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
-    html = Template(_read("page.html")).substitute(style=style, script=script, access="key" if needs_key else "open")
+def _assemble(needs_key: bool, role: Role) -> tuple[str, str]:
+    style, script = (
+        _read("page.css"),
+        "\n".join(_read(f"{name}.js") for name in ("runs", "chart", "view", role, "poll")),
+    )
+    figures, details = _read(f"{role}.html").split("\n\n")
+    html = Template(_read("page.html")).substitute(
+        style=style, script=script, figures=figures, details=details, role=role, access="key" if needs_key else "open"
+    )
     policy = (
         f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; connect-src 'self'; "
         "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "

@@ -9,9 +9,10 @@ from functools import partial
 
 import pytest
 import torch
+import trustme
 from structlog.testing import CapturingLogger
 
-from phalanx.bench.deployment import wait_for
+from phalanx.bench.deployment import reserve_port, wait_for
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
@@ -386,6 +387,16 @@ def test_a_password_is_used_and_never_shown(new_group, logged):
         write_all(new_group(f"redis://:right%2Fone@127.0.0.1:{valkey.port}/2"))
         error = new_group(f"redis://:wrong-one@127.0.0.1:{valkey.port}")[0].do(LOOK).error
     assert "password" in error and logged and "-one" not in error + str(logged)
+
+
+def test_tls_is_used_and_the_certificate_is_checked(new_group, tmp_path):
+    authority, port, ours = trustme.CA(), reserve_port(), tmp_path / "ours"
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(ours)
+    with Valkey("--tls-port", port, "--tls-cert-file", ours, "--tls-key-file", ours, "--tls-auth-clients", "no"):
+        write_all(group := new_group(f"rediss://127.0.0.1:{port}?ssl_ca_certs={tmp_path}/ca"))
+        assert do(group, FETCH) == ALL
+        assert "CERTIFICATE_VERIFY_FAILED" in new_group(f"rediss://127.0.0.1:{port}")[0].do(LOOK).error
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 """The scheduler's settings, in five parts. Each setting is a flag of `phalanx serve` and `phalanx scheduler`."""
 
+import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass, fields
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 from phalanx.errors import ConfigError
@@ -224,6 +225,8 @@ class DeviceConfig:
     num_gpu_blocks_override: int | None = flag(
         None, "the KV cache in blocks of 16 tokens, on any device", minimum=1, maximum=MAX_BLOCKS
     )
+    groups_on_machine: int = 1
+    """With --data-parallel-size, the groups that divide this machine's cores and memory."""
 
     def __post_init__(self) -> None:
         check_flags(self)
@@ -271,6 +274,25 @@ class BatchConfig:
     @cached_property
     def ngram(self) -> NgramSettings:
         return read_ngram_settings(self.speculative_config)
+
+
+class StoreKeys(NamedTuple):
+    """What --kv-store-secret gives."""
+
+    for_names: bytes
+    for_generations: bytes
+    for_values: bytes
+    """The only one that shards are given."""
+
+    def __repr__(self) -> str:
+        return "StoreKeys(...)"
+
+
+@cache
+def _derive_store_keys(secret: str) -> StoreKeys:
+    """The derivation is slow, so that whoever can read the store cannot try many secrets."""
+    keys = hashlib.scrypt(secret.encode(), salt=b"phalanx kv store", n=1 << 14, r=8, p=1, dklen=96)
+    return StoreKeys(keys[:32], keys[32:64], keys[64:])
 
 
 @dataclass(frozen=True)
@@ -329,11 +351,6 @@ class RecoveryConfig:
                     f"--kv-store needs --kv-store-secret or --kv-store-secret-file, with {_SHORTEST_STORE_SECRET} "
                     "characters or more. Give every replica the same one, such as from `openssl rand -hex 32`."
                 )
-            if not self.has_mirror:
-                raise ConfigError(
-                    "--kv-store works through the KV mirror, which --kv-mirror-memory-bytes 0 and --on-failure exit "
-                    "turn off; drop that flag or --kv-store."
-                )
 
     @property
     def has_mirror(self) -> bool:
@@ -371,8 +388,6 @@ class Config:
     def __post_init__(self) -> None:
         if self.fewest_shards > (size := self.device.tensor_parallel_size):
             raise ConfigError(f"--min-shards is {self.fewest_shards}, and the group has {size}.")
-        if self.recovery.kv_store and not self.batch.enable_prefix_caching:
-            raise ConfigError("--kv-store is a prefix cache, and --no-enable-prefix-caching forbids one; drop either.")
 
     @classmethod
     def of(cls, model: str, **settings: Any) -> "Config":
@@ -391,6 +406,21 @@ class Config:
     @property
     def fp8_cache(self) -> bool:
         return self.model.fp8_cache
+
+    @property
+    def store_obstacle(self) -> str:
+        """The flag that keeps --kv-store from being used, if there is one. The store extends the mirror's cache."""
+        if not self.recovery.kv_store:
+            return ""
+        if not self.recovery.has_mirror:
+            return "--on-failure exit" if self.recovery.on_failure == "exit" else "--kv-mirror-memory-bytes 0"
+        return "" if self.batch.enable_prefix_caching else "--no-enable-prefix-caching"
+
+    @property
+    def store_keys(self) -> StoreKeys | None:
+        """None unless the KV store is used."""
+        secret = self.recovery.kv_store_secret
+        return _derive_store_keys(secret) if self.recovery.kv_store and secret and not self.store_obstacle else None
 
     @property
     def fewest_shards(self) -> int:

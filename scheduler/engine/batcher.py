@@ -5,7 +5,7 @@ waiting for its result.
 """
 
 import bisect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from operator import attrgetter
 
@@ -65,6 +65,8 @@ class Batcher:
         """The sequences that the whole cache of a shrunken group cannot hold. They wait for the next epoch."""
         self.preemptions = 0
         self.places = Places(by_priority)
+        self.awaits_store: Callable[[Sequence], bool] | None = None
+        """With a KV store: whether a sequence whose turn has come waits for its prefix."""
         self._prefix_caching = prefix_caching
         self._is_resuming = False
 
@@ -276,7 +278,7 @@ class Batcher:
 
     def _startable(self, tenant: Tenant, budget: StepBudget) -> Iterator[Sequence]:
         """A tenant's waiting sequences that could start. Each must be admitted before the next is asked for."""
-        held_back = 0
+        held_back = claimed_blocks = 0
         while len(tenant.waiting) > held_back:
             sequence = tenant.waiting[held_back]
             if budget.images.holds_back(sequence):
@@ -285,15 +287,22 @@ class Batcher:
                 # It keeps its claim to a place, so later sequences start only in the places beyond.
                 if (held_back := held_back + 1) >= self.places.max_seqs - self.running_count:
                     return
-            elif self.can_hold(sequence):
-                yield sequence
-            else:
+            elif not self.can_hold(sequence):
                 self._unlist(sequence)
                 self.too_long[sequence] = None
+            elif claimed_blocks and claimed_blocks + self.groups.blocks_needed(sequence.length) > self.pool.free:
+                return
+            elif self.awaits_store and self.awaits_store(sequence):
+                # It keeps its claim to a place too, and to its blocks.
+                claimed_blocks += self.groups.blocks_needed(sequence.length)
+                if (held_back := held_back + 1) >= self.places.max_seqs - self.running_count:
+                    return
+            else:
+                yield sequence
 
     def _awaits_state(self, sequence: Sequence, states: StatePool) -> bool:
         """Whether the step being made saves a state that this sequence could start from in the next."""
-        reusable, key = self._reusable(sequence), sequence.prefix_keys.key
+        reusable, key = self.reusable(sequence), sequence.prefix_keys.key
         return any(at <= reusable and key(at // BLOCK_SIZE - 1) in keys for at, keys in states.promised.items())
 
     def _start(self, sequence: Sequence, batch: Batch, budget: StepBudget, displaces: bool) -> bool:
@@ -326,6 +335,12 @@ class Batcher:
             for index in range(sequence.length // BLOCK_SIZE):
                 self.states.evict(sequence.prefix_keys.key(index))
 
+    def evict_all(self) -> None:
+        for block in self.pool.in_use():
+            self.pool.evict(block)
+        if self.states:
+            self.states.evict_all()
+
     def start_over(self, sequence: Sequence) -> None:
         """The sequence will be prefilled again. The caller must drop the samples that steps in flight have for it."""
         self._requeue(sequence)
@@ -339,8 +354,7 @@ class Batcher:
         max_seqs = self.places.max_seqs
         if sequence.pending or (self.running_count >= max_seqs and not (displaces and self._victim_for(sequence, 0))):
             return False
-        cache, length = self._new_cache(sequence), sequence.length
-        cached = cache.find_prefix(reusable) if (reusable := self._reusable(sequence)) else 0
+        (cache, cached), length = self.find_cached(sequence), sequence.length
         while (new := cache.blocks_to_admit(cached, length)) > self.pool.free or self.running_count >= max_seqs:
             if not (displaces and (victim := self._victim_for(sequence, new))):
                 return False
@@ -352,6 +366,11 @@ class Batcher:
         self._list(sequence)
         return True
 
+    def find_cached(self, sequence: Sequence) -> tuple[SequenceCache, int]:
+        """A cache for a waiting sequence, which holds nothing yet, and the tokens that the prefix cache has for it."""
+        cache = self._new_cache(sequence)
+        return cache, cache.find_prefix(reusable) if (reusable := self.reusable(sequence)) else 0
+
     def _new_cache(self, sequence: Sequence) -> SequenceCache:
         keys = sequence.prefix_keys
         if not self.states:
@@ -362,7 +381,7 @@ class Batcher:
     def _uses_prefix_cache(self, sequence: Sequence) -> bool:
         return self._prefix_caching and not sequence.shares_nothing
 
-    def _reusable(self, sequence: Sequence) -> int:
+    def reusable(self, sequence: Sequence) -> int:
         """The most tokens that the prefix cache may supply. The last is always computed, for its logits."""
         if not self._uses_prefix_cache(sequence):
             return 0

@@ -30,6 +30,7 @@ from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.shares import has_room
 from phalanx.scheduler.engine.speculator import Speculator
 from phalanx.scheduler.engine.step_encoder import StepEncoder
+from phalanx.scheduler.engine.store.store import KvStore
 from phalanx.scheduler.request import Request
 
 _STEPS_IN_FLIGHT = 2
@@ -70,6 +71,7 @@ class Step:
     masked: dict[Sequence, int] = field(default_factory=dict)
     """For each sequence with a grammar, how many of its samples had a mask."""
     is_canary: bool = False
+    captures_graph: bool = False
     has_damage: bool = False
     """Whether a rank has found a damaged page among those that the step restored."""
 
@@ -100,6 +102,10 @@ class Engine:
         self.probe: Sequence | None = None
         """A harmless request that runs before any other, while the shards themselves are in doubt."""
         self.pages, self.state_pages = Pages(), Pages()
+        self.store: KvStore | None = None
+        if keys := config.store_keys:
+            self.store = KvStore(keys, config.recovery.kv_store_timeout_s, self.batcher, self.pages, self.state_pages)
+            self.batcher.awaits_store = self.store.fetcher.holds_back
         self.kept_tokens = self.lost_tokens = 0
         """How many of the tokens that running sequences had computed survived the last fault, and how many did not."""
         self.is_pausing = False
@@ -189,6 +195,14 @@ class Engine:
         self.pages.reset(mirror_pages)
         self.state_pages.reset(state_pages)
 
+    def distrust_cache(self) -> None:
+        """At any time. Every sequence is prefilled again, and its steps in flight do not count."""
+        for sequence in [sequence for sequence in self.sequences if sequence.cache or sequence.pending]:
+            self.batcher.start_over(sequence)
+            for step in self.in_flight:
+                step.stale.add(sequence)
+        self.batcher.evict_all()
+
     def fail_too_long(self, now: float) -> None:
         """Ends the requests that have waited too long for the group to grow."""
         since = self._too_long_since = {each: self._too_long_since.get(each, now) for each in self.batcher.too_long}
@@ -247,6 +261,8 @@ class Engine:
             self.kept_tokens, states = 0, self.batcher.states
             self.batcher.reset(BlockPool(self.batcher.pool.size), states and StatePool(states.size))
         self.lost_tokens = max(computed - self.kept_tokens, 0)
+        if self.store:
+            self.store.fence()
         return abandoned
 
     def blame(self, abandoned: list[Step], cause: str, now: float) -> Verdict:
@@ -300,6 +316,8 @@ class Engine:
         if not batch and self.images.has_work and not self.in_flight:
             self.images.plan(step := pb.StepRequest(epoch=self._epoch), batch)
             return self._send(step, batch)
+        if not batch and self.store and not self.in_flight and self.store.wants_step:
+            return self._send(pb.StepRequest(epoch=self._epoch), batch)
         if not batch:
             return self._idle_step(self._epoch)
         self.images.plan(step := self._encoder.encode(self._epoch, self._steps + 1, batch), batch)
@@ -332,7 +350,7 @@ class Engine:
         if not self._lacks_graphs or self.in_flight or self.batcher.running_count or self.batcher.waiting_count:
             return None
         self._steps += 1
-        self.in_flight.append(Step(self._steps, Batch()))
+        self.in_flight.append(Step(self._steps, Batch(), captures_graph=True))
         return pb.StepRequest(epoch=epoch, step=self._steps, captures_graph=True)
 
     @property
@@ -395,7 +413,7 @@ class Engine:
     def _commit(self, step: Step) -> None:
         result = step.results[0]
         self.images.confirm(step.results.values())
-        if not (step.batch or step.is_canary):
+        if step.captures_graph:
             self._lacks_graphs = result.lacks_graphs
         all_logprobs, scores = iter(result.logprobs), iter(result.scores)
         not_finite: dict[Sequence, None] = {}
@@ -454,6 +472,8 @@ class Engine:
             for step in self.in_flight:
                 step.stale.add(sequence)
         self.batcher.evict_prefix(sequence)
+        if self.store and sequence is not self.probe:
+            self.store.writer.drop(sequence)
 
     def _end_or_lengthen(self, sequence: Sequence) -> str:
         """Returns the finish reason, if it has one."""

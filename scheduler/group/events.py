@@ -123,6 +123,12 @@ class OpenEpoch:
     mirror: MirrorPlan
     ranks: int
     num_states: int
+    store_identity: bytes = b""
+
+
+@dataclass(frozen=True)
+class Recall:
+    """A rank may have computed wrongly, so what this replica has written to the KV store must not be used."""
 
 
 @dataclass(frozen=True)
@@ -201,6 +207,6 @@ class Exit:
     code: int
 
 
-EngineAction = OpenEpoch | RunCanary | Pause | Fence | Blame | Refuse | FailRequests
+EngineAction = OpenEpoch | Recall | RunCanary | Pause | Fence | Blame | Refuse | FailRequests
 IoAction = Connect | Disconnect | Send | SetReady | Note | Report | Exit
 Action = EngineAction | IoAction

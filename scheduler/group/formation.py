@@ -162,6 +162,11 @@ class Formation:
             mirror_ids=[status.mirror.id for status in statuses],
             kept_epoch=self._lineage.numbered_as,
         )
+        if (url := config.recovery.kv_store) and (keys := config.store_keys):
+            if join.mirror_pages:
+                join.store.url, join.store.key = url, keys.for_values
+            else:
+                yield notes.Misfit(message="This group has no KV mirror, so it cannot use the KV store")
         self.choices.add_for_group(join, self.placement.device)
         for member, tuning in zip(members, tunings, strict=True):
             join.tuning.CopyFrom(tuning)

@@ -30,6 +30,7 @@ from phalanx.scheduler.group.members.shard_view import Missing, ShardView
 from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS, Restarts
 from phalanx.scheduler.group.silent.pace import Pace
+from phalanx.scheduler.group.store_identity import store_identity
 from phalanx.scheduler.group.teardown import Teardown
 from phalanx.scheduler.group.watchdog import Watchdog, find_partition
 from phalanx.scheduler.model import Model
@@ -71,7 +72,7 @@ class Lifecycle:
         self.pace = Pace(config.recovery.check_interval_s)
         self._config = config.recovery
         self._cpu_limits = choose_limits(config)
-        self._lineage = Lineage(mirror_key, config.recovery.kv_mirror_memory_bytes)
+        self._lineage = Lineage(mirror_key, config.recovery.kv_mirror_memory_bytes, config.device.groups_on_machine)
         self._formation = Formation(config, self.roster, self.fallbacks, self._lineage, held_key)
         self.choices = self._formation.choices
         self.resizer = Resizer(config.recovery, self.roster, self._formation, config.device.device != "cpu")
@@ -158,7 +159,7 @@ class Lifecycle:
                 (shard := self.roster.find(event.shard)).hear(event, self._config, now)
                 status = shard.beat.worker
                 if status.HasField("failure"):
-                    self._hear_of_damage(shard, status.failure.kind)
+                    yield from self._hear_of_damage(shard, status.failure.kind)
                 has_findings = status.failed_checks or status.passed_over or status.tuning_s
                 if has_findings and status.epoch == self.epoch and shard in self.roster.members:
                     yield from self.fallbacks.hear(status, rank := self.roster.members.index(shard))
@@ -268,7 +269,10 @@ class Lifecycle:
         self.choices.settle(self.roster.members)
         self.resizer.served()
         mirror, limits = self._lineage.plan, placement.limits
-        yield events.OpenEpoch(self.epoch, blocks, limits, lacks_graphs, model.rope_switch, mirror, size, states)
+        identity = store_identity(self.roster.members) if self._config.kv_store else b""
+        yield events.OpenEpoch(
+            self.epoch, blocks, limits, lacks_graphs, model.rope_switch, mirror, size, states, identity
+        )
         self.pace.open(self.roster.members, self._formation.hardware, now)
         # Here and not at the next event, so that no step of the epoch can come before its first canary.
         if self.pace.take_canary(now):
@@ -312,6 +316,7 @@ class Lifecycle:
         self._silent_fault = fault = self._formation.canaries.judge(canary.digests, members, now)
         if fault:
             self._lineage.drop(f"rank {fault.rank} computed wrongly")
+            yield events.Recall()
             for rank, member in enumerate(members):
                 if rank in (fault.rank, *fault.other_ranks):
                     self._formation.distrust_weights(member)
@@ -320,7 +325,7 @@ class Lifecycle:
                 self.canary_passed_at, self.canaries_passed = now, self.canaries_passed + 1
             yield from self.pace.on_canary(canary.times_s, now)
 
-    def _hear_of_damage(self, shard: ShardView, kind: pb.Failure.Kind) -> None:
+    def _hear_of_damage(self, shard: ShardView, kind: pb.Failure.Kind) -> Iterator[Action]:
         """Damage has its consequences even if another fault is blamed for the end of the group."""
         if kind == pb.Failure.KIND_DAMAGED_WEIGHTS:
             self._formation.distrust_weights(shard)
@@ -328,6 +333,7 @@ class Lifecycle:
         what = {pb.Failure.KIND_DAMAGED_WEIGHTS: "weights were", pb.Failure.KIND_DAMAGED_CACHE: "cache was"}.get(kind)
         if what and shard in self.roster.members:
             self._lineage.drop(f"rank {self.roster.members.index(shard)}'s {what} damaged")
+            yield events.Recall()
 
     def _find_fault(self, now: float) -> Fault | None:
         if known := self._cannot_start or self._silent_fault:

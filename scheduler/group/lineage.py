@@ -20,14 +20,15 @@ class _Cache(NamedTuple):
 
 
 class Lineage:
-    def __init__(self, key: bytes, mirror_bytes: int | None) -> None:
+    def __init__(self, key: bytes, mirror_bytes: int | None, groups: int = 1) -> None:
+        """`groups` divide the machine's room for mirrors, unless `mirror_bytes` is given."""
         self.key = key
         """The key of the KV mirror, or empty if the mirror is off."""
         self.plan = MirrorPlan()
         """How the group that joined last uses the mirror."""
         self.numbered_as = 0
         """The epoch whose block numbers are still valid in the group that joined last, or 0."""
-        self._mirror_bytes = mirror_bytes
+        self._mirror_bytes, self._groups = mirror_bytes, groups
         self._pages: CacheSize | None = None
         self._joined: _Cache | None = None
         self._served: _Cache | None = None
@@ -47,7 +48,7 @@ class Lineage:
             return
         page_bytes, state_bytes = mirrors[0].page_bytes, mirrors[0].state_page_bytes
         if self._pages is None:
-            room_bytes = self._mirror_bytes or min(mirror.room_bytes for mirror in mirrors)
+            room_bytes = self._mirror_bytes or min(mirror.room_bytes for mirror in mirrors) // self._groups
             self._pages = divide_mirror(room_bytes, mirrors[0], size)
             if not self._pages.blocks:
                 of_state = f", and a recurrent state {state_bytes:,}" if size.states else ""

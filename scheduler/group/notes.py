@@ -144,6 +144,12 @@ class CacheLost(Note):
     level: str = "info"
 
 
+class StoreChanged(Note):
+    """The KV store has failed, works again, or has been recalled."""
+
+    event = "kv_store"
+
+
 class Resumed(Note):
     """A recovery or a planned change, as its streams saw it."""
 

@@ -139,7 +139,7 @@ def plan_loads(
     is_exact = flags.deterministic or (placement.device == "cpu" and not placement.reference_kernels)
     loads = []
     for rank, (machine, gpu) in enumerate(zip(machines, gpus, strict=True)):
-        local_ranks = sum(other.host_id == machine.host_id for other in machines)
+        local_ranks = flags.groups_on_machine * sum(other.host_id == machine.host_id for other in machines)
         wanted = pb.Slice(
             rank=rank,
             size=len(members),

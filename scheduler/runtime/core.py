@@ -10,8 +10,9 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.engine import Engine, Step, Token
 from phalanx.scheduler.engine.sequence import Sequence
+from phalanx.scheduler.engine.store.store import KvStore
 from phalanx.scheduler.group import events, notes
-from phalanx.scheduler.group.lifecycle import Lifecycle
+from phalanx.scheduler.group.lifecycle import Lifecycle, State
 from phalanx.scheduler.runtime.stopwatch import Stopwatch
 from phalanx.scheduler.telemetry.crash_report import describe_steps
 
@@ -23,7 +24,7 @@ class Io(Protocol):
     def perform(self, action: events.IoAction) -> None: ...
 
     def send_step(self, shards: Listed[int], step: pb.StepRequest, batch: Batch | None) -> None:
-        """`batch` is None for a message of masks."""
+        """`batch` is None for a message of masks, or a job for the KV store."""
 
     def deliver(self, outputs: list[tuple[Sequence, Token | PhalanxError]]) -> None: ...
 
@@ -52,6 +53,7 @@ class Core:
         self._oldest_step: Step | None = None
         self._oldest_since = 0.0
         self._answered: Step | None = None
+        self._store_problem = ""
 
     def on_event(self, event: events.Event, now: float) -> None:
         engine = self.engine
@@ -69,21 +71,41 @@ class Core:
 
     def on_result(self, shard: int, result: pb.StepResponse) -> None:
         for rank, member in enumerate(self.lifecycle.roster.members):
-            if member.index == shard:
+            if member.index != shard:
+                continue
+            if (store := self.engine.store) and result.HasField("store_result"):
+                store.on_result(rank, result)
+            else:
                 self._answered = self.engine.on_result(rank, result)
                 if self._stopwatch and result.epoch.number == self._stopwatch.epoch:
                     self._stopwatch.on_restore(rank, result.restore_s)
 
+    def on_generation(self, value: bytes) -> None:
+        """Takes the generation that the KV store has just been found to hold."""
+        store = self.engine.store
+        assert store
+        recalls = store.counts.recalls
+        if store.on_generation(value):
+            self.engine.distrust_cache()
+        if store.counts.recalls > recalls:
+            self._note_store("warning", "A replica had a silent fault, so all that came from the KV store is dropped")
+
     def flush(self, now: float, give_up_on_masks: bool = False) -> None:
-        engine = self.engine
+        engine, store = self.engine, self.engine.store
         if answered := self._answered:
             self._answered = None
             self._inspect(answered, now)
+            if store:
+                store.on_step(answered.batch, now - self._oldest_since)
+        if store:
+            store.advance(now)
         self._send_masks(give_up_on_masks)
         while step := engine.next_step():
             shards = [member.index for member in self.lifecycle.roster.members]
             self._io.send_step(shards, step, engine.in_flight[-1].batch)
             self._send_masks()
+        if store:
+            self._send_jobs(store)
         if outputs := engine.outputs:
             engine.outputs = []
             self._io.deliver(outputs)
@@ -110,6 +132,19 @@ class Core:
             compute_s = [step.results[rank].compute_s for rank in sorted(step.results)]
             pace.on_step(compute_s, step.batch.tokens, now - self._oldest_since, now)
 
+    def _send_jobs(self, store: KvStore) -> None:
+        for job in store.take_jobs():
+            self._io.send_step([member.index for member in self.lifecycle.roster.members], job, None)
+        before, self._store_problem = self._store_problem, store.problem
+        if store.problem and not before:
+            self._note_store("warning", f"The KV store fails, so prefixes may be computed again: {store.problem}")
+        elif before and not store.problem:
+            self._note_store("info", "The KV store works again")
+
+    def _note_store(self, level: str, message: str) -> None:
+        if self.lifecycle.state != State.STOPPED:
+            self._io.perform(notes.StoreChanged(message=message, level=level, epoch=self.lifecycle.epoch.number))
+
     def _send_masks(self, give_up: bool = False) -> None:
         if masks := self.engine.next_masks(give_up):
             self._io.send_step([self.lifecycle.roster.members[0].index], masks, None)
@@ -133,8 +168,13 @@ class Core:
                     epoch, limits.max_step_tokens, limits.max_seqs, lacks_graphs, ranks, limits.pieces_each
                 )
                 engine.speculator.spare_tokens = limits.spare_tokens
+                if engine.store:
+                    engine.store.open_epoch(epoch, ranks, action.store_identity, bool(mirror.kept_epoch))
                 if self._stopwatch:
                     self._stopwatch.on_open(epoch.number, engine.kept_tokens, engine.lost_tokens, now)
+            case events.Recall():
+                if engine.store:
+                    engine.store.recall()
             case events.RunCanary():
                 engine.wants_canary = True
             case events.Pause():

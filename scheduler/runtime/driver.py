@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from collections.abc import Sequence as Listed
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
 from phalanx.host import mirror_memory, pins
@@ -18,7 +18,7 @@ from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.engine import Started, Token
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.group import events
-from phalanx.scheduler.group.notes import Note
+from phalanx.scheduler.group.notes import Misfit, Note
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.runtime.core import MASK_WAIT_S, Core
@@ -33,6 +33,9 @@ from phalanx.scheduler.telemetry.progress import ProgressLog
 from phalanx.scheduler.telemetry.snapshot import Snapshot
 from phalanx.scheduler.text.grammars.guides import Mask
 from phalanx.scheduler.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from phalanx.scheduler.runtime.store_watch import StoreWatch
 
 MOST_ADDED_SHARDS = 8
 """The most shards that can be added after start-up. The scheduler reserves file descriptors for this many."""
@@ -54,6 +57,7 @@ class Driver:
             held_key=secrets.token_bytes(16) if config.recovery.hold_weights else b"",
             ranks=config.device.tensor_parallel_size,
             started_at=time.time(),
+            has_store=config.store_keys is not None,
         )
         addresses = [endpoint.address for endpoint in endpoints]
         self._core = Core(config, run_id, addresses, self, run.mirror_key, run.held_key)
@@ -80,12 +84,13 @@ class Driver:
             if self._run.held_key:
                 self._spawn(weights.hold(self._run.held_key, self._run.ranks))
         self._spawn(self._tick())
+        store_watch = self._watch_store()
         try:
             return await self._exit_code
         finally:
             for shard in list(self._links):
                 self._disconnect(shard, gently=True)
-            await asyncio.gather(*self._closings.values())
+            await asyncio.gather(*self._closings.values(), *([store_watch.finish()] if store_watch else ()))
             for task in self._tasks:
                 task.cancel()
             weights.let_go()
@@ -207,6 +212,26 @@ class Driver:
     def _on_result(self, shard: int, result: pb.StepResponse) -> None:
         with self._changing():
             self._core.on_result(shard, result)
+
+    def _watch_store(self) -> "StoreWatch | None":
+        if obstacle := self._config.store_obstacle:
+            self.log.note(Misfit(message=f"--kv-store is not used: it needs the cache that {obstacle} turns off"))
+        if not (store := self._core.engine.store) or not self._recovery.kv_store:
+            return None
+        # Importing the client takes time that a server with no store need not spend.
+        from phalanx.scheduler.runtime.store_watch import StoreWatch
+
+        def on_value(value: bytes) -> None:
+            with self._changing():
+                self._core.on_generation(value)
+
+        def on_problem(problem: str) -> None:
+            with self._changing():
+                store.on_unreachable(problem)
+
+        watch = StoreWatch(self._recovery.kv_store, store.generation, on_value, on_problem)
+        self._spawn(watch.run())
+        return watch
 
     def _flush(self, give_up_on_masks: bool = False) -> None:
         with self._changing(give_up_on_masks):

@@ -96,6 +96,8 @@ class Cluster:
     """The model's cache groups."""
     layout = "heads"
     """Or "latents", which every rank holds, or "shapes", where the last group's ranks divide a page in reverse."""
+    store = None
+    """The KV store, which several clusters may share."""
     is_hybrid = False
     """Whether the model also has recurrent layers."""
 

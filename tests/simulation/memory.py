@@ -105,6 +105,32 @@ class Copier:
                 self._machine.states[head, page] = self._states.get(state)
                 self._machine.damaged_states.discard(page)
 
+    @property
+    def is_open(self):
+        return self in self._machine.writers
+
+    def parts_of(self, entry):
+        return self._heads if entry.is_state else self._parts[entry.shape]
+
+    def read_page(self, entry):
+        """This rank's parts of the page of a store's entry, or None if the page fails its checksums."""
+        machine, places = self._machine, range(entry.page * BLOCK_SIZE, (entry.page + 1) * BLOCK_SIZE)
+        if entry.page in (machine.damaged_states if entry.is_state else machine.damaged):
+            return None
+        if entry.is_state:
+            return {head: [machine.states.get((head, entry.page))] for head in self._heads}
+        return {part: [machine.rows.get((part, place)) for place in places] for part in self.parts_of(entry)}
+
+    def write_page(self, entry, parts):
+        machine = self._machine
+        (machine.damaged_states if entry.is_state else machine.damaged).discard(entry.page)
+        if entry.is_state:
+            machine.states |= {(head, entry.page): rows[0] for head, rows in parts.items()}
+            return
+        machine.shapes[entry.page] = self._epoch, 0, entry.shape
+        for part, rows in parts.items():
+            machine.rows |= {(part, place): row for place, row in enumerate(rows, entry.page * BLOCK_SIZE)}
+
     def progress(self):
         unmirrored, self._unmirrored = self._unmirrored, []
         return self._mirrored_step, unmirrored

@@ -13,7 +13,7 @@ _MAX_LEN = 6 * BLOCK_SIZE
 
 
 class MirrorSchedule(Schedule):
-    def __init__(self, seed):
+    def __init__(self, seed, **flags):
         self.plot, self.signals, self._cues, self._pending = "mirror", 0, [], 0
         self._rng = rng = random.Random(seed)
         remote, blocks = rng.random() < 0.6, rng.choice((8, 12, 30))
@@ -43,6 +43,7 @@ class MirrorSchedule(Schedule):
             heartbeat_timeout_s=0.5,
             step_timeout_s=3,
             abort_timeout_s=0.3,
+            **flags,
         )
         self.world.cluster.step_s, self.world.cluster.windows = 0.05, windows
         self.world.on_note = self._on_note

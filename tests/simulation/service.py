@@ -112,7 +112,12 @@ class Service(Process):
 
     def take_step(self, link, step):
         if link is self.link:
-            self.worker.do(self.worker.jobs.take_step, step)
+            take = self.worker.take_store_job if step.HasField("store_job") else self.worker.jobs.take_step
+            self.worker.do(take, step)
+
+    def on_store_result(self, result):
+        if self.link:
+            self.link.result(result)
 
     def on_step(self, result, step):
         if self.link and not self.host.spring("wire"):

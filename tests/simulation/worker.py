@@ -382,6 +382,13 @@ class Worker(Process):
         else:
             yield from self._finish(step, None)
 
+    def take_store_job(self, message):
+        def answer(result):
+            self._service.do(self._service.on_store_result, pb.StepResponse(epoch=message.epoch, store_result=result))
+
+        if self._copier and message.epoch == self.status.epoch:
+            self._cluster.store.run(message.store_job, self, self._copier, answer)
+
     def _answer_canary(self, step):
         """Its digest changes with all that a real one may change with."""
         own = self._slice

@@ -138,6 +138,21 @@ class World:
             self.wrong_tokens_at.append(self.clock.now)
         self._flush()
 
+    def use_store(self, store):
+        """For a world with the flags of a KV store."""
+        self.cluster.store = store
+        self.clock.after(0, self._watch_store)
+        return self
+
+    def _watch_store(self):
+        if own := self.engine.store:
+            if value := self.cluster.store.settle(own.generation):
+                self._core.on_generation(value)
+            else:
+                own.on_unreachable("it is gone")
+            self._flush()
+            self.clock.after(0.5, self._watch_store)
+
     def _tick(self):
         self.on_event(events.Tick())
         assert not (self.ready and self.lifecycle.summary == "recovering"), "the server was ready in a recovery"
@@ -170,7 +185,7 @@ class World:
         self._flush()
 
     def send_step(self, shards, step, batch):
-        self.late_masks += batch is None and bool(self.engine.in_flight[0].void)
+        self.late_masks += step.HasField("masks") and bool(self.engine.in_flight[0].void)
         self.probe_steps += self.engine.probe is not None
         if batch is not None:
             self.cluster.batches[step.epoch.number, step.step] = batch

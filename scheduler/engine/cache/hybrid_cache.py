@@ -64,7 +64,7 @@ class HybridCache(SequenceCache):
     def _renew_duplicates(self) -> None:
         """The prefix cache has gone on using the older copies, which it would evict before the blocks after them."""
         for table in self._tables:
-            for index in range(max(self._duplicates.start, table.first), min(self._duplicates.stop, self._published)):
+            for index in range(max(self._duplicates.start, table.first), min(self._duplicates.stop, self.published)):
                 key = self._keys.key(index) + table.key_suffix
                 if (older := self._pool.find(key)) is None:
                     self._pool.publish(table.blocks[index], key)

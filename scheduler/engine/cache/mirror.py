@@ -31,9 +31,11 @@ class _Unconfirmed(NamedTuple):
     caches: list[SequenceCache | None]
     """The caches that this step used. They are kept here because preemption gives a sequence a new one."""
     saves: Sequence[int]
-    taken_pages: Sequence[int]
+    taken_pages: list[int]
     """The pages that it took from other blocks. An earlier step may still be writing them."""
     restores: dict[int, int]
+    fetched: Collection[int]
+    """The blocks in `restores` that came from the KV store."""
 
     def writes(self) -> Iterator[tuple[int, int]]:
         """Each block that the step writes, with the offset of the first slot that it writes there."""
@@ -68,6 +70,10 @@ class MirroredPool(BlockPool):
         self._doublings = 0
         self._unconfirmed: deque[_Unconfirmed] = deque()
         self._unmirrored_steps: set[int] = set()
+        self._fetched: set[int] = set()
+        """Absent blocks that came from the KV store. A rank may still have other contents under their numbers."""
+        self._unpaged: dict[int, int] = {}
+        """The blocks that have lost their pages since the last step, each with -1."""
 
     @property
     def saved_blocks(self) -> int:
@@ -120,7 +126,47 @@ class MirroredPool(BlockPool):
         self.unpublish(block)
         self._saved.discard(block)
         self.absent.discard(block)
+        self._fetched.discard(block)
         self._empty[block] = None
+
+    def saved_page(self, block: int) -> int | None:
+        """The page that has all of the block, unless the block is among `unconfirmed_blocks`."""
+        return self._page_of[block] if block in self._saved else None
+
+    def unconfirmed_blocks(self) -> set[int]:
+        return {block for step in self._unconfirmed for block, _ in step.writes()}
+
+    def take_pages(self, count: int) -> list[int]:
+        """Between steps, takes up to `count` pages for a fetch. No step that was sent can read or write them."""
+        in_use = {self._page_of.get(block, -1) for block in self.unconfirmed_blocks()}
+        for step in self._unconfirmed:
+            in_use.update(step.taken_pages, step.restores.values())
+        pages, passed, donors = list[int](), list[int](), iter(list(self._spare))
+        while len(pages) < count:
+            if (page := self._pages.take()) is not None:
+                (passed if page in in_use else pages).append(page)
+            elif (donor := next(donors, None)) is None:
+                break
+            elif self._page_of[donor] not in in_use:
+                self._give_page_up(donor, self._unpaged)
+        for page in passed:
+            self._pages.give_back(page)
+        return pages
+
+    def adopt(self, key: bytes, page: int, shape: int) -> int:
+        """Between steps, caches a page that was fetched. Returns its block, which the caller must release."""
+        del self._empty[block := self.allocate()]
+        if shape:
+            self.set_shape([block], shape)
+        if (old := self._page_of.get(block)) is not None:
+            self._pages.give_back(old)
+            if self._unconfirmed:
+                self._unconfirmed[-1].taken_pages.append(old)
+        self._page_of[block], self._unpaged[block] = page, -1
+        for blocks in (self._saved, self.absent, self._fetched):
+            blocks.add(block)
+        self.publish(block, key)
+        return block
 
     def restore(self, blocks: Iterable[int]) -> None:
         """Has the step being made bring back any of these blocks that are absent."""
@@ -138,9 +184,14 @@ class MirroredPool(BlockPool):
 
     def plan(self, step: pb.StepRequest, batch: Batch, most_saves: int) -> None:
         """Adds the mirror's part to a step."""
-        pages, taken, saves = dict[int, int](), list[int](), array("i")
+        pages, self._unpaged, taken, saves = self._unpaged, {}, list[int](), array("i")
+        fetched: Collection[int] = ()
         if self._restores:
             step.restores = pack_pairs(self._restores)
+            fetched = self._fetched.intersection(self._restores)
+            step.fetched_blocks = array("i", fetched).tobytes()
+            self._fetched -= fetched
+            pages = {block: page for block, page in pages.items() if block not in self._restores}
             for block in self._restores.keys() - self._saved:
                 self._pages.give_back(self._page_of.pop(block))
                 pages[block] = -1
@@ -157,7 +208,7 @@ class MirroredPool(BlockPool):
         if pages:
             step.pages, step.saves = pack_pairs(pages), saves.tobytes()
         caches = [sequence.cache for sequence in batch.followers] + [chunk.sequence.cache for chunk in batch.chunks]
-        self._unconfirmed.append(_Unconfirmed(step.step, batch, caches, saves, taken, restores))
+        self._unconfirmed.append(_Unconfirmed(step.step, batch, caches, saves, taken, restores, fetched))
 
     def restored_from(self, number: int, pages: Collection[int]) -> set[int]:
         """The blocks that an unconfirmed step restored from these pages."""
@@ -199,6 +250,7 @@ class MirroredPool(BlockPool):
         endangered = set[int]()
         for step in self._unconfirmed:
             endangered.update(step.taken_pages)
+            self._fetched.update(step.fetched)
             for block, offset in step.writes():
                 sound[block] = min(sound.get(block, BLOCK_SIZE), offset)
                 endangered.add(self._page_of.get(block, -1))
@@ -211,7 +263,7 @@ class MirroredPool(BlockPool):
                 self._spare.move_to_end(block, last=False)
         self.absent = set(self._saved)
         self._doublings = _RESTORE_DOUBLINGS
-        for pending in (self._empty, self._unsaved, self._unconfirmed, self._unmirrored_steps):
+        for pending in (self._empty, self._unsaved, self._unconfirmed, self._unmirrored_steps, self._unpaged):
             pending.clear()
         return sound
 
@@ -224,28 +276,32 @@ class MirroredPool(BlockPool):
         self._spare = OrderedDict.fromkeys(moves[block] for block in self._spare if block in moves)
         self._empty = dict.fromkeys(moves[block] for block in self._empty)
         self._saved = {moves[block] for block in self._saved if block in moves}
+        self._fetched = {moves[block] for block in self._fetched if block in moves}
         self.absent = set(self._saved)
         return moves
 
     def _find_page(self, block: int, changes: dict[int, int], taken: list[int]) -> bool:
         page = self._page_of.pop(block, None)
-        if page is not None and self._pages.is_barred(page):
+        if page is not None and (self._pages.is_barred(page) or page in self._pages.lent):
             self._pages.give_back(page)
-            page = None
+            page, changes[block] = None, -1
         while page is None and (page := self._pages.take()) is None:
             if not self._spare:
                 return False
-            donor, _ = self._spare.popitem(last=False)
-            self._pages.give_back(given := self._page_of.pop(donor))
-            taken.append(given)
-            changes[donor] = -1
-            self._saved.discard(donor)
-            if donor in self.absent:
-                self.absent.remove(donor)
-                self.unpublish(donor)
+            taken.append(self._give_page_up(next(iter(self._spare)), changes))
         self._page_of[block] = changes[block] = page
         self._saved.add(block)
         return True
+
+    def _give_page_up(self, donor: int, changes: dict[int, int]) -> int:
+        del self._spare[donor]
+        self._pages.give_back(page := self._page_of.pop(donor))
+        changes[donor] = -1
+        self._saved.discard(donor)
+        if donor in self.absent:
+            self.absent.remove(donor)
+            self.unpublish(donor)
+        return page
 
 
 def pack_pairs(pairs: dict[int, int]) -> bytes:

@@ -39,7 +39,7 @@ class SequenceCache:
         """False while a rank may have some of these blocks only in the mirror."""
         self._pool, self._keys, self._step_tokens = pool, keys, groups.step_tokens
         self._tables = [_Table(group, number) for number, group in enumerate(groups.groups)]
-        self._published = 0
+        self.published = 0
         """How many blocks of each group have been offered to the prefix cache."""
 
     def blocks(self, start: int = 0) -> list[int]:
@@ -77,7 +77,7 @@ class SequenceCache:
             length = shorter
         for table in self._tables:
             del table.blocks[length:]
-        self._published = length
+        self.published = length
         return length * BLOCK_SIZE
 
     def blocks_to_admit(self, scheduled: int, length: int) -> int:
@@ -106,9 +106,9 @@ class SequenceCache:
         """Offers the full blocks before this position to the prefix cache."""
         full = position // BLOCK_SIZE
         for table in self._tables:
-            for index in range(max(self._published, table.first), full):
+            for index in range(max(self.published, table.first), full):
                 self._pool.publish(table.blocks[index], self._keys.key(index) + table.key_suffix)
-        self._published = full
+        self.published = full
 
     def slide(self, position: int) -> None:
         """Frees the blocks that no window needs from this position on. A published block stays in the prefix cache."""
@@ -133,7 +133,7 @@ class SequenceCache:
                 position = min(position, index * BLOCK_SIZE + sound[table.blocks[index]])
         if any(table.first > table.group.first_needed(position) for table in self._tables):
             position = 0
-        self._published, self.is_restored = min(self._published, position // BLOCK_SIZE), False
+        self.published, self.is_restored = min(self.published, position // BLOCK_SIZE), False
         return position
 
     def renumber(self, moves: Mapping[int, int]) -> None:

@@ -59,6 +59,21 @@ class MirroredStatePool(StatePool):
         assert saved.page is not None
         self._restores.append((state, saved.page, saved))
 
+    def take_page(self) -> int | None:
+        """Between steps, takes a page for a fetch. No step in flight restores from it."""
+        in_use, passed = {page for restores in self._restored.values() for _, page, _ in restores}, []
+        while (page := self._find_page(None)) is not None and page in in_use:
+            passed.append(page)
+        for each in passed:
+            self._pages.give_back(each)
+        return page
+
+    def adopt(self, key: bytes, page: int, position: int) -> None:
+        """Caches a page that was fetched."""
+        saved, self.used_pages = SavedState(position, None, is_valued=True, page=page), self.used_pages + 1
+        self.publish(saved, key)
+        self._file(saved)
+
     def plan(self, step: pb.StepRequest) -> None:
         super().plan(step)
         saves, most = array("i"), max(_MOST_COPIED_BYTES // self.state_bytes, 1)

@@ -104,6 +104,10 @@ class StatePool:
             saved.key = None
             self._file(saved)
 
+    def evict_all(self) -> None:
+        for key in list(self._by_key):
+            self.evict(key)
+
     def is_safe(self, saved: SavedState) -> bool:
         """Whether a sequence can count on going back to it."""
         return saved.state is not None

@@ -317,6 +317,8 @@ class Engine:
             self.images.plan(step := pb.StepRequest(epoch=self._epoch), batch)
             return self._send(step, batch)
         if not batch and self.store and not self.in_flight and self.store.wants_step:
+            # The next step then refers to nothing before this one.
+            self._encoder = StepEncoder(len(self.batcher.groups))
             return self._send(pb.StepRequest(epoch=self._epoch), batch)
         if not batch:
             return self._idle_step(self._epoch)

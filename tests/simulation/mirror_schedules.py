@@ -28,7 +28,7 @@ class MirrorSchedule(Schedule):
         self.world = World(
             seed,
             network,
-            rope_switch=rng.choice((None, None, RopeSwitch(length=40, recomputes=True))),
+            **{"rope_switch": rng.choice((None, None, RopeSwitch(length=40, recomputes=True)))} | flags,
             tensor_parallel_size=rng.choice((1, 2, 2)),
             standby=1,
             num_gpu_blocks_override=blocks,
@@ -43,7 +43,6 @@ class MirrorSchedule(Schedule):
             heartbeat_timeout_s=0.5,
             step_timeout_s=3,
             abort_timeout_s=0.3,
-            **flags,
         )
         self.world.cluster.step_s, self.world.cluster.windows = 0.05, windows
         self.world.on_note = self._on_note

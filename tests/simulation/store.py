@@ -3,12 +3,13 @@
 import random
 from collections import Counter
 
+from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.store.generation import NOISE_BYTES
 from tests.simulation.memory import GARBAGE
 from tests.simulation.mirror_schedules import MirrorSchedule
-from tests.simulation.model import make_request
+from tests.simulation.model import WINDOWS, make_request
 
 FLAGS = {"kv_store": "redis://store:1", "kv_store_secret": "known-to-the-whole-fleet"}
 _FORGED = "forged"
@@ -95,9 +96,12 @@ class Store:
 class StoreSchedule(MirrorSchedule):
     """One replica's life, while the store has troubles of its own. It takes over the streams of the replica before."""
 
-    def __init__(self, seed, store, earlier_calls=()):
+    def __init__(self, fleet, replica, store, earlier_calls):
+        # The replicas of a fleet have the same cache groups and RoPE, as they have the same model.
+        seed = fleet + 1000 * len(WINDOWS) * replica
         timeout_s = random.Random(seed).choice((None, 0.1, 1))
-        super().__init__(seed, **FLAGS, kv_store_timeout_s=timeout_s)
+        rope_switch = RopeSwitch(length=40, recomputes=True) if fleet % 7 == 6 else None
+        super().__init__(seed, **FLAGS, kv_store_timeout_s=timeout_s, rope_switch=rope_switch)
         self._store, self._earlier = store, list(earlier_calls)
         self.world.use_store(store)
         store.mood = "well"

@@ -80,4 +80,5 @@ def read_load(engine: Engine) -> LoadSnapshot:
         generated_tokens=engine.generated_tokens,
         preemptions=engine.batcher.preemptions,
         acceptance=copy.deepcopy(engine.speculator.acceptance),
+        store=copy.copy(engine.store.counts) if engine.store else None,
     )

@@ -129,7 +129,7 @@ class _SchedulerMetrics:
 
     def _store(self) -> Iterator[Metric]:
         counts, gauge = self._snapshot.load.store or StoreCounts(), self._make.gauge
-        yield gauge("phalanx_kv_store_configured", "1 with a KV store.", bool(self._config.recovery.kv_store))
+        yield gauge("phalanx_kv_store_configured", "1 with a KV store.", self._snapshot.load.store is not None)
         yield gauge("phalanx_kv_store_up", "1 while the scheduler can reach the KV store.", counts.is_up)
         yield gauge("phalanx_kv_store_backlog_pages", "Pages that wait to be written.", counts.backlog_pages)
         for name, meaning in _STORE_COUNTERS.items():

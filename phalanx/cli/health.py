@@ -16,7 +16,7 @@ _TIMEOUT_S = 2
 @dataclass(frozen=True)
 class HealthFlags:
     address: str = flag(
-        "127.0.0.1:50051", "the HOST:PORT of a scheduler's gRPC or of a shard, or http://HOST:PORT for a --health-port"
+        "127.0.0.1:50051", "the HOST:PORT of a server's gRPC or of a shard, or http://HOST:PORT for a --health-port"
     )
     shard_secret: str | None = flag(None, "needed to probe a shard that has one", secret=True)
     live: bool = flag(False, "ask only whether the process answers, and not whether it is ready")
@@ -89,7 +89,7 @@ def _probe_http(url: str, live: bool) -> bool:
     finally:
         connection.close()
     if status not in (200, 503):
-        raise UnavailableError(f"{url} answered {path} with {status}; it is not a Phalanx scheduler.")
+        raise UnavailableError(f"{url} answered {path} with {status}; it is not a Phalanx server.")
     return status == 200
 
 

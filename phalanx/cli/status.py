@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
     """Exits with 0 only if the server is serving."""
     flags = StatusFlags(**read_flags(StatusFlags, arguments))
     status = read_status(flags.url, **flags.access())
-    print(json.dumps(status, indent=2) if flags.json else _render(status))
+    render = _render_fleet if status.get("role") == "gateway" else _render
+    print(json.dumps(status, indent=2) if flags.json else render(status))
     return 0 if status["state"] == "serving" else 1
 
 
@@ -66,6 +67,32 @@ def _render(status: dict[str, Any]) -> str:
     lines += [
         line for event, words in _FINDINGS.items() if event in latest for line in ("", words.format(**latest[event]))
     ]
+    return "\n".join(lines)
+
+
+def _render_fleet(status: dict[str, Any]) -> str:
+    requests, replicas = status["requests"], status["replicas"]
+    ready = sum(replica["state"] == "ready" for replica in replicas)
+    moves = ", ".join(f"{count:,} ({reason})" for reason, count in status["moves"].items() if count)
+    rows: list[tuple[str, ...]] = [
+        ("replica", "state", "streams", "running", "waiting", "KV", "faults", "version", "weights", "model")
+    ]
+    for replica in replicas:
+        load, cache = replica["requests"], replica["kv_tokens"]
+        usage = f"{cache['used'] / cache['total']:.0%}" if cache["total"] else None
+        cells = replica["address"], replica["state"], replica["streams"], load["running"], load["waiting"], usage
+        serves = replica["version"], replica["weights_id"], next(iter(replica["models"]), None)
+        rows.append(tuple("-" if cell is None else str(cell) for cell in (*cells, replica["faults"], *serves)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        f"Gateway of {', '.join(status['models']) or 'no model yet'}: {status['state']}, "
+        f"{ready} of {len(replicas)} replicas ready",
+        f"{requests['running']} running, {requests['waiting']} waiting for a replica; streams moved: {moves or 'none'}",
+        "",
+        *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+    ]
+    if reasons := [f"{each['address']} is {each['state']}: {each['reason']}" for each in replicas if each["reason"]]:
+        lines += ["", *reasons]
     return "\n".join(lines)
 
 

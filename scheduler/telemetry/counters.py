@@ -24,7 +24,7 @@ _REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120,
 _LENGTHS = tuple(digit * 10**power for power in range(8) for digit in (1, 2, 5))
 _STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
 _CHOICES = (1, 2, 5, 10, 20)
-_RECOVERY_S = (0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
+RECOVERY_S = (0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
 
 
 class Histogram:
@@ -63,8 +63,8 @@ class Counters:
         self.prefill_s = Histogram(_REQUEST_S)
         self.decode_s = Histogram(_REQUEST_S)
         self.inference_s = Histogram(_REQUEST_S)
-        self.recovery_s = Histogram(_RECOVERY_S)
-        self.pause_s = Histogram(_RECOVERY_S)
+        self.recovery_s = Histogram(RECOVERY_S)
+        self.pause_s = Histogram(RECOVERY_S)
 
         self.prompt_length = Histogram(_LENGTHS)
         self.output_length = Histogram(_LENGTHS)

@@ -1,0 +1,1 @@
+"""A gateway's log lines, /status and /metrics."""

@@ -1,6 +1,7 @@
 """The one set of weights that a worker has mapped, and its dealings with the processes that hold such sets."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -49,6 +50,7 @@ class Holding:
         """Why no holder has the set."""
         self._key, self._rank = load.held_key, load.slice.rank
         self._is_shared, self._on_damage = is_shared, on_damage
+        self._manifest_file = os.fstat(held.fds[0])
         self._scrubber: Scrubber | None = None
         self._pace = 0.0, 0
 
@@ -85,8 +87,10 @@ class Holding:
 
     def _give_up(self, damage: str) -> None:
         self.damage = damage
-        # A worker that has left the group may have an older set than its rank's.
+        # A worker that has left the group may have an older set than its rank's, even under the same name.
         if fds := held_weights.fetch(self._key, self._rank, self.name):
+            is_ours = os.path.samestat(os.fstat(fds[0]), self._manifest_file)
             close_all(fds)
-            held_weights.drop(self._key, self._rank)
+            if is_ours:
+                held_weights.drop(self._key, self._rank)
         self._on_damage()

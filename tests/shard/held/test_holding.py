@@ -107,6 +107,23 @@ def test_a_flipped_bit_is_reported_and_its_set_never_used_again(tiny, key, monke
     assert torch.equal(worker.logits(), expected)
 
 
+def test_damage_to_an_old_set_leaves_alone_the_set_that_replaced_it(tiny, key, monkeypatch):
+    monkeypatch.setattr(host_chunks, "WRITE_SEAL", 0)
+    load, old = new_load(tiny, key), LocalWorker()
+    load.check_interval_s = 0.01
+    status, fds = old.load(load), fetched(load)
+    load.check_interval_s, load.distrusts_weights = 0, True
+    assert LocalWorker().load(load).weights_origin == FILES
+    os.pwrite(fds[1], bytes([os.pread(fds[1], 1, 0)[0] ^ 1]), 0)
+    for fd in fds:
+        os.close(fd)
+    deadline = time.monotonic() + 60
+    while not status.HasField("failure") and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert status.failure.kind == pb.Failure.KIND_DAMAGED_WEIGHTS
+    assert is_held(load)
+
+
 def test_a_damaged_manifest_is_a_miss(tiny, key):
     LocalWorker().load(load := new_load(tiny, key))
     manifest, *chunks = fetched(load)

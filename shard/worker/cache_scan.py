@@ -61,7 +61,8 @@ class CacheScan:
         """For every step, once the mirror has had it: the entries that it adds to its tables, and the whole tables."""
         self._added += added
         self._live = tables or self._live
-        if self._look or time.monotonic() >= self._credited_at + _BUSY_WAIT_S:
+        # By the clock's ticks, so that a machine's ranks scan after the same step, and their delays do not add up.
+        if self._look or time.monotonic() // _BUSY_WAIT_S > self._credited_at // _BUSY_WAIT_S:
             self._work(_BUSY_SHARE, lambda: False)
 
     def on_idle(self, is_wanted: Callable[[], bool]) -> None:

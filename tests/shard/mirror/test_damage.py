@@ -49,7 +49,7 @@ class CheckedRanks(Ranks):
     ],
 )
 def test_a_damaged_page_changes_no_output_and_a_damaged_cache_is_found(tmp_path, monkeypatch, case, size, kind):
-    for name, value in {"_BUSY_WAIT_S": 0, "_BUSY_SHARE": 1e9, "_MOST_CREDIT_S": 60}.items():
+    for name, value in {"_BUSY_WAIT_S": 1e-9, "_BUSY_SHARE": 1e9, "_MOST_CREDIT_S": 60}.items():
         monkeypatch.setattr(cache_scan, name, value)
     save_variant(tmp_path, "experts") if case == "gemma4" else save_case(tmp_path, case)
     # With two tokens to choose from, some draft tokens are right and some wrong.

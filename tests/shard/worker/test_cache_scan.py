@@ -128,6 +128,19 @@ def test_blocks_that_steps_change_without_a_copy_raise_no_alarm(new_group, clock
     assert clock.looked == [5, 4, 5]
 
 
+def test_ranks_that_began_at_different_times_scan_after_the_same_steps(new_group, clock, monkeypatch):
+    scans, times = [], {}
+    monkeypatch.setattr(CacheScan, "_find_hits", lambda scan: times.setdefault(scan, []).append(clock.now))
+    for shard in new_group("heads", 2):
+        scans.append(new_scan(shard))
+        clock.now += 0.07
+    for _ in range(100):
+        clock.now += 0.01
+        for scan in scans:
+            scan.on_step(b"", b"")
+    assert times[scans[0]] == times[scans[1]] and len(times[scans[0]]) == 5
+
+
 def test_under_load_it_keeps_to_its_share_and_takes_running_sequences_and_prefix_hits_first(new_group, clock):
     (shard,) = new_group("heads")
     shard.run(slots_of(range(8)), pages=packed(*(block // 2 for block in range(16))))

@@ -26,9 +26,12 @@ _MOST_THREADS = 4
 """A restore holds the GIL for about a quarter of its time, so more threads would only wait for it."""
 _BYTES_FOR_A_THREAD = 16 << 20
 """Less than this is restored too quickly to pay for another thread and its buffer."""
+_THREAD_PIECE_BYTES = 3 << 20
+"""Threads hand the GIL over for each system call, so their pieces are larger than those of one thread alone."""
 
 _Piece = tuple[int, Sequence[int], Sequence[int]]
 """A shape, some slots or blocks, and their places or pages."""
+_Restorer = Callable[[int, Sequence[int], Sequence[int]], RowBuffer]
 
 
 class CopyBuffer:
@@ -107,17 +110,21 @@ class HostCopier:
         """The other ranks wait for a restore, so a large one takes their cores too."""
         first_failed: dict[int, int] = {}
 
-        def restore(restore_piece: Callable[[int, Sequence[int], Sequence[int]], RowBuffer], piece: _Piece) -> None:
+        def restore(restorer: _Restorer, piece: _Piece) -> None:
             self._between()
             (shape, some_blocks, _), places = piece, _whole(piece[2])
-            digests, failed = restore_piece(shape, some_blocks, places).check(places)
+            digests, failed = restorer(shape, some_blocks, places).check(places)
             self.digests.queued.append((_whole(some_blocks), digests))
             for index in sorted(failed):
                 first_failed.setdefault(some_blocks[index // BLOCK_SIZE], index % BLOCK_SIZE)
 
-        ways = [self._restore_piece, *(self._new_way() for _ in range(self._threads_for(len(blocks)) - 1))]
-        pieces = list(pieces_of(blocks, pages, shapes, self._piece.slots // BLOCK_SIZE))
-        share_out(pieces, [functools.partial(restore, way) for way in ways], "mirror-restore")
+        restorers: list[_Restorer] = [self._restore_piece]
+        slots = self._piece.slots
+        if (threads := self._threads_for(len(blocks))) > 1:
+            buffers = [CopyBuffer(self._ops, self._slot_bytes, _THREAD_PIECE_BYTES) for _ in range(threads)]
+            restorers, slots = list(map(self._restorer, buffers)), buffers[0].slots
+        pieces = list(pieces_of(blocks, pages, shapes, slots // BLOCK_SIZE))
+        share_out(pieces, [functools.partial(restore, each) for each in restorers], "mirror-restore")
         return first_failed
 
     def restore_states(self, states: Sequence[int], pages: Sequence[int]) -> list[int]:
@@ -177,10 +184,9 @@ class HostCopier:
         wanted = min(blocks * BLOCK_SIZE * self._slot_bytes // _BYTES_FOR_A_THREAD, _MOST_THREADS)
         return min(wanted, available_cores()) if wanted > 1 and self._ops.device.type == "cpu" else 1
 
-    def _new_way(self) -> Callable[[int, Sequence[int], Sequence[int]], RowBuffer]:
-        """Like `_restore_piece`, with a buffer of its own."""
+    def _restorer(self, buffer: CopyBuffer) -> _Restorer:
+        """Like `_restore_piece`, through another buffer."""
         assert self._cache
-        buffer = CopyBuffer(self._ops, self._slot_bytes, self.piece_bytes)
         return functools.partial(self._restore_through, buffer, row_buffers(buffer.rows.numpy().data, self._cache))
 
     def _restore_through(

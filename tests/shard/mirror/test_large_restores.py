@@ -26,7 +26,7 @@ DTYPE, THREADS = torch.bfloat16, 3
 
 @pytest.fixture
 def rig(memory, monkeypatch):
-    monkeypatch.setattr(HostCopier, "piece_bytes", 1)
+    monkeypatch.setattr(host_copier, "_THREAD_PIECE_BYTES", 1)
     monkeypatch.setattr(host_copier, "_BYTES_FOR_A_THREAD", 1)
     monkeypatch.setattr(host_copier, "available_cores", lambda: THREADS)
     with Rig(CpuOps(DTYPE, 2), memory, range(4), HostCopier) as rig:

@@ -343,9 +343,10 @@ class Dispatcher:
         return self._on_trial
 
     def _begin_trial(self, suspicion: Suspicion, replica: ReplicaView) -> None:
-        if self._on_trial is not None and suspicion.is_suspect:
-            if suspicion not in (suspects := self._on_trial.setdefault(replica.address, [])):
-                suspects.append(suspicion)
+        if self._on_trial is None or not suspicion.is_suspect:
+            return
+        if suspicion not in (suspects := self._on_trial.setdefault(replica.address, [])):
+            suspects.append(suspicion)
 
     def _assign(self, trip: Trip, replica: ReplicaView, now: float) -> None:
         self._waiting.discard(trip)

@@ -64,6 +64,7 @@ class ReplicaLink:
         self._clock = WatchClock(2 * self._interval_s)
         self._heard_at, self._paused_at, self._awake_at = 0.0, -math.inf, time.monotonic()
         self._is_up = False
+        self._stub: fleet_pb2_grpc.FleetServiceStub | None = None
 
     async def run(self) -> NoReturn:
         delay_s = _FIRST_RETRY_S
@@ -72,22 +73,23 @@ class ReplicaLink:
             try:
                 # A new channel finds a restarted replica at once, where an old one backs off for many seconds.
                 async with self._new_channel() as channel:
-                    self._lose(await self._converse(fleet_pb2_grpc.FleetServiceStub(channel)))
+                    self._stub = fleet_pb2_grpc.FleetServiceStub(channel)
+                    self._lose(await self._converse(self._stub))
             except ConfigError as error:
                 self._lose(Loss(str(error), needs_operator=True))
             has_lasted = time.monotonic() - began_at > _LAST_RETRY_S
             await asyncio.sleep(delay_s := _FIRST_RETRY_S if has_lasted else min(2 * delay_s, _LAST_RETRY_S))
 
     async def describe(self) -> bytes:
-        """Fetches what `read_text` reads. A connection of its own keeps that out of the way of tokens."""
+        """Fetches what `read_text` reads, over the link's own connection, and so from the same process."""
+        if not (stub := self._stub):
+            raise UnavailableError("The link has ended.")
         packed = bytearray()
         try:
-            async with self._new_channel() as channel:
-                describe = fleet_pb2_grpc.FleetServiceStub(channel).Describe
-                async for response in describe(pb.DescribeRequest(), metadata=self._metadata, timeout=_DESCRIBE_S):
-                    packed += response.part
-                    if len(packed) > MAX_TEXT_BYTES:
-                        raise ConfigError(f"The model's tokenizer takes over {MAX_TEXT_BYTES >> 20} MiB.")
+            async for response in stub.Describe(pb.DescribeRequest(), metadata=self._metadata, timeout=_DESCRIBE_S):
+                packed += response.part
+                if len(packed) > MAX_TEXT_BYTES:
+                    raise ConfigError(f"The model's tokenizer takes over {MAX_TEXT_BYTES >> 20} MiB.")
         except grpc.aio.AioRpcError as error:
             is_lasting = error.code() == grpc.StatusCode.FAILED_PRECONDITION
             raise (ConfigError if is_lasting else UnavailableError)(str(error.details())) from None
@@ -115,7 +117,7 @@ class ReplicaLink:
         return now
 
     def _lose(self, loss: Loss) -> None:
-        self._is_up, self.uploads = False, Uploads()
+        self._is_up, self._stub, self.uploads = False, None, Uploads()
         self._on_loss(loss)
 
     async def _converse(self, stub: fleet_pb2_grpc.FleetServiceStub) -> Loss:
@@ -142,7 +144,7 @@ class ReplicaLink:
             code = error.code()
             is_refusal = code in _ADVICE or code == grpc.StatusCode.FAILED_PRECONDITION
             reason = _ADVICE.get(code) or str(error.details())[:300]
-            return Loss(reason, is_blameless=is_refusal or code in _GATEWAYS_FAULT, needs_operator=is_refusal)
+            return Loss(reason, is_refusal or code in _GATEWAYS_FAULT, is_refusal or "handshake" in reason.lower())
         return Loss("it has stopped", is_blameless=True)
 
     async def _write(self, call: Call) -> None:

@@ -1,0 +1,97 @@
+"""The requests that one replica runs for this gateway."""
+
+import itertools
+import time
+from collections.abc import Callable
+
+from phalanx.gateway.remote.streams import RemoteCompletion, RemotePrompt
+from phalanx.gateway.remote.uploads import Uploads
+from phalanx.protos import as_int64, shard_pb2
+from phalanx.protos import fleet_pb2 as pb
+from phalanx.scheduler.engine.engine import Started, Token
+
+
+class ReplicaStreams:
+    """Each start of a completion has a new number, so what a replica says of an earlier start is dropped."""
+
+    def __init__(
+        self, address: str, uploads: Callable[[], Uploads], on_first_token: Callable[[RemotePrompt], None]
+    ) -> None:
+        self.prompts: dict[int, RemotePrompt] = {}
+        self._address = address
+        self._completions: dict[int, RemoteCompletion] = {}
+        self._numbers = itertools.count(1)
+        self._uploads, self._on_first_token = uploads, on_first_token
+        self._hearing = 0
+        """The completion whose listener is being given a token."""
+
+    def start(self, prompt: RemotePrompt) -> None:
+        head = pb.Submit()
+        for completion in prompt.completions:
+            completion.number = number = next(self._numbers)
+            self._completions[number] = completion
+            head.completions.add(
+                number=number, seed=as_int64(completion.request.seed), resumed=completion.output.tobytes()
+            )
+        prompt.address, prompt.number, prompt.is_awaited = self._address, prompt.completions[0].number, True
+        if not prompt.has_output:
+            prompt.scores.clear()
+        self.prompts[prompt.number] = prompt
+        self._uploads().submit(prompt.number, (head.SerializeToString(), *prompt.parcel))
+
+    def take_back(self, prompt: RemotePrompt) -> None:
+        """Cancels what the replica still has of it."""
+        for completion in prompt.completions:
+            self.cancel(completion)
+        self._uploads().withdraw(prompt.number)
+        del self.prompts[prompt.number]
+        prompt.address, prompt.number = "", 0
+
+    def forget_all(self) -> None:
+        """The link has ended, and with it all that the replica had."""
+        for prompt in self.prompts.values():
+            prompt.address, prompt.number = "", 0
+        for completion in self._completions.values():
+            completion.number = 0
+        self.prompts.clear()
+        self._completions.clear()
+
+    def cancel(self, completion: RemoteCompletion) -> None:
+        number, completion.number = completion.number, 0
+        if self._completions.pop(number, None):
+            # A listener that ends its completion at a token has found a stop string.
+            completion.has_finished = number == self._hearing
+            self._uploads().cancel(number, has_stopped=completion.has_finished)
+
+    def deliver(self, message: pb.LinkResponse) -> None:
+        """Its starts, scores and tokens."""
+        for start in message.starts:
+            # Usage counts what the cache saved before the first token. A later start also finds its own output cached.
+            if (completion := self._completions.get(start.number)) and not completion.new_tokens:
+                started = Started(start.looked_up_tokens, start.cached_tokens, completion.prompt.scores)
+                completion.listener.on_start(started)
+        for scores in message.scores:
+            if (prompt := self.prompts.get(scores.number)) and not prompt.has_output:
+                prompt.scores += map(shard_pb2.Logprobs.FromString, scores.logprobs)
+        if message.numbers:
+            self._deliver_tokens(message)
+
+    def _deliver_tokens(self, message: pb.LinkResponse) -> None:
+        now, running, details = time.monotonic(), self._completions, {each.index: each for each in message.details}
+        for index, (number, token_id) in enumerate(zip(message.numbers[:], message.token_ids[:], strict=True)):
+            if not (completion := running.get(number)):
+                continue
+            logprobs, finish_reason = None, ""
+            if details and (detail := details.get(index)):
+                logprobs = shard_pb2.Logprobs.FromString(detail.logprobs) if detail.HasField("logprobs") else None
+                if finish_reason := detail.finish_reason:
+                    running.pop(number).has_finished = True
+            completion.output.append(token_id)
+            (prompt := completion.prompt).flight.tokens += 1
+            if prompt.is_awaited:
+                prompt.is_awaited, prompt.has_output = False, True
+                self._on_first_token(prompt)
+            self._hearing = number
+            # Token's own constructor would take as long as the rest of this loop.
+            completion.listener.on_output(tuple.__new__(Token, (token_id, logprobs, finish_reason)), now)
+        self._hearing = 0

@@ -1,9 +1,13 @@
-# docs/monitoring.md has a runbook entry for each alert. The schedulers must be scraped as the job `phalanx`.
+# docs/monitoring.md has a runbook entry for each alert. Schedulers must be scraped as the job `phalanx`, and
+# gateways as the job `phalanx-gateway`.
 groups:
   - name: phalanx
     rules:
       - alert: PhalanxNoReplicaReady
-        expr: absent(phalanx_ready{job="phalanx"} == 1)
+        # The replicas of `serve --data-parallel-size` are known only through their gateway.
+        expr: |
+          absent(phalanx_ready{job="phalanx"} == 1)
+            unless on () phalanx_gateway_replicas{job="phalanx-gateway", state="ready"} > 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -89,8 +93,8 @@ groups:
 
       - alert: PhalanxRequestsFailing
         expr: |
-          sum by (instance) (rate(phalanx_requests_total{job="phalanx", outcome=~"failed|not_finite"}[5m]))
-            / sum by (instance) (rate(phalanx_requests_total{job="phalanx"}[5m])) > 0.01
+          sum by (instance) (rate(phalanx_requests_total{job=~"phalanx(-gateway)?", outcome=~"failed|not_finite"}[5m]))
+            / sum by (instance) (rate(phalanx_requests_total{job=~"phalanx(-gateway)?"}[5m])) > 0.01
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -98,14 +102,14 @@ groups:
           runbook: docs/monitoring.md#phalanxrequestsfailing
 
       - alert: PhalanxRequestQuarantined
-        expr: sum by (instance) (increase(phalanx_requests_total{job="phalanx", outcome="quarantined"}[15m])) > 0
+        expr: sum by (instance) (increase(phalanx_requests_total{job=~"phalanx(-gateway)?", outcome="quarantined"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: "A request crashes the shards of {{ $labels.instance }}."
           runbook: docs/monitoring.md#phalanxrequestquarantined
 
       - alert: PhalanxOverloaded
-        expr: sum by (instance) (rate(phalanx_requests_total{job="phalanx", outcome="overloaded"}[2m])) > 0
+        expr: sum by (instance) (rate(phalanx_requests_total{job=~"phalanx(-gateway)?", outcome="overloaded"}[2m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -115,7 +119,7 @@ groups:
       - alert: PhalanxSlowFirstToken
         expr: |
           histogram_quantile(
-            0.95, sum by (instance, le) (rate(vllm:time_to_first_token_seconds_bucket{job="phalanx"}[5m]))
+            0.95, sum by (instance, le) (rate(vllm:time_to_first_token_seconds_bucket{job=~"phalanx(-gateway)?"}[5m]))
           ) > 10
         for: 10m
         labels: {severity: warning}
@@ -130,3 +134,68 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps preempting requests for lack of KV cache."
           runbook: docs/monitoring.md#phalanxkvcachethrashing
+
+      - alert: PhalanxNoGatewayReady
+        expr: count(up{job="phalanx-gateway"}) unless on () phalanx_gateway_ready{job="phalanx-gateway"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No gateway is ready."
+          runbook: docs/monitoring.md#phalanxnogatewayready
+
+      - alert: PhalanxGatewayDown
+        expr: up{job="phalanx-gateway"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          runbook: docs/monitoring.md#phalanxgatewaydown
+
+      - alert: PhalanxReplicaUnreachable
+        expr: phalanx_gateway_replica_up{job="phalanx-gateway"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the replica {{ $labels.replica }}."
+          runbook: docs/monitoring.md#phalanxreplicaunreachable
+
+      - alert: PhalanxRepeatedReplicaLosses
+        expr: increase(phalanx_gateway_replica_losses_total{job="phalanx-gateway"}[30m]) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has lost a replica three times or more in 30 minutes."
+          runbook: docs/monitoring.md#phalanxrepeatedreplicalosses
+
+      - alert: PhalanxKvStoreDown
+        expr: |
+          phalanx_kv_store_up{job="phalanx"} < phalanx_kv_store_configured{job="phalanx"}
+            and on (instance) phalanx_ready{job="phalanx"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach the KV store."
+          runbook: docs/monitoring.md#phalanxkvstoredown
+
+      - alert: PhalanxKvStoreFailing
+        expr: |
+          rate(phalanx_kv_store_errors_total{job="phalanx"}[5m])
+            + rate(phalanx_kv_store_timeouts_total{job="phalanx"}[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The KV store keeps failing or delaying {{ $labels.instance }}."
+          runbook: docs/monitoring.md#phalanxkvstorefailing
+
+      - alert: PhalanxKvStoreDamaged
+        expr: increase(phalanx_kv_store_rejected_values_total{job="phalanx"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The KV store gave {{ $labels.instance }} a value that failed authentication."
+          runbook: docs/monitoring.md#phalanxkvstoredamaged
+
+      - alert: PhalanxKvStoreRecalled
+        expr: max(increase(phalanx_kv_store_recalls_total{job="phalanx"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The KV store's contents were given up after a silent fault."
+          runbook: docs/monitoring.md#phalanxkvstorerecalled

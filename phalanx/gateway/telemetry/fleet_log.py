@@ -31,8 +31,12 @@ class FleetLog:
         self._ready: set[str] = set()
         self._bursts: dict[tuple[str, ...], tuple[float, Entry]] = {}
 
-    def note(self, note: events.FleetNote) -> None:
+    def note(self, note: events.FleetNote | events.Dismiss) -> None:
         match note:
+            case events.Dismiss(address):
+                log.info("A replica is no longer listed", replica=address, lifecycle="replica_removed")
+                self._add("replica_removed", replica=address)
+                self._set_ready(address, False)
             case events.ReplicaChanged():
                 self._on_change(note)
             case events.StreamMoved():
@@ -56,7 +60,7 @@ class FleetLog:
                     )
 
     def _on_change(self, note: events.ReplicaChanged) -> None:
-        address, had_any = note.address, bool(self._ready)
+        address = note.address
         is_loss = note.state is ReplicaState.DOWN and note.before in (ReplicaState.READY, ReplicaState.RECOVERING)
         fields = {"replica": address, "streams": note.streams} | ({"reason": note.reason} if note.reason else {})
         if is_loss:
@@ -66,7 +70,11 @@ class FleetLog:
         else:
             log.info(f"A replica is {note.state}", **fields, lifecycle=f"replica_{note.state}")
         self._add("replica_lost" if is_loss else f"replica_{note.state}", **fields)
-        if note.state is ReplicaState.READY:
+        self._set_ready(address, note.state is ReplicaState.READY)
+
+    def _set_ready(self, address: str, is_ready: bool) -> None:
+        had_any = bool(self._ready)
+        if is_ready:
             self._ready.add(address)
         else:
             self._ready.discard(address)

@@ -101,3 +101,50 @@ tests:
           - {labels: '{alertname="PhalanxWrongResult", instance="wrong_result"}', value: 1}
           - {labels: '{alertname="PhalanxSlowRank", instance="slow"}', value: 1}
       - {expr: *firing, eval_time: 80m, exp_samples: [{labels: '{alertname="PhalanxSlowRank", instance="a"}', value: 1}]}
+
+  - name: gateways, whose replicas are not scraped
+    interval: 1m
+    input_series:
+      - {series: 'up{job="phalanx-gateway", instance="a"}', values: 1x30}
+      - {series: 'up{job="phalanx-gateway", instance="b"}', values: 1x20 0x10}
+      - {series: 'phalanx_gateway_ready{job="phalanx-gateway", instance="a"}', values: 1x25 0x5}
+      - {series: 'phalanx_gateway_replicas{job="phalanx-gateway", instance="a", state="ready"}', values: 1x25 0x5}
+      - {series: 'phalanx_gateway_replica_up{job="phalanx-gateway", instance="a", replica="x"}', values: 1x5 0x10 1x15}
+      - {series: 'phalanx_gateway_replica_up{job="phalanx-gateway", instance="b", replica="x"}', values: 1x12 0x3 1x15}
+      - {series: 'phalanx_gateway_replica_losses_total{job="phalanx-gateway", instance="a"}', values: 0x5 1x5 2x5 3x15}
+      - {series: 'phalanx_gateway_replica_losses_total{job="phalanx-gateway", instance="b"}', values: 0x5 1x5 2x20}
+      - {series: 'phalanx_requests_total{job="phalanx-gateway", instance="a", outcome="quarantined"}', values: 0x20 1x10}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 5m, exp_samples: []}
+      - {expr: *firing, eval_time: 15m, exp_samples: [{labels: '{alertname="PhalanxReplicaUnreachable", instance="a"}', value: 1}]}
+      - expr: *firing
+        eval_time: 29m
+        exp_samples:
+          - {labels: '{alertname="PhalanxNoReplicaReady"}', value: 1}
+          - {labels: '{alertname="PhalanxNoGatewayReady"}', value: 1}
+          - {labels: '{alertname="PhalanxGatewayDown", instance="b"}', value: 1}
+          - {labels: '{alertname="PhalanxRepeatedReplicaLosses", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxRequestQuarantined", instance="a"}', value: 1}
+
+  - name: a KV store, which replica b does not have
+    interval: 1m
+    input_series:
+      - {series: 'phalanx_ready{job="phalanx", instance="a"}', values: 1x30}
+      - {series: 'phalanx_ready{job="phalanx", instance="b"}', values: 1x30}
+      - {series: 'phalanx_kv_store_configured{job="phalanx", instance="a"}', values: 1x30}
+      - {series: 'phalanx_kv_store_configured{job="phalanx", instance="b"}', values: 0x30}
+      - {series: 'phalanx_kv_store_up{job="phalanx", instance="a"}', values: 1x10 0x20}
+      - {series: 'phalanx_kv_store_up{job="phalanx", instance="b"}', values: 0x30}
+      - {series: 'phalanx_kv_store_errors_total{job="phalanx", instance="a"}', values: 0+4x30}
+      - {series: 'phalanx_kv_store_timeouts_total{job="phalanx", instance="a"}', values: 0+4x30}
+      - {series: 'phalanx_kv_store_rejected_values_total{job="phalanx", instance="a"}', values: 0x15 1x15}
+      - {series: 'phalanx_kv_store_recalls_total{job="phalanx", instance="a"}', values: 0x15 1x15}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 9m, exp_samples: []}
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="PhalanxKvStoreDown", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxKvStoreFailing", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxKvStoreDamaged", instance="a"}', value: 1}
+          - {labels: '{alertname="PhalanxKvStoreRecalled"}', value: 1}

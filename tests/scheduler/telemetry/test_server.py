@@ -246,14 +246,14 @@ def test_a_fault_is_counted_and_traced_and_all_that_monitoring_names_exists(serv
 
     for path in ("alerts.yml", "grafana/dashboards/phalanx.json"):
         text = (ROOT / "deploy/monitoring" / path).read_text()
-        named = re.findall(r'\b((?:vllm:|phalanx_|process_)\w+)(?:{[^}]*?(outcome)="(\w+)")?', text)
+        named = re.findall(r'\b((?:vllm:|phalanx_(?!gateway_)|process_)\w+)(?:{[^}]*?(outcome)="(\w+)")?', text)
         assert len(named) >= 10
         for name, label, value in named:
             after(name, **{label: value} if label else {})
     manual = (ROOT / "docs/monitoring.md").read_text()
     ours = [family for family in after.families if not family.name.startswith("process_")]
     assert {f.name + "_total" * (f.type == "counter") for f in ours} == set(
-        re.findall(r"`((?:vllm:|phalanx_)\w+)`", manual)
+        re.findall(r"`((?:vllm:|phalanx_(?!gateway_))\w+)`", manual)
     )
 
 

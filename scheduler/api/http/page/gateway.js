@@ -71,7 +71,7 @@ function wordsFor({ event, replica, reason, streams, count, pause_s }) {
       return ["bad", `${counted(count, "request")} failed for lack of a replica`];
     default: {
       const state = event.replace("replica_", "");
-      return [state === "down" ? "plain" : toneOf(state), `${replica} is ${state}`, reason && sentence(reason)];
+      return [["down", "removed"].includes(state) ? "plain" : toneOf(state), `${replica} is ${state}`, reason && sentence(reason)];
     }
   }
 }

@@ -5,16 +5,21 @@ import re
 import shutil
 import signal
 import socket
+from dataclasses import asdict
 
 import pytest
 from playwright.sync_api import expect
 
 from phalanx.bench.deployment import Deployment, reserve_port
 from phalanx.bench.faults.streams import Streams, varied_calls
+from phalanx.gateway.telemetry.status import describe
 from phalanx.protos import shard_pb2
+from phalanx.scheduler.api.http.page.document import page_response
+from phalanx.scheduler.engine.store.counts import StoreCounts
 from phalanx.scheduler.group.choices import ChoiceTables
 from phalanx.scheduler.telemetry import tuning
 from tests.commands import http_code, serving
+from tests.gateway.telemetry.scene import after_a_loss
 from tests.scheduler.api.http.page.browser import CHROMIUM, chromium
 from tests.scheduler.api.http.page.proxy import balancing
 
@@ -115,7 +120,9 @@ def test_silent_faults_held_weights_and_tuned_kernels_are_shown(server, page):
     enter(page, KEY)
     expect(page.locator("#checks")).to_have_text(re.compile(r"Checks run every 20.0 s; the last canary passed .* ago"))
     assert "kernels timed" not in page.locator("#about").inner_text()
+    expect(page.locator("#store")).to_be_hidden()
 
+    status["kv_store"] = asdict(StoreCounts(fetched_tokens=8000, rejected_values=2))
     choice = shard_pb2.Choice(ranges=[shard_pb2.ChosenRange(largest=8, candidate="linear/small")])
     cards = [(shard_pb2.Card(name="H100"), {"linear 64": choice, "linear 128": choice})]
     status["tuning"] = tuning.describe(ChoiceTables(True, 1, cards, {}, {}))
@@ -129,6 +136,7 @@ def test_silent_faults_held_weights_and_tuned_kernels_are_shown(server, page):
         entry | {"event": "mirror_damaged", "pages": 2},
     ]
     expect(page.locator("#about")).to_contain_text("kernels timed for 2 shapes")
+    expect(page.locator("#store")).to_contain_text(re.compile("Unreachable.*8,000 tokens fetched.*rejected values: 2"))
     expect(page.locator("#shards .badge").nth(1)).to_have_text("Slow")
     expect(page.locator("#shards li").nth(0)).to_contain_text(re.compile("Ready.*weights from held memory"))
     expect(page.locator("#shards li").nth(1)).to_contain_text(f"weights from the files · not held: {MARKUP}")
@@ -188,3 +196,23 @@ def test_a_smaller_group_says_which_rank_is_missing_and_what_to_do(page, tiny):
         page.set_viewport_size({"width": 320, "height": 640})
         assert page.evaluate("() => document.documentElement.scrollWidth") == 320
         page.close()
+
+
+def test_a_gateways_page_shows_its_replicas_and_their_moves(page):
+    """The real page and status, of a made-up fleet."""
+    document = page_response(needs_key=False, role="gateway")
+    status = describe("serving", "run", *after_a_loss(MARKUP, MARKUP), 0)
+    page.route("**/", lambda route: route.fulfill(body=document.body, headers=dict(document.headers)))
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    page.goto(f"http://127.0.0.1:{reserve_port()}/")
+    expect(page.locator("#ready")).to_have_text("1 of 2")
+    expect(page.locator("#model")).to_have_text(MARKUP)
+    expect(page.locator("#moves")).to_have_text("600")
+    expect(page.locator("#replicas .badge")).to_have_text(["Down", "Ready"])
+    expect(page.locator("#replicas p")).to_have_text([MARKUP, re.compile("^598 streams .* KV 25.0% .* 1 fault$")])
+    titles = ["1 request refused for crashing replicas", "3 requests resumed", "600 streams left a:1", "a:1 is lost"]
+    expect(page.locator("#timeline strong")).to_have_text([*titles, "b:1 is ready", "Serving", "a:1 is ready"])
+    page.set_viewport_size({"width": 320, "height": 640})
+    assert page.evaluate("() => document.documentElement.scrollWidth") == 320
+    page.unroute_all(behavior="ignoreErrors")
+    page.close()

@@ -36,6 +36,7 @@ def _lacks(advice: str, switches: str = "", valued: str = "", *harmless: Any) ->
 _NO_LORA = "there is no LoRA; merge the adapter into the weights, and serve those"
 _NO_PLUGINS = "Phalanx runs no plug-ins"
 _NO_CLUSTER = "for several machines, run `phalanx shard` on each and `phalanx scheduler` on one"
+_NO_REMOTE_GROUPS = "--data-parallel-size is for one machine; for several, put `phalanx gateway` in front of them"
 
 RULES: dict[str, Rule] = {
     # What Phalanx does anyway, or what only tunes vLLM.
@@ -58,6 +59,7 @@ RULES: dict[str, Rule] = {
         log_config_file disable_access_log_for_endpoints collect_detailed_traces show_hidden_metrics_for_version
         compilation_config optimization_level performance_mode max_seq_len_to_capture max_context_len_to_capture
         max_cudagraph_capture_size distributed_executor_backend distributed_timeout_seconds num_scheduler_steps
+        data_parallel_backend
         scheduler_delay_factor num_lookahead_slots max_num_partial_prefills max_long_partial_prefills
         long_prefill_token_threshold stream_interval api_server_count tokenizer_pool_size renderer_num_workers
         guided_decoding_backend structured_outputs_config attention_backend attention_config kernel_config moe_backend
@@ -73,8 +75,10 @@ RULES: dict[str, Rule] = {
     "lora_modules": Rule(2, (), _NO_LORA),
     **_lacks("use --tensor-parallel-size, which may span machines", "", "pipeline_parallel_size", 1),
     **_lacks("use --tensor-parallel-size", "", "decode_context_parallel_size prefill_context_parallel_size", 1),
-    **_lacks("run that many servers behind a load balancer", "", "data_parallel_size data_parallel_size_local", 1),
-    **_lacks(_NO_CLUSTER, "headless", "master_addr master_port data_parallel_address data_parallel_rpc_port"),
+    **_lacks(_NO_REMOTE_GROUPS, "", "data_parallel_size_local", 1),
+    **_lacks(_NO_REMOTE_GROUPS, "data_parallel_hybrid_lb data_parallel_external_lb"),
+    **_lacks(_NO_REMOTE_GROUPS, "", "data_parallel_address data_parallel_rpc_port"),
+    **_lacks(_NO_CLUSTER, "headless", "master_addr master_port"),
     **_lacks(_NO_CLUSTER, "", "nnodes", 1),
     **_lacks(_NO_CLUSTER, "", "node_rank data_parallel_rank data_parallel_start_rank", 0),
     **_lacks("Phalanx only generates text", "", "task runner convert pooler_config", "auto", "generate", "none"),

@@ -18,18 +18,19 @@ COMMANDS = {
     "plan": "tell from a model's config alone whether it will run, and on how many GPUs",
     "scheduler": "run a scheduler for shards that run elsewhere",
     "shard": "run one shard, which learns its model and rank from a scheduler",
+    "gateway": "serve from a fleet of replicas, and move each stream to another when its replica is lost",
     "shards": "list, add or drain the shards of a running scheduler",
     "generate": "complete a prompt, or a file of prompts, on a running server",
     "run-batch": "run one of OpenAI's batch files, on a server of its own or a running one",
     "chat": "talk to the model of a running server",
     "status": "show the state of a running server",
-    "health": "exit with 0 if a scheduler or a shard is ready, for a container's health check",
+    "health": "exit with 0 if a scheduler, gateway or shard is ready, for a container's health check",
     "bench": "measure speed, or the handling of faults",
     "doctor": "check this machine's driver, GPUs, kernels and collectives",
 }
 """Each command has a module here with `add_arguments(parser)` and `run(arguments) -> exit code`."""
 
-_SERVICES = ("serve", "scheduler", "shard")
+_SERVICES = ("serve", "scheduler", "shard", "gateway")
 
 
 class Parser(argparse.ArgumentParser):

@@ -23,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = serve.read_settings(arguments)
+    if serve.data_parallel_size(arguments) > 1:
+        raise ConfigError("A scheduler runs one group; run one for each group, and `phalanx gateway` in front of them.")
     check_flags(remote := Remote(**read_flags(Remote, arguments)))
     addresses = remote.shards.replace(",", " ").split()
     if not addresses:

@@ -7,12 +7,13 @@ from typing import Any
 
 from phalanx.cli import Parser
 from phalanx.errors import ConfigError
+from phalanx.gateway import launch
+from phalanx.gateway.config import ParallelConfig
 from phalanx.host import logs
 from phalanx.host.flags import add_flags, read_flags, secret_file
 from phalanx.net import event_loop
 from phalanx.scheduler import server
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.runtime.child_shard import ChildShard
 from phalanx.scheduler.runtime.link import Endpoint
 from phalanx.scheduler.vllm_flags import add_hidden_flags, check_cache_scales
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
     parser.add_argument("--config", metavar="FILE", help="flags in YAML, as in `port: 8000`; the command line wins")
     add_flags(parser, Config)
+    add_flags(parser, ParallelConfig)
     if isinstance(parser, Parser):
         add_hidden_flags(parser, default=argparse.SUPPRESS)
         parser.takes_vllm_flags = True
@@ -42,6 +44,10 @@ def read_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def data_parallel_size(arguments: argparse.Namespace) -> int:
+    return ParallelConfig(**read_flags(ParallelConfig, arguments)).data_parallel_size
+
+
 def run_scheduler(config: Config, endpoints: Sequence[Endpoint]) -> int:
     logs.configure(config.server.log_level)
     return event_loop.run(server.run(config, endpoints))
@@ -50,7 +56,4 @@ def run_scheduler(config: Config, endpoints: Sequence[Endpoint]) -> int:
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
     settings.setdefault("standby", 0 if settings.get("on_failure") == "exit" else 1)
-    config = Config.of(**settings)
-    return run_scheduler(
-        config, [ChildShard(config) for _ in range(config.device.tensor_parallel_size + config.recovery.standby)]
-    )
+    return launch.serve(Config.of(**settings), data_parallel_size(arguments))

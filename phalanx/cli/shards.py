@@ -71,6 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _explain(error: grpc.RpcError, flags: ShardsFlags) -> str:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return f"It was not done within {flags.timeout_s:g} s, and may yet be; see `phalanx shards list`."
-    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-        return f"{flags.address} is not a scheduler's gRPC port; set --address."
+    # A scheduler asks for no API key here.
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED or (error.details() or "").startswith("The API key"):
+        return f"{flags.address} is not a scheduler's gRPC port; set --address. A gateway has no shards of its own."
     return f"{flags.address}: {error.details()}"

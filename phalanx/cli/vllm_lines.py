@@ -15,7 +15,7 @@ from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, OTHER_NAMES, RULES
 ALIASES = {
     **{f"--{theirs}".replace("_", "-"): f"--{ours}".replace("_", "-") for theirs, ours in OTHER_NAMES.items()},
     "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
+    "-dpl": "--data-parallel-size-local",
     "-ep": "--enable-expert-parallel",
     "-dcp": "--decode-context-parallel-size",
     "-asc": "--api-server-count",

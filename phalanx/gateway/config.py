@@ -24,6 +24,9 @@ class FleetConfig:
 
     replicas: str = flag("", "the replicas' gRPC ports, as HOST:PORT,...; dns:///NAME:PORT is every address of NAME")
     resolve_interval_s: float = flag(2, "how often each dns:/// name is looked up", minimum=0.1)
+    one_model: bool = flag(
+        False, "the replicas serve versions of one model, so a request that names none may go to any"
+    )
     replica_api_key: str | None = flag(None, "the key that replicas ask for (default: of --api-key)", secret=True)
     replica_tls: bool = flag(False, "call replicas over TLS; each other --replica-tls flag turns this on")
     replica_tls_ca: str | None = flag(None, "the authorities that signed the replicas' certificates, in PEM")
@@ -64,6 +67,22 @@ class CallsConfig:
     recovery_timeout_s: float = _flag_of(RecoveryConfig, "recovery_timeout_s")
     drain_delay_s: float = _flag_of(RecoveryConfig, "drain_delay_s")
     drain_timeout_s: float = _flag_of(RecoveryConfig, "drain_timeout_s")
+
+    def __post_init__(self) -> None:
+        check_flags(self)
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """For the commands that run a whole server on this machine."""
+
+    data_parallel_size: int = flag(
+        1,
+        "the groups, each with the whole model, that serve behind one gateway; other flags are for each group",
+        minimum=1,
+        maximum=64,
+        short="-dp",
+    )
 
     def __post_init__(self) -> None:
         check_flags(self)

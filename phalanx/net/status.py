@@ -35,6 +35,6 @@ def read_status(
             problem = "refuses this API key" if api_key else "needs an API key"
             raise UnauthenticatedError(f"{url} {problem}; set --api-key.") from None
         raise UnavailableError(f"Cannot read {url}: {getattr(error, 'reason', error)}.") from None
-    if not isinstance(status, dict) or "shards" not in status:
+    if not isinstance(status, dict) or not status.keys() & {"shards", "replicas"}:
         raise UnavailableError(f"{url} is not a Phalanx status page; give the HTTP port, not the gRPC one.")
     return status

@@ -31,7 +31,7 @@ from phalanx.offline.prompts import (
     read_prompt,
 )
 from phalanx.offline.refusals import ANY, BadArgumentError, as_bad_argument, refuse_others
-from phalanx.offline.settings import make_config, with_keywords
+from phalanx.offline.settings import data_parallel_size, make_config, with_keywords
 from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.group.device_limits import highest_limits
 from phalanx.scheduler.request import Limits, new_request
@@ -57,7 +57,8 @@ class LLM:
         # Drawn here, because the order in which requests reach the server varies.
         self._seeds = random.Random(self._config.model.seed)
         self._request_ids = itertools.count()
-        self._server = PrivateServer(self._config)
+        self._groups = data_parallel_size(settings)
+        self._server = PrivateServer(self._config, self._groups)
         self._stop = weakref.finalize(self, self._server.stop)
         try:
             self._server.start()
@@ -249,7 +250,7 @@ class LLM:
                 if request is not None:
                     yield index, request
 
-        running = highest_limits(self._config).max_seqs
+        running = self._groups * highest_limits(self._config).max_seqs
         window = running + min(running, 256)
         connect = functools.partial(Client, self._server.address, api_key=self._config.server.api_key[0], failover_s=0)
         with contextlib.closing(run_requests(lambda: GrpcTransport(connect, method), numbered(), window)) as outcomes:

@@ -27,11 +27,13 @@ _logger = logging.getLogger("phalanx")
 
 
 class PrivateServer:
-    def __init__(self, config: Config, reword: Callable[[str], str] = with_keywords) -> None:
+    def __init__(
+        self, config: Config, data_parallel_size: int = 1, reword: Callable[[str], str] = with_keywords
+    ) -> None:
         """`reword` puts the server's messages, which name flags, in the caller's terms."""
         self.address = self.http_address = ""
         self._reword = reword
-        self._config = config
+        self._config, self._data_parallel_size = config, data_parallel_size
         self._owner_pid = os.getpid()
         self._child: Child | None = None
         self._has_shards = self._stopped = False
@@ -112,7 +114,8 @@ class PrivateServer:
         if root not in (*site.getsitepackages(), site.getusersitepackages()):
             environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, environment.get("PYTHONPATH")]))
         with open(os.memfd_create("settings"), "w+") as settings:
-            json.dump(self._config.flat() | {"log_level": log_level}, settings)
+            own = {"log_level": log_level, "data_parallel_size": self._data_parallel_size}
+            json.dump(self._config.flat() | own, settings)
             settings.seek(0)
             streams: dict[str, Any] = {"stdin": settings, "stdout": output, "stderr": output}
             # In a session of its own, since a terminal and Jupyter interrupt the caller's whole process group.

@@ -11,6 +11,7 @@ from typing import Any
 import pydantic
 
 from phalanx.errors import ConfigError
+from phalanx.gateway.config import ParallelConfig
 from phalanx.host.flags import all_fields, flag_fields, flag_name, kind_of, read_count
 from phalanx.offline.refusals import BadSettingError, refuse_others
 from phalanx.scheduler.config import JSON_FLAGS, Config
@@ -18,8 +19,8 @@ from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, RULES, check_cache_sca
 
 PRIVATE: tuple[str, ...] = ("host", "port", "grpc_port", "health_port", "api_key", "watched_key_file")
 PRIVATE += ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
-_FIELDS = {field.name: field for field in all_fields(Config)}
-_KEYWORDS = {flag_name(field): field.name for field in flag_fields(Config)}
+_FIELDS = {field.name: field for field in (*all_fields(Config), *all_fields(ParallelConfig))}
+_KEYWORDS = {flag_name(field): field.name for field in (*flag_fields(Config), *flag_fields(ParallelConfig))}
 
 
 def private_settings() -> dict[str, Any]:
@@ -42,6 +43,7 @@ def make_config(given: Mapping[str, Any]) -> Config:
             ignored.append(name)
         elif value is not None and value != {}:
             values[name] = _checked(name, value)
+    values.pop("data_parallel_size", None)
     values["ignored_flags"] = tuple(ignored)
     if "model" not in values:
         raise BadSettingError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
@@ -52,6 +54,14 @@ def make_config(given: Mapping[str, Any]) -> Config:
     try:
         check_cache_scales(bool(given.get("calculate_kv_scales")), values.get("kv_cache_dtype", ""))
         return Config.of(**{"drain_timeout_s": 0, **values, **private_settings()})
+    except ConfigError as error:
+        raise BadSettingError(with_keywords(str(error))) from None
+
+
+def data_parallel_size(given: Mapping[str, Any]) -> int:
+    size = given.get("data_parallel_size")
+    try:
+        return 1 if size is None else ParallelConfig(_checked("data_parallel_size", size)).data_parallel_size
     except ConfigError as error:
         raise BadSettingError(with_keywords(str(error))) from None
 

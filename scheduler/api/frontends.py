@@ -3,9 +3,11 @@
 import asyncio
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from phalanx.errors import NotFoundError
+from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.api.http.page.document import Role
 from phalanx.scheduler.config import ServerConfig
 from phalanx.scheduler.frontend.frontend import Frontend
 from phalanx.scheduler.telemetry.call_log import CallLog
@@ -14,7 +16,25 @@ from phalanx.scheduler.telemetry.usage import TenantUsage
 T = TypeVar("T")
 
 
+class Workload(NamedTuple):
+    """Of a group, or of all the replicas that a frontend sends its requests to."""
+
+    shards: int
+    """In one group."""
+    running: int
+    waiting: int
+    max_seqs: int
+    used_tokens: int
+    total_tokens: int
+    """In the KV cache."""
+    cache_usage: float
+    waiting_tokens: int
+    generated_tokens: int
+    cache_hit_rate: float
+
+
 class Frontends(Protocol):
+    role: Role
     flags: ServerConfig
     call_log: CallLog
 
@@ -43,6 +63,8 @@ class Frontends(Protocol):
     async def off_loop(self, characters: int, work: Callable[[], T]) -> T:
         """`Frontend.off_loop`, for work that comes before a call's model is known."""
 
+    def workload(self, frontend: Frontend) -> Workload: ...
+
     def status(self) -> dict[str, Any]: ...
 
     async def metrics(self, usage: Mapping[str, TenantUsage]) -> bytes: ...
@@ -53,6 +75,8 @@ class Frontends(Protocol):
 
 class OneFrontend:
     """A scheduler's."""
+
+    role: Role = "scheduler"
 
     def __init__(self, frontend: Frontend) -> None:
         self.flags = frontend.config.server
@@ -90,6 +114,22 @@ class OneFrontend:
 
     async def off_loop(self, characters: int, work: Callable[[], T]) -> T:
         return await self._frontend.off_loop(characters, work)
+
+    def workload(self, frontend: Frontend) -> Workload:
+        snapshot = frontend.snapshot()
+        load = snapshot.load
+        return Workload(
+            shards=len(snapshot.group.shards),
+            running=load.running,
+            waiting=load.waiting,
+            max_seqs=snapshot.group.max_seqs,
+            used_tokens=load.used_blocks * BLOCK_SIZE // load.cache_groups,
+            total_tokens=load.total_blocks * BLOCK_SIZE // load.cache_groups,
+            cache_usage=load.cache_usage,
+            waiting_tokens=load.waiting_tokens,
+            generated_tokens=load.generated_tokens,
+            cache_hit_rate=load.running_cached_tokens / max(1, load.running_prompt_tokens),
+        )
 
     def status(self) -> dict[str, Any]:
         return self._frontend.status()

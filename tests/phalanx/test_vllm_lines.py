@@ -81,11 +81,11 @@ def test_flags_are_read_as_vllm_reads_them(line, expected):
 
 def test_all_that_is_lacking_is_refused_at_once_with_what_to_do():
     with pytest.raises(ConfigError) as raised:
-        config("m --enable-lora --cpu_offload_gb 8 -dp 4 --task embed --block-size 16")
+        config("m --enable-lora --cpu_offload_gb 8 -dpl 4 --task embed --block-size 16")
     for said in (
         "--enable-lora is not supported: there is no LoRA; merge",
         "--cpu-offload-gb 8 is",
-        "load balancer",
+        "`phalanx gateway`",
         "--task embed",
     ):
         assert said in str(raised.value)

@@ -12,6 +12,7 @@ from typing import Any
 from phalanx.cli import serve
 from phalanx.cli.requests import AccessFlags, TlsFlags
 from phalanx.errors import ConfigError, UnauthenticatedError, UnavailableError
+from phalanx.gateway.config import ParallelConfig
 from phalanx.host.flags import flag, flag_fields, flag_name, read_flags
 from phalanx.offline.batch import run_requests
 from phalanx.offline.http_batch import BROKEN, Failure, HttpCall, HttpResult, HttpTransport, Target
@@ -36,6 +37,7 @@ class OwnServer:
         settings: dict[str, Any] = {"log_level": "warning", **serve.read_settings(arguments), **private_settings()}
         settings.update(drain_delay_s=0, drain_timeout_s=0)
         self._config = Config.of(**settings)
+        self._groups = serve.data_parallel_size(arguments)
         self._timeout_s = flags.timeout_s
         self.model = self._config.model.served_names[0]
 
@@ -44,7 +46,7 @@ class OwnServer:
         logger = logging.getLogger("phalanx")
         logger.setLevel(self._config.server.log_level.upper())
         logger.addHandler(logging.StreamHandler())
-        server = PrivateServer(self._config, reword=str)
+        server = PrivateServer(self._config, self._groups, reword=str)
         try:
             server.start()
             url, (key,) = f"http://{server.http_address}", self._config.server.api_key
@@ -76,7 +78,8 @@ def choose_server(arguments: argparse.Namespace, flags: BatchFlags) -> OwnServer
 
 
 def _given(arguments: argparse.Namespace) -> list[Field[Any]]:
-    return [field for field in flag_fields(Config) if getattr(arguments, field.name) is not None]
+    fields = (*flag_fields(Config), *flag_fields(ParallelConfig))
+    return [field for field in fields if getattr(arguments, field.name) is not None]
 
 
 def _root(address: str, has_tls: bool) -> str:

@@ -45,6 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _plan(arguments: argparse.Namespace, flags: PlanFlags) -> Plan:
     settings = serve.read_settings(arguments)
+    if serve.data_parallel_size(arguments) > 1:
+        raise ConfigError("A plan is of one group; leave --data-parallel-size out, and multiply its GPUs by that size.")
     if chooses_size := "tensor_parallel_size" not in settings:
         settings.pop("min_shards", None)
     config = Config.of(**settings)

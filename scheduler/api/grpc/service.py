@@ -65,7 +65,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             vocab_size=model.vocab_size,
             eos_token_ids=sorted(model.eos_token_ids),
             has_chat_template=tokenizer.has_chat_template,
-            tensor_parallel_size=len(frontend.snapshot().group.shards),
+            tensor_parallel_size=self._frontends.workload(frontend).shards,
             dtype=placement.dtype,
             device=placement.device,
             version=__version__,

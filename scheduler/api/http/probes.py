@@ -38,6 +38,6 @@ def status_routes(frontends: Frontends) -> list[Route]:
         return JSONResponse(frontends.status(), headers={"cache-control": "no-store"})
 
     async def page(_: Request) -> Response:
-        return page_response(needs_key=bool(frontends.flags.api_key))
+        return page_response(bool(frontends.flags.api_key), frontends.role)
 
     return [Route("/status", status), Route("/", page)]

@@ -8,19 +8,21 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 
 from phalanx import __version__
 from phalanx.protos import BLOCK_SIZE
-from phalanx.scheduler.frontend.frontend import Frontend
+from phalanx.scheduler.api.frontends import Frontends
 
 _SHORTEST_WINDOW_S = 1
 _INT32_MAX = 2**31 - 1
 
 
 class Reports:
-    def __init__(self) -> None:
+    def __init__(self, frontends: Frontends) -> None:
+        self._frontends = frontends
         self._started_at = self._window_start = time.monotonic()
         self._tokens_before_window = 0
         self._tokens_per_s = 0.0
 
-    def model(self, frontend: Frontend) -> pb.GetModelInfoResponse:
+    def model(self) -> pb.GetModelInfoResponse:
+        frontend = self._frontends.choose()
         config, (model, placement, tokenizer) = frontend.config.model, frontend.served()
         defaults = {name: value for name, value in model.sampling_defaults.items() if name != "max_tokens"}
         return pb.GetModelInfoResponse(
@@ -39,34 +41,33 @@ class Reports:
             default_sampling_params_json=json.dumps(defaults) if defaults else "",
         )
 
-    def server(self, frontend: Frontend) -> pb.GetServerInfoResponse:
-        snapshot = frontend.snapshot()
+    def server(self) -> pb.GetServerInfoResponse:
+        load = self._frontends.workload(frontend := self._frontends.choose())
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
-            active_requests=snapshot.load.running + snapshot.load.waiting,
+            active_requests=load.running + load.waiting,
             uptime_seconds=time.monotonic() - self._started_at,
             data_parallel_size=1,
             kv_cache_dtype=frontend.config.model.kv_cache_dtype,
             block_size=BLOCK_SIZE,
             model_dtype=f"torch.{frontend.served().placement.dtype}",
-            max_num_seqs=snapshot.group.max_seqs,
+            max_num_seqs=load.max_seqs,
             constrained_decoding_start="first_token",
         )
 
-    def loads(self, frontend: Frontend) -> pb.GetLoadsResponse:
-        snapshot = frontend.snapshot()
-        load = snapshot.load
+    def loads(self) -> pb.GetLoadsResponse:
+        load = self._frontends.workload(self._frontends.choose())
         report = pb.SchedulerLoad(
             num_running_reqs=load.running,
             num_waiting_reqs=load.waiting,
             num_total_reqs=load.running + load.waiting,
-            max_running_requests=snapshot.group.max_seqs,
-            num_used_tokens=load.used_blocks * BLOCK_SIZE // load.cache_groups,
-            max_total_num_tokens=load.total_blocks * BLOCK_SIZE // load.cache_groups,
+            max_running_requests=load.max_seqs,
+            num_used_tokens=load.used_tokens,
+            max_total_num_tokens=load.total_tokens,
             token_usage=load.cache_usage,
             utilization=load.cache_usage,
             gen_throughput=self._throughput(load.generated_tokens),
-            cache_hit_rate=load.running_cached_tokens / max(1, load.running_prompt_tokens),
+            cache_hit_rate=load.cache_hit_rate,
             num_waiting_uncached_tokens=min(_INT32_MAX, load.waiting_tokens),
         )
         now = datetime.now(UTC).isoformat()

@@ -51,7 +51,7 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
 
     def __init__(self, frontends: Frontends) -> None:
         self._frontends = frontends
-        self._reports = Reports()
+        self._reports = Reports(frontends)
         self._open: dict[tuple[str, str], set[_OpenCall]] = {}
         """By tenant and request id. Callers may repeat an id."""
         self._archives = WeakKeyDictionary[Frontend, bytes]()
@@ -89,15 +89,15 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
 
     async def GetModelInfo(self, message: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         async with self._recorded("GetModelInfo", context):
-            return self._reports.model(self._frontends.choose())
+            return self._reports.model()
 
     async def GetServerInfo(self, message: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
         async with self._recorded("GetServerInfo", context):
-            return self._reports.server(self._frontends.choose())
+            return self._reports.server()
 
     async def GetLoads(self, message: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
         async with self._recorded("GetLoads", context):
-            return self._reports.loads(self._frontends.choose())
+            return self._reports.loads()
 
     async def GetTokenizer(self, message: common_pb2.GetTokenizerRequest, context: Context) -> None:
         async with self._recorded("GetTokenizer", context), self._packing:

@@ -20,6 +20,9 @@ def zip_tokenizer(model: Model, tokenizer: Tokenizer) -> bytes:
             for path in filter(Path.is_file, [*sorted(Path(folder).iterdir()), *configs]):
                 # A bare ZipInfo has a fixed date, so replicas give the same fingerprint.
                 zipped.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+            # A gateway has none of the model's files.
+            if "config.json" not in zipped.namelist():
+                zipped.writestr(zipfile.ZipInfo("config.json"), model.config_json, zipfile.ZIP_DEFLATED)
     # tokenizers reports a full disk as a bare Exception.
     except Exception as error:
         raise UnavailableError(f"Cannot pack the tokenizer: {first_line(error)}") from error

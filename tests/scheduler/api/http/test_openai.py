@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from phalanx import __version__
+from phalanx.errors import NotFoundError
 from tests.commands import http_code, phalanx
 from tests.scheduler.api.http.calls import CHAT, CHATS, COMPLETIONS, TEMPLATE, ask, begin, events, refusal, sdk
 
@@ -415,3 +416,52 @@ def test_responses_match_the_schema_and_schemathesis_finds_no_500(server):
 
         fuzz()
     assert {path for path, _ in statuses} == document["paths"].keys()
+
+
+@pytest.mark.parametrize(
+    ("path", "asked"),
+    [
+        (COMPLETIONS, {"prompt": "abc", "echo": True, "logprobs": 1, "prompt_logprobs": 1, "ignore_eos": True}),
+        (CHATS, {"messages": CHAT, "guided_regex": "[a-z]{60}"}),
+        (CHATS, {"messages": [*CHAT, {"role": "assistant", "content": "Oh"}], "echo": True, "ignore_eos": True}),
+    ],
+)
+def test_a_client_resumes_a_completion_from_what_it_was_sent(server, path, asked):
+    def stream(**more):
+        body = asked | {"max_tokens": 24, "stream": True, "return_token_ids": True} | more
+        chunks = events(begin(server, path, body).getresponse().read())
+        return chunks[0]["system_fingerprint"], [c for chunk in chunks for c in chunk["choices"] if "token_ids" in c]
+
+    def joined(choices):
+        text = "".join(choice["delta"]["content"] if path == CHATS else choice["text"] for choice in choices)
+        offsets = [offset for choice in choices for offset in (choice["logprobs"] or {}).get("text_offset", ())]
+        return text, [token for choice in choices for token in choice["token_ids"]], offsets
+
+    asked = asked | {"allowed_token_ids": tokens_of(server, "abcdefghijklmnopqrstuvwxyz")}
+    weights_id, choices = stream()
+    text, tokens, offsets = joined(choices)
+    resumed = {"seed": choices[0]["seed"], "weights_id": weights_id, "resume_token_ids": tokens[:10]}
+    assert joined(stream(**resumed)[1]) == (text[-14:], tokens[10:], offsets[-14:])
+
+
+def test_what_cannot_be_resumed_is_refused(server):
+    resumed = {"resume_token_ids": [1, 2], "max_tokens": 8}
+    for path, body, said in [
+        ("/v1/responses", {"input": "Hi"}, "400 resume_token_ids is not supported"),
+        ("/v1/messages", {"messages": CHAT}, "400 resume_token_ids is not supported"),
+        (COMPLETIONS, {"prompt": ["a", "b"]}, "400 resume_token_ids is for one completion"),
+        (COMPLETIONS, {"prompt": "a", "n": 2}, "400 With resume_token_ids, n is 2"),
+        (COMPLETIONS, {"prompt": "a", "resume_token_ids": [2**70]}, "400 A token id in resume_token_ids"),
+        (COMPLETIONS, {"prompt": "a", "weights_id": "other"}, "404 The request needs the weights other"),
+    ]:
+        assert refusal(server, path, resumed | body).startswith(said)
+
+
+def test_grpc_takes_the_same_model_names(server):
+    with server.client() as client:
+        assert client.generate("a", max_tokens=1, model="alias").token_ids
+        client.model = "gpt"
+        assert client.model_info(model=MODEL).served_model_names == [MODEL, "alias"]
+        for call in (client.generate, client.tokenize, client.detokenize, lambda _: client.model_info()):
+            with pytest.raises(NotFoundError, match="'gpt' does not exist"):
+                call("a" if call == client.tokenize else [1])

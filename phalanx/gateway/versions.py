@@ -1,0 +1,145 @@
+"""Chooses, for each call, the version of the model that serves it."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from phalanx.errors import InvalidRequestError, NotFoundError, OverloadedError, UnavailableError
+from phalanx.gateway.config import GatewayConfig
+from phalanx.gateway.remote.fleet import Fleet, Version
+from phalanx.scheduler.api.frontends import no_such_model, no_such_weights
+from phalanx.scheduler.engine.shares import has_room
+from phalanx.scheduler.telemetry.call_log import current_tenant
+
+
+class Versions:
+    """A call keeps its version to the end, since its tokens mean nothing to other weights.
+
+    So a call waits here while no version of its model is ready: a replica may come back with new weights.
+    """
+
+    def __init__(self, fleet: Fleet, config: GatewayConfig, clock: Callable[[], float] = time.monotonic) -> None:
+        self.waiting = Counter[str]()
+        """By tenant: the calls that wait for a ready version."""
+        self._fleet, self._config, self._clock = fleet, config.calls, clock
+        self._is_one_model = config.fleet.one_model
+        self._calls = Counter[Version]()
+        self._down_since: dict[Version, float] = {}
+        self._changed = asyncio.Event()
+        self._refusal = ""
+        self._has_failed = False
+
+    def names(self) -> list[str]:
+        by_name = sorted(self._offered(), key=lambda version: version.names)
+        return list(dict.fromkeys(name for version in by_name for name in version.names))
+
+    def choose(self, model: str | None, weights_id: str | None) -> Version:
+        """For a call that needs no replica."""
+        return self._hold(self._matching(model, weights_id))
+
+    def choose_if_ready(self, model: str | None, weights_id: str | None) -> Version | None:
+        if self._refusal:
+            raise UnavailableError(self._refusal)
+        ready = [version for version in self._matching(model, weights_id) if version.ready_replicas]
+        return self._hold(ready) if ready else None
+
+    async def choose_when_ready(self, model: str | None, weights_id: str | None) -> Version:
+        if version := self.choose_if_ready(model, weights_id):
+            return version
+        if not has_room(self._config.max_queued_requests, self.waiting, tenant := current_tenant()):
+            total = self.waiting.total()
+            raise OverloadedError(f"{total:,} requests wait for a replica; try later, or raise --max-queued-requests.")
+        self.waiting[tenant] += 1
+        try:
+            return await self._wait_until_ready(model, weights_id)
+        finally:
+            self.waiting -= Counter([tenant])
+
+    def refuse(self, reason: str) -> None:
+        """No more calls are taken. Those that wait already go on waiting."""
+        self._refusal = reason
+
+    def fail_waiting(self) -> None:
+        """Call `refuse` first."""
+        self._has_failed = True
+        self.update()
+
+    def update(self) -> None:
+        """Call it when the fleet changes, and every second or so."""
+        now = self._clock()
+        down = [version for version in self._fleet.versions if not version.ready_replicas]
+        self._down_since = {version: self._down_since.get(version, now) for version in down}
+        for version in [version for version in down if self._has_left(version) and not self._calls[version]]:
+            self._fleet.forget(version)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _wait_until_ready(self, model: str | None, weights_id: str | None) -> Version:
+        limit_s = self._config.recovery_timeout_s
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                while True:
+                    if self._has_failed:
+                        raise UnavailableError(self._refusal)
+                    versions = self._matching(model, weights_id)
+                    if ready := [version for version in versions if version.ready_replicas]:
+                        return self._hold(ready)
+                    if all(map(self._is_long_down, versions)):
+                        break
+                    await self._changed.wait()
+        raise UnavailableError(f"No replica of the model has been ready for {limit_s:g} s (--recovery-timeout).")
+
+    def _matching(self, model: str | None, weights_id: str | None) -> list[Version]:
+        if not (versions := self._offered()):
+            raise UnavailableError("The server is still starting: no replica has described its model yet.")
+        if model and not (versions := [version for version in versions if model in version.names]):
+            raise self._unless_loading(no_such_model(model, self.names()))
+        if weights_id:
+            others = sorted({version.weights_id for version in versions})
+            if not (versions := [version for version in versions if version.weights_id == weights_id]):
+                raise self._unless_loading(no_such_weights(weights_id, others))
+        elif not model and len(versions) > 1:
+            versions = [version for version in versions if version.replicas] or versions
+            # Any default would differ between gateways, and so answer from the wrong model in silence.
+            if not (self._is_one_model or set.intersection(*(set(version.names) for version in versions))):
+                raise InvalidRequestError(
+                    f"The request names no model, and this server has several: {', '.join(self.names())}.", "model"
+                )
+        return versions
+
+    def _unless_loading(self, error: NotFoundError) -> Exception:
+        if self._fleet.is_loading:
+            return UnavailableError("The gateway is loading a model's tokenizer, which may be the one that is wanted.")
+        return error
+
+    def _offered(self) -> list[Version]:
+        return [version for version in self._fleet.versions if version.replicas or not self._has_left(version)]
+
+    def _has_left(self, version: Version) -> bool:
+        """A replica that is down may drop out of DNS, so a name that no other version has is kept for a while."""
+        if version.replicas:
+            return False
+        taken_over = {name for other in self._fleet.versions if other.replicas for name in other.names}
+        has_heir = any(other.replicas for other in self._fleet.versions)
+        return taken_over.issuperset(version.names) or (has_heir and self._is_long_down(version))
+
+    def _is_long_down(self, version: Version) -> bool:
+        now = self._clock()
+        return now - self._down_since.get(version, now) > self._config.recovery_timeout_s
+
+    def _hold(self, versions: Sequence[Version]) -> Version:
+        """During an upgrade, versions share the calls as they share the replicas. A tie goes to the newest."""
+        version = min(
+            reversed(versions), key=lambda v: (not v.ready_replicas, self._calls[v] / (v.ready_replicas or 1))
+        )
+        self._calls[version] += 1
+
+        def release(_: object) -> None:
+            self._calls -= Counter([version])
+
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(release)
+        return version

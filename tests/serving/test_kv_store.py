@@ -5,6 +5,7 @@ import json
 import pytest
 
 from phalanx.bench.faults.streams import long_calls
+from tests.models import save_tiny_llama
 from tests.serving.test_hybrids import content
 from tests.shard.models.cases import save_case
 from tests.shard.models.gemma4.variants import save_variant
@@ -30,6 +31,8 @@ def _wait_for_store(server, condition):
 def _save(folder, family):
     if family == "gemma4":
         save_variant(folder, "experts")
+    elif family == "llama":
+        save_tiny_llama(folder)
     else:
         save_case(folder, family)[1](folder)
 

@@ -30,17 +30,20 @@ class StoreWatch:
     async def run(self) -> NoReturn:
         try:
             while True:
-                await self._check()
+                await self.check()
                 await asyncio.sleep(_INTERVAL_S)
         finally:
-            await self._client.connection_pool.disconnect()
+            await self.close()
+
+    async def close(self) -> None:
+        await self._client.connection_pool.disconnect()
 
     async def finish(self) -> None:
         """Before the process exits, writes a recall that is still owed."""
         if self._generation.is_owed:
-            await self._check()
+            await self.check()
 
-    async def _check(self) -> None:
+    async def check(self) -> None:
         try:
             async with asyncio.timeout(_TIMEOUT_S):
                 value = await self._settle()
@@ -59,7 +62,12 @@ class StoreWatch:
     async def _settle(self) -> bytes:
         client, name, has_tried = self._client, self._generation.name, False
         while True:
-            found = await client.getrange(name, 0, _LONGEST_VALUE)
+            try:
+                found = await client.getrange(name, 0, _LONGEST_VALUE)
+            except ResponseError as error:
+                if not str(error).startswith("WRONGTYPE"):
+                    raise
+                found = b"not a string"
             if not (value := self._generation.propose(found, secrets.token_bytes(NOISE_BYTES))):
                 return bytes(found)
             try:

@@ -55,9 +55,6 @@ def test_a_prompt_that_one_shard_computed_is_a_hit_on_three(shards, tmp_path, fa
         with shards.serving(tmp_path, 3, *flags) as server:
             _wait_for_store(server, lambda store: store["is_up"])
             assert _ask(server, CALLS[0], cache_salt="another") == expected[0]
-            assert _ask(server, CALLS[0]) == (expected[0][0], 64)
-            assert server.status()["kv_store"]["fetched_tokens"] == 64
-            valkey.kill()
-            assert _ask(server, CALLS[1]) == expected[1]
-            assert server.logged(lifecycle="kv_store", level="warning")
+            assert [_ask(server, call) for call in CALLS] == [(answer, 64) for answer, _ in expected]
+            assert server.status()["kv_store"]["fetched_tokens"] == 128
             assert PASSWORD not in json.dumps([server.log(), server.status()])

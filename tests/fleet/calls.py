@@ -16,7 +16,7 @@ KEYS = {"alice": "the-key-of-alice", "bob": "the-key-of-bob"}
 _PATIENCE_S = 200
 _TOKENS = 90
 
-_WORDS = {"type": "array", "items": {"type": "string", "pattern": "^[a-z]{6}$"}, "minItems": 5, "maxItems": 5}
+_WORDS = {"type": "array", "items": {"type": "string", "pattern": "^[a-z]{6}$"}, "minItems": 4, "maxItems": 4}
 _SCHEMA = {"type": "object", "properties": {"words": _WORDS}, "required": ["words"], "additionalProperties": False}
 _NOTE = {"name": "note", "parameters": _SCHEMA, "strict": True}
 _CHAT_TOOLS = [{"type": "function", "function": _NOTE}]
@@ -33,7 +33,7 @@ _FIELDS = {
         "n": {"n": 3, "logprobs": True, "top_logprobs": 2},
     },
     "completions": {
-        "logprobs": {"logprobs": 2, "bad_words": ["e", "ab"], "stop": ["zebra", "a b"], **_PENALTIES},
+        "logprobs": {"logprobs": 2, "bad_words": ["e", "ab"], "stop": ["zebra", "e!?"], **_PENALTIES},
         "grammar": {"guided_regex": "([a-z]{3}[0-9]){20}", "n": 2},
     },
     "responses": {

@@ -22,7 +22,7 @@ def save_model(folder):
     """A prompt that says "Think" begins a thought, which only a budget ends. One with tools begins a call to `note`.
 
     The first few axes of the hidden state are kept from the layers. One for each step of a script leads from a marker
-    to the next, and one more keeps random text from ever having a marker or an end.
+    to the next, and one more keeps random text from having a marker, an end or white space.
     """
     save_tiny_llama(folder, num_hidden_layers=2)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
@@ -40,6 +40,8 @@ def save_model(folder):
     tensors["model.norm.weight"][:kept] = 1
     embedding[:, :kept] = output[:, :kept] = 0
     embedding[:, 0], output[256:, 0] = 0.5, -1000
+    # A grammar that allows white space would otherwise get little else.
+    output[tokenizer.encode(" \t\r\n", add_special_tokens=False), 0] = -1000
     for axis, (token, following) in enumerate(pairs, start=1):
         embedding[token] = 0
         embedding[token, axis], output[following, axis] = 1000, 10

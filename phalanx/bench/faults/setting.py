@@ -21,7 +21,9 @@ class Setting:
     tensor_parallel_size: int = flag(2, "the shards in the group", minimum=2, short="-tp")
     quantization: str | None = flag(None, "the servers' --quantization, such as int8")
     runs: int | None = flag(
-        None, "rounds of soak (default: 100), resize-soak (30), leaks (200), mirror (4) and checking (6)", minimum=1
+        None,
+        "rounds of soak (default: 100), resize-soak (30), leaks (200), mirror (4), and intervals of checking (2)",
+        minimum=1,
     )
     duration_s: float = flag(600, "the length of calm")
     patience_s: float = flag(

@@ -154,7 +154,7 @@ async def measure_streams(servers: Servers, api: str, count: int, duration_s: fl
         return sum(replica.status()["requests"]["running"] for replica in servers.replicas)
 
     def counters() -> list[float]:
-        tokens = gateway.metric("vllm:generation_tokens_total")
+        tokens = gateway.status()["generated_tokens"]
         return [sum(process.cpu_times()[:2]), time.monotonic(), tokens, *(load.responses for load in loads)]
 
     async with grpc.aio.insecure_channel(gateway.address("grpc")) as channel, caller_of(gateway, api) as call:

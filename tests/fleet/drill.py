@@ -207,7 +207,7 @@ def running(model, replicas, seed):
         WORKER_MODULE_VARIABLE: paced_worker.__name__,
         "PYTHONPATH": str(Path(__file__).parents[2]),
         "PHALANX_API_KEY": " ".join(f"{tenant}: {key}" for tenant, key in KEYS.items()),
-        "PHALANX_KV_STORE_SECRET": "the secret of the drill",
+        "PHALANX_KV_STORE_SECRET": "the-secret-of-the-drill",
     }
     with (
         Valkey("--maxmemory", "16mb", "--maxmemory-policy", "allkeys-lru") as store,

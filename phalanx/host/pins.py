@@ -6,6 +6,7 @@ The first worker of a network namespace that opens the files offers its pin. Sha
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import os
 import socket
@@ -61,6 +62,11 @@ class Pin:
     def stamps(self) -> list[Stamp]:
         """They include the inode's change time, which a program that puts the modification time back cannot set."""
         return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.fstat, self.file_fds)]
+
+
+def drafter_key(key: bytes) -> bytes:
+    """Names the pin of a draft model, given the key of the model's own. Empty if that is."""
+    return key and hashlib.sha256(b"drafter" + key).digest()[: len(key)]
 
 
 def fetch(key: bytes) -> Pin | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx.errors import ConfigError
 from phalanx.formats.text_config import text_config
-from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.models.architecture import Architecture, PredictionHeadSpec
 from phalanx.shard.models.families import (
     deepseek_v2,
     deepseek_v3,
@@ -99,6 +99,21 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "smolvlm": idefics3.describe,
 }
 
+HEADS: dict[str, Callable[[Architecture, Mapping[str, Any]], PredictionHeadSpec]] = {
+    "deepseek_v3": deepseek_v3.describe_head,
+    "deepseek_v32": deepseek_v3.describe_head,
+    "glm4_moe": deepseek_v3.describe_head,
+    "glm4_moe_lite": deepseek_v3.describe_head,
+    "glm_moe_dsa": deepseek_v3.describe_head,
+    "nemotron_h": nemotron_h.describe_head,
+    "qwen3_5": qwen3_next.describe_head,
+    "qwen3_5_moe": qwen3_next.describe_head,
+    "qwen3_5_moe_text": qwen3_next.describe_head,
+    "qwen3_5_text": qwen3_next.describe_head,
+    "qwen3_next": qwen3_next.describe_head,
+}
+"""The families whose multi-token prediction heads we run."""
+
 # Variants of our families use these settings, and keep the family's model_type.
 _UNIMPLEMENTED = (
     "add_cross_attention",
@@ -143,7 +158,7 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
     if config.get("is_causal") is False:
         raise ConfigError("The model's config.json turns is_causal off, which is not supported.")
     _check_mixers(model)
-    return _with_draft_layers(model, config)
+    return _with_head(_with_draft_layers(model, config), config)
 
 
 def _check_mixers(model: Architecture) -> None:
@@ -158,6 +173,16 @@ def _check_mixers(model: Architecture) -> None:
 def _with_draft_layers(model: Architecture, config: Mapping[str, Any]) -> Architecture:
     count = next((config[name] for name in _DRAFT_LAYERS if config.get(name)), None)
     return replace(model, draft_layers=min(count, len(model.layers))) if isinstance(count, int) else model
+
+
+def _with_head(model: Architecture, config: Mapping[str, Any]) -> Architecture:
+    """A model runs without its head, so a fault in the head's settings is only noted."""
+    if (family := config["model_type"]) not in HEADS:
+        return replace(model, head=f"Phalanx has no prediction head for {family}; it has those of {', '.join(HEADS)}.")
+    try:
+        return replace(model, head=HEADS[family](model, config))
+    except ConfigError as error:
+        return replace(model, head=str(error))
 
 
 def _refuse_other_heads(config: Mapping[str, Any]) -> None:

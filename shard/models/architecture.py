@@ -141,6 +141,23 @@ class LayerSpec:
         return (self,) * count
 
 
+@dataclass(frozen=True)
+class PredictionHeadSpec:
+    """A multi-token prediction head. Its layers are numbered on from the model's.
+
+    The names of its other modules are whole. {first} and {last} stand for the prefixes of its first and last layer.
+    """
+
+    layers: tuple[LayerSpec, ...]
+    """The first has attention, and no other has a mixer."""
+    stored_layers: str = ""
+    """The module that holds these layers, from 0. Empty if they follow the model's in its own list."""
+    embedding_norm: str = "{first}enorm"
+    hidden_norm: str = "{first}hnorm"
+    projection: str = "{first}eh_proj"
+    final_norm: str = "{last}shared_head.norm"
+
+
 class Extension(Protocol):
     """The parts of a model that only its family has. Their code stays with that family."""
 
@@ -166,7 +183,9 @@ class Architecture:
     added_rows: int = 0
     """Embeddings past the end of the vocabulary, for tokens that the model reads and never writes."""
     draft_layers: int = 0
-    """Layers that a checkpoint may have after the last, for multi-token prediction. They are not loaded."""
+    """Layers that a checkpoint may have after the last, for multi-token prediction. They need not be read."""
+    head: PredictionHeadSpec | str = "Phalanx has no prediction head for this model."
+    """The head that a checkpoint may have, or else the reason why none can be loaded."""
     deepstack_layers: int = 0
     """The first layers, after each of which an image's tokens get further features from the tower."""
     gate_is_last: bool = False
@@ -200,6 +219,12 @@ class Architecture:
     def mixers(self) -> dict[int, MixerSpec]:
         """By the index of their layer."""
         return {index: layer.mixer for index, layer in enumerate(self.layers) if layer.mixer}
+
+    @property
+    def head_mlp(self) -> MlpShape | MixtureShape | None:
+        """A prediction head has the mixture of experts if any layer has it, and otherwise the last layer's MLP."""
+        mixtures = (layer.mlp for layer in self.layers if isinstance(layer.mlp, MixtureShape))
+        return next(mixtures, self.layers[-1].mlp)
 
     def with_mixers(self, **fields: Any) -> "Architecture":
         """Sets fields of every mixer's spec. A list gives one value for each layer."""

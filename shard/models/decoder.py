@@ -15,12 +15,13 @@ from phalanx.shard.cache.spec import CachePlan, CacheSpec, VectorSpec
 from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.held.manifest import Manifest
-from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.models.architecture import Architecture, PredictionHeadSpec
 from phalanx.shard.models.blocks import KEPT_ROWS, LayerInputs, Mlp, Norm, Sublayer
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.mixers import RankShare
 from phalanx.shard.models.mixture import BiasedRouter, Mixture, RoutedExperts, Router
+from phalanx.shard.models.prediction_head import PredictionHead, PredictionHeadWeights, read_head
 from phalanx.shard.models.rope import Rope
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.weights.checkpoint import Checkpoint
@@ -38,6 +39,8 @@ class DecoderWeights:
     final_norm: Norm
     vocabularies: Sequence[range]
     """Each rank's token ids."""
+    head: PredictionHeadWeights | str
+    """The prediction head, or else the reason why there is none."""
 
 
 class Decoder:
@@ -56,8 +59,14 @@ class Decoder:
         max_step_tokens: int = 0,
         specimens: Specimens | None = None,
         gathers: bool = False,
+        with_head: bool = False,
     ) -> None:
-        """`gathers` chooses `GatheredProjection`, which gives the same bits at any shard count."""
+        """`gathers` chooses `GatheredProjection`, which gives the same bits at any shard count.
+
+        `with_head` also loads the prediction head. If that fails, the model still loads, and `head_problem` says why.
+        """
+        self._with_head = with_head
+        self._head: PredictionHeadWeights | str = "A model that runs through transformers' code has no prediction head."
         self.model = model
         self.ops = ops
         self._share = RankShare(ops, rank, size, self._balances_heads())
@@ -81,6 +90,24 @@ class Decoder:
         reader = WeightReader(model, checkpoint, scheme, self._share, rope_table, specimens, gathers)
         self._load(reader)
         self.weight_bytes = reader.slicer.matrices.packed_bytes
+
+    @property
+    def head(self) -> PredictionHead | None:
+        """Made anew for each caller. It refers to this decoder, and a cycle would delay freeing the weights."""
+        if not (
+            isinstance(self._head, PredictionHeadWeights) and isinstance(spec := self.model.head, PredictionHeadSpec)
+        ):
+            return None
+        mixer = spec.layers[0].mixer
+        kept = mixer.cache_spec(self._share) if mixer else None
+        assert isinstance(kept, CacheSpec | VectorSpec)
+        plan = CachePlan.of({len(self.model.layers): kept}, self.rope.max_model_len)
+        return PredictionHead(self._head, plan, self.rope, self.embed, self.logits)
+
+    @property
+    def head_problem(self) -> str:
+        """Why `head` is None, in whole sentences."""
+        return self._head if isinstance(self._head, str) else ""
 
     @property
     def held_parts(self) -> dict[str, object]:
@@ -110,6 +137,7 @@ class Decoder:
             layers=[reader.layer(index) for index in range(len(model.layers))],
             final_norm=reader.final_norm(),
             vocabularies=reader.vocabularies,
+            head=read_head(reader) if self._with_head else "The prediction head was not asked for.",
         )
         self._take(weights)
 
@@ -117,6 +145,7 @@ class Decoder:
         """Each kind of decoder has its own type of weights."""
         assert isinstance(weights, DecoderWeights)
         self._weights: object = weights
+        self._head = weights.head
         # transformers rounds this factor to the model's type.
         self._embedding_scale = float(torch.tensor(self.model.embedding_scale, dtype=self.ops.dtype))
         self._first_token = weights.vocabularies[self._share.rank].start
@@ -183,7 +212,8 @@ class Decoder:
 
     def subject(self, specimens: Specimens, vocab_size: int) -> Subject:
         """What the self-check should try, given the specimens that loading collected."""
-        parts: list[object] = [sublayer.body for layer in self._layers for sublayer in layer]
+        of_head = self._head.sublayers if isinstance(self._head, PredictionHeadWeights) else ()
+        parts: list[object] = [sublayer.body for layer in (*self._layers, of_head) for sublayer in layer]
         parts += [part for body in parts if isinstance(body, Mixture) for part in (body.routed, body.shared)]
         routed = [part for part in parts if isinstance(part, RoutedExperts)]
         ups = [part.up for part in parts if isinstance(part, Mlp)] + [part.bank.up.weights[0] for part in routed]
@@ -198,6 +228,8 @@ class Decoder:
                 for router in biased
             ),
         )
+        if of_head:
+            subject = replace(subject, joins=subject.joins | {(self.model.hidden_size, self.model.hidden_size)})
         return self.model.extension.add_trials(subject) if self.model.extension else subject
 
     def _subject_without_mlps(self, specimens: Specimens, vocab_size: int) -> Subject:

@@ -9,7 +9,7 @@ from torch import Tensor
 from phalanx.errors import ConfigError
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Weight
-from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.models.architecture import Architecture, LayerSpec, PredictionHeadSpec
 from phalanx.shard.models.blocks import (
     GatheredProjection,
     LayerNorm,
@@ -71,7 +71,7 @@ class WeightReader:
         self._output = nested if self._matrices.has(nested) else names.output
         checkpoint.unused += f"|{names.unused}" if names.unused else ""
         for index in range(len(model.layers), len(model.layers) + model.draft_layers):
-            checkpoint.unused += "|^" + re.escape(self.prefix(index))
+            checkpoint.unused += "|^" + re.escape(f"{self.base}{self._layers}.{index}.")
         self._has_packed_output = self._matrices.is_packed(self._output)
         self._head = f"{self._output}.weight"
         if model.tied_embeddings and not self._has_packed_output:
@@ -112,11 +112,17 @@ class WeightReader:
         return self.norm(self.base, self.model.names.final_norm)
 
     def prefix(self, layer: int) -> str:
+        head, count = self.model.head, len(self.model.layers)
+        if layer >= count and isinstance(head, PredictionHeadSpec) and head.stored_layers:
+            return f"{head.stored_layers}.{layer - count}."
         return f"{self.base}{self._layers}.{layer}."
 
     def layer(self, index: int) -> list[Sublayer]:
-        """The layer's mixer and then its MLP, or the one that it has."""
-        spec, names, prefix = self.model.layers[index], self.model.names, self.prefix(index)
+        return self.sublayers(index, self.model.layers[index])
+
+    def sublayers(self, index: int, spec: LayerSpec) -> list[Sublayer]:
+        """The mixer and then the MLP of a layer of the model or of its head, or the one that the layer has."""
+        names, prefix = self.model.names, self.prefix(index)
         scale, sublayers = self.model.residual_scale, []
         if spec.mixer:
             norm, mixer = self.norm(prefix, names.mixer_norm), spec.mixer.load(self, index)

@@ -1,6 +1,7 @@
 """A rank's share of each of a layer's matrices, dense or quantised."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -57,6 +58,18 @@ class Matrices:
     def of_expert(self, expert: int, count: int, transposed: bool = False) -> "Matrices":
         """For reading from tensors that hold all of a layer's experts."""
         return Matrices(OneExpert(self._checkpoint, expert, count, transposed), self._scheme, self._ops)
+
+    @contextlib.contextmanager
+    def forgetting_on_error(self) -> Iterator[None]:
+        """For a part that the model can do without. If it fails, what was packed of it is neither counted nor kept."""
+        specimens, packed_bytes = vars(self._specimens or Specimens()), self.packed_bytes
+        before = {name: copy.copy(part) for name, part in specimens.items()}
+        try:
+            yield
+        except Exception:
+            self.packed_bytes = packed_bytes
+            specimens.update(before)
+            raise
 
     def has(self, name: str) -> bool:
         return self._checkpoint.has(f"{name}.weight") or self.is_packed(name)

@@ -5,7 +5,15 @@ from typing import Any
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.experts import Scoring
-from phalanx.shard.models.architecture import STACKED_EXPERTS, Architecture, BiasedChoice, ExpertNames, MixtureShape
+from phalanx.shard.models.architecture import (
+    STACKED_EXPERTS,
+    Architecture,
+    BiasedChoice,
+    ExpertNames,
+    LayerSpec,
+    MixtureShape,
+    PredictionHeadSpec,
+)
 from phalanx.shard.models.families import llama, qwen2_moe
 from phalanx.shard.models.mixers.latent import LatentSpec
 from phalanx.shard.models.rope import yarn_score_factor
@@ -36,6 +44,17 @@ def describe_dense(config: Mapping[str, Any]) -> Architecture:
     )
     model = llama.describe({**config, "head_dim": rope_size, "num_key_value_heads": None})
     return model.with_mixer_in([True] * len(model.layers), mixer)
+
+
+def describe_head(model: Architecture, config: Mapping[str, Any]) -> PredictionHeadSpec:
+    """Also GLM's. Under sparse attention it has an indexer of its own, as the model's first layer always does."""
+    require_head(model.draft_layers, "num_nextn_predict_layers")
+    return PredictionHeadSpec((LayerSpec(model.layers[0].mixer, model.head_mlp),))
+
+
+def require_head(count: object, setting: str) -> None:
+    if not count:
+        raise ConfigError(f"The model has no prediction head: {setting} is 0 or absent in its config.json.")
 
 
 def biased_choice(config: Mapping[str, Any]) -> BiasedChoice:

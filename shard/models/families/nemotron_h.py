@@ -12,7 +12,9 @@ from phalanx.shard.models.architecture import (
     MixtureShape,
     MlpShape,
     Names,
+    PredictionHeadSpec,
 )
+from phalanx.shard.models.families import deepseek_v3
 from phalanx.shard.models.mixers.attention import AttentionSpec
 from phalanx.shard.models.mixers.mamba2 import Mamba2Spec, read_step_limits
 from phalanx.shard.models.mixers.recurrent import FULL_ATTENTION, LINEAR_ATTENTION, RecurrentHeads, read_kinds
@@ -59,6 +61,17 @@ def describe(config: Mapping[str, Any]) -> Architecture:
         names=_NAMES,
         activation=("squared_relu", ()),
     )
+
+
+def describe_head(model: Architecture, config: Mapping[str, Any]) -> PredictionHeadSpec:
+    deepseek_v3.require_head(model.draft_layers, "num_nextn_predict_layers")
+    kinds = config.get("mtp_layers_block_type") or config.get("mtp_hybrid_override_pattern") or "*E"
+    if kinds not in ("*E", ["attention", "moe"], [FULL_ATTENTION, "moe"]):
+        raise ConfigError(f"The prediction head's layers are {kinds!r}; Phalanx has only attention and then experts.")
+    attention = next(layer for layer in model.layers if isinstance(layer.mixer, AttentionSpec))
+    if not isinstance(experts := model.head_mlp, MixtureShape):
+        raise ConfigError("The prediction head has experts and the model has none, which is not supported.")
+    return PredictionHeadSpec((attention, LayerSpec(None, experts)), "mtp.layers", final_norm="{last}final_layernorm")
 
 
 def _layer(config: Mapping[str, Any], kind: str, head_size: int) -> LayerSpec:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx.errors import ConfigError
-from phalanx.shard.models.architecture import Architecture
-from phalanx.shard.models.families import llama, qwen2_moe
-from phalanx.shard.models.mixers.attention import QK_NORMS, every_nth_full
+from phalanx.shard.models.architecture import Architecture, LayerSpec, PredictionHeadSpec
+from phalanx.shard.models.families import deepseek_v3, llama, qwen2_moe
+from phalanx.shard.models.mixers.attention import QK_NORMS, AttentionSpec, every_nth_full
 from phalanx.shard.models.mixers.delta_net import DeltaNetSpec
 from phalanx.shard.models.mixers.recurrent import FULL_ATTENTION, LINEAR_ATTENTION, RecurrentHeads, read_kinds
 
@@ -19,6 +19,21 @@ def describe(config: Mapping[str, Any]) -> Architecture:
     if not config["num_experts"]:
         return model
     return qwen2_moe.add_experts(model, {"norm_topk_prob": True, **config}, config["shared_expert_intermediate_size"])
+
+
+def describe_head(model: Architecture, config: Mapping[str, Any]) -> PredictionHeadSpec:
+    """Also Qwen3.5's. Qwen3-Next's checkpoints have a head that their configs do not announce."""
+    deepseek_v3.require_head(config.get("mtp_num_hidden_layers", 1), "mtp_num_hidden_layers")
+    deepseek_v3.require(config, mtp_use_dedicated_embeddings=False)
+    attention = next(mixer for mixer in model.mixers.values() if isinstance(mixer, AttentionSpec))
+    return PredictionHeadSpec(
+        layers=(LayerSpec(attention, model.head_mlp),),
+        stored_layers="mtp.layers",
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        projection="mtp.fc",
+        final_norm="mtp.norm",
+    )
 
 
 def describe_dense(config: Mapping[str, Any], is_grouped: bool) -> Architecture:

@@ -29,9 +29,14 @@ def _mix(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
 
 def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
     """float32 [vocabulary]. A function of its arguments alone, so a replayed step draws the same token."""
+    return gumbel_noise_of(seed, position, np.arange(vocabulary))
+
+
+def gumbel_noise_of(seed: int, position: int, token_ids: npt.NDArray[np.int64]) -> Tensor:
+    """The entries of `gumbel_noise` for these tokens alone."""
     key = _mix(np.array([seed % 2**64], np.uint64) + _GOLDEN)
     key = _mix(key + np.array([position + 1], np.uint64) * _GOLDEN)
-    bits = _mix(key + np.arange(1, vocabulary + 1, dtype=np.uint64) * _GOLDEN) >> np.uint64(41)
+    bits = _mix(key + (token_ids + 1).astype(np.uint64) * _GOLDEN) >> np.uint64(41)
     # 23 bits and a half are exact in float32, and never 0 or 1.
     uniform = (torch.from_numpy(bits.astype(np.float32)) + 0.5) / 2**23
     return -torch.log(-torch.log(uniform))

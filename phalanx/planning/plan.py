@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 class RankPlan:
     rank: int
     weight_bytes: int
-    """With norms, routers and the image tower."""
+    """With norms, routers, the image tower and the drafter."""
     tower_bytes: int
     rope_bytes: int
+    drafter_cache_bytes: int
+    """The cache of a draft model or a prediction head."""
     cache_bytes_per_token: int
     """Over all layers, for a token that is still inside every window."""
     cache_bytes_per_old_token: int

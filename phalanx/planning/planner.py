@@ -105,7 +105,7 @@ class _Group:
         if wanted.gpu:
             step = memory.forecast_step_bytes(footprint, wanted, not self._shape.foreign_config)
             if self._gpu_bytes and not room:
-                left = memory.forecast_gpu_room(load, self._gpu_bytes) - footprint.loaded_bytes - step
+                left = memory.forecast_gpu_room(load, self._gpu_bytes) - footprint.fixed_bytes - step
                 room = max(left - SPARE_BLOCKS * cache.block_bytes, 0)
         elif not room:
             room = memory.usual_cpu_cache_bytes(load.local_ranks, wanted.max_num_seqs * footprint.state_bytes)
@@ -114,6 +114,7 @@ class _Group:
             weight_bytes=footprint.weight_bytes,
             tower_bytes=footprint.tower_bytes,
             rope_bytes=footprint.rope_bytes,
+            drafter_cache_bytes=footprint.lane_bytes,
             cache_bytes_per_token=cache.groups * cache.block_bytes // BLOCK_SIZE,
             cache_bytes_per_old_token=cache.windows.count(0) * cache.block_bytes // BLOCK_SIZE,
             state_bytes_per_sequence=footprint.state_bytes,
@@ -131,9 +132,10 @@ class _Group:
         fixed = (self._config.device.num_gpu_blocks_override or 0) * footprint.cache.groups * block_bytes
         cache, step = fixed or load.kv_cache_bytes, rank.step_bytes or 0
         room = memory.forecast_gpu_room(load, self._gpu_bytes)
-        if footprint.loaded_bytes + step + max(cache, block_bytes) + SPARE_BLOCKS * block_bytes <= room:
+        if footprint.fixed_bytes + step + max(cache, block_bytes) + SPARE_BLOCKS * block_bytes <= room:
             return ""
         asked = f", the cache that was asked for {cache / 2**30:,.1f}" if cache else ""
+        asked += f", the drafter's cache {footprint.lane_bytes / 2**30:,.1f}" if footprint.lane_bytes else ""
         return (
             f"The model does not fit: on rank {rank.rank} the weights take {footprint.loaded_bytes / 2**30:,.1f} GiB"
             f"{asked} and a step about {step / 2**30:,.1f}, of the {room / 2**30:,.1f} that it may use."

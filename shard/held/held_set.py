@@ -34,6 +34,8 @@ class Provenance(NamedTuple):
     is_checked: bool
     """Whether the kernels passed their self-check with these weights."""
     fp8_inputs: bool
+    draft_stamps: Sequence[Stamp] = ()
+    """Those of the draft model's files."""
 
 
 class Stretch(NamedTuple):
@@ -70,7 +72,9 @@ class HeldSet:
             raise CannotHoldError("its manifest does not match its checksum")
         self._document = document = json.loads(text)
         provenance = Provenance(*document["provenance"])
-        self.provenance = provenance._replace(stamps=list(map(tuple, provenance.stamps)))
+        self.provenance = provenance._replace(
+            stamps=list(map(tuple, provenance.stamps)), draft_stamps=list(map(tuple, provenance.draft_stamps))
+        )
         self.stretches = [Stretch(*stretch) for stretch in document["stretches"]]
         self.gpu_bytes: int = sum(size for is_host, size in document["chunks"] if not is_host)
 

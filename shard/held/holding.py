@@ -36,6 +36,8 @@ def set_name(wanted: pb.Slice) -> str:
     (key := pb.Slice()).CopyFrom(wanted)
     for field in _NOT_IN_THE_WEIGHTS:
         key.ClearField(field)
+    if key.HasField("drafter"):
+        key.drafter.lanes = 0
     key.fallbacks.update(dict.fromkeys(wanted.fallbacks, ""))
     return f"{wanted.gpu}/{xxhash.xxh3_128_hexdigest(code_digest() + key.SerializeToString(deterministic=True))}"
 

@@ -4,6 +4,7 @@ A value is a JSON scalar, or a list that starts with its kind. Only plain data c
 and the dataclasses and named tuples of `phalanx`. So, unlike a pickle, a manifest can name no other code to run.
 """
 
+import copy
 import importlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -103,11 +104,18 @@ class Manifest:
         self._places, self._device = places, device
         self._objects: dict[int, Any] = {}
         self._given: dict[str, object] = {}
+        self._prefix = ""
+
+    def under(self, prefix: str) -> "Manifest":
+        """For the parts, and the given objects, whose names were described with this prefix."""
+        view = copy.copy(self)
+        view._prefix = prefix
+        return view
 
     def get(self, name: str, **given: object) -> Any:
         """None if there is no such part."""
-        self._given |= given
-        return self._value(self._parts.get(name))
+        self._given |= {self._prefix + key: part for key, part in given.items()}
+        return self._value(self._parts.get(self._prefix + name))
 
     def _value(self, value: Any) -> Any:
         if not isinstance(value, list):

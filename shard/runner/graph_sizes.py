@@ -27,6 +27,17 @@ class Size(NamedTuple):
         return f"{self.kind}:{self.tokens}:{self.sequences}"
 
 
+class DraftSize(Size):
+    """A drafter's graphs are trusted or avoided apart from the model's."""
+
+    @property
+    def path(self) -> str:
+        return f"graphs:draft-{self.kind}"
+
+    def __str__(self) -> str:
+        return f"draft-{super().__str__()}"
+
+
 def graph_sizes(limits: pb.Slice, prefill: bool) -> list[Size]:
     """Decodes first, and each kind in ascending order. A step that fits none runs without a graph."""
     most_sequences = min(limits.max_num_seqs, limits.max_num_batched_tokens)

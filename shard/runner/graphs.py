@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
@@ -18,9 +17,8 @@ from phalanx.shard.device.staging import Staging
 from phalanx.shard.reporter import Findings
 from phalanx.shard.runner.graph_sizes import Size, commonest_first, smallest_fit
 from phalanx.shard.runner.inputs import Inputs, ints
-from phalanx.shard.runner.replays import Eager, Forward, Head
+from phalanx.shard.runner.replays import Eager, Forward, Head, wait_for_device
 
-_POLL_S = 0.0002
 _TOLERANCE = 0.05
 """How far a replay may be from an eager run, as a share of a row's norm. NCCL and cuBLAS may sum in another order."""
 
@@ -51,6 +49,8 @@ class Graphs(Eager):
         self._pool = torch.cuda.graph_pool_handle()
         self._warm: set[Size] = set()
         self._graphs: dict[Size, torch.cuda.CUDAGraph] = {}
+        self.partner: Graphs | None = None
+        """The drafter's graphs for the model's, and the other way round. They share a stream."""
 
     def next_missing(self) -> Size | None:
         return next((size for size in commonest_first(self.sizes) if size not in self._graphs), None)
@@ -69,7 +69,13 @@ class Graphs(Eager):
     def destroy(self, path: str | None = None) -> None:
         """Not left to garbage collection: NCCL's abort waits for them, and a traceback may still refer to one."""
         self.sizes = [size for size in self.sizes if path not in (None, size.path)]
-        # A reset frees the stream's cuBLAS workspace, which every graph uses. So the other kind is captured again.
+        # A reset frees the stream's cuBLAS workspace, which every graph uses. So all others are captured again.
+        self._reset()
+        if partner := self.partner:
+            self.partner = partner if path else None
+            partner._reset()
+
+    def _reset(self) -> None:
         while self._graphs:
             self._graphs.popitem()[1].reset()
         # torch asserts if a pool is used after its last graph has gone, or after a capture into it has failed.
@@ -126,13 +132,7 @@ class Graphs(Eager):
         return bool(votes[0]), bool(votes[1])
 
     def _wait_for_device(self, staging: Staging) -> None:
-        """Polls, so that an abort can end the wait."""
-        staging.seal()
-        while not staging.is_done():
-            self._group.check()
-            time.sleep(_POLL_S)
-        # An aborted collective ends with garbage.
-        self._group.check()
+        wait_for_device(staging, self._group)
 
     def _replay(self, size: Size) -> Tensor:
         self._group.replay(self._graphs[size].replay)

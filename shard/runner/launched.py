@@ -26,6 +26,10 @@ class Launched:
     """Every sequence's whole block table."""
     logits: Tensor | None = None
     """Held until they are sampled."""
+    input_ids: Tensor | None = None
+    hidden: Tensor | None = None
+    """For the drafter, until it has run: the step's tokens, and for a head the last hidden states of all of them."""
+    drafts: pb.Drafts | None = None
     token_ids: Tensor | None = None
     largest_logits: Tensor | None = None
     logprobs: Logprobs | None = None
@@ -51,6 +55,7 @@ class Launched:
             lacks_graphs=self.lacks_graphs,
             encoded_pieces=self.encoded_pieces,
             compute_s=self.compute_s,
+            drafts=self.drafts,
         )
         if self.canary:
             self.canary.report(response)

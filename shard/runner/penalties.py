@@ -37,6 +37,10 @@ class Penalties:
     def __init__(self) -> None:
         self._tallies: list[_Tally] = []
 
+    def borrow(self, other: "Penalties") -> None:
+        """Lets the next `apply` refer to the other's tallies. It leaves them as they are if it has only references."""
+        self._tallies = other._tallies
+
     def apply(self, logits: Tensor, penalties: pb.Penalties, previous: Tensor, staging: Staging) -> None:
         """In place, on many sequences at once. It must be given each step that has penalties, in order."""
         (samples, vocab_size), rows = logits.shape, ints(penalties.rows).reshape(-1, 4)

@@ -26,13 +26,16 @@ from phalanx.shard.models.foreign.decoder import ForeignDecoder
 from phalanx.shard.models.tower import Tower
 from phalanx.shard.reporter import Findings
 from phalanx.shard.runner.canary import Canary, is_repeatable
-from phalanx.shard.runner.graph_sizes import graph_sizes
+from phalanx.shard.runner.drafting.draft_model import DraftModel
+from phalanx.shard.runner.drafting.passes import draft_sizes
+from phalanx.shard.runner.drafting.proposer import Proposer
+from phalanx.shard.runner.graph_sizes import Size, graph_sizes
 from phalanx.shard.runner.graphs import Graphs
 from phalanx.shard.runner.images import ImageRows
 from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints, most_samples
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.logprobs import Logprobs
-from phalanx.shard.runner.replays import Eager, Recordings
+from phalanx.shard.runner.replays import Eager, Forward, Recordings, wait_for_device
 from phalanx.shard.runner.sampler import Sampler, largest_logits
 from phalanx.shard.runner.state_inputs import StateInputs
 from phalanx.shard.runner.warmup import join_steps
@@ -42,6 +45,8 @@ from phalanx.vision import SIDES, open_side
 
 MAX_LAUNCHED = 2
 """The steps that may have been launched and not yet read."""
+
+NO_HEAD_REMEDY = 'In --speculative-config, use the method "ngram" or a draft model.'
 
 _SCORED_AT_ONCE = 64
 
@@ -74,6 +79,7 @@ class Runner:
             wanted.max_num_batched_tokens,
             specimens,
             wanted.gathers,
+            with_head=wanted.drafter.is_head,
         )
         self.images: ImageRows | None = None
         if wanted.image_settings:
@@ -95,10 +101,35 @@ class Runner:
         self._group = Group()
         self._replays: Eager | None = None
         self._previous = self._no_tokens = torch.zeros(0, dtype=torch.int32, device=ops.device)
+        self.draft_model: DraftModel | None = None
+        self.proposer: Proposer | None = None
+        if wanted.drafter.is_head and (head := self.decoder.head):
+            self.proposer = Proposer(head, model, wanted, ops, self._sampler)
+        elif wanted.drafter.is_head and not wanted.drafter.is_optional:
+            raise ConfigError(f"{self.decoder.head_problem} {NO_HEAD_REMEDY}")
 
     @property
     def lacks_graphs(self) -> bool:
-        return bool(self._replays and self._replays.next_missing())
+        return any(replays.next_missing() for replays, _ in self._replayers())
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.decoder.weight_bytes + (self.draft_model.decoder.weight_bytes if self.draft_model else 0)
+
+    @property
+    def lane_bytes(self) -> int:
+        return self.proposer.lane_bytes if self.proposer else 0
+
+    @property
+    def draft_sizes(self) -> list[Size]:
+        """Those of the drafter's graphs."""
+        has_graphs = self.ops.graph_safe and not self.slice.enforce_eager
+        return draft_sizes(self.proposer.limits, self.ops.graph_safe_prefill) if self.proposer and has_graphs else []
+
+    def load_draft_model(self, weights: Checkpoint | Manifest) -> None:
+        """For a slice that names one, before its first join."""
+        self.draft_model = drafter = DraftModel(self.slice, weights, self.ops)
+        self.proposer = Proposer(drafter, drafter.decoder.model, self.slice, self.ops, self._sampler)
 
     def join(
         self,
@@ -111,13 +142,31 @@ class Runner:
         """Takes a group that has met, and proves it with trial steps, which also compile the kernels."""
         self.allocate(num_blocks, num_states)
         self._group = group
-        replays = self._choose_replays(known or pb.GraphChecks(), findings or Findings())
+        choose = functools.partial(self._choose_replays, known or pb.GraphChecks(), findings or Findings())
+        width, sizes = self.decoder.model.hidden_size, self.graph_sizes
+        replays = choose(self._hidden, sizes, width) if self.decoder.is_replayable else Eager(self._hidden)
         compiles = self.ops.device.type == "cuda" or bool(self.graph_sizes)
         # With nothing to compile, a few layers prove as much as all, and the pause does not grow with the model.
         self._replays = replays if compiles else Eager(functools.partial(self._hidden, decoder=self.decoder.abridged()))
         for step in join_steps(self.slice, num_blocks, compiles):
             self.run_trial(step)
         self._replays = replays
+        if compiles and group.size > 1 and self.slice.drafter.is_optional and not self._all_have_drafter():
+            self.proposer = None
+        if proposer := self.proposer:
+            proposer.join(
+                group, drafts := choose(proposer.passes.forward, self.draft_sizes, proposer.model.hidden_size)
+            )
+            if isinstance(replays, Graphs) and isinstance(drafts, Graphs):
+                replays.partner, drafts.partner = drafts, replays
+            for tokens in (2, 1) if compiles else ():
+                self.run_draft_trial(tokens)
+
+    def run_draft_trial(self, tokens: int) -> None:
+        """Runs a pass of the drafter, if there is one. Only before an epoch's first step."""
+        if self.proposer:
+            (staging := next(self._stagings)).reset()
+            self.proposer.run_trial(tokens, staging)
 
     def run_trial(self, step: pb.StepRequest) -> None:
         """Runs a step from warmup.py. Its tables name a single block, which is repeated here for every cache group."""
@@ -153,6 +202,8 @@ class Runner:
     def leave(self) -> None:
         if self._replays:
             self._replays.destroy()
+        if self.proposer:
+            self.proposer.leave()
         if self.images:
             self.images.clear()
         self._group, self._replays, self._previous = Group(), None, self._no_tokens
@@ -197,20 +248,40 @@ class Runner:
         elif step.sampled:
             tokens = staging.upload(np.zeros(len(ints(step.sampled)), np.int32))
         self._previous = self._group.broadcast(tokens) if step.sampled else tokens
+        if step.HasField("drafting"):
+            if not self.proposer:
+                raise ValueError(f"Step {step.step} asks for guesses, and this rank has no drafter.")
+            drafts = self.proposer.propose(launched, self._previous)
+            launched.drafts, launched.hidden = None if self._group.rank else drafts, None
         staging.seal()
         launched.logits = None
+
+    def _all_have_drafter(self) -> bool:
+        """An optional head may have failed to load on one rank, which would miss the others' trials and captures."""
+        (staging := next(self._stagings)).reset()
+        lacking = staging.download(self._group.all_reduce(staging.upload(np.full((1, 1), not self.proposer, "f"))))
+        wait_for_device(staging, self._group)
+        return not lacking.item()
 
     def _busy_clock_s(self) -> float:
         """Stands still while this rank waits for others. It runs while the rank lacks a core, which does slow it."""
         return time.monotonic() - self._group.waited_s
 
-    def _choose_replays(self, known: pb.GraphChecks, findings: Findings) -> Eager:
-        if not (self._group.capturable and self.decoder.is_replayable):
-            return Eager(self._hidden)
-        if sizes := [size for size in self.graph_sizes if size.path not in known.avoided]:
-            width = self.decoder.model.hidden_size
-            return Graphs(self._hidden, sizes, width, self.ops, self._group, known.proven, findings)
-        return Recordings(self._hidden, self.ops)
+    def _choose_replays(
+        self, known: pb.GraphChecks, findings: Findings, forward: Forward, sizes: list[Size], width: int
+    ) -> Eager:
+        if not self._group.capturable:
+            return Eager(forward)
+        if sizes := [size for size in sizes if size.path not in known.avoided]:
+            return Graphs(forward, sizes, width, self.ops, self._group, known.proven, findings)
+        return Recordings(forward, self.ops)
+
+    def _replayers(self) -> list[tuple[Eager, InputBuffer]]:
+        """The model's and then the drafter's, while in a group."""
+        if not (self._replays and self._inputs):
+            return []
+        passes = self.proposer and self.proposer.passes
+        return [(self._replays, self._inputs), *([(passes.replays, passes.inputs)] if passes else [])]
 
     def _forward(self, launched: Launched) -> Tensor:
         """On rank 0, the logits of the step's samples."""
@@ -219,28 +290,34 @@ class Runner:
         # A step with rows of images is not replayed, because torch code, not an op, inserts those rows.
         images = self.images if step.images.rows else None
         inputs = self._inputs.fill(step, self._previous, staging, None if images else self._replays.padding(step))
-        launched.slots, launched.tables = inputs.slots, self._inputs.tables
+        launched.slots, launched.tables, launched.input_ids = inputs.slots, self._inputs.tables, inputs.token_ids
+        feeds_head = bool(self.proposer and self.proposer.is_head and step.drafting.entries)
 
         def head(hidden: Tensor) -> Tensor:
             if step.scored_rows:
                 self._score(launched, hidden)
+            if feeds_head:
+                launched.hidden = hidden
+            if rows is None:
                 hidden = self.ops.take_rows(hidden, inputs.sampled_rows)
             return self.decoder.logits(hidden, self._group)
 
-        rows = None if step.scored_rows else inputs.sampled_rows
+        rows = None if step.scored_rows or feeds_head else inputs.sampled_rows
+        if feeds_head and not images:
+            return head(self._replays.run_all(inputs, staging))
         if not images:
             return self._replays.run(inputs, rows, head, staging)
         embedded = images.insert(step.images, staging, self.decoder.embed(inputs.token_ids))
         return head(self.decoder.forward_from(embedded, self._context(inputs), rows))
 
     def _capture_next(self, launched: Launched) -> None:
-        assert self._inputs and self._replays
-        size = self._replays.next_missing()
+        replayers = self._replayers()
+        replays, buffer = next((each for each in replayers if each[0].next_missing()), replayers[0])
+        size = replays.next_missing()
         # Twice, for the eager run and the capture. Each has its own text, so the second cannot lean on the first.
         for first_token in (1, 2):
-            if size and size == self._replays.next_missing():
-                inputs = self._inputs.made_up(size, first_token, self._no_tokens, launched.staging)
-                self._replays.run(inputs, None, lambda hidden: hidden, launched.staging)
+            if size and size == replays.next_missing():
+                replays.run_all(buffer.made_up(size, first_token, self._no_tokens, launched.staging), launched.staging)
 
     def _score(self, launched: Launched, hidden: Tensor) -> None:
         """Scores prompt tokens a few rows at a time, because the logits of a whole prefill would take gigabytes."""

@@ -25,21 +25,30 @@ class Sampler:
     def __init__(self, ops: Ops, max_samples: int) -> None:
         self._ops = ops
         self._positions = Destination(max_samples, ops.device)
-        self._penalties = Penalties()
+        self.penalties = Penalties()
         self._last: tuple[tuple[bytes, ...], SamplingTensors] | None = None
 
     def sample(
         self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
     ) -> Tensor:
         """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
+        return self.draw(self.adjust(logits, step, masks, previous, staging), step, staging)
+
+    def adjust(
+        self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
+    ) -> Tensor:
+        """The logits after biases, penalties and masks, in a copy if there are any."""
         if step.biases or step.penalties.rows or masks.samples:
             logits = logits.clone(memory_format=torch.contiguous_format)
         if step.biases:
             _bias(logits, step, staging)
         if step.penalties.rows:
-            self._penalties.apply(logits, step.penalties, previous, staging)
+            self.penalties.apply(logits, step.penalties, previous, staging)
         if masks.samples:
             _mask(logits, masks, staging)
+        return logits
+
+    def draw(self, logits: Tensor, step: pb.StepRequest, staging: Staging) -> Tensor:
         key = _settings_of(step)
         if not self._last or self._last[0] != key:
             self._last = key, self._upload(step, staging)

@@ -69,6 +69,7 @@ class ShardService:
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_ready = False
         self._mirror, self._pin = _Holder(mirror_memory.hold), _Holder(pins.hold)
+        self._draft_pin = _Holder(pins.hold)
         self._weights = WeightsHolder()
         self._weights_key = _Holder(self._weights.hold)
         self._sessions = 0
@@ -206,6 +207,8 @@ class ShardService:
             session.heard(request)
             if pin_key := request.load.identity.pin_key or request.verify.identity.pin_key:
                 self._pin.hold(pin_key)
+                has_draft_model = request.load.slice.drafter.model or request.verify.slice.drafter.model
+                self._draft_pin.hold(pins.drafter_key(pin_key) if has_draft_model else b"")
             self._keeper.obey(request)
 
     async def _beat(self, session: Session, context: Context) -> None:
@@ -234,6 +237,7 @@ class ShardService:
     def _let_go(self) -> None:
         self._mirror.hold(b"")
         self._pin.hold(b"")
+        self._draft_pin.hold(b"")
         self._hold_weights(b"", 0)
 
     def _hold_weights(self, key: bytes, ranks: int) -> None:

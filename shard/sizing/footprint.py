@@ -17,6 +17,13 @@ from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.rope import Rope
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.models.tower import Tower
+from phalanx.shard.runner.drafting.draft_model import (
+    describe_draft_model,
+    drafter_slice,
+    has_draft_model,
+    naming_the_draft_model,
+)
+from phalanx.shard.runner.drafting.passes import lane_bytes
 from phalanx.shard.runner.inputs import most_samples
 from phalanx.shard.sizing.counting import CountingOps, held_bytes
 from phalanx.shard.sizing.forms import Form, Forms
@@ -33,17 +40,24 @@ _BYTES_PER_LOGIT = 12
 @dataclass(frozen=True)
 class Footprint:
     weight_bytes: int
-    """All that comes from the checkpoint: matrices, norms, routers and the image tower."""
+    """All that comes from the checkpoint: matrices, norms, routers, the image tower and the drafter."""
     tower_bytes: int
     rope_bytes: int
     cache: CachePlan
     state_bytes: int
     step_bytes: int
     """An estimate of the largest step's activations and logits, which a load on a GPU measures."""
+    lane_bytes: int = 0
+    """The drafter's cache."""
 
     @property
     def loaded_bytes(self) -> int:
         return self.weight_bytes + self.rope_bytes
+
+    @property
+    def fixed_bytes(self) -> int:
+        """All that a GPU holds beside its steps and the model's cache."""
+        return self.loaded_bytes + self.lane_bytes
 
 
 class _Measured(NamedTuple):
@@ -131,6 +145,7 @@ class Sizer:
         self._scheme = read_scheme(config, wanted.quantization)
         self._matrices = ImaginedMatrices(Forms({} if is_dummy else config), self._scheme, self._ops, is_dummy)
         self._footprints: dict[tuple[int, int], Footprint] = {}
+        self._draft = Sizer(describe_draft_model(wanted), drafter_slice(wanted)) if has_draft_model(wanted) else None
 
     def measure(self, rank: int, size: int) -> Footprint:
         """Raises the ConfigError that a load of this slice would, if the config alone causes it."""
@@ -145,14 +160,27 @@ class Sizer:
             scheme=self._scheme,
             max_step_tokens=wanted.max_num_batched_tokens,
             gathers=wanted.gathers,
+            with_head=wanted.drafter.is_head,
         )
-        return Footprint(
+        footprint = Footprint(
             weight_bytes=decoder.held_bytes + self._tower_bytes,
             tower_bytes=self._tower_bytes,
             rope_bytes=decoder.rope_bytes,
             cache=decoder.cache_plan,
             state_bytes=sum(spec.held_bytes for spec in decoder.state_specs.values()),
             step_bytes=self._step_bytes(size),
+        )
+        if decoder.head:
+            return replace(footprint, lane_bytes=lane_bytes(drafter_slice(wanted), decoder.head.cache_plan, 0))
+        if not self._draft:
+            return footprint
+        with naming_the_draft_model(wanted):
+            draft = self._draft.measure(rank, size)
+        return replace(
+            footprint,
+            weight_bytes=footprint.weight_bytes + draft.weight_bytes,
+            rope_bytes=footprint.rope_bytes + draft.rope_bytes,
+            lane_bytes=lane_bytes(drafter_slice(wanted), draft.cache, draft.state_bytes),
         )
 
     @functools.cached_property

@@ -14,8 +14,13 @@ from phalanx.shard.weights.quantization import modelopt
 
 _BASE = re.compile(r"^((model|language_model|backbone|transformer)\.)+")
 """Tools disagree about these prefixes, so names are compared without them."""
-_SELDOM_QUANTISED = re.compile(r"(^|\.)(\w*embed\w*|wte|lm_head|output|(shared_expert_)?gate|router.*|weights_proj)$")
-"""Embeddings, the output matrix, routers and an indexer's weights of heads: dense, unless the config names them."""
+_SELDOM_QUANTISED = re.compile(
+    r"(^|\.)(\w*embed\w*|wte|lm_head|output|(shared_expert_)?gate|router.*|weights_proj|eh_proj|mtp\.fc)$"
+)
+"""Embeddings, the output matrix, routers, an indexer's weights of heads, and a prediction head's first matrix.
+
+They are dense, unless the config names them.
+"""
 _ONE_EXPERT = re.compile(r"experts\W+\d|experts\\?\.[(\[]")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import time
 from collections.abc import Iterator, Sequence
 
@@ -15,6 +16,8 @@ from phalanx.kernels.reference import KEYS_AT_ONCE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.devices import is_out_of_memory
 from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.runner.drafting.draft_model import describe_draft_model, drafter_slice, has_draft_model
+from phalanx.shard.runner.drafting.passes import draft_sizes
 from phalanx.shard.runner.graph_sizes import Size, graph_sizes
 from phalanx.shard.runner.inputs import SPARE_BLOCKS
 from phalanx.shard.runner.runner import Runner
@@ -88,9 +91,14 @@ def check_fit(load: pb.Load, model: Architecture, machine: pb.Machine) -> None:
     wanted = load.slice
     if load.identity.weights_id or wanted.fallbacks:
         return
+    if wanted.drafter.is_optional:
+        # The files may lack the head that the config announces.
+        (wanted := pb.Slice()).CopyFrom(load.slice)
+        wanted.ClearField("drafter")
     room, place = _room_for_weights(load, machine)
     # Measuring takes a second or two, which would double the start of a small model.
-    if _generous_bytes(model, wanted) <= room:
+    draft_bytes = _generous_bytes(describe_draft_model(wanted), wanted) if has_draft_model(wanted) else 0
+    if _generous_bytes(model, wanted) + draft_bytes <= room:
         return
     needed = Sizer(model, wanted).measure(wanted.rank, wanted.size).loaded_bytes
     certain = needed * (_CERTAIN_SHARE if "quantization_config" in wanted.config_json else 1)
@@ -150,7 +158,7 @@ def cache_bytes(runner: Runner, load: pb.Load) -> int:
     if runner.ops.device.type == "cuda":
         return gpu_cache_bytes(runner, load.gpu_memory_utilization)
     states = runner.slice.max_num_seqs * runner.state_bytes
-    return cpu_cache_bytes(runner.decoder.cache_plan.block_bytes, max(load.local_ranks, 1), states)
+    return cpu_cache_bytes(runner.decoder.cache_plan.block_bytes, max(load.local_ranks, 1), states, runner.lane_bytes)
 
 
 def mirror_bytes(device: torch.device, load: pb.Load, cache: int) -> int:
@@ -173,16 +181,18 @@ def spare_bytes(device: torch.device, load: pb.Load, cache: int, mirrored: int =
     return max(free + torch.cuda.memory_reserved(device) + held_bytes - int(total * load.gpu_memory_utilization), 0)
 
 
-def cpu_cache_bytes(block_bytes: int, local_ranks: int, states: int = 0) -> int:
+def cpu_cache_bytes(block_bytes: int, local_ranks: int, states: int = 0, lanes: int = 0) -> int:
     """A rank's share of half of what the weights leave. Steps, the scheduler and standbys need the other half.
 
-    The usual cap is meant for keys and values alone, so it is raised by the bytes of this rank's `states`.
+    The usual cap is meant for keys and values alone, so it is raised by the bytes of this rank's `states`. A drafter's
+    `lanes` come out of the same share, up to half of it, since they too take memory only as they fill.
 
     A rank that finishes loading early sees memory that its neighbours are about to take. That is safe, because the
     group takes the smallest answer, the last rank sees all the weights, and no cache is made until it has answered.
     """
     left = available_memory()
-    if (share := min(usual_cpu_cache_bytes(local_ranks, states), left // 2 // local_ranks)) < block_bytes:
+    room = left // 2 // local_ranks
+    if (share := min(usual_cpu_cache_bytes(local_ranks, states), room - min(lanes, room // 2))) < block_bytes:
         raise ConfigError(
             f"There is no room for a KV cache: the weights leave {left / 2**20:,.0f} MiB of the machine's or the "
             "container's memory; give it more, or use --quantization int8."
@@ -197,14 +207,17 @@ def usual_cpu_cache_bytes(local_ranks: int, states: int) -> int:
 
 def _reserve_bytes(limits: pb.Slice, sizes: Sequence[Size]) -> int:
     # Graphs of as many tokens reuse each other's memory.
-    graphs = len({(size.kind, size.tokens) for size in sizes})
+    graphs = len({(size.path, size.tokens) for size in sizes})
     return (_NCCL_BYTES + INBOX_BYTES) * (limits.size > 1) + _BYTES_PER_GRAPH * graphs
 
 
 def forecast_step_bytes(footprint: Footprint, wanted: pb.Slice, is_native: bool) -> int:
     """Stands in for the profile of `gpu_cache_bytes`: the largest step, with graphs and NCCL's buffers."""
-    has_graphs = is_native and not (wanted.enforce_eager or wanted.reference_kernels)
-    return footprint.step_bytes + _reserve_bytes(wanted, graph_sizes(wanted, True) if has_graphs else [])
+    has_graphs = not (wanted.enforce_eager or wanted.reference_kernels)
+    sizes = graph_sizes(wanted, True) if has_graphs and is_native else []
+    if has_graphs and footprint.lane_bytes:
+        sizes += draft_sizes(drafter_slice(wanted), True)
+    return footprint.step_bytes + _reserve_bytes(wanted, sizes)
 
 
 def forecast_gpu_room(load: pb.Load, total: int) -> int:
@@ -227,19 +240,21 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
         runner.run_trial(step)
         context = min(limits.max_model_len, _LONG_CONTEXT)
         runner.run_trial(trial_step([min(limits.max_num_batched_tokens, context)], [context]))
+        runner.run_draft_trial(sys.maxsize)
         runner.leave()
     # Held weights lie outside torch's allocator.
     peak = torch.cuda.max_memory_reserved(device) + runner.ops.held_bytes
     torch.cuda.empty_cache()
     held = torch.cuda.memory_reserved(device) + runner.ops.held_bytes
     free, total = torch.cuda.mem_get_info(device)
-    reserve = _reserve_bytes(limits, runner.graph_sizes)
+    reserve = _reserve_bytes(limits, runner.graph_sizes + runner.draft_sizes)
     share = int(total * utilization)
     left = min(share, free + held) - peak - reserve
     sizes = {"weights": held, "step": peak - held, "reserve": reserve, "kv_cache": left}
     log.info("Profiled the GPU's memory", **{f"{name}_gib": round(size / 2**30, 2) for name, size in sizes.items()})
     if left < (SPARE_BLOCKS + 1) * runner.decoder.cache_plan.block_bytes:
         first = "raise --gpu-memory-utilization" if share < free + held else "stop what else uses the GPU"
+        first += ", free the drafter's memory with --no-speculation" if runner.proposer else ""
         raise ConfigError(
             f"There is no room for a KV cache on {device}: the weights take {held / 2**30:.1f} GiB and a step "
             f"{(peak - held + reserve) / 2**30:.1f}, of the {min(share, free + held) / 2**30:.1f} available; {first}, "

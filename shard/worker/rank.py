@@ -3,10 +3,12 @@
 import contextlib
 import threading
 from collections import deque
+from collections.abc import Sequence
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.host import held_weights, mirror_memory
 from phalanx.host.logs import log
+from phalanx.host.pins import Stamp
 from phalanx.kernels.tuned import TunedOps
 from phalanx.protos import MAX_BLOCKS
 from phalanx.protos import shard_pb2 as pb
@@ -18,8 +20,10 @@ from phalanx.shard.device.tuner import Tuner
 from phalanx.shard.mirror.cache_mirror import CacheMirror
 from phalanx.shard.mirror.mirror import Turn
 from phalanx.shard.reporter import Findings, Reporter
+from phalanx.shard.runner.drafting.draft_model import has_draft_model, naming_the_draft_model
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.runner import MAX_LAUNCHED, Runner
+from phalanx.shard.weights.draft_source import DraftSource
 from phalanx.shard.weights.source import Source
 from phalanx.shard.worker import memory
 from phalanx.shard.worker.cache_scan import CacheScan, DamagedCacheError
@@ -62,12 +66,18 @@ class Rank:
 
     def verify(self, epoch: pb.Epoch, verify: pb.Verify) -> None:
         """Checks the files on another thread, because that may read the whole checkpoint while this worker serves."""
-        source, stamps = Source(verify.slice, verify.identity), self._slices.provenance.stamps
+        wanted, provenance = verify.slice, self._slices.provenance
+
+        def check(source: Source, stamps: Sequence[Stamp]) -> None:
+            source.verify(list(stamps)) if verify.number else source.prepare()
 
         def run() -> None:
             problem = ""
             try:
-                source.verify(stamps) if verify.number else source.prepare()
+                check(Source(wanted, verify.identity), provenance.stamps)
+                if has_draft_model(wanted):
+                    with naming_the_draft_model(wanted):
+                        check(DraftSource(wanted, verify.identity), provenance.draft_stamps)
             except Exception as error:
                 log.debug("Could not verify the weights", problem=(problem := first_line(error)))
             if verify.number:
@@ -139,7 +149,9 @@ class Rank:
             weights_id=self._slices.provenance.weights_id,
             weights_origin=self._slices.origin(epoch),
             unheld_reason=shorten(self._slices.unheld_reason),
-            weight_bytes=self._runner.decoder.weight_bytes,
+            weight_bytes=self._runner.weight_bytes,
+            has_drafter=self._runner.proposer is not None,
+            lane_bytes=self._runner.lane_bytes,
             rendezvous=group.open() if group.rank == 0 else "",
         )
         # The scrubber reports nothing while a rank loads.
@@ -175,7 +187,10 @@ class Rank:
     def step(self, step: pb.StepRequest) -> None:
         """Returns once the step is queued, so that the next can be queued behind it and the device never idles."""
         assert self._runner
-        if len(self.launched) == MAX_LAUNCHED:
+        if self.launched and step.HasField("drafting"):
+            # Drafting waits for this step's samples. Those may wait for masks, which need the earlier steps' answers.
+            self.launched[-1].wait()
+        elif len(self.launched) == MAX_LAUNCHED:
             self.launched[0].wait()
         self.answer()
         if self._mirror:

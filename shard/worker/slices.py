@@ -8,6 +8,7 @@ from typing import NamedTuple
 from phalanx.errors import ConfigError
 from phalanx.host import held_weights
 from phalanx.host.logs import log
+from phalanx.host.pins import Stamp
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Ops
 from phalanx.kernels.tuned import KernelsUnavailable, TunedOps
@@ -23,14 +24,18 @@ from phalanx.shard.held.holding import Holding, code_digest, set_name
 from phalanx.shard.held.packer import ChunkPacker
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.reporter import Findings, Reporter
-from phalanx.shard.runner.runner import Runner
+from phalanx.shard.runner.drafting.draft_model import describe_draft_model, has_draft_model, naming_the_draft_model
+from phalanx.shard.runner.runner import NO_HEAD_REMEDY, Runner
 from phalanx.shard.weights.checkpoint import Checkpoint
+from phalanx.shard.weights.draft_source import DraftSource
 from phalanx.shard.weights.quantization.scheme import read_scheme
 from phalanx.shard.weights.source import Source
 from phalanx.shard.worker import memory
 
 REMEDY = "raise --tensor-parallel-size, or stop what else uses the device"
 _IN_A_GROUP = pb.PHASE_LOADED, pb.PHASE_JOINING, pb.PHASE_READY
+_DRAFT = "draft/"
+"""Starts the names of a draft model's parts in a manifest."""
 
 
 class _Built(NamedTuple):
@@ -86,6 +91,10 @@ class SliceLoader:
             raise ConfigError("--deterministic cannot be kept: this model runs through transformers' code.")
         # What the config alone rules out is refused before any download.
         read_scheme(json.loads(wanted.config_json), wanted.quantization)
+        if has_draft_model(wanted):
+            describe_draft_model(wanted)
+        elif wanted.drafter.is_head and not wanted.drafter.is_optional and isinstance(model.head, str):
+            raise ConfigError(f"{model.head} {NO_HEAD_REMEDY}")
         self._refusal = ""
         try:
             if built := self._reuse(epoch, load, model):
@@ -130,7 +139,11 @@ class SliceLoader:
             return identity.weights_id == provenance.weights_id
         # A new scheduler may mean new files under the old name.
         is_same_text = provenance.settings_digest == identity.settings_digest
-        return is_same_text and (is_of_this_run or Source(load.slice, identity).adopt(provenance.stamps))
+        if is_of_this_run or not is_same_text:
+            return is_same_text
+        if has_draft_model(load.slice) and not DraftSource(load.slice, identity).adopt(list(provenance.draft_stamps)):
+            return False
+        return Source(load.slice, identity).adopt(provenance.stamps)
 
     def _read(self, load: pb.Load, model: Architecture) -> _Built:
         wanted = load.slice
@@ -140,6 +153,8 @@ class SliceLoader:
             is_stale = load.distrusts_weights or not load.ahead
             held_weights.drop(load.held_key, wanted.rank if is_stale else -1, wanted.gpu)
         memory.check_fit(load, model, self._machine)
+        downloading, loading = (functools.partial(self._progress, p) for p in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING))
+        draft_stamps: list[Stamp] = []
 
         def build(checkpoint: Checkpoint) -> tuple[_Built, ChunkPacker | None]:
             specimens = Specimens() if load.self_check or load.HasField("tuning") or load.held_key else None
@@ -148,6 +163,10 @@ class SliceLoader:
                 memory.check_room(ops.device, load)
                 ops.home = packer = ChunkPacker(ops.device, chunk_source) if load.held_key else None
                 runner = Runner(wanted, model, checkpoint, ops, specimens)
+                if has_draft_model(wanted):
+                    with naming_the_draft_model(wanted):
+                        draft_source = DraftSource(wanted, load.identity, downloading, loading)
+                        draft_stamps[:] = draft_source.load(runner.load_draft_model).stamps
                 ops.home = None
             if wanted.rank == 0:
                 checkpoint.refuse_unread(takes_images=bool(wanted.image_settings))
@@ -155,11 +174,11 @@ class SliceLoader:
 
         # In a first load, ranks on other machines hash none of this machine's files, so this rank hashes the rest.
         digests_all = not load.identity.weights_id and 0 < load.local_ranks < wanted.size
-        downloading, loading = (functools.partial(self._progress, p) for p in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING))
         source = Source(wanted, load.identity, downloading, loading)
         (built, packer), weights_id, stamps = source.load(build, digests_all)
         fp8_inputs = isinstance(ops := built.runner.ops, TunedOps) and ops.fp8_inputs
-        self.provenance = Provenance(weights_id, load.identity.settings_digest, stamps, load.self_check, fp8_inputs)
+        digest = load.identity.settings_digest
+        self.provenance = Provenance(weights_id, digest, stamps, load.self_check, fp8_inputs, draft_stamps)
         with memory.explaining_shortage("the weights", REMEDY):
             return self._seal(built, packer, load, model) if packer else built
 
@@ -168,8 +187,12 @@ class SliceLoader:
         runner, ops = built.runner, built.runner.ops
         parts = runner.decoder.held_parts | {"tower": runner.images and runner.images.tower.answers}
         parts["specimens"] = built.specimens if isinstance(ops, TunedOps) else None
+        unheld = runner.decoder.unheld_parts
+        if draft := runner.draft_model:
+            parts |= {_DRAFT + name: part for name, part in draft.decoder.held_parts.items()}
+            unheld |= {_DRAFT + name: part for name, part in draft.decoder.unheld_parts.items()}
         try:
-            description = manifest.describe(parts, packer, runner.decoder.unheld_parts)
+            description = manifest.describe(parts, packer, unheld)
             held = HeldSet.seal(packer, description, self.provenance, self._tick)
         except (CannotHoldError, OSError) as error:
             self._refusal = str(error)
@@ -184,6 +207,8 @@ class SliceLoader:
         if isinstance(ops, TunedOps):
             ops.fp8_inputs = held.provenance.fp8_inputs
         runner = Runner(load.slice, model, parts, ops)
+        if has_draft_model(load.slice):
+            runner.load_draft_model(parts.under(_DRAFT))
         return _Built(runner, parts.get("specimens") if load.self_check or load.HasField("tuning") else None)
 
     def _check(self, built: _Built, load: pb.Load, checks: bool, findings: Findings) -> Tuner | None:

@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -30,7 +31,10 @@ def new_runner(folder, ops, specimens=None, **limits):
     defaults = {"size": 1, "max_model_len": 64, "max_num_batched_tokens": 32, "max_num_seqs": 6, "vocab_size": 257}
     wanted = pb.Slice(**defaults | limits, config_json=(folder / "config.json").read_text())
     checkpoint = Checkpoint([folder / "model.safetensors"], lambda done, total: None)
-    return Runner(wanted, models.describe(wanted.config_json, wanted.model_impl), checkpoint, ops, specimens)
+    runner = Runner(wanted, models.describe(wanted.config_json, wanted.model_impl), checkpoint, ops, specimens)
+    if wanted.drafter.folder:
+        runner.load_draft_model(Checkpoint([Path(wanted.drafter.folder, "model.safetensors")], lambda *_: None))
+    return runner
 
 
 def self_check(folder, ops, **limits):

@@ -9,6 +9,7 @@ _COLUMNS = {
     "weight_bytes": "Weights",
     "tower_bytes": "of which tower",
     "rope_bytes": "RoPE tables",
+    "drafter_cache_bytes": "Drafter's cache",
     "step_bytes": "Step (estimate)",
     "cache_bytes": "Room for cache",
     "cache_bytes_per_token": "Cache a token",

@@ -14,8 +14,8 @@ from phalanx.host.logs import LEVELS
 from phalanx.net.api_keys import VLLM_KEY_VARIABLE, check_key_words, key_words
 from phalanx.net.tls import Tls
 from phalanx.protos import MAX_BLOCKS, MAX_LOGPROBS
-from phalanx.scheduler.ngram_settings import NgramSettings, read_ngram_settings
 from phalanx.scheduler.parser_names import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES
+from phalanx.scheduler.speculation_settings import SpeculationSettings, read_speculation_settings
 
 _JSON_OBJECTS = (
     *("mm_processor_kwargs", "default_chat_template_kwargs", "override_generation_config"),
@@ -255,15 +255,19 @@ class BatchConfig:
     )
     enable_prefix_caching: bool = flag(True, "reuse the KV blocks of earlier requests with the same start")
     speculation: bool | None = flag(
-        None, "draft tokens by n-gram lookup in a request's own text (default: on where that cannot change a token)"
+        None,
+        "draft tokens from a request's own text, and from the checkpoint's prediction head if it has one "
+        "(default: on where that cannot change a token)",
     )
-    speculative_config: str | None = flag(None, "vLLM's JSON for its ngram method, which turns speculation on")
+    speculative_config: str | None = flag(
+        None, "vLLM's JSON for a draft model, or for the method mtp or ngram; it turns speculation on"
+    )
 
     def __post_init__(self) -> None:
         if self.max_model_len == -1:
             object.__setattr__(self, "max_model_len", None)
         check_flags(self)
-        _ = self.ngram
+        _ = self.speculation_settings
         if self.speculative_config and self.speculation is False:
             raise ConfigError("--speculative-config turns speculation on, and --no-speculation turns it off; drop one.")
 
@@ -272,8 +276,8 @@ class BatchConfig:
         return bool(self.speculation or self.speculative_config)
 
     @cached_property
-    def ngram(self) -> NgramSettings:
-        return read_ngram_settings(self.speculative_config)
+    def speculation_settings(self) -> SpeculationSettings:
+        return read_speculation_settings(self.speculative_config)
 
 
 class StoreKeys(NamedTuple):

@@ -15,9 +15,9 @@ from phalanx.formats.quantization_config import with_quantization
 from phalanx.formats.text_config import text_config
 from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
-from phalanx.scheduler.config import ModelConfig
+from phalanx.scheduler.config import Config, ModelConfig
 from phalanx.scheduler.images.side_files import check_side, find_side
-from phalanx.scheduler.model import Model
+from phalanx.scheduler.model import DraftModel, Model
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.text.conversation import Conversation, Message
 from phalanx.scheduler.text.tokenizer import Tokenizer
@@ -27,6 +27,8 @@ from phalanx.vision.side import ImageSide
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _PROVENANCE = ("_name_or_path", "transformers_version")
+_OTHER_DRAFTERS = ("eagle", "medusa", "speculator", "dflash", "assistant")
+"""Words in the class names of drafters that read the main model's hidden states."""
 _SAMPLING_DEFAULTS = {
     "max_new_tokens": "max_tokens",
     "temperature": "temperature",
@@ -125,6 +127,75 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
         pin_key=b"" if settings.load_format == "dummy" else secrets.token_bytes(16),
     )
     return replace(model, settings_digest=_digest_settings(model, settings, of_text)), tokenizer
+
+
+def read_drafter(config: Config) -> DraftModel | None:
+    """Fetches only the config of the draft model, if there is one."""
+    files = _read_draft_config(config)
+    return files and _describe_drafter(files)
+
+
+def load_models(config: Config) -> tuple[Model, Tokenizer]:
+    """`load_model`, with the draft model."""
+    model, tokenizer = load_model(config.model)
+    if files := _read_draft_config(config):
+        _check_vocabulary(files, model, tokenizer, config.model.trust_remote_code)
+        model = replace(model, drafter=_describe_drafter(files))
+    return model, tokenizer
+
+
+def _read_draft_config(config: Config) -> ModelFiles | None:
+    settings = config.batch.speculation_settings
+    if settings.method == "mtp" and settings.model not in ("", config.model.name):
+        raise ConfigError(
+            f"--speculative-config has the method mtp and the model {settings.model!r}. A prediction head must be in "
+            "the served checkpoint, so leave the model out."
+        )
+    if settings.method != "draft_model":
+        return None
+    try:
+        files = read_config(
+            ModelConfig(settings.model, settings.revision or None, load_format=config.model.load_format)
+        )
+    except ConfigError as error:
+        raise ConfigError(f"The draft model of --speculative-config cannot be read. {error}") from None
+    classes = str(files.as_written.get("architectures"))
+    if any(word in classes.lower() for word in _OTHER_DRAFTERS):
+        raise ConfigError(f"The draft model {files.name!r} is {classes:.80}; it must be a whole language model.")
+    return files
+
+
+def _describe_drafter(files: ModelFiles) -> DraftModel:
+    positions = rope_config.max_positions(files.config)
+    return DraftModel(files.name, files.revision or "", str(files.folder), json.dumps(files.as_written), positions)
+
+
+def _check_vocabulary(files: ModelFiles, model: Model, tokenizer: Tokenizer, trust_remote_code: bool) -> None:
+    """Only ordinary tokens are compared, because the models of one family often differ in their added tokens."""
+    problem = ""
+    if any(hub.fetch(files.source, files.revision, name) for name in VOCABULARIES):
+        backends = tokenizer.backend, load_tokenizer(files.source, files.revision, trust_remote_code).backend_tokenizer
+        ours, theirs = map(_ordinary_tokens, backends)
+        if differences := ours.items() ^ theirs.items():
+            token_id = min(differences)[0]
+            own, other = (backend.id_to_token(token_id) for backend in backends)
+            problem = f"token {token_id} is {other!r:.40} in it, and {own!r:.40} in the model"
+    elif (rows := files.config["vocab_size"]) not in (model.vocab_size, _embedding_rows(model)):
+        problem = f"it has no tokenizer, and its vocab_size is {rows:,} where the model has {model.vocab_size:,} tokens"
+    if problem:
+        raise ConfigError(
+            f"The draft model {files.name!r} has another vocabulary than {model.name!r}: {problem}. "
+            "Choose a draft model with the same tokenizer."
+        )
+
+
+def _ordinary_tokens(backend: Any) -> dict[int, str]:
+    added = backend.get_added_tokens_decoder()
+    return {token_id: text for text, token_id in backend.get_vocab().items() if token_id not in added}
+
+
+def _embedding_rows(model: Model) -> Any:
+    return text_config(json.loads(model.config_json)).get("vocab_size")
 
 
 def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,17 @@ from phalanx.formats.rope_config import RopeSwitch
 
 
 @dataclass(frozen=True)
+class DraftModel:
+    """The fields are those of `Model`."""
+
+    name: str
+    revision: str
+    folder: str
+    config_json: str
+    max_positions: int
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     """A hub name or an absolute folder."""
@@ -30,3 +41,4 @@ class Model:
     """Of all but the weights that decides its output: the config, the tokenizer, the chat template and the defaults."""
     pin_key: bytes = field(default=b"", repr=False)
     """The secret under which a machine's processes share the open files of the weights. Empty if there are none."""
+    drafter: DraftModel | None = None

@@ -20,7 +20,7 @@ from phalanx.scheduler.api.ports import Ports, tune_interpreter
 from phalanx.scheduler.config import Config, ModelConfig
 from phalanx.scheduler.frontend.frontend import Frontend
 from phalanx.scheduler.group import events
-from phalanx.scheduler.loading import load_model
+from phalanx.scheduler.loading import load_models
 from phalanx.scheduler.runtime.driver import MOST_ADDED_SHARDS, Driver
 from phalanx.scheduler.runtime.link import Endpoint
 
@@ -64,7 +64,7 @@ async def run(
         )
         if flags.ignored_flags:
             log.info("These flags of vLLM's have no effect here", flags=" ".join(flags.ignored_flags))
-        threading.Thread(target=_load_model, args=(config.model, driver, loop), name="model", daemon=True).start()
+        threading.Thread(target=_load_model, args=(config, driver, loop), name="model", daemon=True).start()
         code = await driver.run()
         await gateways.close()
         return code
@@ -78,7 +78,7 @@ def point_at_hub(config: ModelConfig) -> None:
         os.environ["HF_TOKEN"] = config.hf_token
 
 
-def _load_model(config: ModelConfig, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
+def _load_model(config: Config, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
     # transformers imports torch if it can, which costs seconds and hundreds of megabytes.
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -88,7 +88,7 @@ def _load_model(config: ModelConfig, driver: Driver, loop: asyncio.AbstractEvent
     # The loop is closed if the server was stopped meanwhile.
     with contextlib.suppress(RuntimeError):
         try:
-            loop.call_soon_threadsafe(driver.on_model, *load_model(config))
+            loop.call_soon_threadsafe(driver.on_model, *load_models(config))
         except ConfigError as error:
             loop.call_soon_threadsafe(driver.on_event, events.CannotStart(str(error)))
         except Exception as error:

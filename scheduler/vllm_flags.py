@@ -89,7 +89,7 @@ RULES: dict[str, Rule] = {
         "the tokenizer is chosen from the model's files; leave it out",
     ),
     **_lacks("the tokenizer is always loaded; leave it out, and send token ids", "skip_tokenizer_init tokens_only"),
-    **_lacks("there are no draft models, and n-gram speculation is on by default", "", "speculative_model spec_model"),
+    **_lacks('use --speculative-config, with the key "model"', "", "speculative_model spec_model"),
     **_lacks("use --speculative-config", "", "num_speculative_tokens ngram_prompt_lookup_max spec_method spec_tokens"),
     **_lacks("prefill and decode run in one group", "", "kv_transfer_config kv_events_config ec_transfer_config"),
     **_lacks(f"{_NO_PLUGINS}; choose a --tool-call-parser that it has", "", "tool_parser_plugin"),

@@ -33,6 +33,12 @@ class Batch:
     """All other entries. In the step they come after the followers."""
     guesses: "dict[Sequence, array[int]]" = field(default_factory=dict)
     """The draft tokens at the end of each sequence's chunk. A step that has any has no followers."""
+    drafted: dict[Sequence, int] = field(default_factory=dict)
+    """The sequences whose guesses are the drafter's, each with the number that proved right."""
+    lanes: list[Sequence] = field(default_factory=list)
+    """The sequences that the step names to the drafter, in order."""
+    awaits_drafts: bool = False
+    """Whether the step asks the drafter for guesses."""
 
     def __len__(self) -> int:
         return len(self.followers) + len(self.chunks)
@@ -44,6 +50,11 @@ class Batch:
         """The fields of each chunk, as plain tuples, which cost far less to make."""
         starts = [stop - 1 for stop in self.stops]
         return chain(zip(self.followers, starts, self.stops, repeat(True), repeat(range(0))), self.chunks)
+
+    @property
+    def holds_next_step(self) -> bool:
+        """Whether the next step depends on this one's answer."""
+        return self.awaits_drafts or bool(self.guesses)
 
     @property
     def query_lens(self) -> list[int]:

@@ -86,7 +86,7 @@ def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
 class Engine:
     def __init__(self, config: Config) -> None:
         self.batcher = FairBatcher(config.batch.enable_prefix_caching, config.batch.scheduling_policy == "priority")
-        self.speculator = Speculator(self.batcher, config.batch.ngram)
+        self.speculator = Speculator(self.batcher, config.batch.speculation_settings)
         self.in_flight: deque[Step] = deque()
         self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
         """The caller takes these. A sequence's last output is an error, or a token with a finish reason."""
@@ -270,6 +270,7 @@ class Engine:
         if self._was_probing:
             self._quarantine.on_probe_failed()
             return Verdict()
+        self.speculator.drafts.blame([step.batch for step in abandoned])
         in_flight = dict.fromkeys(chunk.sequence for step in abandoned for chunk in step.batch)
         in_flight |= dict.fromkeys(self.images.suspects if abandoned else ())
         # A hang takes longer to find than many clients wait, and their retries may be queued by then.
@@ -284,7 +285,7 @@ class Engine:
         """A step to send to every rank, if one is due."""
         if self._epoch is None or len(self.in_flight) >= _STEPS_IN_FLIGHT:
             return None
-        if self.step_awaiting_masks or (self.in_flight and self.in_flight[0].batch.guesses):
+        if self.step_awaiting_masks or (self.in_flight and self.in_flight[-1].batch.holds_next_step):
             return None
         if self.wants_canary:
             # The encoder does not see a canary, so the next step can still refer to the last step before it.
@@ -323,6 +324,8 @@ class Engine:
         if not batch:
             return self._idle_step(self._epoch)
         self.images.plan(step := self._encoder.encode(self._epoch, self._steps + 1, batch), batch)
+        if not (alone or self._quarantine.has_strikes):
+            self.speculator.ask_drafter(step, batch)
         return self._send(step, batch)
 
     def _start_probe(self, epoch: pb.Epoch) -> Sequence:
@@ -452,6 +455,7 @@ class Engine:
             if self.probe.finished or not_finite:
                 self._end_probe(self.probe)
             return
+        self.speculator.on_commit(step.batch, result)
         self.generated_tokens += len(outputs)
         self.fruitful_steps += bool(outputs)
         self.outputs += outputs

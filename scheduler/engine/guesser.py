@@ -4,7 +4,7 @@ from array import array
 from typing import NamedTuple
 
 from phalanx.scheduler.engine.sequence import Sequence
-from phalanx.scheduler.ngram_settings import NgramSettings
+from phalanx.scheduler.speculation_settings import SpeculationSettings
 
 _WINDOW = 32_768
 """How many tokens back the search looks. A search runs on the event loop, and takes about 4 ns a token."""
@@ -24,7 +24,7 @@ class Guess(NamedTuple):
 class Guesser:
     """Scores its match against every new token, whether or not a step tried the guess, so learning costs no step."""
 
-    def __init__(self, sequence: Sequence, settings: NgramSettings) -> None:
+    def __init__(self, sequence: Sequence, settings: SpeculationSettings) -> None:
         self._sequence, self._settings = sequence, settings
         self._known = sequence.length
         # An image's tokens are never written, and need not even be in the vocabulary.

@@ -5,18 +5,22 @@ it equals its guess, so guesses change how many steps a sequence takes, and neve
 
 A guess must follow a token that is known, so a step with guesses is the only one in flight. That costs every sequence a
 round trip to the shards, so guesses are made only when they are likely to save more than that.
+
+Guesses come from a sequence's own text, or from the ranks' drafter. Each sequence takes the more promising of the two.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from phalanx.protos import MAX_GUESSING_STEP
+from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.batcher import Batcher
 from phalanx.scheduler.engine.budget import StepBudget
+from phalanx.scheduler.engine.drafting.drafts import Drafts
 from phalanx.scheduler.engine.guesser import Guess, Guesser
 from phalanx.scheduler.engine.sequence import Sequence
-from phalanx.scheduler.ngram_settings import NgramSettings
+from phalanx.scheduler.speculation_settings import SpeculationSettings
 
 _LEAST_GAIN = 0.25
 """The right guesses that a step must expect, on average over its sequences."""
@@ -31,21 +35,37 @@ class Acceptance:
     guessed: int
     accepted: list[int]
     """The right guesses, counted by their place among a sequence's guesses."""
+    drafter_guessed: int = 0
+    drafter_accepted: int = 0
+    """The drafter's part of those counts. The rest came from the sequences' own text."""
+    drafter_s: float = 0
+    """The time that the drafter has added to steps."""
 
 
 class Speculator:
-    def __init__(self, batcher: Batcher, settings: NgramSettings) -> None:
+    def __init__(self, batcher: Batcher, settings: SpeculationSettings) -> None:
         self.spare_tokens = 0
         """A step of this many tokens takes hardly longer than a step of one. 0 turns speculation off."""
         self.acceptance = Acceptance(0, 0, [0] * min(settings.most_guesses, MAX_GUESSING_STEP - 1))
-        self.new_guesser: Callable[[Sequence, NgramSettings], Guesser] = Guesser
+        self.new_guesser: Callable[[Sequence, SpeculationSettings], Guesser] = Guesser
+        self.drafts = Drafts(settings)
         self._batcher, self._settings = batcher, settings
         self._guessers: dict[Sequence, Guesser] = {}
+        self._drafted: set[Sequence] = set()
+        """The sequences whose latest guesses are the drafter's."""
+
+    @property
+    def _is_loaded(self) -> bool:
+        most = min(self.spare_tokens // 2, self._settings.most_sequences)
+        return self._batcher.waiting_count > 0 or self._batcher.running_count > most
 
     def guesses(self) -> dict[Sequence, Guess]:
         """The guesses that are worth a step. There are none under load."""
         batcher, known, self._guessers = self._batcher, self._guessers, {}
-        if batcher.waiting_count or batcher.running_count > min(self.spare_tokens // 2, self._settings.most_sequences):
+        self._drafted.clear()
+        if self.drafts.limits:
+            self.drafts.free_lanes()
+        if self._is_loaded:
             return {}
         running = batcher.running
         self._guessers = {each: known.get(each) or self.new_guesser(each, self._settings) for each in running}
@@ -55,7 +75,19 @@ class Speculator:
         guesses = self._ask(running, spare)
         if sum(len(guess.tokens) for guess in guesses.values()) > spare:
             guesses = self._ask(list(guesses), spare // len(guesses))
-        return guesses if sum(guess.gain for guess in guesses.values()) >= _LEAST_GAIN * len(running) else {}
+        # The round trip has already been paid for a drafter's guesses.
+        if self._drafted or sum(guess.gain for guess in guesses.values()) >= _LEAST_GAIN * len(running):
+            return guesses
+        return {}
+
+    def ask_drafter(self, step: pb.StepRequest, batch: Batch) -> None:
+        if self.drafts.limits and not self._is_loaded:
+            self.drafts.ask(step, batch, self._batcher.running_count, self.spare_tokens)
+
+    def on_commit(self, batch: Batch, result: pb.StepResponse) -> None:
+        if self.drafts.limits:
+            self.acceptance.drafter_s += result.drafts.seconds
+            self.drafts.on_commit(batch, result.drafts)
 
     def extend(self, batch: Batch, guesses: dict[Sequence, Guess], budget: StepBudget) -> None:
         """Adds guesses to a batch. No other step may be in flight."""
@@ -67,6 +99,8 @@ class Speculator:
                     batch.chunks[index] = chunk._replace(stop=chunk.stop + count)
                     batch.guesses[sequence] = guesses[sequence].tokens[:count]
                     sequence.schedule_guesses(batch.guesses[sequence])
+                    if sequence in self._drafted:
+                        batch.drafted[sequence] = 0
 
     def verify(self, batch: Batch, token_ids: list[int], masked: dict[Sequence, int]) -> list[bool]:
         """Whether each sample counts. A sequence in `masked` had masks for only that many of its samples.
@@ -86,9 +120,19 @@ class Speculator:
                 self.acceptance.drafts += 1
                 self.acceptance.guessed += len(guessed)
                 self._batcher.settle_guesses(sequence, right)
+            if sequence in batch.drafted:
+                batch.drafted[sequence] = right
+                self.acceptance.drafter_guessed += len(guessed)
+                self.acceptance.drafter_accepted += right
         return counts
 
     def _ask(self, sequences: list[Sequence], most: int) -> dict[Sequence, Guess]:
         most = min(most, self._settings.most_guesses)
         guesses = {each: self._guessers[each].guess(min(most, each.room_for_guesses)) for each in sequences}
+        self._drafted.clear()
+        for each in sequences if self.drafts.limits else ():
+            draft = self.drafts.guess(each, min(most, each.room_for_guesses), self._batcher.running_count)
+            if draft.tokens and (draft.gain > guesses[each].gain or not self._settings.adaptive):
+                guesses[each] = draft
+                self._drafted.add(each)
         return {sequence: guess for sequence, guess in guesses.items() if guess.tokens}

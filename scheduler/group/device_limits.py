@@ -14,6 +14,11 @@ class DeviceLimits(NamedTuple):
     """Draft tokens may fill a step up to this size, where reading the weights still sets its time. 0 means none."""
     pieces_each: int = 1
     """The most pieces of images that a rank encodes in a step. A tile takes a CPU a second or two."""
+    lanes: int = 0
+    lane_tokens: int = 0
+    """The sequences that a drafter has room for, and the tokens of each. With no lanes, the ranks load no drafter."""
+    has_drafter: bool = False
+    """Whether steps may use one, which is known once the ranks have loaded."""
 
 
 _CPU = DeviceLimits(512, 256, 2)

@@ -17,6 +17,8 @@ _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 """These families' activations overflow float16. The self-check would not notice, because its inputs are random."""
 _FEW_SEQUENCES = 16
 """Without --max-num-seqs, states for fewer running sequences than this are worth a warning."""
+_MOST_LANES = 16
+_SHORTEST_LANE = 64
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,14 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
     cards = list(zip(machines, assign_gpus(members), strict=True))
     sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
     instruction_set = "" if on_gpu or reference_kernels else _agree_on_instruction_set(flags, members, warnings)
-    limits = choose_limits(config, min(sizes) if on_gpu else None)
+    limits = choose_limits(config, min(sizes) if on_gpu else None)._replace(
+        spare_tokens=spare_tokens(config, on_gpu, instruction_set, dtype), pieces_each=16 if on_gpu else 1
+    )
     placement = Placement(
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
         reference_kernels=reference_kernels,
-        limits=limits._replace(
-            spare_tokens=spare_tokens(config, on_gpu, instruction_set, dtype), pieces_each=16 if on_gpu else 1
-        ),
+        limits=_with_lanes(limits, config.batch, model, positions),
         positions=positions,
         instruction_set=instruction_set,
     )
@@ -90,6 +92,17 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
     if len(kinds := sorted(set(arithmetic))) > 1 and config.fewest_shards < len(members):
         warnings.append(f"The shards have {' and '.join(kinds)}, so the group cannot shrink and keep its tokens")
     return replace(placement, arithmetic=arithmetic, warnings=tuple(warnings))
+
+
+def _with_lanes(limits: DeviceLimits, flags: BatchConfig, model: Model, positions: int) -> DeviceLimits:
+    settings = flags.speculation_settings
+    if settings.method == "ngram" or not limits.spare_tokens:
+        return limits
+    longest = model.drafter.max_positions if model.drafter else positions
+    return limits._replace(
+        lanes=min(limits.spare_tokens // 2, limits.max_seqs, settings.most_sequences, _MOST_LANES),
+        lane_tokens=min(max(settings.longest_context, _SHORTEST_LANE), longest, positions),
+    )
 
 
 def _choose_dtype(wanted: str, model: Model, has_bfloat16: bool) -> str:
@@ -160,6 +173,7 @@ def plan_loads(
             model_impl=config.model.model_impl,
             image_settings=model.image_settings,
             fp8_cache=config.fp8_cache,
+            drafter=_drafter(config.batch, model, placement.limits),
         )
         wanted.MergeFrom(locate_weights(config.model, model))
         load = pb.Load(
@@ -178,14 +192,31 @@ def plan_loads(
     return loads
 
 
+def _drafter(flags: BatchConfig, model: Model, limits: DeviceLimits) -> pb.Drafter | None:
+    """All but a draft model's files."""
+    if not limits.lanes:
+        return None
+    return pb.Drafter(
+        is_head=model.drafter is None,
+        is_optional=flags.speculation_settings.method == "auto",
+        quantization=flags.speculation_settings.quantization,
+        lanes=limits.lanes,
+        lane_tokens=limits.lane_tokens,
+    )
+
+
 def locate_weights(flags: ModelConfig, model: Model) -> pb.Slice:
     """The fields of a slice that find its files."""
+    drafter = None
+    if own := model.drafter:
+        drafter = pb.Drafter(model=own.name, revision=own.revision, folder=own.folder, config_json=own.config_json)
     return pb.Slice(
         model=model.name,
         revision=model.revision,
         folder=model.folder,
         config_json=model.config_json,
         load_format=flags.load_format,
+        drafter=drafter,
     )
 
 
@@ -260,8 +291,9 @@ def limit_speculation(flags: BatchConfig, placement: Placement, members: Sequenc
     statuses = [member.beat.worker for member in members]
     is_inexact = any(status.uses_transformers or status.has_inexact_fallback for status in statuses)
     if is_inexact and not flags.asks_for_speculation:
-        return replace(placement, limits=placement.limits._replace(spare_tokens=0))
-    return placement
+        return replace(placement, limits=placement.limits._replace(spare_tokens=0, has_drafter=False))
+    has_drafter = placement.limits.spare_tokens > 0 and all(status.has_drafter for status in statuses)
+    return replace(placement, limits=placement.limits._replace(has_drafter=has_drafter))
 
 
 def _agree_on_instruction_set(flags: DeviceConfig, members: Sequence[ShardView], warnings: list[str]) -> str:

@@ -8,6 +8,7 @@ from phalanx.errors import PhalanxError, UnavailableError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
+from phalanx.scheduler.engine.drafting.drafts import LaneLimits
 from phalanx.scheduler.engine.engine import Engine, Step, Token
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.store.store import KvStore
@@ -95,6 +96,8 @@ class Core:
         if answered := self._answered:
             self._answered = None
             self._inspect(answered, now)
+            if (drafts := engine.speculator.drafts).limits:
+                drafts.on_timed(answered.batch, answered.results[0].drafts, now - self._oldest_since)
             if store:
                 store.on_step(answered.batch, now - self._oldest_since)
         if store:
@@ -168,6 +171,8 @@ class Core:
                     epoch, limits.max_step_tokens, limits.max_seqs, lacks_graphs, ranks, limits.pieces_each
                 )
                 engine.speculator.spare_tokens = limits.spare_tokens
+                lanes = LaneLimits(limits.lanes, limits.lane_tokens, model.drafter is None, model.vocab_size)
+                engine.speculator.drafts.open_epoch(lanes if limits.has_drafter else None)
                 if engine.store:
                     engine.store.open_epoch(epoch, ranks, action.store_identity, bool(mirror.kept_epoch))
                 if self._stopwatch:

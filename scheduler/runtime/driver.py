@@ -104,6 +104,8 @@ class Driver:
         self._tokenizer = tokenizer
         if model.pin_key and not any(endpoint.is_remote for endpoint in self._endpoints.values()):
             self._spawn(pins.hold(model.pin_key))
+            if model.drafter:
+                self._spawn(pins.hold(pins.drafter_key(model.pin_key)))
         self.on_event(events.ModelFound(model))
 
     def crash(self, error: BaseException) -> None:

@@ -80,5 +80,6 @@ def read_load(engine: Engine) -> LoadSnapshot:
         generated_tokens=engine.generated_tokens,
         preemptions=engine.batcher.preemptions,
         acceptance=copy.deepcopy(engine.speculator.acceptance),
+        is_drafting=engine.speculator.drafts.is_active,
         store=copy.copy(engine.store.counts) if engine.store else None,
     )

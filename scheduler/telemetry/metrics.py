@@ -76,6 +76,14 @@ class _SchedulerMetrics:
         yield counter("vllm:spec_decode_num_accepted_tokens", "Tokens guessed right.", sum(guesses.accepted))
         places: dict[Labels, float] = {(("position", str(i)),): n for i, n in enumerate(guesses.accepted)}
         yield counter("vllm:spec_decode_num_accepted_tokens_per_pos", "Those, by place among a step's guesses.", places)
+        for name, text, total, drafted in (
+            ("phalanx_draft_tokens", "Tokens guessed", guesses.guessed, guesses.drafter_guessed),
+            ("phalanx_accepted_draft_tokens", "Tokens guessed right", sum(guesses.accepted), guesses.drafter_accepted),
+        ):
+            sources: dict[Labels, float] = {(("source", "text"),): total - drafted, (("source", "drafter"),): drafted}
+            yield counter(name, f"{text}, by where the guess came from.", sources)
+        yield counter("phalanx_drafter_seconds", "Time that the drafter has added to steps.", guesses.drafter_s)
+        yield gauge("phalanx_drafter_active", "1 unless there is no drafter, or it does not pay.", load.is_drafting)
 
     def _group(self) -> Iterator[Metric]:
         counters, group, gauge, counter = self._counters, self._snapshot.group, self._make.gauge, self._make.counter

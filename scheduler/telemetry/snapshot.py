@@ -35,6 +35,7 @@ class LoadSnapshot:
     generated_tokens: int
     preemptions: int
     acceptance: Acceptance
+    is_drafting: bool
     store: StoreCounts | None = None
     """None without a KV store."""
 

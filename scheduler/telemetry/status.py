@@ -45,9 +45,25 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
             "guessed_tokens": load.acceptance.guessed,
             "accepted_tokens": sum(load.acceptance.accepted),
         },
+        "drafter": _describe_drafter(config, snapshot),
         "preemptions": load.preemptions,
         "last_fault": group.last_fault and group.last_fault.summary,
         "timeline": _describe_timeline(snapshot.notes, group.open_fault),
+    }
+
+
+def _describe_drafter(config: Config, snapshot: Snapshot) -> dict[str, Any] | None:
+    if not ((placement := snapshot.group.placement) and placement.limits.has_drafter):
+        return None
+    settings, acceptance = config.batch.speculation_settings, snapshot.load.acceptance
+    is_head = settings.method != "draft_model"
+    return {
+        "method": "mtp" if is_head else "draft_model",
+        "model": None if is_head else settings.model,
+        "active": snapshot.load.is_drafting,
+        "guessed_tokens": acceptance.drafter_guessed,
+        "accepted_tokens": acceptance.drafter_accepted,
+        "seconds": round(acceptance.drafter_s, 3),
     }
 
 

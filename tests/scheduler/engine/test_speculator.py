@@ -10,7 +10,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.engine.guesser import Guesser
 from phalanx.scheduler.engine.sequence import Sequence
-from phalanx.scheduler.ngram_settings import NgramSettings, read_ngram_settings
+from phalanx.scheduler.speculation_settings import SpeculationSettings, read_speculation_settings
 from phalanx.shard.runner.inputs import ints, rows_from_end
 from tests.simulation.model import make_request, response
 
@@ -19,7 +19,7 @@ PASSAGE = list(range(100, 400))
 
 def guessed(prompt, most=3, **settings):
     sequence = Sequence(make_request("", prompt), 1, 0)
-    return Guesser(sequence, NgramSettings(**settings)).guess(most).tokens.tolist()
+    return Guesser(sequence, SpeculationSettings(**settings)).guess(most).tokens.tolist()
 
 
 def test_the_latest_of_the_longest_matches_is_followed():
@@ -90,8 +90,8 @@ def test_nothing_is_guessed_under_load(count, options, guesses):
 
 def test_vllms_settings_are_read():
     text = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4, "model": null}'
-    assert read_ngram_settings(text)[:3] == (3, 2, 4)
-    assert read_ngram_settings('{"model": "[ngram]", "prompt_lookup_max": 1}')[1:3] == (1, 1)
+    assert read_speculation_settings(text)[:3] == (3, 2, 4)
+    assert read_speculation_settings('{"model": "[ngram]", "prompt_lookup_max": 1}')[1:3] == (1, 1)
     acceptance, _ = run([PASSAGE], PASSAGE, speculative_config=text)
     assert len(acceptance.accepted) == 3 and acceptance.accepted[2] > 50
 
@@ -100,7 +100,7 @@ def test_vllms_settings_are_read():
     ("text", "complaint"),
     [
         ("ngram", "must be JSON"),
-        ('{"method": "eagle3", "model": "a/b"}', "has eagle3; the only method is ngram"),
+        ('{"method": "eagle3", "model": "a/b"}', "has eagle3; the methods are ngram, draft_model and mtp"),
         ('{"num_speculative_tokens": 5}', "has no method"),
         ('{"method": "ngram", "num_speculative_tokens": 0}', "num_speculative_tokens is 0"),
         ('{"method": "ngram", "tokens": 5}', "has tokens; it takes method, num_speculative_tokens"),

@@ -1,0 +1,125 @@
+"""Measures what a drafter costs and saves, and stops it when it has lost more than it may.
+
+The unit of time is a *plain step*: a decode step of the same sequences with no guesses. A right guess saves one
+sequence's share of such a step.
+"""
+
+from collections import deque
+from collections.abc import Hashable
+from statistics import median_low
+
+from phalanx.protos import shard_pb2 as pb
+
+_ALLOWANCE = 0.01
+"""The share of all steps' time that may be lost on trying a drafter that has not been paying."""
+_MOST_CREDIT = 4.0
+"""Larger savings are forgotten, so that a request cannot lose much of what earlier requests gained."""
+_CREDIT_TO_RESUME = 2.0
+_PLAIN_SAMPLES = 3
+_PLAIN_LIFE = 256
+"""After this many steps, plain steps are timed again, since a machine's speed drifts."""
+
+
+class _Typical:
+    """The median of the last few values, so a stall or the first use of a shape does not move it."""
+
+    def __init__(self, first: float) -> None:
+        self.value, self._values = first, deque([first] * 3, maxlen=9)
+
+    def add(self, value: float) -> float:
+        """Returns the value, or less if it is far above the others."""
+        self._values.append(value)
+        self.value = median_low(self._values)
+        return min(value, 2 * self.value)
+
+
+class Payoff:
+    """For one epoch. A *load* stands for the sequences of a step: steps of equal loads take about equally long."""
+
+    def __init__(self, is_head: bool) -> None:
+        self.is_paying = True
+        self._credit = _MOST_CREDIT
+        self._prepaid_tokens = self._steps = 0
+        self._plain_s = 0.0
+        self._plain: dict[Hashable, deque[tuple[int, float]]] = {}
+        """For each load, the number and the time of its last plain steps."""
+        self._pass, self._token = _Typical(0.1), _Typical(1 / 512 if is_head else 1 / 64)
+        """What the drafter takes for a forward pass, and for each token that it catches up on."""
+        self._guess = _Typical(0.03)
+        """What each guess adds to the model's step."""
+        self._checks: dict[int, _Typical] = {}
+        """The whole time of a step with guesses, by the bit length of their number."""
+        self._shapes: set[tuple[Hashable, int]] = set()
+        self._speedup = 1.0
+
+    def knows(self, load: Hashable) -> bool:
+        """Whether plain steps of this load have been timed lately."""
+        times = self._plain.get(load, ())
+        return len(times) == _PLAIN_SAMPLES and self._steps - times[0][0] < _PLAIN_LIFE
+
+    def guess_price(self, sequences: int) -> float:
+        """The chance of being right that repays checking a guess. A token is worth less the faster tokens come."""
+        return self._guess.value * sequences * self._speedup
+
+    def pass_price(self, sequences: int) -> float:
+        """The same, for a guess that has yet to be made."""
+        return self.guess_price(sequences) + self._pass.value * self._speedup
+
+    @property
+    def affordable_tokens(self) -> int:
+        """How much text the drafter may catch up on. Half of the credit is left for trying its guesses."""
+        return self.tokens_for(self._credit / 2)
+
+    def tokens_for(self, steps: float) -> int:
+        return int(steps / max(self._token.value, 1e-6))
+
+    def prepay(self, tokens: int) -> None:
+        """A sequence's own savings pay for catching up on these tokens."""
+        self._prepaid_tokens += tokens
+
+    def on_plain_step(self, load: Hashable, took_s: float) -> None:
+        times = self._plain.setdefault(load, deque(maxlen=_PLAIN_SAMPLES))
+        times.append((self._steps, took_s))
+        self._use(load)
+
+    def on_check(self, load: Hashable, took_s: float, guesses: int) -> float:
+        """Takes the model's time in a step that was sent alone. Returns what that lost against a plain step."""
+        self._use(load)
+        # A rank records each shape of step when it first runs it.
+        if (load, guesses) not in self._shapes or not self._plain_s:
+            self._shapes.add((load, guesses))
+            return self._guess.value * guesses
+        usual = self._checks.setdefault(guesses.bit_length(), _Typical(1 + self._guess.value * guesses))
+        lost = usual.add(took_s / self._plain_s) - 1
+        if guesses:
+            alone = self._checks[0].value - 1 if 0 in self._checks else 0
+            self._guess.add(max(lost - max(alone, 0), 0) / guesses)
+        return lost
+
+    def on_drafts(self, drafts: pb.Drafts) -> float:
+        """Returns what they cost."""
+        if not self._plain_s:
+            return 0
+        cost, tokens = 0.0, drafts.caught_up_tokens
+        if (passes := drafts.passes - bool(tokens)) > 0:
+            cost = passes * self._pass.add(max(drafts.seconds - drafts.catch_up_s, 0) / self._plain_s / passes)
+        if tokens:
+            took, prepaid = drafts.catch_up_s / self._plain_s, min(self._prepaid_tokens, tokens)
+            self._prepaid_tokens -= prepaid
+            # A short pass takes as long as reading the weights, which says nothing about the cost of a token.
+            each = self._token.add(took / tokens) if tokens >= 32 else self._token.value
+            cost += min(took, 2 * self._pass.value + each * tokens) * (1 - prepaid / tokens)
+        return cost
+
+    def settle(self, took_s: float, saved: float, cost: float) -> None:
+        """Call this last for every step, with or without drafts."""
+        self._steps += 1
+        allowed = _ALLOWANCE * took_s / self._plain_s if self._plain_s else 0
+        self._credit = min(self._credit + allowed + saved - cost, _MOST_CREDIT)
+        self.is_paying = self._credit >= (0 if self.is_paying else _CREDIT_TO_RESUME)
+        if saved or cost:
+            self._speedup = max(self._speedup + ((1 + saved) / (1 + max(cost, 0)) - self._speedup) / 32, 1)
+
+    def _use(self, load: Hashable) -> None:
+        if len(times := self._plain.get(load, ())) == _PLAIN_SAMPLES:
+            self._plain_s = median_low(took_s for _, took_s in times)

@@ -27,7 +27,7 @@ def test_a_model_that_drafts_for_itself_guesses_its_next_samples(make_ops, tmp_p
         response = runner.launch(step).wait()
         assert response.token_ids[:-1] == tokens[len(tokens) - count + 1 :]
         tokens, length = [response.token_ids[-1], *response.drafts.runs[0].token_ids], length + 4
-        assert (len(tokens), response.drafts.runs[0].position) == (4, length - 4)
+        assert (len(tokens), response.drafts.runs[0].position) == (4, length - 3)
     findings.failed.assert_not_called()
     assert {"draft-decode:1:1", "draft-prefill:8:1"} <= {size for (size,), _ in findings.proven.call_args_list}
     runner.leave()

@@ -36,7 +36,7 @@ class CacheMirror(Mirror):
         slot_bytes, step_slots = plan.block_bytes // BLOCK_SIZE, max_step_tokens * plan.groups
         on_host = ops.device.type == "cpu"
         self.copier = HostCopier(ops, slot_bytes) if on_host else DeviceCopier(ops, slot_bytes, step_slots)
-        self.groups, self.ledger = plan.groups, Ledger()
+        self.ledger = Ledger()
         self._unreported: list[int] = []
         """Steps that were not copied, and that the scheduler has not been told of."""
         self._page_bytes = plan.page_bytes

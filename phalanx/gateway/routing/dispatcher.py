@@ -1,6 +1,6 @@
 """Places each prompt on a replica, and moves it when that replica fails or drains. No I/O and no clock."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from phalanx.errors import InvalidRequestError, OverloadedError, PhalanxError, QuarantinedError, UnavailableError
 from phalanx.gateway.routing import events
@@ -102,7 +102,7 @@ class Dispatcher:
         if self._suspects.is_banned(request.fingerprint):
             return [events.Reject(flight, QuarantinedError(_GUILTY))]
         route = self._prefixes.add(request, version, _PROMPTS_A_REPLICA * max(len(self._replicas), 2))
-        trip = self._trips[flight] = Trip(flight, route, self._suspects.find(request.fingerprint))
+        trip = self._trips[flight] = Trip(flight, route)
         self._place_or_hold(trip, now)
         return self._take_actions()
 
@@ -144,6 +144,10 @@ class Dispatcher:
                 self._suspects.acquit(flight.request.fingerprint)
         return self._take_actions()
 
+    def on_notice(self, notice: bytes, now: float) -> None:
+        """Another gateway has a suspect, or has banned a request."""
+        self._suspects.hear(notice, now)
+
     def on_tick(self, now: float) -> list[FleetAction]:
         self._suspects.expire(now)
         if self._waiting:
@@ -158,20 +162,6 @@ class Dispatcher:
 
     def ready_replicas(self, version: ModelVersion) -> int:
         return len(self._ready.get(version, ()))
-
-    def choose_version(self, versions: Sequence[ModelVersion], now: float) -> ModelVersion:
-        """Which of a model's versions a new call gets: the ready one whose replicas are least busy.
-
-        Always taking the newest would give its first replica the whole fleet's load.
-        """
-
-        def usage(version: ModelVersion) -> float:
-            ready = self._ready[version]
-            return (sum(each.load for each in ready) + 1) / sum(each.capacity for each in ready)
-
-        if ready := [version for version in versions if version in self._ready]:
-            return min(reversed(ready), key=usage)
-        return max(reversed(versions), key=lambda version: (version in self._known, self._down_since.get(version, now)))
 
     def snapshot(self, now: float) -> FleetSnapshot:
         replicas = [
@@ -226,6 +216,15 @@ class Dispatcher:
         if version := replica.vitals.version:
             known = len(self._known.get(version, ()))
             self._suspects.strike(replica.address, stays_s, known, self.ready_replicas(version), now)
+        for record in stays_s:
+            if record.is_suspect:
+                self._notify(record.notice(), replica)
+
+    def _notify(self, notice: bytes, failed: ReplicaView | None = None) -> None:
+        """Through two replicas, in case one is about to fail."""
+        linked = [each for each in self._replicas.values() if each.vitals.state is not ReplicaState.DOWN]
+        for replica in [each for each in linked if each is not failed][:2]:
+            self._actions.append(events.Notify(replica.address, notice))
 
     @staticmethod
     def _end_stay(trip: Trip, replica: ReplicaView) -> None:
@@ -302,6 +301,7 @@ class Dispatcher:
     def _place(self, trip: Trip, now: float) -> bool:
         """Returns false if the flight must wait."""
         fingerprint = trip.flight.request.fingerprint
+        trip.suspicion = trip.suspicion or self._suspects.find(fingerprint)
         if self._suspects.is_banned(fingerprint):
             self._reject(trip, QuarantinedError(_GUILTY))
         elif trip.suspicion and trip.suspicion.is_guilty:
@@ -384,6 +384,7 @@ class Dispatcher:
         if not self._suspects.is_banned(request.fingerprint):
             self._suspects.ban(request.fingerprint, now)
             self._actions.append(events.RequestBanned(request.id, tuple(victims)))
+            self._notify(Suspicion(request.fingerprint).notice(is_banned=True))
         self._reject(trip, error)
 
     def _reject(self, trip: Trip, error: PhalanxError) -> None:

@@ -106,6 +106,13 @@ class Dismiss(NamedTuple):
     address: str
 
 
+class Notify(NamedTuple):
+    """Have a replica pass a notice on to the other gateways, for their `on_notice`."""
+
+    address: str
+    notice: bytes
+
+
 class ReplicaChanged(NamedTuple):
     address: str
     before: ReplicaState
@@ -147,4 +154,4 @@ class WaitExpired(NamedTuple):
 
 FleetNote = ReplicaChanged | StreamMoved | StreamResumed | RequestBanned | WaitExpired
 """For the log and the metrics."""
-FleetAction = Assign | Withdraw | Hold | Reject | Dismiss | FleetNote
+FleetAction = Assign | Withdraw | Hold | Reject | Dismiss | Notify | FleetNote

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.request import Request
 
-FORKS_TO_BE_COMMON = 6
-"""Fewer would scatter a chat whose user asks for another answer, or a few questions about one document."""
+FORKS_TO_BE_COMMON = 3
+"""A chat's next turn is one fork, and an edited message a second. With more, gateways would disagree for longer."""
 MEMORY_BYTES = 32 << 20
 _BRANCH_BYTES, _FORK_BYTES = 560, 160
 

@@ -2,10 +2,11 @@
 
 A gateway cannot tell such a crash from a kill. So a suspect is first confined to the replicas that have already failed
 with it, which only delays a bystander. It is failed only once chance is no explanation, given how often replicas fail
-without it.
+without it. Gateways tell each other of suspects and bans, so that a retry through another does not start afresh.
 """
 
 import hashlib
+import json
 import math
 from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
@@ -57,6 +58,12 @@ class Suspicion:
 
     def on_progress(self) -> None:
         self.in_a_row, self.exposed_s, self.alone_on, self.is_guilty = 0, 0, [], False
+
+    def notice(self, is_banned: bool = False) -> bytes:
+        """Gateways of other versions read this, so a key's meaning never changes."""
+        counts = {"strikes": self.strikes, "in_a_row": self.in_a_row, "exposed_s": self.exposed_s}
+        places = {"alone_on": self.alone_on, "victims": list(self.victims)[-8:]}
+        return json.dumps({"fingerprint": self.fingerprint.hex(), "is_banned": is_banned, **counts, **places}).encode()
 
     def choose(
         self,
@@ -112,6 +119,25 @@ class Suspects:
         self._banned_until.pop(fingerprint, None)
         self._banned_until[fingerprint] = now + BAN_S
         self.acquit(fingerprint)
+        if len(self._banned_until) > _MOST_RECORDS:
+            self._banned_until.popitem(last=False)
+
+    def hear(self, notice: bytes, now: float) -> None:
+        """Takes another gateway's record over, if it has more strikes. A notice that cannot be read is ignored."""
+        try:
+            told = json.loads(notice)
+            fingerprint, is_banned = bytes.fromhex(told["fingerprint"]), told["is_banned"] is True
+            strikes, in_a_row, exposed_s = int(told["strikes"]), int(told["in_a_row"]), float(told["exposed_s"])
+            alone_on, victims = list(map(str, told["alone_on"])), dict.fromkeys(map(str, told["victims"]))
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            return
+        record = self.open(fingerprint)
+        if is_banned:
+            self.ban(fingerprint, now)
+        elif record.strikes < strikes < 1 << 32 and 0 <= in_a_row <= strikes and 0 <= exposed_s < math.inf:
+            record.strikes, record.in_a_row, record.exposed_s, record.alone_on = strikes, in_a_row, exposed_s, alone_on
+            record.victims |= victims
+            self._keep(record, now)
 
     def is_banned(self, fingerprint: bytes) -> bool:
         return fingerprint in self._banned_until
@@ -134,14 +160,17 @@ class Suspects:
             is_alone = len(stalled) == 1 and stalled[0] is record
             record.alone_on = [*record.alone_on[-7:], address] if is_alone else []
             record.exposed_s += max(stay_s, _LEAST_STAY_S) if record.in_a_row else 0
-            record.strikes, record.in_a_row, record.struck_at = record.strikes + 1, record.in_a_row + 1, now
+            record.strikes, record.in_a_row = record.strikes + 1, record.in_a_row + 1
             record.victims[address] = None
             if len(record.alone_on) >= STRIKES_ALONE_TO_CONVICT and len(set(record.alone_on)) >= min(replicas, 2):
                 rate = parts * max(1 - record.in_a_row / len(self._failures), 0) / span_s
                 expected, count = max(rate, _LEAST_RATE) * record.exposed_s, record.in_a_row - 1
                 # Poisson's tail is below expected ** count / count!.
                 record.is_guilty = count * math.log(expected) - math.lgamma(count + 1) < math.log(CHANCE_TO_CONVICT)
-            self._records.pop(record.fingerprint, None)
-            self._records[record.fingerprint] = record
-        while len(self._records) > _MOST_RECORDS:
+            self._keep(record, now)
+
+    def _keep(self, record: Suspicion, now: float) -> None:
+        self._records.pop(record.fingerprint, None)
+        self._records[record.fingerprint], record.struck_at = record, now
+        if len(self._records) > _MOST_RECORDS:
             self._records.popitem(last=False)

@@ -14,7 +14,7 @@ from phalanx.gateway.routing.suspects import TOKENS_OF_PROGRESS, Suspicion
 class Trip:
     flight: Flight
     route: PrefixRoute
-    suspicion: Suspicion | None
+    suspicion: Suspicion | None = None
     replica: ReplicaView | None = None
     counted: int = 0
     """The completions that its replica's load, or the queue, has for it."""

@@ -71,6 +71,8 @@ class SimulatedGateway:
             return
         if kind == "vitals":
             self._perform(self.dispatcher.on_vitals(address, *args, now))
+        elif kind == "notice":
+            self.dispatcher.on_notice(*args, now)
         elif kind == "lost":
             del self.links[address]
             self._perform(self.dispatcher.on_lost(address, "gone", now, *args))
@@ -132,6 +134,8 @@ class SimulatedGateway:
                 case events.Reject(flight, error):
                     self.calls[flight].error = error
                     self._end(self.calls[flight], finished=False)
+                case events.Notify(address, notice):
+                    self.links[address].ask(self.links[address].replica.on_notice, notice)
                 case events.Dismiss(address):
                     if link := self.links.pop(address, None):
                         link.ask(link.replica.on_closed)

@@ -68,6 +68,11 @@ class SimulatedReplica:
     def on_cancel(self, link, number):
         self.submits = [each for each in self.submits if (each.link, each.number) != (link, number)]
 
+    def on_notice(self, link, notice):
+        for other in self.links:
+            if other is not link:
+                other.tell("notice", notice)
+
     def on_closed(self, link):
         self.links = [each for each in self.links if each is not link]
         self.submits = [each for each in self.submits if each.link is not link]

@@ -26,7 +26,10 @@ def run_chats(seed, sizes, gateways, chats, turns=6, system_prompts=1):
 
 
 def check_chats(seed, sizes, gateways, chats, **settings):
-    fleet, large = run_chats(seed, sizes, gateways, chats, **settings), run_chats(seed, [sum(sizes)], 1, chats, **settings)
+    fleet, large = (
+        run_chats(seed, sizes, gateways, chats, **settings),
+        run_chats(seed, [sum(sizes)], 1, chats, **settings),
+    )
     assert fleet.hit_rate > 0.9 * large.hit_rate, "the hit rate is too low"
     # The busiest tenth, since a single replica's share of a few chats is mostly chance.
     served = sorted((replica.served for replica in fleet.replicas.values()), reverse=True)
@@ -34,20 +37,29 @@ def check_chats(seed, sizes, gateways, chats, **settings):
     return fleet.hit_rate, large.hit_rate
 
 
-def check_balance(seed, replicas=100, gateways=4):
-    """Replicas of three sizes get a load of which half has one and the same prompt. Returns the fullest one's usage."""
-    sizes = [(8, 16, 32)[index % 3] for index in range(replicas)]
-    fleet = SimulatedFleet(seed, sizes, gateways)
-    hot = fleet.words(64)
+def run_burst(seed, sizes, gateways, is_one_prompt=False):
+    """Fills half of the fleet's places with calls that do not end. Returns each replica's usage."""
+    fleet = SimulatedFleet(seed, sizes, gateways, tokens_a_step=0)
+    hot, span_s = fleet.words(64), sum(sizes) / 200
     for _ in range(sum(sizes) // 2):
-        prompt = fleet.rng.choice([hot, fleet.words(64)])
-        fleet.clock.after(fleet.rng.uniform(0, 0.1 * len(sizes)), fleet.call, prompt, 2000)
-    fleet.tokens_a_step = 0
-    fleet.run_for(0.1 * len(sizes) + 0.1)
-    usages = {size: [each.load / size for each in fleet.replicas.values() if each.max_seqs == size] for size in sizes}
-    assert all(0.4 < statistics.mean(each) < 0.6 for each in usages.values()), "load is not in proportion to size"
-    # Gateways hear of each other's prompts only with the next heartbeat, so the hot prompt overshoots the bound.
-    assert (fullest := max(map(max, usages.values()))) <= 2.5, "a replica is overloaded"
+        fleet.clock.after(fleet.rng.uniform(0, span_s), fleet.call, hot if is_one_prompt else fleet.words(64), 100)
+    fleet.run_for(span_s + 0.1)
+    return [replica.load / replica.max_seqs for replica in fleet.replicas.values()]
+
+
+def check_balance(seed, replicas=100, gateways=4):
+    """Returns the usage of replicas of each of three sizes, and the highest of any."""
+    usages = run_burst(seed, [(8, 16, 32)[index % 3] for index in range(replicas)], gateways)
+    by_size = [statistics.mean(usages[first::3]) for first in range(3)]
+    assert all(0.4 < usage < 0.6 for usage in by_size), "load is not in proportion to size"
+    assert max(usages) <= 1.25, "a replica is overloaded"
+    return by_size, max(usages)
+
+
+def check_hot_prompt(seed, replicas=100, gateways=4):
+    """Gateways hear of each other's prompts only with the next heartbeat, so the bound holds only for each of them."""
+    fullest = max(run_burst(seed, [16] * replicas, gateways, is_one_prompt=True))
+    assert fullest <= gateways, "a replica is overloaded"
     return fullest
 
 

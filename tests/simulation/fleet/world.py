@@ -56,7 +56,8 @@ class SimulatedFleet:
     def call(self, prompt, length, on_done=lambda call: None, n=1, tenant="", gateway=None, versions=(VERSION,)):
         gateway = gateway or self.rng.choice(self.gateways)
         request = new_request("", prompt, Sampling(max_tokens=length), LIMITS, self.rng, tenant)
-        flight = Flight(request, gateway.dispatcher.choose_version(versions, self.clock.now), n)
+        ready = [version for version in versions for _ in range(gateway.dispatcher.ready_replicas(version))]
+        flight = Flight(request, self.rng.choice(ready or versions), n)
         call = SimulatedCall(flight, {next(self._seeds): [] for _ in range(n)}, on_done, self.clock.now)
         self.calls.append(call)
         gateway.submit(call)
@@ -68,7 +69,8 @@ class SimulatedFleet:
 
         def go_on(call):
             if turns > 1 and not call.error:
-                self.clock.after(self.rng.uniform(0, 0.4), self.chat, prompt + [*call.outputs.values()][0], turns - 1)
+                (reply,) = call.outputs.values()
+                self.clock.after(self.rng.uniform(0, 0.4), self.chat, prompt + reply, turns - 1)
 
         self.call(prompt, reply_tokens, go_on)
 

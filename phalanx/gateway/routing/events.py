@@ -13,8 +13,6 @@ class ModelVersion(NamedTuple):
 
     names: tuple[str, ...]
     weights_id: str
-    text_id: str = ""
-    """Equal for replicas with the same tokenizer, template and text settings."""
 
 
 class ReplicaState(enum.StrEnum):

@@ -24,6 +24,7 @@ _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SI
 FAULTS = (*(f"{how}-{what}" for how in _SIGNALS for what in ("replica", "scheduler")), *STORE_FAULTS)
 
 _CALLERS = 12
+_MOST_TOKENS_BETWEEN = 400
 _PATIENCE_S = 200
 _STORE_COUNTS = ("fetched_tokens", "written_pages", "rejected_values", "errors", "timeouts")
 
@@ -115,7 +116,7 @@ class Drill:
         def check():
             self._supervise()
             assert not (self.load and self.load.problems), "\n".join(self.load.problems[:5])
-            time.sleep(0.05)
+            time.sleep(0.08)
             return condition()
 
         return self.gateway.wait_for(check, what, _PATIENCE_S)
@@ -165,7 +166,9 @@ class Drill:
             return dict(zip(calls, answers, strict=True))
 
     def _break_replica(self, fault, how, what, spares):
-        time.sleep(self.rng.uniform(0, 0.4))
+        # In tokens and not in time, so that calls get as far between faults on a slow machine.
+        tokens = self.gateway.status()["generated_tokens"] + self.rng.randrange(_MOST_TOKENS_BETWEEN)
+        self.wait(lambda: self.gateway.status()["generated_tokens"] >= tokens, "more tokens")
         victim = self.rng.choice(self.wait(lambda: self._busy_replicas(spares), "a replica with streams"))
         if how != "freeze":
             self._past_store_counts += _store_counts(victim)

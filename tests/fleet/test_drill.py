@@ -26,6 +26,7 @@ def _what_is_unproven(drill):
 
 
 @needs_valkey
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 @pytest.mark.parametrize(
     ("count", "replicas"),
     [

@@ -2,8 +2,9 @@
 
 import asyncio
 import socket
+import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from phalanx.errors import first_line
@@ -39,18 +40,13 @@ class Discovery:
         """Until it is cancelled. `on_change` gets each replica's HOST:PORT, with the name in its certificate."""
         self._on_change = on_change
         self._announce()
-        # A look-up cannot be interrupted. With a thread for each name, one that hangs holds up nothing else.
-        threads = ThreadPoolExecutor(len(self._names) or 1, "dns")
-        try:
-            await asyncio.gather(asyncio.Future(), *(self._follow(name, threads) for name in self._names))
-        finally:
-            threads.shutdown(wait=False)
+        await asyncio.gather(asyncio.Future(), *map(self._follow, self._names))
 
-    async def _follow(self, target: str, threads: ThreadPoolExecutor) -> None:
+    async def _follow(self, target: str) -> None:
         (name, port), is_failing = split_address(target), False
         while True:
             try:
-                ips = await asyncio.get_running_loop().run_in_executor(threads, self._look_up, name)
+                ips = await self._look_up_in_thread(name)
             except (OSError, UnicodeError) as error:
                 if not is_failing:
                     kept = len(self._found.get(target, ()))
@@ -64,6 +60,20 @@ class Discovery:
                     self._announce()
                 is_failing = False
             await asyncio.sleep(self._config.resolve_interval_s)
+
+    def _look_up_in_thread(self, name: str) -> asyncio.Future[list[str]]:
+        """A look-up cannot be interrupted. In a daemon thread, one that hangs holds up no other, nor the exit."""
+        result = Future[list[str]]()
+        result.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                result.set_result(self._look_up(name))
+            except Exception as error:
+                result.set_exception(error)
+
+        threading.Thread(target=work, name="dns", daemon=True).start()
+        return asyncio.wrap_future(result)
 
     def _announce(self) -> None:
         self._on_change({address: name for found in self._found.values() for address, name in found.items()})

@@ -23,13 +23,13 @@ def run_file(source: str, form: str, target: str | None, connect: Callable[[], C
     entries = read_input(source, target, form)
     # Asking first makes a wrong address or key a single error, in place of an error for each line.
     with connect() as client:
-        model = client.model_info(timeout_s=timeout_s).model
+        model, defaults = client.model_info(timeout_s=timeout_s).model, {**options, "model": client.model}
     records = PromptResults(entries, {**options, "chat": chat, "model": model})
 
     def request_of(index: int) -> pb.GenerateRequest | InvalidRequestError:
         _, entry = entries[index]
         try:
-            return entry if isinstance(entry, InvalidRequestError) else make_request(entry, options, chat)
+            return entry if isinstance(entry, InvalidRequestError) else make_request(entry, defaults, chat)
         except InvalidRequestError as error:
             return error
 

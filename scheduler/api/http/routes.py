@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from phalanx import __version__
-from phalanx.errors import InvalidRequestError, NotFoundError
+from phalanx.errors import InvalidRequestError, NotFoundError, UnavailableError
 from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.http.anthropic.reply import MessagesReply
 from phalanx.scheduler.api.http.anthropic.request import CountRequest, MessagesRequest
@@ -111,7 +111,9 @@ class _Routes:
 
     async def models(self, _: Request) -> Response:
         """Lists each name of each model."""
-        return _json({"object": "list", "data": [self._card(name) for name in self._frontends.names()]})
+        if not (names := self._frontends.names()):
+            raise UnavailableError("The server is still starting.")
+        return _json({"object": "list", "data": [self._card(name) for name in names]})
 
     async def model(self, request: Request) -> Response:
         """Describes a model."""

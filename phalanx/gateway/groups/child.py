@@ -25,7 +25,8 @@ _HEARTBEAT_INTERVAL_S = 0.2
 
 def read_config(settings: Mapping[str, Any]) -> Config:
     """From the JSON of `Config.flat`."""
-    return Config.of(**{name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()})
+    read: dict[str, Any] = {name: tuple(each) if isinstance(each, list) else each for name, each in settings.items()}
+    return Config.of(**read)
 
 
 async def _serve(wire: socket.socket) -> int:
@@ -37,14 +38,14 @@ async def _serve(wire: socket.socket) -> int:
             with contextlib.suppress(BlockingIOError):
                 wire.send(b".")
         except OSError:
-            stop()
+            loop.call_soon(stop)
         else:
             loop.call_later(_HEARTBEAT_INTERVAL_S, beat, stop)
 
     wire.setblocking(False)
     shards = [ChildShard(config) for _ in range(config.device.tensor_parallel_size + config.recovery.standby)]
     try:
-        return await server.run(config, shards, on_stop=lambda stop: loop.call_soon(beat, stop))
+        return await server.run(config, shards, on_stop=beat)
     except PhalanxError as error:
         logs.log.error(str(error))
         return 1

@@ -52,13 +52,14 @@ class Supervisor:
         # Its address is learnt from a line at this level.
         log_level = "debug" if self._config.server.log_level == "debug" else "info"
         ports = ServerConfig(_HOST, port=0, grpc_port=0, api_key=(self._key,), log_level=log_level)
-        own = {"device": device, "groups_on_machine": self.expected, "drain_delay_s": 0, "drain_timeout_s": 0}
+        own: dict[str, Any] = {"device": device, "groups_on_machine": self.expected}
+        own |= {"drain_delay_s": 0, "drain_timeout_s": 0}
         own |= {"allowed_media_domains": (), "allowed_local_media_path": None}
         return Config.of(**self._config.flat() | vars(ports) | own)
 
     def describe(self) -> dict[str, Any]:
         first = self._served.get(0, {})
-        shared = {name: first[name] for name in ("device", "dtype") if name in first}
+        shared: dict[str, Any] = {name: first[name] for name in ("device", "dtype") if name in first}
         return {"model": self._config.model.name, "groups": self.expected, **shared}
 
     async def run(self, on_change: Callable[[Mapping[str, str]], None]) -> None:

@@ -39,6 +39,11 @@ def test_groups_get_neighbouring_gpus_and_share_the_spares():
     assert gpus.divide_gpus(list("abcdefg"), 2, 2) == [list("abeg"), list("cdf")]
 
 
+def test_only_the_gpus_that_the_driver_finds_are_listed(monkeypatch):
+    monkeypatch.setenv(gpus.VARIABLE, "GPU-absent,0")
+    assert asyncio.run(gpus.list_gpus(120)) == []
+
+
 def test_too_few_gpus_are_an_error_if_gpus_were_asked_for(monkeypatch):
     async def three(_):
         return ["0", "1", "2"]

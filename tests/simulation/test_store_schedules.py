@@ -90,7 +90,7 @@ def _freeze_in_a_write():
     store.entry_s = 0.5
     _run(world, 1)
     world.run_for(0.1).members[0].inject("freeze_shard", 10)
-    store.mood = "full"
+    store.mood = "gone"
     world.run_until(lambda: world.reports).serve()
     _run(world, 2)
     world.run_until(lambda: world.clock.now > 10)

@@ -24,49 +24,49 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aphalanx/protos/fleet.proto\x12\x10phalanx.fleet.v1\"\xa7\x01\n\x0bLinkRequest\x12&\n\x05hello\x18\x01 \x01(\x0b\x32\x17.phalanx.fleet.v1.Hello\x12\x0f\n\x07submits\x18\x02 \x03(\x0c\x12\x0c\n\x04part\x18\x03 \x01(\x0c\x12-\n\tpart_kind\x18\x04 \x01(\x0e\x32\x1a.phalanx.fleet.v1.PartKind\x12\x11\n\tcancelled\x18\x05 \x03(\x04\x12\x0f\n\x07stopped\x18\x06 \x03(\x04\"W\n\x05Hello\x12\x17\n\x0foldest_protocol\x18\x01 \x01(\r\x12\x17\n\x0fnewest_protocol\x18\x02 \x01(\r\x12\x1c\n\x14heartbeat_interval_s\x18\x03 \x01(\x01\"\xfd\x01\n\x06Submit\x12\x31\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x1c.phalanx.fleet.v1.Completion\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x14\n\x0ctenant_proof\x18\x05 \x01(\x0c\x12\x0e\n\x06prompt\x18\x06 \x01(\x0c\x12\x0f\n\x07max_len\x18\x07 \x01(\r\x12\x15\n\rsampling_json\x18\x08 \x01(\t\x12\x11\n\tplan_json\x18\t \x01(\t\x12\'\n\x06images\x18\n \x03(\x0b\x32\x17.phalanx.fleet.v1.Image\";\n\nCompletion\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x0f\n\x07resumed\x18\x03 \x01(\x0c\"D\n\x05Image\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x04\x66ile\x18\x02 \x01(\x0cH\x00\x12\x12\n\x08\x64\x61ta_url\x18\x03 \x01(\tH\x00\x42\x08\n\x06source\"\x9e\x02\n\x0cLinkResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.phalanx.fleet.v1.Status\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x03(\x04\x12\'\n\x06starts\x18\x03 \x03(\x0b\x32\x17.phalanx.fleet.v1.Start\x12(\n\x06scores\x18\x04 \x03(\x0b\x32\x18.phalanx.fleet.v1.Scores\x12\x0f\n\x07numbers\x18\x05 \x03(\x04\x12\x11\n\ttoken_ids\x18\x06 \x03(\x05\x12.\n\x07\x64\x65tails\x18\x07 \x03(\x0b\x32\x1d.phalanx.fleet.v1.TokenDetail\x12+\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x19.phalanx.fleet.v1.Failure\"\xaf\x02\n\x06Status\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.phalanx.fleet.v1.State\x12,\n\x08identity\x18\x03 \x01(\x0b\x32\x1a.phalanx.fleet.v1.Identity\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\x16\n\x0ewaiting_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bused_tokens\x18\x07 \x01(\x04\x12\x14\n\x0ctotal_tokens\x18\x08 \x01(\x04\x12\x0e\n\x06shards\x18\t \x01(\r\x12\x0e\n\x06\x66\x61ults\x18\n \x01(\r\x12\x0f\n\x07\x63rashes\x18\x0b \x01(\r\x12\x0e\n\x06run_id\x18\x0c \x01(\t\x12\x17\n\x0fphalanx_version\x18\r \x01(\t\"\xa1\x01\n\x08Identity\x12\x14\n\x0cserved_names\x18\x01 \x03(\t\x12\x12\n\nweights_id\x18\x02 \x01(\t\x12\x12\n\narithmetic\x18\x03 \x01(\t\x12\x0f\n\x07text_id\x18\x04 \x01(\t\x12\x15\n\rmax_model_len\x18\x05 \x01(\r\x12\x10\n\x08max_seqs\x18\x06 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\"H\n\x05Start\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x18\n\x10looked_up_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"*\n\x06Scores\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08logprobs\x18\x02 \x03(\x0c\"W\n\x0bTokenDetail\x12\r\n\x05index\x18\x01 \x01(\r\x12\x15\n\x08logprobs\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\rfinish_reason\x18\x03 \x01(\tB\x0b\n\t_logprobs\"f\n\x07\x46\x61ilure\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.phalanx.fleet.v1.FailureKind\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\r\n\x05\x66ield\x18\x04 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\" \n\x10\x44\x65scribeResponse\x12\x0c\n\x04part\x18\x01 \x01(\x0c\"l\n\tModelText\x12\x12\n\nmodel_json\x18\x01 \x01(\t\x12\x12\n\nflags_json\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_json\x18\x03 \x01(\t\x12\x1f\n\x17tokenizer_settings_json\x18\x04 \x01(\t*f\n\x08PartKind\x12\x19\n\x15PART_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0ePART_KIND_MORE\x10\x01\x12\x12\n\x0ePART_KIND_LAST\x10\x02\x12\x17\n\x13PART_KIND_ABANDONED\x10\x03*m\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x14\n\x10STATE_RECOVERING\x10\x03\x12\x12\n\x0eSTATE_DRAINING\x10\x04*\xbb\x01\n\x0b\x46\x61ilureKind\x12\x1c\n\x18\x46\x41ILURE_KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46\x41ILURE_KIND_INVALID\x10\x01\x12\x1c\n\x18\x46\x41ILURE_KIND_UNAVAILABLE\x10\x02\x12\x1b\n\x17\x46\x41ILURE_KIND_OVERLOADED\x10\x03\x12\x1c\n\x18\x46\x41ILURE_KIND_QUARANTINED\x10\x04\x12\x1b\n\x17\x46\x41ILURE_KIND_NOT_FINITE\x10\x05\x32\xae\x01\n\x0c\x46leetService\x12I\n\x04Link\x12\x1d.phalanx.fleet.v1.LinkRequest\x1a\x1e.phalanx.fleet.v1.LinkResponse(\x01\x30\x01\x12S\n\x08\x44\x65scribe\x12!.phalanx.fleet.v1.DescribeRequest\x1a\".phalanx.fleet.v1.DescribeResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aphalanx/protos/fleet.proto\x12\x10phalanx.fleet.v1\"\xb8\x01\n\x0bLinkRequest\x12&\n\x05hello\x18\x01 \x01(\x0b\x32\x17.phalanx.fleet.v1.Hello\x12\x0f\n\x07submits\x18\x02 \x03(\x0c\x12\x0c\n\x04part\x18\x03 \x01(\x0c\x12-\n\tpart_kind\x18\x04 \x01(\x0e\x32\x1a.phalanx.fleet.v1.PartKind\x12\x11\n\tcancelled\x18\x05 \x03(\x04\x12\x0f\n\x07stopped\x18\x06 \x03(\x04\x12\x0f\n\x07notices\x18\x07 \x03(\x0c\"W\n\x05Hello\x12\x17\n\x0foldest_protocol\x18\x01 \x01(\r\x12\x17\n\x0fnewest_protocol\x18\x02 \x01(\r\x12\x1c\n\x14heartbeat_interval_s\x18\x03 \x01(\x01\"\xfd\x01\n\x06Submit\x12\x31\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x1c.phalanx.fleet.v1.Completion\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x14\n\x0ctenant_proof\x18\x05 \x01(\x0c\x12\x0e\n\x06prompt\x18\x06 \x01(\x0c\x12\x0f\n\x07max_len\x18\x07 \x01(\r\x12\x15\n\rsampling_json\x18\x08 \x01(\t\x12\x11\n\tplan_json\x18\t \x01(\t\x12\'\n\x06images\x18\n \x03(\x0b\x32\x17.phalanx.fleet.v1.Image\";\n\nCompletion\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x0f\n\x07resumed\x18\x03 \x01(\x0c\"D\n\x05Image\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x04\x66ile\x18\x02 \x01(\x0cH\x00\x12\x12\n\x08\x64\x61ta_url\x18\x03 \x01(\tH\x00\x42\x08\n\x06source\"\xaf\x02\n\x0cLinkResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.phalanx.fleet.v1.Status\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x03(\x04\x12\'\n\x06starts\x18\x03 \x03(\x0b\x32\x17.phalanx.fleet.v1.Start\x12(\n\x06scores\x18\x04 \x03(\x0b\x32\x18.phalanx.fleet.v1.Scores\x12\x0f\n\x07numbers\x18\x05 \x03(\x04\x12\x11\n\ttoken_ids\x18\x06 \x03(\x05\x12.\n\x07\x64\x65tails\x18\x07 \x03(\x0b\x32\x1d.phalanx.fleet.v1.TokenDetail\x12+\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x19.phalanx.fleet.v1.Failure\x12\x0f\n\x07notices\x18\t \x03(\x0c\"\xaf\x02\n\x06Status\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.phalanx.fleet.v1.State\x12,\n\x08identity\x18\x03 \x01(\x0b\x32\x1a.phalanx.fleet.v1.Identity\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\x16\n\x0ewaiting_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bused_tokens\x18\x07 \x01(\x04\x12\x14\n\x0ctotal_tokens\x18\x08 \x01(\x04\x12\x0e\n\x06shards\x18\t \x01(\r\x12\x0e\n\x06\x66\x61ults\x18\n \x01(\r\x12\x0f\n\x07\x63rashes\x18\x0b \x01(\r\x12\x0e\n\x06run_id\x18\x0c \x01(\t\x12\x17\n\x0fphalanx_version\x18\r \x01(\t\"\xa1\x01\n\x08Identity\x12\x14\n\x0cserved_names\x18\x01 \x03(\t\x12\x12\n\nweights_id\x18\x02 \x01(\t\x12\x12\n\narithmetic\x18\x03 \x01(\t\x12\x0f\n\x07text_id\x18\x04 \x01(\t\x12\x15\n\rmax_model_len\x18\x05 \x01(\r\x12\x10\n\x08max_seqs\x18\x06 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\"H\n\x05Start\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x18\n\x10looked_up_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"*\n\x06Scores\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08logprobs\x18\x02 \x03(\x0c\"W\n\x0bTokenDetail\x12\r\n\x05index\x18\x01 \x01(\r\x12\x15\n\x08logprobs\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\rfinish_reason\x18\x03 \x01(\tB\x0b\n\t_logprobs\"f\n\x07\x46\x61ilure\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.phalanx.fleet.v1.FailureKind\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\r\n\x05\x66ield\x18\x04 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\" \n\x10\x44\x65scribeResponse\x12\x0c\n\x04part\x18\x01 \x01(\x0c\"l\n\tModelText\x12\x12\n\nmodel_json\x18\x01 \x01(\t\x12\x12\n\nflags_json\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_json\x18\x03 \x01(\t\x12\x1f\n\x17tokenizer_settings_json\x18\x04 \x01(\t*f\n\x08PartKind\x12\x19\n\x15PART_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0ePART_KIND_MORE\x10\x01\x12\x12\n\x0ePART_KIND_LAST\x10\x02\x12\x17\n\x13PART_KIND_ABANDONED\x10\x03*m\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x14\n\x10STATE_RECOVERING\x10\x03\x12\x12\n\x0eSTATE_DRAINING\x10\x04*\xbb\x01\n\x0b\x46\x61ilureKind\x12\x1c\n\x18\x46\x41ILURE_KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46\x41ILURE_KIND_INVALID\x10\x01\x12\x1c\n\x18\x46\x41ILURE_KIND_UNAVAILABLE\x10\x02\x12\x1b\n\x17\x46\x41ILURE_KIND_OVERLOADED\x10\x03\x12\x1c\n\x18\x46\x41ILURE_KIND_QUARANTINED\x10\x04\x12\x1b\n\x17\x46\x41ILURE_KIND_NOT_FINITE\x10\x05\x32\xae\x01\n\x0c\x46leetService\x12I\n\x04Link\x12\x1d.phalanx.fleet.v1.LinkRequest\x1a\x1e.phalanx.fleet.v1.LinkResponse(\x01\x30\x01\x12S\n\x08\x44\x65scribe\x12!.phalanx.fleet.v1.DescribeRequest\x1a\".phalanx.fleet.v1.DescribeResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'phalanx.protos.fleet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PARTKIND']._serialized_start=1927
-  _globals['_PARTKIND']._serialized_end=2029
-  _globals['_STATE']._serialized_start=2031
-  _globals['_STATE']._serialized_end=2140
-  _globals['_FAILUREKIND']._serialized_start=2143
-  _globals['_FAILUREKIND']._serialized_end=2330
+  _globals['_PARTKIND']._serialized_start=1961
+  _globals['_PARTKIND']._serialized_end=2063
+  _globals['_STATE']._serialized_start=2065
+  _globals['_STATE']._serialized_end=2174
+  _globals['_FAILUREKIND']._serialized_start=2177
+  _globals['_FAILUREKIND']._serialized_end=2364
   _globals['_LINKREQUEST']._serialized_start=49
-  _globals['_LINKREQUEST']._serialized_end=216
-  _globals['_HELLO']._serialized_start=218
-  _globals['_HELLO']._serialized_end=305
-  _globals['_SUBMIT']._serialized_start=308
-  _globals['_SUBMIT']._serialized_end=561
-  _globals['_COMPLETION']._serialized_start=563
-  _globals['_COMPLETION']._serialized_end=622
-  _globals['_IMAGE']._serialized_start=624
-  _globals['_IMAGE']._serialized_end=692
-  _globals['_LINKRESPONSE']._serialized_start=695
-  _globals['_LINKRESPONSE']._serialized_end=981
-  _globals['_STATUS']._serialized_start=984
-  _globals['_STATUS']._serialized_end=1287
-  _globals['_IDENTITY']._serialized_start=1290
-  _globals['_IDENTITY']._serialized_end=1451
-  _globals['_START']._serialized_start=1453
-  _globals['_START']._serialized_end=1525
-  _globals['_SCORES']._serialized_start=1527
-  _globals['_SCORES']._serialized_end=1569
-  _globals['_TOKENDETAIL']._serialized_start=1571
-  _globals['_TOKENDETAIL']._serialized_end=1658
-  _globals['_FAILURE']._serialized_start=1660
-  _globals['_FAILURE']._serialized_end=1762
-  _globals['_DESCRIBEREQUEST']._serialized_start=1764
-  _globals['_DESCRIBEREQUEST']._serialized_end=1781
-  _globals['_DESCRIBERESPONSE']._serialized_start=1783
-  _globals['_DESCRIBERESPONSE']._serialized_end=1815
-  _globals['_MODELTEXT']._serialized_start=1817
-  _globals['_MODELTEXT']._serialized_end=1925
-  _globals['_FLEETSERVICE']._serialized_start=2333
-  _globals['_FLEETSERVICE']._serialized_end=2507
+  _globals['_LINKREQUEST']._serialized_end=233
+  _globals['_HELLO']._serialized_start=235
+  _globals['_HELLO']._serialized_end=322
+  _globals['_SUBMIT']._serialized_start=325
+  _globals['_SUBMIT']._serialized_end=578
+  _globals['_COMPLETION']._serialized_start=580
+  _globals['_COMPLETION']._serialized_end=639
+  _globals['_IMAGE']._serialized_start=641
+  _globals['_IMAGE']._serialized_end=709
+  _globals['_LINKRESPONSE']._serialized_start=712
+  _globals['_LINKRESPONSE']._serialized_end=1015
+  _globals['_STATUS']._serialized_start=1018
+  _globals['_STATUS']._serialized_end=1321
+  _globals['_IDENTITY']._serialized_start=1324
+  _globals['_IDENTITY']._serialized_end=1485
+  _globals['_START']._serialized_start=1487
+  _globals['_START']._serialized_end=1559
+  _globals['_SCORES']._serialized_start=1561
+  _globals['_SCORES']._serialized_end=1603
+  _globals['_TOKENDETAIL']._serialized_start=1605
+  _globals['_TOKENDETAIL']._serialized_end=1692
+  _globals['_FAILURE']._serialized_start=1694
+  _globals['_FAILURE']._serialized_end=1796
+  _globals['_DESCRIBEREQUEST']._serialized_start=1798
+  _globals['_DESCRIBEREQUEST']._serialized_end=1815
+  _globals['_DESCRIBERESPONSE']._serialized_start=1817
+  _globals['_DESCRIBERESPONSE']._serialized_end=1849
+  _globals['_MODELTEXT']._serialized_start=1851
+  _globals['_MODELTEXT']._serialized_end=1959
+  _globals['_FLEETSERVICE']._serialized_start=2367
+  _globals['_FLEETSERVICE']._serialized_end=2541
 # @@protoc_insertion_point(module_scope)

@@ -46,20 +46,22 @@ FAILURE_KIND_QUARANTINED: FailureKind
 FAILURE_KIND_NOT_FINITE: FailureKind
 
 class LinkRequest(_message.Message):
-    __slots__ = ("hello", "submits", "part", "part_kind", "cancelled", "stopped")
+    __slots__ = ("hello", "submits", "part", "part_kind", "cancelled", "stopped", "notices")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUBMITS_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     PART_KIND_FIELD_NUMBER: _ClassVar[int]
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     submits: _containers.RepeatedScalarFieldContainer[bytes]
     part: bytes
     part_kind: PartKind
     cancelled: _containers.RepeatedScalarFieldContainer[int]
     stopped: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., submits: _Optional[_Iterable[bytes]] = ..., part: _Optional[bytes] = ..., part_kind: _Optional[_Union[PartKind, str]] = ..., cancelled: _Optional[_Iterable[int]] = ..., stopped: _Optional[_Iterable[int]] = ...) -> None: ...
+    notices: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., submits: _Optional[_Iterable[bytes]] = ..., part: _Optional[bytes] = ..., part_kind: _Optional[_Union[PartKind, str]] = ..., cancelled: _Optional[_Iterable[int]] = ..., stopped: _Optional[_Iterable[int]] = ..., notices: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("oldest_protocol", "newest_protocol", "heartbeat_interval_s")
@@ -116,7 +118,7 @@ class Image(_message.Message):
     def __init__(self, start: _Optional[int] = ..., file: _Optional[bytes] = ..., data_url: _Optional[str] = ...) -> None: ...
 
 class LinkResponse(_message.Message):
-    __slots__ = ("status", "accepted", "starts", "scores", "numbers", "token_ids", "details", "failures")
+    __slots__ = ("status", "accepted", "starts", "scores", "numbers", "token_ids", "details", "failures", "notices")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
@@ -125,6 +127,7 @@ class LinkResponse(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
     status: Status
     accepted: _containers.RepeatedScalarFieldContainer[int]
     starts: _containers.RepeatedCompositeFieldContainer[Start]
@@ -133,7 +136,8 @@ class LinkResponse(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     details: _containers.RepeatedCompositeFieldContainer[TokenDetail]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., accepted: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., numbers: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[TokenDetail, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ...) -> None: ...
+    notices: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., accepted: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., numbers: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[TokenDetail, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., notices: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("protocol", "state", "identity", "running", "waiting", "waiting_tokens", "used_tokens", "total_tokens", "shards", "faults", "crashes", "run_id", "phalanx_version")

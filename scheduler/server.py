@@ -29,7 +29,7 @@ async def run(
     config: Config,
     endpoints: Sequence[Endpoint],
     max_message_bytes: int = MAX_MESSAGE_BYTES,
-    on_stop: Callable[[Callable[[], object]], None] = on_stop_signals,
+    on_stop: Callable[[Callable[[], object]], object] = on_stop_signals,
 ) -> int:
     """Takes over the process, and returns its exit code. `on_stop` is given the function that starts a drain."""
     loop = asyncio.get_running_loop()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Self
 
-from phalanx.errors import DeadlineError, PhalanxError
+from phalanx.errors import DeadlineError
 from phalanx.scheduler.engine.engine import Started, Token
 from phalanx.scheduler.frontend.masker import Masker
 from phalanx.scheduler.frontend.output import Delta, Output
@@ -31,7 +31,7 @@ class _Listener:
         self.output.started = started
         self.timing.on_scheduled(started)
 
-    def on_output(self, token: Token | PhalanxError, now: float) -> None:
+    def on_output(self, token: Token | Exception, now: float) -> None:
         if not isinstance(token, Token):
             return self.stream.fail(token)
         try:

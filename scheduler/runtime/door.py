@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from phalanx.errors import PhalanxError
 from phalanx.scheduler.engine.engine import Started, Token
 from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.model import Model
@@ -27,7 +26,7 @@ class Listener(Protocol):
 
     def on_start(self, started: Started) -> None: ...
 
-    def on_output(self, token: Token | PhalanxError, now: float) -> None:
+    def on_output(self, token: Token | Exception, now: float) -> None:
         """`now` is a monotonic time."""
 
 

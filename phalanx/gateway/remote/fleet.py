@@ -59,7 +59,7 @@ class Fleet:
         counters: Counters,
         on_change: Callable[[], object],
         keys: ApiKeys,
-        on_note: Callable[[events.FleetNote], object] = lambda note: None,
+        on_note: Callable[[events.FleetNote | events.Dismiss], object] = lambda note: None,
     ) -> None:
         """`keys` are the gateway's own. `on_change` is called when `versions`, or a count of theirs, has changed."""
         self.versions: list[Version] = []
@@ -131,7 +131,8 @@ class Fleet:
             (streams := self._replicas[prompt.address].streams).cancel(completion)
             if not prompt.completions:
                 streams.take_back(prompt)
-        if not prompt.completions and self._prompts.pop(prompt.flight, None):
+        if not prompt.completions and prompt.flight in self._prompts:
+            del self._prompts[prompt.flight]
             prompt.release_caller()
             self._perform(self._dispatcher.on_end(prompt.flight, self._clock(), completion.has_finished))
 
@@ -139,6 +140,8 @@ class Fleet:
 
     def _on_message(self, address: str, message: pb.LinkResponse) -> None:
         streams = self._replicas[address].streams
+        for notice in message.notices:
+            self._dispatcher.on_notice(notice, self._clock())
         for number in message.accepted:
             if prompt := streams.prompts.get(number):
                 self._dispatcher.on_accepted(prompt.flight)
@@ -152,7 +155,10 @@ class Fleet:
         for failure in message.failures:
             if prompt := streams.prompts.get(failure.number):
                 streams.take_back(prompt)
-                self._perform(self._dispatcher.on_failure(prompt.flight, read_failure(failure), self._clock()))
+                if isinstance(error := read_failure(failure), PhalanxError):
+                    self._perform(self._dispatcher.on_failure(prompt.flight, error, self._clock()))
+                else:
+                    prompt.fail(error, time.monotonic())
 
     def _on_first_token(self, prompt: RemotePrompt) -> None:
         self._perform(self._dispatcher.on_resumed(prompt.flight, self._clock()))
@@ -219,6 +225,9 @@ class Fleet:
                         rejected.fail(error, time.monotonic())
                 case events.Dismiss(address):
                     self._replicas.pop(address).task.cancel()
+                    self._on_note(action)
+                case events.Notify(address, notice):
+                    self._replicas[address].link.uploads.notify(notice)
                 case _:
                     self._on_note(action)
 

@@ -4,7 +4,6 @@ import asyncio
 from array import array
 from dataclasses import dataclass, field
 
-from phalanx.errors import PhalanxError
 from phalanx.gateway.routing.events import Flight
 from phalanx.protos import shard_pb2
 from phalanx.scheduler.request import Request
@@ -16,7 +15,7 @@ class Handover:
 
     def __init__(self, prompts: int) -> None:
         self._left = prompts
-        self._error: PhalanxError | None = None
+        self._error: Exception | None = None
         self._is_over = asyncio.Event()
 
     def count_one(self) -> None:
@@ -24,7 +23,7 @@ class Handover:
         if not self._left:
             self._is_over.set()
 
-    def refuse(self, error: PhalanxError) -> None:
+    def refuse(self, error: Exception) -> None:
         self._error = self._error or error
         self._is_over.set()
 
@@ -75,7 +74,7 @@ class RemotePrompt:
             self.handover.count_one()
             self.handover = None
 
-    def fail(self, error: PhalanxError, now: float) -> None:
+    def fail(self, error: Exception, now: float) -> None:
         if self.handover:
             self.handover.refuse(error)
         # A listener cancels its whole call, which empties the list.

@@ -23,27 +23,32 @@ class Uploads:
         self._is_abandoned = False
         self._cancelled: list[int] = []
         self._stopped: list[int] = []
+        self._notices: list[bytes] = []
 
     def submit(self, number: int, parcel: Parcel) -> None:
         (self._large if sum(map(len, parcel)) > PART_BYTES else self._small)[number] = parcel
         self.has_news.set()
 
-    def withdraw(self, number: int) -> bool:
-        """Returns whether the replica will never see that Submit."""
+    def withdraw(self, number: int) -> None:
+        """Drops what has not been sent of that Submit."""
         if number == self._under_way:
             self._under_way, self._is_abandoned = None, True
             self._parts.clear()
             self.has_news.set()
-            return True
-        return bool(self._small.pop(number, None) or self._large.pop(number, None))
+        self._small.pop(number, None)
+        self._large.pop(number, None)
 
     def cancel(self, number: int, has_stopped: bool = False) -> None:
         (self._stopped if has_stopped else self._cancelled).append(number)
         self.has_news.set()
 
+    def notify(self, notice: bytes) -> None:
+        self._notices.append(notice)
+        self.has_news.set()
+
     def take(self) -> pb.LinkRequest:
-        message, size = pb.LinkRequest(cancelled=self._cancelled, stopped=self._stopped), 0
-        self._cancelled, self._stopped = [], []
+        message, size = pb.LinkRequest(cancelled=self._cancelled, stopped=self._stopped, notices=self._notices), 0
+        self._cancelled, self._stopped, self._notices = [], [], []
         while self._small and size < PART_BYTES:
             message.submits.append(packed := b"".join(self._small.pop(next(iter(self._small)))))
             size += len(packed)
@@ -62,6 +67,6 @@ class Uploads:
 
 
 def _parts_of(parcel: Parcel) -> Iterator[memoryview]:
-    for whole in map(memoryview, parcel):
+    for whole in parcel:
         for start in range(0, len(whole), PART_BYTES):
-            yield whole[start : start + PART_BYTES]
+            yield memoryview(whole)[start : start + PART_BYTES]

@@ -21,8 +21,10 @@ def write_failure(number: int, error: Exception) -> pb.Failure:
     return pb.Failure(number=number, message="A replica failed to run the request; its log has the cause.")
 
 
-def read_failure(failure: pb.Failure) -> errors.PhalanxError:
-    """A bug in one replica, or a kind of error from a later version, is a reason to try another replica."""
+def read_failure(failure: pb.Failure) -> Exception:
+    """A kind of error from a later version is a reason to try another replica. A bug is not: it would happen again."""
+    if failure.kind == pb.FAILURE_KIND_UNSPECIFIED:
+        return RuntimeError(failure.message)
     if failure.kind == pb.FAILURE_KIND_INVALID:
         return errors.InvalidRequestError(failure.message, failure.field or None)
     return _ERRORS.get(failure.kind, errors.UnavailableError)(failure.message)

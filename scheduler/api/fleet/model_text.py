@@ -100,7 +100,7 @@ def _pretrained(serialized: str, settings: dict[str, Any]) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     tokens, usual = settings["special_tokens"], PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES
-    pretrained: Any = PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+    pretrained: Any = PreTrainedTokenizerFast(
         tokenizer_object=Backend(BPE()),
         extra_special_tokens={name: token for name, token in tokens.items() if name not in usual},
         **{name: token for name, token in tokens.items() if name in usual},

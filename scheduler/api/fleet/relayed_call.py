@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from phalanx.errors import PhalanxError
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.protos import shard_pb2
 from phalanx.scheduler.api.fleet.outbox import Outbox
@@ -48,7 +47,7 @@ class _Forwarder:
         looked_up, cached, _ = started
         self.outbox.message.starts.add(number=self.number, looked_up_tokens=looked_up, cached_tokens=cached)
 
-    def on_output(self, token: Token | PhalanxError, now: float) -> None:
+    def on_output(self, token: Token | Exception, now: float) -> None:
         if not isinstance(token, Token):
             return self.call.fail(token)
         token_id, logprobs, finish_reason = token

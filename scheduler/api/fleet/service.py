@@ -53,8 +53,8 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
                     await has_ended.wait()
 
     async def Link(self, _: Any, context: rpc.Context) -> None:
-        session = GatewaySession(self._parts, self._keys, self._read_status, context)
         async with rpc.with_statuses(context):
+            session = GatewaySession(self._parts, self._keys, self._read_status, context, self._sessions)
             self._sessions[session] = asyncio.Event()
             try:
                 await session.run()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 import grpc
@@ -27,12 +27,23 @@ PATIENCE_S = 30.0
 MOST_UNSENT_BYTES = 16 << 20
 
 _LEAST_INTERVAL_S, _MOST_INTERVAL_S = 0.05, 5
+_MOST_NOTICES, _NOTICE_BYTES = 256, 4096
 
 
 class GatewaySession:
-    def __init__(self, parts: ReplicaParts, keys: ApiKeys, status: Callable[[], pb.Status], context: Context) -> None:
+    def __init__(
+        self,
+        parts: ReplicaParts,
+        keys: ApiKeys,
+        status: Callable[[], pb.Status],
+        context: Context,
+        sessions: Iterable["GatewaySession"] = (),
+    ) -> None:
+        """`sessions` is a live view of all that the replica has."""
+        self._sessions = sessions
         self._parts, self._keys, self._status, self._context = parts, keys, status, context
         self._authorization = dict(context.invocation_metadata() or ()).get("authorization")
+        self._tenant = self._link_tenant()
         self._outbox = Outbox()
         self._calls: dict[int, RelayedCall] = {}
         """By the number of each completion."""
@@ -117,6 +128,8 @@ class GatewaySession:
 
     def _on_message(self, message: pb.LinkRequest) -> None:
         self._heard_at = self._clock()
+        if message.notices:
+            self._pass_on([each for each in message.notices[:_MOST_NOTICES] if len(each) <= _NOTICE_BYTES])
         for packed in message.submits:
             self._on_submit(packed)
         if kind := message.part_kind:
@@ -134,6 +147,12 @@ class GatewaySession:
                     # A call that is still being prepared has nothing in the engine that could end it.
                     if not (call.is_wanted or finish_reason):
                         self._tasks[call].cancel()
+
+    def _pass_on(self, notices: Sequence[bytes]) -> None:
+        for other in self._sessions:
+            if other is not self and other._protocol and other._tenant == self._tenant:
+                waiting = other._outbox.message.notices
+                waiting.extend(notices[: _MOST_NOTICES - len(waiting)])
 
     def _on_submit(self, packed: bytes) -> None:
         try:

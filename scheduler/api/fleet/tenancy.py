@@ -38,5 +38,6 @@ def find_tenancy(keys: ApiKeys, link_tenant: str, name: str, proof: bytes) -> Te
         return Tenancy(link_tenant)
     # Otherwise one tenant could multiply its share of the queue by making up names.
     has_own_share = link_tenant == GATEWAY or not keys.has_several_tenants
-    # No key's name has a slash. With the proof in the scope, the link key's owner cannot reach these caches by name.
-    return Tenancy(f"{link_tenant}/{name}" if has_own_share else link_tenant, f"{name}:{proof[:64].hex()}")
+    # With the proof in the scope, the link key's owner cannot reach these caches by name. No key's name has a slash.
+    scope = f"{name}:{proof[:64].hex() if keys.are_required else ''}"
+    return Tenancy(f"{link_tenant}/{name}" if has_own_share else link_tenant, scope)

@@ -27,10 +27,10 @@ from phalanx.scheduler.group.lineage import Lineage
 from phalanx.scheduler.group.members.resizer import Resizer
 from phalanx.scheduler.group.members.roster import Roster
 from phalanx.scheduler.group.members.shard_view import Missing, ShardView
+from phalanx.scheduler.group.members.store_identity import store_identity
 from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS, Restarts
 from phalanx.scheduler.group.silent.pace import Pace
-from phalanx.scheduler.group.store_identity import store_identity
 from phalanx.scheduler.group.teardown import Teardown
 from phalanx.scheduler.group.watchdog import Watchdog, find_partition
 from phalanx.scheduler.model import Model

@@ -119,7 +119,7 @@ async def caller_of(server: Server, api: str) -> AsyncIterator[Caller]:
 
 
 async def first_token_ms(call: Caller, prompt: str) -> float:
-    if (trace := await call(prompt, 4)).error:
+    if (trace := await call(prompt, 2)).error:
         raise PhalanxError(trace.error)
     return 1e3 * (trace.chunks_at[0] - trace.sent_at)
 
@@ -142,9 +142,12 @@ async def measure_first_token(gateway: Server, replica: Server, api: str, words:
 
 
 def first_token(arguments: argparse.Namespace) -> Iterator[Row]:
-    with serving(0, 1) as (gateway, (replica,), _):
-        for api, words in itertools.product(("gRPC", "HTTP"), (50, 2000)):
-            yield event_loop.run(measure_first_token(gateway, replica, api, words, arguments.pairs))
+    """With steps that take no time, the later tokens compete with the first for this machine's cores."""
+    for step_ms in arguments.step_ms:
+        with serving(step_ms, 1) as (gateway, (replica,), _):
+            for api, words in itertools.product(("gRPC", "HTTP"), (50, 2000)):
+                row = event_loop.run(measure_first_token(gateway, replica, api, words, arguments.pairs))
+                yield {"step_ms": step_ms, **row}
 
 
 async def measure_streams(servers: Servers, api: str, count: int, duration_s: float) -> Row:
@@ -207,6 +210,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--only", type=part_names, default=list(PARTS), help="parts to run, with commas")
     parser.add_argument("--chats", type=int, nargs="+", default=[60, 150], help="a run for each number of chats")
     parser.add_argument("--pairs", type=int, default=100, help="of first tokens, for each API and length")
+    parser.add_argument("--step-ms", type=int, nargs="+", default=[0, 10], help="the shards' times, for first tokens")
     parser.add_argument("--streams", type=int, default=1000)
     parser.add_argument("--duration", type=float, default=3, help="seconds for which the streams are measured")
     parser.add_argument("--output-json")

@@ -24,7 +24,7 @@ def test_the_store_spares_a_prefill_after_a_kill_and_at_another_size(tmp_path):
 
 def test_a_gateway_finds_cached_chats_and_carries_many_streams(tmp_path):
     output = tmp_path / "results.json"
-    gateway.main(["--chats", "60", "--pairs", "4", "--duration", "5", "--output-json", str(output)])
+    gateway.main(["--chats", "60", "--pairs", "4", "--step-ms", "0", "--duration", "5", "--output-json", str(output)])
     results = json.loads(output.read_text())["results"]
     (chats,) = results["chats"]
     assert chats["in_turn"] < 0.9 * chats["one_large"] < chats["gateway"]

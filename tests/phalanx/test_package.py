@@ -10,7 +10,7 @@ import psutil
 import pytest
 from google.protobuf import descriptor_pb2
 
-from phalanx.protos import inference_pb2, shard_pb2
+from phalanx.protos import fleet_pb2, inference_pb2, shard_pb2
 
 ROOT = Path(__file__).parents[2]
 
@@ -21,7 +21,10 @@ def run(*command, cwd=ROOT):
     return result.stdout
 
 
-@pytest.mark.parametrize(("stub", "folder"), [(inference_pb2, "phalanx/v1"), (shard_pb2, "phalanx/shard/v1")])
+@pytest.mark.parametrize(
+    ("stub", "folder"),
+    [(inference_pb2, "phalanx/v1"), (shard_pb2, "phalanx/shard/v1"), (fleet_pb2, "phalanx/fleet/v1")],
+)
 def test_the_stubs_are_those_of_the_contracts(tmp_path, stub, folder):
     (source,) = Path(ROOT, "protos", folder).glob("*.proto")
     run(sys.executable, "-m", "grpc_tools.protoc", f"-Iphalanx/protos={source.parent}", f"-o{tmp_path / 'set'}", source)

@@ -81,6 +81,8 @@ async def prepare(submit: pb.Submit, tenancy: Tenancy, frontend: Frontend) -> Pr
         frontend.check_logprobs(plan.sampling)
         count, outputs = len(submit.completions), [_token_ids(each.resumed) for each in submit.completions]
         require(count <= plan.sampling.n, "The number of completions", count, "at most n")
+        most = frontend.config.batch.max_queued_requests
+        require(count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
         longest = len(prompt) + max(map(len, outputs))
         require(longest < submit.max_len, "max_len", submit.max_len, "above the number of tokens so far")
         if longest >= limits.max_model_len:

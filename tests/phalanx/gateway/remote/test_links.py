@@ -1,6 +1,7 @@
 """Requests through a link, against the same requests sent straight to the replica."""
 
 import asyncio
+import contextlib
 import json
 import threading
 from unittest import mock
@@ -111,22 +112,25 @@ def test_a_stop_string_or_a_cancel_ends_the_request_on_the_replica(replica):
 
 
 def test_a_refusal_comes_before_the_stream_and_is_the_replicas_own(replica):
-    refusals = []
+    async def refusal(rig, kind, streams=1, **options):
+        async with contextlib.AsyncExitStack() as stack:
+            with pytest.raises(kind) as raised:
+                for _ in range(streams):
+                    await stack.enter_async_context(rig.stream("Hi", **options))
+        return raised.value
 
     async def run():
         async with linked(replica.address("grpc"), keys=KEYS) as rig:
             await rig.ready()
-            for kind, options in ((InvalidRequestError, {"regex": "("}), (OverloadedError, {"n": 9, **ENDLESS})):
-                with pytest.raises(kind) as refusal:
-                    async with rig.stream("Hi", **options):
-                        pytest.fail("The stream began.")
-                refusals.append(refusal.value)
+            invalid = [await refusal(rig, InvalidRequestError, **options) for options in wrong]
+            return invalid, await refusal(rig, OverloadedError, streams=9, **ENDLESS)
 
-    with replica.client() as client, pytest.raises(InvalidRequestError) as own:
-        client.generate("Hi", regex="(")
-    asyncio.run(run())
-    invalid, full = refusals
-    assert (str(invalid), invalid.field) == (str(own.value), "constraint")
+    wrong = {"regex": "("}, {"n": 9}
+    invalid, full = asyncio.run(run())
+    for options, error, field in zip(wrong, invalid, ("constraint", "n"), strict=True):
+        with replica.client() as client, pytest.raises(InvalidRequestError) as own:
+            client.generate("Hi", **options)
+        assert (str(error), error.field) == (str(own.value), field)
     assert "--max-queued-requests" in str(full)
 
 

@@ -11,7 +11,7 @@ from phalanx.gateway.config import GatewayConfig
 from phalanx.gateway.remote.fleet import Fleet, Version
 from phalanx.scheduler.api.frontends import no_such_model, no_such_weights
 from phalanx.scheduler.engine.shares import has_room
-from phalanx.scheduler.telemetry.call_log import current_tenant
+from phalanx.scheduler.telemetry.call_log import current_tenant, note_model
 
 
 class Versions:
@@ -135,6 +135,7 @@ class Versions:
             reversed(versions), key=lambda v: (not v.ready_replicas, self._calls[v] / (v.ready_replicas or 1))
         )
         self._calls[version] += 1
+        note_model(version.names[0])
 
         def release(_: object) -> None:
             self._calls -= Counter([version])

@@ -42,6 +42,8 @@ class CallRecord:
         self.route = route
         self.tenant = ""
         """The name of the caller's API key. Empty on a server with no keys."""
+        self.model = ""
+        """Set only on a gateway, which can have several."""
         self.arrived_at = time.monotonic()
         self.trace_headers: dict[str, list[str]] = {}
         self.id = ""
@@ -117,6 +119,12 @@ _current: ContextVar[CallRecord | None] = ContextVar("call", default=None)
 def current_tenant() -> str:
     """Of the call that this task works for."""
     return record.tenant if (record := _current.get()) else ""
+
+
+def note_model(name: str) -> None:
+    """On a gateway: the model that serves the call that this task works for."""
+    if record := _current.get():
+        record.model = name
 
 
 class CallLog:

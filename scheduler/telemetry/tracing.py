@@ -67,7 +67,7 @@ class Tracer:
         counts, times = record.counts(), record.times()
         attributes: dict[str, Any] = {
             "gen_ai.request.id": record.short_id,
-            "gen_ai.response.model": self._model_name,
+            "gen_ai.response.model": record.model or self._model_name,
             "gen_ai.response.finish_reasons": record.finish_reasons,
             "gen_ai.usage.prompt_tokens": counts["prompt_tokens"],
             "gen_ai.usage.completion_tokens": counts["completion_tokens"],

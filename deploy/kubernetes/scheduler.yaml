@@ -1,3 +1,5 @@
+# Made from deploy/helm by scripts/render-kubernetes. Edit your own copy freely.
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -6,45 +8,48 @@ spec:
   replicas: 2
   serviceName: phalanx-schedulers
   podManagementPolicy: Parallel
-  # The sets would roll independently, taking both replicas down at once, and a shard refuses another version.
+  # The sets would roll independently, taking all replicas down at once, and a shard refuses another version.
   updateStrategy: {type: OnDelete}
   selector:
-    matchLabels: &labels
-      app.kubernetes.io/name: phalanx
+    matchLabels:
+      app.kubernetes.io/name: "phalanx"
       app.kubernetes.io/component: scheduler
   template:
     metadata:
-      labels: *labels
+      labels:
+        app.kubernetes.io/name: "phalanx"
+        app.kubernetes.io/component: scheduler
     spec:
       # A Service called phalanx would otherwise set PHALANX_PORT and its like, which are our flags.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      # The drain's delay and timeout, and time to stop.
-      terminationGracePeriodSeconds: 80
-      # One pod to a node, so that the loss of a node costs one replica.
-      affinity:
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels: {app.kubernetes.io/name: phalanx}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: "phalanx"
+                matchExpressions:
+                  - {key: app.kubernetes.io/component, operator: In, values: [scheduler, shard]}
+      # The drain's delay and timeout, and time to stop.
+      terminationGracePeriodSeconds: 80
       containers:
         - name: scheduler
           image: phalanx-scheduler
           args:
             - scheduler
-            - Qwen/Qwen2.5-7B-Instruct
+            - "Qwen/Qwen2.5-7B-Instruct"
             - --shards=phalanx-rank0-$(REPLICA).phalanx-shards:50061,phalanx-rank1-$(REPLICA).phalanx-shards:50061
             - --device=cuda
-            # While a shard's pod is away, the other serves alone.
+            # While a shard is away, the others serve, if the model fits them.
             - --min-shards=1
-            # Requests keep coming until every node has seen that this pod is going.
             - --drain-delay=10
             - --drain-timeout=60
             # A shard on a new node has an image and a model to download.
@@ -54,23 +59,22 @@ spec:
             - name: REPLICA
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
-            - {name: HOME, value: /tmp}
             - {name: PHALANX_SHARD_SECRET_FILE, value: /run/phalanx/shard-secret}
             # A file, so that a key is revoked without a restart.
             - {name: PHALANX_API_KEY_FILE, value: /run/phalanx/api-key}
+            - {name: HOME, value: /tmp}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: phalanx, key: hf-token, optional: true}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
-          # Not readiness: a scheduler may wait long for its shards, and a restart would not bring them sooner.
+          # Not readiness: a start may wait long for other pods or for a download, and a restart would not hasten them.
           startupProbe:
             grpc: {port: 50051, service: liveness}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 60
-          # Off while loading, recovering and draining.
           readinessProbe:
             grpc: {port: 50051}
             periodSeconds: 2
@@ -81,14 +85,16 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 3
-            # A frozen scheduler cannot drain.
+            # A frozen process cannot drain.
             terminationGracePeriodSeconds: 5
-          resources:
-            requests: {cpu: "2", memory: 2Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          resources:
+            requests:
+              cpu: "2"
+              memory: 2Gi
           volumeMounts:
             - {name: secret, mountPath: /run/phalanx, readOnly: true}
             - {name: models, mountPath: /models}
@@ -98,7 +104,9 @@ spec:
         - name: secret
           secret:
             secretName: phalanx
-            items: [{key: shard-secret, path: shard-secret}, {key: api-key, path: api-key}]
+            items:
+              - {key: api-key, path: api-key}
+              - {key: shard-secret, path: shard-secret}
         - {name: models, emptyDir: {}}
         - {name: crashes, emptyDir: {}}
         - {name: tmp, emptyDir: {}}

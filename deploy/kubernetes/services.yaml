@@ -1,10 +1,12 @@
+# Made from deploy/helm by scripts/render-kubernetes. Edit your own copy freely.
+---
 apiVersion: v1
 kind: Service
 metadata:
   name: phalanx
 spec:
   selector:
-    app.kubernetes.io/name: phalanx
+    app.kubernetes.io/name: "phalanx"
     app.kubernetes.io/component: scheduler
   ports:
     - {name: http, port: 8000, targetPort: http, appProtocol: http}
@@ -18,7 +20,7 @@ metadata:
 spec:
   clusterIP: None
   selector:
-    app.kubernetes.io/name: phalanx
+    app.kubernetes.io/name: "phalanx"
     app.kubernetes.io/component: scheduler
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
@@ -33,7 +35,7 @@ spec:
   # taken by the next scheduler, which would turn ready and then lose it.
   publishNotReadyAddresses: false
   selector:
-    app.kubernetes.io/name: phalanx
+    app.kubernetes.io/name: "phalanx"
     app.kubernetes.io/component: shard
   ports:
     - {name: grpc, port: 50061, targetPort: grpc}

@@ -44,6 +44,7 @@ x-scheduler: &scheduler {environment: {PHALANX_DEVICE: cuda}}
 
 services:
   secret: {extends: {file: compose.yaml, service: secret}}
+  valkey: {extends: {file: compose.yaml, service: valkey}}
 
   shards-a: {<<: *namespace, extends: {file: compose.yaml, service: shards-a}}
   shard-a0: {<<: *shard-a, extends: {file: compose.yaml, service: shard-a0}}
@@ -55,6 +56,8 @@ services:
   shard-b1: {<<: *shard-b, extends: {file: compose.yaml, service: shard-b1}}
   scheduler-b: {<<: *scheduler, extends: {file: compose.yaml, service: scheduler-b}}
 
+  gateway-a: {extends: {file: compose.yaml, service: gateway-a}}
+  gateway-b: {extends: {file: compose.yaml, service: gateway-b}}
   haproxy: {extends: {file: compose.yaml, service: haproxy}}
   prometheus: {extends: {file: compose.yaml, service: prometheus}}
   grafana: {extends: {file: compose.yaml, service: grafana}}
@@ -64,5 +67,6 @@ volumes:
   kernels:
   crashes:
   secrets:
+  valkey-password:
   prometheus:
   grafana:

@@ -1,4 +1,5 @@
-# Two replicas on CPU behind HAProxy. Settings go in .env, beside this file: see .env.example.
+# A fleet on CPU: HAProxy, two gateways, two replicas and a KV store.
+# Settings go in .env, beside this file: see .env.example.
 name: phalanx
 
 x-service: &service
@@ -15,6 +16,19 @@ x-environment: &environment
   HF_TOKEN:
   PHALANX_LOG_LEVEL:
   PHALANX_SHARD_SECRET_FILE: /secrets/shard
+
+# Of gateways and schedulers. A gateway calls the replicas with the same key that it asks of clients.
+x-api: &api
+  PHALANX_API_KEY:
+  VLLM_API_KEY:
+  # With no key, a web page must not reach the published port under a name of its own.
+  PHALANX_ALLOWED_HOSTS: ${PHALANX_ALLOWED_HOSTS:-haproxy gateway-a gateway-b scheduler-a scheduler-b host.docker.internal}
+  PHALANX_HOST: 0.0.0.0
+  PHALANX_PORT: 8000
+  PHALANX_GRPC_PORT: 50051
+  # A gateway can be back before HAProxy has seen it go, and HAProxy cannot send every refused request elsewhere.
+  PHALANX_WAIT_FOR_START: 300
+  PHALANX_DRAIN_TIMEOUT: 110
 
 x-after-secret: &after-secret
   secret: {condition: service_completed_successfully}
@@ -51,29 +65,38 @@ x-scheduler: &scheduler
   build: *small-image
   env_file: [{path: .env, required: false}]
   environment:
-    <<: *environment
+    <<: [*environment, *api]
     PHALANX_MODEL: ${PHALANX_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-    PHALANX_API_KEY:
-    VLLM_API_KEY:
-    # With no key, a web page must not reach the published port under a name of its own.
-    PHALANX_ALLOWED_HOSTS: ${PHALANX_ALLOWED_HOSTS:-haproxy scheduler-a scheduler-b host.docker.internal}
     PHALANX_DEVICE: cpu
     PHALANX_MIN_SHARDS: ${PHALANX_MIN_SHARDS:-1}
-    PHALANX_HOST: 0.0.0.0
-    PHALANX_PORT: 8000
-    PHALANX_GRPC_PORT: 50051
-    # A scheduler can be back before HAProxy has seen it go, and HAProxy cannot send every refused request elsewhere.
-    PHALANX_WAIT_FOR_START: 300
-    # Longer than HAProxy takes to see that a scheduler is not ready, or that the other one is.
-    PHALANX_DRAIN_DELAY: 5
-    PHALANX_DRAIN_TIMEOUT: 110
-  # Longer than the two above together.
+    PHALANX_KV_STORE_FILE: ${PHALANX_KV_STORE_FILE-/secrets/kv-store-url}
+    PHALANX_KV_STORE_SECRET_FILE: /secrets/kv-store
+    # Gateways hear of a drain at once.
+    PHALANX_DRAIN_DELAY: 0
+  # Longer than the drain.
   stop_grace_period: 2m
   volumes: ["${MODELS:-models}:/models", "crashes:/crashes", "secrets:/secrets:ro"]
   healthcheck: {<<: *probe, test: [CMD, phalanx, health, --address, "127.0.0.1:50051"]}
 
+x-gateway: &gateway
+  <<: *service
+  build: *small-image
+  command: [gateway, --one-model, --replicas, "scheduler-a:50051,scheduler-b:50051"]
+  env_file: [{path: .env, required: false}]
+  environment:
+    <<: *api
+    PHALANX_LOG_LEVEL:
+    # Longer than HAProxy takes to see that a gateway is not ready, or that the other one is.
+    PHALANX_DRAIN_DELAY: 5
+  # Longer than the drain's delay and timeout together.
+  stop_grace_period: 2m
+  # Compose stops services in the reverse order, so the replicas outlast a gateway's drain.
+  depends_on: [scheduler-a, scheduler-b]
+  healthcheck: {<<: *probe, test: [CMD, phalanx, health, --address, "127.0.0.1:50051"]}
+
 services:
-  # Makes the secret between schedulers and shards, once. It runs as root, who owns a new volume.
+  # Makes each secret once: that of the shards, the key of the stored pages, and Valkey's password. It runs as root,
+  # who owns a new volume.
   secret:
     <<: *service
     build: *small-image
@@ -81,9 +104,35 @@ services:
     user: "0"
     network_mode: none
     entrypoint: [sh, -c]
-    command: ["test -s /secrets/shard || head -c 32 /dev/urandom | base64 > /secrets/shard"]
-    volumes: ["secrets:/secrets"]
+    command:
+      - |
+        set -e
+        for file in /secrets/shard /secrets/kv-store /valkey/password; do
+          test -s "$$file" || od -An -N32 -tx1 /dev/urandom | tr -d ' \n' > "$$file"
+        done
+        test -s /secrets/kv-store-url || echo "redis://:$$(cat /valkey/password)@valkey:6379" > /secrets/kv-store-url
+    volumes: ["secrets:/secrets", "valkey-password:/valkey"]
     healthcheck: {disable: true}
+
+  # A cache, with nothing on disk. It never sees the key of the pages that it holds.
+  valkey:
+    <<: *service
+    image: docker.io/valkey/valkey:9.1-alpine
+    user: "10001"
+    # The password comes on standard input, which keeps it off the command line.
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        password=$$(cat /valkey/password)
+        exec valkey-server - "$$@" <<END
+        requirepass $$password
+        END
+      - valkey-server
+    command: [--save, "", --maxmemory, "${KV_STORE_MEMORY:-2gb}", --maxmemory-policy, allkeys-lru]
+    volumes: ["valkey-password:/valkey:ro"]
+    depends_on: *after-secret
+    healthcheck: {<<: *probe, test: [CMD, sh, -c, "REDISCLI_AUTH=$$(cat /valkey/password) valkey-cli ping | grep -q PONG"]}
 
   shards-a: *namespace
   shard-a0: {<<: *first-shard, network_mode: "service:shards-a"}
@@ -102,13 +151,16 @@ services:
     command: [scheduler, --shards, "shards-b:50061,shards-b:50062"]
     depends_on: {<<: *after-secret, shard-b0: {condition: service_started}, shard-b1: {condition: service_started}}
 
+  gateway-a: *gateway
+  gateway-b: *gateway
+
   haproxy:
     <<: *service
     image: docker.io/library/haproxy:3.0-alpine
     command: [haproxy, -W, -db, -f, /usr/local/etc/haproxy/haproxy.cfg]
     volumes: ["./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro,z"]
     ports: ["${BIND:-127.0.0.1}:${HTTP_PORT:-8000}:8000", "${BIND:-127.0.0.1}:${GRPC_PORT:-50051}:50051"]
-    depends_on: [scheduler-a, scheduler-b]
+    depends_on: [gateway-a, gateway-b]
     # Lets open requests finish.
     stop_signal: SIGUSR1
     stop_grace_period: 2m
@@ -152,5 +204,6 @@ volumes:
   kernels:
   crashes:
   secrets:
+  valkey-password:
   prometheus:
   grafana:

@@ -6,6 +6,7 @@ Programs come from this machine and volumes are folders. Networks are namespaces
 import contextlib
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -69,7 +70,7 @@ class Stack:
     def up(self, *names):
         """Like `up --wait`."""
         for name in names or self.services:
-            self._start(name)
+            self.start(name)
         for name in names or list(self.running):
             self.running[name].wait_for(lambda name=name: self.is_healthy(name), f"{name} is healthy")
 
@@ -109,6 +110,7 @@ class Stack:
         kind, *command = self.services[name].get("healthcheck", {}).get("test") or ["NONE"]
         if kind == "NONE":
             return True
+        command = [self._localised(name, word) for word in command]
         environment = self._environment(name) | {"SERVICE": ""}
         if subprocess.run([*self._prefix(name), *command], env=environment, capture_output=True).returncode:
             # Each try costs a start of Python.
@@ -120,12 +122,13 @@ class Stack:
         (folder := self._deployment.folder / "volumes" / name).mkdir(parents=True, exist_ok=True)
         return folder
 
-    def _start(self, name):
+    def start(self, name):
+        """Like `up`, which does not wait."""
         if name in self.running:
             return
         service = self.services[name]
         for other, how in service.get("depends_on", {}).items():
-            self._start(other)
+            self.start(other)
             if how["condition"] == "service_completed_successfully":
                 assert self._remove(other) == 0
         if not service.get("network_mode", "").startswith("service:"):
@@ -159,8 +162,5 @@ class Stack:
         """With the path of each of the service's mounts replaced by where it is here."""
         for mount in self.services[name].get("volumes", ()):
             source = mount["source"] if mount["type"] == "bind" else self.volume(mount["source"])
-            text = " ".join(
-                f"{source}{word.removeprefix(mount['target'])}" if word.startswith(mount["target"]) else word
-                for word in text.split(" ")
-            )
+            text = re.sub(rf"(?<!\S){re.escape(mount['target'])}", str(source), text)
         return text

@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 @pytest.fixture(scope="module")
 def seen(tiny):
-    if missing := [name for name in ("docker-compose", "haproxy", "tini", "wget") if not shutil.which(name, path=PATH)]:
+    programs = ("docker-compose", "haproxy", "tini", "valkey-server", "wget")
+    if missing := [name for name in programs if not shutil.which(name, path=PATH)]:
         pytest.skip(f"needs {', '.join(missing)}")
     command = [sys.executable, "-m", "tests.deploy.compose_drill", tiny]
     with subprocess.Popen(command, cwd=DEPLOY.parent, stdout=subprocess.PIPE) as drill:
@@ -46,36 +47,52 @@ def test_each_replica_has_a_shared_buffer(seen, when):
     assert not buffers["shard-a0"] & buffers["shard-b0"]
 
 
-def test_the_secret_is_made_once(seen):
-    assert len(seen["secret"]) > 32
-    assert seen["secret"] == seen["secret_after"]
+def test_each_secret_is_made_once(seen):
+    assert seen["secrets"].keys() == {"shard", "kv-store", "kv-store-url", "password"}
+    assert len({text for text in seen["secrets"].values() if len(text) > 32}) == 4
+    assert seen["secrets"] == seen["secrets_after"]
+
+
+def test_replicas_write_to_the_store(seen):
+    assert seen["store"]["is_up"] and seen["store"]["written_pages"]
+
+
+def test_no_tenant_is_shown_another(seen):
+    alices, bobs = seen["shown"].values()
+    assert 'tenant="alice"' in alices[1] and "phalanx_gateway_moves_total" in alices[1]
+    assert 'tenant="bob"' in bobs[1] and not any("alice" in text for text in bobs)
 
 
 def test_a_client_that_leaves_cancels_its_request(seen):
     assert seen["cancelled"] == list(KINDS)
 
 
-@pytest.mark.parametrize(("fault", "rank"), [("kill_shard", 0), ("freeze_shard", 1)])
-def test_the_loss_of_a_shard_fails_nothing(seen, fault, rank):
-    assert failures(seen, fault) == []
-    assert seen[fault]["status"]["last_fault"]["rank"] == rank
+def test_a_killed_shard_and_a_frozen_one_fail_nothing(seen):
+    assert failures(seen, "lose_shards") == []
+    assert [status["last_fault"]["rank"] for status in seen["lose_shards"]["statuses"]] == [0, 1]
     assert seen["crash_reports"] >= 2
 
 
 def test_a_rolling_restart_fails_nothing(seen):
-    assert failures(seen, "restart_replicas") == []
-    assert list(seen["restart_replicas"]["codes"].values()) == 6 * [0]
+    assert failures(seen, "restart") == []
+    assert list(seen["restart"]["codes"].values()) == 4 * [0]
 
 
-def test_a_killed_scheduler_fails_only_plain_requests_that_were_open(seen):
-    failed, killed_at = failures(seen, "kill_scheduler"), seen["kill_scheduler"]["killed_at"]
+def test_a_killed_scheduler_and_store_fail_nothing(seen):
+    assert failures(seen, "kill_scheduler_and_store") == []
+    assert sum(seen["kill_scheduler_and_store"]["moves"].values())
+
+
+def test_a_killed_gateway_fails_only_plain_requests_that_were_open(seen):
+    failed, killed_at = failures(seen, "kill_gateway"), seen["kill_gateway"]["killed_at"]
     assert failed
     assert [one for one in failed if one["kind"] == "ours" or not one["error"]] == []
     assert [one for one in failed if one.get("began_at", 0) > killed_at] == []
-    assert any(stream["kind"] != "ours" and not stream["error"] for stream in seen["kill_scheduler"]["streams"])
+    assert any(stream["kind"] != "ours" and not stream["error"] for stream in seen["kill_gateway"]["streams"])
 
 
-def test_a_frozen_scheduler_is_cut_off_and_our_client_carries_on(seen):
-    failed = failures(seen, "freeze_scheduler")
-    assert seen["freeze_scheduler"]["was_cut"]
+def test_a_frozen_gateway_is_cut_off_and_streams_leave_a_frozen_scheduler(seen):
+    failed = failures(seen, "freeze")
+    assert failed and not seen["freeze"]["left"] and sum(seen["freeze"]["moves"].values())
     assert [one for one in failed if one["kind"] == "ours" or not one["error"]] == []
+    assert any(stream["kind"] != "ours" and not stream["error"] for stream in seen["freeze"]["streams"])

@@ -26,7 +26,7 @@ def test_all_that_a_file_names_exists_and_its_ports_are_private(name, tmp_path):
         for mount in service.get("volumes", ()):
             assert mount["type"] == "volume" or (tmp_path / mount["source"]).exists()
         assert {port["host_ip"] for port in service.get("ports", ())} <= {"127.0.0.1"}
-        assert not (label.startswith(("shard", "scheduler")) and "ports" in service)
+        assert not (label.startswith(("shard", "scheduler", "gateway", "valkey")) and "ports" in service)
         assert service["restart"] == ("no" if label == "secret" else "unless-stopped")
         if "PHALANX_DRAIN_TIMEOUT" in (environment := service.get("environment", {})):
             minutes, seconds = map(int, re.fullmatch(r"(\d+)m(\d+)s", service["stop_grace_period"]).groups())
@@ -59,6 +59,16 @@ def test_settings_reach_the_schedulers(name, tmp_path):
     schedulers = [service for service in services if (service.get("command") or [""])[0] in ("scheduler", "serve")]
     assert schedulers
     assert all(settings.items() <= scheduler["environment"].items() for scheduler in schedulers)
+    for gateway in (service for service in services if (service.get("command") or [""])[0] == "gateway"):
+        assert gateway["environment"]["PHALANX_API_KEY"] == "key"
+
+
+def test_the_store_can_be_turned_off_and_never_has_the_key_of_its_pages(tmp_path):
+    (tmp_path / "deploy").mkdir()
+    (tmp_path / "deploy/.env").write_text("PHALANX_KV_STORE_FILE=\n")
+    services = read_compose("compose.yaml", tmp_path)
+    assert services["scheduler-a"]["environment"]["PHALANX_KV_STORE_FILE"] == ""
+    assert [mount["source"] for mount in services["valkey"]["volumes"]] == ["valkey-password"]
 
 
 @pytest.mark.parametrize(

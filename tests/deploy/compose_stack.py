@@ -104,6 +104,9 @@ class Stack:
         for process in self._deployment.processes():
             with contextlib.suppress(psutil.Error):
                 found += [process] * (process.environ().get("SERVICE") == name)
+        # Valkey writes its title over its environment.
+        if not found and (first := self.running.get(name)) and first.popen.poll() is None:
+            found.append(psutil.Process(first.pid))
         return found
 
     def is_healthy(self, name):

@@ -153,7 +153,8 @@ def test_ports_probes_variables_and_drains_are_those_of_the_program(manifests, p
         assert "{runAsUser}:{runAsGroup}".format(**pod.spec["securityContext"]) == last(pod.target, "USER")
         assert (pod.target == "scheduler") == (pod.command in ("gateway", "scheduler"))
         gpus = pod.container["resources"].get("limits", {}).get("nvidia.com/gpu", 0)
-        assert gpus == (pod.target == "cuda") * (parsed.config.device.tensor_parallel_size if "http" in ports else 1)
+        is_whole = pod.command == "serve"
+        assert gpus == (pod.target == "cuda") * (parsed.config.device.tensor_parallel_size if is_whole else 1)
 
 
 def test_clients_reach_the_gateways_and_those_reach_the_replicas(manifests, parse):

@@ -140,7 +140,8 @@ class Drill:
         self.stack.running["gateway-a"].popen.terminate()
         codes = self.stack.stop("shard-a0", "shard-a1", "scheduler-a")
         self.stack.start("scheduler-a")
-        codes |= self.stack.stop("gateway-a")
+        # A second signal would end its drain.
+        codes["gateway-a"] = self.stack.remove("gateway-a")
         self.stack.up("gateway-a")
         self.wait_for_size(2)
         return {"codes": codes}

@@ -81,7 +81,7 @@ class Stack:
             needed = {other for name in left for other in self.services[name].get("depends_on", ())}
             for name in (batch := [name for name in left if name not in needed]):
                 self.running[name].popen.send_signal(signal.Signals[self.services[name].get("stop_signal", "SIGTERM")])
-            codes |= {name: self._remove(name) for name in batch}
+            codes |= {name: self.remove(name) for name in batch}
         return codes
 
     def kill(self, name):
@@ -91,7 +91,7 @@ class Stack:
         for end in ends:
             select.select([end], [], [], 60)
             os.close(end)
-        self._remove(name)
+        self.remove(name)
 
     def signal(self, name, number):
         """To every process of the container."""
@@ -133,7 +133,7 @@ class Stack:
         for other, how in service.get("depends_on", {}).items():
             self.start(other)
             if how["condition"] == "service_completed_successfully":
-                assert self._remove(other) == 0
+                assert self.remove(other) == 0
         if not service.get("network_mode", "").startswith("service:"):
             self.hosts[name] = self._network.new_host(name)
             self._names.ips[name] = self.hosts[name].ip
@@ -142,7 +142,8 @@ class Stack:
         log = self._deployment.folder / f"{name}.log"
         self.running[name] = Process([*self._prefix(name), *command], self._environment(name), log)
 
-    def _remove(self, name):
+    def remove(self, name):
+        """Waits for its exit, and returns the code."""
         code = self.running.pop(name).wait()
         wait_for(lambda: not self.processes(name), f"the end of {name}", every_s=0.2)
         if host := self.hosts.pop(name, None):

@@ -30,10 +30,10 @@ def check_chats(seed, sizes, gateways, chats, **settings):
         run_chats(seed, sizes, gateways, chats, **settings),
         run_chats(seed, [sum(sizes)], 1, chats, **settings),
     )
-    assert fleet.hit_rate > 0.9 * large.hit_rate, "the hit rate is too low"
     # The busiest tenth, since a single replica's share of a few chats is mostly chance.
     served = sorted((replica.served for replica in fleet.replicas.values()), reverse=True)
     assert statistics.mean(served[: max(len(sizes) // 10, 1)]) < 2 * statistics.mean(served), "the chats do not spread"
+    assert fleet.hit_rate > 0.9 * large.hit_rate, "the hit rate is too low"
     return fleet.hit_rate, large.hit_rate
 
 

@@ -14,7 +14,7 @@ from phalanx.errors import DeadlineError, InvalidRequestError, OverloadedError
 from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.http.connection import patience_s
 from phalanx.scheduler.api.http.errors import FieldError, TooLargeError
-from phalanx.scheduler.api.http.params import param_of
+from phalanx.scheduler.api.http.params import CONSTRAINT_PARAM, param_of
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -62,6 +62,8 @@ class Bodies:
             # Parsing costs far less for each byte than the tokenising that off_loop's measure is made for.
             request.state.cost = size // 16
             body = await self._frontends.off_loop(request.state.cost, lambda: _parse(data, validate))
+            # A gateway hears of a bad grammar only from a replica, once the body is gone.
+            request.scope[CONSTRAINT_PARAM] = param_of("constraint", body)
             try:
                 yield body
             except InvalidRequestError as error:

@@ -11,7 +11,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from phalanx.errors import InvalidRequestError
 from phalanx.scheduler.api.http.encoding import encode_large
+from phalanx.scheduler.api.http.params import CONSTRAINT_PARAM
 from phalanx.scheduler.frontend.call_stream import CallStream
 from phalanx.scheduler.frontend.frontend import Call, Frontend
 from phalanx.scheduler.frontend.output import Delta
@@ -87,6 +89,8 @@ class Delivery(Response):
             if not self._is_sent:
                 self._call.record.end("cancelled")
         except Exception as error:
+            if isinstance(error, InvalidRequestError) and error.field == "constraint":
+                error.field = scope.get(CONSTRAINT_PARAM)
             if not self._has_begun:
                 raise
             self._call.record.fail(error)

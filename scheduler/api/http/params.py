@@ -7,6 +7,9 @@ from pydantic import BaseModel
 
 from phalanx.scheduler.api.http.openai.chats import ChatFields
 
+CONSTRAINT_PARAM = "phalanx.constraint_param"
+"""The key, in a request's scope, of the field that holds its constraint."""
+
 _CONSTRAINTS = (
     *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     *("text.format", "output_config.format", "output_format"),

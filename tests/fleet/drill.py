@@ -24,7 +24,7 @@ _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SI
 FAULTS = (*(f"{how}-{what}" for how in _SIGNALS for what in ("replica", "scheduler")), *STORE_FAULTS)
 
 _CALLERS = 12
-_MOST_TOKENS_BETWEEN = 400
+_MOST_TOKENS_BETWEEN = 200
 _PATIENCE_S = 200
 _STORE_COUNTS = ("fetched_tokens", "written_pages", "rejected_values", "errors", "timeouts")
 

@@ -6,6 +6,7 @@ Programs come from this machine and volumes are folders. Networks are namespaces
 import contextlib
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -69,7 +70,7 @@ class Stack:
     def up(self, *names):
         """Like `up --wait`."""
         for name in names or self.services:
-            self._start(name)
+            self.start(name)
         for name in names or list(self.running):
             self.running[name].wait_for(lambda name=name: self.is_healthy(name), f"{name} is healthy")
 
@@ -80,7 +81,7 @@ class Stack:
             needed = {other for name in left for other in self.services[name].get("depends_on", ())}
             for name in (batch := [name for name in left if name not in needed]):
                 self.running[name].popen.send_signal(signal.Signals[self.services[name].get("stop_signal", "SIGTERM")])
-            codes |= {name: self._remove(name) for name in batch}
+            codes |= {name: self.remove(name) for name in batch}
         return codes
 
     def kill(self, name):
@@ -90,7 +91,7 @@ class Stack:
         for end in ends:
             select.select([end], [], [], 60)
             os.close(end)
-        self._remove(name)
+        self.remove(name)
 
     def signal(self, name, number):
         """To every process of the container."""
@@ -103,12 +104,16 @@ class Stack:
         for process in self._deployment.processes():
             with contextlib.suppress(psutil.Error):
                 found += [process] * (process.environ().get("SERVICE") == name)
+        # Valkey writes its title over its environment.
+        if not found and (first := self.running.get(name)) and first.popen.poll() is None:
+            found.append(psutil.Process(first.pid))
         return found
 
     def is_healthy(self, name):
         kind, *command = self.services[name].get("healthcheck", {}).get("test") or ["NONE"]
         if kind == "NONE":
             return True
+        command = [self._localised(name, word) for word in command]
         environment = self._environment(name) | {"SERVICE": ""}
         if subprocess.run([*self._prefix(name), *command], env=environment, capture_output=True).returncode:
             # Each try costs a start of Python.
@@ -120,14 +125,15 @@ class Stack:
         (folder := self._deployment.folder / "volumes" / name).mkdir(parents=True, exist_ok=True)
         return folder
 
-    def _start(self, name):
+    def start(self, name):
+        """Like `up`, which does not wait."""
         if name in self.running:
             return
         service = self.services[name]
         for other, how in service.get("depends_on", {}).items():
-            self._start(other)
+            self.start(other)
             if how["condition"] == "service_completed_successfully":
-                assert self._remove(other) == 0
+                assert self.remove(other) == 0
         if not service.get("network_mode", "").startswith("service:"):
             self.hosts[name] = self._network.new_host(name)
             self._names.ips[name] = self.hosts[name].ip
@@ -136,7 +142,8 @@ class Stack:
         log = self._deployment.folder / f"{name}.log"
         self.running[name] = Process([*self._prefix(name), *command], self._environment(name), log)
 
-    def _remove(self, name):
+    def remove(self, name):
+        """Waits for its exit, and returns the code."""
         code = self.running.pop(name).wait()
         wait_for(lambda: not self.processes(name), f"the end of {name}", every_s=0.2)
         if host := self.hosts.pop(name, None):
@@ -159,8 +166,5 @@ class Stack:
         """With the path of each of the service's mounts replaced by where it is here."""
         for mount in self.services[name].get("volumes", ()):
             source = mount["source"] if mount["type"] == "bind" else self.volume(mount["source"])
-            text = " ".join(
-                f"{source}{word.removeprefix(mount['target'])}" if word.startswith(mount["target"]) else word
-                for word in text.split(" ")
-            )
+            text = re.sub(rf"(?<!\S){re.escape(mount['target'])}", str(source), text)
         return text

@@ -49,7 +49,7 @@ class _NemotronBlocks(nn.ModuleList):
 class ReferenceHead:
     def __init__(self, model):
         self.model, self._base = model, model.get_decoder()
-        config, blocks = copy.deepcopy(model.config), self._base.layers
+        config, blocks = copy.deepcopy(model.config.get_text_config()), self._base.layers
         family, count = config.model_type, len(blocks)
         if family == "nemotron_h":
             config.rms_norm_eps, norm, self._names = config.layer_norm_epsilon, self._base.norm_f, _NEMOTRON
@@ -80,7 +80,7 @@ class ReferenceHead:
         # transformers counts from 1 and Phalanx from 0, and RoPE depends only on distances.
         positions = torch.arange(1, length + 1).expand(token_ids.shape)
         create_mask = (
-            create_compression_mask if hasattr(config := self.model.config, "index_topk") else create_causal_mask
+            create_compression_mask if hasattr(config := self.layer.config, "index_topk") else create_causal_mask
         )
         mask = create_mask(config=config, inputs_embeds=embedded, attention_mask=None, cache=None)
         axes = positions.expand(3, -1, -1) if "qwen3_5" in config.model_type else positions

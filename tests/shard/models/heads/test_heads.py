@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.cpu.ops import CpuOps
+from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import models
 from phalanx.shard.device.self_check import check_kernels
 from phalanx.shard.weights.checkpoint import DummyCheckpoint
@@ -18,6 +19,7 @@ from tests.shard.models.expected import prompt_of
 from tests.shard.models.heads.reference import FAMILIES, save_with_head
 from tests.shard.models.heads.rig import head_logits, load, open_checkpoint
 from tests.shard.models.latent.test_quantized_latent import BLOCK, SIZES, in_fp8_blocks
+from tests.shard.runner.drafting.rig import DraftingRanks
 
 pytestmark = pytest.mark.slow
 TOKENS = prompt_of(40)
@@ -138,3 +140,14 @@ def test_files_that_have_changed_under_a_head_still_stop_the_load(tmp_path):
 def test_settings_that_rule_out_the_head_do_not_rule_out_the_model(tmp_path, case, settings, problem):
     save_with_head(tmp_path, case)
     assert problem in models.describe(json.dumps(edit_config(tmp_path, **settings))).head
+
+
+def test_a_preemption_changes_no_guess(tmp_path):
+    save_with_head(tmp_path, "qwen3_5")
+    drafter, runs = pb.Drafter(is_head=True, lanes=2, lane_tokens=96), []
+    for num_blocks in (40, 5):
+        with DraftingRanks(tmp_path, 1, drafter, num_blocks=num_blocks) as ranks:
+            ranks.generate([prompt_of(25), prompt_of(25, 3)], 30)
+            assert bool(ranks.engine.batcher.preemptions) == (num_blocks == 5)
+        runs.append({repr((prompt, output)): run for prompt, output, run in ranks.guessed})
+    assert runs[0] == runs[1] != {}

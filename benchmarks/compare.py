@@ -22,7 +22,10 @@ from huggingface_hub import snapshot_download
 from benchmarks.comparison import engines, report, shapes
 from benchmarks.comparison.limits import Limits, has_bfloat16_dots, measure_limits
 from benchmarks.comparison.overheads import measure_overheads
+from benchmarks.comparison.same_bits import check_same_bits
 from benchmarks.comparison.workloads import (
+    CHAT,
+    CHAT_SAMPLED,
     COPY,
     ONE,
     PLAIN_INPUT_LENS,
@@ -32,6 +35,7 @@ from benchmarks.comparison.workloads import (
     WORKLOADS,
     tokens_of,
 )
+from phalanx.bench.deployment import Server
 from phalanx.bench.load import random_prompt
 from phalanx.bench.results import check_writable, write_results
 from phalanx.bench.summary import span_s
@@ -40,7 +44,7 @@ from tests.packing import save_packed
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 SETTLE_S = 0.6
 """Between turns, so that what one engine does once it is idle does not slow the next."""
-PARTS = ["plain", "openvino", "extras", "quantised", "speculation", "overheads"]
+PARTS = ["plain", "openvino", "extras", "quantised", "speculation", "drafter", "overheads"]
 
 
 async def take_turns(
@@ -88,10 +92,11 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits
         return stack.enter_context(engines.llama_cpp(arguments.llama_bin, file(kind), *flags))
 
     with contextlib.ExitStack() as stack:
-        peers = {report.PEERS[0]: theirs("F16"), report.PEERS[1]: theirs("BF16")}
-        if "openvino" in parts:
-            peers[report.PEERS[2]] = engines.openvino(folder, file("F16"))
-        plain = {"Phalanx": ours(folder, 1)}
+        if "plain" in parts or "speculation" in parts:
+            peers = {report.PEERS[0]: theirs("F16"), report.PEERS[1]: theirs("BF16")}
+            if "openvino" in parts:
+                peers[report.PEERS[2]] = engines.openvino(folder, file("F16"))
+            plain = {"Phalanx": ours(folder, 1)}
         if "plain" in parts:
             extras = {}
             if "extras" in parts:
@@ -118,7 +123,38 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits
             running = {"Phalanx, int8": ours(folder, 1, "-q", "int8"), "llama.cpp, Q8_0": theirs("Q8_0")}
             running |= {"Phalanx, int4": ours(packed, 1, "-q", "int8"), "llama.cpp, Q4_0": theirs("Q4_0")}
             await measure(running, ONE, PREFILL)
+    if "drafter" in parts and name in arguments.draft_for:
+        with contextlib.ExitStack() as stack:
+            await measure(start_drafting(stack, name, folder, arguments), CHAT, CHAT_SAMPLED)
     return rates
+
+
+def start_drafting(
+    stack: contextlib.ExitStack, name: str, folder: Path, arguments: argparse.Namespace
+) -> dict[str, engines.Engine]:
+    """Phalanx without a drafter and with one, once their bits have been found equal, and llama.cpp with it."""
+
+    def ours(*flags: str) -> Server:
+        small_cache = "--max-model-len", "2048", "--kv-cache-memory-bytes", str(1 << 29)
+        return stack.enter_context(engines.phalanx(folder, 1, *small_cache, *flags))
+
+    def file(model: Path, name: str) -> Path:
+        kind = "BF16" if has_bfloat16_dots() else "F16"
+        return engines.gguf(model, name, kind, arguments.llama_bin, arguments.llama_converter, arguments.gguf_cache)
+
+    small, servers = find_model(arguments.drafter, arguments.gguf_cache), {"Phalanx": ours("--no-speculation")}
+    for title, quantization in zip(report.DRAFTING, (None, "int8"), strict=True):
+        servers[title] = ours("--speculative-config", json.dumps({"model": str(small), "quantization": quantization}))
+    for work in (CHAT, CHAT_SAMPLED):
+        check_same_bits(servers["Phalanx"], [servers[title] for title in report.DRAFTING], work)
+    running = {title: engines.at_address(server.address("http"), chat=True) for title, server in servers.items()}
+    drafter = "--spec-type", "draft-simple", "-md", str(file(small, arguments.drafter.split("/")[-1]))
+    for title, flags in zip(report.LLAMA_DRAFTING, engines.LLAMA_DRAFTS, strict=True):
+        server = engines.llama_cpp(
+            arguments.llama_bin, file(folder, name), *engines.LLAMA_ONE_CHAT, *drafter, *flags, chat=True
+        )
+        running[title] = stack.enter_context(server)
+    return running
 
 
 def find_model(model: str, cache: Path) -> Path:
@@ -140,6 +176,10 @@ def main() -> None:
         choices=PARTS,
         default=PARTS,
         help="extras are 2 shards, transformers, and --model-impl transformers",
+    )
+    parser.add_argument("--drafter", default=MODELS[0], help="the draft model of the part `drafter`")
+    parser.add_argument(
+        "--draft-for", nargs="+", default=["SmolLM2-1.7B-Instruct"], help="that part's models, without their owners"
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument(

@@ -20,11 +20,15 @@ Engine = Callable[[Sequence[str], int, float], Awaitable[list[Trace]]]
 
 THREADS = len(os.sched_getaffinity(0))
 LLAMA_NGRAM = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", "4", "--spec-ngram-simple-size-m", "15"]
+LLAMA_DRAFTS = (["--spec-draft-n-max", "16"], ["--spec-draft-n-max", "3", "--spec-draft-p-min", "0"])
+"""Its default, which drafts while the drafter is sure, and a fixed few. Either can be the faster."""
+LLAMA_ONE_CHAT = ["-np", "1", "-c", "2048", "--top-k", "0", "--top-p", "1", "--min-p", "0"]
+"""A small cache, and sampling from all tokens as Phalanx does."""
 
 
-def at_address(address: str) -> Engine:
+def at_address(address: str, chat: bool = False) -> Engine:
     async def run(prompts: Sequence[str], output_len: int, temperature: float = 0) -> list[Trace]:
-        async with openai_caller(address, None, False, None, temperature) as call:
+        async with openai_caller(address, None, chat, None, temperature) as call:
             return await send(call, prompts, output_len, len(prompts))
 
     return run
@@ -53,7 +57,7 @@ def gguf(folder: Path, name: str, kind: str, programs: Path, converter: Path, ca
 
 
 @contextlib.contextmanager
-def llama_cpp(programs: Path, model: Path, *more: str) -> Iterator[Engine]:
+def llama_cpp(programs: Path, model: Path, *more: str, chat: bool = False) -> Iterator[Engine]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -70,7 +74,7 @@ def llama_cpp(programs: Path, model: Path, *more: str) -> Iterator[Engine]:
     with subprocess.Popen([programs / "llama-server", "-m", model, *flags], stdout=quiet, stderr=quiet) as server:
         try:
             wait_for(is_ready, "llama-server")
-            yield at_address(f"127.0.0.1:{port}")
+            yield at_address(f"127.0.0.1:{port}", chat)
         finally:
             server.kill()
 

@@ -5,16 +5,18 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks.comparison.workloads import COPY, ONE, PREFILL, PROSE, PROSE_SIXTEEN, SIXTEEN
+from benchmarks.comparison.workloads import CHAT, CHAT_SAMPLED, COPY, ONE, PREFILL, PROSE, PROSE_SIXTEEN, SIXTEEN
 
 Rates = dict[str, dict[str, list[float]]]
 """Tokens a second in each round, by engine and then by workload."""
 
 PEERS = ("llama.cpp, F16", "llama.cpp, BF16", "OpenVINO GenAI")
 GUESSING, LLAMA_GUESSING = "Phalanx, speculating", "llama.cpp, speculating"
+DRAFTING = ("Phalanx, with a drafter", "Phalanx, with an int8 drafter")
+LLAMA_DRAFTING = ("llama.cpp, with a drafter", "llama.cpp, with 3 tokens from a drafter")
 FOREIGN = "Phalanx, `--model-impl transformers`"
 LIMIT = "The machine's limit"
-_COLUMNS = (ONE, SIXTEEN, PREFILL, COPY)
+_COLUMNS = (ONE, SIXTEEN, PREFILL, COPY, CHAT, CHAT_SAMPLED)
 _ORDER = (*PEERS, "transformers", "Phalanx", "Phalanx, 2 shards", FOREIGN, LIMIT, LLAMA_GUESSING, GUESSING)
 _COMPARISONS = [
     *((f"{work}, over the best peer", "Phalanx", work, PEERS) for work in (ONE, SIXTEEN, PREFILL)),
@@ -23,6 +25,15 @@ _COMPARISONS = [
     (f"{COPY}, speculating, over the best peer", GUESSING, COPY, PEERS),
     (f"{COPY}, both speculating, over llama.cpp", GUESSING, COPY, [LLAMA_GUESSING]),
     *((f"{work}, speculating over not", GUESSING, work, ["Phalanx"]) for work in (COPY, PROSE, PROSE_SIXTEEN)),
+    *(
+        (f"{work}, {title}", name, work, peers)
+        for work in (CHAT, CHAT_SAMPLED)
+        for title, name, peers in (
+            ("with a drafter over without", DRAFTING[0], ["Phalanx"]),
+            ("with an int8 drafter over without", DRAFTING[1], ["Phalanx"]),
+            ("both with the drafter, over llama.cpp", DRAFTING[0], LLAMA_DRAFTING),
+        )
+    ),
     *((f"{work}, 2 shards over 1", "Phalanx, 2 shards", work, ["Phalanx"]) for work in (ONE, SIXTEEN, PREFILL)),
 ]
 """A title, an engine, a workload, and the engines whose best it is compared with."""
@@ -53,8 +64,9 @@ def tables(results: dict[str, Any]) -> str:
     parts = [_table(["Ratio (worst to best round)", *by_model], ratios)]
     for model, rates in by_model.items():
         names = sorted(rates, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
-        rows = [[name, *(f"{r:,.0f}" if (r := _median(rates, name, w)) else "" for w in _COLUMNS)] for name in names]
-        parts.append(_table([f"{model}, tokens a second", *_COLUMNS], rows))
+        works = [work for work in _COLUMNS if any(work in by_work for by_work in rates.values())]
+        rows = [[name, *(f"{r:,.0f}" if (r := _median(rates, name, w)) else "" for w in works)] for name in names]
+        parts.append(_table([f"{model}, tokens a second", *works], rows))
     if cost := results.get("overheads"):
         resident = f"{cost['early_mib']:.0f} MiB after 2,000 requests, {cost['late_mib']:.0f} after 10,000"
         launch = f"{cost['launch_s']:.1f} s, {cost['launch_s'] / cost['import_torch_s']:.1f} times `import torch`"

@@ -32,12 +32,34 @@ def _prose() -> str:
     return f"Note {random.getrandbits(16)}: {' '.join(_passage(100))}"
 
 
+_QUESTIONS = (
+    "Explain in detail how {} works.",
+    "Write a short essay on the history of {}.",
+    "What should a beginner know about {}? Give five points, and explain each.",
+    "Describe the advantages and the drawbacks of {} in a few paragraphs.",
+)
+_SUBJECTS = (
+    *("solar power", "a database index", "vaccination", "the stock market", "public transport", "machine translation"),
+    *("crop rotation", "the printing press", "a jet engine", "online learning", "recycling", "version control"),
+)
+_unasked: list[str] = []
+
+
+def _question() -> str:
+    """Its answer is new text, and longer than the workload takes of it."""
+    if not _unasked:
+        _unasked.extend(question.format(subject) for question in _QUESTIONS for subject in _SUBJECTS)
+        random.shuffle(_unasked)
+    return _unasked.pop()
+
+
 def _words(count: int) -> Callable[[], str]:
     return lambda: random_prompt(random.Random(), count)
 
 
 ONE, SIXTEEN, PREFILL = "1 request", "16 requests", "Prefill of 1,024"
 COPY, PROSE, PROSE_SIXTEEN = "1 request copies", "1 request writes", "16 requests write"
+CHAT, CHAT_SAMPLED = "Greedy chat", "Chat at temperature 0.7"
 PLAIN_INPUT_LENS = {ONE: 128, SIXTEEN: 128, PREFILL: 1024}
 WORKLOADS = {
     ONE: Workload(1, _words(128), 128),
@@ -47,6 +69,8 @@ WORKLOADS = {
     # Sampled, because a small model's greedy text falls into loops, which are easy to guess.
     PROSE: Workload(1, _prose, 128, temperature=1),
     PROSE_SIXTEEN: Workload(16, _prose, 128, temperature=1),
+    CHAT: Workload(1, _question, 128),
+    CHAT_SAMPLED: Workload(1, _question, 128, temperature=0.7),
 }
 
 

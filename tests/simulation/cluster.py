@@ -100,6 +100,10 @@ class Cluster:
     """The KV store, which several clusters may share."""
     is_hybrid = False
     """Whether the model also has recurrent layers."""
+    talent = None
+    """That of the drafter, if there is one."""
+    token_s = 0
+    """What each token adds to a step."""
 
     def check_contexts(self, step, contexts):
         """Slots that follow from each other may still be another sequence's."""

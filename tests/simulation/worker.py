@@ -13,6 +13,7 @@ from phalanx.shard.runner import warmup
 from phalanx.shard.weights.partition import split
 from phalanx.shard.worker.jobs import Job, Jobs
 from tests.simulation.clock import Process
+from tests.simulation.drafter import Drafter
 from tests.simulation.memory import Copier, is_tainted, tainted
 from tests.simulation.model import PagedModel, garbage
 from tests.simulation.states import STATE_BYTES, States
@@ -86,7 +87,7 @@ class Worker(Process):
         self._slice = self._num_blocks = None
         self._group = None
         self._cache, self._mirror = {}, Mirror()
-        self._model = self._copier = self._states = None
+        self._model = self._copier = self._states = self.drafter = None
         self._unsampled = self._computing = self._result = None
         self._took_s = 0
         self._in_collective = False
@@ -312,6 +313,7 @@ class Worker(Process):
                 cache_groups=groups,
                 weights_id=self._host.weights_id,
                 fallback_count=len(load.slice.fallbacks),
+                has_drafter=bool(self._cluster.talent and load.slice.HasField("drafter")),
                 mirror=mirror if load.mirror_key else None,
             )
 
@@ -351,6 +353,7 @@ class Worker(Process):
         # A join's trial steps may overwrite any state.
         self._states = States(join.num_states) if self._cluster.is_hybrid else None
         self._model, self._computing = PagedModel(self._cache, len(self._slice.fallbacks), windows, self._states), None
+        self.drafter = Drafter(self._cluster.talent, self._slice.drafter, self.clock.rng, self._cluster.seen)
         for step in warmup.join_steps(self._slice, join.num_blocks):
             PagedModel(self._cache).spoil(step)
         failed = yield from self._suffer(epoch, self._host.spring("join"))
@@ -374,6 +377,7 @@ class Worker(Process):
             self.status.compiling = False
         self._mirror.before(step)
         self._took_s = self._cluster.step_s * self._host.slowness("canary" if step.runs_canary else "step")
+        self._took_s += self._cluster.token_s * len(step.token_ids) / 4
         yield self._took_s
         if step.runs_canary:
             self._answer_canary(step)
@@ -420,6 +424,10 @@ class Worker(Process):
         else:
             result = self._result if outcome == "sound" else garbage(step)
             self._cluster.garbage_results += outcome != "sound"
+            if step.HasField("drafting") and outcome == "sound":
+                batch = self._cluster.batches[step.epoch.number, step.step]
+                result.drafts.CopyFrom(self.drafter.answer(step, batch, result.token_ids))
+                yield result.drafts.seconds
         result.compute_s = 0 if self._slice.gpu else self._took_s
         self._mirror.report(result)
         self._service.do(self._service.on_step, result, step)

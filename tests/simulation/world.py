@@ -9,7 +9,7 @@ from phalanx.scheduler.engine.engine import Token
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.group import events
 from phalanx.scheduler.group.notes import Note
-from phalanx.scheduler.model import Model
+from phalanx.scheduler.model import DraftModel, Model
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.runtime.core import MASK_WAIT_S, Core
 from tests.simulation.clock import Clock
@@ -58,7 +58,8 @@ class World:
         self._mask_timer = None
         self.late_masks = self.probe_steps = 0
         self.clock.after(0, self._tick)
-        self.clock.after(model_after_s, self.on_event, events.ModelFound(replace(MODEL, rope_switch=rope_switch)))
+        self._model = replace(MODEL, rope_switch=rope_switch)
+        self.clock.after(model_after_s, lambda: self.on_event(events.ModelFound(self._model)))
 
     @property
     def reports(self):
@@ -137,6 +138,15 @@ class World:
         if wrong and any((result.epoch.number, result.step, each) in wrong for each, _ in self.engine.outputs):
             self.wrong_tokens_at.append(self.clock.now)
         self._flush()
+
+    def use_drafter(self, talent, method, adaptive=True):
+        """Before the world runs."""
+        self.cluster.talent = talent
+        if method == "draft_model":
+            self._model = replace(self._model, drafter=DraftModel("small", "", "", "{}", 4096))
+        speculator = self.engine.speculator
+        speculator._settings = speculator.drafts._settings = speculator._settings._replace(adaptive=adaptive)
+        return self
 
     def use_store(self, store):
         """For a world with the flags of a KV store."""

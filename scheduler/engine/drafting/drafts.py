@@ -191,7 +191,7 @@ class Drafts:
         longer = max(earliest, start - 4 * (start - lane.first))
         if lane.first < 0 or since > lane.told:
             entry.is_new = True
-        elif 4 * (lane.first - longer) > start - longer and payoff.tokens_for(lane.saved / 4) >= start - longer:
+        elif 4 * (lane.first - longer) > start - longer and payoff.tokens_for(lane.saved / 2) >= start - longer:
             entry.is_new, since = True, longer
             payoff.prepay(start - longer)
         else:

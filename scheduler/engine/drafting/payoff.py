@@ -24,7 +24,7 @@ class _Typical:
     """The median of the last few values, so a stall or the first use of a shape does not move it."""
 
     def __init__(self, first: float) -> None:
-        self.value, self._values = first, deque([first] * 3, maxlen=9)
+        self.value, self._values = first, deque([first], maxlen=9)
 
     def add(self, value: float) -> float:
         """Returns the value, or less if it is far above the others."""

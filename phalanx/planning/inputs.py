@@ -13,10 +13,10 @@ from typing import Any
 
 from phalanx.errors import ConfigError
 from phalanx.formats import hub, rope_config
-from phalanx.scheduler.config import ModelConfig
+from phalanx.scheduler.config import Config, ModelConfig
 from phalanx.scheduler.images.side_files import find_side
-from phalanx.scheduler.loading import read_config
-from phalanx.scheduler.model import Model
+from phalanx.scheduler.loading import read_config, read_drafter
+from phalanx.scheduler.model import DraftModel, Model
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([mgt])(ib|i|b)?|b?)", re.IGNORECASE)
 _USABLE_SHARE = Decimal("0.98")
@@ -68,6 +68,13 @@ def read_model(settings: ModelConfig) -> Model:
         eos_token_ids=frozenset(),
         image_settings=json.dumps(side.settings) if side and settings.image_limit else "",
     )
+
+
+def read_draft_model(config: Config) -> DraftModel | None:
+    with explaining_wrong_kinds():
+        if drafter := read_drafter(config):
+            _refuse_absurd(json.loads(drafter.config_json))
+    return drafter
 
 
 @contextlib.contextmanager

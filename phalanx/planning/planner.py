@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from phalanx.errors import ConfigError
-from phalanx.planning.inputs import explaining_wrong_kinds, read_gpu_memory, read_model
+from phalanx.planning.inputs import explaining_wrong_kinds, read_draft_model, read_gpu_memory, read_model
 from phalanx.planning.plan import Plan, RankPlan
 from phalanx.protos import BLOCK_SIZE, MAX_BLOCKS
 from phalanx.protos import shard_pb2 as pb
@@ -158,7 +158,7 @@ def _fill(plan: Plan, config: Config, chooses_size: bool) -> None:
         raise ConfigError("--gpu-memory is for GPUs, and --device is cpu; drop one.")
     if size > MOST_SHARDS:
         raise ConfigError(f"--tensor-parallel-size is {size:,}, and a plan has at most {MOST_SHARDS} shards.")
-    model = read_model(config.model)
+    model = replace(read_model(config.model), drafter=read_draft_model(config))
     plan.model_type = model.model_type
     with explaining_wrong_kinds():
         shape = models.describe(model.config_json, config.model.model_impl)

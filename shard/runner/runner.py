@@ -151,7 +151,8 @@ class Runner:
         for step in join_steps(self.slice, num_blocks, compiles):
             self.run_trial(step)
         self._replays = replays
-        if compiles and group.size > 1 and self.slice.drafter.is_optional and not self._all_have_drafter():
+        may_differ = self.slice.drafter.is_optional and not isinstance(self.decoder.model.head, str)
+        if may_differ and compiles and group.size > 1 and not self._all_have_drafter():
             self.proposer = None
         if proposer := self.proposer:
             proposer.join(

@@ -144,3 +144,20 @@ def test_a_missing_file_is_not_taken_for_a_hub_name(run):
 def test_a_card_as_it_is_sold_has_no_more_than_cuda_gets():
     assert 78 * GIB < read_gpu_memory("80G") == read_gpu_memory("80 gb") <= 79.2 * GIB
     assert [read_gpu_memory(text) for text in ("80GiB", "81920MiB", str(80 * GIB))] == [80 * GIB] * 3
+
+
+def test_a_draft_model_and_its_cache_come_out_of_the_room_for_the_models_cache(run, tmp_path):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+    (draft := tmp_path / "draft").mkdir()
+    (draft / "config.json").write_text(json.dumps(LLAMA_70B | sizes | {"tie_word_embeddings": True}))
+    flags, drafting = "--gpu-memory 80G -tp 4 --json", f'--speculative-config {{"model":"{draft}"}}'
+    plain, drafted = (run(LLAMA_70B, line)[1]["ranks"][0] for line in (flags, f"{flags} {drafting}"))
+    added = {name: drafted[name] - plain[name] for name in plain}
+    assert added["weight_bytes"] == pytest.approx(2 * 1_235_814_400 / 4, rel=1e-3)
+    assert plain["drafter_cache_bytes"] == 0 < added["drafter_cache_bytes"]
+    taken = ("weight_bytes", "rope_bytes", "step_bytes", "drafter_cache_bytes")
+    assert -added["cache_bytes"] == sum(map(added.get, taken))
+
+    (draft / "config.json").write_text(json.dumps(LLAMA_70B | {"model_type": "falcon"}))
+    code, _, error = run(LLAMA_70B, f"{flags} {drafting}")
+    assert code == 1 and f"The draft model '{draft}' cannot be used" in error

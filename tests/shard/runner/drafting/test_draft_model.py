@@ -83,7 +83,7 @@ def test_other_families_draft(tiny, tmp_path, case, size):
     check(tiny, tmp_path, size, SETTINGS[1:2])
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_a_quantised_hybrid_is_drafted_for_over_gloo(small, tmp_path):
     save_case(tmp_path, "qwen3_5")
     check(tmp_path, small, 2, SETTINGS[1:2], quantization="int8", transport=pb.TRANSPORT_GLOO)

@@ -15,6 +15,8 @@ _ALLOWANCE = 0.01
 _MOST_CREDIT = 4.0
 """Larger savings are forgotten, so that a request cannot lose much of what earlier requests gained."""
 _CREDIT_TO_RESUME = 2.0
+_TRUSTED_SHARE = 0.85
+"""Of savings. Timings err, and sequences that guesses have put out of step share fewer steps."""
 _PLAIN_SAMPLES = 3
 _PLAIN_LIFE = 256
 """After this many steps, plain steps are timed again, since a machine's speed drifts."""
@@ -115,7 +117,7 @@ class Payoff:
         """Call this last for every step, with or without drafts."""
         self._steps += 1
         allowed = _ALLOWANCE * took_s / self._plain_s if self._plain_s else 0
-        self._credit = min(self._credit + allowed + saved - cost, _MOST_CREDIT)
+        self._credit = min(self._credit + allowed + _TRUSTED_SHARE * saved - cost, _MOST_CREDIT)
         self.is_paying = self._credit >= (0 if self.is_paying else _CREDIT_TO_RESUME)
         if saved or cost:
             self._speedup = max(self._speedup + ((1 + saved) / (1 + max(cost, 0)) - self._speedup) / 32, 1)

@@ -51,9 +51,10 @@ class GuessSampler:
         ids, values = staging.download(ids), staging.download(logits.gather(1, ids))
         wait()
         settings = zip(array("f", own.temperatures), array("q", own.seeds), positions, strict=True)
-        for ask, row, scores, (temperature, *place) in zip(asks, ids.numpy(), values.numpy(), settings, strict=True):
+        rows = zip(asks, ids.numpy(), values.numpy(), settings, strict=True)
+        for ask, row, scores, (temperature, seed, position) in rows:
             if temperature:
-                scores = scores + temperature * gumbel_noise_of(*place, row).numpy().astype(np.float64)
+                scores = scores + temperature * gumbel_noise_of(seed, position, row).numpy().astype(np.float64)
             ask.guesses.append(int(row[0]))
             ask.confidences.append(_confidence(row, scores))
 

@@ -55,7 +55,7 @@ def read_speculation_settings(text: str | None) -> SpeculationSettings:
     for key, value in given.items():
         _check(key, value, method)
     named = {_COUNTS.get(key, key): value for key, value in given.items() if key not in _ONLY_VALUES}
-    settings = SpeculationSettings(**named | {"method": method})
+    settings = SpeculationSettings(method=method, **named)
     if settings.shortest_match <= settings.longest_match:
         return settings
     if "prompt_lookup_min" in given and "prompt_lookup_max" in given:

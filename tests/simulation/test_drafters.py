@@ -90,6 +90,15 @@ def test_a_drafter_that_was_stopped_is_tried_again():
     assert _time(world, max_tokens=100) < wrong_s / 1.7
 
 
+@pytest.mark.parametrize("after_s", [0.6, 1.2])
+def test_a_machine_that_slows_down_for_a_while_does_not_stop_a_good_drafter(after_s):
+    world = _serve(Talent())
+    world.clock.after(after_s, setattr, world.cluster, "step_s", 0.1)
+    world.clock.after(after_s + 0.8, setattr, world.cluster, "step_s", 0.02)
+    _time(world)
+    assert world.engine.speculator.acceptance.drafter_accepted > 100
+
+
 def test_a_draft_model_reads_more_of_a_long_prompt_as_its_guesses_pay():
     world = _serve(Talent(token_s=0.0002, needs_tokens=600))
     _time(world, prompt_len=700, max_tokens=300)

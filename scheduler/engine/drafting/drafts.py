@@ -22,13 +22,13 @@ _CATCH_UP_TOKENS = 512
 _SHORTEST_CONTEXT = 32
 _SHORTEST_REPLY = 8
 """With fewer tokens left to write, a sequence cannot repay a new lane."""
-_LONG_COPY = 6
+_LONG_COPY = 5
 """With this many guesses from its own text, a sequence is likely to go on copying, and needs no drafts."""
 _MOST_FAULTS = 2
 
 
 class LaneLimits(NamedTuple):
-    count: int
+    lanes: int
     tokens: int
     is_head: bool
     vocab_size: int
@@ -98,7 +98,7 @@ class Drafts:
 
     def ask(self, step: pb.StepRequest, batch: Batch, running: int, spare_tokens: int) -> None:
         """Adds the drafter's work to a step whose batch is final."""
-        if not (self.limits and self.is_active) or running > self.limits.count:
+        if not (self.limits and self.is_active) or running > self.limits.lanes:
             return
         load, adapts = _load_of(batch), self._settings.adaptive
         most = min(self._settings.most_guesses, spare_tokens // running - 1, MAX_GUESSING_STEP - 1)
@@ -146,7 +146,7 @@ class Drafts:
         if not (self.limits and batch):
             return
         payoff, cost, model_s = self._payoff, 0.0, max(took_s - drafts.seconds, 0)
-        if len(batch) <= self.limits.count and (load := _load_of(batch)) is not None:
+        if len(batch) <= self.limits.lanes and (load := _load_of(batch)) is not None:
             guesses = sum(map(len, batch.guesses.values()))
             if batch.awaits_drafts or batch.drafted:
                 share = sum(len(batch.guesses[each]) for each in batch.drafted) / guesses if guesses else 1
@@ -173,12 +173,12 @@ class Drafts:
             return None
         if self._settings.adaptive:
             # A head follows only as much of the end of a prompt as can be paid for.
-            unread = sequence.length - chunk.start
+            is_dear = sequence.length - chunk.start > max(self._payoff.affordable_tokens, _SHORTEST_CONTEXT)
             is_short = sequence.request.max_len - sequence.length < _SHORTEST_REPLY
-            if is_short or unread > max(min(self._payoff.affordable_tokens, limits.tokens), _SHORTEST_CONTEXT):
+            if is_short or is_dear or sequence.length - chunk.stop >= limits.tokens:
                 return None
         self.free_lanes()
-        number = min(set(range(limits.count)) - {lane.number for lane in self._lanes.values()})
+        number = min(set(range(limits.lanes)) - {lane.number for lane in self._lanes.values()})
         return self._lanes.setdefault(sequence, _Lane(number))
 
     def _tell(self, entry: pb.Drafting.Entry, lane: _Lane, chunk: Chunk, limits: LaneLimits, running: int) -> None:

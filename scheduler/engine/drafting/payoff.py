@@ -1,7 +1,8 @@
 """Measures what a drafter costs and saves, and stops it when it has lost more than it may.
 
 The unit of time is a *plain step*: a decode step of the same sequences with no guesses. A right guess saves one
-sequence's share of such a step.
+sequence's share of such a step. Other programs can slow a machine down for a while, so a time is compared only with
+one that was taken at about the same moment.
 """
 
 from collections import deque
@@ -20,13 +21,14 @@ _TRUSTED_SHARE = 0.85
 _PLAIN_SAMPLES = 3
 _PLAIN_LIFE = 256
 """After this many steps, plain steps are timed again, since a machine's speed drifts."""
+_COMPARABLE_STEPS = 32
 
 
 class _Typical:
     """The median of the last few values, so a stall or the first use of a shape does not move it."""
 
-    def __init__(self, first: float) -> None:
-        self.value, self._values = first, deque([first], maxlen=9)
+    def __init__(self, first: float, window: int = 9) -> None:
+        self.value, self._values = first, deque([first] * (1 + window // 16), maxlen=window)
 
     def add(self, value: float) -> float:
         """Returns the value, or less if it is far above the others."""
@@ -42,22 +44,21 @@ class Payoff:
         self.is_paying = True
         self._credit = _MOST_CREDIT
         self._prepaid_tokens = self._steps = 0
-        self._plain_s = 0.0
+        self._plain_s = self._step_s = 0.0
+        """A plain step's time as last measured, and as the step that is being settled suggests."""
         self._plain: dict[Hashable, deque[tuple[int, float]]] = {}
         """For each load, the number and the time of its last plain steps."""
-        self._pass, self._token = _Typical(0.1), _Typical(1 / 512 if is_head else 1 / 64)
+        self._pass, self._token = _Typical(0.1), _Typical(1 / 4096 if is_head else 1 / 64)
         """What the drafter takes for a forward pass, and for each token that it catches up on."""
-        self._guess = _Typical(0.03)
-        """What each guess adds to the model's step."""
-        self._checks: dict[int, _Typical] = {}
-        """The whole time of a step with guesses, by the bit length of their number."""
+        self._guess = _Typical(0.03, window=31)
+        """What each guess adds to the model's step. The round trip to the ranks counts as one more guess."""
         self._shapes: set[tuple[Hashable, int]] = set()
         self._speedup = 1.0
 
-    def knows(self, load: Hashable) -> bool:
+    def knows(self, load: Hashable, within_steps: int = _PLAIN_LIFE) -> bool:
         """Whether plain steps of this load have been timed lately."""
-        times = self._plain.get(load, ())
-        return len(times) == _PLAIN_SAMPLES and self._steps - times[0][0] < _PLAIN_LIFE
+        times = self._plain.get(load, deque())
+        return len(times) == _PLAIN_SAMPLES and self._steps - times[0][0] < within_steps and self._plain_s > 0
 
     def guess_price(self, sequences: int) -> float:
         """The chance of being right that repays checking a guess. A token is worth less the faster tokens come."""
@@ -85,28 +86,25 @@ class Payoff:
         self._use(load)
 
     def on_check(self, load: Hashable, took_s: float, guesses: int) -> float:
-        """Takes the model's time in a step that was sent alone. Returns what that lost against a plain step."""
+        """Takes the model's time in a step that was sent alone. Returns what such a step loses against a plain one."""
         self._use(load)
         # A rank records each shape of step when it first runs it.
-        if (load, guesses) not in self._shapes or not self._plain_s:
-            self._shapes.add((load, guesses))
-            return self._guess.value * guesses
-        usual = self._checks.setdefault(guesses.bit_length(), _Typical(1 + self._guess.value * guesses))
-        lost = usual.add(took_s / self._plain_s) - 1
-        if guesses:
-            alone = self._checks[0].value - 1 if 0 in self._checks else 0
-            self._guess.add(max(lost - max(alone, 0), 0) / guesses)
+        if (load, guesses) in self._shapes and self.knows(load, _COMPARABLE_STEPS):
+            self._guess.add(max(took_s / self._plain_s - 1, 0) / (guesses + 1))
+        self._shapes.add((load, guesses))
+        lost = self._guess.value * (guesses + 1)
+        self._step_s = took_s / (1 + lost)
         return lost
 
     def on_drafts(self, drafts: pb.Drafts) -> float:
         """Returns what they cost."""
-        if not self._plain_s:
+        if not (step_s := self._step_s or self._plain_s):
             return 0
         cost, tokens = 0.0, drafts.caught_up_tokens
         if (passes := drafts.passes - bool(tokens)) > 0:
-            cost = passes * self._pass.add(max(drafts.seconds - drafts.catch_up_s, 0) / self._plain_s / passes)
+            cost = passes * self._pass.add(max(drafts.seconds - drafts.catch_up_s, 0) / step_s / passes)
         if tokens:
-            took, prepaid = drafts.catch_up_s / self._plain_s, min(self._prepaid_tokens, tokens)
+            took, prepaid = drafts.catch_up_s / step_s, min(self._prepaid_tokens, tokens)
             self._prepaid_tokens -= prepaid
             # A short pass takes as long as reading the weights, which says nothing about the cost of a token.
             each = self._token.add(took / tokens) if tokens >= 32 else self._token.value
@@ -115,7 +113,7 @@ class Payoff:
 
     def settle(self, took_s: float, saved: float, cost: float) -> None:
         """Call this last for every step, with or without drafts."""
-        self._steps += 1
+        self._steps, self._step_s = self._steps + 1, 0
         allowed = _ALLOWANCE * took_s / self._plain_s if self._plain_s else 0
         self._credit = min(self._credit + allowed + _TRUSTED_SHARE * saved - cost, _MOST_CREDIT)
         self.is_paying = self._credit >= (0 if self.is_paying else _CREDIT_TO_RESUME)

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 OPTIONAL = pb.Drafter(is_head=True, is_optional=True, lanes=1, lane_tokens=MAX_LEN)
 
 
-@pytest.mark.parametrize("case", ["deepseek_v32", "qwen3_5_moe"])
+@pytest.mark.parametrize("case", ["deepseek_v32", pytest.param("qwen3_5_moe", marks=pytest.mark.large)])
 def test_a_replacement_maps_the_head(tmp_path, key, case):
     save_with_head(tmp_path, case)
     hidden = torch.randn(20, 96, generator=torch.Generator().manual_seed(0))

@@ -27,6 +27,7 @@ FAMILIES = (
     "glm4_moe_lite",
     "glm_moe_dsa",
 )
+"""The first four have each kind of head and of layer between them."""
 _QWEN = {
     "enorm": "mtp.pre_fc_norm_embedding",
     "hnorm": "mtp.pre_fc_norm_hidden",

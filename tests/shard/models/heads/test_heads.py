@@ -31,7 +31,9 @@ def logits_of(folder, size=1, chunks=CHUNKS, follows=0, **options):
     return head_logits([load(folder, rank, size, **options) for rank in range(size)], TOKENS, HIDDEN, chunks, follows)
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize(
+    "case", [*FAMILIES[:4], *(pytest.param(case, marks=pytest.mark.large) for case in FAMILIES[4:])]
+)
 def test_a_head_gives_the_logits_of_its_reference_with_the_same_bits_however_it_is_split(tmp_path, case):
     reference = save_with_head(tmp_path, case)
     with torch.no_grad():

@@ -56,6 +56,17 @@ class Suspicion:
     def company(self) -> int:
         return _TOGETHER.get(self.in_a_row, 1)
 
+    @property
+    def _delay_s(self) -> float:
+        """Before a move. It serves only the verdict, so a stream that makes progress has none.
+
+        It lets failures with one cause all be found first. Once a suspect must have few others beside it, the delay
+        differs between suspects, so that those of several gateways do not reach a restarted replica together.
+        """
+        if self.in_a_row < 3:
+            return 0.5 * (self.in_a_row == 2)
+        return 0.5 + 2.5 * hashlib.sha256(self.fingerprint + self.strikes.to_bytes(8)).digest()[0] / 255
+
     def on_progress(self) -> None:
         self.in_a_row, self.exposed_s, self.alone_on, self.is_guilty = 0, 0, [], False
 
@@ -83,10 +94,7 @@ class Suspicion:
         is_cheap = len(self.victims) < 2 or (len(self.victims) == 2 and len(fresh) > 2)
         allowed = known + fresh if is_cheap else known or (fresh if has_waited else [])
 
-        # The delay lets failures with one cause all be found first. It differs between suspects, so that those of
-        # several gateways do not reach a restarted replica together.
-        draw = hashlib.sha256(self.fingerprint + self.strikes.to_bytes(8)).digest()[0] / 255
-        latest_s = now - 0.5 - 2.5 * draw
+        latest_s = now - self._delay_s
         key, best, best_rank = int.from_bytes(self.fingerprint[:8]), None, None
         for each in allowed if self.struck_at <= latest_s else ():
             others = [other for other in on_trial.get(each.address, ()) if other is not self]

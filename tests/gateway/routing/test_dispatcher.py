@@ -192,11 +192,12 @@ def test_a_stream_that_two_replicas_died_with_waits_before_it_gets_the_last(blam
         assert only(Assign, dispatcher.on_tick(1 + CONFINED_S))
 
 
-def test_a_stream_that_progresses_is_never_failed_however_often_its_replica_is_killed():
+def test_a_stream_that_progresses_is_never_failed_or_held_however_often_its_replica_is_killed():
     dispatcher, now = dispatcher_of("ab"), 0
     flight, address = start(dispatcher)
     for _ in range(200):
         actions = dispatcher.on_lost(address, "gone", now) + dispatcher.on_vitals(address, READY, now)
-        ((_, address),) = only(Assign, actions + dispatcher.on_tick(now := now + 3))
+        ((_, address),) = only(Assign, actions)
+        now += 1
         dispatcher.on_accepted(flight)
         flight.tokens += 4

@@ -67,6 +67,7 @@ class _Forwarder:
 class RelayedCall:
     def __init__(self, parts: ReplicaParts, outbox: Outbox, numbers: Sequence[int]) -> None:
         self.numbers = numbers
+        self.is_queued = False
         self._parts, self._outbox = parts, outbox
         self._wanted = set(numbers)
         self._running: dict[int, _Forwarder] = {}
@@ -128,7 +129,7 @@ class RelayedCall:
                 record.timings.append(timing)
                 if masker:
                     masker.start(self.fail)
-        record.is_accepted = True
+        self.is_queued = record.is_accepted = True
         self._outbox.message.accepted.append(self.numbers[0])
 
     def _end_all(self) -> None:

@@ -25,9 +25,14 @@ from phalanx.scheduler.api.fleet.tenancy import find_tenancy
 PATIENCE_S = 30.0
 """How long a gateway may send nothing, or read nothing, before its requests are cancelled."""
 MOST_UNSENT_BYTES = 16 << 20
+MOST_ARRIVING_BYTES = 4 * MAX_SUBMIT_BYTES
+"""Of the Submits that have yet to be queued, on all the links of one tenant. Anyone with a key can open many links."""
 
 _LEAST_INTERVAL_S, _MOST_INTERVAL_S = 0.05, 5
 _MOST_NOTICES, _NOTICE_BYTES = 256, 4096
+_SMALL_BYTES = 256 << 10
+"""Smaller Submits are bounded well enough by the limit on open requests."""
+_TOO_MUCH = "Too many large requests are arriving from gateways at once; try later."
 
 
 class GatewaySession:
@@ -49,6 +54,8 @@ class GatewaySession:
         """By the number of each completion."""
         self._tasks: dict[RelayedCall, asyncio.Task[None]] = {}
         self._upload = bytearray()
+        self._large_calls: dict[RelayedCall, int] = {}
+        """Each with the size of its Submit."""
         self._protocol = 0
         self._clock = WatchClock(2 * _MOST_INTERVAL_S)
         self._heard_at = self._written_at = self._clock()
@@ -136,10 +143,12 @@ class GatewaySession:
             self._upload += message.part
             if len(self._upload) > MAX_SUBMIT_BYTES:
                 raise InvalidRequestError(f"A Submit has over {MAX_SUBMIT_BYTES >> 20} MiB.")
-            if kind == pb.PART_KIND_LAST:
-                self._on_submit(bytes(self._upload))
             if kind != pb.PART_KIND_MORE:
-                self._upload = bytearray()
+                whole, self._upload = self._upload, bytearray()
+                if kind == pb.PART_KIND_LAST:
+                    self._on_submit(bytes(whole))
+            elif not self._has_room(0):
+                raise OverloadedError(_TOO_MUCH)
         for numbers, finish_reason in ((message.cancelled, ""), (message.stopped, "stop")):
             for number in numbers:
                 if call := self._calls.get(number):
@@ -147,6 +156,12 @@ class GatewaySession:
                     # A call that is still being prepared has nothing in the engine that could end it.
                     if not (call.is_wanted or finish_reason):
                         self._tasks[call].cancel()
+
+    def _has_room(self, size: int) -> bool:
+        for each in {self, *self._sessions}:
+            if each._tenant == self._tenant:
+                size += len(each._upload) + sum(n for call, n in each._large_calls.items() if not call.is_queued)
+        return size <= MOST_ARRIVING_BYTES
 
     def _pass_on(self, notices: Sequence[bytes]) -> None:
         for other in self._sessions:
@@ -163,6 +178,10 @@ class GatewaySession:
         if not 1 <= len(set(numbers)) == len(numbers) <= MAX_N or any(number in self._calls for number in numbers):
             raise InvalidRequestError(f"A Submit must have 1 to {MAX_N} completions, each with a new number.")
         call = RelayedCall(self._parts, self._outbox, numbers)
+        if len(packed) > _SMALL_BYTES:
+            if not self._has_room(len(packed)):
+                return self._outbox.message.failures.append(write_failure(numbers[0], OverloadedError(_TOO_MUCH)))
+            self._large_calls[call] = len(packed)
         self._calls |= dict.fromkeys(numbers, call)
         tenancy = functools.partial(find_tenancy, self._keys, self._link_tenant(), submit.tenant, submit.tenant_proof)
         self._tasks[call] = task = asyncio.create_task(call.run(submit, tenancy))
@@ -170,6 +189,7 @@ class GatewaySession:
 
     def _on_call_done(self, call: RelayedCall, task: asyncio.Task[None]) -> None:
         del self._tasks[call]
+        self._large_calls.pop(call, None)
         for number in call.numbers:
             del self._calls[number]
         with contextlib.suppress(asyncio.CancelledError):

@@ -75,6 +75,27 @@ def test_notices_reach_the_other_gateways_of_one_tenant():
     assert asyncio.run(main()) == [[], [b"news"] * 256, []]
 
 
+def test_many_links_of_one_tenant_cannot_fill_the_memory(monkeypatch):
+    monkeypatch.setattr(session, "MOST_ARRIVING_BYTES", 1 << 20)
+    part = pb.LinkRequest(part=bytes(400_000), part_kind=pb.PART_KIND_MORE)
+    whole = pb.LinkRequest(submits=[pb.Submit(completions=[{"number": 7}], prompt=part.part).SerializeToString()])
+
+    async def main():
+        keys, sessions = ApiKeys(["ann:", "a", "bob:", "b"]), []
+        sessions += (session.GatewaySession(None, keys, pb.Status, Gateway(key), sessions) for key in "aaab")
+        first, second, third, bobs = sessions
+        for each in first, second, bobs:
+            each._on_message(part)
+        third._on_message(whole)
+        assert [(each.number, each.kind) for each in third._outbox.message.failures] == [
+            (7, pb.FAILURE_KIND_OVERLOADED)
+        ]
+        with pytest.raises(errors.OverloadedError):
+            third._on_message(part)
+
+    asyncio.run(main())
+
+
 def test_a_key_multiplies_its_share_of_the_queue_only_if_it_is_a_gateways():
     several, one = ApiKeys(["ann:", "a", "bob:", "b", "gateway:", "g"]), ApiKeys(["ann:", "a"])
     assert find_tenancy(several, "ann", "anything", several.proof_of("bob")) == ("bob", "")

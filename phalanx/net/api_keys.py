@@ -84,6 +84,8 @@ class ApiKeys:
         """Those that the operator gave."""
         self.has_several_tenants = len({name or digest for digest, name in self._tenants.items()}) > 1
         self._proofs = {_proof(digest): digest for digest in self._tenants}
+        self.joint_digest = hashlib.sha256(b"".join(sorted(self._tenants))).digest()
+        """Only someone with all the keys can work it out."""
         self._first_digests = {name: digest for digest, name in reversed(self._tenants.items()) if name}
         self.first = next((key for _, key in named_keys(words) if key not in refused), None)
         """What a gateway sends to replicas that have the same keys."""

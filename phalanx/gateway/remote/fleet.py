@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from phalanx.errors import ConfigError, PhalanxError, UnavailableError
 from phalanx.gateway.config import GatewayConfig
 from phalanx.gateway.remote.door import RemoteDoor, routed_version
+from phalanx.gateway.remote.notices import NoticeSeal
 from phalanx.gateway.remote.replica_link import LinkSettings, Loss, ReplicaLink
 from phalanx.gateway.remote.replica_streams import ReplicaStreams
 from phalanx.gateway.remote.streams import RemoteCompletion, RemotePrompt
@@ -69,6 +70,7 @@ class Fleet:
         self._settings = LinkSettings(flags.replica_timeout_s, lambda: flags.replica_api_key or keys.first, flags.tls)
         # With a key of their own the replicas have none of the callers' keys, and get nothing derived from those.
         self._proof_of: Callable[[str], bytes] = (lambda _: b"") if flags.replica_api_key else keys.proof_of
+        self._seal = NoticeSeal(keys, flags.replica_api_key)
         self._dispatcher = Dispatcher(calls.max_queued_requests, calls.recovery_timeout_s, flags.move_after_s)
         self._clock, self._pacer = WatchClock(_LONGEST_GAP_S), Pacer()
         self._replicas: dict[str, _Replica] = {}
@@ -140,7 +142,7 @@ class Fleet:
 
     def _on_message(self, address: str, message: pb.LinkResponse) -> None:
         streams = self._replicas[address].streams
-        for notice in message.notices:
+        for notice in filter(None, map(self._seal.open, message.notices)):
             self._dispatcher.on_notice(notice, self._clock())
         for number in message.accepted:
             if prompt := streams.prompts.get(number):
@@ -227,7 +229,7 @@ class Fleet:
                     self._replicas.pop(address).task.cancel()
                     self._on_note(action)
                 case events.Notify(address, notice):
-                    self._replicas[address].link.uploads.notify(notice)
+                    self._replicas[address].link.uploads.notify(self._seal.seal(notice))
                 case _:
                     self._on_note(action)
 

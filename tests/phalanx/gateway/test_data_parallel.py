@@ -104,6 +104,9 @@ def test_streams_outlive_a_scheduler_which_is_replaced_and_a_drain_leaves_nothin
         said.append(raised.type)
     assert UnauthenticatedError in said
     assert refusal(server, COMPLETIONS, LONG | {"model": "other"}).startswith("404")
+    # Only a replica compiles a grammar, and by then the gateway has let go of the body.
+    status, refused = ask(server, COMPLETIONS, {"prompt": "a", "guided_regex": "(", "stream": True})
+    assert (status, refused["error"]["param"]) == (400, "guided_regex")
     with server.client() as client:
         assert client.model_info().tensor_parallel_size == 1
     expected = ask(server, COMPLETIONS, LONG)[1]["choices"][0]["token_ids"]

@@ -19,7 +19,7 @@ from phalanx.scheduler.engine.store.counts import StoreCounts
 from phalanx.scheduler.group.choices import ChoiceTables
 from phalanx.scheduler.telemetry import tuning
 from tests.commands import http_code, serving
-from tests.gateway.telemetry.scene import after_a_loss
+from tests.phalanx.gateway.telemetry.scene import after_a_loss
 from tests.scheduler.api.http.page.browser import CHROMIUM, chromium
 from tests.scheduler.api.http.page.proxy import balancing
 

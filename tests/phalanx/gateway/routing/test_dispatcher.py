@@ -193,11 +193,10 @@ def test_a_stream_that_two_replicas_died_with_waits_before_it_gets_the_last(blam
 
 
 def test_a_stream_that_progresses_is_never_failed_or_held_however_often_its_replica_is_killed():
-    dispatcher, now = dispatcher_of("ab"), 0
+    dispatcher = dispatcher_of("ab")
     flight, address = start(dispatcher)
-    for _ in range(200):
+    for now in range(200):
         actions = dispatcher.on_lost(address, "gone", now) + dispatcher.on_vitals(address, READY, now)
         ((_, address),) = only(Assign, actions)
-        now += 1
         dispatcher.on_accepted(flight)
         flight.tokens += 4

@@ -14,7 +14,7 @@ from phalanx.gateway.routing import events
 from phalanx.gateway.routing.events import ModelVersion, ReplicaState
 from phalanx.gateway.telemetry import fleet_log, metrics, status
 from phalanx.scheduler.telemetry.counters import Counters
-from tests.gateway.telemetry.scene import DOWN, PRIVATE_ID, READY, after_a_loss
+from tests.phalanx.gateway.telemetry.scene import DOWN, PRIVATE_ID, READY, after_a_loss
 
 ROOT = Path(__file__).parents[3]
 

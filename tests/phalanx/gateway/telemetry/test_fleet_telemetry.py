@@ -16,7 +16,7 @@ from phalanx.gateway.telemetry import fleet_log, metrics, status
 from phalanx.scheduler.telemetry.counters import Counters
 from tests.phalanx.gateway.telemetry.scene import DOWN, PRIVATE_ID, READY, after_a_loss
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 
 
 def scrape(fleet, history):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -39,6 +40,8 @@ _STATES = {
 """A state that a later version adds is taken for a recovery."""
 _LONGEST_GAP_S = 1
 _DESCRIBE_AGAIN_S = 30
+_FIRST_ANSWER_S = 5
+"""Replicas often start with their gateway, so one that is silent for less than this is not logged."""
 
 
 @dataclass(eq=False)
@@ -46,6 +49,8 @@ class _Replica:
     link: ReplicaLink
     streams: ReplicaStreams
     task: asyncio.Future[None]
+    answer_by: float
+    """When to log that it has never answered."""
     status: pb.Status = field(default_factory=pb.Status)
     """The last, with no state if the link is down, and with the last identity that it had."""
     problem: str = ""
@@ -170,6 +175,7 @@ class Fleet:
             return
         before, replica.status = replica.status, pb.Status()
         replica.status.CopyFrom(status)
+        replica.answer_by = math.inf
         identity, has_identity = status.identity, status.HasField("identity")
         if not has_identity:
             replica.status.identity.CopyFrom(before.identity)
@@ -202,7 +208,8 @@ class Fleet:
         if not (replica := self._replicas.get(address)):
             return
         was_up, replica.status.state, replica.describe_after = bool(replica.status.state), pb.STATE_UNSPECIFIED, 0
-        if loss.needs_operator:
+        if loss.needs_operator or self._clock() >= replica.answer_by:
+            replica.answer_by = math.inf
             self._complain(address, replica, loss.reason)
         replica.streams.forget_all()
         self._perform(self._dispatcher.on_lost(address, loss.reason, self._clock(), loss.is_blameless))
@@ -240,7 +247,7 @@ class Fleet:
 
         link = ReplicaLink(address, tls_name, self._settings, on_message, functools.partial(self._on_loss, address))
         streams = ReplicaStreams(address, lambda: link.uploads, self._on_first_token)
-        self._replicas[address] = _Replica(link, streams, self._spawn(link.run()))
+        self._replicas[address] = _Replica(link, streams, self._spawn(link.run()), self._clock() + _FIRST_ANSWER_S)
 
     async def _load(self, address: str, replica: _Replica, identity: pb.Identity) -> None:
         key = key_of(identity)

@@ -25,6 +25,13 @@ _ADVICE = {
     grpc.StatusCode.UNAUTHENTICATED: "it refuses the gateway's key; set --replica-api-key",
     grpc.StatusCode.UNIMPLEMENTED: "it is not a Phalanx scheduler, or is too old for a fleet",
 }
+_OPTIONS = (
+    *CHANNEL_OPTIONS,
+    ("grpc.enable_retries", 0),
+    # Probing the bandwidth sets off a ping for most messages. A fixed window serves as well.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
+)
 _GATEWAYS_FAULT = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 Call = grpc.aio.StreamStreamCall[pb.LinkRequest, pb.LinkResponse]
@@ -105,9 +112,9 @@ class ReplicaLink:
     def _new_channel(self) -> grpc.aio.Channel:
         target = f"dns:///{self._address}"
         if not (tls := self._settings.tls):
-            return grpc.aio.insecure_channel(target, CHANNEL_OPTIONS)
+            return grpc.aio.insecure_channel(target, _OPTIONS)
         name = [("grpc.ssl_target_name_override", self._tls_name)] if self._tls_name else []
-        return grpc.aio.secure_channel(target, tls.channel_credentials(), (*CHANNEL_OPTIONS, *name))
+        return grpc.aio.secure_channel(target, tls.channel_credentials(), (*_OPTIONS, *name))
 
     def _now(self) -> float:
         """Also notes a pause of this process that was long enough for the replica to give up on it."""
@@ -138,12 +145,17 @@ class ReplicaLink:
     async def _read(self, call: Call) -> Loss:
         try:
             while isinstance(message := await call.read(), pb.LinkResponse):
-                self._heard_at, self._is_up = self._now(), True
+                # A replica that is starting has no streams to lose, and its imports can hold up its heartbeats.
+                self._heard_at, self._is_up = self._now(), message.status.state != pb.STATE_STARTING
                 self._on_message(message)
+                # Callers get their tokens before gRPC is asked for the next message.
+                await asyncio.sleep(0)
         except grpc.aio.AioRpcError as error:
             code = error.code()
             is_refusal = code in _ADVICE or code == grpc.StatusCode.FAILED_PRECONDITION
             reason = _ADVICE.get(code) or str(error.details())[:300]
+            if "http1.x server" in reason:
+                return Loss("it speaks HTTP; name the replica's --grpc-port in --replicas", True, True)
             return Loss(reason, is_refusal or code in _GATEWAYS_FAULT, is_refusal or "handshake" in reason.lower())
         return Loss("it has stopped", is_blameless=True)
 

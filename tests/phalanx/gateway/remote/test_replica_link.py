@@ -3,27 +3,32 @@
 import asyncio
 import contextlib
 import time
+from unittest import mock
 
 import grpc
 import pytest
 
-from phalanx.gateway.remote import replica_link
+from phalanx.bench.deployment import reserve_port
+from phalanx.gateway.remote import fleet, replica_link
 from phalanx.gateway.remote.replica_link import LinkSettings, ReplicaLink
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.protos import fleet_pb2_grpc
+from tests.phalanx.gateway.remote import rig
 from tests.phalanx.gateway.remote.rig import until
 
 
 class Beating(fleet_pb2_grpc.FleetServiceServicer):
     """Answers each message with one, until it is given a status to end with."""
 
-    ending = None
+    ending = state = None
+    is_silent = False
 
     async def Link(self, messages, context):
         async for _ in messages:
             if self.ending:
                 await context.abort(self.ending, "Goodbye.")
-            yield pb.LinkResponse()
+            if not self.is_silent:
+                yield pb.LinkResponse(status=pb.Status(state=self.state))
 
 
 @contextlib.asynccontextmanager
@@ -74,3 +79,30 @@ def test_only_a_broken_link_counts_against_a_replica(code, is_blameless):
             return losses[0]
 
     assert asyncio.run(run())[:2] == ("Goodbye.", is_blameless)
+
+
+def test_a_replica_may_be_silent_for_longer_while_it_starts(monkeypatch):
+    monkeypatch.setattr(replica_link, "_CONNECT_S", 600)
+    monkeypatch.setattr(Beating, "state", pb.STATE_STARTING)
+
+    async def run():
+        async with linked(timeout_s=0.2) as (replica, _, losses):
+            replica.is_silent = True
+            await asyncio.sleep(0.5)
+            assert not losses
+
+    asyncio.run(run())
+
+
+def test_an_address_that_never_answers_is_logged_once(monkeypatch):
+    monkeypatch.setattr(fleet, "_FIRST_ANSWER_S", 0)
+    monkeypatch.setattr(fleet, "log", log := mock.Mock())
+
+    async def run():
+        async with rig.linked(f"127.0.0.1:{reserve_port()}") as own:
+            await until(lambda: log.warning.called)
+            own.fleet._on_loss(own.fleet.snapshot().replicas[0].address, replica_link.Loss("another reason"))
+
+    asyncio.run(run())
+    (call,) = log.warning.call_args_list
+    assert "Connection refused" in call.args[0]

@@ -130,11 +130,11 @@ def new_requests(
 ) -> list[Request]:
     """The first completion of each of a call's prompts."""
     require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
-    for name in ("stop_token_ids", "allowed_token_ids"):
+    for name in (names := ("stop_token_ids", "allowed_token_ids")):
         count = len(listed := getattr(sampling, name))
         require(count <= limits.vocab_size, f"The number of {name}", count, "at most the vocabulary's size")
         check_token_ids(name, listed, limits.vocab_size)
-        sampling = replace(sampling, **{name: token_set(listed)})  # type: ignore[arg-type]
+    sampling = replace(sampling, **{name: token_set(getattr(sampling, name)) for name in names})  # type: ignore[arg-type]
     check_token_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
     shared, requests = _share(sampling, limits, tenant), []
     for given in prompts:

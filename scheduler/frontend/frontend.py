@@ -175,7 +175,8 @@ class Frontend:
             plan = await self.off_loop(INLINE_CHARACTERS * bool(chat and chat.tools), planning)
             sampling = plan.sampling
             images = await self.prompts.load_images(prompts[0], cache_scope(record.tenant, sampling.cache_salt))
-            size = sum(size_of(prompt, images) for prompt in prompts) + 50 * (count + len(resumed))
+            # A gateway compiles its template as it loads, and so can spare a short chat the trip to a thread.
+            size = sum(size_of(each, images, bool(self._relay)) for each in prompts) + 50 * (count + len(resumed))
             call = await self.off_loop(size + _settings_size(sampling), work)
             # The caller's own lists are far larger than what its requests keep of them.
             sampling = record.sampling = call.requests[0].sampling

@@ -17,6 +17,7 @@ from phalanx.scheduler.text.tokenizer import ChatText
 
 INLINE_CHARACTERS = 2_000
 LONG_CHARACTERS = 200_000
+_TEMPLATE_CHARACTERS = 500
 
 
 class WithImages(NamedTuple):
@@ -93,10 +94,16 @@ class Prompts:
         return written
 
 
-def size_of(prompt: Prompt, images: Sequence[Image] = ()) -> int:
-    """The work of encoding a prompt, in characters."""
+def size_of(prompt: Prompt, images: Sequence[Image] = (), is_compiled: bool = False) -> int:
+    """The work of encoding a prompt, in characters. `is_compiled` says that the chat template has been used before."""
     of_images = sum(len(image.token_ids) for image in images)
     if isinstance(prompt, Conversation):
-        # Never inline: a template is compiled on its first use.
-        return INLINE_CHARACTERS + 32 * len(prompt.messages) + prompt.characters + of_images
+        template = _TEMPLATE_CHARACTERS if is_compiled and _is_only_text(prompt) else INLINE_CHARACTERS
+        return template + 32 * len(prompt.messages) + prompt.characters + of_images
     return len(prompt.prompt if isinstance(prompt, WithImages) else prompt) + of_images
+
+
+def _is_only_text(chat: Conversation) -> bool:
+    """Whether `characters` counts all that the template is given."""
+    has_more = any(each.name or each.tool_call_id or each.tool_calls or each.images for each in chat.messages)
+    return not (has_more or chat.tools or chat.template_variables)

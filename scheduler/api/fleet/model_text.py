@@ -1,5 +1,6 @@
 """What a replica tells a gateway of its model, so that both make the same tokens and the same text."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -9,10 +10,11 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer as Backend
 from tokenizers.models import BPE
 
-from phalanx.errors import ConfigError, first_line
+from phalanx.errors import ConfigError, InvalidRequestError, first_line
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.model import Model
+from phalanx.scheduler.text.conversation import Conversation, Message
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.vision import SIDES
 
@@ -77,7 +79,11 @@ def read_text(packed: bytes) -> ModelText:
         settings, config = json.loads(message.tokenizer_settings_json), json.loads(model.config_json)
         has_side = settings["image_side"] is not None
         side = SIDES[config["model_type"]](config, settings["image_side"]) if has_side else None
-        return ModelText(flags, model, Tokenizer(_pretrained(message.tokenizer_json, settings), side, flags))
+        tokenizer = Tokenizer(_pretrained(message.tokenizer_json, settings), side, flags)
+        # This compiles the template, which a gateway runs on its event loop for short chats.
+        with contextlib.suppress(InvalidRequestError):
+            tokenizer.write_chat(Conversation([Message("user", "Hi")]))
+        return ModelText(flags, model, tokenizer)
     # tokenizers raises a bare Exception.
     except Exception as error:
         raise ConfigError(

@@ -8,6 +8,7 @@ from phalanx.protos import shard_pb2
 
 _SCORES_IN_A_MESSAGE = 2048
 _TOKEN_BYTES, _DETAIL_BYTES = 12, 200
+_UNHURRIED_S = 0.001
 
 
 class Outbox:
@@ -16,6 +17,7 @@ class Outbox:
     def __init__(self) -> None:
         self.has_news = asyncio.Event()
         self._message = pb.LinkResponse()
+        self._timer: asyncio.TimerHandle | None = None
         self._numbers: list[int] = []
         self._token_ids: list[int] = []
         self._scores: list[tuple[int, Sequence[shard_pb2.Logprobs]]] = []
@@ -24,6 +26,12 @@ class Outbox:
     def message(self) -> pb.LinkResponse:
         """The next message, to add to."""
         self.has_news.set()
+        return self._message
+
+    @property
+    def unhurried(self) -> pb.LinkResponse:
+        """The next message, for news of a new request. Writing that at once would hold up the request's first step."""
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_UNHURRIED_S, self.has_news.set)
         return self._message
 
     @property
@@ -48,6 +56,9 @@ class Outbox:
 
     def take(self) -> Iterator[pb.LinkResponse]:
         self.has_news.clear()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
         message, all_scores = self._message, self._scores
         message.numbers.extend(self._numbers)
         message.token_ids.extend(self._token_ids)

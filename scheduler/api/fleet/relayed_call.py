@@ -45,7 +45,7 @@ class _Forwarder:
         self.scores = started.prompt_scores
         self.timing.on_scheduled(started)
         looked_up, cached, _ = started
-        self.outbox.message.starts.add(number=self.number, looked_up_tokens=looked_up, cached_tokens=cached)
+        self.outbox.unhurried.starts.add(number=self.number, looked_up_tokens=looked_up, cached_tokens=cached)
 
     def on_output(self, token: Token | Exception, now: float) -> None:
         if not isinstance(token, Token):
@@ -130,7 +130,7 @@ class RelayedCall:
                 if masker:
                     masker.start(self.fail)
         self.is_queued = record.is_accepted = True
-        self._outbox.message.accepted.append(self.numbers[0])
+        self._outbox.unhurried.accepted.append(self.numbers[0])
 
     def _end_all(self) -> None:
         forwarders, self._running = list(self._running.values()), {}

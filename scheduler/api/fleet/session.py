@@ -109,6 +109,8 @@ class GatewaySession:
     async def _read(self) -> None:
         while isinstance(message := await self._context.read(), pb.LinkRequest):
             self._on_message(message)
+            # New requests are queued before gRPC is asked for the next message.
+            await asyncio.sleep(0)
 
     async def _write(self) -> None:
         while True:

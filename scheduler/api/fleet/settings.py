@@ -21,6 +21,7 @@ from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tools import find_format
 
 _GATEWAY_ONLY = ("stop", "include_stop_str_in_output", "truncate_prompt_tokens")
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items() if name not in _GATEWAY_ONLY}
 _CALLERS_CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 _CHAT_FIELDS = {
     "tool_choice": str,
@@ -36,11 +37,10 @@ class Planned(NamedTuple):
 
 
 def write_sampling(sampling: Sampling) -> str:
-    given = {name: getattr(sampling, name) for name in OPTIONS if name not in _GATEWAY_ONLY}
     changed = {
         name: value
-        for name, value in given.items()
-        if (len(value) if isinstance(value, Collection) else value != OPTIONS[name].default)
+        for name, default in _DEFAULTS.items()
+        if (value := getattr(sampling, name)) != default and (value or not isinstance(value, Collection))
     }
     return json.dumps(changed, default=lambda each: dict(each) if isinstance(each, Mapping) else sorted(each))
 
@@ -109,6 +109,8 @@ def _parse(text: str) -> Any:
 
 def _checked(name: str, kind: Any, value: Any) -> Any:
     """A value of the wrong type or size would fail in the engine, which ends the process."""
+    if type(value) is kind and kind is not float:
+        return value
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if origin is Mapping and isinstance(value, dict) and all(key.isdecimal() and len(key) < 11 for key in value):
         return {int(key): _checked(name, inner[1], each) for key, each in value.items()}
@@ -116,6 +118,6 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         return tuple(value)
     if kind in (float, Float32) and type(value) in (int, float) and abs(value) <= _LARGEST_FLOAT32:
         return float(value)
-    if type(value) is kind or (kind is Int32 and type(value) is int and -(2**31) <= value < 2**31):
+    if kind is Int32 and type(value) is int and -(2**31) <= value < 2**31:
         return value
     raise InvalidRequestError(f"{name} has a value of the wrong type or size.", name)

@@ -35,7 +35,6 @@ def write_parcels(
     """Serialised messages merge when they are joined, so a parcel is written once however often its prompt moves."""
     first, sampling_json = firsts[0], write_sampling(firsts[0].sampling)
 
-    @functools.cache
     def common(leaves_thought_open: bool) -> bytes:
         return pb.Submit(
             request_id=first.id.encode(errors="replace").decode(),
@@ -46,6 +45,7 @@ def write_parcels(
             plan_json=write_plan(first.sampling, terms, leaves_thought_open, flags),
         ).SerializeToString()
 
+    commons = {is_open: common(is_open) for is_open in set(terms.open_thoughts)}
     parcels: list[Parcel] = []
     for request, is_open in zip(firsts, terms.open_thoughts, strict=True):
         own = pb.Submit(prompt=request.prompt.tobytes(), max_len=request.max_len)
@@ -54,7 +54,7 @@ def write_parcels(
                 own.images.add(start=start, data_url=image.file)
             else:
                 own.images.add(start=start, file=image.file)
-        parcels.append((common(is_open), own.SerializeToString()))
+        parcels.append((commons[is_open], own.SerializeToString()))
     if (size := sum(len(part) for parcel in parcels for part in parcel)) > _MAX_PARCEL_BYTES:
         raise InvalidRequestError(
             f"The prompts, each with its images and settings, take {size >> 20:,} MiB, and a gateway passes on at most "
@@ -89,11 +89,11 @@ async def prepare(submit: pb.Submit, tenancy: Tenancy, frontend: Frontend) -> Pr
             # Another replica may have a larger cache.
             raise OverloadedError(f"This replica takes only {limits.max_model_len:,} tokens in a request.")
         first = new_request(submit.request_id, Illustrated(prompt, images), plan.sampling, limits, None, tenancy.tenant)
-        first = replace(first, max_len=min(first.max_len, submit.max_len))
+        max_len = min(first.max_len, submit.max_len)
         # The gateway got the prompt's scores with the first token of any completion.
         if any(outputs):
             first = replace(first, sampling=replace(first.sampling, prompt_logprobs=None))
-        requests = [replace(first, seed=completion.seed) for completion in submit.completions]
+        requests = [replace(first, seed=completion.seed, max_len=max_len) for completion in submit.completions]
         requests = [carry_on(r, output, limits) if output else r for r, output in zip(requests, outputs, strict=True)]
         check_scored(requests)
         if first.sampling.unmasked_tokens is None:

@@ -1,13 +1,30 @@
-"""Divides work among threads that last only as long as that work."""
+"""Threads that last only as long as their work."""
 
+import asyncio
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import pairwise
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+def in_daemon_thread(call: Callable[[], T], name: str) -> asyncio.Future[T]:
+    """For a call that cannot be interrupted. If it hangs, it holds up neither another call nor the exit."""
+    result = Future[T]()
+    result.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, name=name, daemon=True).start()
+    return asyncio.wrap_future(result)
 
 
 def share_out(items: Sequence[T], workers: Sequence[Callable[[T], None]], name: str) -> None:

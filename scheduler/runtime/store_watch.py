@@ -8,24 +8,28 @@ import secrets
 from collections.abc import Callable
 from typing import NoReturn
 
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, RedisError, ResponseError
+from redis import ResponseError
 
-from phalanx.scheduler.engine.store.generation import NOISE_BYTES, Generation
+from phalanx.host.threads import in_daemon_thread
+from phalanx.net.store_connection import Command, StoreConnection, explain
+from phalanx.scheduler.engine.store.generation import NOISE_BYTES, VALUE_BYTES, Generation
 
 _INTERVAL_S = 0.5
 _TIMEOUT_S = 3
-_LONGEST_VALUE = 64
+_MOST_WRITES = 3
+"""In one check. Another replica may write its own value in between."""
 
 
 class StoreWatch:
     def __init__(
         self, url: str, generation: Generation, on_value: Callable[[bytes], None], on_problem: Callable[[str], None]
     ) -> None:
-        self._client = Redis.from_url(url, retry=Retry(NoBackoff(), 0))
+        self._connection = StoreConnection(url)
         self._generation, self._on_value, self._on_problem = generation, on_value, on_problem
+        self._name = generation.name.encode()
+        self._turn = asyncio.Lock()
+        self._asking: asyncio.Future[object] | None = None
+        """The last command. Its thread has the connection until it ends, even if its check has timed out."""
 
     async def run(self) -> NoReturn:
         try:
@@ -33,10 +37,12 @@ class StoreWatch:
                 await self.check()
                 await asyncio.sleep(_INTERVAL_S)
         finally:
-            await self.close()
+            self.close()
 
-    async def close(self) -> None:
-        await self._client.connection_pool.disconnect()
+    def close(self) -> None:
+        # A thread that still waits for the store keeps the connection, and ends with the process.
+        if not (self._asking and self._asking.cancel()):
+            self._connection.close()
 
     async def finish(self) -> None:
         """Before the process exits, writes a recall that is still owed."""
@@ -45,43 +51,48 @@ class StoreWatch:
 
     async def check(self) -> None:
         try:
-            async with asyncio.timeout(_TIMEOUT_S):
+            async with asyncio.timeout(_TIMEOUT_S), self._turn:
                 value = await self._settle()
         except TimeoutError:
             self._on_problem(f"it did not answer within {_TIMEOUT_S} s")
-        except AuthenticationError:
-            self._on_problem("it refuses the password in --kv-store, or wants one")
-        except RedisError as error:
-            self._on_problem(_without_password(self._client, str(error))[:200])
-        # What is not Valkey or Redis can make the client raise anything.
         except Exception as error:
-            self._on_problem(f"its answer could not be read ({type(error).__name__})")
+            self._on_problem(explain(error))
         else:
-            self._on_value(value)
+            if value:
+                self._on_value(value)
+            else:
+                self._on_problem("it does not keep what is written to it")
 
-    async def _settle(self) -> bytes:
-        client, name, has_tried = self._client, self._generation.name, False
+    async def _settle(self) -> bytes | None:
+        """Only a value that has been read counts, since the store may not keep one that it is given."""
+        generation, writes = self._generation, 0
         while True:
+            found = await self._ask(b"GETRANGE", self._name, 0, VALUE_BYTES)
+            if isinstance(found, bytes) and generation.allows(found):
+                return found
+            if (writes := writes + 1) > _MOST_WRITES:
+                return None
+            # Of several replicas that find none, one wins and the rest read its value.
+            options = (b"NX",) if found == b"" and writes == 1 else ()
             try:
-                found = await client.getrange(name, 0, _LONGEST_VALUE)
-            except ResponseError as error:
-                if not str(error).startswith("WRONGTYPE"):
-                    raise
-                found = b"not a string"
-            if not (value := self._generation.propose(found, secrets.token_bytes(NOISE_BYTES))):
-                return bytes(found)
-            try:
-                # Of several replicas that find none, one wins and the rest read its value.
-                if await client.set(name, value, nx=not found and not has_tried):
-                    return value
-                has_tried = True
+                await self._ask(b"SET", self._name, generation.propose(secrets.token_bytes(NOISE_BYTES)), *options)
             except ResponseError:
                 # A full store still deletes, and nobody uses a store that has no generation.
-                await client.delete(name)
+                await self._ask(b"DEL", self._name)
                 raise
 
+    async def _ask(self, *words: bytes | int) -> object:
+        def ask() -> object:
+            try:
+                ((_, reply),) = self._connection.ask([Command(None, words)])
+            # It is returned, because asyncio would log an error that nobody waits for any more.
+            except Exception as error:
+                return error
+            return reply
 
-def _without_password(client: Redis, text: str) -> str:
-    """A server may quote a command that it does not know."""
-    password = client.get_connection_kwargs().get("password")
-    return text.replace(password, "...") if password else text
+        if self._asking:
+            await asyncio.shield(self._asking)
+        self._asking = in_daemon_thread(ask, "store-watch")
+        if isinstance(reply := await asyncio.shield(self._asking), Exception):
+            raise reply
+        return reply

@@ -8,6 +8,7 @@ import platform
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from phalanx.errors import ConfigError
@@ -74,7 +75,12 @@ def describe_machine() -> pb.Machine:
         instruction_sets=instruction_sets,
         gpu_names={gpu: torch.cuda.get_device_name(index) for index, gpu in enumerate(gpus)},
         processor=_processor(),
-        versions={"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda or ""},
+        versions={
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "numpy": np.__version__,
+            "cuda": torch.version.cuda or "",
+        },
     )
 
 

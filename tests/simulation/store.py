@@ -41,7 +41,9 @@ class Store:
         """What a scheduler's own connection finds, or None."""
         if self.mood == "gone":
             return None
-        self.generation = generation.propose(self.generation, self._rng.randbytes(NOISE_BYTES)) or self.generation
+        noise = self._rng.randbytes(NOISE_BYTES)
+        if not generation.allows(self.generation):
+            self.generation = generation.propose(noise)
         return self.generation
 
     def run(self, job, worker, copier, answer):

@@ -1,5 +1,7 @@
 """What a replica writes to the KV store and fetches from it, case by case."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -223,6 +225,50 @@ def test_what_a_wrong_rank_wrote_leaves_the_store_and_the_replicas_that_fetched_
 
     fresh = _replica(store, prepare=lambda world: setattr(world.cluster, "tainted_steps", set()))
     assert _cached(fresh) == CACHED and not fresh.wrong_tokens_at
+
+
+def test_a_recall_outlasts_a_store_that_is_emptied_before_others_have_seen_it():
+    keys, store = StoreKeys(b"a", b"b", b"c"), Store()
+    wrong, other = Generation(keys), Generation(keys)
+    wrong.accept(store.settle(wrong))
+    other.accept(store.settle(other))
+    wrong.recall()
+    wrong.accept(store.settle(wrong))
+    store.restart()
+    assert not other.accept(store.settle(other))
+    assert not wrong.accept(store.settle(wrong))
+    assert other.accept(store.settle(other)) and other.value == wrong.value
+
+
+def test_a_store_that_replays_loses_or_forges_generations_makes_no_replica_prefill_again(store):
+    world, generations = _replica(store), [b"", b"forged", store.generation]
+    _cached(world, PROMPT[::-1])
+    world.run_for(0.2).engine.store.recall()
+    world.run_for(1)
+    _cached(world)
+    reader, recalled = _replica(store), generations[-1]
+    call = reader.run_for(0.2).submit(make_request("a", PROMPT, max_tokens=300))
+    reader.run_until(lambda: call.tokens)
+    assert _counts(reader).fetched_pages
+    generations.append(store.generation)
+    for turn in range(600):
+        store.generation = generations[turn % len(generations)]
+        assert not reader.engine.store.on_generation(store.settle(reader.engine.store.generation))
+        assert reader.engine.store.generation.value != recalled
+    _finish(reader, call)
+    assert not _counts(reader).recalls
+
+
+def test_the_backlog_keeps_no_request_alive_while_the_store_is_gone():
+    world = _replica(store := Store())
+    store.mood = "gone"
+    _cached(world)
+    request = weakref.ref(world.calls.pop().request)
+    world._calls.clear()
+    _cached(world, [1])
+    world.run_for(1)
+    gc.collect()
+    assert world.engine.store.writer.has_backlog and not request()
 
 
 def test_a_generation_that_is_forged_or_was_recalled_is_replaced():

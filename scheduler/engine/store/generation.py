@@ -1,15 +1,19 @@
-"""The fleet's *generation*: a random value in the KV store that is part of every name.
+"""The fleet's *generation*: a signed value in the KV store that is part of every name.
 
 A rank may have computed wrongly for some time before a check finds it, and other replicas may have built on its pages.
 So its scheduler *recalls* the generation: it writes a new one, under which all that the store has is a miss.
+
+A generation is a count of the fleet's recalls, and some noise that tells replicas when the store has been emptied. No
+replica goes back to a lower count, and the store cannot sign a higher one. So a store that loses or replays generations
+can neither undo a recall that a replica has seen, nor make up a new one.
 """
 
 import hmac
-from collections import deque
 
 from phalanx.scheduler.config import StoreKeys
 
-NOISE_BYTES = 16
+_COUNT_BYTES, NOISE_BYTES, _SIGNATURE_BYTES = 8, 16, 16
+VALUE_BYTES = _COUNT_BYTES + NOISE_BYTES + _SIGNATURE_BYTES
 
 
 class Generation:
@@ -18,37 +22,38 @@ class Generation:
         self.name = f"phalanx:generation:{self._sign(b'name').hex()}"
         self.value = b""
         """Empty while the store must not be used."""
-        self._seen: deque[bytes] = deque(maxlen=256)
-        self._recalled: deque[bytes] = deque(maxlen=256)
-        """A store that comes back from a backup may offer one of these again."""
         self.is_owed = False
-        """Whether this replica has yet to write a recall."""
-        self._own_recall = b""
+        """Whether this replica needs a recall that the store does not have yet."""
+        self._count: int | None = None
+        """That of the last value that was accepted."""
 
     def recall(self) -> None:
         self.is_owed, self.value = True, b""
 
-    def propose(self, found: bytes | None, noise: bytes) -> bytes | None:
-        """What to write in place of the value that was found, if anything. `noise` is random."""
-        is_recall = self.is_owed or found in self._recalled
-        if found and not is_recall and hmac.compare_digest(found[-16:], self._sign(found[:-16])):
-            return None
-        value = (body := bytes([is_recall]) + noise) + self._sign(body)
-        if is_recall:
-            self._own_recall = value
-        return value
+    def allows(self, found: bytes) -> bool:
+        body, signature = found[:-_SIGNATURE_BYTES], found[-_SIGNATURE_BYTES:]
+        is_signed = len(found) == VALUE_BYTES and hmac.compare_digest(signature, self._sign(body))
+        return is_signed and _count_of(found) >= self._least_count
 
-    def accept(self, value: bytes) -> bool:
-        """Takes a value that `propose` passed, or made and the store took. Returns whether it recalls one in use."""
-        if value == self.value or (self.is_owed and value != self._own_recall):
+    def propose(self, noise: bytes) -> bytes:
+        """What to write in place of a value that is missing or not allowed. `noise` is random."""
+        return (body := self._least_count.to_bytes(_COUNT_BYTES) + noise) + self._sign(body)
+
+    def accept(self, found: bytes) -> bool:
+        """Takes what the store has, if that is allowed. Returns whether it recalls the generation that was in use."""
+        if not self.allows(found):
             return False
-        is_recall = bool(value[0] and self._seen)
-        if is_recall:
-            self._recalled.extend(self._seen)
-            self._seen.clear()
-        self._seen.append(value)
-        self.is_owed, self.value = False, value
+        is_recall = self._count is not None and _count_of(found) > self._count
+        self.value, self.is_owed, self._count = found, False, _count_of(found)
         return is_recall
 
+    @property
+    def _least_count(self) -> int:
+        return (self._count or 0) + self.is_owed
+
     def _sign(self, body: bytes) -> bytes:
-        return hmac.digest(self._key, body, "sha256")[:16]
+        return hmac.digest(self._key, body, "sha256")[:_SIGNATURE_BYTES]
+
+
+def _count_of(value: bytes) -> int:
+    return int.from_bytes(value[:_COUNT_BYTES])

@@ -22,7 +22,11 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, keys: PrefixKeys, index: int, group: int) -> "Entry":
-        return cls(keys.key(index) + (b"" if group == STATE else bytes([group])), index, group)
+        return cls.after(keys.key(index), index, group)
+
+    @classmethod
+    def after(cls, prefix_key: bytes, index: int, group: int) -> "Entry":
+        return cls(prefix_key + (b"" if group == STATE else bytes([group])), index, group)
 
 
 class EntryNames:

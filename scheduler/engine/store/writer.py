@@ -4,8 +4,8 @@ Only what would survive a fault is written: it is in the prefix cache, and every
 """
 
 from collections import deque
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary, ref
 
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
@@ -51,13 +51,25 @@ class KnownKeys:
         self._new, self._old = set(), set()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Cursor:
-    """The indices of a sequence's blocks that are computed and not yet written."""
+    """How far a sequence has been written. It outlasts the sequence, so it must not keep its images or text alive."""
 
-    cache: SequenceCache | None
+    sequence: ref[Sequence]
+    cache: ref[SequenceCache] | None = None
+    keys: list[bytes] = field(default_factory=list)
+    """The prefix keys of the blocks that are computed."""
     start: int = 0
-    stop: int = 0
+    """The index of the first that is not yet written."""
+
+    @property
+    def left(self) -> int:
+        return len(self.keys) - self.start
+
+    @property
+    def has_ended(self) -> bool:
+        sequence = self.sequence()
+        return sequence is None or bool(sequence.finished)
 
 
 class StoreWriter:
@@ -68,13 +80,14 @@ class StoreWriter:
         self.has_written = False
         self._batcher, self._jobs, self._known, self._counts = batcher, jobs, known, counts
         self._cursors: WeakKeyDictionary[Sequence, _Cursor] = WeakKeyDictionary()
-        self._due: dict[Sequence, _Cursor] = {}
+        self._due: dict[_Cursor, None] = {}
         """In the order of their turns."""
-        self._drops: deque[Sequence] = deque(maxlen=_MOST_ENDED)
+        self._drops: deque[list[bytes]] = deque(maxlen=_MOST_ENDED)
+        """The prefix keys of each sequence that is to be deleted."""
         self._in_flight = 0
         """The entries of the job that is in flight."""
-        self._starts: dict[Sequence, int] = {}
-        """Where that job found each of its sequences' cursors."""
+        self._starts: dict[_Cursor, int] = {}
+        """Where that job found each of its cursors."""
 
     @property
     def has_backlog(self) -> bool:
@@ -84,24 +97,30 @@ class StoreWriter:
         """Takes a step that has been committed."""
         filled = [pair for pair in zip(batch.followers, batch.stops, strict=True) if not pair[1] % BLOCK_SIZE]
         for sequence, stop in (*filled, *((chunk.sequence, chunk.stop) for chunk in batch.chunks)):
-            cursor = self._cursors.get(sequence)
+            if sequence.shares_nothing:
+                continue
+            if not (cursor := self._cursors.get(sequence)):
+                cursor = self._cursors[sequence] = _Cursor(ref(sequence))
             # A sequence that starts again may have another prefix, which the store may lack.
-            if not cursor or (sequence.cache and sequence.cache is not cursor.cache):
-                cursor = self._cursors[sequence] = _Cursor(sequence.cache)
-            cursor.stop = min(stop, sequence.length - 1) // BLOCK_SIZE
-            if cursor.start < cursor.stop:
-                self._due[sequence] = cursor
+            if sequence.cache and not (cursor.cache and cursor.cache() is sequence.cache):
+                cursor.cache, cursor.keys, cursor.start = ref(sequence.cache), [], 0
+            computed = min(stop, sequence.length - 1) // BLOCK_SIZE
+            cursor.keys += map(sequence.prefix_keys.key, range(len(cursor.keys), computed))
+            if cursor.left:
+                self._due[cursor] = None
 
     def drop(self, sequence: Sequence) -> None:
         """Has the sequence's entries deleted, after any write of them that is in flight."""
-        self._drops.append(sequence)
+        if cursor := self._cursors.get(sequence):
+            cursor.keys, cursor.start = [], 0
+        if keys := list(map(sequence.prefix_keys.key, range(sequence.length // BLOCK_SIZE))):
+            self._drops.append(keys)
 
     def start_again(self) -> None:
-        """The store has lost everything."""
+        """All names have changed, so the store has nothing."""
         self.health.on_success()
-        for sequence, cursor in self._cursors.items():
-            if not sequence.finished or sequence in self._due:
-                cursor.start, self._due[sequence] = 0, cursor
+        for cursor in [*self._due, *(cursor for cursor in self._cursors.values() if not cursor.has_ended)]:
+            cursor.start, self._due[cursor] = 0, None
 
     def fence(self) -> None:
         self._take_back()
@@ -115,56 +134,54 @@ class StoreWriter:
             elif self._due and jobs.pages.are_safe:
                 self._send_write()
         if len(self._due) > _MOST_ENDED:
-            for sequence in [sequence for sequence in self._due if sequence.finished][:-_MOST_ENDED]:
-                del self._due[sequence]
-        waiting = sum(max(cursor.stop - cursor.start, 0) for cursor in self._due.values())
+            for cursor in [cursor for cursor in self._due if cursor.has_ended][:-_MOST_ENDED]:
+                del self._due[cursor]
+        waiting = sum(cursor.left for cursor in self._due)
         self._counts.backlog_pages = waiting * len(self._batcher.groups) + self._in_flight
 
     @property
     def _groups(self) -> range:
         return range(STATE if self._batcher.states else 0, len(self._batcher.groups))
 
-    def _send_drop(self, sequence: Sequence) -> None:
-        indices = range(sequence.length // BLOCK_SIZE)
-        if entries := [Entry.of(sequence.prefix_keys, index, group) for index in indices for group in self._groups]:
-            for entry in entries:
-                self._known.note(entry.key, is_stored=False)
-            self._in_flight = len(entries)
-            self._jobs.send(pb.StoreJob.KIND_DROP, entries, (), _TIMEOUT_S, self._on_answered)
+    def _send_drop(self, keys: list[bytes]) -> None:
+        entries = [Entry.after(key, index, group) for index, key in enumerate(keys) for group in self._groups]
+        for entry in entries:
+            self._known.note(entry.key, is_stored=False)
+        self._in_flight = len(entries)
+        self._jobs.send(pb.StoreJob.KIND_DROP, entries, (), _TIMEOUT_S, self._on_answered)
 
     def _send_write(self) -> None:
         """A sequence that does not fit goes to the back of the line, so a long prompt cannot starve the streams."""
         assert self._batcher.mirror
         unconfirmed, pages = self._batcher.mirror.unconfirmed_blocks(), dict[Entry, int]()
         size, most = 0, min(_JOB_ENTRIES, max(self._jobs.pages.size // 8, 1))
-        for sequence, cursor in list(self._due.items()):
+        for cursor in list(self._due):
             if size >= _JOB_BYTES or len(pages) >= most:
                 break
             start = cursor.start
-            while cursor.start < cursor.stop and size < _JOB_BYTES and len(pages) < most:
-                if (found := self._pages_at(sequence, cursor.start, unconfirmed)) is None:
+            while cursor.left and size < _JOB_BYTES and len(pages) < most:
+                if (found := self._next_pages(cursor, unconfirmed)) is None:
                     break
                 size += sum(self._jobs.size_of(entry) for entry in found if entry not in pages)
                 pages |= found
                 cursor.start += 1
                 if found:
-                    self._starts[sequence] = start
-            del self._due[sequence]
-            if cursor.start < cursor.stop:
-                self._due[sequence] = cursor
+                    self._starts[cursor] = start
+            del self._due[cursor]
+            if cursor.left:
+                self._due[cursor] = None
         if pages:
             self._in_flight, self.has_written = len(pages), True
             self._jobs.send(pb.StoreJob.KIND_WRITE, list(pages), list(pages.values()), _TIMEOUT_S, self._on_answered)
 
-    def _pages_at(self, sequence: Sequence, index: int, unconfirmed: set[int]) -> dict[Entry, int] | None:
+    def _next_pages(self, cursor: _Cursor, unconfirmed: set[int]) -> dict[Entry, int] | None:
         """The pages to write for one block's tokens, or None if the mirror is still to get one of them."""
         blocks, states, pages = self._batcher.mirror, self._batcher.state_mirror, dict[Entry, int]()
         assert blocks
-        if sequence.shares_nothing:
-            return pages
-        if sequence.cache and index >= sequence.cache.published:
+        index, cache = cursor.start, sequence.cache if (sequence := cursor.sequence()) else None
+        if cache and index >= cache.published:
             return None
-        for entry in (Entry.of(sequence.prefix_keys, index, group) for group in self._groups):
+        for entry in (Entry.after(cursor.keys[index], index, group) for group in self._groups):
             if entry.key in self._known:
                 continue
             if entry.group == STATE:
@@ -174,7 +191,7 @@ class StoreWriter:
                     pages[entry] = saved.page
             elif (block := blocks.find(entry.key)) is not None:
                 page = blocks.saved_page(block)
-                if block in unconfirmed or (page is None and sequence.cache and blocks.is_held(block)):
+                if block in unconfirmed or (page is None and cache and blocks.is_held(block)):
                     return None
                 if page is not None:
                     pages[entry] = page
@@ -195,7 +212,6 @@ class StoreWriter:
         self._starts = {}
 
     def _take_back(self) -> None:
-        for sequence, start in self._starts.items():
-            cursor = self._due[sequence] = self._cursors[sequence]
-            cursor.start = min(cursor.start, start)
+        for cursor, start in self._starts.items():
+            cursor.start, self._due[cursor] = min(cursor.start, start), None
         self._starts = {}

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 
 from phalanx import __version__
+from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.group.members.shard_view import ShardView
 
 
@@ -17,11 +18,9 @@ def store_identity(members: Sequence[ShardView]) -> bytes:
     first = statuses[0]
     is_native = wanted.deterministic if wanted.gpu else not wanted.reference_kernels
     is_exact = is_native and not any(each.uses_transformers or each.has_inexact_fallback for each in statuses)
-    # The C++ kernels do their own arithmetic, but torch makes RoPE's tables and runs image towers.
-    libraries = {json.dumps(dict(each.machine.versions), sort_keys=True) for each in statuses}
     identity = {
         "phalanx": __version__,
-        "libraries": sorted(libraries) if wanted.gpu else first.machine.versions.get("torch", "").partition("+")[0],
+        "libraries": sorted({_libraries(each.machine, bool(wanted.gpu)) for each in statuses}),
         "weights": first.weights_id,
         "types": [wanted.dtype, wanted.quantization, wanted.fp8_cache],
         "model": [wanted.config_json, wanted.image_settings, first.uses_transformers],
@@ -36,3 +35,10 @@ def store_identity(members: Sequence[ShardView]) -> bytes:
         "positions": wanted.max_model_len if any(group.shape for group in first.cache_groups) else 0,
     }
     return json.dumps(identity).encode()
+
+
+def _libraries(machine: pb.Machine, on_gpu: bool) -> str:
+    """The C++ kernels do their own arithmetic, but NumPy makes RoPE's tables, and torch runs image towers."""
+    if on_gpu:
+        return json.dumps(dict(machine.versions), sort_keys=True)
+    return " ".join(machine.versions.get(name, "").partition("+")[0] for name in ("torch", "numpy"))

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import redis
 
 from phalanx.host.logs import log
+from phalanx.net.store_connection import SILENCE_S, OversizedReplyError, StoreConnection, explain
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.mirror.kv_store.connection import SILENCE_S, OversizedReplyError, StoreConnection
 from phalanx.shard.mirror.kv_store.mover import Mover
 from phalanx.shard.mirror.kv_store.ticket import JobOverError, Ticket
 from phalanx.shard.mirror.kv_store.values import RankPages
@@ -104,11 +104,11 @@ class StoreClient:
                 self._answer(ticket, _LATE)
             except (redis.ConnectionError, redis.TimeoutError) as error:
                 ticket = None
-                self._sit_out(connection, _explain(error))
+                self._sit_out(connection, explain(error))
             except Exception as error:
                 connection.close()
                 self._complain(error)
-                self._answer(ticket, _explain(error))
+                self._answer(ticket, explain(error))
         connection.close()
 
     def _sit_out(self, connection: StoreConnection, reason: str) -> None:
@@ -129,7 +129,7 @@ class StoreClient:
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def _complain(self, error: Exception) -> None:
-        if (reason := _explain(error)) not in self._logged:
+        if (reason := explain(error)) not in self._logged:
             self._logged.add(reason)
             is_foreseen = isinstance(error, redis.RedisError | OversizedReplyError | OSError)
             log.warning(f"A job for the KV store failed ({reason})", exc_info=None if is_foreseen else error)
@@ -152,24 +152,3 @@ def _answers(connection: StoreConnection) -> bool:
     except Exception as error:
         return isinstance(error, redis.ResponseError)
     return True
-
-
-def _explain(error: Exception) -> str:
-    """Never in the store's own words, since those can quote a password."""
-    match error:
-        case redis.AuthenticationError():
-            return "it refuses the password in --kv-store, or wants one"
-        case redis.exceptions.OutOfMemoryError():
-            return "it is full; give it the maxmemory-policy allkeys-lru"
-        case redis.TimeoutError():
-            return f"it was silent for {SILENCE_S:g} s"
-        case redis.ConnectionError():
-            cause = error.__cause__ or error.__context__
-            return (cause.strerror if isinstance(cause, OSError) else None) or "it closed the connection"
-        case redis.ResponseError():
-            return f"it refused a command, with a {type(error).__name__}"
-        case redis.InvalidResponse() | OversizedReplyError():
-            return "it does not answer as Valkey or Redis does"
-        case OSError():
-            return f"the KV mirror could not be used: {error.strerror or error}"
-    return type(error).__name__

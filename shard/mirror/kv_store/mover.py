@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from phalanx.net.store_connection import Command, OversizedReplyError, StoreConnection, WrongType
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.mirror.kv_store.cipher import OVERHEAD_BYTES, ValueCipher
-from phalanx.shard.mirror.kv_store.connection import Command, OversizedReplyError, StoreConnection, WrongType
 from phalanx.shard.mirror.kv_store.ticket import JobOverError, Ticket
 from phalanx.shard.mirror.kv_store.values import BlockValues, Portion, RankPages, StateValues
 

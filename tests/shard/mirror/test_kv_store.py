@@ -14,13 +14,14 @@ from structlog.testing import CapturingLogger
 
 from phalanx.bench.deployment import reserve_port, wait_for
 from phalanx.kernels.reference import ReferenceOps
+from phalanx.net import store_connection
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.cache.spec import CachePlan, CacheSpec, VectorSpec
 from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.mirror import cache_mirror, files
-from phalanx.shard.mirror.kv_store import client, connection
+from phalanx.shard.mirror.kv_store import client
 from phalanx.shard.mirror.kv_store.mover import key_of
 from phalanx.shard.mirror.mirror import Turn
 from phalanx.shard.weights.partition import split_heads
@@ -142,8 +143,8 @@ def store(server):
 @pytest.fixture
 def new_group(monkeypatch):
     # Several batches are in flight even with pages this small.
-    monkeypatch.setattr(connection, "_BATCH_BYTES", 10_000)
-    monkeypatch.setattr(connection, "SILENCE_S", 60)
+    monkeypatch.setattr(store_connection, "_BATCH_BYTES", 10_000)
+    monkeypatch.setattr(store_connection, "SILENCE_S", 60)
     with contextlib.ExitStack() as stack:
 
         def new(url, machines="a", specs=heads, fp8=False, key=KEY):
@@ -325,7 +326,7 @@ def test_an_answer_waits_for_the_page_under_way_and_a_page_read_too_late_is_not_
 
     closer = threading.Thread(target=lambda: (rank.mirror.close(), events.append("closed")))
     monkeypatch.setattr(files, "read", read_slowly)
-    monkeypatch.setattr(connection, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(store_connection, "_BATCH_BYTES", 1)
     rank.begin(WRITE)
     wait_for(lambda: len(events) == 2 and threads_have_ended(), "the end of the store's threads")
     assert events == ["read", "closed"] and store.client.dbsize() == 0
@@ -364,7 +365,7 @@ def test_an_outage_is_logged_once_and_the_store_is_used_again_afterwards(store, 
 
 
 def test_a_silent_store_counts_as_down(store, new_group, monkeypatch):
-    monkeypatch.setattr(connection, "SILENCE_S", 0.05)
+    monkeypatch.setattr(store_connection, "SILENCE_S", 0.05)
     store.freeze()
     try:
         assert "silent" in new_group(store.url)[0].do(LOOK).error

@@ -87,9 +87,9 @@ class _MeteredSocket:
 
 
 class StoreConnection:
-    """For one thread. It connects when it is used, and drops the socket after any error."""
+    """For one thread at a time. It connects when it is used, and drops the socket after any error."""
 
-    def __init__(self, url: str, check: Callable[[], None]) -> None:
+    def __init__(self, url: str, check: Callable[[], None] = lambda: None) -> None:
         """`check` is called throughout a reply, and raises to end the wait."""
         options = parse_url(url)
         options |= {"socket_timeout": SILENCE_S, "socket_connect_timeout": SILENCE_S, "socket_read_size": _READ_BYTES}
@@ -142,6 +142,27 @@ class StoreConnection:
                     raise
                 reply = WrongType
             yield tag, reply
+
+
+def explain(error: Exception) -> str:
+    """Why the store could not be used. Never in its own words, since those can quote a password."""
+    match error:
+        case redis.AuthenticationError():
+            return "it refuses the password in --kv-store, or wants one"
+        case redis.exceptions.OutOfMemoryError():
+            return "it is full; give it the maxmemory-policy allkeys-lru"
+        case redis.TimeoutError():
+            return f"it was silent for {SILENCE_S:g} s"
+        case redis.ConnectionError():
+            cause = error.__cause__ or error.__context__
+            return (cause.strerror if isinstance(cause, OSError) else None) or "it closed the connection"
+        case redis.ResponseError():
+            return f"it refused a command, with a {type(error).__name__}"
+        case redis.InvalidResponse() | OversizedReplyError():
+            return "it does not answer as Valkey or Redis does"
+        case OSError():
+            return f"the KV mirror could not be used: {error.strerror or error}"
+    return type(error).__name__
 
 
 def _batches(commands: Iterable[Command[Tag]]) -> Iterator[list[Command[Tag]]]:

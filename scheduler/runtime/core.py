@@ -175,6 +175,7 @@ class Core:
                 engine.speculator.drafts.open_epoch(lanes if limits.has_drafter else None)
                 if engine.store:
                     engine.store.open_epoch(epoch, ranks, action.store_identity, bool(mirror.kept_epoch))
+                    engine.store.fetcher.shares_cores = placement.device == "cpu"
                 if self._stopwatch:
                     self._stopwatch.on_open(epoch.number, engine.kept_tokens, engine.lost_tokens, now)
             case events.Recall():

@@ -20,6 +20,8 @@ from phalanx.shard.mirror.cache_mirror import CacheMirror
 
 _MOST_BLOCKS, _MOST_BYTES = 256, 128 << 20
 """How far ahead of use memory is committed, in the cache and again in the mirror. Blocks count for each cache group."""
+_TIMES_WITH_STORE = 3
+"""Fetches from the KV store fill memory far faster than prefills, as when the streams of a lost replica arrive."""
 _MOST_STATES = 16
 """States are committed this far ahead, within `_MOST_BYTES` of their own."""
 _BLOCKS_AT_ONCE = 16
@@ -60,6 +62,7 @@ class Headroom:
         self.epoch = epoch
         self._tensors, self._mirror = [tensor for tensor in cache.tensors if tensor.is_cpu], mirror
         ahead = max(min(_MOST_BLOCKS * cache.plan.groups, _MOST_BYTES // cache.plan.block_bytes), 1)
+        ahead *= _TIMES_WITH_STORE if join.HasField("store") else 1
         self._blocks = _Frontier(join.num_blocks if self._tensors else 0, ahead)
         self._pages = _Frontier(join.mirror_pages if mirror else 0, ahead)
         tensors = states.tensors if states else []

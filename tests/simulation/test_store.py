@@ -1,5 +1,6 @@
 """What a replica writes to the KV store and fetches from it, case by case."""
 
+import dataclasses
 import gc
 import weakref
 from types import SimpleNamespace
@@ -73,6 +74,19 @@ def test_a_stream_that_moves_computes_only_its_last_block_again():
     call = world.submit(make_request("a", PROMPT, max_tokens=100))
     world.run_until(lambda: len(call.tokens) == 50)
     assert _cached(_replica(store), PROMPT + call.tokens) == CACHED + 3 * BLOCK_SIZE
+
+
+@pytest.mark.parametrize(("entry_s", "are_together"), [(0.002, True), (0.02, False)])
+def test_streams_that_move_to_an_idle_cpu_replica_start_together_unless_that_takes_long(entry_s, are_together):
+    store, first = _filled()
+    prompts = [PROMPT[: 2 * BLOCK_SIZE + 1], [7, *PROMPT * 3]]
+    _cached(first, prompts[1])
+    first.run_for(0.2)
+    world, store.entry_s = _replica(store, kv_store_timeout_s=5), entry_s
+    requests = [dataclasses.replace(make_request("a", each, 512, max_tokens=3), resumed=(1,)) for each in prompts]
+    calls = [world.submit(request) for request in requests]
+    world.run_until(lambda: calls[0].tokens)
+    assert (_counts(world).fetched_pages == 2 + 31) == are_together
 
 
 def test_streams_go_on_from_the_store_when_a_machine_is_lost():
@@ -265,6 +279,7 @@ def test_the_backlog_keeps_no_request_alive_while_the_store_is_gone():
     _cached(world)
     request = weakref.ref(world.calls.pop().request)
     world._calls.clear()
+    world.cluster.batches.clear()
     _cached(world, [1])
     world.run_for(1)
     gc.collect()

@@ -25,6 +25,8 @@ from phalanx.scheduler.engine.store.writer import KnownKeys
 
 _LEAST_WAIT_S, _UNMEASURED_WAIT_S, _MOST_WAIT_S = 0.25, 2, 10
 _MOST_LOOK_S = 0.5
+_MOST_GATHER_S = 0.4
+"""How long streams that have been fetched wait for the fetches of others."""
 _RANKS_SHARE = 0.8
 """Of the time that is left. A rank that runs out of time can then still say what it has fetched."""
 _MOST_OVERDUE = 8
@@ -55,6 +57,8 @@ class StoreFetcher:
     ) -> None:
         """With `timeout_s`, it fetches whatever the store has, and waits that long."""
         self.health, self.speeds = StoreHealth(), StoreSpeeds()
+        self.shares_cores = False
+        """Whether steps and fetches compete for the same cores."""
         self._batcher, self._jobs, self._known, self._counts = batcher, jobs, known, counts
         self._timeout_s = timeout_s
         self._attempts: dict[bytes, _Attempt] = {}
@@ -62,10 +66,12 @@ class StoreFetcher:
         self._overdue: dict[_Attempt, None] = {}
         self._waiting: set[Sequence] = set()
         self._tried: WeakSet[Sequence] = WeakSet()
+        self._gathered: set[Sequence] = set()
+        self._gather_until = 0.0
 
     def holds_back(self, sequence: Sequence) -> bool:
         """Whether a sequence whose turn has come should wait for the store. It may begin an attempt."""
-        if sequence in self._waiting:
+        if sequence in self._waiting or sequence in self._gathered:
             return True
         batcher, jobs = self._batcher, self._jobs
         is_usable = jobs.names and jobs.now >= self.health.resumes_at and len(self._overdue) < _MOST_OVERDUE
@@ -102,13 +108,15 @@ class StoreFetcher:
             self.health.on_failure("it did not answer in time", self._jobs.now)
             self._end(attempt)
             self._overdue[attempt] = None
+        if not self._attempts or self._batcher.running_count or self._jobs.now >= self._gather_until:
+            self._gathered.clear()
 
     def fence(self) -> None:
         """Follows the mirror's rewind, which has barred the pages that ranks may still fetch into."""
         for attempt in (*self._attempts.values(), *self._overdue):
             for entry, page in attempt.pages.items():
                 self._jobs.pages_of(entry).give_back(page)
-        for held in (self._attempts, self._overdue, self._waiting, self._tried):
+        for held in (self._attempts, self._overdue, self._waiting, self._tried, self._gathered):
             held.clear()
 
     def _look(self, attempt: _Attempt) -> bool:
@@ -193,6 +201,17 @@ class StoreFetcher:
             del self._overdue[attempt]
         else:
             self._end(attempt)
+            self._gather(attempt.sequence)
+
+    def _gather(self, sequence: Sequence) -> None:
+        """Streams that reach an idle CPU replica together also start together.
+
+        A step for the first few would cost nearly as much as one for all, and halve the speed of the others' fetches.
+        """
+        if self.shares_cores and sequence.output:
+            if not self._gathered:
+                self._gather_until = self._jobs.now + _MOST_GATHER_S
+            self._gathered.add(sequence)
 
     def _adopt(self, entry: Entry, page: int, held: list[int]) -> None:
         blocks, states = self._batcher.mirror, self._batcher.state_mirror

@@ -73,3 +73,13 @@ def test_a_large_pool_of_states_and_its_mirror_are_committed_a_bounded_way_ahead
     headroom.on_states(pb.StepRequest(state_stores=packed(0, 3)))
     assert headroom.is_short
     memory.close()
+
+
+def test_more_is_committed_ahead_for_the_fetches_of_a_kv_store(tiny):
+    runner, memory = new_runner(tiny, CpuOps(torch.bfloat16, 1)), new_memory()
+    runner.join(Group(), 16)
+    mirror = CacheMirror(runner.ops, runner.cache.plan, 32)
+    mirror.open(memory, 1, runner.cache, lambda: None)
+    join = pb.Join(num_blocks=16, mirror_pages=2000, store=pb.StoreAccess())
+    Headroom(pb.Epoch(), join, runner.cache, mirror).commit(lambda: False)
+    assert 768 <= memory.committed_bytes / runner.cache.plan.page_bytes < 800

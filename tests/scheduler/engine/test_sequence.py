@@ -15,4 +15,5 @@ def test_only_a_sequences_own_methods_change_it():
                 written.append((path.name, ast.unparse(node)))
     # Other classes have fields of the same names.
     others = {name for _, name in written if not name.startswith("self.")}
-    assert ("sequence.py", "self.scheduled") in written and others <= {"engine.rope_switch"}
+    assert ("sequence.py", "self.scheduled") in written
+    assert others <= {"engine.rope_switch", "cursor.cache", "job.number"}

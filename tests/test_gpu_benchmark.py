@@ -41,7 +41,7 @@ def rehearse(folder, *flags, shape="tiny"):
     return result.stdout, json.loads((folder / "out.json").read_text())["results"]
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_a_rehearsal_measures_everything_and_leaves_nothing(tmp_path):
     printed, results = rehearse(tmp_path, "--engines", "default", "transformers")
     assert set(results["shares"]) == {"decode", "prefill", "attention", "idle", "mixed_idle"}

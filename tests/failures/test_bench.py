@@ -56,7 +56,7 @@ def test_a_lost_scheduler_takes_its_shards_with_it(bench):
     assert [row["left_behind"] for row in bench("teardown", "--only", "kill-scheduler,freeze-scheduler")] == [[], []]
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_a_cut_network_ends_the_group(bench):
     rows = bench("teardown", "--only", "cut,cut-peers")
     assert [row["cause"] for row in rows] == ["unreachable", "unreachable", "partitioned"]
@@ -90,7 +90,7 @@ def test_a_fault_at_any_moment_of_the_mirror_changes_no_token(bench):
     assert [row["teardowns"] for row in rows[-2:]] == [2, 2]
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_a_fault_in_any_layer_of_a_hybrid_changes_no_token(bench, tmp_path):
     """The fault leaves the states of the earlier layers a token ahead of the rest."""
     save_case(

@@ -24,7 +24,7 @@ from tests.commands import shard_address
     ("case", "changes"),
     [
         ("loss", [("3 to 2", False), ("2 to 1", False), ("1 to 2", True), ("2 to 3", True)]),
-        pytest.param("replace", [("3 to 3", True)] * 3, marks=pytest.mark.slow),
+        pytest.param("replace", [("3 to 3", True)] * 3, marks=pytest.mark.large),
     ],
 )
 def test_streams_equal_those_of_one_shard(tiny, case, changes):

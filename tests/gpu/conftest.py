@@ -1,7 +1,20 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.gpu.serving import REHEARSAL, Model
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A rehearsal only proves a test's own code, for which its first case is enough. A GPU runs every case."""
+    seen = set()
+    for item in items if REHEARSAL else ():
+        if item.path.parent == Path(__file__).parent and item.get_closest_marker("gpu"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.large)
+            seen.add(item.function)
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ def mirror_bytes(server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "gemma4"])
+@pytest.mark.parametrize("family", ["glm_moe_dsa", pytest.param("gemma4", marks=pytest.mark.large)])
 def test_a_prefix_hit_draft_tokens_and_a_kill_that_shrinks_the_group(shards, tmp_path, family):
     is_latent = family != "gemma4"
     save_case(tmp_path, family) if is_latent else save_variant(tmp_path, "experts")

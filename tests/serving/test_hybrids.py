@@ -57,7 +57,7 @@ def assert_streams_undisturbed(expected, streams):
 
 @pytest.fixture(
     scope="module",
-    params=["qwen3_5", pytest.param("nemotron_h", marks=SLOW), pytest.param("lfm2", marks=pytest.mark.large)],
+    params=["qwen3_5", *(pytest.param(family, marks=pytest.mark.large) for family in ("nemotron_h", "lfm2"))],
 )
 def served(request, shards, tmp_path_factory):
     """A model, and its answer to each call alone on one shard, with no prefix cache and no speculation."""

@@ -40,7 +40,7 @@ def _save(folder, family):
 @needs_valkey
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen3_5", pytest.param("gemma4", marks=LARGE), pytest.param("glm_moe_dsa", marks=LARGE)]
+    "family", ["qwen3_5", *(pytest.param(family, marks=LARGE) for family in ("llama", "gemma4", "glm_moe_dsa"))]
 )
 def test_a_prompt_that_one_shard_computed_is_a_hit_on_three(shards, tmp_path, family):
     _save(tmp_path, family)

@@ -90,7 +90,7 @@ def test_a_small_cache_serves_a_context_that_fits_only_by_freeing_and_preemption
     assert status["kv_blocks"]["used"] == 0
 
 
-@pytest.mark.parametrize("served", ["gemma3", pytest.param("gpt_oss", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize("served", ["gemma3", pytest.param("gpt_oss", marks=pytest.mark.large)], indirect=True)
 def test_a_kill_and_a_shrink_change_nothing_and_nothing_is_prefilled_again(deployment, served):
     own = [deployment.shard() for _ in range(3)]
     # The long wait gives the killed rank to its new worker, so that only the SIGTERM shrinks the group.

@@ -16,6 +16,7 @@ from phalanx.shard.runner import warmup
 from tests.simulation.checks import check
 from tests.simulation.mirror_schedules import MirrorSchedule
 from tests.simulation.resize_schedules import ResizeSchedule
+from tests.simulation.shares import some_or_all, too_rare
 
 SCHEDULES = 500
 
@@ -34,10 +35,10 @@ _AT_LEAST = {
 }
 
 
-@pytest.mark.slow
-def test_no_step_reads_a_slot_that_is_stale_or_garbage():
+@some_or_all
+def test_no_step_reads_a_slot_that_is_stale_or_garbage(share):
     seen = Counter()
-    for seed in range(SCHEDULES):
+    for seed in range(int(share * SCHEDULES)):
         schedule = MirrorSchedule(seed)
         try:
             check(schedule.play())
@@ -55,7 +56,7 @@ def test_no_step_reads_a_slot_that_is_stale_or_garbage():
                 seen["faults before every stream had resumed"] += "before" in note.message
             elif isinstance(note, notes.CacheLost):
                 seen.update(reason for reason in _AT_LEAST if reason in note.message)
-    assert {name: seen[name] for name, least in _AT_LEAST.items() if seen[name] < least} == {}
+    assert too_rare(seen, _AT_LEAST, share) == {}
 
 
 def _trust_the_steps_in_flight(patch):

@@ -12,6 +12,7 @@ from phalanx.scheduler.group.lineage import Lineage
 from phalanx.scheduler.group.members.resizer import Resizer
 from tests.simulation.checks import check
 from tests.simulation.resize_schedules import ResizeSchedule
+from tests.simulation.shares import some_or_all, too_rare
 
 pytestmark = pytest.mark.slow
 
@@ -34,10 +35,10 @@ _AT_LEAST = {
 }
 
 
-@pytest.mark.slow
-def test_no_stream_changes_and_every_group_grows_back():
+@some_or_all
+def test_no_stream_changes_and_every_group_grows_back(share):
     seen = Counter()
-    for seed in range(SCHEDULES):
+    for seed in range(int(share * SCHEDULES)):
         schedule = ResizeSchedule(seed)
         try:
             check(schedule.play())
@@ -51,7 +52,7 @@ def test_no_stream_changes_and_every_group_grows_back():
             seen.update([note.event, *(words for words in _AT_LEAST if " " in words and words in note.message)])
             if isinstance(note, notes.Resumed) and note.planned:
                 seen.update(["planned changes", *["planned changes that kept tokens"] * bool(note.kept_tokens)])
-    assert {name: seen[name] for name, least in _AT_LEAST.items() if seen[name] < least} == {}
+    assert too_rare(seen, _AT_LEAST, share) == {}
 
 
 def _keep_the_old_numbers_of_pages(patch):

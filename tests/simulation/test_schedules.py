@@ -2,11 +2,10 @@
 
 from collections import Counter
 
-import pytest
-
 from phalanx.errors import QuarantinedError
 from tests.simulation.checks import check
 from tests.simulation.schedules import Schedule
+from tests.simulation.shares import some_or_all, too_rare
 
 SCHEDULES = 4000
 
@@ -86,10 +85,10 @@ def _was_carried_over(call, world):
     return finished and any(call.sequence.arrived_at < time < call.ended_at for time in world.times("fence"))
 
 
-@pytest.mark.slow
-def test_every_schedule_keeps_the_rules():
+@some_or_all
+def test_every_schedule_keeps_the_rules(share):
     seen = Counter()
-    for seed in range(SCHEDULES):
+    for seed in range(int(share * SCHEDULES)):
         schedule = Schedule(seed)
         try:
             check(schedule.play())
@@ -97,7 +96,7 @@ def test_every_schedule_keeps_the_rules():
             error.add_note(f"In schedule {seed} ({schedule.plot}), after {schedule.world.cluster.injuries}")
             raise
         seen += _coverage(schedule)
-    assert {name: seen[name] for name, least in _AT_LEAST.items() if seen[name] < least} == {}
+    assert too_rare(seen, _AT_LEAST, share) == {}
 
 
 def test_a_seed_always_plays_the_same():

@@ -93,7 +93,7 @@ def rename(folder, new_name):
     [
         (save_qwen, [as_transformers_5_holds_qwen, as_published_qwen]),
         (save_idefics, []),
-        pytest.param(lambda folder: save_idefics(folder, "SmolVLM"), [], marks=pytest.mark.slow),
+        pytest.param(lambda folder: save_idefics(folder, "SmolVLM"), [], marks=pytest.mark.large),
     ],
     ids=["qwen2_5_vl", "idefics3", "smolvlm"],
 )

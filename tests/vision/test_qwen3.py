@@ -109,7 +109,7 @@ def test_the_memory_profile_holds_wide_rows_and_runs_a_step_of_them(qwen3, loade
     assert [rows.shape for rows in runner.images._pieces.values()] == [(32_768, 4 * 96), (64, 4 * 96)]
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_a_qwen3_5_server_keeps_its_bits_on_a_prefix_hit_and_through_a_kill(deployment, shards, qwen3):
     folder, pictures = qwen3("qwen3_5"), ["Compare", noise(640, 480), "with", noise(57, 400, 1)]
     first, second, other = (

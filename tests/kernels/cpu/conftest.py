@@ -21,10 +21,11 @@ def arm_driver(tmp_path_factory, worker_id):
         yield driver
 
 
-FASTEST, *OTHERS = *_native.instruction_sets(), "neon-in-qemu"
+FASTEST, *OTHERS = _native.instruction_sets()
+ARM = pytest.param("neon-in-qemu", marks=pytest.mark.large)
 
 
-@pytest.fixture(params=[FASTEST, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+@pytest.fixture(params=[FASTEST, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS), ARM])
 def new_ops(request):
     """Takes a type and a number of threads."""
     if request.param == "neon-in-qemu":

@@ -28,7 +28,7 @@ def test_every_source_is_listed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "architecture", [75, 80, 90, 100, *(pytest.param(n, marks=pytest.mark.large) for n in (86, 89, 120))]
+    "architecture", [75, 90, *(pytest.param(n, marks=pytest.mark.large) for n in (80, 86, 89, 100, 120))]
 )
 def test_every_kernel_compiles(architecture):
     """The assembler refuses more static shared memory than any of these has, and more registers than 1024 threads."""

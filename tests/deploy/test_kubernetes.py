@@ -255,7 +255,7 @@ def test_shards_outlast_their_schedulers_drain_and_no_two_share_a_node(spanning)
 
 @pytest.mark.slow
 @needs_valkey
-def test_the_probes_follow_real_processes(tiny):
+def test_the_probes_follow_real_processes(tiny, request):
     up, not_ready = ["SERVING"] * 3, ["SERVING", "NOT_SERVING", "SERVING"]
     fleet, store_port = manifests_of("spanning fleet"), str(reserve_port())
     pods = SimpleNamespace(**{pod.command: pod for pod in fleet.pods})
@@ -275,6 +275,9 @@ def test_the_probes_follow_real_processes(tiny):
             return not subprocess.run(probe, env=os.environ | environment, capture_output=True).returncode
 
         valkey = start(Process, pods.valkey, "--bind", "127.0.0.1", "--port", store_port)
+        # Valkey writes its title over its environment, by which the deployment finds its processes.
+        request.addfinalizer(valkey.popen.wait)
+        request.addfinalizer(valkey.popen.kill)
         valkey.wait_for(lambda: store_is_live(pods.valkey.launch(deployment.folder)[1]), "the store's probe")
         assert not store_is_live({"STORE_PASSWORD": "another"})
 

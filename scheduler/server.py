@@ -4,19 +4,17 @@ import asyncio
 import contextlib
 import gc
 import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
 
 from phalanx.errors import ConfigError
-from phalanx.host.logs import log
 from phalanx.host.processes import on_stop_signals
 from phalanx.protos import MAX_MESSAGE_BYTES
 from phalanx.scheduler.api.fleet.relayed_call import ReplicaParts
 from phalanx.scheduler.api.fleet.service import FleetService
 from phalanx.scheduler.api.frontends import OneFrontend
 from phalanx.scheduler.api.grpc.roster import add_roster_service
-from phalanx.scheduler.api.ports import Ports, tune_interpreter
+from phalanx.scheduler.api.ports import Ports, keep_transformers_light, tune_interpreter
 from phalanx.scheduler.config import Config, ModelConfig
 from phalanx.scheduler.frontend.frontend import Frontend
 from phalanx.scheduler.group import events
@@ -55,15 +53,7 @@ async def run(
     gateways.add_to(ports.grpc)
     async with ports.serve(OneFrontend(frontend), driver.log.incidents):
         on_stop(lambda: driver.on_event(events.Stop()))
-        log.info(
-            "Starting",
-            model=config.model.name,
-            shards=config.device.tensor_parallel_size,
-            max_connections=ports.max_connections,
-            **ports.addresses,
-        )
-        if flags.ignored_flags:
-            log.info("These flags of vLLM's have no effect here", flags=" ".join(flags.ignored_flags))
+        ports.log_start(model=config.model.name, shards=config.device.tensor_parallel_size)
         threading.Thread(target=_load_model, args=(config, driver, loop), name="model", daemon=True).start()
         code = await driver.run()
         await gateways.close()
@@ -79,9 +69,7 @@ def point_at_hub(config: ModelConfig) -> None:
 
 
 def _load_model(config: Config, driver: Driver, loop: asyncio.AbstractEventLoop) -> None:
-    # transformers imports torch if it can, which costs seconds and hundreds of megabytes.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    keep_transformers_light()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # The import makes little garbage, and looking for it takes a fifth of the time.
     gc.disable()

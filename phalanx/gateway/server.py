@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import math
-import os
-import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -14,7 +12,7 @@ from phalanx.gateway.frontends import FleetFrontends
 from phalanx.host.logs import log
 from phalanx.host.processes import on_stop_signals
 from phalanx.protos import MAX_MESSAGE_BYTES
-from phalanx.scheduler.api.ports import Ports, tune_interpreter
+from phalanx.scheduler.api.ports import Ports, keep_transformers_light, tune_interpreter
 
 _TICK_S, _DRAINING_TICK_S = 1, 0.02
 _USUAL_REPLICAS = 128
@@ -37,9 +35,7 @@ class ReplicaSource(Protocol):
 async def run(config: GatewayConfig, source: ReplicaSource, max_message_bytes: int = MAX_MESSAGE_BYTES) -> int:
     """Takes over the process, and returns its exit code."""
     tune_interpreter()
-    # transformers imports torch if it can, which costs seconds and hundreds of megabytes.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    keep_transformers_light()
     ports = Ports(config.server, 2 * config.calls.max_queued_requests, _USUAL_REPLICAS, max_message_bytes)
     await _Gateway(config, source, ports).run()
     return 0
@@ -61,7 +57,7 @@ class _Gateway:
         try:
             async with self._ports.serve(frontends, frontends.history.incidents):
                 on_stop_signals(self._on_stop_signal)
-                self._log_start()
+                self._ports.log_start(**self._source.describe())
                 tasks += map(asyncio.create_task, (self._serve(), fleet.run(), self._source.run(fleet.set_replicas)))
                 try:
                     for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -73,12 +69,6 @@ class _Gateway:
                 task.cancel()
             await fleet.close()
             await asyncio.gather(*tasks, return_exceptions=True)
-
-    def _log_start(self) -> None:
-        ports = self._ports
-        log.info("Starting", **self._source.describe(), max_connections=ports.max_connections, **ports.addresses)
-        if ignored := self._config.server.ignored_flags:
-            log.info("These flags of vLLM's have no effect here", flags=" ".join(ignored))
 
     async def _serve(self) -> None:
         """Returns once the gateway has drained."""

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import functools
 import gc
+import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from phalanx.errors import ConfigError, first_line
 from phalanx.host.descriptors import MOST_CONNECTIONS, connections_per_port
+from phalanx.host.logs import log
 from phalanx.host.processes import STOP_SIGNALS
 from phalanx.net import rpc
 from phalanx.net.addresses import join_address, listen
@@ -57,6 +59,12 @@ class Ports:
             **{name: join_address(flags.host, each.getsockname()[1]) for name, each in self._listeners.items()},
         }
 
+    def log_start(self, **fields: object) -> None:
+        """Tools read the ports from this line. `fields` say what the process serves."""
+        log.info("Starting", **fields, max_connections=self.max_connections, **self.addresses)
+        if ignored := self._flags.ignored_flags:
+            log.info("These flags of vLLM's have no effect here", flags=" ".join(ignored))
+
     async def set_ready(self, ready: bool) -> None:
         if ready:
             self._start.end(is_ready=True)
@@ -102,6 +110,12 @@ def tune_interpreter() -> None:
     gc.set_threshold(20_000)
     # The loop gives up the GIL dozens of times a step. A thread that renders a chat would keep it for 5 ms each time.
     sys.setswitchinterval(0.0005)
+
+
+def keep_transformers_light() -> None:
+    """Call this before transformers is imported. It imports torch if it can, which costs seconds and much memory."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 def _start_tracing(frontends: Frontends, incidents: Sequence[Incident]) -> Callable[[], None]:

@@ -91,6 +91,11 @@ class ChildShard(Endpoint):
             await asyncio.sleep(0.005)
 
 
+def child_shards(config: Config) -> list[ChildShard]:
+    """One for each rank and each standby."""
+    return [ChildShard(config) for _ in range(config.device.tensor_parallel_size + config.recovery.standby)]
+
+
 def _kill_orphans(parent_pid: int) -> list[psutil.Process]:
     """The kernel spares a worker that is still starting Python, and has yet to bind itself to its service."""
     orphans = []

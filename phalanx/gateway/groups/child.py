@@ -18,7 +18,7 @@ from phalanx.host.processes import bind_to_parent, exit_without_finalisers
 from phalanx.net import event_loop
 from phalanx.scheduler import server
 from phalanx.scheduler.config import Config
-from phalanx.scheduler.runtime.child_shard import ChildShard
+from phalanx.scheduler.runtime.child_shard import child_shards
 
 _HEARTBEAT_INTERVAL_S = 0.2
 
@@ -43,9 +43,8 @@ async def _serve(wire: socket.socket) -> int:
             loop.call_later(_HEARTBEAT_INTERVAL_S, beat, stop)
 
     wire.setblocking(False)
-    shards = [ChildShard(config) for _ in range(config.device.tensor_parallel_size + config.recovery.standby)]
     try:
-        return await server.run(config, shards, on_stop=beat)
+        return await server.run(config, child_shards(config), on_stop=beat)
     except PhalanxError as error:
         logs.log.error(str(error))
         return 1

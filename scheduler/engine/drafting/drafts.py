@@ -141,8 +141,8 @@ class Drafts:
                 lane = self._lanes[sequence]
                 lane.run, lane.told = run, max(lane.told, run.position - 1)
 
-    def on_timed(self, batch: Batch, drafts: pb.Drafts, took_s: float) -> None:
-        """Takes the time from the answer before this step's, or from its sending if that was later."""
+    def on_timed(self, batch: Batch, drafts: pb.Drafts, took_s: float, steps: int = 1) -> None:
+        """Takes the time of a step or a run, from the answer before its own, or from its sending if that was later."""
         if not (self.limits and batch):
             return
         payoff, cost, model_s = self._payoff, 0.0, max(took_s - drafts.seconds, 0)
@@ -152,7 +152,7 @@ class Drafts:
                 share = sum(len(batch.guesses[each]) for each in batch.drafted) / guesses if guesses else 1
                 cost = share * payoff.on_check(load, model_s, guesses)
             elif not guesses:
-                payoff.on_plain_step(load, model_s)
+                payoff.on_plain_step(load, model_s / max(steps, 1))
         cost += payoff.on_drafts(drafts)
         for sequence, right in batch.drafted.items():
             if lane := self._lanes.get(sequence):

@@ -35,6 +35,8 @@ BLOCK_SIZE = 16
 MAX_LOGPROBS = 20
 MAX_GUESSING_STEP = 64
 """The most tokens, and so samples, in a step that has guesses."""
+MAX_RUN_STEPS = 16
+"""The most decode steps that one message orders."""
 MAX_IMAGE_ROWS = 32_768
 """The encoded rows of images that a group keeps."""
 MAX_BLOCKS = 2**26

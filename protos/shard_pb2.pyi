@@ -668,7 +668,7 @@ class Machine(_message.Message):
     def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ..., instruction_sets: _Optional[_Iterable[str]] = ..., gpu_names: _Optional[_Mapping[str, str]] = ..., processor: _Optional[str] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "biases", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph", "restores", "pages", "saves", "images", "rope_shifts", "rope_axes", "state_sources", "state_stores", "state_restores", "state_saves", "block_shapes", "runs_canary", "store_job", "fetched_blocks", "drafting")
+    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "biases", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph", "restores", "pages", "saves", "images", "rope_shifts", "rope_axes", "state_sources", "state_stores", "state_restores", "state_saves", "block_shapes", "runs_canary", "store_job", "fetched_blocks", "run", "drafting")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -706,6 +706,7 @@ class StepRequest(_message.Message):
     RUNS_CANARY_FIELD_NUMBER: _ClassVar[int]
     STORE_JOB_FIELD_NUMBER: _ClassVar[int]
     FETCHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     DRAFTING_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
@@ -744,8 +745,17 @@ class StepRequest(_message.Message):
     runs_canary: bool
     store_job: StoreJob
     fetched_blocks: bytes
+    run: DecodeRun
     drafting: Drafting
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., biases: _Optional[_Iterable[_Union[Biases, _Mapping]]] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ..., restores: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., saves: _Optional[bytes] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., rope_shifts: _Optional[bytes] = ..., rope_axes: _Optional[bytes] = ..., state_sources: _Optional[bytes] = ..., state_stores: _Optional[bytes] = ..., state_restores: _Optional[bytes] = ..., state_saves: _Optional[bytes] = ..., block_shapes: _Optional[bytes] = ..., runs_canary: bool = ..., store_job: _Optional[_Union[StoreJob, _Mapping]] = ..., fetched_blocks: _Optional[bytes] = ..., drafting: _Optional[_Union[Drafting, _Mapping]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., biases: _Optional[_Iterable[_Union[Biases, _Mapping]]] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ..., restores: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., saves: _Optional[bytes] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., rope_shifts: _Optional[bytes] = ..., rope_axes: _Optional[bytes] = ..., state_sources: _Optional[bytes] = ..., state_stores: _Optional[bytes] = ..., state_restores: _Optional[bytes] = ..., state_saves: _Optional[bytes] = ..., block_shapes: _Optional[bytes] = ..., runs_canary: bool = ..., store_job: _Optional[_Union[StoreJob, _Mapping]] = ..., fetched_blocks: _Optional[bytes] = ..., run: _Optional[_Union[DecodeRun, _Mapping]] = ..., drafting: _Optional[_Union[Drafting, _Mapping]] = ...) -> None: ...
+
+class DecodeRun(_message.Message):
+    __slots__ = ("steps", "end_token_ids")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    END_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    end_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, steps: _Optional[int] = ..., end_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Drafting(_message.Message):
     __slots__ = ("entries", "least_confidence", "catch_up_tokens")

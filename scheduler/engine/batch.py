@@ -39,6 +39,8 @@ class Batch:
     """The sequences that the step names to the drafter, in order."""
     awaits_drafts: bool = False
     """Whether the step asks the drafter for guesses."""
+    steps: int = 1
+    """More than 1 for a run."""
 
     def __len__(self) -> int:
         return len(self.followers) + len(self.chunks)

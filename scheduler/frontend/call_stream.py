@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Self
@@ -38,14 +38,27 @@ class _Listener:
             finish_reason = self.output.add(token)
         except Exception as error:
             return self.stream.fail(error)
-        self.timing.on_token(now)
+        self._note((token.token_id,), finish_reason, now)
+
+    def on_tokens(self, token_ids: Sequence[int], now: float) -> None:
+        try:
+            stopped_after = self.output.extend(token_ids)
+        except Exception as error:
+            return self.stream.fail(error)
+        if stopped_after:
+            self._note(token_ids[:stopped_after], self.output.finish_reason, now)
+        else:
+            self._note(token_ids, "", now)
+
+    def _note(self, token_ids: Sequence[int], finish_reason: str, now: float) -> None:
         if not self.output.is_unread:
-            self.stream.announce(self.output, is_first=self.timing.tokens == 1)
+            self.stream.announce(self.output, is_first=not self.timing.tokens)
+        self.timing.on_tokens(len(token_ids), now)
         if finish_reason:
             self.timing.on_finish(finish_reason)
             self.stream.finish(self.output.index)
         elif self.masker:
-            self.masker.add(token.token_id)
+            self.masker.add(token_ids)
 
 
 class CallStream:

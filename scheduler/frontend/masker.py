@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.runtime.door import Door
@@ -20,8 +20,8 @@ class Masker:
         """Call this once the request has been submitted."""
         self._task = asyncio.create_task(self._follow(fail))
 
-    def add(self, token_id: int) -> None:
-        if self._task:
+    def add(self, token_ids: Sequence[int]) -> None:
+        for token_id in token_ids if self._task else ():
             self._tokens.put_nowait(token_id)
 
     def stop(self) -> None:

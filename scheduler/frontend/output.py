@@ -1,6 +1,6 @@
 """One request's tokens, as its caller sees them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from phalanx.errors import InvalidRequestError
@@ -76,20 +76,46 @@ class Output:
         self._backlog: list[int] = []
         """Tokens that are not in the delta yet. If their text cannot end the completion, it is made when wanted."""
         # This leaves the same text held back as the first server had.
-        if any(self.add(Token(token_id, None, "")) for token_id in request.resumed):
+        if self.extend(request.resumed):
             raise InvalidRequestError(
                 "resume_token_ids has a stop string, so the completion is over.", "resume_token_ids"
             )
         self._take()
 
+    @property
+    def finish_reason(self) -> str:
+        """Until the last delta has been taken."""
+        return self._delta.finish_reason
+
     def add(self, token: Token) -> str:
         """Returns the finish reason, if this is the end."""
         token_id, logprobs, reason = token
-        if self._is_plain and not reason and len(self._backlog) < _LONGEST_BACKLOG:
-            self._backlog.append(token_id)
+        if self._is_plain and not reason:
+            self.extend((token_id,))
             return ""
-
         self._catch_up()
+        return self._add(token_id, logprobs, reason)
+
+    def extend(self, token_ids: Sequence[int]) -> int:
+        """Takes tokens that have no finish reason. If a stop string ends the completion, returns how many count."""
+        if self._is_plain:
+            self._backlog += token_ids
+            if len(self._backlog) > _LONGEST_BACKLOG:
+                self._catch_up()
+            return 0
+        for count, token_id in enumerate(token_ids, start=1):
+            if self._add(token_id, None, ""):
+                return count
+        return 0
+
+    def take(self) -> Delta:
+        delta, self.is_unread = self._take(), False
+        delta.cached_tokens = min(self.started.cached_tokens, len(self.request.prompt))
+        if delta.completion_tokens == len(delta.token_ids):
+            delta.prompt_logprobs = self.started.prompt_scores
+        return delta
+
+    def _add(self, token_id: int, logprobs: pb.Logprobs | None, reason: str) -> str:
         sampling, delta = self.request.sampling, self._delta
         delta.token_ids.append(token_id)
         if logprobs is not None:
@@ -110,17 +136,10 @@ class Output:
         delta.finish_reason = "tool_calls" if reason == "stop" and reader and reader.calls else reason
         return delta.finish_reason
 
-    def take(self) -> Delta:
-        delta, self.is_unread = self._take(), False
-        delta.cached_tokens = min(self.started.cached_tokens, len(self.request.prompt))
-        if delta.completion_tokens == len(delta.token_ids):
-            delta.prompt_logprobs = self.started.prompt_scores
-        return delta
-
     def _catch_up(self) -> None:
         if backlog := self._backlog:
             self._delta.token_ids += backlog
-            self._texts += map(self._detokenizer.add, backlog)
+            self._texts.append(self._detokenizer.extend(backlog))
             backlog.clear()
 
     def _take(self) -> Delta:

@@ -29,6 +29,9 @@ class Listener(Protocol):
     def on_output(self, token: Token | Exception, now: float) -> None:
         """`now` is a monotonic time."""
 
+    def on_tokens(self, token_ids: Sequence[int], now: float) -> None:
+        """Like `on_output` for each of one or more tokens that have neither log-probabilities nor a finish reason."""
+
 
 class Intake(Protocol):
     """What a scheduler's door and a gateway's have in common."""

@@ -25,14 +25,17 @@ class RequestTiming:
         self._counters.prefix_queries += started.looked_up_tokens
         self._counters.prefix_hits += started.cached_tokens
 
-    def on_token(self, now: float) -> None:
+    def on_tokens(self, count: int, now: float) -> None:
+        """Tokens that come together share the time since the token before them."""
+        counters = self._counters
         if self.tokens:
-            self._counters.inter_token_s.observe(now - self.last_token_at)
+            counters.inter_token_s.observe((now - self.last_token_at) / count, count)
         else:
             self.first_token_at = now
-            self._counters.first_token_s.observe(now - self.arrived_at)
-            self._counters.prompt_tokens += self.prompt_tokens
-        self.tokens += 1
+            counters.first_token_s.observe(now - self.arrived_at)
+            counters.inter_token_s.observe(0, count - 1)
+            counters.prompt_tokens += self.prompt_tokens
+        self.tokens += count
         self.last_token_at = now
 
     def on_finish(self, reason: str) -> None:

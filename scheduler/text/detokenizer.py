@@ -1,6 +1,7 @@
 """Tokens to text, as they come."""
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from phalanx.scheduler.text.tokenizer import Tokenizer
 
@@ -11,7 +12,7 @@ _LONGEST_WINDOW = 64
 class Detokenizer:
     """Gives whole characters only. A token's text can depend on those before it, so a short window is decoded."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Container[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._hidden = hidden
         self._window: list[int] = []
@@ -43,12 +44,21 @@ class Detokenizer:
             self._context = len(self._window)
         return new
 
+    def extend(self, token_ids: Sequence[int]) -> str:
+        """The same text as `add` gives for each token. Most tokens always add the same text, which is looked up."""
+        if token_ids and len(self._window) == self._context != 0 and self._hidden.isdisjoint(token_ids):
+            pieces: list[Any] = list(map(self._tokenizer.pieces.get, token_ids))
+            if all(pieces):
+                self._window, self._context = [token_ids[-1]], 1
+                return "".join(pieces)
+        return "".join(map(self.add, token_ids))
+
     def _decode(self, token_ids: list[int]) -> str:
         decoded: str = self._tokenizer.backend.decode(token_ids, skip_special_tokens=False)
         return decoded
 
 
-def hidden_ids(tokenizer: Tokenizer, markers: Collection[str], skips_special: bool) -> Container[int]:
+def hidden_ids(tokenizer: Tokenizer, markers: Collection[str], skips_special: bool) -> frozenset[int]:
     """The tokens that add no text. A reader must see its markers, even if they are special."""
     hidden = tokenizer.special_ids if skips_special else frozenset()
     return hidden.difference(map(tokenizer.backend.token_to_id, markers)) if markers else hidden

@@ -40,11 +40,11 @@ class Outbox:
         message = self._message
         return _TOKEN_BYTES * len(self._numbers) + _DETAIL_BYTES * (len(message.details) + len(message.failures))
 
-    def add_token(self, number: int, token_id: int) -> None:
+    def add_tokens(self, number: int, token_ids: Sequence[int]) -> None:
         if not self._numbers:
             self.has_news.set()
-        self._numbers.append(number)
-        self._token_ids.append(token_id)
+        self._numbers += [number] * len(token_ids)
+        self._token_ids += token_ids
 
     def describe_token(self, logprobs: shard_pb2.Logprobs | None, finish_reason: str) -> None:
         """The token that was added last."""

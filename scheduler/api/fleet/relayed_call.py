@@ -51,17 +51,25 @@ class _Forwarder:
         if not isinstance(token, Token):
             return self.call.fail(token)
         token_id, logprobs, finish_reason = token
-        if self.scores:
-            self.call.send_scores(self.scores)
-            self.scores = ()
-        self.outbox.add_token(self.number, token_id)
-        self.timing.on_token(now)
+        self._send((token_id,), now)
         if finish_reason or logprobs is not None:
             self.outbox.describe_token(logprobs, finish_reason)
         if finish_reason:
             self.call.end(self.number, finish_reason)
         elif self.masker:
-            self.masker.add(token_id)
+            self.masker.add((token_id,))
+
+    def on_tokens(self, token_ids: Sequence[int], now: float) -> None:
+        self._send(token_ids, now)
+        if self.masker:
+            self.masker.add(token_ids)
+
+    def _send(self, token_ids: Sequence[int], now: float) -> None:
+        if self.scores:
+            self.call.send_scores(self.scores)
+            self.scores = ()
+        self.outbox.add_tokens(self.number, token_ids)
+        self.timing.on_tokens(len(token_ids), now)
 
 
 class RelayedCall:

@@ -77,6 +77,31 @@ def test_a_stream_of_any_tokens_is_their_text_up_to_the_first_stop(byte_level):
         assert (streamed, delta.stop_reason) == (before + found * keep, found or None)
 
 
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+def test_tokens_that_come_together_give_what_they_give_one_by_one(byte_level, kind):
+    text, rng = byte_level if kind == "byte-level" else Tokenizer(sentencepiece_like()), random.Random(4)
+    stopped = 0
+    for _ in range(300):
+        token_ids = text.encode("".join(rng.choices(PIECES, k=20)))
+        token_ids.insert(rng.randrange(len(token_ids)), rng.choice([min(text.special_ids), rng.randrange(256)]))
+        sampling = Sampling(stop=rng.choice([(), ["a.", "the the"]]), min_tokens=rng.choice([0, 9]))
+        request = new_request("", text.encode("x"), sampling, Limits(999, 49152, frozenset()))
+        singly, together = (Output(0, request, text, None) for _ in range(2))
+        while token_ids:
+            run, token_ids = token_ids[: (size := rng.randint(1, 8))], token_ids[size:]
+            count, expected = together.extend(run), ""
+            for token_id in run[: count or None]:
+                singly.add(Token(token_id, None, ""))
+                expected += (last := singly.take()).text
+            delta = together.take()
+            assert (delta.text, delta.token_ids) == (expected, run[: count or None])
+            assert (delta.finish_reason, delta.completion_tokens) == (last.finish_reason, last.completion_tokens)
+            if count:
+                stopped += 1
+                break
+    assert stopped > 10
+
+
 def test_a_text_is_not_tokenised_if_that_would_use_up_the_memory(byte_level, monkeypatch):
     monkeypatch.setattr("phalanx.scheduler.text.tokenizer.available_memory", lambda: 1 << 30)
     with pytest.raises(OverloadedError, match="8,000,000 bytes"):
@@ -84,7 +109,7 @@ def test_a_text_is_not_tokenised_if_that_would_use_up_the_memory(byte_level, mon
 
 
 def test_endless_invalid_bytes_are_not_held_for_ever(byte_level):
-    detokenizer = Detokenizer(byte_level, [100], ())
+    detokenizer = Detokenizer(byte_level, [100], frozenset())
     invalid = byte_level.backend.token_to_id("¢")
     assert len("".join(detokenizer.add(invalid) for _ in range(500))) > 400
 

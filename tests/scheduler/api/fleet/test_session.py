@@ -49,7 +49,7 @@ def test_unread_tokens_are_bounded(monkeypatch):
     monkeypatch.setattr(session, "PATIENCE_S", 1e6)
 
     def add_tokens(own, _):
-        own._outbox.add_token(1, 1)
+        own._outbox.add_tokens(1, [1])
         asyncio.get_running_loop().call_later(0.001, add_tokens, own, None)
 
     with pytest.raises(errors.OverloadedError, match="does not read"):

@@ -43,13 +43,14 @@ class InstantRank:
         self._reporter.update(epoch, phase=pb.PHASE_READY)
 
     def step(self, step: pb.StepRequest) -> None:
-        arrived_at = _arrivals.popleft()
+        arrived_at, steps = _arrivals.popleft(), step.run.steps or 1
         if self._step_s:
             # As on a device, a step that was queued in time starts the moment that the last one ends.
-            self._free_at = max(self._free_at, arrived_at) + self._step_s
+            self._free_at = max(self._free_at, arrived_at) + steps * self._step_s
             time.sleep(max(0, self._free_at - time.monotonic()))
-        start = random.randrange(max(1, len(self._token_ids) - len(step.sampled)))
-        token_ids = self._token_ids[start : start + len(step.sampled) // 4]
+        count = steps * len(step.sampled) // 4
+        start = random.randrange(max(1, len(self._token_ids) - count))
+        token_ids = self._token_ids[start : start + count]
         response = pb.StepResponse(epoch=step.epoch, step=step.step, token_ids=token_ids, mirrored_step=step.step)
         if step.runs_canary:
             # So that the scheduler records and compares digests, as it does by default.

@@ -1,9 +1,10 @@
 """Copies between the host and the device that wait for neither.
 
 On a CPU a step's weights flush every cache, after which each kind of torch call costs tens of microseconds. So what
-numpy can do, it does.
+plain Python or numpy can do, it does.
 """
 
+from array import array
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Destination:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.tensor = torch.zeros(size, dtype=torch.int32, device=device)
-        self.host = self.tensor.numpy() if self.tensor.is_cpu else None
+        self.host = self.tensor.numpy().data if self.tensor.is_cpu else None
 
 
 class Staging:
@@ -37,20 +38,22 @@ class Staging:
         """Only once the device has finished the step that used it last."""
         self._used = 0
 
-    def upload(self, array: npt.NDArray[Any]) -> Tensor:
+    def upload(self, values: npt.NDArray[Any]) -> Tensor:
         """The result is a copy that outlives the step."""
-        return torch.from_numpy(array.copy()) if self._on_host else self.pin(array).to(self._device, non_blocking=True)
+        if self._on_host:
+            return torch.from_numpy(values.copy())
+        return self.pin(values).to(self._device, non_blocking=True)
 
-    def write(self, array: npt.NDArray[np.int32], destination: Destination) -> None:
+    def write(self, values: "array[int]", destination: Destination) -> None:
         """Overwrites its start."""
         if destination.host is None:
-            destination.tensor[: len(array)].copy_(self.pin(array), non_blocking=True)
+            destination.tensor[: len(values)].copy_(self.pin(np.frombuffer(values, np.int32)), non_blocking=True)
         else:
-            destination.host[: len(array)] = array
+            destination.host[: len(values)] = values
 
-    def pin(self, array: npt.NDArray[Any]) -> Tensor:
-        view = self._take(array.nbytes).numpy().view(array.dtype).reshape(array.shape)
-        view[...] = array
+    def pin(self, values: npt.NDArray[Any]) -> Tensor:
+        view = self._take(values.nbytes).numpy().view(values.dtype).reshape(values.shape)
+        view[...] = values
         return torch.from_numpy(view)
 
     def download(self, tensor: Tensor) -> Tensor:

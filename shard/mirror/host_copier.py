@@ -1,6 +1,7 @@
 """Copies between a cache in host memory and the mirror. A step is in the mirror before it is answered."""
 
 import functools
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 
@@ -46,7 +47,7 @@ class CopyBuffer:
     def set_indices(self, indices: Sequence[int]) -> None:
         """Only on a CPU."""
         assert self.indices.host is not None
-        self.indices.host[: len(indices)] = indices
+        self.indices.host[: len(indices)] = array("i", indices)
 
     def read(self, cache: CacheStore, shape: int, slots: int) -> None:
         """Takes the rows of the first slots in `indices`."""

@@ -14,8 +14,10 @@ class Tables:
         """What `expand` last returned."""
 
     def expand(self, step: pb.StepRequest) -> bytes:
-        """Every sequence's whole table. Call this for every step, in order."""
+        """Every sequence's whole table, as of the last step of a run. Call this for every step, in order."""
         lengths, added, taken, tables = array("i", step.context_lens), step.block_tables, 0, []
+        if steps := step.run.steps:
+            lengths = array("i", [length + steps - 1 for length in lengths])
         for kept, length in zip(array("i", step.kept_tables) or [-1] * len(lengths), lengths, strict=True):
             if kept >= len(self._last):
                 raise ValueError(f"Step {step.step} has a kept table out of range.")

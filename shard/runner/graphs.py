@@ -59,7 +59,8 @@ class Graphs(Eager):
         return smallest_fit(self.sizes, len(ints(step.token_ids)), len(ints(step.query_lens)))
 
     def run(self, inputs: Inputs, rows: Tensor | None, head: Head, staging: Staging) -> Tensor:
-        if not inputs.padded_to:
+        # A check may fail in the middle of a run, whose later steps keep their padding.
+        if not inputs.padded_to or inputs.padded_to not in self.sizes:
             return super().run(inputs, rows, head, staging)
         # A graph computes every row, so that it does not depend on which are wanted.
         hidden = self._run(inputs.padded_to, inputs, functools.partial(self._forward, inputs, None), staging)

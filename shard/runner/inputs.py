@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -84,14 +85,22 @@ class Inputs:
     The addresses of token_ids, layouts and states do not depend on R.
     """
     slots: list[int]
-    """The slots of the tokens that are not padding, for each cache group in turn."""
+    """The slots that the step or its whole run writes, apart from padding, for each cache group in turn."""
+    tokens: int
+    """T, less the padding."""
     padded_to: Size | None
     states: StateLayout | None
     """Only for a model with recurrent layers."""
 
-    @property
-    def tokens(self) -> int:
-        return len(self.slots) // len(self.layouts)
+
+class _Run(NamedTuple):
+    """What the later steps of a run need. All of it is prepared with the first, while that code is in the caches."""
+
+    step: pb.StepRequest
+    inputs: Inputs
+    layouts: "list[array[int]]"
+    """For each step, the start of the layout's buffer. The tables that follow it do not change."""
+    states: list[NamedStates]
 
 
 class InputBuffer:
@@ -119,9 +128,10 @@ class InputBuffer:
         self._sampled_rows = Destination(most_samples(limits), device)
         self._states = states
         self._state_layout: StateLayout | None = None
-        self._shape = 0, 0, 0
+        self._shape, self._longest = (0, 0, 0), 0
         self._views: list[Tensor] = []
-        self._layout_views: list[tuple[Tensor, ...]] = []
+        self._layouts: list[Layout] = []
+        self._run: _Run | None = None
 
     @property
     def tables(self) -> bytes:
@@ -132,7 +142,7 @@ class InputBuffer:
         """Plain Python, because numpy's many kinds of call would take most of a small step's time. See staging.py."""
         # The scheduler's steps count from 1. Only the rank's own steps may use a spare block.
         limits, blocks = self._limits, self._num_blocks + (0 if step.step else SPARE_BLOCKS)
-        tables = array("i", indices(self._tables.expand(step), blocks).tobytes())
+        tables, later = array("i", indices(self._tables.expand(step), blocks).tobytes()), max(step.run.steps - 1, 0)
         token_ids, sampled = array("i", step.token_ids), array("i", step.sampled)
         query_lens, context_lens = array("i", step.query_lens).tolist(), array("i", step.context_lens).tolist()
         if sampled and not 0 <= min(sampled) <= max(sampled) < len(query_lens):
@@ -142,17 +152,40 @@ class InputBuffer:
             and len(token_ids) == sum(query_lens) <= limits.max_num_batched_tokens
             and min(query_lens) > 0
             and all(map(operator.le, query_lens, context_lens))
-            and max(context_lens) <= limits.max_model_len
-            and len(tables) == self._groups * sum([-(-length // BLOCK_SIZE) for length in context_lens])
+            and max(context_lens) + later <= limits.max_model_len
+            and len(tables) == self._groups * sum([-(-(length + later) // BLOCK_SIZE) for length in context_lens])
             and len(sampled) <= most_samples(limits)
             and all(map(operator.lt, rows_from_end(sampled), map(query_lens.__getitem__, sampled)))
             and len(step.rope_lens) in (0, len(step.query_lens))
         ):
             raise ValueError(f"Step {step.step} has a length out of range.")
+        if later and not (len(token_ids) == len(query_lens) and sampled.tolist() == list(range(len(query_lens)))):
+            raise ValueError(f"Step {step.step} is a run, so each of its sequences must have one token and one sample.")
+        named = []
         if self._states:
             named = self._states.read(step, query_lens, context_lens)
-            self._states.write(named, size.tokens if size else len(token_ids), staging)
-        return self._write(token_ids, query_lens, context_lens, tables, sampled, step, previous, staging, size)
+            self._states.write(named[0], size.tokens if size else len(token_ids), staging)
+        inputs, layouts = self._write(
+            token_ids, query_lens, context_lens, tables, sampled, step, previous, staging, size
+        )
+        self._run = _Run(step, inputs, layouts, named) if later else None
+        return inputs
+
+    def advance(self, index: int, samples: Tensor, staging: Staging) -> Inputs:
+        """Turns the inputs of the last `fill` into those of its run's step `index`, which computes `samples`."""
+        assert self._run
+        step, inputs, layouts, named = self._run
+        layout, count = layouts[index], inputs.tokens
+        if self._rope and (self._rope.varies or step.rope_shifts):
+            layout[:count] = array("i", self._rope_rows(layout[:count].tolist(), [1] * count, step, staging))
+        staging.write(layout, self._layout)
+        if samples.is_cpu:
+            staging.write(array("i", samples.tolist()), self._token_ids)
+        else:
+            inputs.token_ids[:count].copy_(samples)
+        if self._states:
+            self._states.write(named[index], len(inputs.token_ids), staging)
+        return inputs
 
     def made_up(self, size: Size, first_token: int, previous: Tensor, staging: Staging) -> Inputs:
         """Inputs for a graph that touch no block or state of the scheduler's, and that the next step does not see.
@@ -169,7 +202,7 @@ class InputBuffer:
         tables = array("i", [self._num_blocks + 1] * (len(spans) * self._groups))
         if self._states:
             self._states.write(NamedStates(), size.tokens, staging)
-        return self._write(token_ids, *lengths, tables, [], pb.StepRequest(), previous, staging, size, shared=True)
+        return self._write(token_ids, *lengths, tables, [], pb.StepRequest(), previous, staging, size, shared=True)[0]
 
     def _write(
         self,
@@ -183,34 +216,33 @@ class InputBuffer:
         staging: Staging,
         size: Size | None,
         shared: bool = False,
-    ) -> Inputs:
-        """With `shared`, a row writes to the padding's slot if an earlier row already writes to its own slot."""
+    ) -> "tuple[Inputs, list[array[int]]]":
+        """Also returns `_Run.layouts`.
+
+        With `shared`, a row writes to the padding's slot if an earlier row already writes to its own slot.
+        """
         padding_slot, groups = self._num_blocks * BLOCK_SIZE, self._groups
-        tokens, rows = len(token_ids), 0
+        tokens, rows, steps = len(token_ids), 0, step.run.steps or 1
         query_starts = [0, *accumulate(query_lens)]
-        table_starts = [0, *accumulate([-(-length // BLOCK_SIZE) for length in context_lens[:-1]])]
+        # A run has the positions and slots of a chunk with a token for each of its steps.
+        lengths, ends = query_lens, context_lens
+        if steps > 1:
+            lengths, ends = [steps] * tokens, [end + steps - 1 for end in context_lens]
+        table_starts = [0, *accumulate([-(-end // BLOCK_SIZE) for end in ends[:-1]])]
         positions: list[int] = []
-        for length, end in zip(query_lens, context_lens, strict=True):
+        for length, end in zip(lengths, ends, strict=True):
             positions += range(end - length, end)
-        if self._rope and self._rope.varies:
-            least_lens = np.zeros(len(query_lens), np.int32)
-            least_lens[: len(step.rope_lens) // 4] = ints(step.rope_lens)
-            positions = self._rope.place(np.array(positions), least_lens.repeat(query_lens), staging).tolist()
-        if self._rope and step.rope_shifts:
-            shifted = np.array(positions) - ints(step.rope_shifts).repeat(query_lens)
-            positions = self._rope.place_on_axes(shifted, ints(step.rope_axes).reshape(-1, 4), staging).tolist()
-        spans = query_lens, context_lens, table_starts
+        spans, padding_lens = (lengths, ends, table_starts), []
         if size:
             rows, sequences = size.tokens - tokens, size.sequences - len(query_lens)
             token_ids.extend([0] * rows)
-            positions += [0] * rows
             # A decode's padding is sequences of one token. A prefill's is empty sequences, and rows that are in none.
             length = int(size.kind == "decode")
             query_starts += [tokens + length * (index + 1) for index in range(sequences)]
-            context_lens = context_lens + [length] * sequences
+            padding_lens = [length] * sequences
             table_starts = table_starts + [len(tables) // groups] * sequences
             tables.extend([self._num_blocks] * (groups * bool(sequences)))
-        packed, written, by_group = [*positions, *query_starts, *context_lens], [], array("i")
+        of_groups, written, by_group = [], [], array("i")
         for group in range(groups):
             slots = _slots(*spans, table := tables[group::groups])
             if shared:
@@ -218,38 +250,58 @@ class InputBuffer:
                 slots = [slot if writers[slot] == row else padding_slot for row, slot in enumerate(slots)]
             # The groups' tables follow each other in one tensor, so that no address depends on their length.
             starts = [start + len(by_group) for start in table_starts] if group else table_starts
-            packed += slots + [padding_slot] * rows + starts
+            of_groups.append((slots, [padding_slot] * rows + starts))
             written += slots
             by_group += table
-        staging.write(ints(array("i", packed) + by_group), self._layout)
-        ends = zip(sampled, rows_from_end(sampled), strict=True)
+        layouts = []
+        for index in range(steps):
+            # `advance` finds the later steps' rows of RoPE's table, because each step may write its own.
+            packed = (
+                positions[index::steps] if index else self._rope_rows(positions[::steps], query_lens, step, staging)
+            )
+            packed += [0] * rows + query_starts + [end + index for end in context_lens] + padding_lens
+            for slots, rest in of_groups:
+                packed += slots[index::steps] + rest
+            layouts.append(array("i", packed))
+        staging.write(layouts[0] + by_group, self._layout)
+        last_rows = zip(sampled, rows_from_end(sampled), strict=True)
         staging.write(
-            ints(array("i", [query_starts[index + 1] - 1 - after for index, after in ends])), self._sampled_rows
+            array("i", [query_starts[index + 1] - 1 - after for index, after in last_rows]), self._sampled_rows
         )
-        self._make_views((len(token_ids), len(context_lens), len(sampled)))
+        self._make_views((len(token_ids), len(query_starts) - 1, len(sampled)), max(query_lens))
         ids, sampled_rows = self._views
         if previous.is_cpu:
             earlier = previous.tolist()
             _check_tokens(min(token_ids), max(token_ids), len(earlier), self._input_size)
             known = [token if token >= 0 else earlier[-1 - token] for token in token_ids]
-            staging.write(ints(array("i", known)), self._token_ids)
+            staging.write(array("i", known), self._token_ids)
         else:
             ids.copy_(resolve_tokens(ints(token_ids), previous, self._input_size, staging))
-        longest = max(query_lens)
-        bounds = {"max_query_len": longest, "max_context_len": self._limits.max_model_len}
-        layouts = [Layout(*views, **bounds) for views in self._layout_views]  # type: ignore[arg-type]
-        return Inputs(ids, layouts, sampled_rows, self._shape, written, size, self._state_layout)
+        inputs = Inputs(ids, self._layouts, sampled_rows, self._shape, written, tokens, size, self._state_layout)
+        return inputs, layouts
 
-    def _make_views(self, shape: tuple[int, int, int]) -> None:
-        """Most steps have the shape of the last, and reuse its views."""
-        if shape == self._shape:
+    def _rope_rows(self, positions: list[int], lengths: list[int], step: pb.StepRequest, staging: Staging) -> list[int]:
+        """Each token's row of RoPE's table, which for most models is its position. `lengths` are the queries'."""
+        if self._rope and self._rope.varies:
+            least_lens = np.zeros(len(lengths), np.int32)
+            least_lens[: len(step.rope_lens) // 4] = ints(step.rope_lens)
+            positions = self._rope.place(np.array(positions), least_lens.repeat(lengths), staging).tolist()
+        if self._rope and step.rope_shifts:
+            shifted = np.array(positions) - ints(step.rope_shifts).repeat(lengths)
+            positions = self._rope.place_on_axes(shifted, ints(step.rope_axes).reshape(-1, 4), staging).tolist()
+        return positions
+
+    def _make_views(self, shape: tuple[int, int, int], longest: int) -> None:
+        """Most steps have the shape and the longest query of the last, and reuse its views."""
+        if (shape, longest) == (self._shape, self._longest):
             return
         (tokens, sequences, samples), layout = shape, self._layout.tensor
         sizes = [tokens, sequences + 1, sequences, *[tokens, sequences] * self._groups]
         positions, query_starts, context_lens, *own, tables = layout.split([*sizes, len(layout) - sum(sizes)])
         self._shape, self._views = shape, [self._token_ids.tensor[:tokens], self._sampled_rows.tensor[:samples]]
-        self._layout_views = [
-            (positions, slots, query_starts, context_lens, table_starts, tables)
+        bounds, self._longest = {"max_query_len": longest, "max_context_len": self._limits.max_model_len}, longest
+        self._layouts = [
+            Layout(positions, slots, query_starts, context_lens, table_starts, tables, **bounds)
             for slots, table_starts in zip(own[::2], own[1::2], strict=True)
         ]
         if self._states:

@@ -1,4 +1,4 @@
-"""A step that the device may still be running."""
+"""A step, or a run of steps, that the device may still be running."""
 
 import math
 import time
@@ -21,7 +21,7 @@ class Launched:
     group: Group
     staging: Staging
     slots: list[int] = field(default_factory=list)
-    """The slots that the step writes, in all cache groups."""
+    """The slots that the step writes, in all cache groups. In a run, those of one sequence are together."""
     tables: bytes = b""
     """Every sequence's whole block table."""
     logits: Tensor | None = None
@@ -30,14 +30,31 @@ class Launched:
     hidden: Tensor | None = None
     """For the drafter, until it has run: the step's tokens, and for a head the last hidden states of all of them."""
     drafts: pb.Drafts | None = None
-    token_ids: Tensor | None = None
-    largest_logits: Tensor | None = None
-    logprobs: Logprobs | None = None
+    samples: list[Tensor] = field(default_factory=list)
+    """On the device of every rank, for each step of a run so far."""
+    sampled: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """On the host of rank 0, likewise: the tokens, and the largest logit of each."""
+    ended: set[int] = field(default_factory=set)
+    """The sequences of a run that have sampled an end token."""
+    logprobs: list[Logprobs] = field(default_factory=list)
     scores: list[Logprobs] = field(default_factory=list)
     lacks_graphs: bool = False
     encoded_pieces: list[int] = field(default_factory=list)
     canary: CanaryResult | None = None
     compute_s: float = 0
+
+    def has_ended(self) -> bool:
+        """Whether each sequence of a run has sampled an end token. Ask after each step. A GPU would have to wait."""
+        if not ((ends := self.step.run.end_token_ids) and (samples := self.samples[-1]).is_cpu):
+            return False
+        self.ended.update([index for index, token_id in enumerate(samples.tolist()) if token_id in ends])
+        return len(self.ended) == len(samples)
+
+    def leave_out_rest(self) -> None:
+        """Ends a run early. The next step may still refer to the missing samples, so the last ones stand in."""
+        steps, done = self.step.run.steps, len(self.samples)
+        self.slots = [slot for index, slot in enumerate(self.slots) if index % steps < done]
+        self.samples += self.samples[-1:] * (steps - done)
 
     def read(self) -> pb.StepResponse | None:
         """None until the device has finished it."""
@@ -50,7 +67,7 @@ class Launched:
             epoch=self.step.epoch,
             step=self.step.step,
             token_ids=self._read_tokens(),
-            logprobs=self.logprobs.read() if self.logprobs else [],
+            logprobs=[entry for part in self.logprobs for entry in part.read()],
             scores=[score for part in self.scores for score in part.read()],
             lacks_graphs=self.lacks_graphs,
             encoded_pieces=self.encoded_pieces,
@@ -69,7 +86,8 @@ class Launched:
 
     def _read_tokens(self) -> list[int]:
         """-1 for a sample whose logits were not finite. The device keeps a valid id, which the next step may embed."""
-        if self.token_ids is None or self.largest_logits is None:
-            return []
-        samples = zip(self.token_ids.tolist(), self.largest_logits.tolist(), strict=True)
-        return [token_id if math.isfinite(largest) else -1 for token_id, largest in samples]
+        return [
+            token_id if math.isfinite(largest) else -1
+            for token_ids, largest_logits in self.sampled
+            for token_id, largest in zip(token_ids.tolist(), largest_logits.tolist(), strict=True)
+        ]

@@ -33,6 +33,21 @@ class _Tally:
         self.counts[place] += 1
 
 
+def later_in_run(penalties: pb.Penalties, first: int, samples: int, steps: int) -> pb.Penalties:
+    """The penalties of a run's step that follows `steps` others, each with that many samples, from those of its first.
+
+    They leave the tallies as they are, and refer to the run's own samples as if those began at sample `first`.
+    """
+    rows, given, token_ids, end = array("i", penalties.rows), array("i", penalties.token_ids), array("i"), 0
+    for place, row in enumerate(range(0, len(rows), 4), 1):
+        sample, start, end = rows[row], end, end + rows[row + 2]
+        passing = [token for token in given[start:end] if token < 0]
+        passing += [-1 - (first + index * samples + sample) for index in range(steps)]
+        rows[row + 1 : row + 4] = array("i", (place, len(passing), 0))
+        token_ids.extend(passing)
+    return pb.Penalties(rows=rows.tobytes(), settings=penalties.settings, token_ids=token_ids.tobytes())
+
+
 class Penalties:
     def __init__(self) -> None:
         self._tallies: list[_Tally] = []

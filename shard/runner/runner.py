@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import time
+from array import array
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from phalanx.errors import ConfigError, first_line
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Ops
+from phalanx.protos import MAX_RUN_STEPS
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
@@ -49,6 +51,7 @@ MAX_LAUNCHED = 2
 NO_HEAD_REMEDY = 'In --speculative-config, use the method "ngram" or a draft model.'
 
 _SCORED_AT_ONCE = 64
+_NO_MASKS = pb.Masks()
 
 
 class Runner:
@@ -210,8 +213,9 @@ class Runner:
         self._group, self._replays, self._previous = Group(), None, self._no_tokens
 
     def launch(self, step: pb.StepRequest, on_progress: Callable[[], None] = lambda: None) -> Launched:
-        """Queues a step on the device. Steps must be read in order, and no more than MAX_LAUNCHED be unread.
+        """Queues a step, or a whole run of steps, on the device.
 
+        Steps must be read in order, and no more than MAX_LAUNCHED be unread.
         If the result awaits masks, `sample` must be called before the next launch.
         """
         launched = Launched(step, self._group, next(self._stagings))
@@ -228,33 +232,54 @@ class Runner:
             launched.lacks_graphs = self.lacks_graphs
             launched.staging.seal()
             return launched
-        started_s = self._busy_clock_s()
-        launched.logits = self._forward(launched)
+        if step.HasField("run"):
+            _check_run(step)
         # A GPU runs later, and waits inside its kernels. Scoring, like sampling, falls on rank 0 alone.
-        if self.ops.device.type == "cpu" and not step.scored_rows:
-            launched.compute_s = self._busy_clock_s() - started_s
+        is_timed = self.ops.device.type == "cpu" and not step.scored_rows
+        for index in range(step.run.steps or 1):
+            if index:
+                self._draw(launched, _NO_MASKS)
+                if launched.has_ended():
+                    launched.leave_out_rest()
+                    break
+            started_s = self._busy_clock_s()
+            launched.logits = self._forward(launched)
+            if is_timed:
+                launched.compute_s += self._busy_clock_s() - started_s
         if self._group.rank or not step.awaits_masks:
-            self.sample(launched, pb.Masks())
+            self.sample(launched, _NO_MASKS)
         return launched
 
     def sample(self, launched: Launched, masks: pb.Masks) -> None:
-        step, staging, logits, tokens = launched.step, launched.staging, launched.logits, self._no_tokens
-        assert logits is not None
-        if step.sampled and self._group.rank == 0:
-            logits = self._trimmed(logits)
-            tokens = self._sampler.sample(logits, step, masks, self._previous, staging)
-            launched.token_ids, launched.largest_logits = staging.download(tokens), largest_logits(logits, staging)
-            if max((wanted := ints(step.logprobs)).tolist(), default=-1) >= 0:
-                launched.logprobs = Logprobs(logits, tokens, wanted, staging)
-        elif step.sampled:
-            tokens = staging.upload(np.zeros(len(ints(step.sampled)), np.int32))
-        self._previous = self._group.broadcast(tokens) if step.sampled else tokens
+        """Finishes a step, or the last step of a run."""
+        step, staging, samples = launched.step, launched.staging, launched.samples
+        if step.sampled and launched.logits is not None:
+            self._draw(launched, masks)
+        self._previous = torch.cat(samples) if len(samples) > 1 else samples[0] if samples else self._no_tokens
         if step.HasField("drafting"):
             if not self.proposer:
                 raise ValueError(f"Step {step.step} asks for guesses, and this rank has no drafter.")
             drafts = self.proposer.propose(launched, self._previous)
             launched.drafts, launched.hidden = None if self._group.rank else drafts, None
         staging.seal()
+        launched.logits = None
+
+    def _draw(self, launched: Launched, masks: pb.Masks) -> None:
+        """Rank 0 samples, and tells the others. An abort ends a run here at the latest."""
+        step, staging, logits = launched.step, launched.staging, launched.logits
+        assert logits is not None
+        if self._group.rank:
+            tokens = staging.upload(np.zeros(len(step.sampled) // 4, np.int32))
+        else:
+            logits = self._trimmed(logits)
+            if launched.samples:
+                tokens = self._sampler.sample_later(logits, step, self._previous, launched.samples, staging)
+            else:
+                tokens = self._sampler.sample(logits, step, masks, self._previous, staging)
+            launched.sampled.append((staging.download(tokens), largest_logits(logits, staging)))
+            if max(array("i", step.logprobs), default=-1) >= 0:
+                launched.logprobs.append(Logprobs(logits, tokens, ints(step.logprobs), staging))
+        launched.samples.append(self._group.broadcast(tokens))
         launched.logits = None
 
     def _all_have_drafter(self) -> bool:
@@ -290,7 +315,10 @@ class Runner:
         step, staging = launched.step, launched.staging
         # A step with rows of images is not replayed, because torch code, not an op, inserts those rows.
         images = self.images if step.images.rows else None
-        inputs = self._inputs.fill(step, self._previous, staging, None if images else self._replays.padding(step))
+        if samples := launched.samples:
+            inputs = self._inputs.advance(len(samples), samples[-1], staging)
+        else:
+            inputs = self._inputs.fill(step, self._previous, staging, None if images else self._replays.padding(step))
         launched.slots, launched.tables, launched.input_ids = inputs.slots, self._inputs.tables, inputs.token_ids
         feeds_head = bool(self.proposer and self.proposer.is_head and step.drafting.entries)
 
@@ -343,3 +371,10 @@ class Runner:
     def _context(self, inputs: Inputs) -> StepContext:
         assert self.cache
         return StepContext(self.ops, self._group, self.cache, inputs.layouts, self.states, inputs.states)
+
+
+def _check_run(step: pb.StepRequest) -> None:
+    if not 2 <= step.run.steps <= MAX_RUN_STEPS:
+        raise ValueError(f"Step {step.step} is a run, which must have 2 to {MAX_RUN_STEPS} steps.")
+    if step.awaits_masks or step.scored_rows or step.images.rows or step.rope_axes or step.HasField("drafting"):
+        raise ValueError(f"Step {step.step} is a run, which can have no masks, scores, rows of images or drafting.")

@@ -1,6 +1,7 @@
 """From logits to tokens, on rank 0. Nothing here waits for the device."""
 
 from array import array
+from collections.abc import Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -12,7 +13,7 @@ from phalanx.kernels.ops import Ops, SamplingTensors
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Destination, Staging
 from phalanx.shard.runner.inputs import indices, ints, rows_from_end
-from phalanx.shard.runner.penalties import Penalties
+from phalanx.shard.runner.penalties import Penalties, later_in_run
 
 _SHORT_LIST = 1024
 _KERNEL_COLUMNS = [column for column in COLUMNS if column.name in SamplingTensors.__dataclass_fields__]
@@ -34,6 +35,20 @@ class Sampler:
         """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
         return self.draw(self.adjust(logits, step, masks, previous, staging), step, staging)
 
+    def sample_later(
+        self, logits: Tensor, step: pb.StepRequest, previous: Tensor, drawn: Sequence[Tensor], staging: Staging
+    ) -> Tensor:
+        """Like `sample`, for the step of a run that follows those which have `drawn` these samples."""
+        assert self._last
+        if step.biases or step.penalties.rows:
+            adjusting = pb.StepRequest(biases=step.biases)
+            if step.penalties.rows:
+                adjusting.penalties.CopyFrom(later_in_run(step.penalties, len(previous), len(logits), len(drawn)))
+                previous = torch.cat([previous, *drawn])
+            logits = self.adjust(logits, adjusting, pb.Masks(), previous, staging)
+        staging.write(array("i", [length + len(drawn) for length in array("i", step.context_lens)]), self._positions)
+        return self._ops.sample(logits, self._last[1])
+
     def adjust(
         self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
     ) -> Tensor:
@@ -54,7 +69,7 @@ class Sampler:
             self._last = key, self._upload(step, staging)
         lengths, sampled = array("i", step.context_lens), array("i", step.sampled)
         positions = [lengths[index] - after for index, after in zip(sampled, rows_from_end(sampled), strict=True)]
-        staging.write(ints(array("i", positions)), self._positions)
+        staging.write(array("i", positions), self._positions)
         return self._ops.sample(logits, self._last[1])
 
     def _upload(self, step: pb.StepRequest, staging: Staging) -> SamplingTensors:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,9 +29,30 @@ class StateInputs:
         self._num_states, self._most_sequences = num_states, limits.max_num_seqs
         self._buffer = Destination(limits.max_num_seqs + limits.max_num_batched_tokens, device)
 
-    def read(self, step: pb.StepRequest, query_lens: Sequence[int], context_lens: Sequence[int]) -> NamedStates:
+    def read(self, step: pb.StepRequest, query_lens: Sequence[int], context_lens: Sequence[int]) -> list[NamedStates]:
+        """The states of the step, or of each step of a run."""
+        sources, pairs, count = array("i", step.state_sources), array("i", step.state_stores), len(query_lens)
+        if not step.run.steps:
+            return [self._check(step, sources, pairs, query_lens, context_lens)]
+        if len(pairs) % 2 or pairs[::2] != array("i", range(step.run.steps * count)):
+            raise ValueError(f"Step {step.step} is a run, and must store one state for each row, in order.")
+        named = []
+        for index in range(step.run.steps):
+            own = pairs[2 * index * count : 2 * (index + 1) * count]
+            own[::2] = array("i", range(count))
+            named.append(self._check(step, sources, own, query_lens, [length + index for length in context_lens]))
+            sources = own[1::2]
+        return named
+
+    def _check(
+        self,
+        step: pb.StepRequest,
+        sources: Sequence[int],
+        pairs: Sequence[int],
+        query_lens: Sequence[int],
+        context_lens: Sequence[int],
+    ) -> NamedStates:
         """Kernels trust `StateLayout`'s rules. A step that broke one would spoil a state with no sign."""
-        sources, pairs = array("i", step.state_sources), array("i", step.state_stores)
         rows, stored, ends = pairs[::2], pairs[1::2], list(accumulate(query_lens))
         if len(sources) != len(query_lens) or len(rows) != len(stored):
             raise ValueError(f"Step {step.step} needs a source state for each sequence, and a state for each store.")
@@ -58,7 +78,7 @@ class StateInputs:
         values[: len(named.sources)] = array("i", named.sources)
         for row, state in named.stores:
             values[self._most_sequences + row] = state
-        staging.write(np.frombuffer(values, np.int32), self._buffer)
+        staging.write(values, self._buffer)
 
     def layout(self, query_starts: Tensor, tokens: int) -> StateLayout:
         """Views of what `write` fills, at the same addresses for every step."""

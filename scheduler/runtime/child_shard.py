@@ -34,10 +34,12 @@ class ChildShard(Endpoint):
 
     async def open(self) -> None:
         self._wire, theirs = socket.socketpair()
-        with theirs:
+        self.step_socket, their_steps = socket.socketpair()
+        with theirs, their_steps:
             self._wire.send(self._key.encode())
-            arguments = [str(theirs.fileno()), self._config.server.log_level]
-            self._child = Child("phalanx.shard.service.service", arguments, [theirs.fileno()])
+            fds = theirs.fileno(), their_steps.fileno()
+            arguments = [str(fds[0]), self._config.server.log_level, str(fds[1])]
+            self._child = Child("phalanx.shard.service.service", arguments, fds)
         self._wire.setblocking(False)
         if not (port := await self._receive()):
             # It has ended, and `watch` will say how.
@@ -74,8 +76,8 @@ class ChildShard(Endpoint):
         """A service stops by itself once its link is closed. If it is killed, the kernel kills its worker."""
         child, listening = self._child, bool(self.address)
         self._child, self.address = None, ""
-        if self._wire:
-            self._wire.close()
+        for wire in filter(None, (self._wire, self.step_socket)):
+            wire.close()
         if not child or (gently and listening and await child.wait(0.5) and child.succeeded):
             return
         try:

@@ -192,7 +192,7 @@ class Driver:
     def send_step(self, shards: Listed[int], step: pb.StepRequest, batch: Batch | None) -> None:
         payload = step.SerializeToString()
         for shard in shards:
-            self._links[shard][0].steps.put_nowait(payload)
+            self._links[shard][0].send_step(payload)
         if batch:
             self.counters.step_tokens.observe(batch.tokens)
             for sequence in (chunk.sequence for chunk in batch.chunks if chunk.sequence in self._unstarted):

@@ -1,6 +1,7 @@
 """The scheduler's two streams to one shard."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import grpc
 
 from phalanx import __version__
+from phalanx.host.frames import FrameSocket
 from phalanx.net.shard_identity import (
     ShardIdentity,
     derive_identity,
@@ -43,6 +45,8 @@ class Endpoint:
         self.address = address
         self.identity: ShardIdentity | None = None
         self.metadata: list[tuple[str, str]] = []
+        self.step_socket: socket.socket | None = None
+        """If set, steps and their results are frames on this socket, in place of the gRPC stream."""
         self._shard_secret = secret
 
     async def open(self) -> None:
@@ -79,7 +83,8 @@ class Link:
     ) -> None:
         """`run` has the fields that only the driver knows, which are the same for every link."""
         self.commands: asyncio.Queue[pb.ControlRequest] = asyncio.Queue()
-        self.steps: asyncio.Queue[bytes] = asyncio.Queue()
+        self._steps: asyncio.Queue[bytes] = asyncio.Queue()
+        self._frames = FrameSocket(lambda frame: self._on_step(pb.StepResponse.FromString(frame.payload)))
         self._shard = shard
         self._endpoint = endpoint
         self._config = config
@@ -106,6 +111,13 @@ class Link:
             talk.cancel()
             watch.cancel()
             await asyncio.gather(talk, watch, return_exceptions=True)
+
+    def send_step(self, step: bytes) -> None:
+        """Never waits. Steps are serialised once, for all ranks."""
+        if self._endpoint.step_socket:
+            self._frames.send(0, step)
+        else:
+            self._steps.put_nowait(step)
 
     def mute(self) -> None:
         self._closed = True
@@ -153,20 +165,21 @@ class Link:
             if first is grpc.aio.EOF:
                 return
             self._attached = True
-            # Steps are serialised once, for all ranks.
-            steps: Any = channel.stream_stream(_STEP_METHOD, response_deserializer=pb.StepResponse.FromString)
-            steps = steps(metadata=[(RUN_ID_KEY, self._epoch.run_id), *self._endpoint.metadata])
             self._on_heartbeat(first)
-            readers = [
-                asyncio.create_task(_read(control, self._on_heartbeat)),
-                asyncio.create_task(self._read_results(steps)),
-            ]
-            tasks += [*readers, asyncio.create_task(_write(steps, self.steps))]
+            tasks += (readers := [asyncio.create_task(_read(control, self._on_heartbeat))])
+            if wire := self._endpoint.step_socket:
+                await self._frames.connect(wire)
+            else:
+                steps: Any = channel.stream_stream(_STEP_METHOD, response_deserializer=pb.StepResponse.FromString)
+                steps = steps(metadata=[(RUN_ID_KEY, self._epoch.run_id), *self._endpoint.metadata])
+                readers.append(asyncio.create_task(self._read_results(steps)))
+                tasks += readers[1], asyncio.create_task(_write(steps, self._steps))
             # The control stream's end has the reason, and the last heartbeats come before it.
             await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait(readers[:1], timeout=_RETRY_S)
             next(reader for reader in readers if reader.done()).result()
         finally:
+            self._frames.abort()
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import os
+import socket
 import sys
 import time
 from collections import deque
@@ -17,6 +18,7 @@ from phalanx.errors import ConfigError
 from phalanx.host import logs, mirror_memory, pins
 from phalanx.host.clock import WatchClock
 from phalanx.host.descriptors import connections_per_port
+from phalanx.host.frames import Frame, FrameSocket
 from phalanx.host.held_weights import WeightsHolder
 from phalanx.host.logs import log
 from phalanx.host.processes import bind_to_parent, on_stop_signals
@@ -76,6 +78,7 @@ class ShardService:
         self._silent_run = ""
         """The last run, if it lost the shard by its silence. It may come back until another has attached."""
         self._replaced_runs: deque[str] = deque(maxlen=_MOST_REPLACED_RUNS)
+        self._step_socket: FrameSocket | None = None
         self._worker: WorkerProcess
         self._keeper = Keeper(self)
         handlers = {
@@ -86,6 +89,11 @@ class ShardService:
             "Step": grpc.stream_stream_rpc_method_handler(self._step),
         }
         server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
+
+    async def take_steps_from(self, wire: socket.socket) -> None:
+        """A child's steps and results take a socket pair, because gRPC wakes several threads for each message."""
+        self._step_socket = FrameSocket(self._on_step_frame)
+        await self._step_socket.connect(wire)
 
     def on_stop_signal(self, drain_timeout_s: float) -> None:
         """The scheduler gets the time to move this shard's rank. It ends the session when it has, or cannot."""
@@ -245,8 +253,14 @@ class ShardService:
         if not key:
             self._weights.let_go()
 
-    def _on_step(self, result: bytes) -> None:
+    def _on_step_frame(self, step: Frame) -> None:
         if self._session:
+            self._worker.take_step(step.payload)
+
+    def _on_step(self, result: bytes) -> None:
+        if self._session and self._step_socket:
+            self._step_socket.send(0, result)
+        elif self._session:
             self._session.results.put_nowait(result)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -275,11 +289,12 @@ async def serve(
     port_fd: int | None = None,
     drain_timeout_s: float = 0,
     identity: ShardIdentity | None = None,
+    step_socket: socket.socket | None = None,
 ) -> None:
     """Runs a shard until it is stopped.
 
-    A child of `phalanx serve` takes calls that have `key`, and writes its port to `port_fd`. A shard on its own takes
-    only TLS connections from those who share its `identity`, if it has one.
+    A child of `phalanx serve` takes calls that have `key`, writes its port to `port_fd`, and gets its steps on
+    `step_socket`. A shard on its own takes only TLS connections from those who share its `identity`, if it has one.
     """
     host, port = split_address(listen)
     rules = rpc.Rules(
@@ -296,6 +311,8 @@ async def serve(
             "PHALANX_SHARD_SECRET, here and on the scheduler."
         )
     service = ShardService(server, log_level, is_child=port_fd is not None, identity=identity)
+    if step_socket:
+        await service.take_steps_from(step_socket)
     await server.start()
     if port_fd is None:
         on_stop_signals(lambda: service.on_stop_signal(drain_timeout_s))
@@ -310,5 +327,5 @@ if __name__ == "__main__":
     bind_to_parent()
     logs.configure(sys.argv[2], shard_pid=os.getpid())
     # The parent wrote the secret before it started us.
-    parent_fd = int(sys.argv[1])
-    asyncio.run(serve("127.0.0.1:0", os.read(parent_fd, 64).decode(), sys.argv[2], parent_fd))
+    parent_fd, steps = int(sys.argv[1]), socket.socket(fileno=int(sys.argv[3]))
+    asyncio.run(serve("127.0.0.1:0", os.read(parent_fd, 64).decode(), sys.argv[2], parent_fd, step_socket=steps))

@@ -7,7 +7,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from phalanx.host.frames import FrameBuffer, frame
+from phalanx.host.frames import Frame, FrameSocket
 from phalanx.host.processes import Child
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.service.oom_watch import OomWatch
@@ -19,7 +19,7 @@ WORKER_MODULE_VARIABLE = "PHALANX_WORKER_MODULE"
 _STACKS_BYTES = 1 << 16
 
 
-class WorkerProcess(asyncio.Protocol):
+class WorkerProcess:
     def __init__(self, log_level: str, on_change: Callable[[], None], on_step: Callable[[bytes], None]) -> None:
         self.status = pb.WorkerStatus(phase=pb.PHASE_STARTING)
         self.times_idle = 0
@@ -27,10 +27,8 @@ class WorkerProcess(asyncio.Protocol):
         self._on_step = on_step
         self._reported = False
         self._ever_reported = False
-        self._received = FrameBuffer()
-        self._unsent: list[bytes] = []
-        self._transport: asyncio.Transport | None = None
-        self._closed = asyncio.Event()
+        self._wire = FrameSocket(self._on_frame)
+        """A frozen worker is sent at most a few steps and commands."""
         self.exit = ""
         """How the worker ended. Set only after all that it sent has been read."""
 
@@ -51,10 +49,10 @@ class WorkerProcess(asyncio.Protocol):
     def command(self, request: pb.ControlRequest) -> None:
         if request.HasField("load"):
             os.ftruncate(self._stacks_fd, 0)
-        self._send(Kind.CONTROL, request.SerializeToString())
+        self._wire.send(Kind.CONTROL, request.SerializeToString())
 
     def take_step(self, step: bytes) -> None:
-        self._send(Kind.STEP, step)
+        self._wire.send(Kind.STEP, step)
 
     def describe(self) -> pb.ControlResponse:
         responsive = not self.exit and self._is_responsive()
@@ -81,21 +79,13 @@ class WorkerProcess(asyncio.Protocol):
 
     async def stop(self, timeout_s: float) -> None:
         """A worker that can, exits when its socket closes. Any other is killed."""
-        if self._transport:
-            self._transport.abort()
+        self._wire.abort()
         if not await self._child.wait(0.1):
             self._child.kill()
             await self._child.wait(timeout_s)
 
     def close(self) -> None:
         os.close(self._stacks_fd)
-
-    def _send(self, kind: Kind, payload: bytes) -> None:
-        """Never waits: a frozen worker is sent at most a few steps and commands."""
-        if self._transport is None:
-            self._unsent.append(frame(kind, payload))
-        elif not self._transport.is_closing():
-            self._transport.write(frame(kind, payload))
 
     def _is_responsive(self) -> bool:
         """Whether it showed life since the last call. One that holds the GIL to import or compile cannot report."""
@@ -107,8 +97,8 @@ class WorkerProcess(asyncio.Protocol):
         return os.pread(self._stacks_fd, _STACKS_BYTES, 0).decode(errors="replace")
 
     async def _watch(self, wire: socket.socket) -> None:
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=wire)
-        await self._closed.wait()
+        await self._wire.connect(wire)
+        await self._wire.closed.wait()
         while not self.exit:
             self.exit = await self._child.wait(60)
         if self.exit.endswith("SIGKILL") and not self._is_doomed:
@@ -116,21 +106,12 @@ class WorkerProcess(asyncio.Protocol):
             self.exit += "" if self._killed_by_another else ", as the machine or its container ran out of memory"
         self._on_change()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.Transport)
-        self._transport = transport
-        transport.write(b"".join(self._unsent))
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._closed.set()
-
-    def data_received(self, data: bytes) -> None:
+    def _on_frame(self, received: Frame) -> None:
         self._reported = self._ever_reported = True
-        for kind, _, payload in self._received.feed(data):
-            if kind == Kind.STEP:
-                self._on_step(payload)
-                continue
-            old, new = self.status, pb.WorkerStatus.FromString(payload)
-            self.status = new
-            self.times_idle += new.phase == pb.PHASE_IDLE and (old.epoch, old.phase) != (new.epoch, new.phase)
-            self._on_change()
+        if received.kind == Kind.STEP:
+            self._on_step(received.payload)
+            return
+        old, new = self.status, pb.WorkerStatus.FromString(received.payload)
+        self.status = new
+        self.times_idle += new.phase == pb.PHASE_IDLE and (old.epoch, old.phase) != (new.epoch, new.phase)
+        self._on_change()

@@ -13,7 +13,7 @@ from phalanx.host.flags import check_flags, flag
 from phalanx.host.logs import LEVELS
 from phalanx.net.api_keys import VLLM_KEY_VARIABLE, check_key_words, key_words
 from phalanx.net.tls import Tls
-from phalanx.protos import MAX_BLOCKS, MAX_LOGPROBS
+from phalanx.protos import MAX_BLOCKS, MAX_LOGPROBS, MAX_RUN_STEPS
 from phalanx.scheduler.parser_names import REASONING_PARSER_NAMES, TOOL_PARSER_NAMES
 from phalanx.scheduler.speculation_settings import SpeculationSettings, read_speculation_settings
 
@@ -254,6 +254,12 @@ class BatchConfig:
         "fcfs", "priority runs the requests with the lowest priority field first", choices=("fcfs", "priority")
     )
     enable_prefix_caching: bool = flag(True, "reuse the KV blocks of earlier requests with the same start")
+    num_scheduler_steps: int = flag(
+        8,
+        "the most decode steps that one message orders when nothing waits, whose tokens come together; "
+        f"1 turns such runs off, and more than {MAX_RUN_STEPS} is {MAX_RUN_STEPS}",
+        minimum=1,
+    )
     speculation: bool | None = flag(
         None,
         "draft tokens from a request's own text, and from the checkpoint's prediction head if it has one "
@@ -267,6 +273,7 @@ class BatchConfig:
         if self.max_model_len == -1:
             object.__setattr__(self, "max_model_len", None)
         check_flags(self)
+        object.__setattr__(self, "num_scheduler_steps", min(self.num_scheduler_steps, MAX_RUN_STEPS))
         _ = self.speculation_settings
         if self.speculative_config and self.speculation is False:
             raise ConfigError("--speculative-config turns speculation on, and --no-speculation turns it off; drop one.")

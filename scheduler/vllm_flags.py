@@ -58,8 +58,7 @@ RULES: dict[str, Rule] = {
         """block_size swap_space preemption_mode max_log_len uvicorn_log_level logging_config
         log_config_file disable_access_log_for_endpoints collect_detailed_traces show_hidden_metrics_for_version
         compilation_config optimization_level performance_mode max_seq_len_to_capture max_context_len_to_capture
-        max_cudagraph_capture_size distributed_executor_backend distributed_timeout_seconds num_scheduler_steps
-        data_parallel_backend
+        max_cudagraph_capture_size distributed_executor_backend distributed_timeout_seconds data_parallel_backend
         scheduler_delay_factor num_lookahead_slots max_num_partial_prefills max_long_partial_prefills
         long_prefill_token_threshold stream_interval api_server_count tokenizer_pool_size renderer_num_workers
         guided_decoding_backend structured_outputs_config attention_backend attention_config kernel_config moe_backend

@@ -1,4 +1,4 @@
-"""What one step computes."""
+"""What one step, or one run of steps, computes."""
 
 from array import array
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Batch:
 
     followers: list[Sequence] = field(default_factory=list)
     stops: list[int] = field(default_factory=list)
-    """The length of each follower's context, with the token that this step computes."""
+    """The length of each follower's context, with the last token that is computed."""
     chunks: list[Chunk] = field(default_factory=list)
     """All other entries. In the step they come after the followers."""
     guesses: "dict[Sequence, array[int]]" = field(default_factory=dict)
@@ -40,7 +40,7 @@ class Batch:
     awaits_drafts: bool = False
     """Whether the step asks the drafter for guesses."""
     steps: int = 1
-    """More than 1 for a run."""
+    """More than 1 for a run, all of whose entries are followers. Lengths and samples below are its first step's."""
 
     def __len__(self) -> int:
         return len(self.followers) + len(self.chunks)
@@ -50,7 +50,7 @@ class Batch:
 
     def entries(self) -> Iterator[tuple[Sequence, int, int, bool, range]]:
         """The fields of each chunk, as plain tuples, which cost far less to make."""
-        starts = [stop - 1 for stop in self.stops]
+        starts = [stop - self.steps for stop in self.stops]
         return chain(zip(self.followers, starts, self.stops, repeat(True), repeat(range(0))), self.chunks)
 
     @property
@@ -59,11 +59,21 @@ class Batch:
         return self.awaits_drafts or bool(self.guesses)
 
     @property
+    def only_decodes(self) -> bool:
+        """Whether each entry computes one token, and that is not a prompt's."""
+        return all(
+            samples and stop - 1 == start >= len(sequence.request.prompt)
+            for sequence, start, stop, samples, _ in self.chunks
+        )
+
+    @property
     def query_lens(self) -> list[int]:
         return [1] * len(self.followers) + [chunk.stop - chunk.start for chunk in self.chunks]
 
     @property
     def context_lens(self) -> list[int]:
+        if later := self.steps - 1:
+            return [stop - later for stop in self.stops]
         return self.stops + [chunk.stop for chunk in self.chunks]
 
     @property

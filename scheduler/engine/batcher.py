@@ -189,6 +189,17 @@ class Batcher:
             self._add_blocks(sequence, cache.room + 1)
         return min(wanted, cache.room - scheduled)
 
+    def reserve_run(self, sequences: list[Sequence], steps: int) -> int:
+        """Finds room for a run whose first step is scheduled, and returns how many steps fit. It preempts nothing."""
+        for sequence in sequences:
+            cache, start = _cache_of(sequence), sequence.scheduled - 1
+            if cache.room >= start + steps:
+                continue
+            if cache.blocks_to_grow(sequence.scheduled, start + steps) <= self.pool.free:
+                self._add_blocks(sequence, start + steps)
+            steps = min(steps, cache.room - start)
+        return steps
+
     def name_states(self, step: pb.StepRequest, batch: Batch) -> None:
         """Adds to a step the recurrent states that its sequences read and store, once its batch is final."""
         assert self.states
@@ -198,10 +209,10 @@ class Batcher:
             may_repeat = samples and stop - guesses >= sequence.masked_from
             _states_of(sequence).advance(start, stop - guesses, guesses, may_repeat, row, named)
             row += stop - start
-        named.finish(step, self.states)
+        named.finish(step, self.states, batch.steps)
         # Only now, because no sequence may read a state in the step that stores it.
         for chunk in batch.chunks:
-            self._publish(chunk.sequence)
+            self.publish(chunk.sequence)
         self.states.plan(step)
 
     def settle_guesses(self, sequence: Sequence, right: int) -> None:
@@ -244,7 +255,7 @@ class Batcher:
                 if stop % BLOCK_SIZE == 1:
                     if not self._grow(sequence):
                         break
-                    self._publish(sequence)
+                    self.publish(sequence)
                 followers.append(sequence)
                 stops.append(stop)
                 sequence.schedule_follower(stop)
@@ -411,7 +422,7 @@ class Batcher:
         self.tenants.of(sequence).blocks += free - self.pool.free
 
     def _slide(self, sequence: Sequence, position: int) -> None:
-        self._publish(sequence)
+        self.publish(sequence)
         free = self.pool.free
         _cache_of(sequence).slide(position)
         self.tenants.of(sequence).blocks += free - self.pool.free
@@ -426,7 +437,7 @@ class Batcher:
             (states := _states_of(sequence)).promise(start, stop)
             if self.mirror and self.state_mirror and states.must_restore:
                 self.mirror.count_restored_state(self.state_mirror.state_bytes)
-        self._publish(sequence)
+        self.publish(sequence)
         return chunk
 
     def _rewind(self, sequence: Sequence, mirror: MirroredPool, sound: Mapping[int, int]) -> int:
@@ -440,7 +451,7 @@ class Batcher:
             mirror.clear(block)
         return kept
 
-    def _publish(self, sequence: Sequence) -> None:
+    def publish(self, sequence: Sequence) -> None:
         if self._uses_prefix_cache(sequence):
             _cache_of(sequence).publish(min(sequence.scheduled, sequence.length))
 
@@ -476,7 +487,7 @@ class Batcher:
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.cache:
-            self._publish(sequence)
+            self.publish(sequence)
             tenant, free = self.tenants.of(sequence), self.pool.free
             sequence.cache.release()
             tenant.blocks, tenant.turn = tenant.blocks - (self.pool.free - free), next(self.tenants.turns)

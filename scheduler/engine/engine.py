@@ -26,6 +26,7 @@ from phalanx.scheduler.engine.fair_batcher import FairBatcher
 from phalanx.scheduler.engine.image_cache import ImageCache
 from phalanx.scheduler.engine.probe import new_probe
 from phalanx.scheduler.engine.quarantine import TOKENS_TO_CLEAR, Quarantine, Verdict
+from phalanx.scheduler.engine.runs.runs import Runs, describe_run
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.shares import has_room
 from phalanx.scheduler.engine.speculator import Speculator
@@ -45,6 +46,10 @@ class Token(NamedTuple):
     token_id: int
     logprobs: pb.Logprobs | None
     finish_reason: str
+
+
+Yield = Token | list[int] | PhalanxError
+"""What a sequence gives its caller. A list has tokens of a run, with neither log-probabilities nor a finish reason."""
 
 
 class Started(NamedTuple):
@@ -74,6 +79,16 @@ class Step:
     captures_graph: bool = False
     has_damage: bool = False
     """Whether a rank has found a damaged page among those that the step restored."""
+    hold_s: float = 0
+    """For a run: nothing is sent behind it until it has run for this long. The caller then calls `end_hold`."""
+
+    @property
+    def steps_run(self) -> int:
+        """Once it has been answered. The ranks may have ended a run early."""
+        return len(self.results[0].token_ids) // len(self.batch) if self.batch.steps > 1 else 1
+
+    def end_hold(self) -> None:
+        self.hold_s = 0
 
 
 def _detached(logprobs: pb.Logprobs) -> pb.Logprobs:
@@ -87,8 +102,9 @@ class Engine:
     def __init__(self, config: Config) -> None:
         self.batcher = FairBatcher(config.batch.enable_prefix_caching, config.batch.scheduling_policy == "priority")
         self.speculator = Speculator(self.batcher, config.batch.speculation_settings)
+        self.runs = Runs(self.batcher, config.batch.num_scheduler_steps)
         self.in_flight: deque[Step] = deque()
-        self.outputs: list[tuple[Sequence, Token | PhalanxError]] = []
+        self.outputs: list[tuple[Sequence, Yield]] = []
         """The caller takes these. A sequence's last output is an error, or a token with a finish reason."""
         self.refusal = "The server is still starting."
         """The reason that requests are refused, or empty while they are accepted."""
@@ -232,6 +248,7 @@ class Engine:
         """The cache is what the last fence left, unless it has been cleared since."""
         self._epoch, self._ranks = epoch, ranks or self._ranks
         self._lacks_graphs = lacks_graphs
+        self.runs.timing.forget()
         self.batcher.places.max_seqs = most_sequences(max_seqs, self.batcher.states.size if self.batcher.states else 0)
         self._max_step_tokens = max_step_tokens
         self.batcher.groups = groups = replace(self.batcher.groups, step_tokens=max_step_tokens)
@@ -285,7 +302,8 @@ class Engine:
         """A step to send to every rank, if one is due."""
         if self._epoch is None or len(self.in_flight) >= _STEPS_IN_FLIGHT:
             return None
-        if self.step_awaiting_masks or (self.in_flight and self.in_flight[-1].batch.holds_next_step):
+        last = self.in_flight[-1] if self.in_flight else None
+        if last and (last.hold_s or last.awaits_masks or last.batch.holds_next_step):
             return None
         if self.wants_canary:
             # The encoder does not see a canary, so the next step can still refer to the last step before it.
@@ -308,7 +326,7 @@ class Engine:
             batch = self.batcher.schedule_alone(alone, budget)
         else:
             # While a crash is unexplained, a step computes only what its sequences would have to.
-            guesses = {} if self._quarantine.has_strikes else self.speculator.guesses()
+            guesses = {} if self._quarantine.has_strikes else self.speculator.guesses(self.runs.steps > 1)
             if guesses and self.in_flight:
                 return None
             batch = self.batcher.schedule(budget)
@@ -323,9 +341,15 @@ class Engine:
             return self._send(pb.StepRequest(epoch=self._epoch), batch)
         if not batch:
             return self._idle_step(self._epoch)
-        self.images.plan(step := self._encoder.encode(self._epoch, self._steps + 1, batch), batch)
+        step = pb.StepRequest(epoch=self._epoch)
         if not (alone or self._quarantine.has_strikes):
             self.speculator.ask_drafter(step, batch)
+            if not self.images.has_work and (not last or last.batch.only_decodes):
+                self.runs.extend(batch, self._encoder, self.max_model_len)
+        if batch.steps > 1:
+            describe_run(step, batch)
+        self._encoder.encode(step, batch)
+        self.images.plan(step, batch)
         return self._send(step, batch)
 
     def _start_probe(self, epoch: pb.Epoch) -> Sequence:
@@ -347,7 +371,8 @@ class Engine:
             self.batcher.name_states(step, batch)
         if mirror := self.batcher.mirror:
             mirror.plan(step, batch, most_saves=blocks_for(self._max_step_tokens) * len(self.batcher.groups))
-        self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks))
+        hold_s = self.runs.timing.hold_s(batch.steps)
+        self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks, hold_s=hold_s))
         return step
 
     def _idle_step(self, epoch: pb.Epoch) -> pb.StepRequest | None:
@@ -431,8 +456,15 @@ class Engine:
                     not_finite[chunk.sequence] = None
                 else:
                     chunk.sequence.add_score(_detached(score))
-        has_strikes, void, outputs = self._quarantine.has_strikes, step.void.union(step.stale, not_finite), []
-        sampled, token_ids = step.batch.sampled, result.token_ids[:]
+        has_strikes, void = self._quarantine.has_strikes, step.void.union(step.stale, not_finite)
+        sampled, token_ids, outputs, in_lists = step.batch.sampled, result.token_ids[:], [], 0
+        if step.batch.steps > 1:
+            lists, sampled, token_ids = self.runs.commit(step.batch, token_ids, void)
+            self.outputs += lists
+            in_lists = len(lists) * step.steps_run
+            if step.steps_run < step.batch.steps and self.in_flight:
+                # The next step reads slots that were never written.
+                self.in_flight[0].stale.update(step.batch.followers)
         counting = (
             self.speculator.verify(step.batch, token_ids, step.masked)
             if step.batch.guesses
@@ -442,7 +474,7 @@ class Engine:
             logprobs = _detached(next(all_logprobs)) if sequence.wants_logprobs else None
             if token_id < 0 and counts and sequence not in void:
                 not_finite[sequence] = None
-                continue
+                void.add(sequence)
             if sequence.finished or not counts or (void and sequence in void):
                 continue
             if has_strikes:
@@ -456,11 +488,12 @@ class Engine:
                 self._end_probe(self.probe)
             return
         self.speculator.on_commit(step.batch, result)
-        self.generated_tokens += len(outputs)
-        self.fruitful_steps += bool(outputs)
+        self.generated_tokens += (tokens := in_lists + len(outputs))
+        self.fruitful_steps += min(tokens, step.steps_run)
         self.outputs += outputs
         for sequence in not_finite:
             self._on_not_finite(sequence)
+        self.runs.on_commit(step.batch, tokens)
 
     def _on_not_finite(self, sequence: Sequence) -> None:
         """A sequence's first NaN may have come from a shared block, so the sequence is computed again on its own.

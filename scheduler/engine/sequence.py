@@ -107,6 +107,13 @@ class Sequence:
         """If true, it goes no further until its blocks have been released and `lengthen_rope` has been called."""
         return self.length == self.run_limit < self.request.max_len
 
+    def room_to_run(self, max_model_len: int) -> int:
+        """The most steps in a run whose first it has been scheduled for. The run may pass its last token."""
+        limit = self.run_limit if self.run_limit < self.request.max_len else max_model_len
+        if self.scheduled < (change := len(self.request.prompt) + self.request.sampling.min_tokens):
+            limit = min(limit, change)
+        return min(limit, self.masked_from) - self.scheduled
+
     def token_range(self, start: int, stop: int) -> "array[int]":
         """The tokens at start:stop, apart from any that a step is still sampling."""
         # Every step asks for the last token of each sequence that has penalties.
@@ -160,6 +167,16 @@ class Sequence:
         self.scheduled = stop
         self.pending += 1
 
+    def schedule_run(self, steps: int) -> int:
+        """The step that it has just been scheduled for is the first of these. Returns where the last one stops."""
+        self.pending += steps - 1
+        self.scheduled += steps - 1
+        return self.scheduled
+
+    def cut_run(self, stop: int) -> None:
+        """The ranks ended a run here, because every sequence in it has come to an end token."""
+        self.scheduled = min(self.scheduled, stop)
+
     def schedule_guesses(self, tokens: Listed[int]) -> None:
         self.guesses = tokens
         self.scheduled += len(tokens)
@@ -178,6 +195,17 @@ class Sequence:
         self.pending -= 1
         self.length = length = self.length + 1
         return token_id in self.end_token_ids or length >= self.run_limit
+
+    def commit_all(self, token_ids: list[int]) -> bool:
+        """Adds sampled tokens, unless it has ended or has to stop at one of them. Returns whether it did."""
+        length = self.length + len(token_ids)
+        if self.finished or length >= self.run_limit or not self.end_token_ids.isdisjoint(token_ids):
+            return False
+        self.output.fromlist(token_ids)
+        self.mask = None
+        self.pending -= len(token_ids)
+        self.length = length
+        return True
 
     def add_score(self, score: pb.Logprobs) -> None:
         self.scores.append(score)

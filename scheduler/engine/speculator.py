@@ -24,6 +24,8 @@ from phalanx.scheduler.speculation_settings import SpeculationSettings
 
 _LEAST_GAIN = 0.25
 """The right guesses that a step must expect, on average over its sequences."""
+_LEAST_GAIN_OVER_A_RUN = 0.5
+"""The same, where the step would otherwise be part of a run, and need no message of its own."""
 
 
 @dataclass
@@ -59,7 +61,7 @@ class Speculator:
         most = min(self.spare_tokens // 2, self._settings.most_sequences)
         return self._batcher.waiting_count > 0 or self._batcher.running_count > most
 
-    def guesses(self) -> dict[Sequence, Guess]:
+    def guesses(self, breaks_run: bool = False) -> dict[Sequence, Guess]:
         """The guesses that are worth a step. There are none under load."""
         batcher, known, self._guessers = self._batcher, self._guessers, {}
         self._drafted.clear()
@@ -76,7 +78,8 @@ class Speculator:
         if sum(len(guess.tokens) for guess in guesses.values()) > spare:
             guesses = self._ask(list(guesses), spare // len(guesses))
         # The round trip has already been paid for a drafter's guesses.
-        if self._drafted or sum(guess.gain for guess in guesses.values()) >= _LEAST_GAIN * len(running):
+        least = _LEAST_GAIN_OVER_A_RUN if breaks_run else _LEAST_GAIN
+        if self._drafted or sum(guess.gain for guess in guesses.values()) >= least * len(running):
             return guesses
         return {}
 

@@ -19,14 +19,19 @@ _WEAKEST_PENALTY, _STRONGEST_PENALTY = 1e-30, 1e30
 class _Sent:
     """What the ranks kept of a sequence from the last step, which the next one refers to in place of repeating."""
 
-    __slots__ = ("blocks", "cache", "has_axes", "index", "penalties", "sample", "settings", "tallied_tokens", "tally")
+    __slots__ = (
+        *("blocks", "cache", "has_axes", "index", "penalties"),
+        *("sample", "settings", "stride", "tallied_tokens", "tally"),
+    )
 
     def __init__(self, sequence: Sequence) -> None:
         assert sequence.cache
         self.cache = sequence.cache
         """A preempted sequence gets another cache, so comparing this one shows whether the other fields still hold."""
         self.index, self.blocks, self.sample = -1, 0, 0
-        """Its place among the sequences, the blocks of its table, and its place among the samples."""
+        """Its place among the sequences, the blocks of its table, and its last place among the samples."""
+        self.stride = 0
+        """How far apart its samples are, in a run."""
         self.tally, self.tallied_tokens = 0, 0
         """Its place among the penalties, from 1, and the tokens that were known."""
         self.has_axes = any(placed.image.grid[0] for placed in sequence.request.images)
@@ -37,10 +42,10 @@ class _Sent:
         self.penalties = array("f", penalties).tobytes() if sampling.has_penalties else b""
 
     def tokens(self, sequence: Sequence, start: int, stop: int) -> "array[int]":
-        """A token that the last step is still sampling is given as a reference to that sample."""
+        """A token that the last step or run is still sampling is given as a reference to that sample."""
         tokens = sequence.token_range(start, stop)
-        if stop > sequence.length:
-            tokens.append(-1 - self.sample)
+        for later in reversed(range(stop - max(start, sequence.length))):
+            tokens.append(-1 - self.sample + later * self.stride)
         return tokens
 
 
@@ -57,12 +62,11 @@ class StepEncoder:
         sent = self._last.get(sequence)
         return (True, sent.tally > 0) if sent and sent.cache is sequence.cache else (False, False)
 
-    def encode(self, epoch: pb.Epoch, number: int, batch: Batch) -> pb.StepRequest:
-        step = pb.StepRequest(epoch=epoch, step=number)
+    def encode(self, step: pb.StepRequest, batch: Batch) -> None:
         last, extras, self._last = self._last, _Extras(step), (present := dict[Sequence, _Sent]())
         token_ids, block_tables = array("i"), array("i")
         kept_tables, sampled, settings = list[int](), list[int](), list[bytes]()
-        guesses, has_axes = batch.guesses, False
+        guesses, has_axes, later, count = batch.guesses, False, batch.steps - 1, len(batch)
         for index, (sequence, start, stop, samples, scored) in enumerate(batch.entries()):
             if (sent := last.get(sequence)) is None or sent.cache is not sequence.cache:
                 sent = _Sent(sequence)
@@ -70,8 +74,8 @@ class StepEncoder:
             has_axes |= sent.has_axes
             if scored:
                 extras.score(sequence, scored, len(token_ids) - start)
-            guessed, end = None, stop
-            if start == sequence.length:
+            guessed, end, stop = None, stop, stop - later
+            if start >= sequence.length:
                 token_ids.append(-1 - sent.sample)
             elif guessed := guesses.get(sequence):
                 stop -= len(guessed)
@@ -91,7 +95,7 @@ class StepEncoder:
                 extras.adjust(sequence, stop, len(sampled))
             if sent.penalties:
                 extras.penalise(sequence, sent, stop, len(sampled))
-            sent.sample = len(sampled)
+            sent.sample, sent.stride = len(sampled) + later * count, count
             settings.append(sent.settings)
             sampled.append(index)
             if guessed:
@@ -110,7 +114,6 @@ class StepEncoder:
         if has_axes:
             _place_on_axes(step, batch)
         extras.finish()
-        return step
 
 
 def _place_on_axes(step: pb.StepRequest, batch: Batch) -> None:

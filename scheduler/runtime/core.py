@@ -4,12 +4,12 @@ from collections.abc import Sequence as Listed
 from dataclasses import replace
 from typing import Protocol
 
-from phalanx.errors import PhalanxError, UnavailableError
+from phalanx.errors import UnavailableError
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.drafting.drafts import LaneLimits
-from phalanx.scheduler.engine.engine import Engine, Step, Token
+from phalanx.scheduler.engine.engine import Engine, Step, Yield
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.store.store import KvStore
 from phalanx.scheduler.group import events, notes
@@ -27,10 +27,13 @@ class Io(Protocol):
     def send_step(self, shards: Listed[int], step: pb.StepRequest, batch: Batch | None) -> None:
         """`batch` is None for a message of masks, or a job for the KV store."""
 
-    def deliver(self, outputs: list[tuple[Sequence, Token | PhalanxError]]) -> None: ...
+    def deliver(self, outputs: list[tuple[Sequence, Yield]]) -> None: ...
 
     def set_mask_timer(self, is_running: bool) -> None:
         """Once it has run for MASK_WAIT_S, call `flush(give_up_on_masks=True)`. Starting it again does not reset it."""
+
+    def set_run_timer(self, run: Step) -> None:
+        """Once `run.hold_s` has passed, call `run.end_hold` and then `flush`. Any earlier such timer may be dropped."""
 
 
 class Core:
@@ -96,10 +99,12 @@ class Core:
         if answered := self._answered:
             self._answered = None
             self._inspect(answered, now)
+            batch, result, took_s = answered.batch, answered.results[0], now - self._oldest_since
+            engine.runs.timing.on_timed(batch, max(took_s, result.compute_s) / answered.steps_run)
             if (drafts := engine.speculator.drafts).limits:
-                drafts.on_timed(answered.batch, answered.results[0].drafts, now - self._oldest_since)
+                drafts.on_timed(batch, result.drafts, took_s, answered.steps_run)
             if store:
-                store.on_step(answered.batch, now - self._oldest_since)
+                store.on_step(batch, took_s)
         if store:
             store.advance(now)
         self._send_masks(give_up_on_masks)
@@ -114,6 +119,8 @@ class Core:
             self._io.deliver(outputs)
         if (oldest := engine.in_flight[0] if engine.in_flight else None) is not self._oldest_step:
             self._oldest_step, self._oldest_since = oldest, now
+            if oldest and oldest.hold_s:
+                self._io.set_run_timer(oldest)
         if self._stopwatch and self._stopwatch.is_over(sequence for sequence, _ in outputs):
             self._io.perform(self._stopwatch.stop(now))
             self._stopwatch = None
@@ -132,8 +139,8 @@ class Core:
                 if pages := len(result.damaged_pages) + len(result.damaged_state_pages):
                     self._io.perform(notes.MirrorDamaged(epoch=result.epoch.number, rank=rank, pages=pages))
         elif now >= pace.sample_at and step.batch:
-            compute_s = [step.results[rank].compute_s for rank in sorted(step.results)]
-            pace.on_step(compute_s, step.batch.tokens, now - self._oldest_since, now)
+            compute_s = [step.results[rank].compute_s / step.steps_run for rank in sorted(step.results)]
+            pace.on_step(compute_s, step.batch.tokens, (now - self._oldest_since) / step.steps_run, now)
 
     def _send_jobs(self, store: KvStore) -> None:
         for job in store.take_jobs():
@@ -170,6 +177,7 @@ class Core:
                 engine.open_epoch(
                     epoch, limits.max_step_tokens, limits.max_seqs, lacks_graphs, ranks, limits.pieces_each
                 )
+                engine.runs.timing.shares_cores = placement.device == "cpu"
                 engine.speculator.spare_tokens = limits.spare_tokens
                 lanes = LaneLimits(limits.lanes, limits.lane_tokens, model.drafter is None, model.vocab_size)
                 engine.speculator.drafts.open_epoch(lanes if limits.has_drafter else None)

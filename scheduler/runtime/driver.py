@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from collections.abc import Sequence as Listed
 from typing import TYPE_CHECKING, NoReturn
 
-from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
+from phalanx.errors import InvalidRequestError, UnavailableError
 from phalanx.host import mirror_memory, pins
 from phalanx.host.clock import WatchClock
 from phalanx.host.held_weights import WeightsHolder
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.batch import Batch
-from phalanx.scheduler.engine.engine import Started, Token
+from phalanx.scheduler.engine.engine import Started, Step, Yield
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.group import events
 from phalanx.scheduler.group.notes import Misfit, Note
@@ -72,6 +72,8 @@ class Driver:
         self._listeners: dict[Sequence, Listener] = {}
         self._unstarted: set[Sequence] = set()
         self._mask_timer: asyncio.TimerHandle | None = None
+        self._run_timer: asyncio.TimerHandle | None = None
+        self._is_flush_due = False
         self._tasks: set[asyncio.Future[None]] = set()
         self._exit_code: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
@@ -126,14 +128,21 @@ class Driver:
         self._unstarted.add(sequence)
         self.pacer.after_arrival()
         # The step is built later in the loop, so that requests which arrive together share a step.
-        asyncio.get_running_loop().call_soon(self._flush)
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        with self._changing():
-            for sequence in map(self._sequences.pop, requests):
-                del self._listeners[sequence]
-                self._unstarted.discard(sequence)
-                self._core.engine.cancel(sequence)
+        unfinished = []
+        for sequence in map(self._sequences.pop, requests):
+            del self._listeners[sequence]
+            self._unstarted.discard(sequence)
+            if not sequence.finished:
+                unfinished.append(sequence)
+        if unfinished:
+            with self._changing():
+                for sequence in unfinished:
+                    self._core.engine.cancel(sequence)
 
     def guesses(self, request: Request) -> Listed[int]:
         return sequence.guesses if (sequence := self._sequences.get(request)) else ()
@@ -194,13 +203,14 @@ class Driver:
         for shard in shards:
             self._links[shard][0].send_step(payload)
         if batch:
-            self.counters.step_tokens.observe(batch.tokens)
+            for _ in range(batch.steps):
+                self.counters.step_tokens.observe(batch.tokens)
             for sequence in (chunk.sequence for chunk in batch.chunks if chunk.sequence in self._unstarted):
                 self._unstarted.remove(sequence)
                 looked_up = sequence.length if self._config.batch.enable_prefix_caching else 0
                 self._listeners[sequence].on_start(Started(looked_up, sequence.cached_tokens or 0, sequence.scores))
 
-    def deliver(self, outputs: list[tuple[Sequence, Token | PhalanxError]]) -> None:
+    def deliver(self, outputs: list[tuple[Sequence, Yield]]) -> None:
         # Listeners run after the next steps are written, so that the shards work while tokens become text.
         asyncio.get_running_loop().call_soon(self._tell_listeners, outputs)
 
@@ -210,6 +220,15 @@ class Driver:
         elif self._mask_timer:
             self._mask_timer.cancel()
             self._mask_timer = None
+
+    def set_run_timer(self, run: Step) -> None:
+        if self._run_timer:
+            self._run_timer.cancel()
+        self._run_timer = asyncio.get_running_loop().call_later(run.hold_s, self._end_hold, run)
+
+    def _end_hold(self, run: Step) -> None:
+        with self._changing():
+            run.end_hold()
 
     def _on_result(self, shard: int, result: pb.StepResponse) -> None:
         with self._changing():
@@ -236,6 +255,7 @@ class Driver:
         return watch
 
     def _flush(self, give_up_on_masks: bool = False) -> None:
+        self._is_flush_due = False
         with self._changing(give_up_on_masks):
             pass
 
@@ -248,10 +268,14 @@ class Driver:
         except Exception as error:
             self.crash(error)
 
-    def _tell_listeners(self, outputs: list[tuple[Sequence, Token | PhalanxError]]) -> None:
+    def _tell_listeners(self, outputs: list[tuple[Sequence, Yield]]) -> None:
         now = time.monotonic()
         for sequence, output in outputs:
-            if listener := self._listeners.get(sequence):
+            if not (listener := self._listeners.get(sequence)):
+                continue
+            if isinstance(output, list):
+                listener.on_tokens(output, now)
+            else:
                 listener.on_output(output, now)
         self.pacer.after_step()
 

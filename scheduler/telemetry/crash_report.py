@@ -64,7 +64,12 @@ def describe_steps(steps: Sequence[Step], with_prompts: bool) -> list[dict[str, 
         return described
 
     return [
-        {"step": step.number, "answered_by": sorted(step.results), "batch": [describe(chunk) for chunk in step.batch]}
+        {
+            "step": step.number,
+            "steps": step.batch.steps,
+            "answered_by": sorted(step.results),
+            "batch": [describe(chunk) for chunk in step.batch],
+        }
         for step in steps
     ]
 

@@ -109,11 +109,11 @@ def tokens_of(sequence):
 
 
 def chunks(step, kept, groups=1):
-    """Each sequence's start, stop and block table, in which the groups' entries alternate."""
-    tables, offset = array("i", kept.expand(step)), 0
+    """Each sequence's start, stop and block table, in which the groups' entries alternate. A run is one chunk."""
+    tables, offset, later = array("i", kept.expand(step)), 0, max(step.run.steps - 1, 0)
     for new, stop in zip(array("i", step.query_lens), array("i", step.context_lens), strict=True):
-        blocks = -(-stop // BLOCK_SIZE) * groups
-        yield stop - new, stop, tables[offset : offset + blocks]
+        blocks = -(-(stop + later) // BLOCK_SIZE) * groups
+        yield stop - new, stop + later, tables[offset : offset + blocks]
         offset += blocks
     assert offset == len(tables)
 
@@ -223,4 +223,5 @@ def response(step, token_ids, scores=()):
 
 def garbage(step):
     """What a collective that was cut short leaves: well formed, and wrong."""
-    return response(step, [VOCAB_SIZE] * len(array("i", step.sampled)))
+    result = response(step, [VOCAB_SIZE] * len(array("i", step.sampled)))
+    return pb.StepResponse.FromString(result.SerializeToString() * (step.run.steps or 1))

@@ -47,6 +47,8 @@ _AT_LEAST = {
     "garbage results": 600,
     "promotions": 400,
     "recoveries": 1000,
+    "runs": 300,
+    "runs in flight at a fault": 20,
     "second signals": 30,
     "stale results": 2000,
     "standbys lost": 40,
@@ -64,6 +66,8 @@ def _coverage(schedule):
             "drains cut short": len(world.times("cut")),
             "second signals": int(schedule.signals > 1),
             "late masks": world.late_masks,
+            "runs": sum(batch.steps > 1 for batch in world.cluster.batches.values()),
+            "runs in flight at a fault": sum(map(_had_a_run, world.reports)),
             "crashes in decode alone": sum(poison.only_in_decode for poison in world.cluster.poisons.values()),
             "five outside kills in a row": int(schedule.plot == "kills" and len(world.reports) == 5),
             "garbage results": world.cluster.garbage_results,
@@ -78,6 +82,10 @@ def _coverage(schedule):
     seen.update(f"fault {injury.kind}" for injury in world.cluster.injuries)
     seen.update(f"fault while {injury.state}" for injury in world.cluster.injuries)
     return seen
+
+
+def _had_a_run(report):
+    return any(step["steps"] > 1 for step in report.details["steps_in_flight"])
 
 
 def _was_carried_over(call, world):

@@ -158,7 +158,7 @@ def test_canaries_between_pipelined_steps_change_no_token():
         calls = [world.submit(random_request(rng, n, 128, max_tokens=40, grammars=n == 0)) for n in range(5)]
         world.run_until(lambda calls=calls: all(call.end for call in calls))
         assert [call.tokens for call in calls] == [alone(call.request) for call in calls]
-        assert world.lifecycle.canaries_passed > 3 and not world.reports
+        assert world.lifecycle.canaries_passed > 2 and not world.reports
 
 
 def test_an_idle_group_is_checked_unless_the_interval_is_0():

@@ -16,6 +16,7 @@ from tests.simulation.clock import Process
 from tests.simulation.drafter import Drafter
 from tests.simulation.memory import Copier, is_tainted, tainted
 from tests.simulation.model import PagedModel, garbage
+from tests.simulation.runs import RunningModel
 from tests.simulation.states import STATE_BYTES, States
 
 PAGE_BYTES = 64 << 20
@@ -352,7 +353,8 @@ class Worker(Process):
         windows = self._cluster.windows
         # A join's trial steps may overwrite any state.
         self._states = States(join.num_states) if self._cluster.is_hybrid else None
-        self._model, self._computing = PagedModel(self._cache, len(self._slice.fallbacks), windows, self._states), None
+        self._model = RunningModel(self._cache, len(self._slice.fallbacks), windows, self._states)
+        self._model.ends_early, self._computing = not self._slice.gpu, None
         self.drafter = Drafter(self._cluster.talent, self._slice.drafter, self.clock.rng, self._cluster.seen)
         for step in warmup.join_steps(self._slice, join.num_blocks):
             PagedModel(self._cache).spoil(step)
@@ -378,6 +380,7 @@ class Worker(Process):
         self._mirror.before(step)
         self._took_s = self._cluster.step_s * self._host.slowness("canary" if step.runs_canary else "step")
         self._took_s += self._cluster.token_s * len(step.token_ids) / 4
+        self._took_s *= step.run.steps or 1
         yield self._took_s
         if step.runs_canary:
             self._answer_canary(step)
@@ -444,9 +447,10 @@ class Worker(Process):
             return flaw.kind
         if self._cluster.poisons:
             lengths, new = array("i", step.context_lens), array("i", step.query_lens)
+            later = max(step.run.steps - 1, 0)
             for index, seed in zip(array("i", step.sampled), array("Q", step.seeds), strict=True):
                 poison = self._cluster.poisons.get(seed)
-                if poison and poison.rank == self._slice.rank and lengths[index] >= poison.length:
+                if poison and poison.rank == self._slice.rank and lengths[index] + later >= poison.length:
                     if poison.only_in_decode and new[index] > 1:
                         continue
                     self._cluster.record(poison.kind, self._host, "step")

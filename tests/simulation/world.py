@@ -33,7 +33,9 @@ class Call:
 
 class World:
     def __init__(self, seed=0, network=None, model_after_s=0.05, rope_switch=None, **flags):
-        self.config = config = Config.of("fake", **{"tensor_parallel_size": 2} | flags)
+        # Seed 0 is for tests that follow single steps.
+        usual = {"tensor_parallel_size": 2, "num_scheduler_steps": (1, 8, 3, 8)[seed % 4]}
+        self.config = config = Config.of("fake", **usual | flags)
         self.clock = Clock(seed)
         addresses = [f"host{index}:1" for index in range(config.device.tensor_parallel_size + config.recovery.standby)]
         self._core = Core(config, "run", addresses, self, b"key" if config.recovery.has_mirror else b"")
@@ -179,8 +181,11 @@ class World:
         for sequence, output in outputs:
             call = self._calls[sequence]
             assert not call.end, "a request had output after its end"
-            if isinstance(output, Token):
+            if not isinstance(output, PhalanxError):
                 assert self.lifecycle.state.name == "SERVING", "a token was sent after the fence"
+            if isinstance(output, list):
+                call.tokens += output
+            elif isinstance(output, Token):
                 call.tokens.append(output.token_id)
                 if output.finish_reason:
                     self._end(call, output.finish_reason)
@@ -208,6 +213,9 @@ class World:
         elif not self._mask_timer:
             timer = self._mask_timer = object()
             self.clock.after(MASK_WAIT_S, lambda: timer is self._mask_timer and self._flush(give_up_on_masks=True))
+
+    def set_run_timer(self, run):
+        self.clock.after(run.hold_s, lambda: (run.end_hold(), self._flush()))
 
     def _end(self, call, end):
         call.end, call.ended_at = end, self.clock.now

@@ -49,14 +49,24 @@ class StepStates:
         self.spent: list[SavedState] = []
         """Each stays pinned until the step is made, or another sequence could store over it in the same step."""
 
-    def finish(self, step: pb.StepRequest, pool: StatePool) -> None:
+    def finish(self, step: pb.StepRequest, pool: StatePool, steps: int = 1) -> None:
         for use, states, position, row in sorted(self.wishes, key=lambda wish: wish[0]):
             if pool.has_spare if use == _Use.PASSING else pool.available:
                 self.stores.extend((row, state := pool.take()))
                 states.on_stored(state, position, use, self)
         for saved in self.spent:
             pool.release(saved, pins=True)
-        step.state_sources, step.state_stores = self.sources.tobytes(), self.stores.tobytes()
+        stores = self._step_by_step(steps) if steps > 1 else self.stores
+        step.state_sources, step.state_stores = self.sources.tobytes(), stores.tobytes()
+
+    def _step_by_step(self, steps: int) -> "array[int]":
+        """A run was named as one chunk for each sequence. A row with no store gets that of its chunk's last row."""
+        named = dict(zip(self.stores[::2], self.stores[1::2], strict=True))
+        count, stores = len(self.sources), array("i")
+        for row in range(count * steps):
+            step, index = divmod(row, count)
+            stores.extend((row, named.get(index * steps + step, named[(index + 1) * steps - 1])))
+        return stores
 
 
 class SequenceStates:

@@ -95,7 +95,7 @@ class StoreWriter:
 
     def on_step(self, batch: Batch) -> None:
         """Takes a step that has been committed."""
-        filled = [pair for pair in zip(batch.followers, batch.stops, strict=True) if not pair[1] % BLOCK_SIZE]
+        filled = [pair for pair in zip(batch.followers, batch.stops, strict=True) if pair[1] % BLOCK_SIZE < batch.steps]
         for sequence, stop in (*filled, *((chunk.sequence, chunk.stop) for chunk in batch.chunks)):
             if sequence.shares_nothing:
                 continue

@@ -1,0 +1,1 @@
+"""Runs: several decode steps that one message orders, and that one result answers."""

@@ -437,6 +437,10 @@ class Ops(ABC):
         The result is a valid token id whatever the logits hold.
         """
 
+    def bind_sample(self, logits: Tensor, sampling: SamplingTensors) -> Callable[[], Tensor]:
+        """Each call of the result samples the present contents of these tensors, and may overwrite the last result."""
+        return lambda: self.sample(logits, sampling)
+
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
         """Records the ops that `forward` calls, without running them. None if this back end cannot.
 

@@ -423,6 +423,10 @@ class CpuOps(TunedOps):
         return self._compute("take_rows", (count, width), x, rows, count, width)
 
     @unless_avoided("sample")
+    def bind_sample(self, logits: Tensor, sampling: SamplingTensors) -> Callable[[], Tensor]:
+        return self.stream.capture(lambda: self.sample(logits, sampling), in_arena=False)
+
+    @unless_avoided("sample")
     def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:
         _, vocabulary = check("Each row of logits", logits[:1], float32, None, None)
         if not vocabulary:

@@ -39,6 +39,7 @@ def check(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None) -> 
 
 @dataclass
 class _Recording:
+    in_arena: bool
     calls: list[bytes] = field(default_factory=list)
     owners: dict[int, object] = field(default_factory=dict)  # of the memory that the calls point to, by id
 
@@ -62,7 +63,7 @@ class Stream:
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A tensor for a kernel's output."""
-        if self._recording is None:
+        if self._recording is None or not self._recording.in_arena:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return self._arena.empty(shape, dtype)
 
@@ -83,11 +84,13 @@ class Stream:
             if not (isinstance(value, int) and self._arena.holds(value)):
                 owners[id(argument)] = argument
 
-    def capture(self, forward: Callable[[], Tensor]) -> "Replay":
+    def capture(self, forward: Callable[[], Tensor], in_arena: bool = True) -> "Replay":
+        """Without `in_arena` the outputs have memory of their own, so the calls may read another capture's output."""
         if self._recording is not None:
             raise RuntimeError("A capture cannot start inside another.")
-        self._arena.reset()
-        recording = self._recording = _Recording()
+        if in_arena:
+            self._arena.reset()
+        recording = self._recording = _Recording(in_arena)
         try:
             output = forward()
         finally:

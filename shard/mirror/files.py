@@ -106,11 +106,11 @@ class MirrorFiles:
         for fd, region in self._regions:
             yield from commit(fd, region + pages.start * size, len(pages) * size)
 
-    def collapse(self, pages: range) -> bool:
-        """Moves onto huge pages the bytes that these pages complete, given that all earlier pages are in use.
+    def collapse(self, pages: range) -> Iterator[bool]:
+        """Moves onto huge pages the bytes that these pages complete, if all pages up to them are or will be in use.
 
-        So the mirror takes no more memory, and a restore reads it three times as fast. False if the machine has no
-        huge pages to give.
+        So the mirror takes no more memory, and a restore reads it three times as fast. Each item moves one huge page,
+        and is False if the machine has none to give.
         """
         if self._is_by_page:
             own = [index for index in range(FILES) if self._turn.has(index)]
@@ -119,7 +119,7 @@ class MirrorFiles:
         else:
             size = BLOCK_SIZE * (self._shapes[0].row_bytes + CHECKSUM_BYTES)
             spans = [(fd, region, pages.start, pages.stop) for fd, region in self._regions]
-        return all(
+        return (
             _collapse(fd, region + index * HUGE_PAGE)
             for fd, region, start, stop in spans
             for index in range(start * size // HUGE_PAGE, stop * size // HUGE_PAGE)

@@ -164,7 +164,7 @@ class HostCopier:
             self._give_up(step, first_line(error))
         self._mirrored_step = step
 
-    def collapse(self, pages: range) -> bool:
+    def collapse(self, pages: range) -> Iterator[bool]:
         """See `MirrorFiles.collapse`."""
         return self._files.collapse(pages)
 

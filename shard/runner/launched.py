@@ -2,8 +2,13 @@
 
 import math
 import time
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+import numpy.typing as npt
+import torch
 from torch import Tensor
 
 from phalanx.protos import shard_pb2 as pb
@@ -13,6 +18,36 @@ from phalanx.shard.runner.canary import CanaryResult
 from phalanx.shard.runner.logprobs import Logprobs
 
 _POLL_S = 0.001
+
+_Floats = Tensor | npt.NDArray[np.float32]
+
+
+class Samples:
+    """What a step, or each step of a run so far, has sampled. Every rank has them, on its device."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.last: Tensor
+        """Valid until the next step is sampled."""
+        self._on_host, self._on_device = array("i"), list[Tensor]()
+
+    def add(self, token_ids: Tensor) -> None:
+        self.steps, self.last = self.steps + 1, token_ids
+        if token_ids.is_cpu:
+            self._on_host.extend(token_ids.tolist())
+        else:
+            self._on_device.append(token_ids)
+
+    def joined(self) -> Tensor:
+        """Those of each step in turn. There must be some."""
+        if self._on_host:
+            return torch.frombuffer(self._on_host[:], dtype=torch.int32)
+        return torch.cat(self._on_device) if self.steps > 1 else self.last
+
+    def have_ended(self, end_token_ids: Iterable[int]) -> bool:
+        """Whether every sequence has sampled one of these. Never on a GPU, which would have to be waited for."""
+        found, count, ends = self._on_host, len(self._on_host) // self.steps, set(end_token_ids)
+        return bool(found) and not any(ends.isdisjoint(found[sequence::count]) for sequence in range(count))
 
 
 @dataclass
@@ -30,31 +65,28 @@ class Launched:
     hidden: Tensor | None = None
     """For the drafter, until it has run: the step's tokens, and for a head the last hidden states of all of them."""
     drafts: pb.Drafts | None = None
-    samples: list[Tensor] = field(default_factory=list)
-    """On the device of every rank, for each step of a run so far."""
-    sampled: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """On the host of rank 0, likewise: the tokens, and the largest logit of each."""
-    ended: set[int] = field(default_factory=set)
-    """The sequences of a run that have sampled an end token."""
+    samples: Samples = field(default_factory=Samples)
     logprobs: list[Logprobs] = field(default_factory=list)
     scores: list[Logprobs] = field(default_factory=list)
     lacks_graphs: bool = False
     encoded_pieces: list[int] = field(default_factory=list)
     canary: CanaryResult | None = None
     compute_s: float = 0
+    _token_ids: list[int] = field(default_factory=list)
+    _unread: list[tuple[Tensor, _Floats]] = field(default_factory=list)
 
-    def has_ended(self) -> bool:
-        """Whether each sequence of a run has sampled an end token. Ask after each step. A GPU would have to wait."""
-        if not ((ends := self.step.run.end_token_ids) and (samples := self.samples[-1]).is_cpu):
-            return False
-        self.ended.update([index for index, token_id in enumerate(samples.tolist()) if token_id in ends])
-        return len(self.ended) == len(samples)
+    def add_tokens(self, token_ids: Tensor, largest_logits: _Floats) -> None:
+        """On rank 0, for each step. A CPU's tokens are read at once, because the next step overwrites them."""
+        self._unread.append((self.staging.download(token_ids), largest_logits))
+        if token_ids.is_cpu:
+            self._read_tokens()
 
     def leave_out_rest(self) -> None:
         """Ends a run early. The next step may still refer to the missing samples, so the last ones stand in."""
-        steps, done = self.step.run.steps, len(self.samples)
+        steps, done = self.step.run.steps, self.samples.steps
         self.slots = [slot for index, slot in enumerate(self.slots) if index % steps < done]
-        self.samples += self.samples[-1:] * (steps - done)
+        for _ in range(done, steps):
+            self.samples.add(self.samples.last)
 
     def read(self) -> pb.StepResponse | None:
         """None until the device has finished it."""
@@ -63,10 +95,11 @@ class Launched:
         self.group.check()
         if not done:
             return None
+        self._read_tokens()
         response = pb.StepResponse(
             epoch=self.step.epoch,
             step=self.step.step,
-            token_ids=self._read_tokens(),
+            token_ids=self._token_ids,
             logprobs=[entry for part in self.logprobs for entry in part.read()],
             scores=[score for part in self.scores for score in part.read()],
             lacks_graphs=self.lacks_graphs,
@@ -84,10 +117,9 @@ class Launched:
             time.sleep(_POLL_S)
         return response
 
-    def _read_tokens(self) -> list[int]:
+    def _read_tokens(self) -> None:
         """-1 for a sample whose logits were not finite. The device keeps a valid id, which the next step may embed."""
-        return [
-            token_id if math.isfinite(largest) else -1
-            for token_ids, largest_logits in self.sampled
-            for token_id, largest in zip(token_ids.tolist(), largest_logits.tolist(), strict=True)
-        ]
+        for token_ids, largest_logits in self._unread:
+            samples = zip(token_ids.tolist(), largest_logits.tolist(), strict=True)
+            self._token_ids += [token_id if math.isfinite(largest) else -1 for token_id, largest in samples]
+        self._unread.clear()

@@ -38,7 +38,7 @@ from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indic
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.logprobs import Logprobs
 from phalanx.shard.runner.replays import Eager, Forward, Recordings, wait_for_device
-from phalanx.shard.runner.sampler import Sampler, largest_logits
+from phalanx.shard.runner.sampler import Logits, Sampler
 from phalanx.shard.runner.state_inputs import StateInputs
 from phalanx.shard.runner.warmup import join_steps
 from phalanx.shard.weights.checkpoint import Checkpoint
@@ -101,6 +101,9 @@ class Runner:
         self._inputs: InputBuffer | None = None
         self._stagings = itertools.cycle([Staging(ops.device) for _ in range(MAX_LAUNCHED)])
         self._sampler = Sampler(ops, most_samples(wanted))
+        self._logits: Logits | None = None
+        self._has_ended = False
+        """Whether the last step was a run in which every sequence ended."""
         self._group = Group()
         self._replays: Eager | None = None
         self._previous = self._no_tokens = torch.zeros(0, dtype=torch.int32, device=ops.device)
@@ -211,8 +214,14 @@ class Runner:
         if self.images:
             self.images.clear()
         self._group, self._replays, self._previous = Group(), None, self._no_tokens
+        self._has_ended = False
 
-    def launch(self, step: pb.StepRequest, on_progress: Callable[[], None] = lambda: None) -> Launched:
+    def launch(
+        self,
+        step: pb.StepRequest,
+        on_progress: Callable[[], None] = lambda: None,
+        between_steps: Callable[[], None] = lambda: None,
+    ) -> Launched:
         """Queues a step, or a whole run of steps, on the device.
 
         Steps must be read in order, and no more than MAX_LAUNCHED be unread.
@@ -239,9 +248,10 @@ class Runner:
         for index in range(step.run.steps or 1):
             if index:
                 self._draw(launched, _NO_MASKS)
-                if launched.has_ended():
+                if self._is_over(launched):
                     launched.leave_out_rest()
                     break
+                between_steps()
             started_s = self._busy_clock_s()
             launched.logits = self._forward(launched)
             if is_timed:
@@ -255,7 +265,8 @@ class Runner:
         step, staging, samples = launched.step, launched.staging, launched.samples
         if step.sampled and launched.logits is not None:
             self._draw(launched, masks)
-        self._previous = torch.cat(samples) if len(samples) > 1 else samples[0] if samples else self._no_tokens
+        self._previous = samples.joined() if samples.steps else self._no_tokens
+        self._has_ended = self._is_over(launched)
         if step.HasField("drafting"):
             if not self.proposer:
                 raise ValueError(f"Step {step.step} asks for guesses, and this rank has no drafter.")
@@ -271,16 +282,24 @@ class Runner:
         if self._group.rank:
             tokens = staging.upload(np.zeros(len(step.sampled) // 4, np.int32))
         else:
-            logits = self._trimmed(logits)
-            if launched.samples:
+            views = self._logits if self._logits and self._logits.whole is logits else None
+            views = views or Logits(logits, self.slice.vocab_size)
+            logits, self._logits = views.values, views if views.is_reusable else None
+            if launched.samples.steps:
                 tokens = self._sampler.sample_later(logits, step, self._previous, launched.samples, staging)
             else:
                 tokens = self._sampler.sample(logits, step, masks, self._previous, staging)
-            launched.sampled.append((staging.download(tokens), largest_logits(logits, staging)))
+            launched.add_tokens(tokens, views.largest(staging))
             if max(array("i", step.logprobs), default=-1) >= 0:
                 launched.logprobs.append(Logprobs(logits, tokens, ints(step.logprobs), staging))
-        launched.samples.append(self._group.broadcast(tokens))
+        launched.samples.add(self._group.broadcast(tokens))
         launched.logits = None
+
+    def _is_over(self, launched: Launched) -> bool:
+        """Whether every sequence of a run has ended, in it or in the run that it was queued behind."""
+        if not (ends := launched.step.run.end_token_ids):
+            return False
+        return (self._has_ended and max(array("i", launched.step.token_ids)) < 0) or launched.samples.have_ended(ends)
 
     def _all_have_drafter(self) -> bool:
         """An optional head may have failed to load on one rank, which would miss the others' trials and captures."""
@@ -315,8 +334,8 @@ class Runner:
         step, staging = launched.step, launched.staging
         # A step with rows of images is not replayed, because torch code, not an op, inserts those rows.
         images = self.images if step.images.rows else None
-        if samples := launched.samples:
-            inputs = self._inputs.advance(len(samples), samples[-1], staging)
+        if done := launched.samples.steps:
+            inputs = self._inputs.advance(done, launched.samples.last, staging)
         else:
             inputs = self._inputs.fill(step, self._previous, staging, None if images else self._replays.padding(step))
         launched.slots, launched.tables, launched.input_ids = inputs.slots, self._inputs.tables, inputs.token_ids
@@ -356,14 +375,8 @@ class Runner:
             part = slice(start, start + _SCORED_AT_ONCE)
             logits = self.decoder.logits(self.ops.take_rows(hidden, staging.upload(rows[part])), self._group)
             if self._group.rank == 0:
-                logits, wanted = self._trimmed(logits), ints(step.scored_logprobs)[part]
+                logits, wanted = Logits(logits, self.slice.vocab_size).values, ints(step.scored_logprobs)[part]
                 launched.scores.append(Logprobs(logits, staging.upload(token_ids[part]), wanted, staging))
-
-    def _trimmed(self, logits: Tensor) -> Tensor:
-        """The logits in float32, without the embedding's padding. Needless torch calls are skipped to save time."""
-        if logits.shape[1] > self.slice.vocab_size:
-            logits = logits[:, : self.slice.vocab_size]
-        return logits if logits.dtype is torch.float32 else logits.float()
 
     def _hidden(self, inputs: Inputs, rows: Tensor | None, decoder: Decoder | None = None) -> Tensor:
         return (decoder or self.decoder).forward(inputs.token_ids, self._context(inputs), rows)

@@ -1,10 +1,11 @@
 """From logits to tokens, on rank 0. Nothing here waits for the device."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable
 from operator import attrgetter
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from phalanx.kernels.ops import Ops, SamplingTensors
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Destination, Staging
 from phalanx.shard.runner.inputs import indices, ints, rows_from_end
+from phalanx.shard.runner.launched import Samples
 from phalanx.shard.runner.penalties import Penalties, later_in_run
 
 _SHORT_LIST = 1024
@@ -28,26 +30,27 @@ class Sampler:
         self._positions = Destination(max_samples, ops.device)
         self.penalties = Penalties()
         self._last: tuple[tuple[bytes, ...], SamplingTensors] | None = None
+        self._bound: tuple[Tensor, Callable[[], Tensor]] | None = None
+        """A CPU's replays leave their logits in one tensor, so one prepared call samples them all."""
 
     def sample(
         self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
     ) -> Tensor:
-        """float32 [R, vocabulary] -> int32 [R]. The logits are left as they are."""
+        """float32 [R, vocabulary] -> int32 [R]. The logits stay as they are. The next call may overwrite the result."""
         return self.draw(self.adjust(logits, step, masks, previous, staging), step, staging)
 
     def sample_later(
-        self, logits: Tensor, step: pb.StepRequest, previous: Tensor, drawn: Sequence[Tensor], staging: Staging
+        self, logits: Tensor, step: pb.StepRequest, previous: Tensor, drawn: Samples, staging: Staging
     ) -> Tensor:
         """Like `sample`, for the step of a run that follows those which have `drawn` these samples."""
-        assert self._last
         if step.biases or step.penalties.rows:
             adjusting = pb.StepRequest(biases=step.biases)
             if step.penalties.rows:
-                adjusting.penalties.CopyFrom(later_in_run(step.penalties, len(previous), len(logits), len(drawn)))
-                previous = torch.cat([previous, *drawn])
+                adjusting.penalties.CopyFrom(later_in_run(step.penalties, len(previous), len(logits), drawn.steps))
+                previous = torch.cat([previous, drawn.joined()])
             logits = self.adjust(logits, adjusting, pb.Masks(), previous, staging)
-        staging.write(array("i", [length + len(drawn) for length in array("i", step.context_lens)]), self._positions)
-        return self._ops.sample(logits, self._last[1])
+        staging.write(array("i", [length + drawn.steps for length in array("i", step.context_lens)]), self._positions)
+        return self._run(logits)
 
     def adjust(
         self, logits: Tensor, step: pb.StepRequest, masks: pb.Masks, previous: Tensor, staging: Staging
@@ -66,11 +69,19 @@ class Sampler:
     def draw(self, logits: Tensor, step: pb.StepRequest, staging: Staging) -> Tensor:
         key = _settings_of(step)
         if not self._last or self._last[0] != key:
-            self._last = key, self._upload(step, staging)
+            self._last, self._bound = (key, self._upload(step, staging)), None
         lengths, sampled = array("i", step.context_lens), array("i", step.sampled)
         positions = [lengths[index] - after for index, after in zip(sampled, rows_from_end(sampled), strict=True)]
         staging.write(array("i", positions), self._positions)
-        return self._ops.sample(logits, self._last[1])
+        return self._run(logits)
+
+    def _run(self, logits: Tensor) -> Tensor:
+        assert self._last
+        if not (self._bound and self._bound[0] is logits):
+            if not logits.is_cpu:
+                return self._ops.sample(logits, self._last[1])
+            self._bound = logits, self._ops.bind_sample(logits, self._last[1])
+        return self._bound[1]()
 
     def _upload(self, step: pb.StepRequest, staging: Staging) -> SamplingTensors:
         samples, tensors = len(ints(step.sampled)), {}
@@ -82,13 +93,27 @@ class Sampler:
         return SamplingTensors(**tensors, positions=self._positions.tensor[:samples])
 
 
-def largest_logits(logits: Tensor, staging: Staging) -> Tensor:
-    """The largest logit of each row, on the host once `staging` is done. A NaN anywhere in the row gives NaN.
+class Logits:
+    """Views of a step's logits. Each kind of torch call is costly after a CPU's step, so a replay's are made once."""
 
-    A row whose largest logit is not finite gives no distribution. Call this before biases and masks are applied,
-    because they add minus infinity on purpose and can hide a NaN.
-    """
-    return torch.from_numpy(logits.numpy().max(1)) if logits.is_cpu else staging.download(logits.amax(1))
+    def __init__(self, whole: Tensor, vocab_size: int) -> None:
+        self.whole = whole
+        self.values = whole[:, :vocab_size].float()
+        """In float32, without the embedding's padding."""
+        self._host = self.values.numpy() if whole.is_cpu and whole.dtype is torch.float32 else None
+
+    @property
+    def is_reusable(self) -> bool:
+        """Whether these follow the contents of `whole`, and keeping them holds no memory of a GPU."""
+        return self._host is not None
+
+    def largest(self, staging: Staging) -> "Tensor | npt.NDArray[np.float32]":
+        """The largest logit of each row, on the host once `staging` is done. A NaN anywhere in the row gives NaN.
+
+        A row whose largest logit is not finite gives no distribution. Biases and masks must not have been applied,
+        because they add minus infinity on purpose and can hide a NaN.
+        """
+        return staging.download(self.values.amax(1)) if self._host is None else np.maximum.reduce(self._host, 1)
 
 
 def _bias(logits: Tensor, step: pb.StepRequest, staging: Staging) -> None:

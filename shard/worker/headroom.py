@@ -3,10 +3,12 @@
 The cache, the states and the mirror take memory only as they fill. But in a virtual machine, the first write to a page
 can cost a third as much as computing what goes in it. Under load, a GPU's mirror has a `Committer` too.
 
-Behind the pages in use, a CPU rank also moves its mirror onto huge pages, which shortens a later restore.
+A CPU rank commits its mirror as huge pages, which shortens a later restore. Pages that steps reached first are small.
+Moving those takes new memory again, so a busy rank gives that only a small share of its time.
 """
 
 import contextlib
+import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 
@@ -20,11 +22,15 @@ from phalanx.shard.mirror.cache_mirror import CacheMirror
 
 _MOST_BLOCKS, _MOST_BYTES = 256, 128 << 20
 """How far ahead of use memory is committed, in the cache and again in the mirror. Blocks count for each cache group."""
+_MOST_CPU_BYTES = 512 << 20
+"""A CPU shard goes further, because it has no `Committer`, and its steps pay for whatever is missing."""
 _TIMES_WITH_STORE = 3
 """Fetches from the KV store fill memory far faster than prefills, as when the streams of a lost replica arrive."""
 _MOST_STATES = 16
 """States are committed this far ahead, within `_MOST_BYTES` of their own."""
 _BLOCKS_AT_ONCE = 16
+_BUSY_SHARE = 0.01
+"""The share of a busy rank's time that goes on moving the mirror onto huge pages."""
 
 
 class _Frontier:
@@ -61,8 +67,9 @@ class Headroom:
     ) -> None:
         self.epoch = epoch
         self._tensors, self._mirror = [tensor for tensor in cache.tensors if tensor.is_cpu], mirror
-        ahead = max(min(_MOST_BLOCKS * cache.plan.groups, _MOST_BYTES // cache.plan.block_bytes), 1)
-        ahead *= _TIMES_WITH_STORE if join.HasField("store") else 1
+        times = _TIMES_WITH_STORE if join.HasField("store") else 1
+        most_bytes = _MOST_CPU_BYTES if self._tensors else times * _MOST_BYTES
+        ahead = max(min(times * _MOST_BLOCKS * cache.plan.groups, most_bytes // cache.plan.block_bytes), 1)
         self._blocks = _Frontier(join.num_blocks if self._tensors else 0, ahead)
         self._pages = _Frontier(join.mirror_pages if mirror else 0, ahead)
         tensors = states.tensors if states else []
@@ -72,19 +79,25 @@ class Headroom:
         self._state_pages = _Frontier(join.mirror_state_pages if states and self._pages.missing else 0, ahead)
         self._pieces: Iterator[None] | None = None
         self._collapses, self._collapsed_pages = bool(self._tensors and join.mirror_pages), 0
+        self._collapsing: Iterator[bool] | None = None
+        """The huge pages that are left of those before `_collapsed_pages`."""
+        self._collapse_at = 0.0
         if mirror and join.mirror_pages:
             mirror.commit_under_load(join.mirror_pages, join.mirror_state_pages)
 
     @property
     def is_short(self) -> bool:
-        return bool(self._pieces or self._lacks_any())
+        return bool(self._pieces or self._lacks_any() or self._has_small_pages(self._used_pages))
+
+    @property
+    def _used_pages(self) -> int:
+        return self._mirror.used_pages if self._mirror else 0
 
     def on_step(self, slots: Sequence[int]) -> None:
         self._blocks.use(max(slots, default=-1) // BLOCK_SIZE + 1)
-        if self._collapses and self._mirror and (used := self._mirror.used_pages) > (done := self._collapsed_pages):
-            # The first step after a fault names all pages at once, and the next one must not wait for them all.
-            self._collapsed_pages = min(used, done + _BLOCKS_AT_ONCE + 2 * len(slots) // BLOCK_SIZE)
-            self._collapses = self._mirror.copier.collapse(range(done, self._collapsed_pages))
+        if self._has_small_pages(self._used_pages) and (started := time.monotonic()) >= self._collapse_at:
+            self._collapse_one(self._used_pages)
+            self._collapse_at = started + (time.monotonic() - started) / _BUSY_SHARE
 
     def on_states(self, step: pb.StepRequest) -> None:
         self._states.use(max(array("i", step.state_stores)[1::2], default=-1) + 1)
@@ -99,9 +112,22 @@ class Headroom:
         self._pieces = None
 
     def _lacks_any(self) -> bool:
-        if self._mirror:
-            self._pages.use(self._mirror.used_pages)
+        self._pages.use(self._used_pages)
         return any(pool.missing for pool in (self._blocks, self._pages, self._states, self._state_pages))
+
+    def _has_small_pages(self, stop: int) -> bool:
+        return self._collapses and (self._collapsing is not None or self._collapsed_pages < stop)
+
+    def _collapse_one(self, stop: int) -> None:
+        """Moves at most one huge page of the mirror's pages before `stop`."""
+        assert self._mirror
+        if self._collapsing is None:
+            self._collapsing = self._mirror.copier.collapse(range(self._collapsed_pages, stop))
+            self._collapsed_pages = stop
+        if (is_done := next(self._collapsing, None)) is None:
+            self._collapsing = None
+        elif not is_done:
+            self._collapses = False
 
     def _commit_pieces(self) -> Iterator[None]:
         while self._lacks_any():
@@ -109,11 +135,18 @@ class Headroom:
             yield from _touch(self._state_tensors, self._states.take(1))
             if self._mirror:
                 pages, state_pages = self._pages.take(_BLOCKS_AT_ONCE), self._state_pages.take(1)
+                # First, so that no small page is committed only to be replaced.
+                while pages and self._has_small_pages(pages.stop):
+                    self._collapse_one(pages.stop)
+                    yield
                 # A step that cannot be mirrored says so itself.
                 with contextlib.suppress(OSError):
                     if pages:
                         yield from self._mirror.commit(pages)
                     yield from self._mirror.commit_states(state_pages)
+        while self._has_small_pages(self._used_pages):
+            self._collapse_one(self._used_pages)
+            yield
 
 
 def _touch(tensors: Sequence[Tensor], rows: range) -> Iterator[None]:

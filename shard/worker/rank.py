@@ -195,7 +195,8 @@ class Rank:
         self.answer()
         if self._mirror:
             self._mirror.before(step)
-        self.launched.append(launched := self._runner.launch(step, self._show_progress))
+        # Launching a run takes a while, and a step that the device finishes meanwhile must not wait for that.
+        self.launched.append(launched := self._runner.launch(step, self._show_progress, self.answer))
         if self._mirror:
             self._mirror.after(step, launched.slots)
         self.answer()

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from phalanx.shard.mirror import files, host_copier
 from phalanx.shard.mirror.cache_mirror import CacheMirror
 from phalanx.shard.mirror.host_copier import HostCopier
 from phalanx.shard.mirror.ledger import SlotDigests
+from phalanx.shard.worker import headroom as headroom_module
 from phalanx.shard.worker.headroom import Headroom
 from tests.shard.mirror.rig import HEAD_SIZE, LAYERS, Rig, random_rows, slots_of
 from tests.shard.mirror.test_checksums import flip, memory  # noqa: F401
@@ -66,19 +68,24 @@ def test_an_error_on_another_thread_ends_the_restore(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("spec", [CacheSpec(2, (range(2),), 4096, DTYPE), VectorSpec((16384,), DTYPE)])
-def test_only_pages_in_use_are_collapsed_each_once_and_no_byte_changes(memory, monkeypatch, spec):
+def test_whole_huge_pages_are_collapsed_once_most_of_them_when_idle_and_no_byte_changes(memory, monkeypatch, spec):
     ops, plan, count = CpuOps(DTYPE, 1), CachePlan.of({0: spec}, 64), 36
     cache, mirror = CacheStore(plan, ops, 1), CacheMirror(ops, plan, 64)
     cache.tensors[0].normal_()
     mirror.open(memory, 1, cache, lambda: None)
-    headroom = Headroom(pb.Epoch(), pb.Join(num_blocks=1, mirror_pages=1000), cache, mirror)
+    headroom = Headroom(pb.Epoch(), pb.Join(num_blocks=1, mirror_pages=count), cache, mirror)
     collapse, collapsed = files._collapse, []
     # The kernel may have no huge pages to give, which must change nothing either.
     monkeypatch.setattr(files, "_collapse", lambda *where: [collapsed.append(where), collapse(*where)])
+    # Each move takes a second.
+    monkeypatch.setattr(headroom_module, "time", SimpleNamespace(monotonic=lambda: len(collapsed)))
     for page in range(count):
         mirror.before(step := pb.StepRequest(step=page + 1, pages=packed(0, page)))
         mirror.after(step, slots_of([0]))
         headroom.on_step(slots_of([0]))
+    assert len(collapsed) == 1
+    headroom.commit(lambda: False)
+    assert not headroom.is_short
     whole = [(fd := file.fileno(), os.fstat(fd).st_size // HUGE_PAGE) for file in memory.files]
     assert sorted(collapsed) == sorted((fd, n * HUGE_PAGE) for fd, pieces in whole for n in range(pieces)) != []
     assert memory.committed_bytes < 1.01 * count * plan.page_bytes

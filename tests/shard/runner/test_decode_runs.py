@@ -102,8 +102,12 @@ def test_a_run_ends_once_every_sequence_has_sampled_an_end_token(tiny):
     runner.launch(prefill(runner))
     assert (short := runner.launch(step)).wait().token_ids == tokens[: 3 * steps] and 1 < steps <= 3
     assert short.slots == [slot for first in (0, 8, 16) for slot in whole.slots[first : first + steps]]
-    # The request that was sent ahead refers to samples that were left out.
-    assert len(runner.launch(decode(runner, 8, 2, 8)).wait().token_ids) == 6
+    # The request that was sent ahead refers to samples that were left out, and is of no use.
+    (ahead := decode(runner, 8, 4, 8)).run.end_token_ids.append(257)
+    assert len(runner.launch(ahead).wait().token_ids) == 3
+    runner.launch(prefill(runner))
+    (step := decode(runner, 0, 4)).run.end_token_ids.append(257)
+    assert runner.launch(step).wait().token_ids == tokens[:12]
 
 
 def test_logits_that_are_not_finite_spoil_only_their_sequence_from_that_step_on(tiny, tmp_path):

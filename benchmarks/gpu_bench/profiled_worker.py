@@ -1,4 +1,4 @@
-"""A shard's worker that, after SIGUSR2, records when its device is busy in a run of steps.
+"""A shard's worker that, after SIGUSR2, records when its device is busy in a stretch of steps.
 
 The times are those of the kernels and copies themselves, inside graphs too, from torch's profiler. Until the signal it
 is the usual worker.
@@ -58,36 +58,46 @@ class _Recording:
 
         self._order = order
         self._profiler = profile(activities=[getattr(ProfilerActivity, order.device.upper())])
-        self._times: list[float] = []
+        self._times: list[tuple[int, float]] = []
+        """For each step or run, the steps before it, and when it came."""
+        self._profiled_from: int | None = None
+        """An index into `_times`."""
         self._query_lens: list[list[int]] = []
 
-    def note(self, query_lens: list[int]) -> bool:
-        """Called before each step. Returns whether the order has been carried out."""
+    def note(self, query_lens: list[int], steps: int) -> bool:
+        """Called before each step or run. Returns whether the order has been carried out."""
         order = self._order
         # A step with no sequence captures a graph while the server is idle.
         if not query_lens or (order.batch and query_lens != [1] * order.batch):
             return False
-        self._times.append(time.perf_counter())
-        self._query_lens.append(query_lens)
-        if len(self._times) == order.steps:
-            self._profiler.start()
-        elif len(self._times) == 3 * order.steps:
+        self._times.append((len(self._query_lens), time.perf_counter()))
+        self._query_lens += [query_lens] * steps
+        if (first := self._profiled_from) is None:
+            if len(self._query_lens) >= order.steps and len(self._times) > 1:
+                self._profiled_from = len(self._times) - 1
+                self._profiler.start()
+        elif len(self._query_lens) >= 3 * order.steps:
             self._profiler.stop()
-            self._write()
+            self._write(first)
             return True
         return False
 
-    def _write(self) -> None:
+    def _step_s(self, first: int, last: int) -> float:
+        """Over the second half of these steps or runs."""
+        (steps_before, began_at), (steps, ended_at) = self._times[(first + last) // 2], self._times[last]
+        return (ended_at - began_at) / (steps - steps_before)
+
+    def _write(self, first: int) -> None:
         from torch.autograd import DeviceType
 
         order, times = self._order, self._times
-        kind, half = getattr(DeviceType, order.device.upper()), order.steps // 2
+        kind = getattr(DeviceType, order.device.upper())
         events = [event.time_range for event in self._profiler.events() if event.device_type == kind]
-        profiled = self._query_lens[order.steps :]
+        profiled = self._query_lens[times[first][0] :]
         record = {
             "spans_us": [(span.start, span.end) for span in events],
-            "step_s": (times[order.steps - 1] - times[order.steps - 1 - half]) / half,
-            "profiled_step_s": (times[-1] - times[-1 - order.steps]) / order.steps,
+            "step_s": self._step_s(0, first),
+            "profiled_step_s": self._step_s(first, len(times) - 1),
             "sequences_per_step": statistics.fmean(map(len, profiled)),
             "prefill_step_share": statistics.fmean(max(lens) > 1 for lens in profiled),
         }
@@ -111,7 +121,7 @@ def _new_rank(reporter: Reporter) -> "Rank":
         def step(self, step: pb.StepRequest) -> None:
             if orders and not self.recording:
                 self.recording = _Recording(orders.pop())
-            if self.recording and self.recording.note(ints(step.query_lens).tolist()):
+            if self.recording and self.recording.note(ints(step.query_lens).tolist(), step.run.steps or 1):
                 self.recording = None
             super().step(step)
 

@@ -47,8 +47,11 @@ async def measure(workload: Latency | Throughput, address: str, api_key: str | N
             prompt = random.choices(range(info.vocab_size), k=workload.input_len)
             trace = Trace(prompt_tokens=len(prompt))
             async for part in client.stream(prompt, max_tokens=output_len, temperature=0, ignore_eos=True):
-                trace.chunks_at += [time.perf_counter()] * len(part.token_ids)
-                trace.output_tokens += len(part.token_ids)
+                # Tokens that come together share the time since the last.
+                now, count = time.perf_counter(), len(part.token_ids)
+                gap_s = now - trace.chunks_at[-1] if trace.chunks_at else 0
+                trace.chunks_at += [now - gap_s * later / count for later in reversed(range(count))]
+                trace.output_tokens += count
             return trace
 
         async def in_turn(count: int) -> list[Trace]:

@@ -16,7 +16,7 @@ def new_rank(reporter):
 
     class PacedRank(Rank):
         def step(self, step):
-            time.sleep(STEP_S + TOKEN_S * len(step.token_ids) / 4)
+            time.sleep((STEP_S + TOKEN_S * len(step.token_ids) / 4) * (step.run.steps or 1))
             super().step(step)
 
     return PacedRank(reporter)

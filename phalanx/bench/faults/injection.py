@@ -20,9 +20,9 @@ class FaultyDeployment(Deployment):
         """Has a rank (None: any one) suffer the fault when it next gets to `at`.
 
         That is start, load, join or leave; a kind of step from step_kinds.py; layer-N of any step; or before-restore,
-        restore or save, in a copy from or to the mirror. A canary is not a step here. With a `token_id` or a `seed`,
-        the fault recurs in every step that has that token, or samples with that seed. With `recurs`, it does so until
-        the returned file is deleted.
+        restore or save, in a copy from or to the mirror. A canary is not a step here, and a run is one. With a
+        `token_id` or a `seed`, the fault recurs in every step that is sent that token, or samples with that seed. With
+        `recurs`, it does so until the returned file is deleted.
         """
         self._count += 1
         order = self._orders / f"{self._count}.new"

@@ -19,16 +19,17 @@ class StepKinds:
         return self._tables[0][0]
 
     def of(self, step: pb.StepRequest, windows: Sequence[int]) -> set[str]:
-        """Call this for every step, in order. `windows` has the window of each cache group."""
+        """Call this for every step or run, in order. `windows` has the window of each cache group."""
         if not step.query_lens:
             # A step that only encodes an image or copies to the mirror leaves the tables as they are.
             return {"step"}
         added, last, kinds = iter(array("i", step.block_tables)), self._tables, {"step"}
         columns = (array("i", packed) for packed in (step.query_lens, step.context_lens, step.kept_tables))
         self._tables, begun, needed, groups = [], set[int](), set[int](), len(windows)
+        later = max(step.run.steps - 1, 0)
         for new, length, kept in zip(*columns, strict=True):
             table = last[kept] if kept >= 0 else []
-            missing = groups * -(-length // BLOCK_SIZE) - len(table)
+            missing = groups * -(-(length + later) // BLOCK_SIZE) - len(table)
             self._tables.append(table := table + [next(added) for _ in range(missing)])
             begun.update(table[groups * -(-(length - new) // BLOCK_SIZE) :])
             for group, window in enumerate(windows):

@@ -52,6 +52,7 @@ class Stream:
         self.logprobs: list[float] = []
         self.finish_reason = ""
         self.times: list[float] = []
+        """When each token came. Those of a run come together."""
         self.error: PhalanxError | None = None
 
     @property
@@ -103,7 +104,7 @@ class Streams:
                     stream.token_ids += part.token_ids
                     stream.text += part.text
                     stream.logprobs += [entry.logprob for entry in part.logprobs]
-                    stream.times.append(time.time())
+                    stream.times += [time.time()] * max(len(part.token_ids), 1)
                     stream.finish_reason = part.finish_reason
             except PhalanxError as error:
                 stream.error = error

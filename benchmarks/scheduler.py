@@ -1,6 +1,7 @@
 """What the scheduler itself costs, against eight shards that answer at once, and how busy it keeps fast ones.
 
     python -m benchmarks.scheduler
+    python -m benchmarks.scheduler --only grpc-256 http-256 calls
 
 docs/performance.md has the method.
 """
@@ -31,6 +32,7 @@ from phalanx.protos import inference_pb2 as pb
 from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 
 MODEL, SHARDS, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 32_768
+METHOD = "/phalanx.v1.InferenceService/GenerateStream"
 FLAGS = "--standby", 0, "--device", "cpu", "--log-level", "info", "--max-num-batched-tokens", 65_536
 
 
@@ -43,22 +45,36 @@ class Case(NamedTuple):
 
 
 CASES = {
-    0: [
-        *(Case(streams=streams) for streams in (64, 128, 256)),
-        Case("HTTP"),
-        Case(queued=2000),
-        Case(prompt_len=10_000),
-        Case(repetition_penalty=1.1),
-        Case(repetition_penalty=1.1, prompt_len=10_000),
-    ],
-    10: [Case(streams=64), Case(), Case("HTTP")],
-    20: [Case(), Case("HTTP")],
+    "instant-64": (0, Case(streams=64)),
+    "instant-256": (0, Case()),
+    "instant-queued": (0, Case(queued=2000)),
+    "instant-long": (0, Case(repetition_penalty=1.1, prompt_len=10_000)),
+    "grpc-64": (10, Case(streams=64)),
+    "grpc-256": (10, Case()),
+    "http-256": (10, Case("HTTP")),
 }
-"""By the milliseconds that the shards take for a step."""
+"""Each with the milliseconds that the shards take for a step."""
+PARTS = "memory", *CASES, "calls"
+CALLS_STEP_MS, BURST = 10, 500
 
 HELD = {"256 streams": Case(), "2,000 more queued": Case(queued=2000), "prompts of 10,000": Case(prompt_len=10_000)}
 
 COLUMNS = "Shards' ms", "API", "Streams", "Queued", "Prompt", "Penalty", "CPU ms", "Step ms", "Tokens a response"
+
+
+def random_request(case: Case, max_tokens: int) -> tuple[list[int], dict[str, Any]]:
+    sampling = {"max_tokens": max_tokens, "ignore_eos": True, "repetition_penalty": case.repetition_penalty}
+    return random.choices(range(40_000), k=case.prompt_len), sampling
+
+
+def grpc_request(case: Case, max_tokens: int) -> bytes:
+    prompt, sampling = random_request(case, max_tokens)
+    return pb.GenerateRequest(token_ids=prompt, sampling=sampling).SerializeToString()
+
+
+def cpu_s(server: Server) -> float:
+    """Of all the scheduler's threads."""
+    return sum(psutil.Process(server.pid).cpu_times()[:2])
 
 
 class Load:
@@ -67,15 +83,14 @@ class Load:
     def __init__(self, server: Server, channel: grpc.aio.Channel) -> None:
         self.responses = 0
         self._http = server.address("http").split(":")
-        self._stream: Any = channel.unary_stream("/phalanx.v1.InferenceService/GenerateStream")
+        self._stream: Any = channel.unary_stream(METHOD)
 
     async def request(self, case: Case, max_tokens: int) -> None:
-        prompt = random.choices(range(40_000), k=case.prompt_len)
-        sampling = {"max_tokens": max_tokens, "ignore_eos": True, "repetition_penalty": case.repetition_penalty}
         if case.api == "gRPC":
-            async for _ in self._stream(pb.GenerateRequest(token_ids=prompt, sampling=sampling).SerializeToString()):
+            async for _ in self._stream(grpc_request(case, max_tokens)):
                 self.responses += 1
             return
+        prompt, sampling = random_request(case, max_tokens)
         body = json.dumps({"prompt": prompt, "stream": True, **sampling})
         reader, writer = await asyncio.open_connection(*self._http)
         with contextlib.closing(writer):
@@ -108,16 +123,16 @@ async def measure_case(server: Server, load: Load, case: Case, duration_s: float
 
     async def counters() -> tuple[float, float, int, int]:
         tokens = (await asyncio.to_thread(server.status))["generated_tokens"]
-        return sum(psutil.Process(server.pid).cpu_times()[:2]), time.monotonic(), tokens, load.responses
+        return cpu_s(server), time.monotonic(), tokens, load.responses
 
     async with open_streams(server, load, case):
         # Until the prefills are over. From then on, each step has one token of every stream.
         await asyncio.sleep(1)
         before = await counters()
         await asyncio.sleep(duration_s)
-        cpu_s, wall_s, tokens, responses = (b - a for a, b in zip(before, await counters(), strict=True))
+        busy_s, wall_s, tokens, responses = (b - a for a, b in zip(before, await counters(), strict=True))
     steps = tokens / case.streams
-    return 1e3 * cpu_s / steps, 1e3 * wall_s / steps, tokens / responses
+    return 1e3 * busy_s / steps, 1e3 * wall_s / steps, tokens / responses
 
 
 async def measure_cases(server: Server, cases: list[Case], arguments: argparse.Namespace) -> list[list[Any]]:
@@ -131,15 +146,26 @@ async def measure_cases(server: Server, cases: list[Case], arguments: argparse.N
     ]
 
 
-async def measure_burst(server: Server) -> int:
-    """New gRPC calls a second, of one token each, beside 200 streams."""
-    rates, channel = [], grpc.aio.insecure_channel(server.address("grpc"))
-    async with channel, open_streams(server, load := Load(server, channel), Case(streams=200)):
-        for _ in range(3):
-            started = time.monotonic()
-            await asyncio.gather(*(load.request(Case(prompt_len=100), 1) for _ in range(500)))
-            rates.append(500 / (time.monotonic() - started))
-    return round(statistics.median(rates))
+async def measure_calls(server: Server, rounds: int) -> dict[str, float]:
+    """Bursts of new gRPC calls, of 100 tokens in and one out, beside 200 streams.
+
+    The CPU times are all that a process used during a burst, over the calls. So they include the streams' cost.
+    """
+    figures, channel = [], grpc.aio.insecure_channel(server.address("grpc"))
+    # A stream of one response is the same on the wire as a unary call, which costs the client a third as much.
+    call: Any = channel.unary_unary(METHOD)
+    async with channel, open_streams(server, Load(server, channel), Case(streams=200)):
+        await asyncio.sleep(1)
+        for _ in range(rounds):
+            requests = [grpc_request(Case(prompt_len=100), 1) for _ in range(BURST)]
+            before = time.monotonic(), cpu_s(server), time.process_time()
+            responses = await asyncio.gather(*map(call, requests))
+            after = time.monotonic(), cpu_s(server), time.process_time()
+            assert all(pb.GenerateResponse.FromString(each).finish_reason == "length" for each in responses)
+            wall_ms, scheduler_ms, client_ms = (1e3 * (b - a) / BURST for a, b in zip(before, after, strict=True))
+            figures.append((1e3 / wall_ms, scheduler_ms, client_ms))
+    medians = (round(statistics.median(figure), 2) for figure in zip(*figures, strict=True))
+    return dict(zip(("calls_per_s", "scheduler_cpu_ms", "client_cpu_ms"), medians, strict=True))
 
 
 async def measure_resident(server: Server, requests: int) -> list[int]:
@@ -185,8 +211,22 @@ def serving(step_ms: int, *more_flags: object) -> Iterator[Server]:
         yield server
 
 
+def measure_memory(requests: int) -> dict[str, Any]:
+    # A cache that the first fifth fills, since the index of prefixes grows until then.
+    with serving(0, "--num-gpu-blocks-override", 4096) as server:
+        resident = event_loop.run(measure_resident(server, requests))
+    print(f"Resident MiB after each {requests // 5:,} requests: {', '.join(map(str, resident))}")
+    held = {}
+    for name, case in HELD.items():
+        with serving(50) as server:
+            held[name] = event_loop.run(measure_held(server, case))
+    print(f"Bytes for each token held: {held}\n")
+    return {"resident_mib": resident, "held_bytes": held}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to measure")
     parser.add_argument("--duration", type=float, default=2, help="seconds for each case, in each round")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=10_000)
@@ -195,27 +235,23 @@ def main() -> None:
     # So that the server is stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     check_writable(arguments.output_json)
-    # A cache that the first fifth fills, since the index of prefixes grows until then.
-    with serving(0, "--num-gpu-blocks-override", 4096) as server:
-        resident = event_loop.run(measure_resident(server, arguments.requests))
-    print(f"Resident MiB after each {arguments.requests // 5:,} requests: {', '.join(map(str, resident))}")
-    held = {}
-    for name, case in HELD.items():
-        with serving(50) as server:
-            held[name] = event_loop.run(measure_held(server, case))
-    print(f"Bytes for each token held: {held}\n")
-    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    rows, bursts = [], {}
-    for step_ms, cases in CASES.items():
+    results = measure_memory(arguments.requests) if "memory" in arguments.only else {}
+    chosen, rows = [CASES[name] for name in CASES if name in arguments.only], []
+    if chosen:
+        print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+    for step_ms in sorted({ms for ms, _ in CASES.values()}):
+        cases = [case for ms, case in chosen if ms == step_ms]
+        has_calls = step_ms == CALLS_STEP_MS and "calls" in arguments.only
+        if not (cases or has_calls):
+            continue
         with serving(step_ms) as server:
             for row in event_loop.run(measure_cases(server, cases, arguments)):
                 rows.append([step_ms, *row])
                 print(f"| {' | '.join(map(str, rows[-1]))} |", flush=True)
-            if step_ms:
-                bursts[step_ms] = event_loop.run(measure_burst(server))
-    print(f"\nNew calls a second, by the shards' ms: {bursts}")
-    results = {"calls_per_s": bursts, "resident_mib": resident, "held_bytes": held, "columns": COLUMNS, "cases": rows}
-    write_results(arguments.output_json, "scheduler", vars(arguments), results)
+            if has_calls:
+                results["calls"] = event_loop.run(measure_calls(server, 3 * arguments.rounds))
+                print(f"\nNew calls: {results['calls']}")
+    write_results(arguments.output_json, "scheduler", vars(arguments), results | {"columns": COLUMNS, "cases": rows})
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ _SEED_BITS = 52
 
 
 def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
-    for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
-        require(0 <= extreme < vocab_size, f"A token id in {name}", extreme, f"from 0 to {vocab_size - 1}")
+    if token_ids and ((extreme := min(token_ids)) < 0 or (extreme := max(token_ids)) >= vocab_size):
+        require(False, f"A token id in {name}", extreme, f"from 0 to {vocab_size - 1}")
 
 
 def cache_scope(tenant: str, cache_salt: str = "") -> str:
@@ -130,13 +130,14 @@ def new_requests(
 ) -> list[Request]:
     """The first completion of each of a call's prompts."""
     require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
-    for name in (names := ("stop_token_ids", "allowed_token_ids")):
-        count = len(listed := getattr(sampling, name))
-        require(count <= limits.vocab_size, f"The number of {name}", count, "at most the vocabulary's size")
-        check_token_ids(name, listed, limits.vocab_size)
-    sampling = replace(sampling, **{name: token_set(getattr(sampling, name)) for name in names})  # type: ignore[arg-type]
+    for name in ("stop_token_ids", "allowed_token_ids"):
+        if count := len(listed := getattr(sampling, name)):
+            require(count <= limits.vocab_size, f"The number of {name}", count, "at most the vocabulary's size")
+            check_token_ids(name, listed, limits.vocab_size)
+    sampling = sampling.with_token_sets()
     check_token_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
     shared, requests = _share(sampling, limits, tenant), []
+    draw = seeds.getrandbits if seeds else secrets.randbits
     for given in prompts:
         prompt, images = _fit(given if isinstance(given, Illustrated) else Illustrated(given), sampling, limits)
         contents = b"".join([prompt.tobytes(), *(placed.image.digest for placed in images)])
@@ -145,7 +146,7 @@ def new_requests(
             id=request_id or secrets.token_hex(8),
             prompt=prompt,
             sampling=sampling,
-            seed=(seeds or secrets.SystemRandom()).getrandbits(_SEED_BITS) if sampling.seed is None else sampling.seed,
+            seed=draw(_SEED_BITS) if sampling.seed is None else sampling.seed,
             max_len=min(limits.max_model_len, len(prompt) + (sampling.max_tokens or limits.max_model_len)),
             shared=shared,
             fingerprint=hashlib.blake2b(contents, key=shared.digest, digest_size=16).digest(),
@@ -190,6 +191,8 @@ def _fit(given: Illustrated, sampling: Sampling, limits: Limits) -> "tuple[array
         raise InvalidRequestError("The prompt has no tokens.", "prompt")
     if len(prompt) >= limits.max_model_len:
         raise limits.too_long(f"{len(prompt):,} tokens")
+    # A message's field makes its numbers anew each time that it is read.
+    prompt = prompt[:]
     # Molmo's image tokens are past the end of its vocabulary: it reads them, and never writes one.
     for start, stop in zip([0, *(p.stop for p in images)], [*(p.start for p in images), len(prompt)], strict=True):
         check_token_ids("the prompt", prompt[start:stop] if images else prompt, limits.vocab_size)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from phalanx.errors import require
 from phalanx.formats.sampling_options import SamplingOptions
+from phalanx.scheduler.token_sets import token_set
 
 _MAX_CONSTRAINT, _MAX_TOOL_SCHEMAS = 1 << 20, 4 << 20
 
@@ -40,6 +41,13 @@ class Sampling(SamplingOptions):
     constraint: Constraint | None = None
     has_strict_calls: bool = False
     """Whether the reply may call a strict tool. This follows from the conversation, and no caller sets it."""
+
+    def with_token_sets(self) -> "Sampling":
+        """A copy whose lists of token ids are sets. `replace` would check every field again, for each call."""
+        copy = object.__new__(Sampling)
+        stops, allowed = token_set(self.stop_token_ids), token_set(self.allowed_token_ids)
+        vars(copy).update(vars(self), stop_token_ids=stops, allowed_token_ids=allowed)
+        return copy
 
     @property
     def unmasked_tokens(self) -> int | None:

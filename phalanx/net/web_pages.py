@@ -4,6 +4,7 @@ A browser lets any page send a request to any address that the browser can reach
 in `Origin`. A page can also point its own name at that address, and then only `Host` gives it away.
 """
 
+import functools
 import ipaddress
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ class PageGuard:
 
     def check(self, origin: str | None, host: str | None) -> None:
         """Takes the two headers, either of which may be missing."""
+        if origin is None and not host:
+            return
         name = _name_in(host or "")
         # Nobody can point an IP address elsewhere, as they can a name.
         is_ours = self._is_known(name) or bool(_as_ip(name) and not self.is_on_loopback)
@@ -48,6 +51,7 @@ class PageGuard:
         return bool(name) and (is_loopback or name in map(_name_in, (self.own_name, *self.hosts)))
 
 
+@functools.lru_cache(16)
 def _name_in(host: str) -> str:
     """Without the port, in lower case. Empty if it is no host."""
     try:
@@ -56,6 +60,7 @@ def _name_in(host: str) -> str:
         return ""
 
 
+@functools.lru_cache(16)
 def _as_ip(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(name)

@@ -17,6 +17,7 @@ from phalanx.net import rpc
 from phalanx.net.addresses import join_address, listen
 from phalanx.protos import MAX_MESSAGE_BYTES, inference_pb2_grpc
 from phalanx.scheduler.api.access import Access
+from phalanx.scheduler.api.crowds import Crowds
 from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.api.grpc.service import SERVICE_NAME, InferenceService
@@ -78,7 +79,13 @@ class Ports:
         """
         stop_tracing = _start_tracing(frontends, incidents)
         self.grpc.around_refusal = functools.partial(recorded, frontends.call_log)
-        self.grpc.before_call = self._start.wait
+        crowds = Crowds(lambda: frontends.open_calls)
+
+        async def before_call() -> None:
+            await self._start.wait()
+            await crowds.join()
+
+        self.grpc.before_call = before_call
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontends), self.grpc.grpc)
         add_vllm_service(self.grpc, frontends)
         await self.grpc.start()

@@ -1,14 +1,14 @@
 """The requests of one call, while they run."""
 
 import asyncio
-import contextlib
 import functools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Self
 
 from phalanx.errors import DeadlineError
+from phalanx.host.clock import Interruption
 from phalanx.scheduler.engine.engine import Started, Token
 from phalanx.scheduler.frontend.masker import Masker
 from phalanx.scheduler.frontend.output import Delta, Output
@@ -34,6 +34,8 @@ class _Listener:
     def on_output(self, token: Token | Exception, now: float) -> None:
         if not isinstance(token, Token):
             return self.stream.fail(token)
+        if token.logprobs is None and not token.finish_reason:
+            return self.on_tokens((token.token_id,), now)
         try:
             finish_reason = self.output.add(token)
         except Exception as error:
@@ -47,12 +49,14 @@ class _Listener:
             return self.stream.fail(error)
         if stopped_after:
             self._note(token_ids[:stopped_after], self.output.finish_reason, now)
-        else:
+        elif self.masker or not self.output.is_unread:
             self._note(token_ids, "", now)
+        else:
+            self.timing.on_tokens(len(token_ids), now)
 
     def _note(self, token_ids: Sequence[int], finish_reason: str, now: float) -> None:
         if not self.output.is_unread:
-            self.stream.announce(self.output, is_first=not self.timing.tokens)
+            self.stream.announce(self.output, can_wait=bool(self.timing.tokens and not finish_reason))
         self.timing.on_tokens(len(token_ids), now)
         if finish_reason:
             self.timing.on_finish(finish_reason)
@@ -89,7 +93,8 @@ class CallStream:
 
     def close(self) -> None:
         """Cancels what is still running."""
-        self._end(list(self._running))
+        if self._running:
+            self._end(list(self._running))
         self._wake_reader()
 
     async def whole(self) -> list[Delta]:
@@ -113,14 +118,14 @@ class CallStream:
         self._due.pop(index := next(iter(self._due or self._unread)), None)
         return self._unread.pop(index).take()
 
-    def announce(self, output: Output, is_first: bool) -> None:
+    def announce(self, output: Output, can_wait: bool) -> None:
         """A first token does not wait its turn, and nor does a last."""
         index, output.is_unread = output.index, True
         self._unread[index] = output
-        if is_first:
-            self._make_due(index)
-        else:
+        if can_wait:
             self._pacer.add(functools.partial(self._make_due, index))
+        else:
+            self._make_due(index)
 
     def finish(self, index: int) -> None:
         self._end([index])
@@ -150,22 +155,12 @@ class CallStream:
                 self._maskers.pop(index).stop()
 
 
-@contextlib.asynccontextmanager
-async def read_within(stream: CallStream, limit_s: float) -> AsyncIterator[None]:
+def read_within(stream: CallStream, limit_s: float) -> Interruption:
     """Interrupts its block if the reader stays away that long. A timer for each delta would cost too much."""
 
-    async def watch() -> None:
+    async def watch() -> Exception:
         while (away_s := monotonic() - (stream.left_at or monotonic())) < limit_s:  # noqa: ASYNC110
             await asyncio.sleep(limit_s - away_s)
-        stalled.reschedule(0)
+        return DeadlineError(f"The client read nothing for {limit_s:g} s (--send-timeout).")
 
-    stalled, watcher = asyncio.timeout(None), asyncio.create_task(watch())
-    try:
-        async with stalled:
-            yield
-    except TimeoutError:
-        if not stalled.expired():
-            raise
-        raise DeadlineError(f"The client read nothing for {limit_s:g} s (--send-timeout).") from None
-    finally:
-        watcher.cancel()
+    return Interruption(limit_s, watch)

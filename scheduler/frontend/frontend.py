@@ -151,7 +151,7 @@ class Frontend:
         def work() -> Call:
             encoded = (self.prompts.encode(prompt, images, add_special_tokens, sampling) for prompt in prompts)
             firsts = new_requests(record.id, encoded, sampling, limits, self._seeds, record.tenant)
-            requests = (replace(first, seed=first.seed + i) for first in firsts for i in range(sampling.n))
+            requests = (replace(each, seed=each.seed + i) if i else each for each in firsts for i in range(sampling.n))
             is_read = chat or rendered or plan.limited
             ends = [PromptEnd.of(r.prompt, chat or rendered, tokenizer) if is_read else PromptEnd() for r in firsts]
             readers = (plan.reader(end.tail, end.is_within) for end in ends for _ in range(sampling.n))
@@ -199,7 +199,7 @@ class Frontend:
             if self._relay:
                 await self._relay.send(call.requests, call.parcels)
             call.record.is_accepted = True
-            async with read_within(stream, self.config.server.send_timeout_s):
+            with read_within(stream, self.config.server.send_timeout_s):
                 yield stream
 
     async def off_loop(self, characters: int, work: Callable[[], T]) -> T:

@@ -89,12 +89,8 @@ class Output:
 
     def add(self, token: Token) -> str:
         """Returns the finish reason, if this is the end."""
-        token_id, logprobs, reason = token
-        if self._is_plain and not reason:
-            self.extend((token_id,))
-            return ""
         self._catch_up()
-        return self._add(token_id, logprobs, reason)
+        return self._add(*token)
 
     def extend(self, token_ids: Sequence[int]) -> int:
         """Takes tokens that have no finish reason. If a stop string ends the completion, returns how many count."""

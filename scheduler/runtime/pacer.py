@@ -4,43 +4,42 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-_FEW = 32
-_AFTER_A_STEP = 8
-_WHILE_QUIET = 16
-_AFTER_A_STEP_S = 0.003
-_AFTER_AN_ARRIVAL_S = 0.001
+WRITES_PER_S = 2500
+AT_ONCE = 64
+LONGEST_WAIT_S = 0.25
+_WRITES_OF_A_CALL = 4
+"""About what a new call costs beyond the work of its steps."""
+_PAUSE_S = 0.01
 
 
 class Pacer:
-    """Writing a response costs many times what scheduling its token does, so streams take turns between steps.
+    """Writing a response costs many times what scheduling its token does, so streams share a number of writes a second.
 
-    A few are all written to at once. Of many, some are, and the rest fill the time until the next step ends. When steps
-    leave too little, a stream's tokens go several to a response, and the shards are not kept waiting.
+    Streams take turns, and a stream's tokens gather in one response while it waits. New calls use up part of the
+    number. The rate rises where a stream would otherwise wait longer than LONGEST_WAIT_S.
     """
 
     def __init__(self) -> None:
         self._turns: deque[Callable[[], None]] = deque()
-        self._next: asyncio.Handle | None = None
         self.add = self._turns.append
+        self._allowed, self._counted_at, self._arrivals = float(AT_ONCE), 0.0, 0
+        self._timer: asyncio.TimerHandle | None = None
 
     def after_step(self) -> None:
-        self._take_turns(_AFTER_A_STEP if len(self._turns) > _FEW else _FEW)
-        self._pause(_AFTER_A_STEP_S)
+        """Gives as many turns as are allowed by now. The rest follow, whether or not another step does."""
+        loop, turns = asyncio.get_running_loop(), self._turns
+        passed_s = (now := loop.time()) - self._counted_at
+        earned = max(
+            WRITES_PER_S * passed_s - _WRITES_OF_A_CALL * self._arrivals, len(turns) * passed_s / LONGEST_WAIT_S
+        )
+        allowed = min(self._allowed + earned, AT_ONCE)
+        count = min(int(allowed), len(turns))
+        self._allowed, self._counted_at, self._arrivals = allowed - count, now, 0
+        for _ in range(count):
+            turns.popleft()()
+        if self._timer:
+            self._timer.cancel()
+        self._timer = loop.call_later(_PAUSE_S, self.after_step) if turns else None
 
     def after_arrival(self) -> None:
-        """gRPC takes in calls one at a time, and more may be waiting."""
-        self._pause(_AFTER_AN_ARRIVAL_S)
-
-    def _pause(self, pause_s: float) -> None:
-        """For work that takes the loop several turns, each of which writes would lengthen."""
-        if self._next:
-            self._next.cancel()
-        self._next = asyncio.get_running_loop().call_later(pause_s, self._carry_on) if self._turns else None
-
-    def _carry_on(self) -> None:
-        self._take_turns(_WHILE_QUIET)
-        self._next = asyncio.get_running_loop().call_soon(self._carry_on) if self._turns else None
-
-    def _take_turns(self, most: int) -> None:
-        for _ in range(min(most, len(self._turns))):
-            self._turns.popleft()()
+        self._arrivals += 1

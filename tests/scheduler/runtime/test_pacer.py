@@ -1,42 +1,63 @@
 import asyncio
 import functools
+import itertools
+from collections import defaultdict
 
 import pytest
 
-from phalanx.scheduler.runtime.pacer import Pacer
+from phalanx.scheduler.runtime.pacer import AT_ONCE, LONGEST_WAIT_S, WRITES_PER_S, Pacer
 
 
-@pytest.mark.parametrize(("streams", "at_once"), [(32, 32), (33, 8), (256, 8)])
-def test_a_step_is_followed_by_few_writes_and_no_stream_is_left_waiting(streams, at_once):
+def times_of_writes(streams, step_s, calls_a_step=0):
+    """For each stream, over two seconds of made-up time. Every step gives every stream a token."""
+
     async def run():
-        pacer, written, last = Pacer(), [], asyncio.Event()
-        for stream in range(streams - 1):
-            pacer.add(functools.partial(written.append, stream))
-        pacer.add(lambda: (written.append(streams - 1), last.set()))
-        pacer.after_step()
-        assert len(written) == at_once
-        await asyncio.wait_for(last.wait(), 60)
-        assert written == list(range(streams))
+        pacer, written, waiting, now = Pacer(), defaultdict(list), set(), 100.0
+        asyncio.get_running_loop().time = lambda: now
 
-    asyncio.run(run())
+        def write(stream):
+            written[stream].append(now)
+            waiting.remove(stream)
 
-
-@pytest.mark.parametrize(("event", "more"), [(Pacer.after_step, 8), (Pacer.after_arrival, 0)])
-def test_writes_that_fill_a_quiet_time_give_way_to_steps_and_new_calls(event, more):
-    async def run():
-        pacer, written = Pacer(), []
-        for stream in range(256):
-            pacer.add(functools.partial(written.append, stream))
-        pacer.after_step()
-        while len(written) == 8:  # noqa: ASYNC110
+        for tick in range(2000):
+            now += 0.001
+            if tick % round(1000 * step_s) == 0:
+                for stream in sorted(set(range(streams)) - waiting):
+                    waiting.add(stream)
+                    pacer.add(functools.partial(write, stream))
+                for _ in range(calls_a_step):
+                    pacer.after_arrival()
+                pacer.after_step()
             await asyncio.sleep(0)
-        before = len(written)
-        assert before <= 40
-        # With the loop's clock stopped, the quiet time never begins again.
-        asyncio.get_running_loop().time = lambda: 0
-        event(pacer)
-        for _ in range(20):
-            await asyncio.sleep(0)
-        assert len(written) == before + more
+        return [written[stream] for stream in range(streams)]
 
-    asyncio.run(run())
+    return asyncio.run(run())
+
+
+def longest_gap_s(written):
+    return max(later - earlier for times in written for earlier, later in itertools.pairwise(times))
+
+
+@pytest.mark.parametrize(("streams", "step_s"), [(1, 0.001), (16, 0.01), (AT_ONCE, 0.04)])
+def test_few_streams_are_written_to_after_every_step(streams, step_s):
+    assert {len(times) for times in times_of_writes(streams, step_s)} == {round(2 / step_s)}
+
+
+def test_many_streams_share_the_writes_of_a_second_evenly():
+    written = times_of_writes(256, 0.01)
+    assert sum(map(len, written)) == pytest.approx(2 * WRITES_PER_S, rel=0.03)
+    assert longest_gap_s(written) < 1.25 * 256 / WRITES_PER_S
+
+
+def test_streams_are_written_to_though_no_further_step_comes():
+    assert {len(times) for times in times_of_writes(256, 2)} == {1}
+
+
+def test_new_calls_go_first_but_no_stream_waits_long():
+    written = times_of_writes(200, 0.01, calls_a_step=10)
+    assert sum(map(len, written)) < WRITES_PER_S
+    assert longest_gap_s(written) < 1.1 * LONGEST_WAIT_S
+
+
+def test_a_thousand_streams_get_more_writes_and_do_not_wait_longer():
+    assert longest_gap_s(times_of_writes(1000, 0.04)) < 1.25 * LONGEST_WAIT_S

@@ -135,6 +135,46 @@ class WeightHome(Protocol):
         """An equal tensor, weight or bank of experts whose tensors are in this memory."""
 
 
+class Fusion(Protocol):
+    """Ops that write a product's inputs in the form that it reads, and to memory that the caller chooses.
+
+    They give the bits of the ops of the same names. An *operand* is such inputs, [T, columns], in the type that the
+    back end multiplies in. Its rows may have gaps. Any aligned run of its columns is an operand too.
+    """
+
+    def takes(self, weight: Weight) -> bool:
+        """Whether the weight can multiply an operand. It depends on the coding and the columns, not on the rows."""
+
+    def is_aligned(self, width: int) -> bool:
+        """Whether a run of an operand's columns, or a head in it, can have this width."""
+
+    def has_gate(self, op: str) -> bool:
+        """Whether `gate` has this activation."""
+
+    def operand_words(self, columns: int) -> int:
+        """The float32 words that a row of an operand takes."""
+
+    def empty(self, tokens: int, words: int) -> Tensor:
+        """float32 memory for a result."""
+
+    def operand(self, memory: Tensor, columns: int) -> Tensor:
+        """Lays an operand over float32 [T, `operand_words`]."""
+
+    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Returns an operand."""
+
+    def attention(
+        self, qkv: Tensor, cache: KVCache, layout: Layout, scale: float, window: int, softening: Softening, out: Tensor
+    ) -> None:
+        """Fills an operand."""
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+        """Multiplies an operand. `out` is float32, and its rows may have gaps."""
+
+    def gate(self, x: Tensor, weight: Weight, op: str, out: Tensor) -> None:
+        """Fills an operand with the activation `op` of an operand's product."""
+
+
 class Ops(ABC):
     """A back end, bound to a device and to the type of its weights and cache."""
 
@@ -169,6 +209,11 @@ class Ops(ABC):
     def multiplies_tables(self) -> bool:
         """Whether `linear` takes the result of `pack_table`, so that tied embeddings are held once."""
         return True
+
+    @property
+    def fusion(self) -> Fusion | None:
+        """If it has one, so does every other rank of its group."""
+        return None
 
     def set_threads(self, threads: int) -> None:  # noqa: B027
         """For a back end with threads of its own. No result depends on their number."""

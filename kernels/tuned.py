@@ -58,6 +58,7 @@ class TunedOps(ReferenceOps):
         "copy_kv",
         "sample",
         "replay",
+        "fusion",
     )
     """The ops whose safe paths give a row the same bits in any batch. torch's sums and products do not."""
     ops_with_menus: Collection[str] = (

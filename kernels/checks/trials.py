@@ -9,7 +9,7 @@ from phalanx.kernels.checks import experts, latent, recurrent
 from phalanx.kernels.checks.attention import AttentionTrials
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.subject import Specimen, Subject
-from phalanx.kernels.ops import SamplingTensors, WideNorm
+from phalanx.kernels.ops import Fusion, SamplingTensors, Weight, WideNorm
 from phalanx.kernels.tuned import TunedOps
 
 _TOKENS = 5
@@ -83,6 +83,10 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
             yield paths["copy"], cases.copy
             yield from ((paths["decode"], partial(cases.decode, window)) for window in subject.windows)
             yield from ((paths["prefill"], partial(cases.prefill, window)) for window in subject.windows)
+    for specimen in subject.specimens.matrices.values():
+        weight = specimen.weight
+        if (fusion := ops.fusion) and fusion.takes(weight) and weight.rows in subject.up_widths:
+            yield "fusion", partial(_fusion, judge, fusion, weight, subject)
     yield "sample", partial(_sample, judge, subject.vocab_size)
     yield "replay", partial(_replay, judge, subject)
 
@@ -164,6 +168,18 @@ def _norm(judge: Judge, op: str, width: int, subject: Subject) -> None:
 def _activation(judge: Judge, op: str, settings: Sequence[float], width: int) -> None:
     x = (8 if settings else 2) * judge.random(_TOKENS, width)
     judge.compare(getattr(judge.ops, op)(judge.activation(x), *settings), getattr(judge.reference, op)(x, *settings))
+
+
+def _fusion(judge: Judge, fusion: Fusion, up: Weight, subject: Subject) -> None:
+    """Against the separate ops, which have passed their own trials."""
+    ops, op, width = judge.ops, subject.activation[0], up.rows // 2
+    for tokens in (1, 3 * _TOKENS):
+        norm = judge.activation(judge.random(tokens, up.columns)), ops.vector(judge.random(up.columns))
+        x = fusion.add_norm(None, *norm, subject.norm_eps)
+        judge.compare(fusion.linear(x, up), product := ops.linear(ops.add_norm(None, *norm, subject.norm_eps), up))
+        if fusion.has_gate(op) and fusion.is_aligned(width):
+            fusion.gate(x, up, op, out := fusion.operand(fusion.empty(tokens, fusion.operand_words(width)), width))
+            judge.compare(out, getattr(ops, op)(product), dtype=out.dtype)
 
 
 def _scale(judge: Judge, width: int) -> None:

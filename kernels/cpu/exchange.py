@@ -1,5 +1,6 @@
 """Collectives between the CPU shards of one host, through an anonymous shared buffer. See csrc/exchange.h."""
 
+import mmap
 import os
 from collections.abc import Sequence
 
@@ -7,8 +8,13 @@ import torch
 from torch import Tensor
 
 import phalanx.kernels.cpu._native as _native
+from phalanx.host.huge_pages import HUGE_PAGE, AlignedMapping
+from phalanx.kernels.cpu.memory import round_up
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.cpu.stream import check
+
+_BOARD_BYTES = 32 << 20
+"""Room for a step of the largest dense models. Only the pages that steps write take memory."""
 
 
 class Exchange:
@@ -28,10 +34,17 @@ class Exchange:
         self.size = size
         self._stream = ops.stream
         self._handle = _native.new_exchange(fd, rank, size)
+        self.boards: Sequence[Tensor] = ()
+        """Two flat float32 tensors that all ranks share. A `barrier` orders their writes and reads."""
+        if size > 1:
+            mapping = AlignedMapping(2 * _BOARD_BYTES)
+            mapping.map(fd, mmap.PROT_READ | mmap.PROT_WRITE, self.buffer_bytes(size) - 2 * _BOARD_BYTES)
+            both = torch.frombuffer(mapping.reservation, dtype=torch.float32, offset=mapping.start)
+            self.boards = both.split(_BOARD_BYTES // 4)[:2]
 
     @staticmethod
     def buffer_bytes(size: int) -> int:
-        return _native.exchange_bytes(size)
+        return round_up(_native.exchange_bytes(size), HUGE_PAGE) + 2 * _BOARD_BYTES
 
     @property
     def entered(self) -> int:
@@ -65,6 +78,9 @@ class Exchange:
         out = self._place(parts, widths)
         self._stream.call("gather", self._handle, out[:, sum(widths[: self.rank]) :], sum(widths), len(out), table, out)
         return out
+
+    def barrier(self) -> None:
+        self._stream.call("barrier", self._handle)
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrites an int32 tensor with rank 0's."""

@@ -11,6 +11,7 @@ from torch import Tensor, float32, int32
 
 import phalanx.kernels.cpu._native as _native
 from phalanx.kernels.cpu import attention, latent, pacing
+from phalanx.kernels.cpu.fused import CpuFusion
 from phalanx.kernels.cpu.memory import Slabs, reserve
 from phalanx.kernels.cpu.quantized import QuantizedWeight, checked
 from phalanx.kernels.cpu.recurrent import convolution_arguments, recurrence_arguments
@@ -67,6 +68,15 @@ class CpuOps(TunedOps):
     @property
     def multiplies_tables(self) -> bool:
         return ("embed" in self.avoided) == ("linear" in self.avoided)
+
+    @property
+    def fusion(self) -> CpuFusion | None:
+        if self.avoided - {"sample", "replay"}:
+            return None
+        # Made anew for each caller. It refers to these ops, and a cycle would delay freeing their memory.
+        rounds = (self.instruction_set, self.dtype) == ("avx512-bf16", torch.bfloat16)
+        operands = torch.bfloat16 if rounds else float32
+        return CpuFusion(self.stream, operands, self.cache_dtype, self._check_weight, self._pace)
 
     def set_threads(self, threads: int) -> None:
         self.stream.set_threads(threads)
@@ -157,6 +167,10 @@ class CpuOps(TunedOps):
         tokens, _ = check("x", x, float32, None, weight.columns)
         case = pacing.case_of("linear", weight)
         return self.menus.pick(case, tokens, lambda: pacing.candidates(self._linear, "linear", weight)).run(x, weight)
+
+    def _pace(self, weight: Weight, tokens: int) -> Tensor | None:
+        case = pacing.case_of("linear", weight)
+        return pacing.of(self.menus.pick(case, tokens, lambda: pacing.candidates(self._linear, "linear", weight)))
 
     def _linear(self, x: Tensor, weight: Weight, paced: Tensor | None) -> Tensor:
         tokens = len(x)
@@ -255,7 +269,7 @@ class CpuOps(TunedOps):
     @unless_avoided("add_norm")
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         tokens, width = self._check_norm(x, residual, weight)
-        return self._compute("add_norm", (tokens, width), x, residual, weight, tokens, width, eps)
+        return self._compute("add_norm", (tokens, width), x, residual, weight, tokens, width, eps, width, 0)
 
     @unless_avoided("add_layer_norm")
     def add_layer_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -297,7 +311,7 @@ class CpuOps(TunedOps):
     ) -> Tensor:
         arguments = attention.attention_arguments(qkv, cache, self.cache_dtype, layout, scale, window, softening)
         width = qkv.shape[1] - 2 * cache.kv_heads * cache.head_size
-        return self._compute(f"attention{self._cached}", (len(qkv), width), *arguments)
+        return self._compute(f"attention{self._cached}", (len(qkv), width), *arguments, width, 0)
 
     @unless_avoided("attention")
     def copy_out(self, layers: KVLayers, slots: Tensor, rows: Tensor) -> None:
@@ -448,8 +462,8 @@ class CpuOps(TunedOps):
         return out
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
-        # A recording cannot hold torch's calls. Only sampling is never part of one.
-        return None if self.avoided - {"sample"} else self.stream.capture(forward)
+        # A recording cannot hold torch's calls. Sampling is never part of one, and unfused ops are native.
+        return None if self.avoided - {"sample", "fusion"} else self.stream.capture(forward)
 
     def _compute(self, kernel: str, shape: tuple[int, int], *arguments: Tensor | float | None) -> Tensor:
         """Calls a kernel whose last argument is a new float32 output of this shape, and returns that output."""

@@ -34,3 +34,10 @@ def candidates(product: Callable[..., Tensor], op: str, weight: Weight) -> list[
     if op == "linear":
         offered += [paced(f"band-{kib}k", _MANY, band_kib=kib) for kib in (64, 768)]
     return offered
+
+
+def of(candidate: Candidate) -> Tensor | None:
+    """Its `paced`."""
+    assert isinstance(candidate.run, partial)
+    paced: Tensor | None = candidate.run.keywords["paced"]
+    return paced

@@ -54,6 +54,17 @@ class Group:
         """How long this rank's collectives have waited for other ranks. Waits on a GPU are not counted."""
         return self._waited_s
 
+    def has_boards(self, words: int) -> bool:
+        """Whether `board` and `publish` can be used for that many float32 words."""
+        return self.size == 1
+
+    def board(self, index: int, tokens: int, words: int) -> Tensor | None:
+        """float32 [tokens, words] in memory that all ranks share, or None if any memory will do.
+
+        There are two boards, which ranks use in turn: once all have published one, all have finished reading the other.
+        """
+        return None
+
     def open(self) -> str:
         """On rank 0, opens the place where the ranks meet and returns its address."""
         return ""
@@ -79,6 +90,10 @@ class Group:
         self._enter()
         (whole,) = parts
         return whole
+
+    def publish(self, own: Tensor, whole: Tensor) -> None:
+        """An all-gather with no copy. `own` is the part of a board that this rank wrote, and it may then read all."""
+        self._enter()
 
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's int32 x. It may be x itself."""

@@ -39,6 +39,12 @@ class SharedBufferGroup(Group):
     def waited_s(self) -> float:
         return self._exchange.waited_s if self._exchange else 0
 
+    def has_boards(self, words: int) -> bool:
+        return self.size == 1 or words <= len(self._joined.boards[0])
+
+    def board(self, index: int, tokens: int, words: int) -> Tensor | None:
+        return self._joined.boards[index].as_strided((tokens, words), (words, 1)) if self.size > 1 else None
+
     def open(self) -> str:
         name = f"phalanx-{secrets.token_hex(8)}"
         self._socket.bind(f"\0{name}")
@@ -66,6 +72,9 @@ class SharedBufferGroup(Group):
 
     def all_gather(self, parts: Sequence[Tensor], widths: Sequence[int]) -> Tensor:
         return self._joined.all_gather(parts, widths)
+
+    def publish(self, own: Tensor, whole: Tensor) -> None:
+        self._joined.barrier()
 
     def broadcast(self, x: Tensor) -> Tensor:
         self._joined.broadcast(x)

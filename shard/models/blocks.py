@@ -5,11 +5,12 @@ A loaded part must be a dataclass of plain data, with no function in it, so that
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import Protocol, cast
 
 from torch import Tensor
 
-from phalanx.kernels.ops import Ops, Weight
+from phalanx.kernels.ops import Fusion, Ops, Weight
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.context import StepContext
 
@@ -73,6 +74,11 @@ class ReducedProjection:
     def join(self, term: Tensor, group: Group) -> Tensor:
         return group.all_reduce(term)
 
+    def gathered(self, group: Group) -> "GatheredProjection | None":
+        """A lone rank's projection is of both kinds."""
+        first, *others = self.weights
+        return None if group.size > 1 or others else GatheredProjection(first, [first.columns], [first.rows])
+
 
 @dataclass(frozen=True)
 class GatheredProjection:
@@ -94,6 +100,35 @@ class GatheredProjection:
 
     def join(self, term: Tensor, group: Group) -> Tensor:
         return group.all_gather([term], self.outputs)
+
+    def gathered(self, group: Group) -> "GatheredProjection":
+        return self
+
+    def can_fuse(self, fusion: Fusion, tokens: int, group: Group) -> bool:
+        """Every rank gives the same answer."""
+        if not (fusion.takes(self.weight) and all(map(fusion.is_aligned, self.inputs)) and all(self.outputs)):
+            return False
+        return group.has_boards(tokens * max(fusion.operand_words(self.weight.columns), sum(self.outputs)))
+
+    def fused(self, fusion: Fusion, tokens: int, group: Group, fill: Callable[[Tensor], None]) -> Tensor:
+        """Like `forward`, with no copies: `fill` writes this rank's inputs where every rank will read them.
+
+        The result is shared too. It must not be changed, and must be read before the next call.
+        """
+
+        def memory(board: int, words: int) -> Tensor:
+            shared = group.board(board, tokens, words)
+            return fusion.empty(tokens, words) if shared is None else shared
+
+        def own(whole: Tensor, widths: Sequence[int]) -> Tensor:
+            return whole if group.size == 1 else whole.narrow(1, sum(widths[: group.rank]), widths[group.rank])
+
+        whole = fusion.operand(memory(0, fusion.operand_words(self.weight.columns)), self.weight.columns)
+        fill(part := own(whole, self.inputs))
+        group.publish(part, whole)
+        out = memory(1, sum(self.outputs))
+        group.publish(fusion.linear(whole, self.weight, own(out, self.outputs)), out)
+        return out
 
 
 Projection = ReducedProjection | GatheredProjection
@@ -125,11 +160,27 @@ class Mlp:
     def term(self, x: Tensor, context: StepContext) -> Tensor:
         return self.down.term([self.activate(context.ops, context.ops.linear(x, self.up))], context)
 
+    def fusing_projection(self, fusion: Fusion) -> Projection | None:
+        return self.down if fusion.takes(self.up) and fusion.has_gate(self.activate.op) else None
+
+    def fill(self, fusion: Fusion, x: Tensor, context: StepContext, out: Tensor) -> None:
+        fusion.gate(x, self.up, self.activate.op, out)
+
 
 class SublayerBody(Protocol):
     """A mixer, an MLP or a mixture of experts."""
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor: ...
+
+
+class FusibleBody(Protocol):
+    """A body that may do without float32 copies of its products' inputs."""
+
+    def fusing_projection(self, fusion: Fusion) -> Projection | None:
+        """Its last matrix, if `fill` can stand for all that comes before. Every rank gives the same answer."""
+
+    def fill(self, fusion: Fusion, x: Tensor, context: StepContext, out: Tensor) -> None:
+        """From the operand x, writes this rank's columns of that matrix's operand."""
 
 
 @dataclass(frozen=True)
@@ -142,10 +193,27 @@ class Sublayer:
     scale: float
 
     def forward(self, x: Tensor | None, residual: Tensor, context: StepContext) -> Tensor:
-        """Adds x, the previous sublayer's output, to the residual in place. Returns this sublayer's output."""
-        ops = context.ops
-        x = self.body.forward(self.norm.add_and_norm(ops, x, residual), context)
+        """Adds x, the previous sublayer's output, to the residual in place. Returns this sublayer's output.
+
+        The ranks may share that output, so a caller only reads it, and does so before the next sublayer's body runs.
+        """
+        ops, x = context.ops, self._norm_and_body(x, residual, context)
         x = self.after_norm.add_and_norm(ops, None, x)
         if self.scale != 1:
             ops.scale(x, self.scale)
         return x
+
+    @property
+    def _changes_output(self) -> bool:
+        """Whether the body's output may be changed in place."""
+        return self.scale != 1
+
+    def _norm_and_body(self, x: Tensor | None, residual: Tensor, context: StepContext) -> Tensor:
+        group, fusion, norm, tokens = context.group, context.ops.fusion, self.norm, len(residual)
+        if fusion and isinstance(norm, RmsNorm) and hasattr(self.body, "fusing_projection"):
+            projection = (body := cast(FusibleBody, self.body)).fusing_projection(fusion)
+            last = projection.gathered(group) if projection else None
+            if last and last.can_fuse(fusion, tokens, group) and (group.size == 1 or not self._changes_output):
+                x = fusion.add_norm(x, residual, norm.weight, norm.eps)
+                return last.fused(fusion, tokens, group, partial(body.fill, fusion, x, context))
+        return self.body.forward(norm.add_and_norm(context.ops, x, residual), context)

@@ -70,6 +70,14 @@ class _NoisyGroup(Group):
             self.record(part)
         return self._noise_like(parts[0], sum(widths))
 
+    def has_boards(self, words: int) -> bool:
+        # Whatever the real group has, so that a digest does not depend on the transport.
+        return True
+
+    def publish(self, own: Tensor, whole: Tensor) -> None:
+        self.record(own)
+        whole.copy_(self._noise_like(whole, whole.shape[1]))
+
     def _noise_like(self, x: Tensor, width: int) -> Tensor:
         count = len(x) * width
         noise = self._noise.roll(len(self.checksums)).to(x.dtype).repeat(-(-count // _NOISE_VALUES))

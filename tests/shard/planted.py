@@ -12,6 +12,7 @@ PATHS = {
     **{name: name for name in ("embed", "linear", "add_norm", "add_layer_norm", "norm_heads", "silu_gate", "gelu")},
     **{name: name for name in ("add", "take_rows", "sample", "attention", "replay")},
     **dict.fromkeys(("rope_store", "copy_out", "copy_in"), "attention"),
+    "gate_into": "fusion",
     "linear_int4": "quantized_linear",
     "linear_int8": "quantized_linear",
 }

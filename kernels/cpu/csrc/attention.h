@@ -1,10 +1,11 @@
 // Causal attention of the queries in qkv [tokens, heads + 2 * kv_heads, head_size] over a cache laid out as in
-// cache.h -> out [tokens, heads, head_size].
+// cache.h -> out [tokens, heads * head_size], which is an Operand.
 //
 // A tile is up to six (token, head) pairs of one sequence that share a KV head. It walks the context in spans that
 // start at multiples of kSpan, with a running softmax. A score sums over the head in order, an output sums over
 // positions in order, and a position that only other rows of the tile can see adds an exact zero. So a token gets the
-// same bits in a decode as in any chunk of a prefill.
+// same bits in a decode as in any chunk of a prefill. A thread takes several tiles through each span together, so that
+// a long context is read from memory once for them all.
 //
 // With bfloat16 dot products, queries and softmax weights are rounded to bfloat16. An E4M3 cache is always
 // multiplied in float32, and its scales apply to finished sums. A prefill is limited by arithmetic, and a decode by
@@ -13,7 +14,7 @@
 
 #include "activation.h"
 #include "cache.h"
-#include "tile.h"
+#include "operand.h"
 
 namespace phalanx {
 namespace {
@@ -21,6 +22,7 @@ namespace {
 constexpr int64_t kSpan = 256;
 constexpr float kToBaseTwo = 1.44269504f;
 constexpr int kAttentionRows = std::min(kTileRows, 6);
+constexpr int kTilesTogether = 8;
 // A sequence with no more new tokens than this is taken to find nothing of its context in the processor's caches.
 constexpr int64_t kLongestDecode = 16;
 // How many blocks ahead it prefetches keys.
@@ -52,7 +54,7 @@ struct Next {
 // One token's head.
 struct Query {
   const float* in;
-  float* out;
+  int64_t out;         // its index in the output
   int64_t begin, end;  // the positions it sees
   float peak = std::numeric_limits<float>::lowest();
   float mass = 0;  // the sum so far of 2^(score - peak)
@@ -132,37 +134,44 @@ PHALANX_INLINE void weigh(const float* scores, float scale, float peak, Weight* 
   }
 }
 
-// Turns a row's scores for positions [begin, end) of a span into weights, and rescales its sums to the new peak.
+// Turns a tile's scores for positions [begin, end) of a span into weights, and rescales its sums to the new peaks.
 // Scores, and the cap, are not yet scaled: a query that was scaled first would be rounded even if it is a bfloat16.
+// Each stage ends in a long chain, so it goes through all the rows before the next stage needs its result.
 template <class Weight>
-void soften(Query& query, int64_t begin, int64_t end, float* scores, Weight* weights, float* sums,
+void soften(Query* rows, int64_t height, int64_t begin, int64_t end, float* scores, Weight* weights, float* sums,
             int64_t padded_size, float scale, float cap) {
   const int64_t span = begin / kSpan * kSpan;
   const int64_t first = (begin - span) / kBlock * kBlock, last = ceil_div(end - span, kBlock) * kBlock;
-  for (int64_t i = first; cap && i < last; i += kLanes) store(scores + i, capped(load(scores + i), cap));
-  // Overwritten, because an unused slot may have scored NaN.
-  for (int64_t i = first; i < std::min(query.begin - span, last); ++i) scores[i] = -kInfinity;
-  for (int64_t i = std::max(query.end - span, first); i < last; ++i) scores[i] = -kInfinity;
-
-  Vec low = splat(-kInfinity), high = low;
-  int64_t i = first;
-  for (; i + 2 * kLanes <= last; i += 2 * kLanes) {
-    low = larger(load(scores + i), low);
-    high = larger(load(scores + i + kLanes), high);
+  for (int64_t r = 0; r < height; ++r) {
+    float* const row = scores + r * kSpan;
+    for (int64_t i = first; cap && i < last; i += kLanes) store(row + i, capped(load(row + i), cap));
+    // Overwritten, because an unused slot may have scored NaN.
+    for (int64_t i = first; i < std::min(rows[r].begin - span, last); ++i) row[i] = -kInfinity;
+    for (int64_t i = std::max(rows[r].end - span, first); i < last; ++i) row[i] = -kInfinity;
   }
-  if (i < last) low = larger(load(scores + i), low);
-  const float peak = std::max(query.peak, largest_lane(larger(low, high)) * scale);
-  Vec mass{};
-  for (i = first; i + 4 * kLanes <= last; i += 4 * kLanes) weigh<4>(scores + i, scale, peak, weights + i, mass);
-  for (; i < last; i += kBlock) weigh<kVectors>(scores + i, scale, peak, weights + i, mass);
-  if (peak != query.peak) {
-    Vec decay[] = {splat(query.peak - peak)};
+  float peaks[kAttentionRows];
+  for (int64_t r = 0; r < height; ++r) {
+    const float* const row = scores + r * kSpan;
+    Vec low = splat(-kInfinity), high = low;
+    int64_t i = first;
+    for (; i + 2 * kLanes <= last; i += 2 * kLanes) {
+      low = larger(load(row + i), low);
+      high = larger(load(row + i + kLanes), high);
+    }
+    if (i < last) low = larger(load(row + i), low);
+    peaks[r] = std::max(rows[r].peak, largest_lane(larger(low, high)) * scale);
+  }
+  for (int64_t r = 0; r < height; ++r, scores += kSpan, weights += kSpan, sums += padded_size) {
+    const float peak = peaks[r];
+    Vec mass{}, decay[] = {splat(rows[r].peak - peak)};
     exponentiate(decay);
+    int64_t i = first;
+    for (; i + 4 * kLanes <= last; i += 4 * kLanes) weigh<4>(scores + i, scale, peak, weights + i, mass);
+    for (; i < last; i += kBlock) weigh<kVectors>(scores + i, scale, peak, weights + i, mass);
     for (int64_t d = 0; d < padded_size; d += kLanes) store(sums + d, load(sums + d) * decay[0]);
-    query.mass *= decay[0][0];
-    query.peak = peak;
+    rows[r].mass = rows[r].mass * decay[0][0] + sum_lanes(mass);
+    rows[r].peak = peak;
   }
-  query.mass += sum_lanes(mass);
 }
 
 // sums [Rows, padded_size] += weights [Rows, kSpan] @ the values at offsets [begin, end) of a span, for the Panels
@@ -206,38 +215,46 @@ void mix(const Context<Element>& context, const Input<Element>* weights, int64_t
   }
 }
 
-// The rows are in order of position. `next` is for a tile that finds nothing in the processor's caches.
-template <int Rows, class Element>
-void attend(const Context<Element>& context, Query* rows, float scale, float value_scale, float cap,
-            const Next<Element>* next) {
+// The rows are in order of position. `next` is for rows that find nothing in the processor's caches.
+template <class Element>
+void attend(const Context<Element>& context, Query* rows, int64_t count, float scale, float value_scale, float cap,
+            const Next<Element>* next, const Operand out) {
   using Factor = Input<Element>;
   const int64_t head_size = context.cache.head_size, padded_size = context.cache.padded_size;
-  alignas(kCacheLine) float scores[Rows * kSpan];
-  alignas(kCacheLine) Factor weights[Rows * kSpan];
-  const int64_t sums_bytes = Rows * padded_size * sizeof(float);
+  alignas(kCacheLine) float scores[kAttentionRows * kSpan];
+  alignas(kCacheLine) Factor weights[kAttentionRows * kSpan];
+  const int64_t sums_bytes = count * padded_size * sizeof(float), last = rows[count - 1].end;
   float* sums = static_cast<float*>(__builtin_alloca_with_align(2 * sums_bytes, 8 * kCacheLine));
-  Factor* queries = reinterpret_cast<Factor*>(sums + Rows * padded_size);
+  Factor* queries = reinterpret_cast<Factor*>(sums + count * padded_size);
   std::memset(sums, 0, sums_bytes);
-  for (int r = 0; r < Rows; ++r) {
+  for (int64_t r = 0; r < count; ++r) {
     for (int64_t d = 0; d < head_size; d += kLanes) {
       store(queries + r * padded_size + d, load(rows[r].in + d, head_size - d));
     }
   }
-  for (int64_t begin = rows[0].begin, end; begin < rows[Rows - 1].end; begin = end) {
-    end = std::min((begin / kSpan + 1) * kSpan, rows[Rows - 1].end);
-    (next ? score<Rows, true, Element> : score<Rows, false, Element>)(context, queries, begin, end, scores);
-    for (int r = 0; r < Rows; ++r) {
-      soften(rows[r], begin, end, scores + r * kSpan, weights + r * kSpan, sums + r * padded_size, padded_size,
-             scale * kToBaseTwo, cap / scale);
-    }
+  for (int64_t span = rows[0].begin / kSpan * kSpan; span < last; span += kSpan) {
     const Element* upcoming[kSpan / kBlock];
-    if (next) (end < rows[Rows - 1].end ? Next<Element>{context, end, rows[Rows - 1].end} : *next).list(upcoming);
-    mix<Rows>(context, weights, begin, end, next ? upcoming : nullptr, sums);
+    if (next) (span + kSpan < last ? Next<Element>{context, span + kSpan, last} : *next).list(upcoming);
+    bool is_cold = next;
+    for (int64_t r = 0; r < count; r += kAttentionRows) {
+      const int64_t height = std::min<int64_t>(kAttentionRows, count - r);
+      const int64_t begin = std::max(span, rows[r].begin), end = std::min(span + kSpan, rows[r + height - 1].end);
+      if (begin >= end) continue;
+      with_count<kAttentionRows>(height, [&](auto tile_rows) {
+        constexpr int Rows = tile_rows();
+        const auto score_span = is_cold ? score<Rows, true, Element> : score<Rows, false, Element>;
+        score_span(context, queries + r * padded_size, begin, end, scores);
+        soften(rows + r, Rows, begin, end, scores, weights, sums + r * padded_size, padded_size, scale * kToBaseTwo,
+               cap / scale);
+        mix<Rows>(context, weights, begin, end, is_cold ? upcoming : nullptr, sums + r * padded_size);
+      });
+      is_cold = false;
+    }
   }
-  for (int r = 0; r < Rows; ++r) {
+  for (int64_t r = 0; r < count; ++r) {
     const float share = value_scale / rows[r].mass;
     for (int64_t d = 0; d < head_size; d += kLanes) {
-      store(rows[r].out + d, load(sums + r * padded_size + d) * share, head_size - d);
+      out.put(rows[r].out + d, load(sums + r * padded_size + d) * share, head_size - d);
     }
   }
 }
@@ -246,39 +263,43 @@ template <class Element>
 void attention(Pool& pool, const float* qkv, int64_t tokens, int64_t heads, Element* cache_data, int64_t kv_heads,
                int64_t head_size, int64_t block_stride, float key_scale, float value_scale, int64_t sequences,
                const int32_t* query_starts, const int32_t* context_lens, const int32_t* table_starts,
-               const int32_t* block_tables, float scale, int64_t window, float cap, const float* sinks, float* out) {
+               const int32_t* block_tables, float scale, int64_t window, float cap, const float* sinks,
+               int64_t out_stride, int64_t is_rounded, char* out) {
   const Cache<Element> cache{cache_data, kv_heads, head_size, block_stride};
   scale *= key_scale * kUnit<Element>, value_scale *= kUnit<Element>;
   const int64_t group = heads / kv_heads;
-  // A chunk is one token and KV head, and computes the tiles that start in it, which may be none.
-  pool.for_each(kv_heads * tokens, [&](int64_t chunk) {
-    const int64_t kv_head = chunk / tokens, token = chunk % tokens;
-    const int64_t s = std::upper_bound(query_starts + 1, query_starts + sequences, token) - (query_starts + 1);
+  // A chunk is some tiles of one sequence and KV head: at least one token's, and few enough to keep all threads busy.
+  const int64_t spare_tiles = tokens * heads / kAttentionRows / (8 * pool.threads());
+  const int64_t most_pairs =
+      kAttentionRows * std::min<int64_t>(std::max(spare_tiles, ceil_div(group, kAttentionRows)), kTilesTogether);
+  int32_t* const chunk_starts = static_cast<int32_t*>(__builtin_alloca((sequences + 1) * sizeof(int32_t)));
+  chunk_starts[0] = 0;
+  for (int64_t s = 0; s < sequences; ++s) {
+    chunk_starts[s + 1] = chunk_starts[s] + ceil_div((query_starts[s + 1] - query_starts[s]) * group, most_pairs);
+  }
+  const int64_t chunks = chunk_starts[sequences];
+  pool.for_each(kv_heads * chunks, [&](int64_t index) {
+    const int64_t kv_head = index / chunks, chunk = index % chunks;
+    const int64_t s = std::upper_bound(chunk_starts + 1, chunk_starts + sequences, chunk) - (chunk_starts + 1);
     const int64_t first_token = query_starts[s], length = query_starts[s + 1] - first_token;
     const Context<Element> context{cache, block_tables + table_starts[s], kv_head};
-    const int64_t first_pair = (token - first_token) * group, end_pair = std::min(first_pair + group, length * group);
+    const int64_t first_pair = (chunk - chunk_starts[s]) * most_pairs;
+    const int64_t count = std::min(most_pairs, length * group - first_pair);
     // A decode finds nothing in the processor's caches. This thread's next chunk is most likely the next sequence.
     const int64_t after = (s + 1) % sequences, after_end = context_lens[after];
     const Next<Element> next{{cache, block_tables + table_starts[after], std::min(kv_head + !after, kv_heads - 1)},
                              window ? std::max<int64_t>(0, after_end - window) : 0, after_end};
-    const Next<Element>* wanted = length <= kLongestDecode && token == first_token && after_end > 0 ? &next : nullptr;
+    const bool is_cold = length <= kLongestDecode && first_pair == 0 && after_end > 0;
 
-    const int64_t first_tile = ceil_div(first_pair, kAttentionRows);
-    for (int64_t pair = first_tile * kAttentionRows; pair < end_pair; pair += kAttentionRows) {
-      const int64_t height = std::min<int64_t>(kAttentionRows, length * group - pair);
-      Query rows[kAttentionRows];
-      for (int64_t r = 0; r < height; ++r) {
-        const int64_t i = (pair + r) / group, t = first_token + i, head = kv_head * group + (pair + r) % group;
-        rows[r].in = qkv + (t * (heads + 2 * kv_heads) + head) * head_size;
-        rows[r].out = out + (t * heads + head) * head_size;
-        rows[r].end = context_lens[s] - length + i + 1;
-        rows[r].begin = window ? std::max<int64_t>(0, rows[r].end - window) : 0;
-        if (sinks) rows[r].peak = sinks[head] * kToBaseTwo, rows[r].mass = 1;
-      }
-      with_count<kAttentionRows>(height, [&](auto count) {
-        attend<count()>(context, rows, scale, value_scale, cap, wanted);
-      });
+    Query rows[kTilesTogether * kAttentionRows];
+    for (int64_t r = 0, i = first_pair / group, member = first_pair % group; r < count; ++r) {
+      const int64_t t = first_token + i, head = kv_head * group + member, end = context_lens[s] - length + i + 1;
+      const float* const in = qkv + (t * (heads + 2 * kv_heads) + head) * head_size;
+      rows[r] = {in, t * out_stride + head * head_size, window ? std::max<int64_t>(0, end - window) : 0, end};
+      if (sinks) rows[r].peak = sinks[head] * kToBaseTwo, rows[r].mass = 1;
+      if (++member == group) member = 0, ++i;
     }
+    attend(context, rows, count, scale, value_scale, cap, is_cold ? &next : nullptr, {out, out_stride, is_rounded});
   });
 }
 

@@ -26,6 +26,14 @@ struct Cache {
   }
   Element* values(int64_t block, int64_t head) const { return keys(block, head) + kBlock * padded_size; }
 
+  // Asks for a token's lines all at once. Its key is spread over the block's keys, so those serve every token.
+  void prefetch(int64_t block, int64_t head, int64_t offset, bool with_keys) const {
+    const Element *key = keys(block, head), *value = values(block, head) + place<Element>(0, offset);
+    constexpr int64_t kLine = kCacheLine / sizeof(Element);
+    for (int64_t i = 0; with_keys && i < kBlock * padded_size; i += kLine) __builtin_prefetch(key + i);
+    for (int64_t i = 0; i < kBlock * padded_size; i += kValuePanel) __builtin_prefetch(value + i);
+  }
+
   // Stores the key and value of the token at `offset` in a block, with zeros in the value's padding. Another thread
   // may be storing the token that shares its words.
   void put(int64_t block, int64_t head, int64_t offset, const Element* key, const Element* value) const {

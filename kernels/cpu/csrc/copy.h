@@ -15,6 +15,9 @@ void copy_out(Pool& pool, const int64_t* caches, int64_t layers, int64_t kv_head
     const int64_t head = part / layers, layer = part % layers;
     const Cache<Element> cache{reinterpret_cast<Element*>(caches[2 * layer]), kv_heads, head_size, block_stride};
     for (int64_t t = 0; t < tokens; ++t) {
+      if (t + 1 < tokens) {
+        cache.prefetch(slots[t + 1] / kBlock, head, slots[t + 1] % kBlock, slots[t + 1] / kBlock != slots[t] / kBlock);
+      }
       Element* key = rows + ((head * tokens + t) * layers + layer) * 2 * head_size;
       cache.get(slots[t] / kBlock, head, slots[t] % kBlock, key, key + head_size);
     }

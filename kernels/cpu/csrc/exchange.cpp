@@ -101,6 +101,10 @@ void Exchange::gather(const float* own, int64_t own_stride, int64_t rows, const 
   }
 }
 
+void Exchange::barrier() {
+  if (enter()) begin_round(), meet();
+}
+
 void Exchange::broadcast(int32_t* x, int64_t count) {
   if (!enter()) return;
   for (; count > 0; x += kSlotWords, count -= kSlotWords) {
@@ -113,6 +117,7 @@ void Exchange::broadcast(int32_t* x, int64_t count) {
 namespace {
 
 void all_reduce(Pool&, Exchange* exchange, float* x, int64_t count) { exchange->all_reduce(x, count); }
+void barrier(Pool&, Exchange* exchange) { exchange->barrier(); }
 void broadcast(Pool&, Exchange* exchange, int32_t* x, int64_t count) { exchange->broadcast(x, count); }
 void gather(Pool&, Exchange* exchange, const float* own, int64_t own_stride, int64_t rows, const int32_t* widths,
             float* out) {
@@ -126,6 +131,7 @@ void place(Pool&, const float* x, int64_t rows, int64_t width, float* out, int64
 
 constexpr Kernel kCollectives[] = {
     Binding<all_reduce>::named("all_reduce"),
+    Binding<barrier>::named("barrier"),
     Binding<broadcast>::named("broadcast"),
     Binding<gather>::named("gather"),
     Binding<place>::named("place"),

@@ -27,6 +27,7 @@ class Exchange {
   // These throw Aborted.
   void all_reduce(float* x, int64_t count);
   void gather(const float* own, int64_t own_stride, int64_t rows, const int32_t* widths, float* out);
+  void barrier();
   void broadcast(int32_t* x, int64_t count);
 
   // The time spent on meeting the other ranks. Only for the thread that calls the collectives.

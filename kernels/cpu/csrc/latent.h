@@ -106,8 +106,8 @@ __attribute__((noinline)) void attend_span(const VectorCache<Element, Staged>& c
   alignas(kCacheLine) Staged weights[kTeamRows * kSpan];
   score_span(cache, span, count, queries + team.first * cache.width, team.rows, scores);
   for (int64_t r = 0; r < team.rows; ++r) {
-    Query query{nullptr, nullptr, 0, team.reach - (last_token - (team.first + r) / sight.heads) - begin};
-    soften(query, 0, count, scores + r * kSpan, weights + r * kSpan, nullptr, 0, scale, 0);
+    Query query{nullptr, 0, 0, team.reach - (last_token - (team.first + r) / sight.heads) - begin};
+    soften(&query, 1, 0, count, scores + r * kSpan, weights + r * kSpan, nullptr, 0, scale, 0);
     to.clear(row + r);
     to.peak(row + r) = query.peak, to.mass(row + r) = query.mass;
   }

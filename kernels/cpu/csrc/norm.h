@@ -3,7 +3,7 @@
 // A row is summed by lane and then across lanes. Limited by cache bandwidth.
 #pragma once
 
-#include "vector.h"
+#include "operand.h"
 
 namespace phalanx {
 namespace {
@@ -17,24 +17,31 @@ PHALANX_INLINE float sum_squares(const float* x, int64_t count) {
   return sum_lanes(squares);
 }
 
-// row += x, if there is an x; out = row / rms(row) * weight. `out` may be `row`.
-inline void rms_norm(const float* x, float* row, const float* weight, int64_t width, float eps, float* out) {
+// row += x, if there is an x. Returns 1 / rms(row).
+PHALANX_INLINE float add_and_measure(const float* x, float* row, int64_t width, float eps) {
   Vec squares{};
   for (int64_t i = 0; i < width; i += kLanes) {
     Vec v = load(row + i, width - i);
     if (x) store(row + i, v += load(x + i, width - i), width - i);
     squares = multiply_add(v, v, squares);
   }
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + eps);
-  for (int64_t i = 0; i < width; i += kLanes) {
-    store(out + i, load(row + i, width - i) * scale * load(weight + i, width - i), width - i);
-  }
+  return 1 / std::sqrt(sum_lanes(squares) / width + eps);
 }
 
+// `out` is an Operand.
 void add_norm(Pool& pool, const float* x, float* residual, const float* weight, int64_t tokens, int64_t width,
-              float eps, float* out) {
-  for_each_row(pool, tokens, width, [&](int64_t t) {
-    rms_norm(x ? x + t * width : nullptr, residual + t * width, weight, width, eps, out + t * width);
+              float eps, int64_t out_stride, int64_t is_rounded, char* out) {
+  for_each_row(pool, tokens, width, [=](int64_t t) {
+    const Operand operand{out, out_stride, is_rounded};
+    float* const row = residual + t * width;
+    const float scale = add_and_measure(x ? x + t * width : nullptr, row, width, eps);
+    // The memory would otherwise be idle during this pass.
+    const int64_t next = std::min(t + 1, tokens - 1) * width;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      __builtin_prefetch(residual + next + i);
+      if (x) __builtin_prefetch(x + next + i);
+      operand.put(t * out_stride + i, load(row + i, width - i) * scale * load(weight + i, width - i), width - i);
+    }
   });
 }
 
@@ -44,7 +51,10 @@ void norm_heads(Pool& pool, float* qkv, const float* weights, int64_t tokens, in
   for_each_row(pool, tokens, heads * head_size, [&](int64_t t) {
     for (int64_t h = 0; h < heads; ++h) {
       float* head = qkv + t * width + h * head_size;
-      rms_norm(nullptr, head, weights + h * head_size, head_size, eps, head);
+      const float scale = add_and_measure(nullptr, head, head_size, eps);
+      for (int64_t i = 0, left = head_size; left > 0; i += kLanes, left -= kLanes) {
+        store(head + i, load(head + i, left) * scale * load(weights + h * head_size + i, left), left);
+      }
     }
   });
 }

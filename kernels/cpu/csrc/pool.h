@@ -18,6 +18,8 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
+  int64_t threads() const { return runs_.size(); }
+
   // Calls body(chunk) for each chunk in [0, chunks). One caller at a time; body must not throw.
   template <class Body>
   void for_each(int64_t chunks, const Body& body) {

@@ -73,10 +73,10 @@ struct Outputs {
   }
 };
 
-// Some tiles, for the panels of which `first` is the first.
-template <int MostRows, int Panels, class Method>
+// Some tiles, for the panels of which `first` is the first. A Sink has the `rows` and `put` of Outputs.
+template <int MostRows, int Panels, class Method, class Sink>
 void multiply_band(const Method& method, const Bands& bands, int64_t first_tile, int64_t end_tile, int64_t first,
-                   const Outputs& outputs, int64_t lead_bytes = kLeadBytes) {
+                   const Sink& outputs, int64_t lead_bytes = kLeadBytes) {
   const int64_t panels = ceil_div(outputs.rows, kPanelRows), apart = ceil_div(panels, Panels);
   // A band's tiles each fetch a share of the next panels.
   Work<Panels> work{{}, bands.tiles == 1 ? lead_bytes : method.panel_bytes, end_tile - first_tile};

@@ -35,6 +35,8 @@ void rope_store(Pool& pool, float* qkv, int64_t tokens, int64_t heads, const flo
   const int64_t width = (heads + 2 * kv_heads) * head_size;
   for_each_row(pool, tokens, width, [&](int64_t t) {
     float* row = qkv + t * width;
+    const bool is_new_block = t == 0 || slots[t] / kBlock != slots[t - 1] / kBlock;
+    for (int64_t g = 0; g < kv_heads; ++g) cache.prefetch(slots[t] / kBlock, g, slots[t] % kBlock, is_new_block);
     for (int64_t h = 0; h < heads + kv_heads; ++h) {
       rotate(row + h * head_size, cos_sin + positions[t] * head_size, head_size / 2);
     }

@@ -6,6 +6,7 @@
 #include "convolution.h"
 #include "copy.h"
 #include "experts.h"
+#include "fused.h"
 #include "head_linear.h"
 #include "indexer.h"
 #include "latent.h"
@@ -46,6 +47,7 @@ constexpr Kernel kTable[] = {
     Binding<expert_linear<kRowFloat4, float>>::named("experts_row_float4"),
     Binding<expert_linear<kRowFloat8, float>>::named("experts_row_float8"),
     Binding<float_linear>::named("float_linear"),
+    Binding<gate_into<Element>>::named("gate_into"),
     Binding<convolve<true>>::named("gated_convolve"),
     Binding<gelu>::named("gelu"),
     Binding<gelu_gate>::named("gelu_gate"),
@@ -59,6 +61,7 @@ constexpr Kernel kTable[] = {
     Binding<linear_codes<kFloat8, float>>::named("linear_float8"),
     Binding<linear_codes<kInt4, Element>>::named("linear_int4"),
     Binding<linear_codes<kInt8, Element>>::named("linear_int8"),
+    Binding<linear_into<Element>>::named("linear_into"),
     Binding<linear_codes<kRowFloat4, float>>::named("linear_row_float4"),
     Binding<linear_codes<kRowFloat8, float>>::named("linear_row_float8"),
     Binding<mix_experts>::named("mix_experts"),

@@ -65,6 +65,10 @@ class ClosingSublayer(Sublayer):
     input_gate: InputGate | None
     layer_scalar: float
 
+    @property
+    def _changes_output(self) -> bool:
+        return True
+
     def forward(self, x: Tensor | None, residual: Tensor, context: StepContext) -> Tensor:
         ops, x = context.ops, super().forward(x, residual, context)
         if self.input_gate:

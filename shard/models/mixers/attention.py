@@ -1,6 +1,6 @@
 """Grouped-query attention over a paged KV cache, with or without a sliding window."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.checks.subject import Subject
-from phalanx.kernels.ops import Softening, Weight, WideNorm
+from phalanx.kernels.ops import Fusion, KVCache, Layout, Softening, Weight, WideNorm
 from phalanx.shard.cache.spec import CacheSpec
 from phalanx.shard.models.architecture import check_sizes
 from phalanx.shard.models.blocks import Projection, RmsNorm
@@ -156,11 +156,33 @@ class Attention:
     """Of the keys and of the values in an FP8 cache."""
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
+        ops, attended = context.ops, []
+        for run, qkv, cache, layout in self._queries(ops.linear, x, context):
+            attended.append(ops.attention(qkv, cache, layout, self.scale, self.window, run.softening))
+            if run.gate:
+                ops.sigmoid_gate(attended[-1], ops.linear(x, run.gate))
+        return self.out.forward(attended, context)
+
+    def fusing_projection(self, fusion: Fusion) -> Projection | None:
+        can = fusion.is_aligned(self.cos_sin.shape[1]) and all(fusion.takes(r.qkv) and not r.gate for r in self.runs)
+        return self.out if can else None
+
+    def fill(self, fusion: Fusion, x: Tensor, context: StepContext, out: Tensor) -> None:
+        start = 0
+        for run, qkv, cache, layout in self._queries(fusion.linear, x, context):
+            stop = start + qkv.shape[1] - 2 * cache.kv_heads * cache.head_size
+            fusion.attention(qkv, cache, layout, self.scale, self.window, run.softening, out[:, start:stop])
+            start = stop
+
+    def _queries(
+        self, linear: Callable[[Tensor, Weight], Tensor], x: Tensor, context: StepContext
+    ) -> Iterator[tuple[HeadRun, Tensor, KVCache, Layout]]:
+        """Each run with the inputs of its attention, once its keys and values are in the cache."""
         ops, (layout, caches) = context.ops, context.cache_of(self.cache_layer)
         if self.cache_scales != (1, 1):
             key_scale, value_scale = self.cache_scales
             caches = [replace(cache, key_scale=key_scale, value_scale=value_scale) for cache in caches]
-        projected, attended = [ops.linear(x, run.qkv) for run in self.runs], []
+        projected = [linear(x, run.qkv) for run in self.runs]
         if self.runs[0].wide_norm:
             self._norm_across(projected, context)
         for run, qkv, cache in zip(self.runs, projected, caches, strict=True):
@@ -171,10 +193,7 @@ class Attention:
                 qkv = ops.join_columns(qkv, ops.embed(layout.positions, run.padding, 0))
             else:
                 ops.rope_store(qkv, self.cos_sin, cache, layout)
-            attended.append(ops.attention(qkv, cache, layout, self.scale, self.window, run.softening))
-            if run.gate:
-                ops.sigmoid_gate(attended[-1], ops.linear(x, run.gate))
-        return self.out.forward(attended, context)
+            yield run, qkv, cache, layout
 
     def _norm_across(self, projected: Sequence[Tensor], context: StepContext) -> None:
         """Each head is counted by one run of one rank, so these sums are exact: all terms but one are zero."""

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from phalanx.kernels.cpu.fused import CpuFusion
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.experts import Routing
 from phalanx.kernels.reference import ReferenceOps
@@ -28,6 +29,7 @@ CANARY = pb.StepRequest(runs_canary=True)
 # For each op, the argument that it changes or stores. The others return their result.
 IN_PLACE = dict.fromkeys(("scale", "norm_heads", "norm_across", "rope_store", "rotate", "sigmoid_gate"), 0)
 IN_PLACE |= {"norm_groups": 0, "scale_choices": 0, "store_vectors": 0, "add": 1}
+FUSED = {name: getattr(CpuFusion, name) for name in ("add_norm", "attention", "linear", "gate")}
 RETURNING = """embed linear float_linear route route_biased expert_linear mix_experts add_norm add_layer_norm
 head_squares attention head_linear latent_attention convolve gated_convolve delta_rule selective_scan squared_relu
 silu_gate gelu_gate clamped_gate gelu join_columns take_rows"""
@@ -62,13 +64,17 @@ class Saboteur:
         for name in (*IN_PLACE, *RETURNING.split()):
             setattr(ops, name, functools.partial(self._call, name, getattr(ops, name)))
 
+    def reach_fused_ops(self, monkeypatch):
+        for name, op in FUSED.items():
+            monkeypatch.setattr(CpuFusion, name, lambda *args, name=name, op=op: self._call(f"fused {name}", op, *args))
+
     def _call(self, name, op, *arguments):
         is_target = len(self.calls) == self.target
         self.calls.append(name)
         if is_target and name in IN_PLACE:
             self._spoil(arguments[IN_PLACE[name]])
         result = op(*arguments)
-        if is_target and name not in IN_PLACE and not self._spoil(result):
+        if is_target and name not in IN_PLACE and not self._spoil(arguments[-1] if result is None else result):
             self.calls[self.target] = "zeros"
         return result
 
@@ -100,6 +106,7 @@ def test_a_fault_in_any_op_of_any_rank_changes_the_digest(tmp_path, monkeypatch,
         monkeypatch.setattr(Decoder, "abridged", lambda decoder: decoder)
     for rank in range(2):
         saboteur = Saboteur(ops := CpuOps(torch.float32, 1))
+        saboteur.reach_fused_ops(monkeypatch)
         runner = joined(tmp_path, ops, rank, 2, gathers=gathers, **fields)
         saboteur.calls.clear()
         sound, count, unseen = digest(runner), len(saboteur.calls), []
@@ -139,7 +146,7 @@ def test_the_digest_is_the_same_in_any_worker_with_any_threads(tmp_path, monkeyp
 
 
 def test_one_wrong_bit_shows_even_after_a_layer_that_gives_nan(tiny):
-    runner = joined(tiny, ops := CpuOps(torch.float32, 1))
+    runner = joined(tiny, ops := avoiding("fusion"))
     linear, calls, digests = ops.linear, [], {digest(runner)}
 
     def wrong(x, weight):
@@ -236,7 +243,7 @@ def test_a_gpu_times_the_canary_itself(monkeypatch):
 
 
 def test_a_cpu_joins_with_one_layer_of_each_kind(tiny):
-    saboteur = Saboteur(ops := CpuOps(torch.float32, 1))
+    saboteur = Saboteur(ops := avoiding("fusion"))
     assert len(joined(tiny, ops).decoder.model.layers) == 3 and saboteur.calls.count("attention") == 1
 
 

@@ -9,20 +9,23 @@ import argparse
 import asyncio
 import contextlib
 import json
-import random
+import math
 import signal
 import statistics
-import sys
 import tempfile
+import time
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
+import psutil
 from huggingface_hub import snapshot_download
 
 from benchmarks.comparison import engines, report, shapes
-from benchmarks.comparison.limits import Limits, has_bfloat16_dots, measure_limits
+from benchmarks.comparison.limits import Limits, has_bfloat16_dots
 from benchmarks.comparison.overheads import measure_overheads
 from benchmarks.comparison.same_bits import check_same_bits
+from benchmarks.comparison.turns import Contest, take_turns
 from benchmarks.comparison.workloads import (
     CHAT,
     CHAT_SAMPLED,
@@ -36,54 +39,33 @@ from benchmarks.comparison.workloads import (
     tokens_of,
 )
 from phalanx.bench.deployment import Server
-from phalanx.bench.load import random_prompt
 from phalanx.bench.results import check_writable, write_results
-from phalanx.bench.summary import span_s
 from tests.packing import save_packed
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-SETTLE_S = 0.6
-"""Between turns, so that what one engine does once it is idle does not slow the next."""
-PARTS = ["plain", "openvino", "extras", "quantised", "speculation", "drafter", "overheads"]
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
+PARTS = ["plain", "openvino", "shards", "extras", "quantised", "copying", "writing", "drafter", "overheads"]
+_STAGES = [{"plain", "copying"}, {"shards", "writing"}, {"quantised"}, {"drafter"}]
+"""The parts whose engines are in memory together."""
 
 
-async def take_turns(
-    running: dict[str, engines.Engine], works: list[str], rounds: int, rates: report.Rates, limits: list[Limits]
-) -> None:
-    for engine in running.values():
-        await engine([random_prompt(random.Random(), 64)], 8, 0)
-    for round in range(rounds):
-        limits.append(measure_limits())
-        # One request is quick, and its ratio is the closest, so it takes three turns a round.
-        for turn, work in enumerate(works + [ONE] * 2 * (ONE in works)):
-            requests, prompt, output_len, temperature = WORKLOADS[work]
-            prompts, input_lens = [prompt() for _ in range(requests)], None
-            for name, engine in list(running.items())[:: -1 if (round + turn) % 2 else 1]:
-                # It takes as long as the others together, and is never close.
-                if name == "transformers" and round:
-                    continue
-                await asyncio.sleep(SETTLE_S)
-                traces = await engine(prompts, output_len, temperature)
-                input_lens = input_lens or [trace.prompt_tokens for trace in traces]
-                done = [(trace.prompt_tokens, trace.output_tokens, trace.error) for trace in traces]
-                if done != [(length, output_len, "") for length in input_lens]:
-                    raise SystemExit(f"{name} did other work than was asked: {done}")
-                rate = tokens_of(work) / span_s(traces)
-                rates[name].setdefault(work, []).append(rate)
-                print(f"{work}: {name}: {rate:.1f}", file=sys.stderr)
-
-
-async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits: list[Limits]) -> report.Rates:
+async def compare(
+    name: str, folder: Path, arguments: argparse.Namespace, deadline: float | None, limits: list[Limits]
+) -> report.Rates:
     rates: report.Rates = defaultdict(dict)
-    parts, rounds = arguments.parts, arguments.rounds
+    parts = set(arguments.parts) - (set() if name in arguments.draft_for else {"drafter"})
+    stages_left = sum(bool(stage & parts) for stage in _STAGES)
 
-    async def measure(running: dict[str, engines.Engine], *works: str) -> None:
-        if chosen := [work for work in works if work in arguments.workloads]:
-            await take_turns(running, chosen, rounds, rates, limits)
+    async def measure(*groups: tuple[dict[str, engines.Engine], Iterable[str]]) -> list[Limits]:
+        nonlocal stages_left
+        contests = [Contest(dict(running), w) for running, works in groups for w in works if w in arguments.workloads]
+        own_deadline = deadline and time.monotonic() + (deadline - time.monotonic()) / stages_left
+        stages_left -= 1
+        limits.extend(found := await take_turns(contests, arguments.rounds, own_deadline, rates))
+        return found
 
     def ours(model: Path, shards: int, *flags: str, guesses: bool = False) -> engines.Engine:
-        server = engines.phalanx(model, shards, *flags, *[] if guesses else ["--no-speculation"])
-        return engines.at_address(stack.enter_context(server).address("http"))
+        server = engines.phalanx(model, shards, *engines.SMALL_CACHE, *flags, *[] if guesses else ["--no-speculation"])
+        return engines.in_turns(stack.enter_context(server))
 
     def file(kind: str) -> Path:
         return engines.gguf(folder, name, kind, arguments.llama_bin, arguments.llama_converter, arguments.gguf_cache)
@@ -91,41 +73,47 @@ async def compare(name: str, folder: Path, arguments: argparse.Namespace, limits
     def theirs(kind: str, *flags: str) -> engines.Engine:
         return stack.enter_context(engines.llama_cpp(arguments.llama_bin, file(kind), *flags))
 
+    usual_type = "BF16" if has_bfloat16_dots() else "F16"
     with contextlib.ExitStack() as stack:
-        if "plain" in parts or "speculation" in parts:
-            peers = {report.PEERS[0]: theirs("F16"), report.PEERS[1]: theirs("BF16")}
+        if parts & _STAGES[0]:
+            # Each engine takes about twice the weights, with its cache.
+            has_room = 8 * weight_bytes(folder) < psutil.virtual_memory().available
+            running = {"Phalanx": ours(folder, 1)}
+            running |= {f"llama.cpp, {kind}": theirs(kind) for kind in (("F16", "BF16") if has_room else [usual_type])}
             if "openvino" in parts:
-                peers[report.PEERS[2]] = engines.openvino(folder, file("F16"))
-            plain = {"Phalanx": ours(folder, 1)}
-        if "plain" in parts:
-            extras = {}
-            if "extras" in parts:
-                extras = {"Phalanx, 2 shards": ours(folder, 2), "transformers": engines.transformers(folder)}
+                running[report.PEERS[2]] = engines.openvino(folder, file("F16"))
+            extras, guessing = {}, {}
+            if {"plain", "extras"} <= parts:
+                extras = {"transformers": engines.transformers(folder)}
                 extras[report.FOREIGN] = ours(folder, 1, "--model-impl", "transformers")
-            await measure(plain | peers | extras, *PLAIN_INPUT_LENS)
-            is_llama = json.loads((folder / "config.json").read_text())["model_type"] == "llama"
-            for work, input_len in PLAIN_INPUT_LENS.items():
-                if not (is_llama and work in arguments.workloads):
-                    continue
-                sizes = WORKLOADS[work].requests, input_len, WORKLOADS[work].output_len
-                rates[report.LIMIT][work] = [
-                    tokens_of(work) / each.seconds(folder, *sizes) for each in limits[-rounds:]
-                ]
-        if "speculation" in parts:
-            plain[report.GUESSING] = ours(folder, 1, guesses=True)
-            peers[report.LLAMA_GUESSING] = theirs("BF16" if has_bfloat16_dots() else "F16", *engines.LLAMA_NGRAM)
-            await measure(plain | peers, COPY)
-            await measure(plain, PROSE, PROSE_SIXTEEN)
+            if "copying" in parts:
+                guessing = {report.GUESSING: ours(folder, 1, guesses=True)}
+                guessing[report.LLAMA_GUESSING] = theirs(usual_type, *engines.LLAMA_NGRAM)
+            plain = PLAIN_INPUT_LENS if "plain" in parts else {}
+            found = await measure((running | extras, plain), (running | guessing, [COPY] if guessing else []))
+            if json.loads((folder / "config.json").read_text())["model_type"] == "llama":
+                for work in plain.keys() & arguments.workloads:
+                    sizes = WORKLOADS[work].requests, plain[work], WORKLOADS[work].output_len
+                    rates[report.LIMIT][work] = [tokens_of(work) / each.seconds(folder, *sizes) for each in found]
+            del running, extras
+    with contextlib.ExitStack() as stack:
+        if parts & _STAGES[1]:
+            usual, groups = {report.USUAL: ours(folder, 1)}, []
+            if "shards" in parts:
+                groups.append((usual | {report.TWO_SHARDS: ours(folder, 2)}, [*PLAIN_INPUT_LENS]))
+            if "writing" in parts:
+                groups.append((usual | {report.GUESSING: ours(folder, 1, guesses=True)}, [PROSE, PROSE_SIXTEEN]))
+            await measure(*groups)
     with contextlib.ExitStack() as stack:
         if "quantised" in parts:
             packed = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             save_packed(folder, packed, "awq", group_size=64)
             running = {"Phalanx, int8": ours(folder, 1, "-q", "int8"), "llama.cpp, Q8_0": theirs("Q8_0")}
             running |= {"Phalanx, int4": ours(packed, 1, "-q", "int8"), "llama.cpp, Q4_0": theirs("Q4_0")}
-            await measure(running, ONE, PREFILL)
-    if "drafter" in parts and name in arguments.draft_for:
+            await measure((running, [ONE, PREFILL]))
+    if "drafter" in parts:
         with contextlib.ExitStack() as stack:
-            await measure(start_drafting(stack, name, folder, arguments), CHAT, CHAT_SAMPLED)
+            await measure((start_drafting(stack, name, folder, arguments), [CHAT, CHAT_SAMPLED]))
     return rates
 
 
@@ -147,7 +135,7 @@ def start_drafting(
         servers[title] = ours("--speculative-config", json.dumps({"model": str(small), "quantization": quantization}))
     for work in (CHAT, CHAT_SAMPLED):
         check_same_bits(servers["Phalanx"], [servers[title] for title in report.DRAFTING], work)
-    running = {title: engines.at_address(server.address("http"), chat=True) for title, server in servers.items()}
+    running = {title: engines.in_turns(server, chat=True) for title, server in servers.items()}
     drafter = "--spec-type", "draft-simple", "-md", str(file(small, arguments.drafter.split("/")[-1]))
     for title, flags in zip(report.LLAMA_DRAFTING, engines.LLAMA_DRAFTS, strict=True):
         server = engines.llama_cpp(
@@ -155,6 +143,10 @@ def start_drafting(
         )
         running[title] = stack.enter_context(server)
     return running
+
+
+def weight_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
 def find_model(model: str, cache: Path) -> Path:
@@ -170,12 +162,13 @@ def main() -> None:
     parser.add_argument("--llama-converter", type=Path, required=True, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--gguf-cache", type=Path, default=Path("build/gguf"), help="also holds the random models")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--minutes", type=float, help="in place of --rounds: as many as fit, and at least one")
     parser.add_argument(
         "--parts",
         nargs="+",
         choices=PARTS,
         default=PARTS,
-        help="extras are 2 shards, transformers, and --model-impl transformers",
+        help="extras are transformers and --model-impl transformers; copying and writing are with speculation",
     )
     parser.add_argument("--drafter", default=MODELS[0], help="the draft model of the part `drafter`")
     parser.add_argument(
@@ -187,7 +180,7 @@ def main() -> None:
     )
     parser.add_argument("--write-page", type=Path, help="a page whose table and plot to replace")
     parser.add_argument("--output-json")
-    arguments = parser.parse_args()
+    arguments, started = parser.parse_args(), time.monotonic()
     # So that the servers are stopped on the way out.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     check_writable(arguments.output_json)
@@ -197,8 +190,12 @@ def main() -> None:
     results, limits = json.loads(arguments.add_to.read_text())["results"] if arguments.add_to else {"rates": {}}, []
     if "overheads" in arguments.parts:
         results["overheads"] = asyncio.run(measure_overheads(next(iter(folders.values())), arguments.rounds))
-    for name, folder in folders.items():
-        for engine, by_work in asyncio.run(compare(name, folder, arguments, limits)).items():
+    # A larger model gets more time, and fewer rounds.
+    shares = [math.sqrt(weight_bytes(folder)) for folder in folders.values()]
+    for index, (name, folder) in enumerate(folders.items()):
+        now, share = time.monotonic(), shares[index] / sum(shares[index:])
+        deadline = now + share * (started + 60 * arguments.minutes - now) if arguments.minutes else None
+        for engine, by_work in asyncio.run(compare(name, folder, arguments, deadline, limits)).items():
             results["rates"].setdefault(name, {}).setdefault(engine, {}).update(by_work)
         results["limits"] = Limits(*map(statistics.median, zip(*limits, strict=True)))._asdict()
         write_results(

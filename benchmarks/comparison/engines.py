@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
+
+import psutil
 
 from benchmarks.comparison.limits import has_bfloat16_dots
 from phalanx.bench.callers import Trace, openai_caller
@@ -24,6 +27,39 @@ LLAMA_DRAFTS = (["--spec-draft-n-max", "16"], ["--spec-draft-n-max", "3", "--spe
 """Its default, which drafts while the drafter is sure, and a fixed few. Either can be the faster."""
 LLAMA_ONE_CHAT = ["-np", "1", "-c", "2048", "--top-k", "0", "--top-p", "1", "--min-p", "0"]
 """A small cache, and sampling from all tokens as Phalanx does."""
+SMALL_CACHE = ["--kv-cache-memory-bytes", str(1 << 30), "--kv-mirror-memory-bytes", str(3 << 29)]
+"""The size of OpenVINO's cache, so that several servers of a large model fit in memory."""
+_QUIET_CORES, _LOOK_S, _LONGEST_WAIT_S = 0.3, 0.1, 5
+
+
+def wait_for_quiet() -> None:
+    """Until an engine has done what it does once it is idle."""
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    cores = os.sched_getaffinity(0)
+    while time.monotonic() < deadline:
+        busy = psutil.cpu_percent(_LOOK_S, percpu=True)
+        if sum(percent for core, percent in enumerate(busy) if core in cores) < 100 * _QUIET_CORES:
+            return
+
+
+def in_turns(server: Server, chat: bool = False) -> Engine:
+    """Its processes are stopped between its turns. An idle server checks its cache, which slows the other engines."""
+    engine, processes = at_address(server.address("http"), chat), [root := psutil.Process(server.pid)]
+
+    async def run(prompts: Sequence[str], output_len: int, temperature: float = 0) -> list[Trace]:
+        for process in reversed(processes):
+            process.send_signal(signal.SIGCONT)
+        wait_for_quiet()
+        traces = await engine(prompts, output_len, temperature)
+        wait_for_quiet()
+        if complaints := [line["event"] for line in server.log() if line["level"] == "error"]:
+            raise SystemExit(f"A server had a fault: {complaints}")
+        processes[1:] = root.children(recursive=True)
+        for process in processes:
+            process.send_signal(signal.SIGSTOP)
+        return traces
+
+    return run
 
 
 def at_address(address: str, chat: bool = False) -> Engine:
@@ -74,7 +110,13 @@ def llama_cpp(programs: Path, model: Path, *more: str, chat: bool = False) -> It
     with subprocess.Popen([programs / "llama-server", "-m", model, *flags], stdout=quiet, stderr=quiet) as server:
         try:
             wait_for(is_ready, "llama-server")
-            yield at_address(f"127.0.0.1:{port}", chat)
+            engine = at_address(f"127.0.0.1:{port}", chat)
+
+            async def run(prompts: Sequence[str], output_len: int, temperature: float = 0) -> list[Trace]:
+                wait_for_quiet()
+                return await engine(prompts, output_len, temperature)
+
+            yield run
         finally:
             server.kill()
 
@@ -92,6 +134,7 @@ def openvino(folder: Path, model: Path) -> Engine:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
 
     async def run(prompts: Sequence[str], output_len: int, temperature: float = 0) -> list[Trace]:
+        wait_for_quiet()
         started, settings = time.perf_counter(), genai.GenerationConfig(max_new_tokens=output_len, ignore_eos=True)
         inputs = [tokenizer.encode(prompt).ids for prompt in prompts]
         results = pipeline.generate([ov.Tensor(np.array([ids], np.int64)) for ids in inputs], [settings] * len(inputs))

@@ -15,16 +15,19 @@ GUESSING, LLAMA_GUESSING = "Phalanx, speculating", "llama.cpp, speculating"
 DRAFTING = ("Phalanx, with a drafter", "Phalanx, with an int8 drafter")
 LLAMA_DRAFTING = ("llama.cpp, with a drafter", "llama.cpp, with 3 tokens from a drafter")
 FOREIGN = "Phalanx, `--model-impl transformers`"
+TWO_SHARDS = "Phalanx, 2 shards"
+USUAL = "Phalanx, in turns with its variants"
 LIMIT = "The machine's limit"
 _COLUMNS = (ONE, SIXTEEN, PREFILL, COPY, CHAT, CHAT_SAMPLED)
-_ORDER = (*PEERS, "transformers", "Phalanx", "Phalanx, 2 shards", FOREIGN, LIMIT, LLAMA_GUESSING, GUESSING)
+_ORDER = (*PEERS, "transformers", "Phalanx", FOREIGN, LIMIT, USUAL, TWO_SHARDS, LLAMA_GUESSING, GUESSING)
 _COMPARISONS = [
     *((f"{work}, over the best peer", "Phalanx", work, PEERS) for work in (ONE, SIXTEEN, PREFILL)),
     *((f"{work}, int8 over Q8_0", "Phalanx, int8", work, ["llama.cpp, Q8_0"]) for work in (ONE, PREFILL)),
     *((f"{work}, int4 over Q4_0", "Phalanx, int4", work, ["llama.cpp, Q4_0"]) for work in (ONE, PREFILL)),
     (f"{COPY}, speculating, over the best peer", GUESSING, COPY, PEERS),
     (f"{COPY}, both speculating, over llama.cpp", GUESSING, COPY, [LLAMA_GUESSING]),
-    *((f"{work}, speculating over not", GUESSING, work, ["Phalanx"]) for work in (COPY, PROSE, PROSE_SIXTEEN)),
+    (f"{COPY}, speculating over not", GUESSING, COPY, ["Phalanx"]),
+    *((f"{work}, speculating over not", GUESSING, work, [USUAL]) for work in (PROSE, PROSE_SIXTEEN)),
     *(
         (f"{work}, {title}", name, work, peers)
         for work in (CHAT, CHAT_SAMPLED)
@@ -34,7 +37,7 @@ _COMPARISONS = [
             ("both with the drafter, over llama.cpp", DRAFTING[0], LLAMA_DRAFTING),
         )
     ),
-    *((f"{work}, 2 shards over 1", "Phalanx, 2 shards", work, ["Phalanx"]) for work in (ONE, SIXTEEN, PREFILL)),
+    *((f"{work}, 2 shards over 1", TWO_SHARDS, work, [USUAL]) for work in (ONE, SIXTEEN, PREFILL)),
 ]
 """A title, an engine, a workload, and the engines whose best it is compared with."""
 
@@ -45,12 +48,16 @@ def _median(rates: Rates, name: str, work: str) -> float:
 
 
 def _ratio(rates: Rates, name: str, work: str, peers: Any) -> str:
-    """Of the medians, and then the worst and the best round."""
-    best = max(peers, key=lambda peer: _median(rates, peer, work))
-    if not (_median(rates, name, work) and _median(rates, best, work)):
+    """The median of the rounds' ratios. A ratio of medians would compare turns that were minutes apart."""
+    ours = rates.get(name, {}).get(work, [])
+    pairs = [zip(ours, rates.get(peer, {}).get(work, []), strict=False) for peer in peers]
+    by_peer = [[mine / theirs for mine, theirs in each] for each in pairs]
+    if not (most := max(map(len, by_peer))):
         return ""
-    rounds = [ours / theirs for ours, theirs in zip(rates[name][work], rates[best][work], strict=True)]
-    return f"{_median(rates, name, work) / _median(rates, best, work):.2f} ({min(rounds):.2f} to {max(rounds):.2f})"
+    # A peer with fewer rounds was far behind another.
+    rounds = min((each for each in by_peer if len(each) == most), key=statistics.median)
+    spread = f"{min(rounds):.2f} to {max(rounds):.2f} in {most}" if most > 1 else "1 round"
+    return f"{statistics.median(rounds):.2f} ({spread})"
 
 
 def _table(heading: list[str], rows: list[list[str]]) -> str:
@@ -61,7 +68,7 @@ def _table(heading: list[str], rows: list[list[str]]) -> str:
 def tables(results: dict[str, Any]) -> str:
     by_model, limits = results["rates"], results["limits"]
     ratios = [[title, *(_ratio(rates, *which) for rates in by_model.values())] for title, *which in _COMPARISONS]
-    parts = [_table(["Ratio (worst to best round)", *by_model], ratios)]
+    parts = [_table(["Ratio (worst to best of so many rounds)", *by_model], ratios)]
     for model, rates in by_model.items():
         names = sorted(rates, key=lambda name: _ORDER.index(name) if name in _ORDER else len(_ORDER))
         works = [work for work in _COLUMNS if any(work in by_work for by_work in rates.values())]

@@ -461,7 +461,7 @@ class LastSeat(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., size: _Optional[int] = ..., gpu: _Optional[str] = ..., run_started_at: _Optional[float] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes", "uses_transformers", "has_inexact_fallback", "verified", "files_problem", "cache_groups", "block_bytes", "state_bytes", "choices", "card", "passed_over", "group_choices", "trying", "tuning_s", "weights_origin", "unheld_reason", "has_drafter", "lane_bytes")
+    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes", "uses_transformers", "has_inexact_fallback", "verified", "files_problem", "cache_groups", "block_bytes", "state_bytes", "choices", "card", "passed_over", "group_choices", "trying", "tuning_s", "weights_origin", "unheld_reason", "has_drafter", "lane_bytes", "head_bytes", "head_blocks")
     class FailedChecksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -530,6 +530,8 @@ class WorkerStatus(_message.Message):
     UNHELD_REASON_FIELD_NUMBER: _ClassVar[int]
     HAS_DRAFTER_FIELD_NUMBER: _ClassVar[int]
     LANE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HEAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HEAD_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     phase: Phase
     done: int
@@ -570,7 +572,9 @@ class WorkerStatus(_message.Message):
     unheld_reason: str
     has_drafter: bool
     lane_bytes: int
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ..., prepared: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., uses_transformers: bool = ..., has_inexact_fallback: bool = ..., verified: _Optional[int] = ..., files_problem: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., block_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., choices: _Optional[_Mapping[str, Choice]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., passed_over: _Optional[_Mapping[str, str]] = ..., group_choices: _Optional[_Mapping[str, Choice]] = ..., trying: _Optional[str] = ..., tuning_s: _Optional[float] = ..., weights_origin: _Optional[_Union[WeightsOrigin, str]] = ..., unheld_reason: _Optional[str] = ..., has_drafter: bool = ..., lane_bytes: _Optional[int] = ...) -> None: ...
+    head_bytes: int
+    head_blocks: int
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ..., prepared: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., uses_transformers: bool = ..., has_inexact_fallback: bool = ..., verified: _Optional[int] = ..., files_problem: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., block_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., choices: _Optional[_Mapping[str, Choice]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., passed_over: _Optional[_Mapping[str, str]] = ..., group_choices: _Optional[_Mapping[str, Choice]] = ..., trying: _Optional[str] = ..., tuning_s: _Optional[float] = ..., weights_origin: _Optional[_Union[WeightsOrigin, str]] = ..., unheld_reason: _Optional[str] = ..., has_drafter: bool = ..., lane_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., head_blocks: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("window", "shape")
@@ -603,6 +607,7 @@ class Failure(_message.Message):
         KIND_CONFIG: _ClassVar[Failure.Kind]
         KIND_DAMAGED_WEIGHTS: _ClassVar[Failure.Kind]
         KIND_DAMAGED_CACHE: _ClassVar[Failure.Kind]
+        KIND_OPTIONAL_HEAD: _ClassVar[Failure.Kind]
     KIND_UNSPECIFIED: Failure.Kind
     KIND_EXCEPTION: Failure.Kind
     KIND_DEVICE: Failure.Kind
@@ -610,6 +615,7 @@ class Failure(_message.Message):
     KIND_CONFIG: Failure.Kind
     KIND_DAMAGED_WEIGHTS: Failure.Kind
     KIND_DAMAGED_CACHE: Failure.Kind
+    KIND_OPTIONAL_HEAD: Failure.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
@@ -760,20 +766,22 @@ class DecodeRun(_message.Message):
 class Drafting(_message.Message):
     __slots__ = ("entries", "least_confidence", "catch_up_tokens")
     class Entry(_message.Message):
-        __slots__ = ("sequence", "lane", "is_new", "most_guesses", "earlier_token_ids", "next_token_id")
+        __slots__ = ("sequence", "lane", "is_new", "most_guesses", "earlier_token_ids", "next_token_id", "kept_until")
         SEQUENCE_FIELD_NUMBER: _ClassVar[int]
         LANE_FIELD_NUMBER: _ClassVar[int]
         IS_NEW_FIELD_NUMBER: _ClassVar[int]
         MOST_GUESSES_FIELD_NUMBER: _ClassVar[int]
         EARLIER_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
         NEXT_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+        KEPT_UNTIL_FIELD_NUMBER: _ClassVar[int]
         sequence: int
         lane: int
         is_new: bool
         most_guesses: int
         earlier_token_ids: bytes
         next_token_id: int
-        def __init__(self, sequence: _Optional[int] = ..., lane: _Optional[int] = ..., is_new: bool = ..., most_guesses: _Optional[int] = ..., earlier_token_ids: _Optional[bytes] = ..., next_token_id: _Optional[int] = ...) -> None: ...
+        kept_until: int
+        def __init__(self, sequence: _Optional[int] = ..., lane: _Optional[int] = ..., is_new: bool = ..., most_guesses: _Optional[int] = ..., earlier_token_ids: _Optional[bytes] = ..., next_token_id: _Optional[int] = ..., kept_until: _Optional[int] = ...) -> None: ...
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     LEAST_CONFIDENCE_FIELD_NUMBER: _ClassVar[int]
     CATCH_UP_TOKENS_FIELD_NUMBER: _ClassVar[int]

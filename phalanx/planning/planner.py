@@ -45,12 +45,26 @@ class _Group:
         self.placed = placement.place(config, model, self._members(1))
         if self.placed.positions > _MOST_POSITIONS:
             raise ConfigError(f"The context would have {self.placed.positions:,} tokens; lower --max-model-len.")
-        self._sizer = Sizer(shape, self._loads(1)[0].slice)
+        self._sizer = self._headless_sizer = Sizer(shape, self._loads(1, headless=False)[0].slice)
+        if not isinstance(shape.head, str):
+            self._headless_sizer = Sizer(shape, self._loads(1, headless=True)[0].slice)
 
     def form(self, size: int, measured_ranks: int = MOST_SHARDS) -> _Outcome:
         """Rank 0 has the largest share of each matrix, so measuring only that rank is a quick first test."""
-        loads = self._loads(size)[:measured_ranks]
-        footprints = [self._sizer.measure(load.slice.rank, size) for load in loads]
+        outcome, wanted = self._form(size, measured_ranks, headless=False), self.placed.positions
+        beside = outcome.placed.max_model_len if outcome.placed else 0
+        is_optional = self._config.batch.speculation_settings.method == "auto"
+        if not (is_optional and outcome.ranks[0].drafter_cache_bytes and beside < wanted):
+            return outcome
+        plain = self._form(size, measured_ranks, headless=True)
+        if not (plain.placed and (reason := placement.why_head_is_dear(beside, plain.placed.max_model_len, wanted))):
+            return outcome
+        warning = f"The group would do without the model's prediction head. {reason.rstrip('.')}"
+        return replace(plain, placed=replace(plain.placed, warnings=(warning, *plain.placed.warnings)))
+
+    def _form(self, size: int, measured_ranks: int, headless: bool) -> _Outcome:
+        loads, sizer = self._loads(size, headless)[:measured_ranks], self._headless_sizer if headless else self._sizer
+        footprints = [sizer.measure(load.slice.rank, size) for load in loads]
         ranks = list(map(self._rank_plan, loads, footprints))
         if problem := next(filter(None, map(self._shortage, loads, footprints, ranks)), ""):
             return _Outcome(ranks, problem=problem)
@@ -71,7 +85,7 @@ class _Group:
     def fewest(self, is_enough: Callable[[placement.Placement], bool] = lambda _: True, least: int = 1) -> int | None:
         """More shards do not always hold more, since heads and groups divide unevenly. So each size is tried."""
         assert self._gpu_bytes
-        least = max(least, self._sizer.measure(0, 1).weight_bytes // self._gpu_bytes)
+        least = max(least, self._headless_sizer.measure(0, 1).weight_bytes // self._gpu_bytes)
         # Beyond this, what every rank holds whole is in the way, and further shards do not help.
         for size in range(least, min(max(4 * least, 32), MOST_SHARDS) + 1):
             try:
@@ -93,11 +107,15 @@ class _Group:
                 machine.gpu_memory_bytes[member.address] = self._gpu_bytes or _USUAL_GPU
         return members
 
-    def _loads(self, size: int) -> list[pb.Load]:
+    def _loads(self, size: int, headless: bool) -> list[pb.Load]:
         try:
-            return placement.plan_loads(self._config, self._model, self.placed, self._members(size))
+            loads = placement.plan_loads(self._config, self._model, self.placed, self._members(size))
         except ValueError as error:
             raise ConfigError(f"A flag is too large: {error}.") from None
+        for load in loads:
+            if headless and load.slice.drafter.is_optional:
+                load.slice.ClearField("drafter")
+        return loads
 
     def _rank_plan(self, load: pb.Load, footprint: Footprint) -> RankPlan:
         wanted, cache, step = load.slice, footprint.cache, None

@@ -19,12 +19,12 @@ class CacheSize(NamedTuple):
 class Budget:
     """The ranks' memory for caches, each counted in its own blocks. The rank with the least decides."""
 
-    def __init__(self, statuses: Sequence[pb.WorkerStatus], to_the_brim: bool = False) -> None:
-        """`to_the_brim` includes the memory that a rank would rather keep spare."""
-        self._ranks = [
-            (status.capacity_blocks if to_the_brim else status.max_blocks, status.block_bytes, status.state_bytes)
-            for status in statuses
-        ]
+    def __init__(self, statuses: Sequence[pb.WorkerStatus], to_the_brim: bool = False, headless: bool = False) -> None:
+        """`to_the_brim` includes the memory that a rank would rather keep spare, and `headless` an optional head's."""
+        self._ranks = []
+        for status in statuses:
+            blocks = (status.capacity_blocks if to_the_brim else status.max_blocks) + headless * status.head_blocks
+            self._ranks.append((blocks, status.block_bytes, status.state_bytes))
         self.has_states = any(status.state_bytes for status in statuses)
 
     def blocks_by_rank(self, states: int) -> list[int]:

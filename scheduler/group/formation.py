@@ -39,7 +39,9 @@ class Formation:
         self._usual: dict[int, CacheSize] = {}
         """For each size of group, the cache of the first group of that size."""
         self._weight_bytes = self._joined_size = 0
-        """The total weights and the number of ranks of the group that joined last."""
+        """The total weights, without an optional head, and the number of ranks of the group that joined last."""
+        self._head_bytes = self._headless_size = 0
+        """The total weights of the optional prediction head. Groups of up to `_headless_size` do without it."""
         self._kernels: list[dict[str, pb.Choice]] = []
         """Each rank's choices in that group. Graphs that record other kernels must be checked again."""
         self._distrusted: set[Hashable] = set()
@@ -95,14 +97,18 @@ class Formation:
         assert self.placement
         placed = [replace(member, gpu=gpus.get(member, member.gpu)) for member in members]
         loads = placement.plan_loads(self._config, model, self.placement, placed, self._fallbacks.kernels)
+        is_headless = len(members) <= self._headless_size
+        weight_bytes = self._weight_bytes + (0 if is_headless else self._head_bytes)
         for member, load in zip(members, loads, strict=True):
+            if is_headless:
+                load.slice.ClearField("drafter")
             if self.choices.is_enabled(self.placement.device):
                 load.tuning.CopyFrom(self.choices.for_rank(member.beat.worker.machine, load.slice.gpu))
             load.mirror_key, load.held_key = self._lineage.key, self.held_key
             load.distrusts_weights = _held_set(member, load.slice) in self._distrusted
             load.check_interval_s = self._config.recovery.check_interval_s
             load.nearby_ranks.extend(_ranks_near(member, members, self._roster.members))
-            load.weight_bytes = self._weight_bytes // len(members) if gpus or len(members) != self._joined_size else 0
+            load.weight_bytes = weight_bytes // len(members) if gpus or len(members) != self._joined_size else 0
             # A new group size gives new shapes, for which Triton compiles new kernels. CPU kernels do not change.
             load.self_check |= bool(load.slice.gpu) and len(members) not in self._usual
         return loads
@@ -123,6 +129,25 @@ class Formation:
         for member, load in zip(members, loads, strict=True):
             member.gpu, member.slice = load.slice.gpu, load.slice
             yield Send(member.index, pb.ControlRequest(epoch=epoch, load=load))
+
+    def drop_head(self, epoch: pb.Epoch) -> notes.HeadDropped | None:
+        """If a head that nobody asked for is in the way of the group that is forming, the next group loads none."""
+        members = self._roster.members
+        if not (self.placement and members[0].slice.drafter.is_optional):
+            return None
+        statuses = [member.beat.worker for member in members]
+        failures = (status.failure for status in statuses if status.epoch == epoch)
+        reason = next((each.message for each in failures if each.kind == pb.Failure.KIND_OPTIONAL_HEAD), "")
+        if not reason and self.is_loaded and all(member.is_in(pb.PHASE_LOADED, epoch) for member in members):
+            reason = "" if self.must_reload else self._crowding(statuses)
+        if not reason:
+            return None
+        self._headless_size = len(members)
+        return notes.HeadDropped(shards=len(members), reason=reason)
+
+    def _crowding(self, statuses: Sequence[pb.WorkerStatus]) -> str:
+        assert self.placement
+        return placement.head_crowds_cache(self._config, self.placement, statuses, len(statuses) in self._usual)
 
     def join(self, epoch: pb.Epoch) -> Iterator[Action]:
         config, members = self._config, self._roster.members
@@ -149,7 +174,8 @@ class Formation:
             yield notes.CacheShrunk(kv_blocks=self.cache.blocks, before=usual.blocks)
         if self.cache.states < usual.states:
             yield notes.StatesShrunk(states=self.cache.states, before=usual.states)
-        self._weight_bytes, self._joined_size = sum(status.weight_bytes for status in statuses), size
+        self._head_bytes = (head_bytes := sum(status.head_bytes for status in statuses)) or self._head_bytes
+        self._weight_bytes, self._joined_size = sum(status.weight_bytes for status in statuses) - head_bytes, size
         yield from self._lineage.join(epoch.number, statuses, self._fallbacks.kernels, self.cache)
         yield notes.Joining()
         join = pb.Join(

@@ -202,6 +202,9 @@ class Lifecycle:
         if self._teardown:
             if self._teardown.done:
                 yield from self._judge(self._teardown, now)
+        elif self.state in (State.LOADING, State.JOINING) and (dropped := self._formation.drop_head(self.epoch)):
+            yield dropped
+            yield from self._fence(None, now, is_change=True)
         elif fault := self._find_fault(now):
             yield from self._fail(fault, now)
         elif self._is_drained(now):

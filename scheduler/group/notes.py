@@ -36,6 +36,12 @@ class Misfit(Note):
     level: str = "warning"
 
 
+class HeadDropped(Misfit):
+    message: str = "The group does without the model's prediction head, so only a request's own text gives draft tokens"
+    shards: int
+    reason: str
+
+
 class CacheShrunk(Misfit):
     message: str = "A replacement has less memory, so the KV cache is smaller"
     kv_blocks: int

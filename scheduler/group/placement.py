@@ -18,6 +18,8 @@ _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 _FEW_SEQUENCES = 16
 """Without --max-num-seqs, states for fewer running sequences than this are worth a warning."""
 _MOST_LANES = 16
+_DEAR_HEAD = 1.25
+"""A context that does not fit in any case must grow by this factor to be worth more than a prediction head."""
 _SHORTEST_LANE = 64
 
 
@@ -173,7 +175,7 @@ def plan_loads(
             model_impl=config.model.model_impl,
             image_settings=model.image_settings,
             fp8_cache=config.fp8_cache,
-            drafter=_drafter(config.batch, model, placement.limits),
+            drafter=_drafter(config.batch, model, placement),
         )
         wanted.MergeFrom(locate_weights(config.model, model))
         load = pb.Load(
@@ -192,14 +194,17 @@ def plan_loads(
     return loads
 
 
-def _drafter(flags: BatchConfig, model: Model, limits: DeviceLimits) -> pb.Drafter | None:
+def _drafter(flags: BatchConfig, model: Model, placement: Placement) -> pb.Drafter | None:
     """All but a draft model's files."""
-    if not limits.lanes:
+    if not (limits := placement.limits).lanes:
         return None
+    # The native CPU kernels read int8 in about half the time, and it guesses as well.
+    usual = "int8" if model.drafter and placement.instruction_set not in ("", "portable") else "none"
+    quantization = flags.speculation_settings.quantization or usual
     return pb.Drafter(
         is_head=model.drafter is None,
         is_optional=flags.speculation_settings.method == "auto",
-        quantization=flags.speculation_settings.quantization,
+        quantization="" if quantization == "none" else quantization,
         lanes=limits.lanes,
         lane_tokens=limits.lane_tokens,
     )
@@ -284,6 +289,30 @@ def size_cache(config: Config, placement: Placement, members: Sequence[ShardView
     return replace(
         placement, num_blocks=num_blocks, num_states=num_states, gpu_free_bytes=free_bytes, warnings=tuple(warnings)
     )
+
+
+def head_crowds_cache(
+    config: Config, placement: Placement, statuses: Sequence[pb.WorkerStatus], to_the_brim: bool = False
+) -> str:
+    """Why the ranks should do without their optional prediction head, or "" if it leaves the cache enough room."""
+    if not any(status.head_blocks for status in statuses):
+        return ""
+    groups = CacheGroups.of(statuses[0].cache_groups, placement.limits.max_step_tokens)
+    placement = replace(placement, cache_groups=groups)
+    wanted = placement.max_model_len if placement.num_blocks else placement.positions
+
+    def longest(headless: bool) -> int:
+        blocks, states = divide_cache(config, placement, budget := Budget(statuses, to_the_brim, headless))
+        return min(groups.longest_in(min(blocks, *budget.blocks_by_rank(states))), wanted)
+
+    return why_head_is_dear(longest(headless=False), longest(headless=True), wanted)
+
+
+def why_head_is_dear(beside: int, without: int, wanted: int) -> str:
+    """Takes the longest context with an optional head and without. Returns "" if the head is worth keeping."""
+    if beside < without and without >= min(wanted, _DEAR_HEAD * beside):
+        return f"Beside the head a request can have {beside:,} tokens, and without it {without:,}."
+    return ""
 
 
 def limit_speculation(flags: BatchConfig, placement: Placement, members: Sequence[ShardView]) -> Placement:

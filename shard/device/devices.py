@@ -140,6 +140,10 @@ def check(device: torch.device) -> None:
     torch.ones(1, device=device).item()
 
 
+class ShortageError(ConfigError):
+    """A device has too little memory."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     signs = "out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "Cannot allocate memory"
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)

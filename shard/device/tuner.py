@@ -85,14 +85,17 @@ class Tuner:
         machine: pb.Machine,
         graph_tokens: int,
         weight_bytes: int,
+        draft: tuple[Subject, StepLimits] | None = None,
     ) -> None:
+        """`draft` adds the cases of a draft model."""
         self.choices: dict[str, pb.Choice] = {}
         """Those that this rank has checked, or in a recovery only compiled."""
         self.card = pb.Card(name=machine.gpu_names[wanted.gpu] if wanted.gpu else machine.processor)
-        self._ops, self._subject, self._weight_bytes = ops, subject, weight_bytes
+        self._ops, self._weight_bytes = ops, weight_bytes
         self._limits = StepLimits(
             wanted.max_num_batched_tokens, wanted.max_num_seqs, wanted.max_model_len, graph_tokens
         )
+        self._subjects = [(subject, self._limits), *([draft] if draft else [])]
         cpu = () if wanted.gpu else (wanted.threads, wanted.instruction_set)
         self._circumstances = {**machine.versions, "card": self.card.name, "cpu": cpu, "graphs": graph_tokens}
         self._surveys: list[Survey] | None = None
@@ -163,7 +166,8 @@ class Tuner:
 
     def _survey(self, trials: _Trials) -> list[Survey]:
         if self._surveys is None:
-            self._surveys = survey(self._ops, workloads(self._ops, self._subject, self._limits), trials)
+            found = [workload for each in self._subjects for workload in workloads(self._ops, *each)]
+            self._surveys = survey(self._ops, found, trials)
         return self._surveys
 
     def _take(self, tuning: pb.Tuning, trials: _Trials) -> None:

@@ -183,6 +183,8 @@ def _with_head(model: Architecture, config: Mapping[str, Any]) -> Architecture:
         return replace(model, head=HEADS[family](model, config))
     except ConfigError as error:
         return replace(model, head=str(error))
+    except StopIteration:
+        return replace(model, head="A prediction head repeats a layer with attention, and the model has none.")
 
 
 def _refuse_other_heads(config: Mapping[str, Any]) -> None:

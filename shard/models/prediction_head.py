@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from phalanx.errors import ConfigError, first_line
+from phalanx.errors import first_line
 from phalanx.host.logs import log
 from phalanx.kernels.ops import Weight
 from phalanx.shard.cache.spec import CachePlan
 from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.device.devices import is_out_of_memory, is_sticky
 from phalanx.shard.models.architecture import PredictionHeadSpec
 from phalanx.shard.models.blocks import Norm, Sublayer
 from phalanx.shard.models.context import StepContext
@@ -33,6 +33,7 @@ class PredictionHeadWeights:
     sublayers: Sequence[Sublayer]
     """The first is the only mixer."""
     final_norm: Norm
+    packed_bytes: int
 
 
 @dataclass(frozen=True)
@@ -79,16 +80,17 @@ def read_head(reader: WeightReader) -> PredictionHeadWeights | str:
     try:
         with reader.slicer.matrices.forgetting_on_error():
             return _read(reader, spec)
-    except ChangedError:
-        raise
-    except (ConfigError, torch.OutOfMemoryError) as error:
+    except Exception as error:
+        # Memory that a part of the head has taken comes back only with a new load.
+        if isinstance(error, ChangedError) or is_out_of_memory(error) or is_sticky(error):
+            raise
         log.warning(problem := f"The prediction head cannot be loaded. {first_line(error)}")
         return problem
 
 
 def _read(reader: WeightReader, spec: PredictionHeadSpec) -> PredictionHeadWeights:
     slicer, layers = reader.slicer, dict(enumerate(spec.layers, len(reader.model.layers)))
-    first, last = reader.prefix(min(layers)), reader.prefix(max(layers))
+    first, last, before = reader.prefix(min(layers)), reader.prefix(max(layers)), slicer.matrices.packed_bytes
     embedding_norm, hidden_norm, final_norm = (
         reader.norm("", name.format(first=first, last=last))
         for name in (spec.embedding_norm, spec.hidden_norm, spec.final_norm)
@@ -101,4 +103,5 @@ def _read(reader: WeightReader, spec: PredictionHeadSpec) -> PredictionHeadWeigh
         widths=list(map(len, slicer.output_shares)),
         sublayers=[sublayer for index, layer in layers.items() for sublayer in reader.sublayers(index, layer)],
         final_norm=final_norm,
+        packed_bytes=slicer.matrices.packed_bytes - before,
     )

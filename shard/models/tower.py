@@ -1,7 +1,7 @@
 """A model's image tower, whole on every rank. Its code is its family's, in phalanx/vision."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -16,6 +16,7 @@ from phalanx.shard.held.manifest import Manifest
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.matrices import Matrices
 from phalanx.shard.weights.quantization.scheme import Scheme
+from phalanx.vision import SIDES
 from phalanx.vision.side import ImageSide, Layer, Pixels
 
 T = TypeVar("T")
@@ -23,6 +24,12 @@ T = TypeVar("T")
 _ATTENTION = "phalanx_tower"
 _TOKENS_AT_ONCE = 2048
 _LEAST_SHARED_TOKENS = 256
+
+
+def pass_over_tower(checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
+    """For a model that is given no images. Its tower's tensors then do not count as stray."""
+    if config.get("model_type") in SIDES:
+        checkpoint.unused += f"|{SIDES[config['model_type']].tensors}"
 
 
 class Tower:

@@ -19,13 +19,14 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.device.devices import ShortageError
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.held.manifest import Manifest
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.foreign.decoder import ForeignDecoder
-from phalanx.shard.models.tower import Tower
+from phalanx.shard.models.tower import Tower, pass_over_tower
 from phalanx.shard.reporter import Findings
 from phalanx.shard.runner.canary import Canary, is_repeatable
 from phalanx.shard.runner.drafting.draft_model import DraftModel
@@ -43,7 +44,7 @@ from phalanx.shard.runner.state_inputs import StateInputs
 from phalanx.shard.runner.warmup import join_steps
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.quantization.scheme import read_scheme
-from phalanx.vision import SIDES, open_side
+from phalanx.vision import open_side
 
 MAX_LAUNCHED = 2
 """The steps that may have been launched and not yet read."""
@@ -88,8 +89,8 @@ class Runner:
         if wanted.image_settings:
             side = open_side(wanted.config_json, wanted.image_settings)
             self.images = ImageRows(Tower(side, checkpoint, scheme, ops), wanted)
-        elif config.get("model_type") in SIDES and not isinstance(checkpoint, Manifest):
-            checkpoint.unused += f"|{SIDES[config['model_type']].tensors}"
+        elif not isinstance(checkpoint, Manifest):
+            pass_over_tower(checkpoint, config)
         has_graphs = ops.graph_safe and self.decoder.is_replayable and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
         self.cache: CacheStore | None = None
@@ -127,14 +128,19 @@ class Runner:
         return self.proposer.lane_bytes if self.proposer else 0
 
     @property
+    def optional_head_bytes(self) -> int:
+        head = self.decoder.head
+        return head.weights.packed_bytes if head and self.slice.drafter.is_optional else 0
+
+    @property
     def draft_sizes(self) -> list[Size]:
         """Those of the drafter's graphs."""
         has_graphs = self.ops.graph_safe and not self.slice.enforce_eager
         return draft_sizes(self.proposer.limits, self.ops.graph_safe_prefill) if self.proposer and has_graphs else []
 
-    def load_draft_model(self, weights: Checkpoint | Manifest) -> None:
+    def load_draft_model(self, weights: Checkpoint | Manifest, specimens: Specimens | None = None) -> None:
         """For a slice that names one, before its first join."""
-        self.draft_model = drafter = DraftModel(self.slice, weights, self.ops)
+        self.draft_model = drafter = DraftModel(self.slice, weights, self.ops, specimens)
         self.proposer = Proposer(drafter, drafter.decoder.model, self.slice, self.ops, self._sampler)
 
     def join(
@@ -201,7 +207,7 @@ class Runner:
             self._inputs = InputBuffer(self.slice, num_blocks, device, rope, input_size, plan.groups, named_states)
         except (OSError, MemoryError, RuntimeError) as error:
             size = num_blocks * plan.block_bytes + num_states * self.state_bytes
-            raise ConfigError(
+            raise ShortageError(
                 f"Cannot allocate a KV cache of {size / 2**30:,.1f} GiB "
                 f"({first_line(error)}); lower --kv-cache-memory-bytes or --gpu-memory-utilization."
             ) from error

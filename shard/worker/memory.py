@@ -14,8 +14,8 @@ from phalanx.host.resources import available_memory, total_memory
 from phalanx.kernels.cuda.peers import INBOX_BYTES
 from phalanx.kernels.reference import KEYS_AT_ONCE
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.device.devices import is_out_of_memory
-from phalanx.shard.models.architecture import Architecture
+from phalanx.shard.device.devices import ShortageError, is_out_of_memory
+from phalanx.shard.models.architecture import Architecture, PredictionHeadSpec
 from phalanx.shard.runner.drafting.draft_model import describe_draft_model, drafter_slice, has_draft_model
 from phalanx.shard.runner.drafting.passes import draft_sizes
 from phalanx.shard.runner.graph_sizes import Size, graph_sizes
@@ -40,7 +40,7 @@ _CERTAIN_SHARE = 0.95
 """A quantisation config may not list all that is quantised, so only this share of its forecast is held against it."""
 
 
-class NoRoomError(ConfigError):
+class NoRoomError(ShortageError):
     """The weights of a slice would not fit."""
 
 
@@ -52,7 +52,7 @@ def explaining_shortage(what: str, remedy: str) -> Iterator[None]:
         if isinstance(error, ConfigError) or not is_out_of_memory(error):
             raise
         headline = ". ".join(first_line(error).split(". ")[:3]).rstrip(".")
-        raise ConfigError(f"There is not enough memory for {what} ({headline}); {remedy}.") from error
+        raise ShortageError(f"There is not enough memory for {what} ({headline}); {remedy}.") from error
 
 
 def release(device: torch.device) -> None:
@@ -83,7 +83,7 @@ def wait_for_release(device: torch.device, wanted_bytes: int, held_bytes: int = 
     return free
 
 
-def check_fit(load: pb.Load, model: Architecture, machine: pb.Machine) -> None:
+def check_fit(load: pb.Load, model: Architecture, machine: pb.Machine, with_optional_head: bool = False) -> None:
     """Refuses a first load whose weights cannot fit, from the config alone, and so before any download.
 
     A later load has `check_room`, which knows the real size. Steps and the cache are left to the load, which measures.
@@ -91,8 +91,7 @@ def check_fit(load: pb.Load, model: Architecture, machine: pb.Machine) -> None:
     wanted = load.slice
     if load.identity.weights_id or wanted.fallbacks:
         return
-    if wanted.drafter.is_optional:
-        # The files may lack the head that the config announces.
+    if wanted.drafter.is_optional and not with_optional_head:
         (wanted := pb.Slice()).CopyFrom(load.slice)
         wanted.ClearField("drafter")
     room, place = _room_for_weights(load, machine)
@@ -128,7 +127,8 @@ def _room_for_weights(load: pb.Load, machine: pb.Machine) -> tuple[int, str]:
 def _generous_bytes(model: Architecture, wanted: pb.Slice) -> int:
     """More than a rank holds of any usual model. It only decides whether a slice is worth measuring."""
     hidden, values = model.hidden_size, 2 * model.embedding_rows * model.hidden_size
-    for layer in model.layers:
+    head = model.head.layers if wanted.drafter.is_head and isinstance(model.head, PredictionHeadSpec) else ()
+    for layer in (*model.layers, *head):
         mlp = layer.mlp
         neurons = mlp.width * getattr(mlp, "count", 1) + getattr(mlp, "shared_width", 0) if mlp else 4 * hidden
         values += hidden * (3 * neurons + 6 * hidden * bool(layer.mixer))
@@ -159,6 +159,16 @@ def cache_bytes(runner: Runner, load: pb.Load) -> int:
         return gpu_cache_bytes(runner, load.gpu_memory_utilization)
     states = runner.slice.max_num_seqs * runner.state_bytes
     return cpu_cache_bytes(runner.decoder.cache_plan.block_bytes, max(load.local_ranks, 1), states, runner.lane_bytes)
+
+
+def bytes_lost_to_head(runner: Runner, load: pb.Load, cache: int) -> int:
+    """What a cache of that size would grow by without the runner's optional prediction head."""
+    if load.kv_cache_bytes or not (weights := runner.optional_head_bytes):
+        return 0
+    if load.slice.gpu:
+        return weights + runner.lane_bytes
+    usual = usual_cpu_cache_bytes(max(load.local_ranks, 1), runner.slice.max_num_seqs * runner.state_bytes)
+    return min(weights // 2 + min(runner.lane_bytes, cache), usual - cache)
 
 
 def mirror_bytes(device: torch.device, load: pb.Load, cache: int) -> int:
@@ -193,7 +203,7 @@ def cpu_cache_bytes(block_bytes: int, local_ranks: int, states: int = 0, lanes: 
     left = available_memory()
     room = left // 2 // local_ranks
     if (share := min(usual_cpu_cache_bytes(local_ranks, states), room - min(lanes, room // 2))) < block_bytes:
-        raise ConfigError(
+        raise ShortageError(
             f"There is no room for a KV cache: the weights leave {left / 2**20:,.0f} MiB of the machine's or the "
             "container's memory; give it more, or use --quantization int8."
         )
@@ -255,7 +265,7 @@ def gpu_cache_bytes(runner: Runner, utilization: float) -> int:
     if left < (SPARE_BLOCKS + 1) * runner.decoder.cache_plan.block_bytes:
         first = "raise --gpu-memory-utilization" if share < free + held else "stop what else uses the GPU"
         first += ", free the drafter's memory with --no-speculation" if runner.proposer else ""
-        raise ConfigError(
+        raise ShortageError(
             f"There is no room for a KV cache on {device}: the weights take {held / 2**30:.1f} GiB and a step "
             f"{(peak - held + reserve) / 2**30:.1f}, of the {min(share, free + held) / 2**30:.1f} available; {first}, "
             "raise --tensor-parallel-size, or lower --max-num-batched-tokens or --max-num-seqs."

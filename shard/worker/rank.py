@@ -21,6 +21,7 @@ from phalanx.shard.mirror.cache_mirror import CacheMirror
 from phalanx.shard.mirror.mirror import Turn
 from phalanx.shard.reporter import Findings, Reporter
 from phalanx.shard.runner.drafting.draft_model import has_draft_model, naming_the_draft_model
+from phalanx.shard.runner.drafting.drafter import DrafterError
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.runner import MAX_LAUNCHED, Runner
 from phalanx.shard.weights.draft_source import DraftSource
@@ -49,7 +50,7 @@ class Rank:
         self._mirror_memory: mirror_memory.MirrorMemory | None = None
         """Held from a load until the group is left."""
         self._mirror_room_bytes = 0
-        self._max_blocks = self._capacity_blocks = 0
+        self._max_blocks = self._capacity_blocks = self._head_blocks = 0
         """`_max_blocks` is 0 until the cache of `_runner` has been sized."""
         self.headroom: Headroom | None = None
         """Set from a join until the group is left."""
@@ -152,6 +153,8 @@ class Rank:
             weight_bytes=self._runner.weight_bytes,
             has_drafter=self._runner.proposer is not None,
             lane_bytes=self._runner.lane_bytes,
+            head_bytes=self._runner.optional_head_bytes,
+            head_blocks=self._head_blocks,
             rendezvous=group.open() if group.rank == 0 else "",
         )
         # The scrubber reports nothing while a rank loads.
@@ -239,12 +242,13 @@ class Rank:
         with self._reporter.lock:
             self.group = None
 
-    @staticmethod
-    def failure_kind(error: Exception) -> pb.Failure.Kind:
+    def failure_kind(self, error: Exception) -> pb.Failure.Kind:
         if devices.is_sticky(error):
             return pb.Failure.KIND_DEVICE
         if isinstance(error, DamagedCacheError):
             return pb.Failure.KIND_DAMAGED_CACHE
+        if self._slices.has_optional_head and isinstance(error, devices.ShortageError | DrafterError):
+            return pb.Failure.KIND_OPTIONAL_HEAD
         if isinstance(error, ConfigError):
             return pb.Failure.KIND_CONFIG
         return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION
@@ -305,5 +309,6 @@ class Rank:
         self._mirror_room_bytes = memory.mirror_bytes(ops.device, load, cache_bytes)
         self._max_blocks = min(cache_bytes // block_bytes, MAX_BLOCKS)
         self._capacity_blocks = min(capacity_bytes // block_bytes, MAX_BLOCKS)
+        self._head_blocks = min(memory.bytes_lost_to_head(runner, load, cache_bytes) // block_bytes, MAX_BLOCKS)
         if not self._max_blocks:
             raise ConfigError(f"One KV block takes {block_bytes:,} bytes; raise --kv-cache-memory-bytes.")

@@ -12,6 +12,7 @@ from phalanx.host.pins import Stamp
 from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Ops
 from phalanx.kernels.tuned import KernelsUnavailable, TunedOps
+from phalanx.kernels.tuning.workload import StepLimits
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import models
 from phalanx.shard.device import devices
@@ -41,6 +42,7 @@ _DRAFT = "draft/"
 class _Built(NamedTuple):
     runner: Runner
     specimens: Specimens | None
+    draft_specimens: Specimens | None
 
 
 class SliceLoader:
@@ -48,6 +50,8 @@ class SliceLoader:
         self.provenance = Provenance("", "", [], is_checked=False, fp8_inputs=False)
         """Of the last slice that was loaded."""
         self.gpu_free_bytes = 0
+        self.has_optional_head = False
+        """Whether the last slice has one. While it loads, whether its config announces one."""
         self._reporter, self._machine = reporter, machine
         self._holding: Holding | None = None
         self._epoch, self._origin = pb.Epoch(), pb.WEIGHTS_ORIGIN_UNSPECIFIED
@@ -85,7 +89,7 @@ class SliceLoader:
 
     def load(self, epoch: pb.Epoch, load: pb.Load) -> tuple[Runner, Tuner | None]:
         """The caller must have let go of the last runner. Raises FailedChecks if the slice needs more fallbacks."""
-        wanted = load.slice
+        wanted, self.has_optional_head = load.slice, False
         model = models.describe(wanted.config_json, wanted.model_impl)
         if model.foreign_config and wanted.deterministic:
             raise ConfigError("--deterministic cannot be kept: this model runs through transformers' code.")
@@ -96,13 +100,14 @@ class SliceLoader:
         elif wanted.drafter.is_head and not wanted.drafter.is_optional and isinstance(model.head, str):
             raise ConfigError(f"{model.head} {NO_HEAD_REMEDY}")
         self._refusal = ""
+        self.has_optional_head = wanted.drafter.is_optional and not isinstance(model.head, str)
         try:
             if built := self._reuse(epoch, load, model):
                 checks = load.self_check and not self.provenance.is_checked
             else:
                 built, checks = self._read(load, model), load.self_check
                 self._origin = pb.WEIGHTS_ORIGIN_FILES
-            self._epoch = epoch
+            self._epoch, self.has_optional_head = epoch, bool(built.runner.optional_head_bytes)
             return built.runner, self._check(built, load, checks, Findings(self._reporter, epoch))
         except BaseException:
             self._let_go()
@@ -152,12 +157,18 @@ class SliceLoader:
             # Memory may not hold two sets. But in a load ahead, the rank's set may be that of the group that serves.
             is_stale = load.distrusts_weights or not load.ahead
             held_weights.drop(load.held_key, wanted.rank if is_stale else -1, wanted.gpu)
-        memory.check_fit(load, model, self._machine)
+        self._check_fit(load, model)
         downloading, loading = (functools.partial(self._progress, p) for p in (pb.PHASE_DOWNLOADING, pb.PHASE_LOADING))
         draft_stamps: list[Stamp] = []
 
         def build(checkpoint: Checkpoint) -> tuple[_Built, ChunkPacker | None]:
             specimens = Specimens() if load.self_check or load.HasField("tuning") or load.held_key else None
+            draft_specimens = None
+
+            def build_draft(weights: Checkpoint) -> Specimens | None:
+                runner.load_draft_model(weights, own := Specimens() if specimens else None)
+                return own
+
             with memory.explaining_shortage("the weights", REMEDY):
                 ops = self._open_ops(load)
                 memory.check_room(ops.device, load)
@@ -166,11 +177,11 @@ class SliceLoader:
                 if has_draft_model(wanted):
                     with naming_the_draft_model(wanted):
                         draft_source = DraftSource(wanted, load.identity, downloading, loading)
-                        draft_stamps[:] = draft_source.load(runner.load_draft_model).stamps
+                        draft_specimens, _, draft_stamps[:] = draft_source.load(build_draft)
                 ops.home = None
             if wanted.rank == 0:
                 checkpoint.refuse_unread(takes_images=bool(wanted.image_settings))
-            return _Built(runner, specimens), packer
+            return _Built(runner, specimens, draft_specimens), packer
 
         # In a first load, ranks on other machines hash none of this machine's files, so this rank hashes the rest.
         digests_all = not load.identity.weights_id and 0 < load.local_ranks < wanted.size
@@ -182,6 +193,17 @@ class SliceLoader:
         with memory.explaining_shortage("the weights", REMEDY):
             return self._seal(built, packer, load, model) if packer else built
 
+    def _check_fit(self, load: pb.Load, model: Architecture) -> None:
+        try:
+            memory.check_fit(load, model, self._machine, self.has_optional_head)
+        except memory.NoRoomError:
+            # The head is not at fault if the model does not fit alone either.
+            if self.has_optional_head:
+                self.has_optional_head = False
+                memory.check_fit(load, model, self._machine)
+                self.has_optional_head = True
+            raise
+
     def _seal(self, built: _Built, packer: ChunkPacker, load: pb.Load, model: Architecture) -> _Built:
         """The writer builds its runner from the manifest too, so it has just what a replacement would have."""
         runner, ops = built.runner, built.runner.ops
@@ -190,6 +212,7 @@ class SliceLoader:
         unheld = runner.decoder.unheld_parts
         if draft := runner.draft_model:
             parts |= {_DRAFT + name: part for name, part in draft.decoder.held_parts.items()}
+            parts[_DRAFT + "specimens"] = built.draft_specimens if isinstance(ops, TunedOps) else None
             unheld |= {_DRAFT + name: part for name, part in draft.decoder.unheld_parts.items()}
         try:
             description = manifest.describe(parts, packer, unheld)
@@ -209,16 +232,25 @@ class SliceLoader:
         runner = Runner(load.slice, model, parts, ops)
         if has_draft_model(load.slice):
             runner.load_draft_model(parts.under(_DRAFT))
-        return _Built(runner, parts.get("specimens") if load.self_check or load.HasField("tuning") else None)
+        if not (load.self_check or load.HasField("tuning")):
+            return _Built(runner, None, None)
+        return _Built(runner, parts.get("specimens"), parts.under(_DRAFT).get("specimens"))
 
     def _check(self, built: _Built, load: pb.Load, checks: bool, findings: Findings) -> Tuner | None:
-        (runner, specimens), wanted = built, load.slice
+        (runner, specimens, draft_specimens), wanted = built, load.slice
         if not isinstance(ops := runner.ops, TunedOps):
             return None
-        failed = ops.unbuilt
+        failed, draft = ops.unbuilt, None
+        if runner.draft_model and runner.proposer and draft_specimens:
+            own, graph_tokens = runner.proposer.limits, max((size.tokens for size in runner.draft_sizes), default=0)
+            limits = StepLimits(own.max_num_batched_tokens, own.max_num_seqs, own.max_model_len, graph_tokens)
+            draft = runner.draft_model.decoder.subject(draft_specimens, wanted.vocab_size), limits
         if specimens and checks and not failed:
             with memory.explaining_shortage("the self-check", REMEDY):
                 failed = check_kernels(ops, runner.decoder.subject(specimens, wanted.vocab_size), findings.checking)
+                # After a failure the draft model has its turn in the next load, with the safe paths.
+                if draft and not failed:
+                    failed = check_kernels(ops, draft[0], findings.checking)
         # Triton does not say when a compilation has failed.
         self._reporter.set_compiling(False)
         if failed:
@@ -227,7 +259,7 @@ class SliceLoader:
             return None
         subject = runner.decoder.subject(specimens, wanted.vocab_size)
         graph_tokens = max((size.tokens for size in runner.graph_sizes), default=0)
-        return Tuner(ops, subject, wanted, self._machine, graph_tokens, runner.decoder.weight_bytes)
+        return Tuner(ops, subject, wanted, self._machine, graph_tokens, runner.decoder.weight_bytes, draft)
 
     def _open_ops(self, load: pb.Load, held_bytes: int = 0) -> Ops:
         try:

@@ -76,6 +76,15 @@ def test_a_draft_model_with_a_shorter_context_gets_shorter_lanes():
     assert locate_weights(Config.of("fake").model, model).drafter.folder == "/b"
 
 
+@pytest.mark.parametrize(
+    ("gpus", "given", "expected"), [("", {}, "int8"), ("", {"quantization": "none"}, ""), ("a", {}, "")]
+)
+def test_a_draft_model_is_int8_by_default_on_the_cpu(gpus, given, expected):
+    model = replace(MODEL, drafter=DraftModel("a/b", "commit", "/b", "{}", 512))
+    _, (load,) = _plan([_shard(gpus)], model, speculative_config=json.dumps({"model": "a/b"} | given))
+    assert load.slice.drafter.quantization == expected
+
+
 def test_a_draft_model_must_be_a_language_model_with_the_same_vocabulary(tiny, tmp_path):
     def load(**settings):
         return load_models(Config.of(str(tiny), speculative_config=json.dumps({"model": str(small)} | settings)))[0]

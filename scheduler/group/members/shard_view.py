@@ -13,6 +13,7 @@ _FAILURES = {
     pb.Failure.KIND_DEVICE: Cause.DEVICE_ERROR,
     pb.Failure.KIND_PEER_LOST: Cause.PEER_LOST,
     pb.Failure.KIND_CONFIG: Cause.MISCONFIGURED,
+    pb.Failure.KIND_OPTIONAL_HEAD: Cause.MISCONFIGURED,
     pb.Failure.KIND_DAMAGED_WEIGHTS: Cause.DAMAGED_WEIGHTS,
     pb.Failure.KIND_DAMAGED_CACHE: Cause.DAMAGED_CACHE,
 }

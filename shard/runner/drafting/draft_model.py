@@ -10,6 +10,7 @@ from torch import Tensor
 from phalanx.errors import ConfigError
 from phalanx.formats import rope_config
 from phalanx.formats.text_config import text_config
+from phalanx.kernels.checks.subject import Specimens
 from phalanx.kernels.ops import Ops
 from phalanx.protos import MAX_GUESSING_STEP
 from phalanx.protos import shard_pb2 as pb
@@ -18,10 +19,10 @@ from phalanx.shard.held.manifest import Manifest
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.models.tower import pass_over_tower
 from phalanx.shard.weights.checkpoint import Checkpoint
 from phalanx.shard.weights.draft_source import draft_files
 from phalanx.shard.weights.quantization.scheme import read_scheme
-from phalanx.vision import SIDES
 
 MOST_CATCH_UP = 512
 """The most tokens that one step computes for lanes that are behind."""
@@ -66,22 +67,23 @@ def drafter_slice(wanted: pb.Slice) -> pb.Slice:
 
 
 class DraftModel:
-    """Implements `Drafter`. It shares the model's back end, and its kernels are neither checked nor timed."""
+    """Implements `Drafter`. It shares the model's back end."""
 
-    def __init__(self, wanted: pb.Slice, weights: Checkpoint | Manifest, ops: Ops) -> None:
+    def __init__(
+        self, wanted: pb.Slice, weights: Checkpoint | Manifest, ops: Ops, specimens: Specimens | None = None
+    ) -> None:
         model, own = describe_draft_model(wanted), drafter_slice(wanted)
         scheme = read_scheme(config := json.loads(own.config_json), own.quantization)
         # That setting belongs to the back end, so it would change the served model's arithmetic too.
         scheme = scheme and replace(scheme, fp8_inputs=False)
         limits = own.max_model_len, scheme, own.max_num_batched_tokens
-        self.decoder = decoder = Decoder(model, weights, ops, own.rank, own.size, *limits, gathers=own.gathers)
+        self.decoder = decoder = Decoder(model, weights, ops, own.rank, own.size, *limits, specimens, own.gathers)
         self.cache_plan, self.state_specs, self.rope = decoder.cache_plan, decoder.state_specs, decoder.rope
         self.logits = decoder.logits
         first = text_config(config).get("bos_token_id")
         self.first_token = first if isinstance(first, int) and first >= 0 else None
         if isinstance(weights, Checkpoint) and own.rank == 0:
-            if config.get("model_type") in SIDES:
-                weights.unused += f"|{SIDES[config['model_type']].tensors}"
+            pass_over_tower(weights, config)
             weights.refuse_unread()
 
     def forward(self, token_ids: Tensor, hidden: Tensor | None, context: StepContext, rows: Tensor | None) -> Tensor:

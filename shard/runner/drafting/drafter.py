@@ -5,11 +5,16 @@ from typing import Protocol
 
 from torch import Tensor
 
+from phalanx.errors import ConfigError
 from phalanx.shard.cache.spec import CachePlan
 from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.rope_table import RopeTable
+
+
+class DrafterError(ConfigError):
+    """The slice cannot work with its drafter, and may work without."""
 
 
 class Drafter(Protocol):

@@ -20,6 +20,8 @@ from phalanx.shard.runner.sampler import Sampler
 
 _RIVALS = 16
 """A guess's confidence is judged against this many of the likeliest tokens."""
+_FAINTEST_RIVAL = 6
+"""How far a logit may be below the guess's and still matter."""
 _WIDTHS = {column.name: np.dtype(column.dtype).itemsize for column in COLUMNS}
 
 
@@ -45,18 +47,32 @@ class GuessSampler:
         if step.penalties.rows and (tokens := _add_penalties(own, step, asks)):
             self._sampler.penalties.borrow(self._served.penalties)
             untallied = staging.upload(ints(tokens))
-        logits = self._sampler.adjust(logits.float(), own, pb.Masks(), untallied, staging)
-        chosen = self._sampler.draw(logits, own, staging).long()[:, None]
-        ids = torch.cat([chosen, logits.topk(min(_RIVALS, self._vocab_size), sorted=False).indices], 1)
-        ids, values = staging.download(ids), staging.download(logits.gather(1, ids))
-        wait()
+        logits = logits if logits.dtype is torch.float32 else logits.float()
+        logits = self._sampler.adjust(logits, own, pb.Masks(), untallied, staging)
+        chosen = self._sampler.draw(logits, own, staging)
+        if logits.is_cpu:
+            contests = list(map(_contest, logits.numpy(), chosen.tolist()))
+        else:
+            rivals = logits.topk(min(_RIVALS, self._vocab_size), sorted=False).indices
+            ids = torch.cat([chosen.long()[:, None], rivals], 1)
+            ids, values = staging.download(ids), staging.download(logits.gather(1, ids))
+            wait()
+            contests = list(zip(ids.numpy(), values.numpy(), strict=True))
         settings = zip(array("f", own.temperatures), array("q", own.seeds), positions, strict=True)
-        rows = zip(asks, ids.numpy(), values.numpy(), settings, strict=True)
-        for ask, row, scores, (temperature, seed, position) in rows:
+        for ask, (row, scores), (temperature, seed, position) in zip(asks, contests, settings, strict=True):
             if temperature:
                 scores = scores + temperature * gumbel_noise_of(seed, position, row).numpy().astype(np.float64)
             ask.guesses.append(int(row[0]))
             ask.confidences.append(_confidence(row, scores))
+
+
+def _contest(logits: npt.NDArray[np.float32], guess: int) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.float32]]:
+    """The ids and the logits of the guess and then of its rivals. On a CPU, torch's topk takes a tenth of a pass."""
+    near = (logits > logits[guess] - _FAINTEST_RIVAL).nonzero()[0]
+    if len(near) > _RIVALS:
+        near = near[logits[near].argpartition(-_RIVALS)[-_RIVALS:]]
+    token_ids = np.array([guess, *near.tolist()])
+    return token_ids, logits[token_ids]
 
 
 def _confidence(token_ids: npt.NDArray[np.int64], scores: npt.NDArray[np.floating]) -> float:

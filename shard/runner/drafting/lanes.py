@@ -59,9 +59,14 @@ class HeadLane:
         self._capacity = capacity
         self._count = self._end = 0
 
+    def cut(self, position: int) -> None:
+        """Forgets all from that position on. If it had gaps there, it forgets as much of the text before."""
+        self._count, self._end = max(self._count - max(self._end - position, 0), 0), min(self._end, position)
+
     def place(self, first: int, rows: int, guesses: int) -> range:
         """Where the last of these rows go, which begin at position `first`. Room is left for that many guesses."""
-        start, self._end = max(self._count - max(self._end - first, 0), 0), first + rows
+        self.cut(first)
+        start, self._end = self._count, first + rows
         if start + rows + max(guesses - 1, 0) > self._capacity:
             # Attention leans on a text's first tokens, so those stay.
             start, rows = min(start, BLOCK_SIZE, self._capacity // 4), min(rows, max(self._capacity // 2, 1))

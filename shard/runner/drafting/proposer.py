@@ -12,16 +12,17 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from phalanx.errors import ConfigError, first_line
+from phalanx.errors import PhalanxError, first_line
 from phalanx.kernels.ops import Ops
 from phalanx.protos import MAX_GUESSING_STEP
 from phalanx.protos import shard_pb2 as pb
-from phalanx.shard.collectives.group import Group
+from phalanx.shard.collectives.group import Group, GroupAbortedError, PeerLostError
+from phalanx.shard.device.devices import is_out_of_memory, is_sticky
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.runner.drafting.asks import Ask, read_asks
 from phalanx.shard.runner.drafting.draft_model import MOST_CATCH_UP, DraftModel, drafter_slice
-from phalanx.shard.runner.drafting.drafter import Drafter
+from phalanx.shard.runner.drafting.drafter import Drafter, DrafterError
 from phalanx.shard.runner.drafting.guess_sampler import GuessSampler
 from phalanx.shard.runner.drafting.lanes import HeadLane, TextLane
 from phalanx.shard.runner.drafting.passes import Passes, Stint, lane_bytes
@@ -56,7 +57,7 @@ class Proposer:
         try:
             self._passes = self._passes or Passes(self.drafter, self.model, self.limits, self._ops, self.is_head)
         except (OSError, MemoryError, RuntimeError) as error:
-            raise ConfigError(
+            raise DrafterError(
                 f"Cannot allocate {self.lane_bytes / 2**30:,.1f} GiB for the drafter's cache ({first_line(error)}); "
                 "lower --max-num-seqs or --kv-cache-memory-bytes, or use --no-speculation."
             ) from error
@@ -73,6 +74,19 @@ class Proposer:
 
     def run_trial(self, tokens: int, staging: Staging) -> None:
         """A pass of up to that many tokens, in as many lanes as they reach. Only while all lanes are empty."""
+        try:
+            self._run_trial(tokens, staging)
+        except (PhalanxError, GroupAbortedError, PeerLostError):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error) or is_sticky(error):
+                raise
+            raise DrafterError(
+                f"The drafter failed a trial pass ({type(error).__name__}: {first_line(error)}). "
+                'To do without it, give --speculative-config the method "ngram".'
+            ) from error
+
+    def _run_trial(self, tokens: int, staging: Staging) -> None:
         limits = self.limits
         tokens = min(tokens, limits.max_num_batched_tokens)
         lanes = min(max(tokens // 2, 1), limits.max_num_seqs)
@@ -143,9 +157,10 @@ class Proposer:
         work, rows = [], list[int]()
         for ask in asks:
             number, following = ask.entry.lane, ask.tokens[1:] + ([] if ask.samples else [ask.entry.next_token_id])
-            if ask.entry.is_new or number not in self._head_lanes:
-                self._head_lanes[number] = HeadLane(self.limits.max_model_len)
-            places = self._head_lanes[number].place(ask.first, len(following), ask.most)
+            lane = self._head_lanes.setdefault(number, HeadLane(self.limits.max_model_len))
+            if ask.entry.is_new:
+                lane.cut(ask.entry.kept_until)
+            places = lane.place(ask.first, len(following), ask.most)
             rows += range(ask.first_row, ask.first_row + len(following))[-len(places) :]
             work.append((ask, Stint(number, places.start, following[-len(places) :], bool(ask.most))))
             if len(places) > len(ask.samples):

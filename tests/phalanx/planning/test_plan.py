@@ -161,3 +161,17 @@ def test_a_draft_model_and_its_cache_come_out_of_the_room_for_the_models_cache(r
     (draft / "config.json").write_text(json.dumps(LLAMA_70B | {"model_type": "falcon"}))
     code, _, error = run(LLAMA_70B, f"{flags} {drafting}")
     assert code == 1 and f"The draft model '{draft}' cannot be used" in error
+
+
+@pytest.mark.slow
+def test_a_default_head_that_does_not_fit_is_left_out_and_one_that_was_asked_for_is_not(run):
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 4096, "n_shared_experts": 1}
+    config = LLAMA_70B | experts | {"model_type": "glm4_moe", "num_hidden_layers": 4, "num_nextn_predict_layers": 1}
+    config |= {"first_k_dense_replace": 0, "head_dim": 128, "n_group": 1, "topk_group": 1}
+    flags = "-tp 1 --max-model-len 4096 --max-num-batched-tokens 512 --max-num-seqs 16 --json --gpu-memory"
+    (rank,) = run(config, f"{flags} 80G --speculation")[1]["ranks"]
+    needed = sum(rank[name] for name in ("weight_bytes", "rope_bytes", "step_bytes")) / 0.9
+    code, plan, _ = run(config, f"{flags} {needed / GIB:.2f}GiB --speculation")
+    assert (code, plan["ranks"][0]["drafter_cache_bytes"]) == (0, 0) != (0, rank["drafter_cache_bytes"])
+    assert "without the model's prediction head" in plan["warnings"][0]
+    assert not run(config, f'{flags} {needed / GIB:.2f}GiB --speculative-config {{"method":"mtp"}}')[1]["fits"]

@@ -1,6 +1,8 @@
 """Each family's prediction head against its reference, and checkpoints whose head cannot be used."""
 
 import json
+import re
+import shutil
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from phalanx.shard import models
 from phalanx.shard.device.self_check import check_kernels
 from phalanx.shard.weights.checkpoint import DummyCheckpoint
 from phalanx.shard.weights.formats import ChangedError
-from tests.packing import save_packed
+from tests.packing import save_packed, to_nvfp4
 from tests.shard.models.checkpoints import edit_config, edit_tensors
 from tests.shard.models.expected import prompt_of
 from tests.shard.models.heads.reference import FAMILIES, save_with_head
@@ -82,6 +84,32 @@ def test_a_head_in_a_quantised_checkpoint_is_read_by_the_types_of_its_tensors(tm
     assert torch.equal(logits_of(folder, 2), ours)
 
 
+@pytest.mark.parametrize(
+    ("case", "packed_names"),
+    [
+        ("qwen3_5_moe", r"mlp\..*_proj|mtp\.fc"),
+        ("deepseek_v3", r"layers\.[01]\.mlp.*proj"),
+        ("deepseek_v3", "mlp.*proj"),
+    ],
+    ids=["qwen3_5_moe", "dense head", "deepseek_v3"],
+)
+def test_the_head_of_an_nvfp4_checkpoint_matches_its_dequantised_self(tmp_path, case, packed_names):
+    sizes = {"intermediate_size": 112, "moe_intermediate_size": 80, "shared_expert_intermediate_size": 48}
+    save_with_head(source := tmp_path / "dense", case, **sizes)
+    shutil.copytree(source, folder := tmp_path / "packed")
+    packed, dense = {}, {}
+    for name, values in load_file(source / "model.safetensors").items():
+        parts, dense[name] = to_nvfp4(values) if re.search(packed_names, name) else ({}, values)
+        packed |= {name.removesuffix("weight") + key: part for key, part in parts.items()} or {name: values}
+    save_file(packed, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"})
+    edit_tensors(source, lambda _: dense)
+    torch.testing.assert_close(ours := logits_of(folder), logits_of(source), atol=1e-3, rtol=0)
+    assert torch.equal(logits_of(folder, 3), ours)
+    heads = (load(each).head.weights.packed_bytes for each in (folder, source))
+    assert (next(heads) < next(heads)) == (packed_names[0] != "l")
+
+
 def test_the_self_check_tries_the_kernels_that_only_a_head_uses(tmp_path):
     class Swapping(CpuOps):
         def join_columns(self, left, right):
@@ -115,18 +143,23 @@ def test_a_model_loads_without_a_head_that_is_absent_or_damaged_and_says_why(tmp
     assert load(tmp_path, checkpoint=DummyCheckpoint(lambda done, total: None)).head
 
 
-def test_files_that_have_changed_under_a_head_still_stop_the_load(tmp_path):
+def test_only_changed_files_and_a_lack_of_memory_under_a_head_stop_the_load(tmp_path):
+    def load_despite(error):
+        cover = (checkpoint := open_checkpoint(tmp_path)).digests.cover
+
+        def fail_in_head(name, *span):
+            if name.startswith("mtp."):
+                raise error(name)
+            cover(name, *span)
+
+        checkpoint.digests.cover = fail_in_head
+        return load(tmp_path, checkpoint=checkpoint)
+
     save_with_head(tmp_path, "qwen3_5")
-    cover = (checkpoint := open_checkpoint(tmp_path)).digests.cover
-
-    def find_change(name, *span):
-        if name.startswith("mtp."):
-            raise ChangedError(name)
-        cover(name, *span)
-
-    checkpoint.digests.cover = find_change
-    with pytest.raises(ChangedError):
-        load(tmp_path, checkpoint=checkpoint)
+    assert "cannot be loaded" in load_despite(ValueError).head_problem
+    for error in (ChangedError, torch.OutOfMemoryError):
+        with pytest.raises(error):
+            load_despite(error)
 
 
 @pytest.mark.parametrize(

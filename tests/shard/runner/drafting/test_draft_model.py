@@ -210,3 +210,5 @@ def test_a_heads_lane_closes_gaps_goes_back_and_keeps_its_start_when_full():
     lane = HeadLane(64)
     places = [lane.place(first, rows, 4) for first, rows in ((0, 20), (100, 3), (102, 2), (104, 40), (0, 5))]
     assert places == [range(20), range(20, 23), range(22, 24), range(16, 48), range(5)]
+    lane.cut(3)
+    assert lane.place(16, 2, 4) == range(3, 5)

@@ -8,6 +8,7 @@ import torch
 from phalanx.errors import ConfigError
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.collectives.group import Group
 from phalanx.shard.runner.warmup import StandInGroup
 from phalanx.shard.sizing.counting import held_bytes
 from phalanx.shard.sizing.footprint import Sizer
@@ -15,7 +16,7 @@ from tests.shard.models.expected import prompt_of
 from tests.shard.models.heads.reference import save_with_head
 from tests.shard.models.ranks import MAX_LEN, VOCAB_SIZE
 from tests.shard.runner.drafting.rig import DraftingRanks
-from tests.shard.stand_ins import GraphSafeOps, new_runner
+from tests.shard.stand_ins import GraphSafeOps, greedy_step, new_runner
 from tests.simulation.model import Oracle
 
 HEAD = pb.Drafter(is_head=True, lanes=6, lane_tokens=MAX_LEN)
@@ -56,6 +57,22 @@ def test_a_head_follows_prefills_right_and_wrong_guesses_and_a_prefix_hit(tmp_pa
         prompt, output, run = ranks.guessed[0]
         assert sequence.cached_tokens or case == "qwen3_5"
         assert run.token_ids == reference_guesses(head, prompt + output, sequence.cached_tokens)
+
+
+@pytest.mark.slow
+def test_a_lane_that_keeps_a_shared_prefix_guesses_as_if_it_had_seen_the_whole_prompt(tmp_path):
+    head, prompt = save_with_head(tmp_path, "deepseek_v3"), prompt_of(30)
+    (runner := new_runner(tmp_path, CpuOps(torch.float32, 1), drafter=HEAD)).join(Group(), 4)
+
+    def guesses(tokens, start, kept_until):
+        step = greedy_step([tokens[start:]], [len(tokens)], [range(4)])
+        step.drafting.entries.add(is_new=True, kept_until=kept_until, most_guesses=4)
+        response = runner.launch(step).wait()
+        return [*tokens, *response.token_ids], response.drafts.runs[0].token_ids
+
+    guesses([*prompt[:17], *prompt_of(12, 5)], 0, 0)
+    text, kept = guesses(prompt, 16, 16)
+    assert kept == reference_guesses(head, text) != reference_guesses(head, text, 16) == guesses(prompt, 16, 0)[1]
 
 
 def test_a_head_that_the_checkpoint_lacks_is_refused_unless_it_is_optional(tiny):

@@ -1,18 +1,25 @@
-"""A draft model is pinned, held and planned like the model."""
+"""A draft model is pinned, held, checked and planned like the model. A default head may be done without."""
 
 import shutil
 
 import pytest
 
+from phalanx.errors import ConfigError
+from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import models
 from phalanx.shard.collectives.group import Group
+from phalanx.shard.device import tuner
+from phalanx.shard.models.prediction_head import PredictionHead
 from phalanx.shard.sizing.counting import held_bytes
 from phalanx.shard.sizing.footprint import Sizer
+from phalanx.shard.worker import memory
+from tests.models import save_tiny_llama
 from tests.shard.held.conftest import key as key
 from tests.shard.held.rig import FILES, HELD, LocalWorker, new_load
 from tests.shard.models.cases import save_case
 from tests.shard.models.checkpoints import edit_tensors
+from tests.shard.models.heads.reference import save_with_head
 from tests.shard.runner.drafting.rig import draft_model
 from tests.shard.stand_ins import greedy_step
 
@@ -69,3 +76,57 @@ def test_a_later_load_reads_the_pinned_files_of_a_deleted_draft_model(tiny, draf
     shutil.rmtree(draft)
     (second := LocalWorker()).load(load)
     assert guesses(second) == guesses(first)
+
+
+def test_a_draft_models_own_shapes_are_checked_and_tuned(tiny, tmp_path, key, monkeypatch):
+    monkeypatch.setenv("PHALANX_KERNEL_CACHE", str(tmp_path / "cache"))
+    save_tiny_llama(tmp_path, hidden_size=48, num_hidden_layers=1, num_attention_heads=3, num_key_value_heads=1)
+    (load := new_load(tiny, key, drafter=draft_model(tmp_path))).self_check = True
+    add_norm = CpuOps.add_norm
+
+    def wrong_at_48(ops, x, residual, *rest):
+        return add_norm(ops, x, residual, *rest).mul_(1 + (residual.shape[1] == 48 and "add_norm" not in ops.avoided))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuOps, "add_norm", wrong_at_48)
+        assert list(LocalWorker().load(load).failed_checks) == ["add_norm"]
+        load.slice.fallbacks["add_norm"] = "it is wrong"
+        assert (status := LocalWorker().load(load)).has_drafter and not status.failed_checks
+
+    widths, workloads = [], tuner.workloads
+    monkeypatch.setattr(tuner, "workloads", lambda *given: widths.append(given[1].hidden_size) or workloads(*given))
+    load.tuning.may_time = True
+    assert (second := LocalWorker()).load(load).weights_origin == HELD
+    assert widths == [second.runner.decoder.model.hidden_size, 48]
+
+
+@pytest.mark.slow
+def test_a_rank_says_when_its_default_head_may_be_at_fault(tmp_path, key, monkeypatch):
+    save_with_head(tmp_path, "qwen3_5")
+    model = models.describe((tmp_path / "config.json").read_text())
+    drafter = pb.Drafter(is_head=True, is_optional=True, lanes=2, lane_tokens=64)
+    (load := new_load(tmp_path, b"", drafter=drafter)).kv_cache_bytes = 0
+    alone, both = (
+        Sizer(model, each).measure(0, 1).loaded_bytes for each in (new_load(tmp_path, b"").slice, load.slice)
+    )
+
+    def failure(free_bytes, then=lambda worker: None):
+        monkeypatch.setattr(memory, "available_memory", lambda: free_bytes.pop(0) if free_bytes[1:] else free_bytes[0])
+        with pytest.raises(ConfigError) as raised:
+            (worker := LocalWorker()).load(load)
+            then(worker)
+        return worker.rank.failure_kind(raised.value)
+
+    def break_trial(worker):
+        monkeypatch.setattr(PredictionHead, "forward", lambda *_: 1 / 0)
+        worker.runner.join(Group(), 4, num_states=1)
+        worker.runner.run_draft_trial(2)
+
+    monkeypatch.setattr(memory, "available_memory", lambda: 4 * both)
+    status, plain = LocalWorker().load(load), LocalWorker().load(new_load(tmp_path, b""))
+    assert status.head_bytes == status.weight_bytes - plain.weight_bytes > 0 and status.head_blocks > 0
+    assert failure([alone - 1]) == pb.Failure.KIND_CONFIG
+    assert failure([both - 1]) == failure([1 << 30, 100]) == pb.Failure.KIND_OPTIONAL_HEAD
+    assert failure([1 << 30], break_trial) == pb.Failure.KIND_OPTIONAL_HEAD
+    load.slice.drafter.is_optional = False
+    assert failure([both - 1]) == pb.Failure.KIND_CONFIG

@@ -39,6 +39,8 @@ class Batch:
     """The sequences that the step names to the drafter, in order."""
     awaits_drafts: bool = False
     """Whether the step asks the drafter for guesses."""
+    stays_single: bool = False
+    """Whether the drafter waits for the tokens of a run, so that this step must not be another."""
     steps: int = 1
     """More than 1 for a run, all of whose entries are followers. Lengths and samples below are its first step's."""
 

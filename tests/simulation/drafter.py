@@ -21,6 +21,8 @@ class Talent:
     token_s: float = 0.00005
     needs_tokens: int = 0
     """It is right half as often while its lane holds fewer tokens than this."""
+    blocks: int = 0
+    """What it takes of each rank's memory for the KV cache."""
 
 
 @dataclass
@@ -72,7 +74,13 @@ class Drafter:
         assert chunk.samples or not entry.most_guesses
         assert earlier == text[since : chunk.start], "a lane was given the wrong text"
         if entry.is_new:
-            self.lanes[entry.lane] = _Lane(sequence, since, since)
+            first, kept = since, entry.kept_until
+            if kept:
+                assert self.wanted.is_head and kept < chunk.start
+                earlier_lane = self.lanes[entry.lane]
+                assert tokens_of(earlier_lane.sequence)[: kept + 1] == text[: kept + 1], "a lane kept another text"
+                first = earlier_lane.first
+            self.lanes[entry.lane] = _Lane(sequence, first, since)
             self.seen["new lanes"] += 1
         lane = self.lanes.get(entry.lane)
         assert lane and lane.sequence is sequence, "a lane still held another sequence's text"

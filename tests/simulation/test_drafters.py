@@ -6,6 +6,8 @@ from collections import Counter
 
 import pytest
 
+from phalanx.scheduler.engine.drafting.payoff import Payoff
+from phalanx.scheduler.group import notes
 from tests.simulation.checks import check
 from tests.simulation.cluster import Flaw
 from tests.simulation.drafter import Talent
@@ -37,8 +39,8 @@ def test_every_schedule_keeps_the_rules_with_a_drafter(kind, seeds):
 
 
 def _serve(talent, method="draft_model", **flags):
-    """A step takes 20 ms, and each of its tokens 0.5 ms more."""
-    world = World(0, tensor_parallel_size=1, check_interval_s=0, **flags)
+    """A step takes 20 ms, and each of its tokens 0.5 ms more. Plain steps come in runs."""
+    world = World(0, tensor_parallel_size=1, check_interval_s=0, num_scheduler_steps=8, **flags)
     world.cluster.token_s, world.hosts[0].max_blocks = 0.0005, 1000
     return (world.use_drafter(talent, method) if talent else world).serve()
 
@@ -81,6 +83,27 @@ def test_a_drafter_that_cannot_pay_costs_under_3_percent(method, talent, traffic
     assert _time(_serve(talent, method), **traffic) < 1.03 * _time(_serve(None), **traffic)
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("max_tokens", [10, 41, 100])
+@pytest.mark.parametrize("lies", [False, True])
+def test_a_useless_drafter_costs_each_short_request_under_3_percent(method, max_tokens, lies):
+    plain, world = _serve(None), _serve(Talent(right=0, lies=lies), method)
+    for _ in range(min(200 // max_tokens, 4)):
+        assert _time(world, max_tokens=max_tokens) < 1.03 * _time(plain, max_tokens=max_tokens)
+    assert bool(world.engine.speculator.acceptance.drafter_guessed) == (max_tokens > 10)
+
+
+def test_a_drafter_is_lent_nothing_for_replies_that_keep_ending_early():
+    payoff = Payoff(is_head=False)
+    payoff.lend([(1, 4000)])
+    assert payoff.affords_lane
+    for _ in range(2):
+        payoff.on_reply(5)
+    for written, affords in (1, False), (50, True):
+        payoff.lend([(written, 4000)])
+        assert payoff.affords_lane == affords
+
+
 def test_a_drafter_that_was_stopped_is_tried_again():
     world = _serve(talent := Talent(right=0))
     wrong_s = _time(world, max_tokens=100)
@@ -111,6 +134,69 @@ def test_a_request_that_keeps_crashing_the_drafter_goes_on_without_it():
     world.hosts[0].flaw = Flaw("exception", lambda step: step.HasField("drafting"))
     _time(world, max_tokens=100)
     assert len(world.reports) == 2
+
+
+def test_a_drafter_that_crashes_every_request_is_given_a_rest():
+    world = _serve(Talent())
+    world.hosts[0].flaw = Flaw("exception", lambda step: step.HasField("drafting"))
+    _time(world, calls=4, max_tokens=70)
+    assert len(world.reports) == 3 and not world.engine.speculator.drafts.is_active
+
+
+def test_a_head_keeps_the_text_of_a_prefix_hit_and_of_no_other_request():
+    world = _serve(Talent(), "mtp")
+    first, other = (random.Random(seed).choices(range(1000), k=100) for seed in range(2))
+
+    def lane_of(prompt):
+        call = world.submit(make_request(len(world.calls), prompt, max_tokens=40))
+        world.run_until(lambda: call.end)
+        lanes = world.members[0].service.worker.drafter.lanes
+        ((number, lane),) = (each for each in lanes.items() if each[1].sequence is call.sequence)
+        return number, lane.first, call.sequence.cached_tokens
+
+    assert list(map(lane_of, (first, other))) == [(0, 0, 0), (1, 0, 0)]
+    assert lane_of([*first, *world.calls[0].tokens, 5, 6]) == (0, 0, 128)
+    assert lane_of([*other[:70], *first]) == (1, 0, 64)
+    assert lane_of(first[1:]) == (2, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "head_blocks", "flags", "is_dropped"),
+    [
+        (300, 300, {}, True),
+        (300, 50, {}, True),
+        (300, 50, {"max_model_len": 4096}, True),
+        (300, 40, {}, False),
+        # The context fits in neither case.
+        (200, 20, {}, False),
+        (200, 100, {}, True),
+    ],
+)
+def test_a_default_head_gives_way_to_the_context(blocks, head_blocks, flags, is_dropped):
+    world = World(0, **flags).use_drafter(Talent(blocks=head_blocks), "mtp")
+    world.hosts[1].max_blocks, world.hosts[0].max_blocks = blocks, 1000
+    placement = world.serve().lifecycle.placement
+    assert world.ready and not world.reports
+    assert (len(world.noted(notes.HeadDropped)), placement.limits.has_drafter) == (is_dropped, not is_dropped)
+    assert placement.num_blocks == blocks - head_blocks * (not is_dropped)
+
+
+def test_a_head_that_was_asked_for_and_does_not_fit_stops_the_start():
+    world = World(0, speculative_config='{"method": "mtp"}').use_drafter(Talent(blocks=256), "mtp").serve()
+    assert world.exit_code == 1 and "no room" in world.reports[0].fault.detail
+
+
+@pytest.mark.parametrize("smaller_blocks", [40, 280])
+def test_a_group_that_shrinks_does_without_its_head_until_it_grows_back(smaller_blocks):
+    world = World(0, min_shards=1, shrink_after_s=0, standby=0).use_drafter(Talent(blocks=40), "mtp")
+    for host in world.hosts:
+        host.blocks_by_size = {1: smaller_blocks, 2: 400}
+    call = world.serve().submit(make_request(1, [3, 4, 5], max_tokens=300))
+    world.run_until(lambda: len(call.tokens) > 10).members[1].service.worker.kill()
+    world.run_until(lambda: world.ready and len(world.members) == 1)
+    assert not world.lifecycle.placement.limits.has_drafter and world.noted(notes.HeadDropped)[0].shards == 1
+    world.run_until(lambda: call.end and world.lifecycle.summary == "serving" and len(world.members) == 2)
+    assert world.lifecycle.placement.limits.has_drafter and call.tokens == alone(call.request)
 
 
 def test_the_method_ngram_loads_no_head():

@@ -272,9 +272,11 @@ class Worker(Process):
             return (yield from self._suffer(epoch, "device_error"))
         if (yield from self._suffer(epoch, self._host.spring("load"))):
             return
-        if not (blocks := self._host.blocks_by_size.get(load.slice.size, self._host.max_blocks)):
-            self._slice = None
-            return self._fail(epoch, pb.Failure(kind=pb.Failure.KIND_CONFIG, message="There is no room."))
+        taken = self._cluster.talent.blocks if self._cluster.talent and load.slice.HasField("drafter") else 0
+        head_blocks = taken * load.slice.drafter.is_optional
+        if (blocks := self._host.blocks_by_size.get(load.slice.size, self._host.max_blocks) - taken) <= 0:
+            self._slice, kind = None, pb.Failure.KIND_OPTIONAL_HEAD if head_blocks else pb.Failure.KIND_CONFIG
+            return self._fail(epoch, pb.Failure(kind=kind, message="There is no room."))
         self._held = load.slice.rank, load.slice.size
         if load.distrusts_weights:
             self._cluster.seen["distrusted weights"] += 1
@@ -315,6 +317,7 @@ class Worker(Process):
                 weights_id=self._host.weights_id,
                 fallback_count=len(load.slice.fallbacks),
                 has_drafter=bool(self._cluster.talent and load.slice.HasField("drafter")),
+                head_blocks=head_blocks * len(self._cluster.windows),
                 mirror=mirror if load.mirror_key else None,
             )
 

@@ -49,7 +49,7 @@ class Runs:
         """Makes a run of a batch that is final and not yet encoded, if nothing needs a step of its own."""
         batcher = self._batcher
         steps = min(self.steps, batcher.groups.step_tokens, MAX_STEP_TOKENS // len(batch))
-        if steps < 2 or self._patience or batcher.waiting_count or batch.guesses or batch.lanes:
+        if steps < 2 or self._patience or batcher.waiting_count or batch.guesses or batch.lanes or batch.stays_single:
             return
         # A sequence that was in the last step has nothing to restore.
         if not (batch.only_decodes and all(encoder.shards_hold(chunk.sequence)[0] for chunk in batch.chunks)):

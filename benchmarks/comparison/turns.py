@@ -15,7 +15,10 @@ from phalanx.bench.summary import span_s
 _HEAT_SHARE = 8
 """A heat is a turn with this many times fewer tokens in and out. It warms an engine up, and shows who is close."""
 _CLOSE = 0.75
-"""A peer that is slower than this share of the best peer, in its heats and in its first turn, takes no more turns."""
+"""A peer that is slower than this share of the best peer, in its heats and in its first turn, takes no more turns.
+
+The first turn alone settles it for a peer that is behind by as much again.
+"""
 _LONGEST_LONE_TURN_S = 30
 """Under a time limit, the heats alone rule out a peer whose turn would last longer."""
 _LIMITS_EVERY_S = 20
@@ -68,8 +71,9 @@ class Contest:
             print(f"{self.work}: {name}: {rate:.1f}", file=sys.stderr)
             seconds[name] = time.monotonic() - started
         if not self.rounds:
-            # It takes as long as the others together, and is never close.
-            for name in {"transformers", *self.far_behind.intersection(_far_behind(seconds))} & self.running.keys():
+            out = self.far_behind.intersection(_far_behind(seconds)).union(_far_behind(seconds, _CLOSE**2))
+            # transformers takes as long as the others together, and is never close.
+            for name in {"transformers", *out} & self.running.keys():
                 del self.running[name]
         self.next_s = sum(map(seconds.__getitem__, self.running))
         self.rounds, self.spent_s = self.rounds + 1, self.spent_s + self.next_s
@@ -98,9 +102,9 @@ async def take_turns(contests: Sequence[Contest], rounds: int, deadline: float |
     return limits
 
 
-def _far_behind(seconds: dict[str, float]) -> list[str]:
+def _far_behind(seconds: dict[str, float], share: float = _CLOSE) -> list[str]:
     peers = {name: seconds[name] for name in PEERS if name in seconds}
-    return [name for name, each in peers.items() if _CLOSE * each > min(peers.values())]
+    return [name for name, each in peers.items() if share * each > min(peers.values())]
 
 
 def _start_of(words: list[str]) -> list[str]:

@@ -482,9 +482,12 @@ class Ops(ABC):
         The result is a valid token id whatever the logits hold.
         """
 
-    def bind_sample(self, logits: Tensor, sampling: SamplingTensors) -> Callable[[], Tensor]:
-        """Each call of the result samples the present contents of these tensors, and may overwrite the last result."""
-        return lambda: self.sample(logits, sampling)
+    def bind_sample(self, logits: Tensor, sampling: SamplingTensors, largest: Tensor) -> Callable[[], Tensor] | None:
+        """A call that samples the present contents of these tensors, always into the same one. None if it cannot.
+
+        It also fills float32 [R] with each row's largest logit, or with NaN if the row has one.
+        """
+        return None
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
         """Records the ops that `forward` calls, without running them. None if this back end cannot.
@@ -501,6 +504,11 @@ class Ops(ABC):
         if len(self._replays) > _MAX_REPLAYS:
             del self._replays[next(iter(self._replays))]
         return (captured or forward)()
+
+    def recording_of(self, output: Tensor) -> Callable[[], Tensor] | None:
+        """The capture that the last `replay` ran, if that returned this tensor."""
+        captured = next(reversed(self._replays.values()), None)
+        return captured if getattr(captured, "output", None) is output else None
 
     def forget_replays(self) -> None:
         self._replays.clear()

@@ -437,8 +437,13 @@ class CpuOps(TunedOps):
         return self._compute("take_rows", (count, width), x, rows, count, width)
 
     @unless_avoided("sample")
-    def bind_sample(self, logits: Tensor, sampling: SamplingTensors) -> Callable[[], Tensor]:
-        return self.stream.capture(lambda: self.sample(logits, sampling), in_arena=False)
+    def bind_sample(self, logits: Tensor, sampling: SamplingTensors, largest: Tensor) -> Callable[[], Tensor] | None:
+        def both() -> Tensor:
+            check("largest", largest, float32, len(tokens := self.sample(logits, sampling)))
+            self.stream.call("largest_logits", logits, *logits.shape, logits.stride(0), largest)
+            return tokens
+
+        return self.stream.capture(both, in_arena=False)
 
     @unless_avoided("sample")
     def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:

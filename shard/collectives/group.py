@@ -1,5 +1,6 @@
 """The collectives of one epoch."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -99,6 +100,10 @@ class Group:
         """Rank 0's int32 x. It may be x itself."""
         self._enter()
         return x
+
+    def bind_broadcast(self, x: Tensor) -> Callable[[], Tensor]:
+        """A call that broadcasts into x. Only for a capturable group on a CPU."""
+        return functools.partial(self.broadcast, x)
 
     def replay(self, launch: Callable[[], None]) -> None:
         """Launches a CUDA graph that recorded collectives of this group."""

@@ -80,6 +80,9 @@ class SharedBufferGroup(Group):
         self._joined.broadcast(x)
         return x
 
+    def bind_broadcast(self, x: Tensor) -> Callable[[], Tensor]:
+        return self._ops.stream.capture(lambda: self.broadcast(x), in_arena=False)
+
     def abort(self) -> None:
         super().abort()
         if exchange := self._exchange:

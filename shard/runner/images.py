@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from phalanx.protos import MAX_IMAGE_ROWS
 from phalanx.protos import shard_pb2 as pb
+from phalanx.shard.device.pausable import Pausable
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.tower import Tower
 from phalanx.shard.runner.inputs import ints
-from phalanx.shard.runner.pausable import Pausable
 
 _TURN_S = 0.1
 

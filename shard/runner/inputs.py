@@ -101,6 +101,8 @@ class _Run(NamedTuple):
     layouts: "list[array[int]]"
     """For each step, the start of the layout's buffer. The tables that follow it do not change."""
     states: list[NamedStates]
+    places_rope: bool
+    """Whether a token's row of RoPE's table can differ from its position."""
 
 
 class InputBuffer:
@@ -168,18 +170,19 @@ class InputBuffer:
         inputs, layouts = self._write(
             token_ids, query_lens, context_lens, tables, sampled, step, previous, staging, size
         )
-        self._run = _Run(step, inputs, layouts, named) if later else None
+        places_rope = bool(self._rope and (self._rope.varies or step.rope_shifts))
+        self._run = _Run(step, inputs, layouts, named, places_rope) if later else None
         return inputs
 
-    def advance(self, index: int, samples: Tensor, staging: Staging) -> Inputs:
+    def advance(self, index: int, samples: Tensor | memoryview, staging: Staging) -> Inputs:
         """Turns the inputs of the last `fill` into those of its run's step `index`, which computes `samples`."""
         assert self._run
-        step, inputs, layouts, named = self._run
+        step, inputs, layouts, named, places_rope = self._run
         layout, count = layouts[index], inputs.tokens
-        if self._rope and (self._rope.varies or step.rope_shifts):
+        if places_rope:
             layout[:count] = array("i", self._rope_rows(layout[:count].tolist(), [1] * count, step, staging))
         staging.write(layout, self._layout)
-        if samples.is_cpu:
+        if isinstance(samples, memoryview) or samples.is_cpu:
             staging.write(array("i", samples.tolist()), self._token_ids)
         else:
             inputs.token_ids[:count].copy_(samples)

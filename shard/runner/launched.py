@@ -5,6 +5,7 @@ import time
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -19,7 +20,7 @@ from phalanx.shard.runner.logprobs import Logprobs
 
 _POLL_S = 0.001
 
-_Floats = Tensor | npt.NDArray[np.float32]
+_Floats: TypeAlias = "Tensor | npt.NDArray[np.float32] | memoryview[float]"
 
 
 class Samples:
@@ -37,6 +38,11 @@ class Samples:
             self._on_host.extend(token_ids.tolist())
         else:
             self._on_device.append(token_ids)
+
+    def extend(self, token_ids: "array[int]") -> None:
+        """Adds whole steps on a CPU, after the first. `last` must hold the last of them."""
+        self.steps += len(token_ids) * self.steps // len(self._on_host)
+        self._on_host += token_ids
 
     def joined(self) -> Tensor:
         """Those of each step in turn. There must be some."""
@@ -77,13 +83,20 @@ class Launched:
 
     def add_tokens(self, token_ids: Tensor, largest_logits: _Floats) -> None:
         """On rank 0, for each step. A CPU's tokens are read at once, because the next step overwrites them."""
-        self._unread.append((self.staging.download(token_ids), largest_logits))
         if token_ids.is_cpu:
-            self._read_tokens()
+            self.add_host_tokens(token_ids.tolist(), largest_logits.tolist())
+        else:
+            self._unread.append((self.staging.download(token_ids), largest_logits))
+
+    def add_host_tokens(self, token_ids: Iterable[int], largest_logits: Iterable[float]) -> None:
+        """-1 for a sample whose logits were not finite. The device keeps a valid id, which the next step may embed."""
+        samples = zip(token_ids, largest_logits, strict=True)
+        self._token_ids += [token_id if math.isfinite(largest) else -1 for token_id, largest in samples]
 
     def leave_out_rest(self) -> None:
-        """Ends a run early. The next step may still refer to the missing samples, so the last ones stand in."""
-        steps, done = self.step.run.steps, self.samples.steps
+        """Ends a run, if early. The next step may still refer to the missing samples, so the last ones stand in."""
+        if (done := self.samples.steps) == (steps := self.step.run.steps):
+            return
         self.slots = [slot for index, slot in enumerate(self.slots) if index % steps < done]
         for _ in range(done, steps):
             self.samples.add(self.samples.last)
@@ -95,7 +108,9 @@ class Launched:
         self.group.check()
         if not done:
             return None
-        self._read_tokens()
+        for token_ids, largest_logits in self._unread:
+            self.add_host_tokens(token_ids.tolist(), largest_logits.tolist())
+        self._unread.clear()
         response = pb.StepResponse(
             epoch=self.step.epoch,
             step=self.step.step,
@@ -116,10 +131,3 @@ class Launched:
         while (response := self.read()) is None:
             time.sleep(_POLL_S)
         return response
-
-    def _read_tokens(self) -> None:
-        """-1 for a sample whose logits were not finite. The device keeps a valid id, which the next step may embed."""
-        for token_ids, largest_logits in self._unread:
-            samples = zip(token_ids.tolist(), largest_logits.tolist(), strict=True)
-            self._token_ids += [token_id if math.isfinite(largest) else -1 for token_id, largest in samples]
-        self._unread.clear()

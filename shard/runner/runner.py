@@ -28,6 +28,7 @@ from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.foreign.decoder import ForeignDecoder
 from phalanx.shard.models.tower import Tower, pass_over_tower
 from phalanx.shard.reporter import Findings
+from phalanx.shard.runner import plain_runs
 from phalanx.shard.runner.canary import Canary, is_repeatable
 from phalanx.shard.runner.drafting.draft_model import DraftModel
 from phalanx.shard.runner.drafting.passes import draft_sizes
@@ -70,7 +71,7 @@ class Runner:
             # The default stream cannot be captured. With one stream for everything, nothing needs ordering.
             torch.cuda.set_stream(torch.cuda.Stream(ops.device))
         self.slice = wanted
-        self.ops = ops
+        self.ops, self._is_on_cpu = ops, ops.device.type == "cpu"
         scheme = read_scheme(config := json.loads(wanted.config_json or "{}"), wanted.quantization)
         self.decoder = (ForeignDecoder if model.foreign_config else Decoder)(
             model,
@@ -249,25 +250,15 @@ class Runner:
             return launched
         if step.HasField("run"):
             _check_run(step)
-        # A GPU runs later, and waits inside its kernels. Scoring, like sampling, falls on rank 0 alone.
-        is_timed = self.ops.device.type == "cpu" and not step.scored_rows
-        for index in range(step.run.steps or 1):
-            if index:
-                self._draw(launched, _NO_MASKS)
-                if self._is_over(launched):
-                    launched.leave_out_rest()
-                    break
-                between_steps()
-            started_s = self._busy_clock_s()
-            launched.logits = self._forward(launched)
-            if is_timed:
-                launched.compute_s += self._busy_clock_s() - started_s
+        self._compute(launched)
+        if step.run.steps:
+            self._finish_run(launched, between_steps)
         if self._group.rank or not step.awaits_masks:
             self.sample(launched, _NO_MASKS)
         return launched
 
     def sample(self, launched: Launched, masks: pb.Masks) -> None:
-        """Finishes a step, or the last step of a run."""
+        """Finishes a step or a run."""
         step, staging, samples = launched.step, launched.staging, launched.samples
         if step.sampled and launched.logits is not None:
             self._draw(launched, masks)
@@ -280,6 +271,28 @@ class Runner:
             launched.drafts, launched.hidden = None if self._group.rank else drafts, None
         staging.seal()
         launched.logits = None
+
+    def _compute(self, launched: Launched) -> None:
+        started_s = self._busy_clock_s()
+        launched.logits = self._forward(launched)
+        # A GPU runs later, and waits inside its kernels. Scoring, like sampling, falls on rank 0 alone.
+        if self._is_on_cpu and not launched.step.scored_rows:
+            launched.compute_s += self._busy_clock_s() - started_s
+
+    def _finish_run(self, launched: Launched, between_steps: Callable[[], None]) -> None:
+        """Follows the first step's logits."""
+        assert self._inputs and launched.logits is not None
+        forward = self.ops.recording_of(launched.logits)
+        self._draw(launched, _NO_MASKS)
+        sampler = None if self._group.rank or not self._logits else self._sampler.bound_to(self._logits.values)
+        is_plain = self._group.rank or (sampler and not launched.logprobs)
+        if is_plain and forward and not self._is_over(launched):
+            plain_runs.finish_run(launched, self._inputs, forward, sampler)
+        while launched.samples.steps < launched.step.run.steps and not self._is_over(launched):
+            between_steps()
+            self._compute(launched)
+            self._draw(launched, _NO_MASKS)
+        launched.leave_out_rest()
 
     def _draw(self, launched: Launched, masks: pb.Masks) -> None:
         """Rank 0 samples, and tells the others. An abort ends a run here at the latest."""
@@ -295,7 +308,8 @@ class Runner:
                 tokens = self._sampler.sample_later(logits, step, self._previous, launched.samples, staging)
             else:
                 tokens = self._sampler.sample(logits, step, masks, self._previous, staging)
-            launched.add_tokens(tokens, views.largest(staging))
+            bound = self._sampler.bound_to(logits)
+            launched.add_tokens(tokens, bound.largest if bound else views.largest(staging))
             if max(array("i", step.logprobs), default=-1) >= 0:
                 launched.logprobs.append(Logprobs(logits, tokens, ints(step.logprobs), staging))
         launched.samples.add(self._group.broadcast(tokens))

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable
 from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -22,6 +23,16 @@ _KERNEL_COLUMNS = [column for column in COLUMNS if column.name in SamplingTensor
 _settings_of = attrgetter("sampled", *(column.name for column in _KERNEL_COLUMNS))
 
 
+class BoundSampler(NamedTuple):
+    """Samples one tensor of logits with one set of settings, in a single native call."""
+
+    logits: Tensor
+    run: Callable[[], Tensor]
+    positions: memoryview
+    largest: "memoryview[float]"
+    """What `Logits.largest` would return, as of the last `run`."""
+
+
 class Sampler:
     """Keeps the last step's settings on the device, because most steps repeat them."""
 
@@ -30,7 +41,7 @@ class Sampler:
         self._positions = Destination(max_samples, ops.device)
         self.penalties = Penalties()
         self._last: tuple[tuple[bytes, ...], SamplingTensors] | None = None
-        self._bound: tuple[Tensor, Callable[[], Tensor]] | None = None
+        self._bound: BoundSampler | None = None
         """A CPU's replays leave their logits in one tensor, so one prepared call samples them all."""
 
     def sample(
@@ -75,13 +86,17 @@ class Sampler:
         staging.write(array("i", positions), self._positions)
         return self._run(logits)
 
+    def bound_to(self, logits: Tensor) -> BoundSampler | None:
+        """What drew the last samples, if that was from these very logits: with no biases, penalties or masks."""
+        return self._bound if self._bound and self._bound.logits is logits else None
+
     def _run(self, logits: Tensor) -> Tensor:
         assert self._last
-        if not (self._bound and self._bound[0] is logits):
-            if not logits.is_cpu:
-                return self._ops.sample(logits, self._last[1])
-            self._bound = logits, self._ops.bind_sample(logits, self._last[1])
-        return self._bound[1]()
+        if not self.bound_to(logits) and (positions := self._positions.host) is not None:
+            largest = np.empty(len(logits), np.float32)
+            run = self._ops.bind_sample(logits, self._last[1], torch.from_numpy(largest))
+            self._bound = BoundSampler(logits, run, positions, largest.data) if run else None
+        return self._bound.run() if self._bound else self._ops.sample(logits, self._last[1])
 
     def _upload(self, step: pb.StepRequest, staging: Staging) -> SamplingTensors:
         samples, tensors = len(ints(step.sampled)), {}

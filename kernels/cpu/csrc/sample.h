@@ -102,6 +102,20 @@ inline int64_t gumbel_max(const Depths& depths, float limit, uint64_t key, int64
   return winner;
 }
 
+// out [rows]: each row's largest logit, or NaN if the row has one.
+void largest_logits(Pool& pool, const float* logits, int64_t rows, int64_t vocabulary, int64_t row_stride, float* out) {
+  for_each_row(pool, rows, vocabulary, [&](int64_t r) {
+    Vec largest = splat(-kInfinity);
+    unsigned nans = 0;
+    for (int64_t i = 0; i < vocabulary; i += kLanes) {
+      const Vec values = load(logits + r * row_stride + i, vocabulary - i, -kInfinity);
+      largest = larger(values, largest);
+      nans |= lanes_set(values != values);
+    }
+    out[r] = nans ? std::numeric_limits<float>::quiet_NaN() : largest_lane(largest);
+  });
+}
+
 void sample(Pool& pool, const float* logits, int64_t rows, int64_t vocabulary, int64_t row_stride,
             const float* temperatures, const int32_t* top_ks, const float* top_ps, const float* min_ps,
             const uint64_t* seeds, const int32_t* positions, int32_t* out) {

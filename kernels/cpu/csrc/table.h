@@ -54,6 +54,7 @@ constexpr Kernel kTable[] = {
     Binding<head_linear<Element>>::named("head_linear"),
     Binding<head_squares>::named("head_squares"),
     Binding<join_columns>::named("join_columns"),
+    Binding<largest_logits>::named("largest_logits"),
     Binding<latent_attention<Element, Input<Element>>>::named("latent_attention"),
     Binding<latent_attention<Float8, Input<Element>>>::named("latent_attention_fp8"),
     Binding<linear<Element>>::named("linear"),

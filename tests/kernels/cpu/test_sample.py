@@ -47,3 +47,14 @@ def test_each_row_has_its_own_settings(float_ops, reference):
         4, [0.0, 1.0, 0.5, 2.0], [0, 0, 50, 0], [1.0, 1.0, 1.0, 0.9], seed=[1, 2, 3, 4], position=[0, 2**31 - 1, 7, 7]
     )
     assert torch.equal(float_ops.sample(logits, sampling), reference.sample(logits, sampling))
+
+
+@pytest.mark.parametrize("vocabulary", [5, 3001])
+def test_a_bound_call_samples_and_finds_the_largest_logits(float_ops, reference, vocabulary):
+    logits, largest = torch.zeros(6, vocabulary + 3)[:, :vocabulary], torch.zeros(6)
+    logits.normal_().sub_(10)
+    logits[0, -1] = logits[1, 0] = torch.nan
+    logits[2], logits[3, 2], logits[4, 1] = -torch.inf, -torch.inf, torch.inf
+    sample = float_ops.bind_sample(logits, sampling := make_sampling(6, temperature=0.8), largest)
+    assert torch.equal(sample(), reference.sample(logits, sampling))
+    torch.testing.assert_close(largest, logits.amax(1), rtol=0, atol=0, equal_nan=True)

@@ -5,16 +5,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives import new_group
 from phalanx.shard.collectives.group import Group, GroupAbortedError
 from phalanx.shard.runner.graphs import Graphs
+from phalanx.shard.runner.inputs import InputBuffer
 from tests.shard.models.cases import rope, save_case
 from tests.shard.runner.decode_runs import BLOCKS, RUNS, SINGLE, STATES, decode, generate, prefill
 from tests.shard.runner.not_finite import damage
 from tests.shard.stand_ins import GraphSafeOps, new_runner, packed, stand_in_for_graphs
+
+PLAIN = {"logprobs": packed(-1, -1, -1)}
 
 
 def joined(folder, ops=None, group=None, **limits):
@@ -53,22 +57,26 @@ def test_runs_give_those_bits_in_every_kind_of_model(tmp_path, case, limits, fie
     axes = rope("default", partial_rotary_factor=0.5, mrope_section=[3, 3, 2])
     save_case(tmp_path, case, **axes if "rope_shifts" in fields else {})
     runner = joined(tmp_path, **limits)
-    assert generate(runner, RUNS, **fields) == generate(wipe(runner), SINGLE, **fields)
+    for is_plain in (False, True):
+        assert generate(wipe(runner), RUNS, is_plain, **fields) == generate(wipe(runner), SINGLE, is_plain, **fields)
 
 
 @pytest.mark.parametrize("transport", [pb.TRANSPORT_SHARED_BUFFER, pb.TRANSPORT_GLOO])
 def test_two_ranks_give_the_bits_of_one_and_end_a_run_together(tiny, transport):
     all_ops = [CpuOps(torch.float32, 1) for _ in range(2)]
     groups = [new_group(transport, ops, rank, ["127.0.0.1:1"] * 2) for rank, ops in enumerate(all_ops)]
-    rendezvous, expected = groups[0].open(), generate(joined(tiny), SINGLE)
+    rendezvous, alone = groups[0].open(), joined(tiny)
+    expected = [generate(alone, SINGLE, is_plain) for is_plain in (False, True)]
+    alone.launch(prefill(alone))
+    ends = alone.launch(decode(alone, 0, 2)).wait().token_ids[3:]
 
     def run(ops, group):
         try:
             group.join(rendezvous)
             runner = joined(tiny, ops, group, rank=group.rank, size=2, gathers=True)
-            # Rank 1 is told no tokens, and reads no penalties.
-            result, step = generate(runner, RUNS), decode(runner, sum(RUNS), 4, RUNS[-1])
-            step.run.end_token_ids[:] = range(257)
+            result = [generate(runner, RUNS, is_plain) for is_plain in (False, True)]
+            runner.launch(prefill(runner, **PLAIN))
+            (step := decode(runner, 0, 4, **PLAIN)).run.end_token_ids[:] = ends
             return result, len(runner.launch(step).slots)
         except BaseException:
             for each in groups:
@@ -79,8 +87,8 @@ def test_two_ranks_give_the_bits_of_one_and_end_a_run_together(tiny, transport):
         (found, first_slots), (other, second_slots) = threads.map(run, all_ops, groups)
     for group in groups:
         group.close()
-    assert found == expected and other[2] == expected[2]
-    assert first_slots == second_slots == 3
+    assert found == expected and other[0][2] == expected[0][2]
+    assert first_slots == second_slots == 6
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -93,10 +101,11 @@ def test_a_run_is_padded_for_a_graph_whose_check_may_fail_in_its_middle(tiny, mo
     assert (history.count("begin"), history.count("replay")) == (1, 0 if fails else 6)
 
 
-def test_a_run_ends_once_every_sequence_has_sampled_an_end_token(tiny):
+@pytest.mark.parametrize("fields", [{}, PLAIN])
+def test_a_run_ends_once_every_sequence_has_sampled_an_end_token(tiny, fields):
     runner = joined(tiny)
     runner.launch(prefill(runner))
-    tokens = (whole := runner.launch(step := decode(runner, 0, 8))).wait().token_ids
+    tokens = (whole := runner.launch(step := decode(runner, 0, 8, **fields))).wait().token_ids
     step.run.end_token_ids[:] = ends = tokens[0], tokens[3 * 2 + 1], tokens[3 + 2]
     steps = 1 + max(min(map(tokens[sequence::3].index, set(ends) & set(tokens[sequence::3]))) for sequence in range(3))
     runner.launch(prefill(runner))
@@ -118,21 +127,41 @@ def test_logits_that_are_not_finite_spoil_only_their_sequence_from_that_step_on(
     assert generate(joined(tmp_path / "damaged"), [6], is_plain=True)[0] == expected != sound
 
 
-def test_each_step_of_a_run_shows_progress_and_an_abort_ends_it(tiny, monkeypatch):
+@pytest.mark.parametrize("wanted", [-1, 0])
+def test_each_step_of_a_run_shows_progress_and_an_abort_ends_it(tiny, monkeypatch, wanted):
     runner = joined(tiny, group=(group := Group()))
     runner.launch(prefill(runner))
-    forward, entered = runner._forward, []
+    advance, entered = InputBuffer.advance, []
 
-    def aborting(launched):
+    def aborting(*arguments):
         entered.append(group.entered)
         if len(entered) == 4:
             group.abort()
-        return forward(launched)
+        return advance(*arguments)
 
-    monkeypatch.setattr(runner, "_forward", aborting)
+    monkeypatch.setattr(InputBuffer, "advance", aborting)
     with pytest.raises(GroupAbortedError):
-        runner.launch(decode(runner, 0, 16))
+        runner.launch(decode(runner, 0, 16, logprobs=packed(wanted, -1, -1)))
     assert len(entered) == len(set(entered)) == 4
+
+
+def test_the_later_steps_of_a_plain_run_make_no_torch_call(tiny):
+    class Counting(TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            self.calls += 1
+            return function(*arguments, **options or {})
+
+    def calls_of(steps):
+        runner.launch(prefill(runner))
+        with Counting() as counting:
+            response = runner.launch(decode(runner, 0, steps, **PLAIN)).wait()
+        assert len(response.token_ids) == 3 * steps and response.compute_s > 0
+        return counting.calls
+
+    runner = joined(tiny)
+    assert calls_of(2) > calls_of(2) == calls_of(16)
 
 
 @pytest.mark.parametrize(

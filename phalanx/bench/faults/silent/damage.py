@@ -73,5 +73,7 @@ def slow_down(runner: Runner) -> None:
 
         return call
 
+    # Or the later steps of a run would bypass `_forward`.
+    runner.ops.recording_of = lambda output: None  # type: ignore[method-assign]
     for owner, name in (runner, "_forward"), (Canary, "_forward"), (runner.decoder, "logits"):
         setattr(owner, name, slowed(getattr(owner, name)))

@@ -326,7 +326,7 @@ class Engine:
             batch = self.batcher.schedule_alone(alone, budget)
         else:
             # While a crash is unexplained, a step computes only what its sequences would have to.
-            guesses = {} if self._quarantine.has_strikes else self.speculator.guesses(self.runs.steps > 1)
+            guesses = {} if self._quarantine.has_strikes else self.speculator.guesses(self.runs.saving)
             if guesses and self.in_flight:
                 return None
             batch = self.batcher.schedule(budget)
@@ -344,7 +344,8 @@ class Engine:
         step = pb.StepRequest(epoch=self._epoch)
         if not (alone or self._quarantine.has_strikes):
             self.speculator.ask_drafter(step, batch)
-            if not self.images.has_work and (not last or last.batch.only_decodes):
+            is_steady = not self.images.has_work and (not last or last.batch.only_decodes)
+            if is_steady and self.speculator.yields_to_runs(self.runs.saving):
                 self.runs.extend(batch, self._encoder, self.max_model_len)
         if batch.steps > 1:
             describe_run(step, batch)
@@ -493,7 +494,7 @@ class Engine:
         self.outputs += outputs
         for sequence in not_finite:
             self._on_not_finite(sequence)
-        self.runs.on_commit(step.batch, tokens)
+        self.runs.publish(step.batch)
 
     def _on_not_finite(self, sequence: Sequence) -> None:
         """A sequence's first NaN may have come from a shared block, so the sequence is computed again on its own.

@@ -13,6 +13,8 @@ _FIRST_CHANCES = (0.15, 0.3, 0.5, 0.75, 0.9)
 _LEARNING_RATE = 1 / 8
 _LEAST_CHANCE = 0.25
 """The chance that a guess and all before it are right, below which the guess is not worth computing."""
+_SHARE_RATE, _MOST_SHARE = 1 / 12, 0.5
+"""The cap makes a long copy forgotten soon after it ends."""
 
 
 class Guess(NamedTuple):
@@ -30,6 +32,8 @@ class Guesser:
         # An image's tokens are never written, and need not even be in the vocabulary.
         self._tokens = sequence.token_range(max(self._known - _WINDOW, sequence.request.images_end), self._known)
         self._chances = list(_FIRST_CHANCES)
+        self.foreseen = 0.0
+        """The share of recent tokens that it guessed, or would have guessed if it had been asked."""
         self._source, self._matched = self._search()
         """The last `matched` tokens also come just before `source`."""
 
@@ -49,8 +53,10 @@ class Guesser:
         length, tokens = self._sequence.length, self._tokens
         for token in self._sequence.token_range(self._known, length):
             holds = self._matched and tokens[self._source] == token
+            kind = _kind(self._matched)
+            was_foreseen = holds and self._chances[kind] >= _LEAST_CHANCE
+            self.foreseen = min(self.foreseen + (was_foreseen - self.foreseen) * _SHARE_RATE, _MOST_SHARE)
             if self._matched:
-                kind = _kind(self._matched)
                 self._chances[kind] += (holds - self._chances[kind]) * _LEARNING_RATE
             tokens.append(token)
             self._source, self._matched = (self._source + 1, self._matched + 1) if holds else self._search()

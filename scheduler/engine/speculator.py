@@ -61,7 +61,12 @@ class Speculator:
         most = min(self.spare_tokens // 2, self._settings.most_sequences)
         return self._batcher.waiting_count > 0 or self._batcher.running_count > most
 
-    def guesses(self, breaks_run: bool = False) -> dict[Sequence, Guess]:
+    def yields_to_runs(self, run_saving: float) -> bool:
+        """Whether runs, which save this share of the time, beat single steps, each of which is a chance to guess."""
+        guessers = self._guessers.values()
+        return sum(guesser.foreseen for guesser in guessers) < run_saving * max(len(guessers), 1)
+
+    def guesses(self, run_saving: float = 0) -> dict[Sequence, Guess]:
         """The guesses that are worth a step. There are none under load."""
         batcher, known, self._guessers = self._batcher, self._guessers, {}
         self._drafted.clear()
@@ -78,7 +83,7 @@ class Speculator:
         if sum(len(guess.tokens) for guess in guesses.values()) > spare:
             guesses = self._ask(list(guesses), spare // len(guesses))
         # The round trip has already been paid for a drafter's guesses.
-        least = _LEAST_GAIN_OVER_A_RUN if breaks_run else _LEAST_GAIN
+        least = _LEAST_GAIN_OVER_A_RUN if self.yields_to_runs(run_saving) else _LEAST_GAIN
         if self._drafted or sum(guess.gain for guess in guesses.values()) >= least * len(running):
             return guesses
         return {}

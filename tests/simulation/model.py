@@ -87,6 +87,8 @@ def random_request(rng, name, max_model_len, max_tokens, grammars=False, tenant=
 class Oracle:
     """A guesser that knows the right tokens, and spoils some."""
 
+    foreseen = 0
+
     def __init__(self, rng, tokens, sequence, vocab_size=VOCAB_SIZE):
         self._rng, self._tokens, self._sequence, self._vocab_size = rng, tokens, sequence, vocab_size
 

@@ -19,7 +19,6 @@ from phalanx.scheduler.engine.step_encoder import StepEncoder
 
 _OVERSHOOTING_SHARE = 8
 """A run may pass the last token of one sequence in this many, or a large batch would hardly ever have a run."""
-_MOST_PATIENCE = 8
 _MOST_ENDING_TOGETHER, _MOST_END_TOKENS = 16, 64
 """The ranks can end a run once all of its sequences have ended, which a large batch seldom does."""
 
@@ -37,19 +36,22 @@ class Runs:
     def __init__(self, batcher: Batcher, most_steps: int) -> None:
         self.timing = RunTiming()
         self._batcher, self._most_steps = batcher, most_steps
-        self._patience = 0
-        """The single steps that right guesses have earned. After a wrong guess, a copy is soon taken up again."""
 
     @property
     def steps(self) -> int:
         """The length of a run that nothing cuts short."""
         return min(self.timing.steps, self._most_steps)
 
+    @property
+    def saving(self) -> float:
+        """About the share of a step's time that runs would save now."""
+        return self.timing.message_share if self.steps > 1 else 0
+
     def extend(self, batch: Batch, encoder: StepEncoder, max_model_len: int) -> None:
         """Makes a run of a batch that is final and not yet encoded, if nothing needs a step of its own."""
         batcher = self._batcher
         steps = min(self.steps, batcher.groups.step_tokens, MAX_STEP_TOKENS // len(batch))
-        if steps < 2 or self._patience or batcher.waiting_count or batch.guesses or batch.lanes or batch.stays_single:
+        if steps < 2 or batcher.waiting_count or batch.guesses or batch.lanes or batch.stays_single:
             return
         # A sequence that was in the last step has nothing to restore.
         if not (batch.only_decodes and all(encoder.shards_hold(chunk.sequence)[0] for chunk in batch.chunks)):
@@ -77,11 +79,8 @@ class Runs:
         places = [first + index for first in range(0, len(token_ids), count) for index in others]
         return Sorted(outputs, [batch.followers[at % count] for at in places], [token_ids[at] for at in places])
 
-    def on_commit(self, batch: Batch, tokens: int) -> None:
-        """Takes each step or run, once its sequences have these `tokens` more."""
-        earned = max(tokens // len(batch) - 1, 0) if batch.guesses else 0
-        self._patience = min(max(self._patience + earned - 1, 0), _MOST_PATIENCE)
-        # A block's key needs its tokens, so the blocks that a run fills could not be offered when it was made.
+    def publish(self, batch: Batch) -> None:
+        """Offers the blocks that a committed run has filled to the prefix cache. Their keys needed its tokens."""
         for sequence in batch.followers if batch.steps > 1 else ():
             if sequence.cache and sequence.length // BLOCK_SIZE > sequence.cache.published:
                 self._batcher.publish(sequence)

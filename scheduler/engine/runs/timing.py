@@ -8,10 +8,14 @@ come together, and a new request waits for its end.
 from phalanx.scheduler.engine.batch import Batch
 
 _RUN_S = 0.03
-_STEPS_ON_CPU = 5
-_LONGEST_ON_CPU_S = 0.1
-"""On CPU shards a wake-up takes its time from the kernels, so slow steps come in runs too, within this time."""
+_RUN_ON_CPU_S = 0.05
+"""On CPU shards a wake-up takes its time from the kernels, so runs are longer."""
+_STEPS_ON_CPU, _LONGEST_ON_CPU_S = 5, 0.1
+"""Slower steps come in runs there too: this many, or as many as fit this time."""
 _LEAST_LEAD_S = 0.01
+_MESSAGE_S = 0.001
+"""What a message adds to a step on CPU shards. On GPUs it costs only the scheduler."""
+_LEAST_SHARE, _MOST_SHARE = 0.05, 0.25
 
 
 class RunTiming:
@@ -26,8 +30,14 @@ class RunTiming:
     def steps(self) -> int:
         if not (self._is_current and self._step_s):
             return 1
-        on_cpu = min(_STEPS_ON_CPU, int(_LONGEST_ON_CPU_S / self._step_s)) if self.shares_cores else 1
-        return max(round(_RUN_S / self._step_s), on_cpu, 1)
+        if not self.shares_cores:
+            return max(round(_RUN_S / self._step_s), 1)
+        return max(round(_RUN_ON_CPU_S / self._step_s), min(_STEPS_ON_CPU, int(_LONGEST_ON_CPU_S / self._step_s)), 1)
+
+    @property
+    def message_share(self) -> float:
+        """Of a single step's time, once that is known."""
+        return min(max(self.shares_cores * _MESSAGE_S / self._step_s, _LEAST_SHARE), _MOST_SHARE)
 
     def hold_s(self, steps: int) -> float:
         """How long after a run has begun the next message is made. A request that arrives until then goes into it."""

@@ -123,7 +123,7 @@ def _finish(world, *requests):
     return [batch.steps for batch in world.cluster.batches.values()]
 
 
-@pytest.mark.parametrize(("step_s", "steps"), [(0.001, 8), (0.007, 5), (0.018, 5), (0.04, 2), (0.08, 1)])
+@pytest.mark.parametrize(("step_s", "steps"), [(0.001, 8), (0.007, 7), (0.018, 5), (0.04, 2), (0.08, 1)])
 def test_a_run_is_sized_by_the_time_of_a_step_and_ends_with_the_last_token(step_s, steps):
     lengths = _finish(_serve(step_s), make_request("a", max_tokens=62))
     assert lengths[0] == 1 and sum(lengths) == 62
@@ -138,7 +138,7 @@ def test_the_flag_caps_a_run():
 
 @pytest.mark.parametrize("after_s", [0.2, 0.21, 0.22, 0.23])
 def test_a_new_request_waits_for_one_run_and_two_steps_at_most(after_s):
-    world = _serve()
+    world = _serve(num_scheduler_steps=5)
     world.submit(make_request("a", max_tokens=200))
     arrived_at, call = world.run_for(after_s).clock.now, world.submit(make_request("b", [4, 5]))
     world.run_until(lambda: call.tokens)
@@ -153,7 +153,9 @@ def test_the_ranks_never_wait_between_runs():
 
 
 def test_sequences_that_end_all_the_time_do_not_stop_the_runs_of_a_large_batch():
-    lengths = _finish(_serve(), *(make_request(index, [index], max_tokens=20 + index) for index in range(64)))
+    lengths = _finish(
+        _serve(num_scheduler_steps=5), *(make_request(index, [index], max_tokens=20 + index) for index in range(64))
+    )
     assert set(lengths[5:12]) == {5}
 
 
@@ -178,7 +180,7 @@ def _ending_with_a_block():
 
 def test_a_block_that_a_run_left_unfinished_is_not_cached(monkeypatch):
     def cached_for_the_next_turn():
-        _finish(world := _serve(), request := _ending_with_a_block())
+        _finish(world := _serve(num_scheduler_steps=5), request := _ending_with_a_block())
         _finish(world, make_request("next", [*request.prompt, *alone(request), 1, 2]))
         return world.calls[-1].sequence.cached_tokens
 
@@ -202,3 +204,21 @@ def test_right_guesses_come_before_runs():
     world.engine.speculator.new_guesser = lambda each, _: Oracle(world.clock.rng, alone(request), each)
     lengths = _finish(world, request)
     assert len(lengths) + sum(steps - 1 for steps in lengths) < 100
+
+
+def test_text_that_repeats_in_short_phrases_gets_single_steps_until_it_stops_repeating():
+    def yields_to_runs_after(token_ids):
+        for token_id in token_ids:
+            sequence.schedule(sequence.wanted)
+            sequence.commit(token_id)
+        speculator.guesses(0.15)
+        return speculator.yields_to_runs(0.15)
+
+    world = _serve()
+    call, speculator = world.submit(make_request("a", range(100), max_tokens=999)), world.engine.speculator
+    world.run_until(lambda: call.tokens)
+    sequence, speculator.spare_tokens = call.sequence, 16
+    assert yields_to_runs_after(range(200, 220))
+    # No guess is open after the last of these tokens, so only hindsight shows what a run would have lost.
+    assert not yields_to_runs_after([*range(10, 17), 300])
+    assert yields_to_runs_after(range(400, 420))

@@ -18,7 +18,7 @@ from tests.deploy.compose_stack import Stack, read_compose
 
 API_KEY, OTHER_KEY = "drill", "bystander"
 GATEWAYS, SCHEDULERS = ("gateway-a", "gateway-b"), ("scheduler-a", "scheduler-b")
-LONG = {"max_tokens": 600}
+LONG = {"max_tokens": 1800}
 
 
 class Drill:

@@ -11,7 +11,7 @@ from phalanx.bench.deployment import reserve_port, wait_for
 from phalanx.bench.faults.streams import Streams, long_calls, undisturbed
 from tests.failures.held import held_files, holds_weights
 
-CALLS = long_calls(3, shared=40, own=30, max_tokens=300)
+CALLS = long_calls(3, shared=40, own=30, max_tokens=800)
 
 
 def mirror_files(pid):

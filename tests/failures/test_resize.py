@@ -122,7 +122,7 @@ def test_a_stream_that_fails_over_to_a_replica_of_another_size_keeps_its_tokens(
     servers = [deployment.serve(tiny, "-tp", size) for size in (2, 1)]
     for server in servers:
         server.wait_serving()
-    settings = {"max_tokens": 1500, "temperature": 1, "seed": 3, "ignore_eos": True, "logprobs": 0}
+    settings = {"max_tokens": 4000, "temperature": 1, "seed": 3, "ignore_eos": True, "logprobs": 0}
     with Client([server.address("grpc") for server in servers]) as client:
         parts = []
         for part in client.stream("Once", **settings):
@@ -131,7 +131,7 @@ def test_a_stream_that_fails_over_to_a_replica_of_another_size_keeps_its_tokens(
                 lost.popen.kill()
             parts.append(part)
         (other,) = {*servers} - {lost}
-        assert 0 < other.status()["generated_tokens"] < 1500
+        assert 0 < other.status()["generated_tokens"] < 4000
         whole = client.generate("Once", **settings)
     assert [token for part in parts for token in part.token_ids] == whole.token_ids
     assert [entry for part in parts for entry in part.logprobs] == list(whole.logprobs)

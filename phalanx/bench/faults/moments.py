@@ -81,7 +81,8 @@ class _Trials:
 
     def _together(self, calls: Sequence[Call], at: str, after_tokens: int = 0) -> Iterator[Streams]:
         order = None if after_tokens else self._kill(at)
-        with Streams(self._server, calls, repeat=bool(after_tokens)) as streams:
+        # Only calls that overlap run out of blocks, and a fast model may end one before the next has come.
+        with Streams(self._server, calls, repeat=bool(after_tokens) or at == "preemption") as streams:
             streams.wait_for_tokens(after_tokens)
             self._deployment.struck_at(order or self._kill(at))
             yield streams

@@ -22,9 +22,9 @@ LONG = {"max_tokens": 400, "ignore_eos": True}
 
 class Replicas:
     def __init__(self, deployment, model, shards):
-        self._start = lambda index, port: deployment.scheduler(
-            model, [shards[index]], "--device", "cpu", "--grpc-port", port, "--chat-template", "{{ messages }}"
-        )
+        # With runs, a tiny model would end a stream before the test has found its server.
+        flags = "--device", "cpu", "--chat-template", "{{ messages }}", "--num-scheduler-steps", 1
+        self._start = lambda index, port: deployment.scheduler(model, [shards[index]], "--grpc-port", port, *flags)
         self.servers = [self._start(index, 0) for index in range(2)]
         self.addresses = [server.address("grpc") for server in self.servers]
 

@@ -82,6 +82,7 @@ class _Gate(grpc.aio.ServerInterceptor):
         self._open = (f"/{health.SERVICE_NAME}/", _VLLM_HEALTH, *["/grpc.reflection."] * rules.open_reflection)
         # Apart, so that callers with no key cannot use up the patience that is meant for those with one.
         self._arrivals, self._open_arrivals = Arrivals(rules.send_timeout_s), Arrivals(0)
+        self._gated = functools.lru_cache(256)(self._gate)
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         tenant, metadata = None, dict(details.invocation_metadata or ())
@@ -93,15 +94,16 @@ class _Gate(grpc.aio.ServerInterceptor):
                     self._pages.check(metadata.get("origin"), None)
         except (errors.UnauthenticatedError, errors.ForbiddenError) as error:
             return grpc.stream_stream_rpc_method_handler(functools.partial(self._refuse, details.method, error))
-        if not (handler := await continuation(details)):
-            return None
+        return self._gated(details.method, tenant, handler) if (handler := await continuation(details)) else None
+
+    def _gate(self, method: str, tenant: str | None, handler: Any) -> Any:
         # Every method is given a stream of requests, since gRPC itself would wait for a single one without limit.
         wrap = (
             grpc.stream_stream_rpc_method_handler
             if handler.response_streaming
             else grpc.stream_unary_rpc_method_handler
         )
-        serve = functools.partial(self._serve, details.method, tenant, handler)
+        serve = functools.partial(self._serve, method, tenant, handler)
         return wrap(serve, handler.request_deserializer, handler.response_serializer)
 
     async def _serve(self, method: str, tenant: str | None, handler: Any, request: Any, context: Context) -> Any:

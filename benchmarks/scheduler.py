@@ -54,8 +54,10 @@ CASES = {
     "http-256": (10, Case("HTTP")),
 }
 """Each with the milliseconds that the shards take for a step."""
-PARTS = "memory", *CASES, "calls"
-CALLS_STEP_MS, BURST = 10, 500
+CALLS = {"calls": SHARDS, "calls-1-shard": 1}
+"""Each with its shards. On a small machine, eight shards' processes take much of the cores from the scheduler."""
+GPU_RUN_MS, CALLS_STEP_MS, BURST = 30, 10, 500
+PARTS = "memory", *CASES, *CALLS
 
 HELD = {"256 streams": Case(), "2,000 more queued": Case(queued=2000), "prompts of 10,000": Case(prompt_len=10_000)}
 
@@ -204,9 +206,11 @@ def instant_deployment(step_ms: int) -> Iterator[tuple[Deployment, str]]:
 
 
 @contextlib.contextmanager
-def serving(step_ms: int, *more_flags: object) -> Iterator[Server]:
+def serving(step_ms: int, *more_flags: object, shards: int = 0) -> Iterator[Server]:
+    # These shards count as CPUs, whose runs of steps are longer than those of the GPUs that they stand for.
+    run_limit = ("--num-scheduler-steps", max(GPU_RUN_MS // step_ms, 1)) if step_ms else ()
     with instant_deployment(step_ms) as (deployment, folder):
-        server = deployment.serve(folder, "-tp", SHARDS, *FLAGS, *more_flags)
+        server = deployment.serve(folder, "-tp", shards or SHARDS, *FLAGS, *run_limit, *more_flags)
         server.wait_serving()
         yield server
 
@@ -239,18 +243,16 @@ def main() -> None:
     chosen, rows = [CASES[name] for name in CASES if name in arguments.only], []
     if chosen:
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    for step_ms in sorted({ms for ms, _ in CASES.values()}):
-        cases = [case for ms, case in chosen if ms == step_ms]
-        has_calls = step_ms == CALLS_STEP_MS and "calls" in arguments.only
-        if not (cases or has_calls):
-            continue
+    for step_ms in sorted({ms for ms, _ in chosen}):
         with serving(step_ms) as server:
+            cases = [case for ms, case in chosen if ms == step_ms]
             for row in event_loop.run(measure_cases(server, cases, arguments)):
                 rows.append([step_ms, *row])
                 print(f"| {' | '.join(map(str, rows[-1]))} |", flush=True)
-            if has_calls:
-                results["calls"] = event_loop.run(measure_calls(server, 3 * arguments.rounds))
-                print(f"\nNew calls: {results['calls']}")
+    for name in filter(arguments.only.__contains__, CALLS):
+        with serving(CALLS_STEP_MS, shards=CALLS[name]) as server:
+            results[name] = event_loop.run(measure_calls(server, 3 * arguments.rounds))
+        print(f"{name}: {results[name]}", flush=True)
     write_results(arguments.output_json, "scheduler", vars(arguments), results | {"columns": COLUMNS, "cases": rows})
 
 

@@ -168,8 +168,8 @@ def _share(sampling: Sampling, limits: Limits, tenant: str) -> Shared:
     return Shared(
         tenant=tenant,
         end_token_ids=end_token_ids,
-        biases=Biases.of(sampling.logit_bias),
-        early_biases=Biases.of({**sampling.logit_bias, **bans}),
+        biases=(biases := Biases.of(sampling.logit_bias)),
+        early_biases=Biases.of({**sampling.logit_bias, **bans}) if bans else biases,
         mask_bytes=4 * -(-limits.vocab_size // 32) if sampling.unmasked_tokens is not None else 0,
         salt=hashlib.sha256(scope).digest(),
         digest=hashlib.blake2b(repr((tenant, sampling)).encode()).digest(),

@@ -103,7 +103,8 @@ async def _prepare(frontend: Frontend, record: CallRecord, message: pb.GenerateR
 
 
 async def _write(frontend: Frontend, call: Call, delta: Delta) -> pb.GenerateResponse:
-    size = 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))
+    if not (size := 20 * (len(delta.logprobs) + len(delta.prompt_logprobs))):
+        return write_response(delta, call.weights_id)
     return await frontend.off_loop(size, lambda: write_response(delta, call.weights_id))
 
 

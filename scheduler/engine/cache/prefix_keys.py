@@ -26,9 +26,12 @@ class PrefixKeys:
         first = 0 if index < (in_prompt := len(request.prompt) // BLOCK_SIZE) else in_prompt
         keys = request.prompt_keys.setdefault(self._rope_len, []) if index < in_prompt else self._of_output
         while (block := first + len(keys)) <= index:
-            previous = self.key(block - 1) if block else request.shared.salt + self._rope_len.to_bytes(4, "little")
+            previous = keys[-1] if keys else self._key_before(block)
             keys.append(block_key(previous, self._contents(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)))
         return keys[index - first]
+
+    def _key_before(self, index: int) -> bytes:
+        return self.key(index - 1) if index else self._request.shared.salt + self._rope_len.to_bytes(4, "little")
 
     def _contents(self, start: int, stop: int) -> bytes:
         """The tokens of all images look alike, so a block also names each image that begins in it."""
@@ -40,5 +43,6 @@ class PrefixKeys:
 
 
 def token_range(request: Request, output: "array[int]", start: int, stop: int) -> "array[int]":
-    prompt_len = len(prompt := request.prompt)
-    return prompt[start:stop] + output[max(start - prompt_len, 0) : max(stop - prompt_len, 0)]
+    if stop <= (prompt_len := len(prompt := request.prompt)):
+        return prompt[start:stop]
+    return prompt[start:stop] + output[max(start - prompt_len, 0) : stop - prompt_len]

@@ -1,5 +1,6 @@
 """Masks that the scheduler works out itself, as integers with a bit for each token."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -21,8 +22,12 @@ def unmasked(guesses: Sequence[int]) -> Mask:
 
 class Bits:
     def __init__(self, vocab_size: int) -> None:
-        self.everything = (1 << vocab_size) - 1
-        self._size = 4 * -(-vocab_size // 32)
+        self._vocab_size, self._size = vocab_size, 4 * -(-vocab_size // 32)
+
+    @functools.cached_property
+    def everything(self) -> int:
+        """Made when it is needed, since every call has a `Bits` and few have masks."""
+        return (1 << self._vocab_size) - 1
 
     def of(self, token_ids: Iterable[int]) -> int:
         packed = bytearray(self._size)

@@ -4,7 +4,7 @@ import pytest
 
 from phalanx.errors import DeadlineError
 from phalanx.host.clock import Interruption
-from phalanx.scheduler.api.crowds import BUSY_CALLS, Crowds
+from phalanx.scheduler.api.grpc.crowds import BUSY_CALLS, Crowds
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Has calls that arrive close together at a busy server start together."""
+"""Has gRPC calls that arrive close together at a busy server start together."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,8 +11,8 @@ _GATHER_S = 0.005
 class Crowds:
     """A call passes through much code once, and that takes several times as long from cold processor caches.
 
-    Calls that start together go through each stage back to back. A busy server's next step is some milliseconds away
-    in any case.
+    gRPC hands over one call at a time. Calls that start together go through each stage back to back, and a busy
+    server's next step is some milliseconds away in any case.
     """
 
     def __init__(self, open_calls: Callable[[], int]) -> None:

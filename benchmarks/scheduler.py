@@ -1,4 +1,4 @@
-"""What the scheduler itself costs, against eight shards that answer at once, and how busy it keeps fast ones.
+"""What the scheduler itself costs, against eight shards with no model, which answer at once or as fast as GPUs.
 
     python -m benchmarks.scheduler
     python -m benchmarks.scheduler --only grpc-256 http-256 calls
@@ -45,13 +45,12 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "instant-64": (0, Case(streams=64)),
-    "instant-256": (0, Case()),
-    "instant-queued": (0, Case(queued=2000)),
-    "instant-long": (0, Case(repetition_penalty=1.1, prompt_len=10_000)),
+    "instant": (0, Case()),
     "grpc-64": (10, Case(streams=64)),
     "grpc-256": (10, Case()),
     "http-256": (10, Case("HTTP")),
+    "queued": (10, Case(queued=2000)),
+    "long": (10, Case(repetition_penalty=1.1, prompt_len=10_000)),
 }
 """Each with the milliseconds that the shards take for a step."""
 CALLS = {"calls": SHARDS, "calls-1-shard": 1}

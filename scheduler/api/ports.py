@@ -17,8 +17,8 @@ from phalanx.net import rpc
 from phalanx.net.addresses import join_address, listen
 from phalanx.protos import MAX_MESSAGE_BYTES, inference_pb2_grpc
 from phalanx.scheduler.api.access import Access
-from phalanx.scheduler.api.grpc.crowds import Crowds
 from phalanx.scheduler.api.frontends import Frontends
+from phalanx.scheduler.api.grpc.crowds import Crowds
 from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.api.grpc.service import SERVICE_NAME, InferenceService
 from phalanx.scheduler.api.http.server import HttpServer

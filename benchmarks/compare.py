@@ -30,6 +30,7 @@ from benchmarks.comparison.workloads import (
     CHAT,
     CHAT_SAMPLED,
     COPY,
+    DICE,
     ONE,
     PLAIN_INPUT_LENS,
     PREFILL,
@@ -102,7 +103,7 @@ async def compare(
             if "shards" in parts:
                 groups.append((usual | {report.TWO_SHARDS: ours(folder, 2)}, [*PLAIN_INPUT_LENS]))
             if "writing" in parts:
-                groups.append((usual | {report.GUESSING: ours(folder, 1, guesses=True)}, [PROSE, PROSE_SIXTEEN]))
+                groups.append((usual | {report.GUESSING: ours(folder, 1, guesses=True)}, [PROSE, DICE, PROSE_SIXTEEN]))
             await measure(*groups)
     with contextlib.ExitStack() as stack:
         if "quantised" in parts:
@@ -120,23 +121,25 @@ async def compare(
 def start_drafting(
     stack: contextlib.ExitStack, name: str, folder: Path, arguments: argparse.Namespace
 ) -> dict[str, engines.Engine]:
-    """Phalanx without a drafter and with one, once their bits have been found equal, and llama.cpp with it."""
+    """Phalanx with no drafter, a good one and a useless one, once their bits have been found equal, and llama.cpp."""
 
     def ours(*flags: str) -> Server:
         small_cache = "--max-model-len", "2048", "--kv-cache-memory-bytes", str(1 << 29)
         return stack.enter_context(engines.phalanx(folder, 1, *small_cache, *flags))
 
-    def file(model: Path, name: str) -> Path:
-        kind = "BF16" if has_bfloat16_dots() else "F16"
+    def file(model: Path, name: str, kind: str = "BF16" if has_bfloat16_dots() else "F16") -> Path:
         return engines.gguf(model, name, kind, arguments.llama_bin, arguments.llama_converter, arguments.gguf_cache)
 
     small, servers = find_model(arguments.drafter, arguments.gguf_cache), {"Phalanx": ours("--no-speculation")}
-    for title, quantization in zip(report.DRAFTING, (None, "int8"), strict=True):
-        servers[title] = ours("--speculative-config", json.dumps({"model": str(small), "quantization": quantization}))
+    small_name = arguments.drafter.split("/")[-1]
+    useless = shapes.scramble(small, arguments.gguf_cache / f"{small_name}-scrambled")
+    for title, model in zip(report.DRAFTING, (small, useless), strict=True):
+        servers[title] = ours("--speculative-config", json.dumps({"model": str(model)}))
     for work in (CHAT, CHAT_SAMPLED):
         check_same_bits(servers["Phalanx"], [servers[title] for title in report.DRAFTING], work)
     running = {title: engines.in_turns(server, chat=True) for title, server in servers.items()}
-    drafter = "--spec-type", "draft-simple", "-md", str(file(small, arguments.drafter.split("/")[-1]))
+    # Phalanx keeps its drafter in 8 bits too.
+    drafter = "--spec-type", "draft-simple", "-md", str(file(small, small_name, "Q8_0"))
     for title, flags in zip(report.LLAMA_DRAFTING, engines.LLAMA_DRAFTS, strict=True):
         server = engines.llama_cpp(
             arguments.llama_bin, file(folder, name), *engines.LLAMA_ONE_CHAT, *drafter, *flags, chat=True

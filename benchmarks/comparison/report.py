@@ -5,14 +5,14 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks.comparison.workloads import CHAT, CHAT_SAMPLED, COPY, ONE, PREFILL, PROSE, PROSE_SIXTEEN, SIXTEEN
+from benchmarks.comparison.workloads import CHAT, CHAT_SAMPLED, COPY, DICE, ONE, PREFILL, PROSE, PROSE_SIXTEEN, SIXTEEN
 
 Rates = dict[str, dict[str, list[float]]]
 """Tokens a second in each round, by engine and then by workload."""
 
 PEERS = ("llama.cpp, F16", "llama.cpp, BF16", "OpenVINO GenAI")
 GUESSING, LLAMA_GUESSING = "Phalanx, speculating", "llama.cpp, speculating"
-DRAFTING = ("Phalanx, with a drafter", "Phalanx, with an int8 drafter")
+DRAFTING = ("Phalanx, with a drafter", "Phalanx, with a useless drafter")
 LLAMA_DRAFTING = ("llama.cpp, with a drafter", "llama.cpp, with 3 tokens from a drafter")
 FOREIGN = "Phalanx, `--model-impl transformers`"
 TWO_SHARDS = "Phalanx, 2 shards"
@@ -27,13 +27,13 @@ _COMPARISONS = [
     (f"{COPY}, speculating, over the best peer", GUESSING, COPY, PEERS),
     (f"{COPY}, both speculating, over llama.cpp", GUESSING, COPY, [LLAMA_GUESSING]),
     (f"{COPY}, speculating over not", GUESSING, COPY, ["Phalanx"]),
-    *((f"{work}, speculating over not", GUESSING, work, [USUAL]) for work in (PROSE, PROSE_SIXTEEN)),
+    *((f"{work}, speculating over not", GUESSING, work, [USUAL]) for work in (PROSE, DICE, PROSE_SIXTEEN)),
     *(
         (f"{work}, {title}", name, work, peers)
         for work in (CHAT, CHAT_SAMPLED)
         for title, name, peers in (
             ("with a drafter over without", DRAFTING[0], ["Phalanx"]),
-            ("with an int8 drafter over without", DRAFTING[1], ["Phalanx"]),
+            ("with a useless drafter over without", DRAFTING[1], ["Phalanx"]),
             ("both with the drafter, over llama.cpp", DRAFTING[0], LLAMA_DRAFTING),
         )
     ),

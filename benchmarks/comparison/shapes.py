@@ -49,6 +49,20 @@ def build(name: str, cache: Path) -> Path:
     return part.rename(folder)
 
 
+def scramble(model: Path, folder: Path) -> Path:
+    """A copy of a model with its vocabulary in reverse. As a drafter it takes as long, and is all but never right."""
+    from safetensors.torch import load_file, save_file
+
+    if folder.exists():
+        return folder
+    shutil.copytree(model, part := folder.with_name(f"{folder.name}.part"), dirs_exist_ok=True)
+    for path in part.glob("*.safetensors"):
+        tensors = load_file(model / path.name)
+        tables = {name: table.flip(0) for name, table in tensors.items() if "embed_tokens" in name or "lm_head" in name}
+        save_file(tensors | tables, path)
+    return part.rename(folder)
+
+
 def _save_tokenizer(folder: Path, size: int) -> dict[str, int]:
     """Adds made-up words up to `size`. Otherwise Phalanx would sample among fewer tokens than its peers."""
     source = Path(snapshot_download(_TOKENIZER, allow_patterns=["tokenizer*.json"]))

@@ -32,6 +32,11 @@ def _prose() -> str:
     return f"Note {random.getrandbits(16)}: {' '.join(_passage(100))}"
 
 
+def _dice() -> str:
+    """Every few words of such a list have come before, and what followed them then says nothing."""
+    return "Throws of a die: " + " ".join(random.choices(("one", "two", "three", "four", "five", "six"), k=120))
+
+
 _QUESTIONS = (
     "Explain in detail how {} works.",
     "Write a short essay on the history of {}.",
@@ -59,6 +64,7 @@ def _words(count: int) -> Callable[[], str]:
 
 ONE, SIXTEEN, PREFILL = "1 request", "16 requests", "Prefill of 1,024"
 COPY, PROSE, PROSE_SIXTEEN = "1 request copies", "1 request writes", "16 requests write"
+DICE = "1 request writes random words"
 CHAT, CHAT_SAMPLED = "Greedy chat", "Chat at temperature 0.7"
 PLAIN_INPUT_LENS = {ONE: 128, SIXTEEN: 128, PREFILL: 1024}
 WORKLOADS = {
@@ -69,6 +75,7 @@ WORKLOADS = {
     # Sampled, because a small model's greedy text falls into loops, which are easy to guess.
     PROSE: Workload(1, _prose, 128, temperature=1),
     PROSE_SIXTEEN: Workload(16, _prose, 128, temperature=1),
+    DICE: Workload(1, _dice, 128, temperature=1),
     CHAT: Workload(1, _question, 128),
     CHAT_SAMPLED: Workload(1, _question, 128, temperature=0.7),
 }

@@ -454,7 +454,9 @@ class Worker(Process):
             for index, seed in zip(array("i", step.sampled), array("Q", step.seeds), strict=True):
                 poison = self._cluster.poisons.get(seed)
                 if poison and poison.rank == self._slice.rank and lengths[index] + later >= poison.length:
-                    if poison.only_in_decode and new[index] > 1:
+                    # A good drafter may leave a sequence no step without guesses.
+                    is_drafted = any(each.sequence == index and each.most_guesses for each in step.drafting.entries)
+                    if poison.only_in_decode and new[index] > 1 and not is_drafted:
                         continue
                     self._cluster.record(poison.kind, self._host, "step")
                     return poison.kind

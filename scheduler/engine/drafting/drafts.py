@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from phalanx.protos import BLOCK_SIZE, MAX_GUESSING_STEP
 from phalanx.protos import shard_pb2 as pb
@@ -104,6 +104,8 @@ class Drafts:
         self._chances = Chances(), Chances()
         """For greedy sequences, and for the rest."""
         self._faults: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
+        self._ended: WeakSet[Sequence] = WeakSet()
+        """Those whose length has been noted. One that has ended may also be in the next step."""
         self._crashes = self._worked_steps = self._rest_steps = 0
 
     @property
@@ -164,7 +166,9 @@ class Drafts:
         least_confidence = 1.0
         for index, chunk in enumerate(batch):
             sequence, chances = chunk.sequence, self._chances_of(chunk.sequence)
-            wanted = min(most, sequence.room_for_guesses - sequence.pending) if sequence.output else 0
+            # The step that samples a first token must not wait for the drafter.
+            is_first = not sequence.output and sequence.pending < 2
+            wanted = 0 if is_first else min(most, sequence.room_for_guesses - sequence.pending)
             if adapts:
                 is_copying = sequence not in batch.drafted and len(batch.guesses.get(sequence, ())) >= _LONG_COPY
                 wanted = 0 if is_copying else min(wanted, chances.longest_run)
@@ -188,8 +192,9 @@ class Drafts:
     def on_commit(self, batch: Batch, drafts: pb.Drafts) -> None:
         """Scores the last guesses against the new tokens, whether or not a step tried them, and keeps the next."""
         self._worked_steps += bool(drafts.passes)
-        for sequence in set(batch.sampled) if self.limits and len(batch) <= self.limits.lanes else ():
-            if sequence.finished and sequence.length < sequence.request.max_len:
+        for sequence in batch.sampled if self.limits and len(batch) <= self.limits.lanes else ():
+            if sequence.finished and sequence.length < sequence.request.max_len and sequence not in self._ended:
+                self._ended.add(sequence)
                 self._payoff.on_reply(len(sequence.output))
         for sequence, lane in self._lanes.items():
             if (run := lane.run) and run.position < sequence.length:

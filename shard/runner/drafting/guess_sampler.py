@@ -61,7 +61,7 @@ class GuessSampler:
         settings = zip(array("f", own.temperatures), array("q", own.seeds), positions, strict=True)
         for ask, (row, scores), (temperature, seed, position) in zip(asks, contests, settings, strict=True):
             if temperature:
-                scores = scores + temperature * gumbel_noise_of(seed, position, row).numpy().astype(np.float64)
+                scores = scores + temperature * gumbel_noise_of(seed, position, row).numpy()
             ask.guesses.append(int(row[0]))
             ask.confidences.append(_confidence(row, scores))
 

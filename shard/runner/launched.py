@@ -20,7 +20,7 @@ from phalanx.shard.runner.logprobs import Logprobs
 
 _POLL_S = 0.001
 
-_Floats: TypeAlias = "Tensor | npt.NDArray[np.float32] | memoryview[float]"
+_Floats: TypeAlias = "Tensor | npt.NDArray[np.float32] | array[float]"
 
 
 class Samples:

@@ -29,7 +29,7 @@ class BoundSampler(NamedTuple):
     logits: Tensor
     run: Callable[[], Tensor]
     positions: memoryview
-    largest: "memoryview[float]"
+    largest: "array[float]"
     """What `Logits.largest` would return, as of the last `run`."""
 
 
@@ -93,9 +93,9 @@ class Sampler:
     def _run(self, logits: Tensor) -> Tensor:
         assert self._last
         if not self.bound_to(logits) and (positions := self._positions.host) is not None:
-            largest = np.empty(len(logits), np.float32)
-            run = self._ops.bind_sample(logits, self._last[1], torch.from_numpy(largest))
-            self._bound = BoundSampler(logits, run, positions, largest.data) if run else None
+            largest = array("f", [0]) * len(logits)
+            run = self._ops.bind_sample(logits, self._last[1], torch.frombuffer(largest, dtype=torch.float32))
+            self._bound = BoundSampler(logits, run, positions, largest) if run else None
         return self._bound.run() if self._bound else self._ops.sample(logits, self._last[1])
 
     def _upload(self, step: pb.StepRequest, staging: Staging) -> SamplingTensors:

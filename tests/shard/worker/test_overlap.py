@@ -37,6 +37,11 @@ def test_launching_a_step_reads_nothing_from_the_device(tiny, monkeypatch):
     penalties = penalties_of((1, 0, 1, [5, -1]))
     step = greedy_step([[1, 2], [-1]], [2, 2], [[0], [1]], penalties=penalties, logprobs=packed(-1, 3))
     assert [len(entry.top_token_ids) for entry in runner.launch(step).wait().logprobs] == [3]
+    # Nor does a run, although it has end tokens, and its penalties count its own samples.
+    step = greedy_step([[-1], [-2]], [3, 3], [[0], [1]], penalties=penalties_of((1, 1, 0, [-2])))
+    step.run.CopyFrom(pb.DecodeRun(steps=3, end_token_ids=[0]))
+    assert len(runner.launch(step).wait().token_ids) == 6
+    assert len(runner.launch(greedy_step([[-6]], [6], [[1]])).wait().token_ids) == 1
 
 
 @pytest.fixture
@@ -68,6 +73,21 @@ def test_a_step_is_queued_behind_the_one_whose_token_it_needs(slow_device):
     busy.pop()
     poll()
     assert answers[2].token_ids == answers[1].token_ids
+
+
+def test_a_step_that_finishes_while_a_run_is_launched_is_answered_at_once(slow_device, monkeypatch):
+    rank, _, busy, answers = slow_device
+    rank.step(greedy_step([[1, 2, 3]], [3], [[0]], step=1))
+    forward, answered = rank._runner._forward, []
+
+    def finishing(launched):
+        answered.append(len(answers))
+        busy.clear()
+        return forward(launched)
+
+    monkeypatch.setattr(rank._runner, "_forward", finishing)
+    rank.step(greedy_step([[-1]], [4], [[0]], step=2, run=pb.DecodeRun(steps=3)))
+    assert answered == [0, 1, 1]
 
 
 def test_a_step_that_an_abort_released_is_not_answered(slow_device):

@@ -149,7 +149,7 @@ void soften(Query* rows, int64_t height, int64_t begin, int64_t end, float* scor
     for (int64_t i = first; i < std::min(rows[r].begin - span, last); ++i) row[i] = -kInfinity;
     for (int64_t i = std::max(rows[r].end - span, first); i < last; ++i) row[i] = -kInfinity;
   }
-  float peaks[kAttentionRows];
+  Vec lanes[kAttentionRows];
   for (int64_t r = 0; r < height; ++r) {
     const float* const row = scores + r * kSpan;
     Vec low = splat(-kInfinity), high = low;
@@ -159,18 +159,30 @@ void soften(Query* rows, int64_t height, int64_t begin, int64_t end, float* scor
       high = larger(load(row + i + kLanes), high);
     }
     if (i < last) low = larger(load(row + i), low);
-    peaks[r] = std::max(rows[r].peak, largest_lane(larger(low, high)) * scale);
+    lanes[r] = larger(low, high);
   }
-  for (int64_t r = 0; r < height; ++r, scores += kSpan, weights += kSpan, sums += padded_size) {
-    const float peak = peaks[r];
-    Vec mass{}, decay[] = {splat(rows[r].peak - peak)};
-    exponentiate(decay);
+  float decays[ceil_div(kAttentionRows, kLanes) * kLanes] = {};
+  for (int64_t r = 0; r < height; ++r) {
+    const float peak = std::max(rows[r].peak, largest_lane(lanes[r]) * scale);
+    decays[r] = rows[r].peak - peak, rows[r].peak = peak;
+  }
+  for (int64_t r = 0; r < height; ++r, scores += kSpan, weights += kSpan) {
+    const float peak = rows[r].peak;
+    Vec mass{};
     int64_t i = first;
     for (; i + 4 * kLanes <= last; i += 4 * kLanes) weigh<4>(scores + i, scale, peak, weights + i, mass);
     for (; i < last; i += kBlock) weigh<kVectors>(scores + i, scale, peak, weights + i, mass);
-    for (int64_t d = 0; d < padded_size; d += kLanes) store(sums + d, load(sums + d) * decay[0]);
-    rows[r].mass = rows[r].mass * decay[0][0] + sum_lanes(mass);
-    rows[r].peak = peak;
+    lanes[r] = mass;
+  }
+  for (int64_t r = 0; r < height; r += kLanes) {
+    Vec decay[] = {load(decays + r)};
+    exponentiate(decay);
+    store(decays + r, decay[0]);
+  }
+  for (int64_t r = 0; r < height; ++r, sums += padded_size) {
+    const float decay = decays[r];
+    for (int64_t d = 0; d < padded_size; d += kLanes) store(sums + d, load(sums + d) * decay);
+    rows[r].mass = rows[r].mass * decay + sum_lanes(lanes[r]);
   }
 }
 
@@ -226,6 +238,13 @@ void attend(const Context<Element>& context, Query* rows, int64_t count, float s
   const int64_t sums_bytes = count * padded_size * sizeof(float), last = rows[count - 1].end;
   float* sums = static_cast<float*>(__builtin_alloca_with_align(2 * sums_bytes, 8 * kCacheLine));
   Factor* queries = reinterpret_cast<Factor*>(sums + count * padded_size);
+  // The rows are far apart, so the processor does not fetch them ahead.
+  for (int64_t r = 0; r < count; ++r) {
+    for (int64_t d = 0; d < head_size; d += kLineFloats) {
+      __builtin_prefetch(rows[r].in + d);
+      out.prefetch(rows[r].out + d);
+    }
+  }
   std::memset(sums, 0, sums_bytes);
   for (int64_t r = 0; r < count; ++r) {
     for (int64_t d = 0; d < head_size; d += kLanes) {

@@ -57,5 +57,67 @@ struct Cache {
   }
 };
 
+// Transposes 16 x 16 words by four perfect shuffles, which compilers turn into vector code on every instruction set.
+PHALANX_INLINE void transpose(uint32_t (&words)[kBlock * kBlock]) {
+  constexpr int kHalf = kBlock * kBlock / 2;
+  uint32_t other[2 * kHalf];
+  for (int round = 0; round < 2; ++round) {
+    for (int i = 0; i < kHalf; ++i) other[2 * i] = words[i], other[2 * i + 1] = words[kHalf + i];
+    for (int i = 0; i < kHalf; ++i) words[2 * i] = other[i], words[2 * i + 1] = other[kHalf + i];
+  }
+}
+
+// Cache::put for all of a block's tokens, whose rows are `row` apart. It writes whole cache lines where put writes
+// single elements. The head size is a multiple of kStep.
+inline void put_block(const Cache<BFloat16>& cache, int64_t block, int64_t head, const BFloat16* key, int64_t row) {
+  BFloat16 *keys = cache.keys(block, head), *values = cache.values(block, head);
+  for (int64_t d = 0; d < cache.head_size; d += kStep) {
+    uint32_t words[kBlock * kBlock];
+    for (int token = 0; token < kBlock; ++token) __builtin_memcpy(words + token * kBlock, key + token * row + d, 64);
+    transpose(words);
+    __builtin_memcpy(keys + d * kBlock, words, sizeof words);
+  }
+  for (int64_t d = 0; d < cache.head_size; d += kPanelRows) {
+    const BFloat16* value = key + cache.head_size + d;
+    for (int token = 0; token < kBlock; token += 2, value += 2 * row, values += kStep) {
+      for (int i = 0; i < kPanelRows; i += kLanes) {
+        const Bits even = __builtin_convertvector(read<Halves>(value + i), Bits);
+        write(values + 2 * i, even | __builtin_convertvector(read<Halves>(value + row + i), Bits) << 16);
+      }
+    }
+  }
+}
+
+// The reverse of put_block.
+inline void get_block(const Cache<BFloat16>& cache, int64_t block, int64_t head, BFloat16* key, int64_t row) {
+  const BFloat16 *keys = cache.keys(block, head), *values = cache.values(block, head);
+  for (int64_t d = 0; d < cache.head_size; d += kStep) {
+    uint32_t words[kBlock * kBlock];
+    __builtin_memcpy(words, keys + d * kBlock, sizeof words);
+    transpose(words);
+    for (int token = 0; token < kBlock; ++token) __builtin_memcpy(key + token * row + d, words + token * kBlock, 64);
+  }
+  for (int64_t d = 0; d < cache.head_size; d += kPanelRows) {
+    BFloat16* value = key + cache.head_size + d;
+    for (int token = 0; token < kBlock; token += 2, value += 2 * row, values += kStep) {
+      for (int i = 0; i < kPanelRows; i += kLanes) {
+        const Bits pairs = read<Bits>(values + 2 * i);
+        write(value + i, __builtin_convertvector(pairs, Halves));
+        write(value + row + i, __builtin_convertvector(pairs >> 16, Halves));
+      }
+    }
+  }
+}
+
+// Whether put_block and get_block can take the tokens from `first` on, because those are one block in order.
+template <class Element>
+bool is_whole_block(const Cache<Element>& cache, const int32_t* slots, int64_t first, int64_t tokens) {
+  if (!std::is_same_v<Element, BFloat16> || cache.head_size % kStep) return false;
+  if (first < 0 || first + kBlock > tokens || slots[first] % kBlock) return false;
+  int32_t differs = 0;
+  for (int i = 0; i < kBlock; ++i) differs |= (slots[first + i] - i) ^ slots[first];
+  return !differs;
+}
+
 }  // namespace
 }  // namespace phalanx

@@ -12,6 +12,8 @@ struct Operand {
   int64_t stride;      // in elements
   int64_t is_rounded;  // only with bfloat16 dot products, and in whole vectors
 
+  PHALANX_INLINE void prefetch(int64_t index) const { prefetch_to_write(data + index * (is_rounded ? 2 : 4)); }
+
   // `count` is what is left of the row.
   PHALANX_INLINE void put(int64_t index, Vec v, int64_t count) const {
 #ifdef PHALANX_PAIR_DOTS

@@ -33,22 +33,37 @@ void rope_store(Pool& pool, float* qkv, int64_t tokens, int64_t heads, const flo
                 float key_scale, float value_scale) {
   const Cache<Element> cache{cache_data, kv_heads, head_size, block_stride};
   const int64_t width = (heads + 2 * kv_heads) * head_size;
-  for_each_row(pool, tokens, width, [&](int64_t t) {
-    float* row = qkv + t * width;
-    const bool is_new_block = t == 0 || slots[t] / kBlock != slots[t - 1] / kBlock;
-    for (int64_t g = 0; g < kv_heads; ++g) cache.prefetch(slots[t] / kBlock, g, slots[t] % kBlock, is_new_block);
-    for (int64_t h = 0; h < heads + kv_heads; ++h) {
-      rotate(row + h * head_size, cos_sin + positions[t] * head_size, head_size / 2);
+  const int64_t padded_size = cache.padded_size;
+  // Rotates a token's key, and writes that and then its value as the cache holds numbers.
+  const auto prepare = [&](int64_t t, int64_t g, Element* key) {
+    float* const from = qkv + t * width + (heads + g) * head_size;
+    rotate(from, cos_sin + positions[t] * head_size, head_size / 2);
+    for (int64_t d = 0; d < head_size; d += kLanes) {
+      to_cache(load(from + d, head_size - d), key_scale, key + d);
+      to_cache(load(from + kv_heads * head_size + d, head_size - d), value_scale, key + padded_size + d);
     }
-    const int64_t padded_size = cache.padded_size;
-    Element* const key = static_cast<Element*>(__builtin_alloca(2 * padded_size * sizeof(Element)));
-    for (int64_t g = 0; g < kv_heads; ++g) {
-      const float* const from = row + (heads + g) * head_size;
-      for (int64_t d = 0; d < head_size; d += kLanes) {
-        to_cache(load(from + d, head_size - d), key_scale, key + d);
-        to_cache(load(from + kv_heads * head_size + d, head_size - d), value_scale, key + padded_size + d);
+  };
+  for_each_row(pool, tokens, width, [&](int64_t t) {
+    const int64_t block = slots[t] / kBlock, offset = slots[t] % kBlock;
+    const bool is_whole = is_whole_block(cache, slots, t - offset, tokens);
+    const bool is_new_block = t == 0 || block != slots[t - 1] / kBlock;
+    for (int64_t g = 0; !is_whole && g < kv_heads; ++g) cache.prefetch(block, g, offset, is_new_block);
+    for (int64_t i = 0; t + 1 < tokens && i < width; i += kLineFloats) prefetch_to_write(qkv + (t + 1) * width + i);
+    for (int64_t h = 0; h < heads; ++h) {
+      rotate(qkv + t * width + h * head_size, cos_sin + positions[t] * head_size, head_size / 2);
+    }
+    Element* const key = static_cast<Element*>(__builtin_alloca(kBlock * 2 * padded_size * sizeof(Element)));
+    for (int64_t g = 0; !is_whole && g < kv_heads; ++g) {
+      prepare(t, g, key);
+      cache.put(block, g, offset, key, key + padded_size);
+    }
+    if constexpr (std::is_same_v<Element, BFloat16>) {
+      // The tokens of a whole block share out its heads instead.
+      for (int64_t g = offset; is_whole && g < kv_heads; g += kBlock) {
+        for (int64_t i = 0; i < 2 * kBlock * head_size; i += kStep) prefetch_to_write(cache.keys(block, g) + i);
+        for (int64_t i = 0; i < kBlock; ++i) prepare(t - offset + i, g, key + i * 2 * head_size);
+        put_block(cache, block, g, key, 2 * head_size);
       }
-      cache.put(slots[t] / kBlock, g, slots[t] % kBlock, key, key + padded_size);
     }
   });
 }

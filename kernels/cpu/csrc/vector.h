@@ -16,6 +16,17 @@ PHALANX_INLINE void conceal(T*& pointer) {
   asm volatile("" : "+r"(pointer));
 }
 
+constexpr int kLineFloats = kCacheLine / sizeof(float);
+
+// Takes a line from the core that last used it, which a store would otherwise wait for.
+PHALANX_INLINE void prefetch_to_write(const void* line) {
+#if defined(__x86_64__) && PHALANX_LANES > 8
+  asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 PHALANX_INLINE Vec load(const float* from) { return read<Vec>(from); }
 PHALANX_INLINE void store(float* to, Vec v) {
   using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
@@ -75,8 +86,10 @@ PHALANX_INLINE Vec exp_nonpositive(Vec x) {
 // Calls body(row) for each row, in chunks that are worth handing to another thread.
 template <class Body>
 void for_each_row(Pool& pool, int64_t rows, int64_t width, const Body& body) {
-  const int64_t chunk_rows = ceil_div(8192, std::max<int64_t>(width, 1));
-  pool.for_each(ceil_div(rows, chunk_rows), [&](int64_t chunk) {
+  const int64_t chunks = ceil_div(rows, ceil_div(8192, std::max<int64_t>(width, 1)));
+  // Even ones: 16 rows are 8 + 8, and not 15 + 1.
+  const int64_t chunk_rows = ceil_div(rows, std::max<int64_t>(chunks, 1));
+  pool.for_each(chunks, [&](int64_t chunk) {
     for (int64_t row = chunk * chunk_rows; row < std::min(rows, (chunk + 1) * chunk_rows); ++row) body(row);
   });
 }

@@ -7,7 +7,7 @@ from phalanx.protos import BLOCK_SIZE
 from tests.kernels.cases import make_layout, random_tables, rope_table
 
 
-@pytest.mark.parametrize(("kv_heads", "head_size"), [(1, 6), (3, 64), (2, 24)])
+@pytest.mark.parametrize(("kv_heads", "head_size"), [(1, 6), (3, 64), (2, 24), (18, 32)])
 def test_blocks_that_were_copied_out_and_in_give_attention_the_same_bits(cached_ops, kv_heads, head_size):
     ops = cached_ops
     (table,), num_blocks = random_tables([48])

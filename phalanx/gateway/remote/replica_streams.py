@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from phalanx.gateway.remote.streams import RemoteCompletion, RemotePrompt
 from phalanx.gateway.remote.uploads import Uploads
@@ -23,7 +23,7 @@ class ReplicaStreams:
         self._numbers = itertools.count(1)
         self._uploads, self._on_first_token = uploads, on_first_token
         self._hearing = 0
-        """The completion whose listener is being given a token."""
+        """The completion whose listener is being given tokens."""
 
     def start(self, prompt: RemotePrompt) -> None:
         head = pb.Submit()
@@ -78,20 +78,31 @@ class ReplicaStreams:
 
     def _deliver_tokens(self, message: pb.LinkResponse) -> None:
         now, running, details = time.monotonic(), self._completions, {each.index: each for each in message.details}
-        for index, (number, token_id) in enumerate(zip(message.numbers[:], message.token_ids[:], strict=True)):
-            if not (completion := running.get(number)):
+        numbers, token_ids = message.numbers[:], message.token_ids[:]
+        for start, stop in stretches(numbers, details):
+            if not (completion := running.get(number := numbers[start])):
                 continue
-            logprobs, finish_reason = None, ""
-            if details and (detail := details.get(index)):
-                logprobs = shard_pb2.Logprobs.FromString(detail.logprobs) if detail.HasField("logprobs") else None
-                if finish_reason := detail.finish_reason:
-                    running.pop(number).has_finished = True
-            completion.output.append(token_id)
-            (prompt := completion.prompt).flight.tokens += 1
+            if (detail := details.get(start)) and detail.finish_reason:
+                running.pop(number).has_finished = True
+            completion.output.extend(own := token_ids[start:stop])
+            (prompt := completion.prompt).flight.tokens += len(own)
             if prompt.is_awaited:
                 prompt.is_awaited, prompt.has_output = False, True
                 self._on_first_token(prompt)
             self._hearing = number
-            # Token's own constructor would take as long as the rest of this loop.
-            completion.listener.on_output(tuple.__new__(Token, (token_id, logprobs, finish_reason)), now)
+            if detail:
+                logprobs = shard_pb2.Logprobs.FromString(detail.logprobs) if detail.HasField("logprobs") else None
+                completion.listener.on_output(Token(own[0], logprobs, detail.finish_reason), now)
+            else:
+                completion.listener.on_tokens(own, now)
         self._hearing = 0
+
+
+def stretches(numbers: Sequence[int], alone: Container[int]) -> Iterable[tuple[int, int]]:
+    """Divides a message's tokens into stretches of one completion each. A token at a place in `alone` has its own."""
+    starts = [
+        place
+        for place in range(len(numbers))
+        if not place or numbers[place] != numbers[place - 1] or place in alone or place - 1 in alone
+    ]
+    return itertools.pairwise([*starts, len(numbers)])

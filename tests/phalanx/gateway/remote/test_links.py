@@ -11,10 +11,10 @@ import pytest
 
 from phalanx.client import Client
 from phalanx.errors import InvalidRequestError, OverloadedError
+from phalanx.gateway.remote.replica_streams import stretches
 from phalanx.gateway.routing.events import Assign, MoveCause, ReplicaState, StreamMoved, StreamResumed, Withdraw
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.protos import fleet_pb2_grpc
-from phalanx.scheduler.frontend.call_stream import _Listener
 from tests.phalanx.gateway.remote.rig import Wire, essence, linked, until
 from tests.scheduler.api.http.scripted import save_scripted
 
@@ -63,18 +63,23 @@ def ended(replica, request_id):
     return replica.logged(event="A request ended", request_id=request_id)
 
 
+def test_tokens_go_to_a_listener_together_unless_they_have_details():
+    assert list(stretches([1, 1, 1, 2, 2, 2, 2, 1], {4})) == [(0, 3), (3, 4), (4, 5), (5, 7), (7, 8)]
+
+
 def test_a_move_after_any_token_changes_nothing(replica):
-    address, hear, moves = replica.address("grpc"), _Listener.on_output, []
-    found = {}
+    address, moves, found = replica.address("grpc"), [], {}
 
     async def run():
         async with linked(address, keys=KEYS) as rig:
 
-            def hear_and_move(listener, token, now):
-                hear(listener, token, now)
-                for flight in list(rig.fleet._prompts):
-                    moves.append(flight)
-                    rig.fleet._perform([Withdraw(flight, address), Assign(flight, address)])
+            def move_after_each(numbers, alone):
+                for place, number in enumerate(numbers):
+                    is_heard = number in rig.fleet._replicas[address].streams._completions
+                    yield place, place + 1
+                    for flight in list(rig.fleet._prompts) if is_heard else ():
+                        moves.append(flight)
+                        rig.fleet._perform([Withdraw(flight, address), Assign(flight, address)])
 
             await rig.ready()
             for name, (prompt, options) in CASES.items():
@@ -82,7 +87,7 @@ def test_a_move_after_any_token_changes_nothing(replica):
                 expected = essence(client.generate(prompt, **options))
                 assert essence(await rig.generate(prompt, **options)) == expected, name
                 moves.clear()
-                with mock.patch.object(_Listener, "on_output", hear_and_move):
+                with mock.patch("phalanx.gateway.remote.replica_streams.stretches", move_after_each):
                     moved = await rig.generate(prompt, cache_salt=name, **options)
                 assert essence(moved) == expected, name
                 assert len(moves) == sum(len(each["token_ids"]) for each in expected) - 1 > 2, name

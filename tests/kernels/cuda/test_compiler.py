@@ -22,6 +22,12 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def shared_folder(folder, tmp_path_factory, monkeypatch):
+    """For tests that read the same cubins."""
+    monkeypatch.setenv("PHALANX_KERNEL_CACHE", str(tmp_path_factory.getbasetemp() / "cubins"))
+
+
 def test_every_source_is_listed():
     assert sorted(SOURCES.values()) == sorted(str(path.relative_to(SOURCE_DIR)) for path in SOURCE_DIR.rglob("*.cu"))
 
@@ -30,7 +36,7 @@ def test_every_source_is_listed():
 @pytest.mark.parametrize(
     "architecture", [75, 90, *(pytest.param(n, marks=pytest.mark.large) for n in (80, 86, 89, 100, 120))]
 )
-def test_every_kernel_compiles(architecture):
+def test_every_kernel_compiles(shared_folder, architecture):
     """The assembler refuses more static shared memory than any of these has, and more registers than 1024 threads."""
     for name, file in SOURCES.items():
         dtypes = [torch.float16, torch.bfloat16, torch.float32]
@@ -59,7 +65,7 @@ HABITS = {
 @pytest.mark.parametrize(
     ("name", "vectors", "reduces"), [(name, *habits) for habits, names in HABITS.items() for name in names.split()]
 )
-def test_loads_are_vectors_and_reductions_are_shuffles(name, vectors, reduces):
+def test_loads_are_vectors_and_reductions_are_shuffles(shared_folder, name, vectors, reduces):
     code = dump(build_cubin(SOURCE_DIR / SOURCES[name], torch.bfloat16, 90), "-sass")
     if vectors:
         assert "LDG.E.128" in code

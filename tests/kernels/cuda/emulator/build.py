@@ -2,6 +2,7 @@
 
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -37,10 +38,14 @@ def build(folder):
 
 
 def fill_kernel_cache():
-    """Under AddressSanitizer NVRTC cannot find its own builtins, so the emulated process must not need to compile."""
-    for dtype in DTYPES:
-        for file in SOURCES.values():
-            build_cubin(SOURCE_DIR / file, dtype, ARCHITECTURE)
+    """Under AddressSanitizer NVRTC cannot find its own builtins, so the emulated process must not need to compile.
+
+    The stand-in driver reads only a cubin's first four bytes. test_compiler.py checks what NVRTC makes of each file.
+    """
+    with mock.patch("phalanx.kernels.cuda.compiler._compile", return_value=b"\x7fELF"):
+        for dtype in DTYPES:
+            for file in SOURCES.values():
+                build_cubin(SOURCE_DIR / file, dtype, ARCHITECTURE)
 
 
 def sanitizer_environment():

@@ -59,9 +59,8 @@ class Contest:
     async def run_round(self, rates: Rates) -> None:
         requests, prompt, output_len, temperature = WORKLOADS[self.work]
         prompts, input_lens = [prompt() for _ in range(requests)], None
-        seconds = dict[str, float]()
+        seconds, started = dict[str, float](), time.monotonic()
         for name, engine in list(self.running.items())[:: -1 if self.rounds % 2 else 1]:
-            started = time.monotonic()
             traces = await engine(prompts, output_len, temperature)
             input_lens = input_lens or [trace.prompt_tokens for trace in traces]
             done = [(trace.prompt_tokens, trace.output_tokens, trace.error) for trace in traces]
@@ -69,13 +68,14 @@ class Contest:
                 raise SystemExit(f"{name} did other work than was asked: {done}")
             rates[name].setdefault(self.work, []).append(rate := tokens_of(self.work) / span_s(traces))
             print(f"{self.work}: {name}: {rate:.1f}", file=sys.stderr)
-            seconds[name] = time.monotonic() - started
+            seconds[name] = span_s(traces)
+        pauses_s = time.monotonic() - started - sum(seconds.values())
         if not self.rounds:
             out = self.far_behind.intersection(_far_behind(seconds)).union(_far_behind(seconds, _CLOSE**2))
             # transformers takes as long as the others together, and is never close.
             for name in {"transformers", *out} & self.running.keys():
                 del self.running[name]
-        self.next_s = sum(map(seconds.__getitem__, self.running))
+        self.next_s = pauses_s + sum(map(seconds.__getitem__, self.running))
         self.rounds, self.spent_s = self.rounds + 1, self.spent_s + self.next_s
 
 

@@ -43,7 +43,13 @@ class Model:
         return (self.heads + 2 * self.kv_heads) * HEAD_SIZE
 
 
-MODELS = {"135M": Model(30, 576, 1536, 9, 3), "360M": Model(32, 960, 2560, 15, 5)}
+MODELS = {
+    "135M": Model(30, 576, 1536, 9, 3),
+    "360M": Model(32, 960, 2560, 15, 5),
+    # A few layers of these already outgrow the processor's caches.
+    "1.7B": Model(4, 2048, 8192, 32, 32),
+    "8B": Model(1, 4096, 14336, 64, 16),
+}
 
 
 def make_layout(sequences: int, queries: int, context: int) -> Layout:
@@ -114,7 +120,8 @@ class Bench:
             inputs = {columns: torch.randn(tokens, columns) for _, columns in shapes}
             calls = [partial(ops.linear, inputs[weight.columns], weight) for weight in used]
             count = sum(weight.rows * weight.columns for weight in used)
-            size = sum(weight.data.nbytes for weight in used)
+            # Compact weights count as the bfloat16 that they stand for.
+            size = sum(weight.data.nbytes for weight in used) if coding else count * ops.dtype.itemsize
             self.report(f"linear{suffix}, {tokens} tokens", calls, size, 2 * count * tokens)
 
     def attention(self) -> None:
@@ -227,15 +234,15 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="135M")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--fp8-cache", action="store_true")
+    parser.add_argument("--plain", action="store_true", help="hold no weights in compact form")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--instruction-set", default="", help="the default is the fastest that this processor has")
     parser.add_argument("--seconds", type=float, default=0.2, help="the least time spent on each figure")
     args = parser.parse_args()
 
     torch.set_num_threads(1)  # Idle OpenMP threads spin, on the cores being measured.
-    ops = CpuOps(
-        getattr(torch, args.dtype), args.threads, instruction_set=args.instruction_set, fp8_cache=args.fp8_cache
-    )
+    options = {"instruction_set": args.instruction_set, "fp8_cache": args.fp8_cache, "compacts": not args.plain}
+    ops = CpuOps(getattr(torch, args.dtype), args.threads, **options)
     print(f"{args.model}, {args.dtype}, {ops.instruction_set}, {args.threads} threads, load {os.getloadavg()[0]:.2f}")
     bench = Bench(ops, MODELS[args.model], args.seconds)
     for group in args.kernels:

@@ -71,9 +71,9 @@ def save_packed(source, folder, format, group_size, shuffled=False, bits=4, left
 
 
 def weight_bytes(folder, quantization=""):
-    """The memory that one CPU shard takes for the model's matrices."""
+    """The memory that one CPU shard takes for the model's matrices, with none of them compact."""
     with mock.patch.object(Slabs, "empty", autospec=True, side_effect=Slabs.empty) as empty:
-        new_runner(folder, CpuOps(torch.bfloat16, 1), quantization=quantization)
+        new_runner(folder, CpuOps(torch.bfloat16, 1, compacts=False), quantization=quantization)
     return sum(count * dtype.itemsize for (_, count, dtype), _ in empty.call_args_list)
 
 

@@ -63,7 +63,8 @@ class Specimens:
             if isinstance(matrix, Quantized)
             else None
         )
-        if (kind := (weight.rows, weight.columns, bias is None, coding)) not in self.matrices:
+        # A back end may lay out two matrices of one shape differently, going by their values.
+        if (kind := (weight.rows, weight.columns, bias is None, coding, type(weight).__name__)) not in self.matrices:
             self.matrices[kind] = Specimen.of(weight, matrix, bias)
         self.counts[kind] += 1
 

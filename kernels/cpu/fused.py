@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, float32
 
 from phalanx.kernels.cpu import attention
+from phalanx.kernels.cpu.compact import kernel_for
 from phalanx.kernels.cpu.quantized import QuantizedWeight
 from phalanx.kernels.cpu.sizes import padded
 from phalanx.kernels.cpu.stream import Arguments, Stream, check
@@ -73,7 +74,7 @@ class CpuFusion:
         out = self.empty(len(x), weight.rows) if out is None else out
         stride = _check_rows("out", out, float32, len(x), weight.rows)
         inputs, paced = self._inputs(x, weight), self._pace(weight, len(x))
-        self._stream.call("linear_into", *inputs, weight.rows, weight.columns, paced, out, stride)
+        self._stream.call(kernel_for("linear_into", weight), *inputs, weight.rows, weight.columns, paced, out, stride)
         return out
 
     def gate(self, x: Tensor, weight: Weight, op: str, out: Tensor) -> None:
@@ -81,7 +82,8 @@ class CpuFusion:
             raise ValueError(f"The weight must have two halves, not {weight.rows} rows.")
         sizes = weight.rows // 2, weight.columns, _GATES.index(op)
         inputs, paced = self._inputs(x, weight), self._pace(weight, len(x))
-        self._stream.call("gate_into", *inputs, *sizes, paced, *self._output(out, len(x), weight.rows // 2))
+        outputs = self._output(out, len(x), weight.rows // 2)
+        self._stream.call(kernel_for("gate_into", weight), *inputs, *sizes, paced, *outputs)
 
     def _inputs(self, x: Tensor, weight: Weight) -> Arguments:
         if not self.takes(weight):

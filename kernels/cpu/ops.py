@@ -11,6 +11,7 @@ from torch import Tensor, float32, int32
 
 import phalanx.kernels.cpu._native as _native
 from phalanx.kernels.cpu import attention, latent, pacing
+from phalanx.kernels.cpu.compact import COMPACT_SETS, CompactWeight, kernel_for, pack_compact
 from phalanx.kernels.cpu.fused import CpuFusion
 from phalanx.kernels.cpu.memory import Slabs, reserve
 from phalanx.kernels.cpu.quantized import QuantizedWeight, checked
@@ -29,6 +30,7 @@ from phalanx.protos import BLOCK_SIZE
 _CODES_AT_ONCE = 1 << 22
 _TRIAL_TOKENS = (1, 2, 15)
 """Products have code of their own for each height of tile. Fifteen tokens are a full tile and a short one."""
+_COMPACT_TRIAL_TOKENS = (1, 2, 4, 20)
 
 
 class CpuOps(TunedOps):
@@ -51,7 +53,9 @@ class CpuOps(TunedOps):
         instruction_set: str = "",
         avoided: Collection[str] = (),
         fp8_cache: bool = False,
+        compacts: bool = True,
     ) -> None:
+        """Without `compacts`, the size of a packed weight depends on its shape alone. No result depends on it."""
         if dtype not in (torch.bfloat16, torch.float16, float32):
             raise ValueError(f"The CPU kernels take bfloat16, float16 or float32, not {dtype}.")
         if threads < 1:
@@ -63,6 +67,7 @@ class CpuOps(TunedOps):
             raise ValueError(f"This processor has {', '.join(supported)}, and not {instruction_set}.")
         self.stream = Stream(self.instruction_set, dtype, threads)
         self._slabs = Slabs()
+        self._compacts = compacts and dtype == torch.bfloat16
         self._cached = "_fp8" if fp8_cache else ""  # ends the names of the kernels that use a cache
 
     @property
@@ -82,18 +87,36 @@ class CpuOps(TunedOps):
         self.stream.set_threads(threads)
 
     def product_paths(self, weight: Weight) -> Mapping[str, Sequence[int]]:
+        if isinstance(weight, CompactWeight):
+            return {"linear": _COMPACT_TRIAL_TOKENS}
         return {"quantized_linear" if isinstance(weight, QuantizedWeight | Codes) else "linear": _TRIAL_TOKENS}
 
     @unless_avoided("linear")
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        return self._pack_panels(matrix, bias)
+        return self._pack_compact(matrix, bias) or self._pack_panels(matrix, bias)
 
     def pack_table(self, matrix: Tensor) -> Weight:
-        return super().pack(matrix) if "embed" in self.avoided else self._pack_panels(matrix, None)
+        if "embed" in self.avoided:
+            return super().pack(matrix)
+        return self._pack_compact(matrix, None) or self._pack_panels(matrix, None)
+
+    def pack_expert(self, matrix: Tensor | Quantized, bias: Tensor | None = None) -> Weight:
+        # A layer's experts must have one size and one layout, so they are never compact.
+        if isinstance(matrix, Quantized) or "linear" in self.avoided:
+            return super().pack_expert(matrix, bias)
+        return self._pack_panels(matrix, bias)
 
     def _weight_memory(self, count: int, dtype: torch.dtype) -> Tensor:
         data = self.home.empty(count, dtype) if self.home else None
         return self._slabs.empty(count, dtype) if data is None else data
+
+    def _pack_compact(self, matrix: Tensor, bias: Tensor | None) -> Weight | None:
+        if not (self._compacts and self.instruction_set in COMPACT_SETS and matrix.dim() == 2):
+            return None
+        if (data := pack_compact(self.stream, matrix.to(self.device, self.dtype), self._weight_memory)) is None:
+            return None
+        self._check_weight(weight := CompactWeight(data, None if bias is None else self.vector(bias), *matrix.shape))
+        return weight
 
     def _pack_panels(self, matrix: Tensor, bias: Tensor | None) -> Weight:
         if matrix.dim() != 2:
@@ -157,9 +180,8 @@ class CpuOps(TunedOps):
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         (tokens,) = check("token_ids", token_ids, int32, None)
         self._check_weight(table)
-        return self._compute(
-            "embed", (tokens, table.columns), token_ids, tokens, table.data, table.rows, table.columns, first_id
-        )
+        arguments = token_ids, tokens, table.data, table.rows, table.columns, first_id
+        return self._compute(kernel_for("embed", table), (tokens, table.columns), *arguments)
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         if isinstance(weight, Codes) or ("linear" in self.avoided and not isinstance(weight, QuantizedWeight)):
@@ -183,13 +205,15 @@ class CpuOps(TunedOps):
         else:
             self._check_weight(weight)
             matrix = weight.data, weight.bias, weight.rows, weight.columns
-            self.stream.call("linear", x, tokens, arranged, *matrix, paced, out)
+            self.stream.call(kernel_for("linear", weight), x, tokens, arranged, *matrix, paced, out)
         return out
 
     def join_experts(self, weights: list[Weight]) -> Experts:
         codings = {(getattr(w, "coding", ""), getattr(w, "group_size", 0)) for w in weights}
         if len(codings) != 1 or len({(type(w), w.rows, w.columns, w.data.shape) for w in weights}) != 1:
             raise ValueError("Experts must have one shape and coding.")
+        if isinstance(weights[0], CompactWeight):
+            raise ValueError("Experts must be packed by pack_expert.")
         return Experts(
             weights, address_table([(w.data, w.bias, getattr(w, "sources", None)) for w in weights], self.device)
         )
@@ -502,7 +526,10 @@ class CpuOps(TunedOps):
         return out
 
     def _check_weight(self, weight: Weight) -> None:
-        check("A packed weight", weight.data, self.dtype, dense_elements(weight.rows, weight.columns))
+        if isinstance(weight, CompactWeight):
+            check("A compact weight", weight.data, torch.uint8, None)
+        else:
+            check("A packed weight", weight.data, self.dtype, dense_elements(weight.rows, weight.columns))
         if weight.bias is not None:
             check("bias", weight.bias, float32, weight.rows)
 

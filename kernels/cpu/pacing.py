@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from phalanx.kernels.cpu.compact import CompactWeight
 from phalanx.kernels.cpu.quantized import QuantizedWeight
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.tuning.menus import Candidate, Case
@@ -15,6 +16,7 @@ _FEW, _ONE_TILE, _MANY = range(1, 3), range(1, 13), range(32, 2**31)
 
 def case_of(op: str, weight: Weight, details: str = "") -> Case:
     coding = f" {weight.coding}/{weight.group_size}" if isinstance(weight, QuantizedWeight) else ""
+    coding = " compact" if isinstance(weight, CompactWeight) else coding
     return Case(op, f"{weight.rows}x{weight.columns}{coding}{details}")
 
 
@@ -26,7 +28,8 @@ def candidates(product: Callable[..., Tensor], op: str, weight: Weight) -> list[
         return Candidate(name, partial(product, paced=settings), invariant=True, sizes=sizes)
 
     offered = [Candidate("usual", partial(product, paced=None), invariant=True)]
-    offered.append(paced("one-stream", _FEW, streams=False))
+    if not isinstance(weight, CompactWeight):
+        offered.append(paced("one-stream", _FEW, streams=False))
     # Products with minifloats have a fixed lead.
     if "float" not in getattr(weight, "coding", ""):
         offered += [paced(f"lead-{lead}", _ONE_TILE, lead_bytes=lead) for lead in (384, 2048)]

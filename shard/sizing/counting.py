@@ -67,7 +67,8 @@ def _open_packer(wanted: pb.Slice) -> Ops:
         return (ReferenceOps if wanted.reference_kernels else GpuPacking)(_HOST, dtype)
     from phalanx.kernels.cpu.ops import CpuOps
 
-    return CpuOps(dtype, 1, instruction_set=wanted.instruction_set)
+    # Only its values tell whether a matrix can be compact, so this counts the most that it can take.
+    return CpuOps(dtype, 1, instruction_set=wanted.instruction_set, compacts=False)
 
 
 class CountingOps(ReferenceOps):

@@ -39,9 +39,9 @@ template <class Element>
 PHALANX_INLINE Vec widen(const Element* step, int column, int v) {
   return widen(step + column * kPanelRows + v * kLanes);
 }
+PHALANX_INLINE Vec widen(Bits words, int column) { return Vec(column ? words & 0xFFFF0000u : words << 16); }
 PHALANX_INLINE Vec widen(const BFloat16* step, int column, int v) {
-  const Bits words = read<Bits>(step + 2 * v * kLanes);
-  return Vec(column ? words & 0xFFFF0000u : words << 16);
+  return widen(read<Bits>(step + 2 * v * kLanes), column);
 }
 
 // Narrowing rounds to nearest, ties to even, as torch does.

@@ -11,22 +11,12 @@
 namespace phalanx {
 namespace {
 
-// Calls body with the method for a matrix's rows from `first_panel` on.
-template <class Element, class Body>
-void with_method(const Input<Element>* x, int64_t stride, const char* packed, int64_t first_panel, int64_t columns,
-                 const Body& body) {
-  Dense<Element> method{x, stride, reinterpret_cast<const Element*>(packed), columns};
-  method.packed += first_panel * method.panel_size;
-  body(method);
-}
-
-template <class Element>
-void linear_into(Pool& pool, const Input<Element>* x, int64_t stride, int64_t tokens, const char* packed,
+template <class Method>
+void linear_into(Pool& pool, const typename Method::Factor* x, int64_t stride, int64_t tokens, const char* packed,
                  const float* bias, int64_t rows, int64_t columns, const Pacing* pacing, float* out,
                  int64_t out_stride) {
-  with_method<Element>(x, stride, packed, 0, columns, [&](const auto& method) {
-    multiply(pool, method, tokens, {out, bias, rows, nullptr, out_stride}, Pacing::of(pacing));
-  });
+  const Method method = Method::from_panel(x, stride, packed, 0, columns);
+  multiply(pool, method, tokens, {out, bias, rows, nullptr, out_stride}, Pacing::of(pacing));
 }
 
 // The most tokens in a band, whose gates wait on the stack for their other factors.
@@ -56,32 +46,28 @@ struct GatedOutputs {
 
 // out [tokens, width] = silu or gelu of the first half of x @ weight.T + bias, times the second half. The width is
 // whole panels.
-template <class Element>
-void gate_into(Pool& pool, const Input<Element>* x, int64_t stride, int64_t tokens, const char* packed,
+template <class Method>
+void gate_into(Pool& pool, const typename Method::Factor* x, int64_t stride, int64_t tokens, const char* packed,
                const float* bias, int64_t width, int64_t columns, int64_t is_gelu, const Pacing* given,
                int64_t out_stride, int64_t is_rounded, char* out) {
   if (tokens == 0) return;
   const Pacing pacing = Pacing::of(given);
   const Operand operand{out, out_stride, is_rounded};
   const int64_t half = width / kPanelRows;
-  with_method<Element>(x, stride, packed, 0, columns, [&](const auto& whole) {
-    using Method = std::decay_t<decltype(whole)>;
-    with_tile<Method>(tokens, pacing, [&](auto most_rows, auto panels) {
-      const int64_t apart = ceil_div(half, panels());
-      const int64_t band_bytes = std::min(pacing.band_bytes, kMostGatedTokens * whole.token_bytes);
-      const Bands bands(tokens, most_rows(), whole.token_bytes, 0, band_bytes);
-      pool.for_each(bands.count * apart, [&](int64_t chunk) {
-        const int64_t first_tile = bands.first_tile(chunk / apart), end_tile = bands.first_tile(chunk / apart + 1);
-        alignas(kCacheLine) float gates[panels() * kMostGatedTokens * kPanelRows];
-        for (int64_t second = 0; second < 2; ++second) {
-          GatedOutputs outputs{gates, bias, width, apart, bands.first_token(first_tile), is_gelu, nullptr};
-          if (second) outputs.bias = bias ? bias + width : nullptr, outputs.out = &operand;
-          with_method<Element>(x, stride, packed, second * half, columns, [&](const auto& method) {
-            multiply_band<most_rows(), panels()>(method, bands, first_tile, end_tile, chunk % apart, outputs,
-                                                 pacing.lead_bytes);
-          });
-        }
-      });
+  const Method halves[] = {Method::from_panel(x, stride, packed, 0, columns),
+                           Method::from_panel(x, stride, packed, half, columns)};
+  with_tile_of(halves[0], tokens, pacing, [&](auto most_rows, auto panels) {
+    const int64_t apart = ceil_div(half, panels()), token_bytes = halves[0].token_bytes;
+    const Bands bands(tokens, most_rows(), token_bytes, 0, std::min(pacing.band_bytes, kMostGatedTokens * token_bytes));
+    pool.for_each(bands.count * apart, [&](int64_t chunk) {
+      const int64_t first_tile = bands.first_tile(chunk / apart), end_tile = bands.first_tile(chunk / apart + 1);
+      alignas(kCacheLine) float gates[panels() * kMostGatedTokens * kPanelRows];
+      for (int64_t second = 0; second < 2; ++second) {
+        GatedOutputs outputs{gates, bias, width, apart, bands.first_token(first_tile), is_gelu, nullptr};
+        if (second) outputs.bias = bias ? bias + width : nullptr, outputs.out = &operand;
+        multiply_band<most_rows(), panels()>(halves[second], bands, first_tile, end_tile, chunk % apart, outputs,
+                                             pacing.lead_bytes);
+      }
     });
   });
 }

@@ -11,6 +11,7 @@ namespace {
 
 template <class Element>
 struct Dense {
+  using Factor = Input<Element>;
   static constexpr int kRows = kTileRows, kPanels = kTilePanels;
 
   const Input<Element>* x;
@@ -19,6 +20,11 @@ struct Dense {
   int64_t columns;
   int64_t token_bytes = stride * sizeof *x, panel_size = ceil_div(columns, 2) * kStep;
   int64_t panel_bytes = panel_size * sizeof(Element);
+
+  // For the matrix's rows from `panel` on.
+  static Dense from_panel(const Factor* x, int64_t stride, const char* packed, int64_t panel, int64_t columns) {
+    return {x, stride, reinterpret_cast<const Element*>(packed) + panel * ceil_div(columns, 2) * kStep, columns};
+  }
 
   // Over inputs that `arrange` will write. Rows are an odd number of 64 bytes, so that they fall in different sets of
   // the cache.
@@ -52,18 +58,24 @@ struct Dense {
   }
 };
 
-// `arranged` is scratch, [tokens, columns + 48] floats.
+// The method for float32 inputs. `arranged` is scratch, [tokens, columns + 48] floats.
 template <class Element>
-void linear(Pool& pool, const float* x, int64_t tokens, char* arranged, const char* packed, const float* bias,
-            int64_t rows, int64_t columns, const Pacing* pacing, float* out) {
+Dense<Element> over_inputs(Pool& pool, const float* x, int64_t tokens, char* arranged, const char* packed,
+                           int64_t columns) {
   if constexpr (std::is_same_v<Input<Element>, float>) {
-    const Dense<Element> method{x, columns, reinterpret_cast<const Element*>(packed), columns};
-    multiply(pool, method, tokens, {out, bias, rows}, Pacing::of(pacing));
+    return {x, columns, reinterpret_cast<const Element*>(packed), columns};
   } else {
     const auto method = Dense<Element>::over(arranged, packed, columns);
     for_each_row(pool, tokens, columns, [&](int64_t t) { method.arrange(t, x + t * columns, nullptr); });
-    multiply(pool, method, tokens, {out, bias, rows}, Pacing::of(pacing));
+    return method;
   }
+}
+
+template <class Element>
+void linear(Pool& pool, const float* x, int64_t tokens, char* arranged, const char* packed, const float* bias,
+            int64_t rows, int64_t columns, const Pacing* pacing, float* out) {
+  const auto method = over_inputs<Element>(pool, x, tokens, arranged, packed, columns);
+  multiply(pool, method, tokens, {out, bias, rows}, Pacing::of(pacing));
 }
 
 }  // namespace

@@ -106,10 +106,16 @@ void with_tile(int64_t tokens, const Pacing& pacing, const Body& body) {
   body(integral_constant<int, Method::kRows>{}, integral_constant<int, Method::kPanels>{});
 }
 
+// A method with tiles of its own overloads this and multiply_band.
+template <class Method, class Body>
+void with_tile_of(const Method&, int64_t tokens, const Pacing& pacing, const Body& body) {
+  with_tile<Method>(tokens, pacing, body);
+}
+
 template <class Method>
 void multiply(Pool& pool, const Method& method, int64_t tokens, const Outputs& outputs, const Pacing& pacing) {
   if (tokens == 0) return;
-  with_tile<Method>(tokens, pacing, [&](auto most_rows, auto panels) {
+  with_tile_of(method, tokens, pacing, [&](auto most_rows, auto panels) {
     const int64_t apart = ceil_div(ceil_div(outputs.rows, kPanelRows), panels());
     const Bands bands(tokens, most_rows(), method.token_bytes, 0, pacing.band_bytes);
     pool.for_each(bands.count * apart, [&](int64_t chunk) {

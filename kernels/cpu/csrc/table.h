@@ -3,6 +3,7 @@
 
 #include "activation.h"
 #include "attention.h"
+#include "compact_linear.h"
 #include "convolution.h"
 #include "copy.h"
 #include "experts.h"
@@ -47,7 +48,7 @@ constexpr Kernel kTable[] = {
     Binding<expert_linear<kRowFloat4, float>>::named("experts_row_float4"),
     Binding<expert_linear<kRowFloat8, float>>::named("experts_row_float8"),
     Binding<float_linear>::named("float_linear"),
-    Binding<gate_into<Element>>::named("gate_into"),
+    Binding<gate_into<Dense<Element>>>::named("gate_into"),
     Binding<convolve<true>>::named("gated_convolve"),
     Binding<gelu>::named("gelu"),
     Binding<gelu_gate>::named("gelu_gate"),
@@ -62,7 +63,7 @@ constexpr Kernel kTable[] = {
     Binding<linear_codes<kFloat8, float>>::named("linear_float8"),
     Binding<linear_codes<kInt4, Element>>::named("linear_int4"),
     Binding<linear_codes<kInt8, Element>>::named("linear_int8"),
-    Binding<linear_into<Element>>::named("linear_into"),
+    Binding<linear_into<Dense<Element>>>::named("linear_into"),
     Binding<linear_codes<kRowFloat4, float>>::named("linear_row_float4"),
     Binding<linear_codes<kRowFloat8, float>>::named("linear_row_float8"),
     Binding<mix_experts>::named("mix_experts"),
@@ -95,7 +96,21 @@ constexpr Kernel kTable[] = {
     Binding<take_rows>::named("take_rows"),
 };
 
+#ifdef PHALANX_BYTE_SHUFFLES
+constexpr Kernel kCompactTable[] = {
+    Binding<embed_compact>::named("embed_compact"),
+    Binding<gate_into<Compact>>::named("gate_into_compact"),
+    Binding<linear_compact>::named("linear_compact"),
+    Binding<linear_into<Compact>>::named("linear_into_compact"),
+    Binding<pack_compact>::named("pack_compact"),
+    Binding<plan_compact>::named("plan_compact"),
+};
+#endif
+
 const Kernel* find(std::string_view dtype, std::string_view name) {
+#ifdef PHALANX_BYTE_SHUFFLES
+  if (const Kernel* kernel = find_in(kCompactTable, name)) return dtype == "bfloat16" ? kernel : nullptr;
+#endif
   if (dtype == "bfloat16") return find_in(kTable<BFloat16>, name);
   if (dtype == "float16") return find_in(kTable<Float16>, name);
   if (dtype == "float32") return find_in(kTable<float>, name);

@@ -77,11 +77,11 @@ struct Tile {
 #endif
 };
 
-// Calls body with `count` as a compile-time constant, if it is from 1 to Most.
-template <int Most, class Body>
+// Calls body with `count` as a compile-time constant, if it is from Least to Most.
+template <int Most, int Least = 1, class Body>
 PHALANX_INLINE void with_count(int64_t count, const Body& body) {
   if (count == Most) body(std::integral_constant<int, Most>{});
-  else if constexpr (Most > 1) with_count<Most - 1>(count, body);
+  else if constexpr (Most > Least) with_count<Most - 1, Least>(count, body);
 }
 
 }  // namespace

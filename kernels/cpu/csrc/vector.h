@@ -9,11 +9,11 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Hides where a pointer points. GCC would otherwise keep what it has read for later, and spill to make room for it.
+// Hides a pointer or an offset. GCC would otherwise keep what it has read for later, and spill to make room for it.
 // Small changes to a loop that uses this can cost a quarter of a prefill's speed, so measure each.
 template <class T>
-PHALANX_INLINE void conceal(T*& pointer) {
-  asm volatile("" : "+r"(pointer));
+PHALANX_INLINE void conceal(T& value) {
+  asm volatile("" : "+r"(value));
 }
 
 constexpr int kLineFloats = kCacheLine / sizeof(float);

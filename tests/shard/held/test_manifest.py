@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from phalanx.kernels.cpu.compact import COMPACT_SETS, CompactWeight
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.cuda.experts.bank import stack
 from phalanx.kernels.ops import Weight
@@ -91,6 +92,15 @@ def test_gemma_4(tmp_path, key, variant):
 def test_experts_in_other_layouts(tmp_path, key, fields):
     cases.save_case(tmp_path, "mixtral")
     compare(tmp_path, key, **fields)
+
+
+@pytest.mark.slow
+def test_compact_weights(tmp_path, key):
+    save_tiny(tmp_path, "llama", hidden_size=384, intermediate_size=256, num_hidden_layers=1, tie_word_embeddings=True)
+    _, mapper = compare(tmp_path, key, dtype="bfloat16")
+    decoder = mapper.rank._runner.decoder
+    kinds = {type(weight) for weight in (decoder._embedding, decoder._layers[0][1].body.up)}
+    assert kinds == {CompactWeight if decoder.ops.instruction_set in COMPACT_SETS else Weight}
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from phalanx.kernels.cpu.compact import COMPACT_SETS
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.reference import ReferenceOps
 from phalanx.kernels.tuned import TunedOps
@@ -46,7 +47,7 @@ def gpu_ops():
 
 def check(folder, size, back_end="cpu", ranks=None, **fields):
     """Returns rank 0's footprint. A plan leaves out only the table of the experts' addresses."""
-    new_ops = {"cpu": lambda: CpuOps(torch.bfloat16, 1), "gpu": gpu_ops}.get(
+    new_ops = {"cpu": lambda: CpuOps(torch.bfloat16, 1, compacts=False), "gpu": gpu_ops}.get(
         back_end, lambda: ReferenceOps(torch.device("cpu"), torch.bfloat16)
     )
     footprints = []
@@ -92,6 +93,13 @@ def test_an_image_tower_is_whole_on_every_rank(tmp_path):
     vision.save_qwen3(tmp_path)
     with_tower, without = check(tmp_path, 2, image_settings="{}"), check(tmp_path, 2)
     assert with_tower.weight_bytes - without.weight_bytes == with_tower.tower_bytes > 0
+
+
+@SLOW
+def test_compact_weights_take_less_than_planned(dense):
+    ops = CpuOps(torch.bfloat16, 1)
+    real, planned = held_bytes(new_runner(dense, ops).decoder), check(dense, 1).loaded_bytes
+    assert 0.7 * planned < real < planned * (0.97 if ops.instruction_set in COMPACT_SETS else 1.005)
 
 
 def test_reference_kernels_widen_codes(tiny):

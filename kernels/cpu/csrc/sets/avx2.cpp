@@ -5,6 +5,7 @@
 PHALANX_BEGIN_TARGET("avx2,fma,f16c")
 #define PHALANX_LANES 8
 #define PHALANX_AVX2_DIGITS
+#define PHALANX_BYTE_SHUFFLES
 #include "lanes.h"
 
 namespace phalanx {
@@ -22,6 +23,23 @@ PHALANX_INLINE void narrow(Vec v, Float16* to) { write(to, _mm256_cvtps_ph(v, _M
 PHALANX_INLINE Halves sign_extend(const void* from) {
   return Halves(_mm_cvtepi8_epi16(__m128i{read<long long>(from)}));
 }
+
+template <int N>
+PHALANX_INLINE Octets repeat(const void* from) {
+  static_assert(N == 16);
+  return Octets(_mm256_broadcastsi128_si256(read<__m128i>(from)));
+}
+PHALANX_INLINE Octets shuffle(Octets table, Octets indices) {
+  return Octets(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+PHALANX_INLINE Octets low_bytes(Bits a, Bits b) {
+  return Octets(_mm256_packus_epi16(__m256i(a & 0x00FF00FF), __m256i(b & 0x00FF00FF)));
+}
+PHALANX_INLINE void interleave(Octets low, Octets high, Bits (&words)[2]) {
+  words[0] = Bits(_mm256_unpacklo_epi8(__m256i(low), __m256i(high)));
+  words[1] = Bits(_mm256_unpackhi_epi8(__m256i(low), __m256i(high)));
+}
+PHALANX_INLINE uint64_t top_bits(Octets bytes) { return uint32_t(_mm256_movemask_epi8(__m256i(bytes))); }
 
 // With no register to spare, GCC spills the sums if it is free to choose these instructions' forms and order.
 PHALANX_INLINE void accumulate(Vec& sum, Vec a, Vec b) {

@@ -2,8 +2,9 @@
 #if defined(__x86_64__)
 #include "prelude.h"
 
-PHALANX_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,fma,f16c")
+PHALANX_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,avx512vbmi,avx512vbmi2,bmi2,fma,f16c")
 #define PHALANX_PAIR_DOTS
+#define PHALANX_BYTE_EXPAND
 #include "avx512.h"
 
 namespace phalanx {
@@ -24,6 +25,10 @@ PHALANX_INLINE Bits pair_up(Vec a, Vec b) { return Bits(_mm512_cvtne2ps_pbh(b, a
 PHALANX_END_TARGET
 
 extern const phalanx::InstructionSet kAvx512Bf16{
-    "avx512-bf16", [] { return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16"); },
+    "avx512-bf16",
+    [] {
+      return __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16") &&
+             __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2");
+    },
     phalanx::find};
 #endif

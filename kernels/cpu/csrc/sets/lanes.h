@@ -15,9 +15,20 @@
 // such words of a's lanes and then b's. With PHALANX_BYTE_DOTS it has dot_bytes(sum, codes, digits) for words of four
 // bytes. Digits are signed, and codes are if kSignedCodes says so. With 16 lanes it has look_up(table, indices), which
 // reads four bits of each index.
+//
+// With PHALANX_BYTE_SHUFFLES it holds bfloat16 weights as in compact.h, and has:
+//
+//   repeat<N>(from)                 N bytes, over and over
+//   shuffle(table, indices)         each byte's entry in a repeated table of 16
+//   low_bytes(a, b)                 the low byte of each 16 bits, in an order of the set's own
+//   interleave(low, high, words)    puts bytes that are in that order together again
+//   top_bits(bytes)                 bit i is the top bit of byte i
+//
+// PHALANX_BYTE_EXPAND says that it also has AVX-512's VBMI and VBMI2.
 #pragma once
 
 #define PHALANX_INLINE inline __attribute__((always_inline))
+#define PHALANX_LAMBDA __attribute__((always_inline))
 #define PHALANX_UNROLL _Pragma("GCC unroll 32")
 
 namespace phalanx {
@@ -29,6 +40,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Octets = uint8_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 struct BFloat16 {

@@ -77,5 +77,3 @@ def slow_down(runner: Runner) -> None:
     runner.ops.recording_of = lambda output: None  # type: ignore[method-assign]
     for owner, name in (runner, "_forward"), (Canary, "_forward"), (runner.decoder, "logits"):
         setattr(owner, name, slowed(getattr(owner, name)))
-    # Or the later steps of a run would go around `_forward`.
-    runner.ops.recording_of = lambda result: None  # type: ignore[method-assign]

@@ -31,7 +31,7 @@ from phalanx.net import event_loop
 from phalanx.protos import inference_pb2 as pb
 from phalanx.shard.service.worker_process import WORKER_MODULE_VARIABLE
 
-MODEL, SHARDS, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 32_768
+MODEL, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 32_768
 METHOD = "/phalanx.v1.InferenceService/GenerateStream"
 FLAGS = "--standby", 0, "--device", "cpu", "--log-level", "info", "--max-num-batched-tokens", 65_536
 
@@ -44,23 +44,35 @@ class Case(NamedTuple):
     repetition_penalty: float = 1
 
 
+class Shards(NamedTuple):
+    step_ms: int = 10
+    are_remote: bool = False
+    """Remote shards get their steps over gRPC with TLS. A scheduler's children get them over a socket pair."""
+    size: int = 8
+
+    def __str__(self) -> str:
+        return f"{self.size} {'remote' if self.are_remote else 'local'}, {self.step_ms} ms"
+
+
+LOCAL, REMOTE = Shards(), Shards(are_remote=True)
 CASES = {
-    "instant": (0, Case()),
-    "grpc-64": (10, Case(streams=64)),
-    "grpc-256": (10, Case()),
-    "http-256": (10, Case("HTTP")),
-    "queued": (10, Case(queued=2000)),
-    "long": (10, Case(repetition_penalty=1.1, prompt_len=10_000)),
+    "instant": (Shards(0), Case()),
+    "grpc-64": (LOCAL, Case(streams=64)),
+    "grpc-256": (LOCAL, Case()),
+    "http-256": (LOCAL, Case("HTTP")),
+    "queued": (LOCAL, Case(queued=2000)),
+    "long": (LOCAL, Case(repetition_penalty=1.1, prompt_len=10_000)),
+    "remote-grpc-256": (REMOTE, Case()),
+    "remote-http-256": (REMOTE, Case("HTTP")),
 }
-"""Each with the milliseconds that the shards take for a step."""
-CALLS = {"calls": SHARDS, "calls-1-shard": 1}
-"""Each with its shards. On a small machine, eight shards' processes take much of the cores from the scheduler."""
-GPU_RUN_MS, CALLS_STEP_MS, BURST = 30, 10, 500
+CALLS = {"calls": LOCAL, "remote-calls": REMOTE, "calls-1-shard": Shards(size=1)}
+"""On a small machine, eight shards' processes take much of the cores from the scheduler."""
 PARTS = "memory", *CASES, *CALLS
+GPU_RUN_MS, BURST = 30, 500
 
 HELD = {"256 streams": Case(), "2,000 more queued": Case(queued=2000), "prompts of 10,000": Case(prompt_len=10_000)}
 
-COLUMNS = "Shards' ms", "API", "Streams", "Queued", "Prompt", "Penalty", "CPU ms", "Step ms", "Tokens a response"
+COLUMNS = "Shards", "API", "Streams", "Queued", "Prompt", "Penalty", "CPU ms", "Step ms", "Tokens a response"
 
 
 def random_request(case: Case, max_tokens: int) -> tuple[list[int], dict[str, Any]]:
@@ -205,25 +217,32 @@ def instant_deployment(step_ms: int) -> Iterator[tuple[Deployment, str]]:
 
 
 @contextlib.contextmanager
-def serving(step_ms: int, *more_flags: object, shards: int = 0) -> Iterator[Server]:
-    # These shards count as CPUs, whose runs of steps are longer than those of the GPUs that they stand for.
-    run_limit = ("--num-scheduler-steps", max(GPU_RUN_MS // step_ms, 1)) if step_ms else ()
-    with instant_deployment(step_ms) as (deployment, folder):
-        server = deployment.serve(folder, "-tp", shards or SHARDS, *FLAGS, *run_limit, *more_flags)
+def serving(shards: Shards, *more_flags: object) -> Iterator[Server]:
+    flags = [*FLAGS, *more_flags, "-tp", shards.size]
+    if shards.step_ms:
+        # These shards count as CPUs, whose runs of steps are longer than those of the GPUs that they stand for.
+        flags += "--num-scheduler-steps", max(GPU_RUN_MS // shards.step_ms, 1)
+    with instant_deployment(shards.step_ms) as (deployment, folder):
+        if shards.are_remote:
+            started = [deployment.shard() for _ in range(shards.size)]
+            addresses = [shard.logged(event="Waiting for a scheduler")["address"] for shard in started]
+            server = deployment.scheduler(folder, addresses, *flags)
+        else:
+            server = deployment.serve(folder, *flags)
         server.wait_serving()
         yield server
 
 
 def measure_memory(requests: int) -> dict[str, Any]:
     # A cache that the first fifth fills, since the index of prefixes grows until then.
-    with serving(0, "--num-gpu-blocks-override", 4096) as server:
+    with serving(Shards(0), "--num-gpu-blocks-override", 4096) as server:
         resident = event_loop.run(measure_resident(server, requests))
     print(f"Resident MiB after each {requests // 5:,} requests: {', '.join(map(str, resident))}")
     held = {}
     for name, case in HELD.items():
-        with serving(50) as server:
+        with serving(Shards(50)) as server:
             held[name] = event_loop.run(measure_held(server, case))
-    print(f"Bytes for each token held: {held}\n")
+    print(f"Bytes for each token held: {held}")
     return {"resident_mib": resident, "held_bytes": held}
 
 
@@ -240,18 +259,17 @@ def main() -> None:
     check_writable(arguments.output_json)
     results = measure_memory(arguments.requests) if "memory" in arguments.only else {}
     chosen, rows = [CASES[name] for name in CASES if name in arguments.only], []
-    if chosen:
-        print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    for step_ms in sorted({ms for ms, _ in chosen}):
-        with serving(step_ms) as server:
-            cases = [case for ms, case in chosen if ms == step_ms]
-            for row in event_loop.run(measure_cases(server, cases, arguments)):
-                rows.append([step_ms, *row])
-                print(f"| {' | '.join(map(str, rows[-1]))} |", flush=True)
-    for name in filter(arguments.only.__contains__, CALLS):
-        with serving(CALLS_STEP_MS, shards=CALLS[name]) as server:
-            results[name] = event_loop.run(measure_calls(server, 3 * arguments.rounds))
-        print(f"{name}: {results[name]}", flush=True)
+    bursts = {CALLS[name]: name for name in CALLS if name in arguments.only}
+    for shards in dict.fromkeys([*(shards for shards, _ in chosen), *bursts]):
+        with serving(shards) as server:
+            if cases := [case for its_shards, case in chosen if its_shards == shards]:
+                print(f"\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
+                for row in event_loop.run(measure_cases(server, cases, arguments)):
+                    rows.append([str(shards), *row])
+                    print(f"| {' | '.join(map(str, rows[-1]))} |", flush=True)
+            if name := bursts.get(shards):
+                results[name] = event_loop.run(measure_calls(server, arguments.rounds))
+                print(f"\n{name}: {results[name]}", flush=True)
     write_results(arguments.output_json, "scheduler", vars(arguments), results | {"columns": COLUMNS, "cases": rows})
 
 

@@ -10,9 +10,8 @@ from phalanx.net import event_loop
 
 @pytest.mark.slow
 def test_its_streams_get_tokens_over_both_apis(monkeypatch):
-    monkeypatch.setattr(scheduler, "SHARDS", 1)
     cases = [scheduler.Case(api, streams=4) for api in ("gRPC", "HTTP")]
-    with scheduler.serving(10) as server:
+    with scheduler.serving(scheduler.Shards(are_remote=True, size=1)) as server:
         rows = event_loop.run(scheduler.measure_cases(server, cases, argparse.Namespace(duration=1, rounds=1)))
         monkeypatch.setattr(scheduler, "BURST", 50)
         calls = event_loop.run(scheduler.measure_calls(server, rounds=1))

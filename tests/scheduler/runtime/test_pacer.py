@@ -1,18 +1,19 @@
 import asyncio
 import functools
 import itertools
+import time
 from collections import defaultdict
 
 import pytest
 
-from phalanx.scheduler.runtime.pacer import AT_ONCE, LONGEST_WAIT_S, WRITES_PER_S, Pacer
+from phalanx.scheduler.runtime.pacer import AT_ONCE, LONGEST_WAIT_S, WRITES_PER_S, Pacer, _count_sleeps
 
 
-def times_of_writes(streams, step_s, calls_a_step=0):
+def times_of_writes(streams, step_s, calls_a_step=0, sleeps=True):
     """For each stream, over two seconds of made-up time. Every step gives every stream a token."""
 
     async def run():
-        pacer, written, waiting, now = Pacer(), defaultdict(list), set(), 100.0
+        pacer, written, waiting, now = Pacer(itertools.count(1, sleeps).__next__), defaultdict(list), set(), 100.0
         asyncio.get_running_loop().time = lambda: now
 
         def write(stream):
@@ -53,10 +54,18 @@ def test_streams_are_written_to_though_no_further_step_comes():
     assert {len(times) for times in times_of_writes(256, 2)} == {1}
 
 
-def test_new_calls_go_first_but_no_stream_waits_long():
-    written = times_of_writes(200, 0.01, calls_a_step=10)
+@pytest.mark.parametrize("load", [{"calls_a_step": 10}, {"sleeps": False}])
+def test_new_calls_and_a_busy_loop_go_first_but_no_stream_waits_long(load):
+    assert {len(times) for times in times_of_writes(4, 0.01, **load)} == {200}
+    written = times_of_writes(200, 0.01, **load)
     assert sum(map(len, written)) < WRITES_PER_S
     assert longest_gap_s(written) < 1.1 * LONGEST_WAIT_S
+
+
+def test_the_pacer_sees_when_its_thread_has_slept():
+    before = _count_sleeps()
+    time.sleep(0.01)
+    assert _count_sleeps() > before
 
 
 def test_a_thousand_streams_get_more_writes_and_do_not_wait_longer():

@@ -79,8 +79,8 @@ struct Compact {
   // A *block* is what the buffer holds: a span of the columns of two or four panels. The steps of a tile's panels
   // alternate in it.
   static constexpr int kBufferSize = 80 << 10, kBufferStep = kPanels * kStep, kSumsStride = 4 * kPanelRows;
-  // Each band unpacks the matrix again, so the usual one has 256 tokens at any width.
-  static constexpr int64_t token_bytes = kBandBytes / 256 - 1;
+  // Each band unpacks the matrix again, so the usual one has up to 264 tokens at any width: half of a step of 512.
+  static constexpr int64_t token_bytes = kBandBytes / 264 - 1;
 
   const Factor* x;
   int64_t stride;
@@ -91,7 +91,8 @@ struct Compact {
     return {x, stride, packed, panel, columns};
   }
 
-  // Columns from `begin` to `end`, for the tile that starts at `token`.
+  // Columns from `begin` to `end`, for the tile that starts at `token`. It is never copied: a wide read of narrow
+  // writes waits for every earlier write, and those of the last tile's outputs miss the cache.
   struct Span {
     int64_t token, begin, end;
   };
@@ -107,6 +108,14 @@ struct Compact {
       if (kIsEarly) reader.next(0, early);
     }
 
+    // Field by field, for the reason that Span gives.
+    PHALANX_INLINE void take(const Source& other) {
+      const char *unit = other.reader.unit, *list = other.reader.high.list;
+      conceal(unit), conceal(list);
+      reader.unit = unit, reader.high.list = list, reader.high.table = other.reader.high.table;
+      if (kIsEarly) early[0] = other.early[0], early[1] = other.early[1];
+    }
+
     PHALANX_INLINE void next(int64_t column, Bits (&words)[2]) {
       if (!kIsEarly) return reader.next(column, words);
       words[0] = early[0], words[1] = early[1];
@@ -116,15 +125,15 @@ struct Compact {
 
   // Adds to `sums`, unless the span is the first. If it Fills, it writes the weights to `kept`, and moves `given` on.
   template <int Rows, int Panels, bool Fills>
-  __attribute__((noinline)) void unpacking_tile(const Span span, Source* given, int64_t lead_bytes, BFloat16* kept,
+  __attribute__((noinline)) void unpacking_tile(const Span& span, Source* given, int64_t lead_bytes, BFloat16* kept,
                                                 float* sums) const {
     Source sources[Panels];
-    PHALANX_UNROLL for (int p = 0; p < Panels; ++p) sources[p] = given[p];
+    PHALANX_UNROLL for (int p = 0; p < Panels; ++p) sources[p].take(given[p]);
     RowPointers<Rows> inputs(x + span.token * stride + span.begin, stride);
     Tile<Rows, Panels> tile;
     if (Fills && span.begin) tile.load_from(sums, kSumsStride);
     else tile.clear();
-    for (int64_t k = span.begin; k < span.end; k += kUnitColumns, inputs.move(kUnitColumns)) {
+    for (int64_t k = span.begin, end = span.end; k < end; k += kUnitColumns, inputs.move(kUnitColumns)) {
       Bits unit[Panels][2];
       PHALANX_UNROLL for (int p = 0; p < Panels; ++p) {
         sources[p].reader.prefetch(lead_bytes);
@@ -143,12 +152,12 @@ struct Compact {
       });
     }
     tile.store_to(sums, kSumsStride);
-    PHALANX_UNROLL for (int p = 0; p < Fills * Panels; ++p) given[p] = sources[p];
+    PHALANX_UNROLL for (int p = 0; p < Fills * Panels; ++p) given[p].take(sources[p]);
   }
 
   // It prefetches from `ahead`, and moves that on by `ahead_step` for each unit.
   template <int Rows>
-  __attribute__((noinline)) void buffered_tile(const Span span, const BFloat16* kept, const char* ahead,
+  __attribute__((noinline)) void buffered_tile(const Span& span, const BFloat16* kept, const char* ahead,
                                                int64_t ahead_step, float* sums) const {
     RowPointers<Rows> inputs(x + span.token * stride + span.begin, stride);
     Tile<Rows, kPanels> tile;

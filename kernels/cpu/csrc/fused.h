@@ -20,7 +20,7 @@ void linear_into(Pool& pool, const typename Method::Factor* x, int64_t stride, i
 }
 
 // The most tokens in a band, whose gates wait on the stack for their other factors.
-constexpr int64_t kMostGatedTokens = 256;
+constexpr int64_t kMostGatedTokens = 272;
 
 // Takes the sums of a band's gates, and then those of the matching rows of the matrix's second half.
 struct GatedOutputs {

@@ -63,6 +63,13 @@ struct Outputs {
   // A panel's outputs for `height` tokens: sums + bias, if there is one.
   PHALANX_INLINE void put(const float* sums, int64_t sums_stride, int64_t token, int64_t height, int64_t panel) const {
     const int64_t row = panel * kPanelRows, width = std::min<int64_t>(kPanelRows, rows - row);
+    if (!order && !bias && width == kPanelRows) {
+      float* to = out + token * stride + row;
+      for (int64_t r = 0, to_stride = stride; r < height; ++r, to += to_stride, sums += sums_stride) {
+        PHALANX_UNROLL for (int i = 0; i < kPanelRows; i += kLanes) store(to + i, load(sums + i));
+      }
+      return;
+    }
     for (int64_t r = 0; r < height; ++r) {
       float* const to = out + (order ? order[token + r] : token + r) * stride + row;
       for (int64_t i = 0; i < width; i += kLanes) {

@@ -12,6 +12,7 @@ import json
 import math
 import signal
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -45,7 +46,7 @@ from tests.packing import save_packed
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 PARTS = ["plain", "openvino", "shards", "extras", "quantised", "copying", "writing", "drafter", "overheads"]
-_STAGES = [{"plain", "copying"}, {"shards", "writing"}, {"quantised"}, {"drafter"}]
+_STAGES = [{"shards", "writing"}, {"plain", "copying"}, {"quantised"}, {"drafter"}]
 """The parts whose engines are in memory together."""
 
 
@@ -54,7 +55,10 @@ async def compare(
 ) -> report.Rates:
     rates: report.Rates = defaultdict(dict)
     parts = set(arguments.parts) - (set() if name in arguments.draft_for else {"drafter"})
-    stages_left = sum(bool(stage & parts) for stage in _STAGES)
+    # OpenVINO takes three times the weights, and each other engine about twice.
+    if not (has_room := 10 * weight_bytes(folder) < psutil.virtual_memory().available):
+        print(f"{name} is large, so its peers run one by one, with no extras or copying.", file=sys.stderr)
+    stages_left = sum(bool(stage & parts) for stage in _STAGES) + (not has_room and "openvino" in parts)
 
     async def measure(*groups: tuple[dict[str, engines.Engine], Iterable[str]]) -> list[Limits]:
         nonlocal stages_left
@@ -77,34 +81,37 @@ async def compare(
     usual_type = "BF16" if has_bfloat16_dots() else "F16"
     with contextlib.ExitStack() as stack:
         if parts & _STAGES[0]:
-            # Each engine takes about twice the weights, with its cache.
-            has_room = 8 * weight_bytes(folder) < psutil.virtual_memory().available
-            running = {"Phalanx": ours(folder, 1)}
-            running |= {f"llama.cpp, {kind}": theirs(kind) for kind in (("F16", "BF16") if has_room else [usual_type])}
-            if "openvino" in parts:
-                running[report.PEERS[2]] = engines.openvino(folder, file("F16"))
-            extras, guessing = {}, {}
-            if {"plain", "extras"} <= parts:
-                extras = {"transformers": engines.transformers(folder)}
-                extras[report.FOREIGN] = ours(folder, 1, "--model-impl", "transformers")
-            if "copying" in parts:
-                guessing = {report.GUESSING: ours(folder, 1, guesses=True)}
-                guessing[report.LLAMA_GUESSING] = theirs(usual_type, *engines.LLAMA_NGRAM)
-            plain = PLAIN_INPUT_LENS if "plain" in parts else {}
-            found = await measure((running | extras, plain), (running | guessing, [COPY] if guessing else []))
-            if json.loads((folder / "config.json").read_text())["model_type"] == "llama":
-                for work in plain.keys() & arguments.workloads:
-                    sizes = WORKLOADS[work].requests, plain[work], WORKLOADS[work].output_len
-                    rates[report.LIMIT][work] = [tokens_of(work) / each.seconds(folder, *sizes) for each in found]
-            del running, extras
-    with contextlib.ExitStack() as stack:
-        if parts & _STAGES[1]:
             usual, groups = {report.USUAL: ours(folder, 1)}, []
             if "shards" in parts:
                 groups.append((usual | {report.TWO_SHARDS: ours(folder, 2)}, [*PLAIN_INPUT_LENS]))
             if "writing" in parts:
                 groups.append((usual | {report.GUESSING: ours(folder, 1, guesses=True)}, [PROSE, DICE, PROSE_SIXTEEN]))
             await measure(*groups)
+    with contextlib.ExitStack() as stack:
+        if parts & _STAGES[1]:
+            plain, found = PLAIN_INPUT_LENS if "plain" in parts else {}, []
+            running = {"Phalanx": (phalanx := ours(folder, 1))}
+            if not has_room and "openvino" in parts:
+                with engines.llama_cpp(arguments.llama_bin, file(usual_type)) as llama:
+                    found = await measure(({report.BESIDE_LLAMA: phalanx, f"llama.cpp, {usual_type}": llama}, plain))
+            else:
+                types = ("F16", "BF16") if has_room else [usual_type]
+                running |= {f"llama.cpp, {kind}": theirs(kind) for kind in types}
+            if "openvino" in parts:
+                running[report.PEERS[2]] = engines.openvino(folder, file("F16"))
+            extras, guessing = {}, {}
+            if {"plain", "extras"} <= parts and has_room:
+                extras = {"transformers": engines.transformers(folder)}
+                extras[report.FOREIGN] = ours(folder, 1, "--model-impl", "transformers")
+            if "copying" in parts and has_room:
+                guessing = {report.GUESSING: ours(folder, 1, guesses=True)}
+                guessing[report.LLAMA_GUESSING] = theirs(usual_type, *engines.LLAMA_NGRAM)
+            found += await measure((running | extras, plain), (running | guessing, [COPY] if guessing else []))
+            if json.loads((folder / "config.json").read_text())["model_type"] == "llama":
+                for work in plain.keys() & arguments.workloads:
+                    sizes = WORKLOADS[work].requests, plain[work], WORKLOADS[work].output_len
+                    rates[report.LIMIT][work] = [tokens_of(work) / each.seconds(folder, *sizes) for each in found]
+            del running, extras
     with contextlib.ExitStack() as stack:
         if "quantised" in parts:
             packed = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -36,3 +36,10 @@ def test_a_ratio_pairs_the_turns_of_a_round():
     rates = {report.TWO_SHARDS: {PREFILL: [200, 200, 100]}, report.USUAL: {PREFILL: [200, 100, 100]}}
     tables = report.tables({"rates": {"model": rates}, "limits": Limits(1, 1)._asdict()})
     assert f"| {PREFILL}, 2 shards over 1 | 1.00 (1.00 to 2.00 in 3) |" in tables
+
+
+def test_a_peer_that_ran_apart_is_compared_with_the_turns_beside_it():
+    speeds = {"Phalanx": 300, report.PEERS[2]: 150, report.BESIDE_LLAMA: 150, report.PEERS[1]: 100}
+    rates = {name: {PREFILL: [speed]} for name, speed in speeds.items()}
+    tables = report.tables({"rates": {"model": rates}, "limits": Limits(1, 1)._asdict()})
+    assert f"| {PREFILL}, over the best peer | 1.50 (1 round) |" in tables

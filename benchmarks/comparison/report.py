@@ -17,9 +17,11 @@ LLAMA_DRAFTING = ("llama.cpp, with a drafter", "llama.cpp, with 3 tokens from a 
 FOREIGN = "Phalanx, `--model-impl transformers`"
 TWO_SHARDS = "Phalanx, 2 shards"
 USUAL = "Phalanx, in turns with its variants"
+BESIDE_LLAMA = "Phalanx, in turns with llama.cpp"
+"""For a model whose peers do not fit in memory together."""
 LIMIT = "The machine's limit"
 _COLUMNS = (ONE, SIXTEEN, PREFILL, COPY, CHAT, CHAT_SAMPLED)
-_ORDER = (*PEERS, "transformers", "Phalanx", FOREIGN, LIMIT, USUAL, TWO_SHARDS, LLAMA_GUESSING, GUESSING)
+_ORDER = (*PEERS, "transformers", "Phalanx", BESIDE_LLAMA, FOREIGN, LIMIT, USUAL, TWO_SHARDS, LLAMA_GUESSING, GUESSING)
 _COMPARISONS = [
     *((f"{work}, over the best peer", "Phalanx", work, PEERS) for work in (ONE, SIXTEEN, PREFILL)),
     *((f"{work}, int8 over Q8_0", "Phalanx, int8", work, ["llama.cpp, Q8_0"]) for work in (ONE, PREFILL)),
@@ -49,14 +51,15 @@ def _median(rates: Rates, name: str, work: str) -> float:
 
 def _ratio(rates: Rates, name: str, work: str, peers: Any) -> str:
     """The median of the rounds' ratios. A ratio of medians would compare turns that were minutes apart."""
-    ours = rates.get(name, {}).get(work, [])
-    pairs = [zip(ours, rates.get(peer, {}).get(work, []), strict=False) for peer in peers]
-    by_peer = [[mine / theirs for mine, theirs in each] for each in pairs]
-    if not (most := max(map(len, by_peer))):
+
+    def ratios(peer: str) -> list[float]:
+        is_apart = name == "Phalanx" and peer in PEERS[:2] and work in rates.get(BESIDE_LLAMA, {})
+        ours, theirs = (rates.get(each, {}).get(work, []) for each in (BESIDE_LLAMA if is_apart else name, peer))
+        return [mine / other for mine, other in zip(ours, theirs, strict=False)]
+
+    if not (rounds := min(filter(None, map(ratios, peers)), key=statistics.median, default=[])):
         return ""
-    # A peer with fewer rounds was far behind another.
-    rounds = min((each for each in by_peer if len(each) == most), key=statistics.median)
-    spread = f"{min(rounds):.2f} to {max(rounds):.2f} in {most}" if most > 1 else "1 round"
+    spread = f"{min(rounds):.2f} to {max(rounds):.2f} in {len(rounds)}" if len(rounds) > 1 else "1 round"
     return f"{statistics.median(rounds):.2f} ({spread})"
 
 

@@ -6,7 +6,9 @@ do in a real step. Compare GB/s with the machine's read bandwidth and GFLOP/s wi
 
 import argparse
 import os
+import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +19,7 @@ from torch import Tensor
 from phalanx.kernels.cpu.memory import reserve
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.latent import VectorCache
-from phalanx.kernels.ops import Layout, SamplingTensors
+from phalanx.kernels.ops import Layout, SamplingTensors, Weight
 from phalanx.kernels.quantized import NVFP4_GROUP, Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, SelectiveScan, StateHeads, StateLayout
 from phalanx.protos import BLOCK_SIZE
@@ -42,12 +44,16 @@ class Model:
     def qkv(self) -> int:
         return (self.heads + 2 * self.kv_heads) * HEAD_SIZE
 
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        return [(self.qkv, self.hidden), (self.hidden,) * 2, (2 * self.mlp, self.hidden), (self.hidden, self.mlp)]
+
 
 MODELS = {
     "135M": Model(30, 576, 1536, 9, 3),
     "360M": Model(32, 960, 2560, 15, 5),
     # A few layers of these already outgrow the processor's caches.
-    "1.7B": Model(4, 2048, 8192, 32, 32),
+    "1.7B": Model(2, 2048, 8192, 32, 32),
     "8B": Model(1, 4096, 14336, 64, 16),
 }
 
@@ -84,6 +90,7 @@ class Bench:
     ops: CpuOps
     model: Model
     seconds: float
+    threads: int
 
     def report(self, name: str, calls: Iterable[Callable[[], object]], size: int, flops: int = 0) -> None:
         """`size` is the bytes that the calls must read between them."""
@@ -105,8 +112,7 @@ class Bench:
 
     def linear(self, coding: str = "") -> None:
         """With a coding the layers are quantised, and as with --quantization int8 the output matrix has 8 bits."""
-        ops, m, suffix = self.ops, self.model, f", {coding}" if coding else ""
-        shapes = [(m.qkv, m.hidden), (m.hidden, m.hidden), (2 * m.mlp, m.hidden), (m.hidden, m.mlp)]
+        ops, m, shapes, suffix = self.ops, self.model, self.model.shapes, f", {coding}" if coding else ""
         layer = [make_quantized(*shape, coding) if coding else torch.randn(shape).to(ops.dtype) for shape in shapes]
         table = VOCABULARY, m.hidden
         output = make_quantized(*table, "int8") if coding else torch.randn(table).to(ops.dtype)
@@ -123,6 +129,32 @@ class Bench:
             # Compact weights count as the bfloat16 that they stand for.
             size = sum(weight.data.nbytes for weight in used) if coding else count * ops.dtype.itemsize
             self.report(f"linear{suffix}, {tokens} tokens", calls, size, 2 * count * tokens)
+
+    def compact(self) -> None:
+        """The layers' matrices, plain and then compact. The two take turns, and each figure is a median."""
+        plain = CpuOps(self.ops.dtype, self.threads, instruction_set=self.ops.instruction_set, compacts=False)
+        layer = [torch.empty(shape, dtype=plain.dtype).normal_() for shape in self.model.shapes]
+        packed = {ops: [ops.pack(matrix) for matrix in layer * self.model.layers] for ops in (plain, self.ops)}
+
+        def products(ops: CpuOps, weights: list[Weight], inputs: dict[int, Tensor]) -> Tensor:
+            for weight in weights:
+                out = ops.linear(inputs[weight.columns], weight)
+            return out
+
+        for tokens in (1, 4, 8, 16, 128, 512):
+            # Many tokens are limited by arithmetic, so a few layers show their speed.
+            used = len(layer) * (self.model.layers if tokens <= 16 else -(-self.model.layers // 8))
+            inputs = {columns: torch.randn(tokens, columns) for _, columns in self.model.shapes}
+            forwards = {ops: partial(products, ops, weights[:used], inputs) for ops, weights in packed.items()}
+            replays = [ops.capture(forward) or forward for ops, forward in forwards.items()]
+            turns: list[list[float]] = []
+            while len(turns) < 3 or sum(map(sum, turns)) < self.seconds:
+                turns.append([timeit.timeit(replay, number=1) for replay in replays])
+            count = sum(weight.rows * weight.columns for weight in packed[plain][:used])
+            work, unit = (count * plain.dtype.itemsize, "GB/s") if tokens <= 8 else (2 * count * tokens, "GFLOP/s")
+            before, after = (work / statistics.median(times) / 1e9 for times in zip(*turns, strict=True))
+            ratio = statistics.median(first / second for first, second in turns)
+            print(f"{f'compact, {tokens} tokens':<42}{before:7.1f} to {after:5.1f} {unit}, {ratio:.2f} times")
 
     def attention(self) -> None:
         ops, m = self.ops, self.model
@@ -228,23 +260,23 @@ class Bench:
 
 
 def main() -> None:
-    groups = ["linear", *CODINGS, "attention", "latent", "rowwise", "recurrent", "sample"]
+    groups = ["linear", "compact", *CODINGS, "attention", "latent", "rowwise", "recurrent", "sample"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", nargs="+", choices=groups, default=groups)
     parser.add_argument("--model", choices=MODELS, default="135M")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--fp8-cache", action="store_true")
-    parser.add_argument("--plain", action="store_true", help="hold no weights in compact form")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--instruction-set", default="", help="the default is the fastest that this processor has")
     parser.add_argument("--seconds", type=float, default=0.2, help="the least time spent on each figure")
     args = parser.parse_args()
 
     torch.set_num_threads(1)  # Idle OpenMP threads spin, on the cores being measured.
-    options = {"instruction_set": args.instruction_set, "fp8_cache": args.fp8_cache, "compacts": not args.plain}
-    ops = CpuOps(getattr(torch, args.dtype), args.threads, **options)
+    ops = CpuOps(
+        getattr(torch, args.dtype), args.threads, instruction_set=args.instruction_set, fp8_cache=args.fp8_cache
+    )
     print(f"{args.model}, {args.dtype}, {ops.instruction_set}, {args.threads} threads, load {os.getloadavg()[0]:.2f}")
-    bench = Bench(ops, MODELS[args.model], args.seconds)
+    bench = Bench(ops, MODELS[args.model], args.seconds, args.threads)
     for group in args.kernels:
         if group in CODINGS:
             bench.linear(group)

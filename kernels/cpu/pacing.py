@@ -40,7 +40,5 @@ def candidates(product: Callable[..., Tensor], op: str, weight: Weight) -> list[
 
 
 def of(candidate: Candidate) -> Tensor | None:
-    """Its `paced`."""
-    assert isinstance(candidate.run, partial)
-    paced: Tensor | None = candidate.run.keywords["paced"]
-    return paced
+    """Its `paced`, for a fused product. A candidate of another kind gives that product the usual settings."""
+    return candidate.run.keywords.get("paced") if isinstance(candidate.run, partial) else None

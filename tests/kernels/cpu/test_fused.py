@@ -3,7 +3,10 @@
 import pytest
 import torch
 
+from phalanx.kernels.cpu import pacing
+from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.ops import PLAIN
+from phalanx.kernels.tuning.menus import Candidate
 from tests.kernels.cases import make_layout, random_tables, rope_table
 
 
@@ -52,3 +55,12 @@ def test_wrong_shapes_are_refused(float_ops):
         fusion.gate(x, float_ops.pack(torch.zeros(40, 32)), "silu_gate", torch.zeros(2, 20))
     with pytest.raises(ValueError, match="cannot multiply an operand"):
         fusion.linear(x[:, :30], float_ops.pack(torch.zeros(32, 30)))
+
+
+def test_a_tuned_candidate_need_not_be_a_pacing(monkeypatch):
+    def candidates(product, op, weight):
+        return [Candidate("other", lambda x, weight: product(x, weight, None), invariant=True)]
+
+    monkeypatch.setattr(pacing, "candidates", candidates)
+    ops, x = CpuOps(torch.float32, 1), torch.randn(2, 32)
+    assert torch.equal(ops.fusion.linear(x, weight := ops.pack(torch.randn(16, 32))), ops.linear(x, weight))

@@ -8,7 +8,7 @@ import torch
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.sequences import CONTEXTS, PagedSequences
 from phalanx.kernels.checks.subject import Subject
-from phalanx.kernels.ops import KVCache, KVLayers, Softening
+from phalanx.kernels.ops import PLAIN, Fusion, KVCache, KVLayers, Softening
 from phalanx.protos import BLOCK_SIZE
 
 _LONGEST_WINDOW = 100
@@ -77,6 +77,14 @@ class AttentionTrials:
     def prefill(self, window: int) -> None:
         """A late chunk, a whole prompt, and beside them a decode."""
         self._attend([35, 70, 17, 1], window)
+
+    def fused(self, fusion: Fusion) -> None:
+        """Against the separate op. Only the writing of the result differs, so a few tokens are enough."""
+        judge, query_lens, width = self._judge, [7, 1, 1, 1], self._query_width
+        qkv = judge.activation(judge.random(sum(query_lens), self._width))
+        arguments = qkv, self._cache, judge.moved(self._sequences.layout(query_lens)), self._scale, 0, PLAIN
+        fusion.attention(*arguments, out := fusion.operand(fusion.empty(len(qkv), fusion.operand_words(width)), width))
+        judge.compare(out, judge.ops.attention(*arguments), dtype=out.dtype)
 
     def _attend(self, query_lens: Sequence[int], window: int) -> None:
         judge, layout, window = self._judge, self._sequences.layout(query_lens), min(window, _LONGEST_WINDOW)

@@ -83,12 +83,17 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
             yield paths["copy"], cases.copy
             yield from ((paths["decode"], partial(cases.decode, window)) for window in subject.windows)
             yield from ((paths["prefill"], partial(cases.prefill, window)) for window in subject.windows)
+            if (fusion := ops.fusion) and fusion.is_aligned(size):
+                yield "fusion", partial(cases.fused, fusion)
+    # An output matrix is large, and is never fused.
+    vocabularies = {table.weight.rows for table in subject.specimens.tables} - subject.up_widths
     for specimen in subject.specimens.matrices.values():
         weight = specimen.weight
-        if (fusion := ops.fusion) and fusion.takes(weight) and weight.rows in subject.up_widths:
+        if (fusion := ops.fusion) and fusion.takes(weight) and weight.rows not in vocabularies:
             yield "fusion", partial(_fusion, judge, fusion, weight, subject)
     yield "sample", partial(_sample, judge, subject.vocab_size)
     yield "replay", partial(_replay, judge, subject)
+    yield "sample", partial(_bound_sample, judge, subject.vocab_size)
 
 
 def _recurrent_trials(judge: Judge, subject: Subject) -> Trials:
@@ -170,15 +175,16 @@ def _activation(judge: Judge, op: str, settings: Sequence[float], width: int) ->
     judge.compare(getattr(judge.ops, op)(judge.activation(x), *settings), getattr(judge.reference, op)(x, *settings))
 
 
-def _fusion(judge: Judge, fusion: Fusion, up: Weight, subject: Subject) -> None:
+def _fusion(judge: Judge, fusion: Fusion, weight: Weight, subject: Subject) -> None:
     """Against the separate ops, which have passed their own trials."""
-    ops, op, width = judge.ops, subject.activation[0], up.rows // 2
+    ops, op, width = judge.ops, subject.activation[0], weight.rows // 2
     for tokens in (1, 3 * _TOKENS):
-        norm = judge.activation(judge.random(tokens, up.columns)), ops.vector(judge.random(up.columns))
+        norm = judge.activation(judge.random(tokens, weight.columns)), ops.vector(judge.random(weight.columns))
         x = fusion.add_norm(None, *norm, subject.norm_eps)
-        judge.compare(fusion.linear(x, up), product := ops.linear(ops.add_norm(None, *norm, subject.norm_eps), up))
-        if fusion.has_gate(op) and fusion.is_aligned(width):
-            fusion.gate(x, up, op, out := fusion.operand(fusion.empty(tokens, fusion.operand_words(width)), width))
+        product = ops.linear(ops.add_norm(None, *norm, subject.norm_eps), weight)
+        judge.compare(fusion.linear(x, weight), product)
+        if weight.rows in subject.up_widths and fusion.has_gate(op) and fusion.is_aligned(width):
+            fusion.gate(x, weight, op, out := fusion.operand(fusion.empty(tokens, fusion.operand_words(width)), width))
             judge.compare(out, getattr(ops, op)(product), dtype=out.dtype)
 
 
@@ -231,9 +237,9 @@ def _norm_heads(judge: Judge, heads: int, size: int, other_columns: int, subject
     judge.compare(actual, expected)
 
 
-def _sample(judge: Judge, vocab_size: int) -> None:
+def _sampling() -> SamplingTensors:
     """Greedy, plain, and each filter."""
-    sampling = SamplingTensors(
+    return SamplingTensors(
         temperatures=torch.tensor([0, 1, 0.7, 1, 1.5]),
         top_ks=torch.tensor([0, 0, 20, 0, 0], dtype=torch.int32),
         top_ps=torch.tensor([1, 1, 1, 0.3, 1]),
@@ -241,10 +247,23 @@ def _sample(judge: Judge, vocab_size: int) -> None:
         seeds=torch.tensor([0, 1, -2, 3, 2**40]),
         positions=torch.tensor([0, 1, 20, 300, 40_000], dtype=torch.int32),
     )
-    logits = torch.randn(len(sampling.seeds), vocab_size, generator=judge.generator)
+
+
+def _sample(judge: Judge, vocab_size: int) -> None:
+    logits = torch.randn(len((sampling := _sampling()).seeds), vocab_size, generator=judge.generator)
     actual = judge.ops.sample(logits.to(judge.ops.device), judge.moved(sampling)).tolist()
     if actual != (expected := judge.reference.sample(logits, sampling).tolist()):
         raise Disagreement(f"it drew the tokens {actual}, and the reference {expected}")
+
+
+def _bound_sample(judge: Judge, vocab_size: int) -> None:
+    """Against `sample`, with logits that have changed since the call was prepared."""
+    ops, sampling = judge.ops, judge.moved(_sampling())
+    logits = torch.zeros(len(sampling.seeds), vocab_size, device=ops.device)
+    if bound := ops.bind_sample(logits, sampling, largest := torch.zeros(len(logits))):
+        logits.copy_(torch.randn(logits.shape, generator=judge.generator))
+        if not (torch.equal(bound(), ops.sample(logits, sampling)) and torch.equal(largest, logits.amax(1).cpu())):
+            raise Disagreement("a prepared call gave other tokens, or other largest logits")
 
 
 def _replay(judge: Judge, subject: Subject) -> None:

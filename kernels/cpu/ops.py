@@ -461,6 +461,7 @@ class CpuOps(TunedOps):
         return self._compute("take_rows", (count, width), x, rows, count, width)
 
     @unless_avoided("sample")
+    @unless_avoided("replay")
     def bind_sample(self, logits: Tensor, sampling: SamplingTensors, largest: Tensor) -> Callable[[], Tensor] | None:
         def both() -> Tensor:
             check("largest", largest, float32, len(tokens := self.sample(logits, sampling)))

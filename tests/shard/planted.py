@@ -13,6 +13,7 @@ PATHS = {
     **{name: name for name in ("add", "take_rows", "sample", "attention", "replay")},
     **dict.fromkeys(("rope_store", "copy_out", "copy_in"), "attention"),
     "gate_into": "fusion",
+    "largest_logits": "sample",
     "linear_int4": "quantized_linear",
     "linear_int8": "quantized_linear",
 }
@@ -35,6 +36,8 @@ def plant(replace, kernel, spoil=None):
                 out.neg_()
             elif name == "copy_in":
                 call(stream, name, *arguments[:-1], -out)
+            elif name == "largest_logits":
+                call(stream, "gelu", out, 1, len(out), out)
             elif name == "sample":
                 out.bitwise_xor_(1)
             else:

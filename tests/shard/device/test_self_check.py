@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from phalanx.errors import ConfigError
+from phalanx.kernels.cpu.fused import CpuFusion
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.cpu.stream import Stream
 from phalanx.kernels.reference import ReferenceOps
@@ -145,3 +146,17 @@ def test_a_kernel_that_only_some_families_use_is_checked_and_has_a_safe_path(tmp
     runner, failed = check(tmp_path, [path], torch.float32)
     assert failed == {}
     assert logprobs(runner) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("op", ["add_norm", "attention", "linear"])
+def test_each_fused_op_of_a_model_without_a_dense_mlp_is_checked(tmp_path, monkeypatch, op):
+    save_case(tmp_path, "granitemoe")
+    sound = getattr(CpuFusion, op)
+
+    def wrong(*arguments):
+        result = sound(*arguments)
+        (arguments[-1] if result is None else result).mul_(1.1)
+        return result
+
+    monkeypatch.setattr(CpuFusion, op, wrong)
+    assert list(check(tmp_path, dtype=torch.bfloat16)[1]) == ["fusion"]

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.engine.drafting.payoff import Payoff
 from phalanx.scheduler.group import notes
 from tests.simulation.checks import check
@@ -102,6 +103,13 @@ def test_a_drafter_is_lent_nothing_for_replies_that_keep_ending_early():
     for written, affords in (1, False), (50, True):
         payoff.lend([(written, 4000)])
         assert payoff.affords_lane == affords
+
+
+def test_only_the_first_slow_reading_of_a_draft_model_is_excused():
+    payoff = Payoff(is_head=False)
+    payoff.on_plain_step("load", 0.3, 3)
+    slow = pb.Drafts(passes=1, seconds=0.3, catch_up_s=0.3, caught_up_tokens=40)
+    assert payoff.on_drafts(slow) < 0.5 < payoff.on_drafts(slow)
 
 
 def test_a_drafter_that_was_stopped_is_tried_again():

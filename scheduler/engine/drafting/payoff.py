@@ -57,6 +57,8 @@ class Payoff:
         """The length of a reply that the model ends by itself."""
         self._surcharge = _HEAD_SURCHARGE if is_head else 1
         self._prepaid_tokens = self._steps = 0
+        self._is_cold = not is_head
+        """A draft model's first pass touches its memory for the first time, which says nothing about later ones."""
         self._plain_s = self._step_s = 0.0
         """A plain step's time as last measured, and as the step that is being settled suggests."""
         self._plain: dict[Hashable, deque[tuple[int, float]]] = {}
@@ -137,6 +139,8 @@ class Payoff:
         if tokens:
             took, prepaid = self._surcharge * drafts.catch_up_s / step_s, min(self._prepaid_tokens, tokens)
             self._prepaid_tokens -= prepaid
+            if self._is_cold:
+                took, self._is_cold = min(took, self._pass.value + self._token.value * tokens / 2), False
             # A short pass takes as long as reading the weights, which says nothing about the cost of a token.
             each = self._token.add(took / tokens) if tokens >= 32 else self._token.value
             cost += min(took, 2 * self._pass.value + each * tokens) * (1 - prepaid / tokens)

@@ -464,8 +464,8 @@ class Engine:
             self.outputs += lists
             in_lists = len(lists) * step.steps_run
             if step.steps_run < step.batch.steps and self.in_flight:
-                # The next step reads slots that were never written.
-                self.in_flight[0].stale.update(step.batch.followers)
+                # The next step reads slots that were never written, unless the sequence has started over in it.
+                self.in_flight[0].stale.update(set(step.batch.followers) - step.stale)
         counting = (
             self.speculator.verify(step.batch, token_ids, step.masked)
             if step.batch.guesses

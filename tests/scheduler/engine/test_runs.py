@@ -190,6 +190,18 @@ def test_a_block_that_a_run_left_unfinished_is_not_cached(monkeypatch):
         cached_for_the_next_turn()
 
 
+def test_a_sequence_that_starts_over_during_a_run_that_ends_early_keeps_its_new_prefill():
+    world, request = _serve(num_scheduler_steps=5), _ending_with_a_block()
+    call, in_flight, end = world.submit(request), world.engine.in_flight, len(request.prompt) + len(alone(request))
+    world.run_until(lambda: in_flight and any(stop >= end for stop in in_flight[0].batch.stops))
+    (run,) = in_flight
+    world.engine.distrust_cache()
+    world.run_until(lambda: len(in_flight) == 2)
+    world.run_until(lambda: call.end)
+    assert run.steps_run < run.batch.steps
+    assert call.tokens == alone(request)
+
+
 def test_another_request_finds_the_blocks_that_a_run_has_just_filled():
     world = _serve()
     call = world.submit(make_request("a", max_tokens=200))

@@ -203,8 +203,7 @@ class Driver:
         for shard in shards:
             self._links[shard][0].send_step(payload)
         if batch:
-            for _ in range(batch.steps):
-                self.counters.step_tokens.observe(batch.tokens)
+            self.counters.step_tokens.observe(batch.tokens, batch.steps)
             for sequence in (chunk.sequence for chunk in batch.chunks if chunk.sequence in self._unstarted):
                 self._unstarted.remove(sequence)
                 looked_up = sequence.length if self._config.batch.enable_prefix_caching else 0

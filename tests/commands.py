@@ -85,6 +85,16 @@ def liveness(server):
 UP, DOWN = ("SERVING", 200), ("NOT_SERVING", 503)
 
 
+@contextlib.contextmanager
+def paused(server):
+    """No request can end meanwhile. The server needs long heartbeat and step timeouts."""
+    (worker := psutil.Process(server.worker(0))).suspend()
+    try:
+        yield
+    finally:
+        worker.resume()
+
+
 def thaw(pid):
     """An injected freeze is announced just before it begins, and a SIGCONT in between would be lost."""
     process = psutil.Process(pid)

@@ -133,15 +133,15 @@ def survive(deployment, server, fault, rank, calls, strict=True):
         fault = {"illegal-access": "device-error", "spin": "hang"}.get(fault, fault)
     with Streams(server, calls, repeat=True) as streams:
         streams.wait_for_tokens(5, timeout_s=60)
-        struck_at = deployment.struck_at(deployment.inject(fault, rank, at="decode"))
+        deployment.struck_at(deployment.inject(fault, rank, at="decode"))
         server.wait_serving(epoch + 1, timeout_s=120)
         streams.wait_for_tokens(5, since=time.time(), timeout_s=60)
         seen = streams.finish()
-    assert any(stream.times[0] < struck_at < stream.times[-1] for stream in seen if stream.times)
     assert server.status()["epoch"] == epoch + 1, server.complaints()
     if strict:
         check_no_fallbacks(server)
     resumed = server.logged(lifecycle="resume", epoch=epoch + 1)
+    assert resumed["streams"] > 0
     # Tokens are right without the mirror too. Only a second crash in a row may do without it.
     assert resumed["kept_tokens"] > resumed["recomputed_tokens"] or server.log(lifecycle="cache_lost", epoch=epoch + 1)
     assert all("straight after" in line["event"] for line in server.log(lifecycle="cache_lost"))

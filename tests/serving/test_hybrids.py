@@ -146,7 +146,7 @@ def test_three_shards_a_kill_that_shrinks_the_group_and_its_growth_back(shards, 
 @SLOW
 @pytest.mark.parametrize("served", ["qwen3_5"], indirect=True)
 def test_a_kill_with_8000_tokens_in_flight_computes_at_most_256_again_for_each_stream(shards, served):
-    distinct = long_calls(4, shared=0, own=200, max_tokens=560, first=2)
+    distinct = long_calls(4, shared=0, own=200, max_tokens=800, first=2)
     # The salts keep the streams from sharing any state.
     calls = [(prompt, sampling | {"cache_salt": salt}) for salt in "abcd" for prompt, sampling in distinct]
     with shards.serving(served.folder, 2, *FLAGS) as server:

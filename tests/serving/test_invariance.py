@@ -78,7 +78,9 @@ def test_speculation_changes_nothing_whatever_a_request_asks_for_and_through_a_k
             assert server.status()["speculation"]["guessed_tokens"] > before["guessed_tokens"]
             assert call is calls[-1] or server.status()["speculation"]["accepted_tokens"] > before["accepted_tokens"]
         worker = server.worker(1)
-        with Streams(server, calls[:2]) as streams:
+        with Streams(server, calls[:2], repeat=True) as streams:
             streams.wait_for_tokens(2)
             os.kill(worker, signal.SIGKILL)
-            assert [stream.content for stream in streams.finish()] == expected[:2]
+            assert server.logged(lifecycle="resume", epoch=2)["kept_tokens"] > 0
+            for stream in streams.finish():
+                assert stream.content == expected[calls.index(stream.call)]

@@ -203,11 +203,11 @@ def test_max_logprobs_is_enforced_over_grpc(client):
 @pytest.mark.slow
 def test_a_budget_holds_through_a_recovery(server, client):
     """It is the last of the file, since it kills the worker of the server that the others share."""
-    options = {"continue_final_message": True, "temperature": 5, "seed": 1, "thinking_token_budget": 1500}
+    options = {"continue_final_message": True, "temperature": 5, "seed": 1, "thinking_token_budget": 5000}
     undisturbed, worker, token_ids = client.generate(ENDLESS, **options), server.worker(0), []
     for index, part in enumerate(client.stream(ENDLESS, **options)):
         if index == 0:
             os.kill(worker, signal.SIGKILL)
         token_ids += part.token_ids
-    server.wait_serving(epoch=2)
-    assert token_ids == undisturbed.token_ids and undisturbed.text == ANSWER and len(token_ids) == 1506
+    assert server.logged(lifecycle="resume", epoch=2)["streams"] == 1
+    assert token_ids == undisturbed.token_ids and undisturbed.text == ANSWER and len(token_ids) == 5006

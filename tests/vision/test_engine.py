@@ -16,7 +16,7 @@ from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.image import Image, Piece, PlacedImage
 from phalanx.scheduler.request import Illustrated, Limits, new_request
 from phalanx.scheduler.sampling import Sampling
-from tests.commands import shard_address
+from tests.commands import paused, shard_address
 from tests.vision.pictures import asking, noise
 
 OPTIONS = {"seed": 1, "max_tokens": 60, "ignore_eos": True, "logprobs": 0}
@@ -77,6 +77,7 @@ def test_the_least_recently_used_rows_give_way():
 def test_the_prefix_cache_preemption_and_grammars(shards, qwen):
     calls = [(asking(noise(280, 200, seed), "What is it?"), OPTIONS) for seed in range(5)]
     flags = "--num-gpu-blocks-override", 24, "--max-model-len", 384, "--max-num-batched-tokens", 32
+    flags += "--heartbeat-timeout", 60, "--step-timeout", 60
     with shards.serving(qwen, 2, *flags) as server, server.client() as client:
         alone = [client.generate(chat, **options) for chat, options in calls]
         assert [reply.usage.cached_tokens for reply in alone] == [0] * 5
@@ -86,7 +87,11 @@ def test_the_prefix_cache_preemption_and_grammars(shards, qwen):
         # The same tokens and the same pixels, in another shape.
         stripes = [client.generate(asking(noise(1, 1).resize(size)), **OPTIONS) for size in ((280, 140), (140, 280))]
         assert stripes[0].usage == stripes[1].usage
-        with Streams(server, calls) as streams:
+        # A request could otherwise end before the next one's picture has been read.
+        with paused(server):
+            streams = Streams(server, calls)
+            server.wait_status(lambda status: sum(status["requests"].values()) == len(calls), "every request", 50)
+        with streams:
             assert [stream.token_ids for stream in streams.finish()] == [reply.token_ids for reply in alone]
         assert server.status()["preemptions"]
         schema = {"type": "object", "properties": {"cat": {"type": "boolean"}}, "required": ["cat"]}

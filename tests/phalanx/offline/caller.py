@@ -63,7 +63,7 @@ threading.Timer(0.3, os.killpg, (0, signal.SIGINT)).start()
 with contextlib.suppress(KeyboardInterrupt):
     tokens(llm, ENDLESS, 600)
 
-params = [SamplingParams(seed=1, max_tokens=count, ignore_eos=True) for count in (1, 1000, 1000)]
+params = [SamplingParams(seed=1, max_tokens=count, ignore_eos=True) for count in (1, 2000, 2000)]
 expected = tokens(llm, params)
 assert not log.buffer, log.buffer
 assert tokens(llm, params, use_tqdm=Saboteur) == expected

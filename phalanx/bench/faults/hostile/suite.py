@@ -33,7 +33,7 @@ _SCHEDULER_GROWTH_BYTES, _TOTAL_GROWTH_BYTES = 512 * _MIB, 2560 * _MIB
 _REPORT_BYTES = _LOG_BYTES = 4 * _MIB
 
 _ORDINARY = varied_calls(4, max_tokens=32)
-_DRAINED = varied_calls(1, max_tokens=1000)
+_DRAINED = varied_calls(1, max_tokens=3000)
 # The queue has room for all the cases, so that none is refused for another's sake.
 _FLAGS = ("--load-format", "dummy", "--device", "cpu", "--max-queued-requests", 8192, "--drain-timeout", 50)
 _LIMITED = ("sh", "-c", f'ulimit -n {cases.DESCRIPTORS} && exec "$@"', "sh")

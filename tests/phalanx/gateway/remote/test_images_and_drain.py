@@ -24,7 +24,7 @@ def test_images_over_tls_and_a_drain_with_nowhere_to_move(shards, tmp_path):
     async def run(server):
         async with linked(server.address("grpc"), replica_tls_ca=str(ca), replica_tls_cert=str(cert)) as rig:
             await rig.ready()
-            async with rig.stream(chat, max_tokens=100, **options) as stream:
+            async with rig.stream(chat, max_tokens=2000, **options) as stream:
                 token_ids = (await anext(stream)).token_ids
                 server.popen.terminate()
                 async for delta in stream:
@@ -37,6 +37,7 @@ def test_images_over_tls_and_a_drain_with_nowhere_to_move(shards, tmp_path):
         server = deployment.scheduler(model, shards.addresses(1), "--device", "cpu", *flags)
         server.logged(event="Serving")
         with Client(server.address("grpc"), tls=Tls(ca, cert)) as client:
-            expected = client.generate(chat, max_tokens=100, **options).token_ids
+            expected = client.generate(chat, max_tokens=2000, **options).token_ids
         assert asyncio.run(run(server)) == (expected, 0)
+        assert server.logged(lifecycle="drain")["open_requests"] == 1
         assert server.complaints() == []

@@ -18,7 +18,7 @@ from phalanx.errors import OverloadedError
 from phalanx.net.addresses import split_address
 from phalanx.protos import inference_pb2 as pb
 from phalanx.protos.inference_pb2_grpc import InferenceServiceStub
-from tests.commands import UP, channel_to_shard, grpc_health, liveness, phalanx, shard_address
+from tests.commands import UP, channel_to_shard, grpc_health, liveness, paused, phalanx, shard_address
 from tests.scheduler.api.http.calls import COMPLETIONS, ask, begin, connect, refusal, response_on, wait_for_requests
 
 KEY, FILES, CROWD, QUEUE = "from-vllm", 1024, 1068, 1000
@@ -51,15 +51,6 @@ def crowd(address, *greetings):
             with contextlib.suppress(ConnectionError):
                 connection.sendall(greetings[index % len(greetings)])
         yield
-
-
-@contextlib.contextmanager
-def paused(server):
-    (worker := psutil.Process(server.worker(0))).suspend()
-    try:
-        yield
-    finally:
-        worker.resume()
 
 
 def answers(address, connect=grpc.insecure_channel):

@@ -49,7 +49,7 @@ def test_sagemakers_routes_and_those_of_routers(server):
     assert code("health", "/status") == 404
     kinds = [ask(server, "/invocations", body)[1]["object"] for body in ({"messages": CHAT}, {"prompt": "a"})]
     assert kinds == ["chat.completion", "text_completion"]
-    with Streams(server, [([1], {"max_tokens": 5000, "ignore_eos": True})]) as streams:
+    with Streams(server, [([1], {"max_tokens": 30_000, "ignore_eos": True})]) as streams:
         streams.wait_for_tokens(1)
         assert ask(server, "/load")[1] == {"server_load": 1}
 
@@ -106,7 +106,9 @@ def test_the_lowest_priority_runs_first(server):
     server.wait_status(lambda status: status["requests"]["running"] == 2, "a full batch")
 
     def run(priority):
-        ask(server, COMPLETIONS, {"prompt": "a", "priority": priority, "max_tokens": 200, "ignore_eos": True})
+        # Each takes longer than the one before it, so that their answers cannot overtake each other.
+        length = {"max_tokens": 200 * (priority + 4), "ignore_eos": True}
+        ask(server, COMPLETIONS, {"prompt": "a", "priority": priority, **length})
         order.append(priority)
 
     with ThreadPoolExecutor(3) as pool:

@@ -145,7 +145,8 @@ def test_wrong_sums_are_found():
 def test_it_times_the_kernels_of_a_made_up_layer(monkeypatch, tmp_path):
     monkeypatch.setenv("PHALANX_KERNEL_CACHE", str(tmp_path))
     card, failed = Tasks().choose_kernels([], 1000)
-    assert not failed and card["bytes_per_s"] and "linear 3072x1024" in card["cases"]
+    assert not failed and card["bytes_per_s"]
+    assert "linear 3072x1024" in {case.removesuffix(" compact") for case in card["cases"]}
     assert all(chosen["timings"] for choice in card["cases"].values() for chosen in choice["ranges"])
 
 

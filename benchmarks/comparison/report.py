@@ -19,7 +19,7 @@ TWO_SHARDS = "Phalanx, 2 shards"
 USUAL = "Phalanx, in turns with its variants"
 BESIDE_LLAMA = "Phalanx, in turns with llama.cpp"
 """For a model whose peers do not fit in memory together."""
-LIMIT = "The machine's limit"
+LIMIT = "The machine's limit, for 16 bits a weight"
 _COLUMNS = (ONE, SIXTEEN, PREFILL, COPY, CHAT, CHAT_SAMPLED)
 _ORDER = (*PEERS, "transformers", "Phalanx", BESIDE_LLAMA, FOREIGN, LIMIT, USUAL, TWO_SHARDS, LLAMA_GUESSING, GUESSING)
 _COMPARISONS = [

@@ -209,10 +209,15 @@ void plan_compact(Pool& pool, const BFloat16* matrix, int64_t rows, int64_t colu
   *size = end + kSpareBytes;
 }
 
+// The matrix may map a file that has been overwritten since the plan. That load will be dropped, but until then no list
+// may outgrow its place.
 void pack_compact(Pool& pool, const BFloat16* matrix, int64_t rows, int64_t columns, int64_t stride,
                   const PanelHeader* headers, int64_t size, char* packed) {
-  for_each_row(pool, ceil_div(rows, kPanelRows), columns * kPanelRows, [&](int64_t panel) {
+  const int64_t panels = ceil_div(rows, kPanelRows);
+  for_each_row(pool, panels, columns * kPanelRows, [&](int64_t panel) {
     const PanelHeader header = headers[panel];
+    const int64_t next_list = panel + 1 < panels ? headers[panel + 1].list : size - kSpareBytes;
+    const char* const end = packed + next_list - kListEndBytes;
     char *to = packed + panel * compact_panel_bytes(columns), *list = packed + header.list;
     write(to, header);
     to += sizeof header;
@@ -220,8 +225,9 @@ void pack_compact(Pool& pool, const BFloat16* matrix, int64_t rows, int64_t colu
     const auto put = [&](Octets low, Octets codes, Octets high, uint64_t listed) PHALANX_LAMBDA {
       write(to, low);
       put_codes(codes, to + kUnitWeights);
-      put_exceptions(high, listed, place, list);
-      to += kUnitBytes, place += kUnitWeights, list += __builtin_popcountll(listed) * kExceptionBytes;
+      const int64_t bytes = __builtin_popcountll(listed) * kExceptionBytes;
+      if (bytes <= end - list) put_exceptions(high, listed, place, list), list += bytes;
+      to += kUnitBytes, place += kUnitWeights;
     };
     PanelRows(matrix, rows, columns, stride, panel).encode<true>(header.table, put);
     std::memset(list, 0xFF, kListEndBytes);

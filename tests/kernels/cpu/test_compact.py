@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from phalanx.kernels.cpu.compact import COMPACT_SETS, CompactWeight
+from phalanx.kernels.cpu.compact import COMPACT_SETS, CompactWeight, pack_compact
 from phalanx.kernels.cpu.ops import CpuOps
 from tests.kernels.cpu.conftest import FASTEST, OTHERS
 
@@ -123,3 +123,17 @@ def test_a_flipped_bit_in_a_header_spoils_only_its_panel(pair):
         weight.data.view(torch.uint8)[bit // 8] ^= 1 << bit % 8
         assert torch.equal(ops.linear(x, weight)[:, 16:], expected[:, 16:])
         weight.data.view(torch.uint8)[bit // 8] ^= 1 << bit % 8
+
+
+@pytest.mark.parametrize("instruction_set", [name for name in (FASTEST, *OTHERS) if name in COMPACT_SETS])
+def test_a_matrix_that_changes_while_it_is_packed_stays_within_its_memory(instruction_set):
+    """A matrix may map a checkpoint that someone overwrites."""
+    matrix = torch.zeros(256, 512, dtype=torch.bfloat16)
+    room = torch.zeros(8 * matrix.numel(), dtype=torch.uint8)
+
+    def memory(count, dtype):
+        matrix.copy_(from_bits(torch.randint(2**16, matrix.shape)))
+        return room[:count]
+
+    data = pack_compact(CpuOps(torch.bfloat16, 1, instruction_set=instruction_set).stream, matrix, memory)
+    assert not room[len(data) :].any()

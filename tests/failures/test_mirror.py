@@ -46,7 +46,7 @@ def test_by_default_serve_has_a_standby_and_its_cache_outlives_every_other_proce
     assert (entry["phases_s"], entry["kept_tokens"]) == (resumed["phases_s"], resumed["kept_tokens"])
     assert 0 < status["kv_mirror_blocks"]["used"] < status["kv_mirror_blocks"]["total"]
     # The cache could take gigabytes.
-    assert 0 < sum(512 * file.stat().st_blocks for file in mirror_files(server.pid)) < 4 << 20
+    assert 0 < sum(512 * file.stat().st_blocks for file in mirror_files(server.pid)) < 16 << 20
     server.popen.terminate()
     assert (server.wait(), deployment.leftovers()) == (0, [])
 

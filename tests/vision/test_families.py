@@ -91,7 +91,7 @@ def rename(folder, new_name):
 @pytest.mark.parametrize(
     ("save", "forms"),
     [
-        (save_qwen, [as_transformers_5_holds_qwen, as_published_qwen]),
+        pytest.param(save_qwen, [as_transformers_5_holds_qwen, as_published_qwen], marks=pytest.mark.slow),
         (save_idefics, []),
         pytest.param(lambda folder: save_idefics(folder, "SmolVLM"), [], marks=pytest.mark.large),
     ],

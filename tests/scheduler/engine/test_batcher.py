@@ -196,6 +196,7 @@ class Trial:
         assert not any(each.cache for each in self._engine.batcher.waiting)
 
 
+@pytest.mark.slow
 def test_each_request_gets_the_tokens_that_it_would_alone():
     seen = Counter()
     for seed in range(400):

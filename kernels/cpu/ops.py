@@ -25,6 +25,7 @@ from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 from phalanx.kernels.safe_linear import Codes
 from phalanx.kernels.tuned import TunedOps, unless_avoided
+from phalanx.kernels.tuning.menus import Candidate
 from phalanx.protos import BLOCK_SIZE
 
 _CODES_AT_ONCE = 1 << 22
@@ -187,12 +188,14 @@ class CpuOps(TunedOps):
         if isinstance(weight, Codes) or ("linear" in self.avoided and not isinstance(weight, QuantizedWeight)):
             return super().linear(x, weight)
         tokens, _ = check("x", x, float32, None, weight.columns)
-        case = pacing.case_of("linear", weight)
-        return self.menus.pick(case, tokens, lambda: pacing.candidates(self._linear, "linear", weight)).run(x, weight)
+        return self._pick_linear(weight, tokens).run(x, weight)
 
     def _pace(self, weight: Weight, tokens: int) -> Tensor | None:
+        return pacing.of(self._pick_linear(weight, tokens))
+
+    def _pick_linear(self, weight: Weight, tokens: int) -> Candidate:
         case = pacing.case_of("linear", weight)
-        return pacing.of(self.menus.pick(case, tokens, lambda: pacing.candidates(self._linear, "linear", weight)))
+        return self.menus.pick(case, tokens, lambda: pacing.candidates(self._linear, "linear", weight))
 
     def _linear(self, x: Tensor, weight: Weight, paced: Tensor | None) -> Tensor:
         tokens = len(x)

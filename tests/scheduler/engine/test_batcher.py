@@ -196,15 +196,20 @@ class Trial:
         assert not any(each.cache for each in self._engine.batcher.waiting)
 
 
-@pytest.mark.slow
-def test_each_request_gets_the_tokens_that_it_would_alone():
+def run_trials(trial, seeds):
     seen = Counter()
-    for seed in range(400):
+    for seed in range(seeds):
         try:
-            seen += Trial(seed).run().seen
+            seen += trial(seed).run().seen
         except Exception as error:
             error.add_note(f"In trial {seed}")
             raise
+    return seen
+
+
+@pytest.mark.slow
+def test_each_request_gets_the_tokens_that_it_would_alone():
+    seen = run_trials(Trial, 400)
     for name in (
         "preemptions",
         "right guesses",

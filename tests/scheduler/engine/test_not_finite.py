@@ -2,7 +2,6 @@
 
 import math
 from array import array
-from collections import Counter
 
 import pytest
 
@@ -10,7 +9,7 @@ from phalanx.errors import NotFiniteError
 from phalanx.protos import BLOCK_SIZE
 from phalanx.scheduler.engine import batcher, engine, sequence
 from phalanx.shard.runner.block_tables import Tables
-from tests.scheduler.engine.test_batcher import Trial
+from tests.scheduler.engine.test_batcher import Trial, run_trials
 from tests.simulation.model import VOCAB_SIZE, PagedModel, alone, chunks, make_request, slots_of
 
 BAD_TOKENS = frozenset({3, *range(7, VOCAB_SIZE, 50)})
@@ -83,13 +82,7 @@ class DamagedTrial(Trial):
 
 
 def test_only_requests_with_a_bad_token_fail_and_the_rest_get_the_tokens_that_they_would_alone():
-    seen = Counter()
-    for seed in range(100):
-        try:
-            seen += DamagedTrial(seed).run().seen
-        except Exception as error:
-            error.add_note(f"In trial {seed}")
-            raise
+    seen = run_trials(DamagedTrial, 100)
     for name in ("innocents computed again", "failures after some tokens", "wrong guesses", "late masks", "restores"):
         assert seen[name] >= 10, name
 

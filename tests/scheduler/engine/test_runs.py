@@ -1,7 +1,5 @@
 """Runs of decode steps: the batcher's random trials with runs, and when a server makes them."""
 
-from collections import Counter
-
 import pytest
 
 from phalanx.scheduler.config import Config
@@ -10,7 +8,7 @@ from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.step_encoder import _Sent
 from phalanx.scheduler.sampling import JSON_OBJECT
 from tests.scheduler.engine import test_batcher
-from tests.scheduler.engine.test_batcher import Trial
+from tests.scheduler.engine.test_batcher import Trial, run_trials
 from tests.scheduler.engine.test_not_finite import DamagedTrial
 from tests.scheduler.engine.test_spoiled import DamagingHybridTrial
 from tests.scheduler.engine.test_states import HybridTrial
@@ -70,14 +68,7 @@ def _play(base, seeds, monkeypatch):
     monkeypatch.setattr(test_batcher, "random_request", _request_that_runs)
     model = type("Model", (Running, base.new_model), {})
     trial = type("Trial", (_RunningTrial,) if base is Trial else (base, _RunningTrial), {"new_model": model})
-    seen = Counter()
-    for seed in range(seeds):
-        try:
-            seen += trial(seed).run().seen
-        except Exception as error:
-            error.add_note(f"In trial {seed}")
-            raise
-    return seen
+    return run_trials(trial, seeds)
 
 
 @pytest.mark.slow

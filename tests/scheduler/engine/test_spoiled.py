@@ -12,7 +12,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.shard.mirror.mirror import Mirror
 from phalanx.shard.runner.block_tables import Tables
-from tests.scheduler.engine.test_batcher import Trial
+from tests.scheduler.engine.test_batcher import Trial, run_trials
 from tests.scheduler.engine.test_states import HybridTrial
 from tests.simulation.memory import Copier, Machine
 from tests.simulation.model import PagedModel, alone, chunks, make_request, slots_of
@@ -100,13 +100,7 @@ class DamagingHybridTrial(Damaging, HybridTrial):
 @pytest.mark.parametrize(("trial", "name"), [(DamagingTrial, "damaged pages"), (DamagingHybridTrial, "damaged states")])
 def test_nothing_that_depends_on_a_damaged_page_reaches_a_stream(trial, name, monkeypatch):
     shorten_intervals(monkeypatch.setattr)
-    seen = Counter()
-    for seed in range(12):
-        try:
-            seen += trial(seed).run().seen
-        except Exception as error:
-            error.add_note(f"In trial {seed}")
-            raise
+    seen = run_trials(trial, 12)
     assert seen[name] >= 5
 
 

@@ -10,7 +10,7 @@ from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.cache.state_pool import SavedState
 from phalanx.scheduler.engine.engine import Engine
 from phalanx.scheduler.sampling import JSON_OBJECT
-from tests.scheduler.engine.test_batcher import Trial
+from tests.scheduler.engine.test_batcher import Trial, run_trials
 from tests.scheduler.engine.test_not_finite import DamagedTrial
 from tests.simulation.model import Oracle, make_request
 from tests.simulation.states import shorten_intervals
@@ -43,27 +43,16 @@ def short_intervals(monkeypatch):
     shorten_intervals(monkeypatch.setattr)
 
 
-def _run(trial, seeds):
-    seen = Counter()
-    for seed in range(seeds):
-        try:
-            seen += trial(seed).run().seen
-        except Exception as error:
-            error.add_note(f"In trial {seed}")
-            raise
-    return seen
-
-
 @pytest.mark.usefixtures("short_intervals")
 def test_each_request_gets_the_tokens_that_it_would_alone_and_no_state_leaks():
-    seen = _run(HybridTrial, 120)
+    seen = run_trials(HybridTrial, 120)
     names = ("preemptions", "right guesses", "wrong guesses", "prefix hits", "cancels in flight", "steps sent ahead")
     assert [name for name in (*names, "steps alone", "late masks", "restored states") if seen[name] < 15] == []
 
 
 @pytest.mark.usefixtures("short_intervals")
 def test_only_requests_with_a_bad_token_fail():
-    assert _run(DamagedHybridTrial, 40)["innocents computed again"] >= 3
+    assert run_trials(DamagedHybridTrial, 40)["innocents computed again"] >= 3
 
 
 class Server:

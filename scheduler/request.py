@@ -7,12 +7,15 @@ import secrets
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from phalanx.errors import InvalidRequestError, require
 from phalanx.scheduler.image import PlacedImage
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.token_sets import token_set
+
+if TYPE_CHECKING:
+    from phalanx.formats.peft import Adapter
 
 _SEED_BITS = 52
 """With a completion's index added, a drawn seed is still exact as a double, which is all that JavaScript has."""
@@ -52,6 +55,18 @@ class Illustrated(NamedTuple):
     images: tuple[PlacedImage, ...] = ()
 
 
+class Pool(NamedTuple):
+    """The task of a request whose one output is a vector, made from its prompt's hidden states."""
+
+    first_position: int = 0
+    """The first position that pooling reads. The prefix cache may supply all before it.
+
+    So for a model that pools only the last token, this is the prompt's length less 1.
+    """
+    second_segment_start: int = 0
+    """Where token type 1 starts, in a pair of texts. 0 if every token has type 0."""
+
+
 class Biases(NamedTuple):
     """What is added to some logits, packed as a step has it."""
 
@@ -76,7 +91,7 @@ class Shared:
     mask_bytes: int
     """0 unless some of its tokens may wait for a mask."""
     salt: bytes
-    """What its prefix-cache keys begin from."""
+    """What its prefix-cache keys begin from. It covers the tenant, `cache_salt`, the weights and the adapter."""
     digest: bytes
 
 
@@ -107,6 +122,12 @@ class Request:
     """Where the last of them stops."""
     rope_shift: int = 0
     """How far RoPE's positions trail the tokens' own from there on."""
+    weights_id: str = ""
+    """The set of weights that it runs on from start to end. Empty for whichever set the ranks hold alone."""
+    adapter: "Adapter | None" = field(default=None, repr=False)
+    """Held here, so that unloading or replacing the adapter's name changes nothing for this request."""
+    task: Pool | None = None
+    """None for a request that generates tokens."""
 
 
 def new_request(
@@ -116,8 +137,10 @@ def new_request(
     limits: Limits,
     seeds: random.Random | None = None,
     tenant: str = "",
+    weights_id: str = "",
+    adapter: "Adapter | None" = None,
 ) -> Request:
-    return new_requests(request_id, [prompt], sampling, limits, seeds, tenant)[0]
+    return new_requests(request_id, [prompt], sampling, limits, seeds, tenant, weights_id, adapter)[0]
 
 
 def new_requests(
@@ -127,16 +150,18 @@ def new_requests(
     limits: Limits,
     seeds: random.Random | None,
     tenant: str = "",
+    weights_id: str = "",
+    adapter: "Adapter | None" = None,
 ) -> list[Request]:
     """The first completion of each of a call's prompts."""
-    require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
+    _check_id(request_id)
     for name in ("stop_token_ids", "allowed_token_ids"):
         if count := len(listed := getattr(sampling, name)):
             require(count <= limits.vocab_size, f"The number of {name}", count, "at most the vocabulary's size")
             check_token_ids(name, listed, limits.vocab_size)
     sampling = sampling.with_token_sets()
     check_token_ids("logit_bias", sampling.logit_bias, limits.vocab_size)
-    shared, requests = _share(sampling, limits, tenant), []
+    shared, requests = _share(sampling, limits, tenant, weights_id, adapter), []
     draw = seeds.getrandbits if seeds else secrets.randbits
     for given in prompts:
         prompt, images = _fit(given if isinstance(given, Illustrated) else Illustrated(given), sampling, limits)
@@ -154,25 +179,80 @@ def new_requests(
             images=images,
             images_end=images[-1].stop if images else 0,
             rope_shift=sum(placed.image.saved_positions for placed in images),
+            weights_id=weights_id,
+            adapter=adapter,
         )
         requests.append(request)
     return requests
 
 
-def _share(sampling: Sampling, limits: Limits, tenant: str) -> Shared:
+def new_pool_requests(
+    request_id: str,
+    inputs: Iterable[tuple[Sequence[int], Pool]],
+    limits: Limits,
+    tenant: str = "",
+    weights_id: str = "",
+    adapter: "Adapter | None" = None,
+    cache_salt: str = "",
+    priority: int = 0,
+) -> list[Request]:
+    """A request for each of a call's inputs. An input has no output tokens, so it may fill the whole context."""
+    _check_id(request_id)
+    sampling = Sampling(max_tokens=1, seed=0, cache_salt=cache_salt, priority=priority)
+    shared, requests = _share(sampling, limits, tenant, weights_id, adapter), []
+    request_id, no_tokens = request_id or secrets.token_hex(8), array("i")
+    for token_ids, task in inputs:
+        if not (length := len(token_ids)):
+            raise InvalidRequestError("An input has no tokens.", "input")
+        if length > limits.max_model_len:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {limits.max_model_len} tokens, and an input has {length:,} "
+                "(context_length_exceeded); shorten it, or set truncate_prompt_tokens.",
+                "input",
+            )
+        check_token_ids("an input", token_ids, limits.vocab_size)
+        first, second = task
+        require(0 <= first < length, "The first position to pool", first, f"from 0 to {length - 1}", "input")
+        require(0 <= second <= length, "The start of the second text", second, f"from 0 to {length}", "input")
+        prompt = array("i", token_ids)
+        contents = array("i", task).tobytes() + prompt.tobytes()
+        request = Request(
+            id=request_id,
+            prompt=prompt,
+            sampling=sampling,
+            seed=0,
+            max_len=length + 1,
+            shared=shared,
+            fingerprint=hashlib.blake2b(contents, key=shared.digest, digest_size=16, person=b"pool").digest(),
+            penalised_prompt=no_tokens,
+            weights_id=weights_id,
+            adapter=adapter,
+            task=task,
+        )
+        requests.append(request)
+    return requests
+
+
+def _check_id(request_id: str) -> None:
+    require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
+
+
+def _share(sampling: Sampling, limits: Limits, tenant: str, weights_id: str, adapter: "Adapter | None") -> Shared:
     # A grammar that is complete allows nothing but an end token.
     eos_token_ids = () if sampling.ignore_eos and not sampling.constraint else limits.eos_token_ids
     end_token_ids = token_set([*sampling.stop_token_ids, *eos_token_ids])
     bans = dict.fromkeys(end_token_ids if sampling.min_tokens else (), -math.inf)
     scope = cache_scope(tenant, sampling.cache_salt).encode(errors="surrogatepass")
+    # Keys and values depend on these as much as on the tokens.
+    weights = repr((weights_id, adapter and adapter.digest)).encode()
     return Shared(
         tenant=tenant,
         end_token_ids=end_token_ids,
         biases=(biases := Biases.of(sampling.logit_bias)),
         early_biases=Biases.of({**sampling.logit_bias, **bans}) if bans else biases,
         mask_bytes=4 * -(-limits.vocab_size // 32) if sampling.unmasked_tokens is not None else 0,
-        salt=hashlib.sha256(scope).digest(),
-        digest=hashlib.blake2b(repr((tenant, sampling)).encode()).digest(),
+        salt=hashlib.sha256(hashlib.sha256(weights).digest() + scope).digest(),
+        digest=hashlib.blake2b(weights + repr((tenant, sampling)).encode()).digest(),
     )
 
 

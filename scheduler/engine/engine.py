@@ -48,7 +48,14 @@ class Token(NamedTuple):
     finish_reason: str
 
 
-Yield = Token | list[int] | PhalanxError
+class Pooled(NamedTuple):
+    """The one output of a request that pools."""
+
+    values: bytes
+    """In float32, after the model's Dense modules or its classifier."""
+
+
+Yield = Token | list[int] | Pooled | PhalanxError
 """What a sequence gives its caller. A list has tokens of a run, with neither log-probabilities nor a finish reason."""
 
 

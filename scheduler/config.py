@@ -19,10 +19,12 @@ from phalanx.scheduler.speculation_settings import SpeculationSettings, read_spe
 
 _JSON_OBJECTS = (
     *("mm_processor_kwargs", "default_chat_template_kwargs", "override_generation_config"),
-    *("hf_overrides", "rope_scaling"),
+    *("hf_overrides", "rope_scaling", "pooler_config"),
 )
 JSON_FLAGS = ("speculative_config", "limit_mm_per_prompt", *_JSON_OBJECTS)
 _USUAL_IMAGE_LIMIT = 64
+_MAX_LORAS = 256
+_MAX_LORA_RANK = 512
 _SHORTEST_STORE_SECRET = 16
 _STORE_TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
@@ -99,12 +101,42 @@ class ModelConfig:
     load_format: str = flag(
         "auto", "auto prefers safetensors to pt; dummy makes up weights", choices=("auto", "safetensors", "pt", "dummy")
     )
+    runner: str = flag(
+        "auto",
+        "pooling serves embeddings or scores in place of text; auto follows the model's files",
+        choices=("auto", "generate", "pooling"),
+    )
+    convert: str = flag(
+        "auto",
+        "embed pools a model's states into a vector, and classify gives its classifier's score",
+        choices=("auto", "none", "embed", "classify"),
+    )
+    task: str = flag(
+        "auto",
+        "the older name for --runner and --convert",
+        choices=("auto", "generate", "embed", "embedding", "classify", "score"),
+    )
+    pooler_config: str | None = flag(None, "vLLM's JSON that overrides the model's pooling_type and use_activation")
+    enable_lora: bool = flag(False, "take LoRA adapters, which a request names as its model")
+    lora_modules: tuple[str, ...] = flag((), "adapters to load at the start, each as NAME=PATH or in vLLM's JSON")
+    max_loras: int = flag(8, "the most adapters in one step", minimum=1, maximum=_MAX_LORAS)
+    max_lora_rank: int = flag(16, "the highest rank of an adapter", minimum=1, maximum=_MAX_LORA_RANK)
+    lora_memory_bytes: int = flag(4 << 30, "the most bytes of adapters that the scheduler holds", minimum=1)
 
     def __post_init__(self) -> None:
         if self.max_logprobs == -1 or self.max_logprobs > MAX_LOGPROBS:
             object.__setattr__(self, "max_logprobs", MAX_LOGPROBS)
         check_flags(self)
         _ = self.image_limit, self.json
+        if self.adapter_paths and not self.enable_lora:
+            raise ConfigError("--lora-modules needs --enable-lora.")
+        if taken := self.adapter_paths.keys() & self.served_names:
+            raise ConfigError(f"--lora-modules names an adapter {min(taken)!r}, which is a name of the model.")
+
+    @cached_property
+    def adapter_paths(self) -> dict[str, str]:
+        """--lora-modules: each adapter's folder or hub name, by its name."""
+        return _read_lora_modules(self.lora_modules)
 
     @cached_property
     def json(self) -> dict[str, dict[str, Any]]:
@@ -143,6 +175,9 @@ class ServerConfig:
         fallback=VLLM_KEY_VARIABLE,
         split=key_words,
     )
+    admin_key: str | None = flag(
+        None, "the key of the routes that change adapters or weights, or sleep; without it there are none", secret=True
+    )
     ssl_certfile: str | None = flag(None, "a certificate chain in PEM, which turns TLS on for both ports")
     ssl_keyfile: str | None = flag(None, "the certificate's private key (default: in the certificate's file)")
     ssl_ca_certs: str | None = flag(None, "authorities, one of which must have signed each client's certificate")
@@ -171,6 +206,8 @@ class ServerConfig:
     def __post_init__(self) -> None:
         check_key_words(self.api_key)
         check_flags(self)
+        if self.admin_key in self.api_key:
+            raise ConfigError("--admin-key is also in --api-key, so a client could change the server; use another.")
         for name in ("enable_chunked_prefill", "enable_auto_tool_choice", "disable_log_requests"):
             if not getattr(self, name):
                 raise ConfigError(f"--{name.replace('_', '-')} cannot be turned off.")
@@ -463,6 +500,24 @@ def _read_image_limit(given: str | None) -> int:
     if not isinstance(limit, int) or limit < 0:
         raise ConfigError(f"--limit-mm-per-prompt allows {limit!r:.40} images; it must be a number, 0 or more.")
     return limit
+
+
+def _read_lora_modules(words: tuple[str, ...]) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    for word in words:
+        name: Any
+        path: Any
+        if word.lstrip().startswith("{"):
+            found = _read_object("--lora-modules", word)
+            name, path = found.get("name"), found.get("path")
+        else:
+            name, _, path = word.partition("=")
+        if not (isinstance(name, str) and isinstance(path, str) and name and path):
+            raise ConfigError(f'--lora-modules has {word!r:.80}; write NAME=PATH or {{"name": NAME, "path": PATH}}.')
+        if name in paths:
+            raise ConfigError(f"--lora-modules has the name {name!r} twice.")
+        paths[name] = path
+    return paths
 
 
 def _read_object(flag: str, given: str | None) -> dict[str, Any]:

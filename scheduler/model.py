@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from phalanx.formats.peft import Adapter
 from phalanx.formats.rope_config import RopeSwitch
+from phalanx.formats.sentence_model import Pooling
 
 
 @dataclass(frozen=True)
@@ -42,3 +44,13 @@ class Model:
     pin_key: bytes = field(default=b"", repr=False)
     """The secret under which a machine's processes share the open files of the weights. Empty if there are none."""
     drafter: DraftModel | None = None
+    pooling: Pooling | None = None
+    """None if the model generates."""
+    adapter: Adapter | None = None
+    """The adapter that came with the model. It applies to every request that names no other."""
+    first_adapters: tuple[Adapter, ...] = ()
+    """Those of --lora-modules."""
+    lora_slots: int = 0
+    """The adapters that a rank has room for. 0 if LoRA is off."""
+    max_lora_rank: int = 0
+    """--max-lora-rank, raised to the rank of `adapter`."""

@@ -33,7 +33,6 @@ def _lacks(advice: str, switches: str = "", valued: str = "", *harmless: Any) ->
     return _rules(Rule(0, (False,), advice), switches) | _rules(Rule(1, harmless, advice), valued)
 
 
-_NO_LORA = "there is no LoRA; merge the adapter into the weights, and serve those"
 _NO_PLUGINS = "Phalanx runs no plug-ins"
 _NO_CLUSTER = "for several machines, run `phalanx shard` on each and `phalanx scheduler` on one"
 _NO_REMOTE_GROUPS = "--data-parallel-size is for one machine; for several, put `phalanx gateway` in front of them"
@@ -51,7 +50,7 @@ RULES: dict[str, Rule] = {
         enable_flashinfer_autotune calculate_kv_scales use_v2_block_manager worker_use_ray engine_use_ray
         multi_step_stream_outputs skip_mm_profiling disable_mm_preprocessor_cache disable_chunked_mm_input
         interleave_mm_strings fully_sharded_loras numa_bind scheduler_reserve_full_isl allow_deprecated_quantization
-        enable_ssl_refresh""",
+        enable_ssl_refresh enable_sleep_mode specialize_active_lora""",
     ),
     **_rules(
         Rule(1),
@@ -65,13 +64,14 @@ RULES: dict[str, Rule] = {
         linear_backend all2all_backend eplb_config prefix_caching_hash_algo max_parallel_loading_workers
         safetensors_load_strategy model_loader_extra_config config_format code_revision chat_template_content_format
         mm_encoder_tp_mode mm_encoder_attn_backend mm_processor_cache_gb mm_processor_cache_type media_io_kwargs
-        mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode mamba_backend gdn_prefill_backend max_loras
-        max_lora_rank max_cpu_loras lora_dtype kv_offloading_size kv_offloading_backend ssl_ciphers""",
+        mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode mamba_backend gdn_prefill_backend
+        max_cpu_loras lora_dtype lora_extra_vocab_size kv_offloading_size kv_offloading_backend ssl_ciphers""",
     ),
     **_rules(Rule(2), "cuda_graph_sizes cudagraph_capture_sizes ignore_patterns"),
     # What Phalanx lacks, unless the value is one of those given.
-    **_lacks(_NO_LORA, "enable_lora enable_prompt_adapter", "default_mm_loras"),
-    "lora_modules": Rule(2, (), _NO_LORA),
+    **_lacks("the only adapters are LoRA's; use --enable-lora", "enable_prompt_adapter"),
+    **_lacks("name the adapter as each request's model", "", "default_mm_loras"),
+    **_lacks("adapters apply to the language model alone; leave it out", "enable_tower_connector_lora"),
     **_lacks("use --tensor-parallel-size, which may span machines", "", "pipeline_parallel_size", 1),
     **_lacks("use --tensor-parallel-size", "", "decode_context_parallel_size prefill_context_parallel_size", 1),
     **_lacks(_NO_REMOTE_GROUPS, "", "data_parallel_size_local", 1),
@@ -80,7 +80,6 @@ RULES: dict[str, Rule] = {
     **_lacks(_NO_CLUSTER, "headless", "master_addr master_port"),
     **_lacks(_NO_CLUSTER, "", "nnodes", 1),
     **_lacks(_NO_CLUSTER, "", "node_rank data_parallel_rank data_parallel_start_rank", 0),
-    **_lacks("Phalanx only generates text", "", "task runner convert pooler_config", "auto", "generate", "none"),
     **_lacks("weights stay on their device; add shards, or use --quantization int8", "", "cpu_offload_gb", 0),
     "tokenizer_mode": Rule(
         1,
@@ -95,7 +94,6 @@ RULES: dict[str, Rule] = {
     **_lacks(f"{_NO_PLUGINS}; choose a --reasoning-parser that it has", "", "reasoning_parser_plugin"),
     **_lacks(_NO_PLUGINS, "", "middleware logits_processors worker_cls worker_extension_cls scheduler_cls", "auto"),
     **_lacks("the server runs no tools; have the client run them", "", "tool_server"),
-    **_lacks("stop the server to free its memory", "enable_sleep_mode"),
     **_lacks("a prompt is text, tokens and pictures; leave it out", "enable_prompt_embeds enable_mm_embeds"),
     **_lacks("a request cannot bring a template; use --chat-template", "trust_request_chat_template"),
     **_lacks("set the field of that name in each request", "return_tokens_as_token_ids"),
@@ -119,6 +117,7 @@ OTHER_NAMES = {
     "max_num_queued_reqs": "max_queued_requests",
     "kv_cache_memory": "kv_cache_memory_bytes",
     "device_memory_utilization": "gpu_memory_utilization",
+    "override_pooler_config": "pooler_config",
 }
 """vLLM's flags that Phalanx has under another name."""
 

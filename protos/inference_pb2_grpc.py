@@ -26,16 +26,17 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Text generation from a scheduler's model, or from the models behind a gateway.
+    """Text, embeddings or scores from a scheduler's model, or from the models behind a gateway. A model either generates
+    or pools, and the other kind of call is INVALID_ARGUMENT.
 
     Statuses other than OK:
     INVALID_ARGUMENT    the request is wrong, and the message says how. Do not retry.
     NOT_FOUND           the request names a model that the server does not have.
-    UNAVAILABLE         the server is starting, stopping or has lost its shards. Retry, ideally on another replica.
+    UNAVAILABLE         the server is starting, stopping, asleep or without shards. Retry, ideally on another replica.
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
-    DATA_LOSS           the model's logits for this request were NaN or infinite. Do not retry.
+    DATA_LOSS           the model's outputs for this request were NaN or infinite. Do not retry.
 
     Each has google.rpc details: an ErrorInfo, a BadRequest that names the field, or a RetryInfo.
 
@@ -58,6 +59,21 @@ class InferenceServiceStub(object):
                 request_serializer=phalanx_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=phalanx_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/phalanx.v1.InferenceService/Embed',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/phalanx.v1.InferenceService/Score',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/phalanx.v1.InferenceService/Rerank',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/phalanx.v1.InferenceService/Tokenize',
                 request_serializer=phalanx_dot_protos_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -76,16 +92,17 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Text generation from a scheduler's model, or from the models behind a gateway.
+    """Text, embeddings or scores from a scheduler's model, or from the models behind a gateway. A model either generates
+    or pools, and the other kind of call is INVALID_ARGUMENT.
 
     Statuses other than OK:
     INVALID_ARGUMENT    the request is wrong, and the message says how. Do not retry.
     NOT_FOUND           the request names a model that the server does not have.
-    UNAVAILABLE         the server is starting, stopping or has lost its shards. Retry, ideally on another replica.
+    UNAVAILABLE         the server is starting, stopping, asleep or without shards. Retry, ideally on another replica.
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
-    DATA_LOSS           the model's logits for this request were NaN or infinite. Do not retry.
+    DATA_LOSS           the model's outputs for this request were NaN or infinite. Do not retry.
 
     Each has google.rpc details: an ErrorInfo, a BadRequest that names the field, or a RetryInfo.
 
@@ -103,6 +120,27 @@ class InferenceServiceServicer(object):
         """Returns the completion as it is generated. Each response holds only what is new, and the last one has a
         finish_reason. Treat a stream that ends without one as failed. While the server replaces a lost shard the
         stream pauses, and then carries on with no gap and no repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Returns a score for each pair of a query and a document: a reranker's, or the cosine of two embeddings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents against one query, and returns the best first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -142,6 +180,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=phalanx_dot_protos_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=phalanx_dot_protos_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=phalanx_dot_protos_dot_inference__pb2.TokenizeRequest.FromString,
@@ -166,16 +219,17 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Text generation from a scheduler's model, or from the models behind a gateway.
+    """Text, embeddings or scores from a scheduler's model, or from the models behind a gateway. A model either generates
+    or pools, and the other kind of call is INVALID_ARGUMENT.
 
     Statuses other than OK:
     INVALID_ARGUMENT    the request is wrong, and the message says how. Do not retry.
     NOT_FOUND           the request names a model that the server does not have.
-    UNAVAILABLE         the server is starting, stopping or has lost its shards. Retry, ideally on another replica.
+    UNAVAILABLE         the server is starting, stopping, asleep or without shards. Retry, ideally on another replica.
     RESOURCE_EXHAUSTED  the queue is full, or the message is over 32 MiB.
     UNAUTHENTICATED     the server has an API key, and the metadata lacks "authorization: Bearer KEY".
     FAILED_PRECONDITION this request crashed the shards repeatedly, even when run alone. Do not retry.
-    DATA_LOSS           the model's logits for this request were NaN or infinite. Do not retry.
+    DATA_LOSS           the model's outputs for this request were NaN or infinite. Do not retry.
 
     Each has google.rpc details: an ErrorInfo, a BadRequest that names the field, or a RetryInfo.
 
@@ -226,6 +280,87 @@ class InferenceService(object):
             '/phalanx.v1.InferenceService/GenerateStream',
             phalanx_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
             phalanx_dot_protos_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.InferenceService/Embed',
+            phalanx_dot_protos_dot_inference__pb2.EmbedRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.InferenceService/Score',
+            phalanx_dot_protos_dot_inference__pb2.ScoreRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.InferenceService/Rerank',
+            phalanx_dot_protos_dot_inference__pb2.RerankRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -307,6 +442,311 @@ class InferenceService(object):
             '/phalanx.v1.InferenceService/GetModelInfo',
             phalanx_dot_protos_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             phalanx_dot_protos_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class AdminServiceStub(object):
+    """Changes a scheduler, or every replica behind a gateway. The service exists only with --admin-key, and each call needs
+    "authorization: Bearer ADMIN_KEY". An API key does not open it.
+
+    A refusal is INVALID_ARGUMENT with the cause, and leaves the server as it was.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.LoadAdapter = channel.unary_unary(
+                '/phalanx.v1.AdminService/LoadAdapter',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/phalanx.v1.AdminService/UnloadAdapter',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/phalanx.v1.AdminService/UpdateWeights',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/phalanx.v1.AdminService/Sleep',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.SleepRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.SleepResponse.FromString,
+                _registered_method=True)
+        self.WakeUp = channel.unary_unary(
+                '/phalanx.v1.AdminService/WakeUp',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.WakeUpRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.WakeUpResponse.FromString,
+                _registered_method=True)
+        self.IsSleeping = channel.unary_unary(
+                '/phalanx.v1.AdminService/IsSleeping',
+                request_serializer=phalanx_dot_protos_dot_inference__pb2.IsSleepingRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_inference__pb2.IsSleepingResponse.FromString,
+                _registered_method=True)
+
+
+class AdminServiceServicer(object):
+    """Changes a scheduler, or every replica behind a gateway. The service exists only with --admin-key, and each call needs
+    "authorization: Bearer ADMIN_KEY". An API key does not open it.
+
+    A refusal is INVALID_ARGUMENT with the cause, and leaves the server as it was.
+    """
+
+    def LoadAdapter(self, request, context):
+        """Reads a LoRA adapter, which requests can then name as their model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Takes an adapter's name away. Open requests finish with the adapter. An unknown name is NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request, context):
+        """Returns once new requests get the new weights. Open requests finish on the weights that they began with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Returns once the shards have freed the memory of the weights and the KV cache. New requests are then UNAVAILABLE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeUp(self, request, context):
+        """Returns once the server takes requests again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def IsSleeping(self, request, context):
+        """Says whether the server is asleep.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.SleepRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.SleepResponse.SerializeToString,
+            ),
+            'WakeUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeUp,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.WakeUpRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.WakeUpResponse.SerializeToString,
+            ),
+            'IsSleeping': grpc.unary_unary_rpc_method_handler(
+                    servicer.IsSleeping,
+                    request_deserializer=phalanx_dot_protos_dot_inference__pb2.IsSleepingRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_inference__pb2.IsSleepingResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'phalanx.v1.AdminService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('phalanx.v1.AdminService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class AdminService(object):
+    """Changes a scheduler, or every replica behind a gateway. The service exists only with --admin-key, and each call needs
+    "authorization: Bearer ADMIN_KEY". An API key does not open it.
+
+    A refusal is INVALID_ARGUMENT with the cause, and leaves the server as it was.
+    """
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.AdminService/LoadAdapter',
+            phalanx_dot_protos_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.AdminService/UnloadAdapter',
+            phalanx_dot_protos_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.AdminService/UpdateWeights',
+            phalanx_dot_protos_dot_inference__pb2.UpdateWeightsRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.AdminService/Sleep',
+            phalanx_dot_protos_dot_inference__pb2.SleepRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.SleepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WakeUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.AdminService/WakeUp',
+            phalanx_dot_protos_dot_inference__pb2.WakeUpRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.WakeUpResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IsSleeping(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.v1.AdminService/IsSleeping',
+            phalanx_dot_protos_dot_inference__pb2.IsSleepingRequest.SerializeToString,
+            phalanx_dot_protos_dot_inference__pb2.IsSleepingResponse.FromString,
             options,
             channel_credentials,
             insecure,

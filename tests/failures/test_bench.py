@@ -83,9 +83,11 @@ def test_streams_survive_cuts_and_shards_that_come_back_on_a_new_address(bench):
 
 
 @pytest.mark.slow
-def test_a_fault_at_any_moment_of_the_mirror_changes_no_token(bench):
-    rows = bench("moments")
-    assert [row["case"] for row in rows] == ["layer 0", "layer 1", "layer 2", *moments.FAULTS[1:]]
+@pytest.mark.parametrize("cases", [moments.FAULTS[-2:], pytest.param(moments.FAULTS, marks=pytest.mark.large)], ids=len)
+def test_a_fault_at_any_moment_of_the_mirror_changes_no_token(bench, cases):
+    rows = bench("moments", "--only", ",".join(cases))
+    assert [row["case"] for row in rows] == ["layer 0", "layer 1", "layer 2", *moments.FAULTS[1:]][-len(rows) :]
+    assert {row["case"].split()[0] for row in rows} == set(cases)
     assert all(row["changed"] == 0 < row["kept_tokens"] for row in rows)
     assert [row["teardowns"] for row in rows[-2:]] == [2, 2]
 
@@ -139,7 +141,7 @@ def test_held_weights_are_seen_until_they_are_freed():
         assert watch.alive().count((WEIGHTS, 8192)) == before.count((WEIGHTS, 8192)) - 1
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_a_soak_leaks_no_thread_or_descriptor(bench):
     first, *_, last, summary = bench("soak", "--runs", 10)
     assert sum(summary["faults"].values()) == 10

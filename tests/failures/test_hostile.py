@@ -11,7 +11,7 @@ from phalanx.bench.faults.hostile.suite import FAULTS
 CHECKS = ("kill-service", "ordinary-streams", "live", "teardowns", "memory", "crash-reports", "log", "sighup")
 
 
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.timeout(600)
 def test_no_client_takes_the_server_down(tmp_path):
     output = tmp_path / "results.json"

@@ -26,7 +26,10 @@ def assert_clean(deployment, server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("how", "count"), [("sigterm", 1), ("ctrl-c", 1), ("sigterm-to-all", 2), ("hangup", 1)])
+@pytest.mark.parametrize(
+    ("how", "count"),
+    [("ctrl-c", 1), ("sigterm-to-all", 2), ("hangup", 1), pytest.param("sigterm", 1, marks=pytest.mark.large)],
+)
 def test_a_signal_lets_open_streams_finish(deployment, tiny, how, count):
     patient = "--drain-timeout", 200, "--heartbeat-timeout", 200, "--step-timeout", 200
     server = deployment.serve(tiny, "-tp", count, *patient)

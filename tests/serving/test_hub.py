@@ -71,7 +71,7 @@ def hub(deployment, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("file_size", "count"), [("1GB", 1), ("600KB", 2)])
+@pytest.mark.parametrize(("file_size", "count"), [pytest.param("1GB", 1, marks=pytest.mark.large), ("600KB", 2)])
 def test_a_model_is_downloaded_with_progress_and_then_works_offline(deployment, hub, file_size, count):
     save_tiny_llama(hub.folder, max_shard_size=file_size)
     (hub.folder / "generation_config.json").unlink()

@@ -81,6 +81,7 @@ def failures(folder, ops):
     return self_check(folder, ops, vocab_size=VOCABULARY)[1]
 
 
+@pytest.mark.large
 def test_sound_kernels_of_a_sparse_model_pass_the_self_check_and_wrong_ones_fail(make_ops, tmp_path, monkeypatch):
     save_sparse(tmp_path)
     assert failures(tmp_path, make_ops(torch.float16, fp8_cache=True)) == {}

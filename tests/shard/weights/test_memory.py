@@ -54,7 +54,7 @@ def save(folder, form, hidden, layers):
     return sum(t.nbytes // (2 if name in halved else 1) for name, t in tensors.items())
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_the_peak_of_a_load(tmp_path):
     cases, slices = [], {}
     for form, layers in {"dense": 12, "bin": 12, "awq": 32, "gptq": 32, "int8": 20, "experts": 9}.items():

@@ -90,7 +90,7 @@ class Epoch(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class ControlRequest(_message.Message):
-    __slots__ = ("epoch", "attach", "start", "load", "join", "abort", "kill", "warm", "verify", "answer")
+    __slots__ = ("epoch", "attach", "start", "load", "join", "abort", "kill", "warm", "verify", "stage", "sleep", "answer")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +100,8 @@ class ControlRequest(_message.Message):
     KILL_FIELD_NUMBER: _ClassVar[int]
     WARM_FIELD_NUMBER: _ClassVar[int]
     VERIFY_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    SLEEP_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     attach: Attach
@@ -110,8 +112,10 @@ class ControlRequest(_message.Message):
     kill: Kill
     warm: Warm
     verify: Verify
+    stage: Stage
+    sleep: Sleep
     answer: int
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ..., warm: _Optional[_Union[Warm, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., answer: _Optional[int] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., attach: _Optional[_Union[Attach, _Mapping]] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., abort: _Optional[_Union[Abort, _Mapping]] = ..., kill: _Optional[_Union[Kill, _Mapping]] = ..., warm: _Optional[_Union[Warm, _Mapping]] = ..., verify: _Optional[_Union[Verify, _Mapping]] = ..., stage: _Optional[_Union[Stage, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., answer: _Optional[int] = ...) -> None: ...
 
 class Attach(_message.Message):
     __slots__ = ("version", "heartbeat_interval_s", "scheduler_timeout_s", "attempt", "mirror_key", "address", "held_key", "ranks", "answer_timeout_s", "started_at", "has_store")
@@ -169,8 +173,46 @@ class Identity(_message.Message):
     pin_key: bytes
     def __init__(self, weights_id: _Optional[str] = ..., settings_digest: _Optional[str] = ..., pin_key: _Optional[bytes] = ...) -> None: ...
 
+class WeightSet(_message.Message):
+    __slots__ = ("number", "files", "identity", "is_files_only")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    IS_FILES_ONLY_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    files: Slice
+    identity: Identity
+    is_files_only: bool
+    def __init__(self, number: _Optional[int] = ..., files: _Optional[_Union[Slice, _Mapping]] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., is_files_only: bool = ...) -> None: ...
+
+class Stage(_message.Message):
+    __slots__ = ("sets", "number")
+    SETS_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    sets: _containers.RepeatedCompositeFieldContainer[WeightSet]
+    number: int
+    def __init__(self, sets: _Optional[_Iterable[_Union[WeightSet, _Mapping]]] = ..., number: _Optional[int] = ...) -> None: ...
+
+class Staged(_message.Message):
+    __slots__ = ("number", "weights_id", "problem", "lacks_room", "lacks_graphs")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    LACKS_ROOM_FIELD_NUMBER: _ClassVar[int]
+    LACKS_GRAPHS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    weights_id: str
+    problem: str
+    lacks_room: bool
+    lacks_graphs: bool
+    def __init__(self, number: _Optional[int] = ..., weights_id: _Optional[str] = ..., problem: _Optional[str] = ..., lacks_room: bool = ..., lacks_graphs: bool = ...) -> None: ...
+
+class Sleep(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Load(_message.Message):
-    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s", "mirror_key", "ahead", "weight_bytes", "identity", "tuning", "held_key", "distrusts_weights", "check_interval_s", "nearby_ranks")
+    __slots__ = ("slice", "transport", "peers", "kv_cache_bytes", "gpu_memory_utilization", "local_ranks", "self_check", "gpu_free_bytes", "abort_timeout_s", "mirror_key", "ahead", "weight_bytes", "identity", "tuning", "held_key", "distrusts_weights", "check_interval_s", "nearby_ranks", "weights", "other_sets")
     SLICE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -189,6 +231,8 @@ class Load(_message.Message):
     DISTRUSTS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     CHECK_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
     NEARBY_RANKS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_SETS_FIELD_NUMBER: _ClassVar[int]
     slice: Slice
     transport: Transport
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -207,7 +251,9 @@ class Load(_message.Message):
     distrusts_weights: bool
     check_interval_s: float
     nearby_ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ..., mirror_key: _Optional[bytes] = ..., ahead: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., held_key: _Optional[bytes] = ..., distrusts_weights: bool = ..., check_interval_s: _Optional[float] = ..., nearby_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    weights: int
+    other_sets: _containers.RepeatedCompositeFieldContainer[WeightSet]
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., transport: _Optional[_Union[Transport, str]] = ..., peers: _Optional[_Iterable[str]] = ..., kv_cache_bytes: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., local_ranks: _Optional[int] = ..., self_check: bool = ..., gpu_free_bytes: _Optional[int] = ..., abort_timeout_s: _Optional[float] = ..., mirror_key: _Optional[bytes] = ..., ahead: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., held_key: _Optional[bytes] = ..., distrusts_weights: bool = ..., check_interval_s: _Optional[float] = ..., nearby_ranks: _Optional[_Iterable[int]] = ..., weights: _Optional[int] = ..., other_sets: _Optional[_Iterable[_Union[WeightSet, _Mapping]]] = ...) -> None: ...
 
 class Tuning(_message.Message):
     __slots__ = ("choices", "may_time", "budget_s", "passed_over")
@@ -277,7 +323,7 @@ class Card(_message.Message):
     def __init__(self, name: _Optional[str] = ..., bytes_per_s: _Optional[float] = ..., flops_per_s: _Optional[float] = ..., fp8_flops_per_s: _Optional[float] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ("model", "revision", "folder", "config_json", "rank", "size", "dtype", "gpu", "threads", "reference_kernels", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "vocab_size", "enforce_eager", "deterministic", "quantization", "load_format", "fallbacks", "gathers", "instruction_set", "model_impl", "image_settings", "fp8_cache", "drafter")
+    __slots__ = ("model", "revision", "folder", "config_json", "rank", "size", "dtype", "gpu", "threads", "reference_kernels", "max_model_len", "max_num_batched_tokens", "max_num_seqs", "vocab_size", "enforce_eager", "deterministic", "quantization", "load_format", "fallbacks", "gathers", "instruction_set", "model_impl", "image_settings", "fp8_cache", "lora", "pooling_json", "drafter")
     class FallbacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -309,6 +355,8 @@ class Slice(_message.Message):
     MODEL_IMPL_FIELD_NUMBER: _ClassVar[int]
     IMAGE_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     FP8_CACHE_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    POOLING_JSON_FIELD_NUMBER: _ClassVar[int]
     DRAFTER_FIELD_NUMBER: _ClassVar[int]
     model: str
     revision: str
@@ -334,8 +382,30 @@ class Slice(_message.Message):
     model_impl: str
     image_settings: str
     fp8_cache: bool
+    lora: LoraSlots
+    pooling_json: str
     drafter: Drafter
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., gathers: bool = ..., instruction_set: _Optional[str] = ..., model_impl: _Optional[str] = ..., image_settings: _Optional[str] = ..., fp8_cache: bool = ..., drafter: _Optional[_Union[Drafter, _Mapping]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., folder: _Optional[str] = ..., config_json: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., dtype: _Optional[str] = ..., gpu: _Optional[str] = ..., threads: _Optional[int] = ..., reference_kernels: bool = ..., max_model_len: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., vocab_size: _Optional[int] = ..., enforce_eager: bool = ..., deterministic: bool = ..., quantization: _Optional[str] = ..., load_format: _Optional[str] = ..., fallbacks: _Optional[_Mapping[str, str]] = ..., gathers: bool = ..., instruction_set: _Optional[str] = ..., model_impl: _Optional[str] = ..., image_settings: _Optional[str] = ..., fp8_cache: bool = ..., lora: _Optional[_Union[LoraSlots, _Mapping]] = ..., pooling_json: _Optional[str] = ..., drafter: _Optional[_Union[Drafter, _Mapping]] = ...) -> None: ...
+
+class LoraSlots(_message.Message):
+    __slots__ = ("slots", "max_rank")
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_RANK_FIELD_NUMBER: _ClassVar[int]
+    slots: int
+    max_rank: int
+    def __init__(self, slots: _Optional[int] = ..., max_rank: _Optional[int] = ...) -> None: ...
+
+class Adaptable(_message.Message):
+    __slots__ = ("name", "layers", "inputs", "outputs")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    inputs: int
+    outputs: int
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., inputs: _Optional[int] = ..., outputs: _Optional[int] = ...) -> None: ...
 
 class Drafter(_message.Message):
     __slots__ = ("is_head", "is_optional", "model", "revision", "folder", "config_json", "quantization", "lanes", "lane_tokens")
@@ -461,7 +531,7 @@ class LastSeat(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., size: _Optional[int] = ..., gpu: _Optional[str] = ..., run_started_at: _Optional[float] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes", "uses_transformers", "has_inexact_fallback", "verified", "files_problem", "cache_groups", "block_bytes", "state_bytes", "choices", "card", "passed_over", "group_choices", "trying", "tuning_s", "weights_origin", "unheld_reason", "has_drafter", "lane_bytes", "head_bytes", "head_blocks")
+    __slots__ = ("epoch", "phase", "done", "total", "collectives", "finished_step", "failure", "machine", "max_blocks", "kernels", "rendezvous", "compiling", "weights_id", "fallback_count", "gpu_free_bytes", "checking", "failed_checks", "proven_graphs", "lacks_graphs", "capacity_blocks", "mirror", "prepared", "weight_bytes", "uses_transformers", "has_inexact_fallback", "verified", "files_problem", "cache_groups", "block_bytes", "state_bytes", "choices", "card", "passed_over", "group_choices", "trying", "tuning_s", "weights_origin", "unheld_reason", "adaptable", "adapter_digests", "is_encoder", "staged", "is_asleep", "staging_progress", "has_drafter", "lane_bytes", "head_bytes", "head_blocks")
     class FailedChecksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -528,6 +598,12 @@ class WorkerStatus(_message.Message):
     TUNING_S_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ORIGIN_FIELD_NUMBER: _ClassVar[int]
     UNHELD_REASON_FIELD_NUMBER: _ClassVar[int]
+    ADAPTABLE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    IS_ENCODER_FIELD_NUMBER: _ClassVar[int]
+    STAGED_FIELD_NUMBER: _ClassVar[int]
+    IS_ASLEEP_FIELD_NUMBER: _ClassVar[int]
+    STAGING_PROGRESS_FIELD_NUMBER: _ClassVar[int]
     HAS_DRAFTER_FIELD_NUMBER: _ClassVar[int]
     LANE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HEAD_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -570,11 +646,17 @@ class WorkerStatus(_message.Message):
     tuning_s: float
     weights_origin: WeightsOrigin
     unheld_reason: str
+    adaptable: _containers.RepeatedCompositeFieldContainer[Adaptable]
+    adapter_digests: _containers.RepeatedScalarFieldContainer[str]
+    is_encoder: bool
+    staged: Staged
+    is_asleep: bool
+    staging_progress: int
     has_drafter: bool
     lane_bytes: int
     head_bytes: int
     head_blocks: int
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ..., prepared: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., uses_transformers: bool = ..., has_inexact_fallback: bool = ..., verified: _Optional[int] = ..., files_problem: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., block_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., choices: _Optional[_Mapping[str, Choice]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., passed_over: _Optional[_Mapping[str, str]] = ..., group_choices: _Optional[_Mapping[str, Choice]] = ..., trying: _Optional[str] = ..., tuning_s: _Optional[float] = ..., weights_origin: _Optional[_Union[WeightsOrigin, str]] = ..., unheld_reason: _Optional[str] = ..., has_drafter: bool = ..., lane_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., head_blocks: _Optional[int] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., phase: _Optional[_Union[Phase, str]] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., collectives: _Optional[int] = ..., finished_step: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., machine: _Optional[_Union[Machine, _Mapping]] = ..., max_blocks: _Optional[int] = ..., kernels: _Optional[str] = ..., rendezvous: _Optional[str] = ..., compiling: bool = ..., weights_id: _Optional[str] = ..., fallback_count: _Optional[int] = ..., gpu_free_bytes: _Optional[int] = ..., checking: _Optional[str] = ..., failed_checks: _Optional[_Mapping[str, str]] = ..., proven_graphs: _Optional[_Iterable[str]] = ..., lacks_graphs: bool = ..., capacity_blocks: _Optional[int] = ..., mirror: _Optional[_Union[MirrorStatus, _Mapping]] = ..., prepared: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., uses_transformers: bool = ..., has_inexact_fallback: bool = ..., verified: _Optional[int] = ..., files_problem: _Optional[str] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., block_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., choices: _Optional[_Mapping[str, Choice]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., passed_over: _Optional[_Mapping[str, str]] = ..., group_choices: _Optional[_Mapping[str, Choice]] = ..., trying: _Optional[str] = ..., tuning_s: _Optional[float] = ..., weights_origin: _Optional[_Union[WeightsOrigin, str]] = ..., unheld_reason: _Optional[str] = ..., adaptable: _Optional[_Iterable[_Union[Adaptable, _Mapping]]] = ..., adapter_digests: _Optional[_Iterable[str]] = ..., is_encoder: bool = ..., staged: _Optional[_Union[Staged, _Mapping]] = ..., is_asleep: bool = ..., staging_progress: _Optional[int] = ..., has_drafter: bool = ..., lane_bytes: _Optional[int] = ..., head_bytes: _Optional[int] = ..., head_blocks: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("window", "shape")
@@ -674,7 +756,7 @@ class Machine(_message.Message):
     def __init__(self, host_id: _Optional[str] = ..., namespace_id: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ..., gpu_bfloat16: bool = ..., cores: _Optional[int] = ..., native_cpu_kernels: bool = ..., versions: _Optional[_Mapping[str, str]] = ..., gpu_memory_bytes: _Optional[_Mapping[str, int]] = ..., gpu_problem: _Optional[str] = ..., instruction_sets: _Optional[_Iterable[str]] = ..., gpu_names: _Optional[_Mapping[str, str]] = ..., processor: _Optional[str] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "biases", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph", "restores", "pages", "saves", "images", "rope_shifts", "rope_axes", "state_sources", "state_stores", "state_restores", "state_saves", "block_shapes", "runs_canary", "store_job", "fetched_blocks", "run", "drafting")
+    __slots__ = ("epoch", "step", "token_ids", "query_lens", "context_lens", "block_tables", "kept_tables", "sampled", "temperatures", "top_ks", "top_ps", "min_ps", "seeds", "logprobs", "penalties", "biases", "scored_rows", "scored_token_ids", "scored_logprobs", "awaits_masks", "masks", "rope_lens", "captures_graph", "restores", "pages", "saves", "images", "rope_shifts", "rope_axes", "state_sources", "state_stores", "state_restores", "state_saves", "block_shapes", "runs_canary", "store_job", "fetched_blocks", "run", "weights", "adapter_slots", "adapter_parts", "pooling", "drafting")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -713,6 +795,10 @@ class StepRequest(_message.Message):
     STORE_JOB_FIELD_NUMBER: _ClassVar[int]
     FETCHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_PARTS_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     DRAFTING_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
@@ -752,8 +838,56 @@ class StepRequest(_message.Message):
     store_job: StoreJob
     fetched_blocks: bytes
     run: DecodeRun
+    weights: int
+    adapter_slots: bytes
+    adapter_parts: _containers.RepeatedCompositeFieldContainer[AdapterPart]
+    pooling: _containers.RepeatedCompositeFieldContainer[PoolingEntry]
     drafting: Drafting
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., biases: _Optional[_Iterable[_Union[Biases, _Mapping]]] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ..., restores: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., saves: _Optional[bytes] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., rope_shifts: _Optional[bytes] = ..., rope_axes: _Optional[bytes] = ..., state_sources: _Optional[bytes] = ..., state_stores: _Optional[bytes] = ..., state_restores: _Optional[bytes] = ..., state_saves: _Optional[bytes] = ..., block_shapes: _Optional[bytes] = ..., runs_canary: bool = ..., store_job: _Optional[_Union[StoreJob, _Mapping]] = ..., fetched_blocks: _Optional[bytes] = ..., run: _Optional[_Union[DecodeRun, _Mapping]] = ..., drafting: _Optional[_Union[Drafting, _Mapping]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., query_lens: _Optional[bytes] = ..., context_lens: _Optional[bytes] = ..., block_tables: _Optional[bytes] = ..., kept_tables: _Optional[bytes] = ..., sampled: _Optional[bytes] = ..., temperatures: _Optional[bytes] = ..., top_ks: _Optional[bytes] = ..., top_ps: _Optional[bytes] = ..., min_ps: _Optional[bytes] = ..., seeds: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ..., penalties: _Optional[_Union[Penalties, _Mapping]] = ..., biases: _Optional[_Iterable[_Union[Biases, _Mapping]]] = ..., scored_rows: _Optional[bytes] = ..., scored_token_ids: _Optional[bytes] = ..., scored_logprobs: _Optional[bytes] = ..., awaits_masks: bool = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., rope_lens: _Optional[bytes] = ..., captures_graph: bool = ..., restores: _Optional[bytes] = ..., pages: _Optional[bytes] = ..., saves: _Optional[bytes] = ..., images: _Optional[_Union[Images, _Mapping]] = ..., rope_shifts: _Optional[bytes] = ..., rope_axes: _Optional[bytes] = ..., state_sources: _Optional[bytes] = ..., state_stores: _Optional[bytes] = ..., state_restores: _Optional[bytes] = ..., state_saves: _Optional[bytes] = ..., block_shapes: _Optional[bytes] = ..., runs_canary: bool = ..., store_job: _Optional[_Union[StoreJob, _Mapping]] = ..., fetched_blocks: _Optional[bytes] = ..., run: _Optional[_Union[DecodeRun, _Mapping]] = ..., weights: _Optional[int] = ..., adapter_slots: _Optional[bytes] = ..., adapter_parts: _Optional[_Iterable[_Union[AdapterPart, _Mapping]]] = ..., pooling: _Optional[_Iterable[_Union[PoolingEntry, _Mapping]]] = ..., drafting: _Optional[_Union[Drafting, _Mapping]] = ...) -> None: ...
+
+class AdapterPart(_message.Message):
+    __slots__ = ("slot", "is_first", "rows", "digest")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    IS_FIRST_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    is_first: bool
+    rows: _containers.RepeatedCompositeFieldContainer[AdapterRows]
+    digest: str
+    def __init__(self, slot: _Optional[int] = ..., is_first: bool = ..., rows: _Optional[_Iterable[_Union[AdapterRows, _Mapping]]] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class AdapterRows(_message.Message):
+    __slots__ = ("module", "rank", "scale", "is_b", "dtype", "first_row", "data")
+    MODULE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    IS_B_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    module: str
+    rank: int
+    scale: float
+    is_b: bool
+    dtype: str
+    first_row: int
+    data: bytes
+    def __init__(self, module: _Optional[str] = ..., rank: _Optional[int] = ..., scale: _Optional[float] = ..., is_b: bool = ..., dtype: _Optional[str] = ..., first_row: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class PoolingEntry(_message.Message):
+    __slots__ = ("sequence", "first_position", "sums", "finishes", "second_segment_start")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
+    SUMS_FIELD_NUMBER: _ClassVar[int]
+    FINISHES_FIELD_NUMBER: _ClassVar[int]
+    SECOND_SEGMENT_START_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    first_position: int
+    sums: bytes
+    finishes: bool
+    second_segment_start: int
+    def __init__(self, sequence: _Optional[int] = ..., first_position: _Optional[int] = ..., sums: _Optional[bytes] = ..., finishes: bool = ..., second_segment_start: _Optional[int] = ...) -> None: ...
 
 class DecodeRun(_message.Message):
     __slots__ = ("steps", "end_token_ids")
@@ -916,7 +1050,7 @@ class Penalties(_message.Message):
     def __init__(self, rows: _Optional[bytes] = ..., settings: _Optional[bytes] = ..., token_ids: _Optional[bytes] = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores", "lacks_graphs", "mirrored_step", "unmirrored_steps", "stragglers", "restore_s", "encoded_pieces", "canary_digest", "canary_s", "compute_s", "damaged_pages", "damaged_state_pages", "store_result", "drafts")
+    __slots__ = ("epoch", "step", "token_ids", "logprobs", "scores", "lacks_graphs", "mirrored_step", "unmirrored_steps", "stragglers", "restore_s", "encoded_pieces", "canary_digest", "canary_s", "compute_s", "damaged_pages", "damaged_state_pages", "store_result", "pooled", "drafts")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -934,6 +1068,7 @@ class StepResponse(_message.Message):
     DAMAGED_PAGES_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_STATE_PAGES_FIELD_NUMBER: _ClassVar[int]
     STORE_RESULT_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     epoch: Epoch
     step: int
@@ -952,8 +1087,9 @@ class StepResponse(_message.Message):
     damaged_pages: _containers.RepeatedScalarFieldContainer[int]
     damaged_state_pages: _containers.RepeatedScalarFieldContainer[int]
     store_result: StoreResult
+    pooled: _containers.RepeatedScalarFieldContainer[bytes]
     drafts: Drafts
-    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., lacks_graphs: bool = ..., mirrored_step: _Optional[int] = ..., unmirrored_steps: _Optional[_Iterable[int]] = ..., stragglers: _Optional[_Iterable[int]] = ..., restore_s: _Optional[float] = ..., encoded_pieces: _Optional[_Iterable[int]] = ..., canary_digest: _Optional[bytes] = ..., canary_s: _Optional[float] = ..., compute_s: _Optional[float] = ..., damaged_pages: _Optional[_Iterable[int]] = ..., damaged_state_pages: _Optional[_Iterable[int]] = ..., store_result: _Optional[_Union[StoreResult, _Mapping]] = ..., drafts: _Optional[_Union[Drafts, _Mapping]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[_Union[Epoch, _Mapping]] = ..., step: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., lacks_graphs: bool = ..., mirrored_step: _Optional[int] = ..., unmirrored_steps: _Optional[_Iterable[int]] = ..., stragglers: _Optional[_Iterable[int]] = ..., restore_s: _Optional[float] = ..., encoded_pieces: _Optional[_Iterable[int]] = ..., canary_digest: _Optional[bytes] = ..., canary_s: _Optional[float] = ..., compute_s: _Optional[float] = ..., damaged_pages: _Optional[_Iterable[int]] = ..., damaged_state_pages: _Optional[_Iterable[int]] = ..., store_result: _Optional[_Union[StoreResult, _Mapping]] = ..., pooled: _Optional[_Iterable[bytes]] = ..., drafts: _Optional[_Union[Drafts, _Mapping]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "top_token_ids", "top_logprobs", "rank")

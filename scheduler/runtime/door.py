@@ -1,9 +1,10 @@
 """All that the APIs can ask of the engine and the group."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from phalanx.scheduler.engine.engine import Started, Token
+from phalanx.formats.peft import Adapter
+from phalanx.scheduler.engine.engine import Pooled, Started, Token
 from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Request
@@ -14,7 +15,7 @@ from phalanx.scheduler.text.tokenizer import Tokenizer
 
 
 class Served(NamedTuple):
-    """What never changes once the first group is ready."""
+    """Once the first group is ready, only `placement.weights_id` changes. It names the weights that new calls get."""
 
     model: Model
     placement: Placement
@@ -22,15 +23,25 @@ class Served(NamedTuple):
 
 
 class Listener(Protocol):
-    """Gets a request's outputs. The last is an error, or a token with a finish reason."""
+    """Gets a request's outputs. The last is an error, a pooled vector, or a token with a finish reason."""
 
     def on_start(self, started: Started) -> None: ...
 
-    def on_output(self, token: Token | Exception, now: float) -> None:
+    def on_output(self, token: Token | Pooled | Exception, now: float) -> None:
         """`now` is a monotonic time."""
 
     def on_tokens(self, token_ids: Sequence[int], now: float) -> None:
         """Like `on_output` for each of one or more tokens that have neither log-probabilities nor a finish reason."""
+
+
+class Lease(Protocol):
+    """Keeps one set of weights loaded, from before a call's requests are made until the call ends."""
+
+    @property
+    def weights_id(self) -> str: ...
+
+    def release(self) -> None:
+        """It may be called more than once."""
 
 
 class Intake(Protocol):
@@ -42,6 +53,12 @@ class Intake(Protocol):
     def served(self) -> Served:
         """Raises UnavailableError until the first group is ready."""
 
+    def hold_weights(self, weights_id: str = "") -> Lease:
+        """With no id, holds the weights that new calls get. Raises NotFoundError if no set has the id."""
+
+    def adapters(self) -> Mapping[str, Adapter]:
+        """Those that a call can name as its model."""
+
     def submit(self, request: Request, listener: Listener) -> None:
         """Queues the request, or raises. The caller must `cancel` it in the end, even if it has finished."""
 
@@ -50,6 +67,9 @@ class Intake(Protocol):
 
 class Door(Intake, Protocol):
     """Leads to this process's own engine."""
+
+    def weights_ids(self) -> Sequence[str]:
+        """The weights that new calls get, and then any older ones that open calls still use."""
 
     def guesses(self, request: Request) -> Sequence[int]:
         """The tokens that a step is trying after the last one that was delivered."""

@@ -1,17 +1,20 @@
-"""Loads what the scheduler needs of a model: its configs and its tokenizer."""
+"""Loads what the scheduler needs of a model: its configs, its tokenizer and its adapters."""
 
 import copy
 import hashlib
 import json
 import os
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from phalanx.errors import ConfigError, InvalidRequestError
-from phalanx.formats import hub, rope_config
+from phalanx.formats import hub, peft, rope_config
+from phalanx.formats.peft import Adapter
 from phalanx.formats.quantization_config import with_quantization
+from phalanx.formats.sentence_model import Pooling, PoolingFlags, read_pooling
 from phalanx.formats.text_config import text_config
 from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
@@ -25,7 +28,7 @@ from phalanx.scheduler.text.tokenizer_files import VOCABULARIES, load_tokenizer
 from phalanx.scheduler.text.tools import gpt_oss
 from phalanx.vision.side import ImageSide
 
-_ADAPTER_CONFIG = "adapter_config.json"
+_LONGEST_ADAPTER_NAME = 256
 _PROVENANCE = ("_name_or_path", "transformers_version")
 _OTHER_DRAFTERS = ("eagle", "medusa", "speculator", "dflash", "assistant")
 """Words in the class names of drafters that read the main model's hidden states."""
@@ -40,6 +43,11 @@ _SAMPLING_DEFAULTS = {
 _ONLY_BY_FLAG = {name: name for name in ("max_tokens", "presence_penalty", "frequency_penalty")}
 
 
+class AdapterFiles(NamedTuple):
+    source: str
+    revision: str | None
+
+
 class ModelFiles(NamedTuple):
     name: str
     source: str
@@ -50,17 +58,19 @@ class ModelFiles(NamedTuple):
     """config.json, with the overrides and with all of the quantisation settings."""
     config: dict[str, Any]
     """The language model's settings, flat and with a valid vocab_size."""
+    adapter: AdapterFiles | None = None
+    """Where the adapter that comes with the model is. The other fields are then those of its base."""
 
 
 def read_config(settings: ModelConfig) -> ModelFiles:
     """Fetches only the config, and so needs no tokenizer."""
-    name, source = settings.name, hub.choose_source(settings.name, settings.revision, hub.CONFIG)
-    # Resolved once, so that a link which is pointed elsewhere cannot give files of two models.
-    source = os.path.realpath(source) if os.path.isdir(source) else source
-    config_path = _fetch_config(settings, source)
+    name, source = settings.name, _choose_source(settings.name, settings.revision)
+    if not (config_path := hub.fetch(source, settings.revision, hub.CONFIG)):
+        return _read_base(settings, source)
     # A hub snapshot is named for its commit, which pins every shard to the same files.
     name, revision = (str(Path(name).absolute()), None) if os.path.isdir(name) else (name, config_path.parent.name)
-    _refuse_adapter(settings, source, revision)
+    # transformers applies an adapter that it finds beside a model.
+    has_adapter = settings.load_format != "dummy" and hub.fetch(source, revision, peft.CONFIG)
     overrides = copy.deepcopy(settings.json["hf_overrides"])
     overrides |= {"rope_scaling": dict(settings.json["rope_scaling"])} if settings.rope_scaling else {}
     as_written = hub.read_json(config_path)
@@ -78,12 +88,49 @@ def read_config(settings: ModelConfig) -> ModelFiles:
     if not isinstance(rows, int) or rows < 1:
         raise ConfigError(f"{config_path} has vocab_size {rows!r}; it must be a positive integer.")
     as_written = with_quantization(as_written, source, revision)
-    return ModelFiles(name, source, revision, config_path.parent, as_written, config)
+    adapter = AdapterFiles(source, revision) if has_adapter else None
+    return ModelFiles(name, source, revision, config_path.parent, as_written, config, adapter)
+
+
+def find_pooling(files: ModelFiles, settings: ModelConfig, token_id: Callable[[str], int | None]) -> Pooling | None:
+    flags = PoolingFlags(settings.runner, settings.convert, settings.task, settings.json["pooler_config"])
+    return read_pooling(files.source, files.revision, files.config, flags, token_id)
+
+
+def read_own_adapter(files: ModelFiles, settings: ModelConfig) -> Adapter | None:
+    """The adapter that comes with the model, if there is one."""
+    if not files.adapter:
+        return None
+    return peft.read_adapter(settings.served_names[0], settings.name, *files.adapter, settings.lora_memory_bytes)
+
+
+def load_adapter(name: str, path: str, model: Model, settings: ModelConfig) -> Adapter:
+    """From a folder or the hub. It blocks. Only the shards know whether the adapter's modules fit the model."""
+    if not settings.enable_lora:
+        raise ConfigError("This server takes no adapters; start it with --enable-lora.")
+    if not (0 < len(name) <= _LONGEST_ADAPTER_NAME and name.isprintable()):
+        raise ConfigError(f"An adapter's name must have 1 to {_LONGEST_ADAPTER_NAME} printable characters.")
+    if name in settings.served_names:
+        raise ConfigError(f"{name!r} is a name of the model; give the adapter another.")
+    if not (path and path.isprintable()):
+        raise ConfigError("An adapter's path must be a folder or a hub name.")
+    source = _choose_source(os.path.expanduser(path), None)
+    if source.startswith(("/", ".")) and not os.path.isdir(source):
+        raise ConfigError(f"The adapter {path!r} is not a folder on the server; give the one with {peft.CONFIG}.")
+    found = hub.fetch(source, None, peft.CONFIG)
+    revision = found.parent.name if found and not os.path.isdir(source) else None
+    adapter = peft.read_adapter(name, path, source, revision, settings.lora_memory_bytes)
+    if adapter.rank > model.max_lora_rank:
+        raise ConfigError(
+            f"The adapter {path!r} has rank {adapter.rank}, and --max-lora-rank is {model.max_lora_rank}."
+        )
+    return adapter
 
 
 def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
     """Fetches everything but the weights. It blocks, for seconds."""
-    name, source, revision, folder, as_written, config = read_config(settings)
+    name, source, revision, folder, as_written, config, adapter = files = read_config(settings)
+    own_adapter = read_own_adapter(files, settings)
     generation_path = hub.fetch(source, revision, "generation_config.json")
     generation = hub.read_json(generation_path) if generation_path else {}
     changes = settings.json["override_generation_config"]
@@ -92,9 +139,12 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
     if settings.tokenizer or settings.tokenizer_revision not in (None, settings.revision):
         own = hub.choose_source(settings.tokenizer or settings.name, settings.tokenizer_revision, *VOCABULARIES)
         tokenizer, of_text = _load_tokenizer(settings, own, settings.tokenizer_revision, side)
+    elif adapter and any(hub.fetch(*adapter, file) for file in VOCABULARIES):
+        tokenizer, of_text = _load_tokenizer(settings, *adapter, side)
     else:
         tokenizer, of_text = _load_tokenizer(settings, source, revision, side)
-    if takes_images := bool(side and settings.image_limit):
+    pooling = find_pooling(files, settings, tokenizer.backend.token_to_id)
+    if takes_images := bool(side and settings.image_limit and not pooling):
         check_side(tokenizer, settings)
 
     of_config, of_generation = (_token_ids(each.get("eos_token_id")) for each in (config, generation | changes))
@@ -113,7 +163,7 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
         config_json=json.dumps(as_written),
         model_type=str(config.get("model_type")),
         checkpoint_dtype=str(config.get("dtype") or config.get("torch_dtype")),
-        max_positions=rope_config.max_positions(config),
+        max_positions=(pooling and pooling.max_length) or rope_config.max_positions(config),
         rope_switch=rope_config.rope_switch(config),
         vocab_size=vocab_size,
         eos_token_ids=frozenset(token_id for token_id in eos_token_ids if 0 <= token_id < vocab_size),
@@ -125,7 +175,9 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
         | _sampling_defaults(changes, "--override-generation-config", "correct it"),
         image_settings=json.dumps(side.settings) if side and takes_images else "",
         pin_key=b"" if settings.load_format == "dummy" else secrets.token_bytes(16),
+        pooling=pooling,
     )
+    model = _with_adapters(model, settings, own_adapter)
     return replace(model, settings_digest=_digest_settings(model, settings, of_text)), tokenizer
 
 
@@ -138,6 +190,8 @@ def read_drafter(config: Config) -> DraftModel | None:
 def load_models(config: Config) -> tuple[Model, Tokenizer]:
     """`load_model`, with the draft model."""
     model, tokenizer = load_model(config.model)
+    if model.pooling and config.batch.speculative_config:
+        raise ConfigError("The model gives embeddings or scores, and so has no use for --speculative-config.")
     if files := _read_draft_config(config):
         _check_vocabulary(files, model, tokenizer, config.model.trust_remote_code)
         model = replace(model, drafter=_describe_drafter(files))
@@ -204,23 +258,44 @@ def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return base | {k: _merged(base[k], v) if k in inner and isinstance(v, dict) else v for k, v in changes.items()}
 
 
-def _fetch_config(settings: ModelConfig, source: str) -> Path:
-    if not (path := hub.fetch(source, settings.revision, hub.CONFIG)):
-        # An adapter is often published alone.
-        _refuse_adapter(settings, source, settings.revision)
+def _choose_source(name: str, revision: str | None) -> str:
+    source = hub.choose_source(name, revision, hub.CONFIG, peft.CONFIG)
+    # Resolved once, so that a link which is pointed elsewhere cannot give files of two models.
+    return os.path.realpath(source) if os.path.isdir(source) else source
+
+
+def _read_base(settings: ModelConfig, source: str) -> ModelFiles:
+    """An adapter is often published alone, with the name of its base."""
+    if not (path := hub.fetch(source, settings.revision, peft.CONFIG)):
         raise ConfigError(f"The model {settings.name!r} has no config.json.")
-    return path
+    base, revision = peft.read_base(path)
+    try:
+        if not hub.fetch(_choose_source(base, revision), revision, hub.CONFIG):
+            raise ConfigError("It has no config.json.")
+        files = read_config(replace(settings, model=base, revision=revision))
+    except ConfigError as error:
+        raise ConfigError(f"{settings.name!r} is an adapter, whose base {base!r} cannot be read. {error}") from None
+    if files.adapter:
+        raise ConfigError(f"{settings.name!r} is an adapter, whose base {base!r} has an adapter of its own.")
+    own = AdapterFiles(source, None if os.path.isdir(source) else path.parent.name)
+    return files._replace(adapter=None if settings.load_format == "dummy" else own)
 
 
-def _refuse_adapter(settings: ModelConfig, source: str, revision: str | None) -> None:
-    """transformers applies an adapter that it finds beside a model, so ignoring the adapter would change outputs."""
-    if settings.load_format != "dummy" and hub.fetch(source, revision, _ADAPTER_CONFIG):
-        weights = [name for name in hub.list_files(source, revision) if name.startswith("adapter_model.")]
-        raise ConfigError(
-            f"The model {settings.name!r} has a PEFT adapter ({', '.join([_ADAPTER_CONFIG, *weights])}), which "
-            "Phalanx cannot apply. Merge it with PEFT's merge_and_unload() and save the result to a new folder. To "
-            "serve the weights without the adapter, give a folder that lacks those files."
-        )
+def _with_adapters(model: Model, settings: ModelConfig, own: Adapter | None) -> Model:
+    if not (settings.enable_lora or own):
+        return model
+    if model.pooling and model.pooling.is_encoder:
+        raise ConfigError("An encoder takes no adapters. Merge the adapter with PEFT's merge_and_unload().")
+    rank = max(settings.max_lora_rank if settings.enable_lora else 0, own.rank if own else 0)
+    model = replace(
+        model, adapter=own, lora_slots=settings.max_loras if settings.enable_lora else 1, max_lora_rank=rank
+    )
+    adapters, size = [], own.size_bytes if own else 0
+    for name, path in settings.adapter_paths.items():
+        adapters.append(load_adapter(name, path, model, settings))
+        if (size := size + adapters[-1].size_bytes) > (limit := settings.lora_memory_bytes):
+            raise ConfigError(f"The adapters have over {limit:,} bytes in all; raise --lora-memory-bytes.")
+    return replace(model, first_adapters=tuple(adapters))
 
 
 def _token_ids(found: Any) -> set[int]:
@@ -235,8 +310,12 @@ def _digest_settings(model: Model, settings: ModelConfig, of_text: str) -> str:
     config = {key: value for key, value in json.loads(model.config_json).items() if key not in _PROVENANCE}
     of_images = json.loads(model.image_settings or "{}")
     parts = config, settings.quantization, of_text, sorted(model.eos_token_ids), model.sampling_defaults, of_images
-    of_cache = ["fp8_cache"] if settings.fp8_cache else []
-    return hashlib.sha256(json.dumps([*parts, *of_cache], sort_keys=True).encode()).hexdigest()
+    optional = (
+        settings.fp8_cache and "fp8_cache",
+        model.pooling and model.pooling.to_json(),
+        model.adapter and model.adapter.digest,
+    )
+    return hashlib.sha256(json.dumps([*parts, *filter(None, optional)], sort_keys=True).encode()).hexdigest()
 
 
 def _load_tokenizer(

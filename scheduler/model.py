@@ -54,3 +54,5 @@ class Model:
     """The adapters that a rank has room for. 0 if LoRA is off."""
     max_lora_rank: int = 0
     """--max-lora-rank, raised to the rank of `adapter`."""
+    checked_tokenizer_files: str = ""
+    """A digest of the tokenizer files that the last update brought, which need not be compared again."""

@@ -8,6 +8,9 @@ _MODULES = {
     "LLM": "llm",
     "EngineArgs": "engine_args",
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "outputs"),
+    **dict.fromkeys(("EmbeddingOutput", "EmbeddingRequestOutput", "ScoringOutput", "ScoringRequestOutput"), "outputs"),
+    "LoRARequest": "adapters",
+    "PoolingParams": "pooling",
     **dict.fromkeys(("GuidedDecodingParams", "SamplingParams", "StructuredOutputsParams"), "params"),
     **dict.fromkeys(("TextPrompt", "TokensPrompt"), "prompts"),
 }

@@ -1,5 +1,21 @@
 """Where vLLM has these."""
 
-from phalanx.offline.outputs import CompletionOutput, Logprob, RequestOutput
+from phalanx.offline.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 
-__all__ = ["CompletionOutput", "Logprob", "RequestOutput"]
+__all__ = [
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "Logprob",
+    "RequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+]

@@ -12,10 +12,10 @@ from phalanx.cli.batches.batch_server import BatchFlags, choose_server
 from phalanx.cli.batches.file_run import read_input, run_entries
 from phalanx.host.descriptors import connections_per_port
 from phalanx.host.flags import add_flags, check_flags, read_flags
-from phalanx.offline.batch import run_requests
+from phalanx.offline.batches.http_transport import Failure, HttpResult, HttpTransport
+from phalanx.offline.batches.run_loop import run_requests
 from phalanx.offline.files.batch_file import START, BatchFile
 from phalanx.offline.files.results_file import open_results
-from phalanx.offline.http_batch import Failure, HttpResult, HttpTransport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from phalanx.client.base import BaseClient
 from phalanx.client.messages import Prompt, detokenize_request, generate_request, info_request, tokenize_request
+from phalanx.client.pooling import Inputs, Texts, embed_request, rerank_request, score_request
 from phalanx.client.resumption import Resumption
 from phalanx.client.routes import readiness_polls
 from phalanx.protos import inference_pb2 as pb
@@ -45,6 +46,21 @@ class AsyncClient(BaseClient):
                 call.cancel()
             if not resumption.call_is_done:
                 await asyncio.sleep(attempts.after(failure))
+
+    async def embed(self, inputs: Inputs, *, timeout_s: float | None = None, **options: Any) -> pb.EmbedResponse:
+        return cast(pb.EmbedResponse, await self._call("Embed", embed_request(inputs, options, self.model), timeout_s))
+
+    async def score(
+        self, queries: Texts, documents: Texts, *, timeout_s: float | None = None, **options: Any
+    ) -> pb.ScoreResponse:
+        request = score_request(queries, documents, options, self.model)
+        return cast(pb.ScoreResponse, await self._call("Score", request, timeout_s))
+
+    async def rerank(
+        self, query: str, documents: Texts, *, timeout_s: float | None = None, **options: Any
+    ) -> pb.RerankResponse:
+        request = rerank_request(query, documents, options, self.model)
+        return cast(pb.RerankResponse, await self._call("Rerank", request, timeout_s))
 
     async def tokenize(self, prompt: Prompt, *, timeout_s: float | None = None, **options: Any) -> list[int]:
         return list((await self._call("Tokenize", tokenize_request(prompt, options, self.model), timeout_s)).token_ids)

@@ -37,17 +37,16 @@ class Attempts:
     def progress(self) -> None:
         self._reason, self._failing_since, self._pause_s = None, None, _FIRST_PAUSE_S
 
+    def error_of(self, failure: grpc.RpcError) -> PhalanxError:
+        details = failure.details() or failure.code().name
+        if _is_unreachable(failure):
+            details = f"No server answers at {self.route.address}: {details.rpartition(': ')[2]}."
+        return _ERRORS.get(failure.code(), PhalanxError)(details)
+
     def after(self, failure: grpc.RpcError | None) -> float:
         """Returns the pause before the next attempt, or raises. None is a stream that ended too soon."""
-        details = (
-            (failure.details() or failure.code().name) if failure else "The stream ended before the completion did."
-        )
-        unreachable = details.lower().startswith(
-            ("failed to connect", "connections to all backends failing", "errors resolving")
-        )
-        if unreachable:
-            details = f"No server answers at {self.route.address}: {details.rpartition(': ')[2]}."
-        error = (_ERRORS.get(failure.code(), PhalanxError) if failure else UnavailableError)(details)
+        error = self.error_of(failure) if failure else UnavailableError("The stream ended before the completion did.")
+        unreachable = bool(failure and _is_unreachable(failure))
         if (failure and failure.code() not in _LOST) or self._routes.is_closed:
             raise error from failure
         # What a server said explains more than that it has gone since.
@@ -66,3 +65,8 @@ class Attempts:
         self._untried = self._routes.order()
         pause_s, self._pause_s = self._pause_s, min(2 * self._pause_s, _LONGEST_PAUSE_S)
         return pause_s
+
+
+def _is_unreachable(failure: grpc.RpcError) -> bool:
+    details = (failure.details() or "").lower()
+    return details.startswith(("failed to connect", "connections to all backends failing", "errors resolving"))

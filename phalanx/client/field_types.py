@@ -50,10 +50,15 @@ _REPEATED = {
     FieldDescriptor.CPPTYPE_INT32: _rule("a list of token ids", cs.list_schema(_integer(32), fail_fast=True)),
     FieldDescriptor.CPPTYPE_STRING: _rule("a list of strings", _STRINGS),
 }
+_MESSAGES = (
+    *(pb.EmbedRequest, pb.ScoreRequest, pb.RerankRequest, pb.PoolingParams),
+    *(pb.LoadAdapterRequest, pb.UpdateWeightsRequest, pb.SleepRequest, pb.WakeUpRequest),
+    *(pb.GenerateRequest, pb.SamplingParams, pb.ChatOptions, pb.ChatMessage, pb.Tool, pb.ToolCall),
+)
 RULES: dict[str, Rule] = {
     **{
         field.name: (_SCALARS if isinstance(getattr(message(), field.name), float | int | str) else _REPEATED)[kind]
-        for message in (pb.GenerateRequest, pb.SamplingParams, pb.ChatOptions, pb.ChatMessage, pb.Tool, pb.ToolCall)
+        for message in _MESSAGES
         for field in message.DESCRIPTOR.fields
         if (kind := field.cpp_type) in _SCALARS
     },

@@ -2,8 +2,11 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
 
 from phalanx.client.field_types import check_types
 from phalanx.client.images import image_message, list_images
@@ -12,6 +15,7 @@ from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.protos import inference_pb2 as pb
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Request = TypeVar("Request", bound=Message)
 
 _CHAT_OPTIONS = {field.name for field in pb.ChatOptions.DESCRIPTOR.fields}
 _CONSTRAINTS = [field.name for field in pb.SamplingParams.DESCRIPTOR.oneofs_by_name["constraint"].fields]
@@ -49,6 +53,17 @@ def detokenize_request(token_ids: Sequence[int], model: str | None = None) -> pb
 def info_request(model: str | None) -> pb.GetModelInfoRequest:
     with _sending("model"):
         return pb.GetModelInfoRequest(model=model)
+
+
+def message_of(kind: type[Request], **fields: Any) -> Request:
+    """A field that is None stays unset, and a wrong one is refused by name."""
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in fields.items()}
+    check_types(given)
+    message = kind()
+    for name, value in given.items():
+        with _sending(name):
+            message.MergeFrom(kind(**{name: value}))
+    return message
 
 
 def _fill_input(request: Any, prompt: Any, options: Mapping[str, Any], model: str | None) -> dict[str, Any]:

@@ -10,15 +10,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from phalanx.client import Client
 from phalanx.client.messages import detokenize_request, generate_request, tokenize_request
-from phalanx.errors import InvalidRequestError, PhalanxError, UnavailableError
+from phalanx.errors import InvalidRequestError
 from phalanx.formats.chat_content import parts_of, text_of
 from phalanx.formats.hub import cached_in
-from phalanx.offline.batch import run_requests
-from phalanx.offline.grpc_batch import GrpcTransport
-from phalanx.offline.outputs import RequestOutput, request_output, scored_token_ids
+from phalanx.offline.adapters import LoadedAdapters, LoRARequest, LoRARequests, list_adapters
+from phalanx.offline.calls import ServerCalls, as_server_path
+from phalanx.offline.outputs import (
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+    request_output,
+    scored_token_ids,
+)
 from phalanx.offline.params import SamplingParams
+from phalanx.offline.pooling import Pooler, PoolingParamsList, embed_entries, read_truncation, score_entries
 from phalanx.offline.private_server import PrivateServer
 from phalanx.offline.progress import UseTqdm, progress_bar
 from phalanx.offline.prompts import (
@@ -33,7 +39,6 @@ from phalanx.offline.prompts import (
 from phalanx.offline.refusals import ANY, BadArgumentError, as_bad_argument, refuse_others
 from phalanx.offline.settings import data_parallel_size, make_config, with_keywords
 from phalanx.protos import inference_pb2 as pb
-from phalanx.scheduler.group.device_limits import highest_limits
 from phalanx.scheduler.request import Limits, new_request
 from phalanx.scheduler.text.templates.images import MARKER
 
@@ -42,7 +47,7 @@ Input = list[int] | pb.TokenizeRequest
 Messages = Sequence[Mapping[str, Any]]
 
 _HARMLESS = {
-    **dict.fromkeys(("lora_request", "prompt_adapter_request", "guided_options_request"), (None,)),
+    **dict.fromkeys(("prompt_adapter_request", "guided_options_request"), (None,)),
     **dict.fromkeys(("mm_processor_kwargs", "tokenization_kwargs"), ({},)),
     "chat_template_content_format": ("auto", "string", "openai"),
     "priority": ANY,
@@ -57,12 +62,15 @@ class LLM:
         # Drawn here, because the order in which requests reach the server varies.
         self._seeds = random.Random(self._config.model.seed)
         self._request_ids = itertools.count()
-        self._groups = data_parallel_size(settings)
-        self._server = PrivateServer(self._config, self._groups)
+        groups = data_parallel_size(settings)
+        self._server = PrivateServer(self._config, groups)
+        self._calls = ServerCalls(self._server, self._config, groups)
+        self._adapters = LoadedAdapters(self._calls, self._config.model.max_loras)
+        self._pooler = Pooler(self._calls, self._config.batch.max_queued_requests)
         self._stop = weakref.finalize(self, self._server.stop)
         try:
             self._server.start()
-            (self._info,) = self._call("GetModelInfo", [pb.GetModelInfoRequest()])
+            (self._info,) = self._calls.run("GetModelInfo", [pb.GetModelInfoRequest()])
         except BaseException:
             self.close()
             raise
@@ -73,6 +81,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: UseTqdm = True,
+        lora_request: LoRARequests = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Every prompt is checked before any is run."""
@@ -90,13 +99,15 @@ class LLM:
         extras = read_extras(
             listed, others.get("priority") if self._config.batch.scheduling_policy == "priority" else None
         )
-        return self._run(texts, inputs, self._tokenize(inputs, use_tqdm), params, use_tqdm, extras)
+        adapters = list_adapters(lora_request, len(listed))
+        return self._run(texts, inputs, self._tokenize(inputs, use_tqdm), params, adapters, use_tqdm, extras)
 
     def chat(
         self,
         messages: Messages | Iterable[Messages],
         sampling_params: Params = None,
         use_tqdm: UseTqdm = True,
+        lora_request: LoRARequests = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -112,6 +123,7 @@ class LLM:
         refuse_others(others, _HARMLESS)
         conversations = list_conversations(messages)
         params = self._list_params(sampling_params, len(conversations))
+        adapters = list_adapters(lora_request, len(conversations))
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
         variables, texts, inputs = dict(chat_template_kwargs or {}), [], list[Input]()
         for index, conversation in enumerate(conversations):
@@ -129,10 +141,61 @@ class LLM:
                     )
         token_ids = self._tokenize(inputs, use_tqdm)
         if not chat_template:
-            texts = [response.text for response in self._call("Detokenize", map(detokenize_request, token_ids))]
+            texts = [response.text for response in self._calls.run("Detokenize", map(detokenize_request, token_ids))]
         separates = self._config.model.reasoning_parser != "none"
         chat = pb.ChatOptions(separate_reasoning=separates, continue_final_message=bool(continue_final_message))
-        return self._run(texts, inputs, token_ids, params, use_tqdm, chat=chat)
+        return self._run(texts, inputs, token_ids, params, adapters, use_tqdm, chat=chat)
+
+    def embed(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        pooling_params: PoolingParamsList = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for each prompt, in order. A prompt that is too long is refused, unless it is to be truncated."""
+        entries = embed_entries(prompts, pooling_params, read_truncation(truncate_prompt_tokens, tokenization_kwargs))
+        with self._running(list_adapters(lora_request, len(entries)), use_tqdm) as (models, bar):
+            return self._pooler.embed(entries, models, bar)
+
+    def score(
+        self,
+        data_1: PromptType | Iterable[PromptType],
+        data_2: PromptType | Iterable[PromptType],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: UseTqdm = True,
+        pooling_params: PoolingParamsList = None,
+        lora_request: LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """A score for each document in `data_2`, against the one query in `data_1` or the query in its place."""
+        truncation = read_truncation(truncate_prompt_tokens, tokenization_kwargs)
+        entries = score_entries(data_1, data_2, pooling_params, truncation)
+        with self._running(list_adapters(lora_request, len(entries)), use_tqdm) as (models, bar):
+            return self._pooler.score(entries, models, bar)
+
+    def update_weights_from_disk(self, model_path: str | os.PathLike[str]) -> str:
+        """Later calls get the checkpoint's weights. Returns their `weights_id`. A refusal leaves the old weights."""
+        with self._calls.admin() as admin:
+            return admin.update_weights(as_server_path(model_path))
+
+    def sleep(self, level: int = 1, mode: str | None = None) -> None:
+        """Frees the memory of the weights and the KV cache until `wake_up`."""
+        with self._calls.admin() as admin:
+            admin.sleep(level, mode)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        with self._calls.admin() as admin:
+            admin.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        with self._calls.admin() as admin:
+            return admin.is_sleeping()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Those of the model's generation_config.json, which apply when a call gives none."""
@@ -154,6 +217,15 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextlib.contextmanager
+    def _running(self, adapters: Sequence[LoRARequest | None], use_tqdm: UseTqdm) -> Iterator[tuple[list[str], Any]]:
+        """Gives the model that each prompt names, and the progress bar."""
+        with (
+            self._adapters.using(adapters) as models,
+            contextlib.closing(progress_bar(use_tqdm, len(adapters), "Processed prompts")) as bar,
+        ):
+            yield models, bar
 
     def _list_params(self, given: Any, count: int) -> list[SamplingParams]:
         given = self.get_default_sampling_params() if given is None else given
@@ -185,7 +257,7 @@ class LLM:
 
     def _tokenize(self, inputs: Sequence[Input], use_tqdm: UseTqdm) -> list[list[int]]:
         with contextlib.closing(progress_bar(use_tqdm, len(inputs), "Adding requests", delay=1, leave=False)) as bar:
-            responses = self._call("Tokenize", (None if isinstance(each, list) else each for each in inputs), bar)
+            responses = self._calls.run("Tokenize", (None if isinstance(each, list) else each for each in inputs), bar)
         return [
             given if isinstance(given, list) else list(response.token_ids)
             for given, response in zip(inputs, responses, strict=True)
@@ -197,6 +269,7 @@ class LLM:
         inputs: Sequence[Input],
         prompts: list[list[int]],
         params: Sequence[SamplingParams],
+        adapters: Sequence[LoRARequest | None],
         use_tqdm: UseTqdm,
         extras: Sequence[pb.SamplingParams] = (),
         chat: pb.ChatOptions | None = None,
@@ -218,13 +291,14 @@ class LLM:
             prompts[index] = list(checked.prompt)
             requests.append((checked, template.sampling))
 
-        def messages() -> Iterator[pb.GenerateRequest]:
+        def messages(models: Sequence[str]) -> Iterator[pb.GenerateRequest]:
             for index, (given, (checked, shared)) in enumerate(zip(inputs, requests, strict=True)):
                 fields: dict[str, Any] = {"token_ids": checked.prompt}
                 # Tokens alone hold no picture, and do not show where a message that is continued began.
                 if not isinstance(given, list) and (_has_images(given) or given.chat.continue_final_message):
                     fields = {field.name: value for field, value in given.ListFields()}
                 message = pb.GenerateRequest(**fields, request_id=checked.id, sampling=shared)
+                message.model = models[index]
                 message.chat.MergeFrom(chat or pb.ChatOptions())
                 if message.messages:
                     message.chat.tool_choice = "none"
@@ -232,38 +306,12 @@ class LLM:
                 message.sampling.seed = checked.seed
                 yield message
 
-        with contextlib.closing(progress_bar(use_tqdm, len(prompts), "Processed prompts")) as bar:
-            responses = self._call("Generate", messages(), bar)
+        with self._running(adapters, use_tqdm) as (models, bar):
+            responses = self._calls.run("Generate", messages(models), bar)
         scored = list(set(itertools.chain.from_iterable(map(scored_token_ids, responses, prompts))))
-        pieces = self._call("Detokenize", [detokenize_request(scored)])[0].pieces if scored else []
+        pieces = self._calls.run("Detokenize", [detokenize_request(scored)])[0].pieces if scored else []
         named = dict(zip(scored, pieces, strict=True))
-        return list(map(request_output, responses, texts, prompts, params, itertools.repeat(named)))
-
-    def _call(self, method: str, requests: Iterable[Any], bar: Any = None) -> list[Any]:
-        """The responses in order, with None for a request that is None. The first error ends them all."""
-        self._server.check()
-        responses: list[Any] = []
-
-        def numbered() -> Iterator[tuple[int, Any]]:
-            for index, request in enumerate(requests):
-                responses.append(None)
-                if request is not None:
-                    yield index, request
-
-        running = self._groups * highest_limits(self._config).max_seqs
-        window = running + min(running, 256)
-        connect = functools.partial(Client, self._server.address, api_key=self._config.server.api_key[0], failover_s=0)
-        with contextlib.closing(run_requests(lambda: GrpcTransport(connect, method), numbered(), window)) as outcomes:
-            for index, outcome in outcomes:
-                if isinstance(outcome, UnavailableError):
-                    raise self._server.explain(outcome) from None
-                if isinstance(outcome, PhalanxError):
-                    kind = BadArgumentError if isinstance(outcome, InvalidRequestError) else type(outcome)
-                    raise kind(f"Prompt {index}: {with_keywords(str(outcome))}") from None
-                responses[index] = outcome
-                if bar is not None:
-                    bar.update(1)
-        return responses
+        return list(map(request_output, responses, texts, prompts, params, adapters, itertools.repeat(named)))
 
 
 def _has_images(given: Input) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from phalanx.offline.adapters import LoRARequest
 from phalanx.offline.params import SamplingParams
 from phalanx.protos import inference_pb2 as pb
 
@@ -23,7 +24,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     reasoning: str | None = None
     """From `LLM.chat`, the model's thought, which is then no part of `text`. vLLM has no such field."""
 
@@ -40,8 +41,42 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = True
     metrics: None = None
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     num_cached_tokens: int | None = None
+    weights_id: str = ""
+    """Names the weights that answered, and the adapter. vLLM has no such field."""
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    weights_id: str = ""
+    finished: bool = True
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class ScoringRequestOutput:
+    request_id: str
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]
+    weights_id: str = ""
+    finished: bool = True
 
 
 def scored_token_ids(response: pb.GenerateResponse, prompt: Sequence[int]) -> Iterator[int]:
@@ -60,19 +95,29 @@ def request_output(
     text: str | None,
     prompt: list[int],
     params: SamplingParams,
+    adapter: LoRARequest | None,
     pieces: Mapping[int, str],
 ) -> RequestOutput:
     pieces = pieces if params.detokenize else {}
     scores = None
     if params.prompt_logprobs is not None:
         scores = [None, *_logprobs(prompt[1:], response.prompt_logprobs, pieces)]
-    outputs = [_completion(completion, params, pieces) for completion in (response, *response.others)]
+    outputs = [_completion(completion, params, adapter, pieces) for completion in (response, *response.others)]
     return RequestOutput(
-        response.request_id, text, prompt, scores, outputs, num_cached_tokens=response.usage.cached_tokens
+        response.request_id,
+        text,
+        prompt,
+        scores,
+        outputs,
+        lora_request=adapter,
+        num_cached_tokens=response.usage.cached_tokens,
+        weights_id=response.weights_id,
     )
 
 
-def _completion(response: pb.GenerateResponse, params: SamplingParams, pieces: Mapping[int, str]) -> CompletionOutput:
+def _completion(
+    response: pb.GenerateResponse, params: SamplingParams, adapter: LoRARequest | None, pieces: Mapping[int, str]
+) -> CompletionOutput:
     scored, stop = params.logprobs is not None, response.WhichOneof("stop_reason")
     return CompletionOutput(
         index=response.index,
@@ -82,6 +127,7 @@ def _completion(response: pb.GenerateResponse, params: SamplingParams, pieces: M
         logprobs=_logprobs(response.token_ids, response.logprobs, pieces) if scored else None,
         finish_reason=response.finish_reason,
         stop_reason=getattr(response, stop) if stop else None,
+        lora_request=adapter,
         reasoning=response.reasoning if params.detokenize and response.reasoning else None,
     )
 

@@ -18,7 +18,7 @@ from phalanx.scheduler.config import JSON_FLAGS, Config
 from phalanx.scheduler.vllm_flags import HARMLESS_VALUES, RULES, check_cache_scales
 
 PRIVATE: tuple[str, ...] = ("host", "port", "grpc_port", "health_port", "api_key", "watched_key_file")
-PRIVATE += ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+PRIVATE += ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "admin_key")
 _FIELDS = {field.name: field for field in (*all_fields(Config), *all_fields(ParallelConfig))}
 _KEYWORDS = {flag_name(field): field.name for field in (*flag_fields(Config), *flag_fields(ParallelConfig))}
 
@@ -53,7 +53,8 @@ def make_config(given: Mapping[str, Any]) -> Config:
             values[name] = os.path.abspath(values[name])
     try:
         check_cache_scales(bool(given.get("calculate_kv_scales")), values.get("kv_cache_dtype", ""))
-        return Config.of(**{"drain_timeout_s": 0, **values, **private_settings()})
+        private = private_settings() | {"admin_key": secrets.token_urlsafe(32)}
+        return Config.of(**{"drain_timeout_s": 0, **values, **private})
     except ConfigError as error:
         raise BadSettingError(with_keywords(str(error))) from None
 
@@ -82,6 +83,8 @@ def _checked(name: str, value: Any) -> Any:
 def _converted(name: str, kind: type, value: Any) -> Any:
     """Converts the other forms that vLLM takes, such as a path, a torch dtype, "32k" or a numpy number."""
     match value:
+        case Mapping() if name == "lora_modules":
+            return tuple(f"{adapter}={path}" for adapter, path in value.items())
         case _ if kind is tuple:
             return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
         case _ if name in ("dtype", "kv_cache_dtype"):

@@ -78,7 +78,7 @@ def test_a_batch_longer_than_the_queue_with_bad_lines(server, commands, files):
         "It is not JSON": '{"custom_id": "cut',
         "It has no custom_id": {"url": "/v1/completions", "body": {}},
         'custom_id "3" is also on line 4': request(3),
-        'url is "/v1/embeddings"': request("a") | {"url": "/v1/embeddings"},
+        'url is "/v1/moderations"': request("a") | {"url": "/v1/moderations"},
         'method is "GET"': request("b") | {"method": "GET"},
         "cannot stream": request("c", stream=True),
         "top_p is 2": request("d", top_p=2),

@@ -14,8 +14,8 @@ from phalanx.cli.requests import AccessFlags, TlsFlags
 from phalanx.errors import ConfigError, UnauthenticatedError, UnavailableError
 from phalanx.gateway.config import ParallelConfig
 from phalanx.host.flags import flag, flag_fields, flag_name, read_flags
-from phalanx.offline.batch import run_requests
-from phalanx.offline.http_batch import BROKEN, Failure, HttpCall, HttpResult, HttpTransport, Target
+from phalanx.offline.batches.http_transport import BROKEN, Failure, HttpCall, HttpResult, HttpTransport, Target
+from phalanx.offline.batches.run_loop import run_requests
 from phalanx.offline.private_server import PrivateServer
 from phalanx.offline.settings import PRIVATE, private_settings
 from phalanx.scheduler.config import Config

@@ -8,11 +8,11 @@ from typing import Any
 from phalanx.cli.batches.file_run import read_input, run_entries
 from phalanx.client import Client
 from phalanx.errors import InvalidRequestError
-from phalanx.offline.batch import run_requests
+from phalanx.offline.batches.grpc_transport import GrpcTransport
+from phalanx.offline.batches.run_loop import run_requests
 from phalanx.offline.files.prompt_entry import IDS, make_request, own_fields
 from phalanx.offline.files.prompt_results import START, PromptResults
 from phalanx.offline.files.results_file import open_results
-from phalanx.offline.grpc_batch import GrpcTransport
 from phalanx.protos import inference_pb2 as pb
 
 _WINDOW = 512

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from phalanx.errors import InvalidRequestError
+from phalanx.offline.batches.http_transport import GONE, Failure, HttpCall, HttpResult
 from phalanx.offline.files.prompt_file import Entry
 from phalanx.offline.files.results_file import ForeignError, Record, SameWeights, digest
-from phalanx.offline.http_batch import GONE, Failure, HttpCall, HttpResult
 
 START = b'{"id": "batch_req_'
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/score", "/v1/rerank")
 _ID = re.compile("batch_req_([0-9a-f]{24})([0-9a-f]{8})")
 """Digests of the line and of the model's name, so that a result needs no field that OpenAI's lacks."""
 

@@ -9,11 +9,11 @@ from google.protobuf.json_format import MessageToDict
 
 from phalanx.client import Client
 from phalanx.errors import InvalidRequestError, PhalanxError
-from phalanx.offline.batch import run_requests
+from phalanx.offline.batches.grpc_transport import GrpcTransport
+from phalanx.offline.batches.run_loop import run_requests
 from phalanx.offline.files.prompt_entry import IDS, own_fields
 from phalanx.offline.files.prompt_file import Entry
 from phalanx.offline.files.results_file import ForeignError, Record, SameWeights, digest
-from phalanx.offline.grpc_batch import GrpcTransport
 from phalanx.protos import inference_pb2 as pb
 
 START = b'{"line": '

@@ -5,7 +5,7 @@ from collections import deque
 
 import pytest
 
-from phalanx.offline.batch import Retry, run_requests
+from phalanx.offline.batches.run_loop import Retry, run_requests
 
 
 class Scripted:

@@ -3,9 +3,9 @@
 import pytest
 
 from phalanx.errors import ConfigError
+from phalanx.offline.batches.http_transport import HttpResult
 from phalanx.offline.files import batch_file, prompt_results
 from phalanx.offline.files.results_file import open_results
-from phalanx.offline.http_batch import HttpResult
 from phalanx.protos import inference_pb2 as pb
 
 

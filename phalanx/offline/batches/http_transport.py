@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 
 from phalanx.errors import first_line
-from phalanx.offline.batch import PATIENCE_S, Retry
+from phalanx.offline.batches.run_loop import PATIENCE_S, Retry
 
 _CONNECT_S = 30
 _BROKEN_TRIES = 3

@@ -9,7 +9,7 @@ import grpc
 from phalanx.client import Client
 from phalanx.client.attempts import Attempts
 from phalanx.errors import OverloadedError, PhalanxError
-from phalanx.offline.batch import PATIENCE_S, Retry
+from phalanx.offline.batches.run_loop import PATIENCE_S, Retry
 
 
 class GrpcTransport:

@@ -1,0 +1,5 @@
+"""Where vLLM has this."""
+
+from phalanx.offline.adapters import LoRARequest
+
+__all__ = ["LoRARequest"]

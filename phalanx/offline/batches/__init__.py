@@ -1,0 +1,1 @@
+"""Runs many requests against one server."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
@@ -16,11 +17,14 @@ from phalanx.shard.device.self_check import explain
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.reporter import Findings
 from phalanx.shard.runner.graph_sizes import Size, commonest_first, smallest_fit
-from phalanx.shard.runner.inputs import Inputs, ints
+from phalanx.shard.runner.inputs import Inputs, Variant, ints
 from phalanx.shard.runner.replays import Eager, Forward, Head, wait_for_device
 
 _TOLERANCE = 0.05
 """How far a replay may be from an eager run, as a share of a row's norm. NCCL and cuBLAS may sum in another order."""
+_SETS_AT_ONCE = 2
+
+_Key = tuple[Size, Variant]
 
 
 class Graphs(Eager):
@@ -37,6 +41,7 @@ class Graphs(Eager):
         group: Group,
         proven: Collection[str],
         findings: Findings,
+        has_adapters: bool = False,
     ) -> None:
         """`proven` names the sizes that passed their check in an earlier epoch."""
         super().__init__(forward)
@@ -47,13 +52,16 @@ class Graphs(Eager):
         # Every graph leaves its result here, so all can share one pool and be replayed in any order.
         self._output = torch.empty(max(s.tokens for s in sizes), width, dtype=ops.activation_dtype, device=ops.device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._warm: set[Size] = set()
-        self._graphs: dict[Size, torch.cuda.CUDAGraph] = {}
+        self._has_adapters = has_adapters
+        self._warm: set[str] = set()
+        self._graphs: dict[_Key, torch.cuda.CUDAGraph] = {}
         self.partner: Graphs | None = None
         """The drafter's graphs for the model's, and the other way round. They share a stream."""
 
-    def next_missing(self) -> Size | None:
-        return next((size for size in commonest_first(self.sizes) if size not in self._graphs), None)
+    def next_missing(self, weights: int) -> _Key | None:
+        variants = [Variant(weights), Variant(weights, True)] if self._has_adapters else [Variant(weights)]
+        keys = itertools.product(commonest_first(self.sizes), variants)
+        return next((key for key in keys if key not in self._graphs), None)
 
     def padding(self, step: pb.StepRequest) -> Size | None:
         return smallest_fit(self.sizes, len(ints(step.token_ids)), len(ints(step.query_lens)))
@@ -63,7 +71,8 @@ class Graphs(Eager):
         if not inputs.padded_to or inputs.padded_to not in self.sizes:
             return super().run(inputs, rows, head, staging)
         # A graph computes every row, so that it does not depend on which are wanted.
-        hidden = self._run(inputs.padded_to, inputs, functools.partial(self._forward, inputs, None), staging)
+        key = inputs.padded_to, inputs.variant
+        hidden = self._run(key, inputs, functools.partial(self._forward, inputs, None), staging)
         # The head stays outside: it is two launches, and would be most of each graph's memory.
         return head(hidden if rows is None else self._ops.take_rows(hidden, rows))
 
@@ -82,30 +91,43 @@ class Graphs(Eager):
         # torch asserts if a pool is used after its last graph has gone, or after a capture into it has failed.
         self._pool = torch.cuda.graph_pool_handle()
 
-    def _run(self, size: Size, inputs: Inputs, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
-        """For one size, `forward` must always read the same addresses."""
-        if size in self._graphs:
-            return self._replay(size)
-        if size not in self._warm:
-            self._warm.add(size)
+    def _run(self, key: _Key, inputs: Inputs, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+        """For one key, `forward` must always read the same addresses."""
+        if key in self._graphs:
+            return self._replay(key)
+        if (name := self._name(key)) not in self._warm:
+            self._warm.add(name)
             return forward()
-        if self._name(size) not in self._proven:
-            return self._capture_and_check(size, inputs, forward, staging)
-        if not self._capture(size, forward):
-            raise RuntimeError(f"The CUDA graph {size} could be captured before, and now cannot.")
-        return self._replay(size)
+        self._make_room_for(inputs.variant.weights, staging)
+        if name not in self._proven:
+            return self._capture_and_check(key, inputs, forward, staging)
+        if not self._capture(key, forward):
+            raise RuntimeError(f"The CUDA graph {key[0]} could be captured before, and now cannot.")
+        return self._replay(key)
 
-    def _capture_and_check(self, size: Size, inputs: Inputs, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+    def _make_room_for(self, weights: int, staging: Staging) -> None:
+        """Ranks drop a set of weights at different steps, and must lose graphs at the same one.
+
+        So the graphs of a dropped set stay, never replayed, until a step needs a graph for one set too many.
+        """
+        if len({variant.weights for _, variant in self._graphs} | {weights}) > _SETS_AT_ONCE:
+            self._wait_for_device(staging)
+            self._reset()
+            if self.partner:
+                self.partner._reset()
+
+    def _capture_and_check(self, key: _Key, inputs: Inputs, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
+        size = key[0]
         # A fault during a check is blamed on the graph, so the steps before this one must have ended.
         self._wait_for_device(staging)
         self._findings.checking(size.path)
         replayed, tokens = None, inputs.tokens
-        failed = not self._capture(size, forward)
+        failed = not self._capture(key, forward)
         if not self._vote(self._output.new_full([], failed), staging)[1]:
             # So that a replay which writes nothing cannot pass.
             self._output.fill_(torch.inf)
             with _storing_no_states(inputs):
-                replayed = self._replay(size)[:tokens].float().nan_to_num()
+                replayed = self._replay(key)[:tokens].float().nan_to_num()
         # Last, so that the step's keys, values and states are right whatever the graph wrote.
         eager = forward()
         if replayed is not None:
@@ -117,13 +139,14 @@ class Graphs(Eager):
         if replayed is None or anywhere:
             self.destroy(size.path)
         else:
-            self._findings.proven(self._name(size))
+            self._findings.proven(self._name(key))
         self._findings.checking("")
         return eager
 
-    def _name(self, size: Size) -> str:
-        """A check proves a size only for the collectives that its graph held."""
-        return f"{size}{self._group.variant}"
+    def _name(self, key: _Key) -> str:
+        """A check proves a size for any set of weights, but only for the kernels and collectives that it ran."""
+        size, variant = key
+        return f"{size}{':adapters' * variant.has_adapters}{self._group.variant}"
 
     def _vote(self, objects: Tensor, staging: Staging) -> tuple[bool, bool]:
         """Whether this rank objects, and whether any does. Waits for the device."""
@@ -135,13 +158,14 @@ class Graphs(Eager):
     def _wait_for_device(self, staging: Staging) -> None:
         wait_for_device(staging, self._group)
 
-    def _replay(self, size: Size) -> Tensor:
-        self._group.replay(self._graphs[size].replay)
-        return self._output[: size.tokens]
+    def _replay(self, key: _Key) -> Tensor:
+        self._group.replay(self._graphs[key].replay)
+        return self._output[: key[0].tokens]
 
-    def _capture(self, size: Size, forward: Callable[[], Tensor]) -> bool:
+    def _capture(self, key: _Key, forward: Callable[[], Tensor]) -> bool:
+        size = key[0]
         try:
-            self._record(size, forward)
+            self._record(key, forward)
         except (GroupAbortedError, PeerLostError):
             raise
         except Exception as error:
@@ -151,9 +175,9 @@ class Graphs(Eager):
         log.debug("Captured a CUDA graph", **size._asdict())
         return True
 
-    def _record(self, size: Size, forward: Callable[[], Tensor]) -> None:
+    def _record(self, key: _Key, forward: Callable[[], Tensor]) -> None:
         # torch.cuda.graph would wait for the device, and empty the allocator's cache.
-        graph = self._graphs[size] = torch.cuda.CUDAGraph()
+        graph = self._graphs[key] = torch.cuda.CUDAGraph()
         with contextlib.ExitStack() as cleanup:
             if gc.isenabled():
                 # A destructor that called CUDA would spoil the capture.
@@ -161,7 +185,7 @@ class Graphs(Eager):
                 cleanup.callback(gc.enable)
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
-                self._output[: size.tokens].copy_(forward())
+                self._output[: key[0].tokens].copy_(forward())
             except BaseException:
                 # A stream that is left capturing can run nothing more.
                 with contextlib.suppress(RuntimeError):

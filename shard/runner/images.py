@@ -26,6 +26,7 @@ class ImageRows:
 
     def __init__(self, tower: Tower, limits: pb.Slice) -> None:
         self.tower = tower
+        """That of the last step's weights."""
         self._limits = limits
         self._pieces: dict[int, Tensor | None] = {}
         """By number. None for another rank's, and for one that is still being encoded."""
@@ -48,13 +49,13 @@ class ImageRows:
         for piece in images.pieces:
             self._pieces[piece.number] = None
             if piece.rank == self._limits.rank:
-                self._pieces[piece.number] = self._encode(piece.pixels, tick)
+                self._pieces[piece.number] = self._encode(self.tower, piece.pixels, tick)
         for piece in images.begun:
             self._pieces[piece.number] = None
             if piece.rank == self._limits.rank and self.tower.is_on_cpu:
-                self._begun[piece.number] = Pausable(functools.partial(self._encode, piece.pixels))
+                self._begun[piece.number] = Pausable(functools.partial(self._encode, self.tower, piece.pixels))
             elif piece.rank == self._limits.rank:
-                self._finish(piece.number, self._encode(piece.pixels, tick))
+                self._finish(piece.number, self._encode(self.tower, piece.pixels, tick))
 
     def advance(self, has_tokens: bool, tick: Callable[[], None]) -> list[int]:
         """Gives a begun piece a turn, in any step. Returns the numbers of those that have been finished in this step.
@@ -101,8 +102,8 @@ class ImageRows:
         places = np.arange(len(ints(step.token_ids)))
         step.images.rows = np.stack([places, np.zeros_like(places), places % MAX_IMAGE_ROWS], 1).astype("<i4").tobytes()
 
-    def _encode(self, pixels: bytes, tick: Callable[[], None]) -> Tensor:
-        return self.tower.encode(np.load(io.BytesIO(pixels)), self._limits.threads, tick)
+    def _encode(self, tower: Tower, pixels: bytes, tick: Callable[[], None]) -> Tensor:
+        return tower.encode(np.load(io.BytesIO(pixels)), self._limits.threads, tick)
 
     def _finish(self, number: int, rows: Tensor) -> None:
         self._pieces[number] = rows

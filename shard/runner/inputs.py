@@ -74,6 +74,14 @@ def resolve_tokens(token_ids: Ints, previous: Tensor, vocab_size: int, staging: 
     return torch.cat([previous, known]).index_select(0, staging.upload(sources))
 
 
+class Variant(NamedTuple):
+    """What a recording or a graph depends on beside the shape of its inputs."""
+
+    weights: int = 0
+    """The number of the set."""
+    has_adapters: bool = False
+
+
 @dataclass(frozen=True)
 class Inputs:
     token_ids: Tensor  # [T]
@@ -91,6 +99,9 @@ class Inputs:
     padded_to: Size | None
     states: StateLayout | None
     """Only for a model with recurrent layers."""
+    variant: Variant
+    adapter_slots: Tensor | None
+    """[T], with -1 for a token that has no adapter. None if no token has one."""
 
 
 class _Run(NamedTuple):
@@ -128,7 +139,8 @@ class InputBuffer:
         self._layout = Destination(tokens + 2 * sequences + 1 + groups * (tokens + sequences + tables), device)
         self._token_ids = Destination(limits.max_num_batched_tokens, device)
         self._sampled_rows = Destination(most_samples(limits), device)
-        self._states = states
+        self._adapter_slots = Destination(tokens if limits.lora.slots else 0, device)
+        self._states, self._weights = states, 0
         self._state_layout: StateLayout | None = None
         self._shape, self._longest = (0, 0, 0), 0
         self._views: list[Tensor] = []
@@ -139,6 +151,10 @@ class InputBuffer:
     def tables(self) -> bytes:
         """The whole block tables of the last step that was filled in."""
         return self._tables.whole
+
+    def use(self, weights: int, rope: RopeTable) -> None:
+        """Names the set of weights that later inputs are for. Each set reads a RoPE table of its own."""
+        self._weights, self._rope = weights, rope
 
     def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, size: Size | None = None) -> Inputs:
         """Plain Python, because numpy's many kinds of call would take most of a small step's time. See staging.py."""
@@ -163,12 +179,12 @@ class InputBuffer:
             raise ValueError(f"Step {step.step} has a length out of range.")
         if later and not (len(token_ids) == len(query_lens) and sampled.tolist() == list(range(len(query_lens)))):
             raise ValueError(f"Step {step.step} is a run, so each of its sequences must have one token and one sample.")
-        named = []
+        named, slots = [], self._read_adapter_slots(step, query_lens)
         if self._states:
             named = self._states.read(step, query_lens, context_lens)
             self._states.write(named[0], size.tokens if size else len(token_ids), staging)
         inputs, layouts = self._write(
-            token_ids, query_lens, context_lens, tables, sampled, step, previous, staging, size
+            token_ids, query_lens, context_lens, tables, sampled, step, previous, staging, size, slots
         )
         places_rope = bool(self._rope and (self._rope.varies or step.rope_shifts))
         self._run = _Run(step, inputs, layouts, named, places_rope) if later else None
@@ -190,7 +206,9 @@ class InputBuffer:
             self._states.write(named[index], len(inputs.token_ids), staging)
         return inputs
 
-    def made_up(self, size: Size, first_token: int, previous: Tensor, staging: Staging) -> Inputs:
+    def made_up(
+        self, size: Size, first_token: int, previous: Tensor, staging: Staging, has_adapters: bool = False
+    ) -> Inputs:
         """Inputs for a graph that touch no block or state of the scheduler's, and that the next step does not see.
 
         All sequences are starts of one short text, so they can share a block. Only one row writes each slot: rows of
@@ -205,7 +223,19 @@ class InputBuffer:
         tables = array("i", [self._num_blocks + 1] * (len(spans) * self._groups))
         if self._states:
             self._states.write(NamedStates(), size.tokens, staging)
-        return self._write(token_ids, *lengths, tables, [], pb.StepRequest(), previous, staging, size, shared=True)[0]
+        step, slots = pb.StepRequest(), [0] * len(token_ids) if has_adapters else []
+        return self._write(token_ids, *lengths, tables, [], step, previous, staging, size, slots, shared=True)[0]
+
+    def _read_adapter_slots(self, step: pb.StepRequest, query_lens: list[int]) -> list[int]:
+        """A slot for each token, or none at all if no sequence has an adapter."""
+        if not step.adapter_slots:
+            return []
+        slots, by_token = array("i", step.adapter_slots), []
+        if len(slots) != len(query_lens) or not -1 <= min(slots) <= max(slots) < self._limits.lora.slots:
+            raise ValueError(f"Step {step.step} has an adapter's slot out of range.")
+        for slot, length in zip(slots, query_lens, strict=True) if max(slots) >= 0 else ():
+            by_token += [slot] * length
+        return by_token
 
     def _write(
         self,
@@ -218,6 +248,7 @@ class InputBuffer:
         previous: Tensor,
         staging: Staging,
         size: Size | None,
+        adapter_slots: list[int],
         shared: bool = False,
     ) -> "tuple[Inputs, list[array[int]]]":
         """Also returns `_Run.layouts`.
@@ -280,8 +311,12 @@ class InputBuffer:
             staging.write(array("i", known), self._token_ids)
         else:
             ids.copy_(resolve_tokens(ints(token_ids), previous, self._input_size, staging))
-        inputs = Inputs(ids, self._layouts, sampled_rows, self._shape, written, tokens, size, self._state_layout)
-        return inputs, layouts
+        adapters = None
+        if adapter_slots:
+            staging.write(array("i", adapter_slots + [-1] * rows), self._adapter_slots)
+            adapters = self._adapter_slots.tensor[: len(token_ids)]
+        rest = size, self._state_layout, Variant(self._weights, adapters is not None), adapters
+        return Inputs(ids, self._layouts, sampled_rows, self._shape, written, tokens, *rest), layouts
 
     def _rope_rows(self, positions: list[int], lengths: list[int], step: pb.StepRequest, staging: Staging) -> list[int]:
         """Each token's row of RoPE's table, which for most models is its position. `lengths` are the queries'."""

@@ -11,7 +11,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.runner.graph_sizes import Size
-from phalanx.shard.runner.inputs import Inputs
+from phalanx.shard.runner.inputs import Inputs, Variant
 
 Forward = Callable[[Inputs, Tensor | None], Tensor]
 """Runs the model, and returns the last hidden states of the given rows, or of all."""
@@ -47,8 +47,8 @@ class Eager:
         """Returns the last hidden states of all rows, which are valid until the next run."""
         return self.run(inputs, None, lambda hidden: hidden, staging)
 
-    def next_missing(self) -> Size | None:
-        """What to record while the group is idle."""
+    def next_missing(self, weights: int) -> tuple[Size, Variant] | None:
+        """What to record for that set of weights while the group is idle."""
         return None
 
     def destroy(self) -> None:
@@ -67,10 +67,11 @@ class Recordings(Eager):
     def run(self, inputs: Inputs, rows: Tensor | None, head: Head, staging: Staging) -> Tensor:
         # With the head, or each step would take new pages for its logits.
         run = functools.partial(super().run, inputs, rows, head, staging)
-        return run() if rows is None else self._ops.replay((self._key, inputs.shape), run)
+        return run() if rows is None else self._ops.replay((self._key, inputs.variant, inputs.shape), run)
 
     def run_all(self, inputs: Inputs, staging: Staging) -> Tensor:
-        return self._ops.replay((self._key, inputs.shape[:2]), functools.partial(self._forward, inputs, None))
+        key = self._key, inputs.variant, inputs.shape[:2]
+        return self._ops.replay(key, functools.partial(self._forward, inputs, None))
 
     def destroy(self) -> None:
         self._ops.forget_replays()

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import time
 from array import array
 from collections.abc import Callable
@@ -25,8 +24,6 @@ from phalanx.shard.held.manifest import Manifest
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
-from phalanx.shard.models.foreign.decoder import ForeignDecoder
-from phalanx.shard.models.tower import Tower, pass_over_tower
 from phalanx.shard.reporter import Findings
 from phalanx.shard.runner import plain_runs
 from phalanx.shard.runner.canary import Canary, is_repeatable
@@ -38,14 +35,13 @@ from phalanx.shard.runner.graphs import Graphs
 from phalanx.shard.runner.images import ImageRows
 from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints, most_samples
 from phalanx.shard.runner.launched import Launched
+from phalanx.shard.runner.loaded_weights import LoadedWeights
 from phalanx.shard.runner.logprobs import Logprobs
 from phalanx.shard.runner.replays import Eager, Forward, Recordings, wait_for_device
 from phalanx.shard.runner.sampler import Logits, Sampler
 from phalanx.shard.runner.state_inputs import StateInputs
 from phalanx.shard.runner.warmup import join_steps
 from phalanx.shard.weights.checkpoint import Checkpoint
-from phalanx.shard.weights.quantization.scheme import read_scheme
-from phalanx.vision import open_side
 
 MAX_LAUNCHED = 2
 """The steps that may have been launched and not yet read."""
@@ -56,6 +52,16 @@ _SCORED_AT_ONCE = 64
 _NO_MASKS = pb.Masks()
 
 
+def use_own_stream(device: torch.device) -> None:
+    """The default stream cannot be captured. With one stream for everything, nothing needs ordering.
+
+    What this thread has queued on the default stream, such as the packing of weights, still comes first.
+    """
+    if device.type == "cuda":
+        (stream := torch.cuda.Stream(device)).wait_stream(torch.cuda.current_stream(device))
+        torch.cuda.set_stream(stream)
+
+
 class Runner:
     """The weights and the cache outlive an epoch. Whatever a collective touches lasts from `join` to `leave`."""
 
@@ -63,35 +69,25 @@ class Runner:
         self,
         wanted: pb.Slice,
         model: Architecture,
-        checkpoint: Checkpoint | Manifest,
+        checkpoint: Checkpoint | Manifest | LoadedWeights,
         ops: Ops,
         specimens: Specimens | None = None,
+        number: int = 0,
     ) -> None:
-        if ops.device.type == "cuda":
-            # The default stream cannot be captured. With one stream for everything, nothing needs ordering.
-            torch.cuda.set_stream(torch.cuda.Stream(ops.device))
+        """`number` is what steps call this first set of weights."""
+        use_own_stream(ops.device)
         self.slice = wanted
         self.ops, self._is_on_cpu = ops, ops.device.type == "cpu"
-        scheme = read_scheme(config := json.loads(wanted.config_json or "{}"), wanted.quantization)
-        self.decoder = (ForeignDecoder if model.foreign_config else Decoder)(
-            model,
-            checkpoint,
-            ops,
-            wanted.rank,
-            wanted.size,
-            wanted.max_model_len,
-            scheme,
-            wanted.max_num_batched_tokens,
-            specimens,
-            wanted.gathers,
-            with_head=wanted.drafter.is_head,
+        first = (
+            checkpoint
+            if isinstance(checkpoint, LoadedWeights)
+            else LoadedWeights(wanted, model, checkpoint, ops, specimens)
         )
-        self.images: ImageRows | None = None
-        if wanted.image_settings:
-            side = open_side(wanted.config_json, wanted.image_settings)
-            self.images = ImageRows(Tower(side, checkpoint, scheme, ops), wanted)
-        elif not isinstance(checkpoint, Manifest):
-            pass_over_tower(checkpoint, config)
+        self.weights = {number: first}
+        """The sets that steps may name. They differ only in their values, and share everything else here."""
+        self._number, self._in_use = number, first
+        """The set of the last step."""
+        self.images = ImageRows(first.tower, wanted) if first.tower else None
         has_graphs = ops.graph_safe and self.decoder.is_replayable and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
         self.cache: CacheStore | None = None
@@ -109,20 +105,48 @@ class Runner:
         self._group = Group()
         self._replays: Eager | None = None
         self._previous = self._no_tokens = torch.zeros(0, dtype=torch.int32, device=ops.device)
-        self.draft_model: DraftModel | None = None
         self.proposer: Proposer | None = None
-        if wanted.drafter.is_head and (head := self.decoder.head):
-            self.proposer = Proposer(head, model, wanted, ops, self._sampler)
-        elif wanted.drafter.is_head and not wanted.drafter.is_optional:
+        self._start_proposer()
+        if wanted.drafter.is_head and not (self.proposer or wanted.drafter.is_optional):
             raise ConfigError(f"{self.decoder.head_problem} {NO_HEAD_REMEDY}")
 
     @property
+    def newest(self) -> LoadedWeights:
+        return self.weights[max(self.weights)]
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.newest.decoder
+
+    @property
+    def draft_model(self) -> DraftModel | None:
+        return self.newest.draft_model
+
+    @property
+    def is_encoder(self) -> bool:
+        return False
+
+    @property
     def lacks_graphs(self) -> bool:
-        return any(replays.next_missing() for replays, _ in self._replayers())
+        return self.lacks_graphs_for(max(self.weights))
 
     @property
     def weight_bytes(self) -> int:
-        return self.decoder.weight_bytes + (self.draft_model.decoder.weight_bytes if self.draft_model else 0)
+        """Of one set."""
+        return self.newest.weight_bytes
+
+    @property
+    def adapter_bytes(self) -> int:
+        return 0
+
+    @property
+    def adaptable(self) -> list[pb.Adaptable]:
+        return []
+
+    @property
+    def adapter_digests(self) -> list[str]:
+        """For each slot. Empty for one that holds no whole adapter."""
+        return []
 
     @property
     def lane_bytes(self) -> int:
@@ -141,8 +165,27 @@ class Runner:
 
     def load_draft_model(self, weights: Checkpoint | Manifest, specimens: Specimens | None = None) -> None:
         """For a slice that names one, before its first join."""
-        self.draft_model = drafter = DraftModel(self.slice, weights, self.ops, specimens)
-        self.proposer = Proposer(drafter, drafter.decoder.model, self.slice, self.ops, self._sampler)
+        self.newest.load_draft_model(weights, specimens)
+        self._start_proposer()
+
+    def lacks_graphs_for(self, number: int) -> bool:
+        return any(replays.next_missing(number) for replays, _ in self._replayers())
+
+    def add_weights(self, number: int, weights: LoadedWeights) -> None:
+        """At any time between steps. It runs no collective, so each rank may call it at a different step."""
+        if weights.ops is not self.ops:
+            raise ValueError("A runner's weights must all be of its own back end, which makes its recordings.")
+        if self.proposer and not weights.drafter:
+            raise ConfigError(f"The server drafts with the model's prediction head. {weights.decoder.head_problem}")
+        self.weights[number] = weights
+
+    def drop_weights(self, number: int) -> None:
+        """Like `add_weights`. No step in flight may name the set, and another set must be left."""
+        del self.weights[number]
+        if number == self._number:
+            self._use(max(self.weights))
+        # A recording refers to the weights that it reads. A graph does not.
+        self.ops.forget_replays()
 
     def join(
         self,
@@ -160,9 +203,10 @@ class Runner:
         replays = choose(self._hidden, sizes, width) if self.decoder.is_replayable else Eager(self._hidden)
         compiles = self.ops.device.type == "cuda" or bool(self.graph_sizes)
         # With nothing to compile, a few layers prove as much as all, and the pause does not grow with the model.
-        self._replays = replays if compiles else Eager(functools.partial(self._hidden, decoder=self.decoder.abridged()))
-        for step in join_steps(self.slice, num_blocks, compiles):
-            self.run_trial(step)
+        self._replays = replays if compiles else Eager(functools.partial(self._hidden, is_abridged=True))
+        for number in sorted(self.weights):
+            for step in join_steps(self.slice, num_blocks, compiles):
+                self.run_trial(step, number)
         self._replays = replays
         may_differ = self.slice.drafter.is_optional and not isinstance(self.decoder.model.head, str)
         if may_differ and compiles and group.size > 1 and not self._all_have_drafter():
@@ -182,8 +226,9 @@ class Runner:
             (staging := next(self._stagings)).reset()
             self.proposer.run_trial(tokens, staging)
 
-    def run_trial(self, step: pb.StepRequest) -> None:
+    def run_trial(self, step: pb.StepRequest, number: int | None = None) -> None:
         """Runs a step from warmup.py. Its tables name a single block, which is repeated here for every cache group."""
+        step.weights = max(self.weights) if number is None else number
         step.block_tables *= self.decoder.cache_plan.groups
         # A trial starts from zeros and stores nothing, so it needs no state of its own.
         step.state_sources = np.full_like(ints(step.query_lens), -1).tobytes()
@@ -212,6 +257,7 @@ class Runner:
                 f"Cannot allocate a KV cache of {size / 2**30:,.1f} GiB "
                 f"({first_line(error)}); lower --kv-cache-memory-bytes or --gpu-memory-utilization."
             ) from error
+        self._use(self._number)
 
     def leave(self) -> None:
         if self._replays:
@@ -236,6 +282,8 @@ class Runner:
         """
         launched = Launched(step, self._group, next(self._stagings))
         launched.staging.reset()
+        if step.weights != self._number:
+            self._use(step.weights)
         if self.images:
             if step.HasField("images"):
                 self.images.encode(step.images, on_progress)
@@ -244,8 +292,8 @@ class Runner:
             if step.captures_graph:
                 self._capture_next(launched)
             if step.runs_canary and is_repeatable(self.ops):
-                launched.canary = Canary(self.decoder, self.slice).launch(self._group, launched.staging)
-            launched.lacks_graphs = self.lacks_graphs
+                launched.canary = Canary(self._in_use.decoder, self.slice).launch(self._group, launched.staging)
+            launched.lacks_graphs = self.lacks_graphs_for(step.weights)
             launched.staging.seal()
             return launched
         if step.HasField("run"):
@@ -271,6 +319,24 @@ class Runner:
             launched.drafts, launched.hidden = None if self._group.rank else drafts, None
         staging.seal()
         launched.logits = None
+
+    def _start_proposer(self) -> None:
+        if drafter := self.newest.drafter:
+            model = self.draft_model.decoder.model if self.draft_model else self.decoder.model
+            self.proposer = Proposer(drafter, model, self.slice, self.ops, self._sampler)
+            self.proposer.use(self._number, drafter)
+
+    def _use(self, number: int) -> None:
+        """Turns all that reads weights to that set."""
+        if not (weights := self.weights.get(number)):
+            raise ValueError(f"A step names the weights {number}, which this rank does not have.")
+        self._number, self._in_use = number, weights
+        if self._inputs:
+            self._inputs.use(number, weights.decoder.rope)
+        if self.images and weights.tower:
+            self.images.tower = weights.tower
+        if self.proposer and (drafter := weights.drafter):
+            self.proposer.use(number, drafter)
 
     def _compute(self, launched: Launched) -> None:
         started_s = self._busy_clock_s()
@@ -351,7 +417,7 @@ class Runner:
     def _forward(self, launched: Launched) -> Tensor:
         """On rank 0, the logits of the step's samples."""
         assert self._inputs and self._replays
-        step, staging = launched.step, launched.staging
+        step, staging, decoder = launched.step, launched.staging, self._in_use.decoder
         # A step with rows of images is not replayed, because torch code, not an op, inserts those rows.
         images = self.images if step.images.rows else None
         if done := launched.samples.steps:
@@ -368,24 +434,28 @@ class Runner:
                 launched.hidden = hidden
             if rows is None:
                 hidden = self.ops.take_rows(hidden, inputs.sampled_rows)
-            return self.decoder.logits(hidden, self._group)
+            return decoder.logits(hidden, self._group)
 
         rows = None if step.scored_rows or feeds_head else inputs.sampled_rows
         if feeds_head and not images:
             return head(self._replays.run_all(inputs, staging))
         if not images:
             return self._replays.run(inputs, rows, head, staging)
-        embedded = images.insert(step.images, staging, self.decoder.embed(inputs.token_ids))
-        return head(self.decoder.forward_from(embedded, self._context(inputs), rows))
+        embedded = images.insert(step.images, staging, decoder.embed(inputs.token_ids))
+        return head(decoder.forward_from(embedded, self._context(inputs), rows))
 
     def _capture_next(self, launched: Launched) -> None:
-        replayers = self._replayers()
-        replays, buffer = next((each for each in replayers if each[0].next_missing()), replayers[0])
-        size = replays.next_missing()
+        replayers, number, staging = self._replayers(), self._number, launched.staging
+        if not (found := next((each for each in replayers if each[0].next_missing(number)), None)):
+            return
+        replays, buffer = found
+        missing = replays.next_missing(number)
         # Twice, for the eager run and the capture. Each has its own text, so the second cannot lean on the first.
         for first_token in (1, 2):
-            if size and size == replays.next_missing():
-                replays.run_all(buffer.made_up(size, first_token, self._no_tokens, launched.staging), launched.staging)
+            if missing and missing == replays.next_missing(number):
+                size, variant = missing
+                inputs = buffer.made_up(size, first_token, self._no_tokens, staging, variant.has_adapters)
+                replays.run_all(inputs, staging)
 
     def _score(self, launched: Launched, hidden: Tensor) -> None:
         """Scores prompt tokens a few rows at a time, because the logits of a whole prefill would take gigabytes."""
@@ -393,13 +463,14 @@ class Runner:
         rows, token_ids = indices(step.scored_rows, len(hidden)), indices(step.scored_token_ids, self.slice.vocab_size)
         for start in range(0, len(rows), _SCORED_AT_ONCE):
             part = slice(start, start + _SCORED_AT_ONCE)
-            logits = self.decoder.logits(self.ops.take_rows(hidden, staging.upload(rows[part])), self._group)
+            logits = self._in_use.decoder.logits(self.ops.take_rows(hidden, staging.upload(rows[part])), self._group)
             if self._group.rank == 0:
                 logits, wanted = Logits(logits, self.slice.vocab_size).values, ints(step.scored_logprobs)[part]
                 launched.scores.append(Logprobs(logits, staging.upload(token_ids[part]), wanted, staging))
 
-    def _hidden(self, inputs: Inputs, rows: Tensor | None, decoder: Decoder | None = None) -> Tensor:
-        return (decoder or self.decoder).forward(inputs.token_ids, self._context(inputs), rows)
+    def _hidden(self, inputs: Inputs, rows: Tensor | None, is_abridged: bool = False) -> Tensor:
+        decoder = self._in_use.decoder
+        return (decoder.abridged() if is_abridged else decoder).forward(inputs.token_ids, self._context(inputs), rows)
 
     def _context(self, inputs: Inputs) -> StepContext:
         assert self.cache

@@ -86,6 +86,10 @@ class Passes:
         self.replays.destroy()
         self.join(Group(), Eager(self.forward))
 
+    def use(self, weights: int, drafter: Drafter) -> None:
+        self._drafter = drafter
+        self.inputs.use(weights, drafter.rope)
+
     def give(self, hidden: Tensor, rows: Sequence[int], staging: Staging) -> None:
         """For a head: the next pass pairs its tokens with these rows."""
         assert self._hidden is not None

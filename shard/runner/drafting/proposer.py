@@ -50,18 +50,28 @@ class Proposer:
         self._text_lanes: dict[int, TextLane] = {}
         self._head_lanes: dict[int, HeadLane] = {}
         self._passes: Passes | None = None
+        self._weights = 0
 
     @property
     def passes(self) -> Passes:
         """Allocates the lanes on first use."""
+        if self._passes:
+            return self._passes
         try:
-            self._passes = self._passes or Passes(self.drafter, self.model, self.limits, self._ops, self.is_head)
+            self._passes = Passes(self.drafter, self.model, self.limits, self._ops, self.is_head)
         except (OSError, MemoryError, RuntimeError) as error:
             raise DrafterError(
                 f"Cannot allocate {self.lane_bytes / 2**30:,.1f} GiB for the drafter's cache ({first_line(error)}); "
                 "lower --max-num-seqs or --kv-cache-memory-bytes, or use --no-speculation."
             ) from error
+        self._passes.use(self._weights, self.drafter)
         return self._passes
+
+    def use(self, weights: int, drafter: Drafter) -> None:
+        """Each set of weights has its own drafter, which is freed with that set. All share the lanes."""
+        self._weights, self.drafter = weights, drafter
+        if self._passes:
+            self._passes.use(weights, drafter)
 
     def join(self, group: Group, replays: Eager) -> None:
         self._group = group

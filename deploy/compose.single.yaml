@@ -11,6 +11,7 @@ services:
       PHALANX_MODEL: ${PHALANX_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       PHALANX_API_KEY:
       VLLM_API_KEY:
+      PHALANX_ADMIN_KEY:
       # With no key, a web page must not reach the published port under a name of its own.
       PHALANX_ALLOWED_HOSTS: ${PHALANX_ALLOWED_HOSTS:-server gpu host.docker.internal}
       PHALANX_TENSOR_PARALLEL_SIZE:

@@ -21,6 +21,7 @@ x-environment: &environment
 x-api: &api
   PHALANX_API_KEY:
   VLLM_API_KEY:
+  PHALANX_ADMIN_KEY:
   # With no key, a web page must not reach the published port under a name of its own.
   PHALANX_ALLOWED_HOSTS: ${PHALANX_ALLOWED_HOSTS:-haproxy gateway-a gateway-b scheduler-a scheduler-b host.docker.internal}
   PHALANX_HOST: 0.0.0.0

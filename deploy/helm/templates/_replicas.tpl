@@ -48,9 +48,17 @@
 {{- end }}
 {{- end }}
 
+{{/* The routes that change a server exist only once a user adds this key to the Secret. */}}
+{{- define "phalanx.adminEnv" -}}
+- name: PHALANX_ADMIN_KEY
+  valueFrom:
+    secretKeyRef: {name: {{ include "phalanx.secret" . }}, key: admin-key, optional: true}
+{{- end }}
+
 {{- define "phalanx.schedulerEnv" -}}
 # A file, so that a key is revoked without a restart.
 - {name: PHALANX_API_KEY_FILE, value: /run/phalanx/{{ include "phalanx.schedulerKey" . }}}
+{{ include "phalanx.adminEnv" . }}
 {{- if .Values.store.enabled }}
 - {name: PHALANX_KV_STORE_SECRET_FILE, value: /run/phalanx/kv-store-secret}
 {{- if .Values.store.external }}

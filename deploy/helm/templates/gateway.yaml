@@ -44,6 +44,7 @@ spec:
             # A file, so that a key is revoked without a restart.
             - {name: PHALANX_API_KEY_FILE, value: /run/phalanx/api-key}
             - {name: PHALANX_REPLICA_API_KEY_FILE, value: /run/phalanx/replica-api-key}
+            {{- include "phalanx.adminEnv" . | nindent 12 }}
             {{- with $gateway.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}

@@ -1,13 +1,15 @@
 """The model families, by the model_type of their config.json."""
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from phalanx.errors import ConfigError
 from phalanx.formats.text_config import text_config
 from phalanx.shard.models.architecture import Architecture, PredictionHeadSpec
+from phalanx.shard.models.encoders import bert
 from phalanx.shard.models.families import (
     deepseek_v2,
     deepseek_v3,
@@ -99,6 +101,14 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "smolvlm": idefics3.describe,
 }
 
+ENCODERS: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
+    "bert": bert.describe,
+    "camembert": bert.describe_roberta,
+    "roberta": bert.describe_roberta,
+    "xlm-roberta": bert.describe_roberta,
+}
+"""The scheduler has their names too, in phalanx/formats/sentence_model.py."""
+
 HEADS: dict[str, Callable[[Architecture, Mapping[str, Any]], PredictionHeadSpec]] = {
     "deepseek_v3": deepseek_v3.describe_head,
     "deepseek_v32": deepseek_v3.describe_head,
@@ -127,24 +137,30 @@ _DRAFT_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 """The names that families give their count of layers for multi-token prediction."""
 
 
-def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
+def describe(config_json: str, implementation: str = "phalanx", pools: bool = False) -> Architecture:
     """Reads a config.json, and refuses anything in it that would change the maths and is not implemented.
 
-    `implementation` is --model-impl.
+    `implementation` is --model-impl. `pools` says that the model is to give embeddings or scores, and no text.
     """
     config = text_config(as_written := json.loads(config_json))
     model_type = str(config.get("model_type"))
+    if pools and (implementation == "transformers" or model_type not in FAMILIES | ENCODERS):
+        raise ConfigError(
+            f"The model type {model_type!r} cannot give embeddings or scores through transformers' code. "
+            f"Phalanx has its own code for the encoders {', '.join(ENCODERS)}, and the decoders {', '.join(FAMILIES)}."
+        )
+    if pools and model_type in ENCODERS:
+        with _explaining_config():
+            return ENCODERS[model_type](config)
     if implementation == "transformers" or (implementation == "auto" and model_type not in FAMILIES):
         return _with_draft_layers(foreign.describe(as_written, is_native=model_type in FAMILIES), config)
     if model_type not in FAMILIES:
         raise ConfigError(f"The model type {model_type!r} is not supported; Phalanx runs: {', '.join(FAMILIES)}.")
-    try:
-        _refuse_other_heads(config)
+    with _explaining_config():
+        _refuse_other_heads(config, pools)
         model = FAMILIES[model_type](config)
-    except KeyError as error:
-        raise ConfigError(f"The model's config.json lacks {error}.") from None
-    except (TypeError, ValueError, ArithmeticError) as error:
-        raise ConfigError(f"The model's config.json has a value of the wrong kind: {error}.") from None
+    # A model that pools is often saved with no output matrix. With tied embeddings, one is read only if it is there.
+    model = replace(model, tied_embeddings=True) if pools else model
     is_read = {
         "attn_logit_softcapping": any(getattr(mixer, "score_cap", 0) for mixer in model.mixers.values()),
         "final_logit_softcapping": model.logit_cap,
@@ -159,6 +175,16 @@ def describe(config_json: str, implementation: str = "phalanx") -> Architecture:
         raise ConfigError("The model's config.json turns is_causal off, which is not supported.")
     _check_mixers(model)
     return _with_head(_with_draft_layers(model, config), config)
+
+
+@contextlib.contextmanager
+def _explaining_config() -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise ConfigError(f"The model's config.json lacks {error}.") from None
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise ConfigError(f"The model's config.json has a value of the wrong kind: {error}.") from None
 
 
 def _check_mixers(model: Architecture) -> None:
@@ -187,8 +213,9 @@ def _with_head(model: Architecture, config: Mapping[str, Any]) -> Architecture:
         return replace(model, head="A prediction head repeats a layer with attention, and the model has none.")
 
 
-def _refuse_other_heads(config: Mapping[str, Any]) -> None:
-    heads = ("forcausallm", "lmheadmodel", "forconditionalgeneration")
+def _refuse_other_heads(config: Mapping[str, Any], pools: bool) -> None:
+    heads = ["forcausallm", "lmheadmodel", "forconditionalgeneration"]
+    heads += ["model", "forsequenceclassification"] if pools else []
     known = {f"{family.replace('_', '')}{head}" for family in FAMILIES for head in heads}
     # Molmo was first published under the name of its ancestor.
     known |= {"olmoforcausallm"} if config["model_type"] == "molmo" else set()

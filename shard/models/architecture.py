@@ -158,6 +158,18 @@ class PredictionHeadSpec:
     final_norm: str = "{last}shared_head.norm"
 
 
+@dataclass(frozen=True)
+class EncoderSpec:
+    """What an encoder has in place of mixers. Every layer attends over the whole sequence, before its MLP."""
+
+    heads: int
+    token_types: int
+    first_position: int
+    """The row of the position embedding that a sequence's first token takes."""
+    classifier: tuple[str, str]
+    """The whole names of a sequence classifier's modules: the one before its tanh, and the one after."""
+
+
 class Extension(Protocol):
     """The parts of a model that only its family has. Their code stays with that family."""
 
@@ -211,6 +223,7 @@ class Architecture:
     transposed: bool = False
     """Whether layers' matrices are stored as [inputs, outputs]."""
     extension: Extension | None = None
+    encoder: EncoderSpec | None = None
 
     def __post_init__(self) -> None:
         check_sizes(hidden_size=self.hidden_size, embedding_rows=self.embedding_rows)

@@ -32,6 +32,17 @@ PHALANX_INLINE Vec gelu_of(Vec v) {
   return v * sigmoid(v * (kSlope + kSlope * 0.044715f * v * v));
 }
 
+// x times the normal distribution's integral up to x. The tail beyond |x| is formula 7.1.26 of Abramowitz and Stegun,
+// which is right to 1e-7.
+PHALANX_INLINE Vec exact_gelu_of(Vec v) {
+  constexpr float kSeries[] = {-1.453152027f / 2, 1.421413741f / 2, -0.284496736f / 2, 0.254829592f / 2};
+  const Vec size = Vec(Bits(v) & 0x7FFFFFFF), t = 1.f / multiply_add(size, splat(0.3275911f * 0.70710678f), splat(1));
+  Vec series = splat(1.061405429f / 2);
+  PHALANX_UNROLL for (int i = 0; i < 4; ++i) series = multiply_add(series, t, splat(kSeries[i]));
+  const Vec tail = series * t * exp_nonpositive(v * v * -0.5f);
+  return v * (v < 0.f ? tail : 1.f - tail);
+}
+
 // combine(x[:, :width], x[:, width:])
 template <class Combine>
 void gate_rows(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out, const Combine& combine) {
@@ -63,6 +74,14 @@ void gelu(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out)
   for_each_row(pool, tokens, width, [&](int64_t t) {
     for (int64_t i = 0; i < width; i += kLanes) {
       store(out + t * width + i, gelu_of(load(x + t * width + i, width - i)), width - i);
+    }
+  });
+}
+
+void exact_gelu(Pool& pool, const float* x, int64_t tokens, int64_t width, float* out) {
+  for_each_row(pool, tokens, width, [&](int64_t t) {
+    for (int64_t i = 0; i < width; i += kLanes) {
+      store(out + t * width + i, exact_gelu_of(load(x + t * width + i, width - i)), width - i);
     }
   });
 }

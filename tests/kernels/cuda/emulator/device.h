@@ -41,6 +41,7 @@ T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
 
 inline unsigned atomicAdd(unsigned* to, unsigned value) { return std::exchange(*to, *to + value); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 // A GPU's arithmetic gives this one NaN, whose low bits are all set.
 inline unsigned __float_as_uint(float x) { return x == x ? same_bits<unsigned>(x) : 0x7fffffffu; }

@@ -1,0 +1,1 @@
+"""Models in which every token sees its whole sequence. They make embeddings and scores, and no text."""

@@ -16,7 +16,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.runner.canary import CanaryResult
-from phalanx.shard.runner.logprobs import Logprobs
+from phalanx.shard.runner.sampling.logprobs import Logprobs
 
 _POLL_S = 0.001
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from phalanx.shard.runner.inputs import InputBuffer
 from phalanx.shard.runner.launched import Launched
-from phalanx.shard.runner.sampler import BoundSampler
+from phalanx.shard.runner.sampling.sampler import BoundSampler
 
 
 def finish_run(

@@ -36,9 +36,9 @@ from phalanx.shard.runner.images import ImageRows
 from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints, most_samples
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.loaded_weights import LoadedWeights
-from phalanx.shard.runner.logprobs import Logprobs
 from phalanx.shard.runner.replays import Eager, Forward, Recordings, wait_for_device
-from phalanx.shard.runner.sampler import Logits, Sampler
+from phalanx.shard.runner.sampling.logprobs import Logprobs
+from phalanx.shard.runner.sampling.sampler import Logits, Sampler
 from phalanx.shard.runner.state_inputs import StateInputs
 from phalanx.shard.runner.warmup import join_steps
 from phalanx.shard.weights.checkpoint import Checkpoint

@@ -16,7 +16,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.runner.drafting.asks import Ask
 from phalanx.shard.runner.inputs import ints
-from phalanx.shard.runner.sampler import Sampler
+from phalanx.shard.runner.sampling.sampler import Sampler
 
 _RIVALS = 16
 """A guess's confidence is judged against this many of the likeliest tokens."""

@@ -28,7 +28,7 @@ from phalanx.shard.runner.drafting.lanes import HeadLane, TextLane
 from phalanx.shard.runner.drafting.passes import Passes, Stint, lane_bytes
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.replays import Eager, wait_for_device
-from phalanx.shard.runner.sampler import Sampler
+from phalanx.shard.runner.sampling.sampler import Sampler
 from phalanx.shard.runner.warmup import trial_step
 
 _POLL_S = 0.00002

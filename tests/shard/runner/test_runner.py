@@ -11,8 +11,8 @@ from phalanx.shard.device import devices
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.runner.inputs import InputBuffer
-from phalanx.shard.runner.penalties import Penalties
-from phalanx.shard.runner.sampler import Sampler
+from phalanx.shard.runner.sampling.penalties import Penalties
+from phalanx.shard.runner.sampling.sampler import Sampler
 from phalanx.shard.weights.checkpoint import Checkpoint
 from tests.shard.stand_ins import greedy_step, packed, penalties_of
 
@@ -90,7 +90,7 @@ def test_presence_and_frequency_count_the_output_alone():
 
 @pytest.mark.parametrize("entries_at_once", [9, 1000])
 def test_penalties_from_kept_tallies_are_those_of_the_whole_history(monkeypatch, entries_at_once):
-    monkeypatch.setattr("phalanx.shard.runner.penalties._ENTRIES_AT_ONCE", entries_at_once)
+    monkeypatch.setattr("phalanx.shard.runner.sampling.penalties._ENTRIES_AT_ONCE", entries_at_once)
     rng, penalties, places = random.Random(0), Penalties(), {}
     prompts = [rng.choices(range(12), k=4) for _ in range(4)]
     outputs, told = [[] for _ in prompts], [0] * len(prompts)

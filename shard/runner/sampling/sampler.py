@@ -1,4 +1,4 @@
-"""From logits to tokens, on rank 0. Nothing here waits for the device."""
+"""Draws a step's tokens, on rank 0. Nothing here waits for the device."""
 
 from array import array
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Destination, Staging
 from phalanx.shard.runner.inputs import indices, ints, rows_from_end
 from phalanx.shard.runner.launched import Samples
-from phalanx.shard.runner.penalties import Penalties, later_in_run
+from phalanx.shard.runner.sampling.penalties import Penalties, later_in_run
 
 _SHORT_LIST = 1024
 _KERNEL_COLUMNS = [column for column in COLUMNS if column.name in SamplingTensors.__dataclass_fields__]

@@ -19,6 +19,8 @@ from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.models.encoders.encoder import Encoder
+from phalanx.shard.models.pooling.pooler import Pooler
 from phalanx.shard.runner.inputs import InputBuffer
 from phalanx.shard.runner.state_inputs import StateInputs
 from phalanx.shard.weights.matrices import ALIGNMENT
@@ -122,8 +124,8 @@ class Canary:
     GPU finds room for them in what is kept for a step's activations.
     """
 
-    def __init__(self, decoder: Decoder, wanted: pb.Slice) -> None:
-        self._decoder, self._ops = decoder, decoder.ops
+    def __init__(self, decoder: Decoder, wanted: pb.Slice, pooler: Pooler | None = None) -> None:
+        self._decoder, self._ops, self._pooler = decoder, decoder.ops, pooler
         device, rows, plan = self._ops.device, decoder.model.embedding_rows, decoder.cache_plan
         most = _CPU_PROMPT_TOKENS if device.type == "cpu" else _GPU_PROMPT_TOKENS
         length = max(min(most, wanted.max_num_batched_tokens, wanted.max_model_len - 1), 1)
@@ -143,14 +145,20 @@ class Canary:
         group = _NoisyGroup(real, staging.upload(_noise()))
         stopwatch = _Stopwatch(self._ops.device)
         stopwatch.mark()
-        group.record(decoder.logits(self._forward(decoder, range(length), group, staging), group))
+        self._record_result(self._forward(decoder, range(length), group, staging), group, staging)
         if self._ops.device.type == "cpu":
             # Reading every weight again would double the cost, and run no other kernel.
             group.record(self._forward(decoder.abridged(), range(length, length + 1), group, staging))
         else:
-            group.record(decoder.logits(self._forward(decoder, range(length, length + 1), group, staging), group))
+            self._record_result(self._forward(decoder, range(length, length + 1), group, staging), group, staging)
         stopwatch.mark()
         return CanaryResult(staging.download(torch.stack(group.checksums)), stopwatch)
+
+    def _record_result(self, hidden: Tensor, group: _NoisyGroup, staging: Staging) -> None:
+        if self._pooler and not self._pooler.takes_logits:
+            group.record(self._pooler.pool_whole(hidden, staging))
+        else:
+            group.record(self._decoder.logits(hidden, group))
 
     def _forward(self, decoder: Decoder, positions: range, group: Group, staging: Staging) -> Tensor:
         """The last hidden state of the last of those positions."""
@@ -173,6 +181,23 @@ class Canary:
 
     def _blocks_for(self, tokens: int) -> int:
         return self._decoder.cache_plan.groups * -(-tokens // BLOCK_SIZE)
+
+
+def launch_encoder_canary(
+    encoder: Encoder, pooler: Pooler, wanted: pb.Slice, real: Group, staging: Staging
+) -> CanaryResult:
+    """Two short sequences, with both token types. An encoder has no collectives, so only its results are seen."""
+    most = _CPU_PROMPT_TOKENS if encoder.ops.device.type == "cpu" else _GPU_PROMPT_TOKENS
+    length, rows = min(most, wanted.max_model_len), encoder.model.embedding_rows
+    token_ids = [rows * (index + 1) // (length + 2) for index in range(length + 1)]
+    columns = token_ids, [*range(length), 0], [index % 2 for index in range(length + 1)], [0, length, length + 1]
+    ids, positions, types, starts = (staging.upload(np.array(column, np.int32)) for column in columns)
+    group, stopwatch = _NoisyGroup(real, staging.upload(_noise())), _Stopwatch(encoder.ops.device)
+    stopwatch.mark()
+    group.record(hidden := encoder.encode(ids, positions, types, starts, length))
+    group.record(pooler.pool_whole(hidden, staging))
+    stopwatch.mark()
+    return CanaryResult(staging.download(torch.stack(group.checksums)), stopwatch)
 
 
 @functools.cache

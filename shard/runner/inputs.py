@@ -156,12 +156,22 @@ class InputBuffer:
         """Names the set of weights that later inputs are for. Each set reads a RoPE table of its own."""
         self._weights, self._rope = weights, rope
 
-    def fill(self, step: pb.StepRequest, previous: Tensor, staging: Staging, size: Size | None = None) -> Inputs:
-        """Plain Python, because numpy's many kinds of call would take most of a small step's time. See staging.py."""
+    def fill(
+        self,
+        step: pb.StepRequest,
+        previous: Tensor,
+        staging: Staging,
+        size: Size | None = None,
+        pooled: Sequence[int] = (),
+    ) -> Inputs:
+        """Plain Python, because numpy's many kinds of call would take most of a small step's time. See staging.py.
+
+        The last rows of the `pooled` sequences take the place of the sampled rows.
+        """
         # The scheduler's steps count from 1. Only the rank's own steps may use a spare block.
         limits, blocks = self._limits, self._num_blocks + (0 if step.step else SPARE_BLOCKS)
         tables, later = array("i", indices(self._tables.expand(step), blocks).tobytes()), max(step.run.steps - 1, 0)
-        token_ids, sampled = array("i", step.token_ids), array("i", step.sampled)
+        token_ids, sampled = array("i", step.token_ids), array("i", pooled or step.sampled)
         query_lens, context_lens = array("i", step.query_lens).tolist(), array("i", step.context_lens).tolist()
         if sampled and not 0 <= min(sampled) <= max(sampled) < len(query_lens):
             raise ValueError("A step has an index out of range.")

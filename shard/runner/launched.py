@@ -15,6 +15,7 @@ from torch import Tensor
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
+from phalanx.shard.models.pooling.pooler import PooledResults
 from phalanx.shard.runner.canary import CanaryResult
 from phalanx.shard.runner.sampling.logprobs import Logprobs
 
@@ -77,6 +78,7 @@ class Launched:
     lacks_graphs: bool = False
     encoded_pieces: list[int] = field(default_factory=list)
     canary: CanaryResult | None = None
+    pooled: PooledResults | None = None
     compute_s: float = 0
     _token_ids: list[int] = field(default_factory=list)
     _unread: list[tuple[Tensor, _Floats]] = field(default_factory=list)
@@ -124,6 +126,8 @@ class Launched:
         )
         if self.canary:
             self.canary.report(response)
+        if self.pooled:
+            response.pooled.extend(self.pooled.read())
         return response
 
     def wait(self) -> pb.StepResponse:

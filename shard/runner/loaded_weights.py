@@ -1,14 +1,18 @@
 """One version of the weights, as one rank has loaded it."""
 
 import json
+from dataclasses import replace
 
+from phalanx.formats.sentence_model import Pooling
 from phalanx.kernels.checks.subject import Specimens, Subject
 from phalanx.kernels.ops import Ops
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.held.manifest import Manifest
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.models.encoders.encoder import Encoder
 from phalanx.shard.models.foreign.decoder import ForeignDecoder
+from phalanx.shard.models.pooling.pooler import Pooler
 from phalanx.shard.models.tower import Tower, pass_over_tower
 from phalanx.shard.runner.drafting.draft_model import DraftModel
 from phalanx.shard.runner.drafting.drafter import Drafter
@@ -33,7 +37,7 @@ class LoadedWeights:
     ) -> None:
         self.slice, self.ops = wanted, ops
         scheme = read_scheme(config := json.loads(wanted.config_json or "{}"), wanted.quantization)
-        self.decoder = (ForeignDecoder if model.foreign_config else Decoder)(
+        self.decoder = (Encoder if model.encoder else ForeignDecoder if model.foreign_config else Decoder)(
             model,
             checkpoint,
             ops,
@@ -51,6 +55,9 @@ class LoadedWeights:
             self.tower = Tower(open_side(wanted.config_json, wanted.image_settings), checkpoint, scheme, ops)
         elif not isinstance(checkpoint, Manifest):
             pass_over_tower(checkpoint, config)
+        self.pooler: Pooler | None = None
+        if wanted.pooling_json:
+            self.pooler = Pooler(Pooling.from_json(wanted.pooling_json), model, config, checkpoint, ops)
         self.draft_model: DraftModel | None = None
 
     @property
@@ -59,12 +66,14 @@ class LoadedWeights:
 
     @property
     def weight_bytes(self) -> int:
-        return self.decoder.weight_bytes + (self.draft_model.decoder.weight_bytes if self.draft_model else 0)
+        parts = self.decoder, self.pooler, self.draft_model.decoder if self.draft_model else None
+        return sum(part.weight_bytes for part in parts if part)
 
     @property
     def held_parts(self) -> dict[str, object]:
         """What a manifest must have to stand in for the checkpoints."""
         parts = self.decoder.held_parts | {"tower": self.tower and self.tower.answers}
+        parts["pooler"] = self.pooler and self.pooler.projections
         return parts | _of_draft_model(self.draft_model.decoder.held_parts if self.draft_model else {})
 
     @property
@@ -79,7 +88,8 @@ class LoadedWeights:
 
     def subject(self, specimens: Specimens) -> Subject:
         """What the self-check should try, apart from the draft model."""
-        return self.decoder.subject(specimens, self.slice.vocab_size)
+        subject = self.decoder.subject(specimens, self.slice.vocab_size)
+        return replace(subject, pools=True) if self.pooler else subject
 
 
 def _of_draft_model(parts: dict[str, object]) -> dict[str, object]:

@@ -24,9 +24,11 @@ from phalanx.shard.held.manifest import Manifest
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.models.encoders.encoder import Encoder
+from phalanx.shard.models.pooling.pooler import Pooler
 from phalanx.shard.reporter import Findings
-from phalanx.shard.runner import plain_runs
-from phalanx.shard.runner.canary import Canary, is_repeatable
+from phalanx.shard.runner import plain_runs, pooled_steps
+from phalanx.shard.runner.canary import Canary, CanaryResult, is_repeatable, launch_encoder_canary
 from phalanx.shard.runner.drafting.draft_model import DraftModel
 from phalanx.shard.runner.drafting.passes import draft_sizes
 from phalanx.shard.runner.drafting.proposer import Proposer
@@ -124,7 +126,7 @@ class Runner:
 
     @property
     def is_encoder(self) -> bool:
-        return False
+        return isinstance(self.decoder, Encoder)
 
     @property
     def lacks_graphs(self) -> bool:
@@ -198,6 +200,10 @@ class Runner:
         """Takes a group that has met, and proves it with trial steps, which also compile the kernels."""
         self.allocate(num_blocks, num_states)
         self._group = group
+        if self.is_encoder:
+            for number in sorted(self.weights):
+                self.run_trial(join_steps(self.slice, 0)[0], number)
+            return
         choose = functools.partial(self._choose_replays, known or pb.GraphChecks(), findings or Findings())
         width, sizes = self.decoder.model.hidden_size, self.graph_sizes
         replays = choose(self._hidden, sizes, width) if self.decoder.is_replayable else Eager(self._hidden)
@@ -232,11 +238,13 @@ class Runner:
         step.block_tables *= self.decoder.cache_plan.groups
         # A trial starts from zeros and stores nothing, so it needs no state of its own.
         step.state_sources = np.full_like(ints(step.query_lens), -1).tobytes()
-        self.launch(step).wait()
+        if self.slice.pooling_json:
+            pooled_steps.make_pooled(step)
+        self.launch(step, is_trial=True).wait()
 
     def allocate(self, num_blocks: int, num_states: int = 0) -> None:
-        """Replaces the KV cache and the states, each unless it has this size."""
-        if self._inputs and (num_blocks, num_states) == (self._num_blocks, self._num_states):
+        """Replaces the KV cache and the states, each unless it has this size. An encoder has neither."""
+        if self.is_encoder or (self._inputs and (num_blocks, num_states) == (self._num_blocks, self._num_states)):
             return
         # Both are freed before either is allocated, because they share one budget.
         self.cache = self.cache if num_blocks == self._num_blocks else None
@@ -274,6 +282,7 @@ class Runner:
         step: pb.StepRequest,
         on_progress: Callable[[], None] = lambda: None,
         between_steps: Callable[[], None] = lambda: None,
+        is_trial: bool = False,
     ) -> Launched:
         """Queues a step, or a whole run of steps, on the device.
 
@@ -292,10 +301,15 @@ class Runner:
             if step.captures_graph:
                 self._capture_next(launched)
             if step.runs_canary and is_repeatable(self.ops):
-                launched.canary = Canary(self._in_use.decoder, self.slice).launch(self._group, launched.staging)
+                launched.canary = self._launch_canary(launched.staging)
             launched.lacks_graphs = self.lacks_graphs_for(step.weights)
             launched.staging.seal()
             return launched
+        if pooler := self._in_use.pooler:
+            self._pool(launched, pooler, is_trial)
+            return launched
+        if step.pooling:
+            raise ValueError(f"Step {step.step} pools, and this model generates.")
         if step.HasField("run"):
             _check_run(step)
         self._compute(launched)
@@ -337,6 +351,41 @@ class Runner:
             self.images.tower = weights.tower
         if self.proposer and (drafter := weights.drafter):
             self.proposer.use(number, drafter)
+
+    def _launch_canary(self, staging: Staging) -> CanaryResult:
+        decoder, pooler = self._in_use.decoder, self._in_use.pooler
+        if isinstance(decoder, Encoder) and pooler:
+            return launch_encoder_canary(decoder, pooler, self.slice, self._group, staging)
+        return Canary(decoder, self.slice, pooler).launch(self._group, staging)
+
+    def _pool(self, launched: Launched, pooler: Pooler, is_trial: bool) -> None:
+        step, staging, decoder = launched.step, launched.staging, self._in_use.decoder
+        if isinstance(decoder, Encoder):
+            # It reports no `compute_s`: shares are uneven, so a sound rank would look slow. A trial is not shared.
+            sharing = Group() if is_trial else self._group
+            launched.pooled = pooled_steps.encode(step, decoder, pooler, self.slice, sharing, staging)
+        else:
+            started_s = self._busy_clock_s()
+            hidden = self._forward_to_pool(launched, pooler)
+            launched.compute_s = self._busy_clock_s() - started_s if self._is_on_cpu else 0
+            if self._group.rank == 0:
+                launched.pooled = pooled_steps.pool_decoded(step, hidden, pooler, staging)
+        staging.seal()
+
+    def _forward_to_pool(self, launched: Launched, pooler: Pooler) -> Tensor:
+        """What `pool_decoded` takes."""
+        assert self._inputs and self._replays
+        step, staging, decoder = launched.step, launched.staging, self._in_use.decoder
+        finishing = pooled_steps.finishing_sequences(step)
+        inputs = self._inputs.fill(step, self._no_tokens, staging, self._replays.padding(step), finishing)
+        launched.slots, launched.tables = inputs.slots, self._inputs.tables
+        if not pooler.takes_one_row:
+            return self._replays.run_all(inputs, staging)
+
+        def head(hidden: Tensor) -> Tensor:
+            return decoder.logits(hidden, self._group) if pooler.takes_logits else hidden
+
+        return self._replays.run(inputs, inputs.sampled_rows, head, staging)
 
     def _compute(self, launched: Launched) -> None:
         started_s = self._busy_clock_s()

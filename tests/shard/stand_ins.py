@@ -31,7 +31,8 @@ def new_runner(folder, ops, specimens=None, **limits):
     defaults = {"size": 1, "max_model_len": 64, "max_num_batched_tokens": 32, "max_num_seqs": 6, "vocab_size": 257}
     wanted = pb.Slice(**defaults | limits, config_json=(folder / "config.json").read_text())
     checkpoint = Checkpoint([folder / "model.safetensors"], lambda done, total: None)
-    runner = Runner(wanted, models.describe(wanted.config_json, wanted.model_impl), checkpoint, ops, specimens)
+    model = models.describe(wanted.config_json, wanted.model_impl, pools=bool(wanted.pooling_json))
+    runner = Runner(wanted, model, checkpoint, ops, specimens)
     if wanted.drafter.folder:
         runner.load_draft_model(Checkpoint([Path(wanted.drafter.folder, "model.safetensors")], lambda *_: None))
     return runner

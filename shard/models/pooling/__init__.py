@@ -1,0 +1,1 @@
+"""From the last hidden states of a text to one vector or score."""

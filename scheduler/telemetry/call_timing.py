@@ -52,3 +52,15 @@ class RequestTiming:
         counters.prompt_length.observe(self.prompt_tokens)
         counters.output_length.observe(self.tokens)
         counters.max_tokens.observe(self.max_tokens)
+
+    def on_pooled(self, now: float) -> None:
+        """Ends a request whose one output is a vector. It has no tokens, so it stays out of their histograms."""
+        counters = self._counters
+        self.finish_reason, self.first_token_at, self.last_token_at = "stop", now, now
+        counters.finishes["stop"] += 1
+        counters.prompt_tokens += self.prompt_tokens
+        counters.end_to_end_s.observe(now - self.arrived_at)
+        counters.queue_s.observe(self.scheduled_at - self.queued_at)
+        counters.prefill_s.observe(now - self.scheduled_at)
+        counters.inference_s.observe(now - self.scheduled_at)
+        counters.prompt_length.observe(self.prompt_tokens)

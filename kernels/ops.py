@@ -7,7 +7,7 @@ Activations are contiguous and in `Ops.activation_dtype`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring, address_table
 from phalanx.kernels.latent import HeadMatrices, VectorCache
+from phalanx.kernels.low_rank import LowRankBank, LowRankTerm, even
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 
@@ -31,6 +32,8 @@ class Weight:
     bias: Tensor | None
     rows: int
     columns: int
+    target: int | None = field(default=None, kw_only=True)
+    """Its number among the weights that can take a LoRA adapter, if it is one of them."""
 
 
 @dataclass(frozen=True)
@@ -168,11 +171,11 @@ class Fusion(Protocol):
     ) -> None:
         """Fills an operand."""
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
-        """Multiplies an operand. `out` is float32, and its rows may have gaps."""
+    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None, term: LowRankTerm | None = None) -> Tensor:
+        """Multiplies an operand, and adds any term. `out` is float32, and its rows may have gaps."""
 
-    def gate(self, x: Tensor, weight: Weight, op: str, out: Tensor) -> None:
-        """Fills an operand with the activation `op` of an operand's product."""
+    def gate(self, x: Tensor, weight: Weight, op: str, out: Tensor, term: LowRankTerm | None = None) -> None:
+        """Fills an operand with the activation `op` of an operand's product, to which any term is added first."""
 
 
 class Ops(ABC):
@@ -272,6 +275,34 @@ class Ops(ABC):
     def pack_heads(self, matrices: Tensor) -> HeadMatrices:
         """Copies host matrices [H, rows, columns] of any float type and strides, for `head_linear`."""
 
+    def low_rank_memory(self, slots: int, elements: int) -> Tensor:
+        """For `LowRankBank.data`, uninitialised."""
+        return torch.empty(slots, elements, dtype=self.dtype, device=self.device)
+
+    def store_low_rank(
+        self, bank: LowRankBank, slot: int, part: int, first: int, a: Tensor, b: Tensor, scale: float
+    ) -> None:
+        """Gives a part host matrices A [rank, columns] and B [rows, rank], of any float type and strides.
+
+        A takes the rows from `first`. A slot's parts must take the rows in turn, with each rank rounded up to even.
+        """
+        rank, (columns, parts) = len(a), bank.shape
+        has_room = rank <= bank.max_rank and 0 <= first <= (len(parts) - 1) * even(bank.max_rank) and not first % 2
+        if not has_room or (a.shape, b.shape) != ((rank, columns), (parts[part], rank)):
+            raise ValueError(f"A {list(a.shape)} and B {list(b.shape)} do not fit part {part} of {bank.shape}.")
+        a, b = a.to(self.dtype), b.to(self.dtype)
+        if rank % 2:
+            a, b = torch.nn.functional.pad(a, (0, 0, 0, 1)), torch.nn.functional.pad(b, (0, 1))
+        self._pack_low_rank(bank, slot, part, first, a, b)
+        for cell, value in zip(
+            (*bank.places[slot, part], bank.scales[slot, part]), (first, len(a), scale), strict=True
+        ):
+            cell.fill_(value)
+
+    @abstractmethod
+    def _pack_low_rank(self, bank: LowRankBank, slot: int, part: int, first: int, a: Tensor, b: Tensor) -> None:
+        """Copies matrices of the model's type and of an even rank into `bank.data`."""
+
     @abstractmethod
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         """int32 [T] -> [T, columns]. Row i of the table is token first_id + i; other tokens give zeros."""
@@ -279,6 +310,13 @@ class Ops(ABC):
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         """[T, columns] -> [T, rows]: x @ weight.T + bias."""
+
+    @abstractmethod
+    def add_low_rank(self, x: Tensor, term: LowRankTerm, out: Tensor) -> None:
+        """Adds scale * B @ (A @ x) of each row's slot to out [T, rows] in place. Other rows keep every bit.
+
+        A @ x may be rounded to the model's type.
+        """
 
     @abstractmethod
     def route(self, logits: Tensor, choices: int, scoring: Scoring) -> Routing:

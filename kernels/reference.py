@@ -9,6 +9,7 @@ from torch.nn import functional
 from phalanx.kernels import reference_latent, reference_recurrent
 from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring, sort_choices
 from phalanx.kernels.latent import HeadMatrices, VectorCache
+from phalanx.kernels.low_rank import LowRankBank, LowRankTerm
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Ops, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 from phalanx.kernels.uploads import upload
@@ -118,6 +119,15 @@ class ReferenceOps(Ops):
     def pack_heads(self, matrices: Tensor) -> HeadMatrices:
         return HeadMatrices(upload(matrices, self.device, self.dtype), *matrices.shape)
 
+    def _pack_low_rank(self, bank: LowRankBank, slot: int, part: int, first: int, a: Tensor, b: Tensor) -> None:
+        (all_a, all_b), start = bank.plain(), sum(bank.shape.parts[:part])
+        for out, values in (
+            (all_a[slot, first : first + len(a)], a),
+            (all_b[slot, : len(a), start : start + len(b)], b.T),
+        ):
+            # A copy from pageable memory would wait for the steps before it.
+            out.copy_(values.contiguous().pin_memory() if out.is_cuda else values, non_blocking=True)
+
     def embed(self, token_ids: Tensor, table: Weight, first_id: int) -> Tensor:
         rows = token_ids - first_id
         ours = (rows >= 0) & (rows < table.rows)
@@ -125,6 +135,17 @@ class ReferenceOps(Ops):
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x, weight.data, weight.bias)
+
+    def add_low_rank(self, x: Tensor, term: LowRankTerm, out: Tensor) -> None:
+        bank, (a, b) = term.bank, term.bank.plain()
+        for slot in set(term.slots.tolist()) - {-1}:
+            (rows,), stop = (term.slots == slot).nonzero(as_tuple=True), 0
+            parts = zip(bank.shape.parts, bank.places[slot].tolist(), bank.scales[slot].tolist(), strict=True)
+            for width, (first, rank), scale in parts:
+                own = slice(stop, stop := stop + width)
+                if rank:
+                    added = x[rows].float() @ a[slot, first : first + rank].float().T @ b[slot, :rank, own].float()
+                    out[rows, own] = (out[rows, own] + scale * added).to(out.dtype)
 
     def route(self, logits: Tensor, choices: int, scoring: Scoring) -> Routing:
         wide = logits.float().nan_to_num(-torch.inf, torch.inf, -torch.inf)

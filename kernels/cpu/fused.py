@@ -5,11 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, float32
 
-from phalanx.kernels.cpu import attention
+from phalanx.kernels.cpu import attention, low_rank
 from phalanx.kernels.cpu.compact import kernel_for
 from phalanx.kernels.cpu.quantized import QuantizedWeight
 from phalanx.kernels.cpu.sizes import padded
 from phalanx.kernels.cpu.stream import Arguments, Stream, check
+from phalanx.kernels.low_rank import LowRankTerm
 from phalanx.kernels.ops import KVCache, Layout, Softening, Weight
 from phalanx.kernels.safe_linear import Codes
 
@@ -23,6 +24,7 @@ class CpuFusion:
     def __init__(
         self,
         stream: Stream,
+        weight_dtype: torch.dtype,
         operand_dtype: torch.dtype,
         cache_dtype: torch.dtype,
         check_weight: Callable[[Weight], None],
@@ -30,7 +32,7 @@ class CpuFusion:
     ) -> None:
         """`pace` gives the settings that the tuner chose for a weight and a number of tokens."""
         self._stream, self._check_weight, self._pace = stream, check_weight, pace
-        self._dtype, self._cache_dtype = operand_dtype, cache_dtype
+        self._weight_dtype, self._dtype, self._cache_dtype = weight_dtype, operand_dtype, cache_dtype
 
     def takes(self, weight: Weight) -> bool:
         return not isinstance(weight, QuantizedWeight | Codes) and self.is_aligned(weight.columns)
@@ -70,20 +72,30 @@ class CpuFusion:
         kernel = "attention_fp8" if self._cache_dtype == torch.float8_e4m3fn else "attention"
         self._stream.call(kernel, *arguments, *self._output(out, len(qkv), width))
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Weight, out: Tensor | None = None, term: LowRankTerm | None = None) -> Tensor:
         out = self.empty(len(x), weight.rows) if out is None else out
         stride = _check_rows("out", out, float32, len(x), weight.rows)
-        inputs, paced = self._inputs(x, weight), self._pace(weight, len(x))
-        self._stream.call(kernel_for("linear_into", weight), *inputs, weight.rows, weight.columns, paced, out, stride)
+        self._multiply("linear_into", x, weight, (weight.rows, weight.columns), term, (out, stride))
         return out
 
-    def gate(self, x: Tensor, weight: Weight, op: str, out: Tensor) -> None:
+    def gate(self, x: Tensor, weight: Weight, op: str, out: Tensor, term: LowRankTerm | None = None) -> None:
         if weight.rows % 2:
             raise ValueError(f"The weight must have two halves, not {weight.rows} rows.")
+        if term and any(rows != padded(rows) for rows in term.bank.shape.parts):
+            raise ValueError(f"The parts of a gate must be whole panels, unlike those of {term.bank.shape}.")
         sizes = weight.rows // 2, weight.columns, _GATES.index(op)
-        inputs, paced = self._inputs(x, weight), self._pace(weight, len(x))
-        outputs = self._output(out, len(x), weight.rows // 2)
-        self._stream.call(kernel_for("gate_into", weight), *inputs, *sizes, paced, *outputs)
+        self._multiply("gate_into", x, weight, sizes, term, self._output(out, len(x), weight.rows // 2))
+
+    def _multiply(
+        self, kernel: str, x: Tensor, weight: Weight, sizes: Arguments, term: LowRankTerm | None, outputs: Arguments
+    ) -> None:
+        inputs = *self._inputs(x, weight), *sizes, self._pace(weight, len(x))
+        if not term:
+            return self._stream.call(kernel_for(kernel, weight), *inputs, *outputs)
+        if (shape := term.bank.shape).columns != weight.columns or sum(shape.parts) != weight.rows:
+            raise ValueError(f"{shape} does not fit a {weight.rows} x {weight.columns} weight.")
+        own = low_rank.arguments(self._stream, term, self._weight_dtype, len(x))
+        self._stream.call(kernel_for(f"low_rank_{kernel}", weight), *inputs, *own, *outputs, holding=term.bank)
 
     def _inputs(self, x: Tensor, weight: Weight) -> Arguments:
         if not self.takes(weight):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, float32, int32
 
 import phalanx.kernels.cpu._native as _native
-from phalanx.kernels.cpu import attention, latent, pacing
+from phalanx.kernels.cpu import attention, latent, low_rank, pacing
 from phalanx.kernels.cpu.compact import COMPACT_SETS, CompactWeight, kernel_for, pack_compact
 from phalanx.kernels.cpu.fused import CpuFusion
 from phalanx.kernels.cpu.memory import Slabs, reserve
@@ -20,6 +20,7 @@ from phalanx.kernels.cpu.sizes import coding_of, dense_elements, heads_elements,
 from phalanx.kernels.cpu.stream import Stream, check
 from phalanx.kernels.experts import SCORINGS, BiasedScoring, Experts, Routing, Scoring, address_table
 from phalanx.kernels.latent import HeadMatrices, VectorCache
+from phalanx.kernels.low_rank import LowRankBank, LowRankTerm
 from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
@@ -82,7 +83,7 @@ class CpuOps(TunedOps):
         # Made anew for each caller. It refers to these ops, and a cycle would delay freeing their memory.
         rounds = (self.instruction_set, self.dtype) == ("avx512-bf16", torch.bfloat16)
         operands = torch.bfloat16 if rounds else float32
-        return CpuFusion(self.stream, operands, self.cache_dtype, self._check_weight, self._pace)
+        return CpuFusion(self.stream, self.dtype, operands, self.cache_dtype, self._check_weight, self._pace)
 
     def set_threads(self, threads: int) -> None:
         self.stream.set_threads(threads)
@@ -158,6 +159,13 @@ class CpuOps(TunedOps):
             self.stream.call("pack", matrix, rows, columns, *matrix.stride(), packed)
         return HeadMatrices(data, heads, rows, columns)
 
+    def low_rank_memory(self, slots: int, elements: int) -> Tensor:
+        return reserve((slots, elements), self.dtype)
+
+    @unless_avoided("add_low_rank")
+    def _pack_low_rank(self, bank: LowRankBank, slot: int, part: int, first: int, a: Tensor, b: Tensor) -> None:
+        low_rank.store(self.stream, bank, slot, part, first, a, b)
+
     @unless_avoided("attention")
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         return self.cache_in(
@@ -210,6 +218,14 @@ class CpuOps(TunedOps):
             matrix = weight.data, weight.bias, weight.rows, weight.columns
             self.stream.call(kernel_for("linear", weight), x, tokens, arranged, *matrix, paced, out)
         return out
+
+    @unless_avoided("add_low_rank")
+    def add_low_rank(self, x: Tensor, term: LowRankTerm, out: Tensor) -> None:
+        columns, parts = term.bank.shape
+        tokens, _ = check("x", x, float32, None, columns)
+        check("out", out, float32, tokens, sum(parts))
+        own = low_rank.arguments(self.stream, term, self.dtype, tokens)
+        self.stream.call("add_low_rank", x, tokens, *own, out, sum(parts), holding=term.bank)
 
     def join_experts(self, weights: list[Weight]) -> Experts:
         codings = {(getattr(w, "coding", ""), getattr(w, "group_size", 0)) for w in weights}

@@ -66,7 +66,7 @@ class ReducedProjection:
 
     def term(self, parts: Sequence[Tensor], context: StepContext) -> Tensor:
         ops = context.ops
-        total, *terms = (ops.linear(part, weight) for part, weight in zip(parts, self.weights, strict=True))
+        total, *terms = (context.linear(part, weight) for part, weight in zip(parts, self.weights, strict=True))
         for term in terms:
             ops.add(term, total)
         return total
@@ -96,7 +96,7 @@ class GatheredProjection:
         group = context.group
         # A rank that only repeats another's head has nothing to give.
         whole = group.all_gather(parts if self.inputs[group.rank] else [parts[0][:, :0]], self.inputs)
-        return context.ops.linear(whole, self.weight)
+        return context.linear(whole, self.weight)
 
     def join(self, term: Tensor, group: Group) -> Tensor:
         return group.all_gather([term], self.outputs)
@@ -110,11 +110,12 @@ class GatheredProjection:
             return False
         return group.has_boards(tokens * max(fusion.operand_words(self.weight.columns), sum(self.outputs)))
 
-    def fused(self, fusion: Fusion, tokens: int, group: Group, fill: Callable[[Tensor], None]) -> Tensor:
+    def fused(self, fusion: Fusion, tokens: int, context: StepContext, fill: Callable[[Tensor], None]) -> Tensor:
         """Like `forward`, with no copies: `fill` writes this rank's inputs where every rank will read them.
 
         The result is shared too. It must not be changed, and must be read before the next call.
         """
+        group = context.group
 
         def memory(board: int, words: int) -> Tensor:
             shared = group.board(board, tokens, words)
@@ -127,7 +128,7 @@ class GatheredProjection:
         fill(part := own(whole, self.inputs))
         group.publish(part, whole)
         out = memory(1, sum(self.outputs))
-        group.publish(fusion.linear(whole, self.weight, own(out, self.outputs)), out)
+        group.publish(context.fused_linear(fusion, whole, self.weight, own(out, self.outputs)), out)
         return out
 
 
@@ -158,13 +159,13 @@ class Mlp:
         return self.down.join(self.term(x, context), context.group)
 
     def term(self, x: Tensor, context: StepContext) -> Tensor:
-        return self.down.term([self.activate(context.ops, context.ops.linear(x, self.up))], context)
+        return self.down.term([self.activate(context.ops, context.linear(x, self.up))], context)
 
     def fusing_projection(self, fusion: Fusion) -> Projection | None:
         return self.down if fusion.takes(self.up) and fusion.has_gate(self.activate.op) else None
 
     def fill(self, fusion: Fusion, x: Tensor, context: StepContext, out: Tensor) -> None:
-        fusion.gate(x, self.up, self.activate.op, out)
+        fusion.gate(x, self.up, self.activate.op, out, context.term_for(self.up))
 
 
 class SublayerBody(Protocol):
@@ -215,5 +216,5 @@ class Sublayer:
             last = projection.gathered(group) if projection else None
             if last and last.can_fuse(fusion, tokens, group) and (group.size == 1 or not self._changes_output):
                 x = fusion.add_norm(x, residual, norm.weight, norm.eps)
-                return last.fused(fusion, tokens, group, partial(body.fill, fusion, x, context))
+                return last.fused(fusion, tokens, context, partial(body.fill, fusion, x, context))
         return self.body.forward(norm.add_and_norm(context.ops, x, residual), context)

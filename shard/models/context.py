@@ -3,14 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from phalanx.kernels.latent import VectorCache
-from phalanx.kernels.ops import KVCache, Layout, Ops
+from phalanx.kernels.low_rank import LowRankBank, LowRankTerm
+from phalanx.kernels.ops import Fusion, KVCache, Layout, Ops, Weight
 from phalanx.kernels.recurrent import StateLayout
 from phalanx.shard.cache.state_store import LayerStates, StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.collectives.group import Group
+
+_KEPT_SLOTS = "adapter slots of the kept rows"
+
+
+@dataclass(frozen=True)
+class StepAdapters:
+    banks: Sequence[LowRankBank]
+    """By `Weight.target`. A weight past the end has no adapter."""
+    rows: Tensor
+    """int32 [T]: each token's slot, or -1."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +40,35 @@ class StepContext:
     """Both are set only for a model with recurrent layers."""
     carried: dict[str, Tensor] = field(default_factory=dict)
     """What a layer hands to later layers in this step, such as an indexer's selection. Each step starts with none."""
+    adapters: StepAdapters | None = None
+    """None if no token of the step has an adapter."""
 
     @property
     def positions(self) -> Tensor:
         return self.layouts[0].positions
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        """`Ops.linear`, with each token's adapter."""
+        out = self.ops.linear(x, weight)
+        if term := self.term_for(weight):
+            self.ops.add_low_rank(x, term, out)
+        return out
+
+    def fused_linear(self, fusion: Fusion, x: Tensor, weight: Weight, out: Tensor | None = None) -> Tensor:
+        """`Fusion.linear`, with each token's adapter."""
+        return fusion.linear(x, weight, out, self.term_for(weight))
+
+    def term_for(self, weight: Weight) -> LowRankTerm | None:
+        if not (adapters := self.adapters) or weight.target is None or weight.target >= len(adapters.banks):
+            return None
+        return LowRankTerm(adapters.banks[weight.target], self.carried.get(_KEPT_SLOTS, adapters.rows))
+
+    def keep_adapters_of(self, rows: Tensor) -> None:
+        """Says that later products get only these rows."""
+        if self.adapters:
+            # The op takes floats, and only copies their bits.
+            taken = self.ops.take_rows(self.adapters.rows.view(torch.float32)[:, None], rows)
+            self.carried[_KEPT_SLOTS] = taken.view(torch.int32)[:, 0]
 
     def cache_of(self, layer: int) -> tuple[Layout, Sequence[KVCache]]:
         """Where the step's tokens are in this layer's cache, and that cache for each run of heads."""

@@ -15,6 +15,7 @@ from phalanx.shard.cache.spec import CachePlan, CacheSpec, VectorSpec
 from phalanx.shard.cache.state_spec import StateSpec
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.held.manifest import Manifest
+from phalanx.shard.models.adapters.targets import AdapterTarget
 from phalanx.shard.models.architecture import Architecture, PredictionHeadSpec
 from phalanx.shard.models.blocks import KEPT_ROWS, LayerInputs, Mlp, Norm, Sublayer
 from phalanx.shard.models.context import StepContext
@@ -60,13 +61,17 @@ class Decoder:
         specimens: Specimens | None = None,
         gathers: bool = False,
         with_head: bool = False,
+        with_adapters: bool = False,
     ) -> None:
         """`gathers` chooses `GatheredProjection`, which gives the same bits at any shard count.
 
         `with_head` also loads the prediction head. If that fails, the model still loads, and `head_problem` says why.
+        `with_adapters` fills `targets`.
         """
         self._with_head = with_head
         self._head: PredictionHeadWeights | str = "A model that runs through transformers' code has no prediction head."
+        self.targets: Sequence[AdapterTarget] = ()
+        """The weights that can take a LoRA adapter."""
         self.model = model
         self.ops = ops
         self._share = RankShare(ops, rank, size, self._balances_heads())
@@ -78,6 +83,7 @@ class Decoder:
             self.rope = RopeTable(model.rope, max_model_len, step_tokens, ops.device, checkpoint.get("rope"))
             self._take(checkpoint.get("decoder", **self.unheld_parts))
             self.weight_bytes: int = checkpoint.get("weight_bytes")
+            self.targets = checkpoint.get("targets") or ()
             return
 
         @functools.cache
@@ -87,8 +93,9 @@ class Decoder:
             return table
 
         self.rope = rope_table(model.rope)
-        reader = WeightReader(model, checkpoint, scheme, self._share, rope_table, specimens, gathers)
+        reader = WeightReader(model, checkpoint, scheme, self._share, rope_table, specimens, gathers, with_adapters)
         self._load(reader)
+        self.targets = reader.slicer.targets or ()
         self.weight_bytes = reader.slicer.matrices.packed_bytes
 
     @property
@@ -113,7 +120,7 @@ class Decoder:
     def held_parts(self) -> dict[str, object]:
         """What a manifest must have to stand in for the checkpoint."""
         rope = self.rope.cos_sin if self.rope.is_constant else None
-        return {"decoder": self._weights, "rope": rope, "weight_bytes": self.weight_bytes}
+        return {"decoder": self._weights, "rope": rope, "weight_bytes": self.weight_bytes, "targets": self.targets}
 
     @property
     def unheld_parts(self) -> dict[str, object]:
@@ -137,7 +144,7 @@ class Decoder:
             layers=[reader.layer(index) for index in range(len(model.layers))],
             final_norm=reader.final_norm(),
             vocabularies=reader.vocabularies,
-            head=read_head(reader) if self._with_head else "The prediction head was not asked for.",
+            head=read_head(reader.without_adapters()) if self._with_head else "The prediction head was not asked for.",
         )
         self._take(weights)
 
@@ -197,6 +204,7 @@ class Decoder:
                         return x[:0]
                     x, residual, *features = (ops.take_rows(part, rows) for part in (x, residual, *features))
                     context.carried[KEPT_ROWS] = rows
+                    context.keep_adapters_of(rows)
             if features:
                 ops.add(features.pop(0), residual)
         return self._final_norm.add_and_norm(ops, x, residual)

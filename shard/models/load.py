@@ -1,7 +1,9 @@
 """Reads one rank's share of a model's modules."""
 
+import copy
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -46,6 +48,7 @@ class WeightReader:
         rope_table: Callable[[Rope], RopeTable],
         specimens: Specimens | None,
         gathers: bool,
+        with_adapters: bool = False,
     ) -> None:
         ops, rank, size = share.ops, share.rank, share.size
         self.share, self.rope_table = share, rope_table
@@ -53,7 +56,8 @@ class WeightReader:
         self.model, self.checkpoint, self._ops, self._rank = model, checkpoint, ops, rank
         self._matrices = Matrices(checkpoint, scheme, ops, specimens)
         # On one shard the two exchanges are the same product, and a sum is one collective fewer.
-        self.slicer = Slicer(self._matrices, model.hidden_size, rank, size, gathers and size > 1, model.transposed)
+        cut = model.hidden_size, rank, size, gathers and size > 1, model.transposed
+        self.slicer = Slicer(self._matrices, *cut, [] if with_adapters else None)
         self.mlps = MlpReader(model, self.slicer)
         self._rounds_dense = scheme is not None and scheme.rounds_dense
         names = model.names
@@ -78,6 +82,13 @@ class WeightReader:
             shape, ours = (model.embedding_rows, model.hidden_size), self.vocabularies[rank]
             self._table, self._head = find_tied(checkpoint, self._table, self._head, shape, ours, ops.dtype)
         self._shares_embedding = self._head == self._table and ops.multiplies_tables and not self._rounds_dense
+
+    def without_adapters(self) -> "WeightReader":
+        """For a drafter, which guesses with the base model's weights alone."""
+        reader = copy.copy(self)
+        reader.slicer = replace(self.slicer, targets=None)
+        reader.mlps = replace(self.mlps, slicer=reader.slicer)
+        return reader
 
     def embedding(self) -> Weight:
         model = self.model
@@ -137,13 +148,13 @@ class WeightReader:
 
         This rank computes the runs of inputs in `held`. If it gives none, they repeat another rank's and add nothing.
         """
-        slicer, pack, width = self.slicer, self._matrices.pack_whole, sum(inputs)
+        slicer, width = self.slicer, sum(inputs)
         if slicer.gathers:
-            weight = pack(*slicer.whole_rows(name, range(width), has_bias))
+            weight = slicer.pack_whole_rows(name, range(width), has_bias)
             return GatheredProjection(weight, inputs, list(map(len, slicer.output_shares)))
         muted = not inputs[self._rank]
-        terms = (slicer.by_columns(name, width, run, has_bias and not index, muted) for index, run in enumerate(held))
-        return ReducedProjection([pack(*term) for term in terms])
+        terms = [slicer.pack_columns(name, width, run, has_bias and not index, muted) for index, run in enumerate(held)]
+        return ReducedProjection(terms)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         """The scales of the keys and the values in an FP8 cache. `attention` is the module's whole name."""

@@ -39,16 +39,12 @@ class MlpReader:
         bank = inner.bank(prefix, names, count, experts.width)
         if not latent:
             return mixture.RoutedExperts(router, bank)
-        (into, back), whole, pack = (
-            (prefix + name for name in experts.latent),
-            range(latent),
-            slicer.matrices.pack_whole,
-        )
-        narrow = pack(*slicer.by_rows([(into, latent, whole)], False))
+        (into, back), whole = (prefix + name for name in experts.latent), range(latent)
+        narrow = slicer.pack_rows([(into, latent, whole)], False)
         if not bank.widths:
-            widen = pack(*slicer.by_columns(back, latent, whole, False))
+            widen = slicer.pack_columns(back, latent, whole, False)
             return mixture.LatentExperts(router, bank, narrow, blocks.ReducedProjection([widen]))
-        widen, outputs = pack(*slicer.whole_rows(back, whole, False)), list(map(len, slicer.output_shares))
+        widen, outputs = slicer.pack_whole_rows(back, whole, False), list(map(len, slicer.output_shares))
         return mixture.LatentExperts(router, bank, narrow, blocks.GatheredProjection(widen, bank.widths[1], outputs))
 
     def _shared(self, prefix: str, experts: MixtureShape) -> mixture.RoutedExperts | blocks.Mlp | None:
@@ -96,12 +92,14 @@ class MlpReader:
         )
 
     def _dense(self, prefix: str, up_names: Sequence[str], down_name: str, width: int) -> blocks.Mlp:
-        slicer, pack = self.slicer, self.slicer.matrices.pack_whole
+        slicer, has_bias = self.slicer, self.model.mlp_bias
         shares = self._shares(slicer, down := prefix + down_name, width)
-        up = pack(*self._up(slicer, [prefix + name for name in up_names], down, shares))
-        last = pack(*self._down(slicer, down, shares))
+        up = slicer.pack_rows(self._up_parts(slicer, [prefix + name for name in up_names], down, shares), has_bias)
+        order, ours = slicer.matrices.order_inputs(down, width), shares[slicer.rank]
         if not slicer.gathers:
+            last = slicer.pack_columns(down, width, order[ours.start : ours.stop], has_bias)
             return blocks.Mlp(up, self._activation(), blocks.ReducedProjection([last]))
+        last = slicer.pack_whole_rows(down, order, has_bias)
         widths = list(map(len, shares)), list(map(len, slicer.output_shares))
         return blocks.Mlp(up, self._activation(), blocks.GatheredProjection(last, *widths))
 
@@ -129,14 +127,19 @@ class MlpReader:
         unit = ALIGNMENT if slicer.gathers else slicer.matrices.input_unit(down, width, slicer.size)
         return split(width, slicer.size, unit)
 
-    def _up(self, slicer: Slicer, up: list[str], down: str, shares: list[range], interleaved: bool = False) -> Biased:
+    def _up(self, slicer: Slicer, up: list[str], down: str, shares: list[range], interleaved: bool) -> Biased:
+        return slicer.by_rows(self._up_parts(slicer, up, down, shares, interleaved), self.model.mlp_bias)
+
+    def _up_parts(
+        self, slicer: Slicer, up: list[str], down: str, shares: list[range], interleaved: bool = False
+    ) -> list[Part]:
         width, ours = shares[-1].stop, shares[slicer.rank]
         neurons = slicer.matrices.order_inputs(down, width)[ours.start : ours.stop]
         parts: list[Part] = in_turn(up, [(width, neurons)] * (1 if self.model.activation[0] in _UNGATED else 2))
         parts = parts[::-1] if self.model.gate_is_last else parts
         if interleaved:
             parts = [(up[0], 2 * width, torch.cat([2 * as_tensor(neurons) + half for half in (0, 1)]))]
-        return slicer.by_rows(parts, self.model.mlp_bias)
+        return parts
 
     def _down(self, slicer: Slicer, down: str, shares: list[range]) -> Biased:
         width, ours = shares[-1].stop, shares[slicer.rank]

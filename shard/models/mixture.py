@@ -75,7 +75,7 @@ class LatentExperts(RoutedExperts):
 
     def term(self, x: Tensor, context: StepContext) -> Tensor:
         ops = context.ops
-        term = self.bank.term(ops, ops.linear(x, self.narrow), self.router.forward(ops, x), context.group)
+        term = self.bank.term(ops, context.linear(x, self.narrow), self.router.forward(ops, x), context.group)
         return self.widen.term([term], context)
 
     def join(self, term: Tensor, group: Group) -> Tensor:

@@ -1,15 +1,15 @@
 """Cuts one rank's share out of a layer's projections."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from phalanx.kernels.ops import Weight
+from phalanx.shard.models.adapters.targets import AdapterTarget
+from phalanx.shard.models.adapters.targets import Part as Part
 from phalanx.shard.weights.matrices import ALIGNMENT, Biased, Indices, Matrices, as_tensor, fuse
 from phalanx.shard.weights.partition import split
-
-Part = tuple[str, int, Indices]
-"""A module, its outputs, and those that we want."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Slicer:
     size: int
     gathers: bool
     transposed: bool
+    targets: list[AdapterTarget] | None = None
+    """Collects the weights that can take an adapter, if the slice has slots for adapters."""
 
     @property
     def output_shares(self) -> list[range]:
@@ -45,6 +47,25 @@ class Slicer:
         rows, ours = self.hidden_size, self.output_shares[self.rank]
         matrix = self.matrices.read(name, (rows, len(columns)), ours, columns, self.transposed)
         return matrix, self.matrices.read_dense(f"{name}.bias", (rows,), ours) if has_bias else None
+
+    def pack_rows(self, parts: Sequence[Part], has_bias: bool) -> Weight:
+        """Packs `by_rows` as a weight that can take an adapter. The next two do likewise."""
+        return self.adaptable(self.matrices.pack_whole(*self.by_rows(parts, has_bias)), parts, self.hidden_size)
+
+    def pack_columns(self, name: str, columns: int, ours: Indices, has_bias: bool, muted: bool = False) -> Weight:
+        weight = self.matrices.pack_whole(*self.by_columns(name, columns, ours, has_bias, muted))
+        return self.adaptable(weight, [(name, weight.rows, range(0 if muted else weight.rows))], columns, ours)
+
+    def pack_whole_rows(self, name: str, columns: Indices, has_bias: bool) -> Weight:
+        weight = self.matrices.pack_whole(*self.whole_rows(name, columns, has_bias))
+        return self.adaptable(weight, [(name, self.hidden_size, self.output_shares[self.rank])], len(columns), columns)
+
+    def adaptable(self, weight: Weight, parts: Sequence[Part], inputs: int, columns: Indices | None = None) -> Weight:
+        """Notes which rows and columns of which modules a weight has. `StepContext.linear` then adds adapters to it."""
+        if self.targets is None:
+            return weight
+        self.targets.append(target := AdapterTarget.of(parts, inputs, range(inputs) if columns is None else columns))
+        return replace(weight, target=len(self.targets) - 1) if any(target.shape.parts) else weight
 
 
 def within_heads(heads: range, order: torch.Tensor) -> torch.Tensor:

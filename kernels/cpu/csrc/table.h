@@ -12,6 +12,7 @@
 #include "indexer.h"
 #include "latent.h"
 #include "linear.h"
+#include "low_rank.h"
 #include "norm.h"
 #include "quantized.h"
 #include "recurrence.h"
@@ -29,6 +30,7 @@ template <class Element>
 constexpr Kernel kTable[] = {
     Binding<add>::named("add"),
     Binding<add_layer_norm>::named("add_layer_norm"),
+    Binding<add_low_rank<Element>>::named("add_low_rank"),
     Binding<add_norm>::named("add_norm"),
     Binding<attention<Element>>::named("attention"),
     Binding<attention<Float8>>::named("attention_fp8"),
@@ -66,6 +68,8 @@ constexpr Kernel kTable[] = {
     Binding<linear_into<Dense<Element>>>::named("linear_into"),
     Binding<linear_codes<kRowFloat4, float>>::named("linear_row_float4"),
     Binding<linear_codes<kRowFloat8, float>>::named("linear_row_float8"),
+    Binding<low_rank_gate_into<Element, Dense<Element>>>::named("low_rank_gate_into"),
+    Binding<low_rank_linear_into<Element, Dense<Element>>>::named("low_rank_linear_into"),
     Binding<mix_experts>::named("mix_experts"),
     Binding<norm_across>::named("norm_across"),
     Binding<norm_groups>::named("norm_groups"),
@@ -102,6 +106,8 @@ constexpr Kernel kCompactTable[] = {
     Binding<gate_into<Compact>>::named("gate_into_compact"),
     Binding<linear_compact>::named("linear_compact"),
     Binding<linear_into<Compact>>::named("linear_into_compact"),
+    Binding<low_rank_gate_into<BFloat16, Compact>>::named("low_rank_gate_into_compact"),
+    Binding<low_rank_linear_into<BFloat16, Compact>>::named("low_rank_linear_into_compact"),
     Binding<pack_compact>::named("pack_compact"),
     Binding<plan_compact>::named("plan_compact"),
 };

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -157,10 +158,10 @@ class Attention:
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
         ops, attended = context.ops, []
-        for run, qkv, cache, layout in self._queries(ops.linear, x, context):
+        for run, qkv, cache, layout in self._queries(context.linear, x, context):
             attended.append(ops.attention(qkv, cache, layout, self.scale, self.window, run.softening))
             if run.gate:
-                ops.sigmoid_gate(attended[-1], ops.linear(x, run.gate))
+                ops.sigmoid_gate(attended[-1], context.linear(x, run.gate))
         return self.out.forward(attended, context)
 
     def fusing_projection(self, fusion: Fusion) -> Projection | None:
@@ -169,7 +170,7 @@ class Attention:
 
     def fill(self, fusion: Fusion, x: Tensor, context: StepContext, out: Tensor) -> None:
         start = 0
-        for run, qkv, cache, layout in self._queries(fusion.linear, x, context):
+        for run, qkv, cache, layout in self._queries(partial(context.fused_linear, fusion), x, context):
             stop = start + qkv.shape[1] - 2 * cache.kv_heads * cache.head_size
             fusion.attention(qkv, cache, layout, self.scale, self.window, run.softening, out[:, start:stop])
             start = stop
@@ -216,15 +217,15 @@ class _AttentionReader:
     def __init__(self, spec: AttentionSpec, reader: WeightReader, prefix: str, rope: Rope) -> None:
         self._spec, self._prefix, self._rope = spec, prefix, rope
         self._model, self._checkpoint, self._ops = reader.model, reader.checkpoint, reader.share.ops
-        self._slicer, self._pack = reader.slicer, reader.slicer.matrices.pack_whole
+        self._slicer = reader.slicer
         self._out_projection, self._has_kv = reader.out_projection, spec.cache_layer is None
 
     def head_run(self, heads: Heads) -> HeadRun:
         spec = self._spec
         sinks = self._ops.vector(self._read(spec.sinks, spec.query_heads, heads.query)) if spec.sinks else None
         return HeadRun(
-            qkv=self._pack(*self._slicer.by_rows(self._qkv(heads), spec.qkv_bias)),
-            gate=self._pack(*self._slicer.by_rows([self._gate(heads)], spec.qkv_bias)) if spec.is_gated else None,
+            qkv=self._slicer.pack_rows(self._qkv(heads), spec.qkv_bias),
+            gate=self._slicer.pack_rows([self._gate(heads)], spec.qkv_bias) if spec.is_gated else None,
             head_norm=self._head_norm(heads) if spec.head_norms else None,
             softening=Softening(spec.score_cap, sinks),
             wide_norm=self._wide_norm(heads) if spec.wide_norms else None,

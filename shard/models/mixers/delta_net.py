@@ -35,16 +35,16 @@ class DeltaNetSpec:
         own, heads = RecurrentReader(reader, f"{reader.prefix(layer)}linear_attn."), self.heads
         held, state, slicer = heads.held(reader.share), heads.state_spec(reader.share), reader.slicer
         # Quantisers leave the few rows of b and a dense. Fusing them with the rest would make all of the rest dense.
-        runs: list[list[Matrix]] = []
+        runs: list[tuple[list[Matrix], list[Part]]] = []
         for parts in self._inputs(own.prefix, reader.share):
             matrix, _ = slicer.by_rows(parts, False)
-            if runs and is_one_coding([*runs[-1], matrix]):
-                runs[-1].append(matrix)
-            else:
-                runs.append([matrix])
+            if not (runs and is_one_coding([*runs[-1][0], matrix])):
+                runs.append(([], []))
+            runs[-1][0].append(matrix)
+            runs[-1][1].extend(parts)
         return DeltaNet(
             layer,
-            [slicer.matrices.pack_whole(fuse(run)) for run in runs],
+            [slicer.adaptable(slicer.matrices.pack_whole(fuse(run)), parts, slicer.hidden_size) for run, parts in runs],
             own.convolution("conv1d", heads.convolution_width, state.channels, state.held_channels, has_bias=False),
             DeltaRule(
                 heads.of_rank(reader.share),
@@ -77,7 +77,7 @@ class DeltaNet:
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
         ops, (layout, states) = context.ops, context.states_of(self.layer)
-        projected, *rest = (ops.linear(x, weight) for weight in self.inputs)
+        projected, *rest = (context.linear(x, weight) for weight in self.inputs)
         for part in rest:
             projected = ops.join_columns(projected, part)
         convolved = ops.convolve(projected, self.convolution, states.inputs, layout)

@@ -103,7 +103,7 @@ class Compression:
     norm: RmsNorm
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
-        compressed = context.ops.linear(x, self.weight)
+        compressed = context.linear(x, self.weight)
         context.ops.norm_heads(compressed, self.norm.weight, len(self.norm.weight), self.norm.eps)
         return compressed
 
@@ -131,8 +131,8 @@ class LatentAttention:
 
         compressed = self.compress_queries.forward(x, context) if self.compress_queries else x
         if self.indexer:
-            context.carried[_SELECTED] = self.indexer.select(ops, x, compressed, caches[1], layout)
-        queries = ops.linear(compressed, self.queries)
+            context.carried[_SELECTED] = self.indexer.select(context, x, compressed, caches[1], layout)
+        queries = context.linear(compressed, self.queries)
         ops.rotate(queries, spec.plain_size + spec.rope_size, self.cos_sin, layout.positions)
         queries = ops.head_linear(queries, self.into_latent)
         selected = context.carried[_SELECTED] if spec.is_sparse else None
@@ -159,7 +159,8 @@ class _LatentReader:
         spec, order = self._spec, self._head_order(self._spec.plain_size)
         name, inputs = ("q_b_proj", spec.query_rank) if spec.query_rank else ("q_proj", self._reader.model.hidden_size)
         shape, rows = (spec.heads * len(order), inputs), within_heads(self._held, order)
-        return self._matrices.pack_whole(self._matrices.read(self._module + name, shape, rows, range(inputs)))
+        weight = self._matrices.pack_whole(self._matrices.read(self._module + name, shape, rows, range(inputs)))
+        return self._reader.slicer.adaptable(weight, [(self._module + name, shape[0], rows)], inputs)
 
     def expansions(self) -> tuple[HeadMatrices, HeadMatrices]:
         """kv_b_proj's key rows, transposed, and its value rows. They are small, and are held dense."""
@@ -176,9 +177,9 @@ class _LatentReader:
 
     def _compression(self, name: str, rows: range | Tensor, norm: str, normed: int) -> Compression:
         reader = self._reader
-        matrix, bias = reader.slicer.by_rows([(self._module + name, len(rows), rows)], self._spec.has_bias)
+        packed = reader.slicer.pack_rows([(self._module + name, len(rows), rows)], self._spec.has_bias)
         weight = reader.share.ops.vector(reader.checkpoint.read(f"{self._module}{norm}.weight", (normed,)))
-        return Compression(self._matrices.pack_whole(matrix, bias), RmsNorm(weight, _NORM_EPS))
+        return Compression(packed, RmsNorm(weight, _NORM_EPS))
 
     def _head_order(self, plain: int) -> Tensor:
         turned = rotated_order(self._spec.rope_size, self._spec.pairs_neighbours)

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from phalanx.errors import ConfigError
 from phalanx.kernels.latent import IndexerShape, VectorCache
-from phalanx.kernels.ops import Layout, Ops, Weight
+from phalanx.kernels.ops import Layout, Weight
 from phalanx.shard.models.architecture import check_sizes
 from phalanx.shard.models.blocks import LayerNorm
+from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.models.rope import rotated_order
 from phalanx.shard.models.slicer import within_heads
@@ -40,16 +41,16 @@ class IndexerSpec:
         rows = within_heads(range(heads), order)
         norm = (matrices.read_dense(f"{module}k_norm.{kind}", (size,), order) for kind in ("weight", "bias"))
         weight, bias = map(reader.share.ops.vector, norm)
-        rope = reader.rope_table(reader.model.rope)
+        rope, slicer = reader.rope_table(reader.model.rope), reader.slicer
+        queries = matrices.pack_whole(matrices.read(f"{module}wq_b", (len(rows), query_rank), rows, range(query_rank)))
+        # Like a router, it is never rounded.
+        head_weights = matrices.pack_whole(matrices.read_as_stored(f"{module}weights_proj", heads, hidden))
         return Indexer(
             shape=self.shape,
-            queries=matrices.pack_whole(
-                matrices.read(f"{module}wq_b", (len(rows), query_rank), rows, range(query_rank))
-            ),
-            key=matrices.pack_whole(*reader.slicer.by_rows([(f"{module}wk", size, order)], False)),
+            queries=slicer.adaptable(queries, [(f"{module}wq_b", len(rows), rows)], query_rank),
+            key=slicer.pack_rows([(f"{module}wk", size, order)], False),
             key_norm=LayerNorm(weight, bias, _NORM_EPS),
-            # Like a router, it is never rounded.
-            head_weights=matrices.pack_whole(matrices.read_as_stored(f"{module}weights_proj", heads, hidden)),
+            head_weights=slicer.adaptable(head_weights, [(f"{module}weights_proj", heads, range(heads))], hidden),
             cos_sin=rope.cos_sin,
             max_model_len=rope.max_model_len,
         )
@@ -65,15 +66,16 @@ class Indexer:
     cos_sin: Tensor
     max_model_len: int
 
-    def select(self, ops: Ops, x: Tensor, compressed: Tensor, cache: VectorCache, layout: Layout) -> Tensor:
+    def select(self, context: StepContext, x: Tensor, compressed: Tensor, cache: VectorCache, layout: Layout) -> Tensor:
         """Extends the cache, and gives each token's slots. `compressed` is the layer's compressed queries.
 
         The model also multiplies every score by one positive constant, which changes no selection.
         """
-        keys = self.key_norm.add_and_norm(ops, None, ops.linear(x, self.key))
-        queries = ops.linear(compressed, self.queries)
+        ops = context.ops
+        keys = self.key_norm.add_and_norm(ops, None, context.linear(x, self.key))
+        queries = context.linear(compressed, self.queries)
         for heads in (keys, queries):
             ops.rotate(heads, self.shape.head_size, self.cos_sin, layout.positions)
         ops.store_vectors(keys, cache, layout.slots)
-        weights = ops.linear(x, self.head_weights)
+        weights = context.linear(x, self.head_weights)
         return ops.select_slots(queries, weights, cache, layout, self.shape.top_k, self.max_model_len)

@@ -52,7 +52,7 @@ class Mamba2Spec:
         (keys, values, scalars), ours = heads.sections(share), heads.of_rank(share)
         # A checkpoint has z, x, B, C and dt, and convolves x, B and C. The ops take C, B, x, z and dt.
         *reversed_parts, steps = in_turn([f"{own.prefix}in_proj"], [values, values, keys, keys, scalars])
-        inputs = reader.slicer.by_rows([*reversed_parts[::-1], steps], self.projection_bias)
+        inputs = reader.slicer.pack_rows([*reversed_parts[::-1], steps], self.projection_bias)
         channels = 2 * keys[0] + values[0], placed([values, keys, keys])[::-1]
         shares = heads.shares(share.size)
         cuts_groups = any(part.start % ours.per_group for part in shares)
@@ -61,7 +61,7 @@ class Mamba2Spec:
         own_heads = [head - counted.start if head in counted else -1 for head in range(heads.count)]
         return Mamba2(
             layer,
-            reader.slicer.matrices.pack_whole(*inputs),
+            inputs,
             own.convolution("conv1d", heads.convolution_width, *channels, self.convolution_bias),
             SelectiveScan(
                 ours, own.rates(*scalars), own.vector("dt_bias", *scalars), own.vector("D", *scalars), self.step_limits
@@ -88,7 +88,7 @@ class Mamba2:
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
         ops, (layout, states) = context.ops, context.states_of(self.layer)
-        projected = ops.linear(x, self.inputs)
+        projected = context.linear(x, self.inputs)
         convolved = ops.convolve(projected, self.convolution, states.inputs, layout)
         scanned = ops.selective_scan(convolved, projected, self.scan, states.heads, layout)
         squares = ops.head_squares(scanned, self.own_heads, self.norm.heads.value_size)

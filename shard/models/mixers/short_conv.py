@@ -38,9 +38,9 @@ class ShortConvSpec:
     def load(self, reader: WeightReader, layer: int) -> "ShortConv":
         own, shares = RecurrentReader(reader, f"{reader.prefix(layer)}conv."), self._shares(reader.share)
         slicer, ours = reader.slicer, shares[reader.share.rank]
-        inputs = slicer.by_rows(in_turn([f"{own.prefix}in_proj"], [(self.channels, ours)] * 3), self.has_bias)
+        inputs = slicer.pack_rows(in_turn([f"{own.prefix}in_proj"], [(self.channels, ours)] * 3), self.has_bias)
         convolution = own.convolution("conv", self.width, self.channels, [ours], self.has_bias)
-        return ShortConv(layer, slicer.matrices.pack_whole(*inputs), convolution, own.out(shares, ours, self.has_bias))
+        return ShortConv(layer, inputs, convolution, own.out(shares, ours, self.has_bias))
 
     def _shares(self, share: RankShare) -> list[range]:
         """Cut on the smallest quantisation group, so that no rank's columns of the last matrix need padding."""
@@ -56,5 +56,5 @@ class ShortConv:
 
     def forward(self, x: Tensor, context: StepContext) -> Tensor:
         ops, (layout, states) = context.ops, context.states_of(self.layer)
-        convolved = ops.gated_convolve(ops.linear(x, self.inputs), self.convolution, states.inputs, layout)
+        convolved = ops.gated_convolve(context.linear(x, self.inputs), self.convolution, states.inputs, layout)
         return self.out.forward([convolved], context)

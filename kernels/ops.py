@@ -8,7 +8,7 @@ Activations are contiguous and in `Ops.activation_dtype`.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,10 @@ from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, Selecti
 _MAX_REPLAYS = 64
 
 T = TypeVar("T")
+
+PoolMode = Literal["sum", "weighted", "max"]
+POOL_MODES: tuple[PoolMode, ...] = ("sum", "weighted", "max")
+"""A kernel takes a mode's index here."""
 
 
 @dataclass(frozen=True)
@@ -504,6 +508,25 @@ class Ops(ABC):
     @abstractmethod
     def gelu(self, x: Tensor) -> Tensor:
         """[T, width] -> [T, width], by the tanh approximation."""
+
+    @abstractmethod
+    def exact_gelu(self, x: Tensor) -> Tensor:
+        """[T, width] -> [T, width], by the error function."""
+
+    @abstractmethod
+    def encoder_attention(self, qkv: Tensor, query_starts: Tensor, heads: int, longest: int) -> Tensor:
+        """[T, 3 * H * D], int32 [S + 1] -> [T, H * D]. Each token sees its whole sequence, and there is no cache.
+
+        Sequence s owns rows query_starts[s]:query_starts[s + 1], at most `longest`. Scores are divided by sqrt(D).
+        """
+
+    @abstractmethod
+    def pool_rows(self, x: Tensor, spans: Tensor, sums: Tensor, mode: PoolMode) -> None:
+        """Folds runs of the rows of x [T, width] into float32 sums [P, width] in place, a row at a time and in order.
+
+        int32 spans [P, 3] has each run's first row, its number of rows, and its first row's position. "weighted"
+        multiplies a row by its position + 1, and rounds that product before adding it. With "max", NaN stays NaN.
+        """
 
     @abstractmethod
     def join_columns(self, left: Tensor, right: Tensor) -> Tensor:

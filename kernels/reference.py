@@ -6,11 +6,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from phalanx.kernels import reference_latent, reference_recurrent
+from phalanx.kernels import reference_encoder, reference_latent, reference_recurrent
 from phalanx.kernels.experts import BiasedScoring, Experts, Routing, Scoring, sort_choices
 from phalanx.kernels.latent import HeadMatrices, VectorCache
 from phalanx.kernels.low_rank import LowRankBank, LowRankTerm
-from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, Ops, SamplingTensors, Softening, Weight, WideNorm
+from phalanx.kernels.ops import (
+    PLAIN,
+    KVCache,
+    KVLayers,
+    Layout,
+    Ops,
+    PoolMode,
+    SamplingTensors,
+    Softening,
+    Weight,
+    WideNorm,
+)
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 from phalanx.kernels.uploads import upload
 from phalanx.protos import BLOCK_SIZE
@@ -332,6 +343,15 @@ class ReferenceOps(Ops):
 
     def gelu(self, x: Tensor) -> Tensor:
         return functional.gelu(x.float(), approximate="tanh").to(x.dtype)
+
+    def exact_gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x.float()).to(x.dtype)
+
+    def encoder_attention(self, qkv: Tensor, query_starts: Tensor, heads: int, longest: int) -> Tensor:
+        return reference_encoder.attend(qkv, query_starts, heads)
+
+    def pool_rows(self, x: Tensor, spans: Tensor, sums: Tensor, mode: PoolMode) -> None:
+        reference_encoder.pool_rows(x, spans, sums, mode)
 
     def join_columns(self, left: Tensor, right: Tensor) -> Tensor:
         return torch.cat([left, right], 1)

@@ -47,6 +47,7 @@ class TunedOps(ReferenceOps):
         "embed",
         "add",
         "take_rows",
+        "pool_rows",
         "join_columns",
         "mix_experts",
         "squared_relu",

@@ -108,3 +108,6 @@ class Subject:
     scales_choices: bool = False
     joins: frozenset[tuple[int, int]] = frozenset()
     """The two widths of each other use of `join_columns`."""
+    encoder_heads: int = 0
+    """The heads of `encoder_attention`, or 0 for a decoder."""
+    pools: bool = False

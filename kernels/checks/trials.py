@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from phalanx.kernels.checks import experts, latent, recurrent
+from phalanx.kernels.checks import encoder, experts, latent, recurrent
 from phalanx.kernels.checks.attention import AttentionTrials
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.subject import Specimen, Subject
@@ -62,6 +62,14 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
     for width in subject.up_widths:
         yield subject.activation[0], partial(_activation, judge, *subject.activation, width)
     yield "take_rows", partial(_take_rows, judge, subject.hidden_size)
+    if subject.pools:
+        yield "pool_rows", partial(encoder.pool_rows, judge, subject.hidden_size)
+        yield "float_linear", partial(experts.float_linear, judge, 3, subject.hidden_size)
+    if subject.encoder_heads:
+        yield "encoder_attention", partial(encoder.attention, judge, subject.encoder_heads, subject.hidden_size)
+        yield "replay", partial(_replay, judge, subject)
+        # An encoder samples nothing, and is not fused.
+        return
     for width in subject.gated_widths:
         yield "sigmoid_gate", partial(_sigmoid_gate, judge, width)
     for widths in subject.joins:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, float32, int32
 
 import phalanx.kernels.cpu._native as _native
-from phalanx.kernels.cpu import attention, latent, low_rank, pacing
+from phalanx.kernels.cpu import attention, encoder, latent, low_rank, pacing
 from phalanx.kernels.cpu.compact import COMPACT_SETS, CompactWeight, kernel_for, pack_compact
 from phalanx.kernels.cpu.fused import CpuFusion
 from phalanx.kernels.cpu.memory import Slabs, reserve
@@ -21,7 +21,7 @@ from phalanx.kernels.cpu.stream import Stream, check
 from phalanx.kernels.experts import SCORINGS, BiasedScoring, Experts, Routing, Scoring, address_table
 from phalanx.kernels.latent import HeadMatrices, VectorCache
 from phalanx.kernels.low_rank import LowRankBank, LowRankTerm
-from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, SamplingTensors, Softening, Weight, WideNorm
+from phalanx.kernels.ops import PLAIN, KVCache, KVLayers, Layout, PoolMode, SamplingTensors, Softening, Weight, WideNorm
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import Convolution, DeltaRule, GroupNorm, SelectiveScan, StateLayout
 from phalanx.kernels.safe_linear import Codes
@@ -466,6 +466,20 @@ class CpuOps(TunedOps):
     def gelu(self, x: Tensor) -> Tensor:
         tokens, width = check("x", x, float32, None, None)
         return self._compute("gelu", (tokens, width), x, tokens, width)
+
+    @unless_avoided("exact_gelu")
+    def exact_gelu(self, x: Tensor) -> Tensor:
+        tokens, width = check("x", x, float32, None, None)
+        return self._compute("exact_gelu", (tokens, width), x, tokens, width)
+
+    @unless_avoided("encoder_attention")
+    def encoder_attention(self, qkv: Tensor, query_starts: Tensor, heads: int, longest: int) -> Tensor:
+        arguments = encoder.attention_arguments(qkv, query_starts, heads, longest)
+        return self._compute("encoder_attention", (len(qkv), qkv.shape[1] // 3), *arguments)
+
+    @unless_avoided("pool_rows")
+    def pool_rows(self, x: Tensor, spans: Tensor, sums: Tensor, mode: PoolMode) -> None:
+        self.stream.call("pool_rows", *encoder.pooling_arguments(x, spans, sums, mode))
 
     @unless_avoided("join_columns")
     def join_columns(self, left: Tensor, right: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from phalanx.kernels.cuda.attention import ops as attention
-from phalanx.kernels.cuda.base import MAX_THREADS, WARP
+from phalanx.kernels.cuda.attention.encoder import encoder_attention
+from phalanx.kernels.cuda.base import ACTIVATION_THREADS, MAX_THREADS, WARP
 from phalanx.kernels.cuda.experts import ops as experts
 from phalanx.kernels.cuda.products.ops import CudaProducts
 from phalanx.kernels.cuda.recurrent import ops as recurrent
-from phalanx.kernels.ops import SamplingTensors, Weight, WideNorm
+from phalanx.kernels.ops import POOL_MODES, PoolMode, SamplingTensors, Weight, WideNorm
 from phalanx.kernels.tuned import TunedOps, unless_avoided
 
 _HEADS_PER_BLOCK = 8
@@ -22,7 +23,7 @@ class CudaOps(CudaProducts, experts.CudaExperts, attention.CudaAttention, recurr
     # On a GPU, torch computes every element of an activation in the same way.
     exact_paths = (
         *TunedOps.exact_paths,
-        *("silu_gate", "gelu_gate", "clamped_gate", "sigmoid_gate", "gelu", "scale"),
+        *("silu_gate", "gelu_gate", "clamped_gate", "sigmoid_gate", "gelu", "exact_gelu", "scale"),
     )
 
     @property
@@ -96,6 +97,21 @@ class CudaOps(CudaProducts, experts.CudaExperts, attention.CudaAttention, recurr
     @unless_avoided("gelu")
     def gelu(self, x: Tensor) -> Tensor:
         return self._activation("gelu", x, x.shape[1])
+
+    @unless_avoided("exact_gelu")
+    def exact_gelu(self, x: Tensor) -> Tensor:
+        return self._activation("exact_gelu", x, x.shape[1])
+
+    @unless_avoided("encoder_attention")
+    def encoder_attention(self, qkv: Tensor, query_starts: Tensor, heads: int, longest: int) -> Tensor:
+        self._context.activate()
+        return encoder_attention(qkv, query_starts, heads, longest, self._architecture)
+
+    @unless_avoided("pool_rows")
+    def pool_rows(self, x: Tensor, spans: Tensor, sums: Tensor, mode: PoolMode) -> None:
+        count, width = sums.shape
+        arguments = sums, x, spans, width, POOL_MODES.index(mode)
+        self._load_and_launch("pool_rows", (count, -(-width // ACTIVATION_THREADS)), ACTIVATION_THREADS, *arguments)
 
     @unless_avoided("sample")
     def sample(self, logits: Tensor, sampling: SamplingTensors) -> Tensor:

@@ -6,6 +6,7 @@
 #include "compact_linear.h"
 #include "convolution.h"
 #include "copy.h"
+#include "encoder.h"
 #include "experts.h"
 #include "fused.h"
 #include "head_linear.h"
@@ -42,6 +43,8 @@ constexpr Kernel kTable[] = {
     Binding<copy_out<Float8>>::named("copy_out_fp8"),
     Binding<delta_rule>::named("delta_rule"),
     Binding<embed<Element>>::named("embed"),
+    Binding<encoder_attention>::named("encoder_attention"),
+    Binding<exact_gelu>::named("exact_gelu"),
     Binding<expert_linear<kDense, Element>>::named("experts_dense"),
     Binding<expert_linear<kFloat4, float>>::named("experts_float4"),
     Binding<expert_linear<kFloat8, float>>::named("experts_float8"),
@@ -81,6 +84,7 @@ constexpr Kernel kTable[] = {
     Binding<pack_codes<kInt8>>::named("pack_int8"),
     Binding<pack_codes<kRowFloat4>>::named("pack_row_float4"),
     Binding<pack_codes<kRowFloat8>>::named("pack_row_float8"),
+    Binding<pool_rows>::named("pool_rows"),
     Binding<rope_store<Element>>::named("rope_store"),
     Binding<rope_store<Float8>>::named("rope_store_fp8"),
     Binding<rotate_ends>::named("rotate"),

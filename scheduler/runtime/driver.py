@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from collections.abc import Sequence as Listed
 from typing import TYPE_CHECKING, NoReturn
 
-from phalanx.errors import InvalidRequestError, UnavailableError
+from phalanx.errors import InvalidRequestError, NotFoundError, UnavailableError
+from phalanx.formats.peft import Adapter
 from phalanx.host import mirror_memory, pins
 from phalanx.host.clock import WatchClock
 from phalanx.host.held_weights import WeightsHolder
@@ -22,7 +23,7 @@ from phalanx.scheduler.group.notes import Misfit, Note
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Request
 from phalanx.scheduler.runtime.core import MASK_WAIT_S, Core
-from phalanx.scheduler.runtime.door import Listener, Served
+from phalanx.scheduler.runtime.door import Lease, Listener, Served
 from phalanx.scheduler.runtime.link import Endpoint, Link
 from phalanx.scheduler.runtime.pacer import Pacer
 from phalanx.scheduler.runtime.snapshots import read_group, read_load
@@ -41,7 +42,17 @@ MOST_ADDED_SHARDS = 8
 """The most shards that can be added after start-up. The scheduler reserves file descriptors for this many."""
 
 
+class _FirstLease:
+    def __init__(self, weights_id: str) -> None:
+        self.weights_id = weights_id
+
+    def release(self) -> None:
+        """The first weights are never freed."""
+
+
 class Driver:
+    admin = None
+
     def __init__(
         self, config: Config, endpoints: Listed[Endpoint], set_ready: Callable[[bool], Awaitable[None]]
     ) -> None:
@@ -121,6 +132,17 @@ class Driver:
         if not (lifecycle.has_served and lifecycle.model and lifecycle.placement and self._tokenizer):
             raise UnavailableError(self._core.engine.refusal)
         return Served(lifecycle.model, lifecycle.placement, self._tokenizer)
+
+    def hold_weights(self, weights_id: str = "") -> Lease:
+        if weights_id not in ("", ours := self.served().placement.weights_id):
+            raise NotFoundError(f"The request needs the weights {weights_id[:64]}, not {ours}.", "weights_id")
+        return _FirstLease(ours)
+
+    def weights_ids(self) -> Listed[str]:
+        return [placed.weights_id] if (placed := self._core.lifecycle.placement) and placed.weights_id else []
+
+    def adapters(self) -> Mapping[str, Adapter]:
+        return {}
 
     def submit(self, request: Request, listener: Listener) -> None:
         sequence = self._sequences[request] = self._core.engine.submit(request, self._clock())

@@ -1,9 +1,9 @@
 """Keeps each rank's finished weights alive while no worker has them.
 
-A *set* is the descriptors of one rank's weights. It waits in the queue of that rank's *slot*, a pair of sockets, where
-a worker reads it without taking it out. Shards' services, and the scheduler of `phalanx serve`, hold only the slots.
-So all holders have the same sets, a set that is dropped is gone even from a holder that is frozen, and the kernel frees
-every set when the last holder ends.
+A *set* is the descriptors of one rank's weights. It waits in the queue of a *slot*, a pair of sockets, where a worker
+reads it without taking it out. A rank has two slots, because old and new weights serve together after an update.
+Shards' services, and the scheduler of `phalanx serve`, hold only the slots. So all holders have the same sets, a set
+that is dropped is gone even from a holder that is frozen, and the kernel frees every set when the last holder ends.
 """
 
 import array
@@ -15,7 +15,7 @@ import os
 import resource
 import socket
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from phalanx.host.descriptors import allow_more_files
@@ -25,6 +25,7 @@ from phalanx.host.logs import log
 _MOST_QUEUED_FILES = 8192
 """Linux lets a process send descriptors only while its user has fewer queued than the process may open."""
 _LONGEST_NAME_BYTES = 1024
+_SLOTS_OF_A_RANK = 2
 
 
 class _Slot(NamedTuple):
@@ -59,12 +60,17 @@ class _Slot(NamedTuple):
         self.outlet.close()
 
 
+def numbered(name: str, number: int) -> str:
+    """The name of a slice's set after an update. The set that a server starts with has the number 0."""
+    return f"{name}#{number}" if number else name
+
+
 def fetch(held_key: bytes, rank: int, name: str) -> list[int] | None:
     """New descriptors of the rank's set, which the caller must close. None unless a set of that name is held."""
     with contextlib.suppress(OSError), _borrowed(held_key) as slots, contextlib.ExitStack() as batches:
-        if rank >= len(slots):
+        if not (slot := next((slot for slot in _of_rank(slots, rank) if slot.name == name.encode()), None)):
             return None
-        found, sockets = _peek(slots[rank].outlet, batches)
+        found, sockets = _peek(slot.outlet, batches)
         if found == name.encode():
             with contextlib.ExitStack() as cleanup:
                 fds = []
@@ -77,39 +83,57 @@ def fetch(held_key: bytes, rank: int, name: str) -> list[int] | None:
 
 
 def commit(held_key: bytes, rank: int, name: str, fds: Sequence[int]) -> None:
-    """Replaces any other set of the rank. The caller's descriptors stay open. Raises OSError if it cannot be held."""
+    """Replaces the rank's set of the same number, or its older set if it has two others.
+
+    The caller's descriptors stay open. Raises OSError if the set cannot be held.
+    """
     with _borrowed(held_key) as slots, contextlib.ExitStack() as cleanup:
-        if rank >= len(slots):
+        if not (own := _of_rank(slots, rank)):
             raise OSError(errno.ENOENT, "no service of this machine holds weights for this rank")
-        slots[rank].empty()
+        number = _number(name.encode())
+        slot = min(own, key=lambda each: (_number(each.name) != number, _number(each.name)))
+        slot.empty()
+        sets = len(slots) // _SLOTS_OF_A_RANK * (1 + any(each.name for each in own))
         # The other half is left for handing over the mirror, the pin and the collectives' buffers.
-        if (needed := 2 * len(slots) * len(fds)) > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        if (needed := 2 * sets * len(fds)) > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             raise OSError(errno.EMFILE, f"holding weights needs a limit of {needed} open files; raise `ulimit -n`")
         batches = []
         for start in range(0, len(fds), FDS_AT_ONCE):
             batch = cleanup.enter_context(contextlib.closing(_Slot.new()))
             batch.put(b"batch", fds[start : start + FDS_AT_ONCE])
             batches.append(batch.outlet.fileno())
-        slots[rank].put(name.encode(), batches)
+        slot.put(name.encode(), batches)
 
 
-def drop(held_key: bytes, rank: int, gpu: str = "") -> None:
-    """No holder has the set when this returns. Its memory is freed once no worker has it open or mapped.
+def drop(held_key: bytes, rank: int, gpu: str = "", spared: Collection[str] = ()) -> None:
+    """Drops the rank's sets, except those with `spared` names. A set is freed once no worker has it open or mapped.
 
     A GPU that changes its rank needs the room, so any set whose name starts with "`gpu`/" is dropped too.
     """
-    with _borrowed(held_key) as slots:
-        for other, slot in enumerate(slots):
-            if other == rank or (gpu and slot.name.startswith(f"{gpu}/".encode())):
-                slot.empty()
+
+    def is_dropped(owner: int, name: bytes) -> bool:
+        return (owner == rank or bool(gpu and name.startswith(f"{gpu}/".encode()))) and name.decode() not in spared
+
+    _drop_if(held_key, is_dropped)
+
+
+def drop_one(held_key: bytes, rank: int, name: str) -> None:
+    _drop_if(held_key, lambda owner, held: (owner, held) == (rank, name.encode()))
+
+
+def drop_older(held_key: bytes, number: int) -> None:
+    """Drops every rank's sets with lower numbers."""
+    _drop_if(held_key, lambda _, name: _number(name) < number)
+
+
+def drop_all(held_key: bytes) -> None:
+    _drop_if(held_key, lambda *_: True)
 
 
 def keep_only(held_key: bytes, ranks: Collection[int]) -> None:
     """Drops the sets of ranks that the group has lost, or that now run elsewhere. With no `ranks` it drops nothing."""
-    with _borrowed(held_key) as slots:
-        for rank, slot in enumerate(slots):
-            if ranks and rank not in ranks:
-                slot.empty()
+    if ranks:
+        _drop_if(held_key, lambda rank, _: rank not in ranks)
 
 
 class WeightsHolder:
@@ -126,7 +150,7 @@ class WeightsHolder:
         handover = _handover(key)
         try:
             listener, slots = await handover.create_or_join(
-                lambda: [_Slot.new() for _ in range(ranks)], lambda _, fds: _as_slots(fds)
+                lambda: [_Slot.new() for _ in range(ranks * _SLOTS_OF_A_RANK)], lambda _, fds: _as_slots(fds)
             )
         except OSError as error:
             log.warning(f"Cannot hold weights: {error.strerror}")
@@ -153,6 +177,23 @@ class WeightsHolder:
 def _handover(key: bytes) -> Handover:
     """A shard with no secret takes a key from any local user, who must not get the sets of the run before with it."""
     return Handover(f"held-{os.geteuid()}", key, os.geteuid())
+
+
+def _of_rank(slots: list[_Slot], rank: int) -> list[_Slot]:
+    return slots[rank * _SLOTS_OF_A_RANK : (rank + 1) * _SLOTS_OF_A_RANK]
+
+
+def _number(name: bytes) -> int:
+    """-1 for the name of an empty slot."""
+    return int(name.partition(b"#")[2] or 0) if name else -1
+
+
+def _drop_if(held_key: bytes, is_dropped: Callable[[int, bytes], bool]) -> None:
+    """`is_dropped` gets each set's rank and name."""
+    with _borrowed(held_key) as slots:
+        for index, slot in enumerate(slots):
+            if (name := slot.name) and is_dropped(index // _SLOTS_OF_A_RANK, name):
+                slot.empty()
 
 
 def _inherit(old: _Slot, new: _Slot) -> None:

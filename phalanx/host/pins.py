@@ -13,7 +13,7 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -89,6 +89,25 @@ def offer(key: bytes, pin: Pin) -> bool:
 
     threading.Thread(target=asyncio.run, args=(hand_out(),), name="pin", daemon=True).start()
     return True
+
+
+class PinHolder:
+    """Holds one pin for each set of weights that may be loaded again. It is used from an event loop."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[bytes, asyncio.Task[None]] = {}
+
+    def add(self, keys: Iterable[bytes]) -> None:
+        """An empty key names no pin."""
+        for key in keys:
+            if key and key not in self._tasks:
+                self._tasks[key] = asyncio.create_task(hold(key))
+
+    def keep_only(self, keys: Iterable[bytes]) -> None:
+        """Holds these pins and no others. A deleted checkpoint takes disk space until every holder has let go."""
+        self.add(kept := set(keys))
+        for key in self._tasks.keys() - kept:
+            self._tasks.pop(key).cancel()
 
 
 async def hold(key: bytes) -> None:

@@ -103,6 +103,11 @@ class Tuner:
         self._failed: dict[str, str] = {}
         """The paths of a wrong default. They are kept, because an abort may keep the scheduler from hearing of them."""
 
+    def follow(self, subject: Subject, draft: tuple[Subject, StepLimits] | None) -> None:
+        """Moves to another set of weights, so that the last one can be freed. The choices stay."""
+        self._subjects = [(subject, self._limits), *([draft] if draft else [])]
+        self._surveys = self._timer = None
+
     def prepare(self, tuning: pb.Tuning, findings: Findings) -> None:
         """In a load. Takes the scheduler's choices, and in a first start makes those that are missing.
 

@@ -1,4 +1,4 @@
-"""The one set of weights that a worker has mapped, and its dealings with the processes that hold such sets."""
+"""A set of weights that a worker has mapped, and its dealings with the processes that hold such sets."""
 
 import functools
 import os
@@ -31,21 +31,24 @@ def code_digest() -> bytes:
     return digest.digest()
 
 
-def set_name(wanted: pb.Slice) -> str:
+def set_name(wanted: pb.Slice, number: int = 0) -> str:
     """All that decides a set's bytes, apart from the checkpoint's contents. It starts with the GPU, for `drop`."""
     (key := pb.Slice()).CopyFrom(wanted)
     for field in _NOT_IN_THE_WEIGHTS:
         key.ClearField(field)
     if key.HasField("drafter"):
         key.drafter.lanes = 0
+    if key.HasField("lora"):
+        key.lora.Clear()
     key.fallbacks.update(dict.fromkeys(wanted.fallbacks, ""))
-    return f"{wanted.gpu}/{xxhash.xxh3_128_hexdigest(code_digest() + key.SerializeToString(deterministic=True))}"
+    digest = xxhash.xxh3_128_hexdigest(code_digest() + key.SerializeToString(deterministic=True))
+    return held_weights.numbered(f"{wanted.gpu}/{digest}", number)
 
 
 class Holding:
     def __init__(self, held: HeldSet, load: pb.Load, is_shared: bool, on_damage: Callable[[], None]) -> None:
         """`is_shared` says that the holders have the set already. `on_damage` is called from another thread."""
-        self.held, self.name = held, set_name(load.slice)
+        self.held, self.name = held, set_name(load.slice, load.weights)
         self.damage = ""
         """What the scrubber has found. A damaged set is never used again."""
         self.problem = ""
@@ -58,7 +61,7 @@ class Holding:
 
     @classmethod
     def fetch(cls, load: pb.Load, on_damage: Callable[[], None]) -> "Holding | None":
-        if not (fds := held_weights.fetch(load.held_key, load.slice.rank, set_name(load.slice))):
+        if not (fds := held_weights.fetch(load.held_key, load.slice.rank, set_name(load.slice, load.weights))):
             return None
         try:
             return cls(HeldSet(fds), load, True, on_damage)
@@ -94,5 +97,5 @@ class Holding:
             is_ours = os.path.samestat(os.fstat(fds[0]), self._manifest_file)
             close_all(fds)
             if is_ours:
-                held_weights.drop(self._key, self._rank)
+                held_weights.drop_one(self._key, self._rank, self.name)
         self._on_damage()

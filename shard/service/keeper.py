@@ -88,7 +88,7 @@ class Keeper:
                     self._last_seat.run_started_at, self._last_seat.epoch = self._attach.started_at, self._epoch.number
                 self._io.watch_peers(None if request.load.ahead else request.load)
                 self.worker.command(request)
-            case "join" | "warm" | "verify":
+            case "join" | "warm" | "verify" | "stage" | "sleep":
                 self.worker.command(request)
 
     def heartbeat(self, unreachable_ranks: list[int]) -> pb.ControlResponse:

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any
 
 import grpc
@@ -70,8 +70,7 @@ class ShardService:
         self._session: Session | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_ready = False
-        self._mirror, self._pin = _Holder(mirror_memory.hold), _Holder(pins.hold)
-        self._draft_pin = _Holder(pins.hold)
+        self._mirror, self._pins = _Holder(mirror_memory.hold), pins.PinHolder()
         self._weights = WeightsHolder()
         self._weights_key = _Holder(self._weights.hold)
         self._sessions = 0
@@ -213,11 +212,18 @@ class ShardService:
     async def _listen(self, session: Session, context: Context) -> None:
         while isinstance(request := await context.read(), pb.ControlRequest) and not session.ended.done():
             session.heard(request)
-            if pin_key := request.load.identity.pin_key or request.verify.identity.pin_key:
-                self._pin.hold(pin_key)
-                has_draft_model = request.load.slice.drafter.model or request.verify.slice.drafter.model
-                self._draft_pin.hold(pins.drafter_key(pin_key) if has_draft_model else b"")
+            self._hold_pins(request)
             self._keeper.obey(request)
+
+    def _hold_pins(self, request: pb.ControlRequest) -> None:
+        match request.WhichOneof("command"):
+            case "verify":
+                self._pins.add(_pin_keys([pb.WeightSet(files=request.verify.slice, identity=request.verify.identity)]))
+            case "load":
+                first = pb.WeightSet(files=request.load.slice, identity=request.load.identity)
+                self._pins.keep_only(_pin_keys([first, *request.load.other_sets]))
+            case "stage":
+                self._pins.keep_only(_pin_keys(request.stage.sets))
 
     async def _beat(self, session: Session, context: Context) -> None:
         if session.attach.held_key:
@@ -244,8 +250,7 @@ class ShardService:
 
     def _let_go(self) -> None:
         self._mirror.hold(b"")
-        self._pin.hold(b"")
-        self._draft_pin.hold(b"")
+        self._pins.keep_only([])
         self._hold_weights(b"", 0)
 
     def _hold_weights(self, key: bytes, ranks: int) -> None:
@@ -267,6 +272,11 @@ class ShardService:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _pin_keys(sets: Sequence[pb.WeightSet]) -> list[bytes]:
+    keys = [each.identity.pin_key for each in sets]
+    return keys + [pins.drafter_key(each.identity.pin_key) for each in sets if each.files.drafter.model]
 
 
 async def _until_ended(session: Session, *parts: Coroutine[Any, Any, None]) -> None:

@@ -37,6 +37,8 @@ _OF_OTHER_MEDIA = (
     r"^(model\.)?((vision_tower|vision_model|visual|audio_tower|mm_projector|multi_modal_projector)\.|image_newline$)"
 )
 """Text does not pass through these."""
+_MAY_BE_INFINITE = r"\.(input|output)_(min|max)$"
+"""The bounds of a clamp."""
 
 
 class Checkpoint:
@@ -45,18 +47,26 @@ class Checkpoint:
     is_dummy = False
     """Whether it makes up every float tensor that it is asked for."""
 
-    def __init__(self, files: Pin | Sequence[Path], progress: hub.Progress, threads: int = 1) -> None:
-        """`threads` digest what is read."""
+    def __init__(
+        self, files: Pin | Sequence[Path], progress: hub.Progress, threads: int = 1, modules: Sequence[str] = ()
+    ) -> None:
+        """`threads` digest what is read.
+
+        `modules` are the folders of the last files, whose tensors get names such as `2_Dense/linear.weight`.
+        """
         self.unused = _HARMLESS
         """A pattern for the tensors that need not be read."""
+        self.must_fit: torch.dtype | None = None
+        """If set, a tensor is refused as it is read unless it is finite, and a matrix unless it is so in this type."""
         self._progress = progress
         self._read: set[str] = set()
         self._bytes_read = self._trimmed_at = 0
         pin = files if isinstance(files, Pin) else Pin.open(files)
         self._tensors: dict[str, Stored] = {}
-        for file in map(File, pin.paths, pin.file_fds):
+        prefixes = [""] * (len(pin.paths) - len(modules)) + [f"{folder}/" for folder in modules]
+        for file, prefix in zip(map(File, pin.paths, pin.file_fds), prefixes, strict=True):
             for name, stored in list_tensors(file).items():
-                first = self._tensors.setdefault(name, stored)
+                first = self._tensors.setdefault(prefix + name, stored)
                 if first is not stored and _summary(first) != _summary(stored):
                     raise ConfigError(f"{first.file.path} and {file.path} hold different values of {name}.")
         self.digests = Digests(self._tensors, pin, threads)
@@ -121,6 +131,8 @@ class Checkpoint:
             first, size = int(part.storage_offset()), part.itemsize
             last = first + sum((count - 1) * stride for count, stride in zip(part.shape, part.stride(), strict=True))
             self.digests.cover(name, span, first * size, (last + 1) * size)
+            if self.must_fit and part.is_floating_point() and not re.search(_MAY_BE_INFINITE, name):
+                _refuse_not_finite(name, part, self.must_fit)
         return part
 
     def has_same_rows(self, first: str, second: str, shape: tuple[int, int], rows: range, dtype: torch.dtype) -> bool:
@@ -146,6 +158,19 @@ class Checkpoint:
         """GPTQ writes one for each matrix."""
         stored = self._tensors[name]
         return name.endswith(".bias") and not stored.view(stored.span()).any()
+
+
+def _refuse_not_finite(name: str, part: Tensor, dtype: torch.dtype) -> None:
+    rows = torch.atleast_1d(part)
+    for window in rows.split(max(1, _WINDOW_BYTES // rows[0].nbytes)):
+        # torch has no reductions for 8-bit floats. Both bounds are NaN if any value is.
+        bounds = torch.stack(torch.aminmax(window.float() if window.itemsize == 1 else window))
+        if not bounds.isfinite().all():
+            raise ConfigError(f"{name} has values that are not finite.")
+        # A matrix in 8 bits is not converted, and scales and vectors may be kept in a wider type.
+        if part.dim() > 1 and part.itemsize > 1 and "scale" not in name and not bounds.to(dtype).isfinite().all():
+            kind = str(dtype).removeprefix("torch.")
+            raise ConfigError(f"{name} has values up to {bounds.abs().max():.3g}, which are too large for {kind}.")
 
 
 def _summary(stored: Stored) -> tuple[str, bytes]:

@@ -81,6 +81,19 @@ def find_weights(
         raise ConfigError(f"The model {model!r} has {missing}.") from None
 
 
+def find_module(model: str, revision: str, root: Path, module: str, progress: hub.Progress | None) -> Path:
+    """The weights of a sentence-transformers module, such as `2_Dense`. `root` has the model's own."""
+    names = [f"{module}/{name}" for name in _USUAL_NAMES.values()]
+    if found := next(filter(None, (hub.fetch(str(root), None, name) for name in names)), None):
+        return found
+    if revision and not progress:
+        raise NotHereError(f"This machine has not downloaded all of {model!r}.")
+    for name in names:
+        if revision and progress and (found := hub.fetch(model, revision, name, progress)):
+            return found
+    raise ConfigError(f"The model {model!r} has no {names[0]}, which its modules.json calls for.")
+
+
 def _first_file(fetch: _Fetch, listing: _Listing, formats: list[str]) -> Path:
     """The weights, or the index of their parts."""
     usual = [_USUAL_NAMES[kind] for kind in formats]

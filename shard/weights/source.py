@@ -1,4 +1,4 @@
-"""Gives a worker the one model that its run serves, or refuses."""
+"""Gives a worker the very weights that its scheduler names, or refuses."""
 
 import contextlib
 import hashlib
@@ -9,11 +9,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 from phalanx.errors import ConfigError
 from phalanx.formats import hub
+from phalanx.formats.sentence_model import Pooling
 from phalanx.host import pins
 from phalanx.host.pins import Pin, Stamp
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.weights.checkpoint import Checkpoint, DummyCheckpoint
-from phalanx.shard.weights.files import NotHereError, find_weights
+from phalanx.shard.weights.files import NotHereError, find_module, find_weights
 from phalanx.shard.weights.formats import ChangedError
 
 T = TypeVar("T")
@@ -33,10 +34,12 @@ class Source:
         identity: pb.Identity,
         downloading: hub.Progress | None = None,
         loading: hub.Progress = lambda done, total: None,
+        is_update: bool = False,
     ) -> None:
         """Without `downloading`, only the files that this machine has are looked for."""
-        self._wanted, self._identity = wanted, identity
+        self._wanted, self._identity, self._is_update = wanted, identity, is_update
         self._downloading, self._loading = downloading, loading
+        self._modules = [m.folder for m in Pooling.from_json(wanted.pooling_json).dense] if wanted.pooling_json else []
 
     def load(self, build: Callable[[Checkpoint], T], digests_all: bool = False) -> Loaded[T]:
         """`build` must copy what it keeps. It is called again if the files change under it."""
@@ -47,8 +50,26 @@ class Source:
         except ChangedError as error:
             if not (began_with := self._identity.weights_id):
                 raise ConfigError(f"The weights are being changed: {error}. Start again once that is over.") from None
+            if self._is_update:
+                advice = "Save each checkpoint as new files, and update the weights again."
+                raise ConfigError(f"The update had the weights {began_with}, and now {error}. {advice}") from None
             advice = "Put the old files back, or restart the server."
             raise ConfigError(f"The server began with the weights {began_with}, and now {error}. {advice}") from None
+
+    def identify(self) -> str:
+        """For an update: pins and digests the files, and returns their `weights_id`.
+
+        If another rank or an earlier attempt has pinned them, that pin counts, because the folder may be gone by now.
+        """
+        if not (pin := self._shared_pin()):
+            pin = Pin.open(self._find())
+            if self._identity.pin_key and not pins.offer(self._identity.pin_key, pin):
+                pin = self._shared_pin() or pin
+        with contextlib.closing(pin):
+            try:
+                return self._load_steadily(pin, lambda _: None, digests_all=False).weights_id
+            except ChangedError as error:
+                raise ConfigError(f"The weights are being changed: {error}. Try again once that is over.") from None
 
     def prepare(self) -> None:
         """For a standby: sees that its machine has a pin, so that a recovery digests no more than one slice."""
@@ -132,7 +153,7 @@ class Source:
     def _load_once(self, pin: Pin, build: Callable[[Checkpoint], T], digests_all: bool) -> tuple[T, str]:
         expected = self._identity.weights_id
         try:
-            checkpoint = Checkpoint(pin, self._loading, max(self._wanted.threads, 1))
+            checkpoint = Checkpoint(pin, self._loading, max(self._wanted.threads, 1), self._modules)
         except ConfigError as error:
             raise (ChangedError(str(error).rstrip(".")) if expected else error) from None
         with contextlib.closing(checkpoint.digests) as digests:
@@ -147,7 +168,9 @@ class Source:
     def _find(self) -> list[Path]:
         wanted = self._wanted
         named = json.loads(wanted.config_json or "{}").get("transformers_weights")
-        return find_weights(wanted.model, wanted.revision, wanted.folder, wanted.load_format, self._downloading, named)
+        paths = find_weights(wanted.model, wanted.revision, wanted.folder, wanted.load_format, self._downloading, named)
+        place = wanted.model, wanted.revision, paths[0].parent
+        return paths + [find_module(*place, module, self._downloading) for module in self._modules]
 
     def _shared_pin(self) -> Pin | None:
         return pins.fetch(self._identity.pin_key) if self._identity.pin_key else None

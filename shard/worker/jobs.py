@@ -24,13 +24,17 @@ class Jobs:
         self._reporter = reporter
         self._queue = queue
         self._dump_stacks = dump_stacks
+        self._held_key = b""
 
     def obey(self, request: pb.ControlRequest) -> None:
         match request.WhichOneof("command"):
             case "attach":
                 self._reporter.set_interval(request.attach.heartbeat_interval_s)
+                self._held_key = request.attach.held_key
             case "load":
-                self._reporter.update(request.epoch, phase=pb.PHASE_LOADING)
+                with self._reporter.lock:
+                    self._reporter.status.is_asleep = False
+                    self._reporter.update(request.epoch, phase=pb.PHASE_LOADING)
                 self._queue(Job(request.epoch, lambda rank: rank.load(request.epoch, request.load)))
             case "join":
                 self._reporter.update(request.epoch, phase=pb.PHASE_JOINING)
@@ -39,6 +43,10 @@ class Jobs:
                 self._queue(Job(None, lambda rank: rank.warm(request.warm.model_type)))
             case "verify":
                 self._queue(Job(request.epoch, lambda rank: rank.verify(request.epoch, request.verify)))
+            case "stage":
+                self._queue(Job(request.epoch, lambda rank: rank.stage(request.epoch, request.stage)))
+            case "sleep":
+                self._queue(Job(request.epoch, lambda rank: rank.sleep(request.epoch, self._held_key)))
             case "abort":
                 self._abort(request.epoch)
 

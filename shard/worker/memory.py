@@ -1,6 +1,7 @@
 """How much of a device's memory is left for the KV cache, and for recurrent states, which share its budget."""
 
 import contextlib
+import ctypes
 import gc
 import sys
 import time
@@ -38,6 +39,8 @@ _CONTEXT_BYTES = 512 << 20
 """About what a CUDA context takes of a GPU."""
 _CERTAIN_SHARE = 0.95
 """A quantisation config may not list all that is quantised, so only this share of its forecast is held against it."""
+_STAGING_SHARE = 1.1
+"""A second set needs room for its weights, and for the matrices that are being packed."""
 
 
 class NoRoomError(ShortageError):
@@ -64,6 +67,23 @@ def release(device: torch.device) -> None:
             from phalanx.shard.held.gpu_chunks import unmap_dropped
 
             unmap_dropped()
+
+
+def give_back() -> None:
+    """Returns to the system, and to a GPU's driver, all the memory that this process no longer uses."""
+    gc.collect()
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        release(torch.device("cuda"))
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)(0)
+
+
+def fits_second_set(runner: Runner, load: pb.Load) -> bool:
+    """On a GPU, the set goes into the memory that --gpu-memory-utilization leaves, beside its own graphs."""
+    needed = _STAGING_SHARE * runner.weight_bytes
+    if runner.ops.device.type != "cuda":
+        return needed <= available_memory() // max(load.local_ranks, 1)
+    graphs = _reserve_bytes(pb.Slice(size=1), runner.graph_sizes + runner.draft_sizes)
+    return bool(needed + graphs <= torch.cuda.mem_get_info(runner.ops.device)[0])
 
 
 def wait_for_release(device: torch.device, wanted_bytes: int, held_bytes: int = 0) -> int:

@@ -30,6 +30,7 @@ from phalanx.shard.worker import memory
 from phalanx.shard.worker.cache_scan import CacheScan, DamagedCacheError
 from phalanx.shard.worker.headroom import Headroom
 from phalanx.shard.worker.slices import REMEDY, SliceLoader
+from phalanx.shard.worker.stager import Stager
 from phalanx.vision import SIDES
 
 _MIRROR_WAIT_S = 2
@@ -56,6 +57,8 @@ class Rank:
         """Set from a join until the group is left."""
         self.scan: CacheScan | None = None
         """Set like `headroom`, if the cache is mirrored and checked."""
+        self.stager: Stager | None = None
+        """While there is one, `advance_staging` must be called whenever no step is in flight."""
         self._check_interval_s = 0.0
         self.launched: deque[Launched] = deque()
         """The steps that have not been answered. While there are any, `answer` must be called."""
@@ -67,7 +70,7 @@ class Rank:
 
     def verify(self, epoch: pb.Epoch, verify: pb.Verify) -> None:
         """Checks the files on another thread, because that may read the whole checkpoint while this worker serves."""
-        wanted, provenance = verify.slice, self._slices.provenance
+        wanted, provenance = verify.slice, self._slices.provenance(verify.identity.weights_id)
 
         def check(source: Source, stamps: Sequence[Stamp]) -> None:
             source.verify(list(stamps)) if verify.number else source.prepare()
@@ -75,10 +78,10 @@ class Rank:
         def run() -> None:
             problem = ""
             try:
-                check(Source(wanted, verify.identity), provenance.stamps)
+                check(Source(wanted, verify.identity), provenance.stamps if provenance else ())
                 if has_draft_model(wanted):
                     with naming_the_draft_model(wanted):
-                        check(DraftSource(wanted, verify.identity), provenance.draft_stamps)
+                        check(DraftSource(wanted, verify.identity), provenance.draft_stamps if provenance else ())
             except Exception as error:
                 log.debug("Could not verify the weights", problem=(problem := first_line(error)))
             if verify.number:
@@ -86,7 +89,30 @@ class Rank:
 
         threading.Thread(target=run, name="verify", daemon=True).start()
 
+    def stage(self, epoch: pb.Epoch, stage: pb.Stage) -> None:
+        """The work begins later, because a step in flight may await masks that are queued behind this command."""
+        self._stop_staging()
+        runner = self._runner if self.group else None
+        self.stager = Stager(epoch, stage, self._reporter, self._slices, runner, lambda: self._free_others(stage))
+
+    def advance_staging(self) -> None:
+        stager, is_left = self.stager, False
+        try:
+            is_left = bool(stager and not Findings(self._reporter, stager.epoch).is_over and stager.advance())
+        finally:
+            if not is_left:
+                self._stop_staging()
+
+    def sleep(self, epoch: pb.Epoch, held_key: bytes) -> None:
+        self.leave()
+        self._drop_slice()
+        self._slices.let_go()
+        held_weights.drop_all(held_key)
+        memory.give_back()
+        self._reporter.update(epoch, is_asleep=True)
+
     def load(self, epoch: pb.Epoch, load: pb.Load) -> None:
+        self._stop_staging()
         self._check_interval_s = load.check_interval_s
         # A second load in one epoch finds the group of the first, which nobody has joined.
         if self.group:
@@ -112,15 +138,15 @@ class Rank:
             if not load.ahead:
                 raise
         if load.ahead:
-            weights_id = self._slices.provenance.weights_id if self._runner else ""
+            weights_id = self._slices.of(load.weights).provenance.weights_id if self._runner else ""
             self._reporter.update(epoch, phase=pb.PHASE_IDLE, prepared=load.ahead, weights_id=weights_id)
             return
         assert self._runner
         if Findings(self._reporter, epoch).is_over:
             return
-        if not self._max_blocks:
+        if self._is_unsized:
             self._size_cache(self._runner, load)
-        plan = self._runner.decoder.cache_plan
+        loaded, plan = self._slices.of(load.weights), self._runner.decoder.cache_plan
         group = new_group(load.transport, self._runner.ops, load.slice.rank, load.peers)
         with self._reporter.lock:
             if epoch != self._reporter.status.epoch:
@@ -129,6 +155,7 @@ class Rank:
             self.group = group
             # An update appends to a repeated field, and a second load in one epoch has the same groups as the first.
             kinds = () if self._reporter.status.cache_groups else zip(plan.windows, plan.shape_numbers, strict=True)
+            self._reporter.status.ClearField("adaptable")
         mirror = None
         if self._mirror and (held := self._mirror_memory):
             mirror = pb.MirrorStatus(id=held.id, page_bytes=plan.page_bytes, room_bytes=self._mirror_room_bytes)
@@ -147,9 +174,11 @@ class Rank:
             kernels=self._runner.ops.name,
             uses_transformers=bool(self._runner.decoder.model.foreign_config),
             has_inexact_fallback=bool(set(load.slice.fallbacks).difference(TunedOps.exact_paths)),
-            weights_id=self._slices.provenance.weights_id,
-            weights_origin=self._slices.origin(epoch),
-            unheld_reason=shorten(self._slices.unheld_reason),
+            weights_id=loaded.provenance.weights_id,
+            weights_origin=self._slices.origin(epoch, load.weights),
+            unheld_reason=shorten(loaded.unheld_reason),
+            adaptable=self._runner.adaptable,
+            is_encoder=self._runner.is_encoder,
             weight_bytes=self._runner.weight_bytes,
             has_drafter=self._runner.proposer is not None,
             lane_bytes=self._runner.lane_bytes,
@@ -175,21 +204,26 @@ class Rank:
                 self.group.choose(self._runner.ops.activation_dtype, join, findings)
             self._runner.join(self.group, join.num_blocks, join.graphs, findings, join.num_states)
         cache, states = self._runner.cache, self._runner.states
-        assert cache
         if join.mirror_pages:
-            assert self._mirror and self._mirror_memory
+            assert cache and self._mirror and self._mirror_memory
             turn = Turn.of(self.group.rank, join.mirror_ids)
             self._mirror.open(self._mirror_memory, epoch.number, cache, self._show_progress, states, turn)
             if join.HasField("store"):
                 self._mirror.open_store(join.store, epoch, self._reporter.send_store_result)
             if self._check_interval_s:
                 self.scan = CacheScan(epoch, self._mirror, self._check_interval_s)
-        self.headroom = Headroom(epoch, join, cache, self._mirror, states)
-        self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=self._runner.lacks_graphs)
+        self.headroom = Headroom(epoch, join, cache, self._mirror, states) if cache else None
+        lacks_graphs, digests = self._runner.lacks_graphs, self._runner.adapter_digests
+        self._reporter.update(epoch, phase=pb.PHASE_READY, lacks_graphs=lacks_graphs, adapter_digests=digests)
 
     def step(self, step: pb.StepRequest) -> None:
         """Returns once the step is queued, so that the next can be queued behind it and the device never idles."""
         assert self._runner
+        if self.stager and self.stager.is_due:
+            while self.launched:
+                self.launched[0].wait()
+                self.answer()
+            self.advance_staging()
         if self.launched and step.HasField("drafting"):
             # Drafting waits for this step's samples. Those may wait for masks, which need the earlier steps' answers.
             self.launched[-1].wait()
@@ -231,6 +265,7 @@ class Rank:
     def leave(self) -> None:
         """Drops an aborted group. Returning means that the device is idle and works."""
         self.headroom = self.scan = None
+        self._stop_staging()
         self._release_mirror()
         if self._runner and self.group:
             self.launched.clear()
@@ -252,6 +287,33 @@ class Rank:
         if isinstance(error, ConfigError):
             return pb.Failure.KIND_CONFIG
         return pb.Failure.KIND_PEER_LOST if isinstance(error, PeerLostError) else pb.Failure.KIND_EXCEPTION
+
+    @property
+    def _is_unsized(self) -> bool:
+        return bool(self._runner and not self._runner.is_encoder and not self._max_blocks)
+
+    def _stop_staging(self) -> None:
+        if stager := self.stager:
+            self.stager = None
+            stager.call_off()
+
+    def _free_others(self, stage: pb.Stage) -> None:
+        """Frees the sets that the Stage does not name. A shard in no group keeps the others for a later Load."""
+        named, runner = {each.number for each in stage.sets}, self._runner
+        if runner and not (self.group or named & runner.weights.keys()):
+            del runner
+            self._drop_slice()
+            self._slices.let_go()
+            memory.give_back()
+        elif runner and runner.weights.keys() - named:
+            self._slices.keep_only(named, runner, self._tuner)
+        if not self.group:
+            # Only older sets, since a standby that was frozen may get this Stage after the ranks have had later ones.
+            held_weights.drop_older(self._slices.last_load.held_key, min(named, default=0))
+
+    def _drop_slice(self) -> None:
+        self._runner = self._mirror = self._tuner = None
+        self._max_blocks = 0
 
     def _show_progress(self) -> None:
         """A long restore or encoding can be aborted, and shows the watchdog that it moves."""
@@ -275,9 +337,9 @@ class Rank:
             devices.set_threads(self._runner.ops, load.slice.threads)
         if load.held_key and not load.ahead:
             held_weights.keep_only(load.held_key, load.nearby_ranks)
-        if not (self._runner and self._runner.slice == load.slice and self._slices.is_current(epoch, load)):
+        if not (self._runner and self._slices.is_current(epoch, load, self._runner)):
             self._replace_slice(epoch, load)
-        self._slices.renew(load)
+        self._slices.of(load.weights).renew(load)
         assert self._runner
         findings = Findings(self._reporter, epoch)
         if self._tuner:
@@ -285,17 +347,18 @@ class Rank:
             self._tuner.prepare(load.tuning, findings)
             self._reporter.set_compiling(False)
         # Profiling a GPU takes a step, so it is done early. A CPU's cache is sized later, once its neighbours load.
-        if load.slice.gpu and not self._max_blocks and not (load.tuning.may_time and findings.is_over):
+        if load.slice.gpu and self._is_unsized and not (load.tuning.may_time and findings.is_over):
             self._size_cache(self._runner, load)
+        # A second set comes after the profile, because it takes none of the cache's room.
+        self._slices.complete(load, self._runner, self._tuner)
 
     def _replace_slice(self, epoch: pb.Epoch, load: pb.Load) -> None:
         if self._runner and self._runner.slice.gpu == load.slice.gpu:
             # No dead worker holds this GPU's memory, and what this process has kept of it will not come back.
             load.gpu_free_bytes = 0
-        self._runner = self._mirror = self._tuner = None
-        self._max_blocks = 0
+        self._drop_slice()
         runner, tuner = self._slices.load(epoch, load)
-        if load.mirror_key:
+        if load.mirror_key and not runner.is_encoder:
             with memory.explaining_shortage("the weights", REMEDY):
                 self._mirror = CacheMirror(runner.ops, runner.decoder.cache_plan, load.slice.max_num_batched_tokens)
         self._runner, self._tuner = runner, tuner

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _EXIT_BROKEN = 70
 _DEVICE_POLL_S = 0.0002
+_STAGING_POLL_S = 0.005
 _IDLE_S = 0.02
 """Longer than the gap between two steps of a request."""
 
@@ -73,9 +74,13 @@ class Worker:
         with contextlib.suppress(queue.Empty):
             if rank.launched:
                 return self._queue.get(timeout=_DEVICE_POLL_S)
+            if rank.stager:
+                return self._queue.get(timeout=_STAGING_POLL_S)
             return self._queue.get(timeout=_IDLE_S if headroom and headroom.is_short else scan.wait_s if scan else None)
         if rank.launched:
             return Job(rank.launched[0].step.epoch, type(rank).answer)
+        if rank.stager:
+            return Job(self._reporter.status.epoch, type(rank).advance_staging)
         assert headroom
         if scan and not headroom.is_short:
             return Job(scan.epoch, lambda _: scan.on_idle(lambda: not self._queue.empty()))

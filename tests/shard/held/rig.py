@@ -1,6 +1,8 @@
 """Workers in the test's own process, which load from one holder."""
 
+import copy
 import secrets
+import time
 
 import torch
 
@@ -43,6 +45,18 @@ class LocalWorker:
         self.rank.load(self._epoch, load)
         return self.reporter.status
 
+    def stage(self, *sets, between=lambda: None):
+        """Returns the answer. `between` is called wherever steps could run."""
+        number = self.reporter.status.staged.number + 1
+        self.rank.stage(self._epoch, pb.Stage(sets=sets, number=number))
+        while self.rank.stager:
+            if self.rank.stager.is_due:
+                self.rank.advance_staging()
+                between()
+            time.sleep(0.001)
+        assert self.reporter.status.staged.number == number
+        return copy.deepcopy(self.reporter.status.staged)
+
     @property
     def runner(self):
         return self.rank._runner
@@ -54,13 +68,14 @@ class LocalWorker:
         canary.launch(Group(0, runner.slice.size), Staging(runner.ops.device)).report(response)
         return response.canary_digest
 
-    def logits(self):
+    def logits(self, number=0):
         """Of a prompt that is long enough to pass the tiny models' RoPE switches."""
         runner = self.runner
         runner.join(Group(), 4 * (groups := runner.decoder.cache_plan.groups), num_states=1)
         step = greedy_step(
             [range(3, 43)], [40], [[0, 1, 2]], groups=groups, awaits_masks=True, state_sources=packed(-1)
         )
+        step.weights = number
         logits = runner.launch(step).logits.clone()
         runner.leave()
         assert torch.isfinite(logits).all() and logits.std() > 0

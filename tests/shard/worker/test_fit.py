@@ -66,6 +66,6 @@ def test_cpu_ranks_share_the_machine_and_refuse_before_any_file(tmp_path, monkey
     monkeypatch.setattr(memory, "total_memory", lambda: total_gib * GIB)
     monkeypatch.setattr(Reporter, "send_status", lambda self: None)
     monkeypatch.setattr(memory, "available_memory", lambda: free_gib * GIB)
-    load = new_load(size=2, model=str(tmp_path), folder=str(tmp_path), load_format="auto")
+    load = new_load(size=2, model=str(tmp_path), folder=str(tmp_path), load_format="auto", threads=1)
     with pytest.raises(ConfigError, match=complaint):
         Rank(Reporter(None)).load(pb.Epoch(), load)

@@ -18,7 +18,7 @@ from phalanx.shard.device import devices
 from phalanx.shard.held import gpu_chunks, held_set
 from phalanx.shard.held.chunks import CannotHoldError
 from phalanx.shard.held.gpu_chunks import GpuChunks
-from phalanx.shard.worker import memory, slices
+from phalanx.shard.worker import memory, set_loader
 from tests.shard.collectives.peers.machine import Fault
 from tests.shard.held.gpu.stand_in import DEVICE, StandInGpu
 from tests.shard.held.rig import FILES, HELD, LocalWorker, new_load
@@ -195,7 +195,7 @@ def test_a_full_gpu_is_a_shortage_and_no_broken_device(gpu):
 
 
 def test_a_replacement_maps_the_slice_or_reads_it_again_or_says_why_it_is_not_held(gpu, tiny, key, monkeypatch):
-    for module in held_set, slices:
+    for module in held_set, set_loader:
         monkeypatch.setattr(module, "chunk_source", lambda device: GpuChunks(DEVICE))
     load, logits = new_load(tiny, key), []
     for fault, origin in (0, FILES), (0, HELD), (Fault.NO_IMPORT, FILES), (0, FILES), (0, HELD):

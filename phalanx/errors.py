@@ -26,7 +26,7 @@ class NotFoundError(InvalidRequestError):
 
 
 class UnavailableError(PhalanxError):
-    """The server is starting, stopping or without shards. Another try may work."""
+    """The server is starting, stopping, asleep or without shards. Another try may work."""
 
 
 class OverloadedError(PhalanxError):
@@ -38,7 +38,7 @@ class QuarantinedError(PhalanxError):
 
 
 class NotFiniteError(PhalanxError):
-    """The model's logits for the request are NaN or infinite, so no token can be sampled."""
+    """The model's logits, or its vector, for the request are NaN or infinite."""
 
 
 class UnauthenticatedError(PhalanxError):

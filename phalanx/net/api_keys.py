@@ -6,6 +6,7 @@ tenant. A key with no name is a tenant of its own.
 
 import functools
 import hashlib
+import hmac
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -117,6 +118,23 @@ class ApiKeys:
             self._tenants[digest] = _made_up_name(digest)
             self._first_digests[self._tenants[digest]] = digest
         return self._tenants[digest]
+
+
+class AdminKey:
+    """The one key of the calls that change a server. It is no tenant's, and opens nothing else."""
+
+    def __init__(self, key: str) -> None:
+        self._digest = _digest(key)
+
+    def check(self, authorization: str | None) -> None:
+        """Takes the value of an Authorization header."""
+        scheme, _, given = (authorization or "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(given.strip()), self._digest):
+            problem = "is wrong" if given else "is missing"
+            raise UnauthenticatedError(
+                f"The admin key {problem}; send that of --admin-key as 'Authorization: Bearer KEY'. An API key will "
+                "not do."
+            )
 
 
 def _proof(digest: bytes) -> bytes:

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from phalanx import errors
 from phalanx.net.addresses import join_address, listen
-from phalanx.net.api_keys import ApiKeys
+from phalanx.net.api_keys import AdminKey, ApiKeys
 from phalanx.net.operator_proofs import ProofCheck
 from phalanx.net.rpc_connections import Connections
 from phalanx.net.rpc_details import describe
@@ -87,7 +87,10 @@ class _Gate(grpc.aio.ServerInterceptor):
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         tenant, metadata = None, dict(details.invocation_metadata or ())
         try:
-            if not (details.method.startswith(self._open) or _service_of(details.method) in self._server.operators):
+            if admin_key := self._server.admin_services.get(service := _service_of(details.method)):
+                admin_key.check(metadata.get("authorization"))
+                tenant = ""
+            elif not (details.method.startswith(self._open) or service in self._server.operators):
                 tenant = self._keys.tenant_of(metadata.get("authorization"))
                 # Over TLS a browser speaks HTTP/2, and so can reach this port.
                 if self._pages and not self._keys.are_required:
@@ -111,7 +114,8 @@ class _Gate(grpc.aio.ServerInterceptor):
         caller.set(tenant or "")
         is_open, proofs = tenant is None, self._server.operators.get(_service_of(method))
         try:
-            if not (is_open or method.startswith("/grpc.reflection.")):
+            is_admin = _service_of(method) in self._server.admin_services
+            if not (is_open or is_admin or method.startswith("/grpc.reflection.")):
                 await self._server.before_call()
             if not handler.request_streaming:
                 request = await (self._open_arrivals if is_open else self._arrivals).read(context, tenant or "")
@@ -142,9 +146,11 @@ class Server:
             self.ip: str = trial.getsockname()[0]
         self.around_refusal: AroundCall = lambda _, context: with_statuses(context)
         self.before_call: Callable[[], Awaitable[None]] = _at_once
-        """Can hold back or refuse calls, except those of health, reflection and operators."""
+        """Can hold back or refuse calls, except those of health, reflection, operators and admins."""
         self.operators: dict[str, ProofCheck] = {}
         """The services that take a proof of the shard secret in place of a key."""
+        self.admin_services: dict[str, AdminKey] = {}
+        """The services that take only the admin key."""
         self._connections = Connections(rules.max_connections)
         options = (
             *SERVER_OPTIONS,

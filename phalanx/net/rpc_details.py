@@ -12,6 +12,7 @@ _KEY = "grpc-status-details-bin"
 _LONGEST_TEXT, _LONGEST_BYTES = 600, 1000
 """A status travels in headers, three times over and escaped, and clients drop a call whose headers pass 8 KiB."""
 _INPUTS = ("messages", "token_ids", "tokenized", "text", "prompt")
+_POOLED = {"input": ("inputs", "token_inputs", "tokenized"), "query": ("queries",)}
 
 
 def describe(error: errors.PhalanxError, code: grpc.StatusCode, request: Any) -> tuple[str, tuple[str, bytes]]:
@@ -34,10 +35,11 @@ def _find(field: str, request: Any) -> str:
     given = {found.name for found, _ in request.ListFields()}
     if field == "prompt":
         field = next((name for name in _INPUTS if name in given), field)
+    field = next((name for name in _POOLED.get(field, ()) if name in given), field)
     name, fields = re.split(r"\W", field)[0], request.DESCRIPTOR.fields_by_name
     if name in fields:
         return field
-    for outer in {"sampling", "sampling_params", "chat"}.intersection(fields):
+    for outer in {"sampling", "sampling_params", "chat", "params"}.intersection(fields):
         inner = getattr(request, outer)
         if name in inner.DESCRIPTOR.oneofs_by_name:
             return f"{outer}.{inner.WhichOneof(name)}"

@@ -2,16 +2,19 @@
 
 import asyncio
 import importlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from phalanx.errors import NotFoundError
 from phalanx.protos import BLOCK_SIZE
+from phalanx.scheduler.api.admin import Admin
 from phalanx.scheduler.api.http.page.document import Role
 from phalanx.scheduler.config import ServerConfig
 from phalanx.scheduler.frontend.frontend import Frontend
+from phalanx.scheduler.frontend.variant import no_such_model, no_such_weights
 from phalanx.scheduler.telemetry.call_log import CallLog
 from phalanx.scheduler.telemetry.usage import TenantUsage
+
+__all__ = ["Frontends", "OneFrontend", "Workload", "no_such_model", "no_such_weights"]
 
 T = TypeVar("T")
 
@@ -39,6 +42,9 @@ class Frontends(Protocol):
     call_log: CallLog
 
     @property
+    def admin(self) -> Admin: ...
+
+    @property
     def ready(self) -> bool: ...
 
     @property
@@ -49,16 +55,16 @@ class Frontends(Protocol):
     def open_calls(self) -> int: ...
 
     def names(self) -> Sequence[str]:
-        """Those that a call may give as its model."""
+        """Those that a call may give as its model: the base models', and then the adapters'."""
 
     def choose(self, model: str | None = None, weights_id: str | None = None) -> Frontend:
         """Raises if there is none. The frontend stays open until the current task, which serves the call, has ended."""
 
     def choose_if_ready(self, model: str | None = None, weights_id: str | None = None) -> Frontend | None:
-        """For a call that generates. None means that the call has to wait, in `choose_when_ready`."""
+        """For a call that runs the model. None means that the call has to wait, in `choose_when_ready`."""
 
     async def choose_when_ready(self, model: str | None = None, weights_id: str | None = None) -> Frontend:
-        """For a call that generates. It may wait for as long as a recovery may take."""
+        """For a call that runs the model. It may wait for as long as a recovery may take."""
 
     async def off_loop(self, characters: int, work: Callable[[], T]) -> T:
         """`Frontend.off_loop`, for work that comes before a call's model is known."""
@@ -84,6 +90,10 @@ class OneFrontend:
         self._frontend = frontend
 
     @property
+    def admin(self) -> Admin:
+        return self._frontend.own_door.admin
+
+    @property
     def ready(self) -> bool:
         return self._frontend.ready
 
@@ -96,13 +106,11 @@ class OneFrontend:
         return self._frontend.open_calls
 
     def names(self) -> Sequence[str]:
-        return self._frontend.config.model.served_names
+        return self._frontend.names()
 
     def choose(self, model: str | None = None, weights_id: str | None = None) -> Frontend:
-        if model and model not in self.names():
-            raise no_such_model(model, self.names())
-        if weights_id and weights_id != (ours := self._frontend.served().placement.weights_id):
-            raise no_such_weights(weights_id, [ours])
+        if weights_id or (model and model not in self._frontend.config.model.served_names):
+            self._frontend.variant(model, weights_id)
         return self._frontend
 
     def choose_if_ready(self, model: str | None = None, weights_id: str | None = None) -> Frontend:
@@ -142,15 +150,3 @@ class OneFrontend:
 
     async def close(self, timeout_s: float) -> None:
         await self._frontend.close(timeout_s)
-
-
-def no_such_model(asked: str, names: Iterable[str]) -> NotFoundError:
-    return NotFoundError(f"The model {asked[:200]!r} does not exist; this server has {', '.join(names)}.", "model")
-
-
-def no_such_weights(asked: str, weights_ids: Iterable[str]) -> NotFoundError:
-    return NotFoundError(
-        f"The request needs the weights {asked[:64]}, and this server has {', '.join(weights_ids)}: another model, "
-        "or another version of it.",
-        "weights_id",
-    )

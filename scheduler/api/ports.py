@@ -18,6 +18,7 @@ from phalanx.net.addresses import join_address, listen
 from phalanx.protos import MAX_MESSAGE_BYTES, inference_pb2_grpc
 from phalanx.scheduler.api.access import Access
 from phalanx.scheduler.api.frontends import Frontends
+from phalanx.scheduler.api.grpc.admin import add_admin_service
 from phalanx.scheduler.api.grpc.crowds import Crowds
 from phalanx.scheduler.api.grpc.records import recorded
 from phalanx.scheduler.api.grpc.service import SERVICE_NAME, InferenceService
@@ -88,6 +89,8 @@ class Ports:
         self.grpc.before_call = before_call
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(frontends), self.grpc.grpc)
         add_vllm_service(self.grpc, frontends)
+        if self.access.admin_key:
+            add_admin_service(self.grpc, frontends, self.access.admin_key)
         await self.grpc.start()
         most = {"http": self.max_connections, "health": _HEALTH_CONNECTIONS}
         http_servers = [

@@ -9,7 +9,7 @@ from typing import Self
 
 from phalanx.errors import DeadlineError
 from phalanx.host.clock import Interruption
-from phalanx.scheduler.engine.engine import Started, Token
+from phalanx.scheduler.engine.engine import Pooled, Started, Token
 from phalanx.scheduler.frontend.masker import Masker
 from phalanx.scheduler.frontend.output import Delta, Output
 from phalanx.scheduler.request import Request
@@ -31,8 +31,9 @@ class _Listener:
         self.output.started = started
         self.timing.on_scheduled(started)
 
-    def on_output(self, token: Token | Exception, now: float) -> None:
+    def on_output(self, token: Token | Pooled | Exception, now: float) -> None:
         if not isinstance(token, Token):
+            assert isinstance(token, Exception)
             return self.stream.fail(token)
         if token.logprobs is None and not token.finish_reason:
             return self.on_tokens((token.token_id,), now)

@@ -13,7 +13,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
-from phalanx.errors import require
+from phalanx.errors import InvalidRequestError, NotFoundError, require
+from phalanx.formats.peft import Adapter
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.frontend.admission import Admission
 from phalanx.scheduler.frontend.call_stream import CallStream, read_within
@@ -21,7 +22,9 @@ from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd, RenderedCha
 from phalanx.scheduler.frontend.lane import Lane
 from phalanx.scheduler.frontend.masker import Masker
 from phalanx.scheduler.frontend.output import Output
+from phalanx.scheduler.frontend.pooler import Pooler
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
+from phalanx.scheduler.frontend.variant import Variant, base_id, no_such_model, no_such_weights
 from phalanx.scheduler.request import Request, cache_scope, check_token_ids, new_requests, resume
 from phalanx.scheduler.runtime.door import Door, MaskTerms, Parcel, Relay, Served
 from phalanx.scheduler.runtime.pacer import Pacer
@@ -51,6 +54,7 @@ class Call:
     guidance: Guidance | None
     """None on a gateway, whose replicas compute the masks."""
     weights_id: str
+    """As responses give it, so with the adapter."""
     parcels: Sequence[Parcel] = ()
     """On a gateway, one for each prompt."""
 
@@ -75,6 +79,7 @@ class Frontend:
         # Huge prompts queue apart, so that they delay only each other.
         self._lanes = Lane("tokenize", 2, _WAITING_CHARACTERS), Lane("tokenize-long", 1, _WAITING_CHARACTERS)
         self.admission = Admission(config.batch, door.served)
+        self.pooler = Pooler(config.batch, door, self.prompts, self.admission, counters, self.off_loop)
         self._seeds = None if self.config.model.seed is None else random.Random(self.config.model.seed)
         self._grammars: Grammars | None = None
 
@@ -94,8 +99,41 @@ class Frontend:
     def served(self) -> Served:
         return self._door.served()
 
+    def names(self) -> list[str]:
+        return [*self.config.model.served_names, *self.adapters()]
+
+    def adapters(self) -> Mapping[str, Adapter]:
+        return self._door.adapters()
+
+    def variant(self, model: str | None = None, weights_id: str | None = None) -> Variant:
+        """What a call with these fields would run on. Raises NotFoundError if the server has no such thing."""
+        is_base = not model or model in self.config.model.served_names
+        if not (is_base or model in self.adapters()):
+            if model in self.config.model.adapter_paths:
+                # Until the server has started, it says that and not that the adapter is unknown.
+                self.served()
+            raise no_such_model(model or "", self.names())
+        served = self.served()
+        adapter = served.model.adapter if is_base else self.adapters()[model or ""]
+        current = Variant(served.placement.weights_id, adapter)
+        if not weights_id or weights_id == current.id:
+            return current
+        if (older := Variant(base_id(weights_id), adapter)).id == weights_id and older.weights_id:
+            with contextlib.suppress(NotFoundError):
+                self._door.hold_weights(older.weights_id).release()
+                return older
+        raise no_such_weights(weights_id, [current.id])
+
+    def hold(self, model: str | None = None, weights_id: str | None = None) -> Variant:
+        """Like `variant`. Its weights stay loaded until the current task, which serves the call, has ended."""
+        variant, task = self.variant(model, weights_id), asyncio.current_task()
+        lease = self._door.hold_weights(variant.weights_id)
+        assert task
+        task.add_done_callback(lambda _: lease.release())
+        return variant
+
     def snapshot(self) -> Snapshot:
-        return self._own_door.snapshot()
+        return self.own_door.snapshot()
 
     def status(self) -> dict[str, Any]:
         return describe(self.config, self.snapshot())
@@ -138,19 +176,24 @@ class Frontend:
         add_special_tokens: bool | None = None,
         resumed: Sequence[int] = (),
         rendered: RenderedChat | None = None,
+        variant: Variant | None = None,
     ) -> Call:
-        """Only a single prompt may be a conversation, have images, or be a rendered chat."""
+        """Only a single prompt may be a conversation, have images, or be a rendered chat. `variant` is from `hold`."""
+        if pooling := self.served().model.pooling:
+            gives = "embeddings" if pooling.task == "embed" else "scores for reranking"
+            raise InvalidRequestError(f"This model gives {gives}, and generates no text.")
+        held = variant or self.hold()
         limits, count, most = self.prompts.limits, len(prompts) * sampling.n, self.config.batch.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")
         self.check_logprobs(sampling)
-        record.sampling, (_, placement, tokenizer) = sampling, self.served()
+        record.sampling, tokenizer = sampling, self.served().tokenizer
         chat = prompts[0] if isinstance(prompts[0], Conversation) else None
         asked = chat.separate_reasoning if chat else rendered is not None
         separates = self.config.model.reasoning_parser != "none" if asked is None else asked
 
         def work() -> Call:
             encoded = (self.prompts.encode(prompt, images, add_special_tokens, sampling) for prompt in prompts)
-            firsts = new_requests(record.id, encoded, sampling, limits, self._seeds, record.tenant)
+            firsts = new_requests(record.id, encoded, sampling, limits, self._seeds, record.tenant, *held)
             requests = (replace(each, seed=each.seed + i) if i else each for each in firsts for i in range(sampling.n))
             is_read = chat or rendered or plan.limited
             ends = [PromptEnd.of(r.prompt, chat or rendered, tokenizer) if is_read else PromptEnd() for r in firsts]
@@ -164,9 +207,9 @@ class Frontend:
             if self._relay:
                 terms = MaskTerms(chat, separates, [end.is_within for end in ends])
                 parcels = self._relay.pack([output.request for output in outputs[:: sampling.n]], terms)
-                return Call(record, outputs, None, placement.weights_id, parcels)
+                return Call(record, outputs, None, held.id, parcels)
             guidance = Guidance(plan, ends, tokenizer, limits, firsts[0].shared.salt)
-            return Call(record, outputs, guidance, placement.weights_id)
+            return Call(record, outputs, guidance, held.id)
 
         with self.admission.holding(record.tenant, count):
             planning = functools.partial(
@@ -194,7 +237,7 @@ class Frontend:
                 timing = RequestTiming(self._counters, output.request, call.record.arrived_at)
                 prompt = output.index // output.request.sampling.n
                 guide = call.guidance.new_guide(self.grammars, prompt) if call.guidance else None
-                stream.start(output, timing, Masker(self._own_door, output.request, guide) if guide else None)
+                stream.start(output, timing, Masker(self.own_door, output.request, guide) if guide else None)
                 call.record.timings.append(timing)
             if self._relay:
                 await self._relay.send(call.requests, call.parcels)
@@ -225,7 +268,7 @@ class Frontend:
             require((count or 0) <= most, name, count, f"at most {most}, which is this server's --max-logprobs")
 
     @property
-    def _own_door(self) -> Door:
+    def own_door(self) -> Door:
         assert not self._relay, "A gateway has no engine."
         return cast(Door, self._door)
 

@@ -36,6 +36,7 @@ class ControlTokens:
         self._aliased, self._aliased_ids = _sibling(backend, backend.model, renamed)
         if backend.pre_tokenizer:
             self._aliased.pre_tokenizer = backend.pre_tokenizer
+        self._unusual_ids = {*self._aliased_ids, *self.tokens}
 
     def agree(self, token_ids: Iterable[int], text: str) -> bool:
         """Whether the control tokens among those ids are just the ones that the text spells."""
@@ -53,8 +54,19 @@ class ControlTokens:
                 span, content, alias = masked[start:stop], self.tokens[token_id].content, self._aliases[token_id]
                 parts += [masked[position:start], span.replace(content, alias, 1) if content in span else alias]
                 position = stop
+        return self.encode_plain([unmask("".join(parts) + masked[position:])])[0]
+
+    def encode_plain(self, texts: list[str]) -> list[list[int]]:
+        """The tokens of each text, with no control token among them, whatever the text spells."""
+        found = (encoding.ids for encoding in self._aliased.encode_batch_fast(texts))
+        return [ids if self._unusual_ids.isdisjoint(ids) else self._to_real(ids) for ids in found]
+
+    def are_spelled(self, text: str) -> bool:
+        return bool(self._among(map(self._found_ids.get, self._finder.encode_batch_fast([text])[0].ids)))
+
+    def _to_real(self, aliased_ids: Iterable[int]) -> list[int]:
         token_ids = []
-        for token_id in self._aliased.encode_batch_fast([unmask("".join(parts) + masked[position:])])[0].ids:
+        for token_id in aliased_ids:
             if token_id in self._aliased_ids:
                 token_ids.append(self._aliased_ids[token_id])
             elif token_id in self.tokens and token_id != self._unknown_id:

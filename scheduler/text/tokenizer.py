@@ -77,7 +77,7 @@ class Tokenizer:
         }
 
     def encode(self, prompt: str, add_special_tokens: bool = True) -> list[int]:
-        _check_text(prompt)
+        check_text(prompt)
         # Unlike encode, this releases the GIL.
         token_ids: list[int] = self.backend.encode_batch_fast([prompt], add_special_tokens=add_special_tokens)[0].ids
         return token_ids
@@ -86,8 +86,8 @@ class Tokenizer:
         """Only the template and the caller's own turns write control tokens. All else is tokenised as plain text."""
         if chat.masked is None:
             return self.encode(chat.text, add_special_tokens)
-        _check_text(chat.text)
-        _check_text(chat.masked)
+        check_text(chat.text)
+        check_text(chat.masked)
         if chat.must_mask or not self.controls.agree(token_ids := self.encode(chat.text, False), chat.masked):
             token_ids = self.controls.encode(chat.masked, lambda text: self._masking.unmask(text, chat.template))
         if not add_special_tokens:
@@ -160,7 +160,7 @@ class Tokenizer:
         return ChatText(self._masking.unmask(text, template), text, True, template)
 
 
-def _check_text(prompt: str) -> None:
+def check_text(prompt: str) -> None:
     try:
         size = len(prompt.encode())
     except UnicodeEncodeError as error:

@@ -1,4 +1,4 @@
-"""Gives each call of either gRPC service its record, its id and the status of its error."""
+"""Gives each call of any gRPC service its record, its id and the status of its error."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -10,13 +10,14 @@ from phalanx.errors import PhalanxError
 from phalanx.net.rpc import Context, caller, with_statuses
 from phalanx.scheduler.telemetry.call_log import ID_HEADER, CallLog, CallRecord
 
-_GENERATING = ("/Generate", "/GenerateStream")
+_RUNNING = ("/Generate", "/GenerateStream", "/Embed", "/Score", "/Rerank")
+"""The methods that run the model, whose calls are counted."""
 
 
 @contextlib.asynccontextmanager
 async def recorded(records: CallLog, method: str, context: Context, message: Any = None) -> AsyncIterator[CallRecord]:
     """`method` is a whole path, such as /phalanx.v1.InferenceService/Generate."""
-    api, generates = "vllm_grpc" if method.startswith("/vllm.") else "grpc", method.endswith(_GENERATING)
+    api, generates = "vllm_grpc" if method.startswith("/vllm.") else "grpc", method.endswith(_RUNNING)
     async with with_statuses(context, message):
         try:
             with records.open(api, method[:200], context.invocation_metadata() or (), generates) as record:

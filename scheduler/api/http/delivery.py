@@ -7,16 +7,19 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from time import monotonic
 from typing import Any, Protocol
 
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from phalanx.errors import InvalidRequestError
+from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.http.encoding import encode_large
 from phalanx.scheduler.api.http.params import CONSTRAINT_PARAM
+from phalanx.scheduler.api.http.records import record_of
 from phalanx.scheduler.frontend.call_stream import CallStream
 from phalanx.scheduler.frontend.frontend import Call, Frontend
 from phalanx.scheduler.frontend.output import Delta
+from phalanx.scheduler.frontend.variant import Variant
 
 _CHEAP = 2_000
 _PIECE_BYTES = 256 << 10
@@ -67,6 +70,24 @@ async def while_connected(receive: Receive) -> AsyncIterator[None]:
         if not interruption.expired():
             raise
         raise ClientDisconnect from None
+
+
+class Addressed(Protocol):
+    """The fields of a body that say which call it is, and what it is for."""
+
+    model: str | None
+    weights_id: str | None
+    request_id: str | None
+
+
+async def choose_to_run(frontends: Frontends, request: Request, body: Addressed) -> tuple[Frontend, Variant]:
+    """Names the call, waits for its model if need be, and holds the weights."""
+    if not (record := record_of(request.scope)).has_header_id:
+        record.rename(body.request_id)
+    if not (frontend := frontends.choose_if_ready(body.model, body.weights_id)):
+        async with while_connected(request.receive):
+            frontend = await frontends.choose_when_ready(body.model, body.weights_id)
+    return frontend, frontend.hold(body.model, body.weights_id)
 
 
 class Delivery(Response):
@@ -141,16 +162,25 @@ class Delivery(Response):
         deltas = await stream.whole()
         cost = await self._frontend.off_loop(20 * len(deltas), lambda: sum(map(self._reply.cost, deltas)))
         body = await self._frontend.off_loop(cost, lambda: self._reply.whole(deltas))
-        await self._begin(send, [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))])
-        # In pieces, so that the call counts as open, for the limit and for a drain, until it has been read.
-        for start in range(0, len(body), _PIECE_BYTES):
-            if start:
-                await asyncio.sleep(0)
-            await _send(send, body[start : start + _PIECE_BYTES], is_last=start + _PIECE_BYTES >= len(body))
+        await self._begin(send, whole_headers(body))
+        await send_in_pieces(send, body)
 
     async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         self._has_begun = True
+
+
+def whole_headers(body: str) -> list[tuple[bytes, bytes]]:
+    """For JSON in ASCII."""
+    return [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+
+
+async def send_in_pieces(send: Send, body: str) -> None:
+    """So that the call counts as open, for the limit and for a drain, until it has been read."""
+    for start in range(0, len(body), _PIECE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        await _send(send, body[start : start + _PIECE_BYTES], is_last=start + _PIECE_BYTES >= len(body))
 
 
 async def _send(send: Send, text: str, is_last: bool = False) -> None:

@@ -1,7 +1,7 @@
 """/openapi.json, and /docs, which shows it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -30,13 +30,23 @@ _DOCS = f"""<!DOCTYPE html>
 
 
 class ApiRoute(Route):
-    """A route that /openapi.json describes, with its endpoint's docstring. It is a POST if it has a `body`."""
+    """A route that /openapi.json describes, with its endpoint's docstring.
+
+    It is a POST if it has a `body`, or a `query` with the schema of each setting. With no `reply`, it answers no JSON.
+    """
 
     def __init__(
-        self, path: str, endpoint: Callable[..., Any], reply: type[BaseModel], body: type[BaseModel] | None = None
+        self,
+        path: str,
+        endpoint: Callable[..., Any],
+        reply: type[BaseModel] | None,
+        body: type[BaseModel] | None = None,
+        is_admin: bool = False,
+        query: Mapping[str, object] | None = None,
     ) -> None:
-        super().__init__(path, endpoint, methods=["POST" if body else "GET"])
-        self.reply, self.body = reply, body
+        self.method = "POST" if body or query else "GET"
+        super().__init__(path, endpoint, methods=[self.method])
+        self.reply, self.body, self.is_admin, self.query = reply, body, is_admin, query
 
 
 def docs_routes(api: Sequence[Route]) -> list[Route]:
@@ -54,12 +64,14 @@ def docs_routes(api: Sequence[Route]) -> list[Route]:
 def describe(api: Sequence[ApiRoute]) -> dict[str, Any]:
     models: list[Any] = [model for route in api for model in (route.body, route.reply, shapes.ErrorResponse) if model]
     _, found = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
-    key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has --api-key."}
+    keys = {"key": {"type": "http", "scheme": "bearer", "description": "Needed if the server has --api-key."}}
+    if any(route.is_admin for route in api):
+        keys["admin"] = {"type": "http", "scheme": "bearer", "description": "That of --admin-key."}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Phalanx", "version": __version__},
         "paths": {route.path_format: _operation(route) for route in api},
-        "components": {"schemas": found["$defs"], "securitySchemes": {"key": key}},
+        "components": {"schemas": found["$defs"], "securitySchemes": keys},
         "security": [{"key": []}],
     }
 
@@ -70,7 +82,7 @@ def _operation(route: ApiRoute) -> dict[str, Any]:
         "description": route.endpoint.__doc__,
         "operationId": route.name,
         "responses": {
-            "200": {"description": "Success", "content": _content(route.reply)},
+            "200": {"description": "Success", **({"content": _content(route.reply)} if route.reply else {})},
             "default": {"description": "A refusal or a failure", "content": _content(shapes.ErrorResponse)},
         },
     }
@@ -79,11 +91,15 @@ def _operation(route: ApiRoute) -> dict[str, Any]:
             {"name": name, "in": "path", "required": True, "schema": {"type": "string", "title": name.title()}}
             for name in route.param_convertors
         ]
+    if route.query:
+        operation["parameters"] = [{"name": name, "in": "query", "schema": each} for name, each in route.query.items()]
+    if route.is_admin:
+        operation["security"] = [{"admin": []}]
     if route.body:
         operation["requestBody"] = {"required": True, "content": _content(route.body)}
         if "stream" in route.body.model_fields:
             operation["responses"]["200"]["content"]["text/event-stream"] = {}
-    return {"post" if route.body else "get": operation}
+    return {route.method.lower(): operation}
 
 
 def _content(model: type) -> dict[str, Any]:

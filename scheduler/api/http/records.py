@@ -4,7 +4,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from phalanx.scheduler.telemetry.call_log import ID_HEADER, CallLog, CallRecord
 
-_GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/invocations")
+_RUNNING = {
+    *("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/invocations"),
+    *("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score"),
+}
+"""The routes that run the model, whose calls are counted."""
 
 
 def record_of(scope: Scope) -> CallRecord:
@@ -21,7 +25,7 @@ def recorded(app: ASGIApp, records: CallLog) -> ASGIApp:
             await send(message)
 
         headers = ((name.decode("latin-1"), value.decode("latin-1")) for name, value in scope["headers"])
-        generates = scope["method"] == "POST" and scope["path"] in _GENERATING
+        generates = scope["method"] == "POST" and scope["path"] in _RUNNING
         api = "anthropic" if scope["path"].startswith("/v1/messages") else "openai"
         with records.open(api, scope["path"][:200], headers, generates) as record:
             scope["phalanx.record"] = record

@@ -15,7 +15,7 @@ from phalanx.scheduler.api.frontends import Frontends
 from phalanx.scheduler.api.http.anthropic.reply import MessagesReply
 from phalanx.scheduler.api.http.anthropic.request import CountRequest, MessagesRequest
 from phalanx.scheduler.api.http.bodies import Bodies
-from phalanx.scheduler.api.http.delivery import Delivery, while_connected
+from phalanx.scheduler.api.http.delivery import Delivery, choose_to_run, while_connected
 from phalanx.scheduler.api.http.encoding import encode_large
 from phalanx.scheduler.api.http.errors import is_overflow
 from phalanx.scheduler.api.http.openai import shapes
@@ -35,11 +35,12 @@ from phalanx.scheduler.api.http.responses.reply import ResponsesReply
 from phalanx.scheduler.api.http.responses.request import NOTHING_IS_STORED, ResponsesRequest
 from phalanx.scheduler.api.http.responses.truncation import shorten
 from phalanx.scheduler.frontend.frontend import Call, Frontend
+from phalanx.scheduler.frontend.variant import Variant
 from phalanx.scheduler.text.conversation import Conversation
 
 
-def api_routes(frontends: Frontends) -> list[Route]:
-    routes = _Routes(frontends)
+def api_routes(frontends: Frontends, bodies: Bodies) -> list[Route]:
+    routes = _Routes(frontends, bodies)
     return [
         ApiRoute("/v1/completions", routes.completions, shapes.Completion, CompletionRequest),
         ApiRoute("/v1/chat/completions", routes.chat_completions, shapes.ChatCompletion, ChatRequest),
@@ -57,9 +58,9 @@ def api_routes(frontends: Frontends) -> list[Route]:
 
 
 class _Routes:
-    def __init__(self, frontends: Frontends) -> None:
+    def __init__(self, frontends: Frontends, bodies: Bodies) -> None:
         self._frontends = frontends
-        self._bodies = Bodies(frontends)
+        self._bodies = bodies
         self._pieces = WeakKeyDictionary[Frontend, Pieces]()
         self._created = int(time.time())
 
@@ -81,13 +82,13 @@ class _Routes:
     async def responses(self, request: Request) -> Response:
         """OpenAI's Responses API. Nothing is stored."""
         async with self._bodies.read(request, ResponsesRequest.model_validate) as body:
-            frontend = await self._choose_to_generate(request, body)
+            frontend, variant = await choose_to_run(self._frontends, request, body)
             try:
-                call = await _prepare(frontend, request, body)
+                call = await _prepare(frontend, variant, request, body)
             except InvalidRequestError as error:
                 if body.truncation != "auto" or not is_overflow(error):
                     raise
-                call = await _prepare_shortened(frontend, request, body)
+                call = await _prepare_shortened(frontend, variant, request, body)
             echoed = await frontend.off_loop(_cost(request), body.echoed)
         reply = ResponsesReply(call, bool(body.stream), _name(frontend, body), body.offers, echoed, _cost(request))
         return Delivery(frontend, call, reply)
@@ -98,8 +99,8 @@ class _Routes:
     async def messages(self, request: Request) -> Response:
         """Anthropic's Messages API."""
         async with self._bodies.read(request, MessagesRequest.model_validate) as body:
-            frontend = await self._choose_to_generate(request, body)
-            call = await _prepare(frontend, request, body)
+            frontend, variant = await choose_to_run(self._frontends, request, body)
+            call = await _prepare(frontend, variant, request, body)
         return Delivery(frontend, call, MessagesReply(call, bool(body.stream), _name(frontend, body)))
 
     async def count_tokens(self, request: Request) -> Response:
@@ -110,7 +111,7 @@ class _Routes:
             return _json({"input_tokens": len(await frontend.tokenize(record_of(request.scope), prompt))})
 
     async def models(self, _: Request) -> Response:
-        """Lists each name of each model."""
+        """Lists each name of each model, and then the LoRA adapters."""
         if not (names := self._frontends.names()):
             raise UnavailableError("The server is still starting.")
         return _json({"object": "list", "data": [self._card(name) for name in names]})
@@ -146,8 +147,8 @@ class _Routes:
         return _json({"version": __version__})
 
     async def _complete(self, request: Request, body: CompletionRequest | ChatRequest) -> Response:
-        frontend = await self._choose_to_generate(request, body)
-        call, name = await _prepare(frontend, request, body, body.resumed()), _name(frontend, body)
+        frontend, variant = await choose_to_run(self._frontends, request, body)
+        call, name = await _prepare(frontend, variant, request, body, body.resumed()), _name(frontend, body)
         tokenizer = frontend.served().tokenizer
         if frontend not in self._pieces:
             self._pieces[frontend] = Pieces(tokenizer)
@@ -156,38 +157,36 @@ class _Routes:
             return Delivery(frontend, call, ChatReply(call, body, name, scores))
         return Delivery(frontend, call, CompletionReply(call, body, name, scores, tokenizer))
 
-    async def _choose_to_generate(self, request: Request, body: GenerationRequest | MessagesRequest) -> Frontend:
-        if not (record := record_of(request.scope)).has_header_id:
-            record.rename(body.request_id)
-        if frontend := self._frontends.choose_if_ready(body.model, body.weights_id):
-            return frontend
-        async with while_connected(request.receive):
-            return await self._frontends.choose_when_ready(body.model, body.weights_id)
-
     def _card(self, name: str) -> dict[str, Any]:
         frontend = self._frontends.choose(name)
+        adapter, base = frontend.adapters().get(name), frontend.config.model.served_names[0]
         return {
-            "id": name or frontend.config.model.served_names[0],
+            "id": name or base,
             "object": "model",
             "created": self._created,
             "owned_by": "phalanx",
-            "root": frontend.config.model.name,
-            "parent": None,
+            "root": adapter.path if adapter else frontend.config.model.name,
+            "parent": base if adapter else None,
             "max_model_len": frontend.served().placement.max_model_len,
         }
 
 
 async def _prepare(
-    frontend: Frontend, request: Request, body: GenerationRequest | MessagesRequest, resumed: Sequence[int] = ()
+    frontend: Frontend,
+    variant: Variant,
+    request: Request,
+    body: GenerationRequest | MessagesRequest,
+    resumed: Sequence[int] = (),
 ) -> Call:
     async with while_connected(request.receive):
         prompts, sampling = await frontend.off_loop(
             _cost(request), lambda: (body.prompts(), frontend.sampling(body.sampling()))
         )
-        return await frontend.prepare(record_of(request.scope), prompts, sampling, body.add_special_tokens, resumed)
+        record = record_of(request.scope)
+        return await frontend.prepare(record, prompts, sampling, body.add_special_tokens, resumed, variant=variant)
 
 
-async def _prepare_shortened(frontend: Frontend, request: Request, body: ResponsesRequest) -> Call:
+async def _prepare_shortened(frontend: Frontend, variant: Variant, request: Request, body: ResponsesRequest) -> Call:
     record, (_, placement, tokenizer) = record_of(request.scope), frontend.served()
 
     async def fits(chat: Conversation, most: int) -> bool:
@@ -206,7 +205,7 @@ async def _prepare_shortened(frontend: Frontend, request: Request, body: Respons
             _cost(request), lambda: (body.prompts(), frontend.sampling(body.sampling()))
         )
         chat = await shorten(chat, placement.max_model_len, sampling.max_tokens, fits)
-        return await frontend.prepare(record, [chat], sampling, body.add_special_tokens)
+        return await frontend.prepare(record, [chat], sampling, body.add_special_tokens, variant=variant)
 
 
 def _name(frontend: Frontend, body: Body) -> str:

@@ -24,6 +24,7 @@ from phalanx.scheduler.api.vllm.tokenizer import zip_tokenizer
 from phalanx.scheduler.frontend.call_stream import CallStream
 from phalanx.scheduler.frontend.frontend import Frontend
 from phalanx.scheduler.frontend.output import Delta
+from phalanx.scheduler.frontend.pooler import PoolOptions
 from phalanx.scheduler.telemetry.call_log import CallRecord
 
 __all__ = ["SERVICE_NAME", "VllmEngine", "stubs"]
@@ -75,6 +76,14 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
                         if index not in sent:
                             await self._send_complete(unsent.get(index) or Delta(index, request), context)
 
+    async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        async with self._recorded("Embed", context, message) as record:
+            frontend, token_ids = await self._frontends.choose_when_ready(), message.tokenized.input_ids
+            call = await frontend.pooler.to_embed(record, frontend.hold(), [token_ids], PoolOptions())
+            async with frontend.pooler.run(call) as (vector,):
+                values = vector.tolist()
+        return pb.EmbedResponse(embedding=values, prompt_tokens=len(token_ids), embedding_dim=len(values))
+
     async def Abort(self, message: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         async with self._recorded("Abort", context) as record:
             for request_id in set(message.request_ids):
@@ -110,7 +119,6 @@ class VllmEngine(stubs.VllmEngineServicer):  # type: ignore[misc]
             fingerprint = hashlib.sha256(archive).hexdigest() if end >= len(archive) else ""
             await context.write(common_pb2.GetTokenizerChunk(data=archive[start:end], sha256=fingerprint))
 
-    Embed = _unimplemented("Phalanx generates text, and makes no embeddings.")
     FlushCache = _unimplemented("Phalanx cannot flush its prefix cache; --no-enable-prefix-caching turns it off.")
     StartProfile = StopProfile = _unimplemented("Phalanx has no profiler to start or stop.")
     SubscribeKvEvents = _unimplemented("Phalanx publishes no KV cache events; poll GetLoads for its load.")

@@ -107,7 +107,7 @@ class ModelCard(_Shape):
     created: int
     owned_by: str
     root: str
-    parent: None
+    parent: str | None
     max_model_len: int
 
 
@@ -168,3 +168,58 @@ class AnthropicMessage(_Shape):
 
 class TokenCount(_Shape):
     input_tokens: int
+
+
+class InputUsage(_Shape):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class _PooledReply(_Shape):
+    id: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: InputUsage
+
+
+class EmbeddingItem(_Shape):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(_PooledReply):
+    object: Literal["list"]
+    data: list[EmbeddingItem]
+
+
+class ScoreItem(_Shape):
+    object: Literal["score"]
+    index: int
+    score: float
+
+
+class ScoreList(_PooledReply):
+    object: Literal["list"]
+    data: list[ScoreItem]
+
+
+class RerankResult(_Shape):
+    index: int
+    relevance_score: float
+    document: dict[Literal["text"], str] | None = None
+
+
+class Reranked(_PooledReply):
+    results: list[RerankResult]
+
+
+class Updated(_Shape):
+    success: Literal[True]
+    message: str
+    weights_id: str
+
+
+class IsSleeping(_Shape):
+    is_sleeping: bool

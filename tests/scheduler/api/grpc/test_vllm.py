@@ -241,7 +241,6 @@ def test_the_longest_prompt_that_it_advertises_gets_one_token(stub):
 @pytest.mark.parametrize(
     ("method", "message", "reason"),
     [
-        ("Embed", pb.EmbedRequest, "embeddings"),
         ("FlushCache", common.FlushCacheRequest, "prefix cache"),
         ("StartProfile", common.StartProfileRequest, "profiler"),
         ("StopProfile", common.StopProfileRequest, "profiler"),

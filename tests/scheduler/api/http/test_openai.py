@@ -113,7 +113,7 @@ def test_models_and_version(server, client):
         client.models.retrieve("gpt")
     for path in (COMPLETIONS, CHATS, "/tokenize", "/detokenize"):
         assert refusal(server, path, {"model": "gpt", "prompt": "a", "messages": CHAT, "tokens": []}).startswith("404")
-    assert refusal(server, "/v1/embeddings", {}).startswith("404 Not Found: POST /v1/embeddings")
+    assert refusal(server, "/v1/moderations", {}).startswith("404 Not Found: POST /v1/moderations")
     assert refusal(server, COMPLETIONS).startswith("405")
 
 

@@ -1,0 +1,1 @@
+"""OpenAI's embeddings, and the routes that score and rerank."""

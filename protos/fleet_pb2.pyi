@@ -20,6 +20,7 @@ class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STATE_READY: _ClassVar[State]
     STATE_RECOVERING: _ClassVar[State]
     STATE_DRAINING: _ClassVar[State]
+    STATE_SLEEPING: _ClassVar[State]
 
 class FailureKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -38,6 +39,7 @@ STATE_STARTING: State
 STATE_READY: State
 STATE_RECOVERING: State
 STATE_DRAINING: State
+STATE_SLEEPING: State
 FAILURE_KIND_UNSPECIFIED: FailureKind
 FAILURE_KIND_INVALID: FailureKind
 FAILURE_KIND_UNAVAILABLE: FailureKind
@@ -46,7 +48,7 @@ FAILURE_KIND_QUARANTINED: FailureKind
 FAILURE_KIND_NOT_FINITE: FailureKind
 
 class LinkRequest(_message.Message):
-    __slots__ = ("hello", "submits", "part", "part_kind", "cancelled", "stopped", "notices")
+    __slots__ = ("hello", "submits", "part", "part_kind", "cancelled", "stopped", "notices", "released_weights_ids", "released_adapters", "question")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     SUBMITS_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +56,9 @@ class LinkRequest(_message.Message):
     CANCELLED_FIELD_NUMBER: _ClassVar[int]
     STOPPED_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_WEIGHTS_IDS_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     submits: _containers.RepeatedScalarFieldContainer[bytes]
     part: bytes
@@ -61,20 +66,25 @@ class LinkRequest(_message.Message):
     cancelled: _containers.RepeatedScalarFieldContainer[int]
     stopped: _containers.RepeatedScalarFieldContainer[int]
     notices: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., submits: _Optional[_Iterable[bytes]] = ..., part: _Optional[bytes] = ..., part_kind: _Optional[_Union[PartKind, str]] = ..., cancelled: _Optional[_Iterable[int]] = ..., stopped: _Optional[_Iterable[int]] = ..., notices: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    released_weights_ids: _containers.RepeatedScalarFieldContainer[str]
+    released_adapters: _containers.RepeatedScalarFieldContainer[str]
+    question: int
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., submits: _Optional[_Iterable[bytes]] = ..., part: _Optional[bytes] = ..., part_kind: _Optional[_Union[PartKind, str]] = ..., cancelled: _Optional[_Iterable[int]] = ..., stopped: _Optional[_Iterable[int]] = ..., notices: _Optional[_Iterable[bytes]] = ..., released_weights_ids: _Optional[_Iterable[str]] = ..., released_adapters: _Optional[_Iterable[str]] = ..., question: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("oldest_protocol", "newest_protocol", "heartbeat_interval_s")
+    __slots__ = ("oldest_protocol", "newest_protocol", "heartbeat_interval_s", "reads_holdings")
     OLDEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     NEWEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _ClassVar[int]
+    READS_HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     oldest_protocol: int
     newest_protocol: int
     heartbeat_interval_s: float
-    def __init__(self, oldest_protocol: _Optional[int] = ..., newest_protocol: _Optional[int] = ..., heartbeat_interval_s: _Optional[float] = ...) -> None: ...
+    reads_holdings: bool
+    def __init__(self, oldest_protocol: _Optional[int] = ..., newest_protocol: _Optional[int] = ..., heartbeat_interval_s: _Optional[float] = ..., reads_holdings: bool = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("completions", "request_id", "weights_id", "tenant", "tenant_proof", "prompt", "max_len", "sampling_json", "plan_json", "images")
+    __slots__ = ("completions", "request_id", "weights_id", "tenant", "tenant_proof", "prompt", "max_len", "sampling_json", "plan_json", "images", "adapter", "pool")
     COMPLETIONS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +95,8 @@ class Submit(_message.Message):
     SAMPLING_JSON_FIELD_NUMBER: _ClassVar[int]
     PLAN_JSON_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
     completions: _containers.RepeatedCompositeFieldContainer[Completion]
     request_id: str
     weights_id: str
@@ -95,7 +107,17 @@ class Submit(_message.Message):
     sampling_json: str
     plan_json: str
     images: _containers.RepeatedCompositeFieldContainer[Image]
-    def __init__(self, completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ..., request_id: _Optional[str] = ..., weights_id: _Optional[str] = ..., tenant: _Optional[str] = ..., tenant_proof: _Optional[bytes] = ..., prompt: _Optional[bytes] = ..., max_len: _Optional[int] = ..., sampling_json: _Optional[str] = ..., plan_json: _Optional[str] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+    adapter: str
+    pool: PoolTask
+    def __init__(self, completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ..., request_id: _Optional[str] = ..., weights_id: _Optional[str] = ..., tenant: _Optional[str] = ..., tenant_proof: _Optional[bytes] = ..., prompt: _Optional[bytes] = ..., max_len: _Optional[int] = ..., sampling_json: _Optional[str] = ..., plan_json: _Optional[str] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ..., adapter: _Optional[str] = ..., pool: _Optional[_Union[PoolTask, _Mapping]] = ...) -> None: ...
+
+class PoolTask(_message.Message):
+    __slots__ = ("first_position", "second_segment_start")
+    FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
+    SECOND_SEGMENT_START_FIELD_NUMBER: _ClassVar[int]
+    first_position: int
+    second_segment_start: int
+    def __init__(self, first_position: _Optional[int] = ..., second_segment_start: _Optional[int] = ...) -> None: ...
 
 class Completion(_message.Message):
     __slots__ = ("number", "seed", "resumed")
@@ -118,7 +140,7 @@ class Image(_message.Message):
     def __init__(self, start: _Optional[int] = ..., file: _Optional[bytes] = ..., data_url: _Optional[str] = ...) -> None: ...
 
 class LinkResponse(_message.Message):
-    __slots__ = ("status", "accepted", "starts", "scores", "numbers", "token_ids", "details", "failures", "notices")
+    __slots__ = ("status", "accepted", "starts", "scores", "numbers", "token_ids", "details", "failures", "notices", "vectors", "holdings", "answer")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +150,9 @@ class LinkResponse(_message.Message):
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
+    VECTORS_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
     status: Status
     accepted: _containers.RepeatedScalarFieldContainer[int]
     starts: _containers.RepeatedCompositeFieldContainer[Start]
@@ -137,7 +162,38 @@ class LinkResponse(_message.Message):
     details: _containers.RepeatedCompositeFieldContainer[TokenDetail]
     failures: _containers.RepeatedCompositeFieldContainer[Failure]
     notices: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., accepted: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., numbers: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[TokenDetail, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., notices: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    vectors: _containers.RepeatedCompositeFieldContainer[Vector]
+    holdings: Holdings
+    answer: int
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., accepted: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., numbers: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[TokenDetail, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., notices: _Optional[_Iterable[bytes]] = ..., vectors: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., answer: _Optional[int] = ...) -> None: ...
+
+class Vector(_message.Message):
+    __slots__ = ("number", "values")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    values: bytes
+    def __init__(self, number: _Optional[int] = ..., values: _Optional[bytes] = ...) -> None: ...
+
+class Holdings(_message.Message):
+    __slots__ = ("older_weights_ids", "adapters", "retired_adapters")
+    OLDER_WEIGHTS_IDS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    older_weights_ids: _containers.RepeatedScalarFieldContainer[str]
+    adapters: _containers.RepeatedCompositeFieldContainer[NamedAdapter]
+    retired_adapters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, older_weights_ids: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[NamedAdapter, _Mapping]]] = ..., retired_adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class NamedAdapter(_message.Message):
+    __slots__ = ("name", "digest", "path")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: str
+    path: str
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("protocol", "state", "identity", "running", "waiting", "waiting_tokens", "used_tokens", "total_tokens", "shards", "faults", "crashes", "run_id", "phalanx_version")
@@ -170,7 +226,7 @@ class Status(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., state: _Optional[_Union[State, str]] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., waiting_tokens: _Optional[int] = ..., used_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ..., shards: _Optional[int] = ..., faults: _Optional[int] = ..., crashes: _Optional[int] = ..., run_id: _Optional[str] = ..., phalanx_version: _Optional[str] = ...) -> None: ...
 
 class Identity(_message.Message):
-    __slots__ = ("served_names", "weights_id", "arithmetic", "text_id", "max_model_len", "max_seqs", "device", "dtype")
+    __slots__ = ("served_names", "weights_id", "arithmetic", "text_id", "max_model_len", "max_seqs", "device", "dtype", "first_weights_id")
     SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +235,7 @@ class Identity(_message.Message):
     MAX_SEQS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_WEIGHTS_ID_FIELD_NUMBER: _ClassVar[int]
     served_names: _containers.RepeatedScalarFieldContainer[str]
     weights_id: str
     arithmetic: str
@@ -187,7 +244,8 @@ class Identity(_message.Message):
     max_seqs: int
     device: str
     dtype: str
-    def __init__(self, served_names: _Optional[_Iterable[str]] = ..., weights_id: _Optional[str] = ..., arithmetic: _Optional[str] = ..., text_id: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_seqs: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ...) -> None: ...
+    first_weights_id: str
+    def __init__(self, served_names: _Optional[_Iterable[str]] = ..., weights_id: _Optional[str] = ..., arithmetic: _Optional[str] = ..., text_id: _Optional[str] = ..., max_model_len: _Optional[int] = ..., max_seqs: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., first_weights_id: _Optional[str] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("number", "looked_up_tokens", "cached_tokens")

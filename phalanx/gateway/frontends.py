@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from phalanx.errors import UnavailableError
+from phalanx.gateway.admin import FleetAdmin
 from phalanx.gateway.config import GatewayConfig
 from phalanx.gateway.remote.fleet import Fleet
 from phalanx.gateway.routing.events import ReplicaState
@@ -43,6 +44,7 @@ class FleetFrontends:
         self.history = FleetLog()
         self.fleet = Fleet(config, self._counters, on_change, keys, self.history.note)
         self.versions = Versions(self.fleet, config)
+        self.admin = FleetAdmin(self.fleet, self.versions, config)
         self.has_served = self.is_draining = False
         self._run_id = secrets.token_hex(6)
         # Huge bodies queue apart, so that they delay only each other.
@@ -60,6 +62,8 @@ class FleetFrontends:
     def state(self) -> str:
         if self.is_draining:
             return "draining"
+        if self.versions.is_asleep:
+            return "sleeping"
         return "starting" if not self.has_served else "serving" if self.ready_replicas else "recovering"
 
     @property

@@ -59,6 +59,8 @@ class _Gateway:
                 on_stop_signals(self._on_stop_signal)
                 self._ports.log_start(**self._source.describe())
                 tasks += map(asyncio.create_task, (self._serve(), fleet.run(), self._source.run(fleet.set_replicas)))
+                if self._config.server.admin_key:
+                    tasks.append(asyncio.create_task(frontends.admin.run()))
                 try:
                     for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
                         task.result()

@@ -53,7 +53,7 @@ class Supervisor:
         log_level = "debug" if self._config.server.log_level == "debug" else "info"
         ports = ServerConfig(_HOST, port=0, grpc_port=0, api_key=(self._key,), log_level=log_level)
         own: dict[str, Any] = {"device": device, "groups_on_machine": self.expected}
-        own |= {"drain_delay_s": 0, "drain_timeout_s": 0}
+        own |= {"drain_delay_s": 0, "drain_timeout_s": 0, "admin_key": self._config.server.admin_key}
         own |= {"allowed_media_domains": (), "allowed_local_media_path": None}
         return Config.of(**self._config.flat() | vars(ports) | own)
 

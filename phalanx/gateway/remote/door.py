@@ -1,9 +1,10 @@
 """The door of a gateway's frontend. It leads to the replicas that have one version of a model."""
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
+from phalanx.formats.peft import Adapter
 from phalanx.gateway.remote.streams import Handover, RemoteCompletion, RemotePrompt
 from phalanx.gateway.routing.events import Flight, ModelVersion
 from phalanx.protos import MAX_BLOCKS
@@ -13,12 +14,12 @@ from phalanx.scheduler.api.fleet.submits import write_parcels
 from phalanx.scheduler.group.device_limits import DeviceLimits
 from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.request import Request
-from phalanx.scheduler.runtime.door import Listener, MaskTerms, Parcel, Served
+from phalanx.scheduler.runtime.door import Lease, Listener, MaskTerms, Parcel, Served
 
 
 class Carrier(Protocol):
     def dispatch(self, prompt: RemotePrompt) -> None:
-        """Has it run by a replica with the same names and weights, or fails it."""
+        """Has it run by a replica with the same names, weights and adapter, or fails it."""
 
     def cancel(self, completion: RemoteCompletion) -> None: ...
 
@@ -28,12 +29,23 @@ def routed_version(identity: pb.Identity) -> ModelVersion:
     return ModelVersion(tuple(identity.served_names), identity.weights_id)
 
 
+class _KeptByLinks(NamedTuple):
+    """A lease with nothing to do: the links keep a version's weights for as long as the version has calls."""
+
+    weights_id: str
+
+    def release(self) -> None:
+        pass
+
+
 class RemoteDoor:
     def __init__(
         self, text: ModelText, identity: pb.Identity, carrier: Carrier, proof_of: Callable[[str], bytes]
     ) -> None:
         self.ready = False
-        self._text, self._identity, self._carrier, self._proof_of = text, identity, carrier, proof_of
+        self.text = text
+        self.named_adapters: Mapping[str, Adapter] = {}
+        self._identity, self._carrier, self._proof_of = identity, carrier, proof_of
         self._unsent: dict[Request, Listener] = {}
         self._sent: dict[Request, RemoteCompletion] = {}
         self.fit([identity])
@@ -50,21 +62,28 @@ class RemoteDoor:
             num_blocks=MAX_BLOCKS,
             weights_id=self._identity.weights_id,
         )
-        self._served = Served(self._text.model, placement, self._text.tokenizer)
+        self._served = Served(self.text.model, placement, self.text.tokenizer)
 
     def served(self) -> Served:
         return self._served
 
+    def hold_weights(self, weights_id: str = "") -> Lease:
+        return _KeptByLinks(self._identity.weights_id)
+
+    def adapters(self) -> Mapping[str, Adapter]:
+        return self.named_adapters
+
     def pack(self, firsts: Sequence[Request], terms: MaskTerms) -> list[Parcel]:
         proof = self._proof_of(firsts[0].shared.tenant)
-        return write_parcels(firsts, terms, self._text.flags, self._identity.weights_id, proof)
+        return write_parcels(firsts, terms, self.text.flags, self._identity.weights_id, self._digest(firsts[0]), proof)
 
     def submit(self, request: Request, listener: Listener) -> None:
         self._unsent[request] = listener
 
     async def send(self, requests: Sequence[Request], parcels: Sequence[Parcel]) -> None:
         handover, n = Handover(len(parcels)), len(requests) // len(parcels)
-        flights = [Flight(first, routed_version(self._identity), n, len(first.resumed)) for first in requests[::n]]
+        version = routed_version(self._identity)._replace(adapter=self._digest(requests[0]))
+        flights = [Flight(first, version, n, len(first.resumed)) for first in requests[::n]]
         prompts = [RemotePrompt(flight, parcel, handover) for flight, parcel in zip(flights, parcels, strict=True)]
         for index, request in enumerate(requests):
             prompt, listener = prompts[index // n], self._unsent.pop(request)
@@ -80,3 +99,8 @@ class RemoteDoor:
         for request in requests:
             if not self._unsent.pop(request, None):
                 self._carrier.cancel(self._sent.pop(request))
+
+    def _digest(self, request: Request) -> str:
+        """Every replica of the model has the adapter that came with the model, so that one needs no name."""
+        own = self.text.model.adapter
+        return request.adapter.digest if request.adapter and not (own and own.digest == request.adapter.digest) else ""

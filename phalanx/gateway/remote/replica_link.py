@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import grpc
 
-from phalanx.errors import ConfigError, UnavailableError
+from phalanx.errors import ConfigError, InvalidRequestError, NotFoundError, UnavailableError
 from phalanx.gateway.remote.uploads import Uploads
 from phalanx.host.clock import WatchClock
 from phalanx.net.tls import Tls
-from phalanx.protos import CHANNEL_OPTIONS, FLEET_PROTOCOL, OLDEST_FLEET_PROTOCOL, fleet_pb2_grpc
+from phalanx.protos import CHANNEL_OPTIONS, FLEET_PROTOCOL, OLDEST_FLEET_PROTOCOL, fleet_pb2_grpc, inference_pb2_grpc
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.scheduler.api.fleet.model_text import MAX_TEXT_BYTES
 from phalanx.scheduler.api.fleet.session import PATIENCE_S
@@ -32,6 +32,8 @@ _OPTIONS = (
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 1 << 20),
 )
+_LACKS_ADMIN_KEY = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED)
+_REFUSALS = {grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError, grpc.StatusCode.NOT_FOUND: NotFoundError}
 _GATEWAYS_FAULT = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 Call = grpc.aio.StreamStreamCall[pb.LinkRequest, pb.LinkResponse]
@@ -72,6 +74,7 @@ class ReplicaLink:
         self._heard_at, self._paused_at, self._awake_at = 0.0, -math.inf, time.monotonic()
         self._is_up = False
         self._stub: fleet_pb2_grpc.FleetServiceStub | None = None
+        self._admin_stub: inference_pb2_grpc.AdminServiceStub | None = None
 
     async def run(self) -> NoReturn:
         delay_s = _FIRST_RETRY_S
@@ -81,6 +84,7 @@ class ReplicaLink:
                 # A new channel finds a restarted replica at once, where an old one backs off for many seconds.
                 async with self._new_channel() as channel:
                     self._stub = fleet_pb2_grpc.FleetServiceStub(channel)
+                    self._admin_stub = inference_pb2_grpc.AdminServiceStub(channel)
                     self._lose(await self._converse(self._stub))
             except ConfigError as error:
                 self._lose(Loss(str(error), needs_operator=True))
@@ -101,6 +105,22 @@ class ReplicaLink:
             is_lasting = error.code() == grpc.StatusCode.FAILED_PRECONDITION
             raise (ConfigError if is_lasting else UnavailableError)(str(error.details())) from None
         return bytes(packed)
+
+    async def administer(self, method: str, request: Any, admin_key: str) -> None:
+        """Calls a method of AdminService. The call ends with the link, so a frozen replica cannot hold it up."""
+        if not self._stub:
+            raise UnavailableError("The link has ended.")
+        try:
+            await getattr(self._admin_stub, method)(request, metadata=[("authorization", f"Bearer {admin_key}")])
+        except grpc.aio.AioRpcError as error:
+            if error.code() in _LACKS_ADMIN_KEY:
+                raise InvalidRequestError(f"The replica {self._address} lacks this gateway's --admin-key.") from None
+            raise _REFUSALS.get(error.code(), UnavailableError)(str(error.details())) from None
+        except asyncio.CancelledError:
+            # Closing a channel cancels its calls.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise UnavailableError("The link has ended.") from None
 
     @property
     def _metadata(self) -> Any:
@@ -162,7 +182,10 @@ class ReplicaLink:
     async def _write(self, call: Call) -> None:
         uploads = self.uploads
         hello = pb.Hello(
-            oldest_protocol=OLDEST_FLEET_PROTOCOL, newest_protocol=FLEET_PROTOCOL, heartbeat_interval_s=self._interval_s
+            oldest_protocol=OLDEST_FLEET_PROTOCOL,
+            newest_protocol=FLEET_PROTOCOL,
+            heartbeat_interval_s=self._interval_s,
+            reads_holdings=True,
         )
         try:
             await call.write(pb.LinkRequest(hello=hello))

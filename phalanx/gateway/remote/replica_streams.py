@@ -8,7 +8,7 @@ from phalanx.gateway.remote.streams import RemoteCompletion, RemotePrompt
 from phalanx.gateway.remote.uploads import Uploads
 from phalanx.protos import as_int64, shard_pb2
 from phalanx.protos import fleet_pb2 as pb
-from phalanx.scheduler.engine.engine import Started, Token
+from phalanx.scheduler.engine.engine import Pooled, Started, Token
 
 
 class ReplicaStreams:
@@ -64,7 +64,7 @@ class ReplicaStreams:
             self._uploads().cancel(number, has_stopped=completion.has_finished)
 
     def deliver(self, message: pb.LinkResponse) -> None:
-        """Its starts, scores and tokens."""
+        """Its starts, scores, tokens and vectors."""
         for start in message.starts:
             # Usage counts what the cache saved before the first token. A later start also finds its own output cached.
             if (completion := self._completions.get(start.number)) and not completion.new_tokens:
@@ -75,6 +75,11 @@ class ReplicaStreams:
                 prompt.scores += map(shard_pb2.Logprobs.FromString, scores.logprobs)
         if message.numbers:
             self._deliver_tokens(message)
+        for vector in message.vectors:
+            if completion := self._completions.pop(vector.number, None):
+                completion.has_finished = True
+                self._on_first_token(completion.prompt)
+                completion.listener.on_output(Pooled(vector.values), time.monotonic())
 
     def _deliver_tokens(self, message: pb.LinkResponse) -> None:
         now, running, details = time.monotonic(), self._completions, {each.index: each for each in message.details}

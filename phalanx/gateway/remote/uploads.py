@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.scheduler.runtime.door import Parcel
@@ -21,9 +21,7 @@ class Uploads:
         self._under_way: int | None = None
         self._parts = deque[memoryview]()
         self._is_abandoned = False
-        self._cancelled: list[int] = []
-        self._stopped: list[int] = []
-        self._notices: list[bytes] = []
+        self._next = pb.LinkRequest()
 
     def submit(self, number: int, parcel: Parcel) -> None:
         (self._large if sum(map(len, parcel)) > PART_BYTES else self._small)[number] = parcel
@@ -39,16 +37,24 @@ class Uploads:
         self._large.pop(number, None)
 
     def cancel(self, number: int, has_stopped: bool = False) -> None:
-        (self._stopped if has_stopped else self._cancelled).append(number)
+        (self._next.stopped if has_stopped else self._next.cancelled).append(number)
         self.has_news.set()
 
     def notify(self, notice: bytes) -> None:
-        self._notices.append(notice)
+        self._next.notices.append(notice)
+        self.has_news.set()
+
+    def release(self, weights_ids: Iterable[str], digests: Iterable[str]) -> None:
+        self._next.released_weights_ids.extend(weights_ids)
+        self._next.released_adapters.extend(digests)
+        self.has_news.set()
+
+    def ask(self, question: int) -> None:
+        self._next.question = question
         self.has_news.set()
 
     def take(self) -> pb.LinkRequest:
-        message, size = pb.LinkRequest(cancelled=self._cancelled, stopped=self._stopped, notices=self._notices), 0
-        self._cancelled, self._stopped, self._notices = [], [], []
+        message, size, self._next = self._next, 0, pb.LinkRequest()
         while self._small and size < PART_BYTES:
             message.submits.append(packed := b"".join(self._small.pop(next(iter(self._small)))))
             size += len(packed)

@@ -36,7 +36,9 @@ class ReplicaView:
     def update(self, vitals: Vitals, own: int) -> None:
         self.vitals, self.own, self.others = vitals, own, max(vitals.running + vitals.waiting - own, 0)
         if vitals.state is ReplicaState.READY:
-            self.capacity = max(min(vitals.max_seqs, vitals.total_tokens // _TOKENS_A_SEQUENCE), 1)
+            # An encoder has no KV cache.
+            room = vitals.total_tokens // _TOKENS_A_SEQUENCE if vitals.total_tokens else vitals.max_seqs
+            self.capacity = max(min(vitals.max_seqs, room), 1)
 
     def score(self, key: int) -> float:
         """A replica has the highest score for a share of all keys that is in proportion to its capacity."""

@@ -23,6 +23,12 @@ _MOST_REFUSALS = 8
 """Asking every replica of a large fleet would multiply an overload."""
 _PROMPTS_A_REPLICA = 64
 """Times the replicas, the prompts in which a prefix's forks are counted. A rarer prefix is left on one replica."""
+ASLEEP = "The server is asleep; call /wake_up, and try again."
+_CAUSES = {
+    ReplicaState.READY: MoveCause.REMOVED,
+    ReplicaState.DRAINING: MoveCause.DRAINING,
+    ReplicaState.SLEEPING: MoveCause.DRAINING,
+}
 _GUILTY = "This request crashed replicas repeatedly, and will not be run again."
 
 
@@ -37,6 +43,7 @@ class Dispatcher:
         self._known: dict[ModelVersion, list[ReplicaView]] = {}
         self._ready: dict[ModelVersion, list[ReplicaView]] = {}
         """Both are of the listed replicas. A version with none has no entry."""
+        self._asleep: set[ModelVersion] = set()
         self._down_since: dict[ModelVersion, float] = {}
         self._waking_until: dict[ModelVersion, float] = {}
         self._trips: dict[Flight, Trip] = {}
@@ -67,12 +74,14 @@ class Dispatcher:
             # Until a restarted replica says what it serves, flights wait for it as for its last version.
             state = ReplicaState.STARTING if vitals.state is ReplicaState.READY else vitals.state
             vitals = vitals._replace(state=state, version=before.version, max_model_len=before.max_model_len)
+            vitals = vitals._replace(older_weights_ids=before.older_weights_ids, adapters=before.adapters)
         if vitals.crashes > before.crashes and before.state is not ReplicaState.DOWN:
             self._strike(replica, now)
         for trip in aboard:
             trip.counted = trip.flight.completions
         replica.update(vitals, sum([trip.counted for trip in aboard]))
-        if (vitals.state, vitals.version) == (before.state, before.version):
+        is_same = (vitals.older_weights_ids, vitals.adapters) == (before.older_weights_ids, before.adapters)
+        if is_same and (vitals.state, vitals.version) == (before.state, before.version):
             return self._take_actions()
         self._note_change(replica, before.state, "", now)
         return self.on_tick(now)
@@ -194,12 +203,17 @@ class Dispatcher:
 
     def _regroup(self, now: float) -> None:
         was_ready, self._known, self._ready = self._ready, {}, {}
+        asleep = set()
         for replica in self._replicas.values():
-            if replica.is_listed and (version := replica.vitals.version):
+            for version in replica.vitals.versions if replica.is_listed else ():
                 self._known.setdefault(version, []).append(replica)
                 if replica.takes_work:
                     self._ready.setdefault(version, []).append(replica)
-        self._down_since = {each: self._down_since.get(each, now) for each in self._known if each not in self._ready}
+                elif replica.vitals.state is ReplicaState.SLEEPING:
+                    asleep.add(version)
+        self._asleep = asleep - self._ready.keys()
+        down = self._known.keys() - self._ready.keys() - asleep
+        self._down_since = {each: self._down_since.get(each, now) for each in down}
         woken = dict.fromkeys(self._ready.keys() - was_ready.keys() if self._waiting else (), now + WAKING_S)
         self._waking_until = {each: until for each, until in self._waking_until.items() if until > now} | woken
 
@@ -238,10 +252,12 @@ class Dispatcher:
         """Moves what another replica can take. The rest stays, since it may still finish here."""
         state, unready_s = replica.vitals.state, now - replica.since
         is_working = state in (ReplicaState.READY, ReplicaState.DRAINING)
-        if replica.vitals.version not in self._ready or (not is_working and unready_s < self._move_after_s):
+        if not self._ready or (not is_working and unready_s < self._move_after_s):
             return
-        cause = MoveCause.DRAINING if state is ReplicaState.DRAINING else MoveCause.REMOVED
-        for trip in in_fair_order(list(self._aboard[replica.address])):
+        cause = _CAUSES.get(state, MoveCause.RECOVERING)
+        for trip in in_fair_order(
+            [each for each in self._aboard[replica.address] if each.flight.version in self._ready]
+        ):
             # A suspect stays with the replica's own quarantine, which needs several recoveries to convict it.
             if trip.is_suspect and not trip.has_progressed and (is_working or unready_s < self._confined_s):
                 continue
@@ -249,7 +265,7 @@ class Dispatcher:
                 trip.arithmetic = trip.arithmetic or replica.vitals.arithmetic
             if target := self._choose(trip, now, needs_place=is_working):
                 self._actions.append(events.Withdraw(trip.flight, replica.address))
-                self._move_off(trip, cause if is_working else MoveCause.RECOVERING, now)
+                self._move_off(trip, cause, now)
                 self._assign(trip, target, now)
 
     def _serve_waiting(self, now: float) -> None:
@@ -260,11 +276,14 @@ class Dispatcher:
                 full.add(trip.flight.version)
         served = {name for version in self._ready for name in version.names}
         for trip in list(self._waiting):
+            if trip.flight.version in self._asleep:
+                trip.waiting_since = now
             version, waited_s = trip.flight.version, now - (now if trip.waiting_since is None else trip.waiting_since)
             if waited_s >= self._timeout_s:
                 reason = f"No replica could take the request within {self._timeout_s:g} s (--recovery-timeout)."
             elif waited_s >= REPLACED_S and version not in self._known and served.issuperset(version.names):
-                reason = "The model has been replaced, and no replica has the weights that this request began with."
+                lacking = "weights and adapter" if version.adapter else "weights"
+                reason = f"The model has been replaced, and no replica has the {lacking} that this request began with."
             else:
                 continue
             self._actions.append(events.WaitExpired(trip.flight.request.id, waited_s))
@@ -287,6 +306,8 @@ class Dispatcher:
             trip.retry_at = now + RETRY_S
         trip.refused_by.clear()
         if not trip.is_owed:
+            if flight.version in self._asleep:
+                return self._reject(trip, UnavailableError(ASLEEP))
             if now - self._down_since.get(flight.version, now) > self._timeout_s:
                 reason = f"No replica of the model has been ready for {self._timeout_s:g} s (--recovery-timeout)."
                 return self._reject(trip, UnavailableError(reason))
@@ -313,7 +334,7 @@ class Dispatcher:
         return True
 
     def _choose(self, trip: Trip, now: float, needs_place: bool = False) -> ReplicaView | None:
-        version, max_len = trip.flight.version, trip.flight.request.max_len
+        version, max_len = trip.flight.version, trip.flight.positions
         if version not in self._ready or len(trip.refused_by) >= _MOST_REFUSALS:
             return None
         ready, known = self._ready[version], self._known[version]

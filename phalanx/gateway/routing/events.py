@@ -13,6 +13,8 @@ class ModelVersion(NamedTuple):
 
     names: tuple[str, ...]
     weights_id: str
+    adapter: str = ""
+    """Its digest."""
 
 
 class ReplicaState(enum.StrEnum):
@@ -22,6 +24,7 @@ class ReplicaState(enum.StrEnum):
     READY = "ready"
     RECOVERING = "recovering"
     DRAINING = "draining"
+    SLEEPING = "sleeping"
 
 
 class Vitals(NamedTuple):
@@ -44,6 +47,18 @@ class Vitals(NamedTuple):
     crashes: int = 0
     """Those of the faults that a request could have caused."""
     phalanx_version: str = ""
+    older_weights_ids: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
+    """The digests of all that it can apply."""
+    is_catching_up: bool = False
+
+    @property
+    def versions(self) -> list[ModelVersion]:
+        """All that a prompt can run on there."""
+        if not (current := self.version):
+            return []
+        weights_ids, adapters = (current.weights_id, *self.older_weights_ids), dict.fromkeys(("", *self.adapters))
+        return [ModelVersion(current.names, weights_id, adapter) for weights_id in weights_ids for adapter in adapters]
 
 
 @dataclass(eq=False, slots=True)
@@ -60,6 +75,11 @@ class Flight:
     """How many are open."""
     tokens: int = 0
     """How many tokens have come so far, for all the completions together."""
+
+    @property
+    def positions(self) -> int:
+        """The context that it needs. Pooling adds no token."""
+        return self.request.max_len - (self.request.task is not None)
 
 
 class MoveCause(enum.StrEnum):

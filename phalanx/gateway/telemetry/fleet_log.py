@@ -14,6 +14,7 @@ from phalanx.scheduler.telemetry.group_log import Incident
 _BURST_S = 10
 """Notes of one kind share an entry and a log line for this long, since a lost replica can have a thousand streams."""
 _LONGEST_ID = 128
+_IN_SERVICE = (ReplicaState.READY, ReplicaState.RECOVERING, ReplicaState.SLEEPING)
 
 Entry = dict[str, Any]
 
@@ -61,7 +62,7 @@ class FleetLog:
 
     def _on_change(self, note: events.ReplicaChanged) -> None:
         address = note.address
-        is_loss = note.state is ReplicaState.DOWN and note.before in (ReplicaState.READY, ReplicaState.RECOVERING)
+        is_loss = note.state is ReplicaState.DOWN and note.before in _IN_SERVICE
         fields = {"replica": address, "streams": note.streams} | ({"reason": note.reason} if note.reason else {})
         if is_loss:
             self.losses += 1

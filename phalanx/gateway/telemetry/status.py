@@ -33,7 +33,7 @@ def _describe_replica(replica: ReplicaSnapshot) -> dict[str, Any]:
         "address": replica.address,
         "state": replica.state.value,
         "state_age_s": round(replica.state_age_s, 1),
-        "reason": replica.reason or None,
+        "reason": replica.reason or ("it has missed a change, and is catching up" if vitals.is_catching_up else None),
         "listed": replica.is_listed,
         "models": list(vitals.version.names) if vitals.version else [],
         "weights_id": vitals.version and vitals.version.weights_id,

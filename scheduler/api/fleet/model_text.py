@@ -11,6 +11,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.models import BPE
 
 from phalanx.errors import ConfigError, InvalidRequestError, first_line
+from phalanx.formats.peft import Adapter
+from phalanx.formats.sentence_model import Pooling
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.model import Model
@@ -56,6 +58,8 @@ def write_text(text: ModelText) -> bytes:
             "Start the replica without --trust-remote-code, and with a --chat-template."
         )
     facts = {name: getattr(model, name) for name in _MODEL_FIELDS} | {"eos_token_ids": sorted(model.eos_token_ids)}
+    facts["pooling"] = model.pooling and model.pooling.to_json()
+    facts["adapter"] = model.adapter and model.adapter.digest
     message = pb.ModelText(
         model_json=json.dumps(facts),
         flags_json=json.dumps({name: getattr(flags, name) for name in (*_FLAGS, "served_names")}),
@@ -74,6 +78,9 @@ def read_text(packed: bytes) -> ModelText:
         model = Model(
             folder=os.devnull,
             eos_token_ids=frozenset(facts["eos_token_ids"]),
+            # An older replica sends neither.
+            pooling=Pooling.from_json(facts["pooling"]) if facts.get("pooling") else None,
+            adapter=Adapter(flags.served_names[0], facts["adapter"], ()) if facts.get("adapter") else None,
             **{name: facts[name] for name in _MODEL_FIELDS},
         )
         settings, config = json.loads(message.tokenizer_settings_json), json.loads(model.config_json)

@@ -6,16 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from phalanx.errors import NotFoundError, UnavailableError
+from phalanx.formats.peft import Adapter
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.protos import shard_pb2
+from phalanx.scheduler.api.fleet.holdings import LinkHoldings
 from phalanx.scheduler.api.fleet.outbox import Outbox
 from phalanx.scheduler.api.fleet.submits import prepare
 from phalanx.scheduler.api.fleet.tenancy import Tenancy
-from phalanx.scheduler.engine.engine import Started, Token
+from phalanx.scheduler.engine.engine import Pooled, Started, Token
 from phalanx.scheduler.frontend.frontend import Frontend
 from phalanx.scheduler.frontend.masker import Masker
 from phalanx.scheduler.request import Request
-from phalanx.scheduler.runtime.door import Door
+from phalanx.scheduler.runtime.door import Door, Lease
 from phalanx.scheduler.telemetry.call_log import CallRecord
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.telemetry.counters import Counters
@@ -47,9 +50,9 @@ class _Forwarder:
         looked_up, cached, _ = started
         self.outbox.unhurried.starts.add(number=self.number, looked_up_tokens=looked_up, cached_tokens=cached)
 
-    def on_output(self, token: Token | Exception, now: float) -> None:
+    def on_output(self, token: Token | Pooled | Exception, now: float) -> None:
         if not isinstance(token, Token):
-            return self.call.fail(token)
+            return self._send_vector(token, now) if isinstance(token, Pooled) else self.call.fail(token)
         token_id, logprobs, finish_reason = token
         self._send((token_id,), now)
         if finish_reason or logprobs is not None:
@@ -64,6 +67,11 @@ class _Forwarder:
         if self.masker:
             self.masker.add(token_ids)
 
+    def _send_vector(self, pooled: Pooled, now: float) -> None:
+        self.outbox.add_vector(self.number, pooled.values)
+        self.timing.on_pooled(now)
+        self.call.end(self.number)
+
     def _send(self, token_ids: Sequence[int], now: float) -> None:
         if self.scores:
             self.call.send_scores(self.scores)
@@ -73,10 +81,12 @@ class _Forwarder:
 
 
 class RelayedCall:
-    def __init__(self, parts: ReplicaParts, outbox: Outbox, numbers: Sequence[int]) -> None:
+    def __init__(
+        self, parts: ReplicaParts, outbox: Outbox, numbers: Sequence[int], holdings: LinkHoldings | None
+    ) -> None:
         self.numbers = numbers
         self.is_queued = False
-        self._parts, self._outbox = parts, outbox
+        self._parts, self._outbox, self._holdings = parts, outbox, holdings
         self._wanted = set(numbers)
         self._running: dict[int, _Forwarder] = {}
         self._is_over = asyncio.Event()
@@ -94,6 +104,7 @@ class RelayedCall:
             record.rename(submit.request_id)
             record.tenant = (tenancy := find_tenancy()).tenant
             stack.enter_context(frontend.admission.holding(record.tenant, len(self.numbers)))
+            stack.callback(self._hold_weights(submit.weights_id).release)
             stack.callback(self._end_all)
             await self._start(submit, tenancy, record)
             # Its images' files are not needed any more.
@@ -122,9 +133,26 @@ class RelayedCall:
         self._error = self._error or error
         self._end_all()
 
+    def _hold_weights(self, weights_id: str) -> Lease:
+        door = self._parts.door
+        door.served()
+        with contextlib.suppress(NotFoundError):
+            if weights_id:
+                return door.hold_weights(weights_id)
+        raise UnavailableError(
+            f"The request needs the weights {weights_id[:64]}, and this replica has {', '.join(door.weights_ids())}."
+        )
+
+    def _find_adapter(self, digest: str) -> Adapter | None:
+        if not digest:
+            return self._parts.door.served().model.adapter
+        if not self._holdings:
+            raise UnavailableError("The request names an adapter, and its link has been offered none.")
+        return self._holdings.adapter(digest)
+
     async def _start(self, submit: pb.Submit, tenancy: Tenancy, record: CallRecord) -> None:
         frontend, door, counters = self._parts
-        requests, guidance = await prepare(submit, tenancy, frontend)
+        requests, guidance = await prepare(submit, tenancy, frontend, self._find_adapter(submit.adapter))
         record.sampling = requests[0].sampling
         for number, request in zip(self.numbers, requests, strict=True):
             if number in self._wanted:

@@ -21,7 +21,12 @@ from phalanx.scheduler.api.fleet.session import GatewaySession
 _PART_BYTES = 256 << 10
 _STATUS_AGE_S = 0.05
 _LAST_TOKENS_S = 1
-_STATES = {"starting": pb.STATE_STARTING, "draining": pb.STATE_DRAINING, "stopping": pb.STATE_DRAINING}
+_STATES = {
+    "starting": pb.STATE_STARTING,
+    "draining": pb.STATE_DRAINING,
+    "stopping": pb.STATE_DRAINING,
+    "sleeping": pb.STATE_SLEEPING,
+}
 
 
 class FleetService(fleet_pb2_grpc.FleetServiceServicer):
@@ -31,14 +36,16 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         """Each with an event that is set when it has ended."""
         self._packed_text: asyncio.Future[bytes] | None = None
         self._status, self._status_at = pb.Status(), 0.0
+        self._first_weights_id = ""
 
     def add_to(self, server: rpc.Server) -> None:
         fleet_pb2_grpc.add_FleetServiceServicer_to_server(self, server.grpc)
         server.service_names.append(pb.DESCRIPTOR.services_by_name["FleetService"].full_name)
 
     def announce(self) -> None:
-        """Tells the gateways of a change of state, without waiting for a heartbeat."""
+        """Tells the gateways of a change of state, weights or adapters, without waiting for a heartbeat."""
         self._status_at = 0
+        self._first_weights_id = self._first_weights_id or self._weights_id
         for session in self._sessions:
             session.announce()
 
@@ -77,13 +84,22 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         model, _, tokenizer = self._parts.door.served()
         return ModelText(self._parts.frontend.config.model, model, tokenizer)
 
+    @property
+    def _weights_id(self) -> str:
+        """Empty until the model is served."""
+        try:
+            return self._parts.door.served().placement.weights_id
+        except UnavailableError:
+            return ""
+
     @functools.cached_property
     def _identity(self) -> pb.Identity:
+        """All but the weights' id."""
         placement = self._parts.door.served().placement
         kernels = "reference" if placement.reference_kernels else "+".join(sorted(set(placement.arithmetic)))
         return pb.Identity(
             served_names=self._text.flags.served_names,
-            weights_id=placement.weights_id,
+            first_weights_id=self._first_weights_id or placement.weights_id,
             arithmetic=f"{placement.dtype} {kernels}",
             text_id=self._text.id,
             max_model_len=placement.max_model_len,
@@ -96,7 +112,8 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         """A snapshot looks at every sequence, so the gateways share one."""
         last, faults = self._status, sum(self._parts.counters.faults.values())
         is_same = faults == last.faults and self._parts.door.ready == (last.state == pb.STATE_READY)
-        if is_same and time.monotonic() - self._status_at < _STATUS_AGE_S:
+        weights_id = self._weights_id
+        if is_same and weights_id == last.identity.weights_id and time.monotonic() - self._status_at < _STATUS_AGE_S:
             return last
         snapshot = self._parts.door.snapshot()
         group, load = snapshot.group, snapshot.load
@@ -114,7 +131,8 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
             run_id=group.run_id,
             phalanx_version=__version__,
         )
-        with contextlib.suppress(UnavailableError):
+        if weights_id:
             status.identity.CopyFrom(self._identity)
+            status.identity.weights_id = weights_id
         self._status_at = time.monotonic()
         return status

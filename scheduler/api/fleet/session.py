@@ -17,6 +17,7 @@ from phalanx.net.rpc import Context
 from phalanx.protos import FLEET_PROTOCOL, OLDEST_FLEET_PROTOCOL
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.scheduler.api.fleet.failures import write_failure
+from phalanx.scheduler.api.fleet.holdings import LinkHoldings
 from phalanx.scheduler.api.fleet.outbox import Outbox
 from phalanx.scheduler.api.fleet.relayed_call import RelayedCall, ReplicaParts
 from phalanx.scheduler.api.fleet.submits import MAX_SUBMIT_BYTES
@@ -57,30 +58,27 @@ class GatewaySession:
         self._large_calls: dict[RelayedCall, int] = {}
         """Each with the size of its Submit."""
         self._protocol = 0
+        self._holdings: LinkHoldings | None = None
         self._clock = WatchClock(2 * _MOST_INTERVAL_S)
         self._heard_at = self._written_at = self._clock()
         self._is_closing = False
 
     async def run(self) -> None:
         """Returns when either side has closed the link. Whatever ends it also cancels the gateway's requests."""
-        hello = await self._greet()
-        self.announce()
-        interval_s = min(_MOST_INTERVAL_S, max(_LEAST_INTERVAL_S, hello.heartbeat_interval_s))
-        tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch(interval_s))]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            errors = [error for task in done if (error := task.exception())]
-            # A read or a write can fail before this task hears that the gateway has left.
-            if errors and not isinstance(errors[0], grpc.aio.BaseError):
-                raise errors[0]
+            await self._converse(await self._greet())
         finally:
-            for task in (*tasks, *self._tasks.values()):
-                task.cancel()
+            holdings, self._holdings = self._holdings, None
+            if holdings:
+                holdings.close()
 
     def announce(self) -> None:
         if self._protocol:
             (status := self._outbox.message.status).CopyFrom(self._status())
             status.protocol = self._protocol
+            weights_id = status.identity.weights_id
+            if self._holdings and weights_id and (news := self._holdings.news(weights_id)) is not None:
+                self._outbox.message.holdings.CopyFrom(news)
 
     def close(self) -> None:
         """Ends the link once the gateway has been told everything."""
@@ -103,8 +101,24 @@ class GatewaySession:
                 f"protocol, and the replica {OLDEST_FLEET_PROTOCOL} to {FLEET_PROTOCOL}; upgrade the older one.",
             )
         self._protocol = shared
+        if hello.reads_holdings:
+            self._holdings = LinkHoldings(self._parts.door, self._parts.frontend.config.recovery.recovery_timeout_s)
         self._on_message(first)
         return hello
+
+    async def _converse(self, hello: pb.Hello) -> None:
+        self.announce()
+        interval_s = min(_MOST_INTERVAL_S, max(_LEAST_INTERVAL_S, hello.heartbeat_interval_s))
+        tasks = [asyncio.create_task(work) for work in (self._read(), self._write(), self._watch(interval_s))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            errors = [error for task in done if (error := task.exception())]
+            # A read or a write can fail before this task hears that the gateway has left.
+            if errors and not isinstance(errors[0], grpc.aio.BaseError):
+                raise errors[0]
+        finally:
+            for task in (*tasks, *self._tasks.values()):
+                task.cancel()
 
     async def _read(self) -> None:
         while isinstance(message := await self._context.read(), pb.LinkRequest):
@@ -158,6 +172,11 @@ class GatewaySession:
                     # A call that is still being prepared has nothing in the engine that could end it.
                     if not (call.is_wanted or finish_reason):
                         self._tasks[call].cancel()
+        if self._holdings and (message.released_weights_ids or message.released_adapters):
+            self._holdings.release(message.released_weights_ids, message.released_adapters)
+        if message.question:
+            self.announce()
+            self._outbox.message.answer = message.question
 
     def _has_room(self, size: int) -> bool:
         for each in {self, *self._sessions}:
@@ -179,7 +198,7 @@ class GatewaySession:
         numbers = [completion.number for completion in submit.completions[: MAX_N + 1]]
         if not 1 <= len(set(numbers)) == len(numbers) <= MAX_N or any(number in self._calls for number in numbers):
             raise InvalidRequestError(f"A Submit must have 1 to {MAX_N} completions, each with a new number.")
-        call = RelayedCall(self._parts, self._outbox, numbers)
+        call = RelayedCall(self._parts, self._outbox, numbers, self._holdings)
         if len(packed) > _SMALL_BYTES:
             if not self._has_room(len(packed)):
                 return self._outbox.message.failures.append(write_failure(numbers[0], OverloadedError(_TOO_MUCH)))

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from phalanx.errors import InvalidRequestError, OverloadedError, UnavailableError, require
+from phalanx.errors import InvalidRequestError, OverloadedError, require
 from phalanx.formats.chat_content import ImagePart
+from phalanx.formats.peft import Adapter
 from phalanx.protos import fleet_pb2 as pb
 from phalanx.scheduler.api.fleet.settings import read_plan, read_sampling, write_plan, write_sampling
 from phalanx.scheduler.api.fleet.tenancy import Tenancy
@@ -16,7 +17,7 @@ from phalanx.scheduler.frontend.frontend import Frontend, check_scored
 from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd
 from phalanx.scheduler.frontend.prompts import WithImages
 from phalanx.scheduler.image import Image, PlacedImage
-from phalanx.scheduler.request import Illustrated, Request, cache_scope, carry_on, new_request
+from phalanx.scheduler.request import Illustrated, Pool, Request, cache_scope, carry_on, new_pool_requests, new_request
 from phalanx.scheduler.runtime.door import MaskTerms, Parcel
 
 MAX_SUBMIT_BYTES = 256 << 20
@@ -30,7 +31,7 @@ class Prepared(NamedTuple):
 
 
 def write_parcels(
-    firsts: Sequence[Request], terms: MaskTerms, flags: ModelConfig, weights_id: str, tenant_proof: bytes
+    firsts: Sequence[Request], terms: MaskTerms, flags: ModelConfig, weights_id: str, adapter: str, tenant_proof: bytes
 ) -> list[Parcel]:
     """Serialised messages merge when they are joined, so a parcel is written once however often its prompt moves."""
     first, sampling_json = firsts[0], write_sampling(firsts[0].sampling)
@@ -39,6 +40,7 @@ def write_parcels(
         return pb.Submit(
             request_id=first.id.encode(errors="replace").decode(),
             weights_id=weights_id,
+            adapter=adapter,
             tenant=first.shared.tenant,
             tenant_proof=tenant_proof,
             sampling_json=sampling_json,
@@ -49,6 +51,8 @@ def write_parcels(
     parcels: list[Parcel] = []
     for request, is_open in zip(firsts, terms.open_thoughts, strict=True):
         own = pb.Submit(prompt=request.prompt.tobytes(), max_len=request.max_len)
+        if task := request.task:
+            own.pool.CopyFrom(pb.PoolTask(**task._asdict()))
         for start, image in request.images:
             if isinstance(image.file, str):
                 own.images.add(start=start, data_url=image.file)
@@ -64,16 +68,24 @@ def write_parcels(
     return parcels
 
 
-async def prepare(submit: pb.Submit, tenancy: Tenancy, frontend: Frontend) -> Prepared:
+async def prepare(submit: pb.Submit, tenancy: Tenancy, frontend: Frontend, adapter: Adapter | None) -> Prepared:
     """Checks all that the other APIs check: a gateway is only a caller with a key."""
-    (_, placement, tokenizer), limits = frontend.served(), frontend.prompts.limits
-    if submit.weights_id != placement.weights_id:
-        raise UnavailableError(
-            f"The request needs the weights {submit.weights_id[:64]}, and this replica has {placement.weights_id}."
+    (model, _, tokenizer), limits = frontend.served(), frontend.prompts.limits
+    if submit.HasField("pool") != bool(model.pooling):
+        does = (
+            "gives embeddings or scores, and no text; upgrade the gateway" if model.pooling else "only generates text"
         )
+        raise InvalidRequestError(f"This model {does}.", "model")
+    whose = tenancy.tenant, submit.weights_id, adapter
     prompt, settings_size = _token_ids(submit.prompt), (len(submit.sampling_json) + len(submit.plan_json)) // 4
     options = await frontend.off_loop(settings_size, functools.partial(read_sampling, submit.sampling_json))
     options["cache_salt"] = tenancy.salt(options.get("cache_salt", ""))
+    if model.pooling:
+        require(len(submit.completions) == 1, "The number of completions", len(submit.completions), "1 for pooling")
+        inputs = [(prompt, Pool(submit.pool.first_position, submit.pool.second_segment_start))]
+        settings = options["cache_salt"], options.get("priority", 0)
+        pool = functools.partial(new_pool_requests, submit.request_id, inputs, limits, *whose, *settings)
+        return Prepared(await frontend.off_loop(len(prompt) // 8, pool), None)
     images = await _load_images(submit, prompt, cache_scope(tenancy.tenant, options["cache_salt"]), frontend)
 
     def work() -> Prepared:
@@ -88,7 +100,7 @@ async def prepare(submit: pb.Submit, tenancy: Tenancy, frontend: Frontend) -> Pr
         if longest >= limits.max_model_len:
             # Another replica may have a larger cache.
             raise OverloadedError(f"This replica takes only {limits.max_model_len:,} tokens in a request.")
-        first = new_request(submit.request_id, Illustrated(prompt, images), plan.sampling, limits, None, tenancy.tenant)
+        first = new_request(submit.request_id, Illustrated(prompt, images), plan.sampling, limits, None, *whose)
         max_len = min(first.max_len, submit.max_len)
         # The gateway got the prompt's scores with the first token of any completion.
         if any(outputs):

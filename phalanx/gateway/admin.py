@@ -17,7 +17,7 @@ from phalanx.gateway.versions import Versions
 from phalanx.host.logs import log
 from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.api.admin import WAKE_TAGS, SleepMode
-from phalanx.scheduler.api.frontends import no_such_model
+from phalanx.scheduler.frontend.variant import no_such_model
 
 T = TypeVar("T")
 Targets = dict[LinkedReplica, Stock]

@@ -10,9 +10,8 @@ from phalanx.errors import InvalidRequestError, NotFoundError, OverloadedError, 
 from phalanx.gateway.config import GatewayConfig
 from phalanx.gateway.remote.fleet import Fleet, Version
 from phalanx.gateway.routing.dispatcher import ASLEEP
-from phalanx.scheduler.api.frontends import no_such_model, no_such_weights
 from phalanx.scheduler.engine.shares import has_room
-from phalanx.scheduler.frontend.variant import base_id
+from phalanx.scheduler.frontend.variant import base_id, no_such_model, no_such_weights
 from phalanx.scheduler.telemetry.call_log import current_tenant, note_model
 
 

@@ -62,7 +62,6 @@ def config(line):
                     "--block-size",
                     "--swap-space",
                     "--pipeline-parallel-size",
-                    "--task",
                     "--grpc",
                     "--compilation-config",
                 )
@@ -81,12 +80,12 @@ def test_flags_are_read_as_vllm_reads_them(line, expected):
 
 def test_all_that_is_lacking_is_refused_at_once_with_what_to_do():
     with pytest.raises(ConfigError) as raised:
-        config("m --enable-lora --cpu_offload_gb 8 -dpl 4 --task embed --block-size 16")
+        config("m --enable-prompt-adapter --cpu_offload_gb 8 -dpl 4 --uds here --block-size 16")
     for said in (
-        "--enable-lora is not supported: there is no LoRA; merge",
+        "--enable-prompt-adapter is not supported: the only adapters",
         "--cpu-offload-gb 8 is",
         "`phalanx gateway`",
-        "--task embed",
+        "--uds here",
     ):
         assert said in str(raised.value)
 

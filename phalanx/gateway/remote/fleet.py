@@ -146,7 +146,8 @@ class Fleet:
         self._perform(self._dispatcher.on_submit(prompt.flight, self._clock()))
 
     def cancel(self, completion: RemoteCompletion) -> None:
-        prompt = completion.prompt
+        if completion not in (prompt := completion.prompt).completions:
+            return
         prompt.completions.remove(completion)
         prompt.flight.completions = len(prompt.completions)
         if prompt.address:
@@ -170,6 +171,10 @@ class Fleet:
                 prompt.release_caller()
         # Tokens go before the status, which may move their streams.
         streams.deliver(message)
+        for vector in message.vectors:
+            # Its call ends only with its last input, and until then a finished input must not move.
+            if finished := streams.deliver_vector(vector):
+                self.cancel(finished)
         if message.numbers:
             self._pacer.after_step()
         if message.HasField("status"):

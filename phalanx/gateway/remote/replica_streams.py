@@ -64,7 +64,7 @@ class ReplicaStreams:
             self._uploads().cancel(number, has_stopped=completion.has_finished)
 
     def deliver(self, message: pb.LinkResponse) -> None:
-        """Its starts, scores, tokens and vectors."""
+        """Its starts, scores and tokens."""
         for start in message.starts:
             # Usage counts what the cache saved before the first token. A later start also finds its own output cached.
             if (completion := self._completions.get(start.number)) and not completion.new_tokens:
@@ -75,11 +75,14 @@ class ReplicaStreams:
                 prompt.scores += map(shard_pb2.Logprobs.FromString, scores.logprobs)
         if message.numbers:
             self._deliver_tokens(message)
-        for vector in message.vectors:
-            if completion := self._completions.pop(vector.number, None):
-                completion.has_finished = True
-                self._on_first_token(completion.prompt)
-                completion.listener.on_output(Pooled(vector.values), time.monotonic())
+
+    def deliver_vector(self, vector: pb.Vector) -> RemoteCompletion | None:
+        """Returns the completion that the vector has finished."""
+        if completion := self._completions.pop(vector.number, None):
+            completion.has_finished = True
+            self._on_first_token(completion.prompt)
+            completion.listener.on_output(Pooled(vector.values), time.monotonic())
+        return completion
 
     def _deliver_tokens(self, message: pb.LinkResponse) -> None:
         now, running, details = time.monotonic(), self._completions, {each.index: each for each in message.details}

@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,10 @@ class Version:
     weights_id: str
     ready_replicas: int = 1
     replicas: int = 1
+    sleeping_replicas: int = 0
+    keepers: int = 0
+    adapters: dict = field(default_factory=dict)
+    calls: Counter = field(default_factory=Counter)
 
 
 def in_a_loop(test):

@@ -51,6 +51,8 @@ class CacheGroups:
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     step_tokens: int = 0
     """The most tokens in a step."""
+    is_encoder: bool = False
+    """An encoder computes each prompt whole in one step, and so needs no blocks."""
 
     @classmethod
     def of(cls, reported: Iterable[pb.CacheGroup], step_tokens: int) -> "CacheGroups":
@@ -64,6 +66,8 @@ class CacheGroups:
         return any(group.shape for group in self.groups)
 
     def blocks_needed(self, tokens: int) -> int:
+        if self.is_encoder:
+            return 0
         return sum(group.blocks_needed(tokens, self.step_tokens) for group in self.groups)
 
     def longest_in(self, num_blocks: int) -> int:

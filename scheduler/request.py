@@ -7,15 +7,13 @@ import secrets
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from phalanx.errors import InvalidRequestError, require
+from phalanx.formats.peft import Adapter
 from phalanx.scheduler.image import PlacedImage
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.token_sets import token_set
-
-if TYPE_CHECKING:
-    from phalanx.formats.peft import Adapter
 
 _SEED_BITS = 52
 """With a completion's index added, a drawn seed is still exact as a double, which is all that JavaScript has."""
@@ -124,7 +122,7 @@ class Request:
     """How far RoPE's positions trail the tokens' own from there on."""
     weights_id: str = ""
     """The set of weights that it runs on from start to end. Empty for whichever set the ranks hold alone."""
-    adapter: "Adapter | None" = field(default=None, repr=False)
+    adapter: Adapter | None = field(default=None, repr=False)
     """Held here, so that unloading or replacing the adapter's name changes nothing for this request."""
     task: Pool | None = None
     """None for a request that generates tokens."""
@@ -138,7 +136,7 @@ def new_request(
     seeds: random.Random | None = None,
     tenant: str = "",
     weights_id: str = "",
-    adapter: "Adapter | None" = None,
+    adapter: Adapter | None = None,
 ) -> Request:
     return new_requests(request_id, [prompt], sampling, limits, seeds, tenant, weights_id, adapter)[0]
 
@@ -151,7 +149,7 @@ def new_requests(
     seeds: random.Random | None,
     tenant: str = "",
     weights_id: str = "",
-    adapter: "Adapter | None" = None,
+    adapter: Adapter | None = None,
 ) -> list[Request]:
     """The first completion of each of a call's prompts."""
     _check_id(request_id)
@@ -192,7 +190,7 @@ def new_pool_requests(
     limits: Limits,
     tenant: str = "",
     weights_id: str = "",
-    adapter: "Adapter | None" = None,
+    adapter: Adapter | None = None,
     cache_salt: str = "",
     priority: int = 0,
 ) -> list[Request]:
@@ -237,7 +235,7 @@ def _check_id(request_id: str) -> None:
     require(len(request_id) <= 128, "The length of request_id", len(request_id), "at most 128")
 
 
-def _share(sampling: Sampling, limits: Limits, tenant: str, weights_id: str, adapter: "Adapter | None") -> Shared:
+def _share(sampling: Sampling, limits: Limits, tenant: str, weights_id: str, adapter: Adapter | None) -> Shared:
     # A grammar that is complete allows nothing but an end token.
     eos_token_ids = () if sampling.ignore_eos and not sampling.constraint else limits.eos_token_ids
     end_token_ids = token_set([*sampling.stop_token_ids, *eos_token_ids])

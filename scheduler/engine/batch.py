@@ -41,6 +41,8 @@ class Batch:
     """Whether the step asks the drafter for guesses."""
     stays_single: bool = False
     """Whether the drafter waits for the tokens of a run, so that this step must not be another."""
+    pooled: list[Chunk] = field(default_factory=list)
+    """The chunks that the ranks answer with running sums or a finished vector."""
     steps: int = 1
     """More than 1 for a run, all of whose entries are followers. Lengths and samples below are its first step's."""
 

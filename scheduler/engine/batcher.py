@@ -24,10 +24,13 @@ from phalanx.scheduler.engine.cache.state_pool import StatePool
 from phalanx.scheduler.engine.places import Places
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.tenants import Shares, Tenant, Tenants
+from phalanx.scheduler.engine.weights.adapter_cache import AdapterCache
+from phalanx.scheduler.engine.weights.turns import WeightTurns
 
 _PRIORITY = attrgetter("priority")
 _IS_EXTRA = attrgetter("is_extra")
 _IS_BEHIND = attrgetter("is_behind")
+_NO_GROUPS = CacheGroups(())
 
 
 def _cache_of(running: Sequence) -> SequenceCache:
@@ -63,6 +66,9 @@ class Batcher:
         self.running_count = self.waiting_count = 0
         self.too_long: dict[Sequence, None] = {}
         """The sequences that the whole cache of a shrunken group cannot hold. They wait for the next epoch."""
+        self.unloaded: dict[Sequence, None] = {}
+        """The sequences that wait for the ranks to load their set of weights."""
+        self.weights, self.adapters = WeightTurns(), AdapterCache()
         self.preemptions = 0
         self.places = Places(by_priority)
         self.awaits_store: Callable[[Sequence], bool] | None = None
@@ -77,11 +83,14 @@ class Batcher:
 
     @property
     def waiting(self) -> list[Sequence]:
-        return list(chain.from_iterable(tenant.waiting for tenant in self.tenants.values()))
+        """A new list, which also has those that wait for an adapter or for their weights. `waiting_count` has not."""
+        queued = chain.from_iterable(tenant.waiting for tenant in self.tenants.values())
+        return [*queued, *self.adapters.parked, *self.unloaded]
 
     def add(self, sequence: Sequence) -> None:
         self.places.arrive(sequence)
         self.tenants.arrive(sequence)
+        self.weights.arrive(sequence)
         self._list(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -92,6 +101,27 @@ class Batcher:
             self.places.rank(heir, is_extra=False)
             self._list(heir)
         self.tenants.leave(sequence)
+        self.weights.leave(sequence)
+        self.adapters.leave(sequence)
+
+    def set_weights(self, numbers: Mapping[str, int], current: str) -> None:
+        """No step in flight may name a set that is left out."""
+        self.weights.load(numbers, current)
+        for sequence in (*self.running, *self.waiting, *self.too_long):
+            if self.weights.is_loaded(sequence.request.weights_id) == (sequence in self.unloaded):
+                self._requeue(sequence)
+
+    def assign_slots(self) -> None:
+        for sequence in self.adapters.assign(self.places.max_seqs):
+            self._requeue(sequence)
+
+    def fill_slots(self, step: pb.StepRequest, only: Sequence | None = None) -> list[Sequence]:
+        """Adds parts of adapters to a step whose batch is final. Returns a sequence that waits for each adapter."""
+        self.assign_slots()
+        served, freed = self.adapters.fill(step, only)
+        for sequence in freed:
+            self._requeue(sequence)
+        return served
 
     def reset(self, pool: BlockPool, states: StatePool | None = None) -> None:
         """Forgets the steps in flight and the whole cache. Every sequence will be prefilled again."""
@@ -146,7 +176,13 @@ class Batcher:
             self._list(sequence)
 
     def can_hold(self, sequence: Sequence) -> bool:
-        return self.groups.blocks_needed(sequence.wanted) <= self.pool.size
+        return (
+            self.groups.blocks_needed(sequence.length if sequence.request.task else sequence.wanted) <= self.pool.size
+        )
+
+    def can_isolate(self, sequence: Sequence) -> bool:
+        """Whether `schedule_alone` needs no other sequence to end first."""
+        return self.can_hold(sequence) and sequence not in self.unloaded and self.adapters.has_slot(sequence)
 
     def schedule(self, budget: StepBudget) -> Batch:
         """The next step, which may be empty. At most one other step may be in flight."""
@@ -171,6 +207,10 @@ class Batcher:
 
     def schedule_alone(self, sequence: Sequence, budget: StepBudget) -> Batch:
         """A step of one sequence, out of turn. No other step may be in flight."""
+        if not self.adapters.is_ready(sequence):
+            return Batch()
+        if self.groups.is_encoder:
+            return Batch(chunks=[self._take_whole(sequence)])
         while not (sequence.cache and self._grow(sequence)):
             if not self._admit(sequence):
                 self._preempt()
@@ -241,11 +281,15 @@ class Batcher:
         return not self.mirror or self.mirror.may_restore
 
     def _can_run(self, sequence: Sequence) -> bool:
-        return sequence.can_run and (_cache_of(sequence).is_restored or self._may_restore)
+        # After a fault, a running sequence may have to wait for its adapter.
+        is_ready = sequence.can_run and self.adapters.is_ready(sequence)
+        return is_ready and (_cache_of(sequence).is_restored or self._may_restore)
 
     def _carry_on(self, running: Iterable[Sequence], batch: Batch, budget: StepBudget) -> list[Sequence]:
         """Adds running sequences to the step. Returns those that are behind after a fault, which it leaves out."""
         followers, stops, tokens, behind = batch.followers, batch.stops, budget.tokens, []
+        if (weights_id := budget.weights_id) is not None:
+            running = (sequence for sequence in running if sequence.request.weights_id == weights_id)
         # Preemption removes only the last sequences of the list, which this loop has not reached.
         for sequence in running:
             if not tokens:
@@ -287,8 +331,9 @@ class Batcher:
             if not (self._start(sequence, batch, budget, displaces=not extras) and budget.admits):
                 return
 
-    def _startable(self, tenant: Tenant, budget: StepBudget) -> Iterator[Sequence]:
+    def _startable(self, tenant: Tenant, budget: StepBudget, any_weights: bool = False) -> Iterator[Sequence]:
         """A tenant's waiting sequences that could start. Each must be admitted before the next is asked for."""
+        weights_id = None if any_weights else budget.weights_id
         held_back = claimed_blocks = 0
         while len(tenant.waiting) > held_back:
             sequence = tenant.waiting[held_back]
@@ -300,16 +345,23 @@ class Batcher:
                     return
             elif not self.can_hold(sequence):
                 self._unlist(sequence)
+                self.adapters.leave(sequence)
                 self.too_long[sequence] = None
+            elif sequence.request.adapter and not self.adapters.admits(sequence):
+                self._unlist(sequence)
+                self.adapters.park(sequence)
             elif claimed_blocks and claimed_blocks + self.groups.blocks_needed(sequence.length) > self.pool.free:
                 return
-            elif self.awaits_store and self.awaits_store(sequence):
+            elif weights_id not in (None, sequence.request.weights_id) or self._awaits_store(sequence):
                 # It keeps its claim to a place too, and to its blocks.
                 claimed_blocks += self.groups.blocks_needed(sequence.length)
                 if (held_back := held_back + 1) >= self.places.max_seqs - self.running_count:
                     return
             else:
                 yield sequence
+
+    def _awaits_store(self, sequence: Sequence) -> bool:
+        return self.awaits_store is not None and not self.groups.is_encoder and self.awaits_store(sequence)
 
     def _awaits_state(self, sequence: Sequence, states: StatePool) -> bool:
         """Whether the step being made saves a state that this sequence could start from in the next."""
@@ -373,9 +425,20 @@ class Batcher:
         self._unlist(sequence)
         self.tenants.of(sequence).blocks += new
         cache.admit(cached, length)
+        self._list_started(sequence, cache, cached)
+        return True
+
+    def _take_whole(self, sequence: Sequence) -> Chunk:
+        """Starts a sequence of an encoder. It counts as running for its one step."""
+        self._unlist(sequence)
+        self._list_started(sequence, SequenceCache(self.pool, _NO_GROUPS, sequence.prefix_keys), 0)
+        return Chunk(sequence, 0, sequence.length, sequence.schedule(sequence.length), range(0))
+
+    def _list_started(self, sequence: Sequence, cache: SequenceCache, cached: int) -> None:
+        if sequence.request.adapter:
+            self.adapters.use(sequence)
         sequence.set_cache(cache, cached)
         self._list(sequence)
-        return True
 
     def find_cached(self, sequence: Sequence) -> tuple[SequenceCache, int]:
         """A cache for a waiting sequence, which holds nothing yet, and the tokens that the prefix cache has for it."""
@@ -390,12 +453,14 @@ class Batcher:
         return HybridCache(self.pool, self.groups, keys, states)
 
     def _uses_prefix_cache(self, sequence: Sequence) -> bool:
-        return self._prefix_caching and not sequence.shares_nothing
+        return self._prefix_caching and not (sequence.shares_nothing or self.groups.is_encoder)
 
     def reusable(self, sequence: Sequence) -> int:
         """The most tokens that the prefix cache may supply. The last is always computed, for its logits."""
         if not self._uses_prefix_cache(sequence):
             return 0
+        if sequence.request.task:
+            return sequence.pooled_to
         return sequence.unscored.start if sequence.unscored else sequence.length - 1
 
     def _victim_for(self, sequence: Sequence, blocks: int) -> Sequence | None:
@@ -471,13 +536,20 @@ class Batcher:
         if sequence.cache:
             bisect.insort(tenant.running, sequence, key=_PRIORITY)
             self.running_count += 1
+        elif not self.weights.is_loaded(sequence.request.weights_id):
+            # The ranks may load its set only once others have ended, and those may need the slot.
+            self.adapters.leave(sequence)
+            self.unloaded[sequence] = None
         else:
             bisect.insort(tenant.waiting, sequence, key=_PRIORITY)
             self.waiting_count += 1
 
     def _unlist(self, sequence: Sequence) -> None:
-        if sequence in self.too_long:
-            del self.too_long[sequence]
+        for aside in (self.too_long, self.unloaded):
+            if sequence in aside:
+                del aside[sequence]
+                return
+        if sequence.request.adapter and self.adapters.unpark(sequence):
             return
         tenant = self.tenants.of(sequence)
         listed = tenant.running if sequence.cache else tenant.waiting

@@ -9,6 +9,9 @@ MAX_STEP_TOKENS = 32_768
 """A token takes at most 300 bytes of a step or of its result, with its sequence's settings and log-probabilities."""
 MAX_VARIABLE_BYTES = 12 << 20
 """For all that does not follow from the number of tokens: tables, biases, penalties and masks."""
+_VECTOR_BYTES = 16 << 10
+"""What a pooled sequence counts as. The result has room for vectors of over twice this size."""
+MAX_POOLED = MAX_VARIABLE_BYTES // _VECTOR_BYTES
 
 # Looking blocks up and holding them is work for the event loop, even when they are all cached.
 _MAX_ADMITTED_BLOCKS = 32_768
@@ -17,7 +20,11 @@ _CATCH_UP_SHARE = 4
 
 
 class StepBudget:
-    def __init__(self, tokens: int, encoder: StepEncoder, images: ImageCache | None = None) -> None:
+    def __init__(
+        self, tokens: int, encoder: StepEncoder, images: ImageCache | None = None, weights_id: str | None = None
+    ) -> None:
+        self.weights_id = weights_id
+        """The set of weights whose turn it is. None if only one set has sequences to run."""
         self.images = images or ImageCache()
         self._encoder = encoder
         self.tokens = min(tokens, MAX_STEP_TOKENS)
@@ -35,7 +42,7 @@ class StepBudget:
     def cost(self, sequence: Sequence) -> int | None:
         """The most bytes that a sequence adds, or None if they do not fit. A step's first sequence always fits."""
         request = sequence.request
-        cost = request.shared.mask_bytes
+        cost = max(_VECTOR_BYTES, len(sequence.sums)) if request.task else request.shared.mask_bytes
         if (biases := sequence.biases_at(sequence.wanted)) and id(biases) not in self._biases:
             cost += len(biases.token_ids) + len(biases.values)
         has_table, has_tally = self._encoder.shards_hold(sequence)

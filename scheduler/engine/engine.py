@@ -3,11 +3,19 @@
 import math
 from array import array
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import NamedTuple
 
-from phalanx.errors import NotFiniteError, OverloadedError, PhalanxError, QuarantinedError, UnavailableError
+from phalanx.errors import (
+    InvalidRequestError,
+    NotFiniteError,
+    OverloadedError,
+    PhalanxError,
+    QuarantinedError,
+    UnavailableError,
+)
 from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import BLOCK_SIZE
 from phalanx.protos import shard_pb2 as pb
@@ -24,7 +32,8 @@ from phalanx.scheduler.engine.cache.state_mirror import MirroredStatePool
 from phalanx.scheduler.engine.cache.state_pool import StatePool
 from phalanx.scheduler.engine.fair_batcher import FairBatcher
 from phalanx.scheduler.engine.image_cache import ImageCache
-from phalanx.scheduler.engine.probe import new_probe
+from phalanx.scheduler.engine.pooling.steps import describe_pooling, encode_whole_prompts, is_finite, read_pooled
+from phalanx.scheduler.engine.probe import new_probe, probe_steps
 from phalanx.scheduler.engine.quarantine import TOKENS_TO_CLEAR, Quarantine, Verdict
 from phalanx.scheduler.engine.runs.runs import Runs, describe_run
 from phalanx.scheduler.engine.sequence import Sequence
@@ -32,6 +41,7 @@ from phalanx.scheduler.engine.shares import has_room
 from phalanx.scheduler.engine.speculator import Speculator
 from phalanx.scheduler.engine.step_encoder import StepEncoder
 from phalanx.scheduler.engine.store.store import KvStore
+from phalanx.scheduler.engine.weights.adapter_cache import AdapterCache
 from phalanx.scheduler.request import Request
 
 _STEPS_IN_FLIGHT = 2
@@ -39,6 +49,10 @@ _GUILTY = "This request crashed the shards repeatedly, even when run alone, and 
 _NOT_FINITE = (
     "The model's logits for this request are NaN or infinite, also when computed a second time, so no token can be "
     "sampled. Its weights may be damaged, or it may overflow in float16; check the checkpoint, or change --dtype."
+)
+_NOT_FINITE_VECTOR = (
+    "The model's output for this input is NaN or infinite, also when computed a second time. Its weights may be "
+    "damaged, or it may overflow in float16; check the checkpoint, or change --dtype."
 )
 
 
@@ -73,6 +87,10 @@ class Started(NamedTuple):
 class Step:
     number: int
     batch: Batch
+    weights: int = 0
+    """The number of the set that it computes with."""
+    filled_for: list[Sequence] = field(default_factory=list)
+    """For each adapter that it has a part of, a sequence that waits for that adapter."""
     results: dict[int, pb.StepResponse] = field(default_factory=dict)
     """The answers so far, by rank."""
     awaits_masks: bool = False
@@ -112,16 +130,18 @@ class Engine:
         self.runs = Runs(self.batcher, config.batch.num_scheduler_steps)
         self.in_flight: deque[Step] = deque()
         self.outputs: list[tuple[Sequence, Yield]] = []
-        """The caller takes these. A sequence's last output is an error, or a token with a finish reason."""
+        """The caller takes these. A sequence's last output is an error, a vector, or a token with a finish reason."""
         self.refusal = "The server is still starting."
         """The reason that requests are refused, or empty while they are accepted."""
         self.generated_tokens = 0
         self.fruitful_steps = 0
-        """How many steps of this epoch have delivered a token."""
+        """How many steps of this epoch have delivered a token or a vector."""
         self.rope_switch: RopeSwitch | None = None
         """The model's change of RoPE for long sequences. It must be set before any request is accepted."""
         self.max_model_len = self.vocab_size = BLOCK_SIZE
         """The model's limits, which a probe must keep within."""
+        self.pools = self.is_encoder = False
+        """What kind of model it is. Both must be set before an epoch is opened."""
         self.probe: Sequence | None = None
         """A harmless request that runs before any other, while the shards themselves are in doubt."""
         self.pages, self.state_pages = Pages(), Pages()
@@ -133,7 +153,7 @@ class Engine:
         """How many of the tokens that running sequences had computed survived the last fault, and how many did not."""
         self.is_pausing = False
         """If true, the engine computes nothing more in this epoch, and only brings the mirror up to date."""
-        self.wants_canary = False
+        self.wants_canary = self.lacks_graphs = False
         self._config = config
         self._ranks = config.device.tensor_parallel_size
         self._too_long_since: dict[Sequence, float] = {}
@@ -141,7 +161,7 @@ class Engine:
         self._epoch: pb.Epoch | None = None
         self._encoder, self.images = StepEncoder(), ImageCache()
         self._max_step_tokens = 0
-        self._lacks_graphs = self._has_windows = False
+        self._has_windows = False
         self._steps = self._steps_before = 0
         self._has_probed = self._was_probing = self._has_saved_states = False
         self._arrivals = 0
@@ -154,7 +174,12 @@ class Engine:
 
     @property
     def queued(self) -> int:
-        return self.batcher.waiting_count + len(self.batcher.too_long)
+        batcher = self.batcher
+        return batcher.waiting_count + len(batcher.too_long) + len(batcher.unloaded) + batcher.adapters.parked_count
+
+    @property
+    def adapters(self) -> AdapterCache:
+        return self.batcher.adapters
 
     @property
     def has_paused(self) -> bool:
@@ -168,9 +193,29 @@ class Engine:
     def _longest_sequence(self) -> int:
         return self.batcher.groups.longest_in(self.batcher.pool.size)
 
+    def adapter_names(self) -> tuple[list[str], list[str]]:
+        """Those of the running sequences, and those of the waiting ones."""
+
+        def names(sequences: list[Sequence]) -> list[str]:
+            return sorted({each.request.adapter.name for each in sequences if each.request.adapter})
+
+        return (names(self.batcher.running), names(self.batcher.waiting)) if self.adapters.size else ([], [])
+
+    def set_weights(self, numbers: Mapping[str, int], current: str) -> None:
+        """At any time. Takes the ranks' number for each set that they have loaded. Sequences of other sets wait."""
+        self.batcher.set_weights(numbers, current)
+
+    def weights_in_use(self) -> set[str]:
+        """The ids of the sets that an open sequence or the work in flight needs."""
+        weights = self.batcher.weights
+        of_images = {weights_id or weights.current for weights_id in self.images.weights_in_use} if self._epoch else ()
+        return weights.in_use(step.weights for step in self.in_flight).union(of_images)
+
     def submit(self, request: Request, now: float) -> Sequence:
         if self.refusal:
             raise UnavailableError(self.refusal)
+        if request.adapter and not self.adapters.size:
+            raise InvalidRequestError("This server has no room for adapters; start it with --enable-lora.", "model")
         if self._quarantine.is_banned(request, now):
             raise QuarantinedError(f"{_GUILTY}.")
         if (waiting := self.queued) >= self._config.batch.max_queued_requests and not self._is_owed_a_place(request):
@@ -215,6 +260,8 @@ class Engine:
         # The cache may be dropped because a rank computed wrongly.
         for sequence in self.sequences:
             sequence.forget_scores()
+            sequence.forget_sums()
+        self.adapters.distrust()
         self.pages.reset(mirror_pages)
         self.state_pages.reset(state_pages)
 
@@ -224,6 +271,8 @@ class Engine:
             self.batcher.start_over(sequence)
             for step in self.in_flight:
                 step.stale.add(sequence)
+        for sequence in self.sequences:
+            sequence.forget_sums()
         self.batcher.evict_all()
 
     def fail_too_long(self, now: float) -> None:
@@ -254,11 +303,13 @@ class Engine:
     ) -> None:
         """The cache is what the last fence left, unless it has been cleared since."""
         self._epoch, self._ranks = epoch, ranks or self._ranks
-        self._lacks_graphs = lacks_graphs
+        self.lacks_graphs = lacks_graphs
         self.runs.timing.forget()
         self.batcher.places.max_seqs = most_sequences(max_seqs, self.batcher.states.size if self.batcher.states else 0)
         self._max_step_tokens = max_step_tokens
-        self.batcher.groups = groups = replace(self.batcher.groups, step_tokens=max_step_tokens)
+        self.batcher.groups = groups = replace(
+            self.batcher.groups, step_tokens=max_step_tokens, is_encoder=self.is_encoder
+        )
         self._has_windows = any(group.window for group in groups.groups)
         self._steps, self._encoder, self.images = 0, StepEncoder(len(groups)), ImageCache(self._ranks, pieces_each)
 
@@ -296,6 +347,7 @@ class Engine:
             return Verdict()
         self.speculator.drafts.blame([step.batch for step in abandoned])
         in_flight = dict.fromkeys(chunk.sequence for step in abandoned for chunk in step.batch)
+        in_flight |= dict.fromkeys(sequence for step in abandoned for sequence in step.filled_for)
         in_flight |= dict.fromkeys(self.images.suspects if abandoned else ())
         # A hang takes longer to find than many clients wait, and their retries may be queued by then.
         retries = {each.request.fingerprint: each for each in self.sequences if each not in in_flight}
@@ -314,82 +366,130 @@ class Engine:
             return None
         if self.wants_canary:
             # The encoder does not see a canary, so the next step can still refer to the last step before it.
-            self.wants_canary, self._steps = False, self._steps + 1
-            self.in_flight.append(Step(self._steps, Batch(), is_canary=True))
-            return pb.StepRequest(epoch=self._epoch, step=self._steps, runs_canary=True)
+            self.wants_canary = False
+            self._stamp(step := pb.StepRequest(runs_canary=True))
+            self.in_flight.append(Step(step.step, Batch(), step.weights, is_canary=True))
+            return step
         if self.is_pausing:
             if not (self.in_flight or self._has_saved_states):
                 self.batcher.save_states()
                 self._has_saved_states = True
-            return None if self.in_flight or self.has_paused else self._send(pb.StepRequest(epoch=self._epoch), Batch())
-        budget = StepBudget(self._max_step_tokens, self._encoder, self.images)
+            return None if self.in_flight or self.has_paused else self._send(pb.StepRequest(), Batch())
         if not (self._has_probed or self.probe) and self._quarantine.wants_probe:
             if self.in_flight:
                 return None
             self.probe = self._start_probe(self._epoch)
-        if alone := self.probe or self._quarantine.next_suspect(self.batcher.can_hold):
+        if self.adapters.size:
+            self.batcher.assign_slots()
+        turns = self.batcher.weights.in_turn()
+        # While a crash is unexplained, a step computes only what its sequences would have to.
+        may_speed_up = len(turns) < 2 and not (self.pools or self._quarantine.has_strikes)
+        if alone := self.probe or self._quarantine.next_suspect(self.batcher.can_isolate):
             if self.in_flight or not alone.can_run:
                 return None
-            batch = self.batcher.schedule_alone(alone, budget)
+            weights_id, batch = alone.request.weights_id, self.batcher.schedule_alone(alone, self._new_budget())
+        elif len(turns) > 1:
+            weights_id, batch = self._take_turn(turns)
         else:
-            # While a crash is unexplained, a step computes only what its sequences would have to.
-            guesses = {} if self._quarantine.has_strikes else self.speculator.guesses(self.runs.saving)
+            guesses = self.speculator.guesses(self.runs.saving) if may_speed_up else {}
             if guesses and self.in_flight:
                 return None
-            batch = self.batcher.schedule(budget)
+            weights_id, batch = turns[0] if turns else "", self.batcher.schedule(budget := self._new_budget())
             if guesses:
                 self.speculator.extend(batch, guesses, budget)
-        if not batch and self.images.has_work and not self.in_flight:
-            self.images.plan(step := pb.StepRequest(epoch=self._epoch), batch)
-            return self._send(step, batch)
-        if not batch and self.store and not self.in_flight and self.store.wants_step:
-            # The next step then refers to nothing before this one.
-            self._encoder = StepEncoder(len(self.batcher.groups))
-            return self._send(pb.StepRequest(epoch=self._epoch), batch)
+        step = pb.StepRequest()
+        filled_for = self.batcher.fill_slots(step, alone) if self.adapters.size else []
         if not batch:
-            return self._idle_step(self._epoch)
-        step = pb.StepRequest(epoch=self._epoch)
-        if not (alone or self._quarantine.has_strikes):
+            return self._step_without_tokens(step, weights_id, filled_for, takes_turns=len(turns) > 1)
+        if may_speed_up and not alone:
             self.speculator.ask_drafter(step, batch)
-            is_steady = not self.images.has_work and (not last or last.batch.only_decodes)
+            is_steady = not (self.images.has_work or filled_for) and (not last or last.batch.only_decodes)
             if is_steady and self.speculator.yields_to_runs(self.runs.saving):
                 self.runs.extend(batch, self._encoder, self.max_model_len)
+        self._encode(step, batch, weights_id)
+        return self._send(step, batch, weights_id, filled_for)
+
+    def _new_budget(self, weights_id: str | None = None) -> StepBudget:
+        return StepBudget(self._max_step_tokens, self._encoder, self.images, weights_id)
+
+    def _take_turn(self, turns: list[str]) -> tuple[str, Batch]:
+        """The first of these sets of weights that has work, with its batch."""
+        for weights_id in turns:
+            batch = self.batcher.schedule(self._new_budget(weights_id))
+            if batch or self.images.has_queued(weights_id):
+                self.batcher.weights.end_turn(weights_id)
+                return weights_id, batch
+        return turns[0], Batch()
+
+    def _encode(self, step: pb.StepRequest, batch: Batch, weights_id: str) -> None:
         if batch.steps > 1:
             describe_run(step, batch)
-        self._encoder.encode(step, batch)
-        self.images.plan(step, batch)
-        return self._send(step, batch)
+        if self.is_encoder:
+            encode_whole_prompts(step, batch)
+        else:
+            self._encoder.encode(step, batch)
+        describe_pooling(step, batch)
+        self.adapters.name_slots(step, batch)
+        self.images.plan(step, batch, weights_id)
+
+    def _step_without_tokens(
+        self, step: pb.StepRequest, weights_id: str, filled_for: list[Sequence], takes_turns: bool
+    ) -> pb.StepRequest | None:
+        """For adapters, pictures or the KV store, if any of them needs one, and else for a CUDA graph."""
+        is_idle = not self.in_flight
+        # A picture of one set must begin also while the other set keeps the ranks busy.
+        has_images = (self.images.has_work and is_idle) or (takes_turns and self.images.has_queued(weights_id))
+        if not (has_images or filled_for or (is_idle and self.store and self.store.wants_step)):
+            return self._idle_step()
+        if has_images:
+            self.images.plan(step, Batch(), weights_id)
+        # The next step then refers to nothing before this one.
+        self._encoder = StepEncoder(len(self.batcher.groups))
+        return self._send(step, Batch(), weights_id, filled_for)
 
     def _start_probe(self, epoch: pb.Epoch) -> Sequence:
         context_len = min(self.max_model_len, self._longest_sequence)
-        request = new_probe(epoch.number, self._steps_before, context_len, self.vocab_size)
-        probe = Sequence(request, 0, 0, self.rope_switch)
+        request = new_probe(epoch.number, self._steps_before, context_len, self.vocab_size, self.pools)
+        probe = Sequence(replace(request, weights_id=self.batcher.weights.current), 0, 0, self.rope_switch)
         probe.share_nothing()
         self.batcher.add(probe)
         return probe
 
     def _end_probe(self, probe: Sequence) -> None:
         self.cancel(probe)
-        self.probe, self._has_probed = None, True
-        self._quarantine.on_group_worked()
+        self.probe = None
+        if not self.pools or self._steps >= probe_steps(self._steps_before):
+            self._has_probed = True
+            self._quarantine.on_group_worked()
 
-    def _send(self, step: pb.StepRequest, batch: Batch) -> pb.StepRequest:
-        step.step = self._steps = self._steps + 1
+    def _send(
+        self, step: pb.StepRequest, batch: Batch, weights_id: str = "", filled_for: list[Sequence] | None = None
+    ) -> pb.StepRequest:
+        self._stamp(step, weights_id)
         if self.batcher.states:
             self.batcher.name_states(step, batch)
         if mirror := self.batcher.mirror:
             mirror.plan(step, batch, most_saves=blocks_for(self._max_step_tokens) * len(self.batcher.groups))
         hold_s = self.runs.timing.hold_s(batch.steps)
-        self.in_flight.append(Step(self._steps, batch, awaits_masks=step.awaits_masks, hold_s=hold_s))
+        self.in_flight.append(
+            Step(step.step, batch, step.weights, filled_for or [], awaits_masks=step.awaits_masks, hold_s=hold_s)
+        )
         return step
 
-    def _idle_step(self, epoch: pb.Epoch) -> pb.StepRequest | None:
+    def _stamp(self, step: pb.StepRequest, weights_id: str = "") -> None:
+        """Gives a step its epoch, the next number, and a set of weights, by default the current one."""
+        assert self._epoch
+        step.epoch.CopyFrom(self._epoch)
+        step.step = self._steps = self._steps + 1
+        step.weights = self.batcher.weights.number_of(weights_id)
+
+    def _idle_step(self) -> pb.StepRequest | None:
         """Has the ranks capture their CUDA graphs one at a time, so that a new request waits for one at most."""
-        if not self._lacks_graphs or self.in_flight or self.batcher.running_count or self.batcher.waiting_count:
+        if not self.lacks_graphs or self.in_flight or self.batcher.running_count or self.batcher.waiting_count:
             return None
-        self._steps += 1
-        self.in_flight.append(Step(self._steps, Batch(), captures_graph=True))
-        return pb.StepRequest(epoch=epoch, step=self._steps, captures_graph=True)
+        self._stamp(step := pb.StepRequest(captures_graph=True))
+        self.in_flight.append(Step(step.step, Batch(), step.weights, captures_graph=True))
+        return step
 
     @property
     def step_awaiting_masks(self) -> Step | None:
@@ -451,8 +551,9 @@ class Engine:
     def _commit(self, step: Step) -> None:
         result = step.results[0]
         self.images.confirm(step.results.values())
-        if step.captures_graph:
-            self._lacks_graphs = result.lacks_graphs
+        # The answer about an older set says nothing of the current one's graphs.
+        if step.captures_graph and step.weights == self.batcher.weights.number_of(""):
+            self.lacks_graphs = result.lacks_graphs
         all_logprobs, scores = iter(result.logprobs), iter(result.scores)
         not_finite: dict[Sequence, None] = {}
         for chunk in step.batch.chunks:
@@ -465,7 +566,12 @@ class Engine:
                 else:
                     chunk.sequence.add_score(_detached(score))
         has_strikes, void = self._quarantine.has_strikes, step.void.union(step.stale, not_finite)
-        sampled, token_ids, outputs, in_lists = step.batch.sampled, result.token_ids[:], [], 0
+        sampled, token_ids, outputs, in_lists = (
+            step.batch.sampled,
+            result.token_ids[:],
+            list[tuple[Sequence, Yield]](),
+            0,
+        )
         if step.batch.steps > 1:
             lists, sampled, token_ids = self.runs.commit(step.batch, token_ids, void)
             self.outputs += lists
@@ -490,6 +596,7 @@ class Engine:
             finish_reason = self._end_or_lengthen(sequence) if sequence.commit(token_id) else ""
             # Token's own constructor would take as long as the rest of this loop.
             outputs.append((sequence, tuple.__new__(Token, (token_id, logprobs, finish_reason))))
+        vectors = self._commit_pooled(step, not_finite) if step.batch.pooled else []
         if self.probe:
             # Nobody reads its tokens, and even NaN shows that the ranks can run a step.
             if self.probe.finished or not_finite:
@@ -497,11 +604,27 @@ class Engine:
             return
         self.speculator.on_commit(step.batch, result)
         self.generated_tokens += (tokens := in_lists + len(outputs))
-        self.fruitful_steps += min(tokens, step.steps_run)
-        self.outputs += outputs
+        self.fruitful_steps += min(tokens + len(vectors), step.steps_run)
+        self.outputs += outputs + vectors
         for sequence in not_finite:
             self._on_not_finite(sequence)
         self.runs.publish(step.batch)
+
+    def _commit_pooled(self, step: Step, not_finite: dict[Sequence, None]) -> list[tuple[Sequence, Yield]]:
+        """Returns the finished vectors. A sequence whose vector is not finite is added to `not_finite`."""
+        vectors: list[tuple[Sequence, Yield]] = []
+        for (sequence, _, stop, _, _), values in read_pooled(step.batch, step.results):
+            if sequence.finished or sequence in step.stale:
+                continue
+            if stop < sequence.length:
+                sequence.commit_sums(values, stop)
+            elif is_finite(values):
+                self._quarantine.clear(sequence)
+                self.cancel(sequence)
+                vectors.append((sequence, Pooled(values)))
+            else:
+                not_finite[sequence] = None
+        return vectors
 
     def _on_not_finite(self, sequence: Sequence) -> None:
         """A sequence's first NaN may have come from a shared block, so the sequence is computed again on its own.
@@ -512,10 +635,11 @@ class Engine:
         if sequence.finished:
             pass
         elif sequence.shares_nothing:
-            self.fail(sequence, NotFiniteError(_NOT_FINITE))
+            self.fail(sequence, NotFiniteError(_NOT_FINITE_VECTOR if sequence.request.task else _NOT_FINITE))
         else:
             sequence.share_nothing()
             self.batcher.start_over(sequence)
+            sequence.forget_sums()
             for step in self.in_flight:
                 step.stale.add(sequence)
         self.batcher.evict_prefix(sequence)

@@ -10,13 +10,15 @@ A sequence that is in the step being made cannot be preempted, so every preempti
 
 from phalanx.scheduler.engine.batch import Batch
 from phalanx.scheduler.engine.batcher import Batcher
-from phalanx.scheduler.engine.budget import StepBudget
+from phalanx.scheduler.engine.budget import MAX_POOLED, StepBudget
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.tenants import Shares, Tenant
 
 
 class FairBatcher(Batcher):
     def schedule(self, budget: StepBudget) -> Batch:
+        if self.groups.is_encoder:
+            return self._schedule_whole(budget)
         if len(self.tenants) < 2:
             return super().schedule(budget)
         batch, step_tokens, shares, preemptions = Batch(), budget.tokens, self._shares, self.preemptions
@@ -50,6 +52,24 @@ class FairBatcher(Batcher):
         self._count_prefill(batch, step_tokens)
         return batch
 
+    def _schedule_whole(self, budget: StepBudget) -> Batch:
+        """An encoder's step. The tenant with the fewest tokens lately gives the next prompt, until one does not fit."""
+        batch, tokens, most = Batch(), budget.tokens, min(self.places.max_seqs, MAX_POOLED)
+        queues = {tenant: self._startable(tenant, budget) for tenant in self.tenants.values() if tenant.waiting}
+        taken = dict.fromkeys(queues, 0)
+        while queues and len(batch.chunks) < most:
+            tenant = min(queues, key=lambda tenant: tenant.prefilled + taken[tenant])
+            if not (sequence := next(queues[tenant], None)):
+                del queues[tenant]
+                continue
+            if sequence.length > tokens and batch.chunks:
+                break
+            batch.chunks.append(self._take_whole(sequence))
+            tokens, taken[tenant] = tokens - sequence.length, taken[tenant] + sequence.length
+        if batch.chunks:
+            self._count_prefill(batch, budget.tokens)
+        return batch
+
     def _grow_all(self) -> None:
         for sequence in self.running:
             # A sequence that an earlier one has just preempted has no cache.
@@ -65,7 +85,8 @@ class FairBatcher(Batcher):
         for tenant in sorted((tenant for tenant in self.tenants.values() if tenant.waiting), key=shares.need):
             if not self._may_restore:
                 break
-            sequence = next(self._startable(tenant, budget), None)
+            # What is owed does not depend on whose turn it is. A sequence that starts out of turn computes in its own.
+            sequence = next(self._startable(tenant, budget, any_weights=True), None)
             if not sequence or not (is_neediest or shares.of(tenant) < shares.equal):
                 continue
             if not tenant.may_start(sequence):

@@ -26,6 +26,7 @@ class _Begun(NamedTuple):
     key: bytes
     rank: int
     rows: int
+    weights_id: str
 
 
 class _Cost(NamedTuple):
@@ -34,6 +35,11 @@ class _Cost(NamedTuple):
     new_pieces: int = 0
     pixel_bytes: int = 0
     rows: int = 0
+
+
+def _key_of(piece: Piece, sequence: Sequence) -> bytes:
+    """Each set of weights has a tower of its own."""
+    return piece.key + sequence.request.weights_id.encode()
 
 
 class ImageCache:
@@ -55,7 +61,8 @@ class ImageCache:
         self._rows = 0
         self._needed: dict[bytes, Piece] = {}
         """The pieces that the step being made needs."""
-        self._queued: dict[bytes, Piece] = {}
+        self._queued: dict[bytes, tuple[Piece, str]] = {}
+        """Each with the id of the weights that it waits for."""
         self._begun: dict[int, _Begun] = {}
         """The pictures that ranks are encoding, by number. Their rows already count as held."""
         self._users: dict[bytes, dict[Sequence, int]] = {}
@@ -71,6 +78,14 @@ class ImageCache:
         """The sequences whose pictures the ranks work on, in whatever step."""
         return [sequence for begun in self._begun.values() for sequence in self._users[begun.key]]
 
+    @property
+    def weights_in_use(self) -> set[str]:
+        return {begun.weights_id for begun in self._begun.values()}
+
+    def has_queued(self, weights_id: str) -> bool:
+        """Whether a picture waits to begin, which it can only in a step of its own weights."""
+        return any(wanted == weights_id for _, wanted in self._queued.values())
+
     def fit(self, sequence: Sequence, tokens: int) -> int:
         """How many of its next tokens the step can take. The first sequence gets some unless it must wait."""
         start = sequence.scheduled
@@ -78,7 +93,7 @@ class ImageCache:
             for position, piece, _ in image_rows(sequence.request.images, start, start + tokens):
                 if piece.is_whole and not self._use(piece, sequence, position):
                     return position - start
-                if piece.key not in self._needed and not self._take(piece):
+                if (key := _key_of(piece, sequence)) not in self._needed and not self._take(key, piece):
                     self.is_full = True
                     return position - start
         return tokens
@@ -89,7 +104,7 @@ class ImageCache:
         If it starts only after that one, it finds their common prompt in the prefix cache.
         """
         for placed in sequence.request.images if self.has_work else ():
-            if (piece := placed.image.pieces[0]).is_whole and self._is_pending(piece.key):
+            if (piece := placed.image.pieces[0]).is_whole and self._is_pending(_key_of(piece, sequence)):
                 return not self._use(piece, sequence, placed.start)
         return False
 
@@ -104,39 +119,39 @@ class ImageCache:
             for number in result.encoded_pieces:
                 self._begun.pop(number, None)
 
-    def plan(self, step: pb.StepRequest, batch: Batch) -> None:
+    def plan(self, step: pb.StepRequest, batch: Batch, weights_id: str = "") -> None:
         """Adds to a step all that its images need, and begins the next."""
         self.is_full = False
         needed, self._needed = self._needed, {}
         if self._users:
             self._drop_unwanted(step.images)
-            self._begin_queued(step.images, needed)
+            self._begin_queued(step.images, needed, weights_id)
         if needed:
             self._spent = _Cost()
             self._hold(step.images, needed)
             rows, first_row = array("i"), 0
             for sequence, start, stop, *_ in batch.entries():
                 for position, piece, row in image_rows(sequence.request.images, start, stop):
-                    rows.extend((first_row + position - start, self._held[piece.key].number, row))
+                    rows.extend((first_row + position - start, self._held[_key_of(piece, sequence)].number, row))
                 first_row += stop - start
             step.images.rows = rows.tobytes()
 
-    def _take(self, piece: Piece) -> bool:
-        is_new = piece.key not in self._held
+    def _take(self, key: bytes, piece: Piece) -> bool:
+        is_new = key not in self._held
         wanted = _Cost(*map(operator.add, self._spent, (is_new, is_new * len(piece.pixels), piece.rows)))
         if self._needed and any(map(operator.gt, wanted, self._most)):
             return False
-        self._needed[piece.key], self._spent = piece, wanted
+        self._needed[key], self._spent = piece, wanted
         return True
 
     def _use(self, piece: Piece, sequence: Sequence, position: int) -> bool:
         """Notes that the sequence needs a whole picture at that position. Returns whether its rows are ready."""
-        users = self._users.setdefault(piece.key, {})
+        users = self._users.setdefault(key := _key_of(piece, sequence), {})
         if users.get(sequence, 0) <= position:
             users[sequence] = next(placed.stop for placed in sequence.request.images if placed.stop > position)
-        if piece.key not in self._held:
-            self._queued[piece.key] = piece
-        return not self._is_pending(piece.key)
+        if key not in self._held:
+            self._queued[key] = piece, sequence.request.weights_id
+        return not self._is_pending(key)
 
     def _is_pending(self, key: bytes) -> bool:
         return key in self._queued or (key in self._held and self._held[key].number in self._begun)
@@ -156,23 +171,24 @@ class ImageCache:
                     del self._begun[self._held[key].number]
                     self._drop(images, key)
 
-    def _begin_queued(self, images: pb.Images, needed: dict[bytes, Piece]) -> None:
+    def _begin_queued(self, images: pb.Images, needed: dict[bytes, Piece], weights_id: str) -> None:
         """In order of arrival, within each of the two sizes."""
         blocked, pixel_bytes = set[bool](), 0
-        for key, piece in list(self._queued.items()):
+        for key, (piece, wanted) in list(self._queued.items()):
             if (is_large := piece.rows > _SMALL_ROWS) in blocked:
                 continue
             alike = [begun.rank for begun in self._begun.values() if (begun.rows > _SMALL_ROWS) == is_large]
             in_use = sum(self._held[other].rows for other in {*self._users, *needed} if other in self._held)
             has_room = not in_use or in_use + piece.rows + is_large * _ROWS_KEPT_FOR_SMALL <= MAX_IMAGE_ROWS
             fits_message = not pixel_bytes or pixel_bytes + len(piece.pixels) <= MAX_PIXEL_BYTES
-            if not (has_room and fits_message and len(alike) < self._most.new_pieces):
+            if not (has_room and fits_message and wanted == weights_id and len(alike) < self._most.new_pieces):
                 blocked.add(is_large)
                 continue
             # The rank with the fewest of this size, and among those the one with the least to do.
             rank = min(range(self._ranks), key=lambda rank: (alike.count(rank), self._begun_rows(rank)))
-            self._begun[self.encoded] = _Begun(key, rank, piece.rows)
-            images.begun.add(number=self._add(self._queued.pop(key)), rank=rank, pixels=piece.pixels)
+            self._begun[self.encoded] = _Begun(key, rank, piece.rows, weights_id)
+            del self._queued[key]
+            images.begun.add(number=self._add(key, piece), rank=rank, pixels=piece.pixels)
             pixel_bytes += len(piece.pixels)
         self._make_room(images, needed)
 
@@ -182,14 +198,14 @@ class ImageCache:
     def _hold(self, images: pb.Images, needed: dict[bytes, Piece]) -> None:
         for key, piece in needed.items():
             if key not in self._held:
-                number = self._add(piece)
+                number = self._add(key, piece)
                 images.pieces.add(number=number, rank=number % self._ranks, pixels=piece.pixels)
             self._held.move_to_end(key)
         self._make_room(images, needed)
 
-    def _add(self, piece: Piece) -> int:
+    def _add(self, key: bytes, piece: Piece) -> int:
         """Returns the piece's number."""
-        self._held[piece.key] = _Held(self.encoded, piece.rows)
+        self._held[key] = _Held(self.encoded, piece.rows)
         self.encoded, self._rows = self.encoded + 1, self._rows + piece.rows
         return self.encoded - 1
 

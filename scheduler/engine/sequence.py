@@ -30,6 +30,8 @@ class Sequence:
         self.finished = False
         self.scores: list[pb.Logprobs] = []
         """The log-probabilities of the prompt's tokens, from its second token on."""
+        self.sums, self.pooled_to = b"", request.task.first_position if request.task else 0
+        """If it pools: what the ranks have made of its positions so far, and the first position still to add."""
 
         self.mask: bytes | None = None
         """The tokens that its grammar allows next, once they are known. An empty mask allows every token."""
@@ -46,7 +48,9 @@ class Sequence:
         self.scheduled = 0
         """The tokens whose keys and values are in `cache`, or will be once the steps in flight have run."""
         self.pending = 0
-        """The tokens that steps in flight will add."""
+        """The tokens that steps in flight will add. If it pools: 1 while a step adds to its sums."""
+        self.adapter_slot = -1
+        """Where the ranks keep its adapter, from its start on."""
         self.guesses: Listed[int] = ()
         """The draft tokens of its last step, until that step is committed."""
         self.is_behind = False
@@ -55,7 +59,7 @@ class Sequence:
         """If true, it uses neither the prefix cache nor draft tokens, so a NaN in its logits is its own."""
 
         # These three values are cached from the request, because the engine reads them for every token.
-        self.is_plain = not (request.sampling.logit_bias or request.sampling.min_tokens)
+        self.is_plain = not (request.sampling.logit_bias or request.sampling.min_tokens or request.task)
         self.end_token_ids = request.shared.end_token_ids
         self.wants_logprobs = request.sampling.logprobs is not None
 
@@ -91,6 +95,7 @@ class Sequence:
     @property
     def can_run(self) -> bool:
         held_up = self.slow_grammar and (self.pending or self.mask is None)
+        # A sequence that pools has a limit of one more than its length, so it also waits here for its sums.
         return self.wanted < self.run_limit and not held_up
 
     @property
@@ -141,6 +146,9 @@ class Sequence:
     def set_priority(self, priority: int, is_extra: bool) -> None:
         self.priority, self.is_extra = priority, is_extra
 
+    def set_adapter_slot(self, slot: int) -> None:
+        self.adapter_slot = slot
+
     def set_mask(self, mask: bytes | None, is_slow: bool, guess_masks: Listed[tuple[int, bytes]] = ()) -> None:
         self.mask, self.slow_grammar, self.guess_masks = mask, is_slow, guess_masks
 
@@ -156,6 +164,10 @@ class Sequence:
     def schedule(self, stop: int) -> bool:
         """Notes that a step computes its tokens up to `stop`. Returns whether that step also samples a token."""
         self.scheduled = stop
+        if self.request.task:
+            if stop > self.pooled_to:
+                self.pending, self.is_behind = 1, False
+            return False
         if stop < self.length + self.pending:
             return False
         self.pending += 1
@@ -214,6 +226,14 @@ class Sequence:
         """Its caller gets the scores with the first token, so until then they can be computed again."""
         if not self.output:
             self.scores.clear()
+
+    def commit_sums(self, sums: bytes, stop: int) -> None:
+        self.sums, self.pooled_to, self.pending = sums, stop, 0
+
+    def forget_sums(self) -> None:
+        """Only for a sequence that holds no blocks, since the positions that it pools must be computed again."""
+        if task := self.request.task:
+            self.sums, self.pooled_to = b"", task.first_position
 
     def take_back(self) -> None:
         """Forgets its samples in flight. Its last token will be computed again."""

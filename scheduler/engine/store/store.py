@@ -103,8 +103,9 @@ class KvStore:
 
     def on_step(self, batch: Batch, seconds: float) -> None:
         """Takes a step that has been committed, and the time that it took."""
-        self.writer.on_step(batch)
-        self.fetcher.on_step(batch, seconds)
+        if not self._batcher.groups.is_encoder:
+            self.writer.on_step(batch)
+            self.fetcher.on_step(batch, seconds)
 
     def advance(self, now: float) -> None:
         """Comes before the engine makes its steps, which may then start the sequences that have waited."""

@@ -97,7 +97,8 @@ class StoreWriter:
         """Takes a step that has been committed."""
         filled = [pair for pair in zip(batch.followers, batch.stops, strict=True) if pair[1] % BLOCK_SIZE < batch.steps]
         for sequence, stop in (*filled, *((chunk.sequence, chunk.stop) for chunk in batch.chunks)):
-            if sequence.shares_nothing:
+            # No request could skip a block of a prompt that is pooled from its start.
+            if sequence.shares_nothing or ((task := sequence.request.task) and task.first_position < BLOCK_SIZE):
                 continue
             if not (cursor := self._cursors.get(sequence)):
                 cursor = self._cursors[sequence] = _Cursor(ref(sequence))

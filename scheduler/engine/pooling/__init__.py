@@ -1,0 +1,1 @@
+"""Requests whose one output is a vector."""

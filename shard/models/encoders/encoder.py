@@ -1,6 +1,7 @@
 """An encoder, whole on every rank. It takes each sequence in one step, and keeps nothing between steps."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -65,7 +66,23 @@ class Encoder(Decoder):
 
         The first three are [T]. Positions count from 0 in each sequence, and a token's type is 0 or 1. Sequence s owns
         the rows query_starts[s]:query_starts[s + 1], and none has more than `longest`.
+
+        The result is valid until the ops next capture or replay.
         """
+        forward = partial(self._encode, token_ids, positions, token_types, query_starts, longest, rows)
+        # No two steps have one shape, but a capture reuses the memory of its activations. On a CPU, the page faults of
+        # fresh memory would take a quarter of the time.
+        return (self.ops.capture(forward) or forward)()
+
+    def _encode(
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        token_types: Tensor,
+        query_starts: Tensor,
+        longest: int,
+        rows: Tensor | None,
+    ) -> Tensor:
         ops, weights, activate = self.ops, self._parts, Activation(*self.model.activation)
         x = ops.take_rows(weights.words, token_ids)
         ops.add(ops.take_rows(weights.token_types, token_types), x)

@@ -9,7 +9,7 @@
 #include "scalar.cuh"
 
 // As POOL_MODES in kernels/ops.py.
-constexpr int WEIGHTED = 1, LARGEST = 2;
+constexpr int POOL_WEIGHTED = 1, POOL_MAX = 2;
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS)
     pool_rows(float* sums, const Scalar* x, const int* spans, i64 width, i64 mode) {
@@ -21,9 +21,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS)
 #pragma unroll 8
   for (int row = 0; row < count; ++row) {
     const float value = x[row * width].widen();
-    if (mode == LARGEST) total = value > total || value != value ? value : total;
+    if (mode == POOL_MAX) total = value > total || value != value ? value : total;
     // The product is rounded before it is added, as on the other back ends.
-    else total += __fmul_rn(value, mode == WEIGHTED ? position + row + 1 : 1);
+    else total += __fmul_rn(value, mode == POOL_WEIGHTED ? position + row + 1 : 1);
   }
   *sums = total;
 }

@@ -144,11 +144,13 @@ def describe(config_json: str, implementation: str = "phalanx", pools: bool = Fa
     """
     config = text_config(as_written := json.loads(config_json))
     model_type = str(config.get("model_type"))
-    if pools and (implementation == "transformers" or model_type not in FAMILIES | ENCODERS):
+    if pools and model_type not in FAMILIES | ENCODERS:
         raise ConfigError(
-            f"The model type {model_type!r} cannot give embeddings or scores through transformers' code. "
-            f"Phalanx has its own code for the encoders {', '.join(ENCODERS)}, and the decoders {', '.join(FAMILIES)}."
+            f"The model type {model_type!r} is not supported for embeddings or scores; "
+            f"Phalanx runs the encoders {', '.join(ENCODERS)}, and the decoders {', '.join(FAMILIES)}."
         )
+    if pools and implementation == "transformers":
+        raise ConfigError("Embeddings and scores cannot run through transformers' code; drop --model-impl.")
     if pools and model_type in ENCODERS:
         with _explaining_config():
             return ENCODERS[model_type](config)

@@ -54,8 +54,8 @@ class InputGate:
         ops, layer_input = context.ops, context.carried.pop(_input_key(self.layer))
         if KEPT_ROWS in context.carried:
             layer_input = ops.take_rows(layer_input, context.carried[KEPT_ROWS])
-        gated = ops.gelu_gate(ops.join_columns(ops.linear(residual, self.gate), layer_input))
-        return _normed(ops, self.norm, ops.linear(gated, self.widen))
+        gated = ops.gelu_gate(ops.join_columns(context.linear(residual, self.gate), layer_input))
+        return _normed(ops, self.norm, context.linear(gated, self.widen))
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class PerLayerEmbeddings:
     def __call__(self, token_ids: Tensor, embedded: Tensor, context: StepContext) -> None:
         ops = context.ops
         for layer, (table, projection) in enumerate(zip(self.tables, self.projections, strict=True)):
-            total = _normed(ops, self.norm, ops.linear(embedded, projection))
+            total = _normed(ops, self.norm, context.linear(embedded, projection))
             # All ranks' terms but one are zero, so their sum is exact.
             own = context.group.all_reduce(ops.embed(token_ids, table, self.first_token))
             ops.scale(own, self.table_scale)
@@ -131,7 +131,7 @@ class Gemma4Extension:
             first_token=ours.start,
             # transformers rounds this factor to the model's type.
             table_scale=float(torch.tensor(width**0.5, dtype=ops.dtype)),
-            projections=[slicer.matrices.pack_whole(*slicer.by_rows([part], False)) for part in parts],
+            projections=[slicer.pack_rows([part], False) for part in parts],
             # The model divides a projection by sqrt(hidden size) before this norm, which only changes the epsilon.
             norm=RmsNorm(weight, model.norm_eps * model.hidden_size),
         )
@@ -147,11 +147,11 @@ class Gemma4Extension:
 
     def _read_gate(self, reader: WeightReader, layer: int) -> InputGate:
         prefix = reader.prefix(layer)
-        slicer, pack, width = reader.slicer, reader.slicer.matrices.pack_whole, self.input_width
+        slicer, width = reader.slicer, self.input_width
         return InputGate(
             layer=layer,
-            gate=pack(*slicer.by_rows([(f"{prefix}per_layer_input_gate", width, range(width))], False)),
-            widen=pack(*slicer.by_columns(f"{prefix}per_layer_projection", width, range(width), False)),
+            gate=slicer.pack_rows([(f"{prefix}per_layer_input_gate", width, range(width))], False),
+            widen=slicer.pack_columns(f"{prefix}per_layer_projection", width, range(width), False),
             norm=reader.norm(prefix, "post_per_layer_input_norm"),
         )
 

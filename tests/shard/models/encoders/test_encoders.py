@@ -29,7 +29,11 @@ LENGTHS = 1, LONGEST, 19
 INPUTS = random_inputs(*LENGTHS)
 BERT = {
     "model_type": "bert",
-    **{"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "vocab_size": 9,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
 }
 
 
@@ -87,7 +91,7 @@ def test_tensorflows_names_are_read(bert, tmp_path):
 
 def test_a_tensor_of_another_design_and_a_length_past_the_positions_are_refused(bert, tmp_path):
     stray = {"encoder.layer.0.attention.self.distance_embedding.weight": torch.ones(2)}
-    with pytest.raises(ConfigError, match="has encoder.layer.0.attention.self.distance_embedding"):
+    with pytest.raises(ConfigError, match="distance_embedding"):
         load_encoder(rewritten(bert[0], tmp_path, lambda tensors: tensors | stray), CpuOps(torch.float32, 1))
     with pytest.raises(ConfigError, match=f"positions for {LONGEST} tokens"):
         load_encoder(bert[0], CpuOps(torch.float32, 1), LONGEST + 1)

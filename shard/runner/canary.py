@@ -17,11 +17,12 @@ from phalanx.shard.cache.state_store import StateStore
 from phalanx.shard.cache.store import CacheStore
 from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.staging import Staging
+from phalanx.shard.models.adapters.slots import AdapterSlots
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.encoders.encoder import Encoder
 from phalanx.shard.models.pooling.pooler import Pooler
-from phalanx.shard.runner.inputs import InputBuffer
+from phalanx.shard.runner.inputs import InputBuffer, step_adapters
 from phalanx.shard.runner.state_inputs import StateInputs
 from phalanx.shard.weights.matrices import ALIGNMENT
 from phalanx.shard.weights.partition import split
@@ -121,7 +122,8 @@ class Canary:
 
     It has inputs, a cache and a state of its own, so it disturbs no step. The spare block would not do: cache groups
     share that block, so the decode would read what other layers wrote. All three are dropped with this object, and a
-    GPU finds room for them in what is kept for a step's activations.
+    GPU finds room for them in what is kept for a step's activations. With LoRA it has a made-up adapter too, so its
+    digest does not depend on what the slots hold.
     """
 
     def __init__(self, decoder: Decoder, wanted: pb.Slice, pooler: Pooler | None = None) -> None:
@@ -133,6 +135,8 @@ class Canary:
         own = split(rows, wanted.size, ALIGNMENT)[wanted.rank] or range(rows)
         self._token_ids = [own[len(own) * (index + 1) // (length + 2)] for index in range(length + 1)]
         limits = pb.Slice(max_num_seqs=1, max_num_batched_tokens=length, max_model_len=length + 1, vocab_size=rows)
+        self._adapters = AdapterSlots.made_up(decoder.targets, self._ops) if decoder.targets else None
+        limits.lora.slots = 1
         num_blocks = self._blocks_for(length + 1)
         self._cache = CacheStore(plan, self._ops, num_blocks)
         self._states = StateStore(decoder.state_specs, device, 1) if decoder.state_specs else None
@@ -174,9 +178,11 @@ class Canary:
             sampled=packed(0),
             state_sources=packed(0 if positions.start else -1),
             state_stores=packed(len(positions) - 1, 0),
+            adapter_slots=packed(0) if self._adapters else b"",
         )
         inputs = self._inputs.fill(step, torch.zeros(0, dtype=torch.int32, device=self._ops.device), staging)
-        context = StepContext(self._ops, group, self._cache, inputs.layouts, self._states, inputs.states)
+        adapters = step_adapters(self._adapters, inputs)
+        context = StepContext(self._ops, group, self._cache, inputs.layouts, self._states, inputs.states, {}, adapters)
         return decoder.forward(inputs.token_ids, context, inputs.sampled_rows)
 
     def _blocks_for(self, tokens: int) -> int:

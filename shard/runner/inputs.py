@@ -17,6 +17,8 @@ from phalanx.kernels.recurrent import StateLayout
 from phalanx.protos import BLOCK_SIZE, MAX_GUESSING_STEP
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.device.staging import Destination, Staging
+from phalanx.shard.models.adapters.slots import AdapterSlots
+from phalanx.shard.models.context import StepAdapters
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.runner.block_tables import Tables
 from phalanx.shard.runner.graph_sizes import Size
@@ -102,6 +104,10 @@ class Inputs:
     variant: Variant
     adapter_slots: Tensor | None
     """[T], with -1 for a token that has no adapter. None if no token has one."""
+
+
+def step_adapters(slots: AdapterSlots | None, inputs: Inputs) -> StepAdapters | None:
+    return StepAdapters(slots.banks, inputs.adapter_slots) if slots and inputs.adapter_slots is not None else None
 
 
 class _Run(NamedTuple):

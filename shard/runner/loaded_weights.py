@@ -49,6 +49,7 @@ class LoadedWeights:
             specimens,
             wanted.gathers,
             with_head=wanted.drafter.is_head,
+            with_adapters=bool(wanted.lora.slots) and not model.encoder,
         )
         self.tower: Tower | None = None
         if wanted.image_settings:

@@ -21,6 +21,7 @@ from phalanx.shard.collectives.group import Group
 from phalanx.shard.device.devices import ShortageError
 from phalanx.shard.device.staging import Staging
 from phalanx.shard.held.manifest import Manifest
+from phalanx.shard.models.adapters.slots import AdapterSlots
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.context import StepContext
 from phalanx.shard.models.decoder import Decoder
@@ -35,7 +36,7 @@ from phalanx.shard.runner.drafting.proposer import Proposer
 from phalanx.shard.runner.graph_sizes import Size, graph_sizes
 from phalanx.shard.runner.graphs import Graphs
 from phalanx.shard.runner.images import ImageRows
-from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints, most_samples
+from phalanx.shard.runner.inputs import SPARE_BLOCKS, InputBuffer, Inputs, indices, ints, most_samples, step_adapters
 from phalanx.shard.runner.launched import Launched
 from phalanx.shard.runner.loaded_weights import LoadedWeights
 from phalanx.shard.runner.replays import Eager, Forward, Recordings, wait_for_device
@@ -90,6 +91,10 @@ class Runner:
         self._number, self._in_use = number, first
         """The set of the last step."""
         self.images = ImageRows(first.tower, wanted) if first.tower else None
+        self.adapters: AdapterSlots | None = None
+        """What the slots hold outlives an epoch, since no collective writes to them."""
+        if wanted.lora.slots:
+            self.adapters = AdapterSlots(self.decoder.targets, ops, wanted.lora.slots, wanted.lora.max_rank)
         has_graphs = ops.graph_safe and self.decoder.is_replayable and not wanted.enforce_eager
         self.graph_sizes = graph_sizes(wanted, ops.graph_safe_prefill) if has_graphs else []
         self.cache: CacheStore | None = None
@@ -139,16 +144,16 @@ class Runner:
 
     @property
     def adapter_bytes(self) -> int:
-        return 0
+        return self.adapters.nbytes if self.adapters else 0
 
     @property
     def adaptable(self) -> list[pb.Adaptable]:
-        return []
+        return self.adapters.adaptable if self.adapters else []
 
     @property
     def adapter_digests(self) -> list[str]:
         """For each slot. Empty for one that holds no whole adapter."""
-        return []
+        return list(self.adapters.digests) if self.adapters else []
 
     @property
     def lane_bytes(self) -> int:
@@ -179,6 +184,8 @@ class Runner:
             raise ValueError("A runner's weights must all be of its own back end, which makes its recordings.")
         if self.proposer and not weights.drafter:
             raise ConfigError(f"The server drafts with the model's prediction head. {weights.decoder.head_problem}")
+        if [each.shape for each in weights.decoder.targets] != [each.shape for each in self.decoder.targets]:
+            raise ConfigError("The matrices that can take an adapter are not laid out as those being served.")
         self.weights[number] = weights
 
     def drop_weights(self, number: int) -> None:
@@ -206,13 +213,14 @@ class Runner:
             return
         choose = functools.partial(self._choose_replays, known or pb.GraphChecks(), findings or Findings())
         width, sizes = self.decoder.model.hidden_size, self.graph_sizes
-        replays = choose(self._hidden, sizes, width) if self.decoder.is_replayable else Eager(self._hidden)
+        is_replayable, has_adapters = self.decoder.is_replayable, bool(self.decoder.targets)
+        replays = choose(self._hidden, sizes, width, has_adapters) if is_replayable else Eager(self._hidden)
         compiles = self.ops.device.type == "cuda" or bool(self.graph_sizes)
         # With nothing to compile, a few layers prove as much as all, and the pause does not grow with the model.
         self._replays = replays if compiles else Eager(functools.partial(self._hidden, is_abridged=True))
-        for number in sorted(self.weights):
+        for number, with_adapters in itertools.product(sorted(self.weights), sorted({False, has_adapters})):
             for step in join_steps(self.slice, num_blocks, compiles):
-                self.run_trial(step, number)
+                self.run_trial(step, number, with_adapters)
         self._replays = replays
         may_differ = self.slice.drafter.is_optional and not isinstance(self.decoder.model.head, str)
         if may_differ and compiles and group.size > 1 and not self._all_have_drafter():
@@ -232,9 +240,12 @@ class Runner:
             (staging := next(self._stagings)).reset()
             self.proposer.run_trial(tokens, staging)
 
-    def run_trial(self, step: pb.StepRequest, number: int | None = None) -> None:
+    def run_trial(self, step: pb.StepRequest, number: int | None = None, with_adapters: bool = True) -> None:
         """Runs a step from warmup.py. Its tables name a single block, which is repeated here for every cache group."""
         step.weights = max(self.weights) if number is None else number
+        if with_adapters and self.decoder.targets:
+            # Whatever slot 0 holds, the result is not used.
+            step.adapter_slots = bytes(len(step.query_lens))
         step.block_tables *= self.decoder.cache_plan.groups
         # A trial starts from zeros and stores nothing, so it needs no state of its own.
         step.state_sources = np.full_like(ints(step.query_lens), -1).tobytes()
@@ -293,6 +304,12 @@ class Runner:
         launched.staging.reset()
         if step.weights != self._number:
             self._use(step.weights)
+        for part in step.adapter_parts:
+            if not self.adapters:
+                raise ValueError(f"Step {step.step} has a part of an adapter, and this rank has no slots.")
+            self.adapters.fill(part)
+        if step.adapter_slots and not is_trial:
+            self._check_adapters(step)
         if self.images:
             if step.HasField("images"):
                 self.images.encode(step.images, on_progress)
@@ -351,6 +368,12 @@ class Runner:
             self.images.tower = weights.tower
         if self.proposer and (drafter := weights.drafter):
             self.proposer.use(number, drafter)
+
+    def _check_adapters(self, step: pb.StepRequest) -> None:
+        """A slot that is empty or half filled would give wrong tokens, and no error."""
+        whole = {slot for slot, digest in enumerate(self.adapter_digests) if digest}
+        if lacking := set(array("i", step.adapter_slots)) - whole - {-1}:
+            raise ValueError(f"Step {step.step} uses slot {min(lacking)}, which holds no whole adapter.")
 
     def _launch_canary(self, staging: Staging) -> CanaryResult:
         decoder, pooler = self._in_use.decoder, self._in_use.pooler
@@ -448,12 +471,18 @@ class Runner:
         return time.monotonic() - self._group.waited_s
 
     def _choose_replays(
-        self, known: pb.GraphChecks, findings: Findings, forward: Forward, sizes: list[Size], width: int
+        self,
+        known: pb.GraphChecks,
+        findings: Findings,
+        forward: Forward,
+        sizes: list[Size],
+        width: int,
+        has_adapters: bool = False,
     ) -> Eager:
         if not self._group.capturable:
             return Eager(forward)
         if sizes := [size for size in sizes if size.path not in known.avoided]:
-            return Graphs(forward, sizes, width, self.ops, self._group, known.proven, findings)
+            return Graphs(forward, sizes, width, self.ops, self._group, known.proven, findings, has_adapters)
         return Recordings(forward, self.ops)
 
     def _replayers(self) -> list[tuple[Eager, InputBuffer]]:
@@ -523,7 +552,8 @@ class Runner:
 
     def _context(self, inputs: Inputs) -> StepContext:
         assert self.cache
-        return StepContext(self.ops, self._group, self.cache, inputs.layouts, self.states, inputs.states)
+        adapters = step_adapters(self.adapters, inputs)
+        return StepContext(self.ops, self._group, self.cache, inputs.layouts, self.states, inputs.states, {}, adapters)
 
 
 def _check_run(step: pb.StepRequest) -> None:

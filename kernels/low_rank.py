@@ -4,8 +4,10 @@ A packed weight may join several of a checkpoint's matrices by rows, as queries,
 *part*, and has its own A, B, rank and scale.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -39,7 +41,7 @@ class LowRankShape(NamedTuple):
 
 @dataclass(frozen=True)
 class LowRankBank:
-    """Every slot's A and B for one weight. The first dimension of a tensor is the slot, and may have gaps.
+    """Every slot's A and B for one weight. A tensor may have gaps between its slots.
 
     Kernels read ranks from `places` as they run, so a recording or a graph stays valid when a slot is filled again.
     """
@@ -52,7 +54,10 @@ class LowRankBank:
     """int32 [slots, parts, 2]: the first row of the part's A, and its rank. Both are even. A rank of 0 adds nothing."""
     scales: Tensor
     """float32 [slots, parts]."""
+    starts: Tensor
+    """int32 [parts + 1]: the weight's row at which each part begins, and then its rows. No slot changes it."""
 
+    @cached_property
     def plain(self) -> tuple[Tensor, Tensor]:
         """The reference's layout: A [slots, rows of A, columns], and B transposed [slots, rank, the weight's rows]."""
         rank, (columns, parts) = even(self.max_rank), self.shape
@@ -76,5 +81,7 @@ def new_banks(
     data = new_memory(slots, sum(sizes := [shape.elements(max_rank) for shape in shapes]))
     places = torch.zeros(slots, sum(counts), 2, dtype=torch.int32, device=data.device)
     scales = torch.zeros(slots, sum(counts), device=data.device)
-    pieces = zip(shapes, data.split(sizes, 1), places.split(counts, 1), scales.split(counts, 1), strict=False)
+    rows = [row for shape in shapes for row in itertools.accumulate(shape.parts, initial=0)]
+    starts = torch.tensor(rows, dtype=torch.int32, device=data.device).split([count + 1 for count in counts])
+    pieces = zip(shapes, data.split(sizes, 1), places.split(counts, 1), scales.split(counts, 1), starts, strict=True)
     return [LowRankBank(shape, max_rank, *tensors) for shape, *tensors in pieces], places

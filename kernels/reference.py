@@ -131,7 +131,7 @@ class ReferenceOps(Ops):
         return HeadMatrices(upload(matrices, self.device, self.dtype), *matrices.shape)
 
     def _pack_low_rank(self, bank: LowRankBank, slot: int, part: int, first: int, a: Tensor, b: Tensor) -> None:
-        (all_a, all_b), start = bank.plain(), sum(bank.shape.parts[:part])
+        (all_a, all_b), start = bank.plain, sum(bank.shape.parts[:part])
         for out, values in (
             (all_a[slot, first : first + len(a)], a),
             (all_b[slot, : len(a), start : start + len(b)], b.T),
@@ -148,7 +148,7 @@ class ReferenceOps(Ops):
         return functional.linear(x, weight.data, weight.bias)
 
     def add_low_rank(self, x: Tensor, term: LowRankTerm, out: Tensor) -> None:
-        bank, (a, b) = term.bank, term.bank.plain()
+        bank, (a, b) = term.bank, term.bank.plain
         for slot in set(term.slots.tolist()) - {-1}:
             (rows,), stop = (term.slots == slot).nonzero(as_tuple=True), 0
             parts = zip(bank.shape.parts, bank.places[slot].tolist(), bank.scales[slot].tolist(), strict=True)

@@ -64,7 +64,7 @@ class TunedOps(ReferenceOps):
     """The ops whose safe paths give a row the same bits in any batch. torch's sums and products do not."""
     ops_with_menus: Collection[str] = (
         *("linear", "float_linear", "expert_linear", "attention", "latent_attention"),
-        *("select_slots", "head_linear", "delta_rule", "selective_scan"),
+        *("select_slots", "head_linear", "delta_rule", "selective_scan", "add_low_rank"),
     )
     """The ops that the chooser runs."""
     expert_loads: Sequence[int] = ()

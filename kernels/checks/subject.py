@@ -8,6 +8,7 @@ from torch import Tensor
 
 from phalanx.kernels.experts import Experts, Scoring
 from phalanx.kernels.latent import IndexerShape, LatentShape
+from phalanx.kernels.low_rank import LowRankShape
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.recurrent import StateHeads
@@ -108,6 +109,8 @@ class Subject:
     scales_choices: bool = False
     joins: frozenset[tuple[int, int]] = frozenset()
     """The two widths of each other use of `join_columns`."""
+    low_ranks: frozenset[LowRankShape] = frozenset()
+    """The weights that can take a LoRA adapter."""
     encoder_heads: int = 0
     """The heads of `encoder_attention`, or 0 for a decoder."""
     pools: bool = False

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from phalanx.kernels.checks import encoder, experts, latent, recurrent
+from phalanx.kernels.checks import encoder, experts, latent, low_rank, recurrent
 from phalanx.kernels.checks.attention import AttentionTrials
 from phalanx.kernels.checks.judge import Disagreement, Judge
 from phalanx.kernels.checks.subject import Specimen, Subject
@@ -39,6 +39,8 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
     for specimen in subject.specimens.matrices.values():
         for path, counts in ops.product_paths(specimen.weight).items():
             yield path, partial(_linear, judge, specimen, counts)
+    for shape in subject.low_ranks:
+        yield "add_low_rank", partial(low_rank.product, judge, shape)
     for count, choices, scoring in subject.routers:
         yield "route", partial(experts.route, judge, count, choices, scoring)
         yield "mix_experts", partial(experts.mix, judge, count, choices, subject.hidden_size)
@@ -99,6 +101,10 @@ def _trials(judge: Judge, subject: Subject, has_failed: Callable[[str], bool]) -
         weight = specimen.weight
         if (fusion := ops.fusion) and fusion.takes(weight) and weight.rows not in vocabularies:
             yield "fusion", partial(_fusion, judge, fusion, weight, subject)
+        for shape in subject.low_ranks:
+            fits = (shape.columns, sum(shape.parts)) == (weight.columns, weight.rows)
+            if fits and (fusion := ops.fusion) and fusion.takes(weight):
+                yield "fusion", partial(low_rank.fused, judge, fusion, weight, shape, subject)
     yield "sample", partial(_sample, judge, subject.vocab_size)
     yield "replay", partial(_replay, judge, subject)
     yield "sample", partial(_bound_sample, judge, subject.vocab_size)

@@ -13,7 +13,7 @@ from phalanx.kernels.ops import POOL_MODES, PoolMode, SamplingTensors, Weight, W
 from phalanx.kernels.tuned import TunedOps, unless_avoided
 
 _HEADS_PER_BLOCK = 8
-_READ_ON_HOST = attention.READ_ON_HOST | experts.READ_ON_HOST | recurrent.READ_ON_HOST
+_READ_ON_HOST = {"add_low_rank"} | attention.READ_ON_HOST | experts.READ_ON_HOST | recurrent.READ_ON_HOST
 
 
 class CudaOps(CudaProducts, experts.CudaExperts, attention.CudaAttention, recurrent.CudaRecurrent):

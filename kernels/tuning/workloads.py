@@ -7,12 +7,14 @@ from phalanx.kernels.checks.subject import Subject
 from phalanx.kernels.tuned import TunedOps
 from phalanx.kernels.tuning import steps
 from phalanx.kernels.tuning.attention import AttentionWorkload, IndexerWorkload, LatentWorkload
+from phalanx.kernels.tuning.low_rank import LowRankWorkload
 from phalanx.kernels.tuning.products import ExpertWorkload, HeadWorkload, LinearWorkload, RouterWorkload
 from phalanx.kernels.tuning.scans import ScanWorkload, most_decodes
 from phalanx.kernels.tuning.workload import StepLimits, Workload, ladder
 
 _PRODUCT_TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048)
 """Each is a whole number of usual tiles, and stands for the sizes below it, which take as many tiles."""
+_LOW_RANK_TOKENS = (16, 128, 512)
 _DECODES = (1, 8, 32, 128)
 _PREFILLS = (8, 32, 128, 512, 2048)
 _CPU_TOKENS, _MOST_CPU_TOKENS = (1, 2, 6), 128
@@ -44,6 +46,8 @@ def _products(judge: Judge, subject: Subject, limits: StepLimits, layers: int) -
         is_head = count == 1 and (specimen.weight.rows, specimen.weight.columns) in vocabularies
         most = min(limits.tokens, max(limits.sequences, _LEAST_LOGITS)) if is_head else limits.tokens
         yield LinearWorkload(judge, sizes(most), count, specimen)
+    for shape in sorted(subject.low_ranks):
+        yield LowRankWorkload(judge, ladder(_LOW_RANK_TOKENS, limits.tokens), layers, shape)
     for count in sorted({router[0] for router in subject.biased_routers}):
         yield RouterWorkload(judge, sizes(limits.tokens), layers, count, subject.hidden_size)
     choices = dict([router[:2] for router in subject.routers] + [router[:2] for router in subject.biased_routers])

@@ -243,6 +243,7 @@ class Decoder:
     def _subject_without_mlps(self, specimens: Specimens, vocab_size: int) -> Subject:
         model = self.model
         subject = Subject(specimens, model.hidden_size, model.norm_eps, model.layer_norm, model.activation, vocab_size)
+        subject = replace(subject, low_ranks=frozenset(each.shape for each in self.targets if any(each.shape.parts)))
         for mixer in model.mixers.values():
             subject = mixer.add_trials(subject, self._share)
         return subject

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import Tensor
 
 from phalanx.kernels.cuda.base import CudaBase
+from phalanx.kernels.cuda.products import low_rank
 from phalanx.kernels.cuda.products.dense import dense_candidates, router_candidates
 from phalanx.kernels.cuda.products.minifloats import WIDENING_PATH, MinifloatLinear, arrange, can_round
 from phalanx.kernels.cuda.products.quantized_linear import QuantizedLinear
 from phalanx.kernels.cuda.products.quantized_weight import PackedWeight
 from phalanx.kernels.cuda.products.row_linear import coding_of, group_of
 from phalanx.kernels.cuda.products.tiling import ProductGpu
+from phalanx.kernels.low_rank import LowRankTerm
 from phalanx.kernels.ops import Weight
 from phalanx.kernels.quantized import Quantized
 from phalanx.kernels.safe_linear import Codes, keep_codes
@@ -63,6 +65,15 @@ class CudaProducts(CudaBase):
             return super().linear(x, weight)
         self._context.activate()
         return self.menus.pick(Case("linear", f"{weight.rows}x{weight.columns} {coding}"), len(x), offer).run(x, weight)
+
+    @unless_avoided("add_low_rank")
+    def add_low_rank(self, x: Tensor, term: LowRankTerm, out: Tensor) -> None:
+        self._context.activate()
+        columns, parts = term.bank.shape
+        case = Case("add_low_rank", f"{'+'.join(map(str, parts))}x{columns}")
+        offer = functools.partial(low_rank.offer, self.dtype, self._architecture, self.deterministic)
+        if len(x):
+            self.menus.pick(case, len(x), offer).run(x, term, out)
 
     @unless_avoided("float_linear")
     def float_linear(self, x: Tensor, matrix: Tensor) -> Tensor:

@@ -146,6 +146,8 @@ class ModuleReader:
         else:
             name = self._head if is_tied else name
             packed = matrices.pack_whole(matrices.read(name, (rows, columns), ours, range(columns)), bias)
+            # An adapter names transformers' module, whatever the checkpoint calls it.
+            packed = packed if module is self._output else slicer.adaptable(packed, [(path, rows, ours)], columns)
         return ModuleWeights(matrix=(packed, list(map(len, shares))))
 
     def _experts(self, path: str, module: Any) -> ModuleWeights:

@@ -46,7 +46,7 @@ class Linear(Replacement):
         self._packed, self._widths = packed, widths
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.holder.ops.linear(self.rows(x), self._packed)
+        out = self.holder.context.linear(self.rows(x), self._packed)
         out = self.holder.context.group.all_gather([out], self._widths) if self._widths else out
         return out.view(*x.shape[:-1], out.shape[1])
 

@@ -12,6 +12,7 @@ import torch
 
 from phalanx.kernels.cpu import ops as cpu_ops
 from phalanx.kernels.cpu.memory import round_up
+from phalanx.kernels.low_rank import LowRankBank
 from phalanx.kernels.ops import KVLayers
 from phalanx.protos import BLOCK_SIZE
 
@@ -31,6 +32,10 @@ def start_driver(folder):
             subprocess.run([COMPILER, *flags, f"-I{SOURCES}", *sources, "-o", folder / "driver"], check=True)
     command = [EMULATOR, "-cpu", "neoverse-n1", folder / "driver"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def _is_bank(argument, bank):
+    return getattr(argument, "dtype", None) == torch.int64 and argument[0] == bank.data.data_ptr()
 
 
 class EmulatedOps(cpu_ops.CpuOps):
@@ -59,7 +64,11 @@ class EmulatedOps(cpu_ops.CpuOps):
             return offset
 
         for i, argument in enumerate(arguments):
-            if holding and argument is holding.addresses:
+            if isinstance(holding, LowRankBank) and _is_bank(argument, holding):
+                table = point(8 * i, argument.clone())
+                for index, part in enumerate((holding.data, holding.places, holding.scales)):
+                    point(table + 8 * index, part)
+            elif hasattr(holding, "addresses") and argument is holding.addresses:
                 table = point(8 * i, argument.clone())
                 if isinstance(holding, KVLayers):
                     parts = [part for cache in holding.caches for part in (cache.keys, cache.values)]

@@ -22,9 +22,9 @@ from phalanx.scheduler.frontend.guidance import Guidance, PromptEnd, RenderedCha
 from phalanx.scheduler.frontend.lane import Lane
 from phalanx.scheduler.frontend.masker import Masker
 from phalanx.scheduler.frontend.output import Output
-from phalanx.scheduler.frontend.pooler import Pooler
+from phalanx.scheduler.frontend.pooler import PoolCalls
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, LONG_CHARACTERS, Prompt, Prompts, size_of
-from phalanx.scheduler.frontend.variant import Variant, base_id, no_such_model, no_such_weights
+from phalanx.scheduler.frontend.variant import ModelVariant, base_id, no_such_model, no_such_weights
 from phalanx.scheduler.request import Request, cache_scope, check_token_ids, new_requests, resume
 from phalanx.scheduler.runtime.door import Door, MaskTerms, Parcel, Relay, Served
 from phalanx.scheduler.runtime.pacer import Pacer
@@ -79,7 +79,7 @@ class Frontend:
         # Huge prompts queue apart, so that they delay only each other.
         self._lanes = Lane("tokenize", 2, _WAITING_CHARACTERS), Lane("tokenize-long", 1, _WAITING_CHARACTERS)
         self.admission = Admission(config.batch, door.served)
-        self.pooler = Pooler(config.batch, door, self.prompts, self.admission, counters, self.off_loop)
+        self.pooler = PoolCalls(config.batch, door, self.prompts, self.admission, counters, self.off_loop)
         self._seeds = None if self.config.model.seed is None else random.Random(self.config.model.seed)
         self._grammars: Grammars | None = None
 
@@ -105,7 +105,7 @@ class Frontend:
     def adapters(self) -> Mapping[str, Adapter]:
         return self._door.adapters()
 
-    def variant(self, model: str | None = None, weights_id: str | None = None) -> Variant:
+    def variant(self, model: str | None = None, weights_id: str | None = None) -> ModelVariant:
         """What a call with these fields would run on. Raises NotFoundError if the server has no such thing."""
         is_base = not model or model in self.config.model.served_names
         if not (is_base or model in self.adapters()):
@@ -115,16 +115,16 @@ class Frontend:
             raise no_such_model(model or "", self.names())
         served = self.served()
         adapter = served.model.adapter if is_base else self.adapters()[model or ""]
-        current = Variant(served.placement.weights_id, adapter)
+        current = ModelVariant(served.placement.weights_id, adapter)
         if not weights_id or weights_id == current.id:
             return current
-        if (older := Variant(base_id(weights_id), adapter)).id == weights_id and older.weights_id:
+        if (older := ModelVariant(base_id(weights_id), adapter)).id == weights_id and older.weights_id:
             with contextlib.suppress(NotFoundError):
                 self._door.hold_weights(older.weights_id).release()
                 return older
         raise no_such_weights(weights_id, [current.id])
 
-    def hold(self, model: str | None = None, weights_id: str | None = None) -> Variant:
+    def hold(self, model: str | None = None, weights_id: str | None = None) -> ModelVariant:
         """Like `variant`. Its weights stay loaded until the current task, which serves the call, has ended."""
         variant, task = self.variant(model, weights_id), asyncio.current_task()
         lease = self._door.hold_weights(variant.weights_id)
@@ -176,7 +176,7 @@ class Frontend:
         add_special_tokens: bool | None = None,
         resumed: Sequence[int] = (),
         rendered: RenderedChat | None = None,
-        variant: Variant | None = None,
+        variant: ModelVariant | None = None,
     ) -> Call:
         """Only a single prompt may be a conversation, have images, or be a rendered chat. `variant` is from `hold`."""
         if pooling := self.served().model.pooling:

@@ -7,10 +7,9 @@ async with frontend.pooler.run(call) as results: ...
 import asyncio
 import contextlib
 import functools
-import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from phalanx.errors import InvalidRequestError, require
 from phalanx.formats.sentence_model import Pooling
@@ -19,7 +18,7 @@ from phalanx.scheduler.engine.engine import Pooled, Started, Token
 from phalanx.scheduler.frontend import vectors
 from phalanx.scheduler.frontend.admission import Admission
 from phalanx.scheduler.frontend.prompts import INLINE_CHARACTERS, Prompts
-from phalanx.scheduler.frontend.variant import Variant
+from phalanx.scheduler.frontend.variant import ModelVariant
 from phalanx.scheduler.request import Request, new_pool_requests
 from phalanx.scheduler.runtime.door import Intake, MaskTerms, Parcel, Relay
 from phalanx.scheduler.telemetry.call_log import CallRecord
@@ -74,7 +73,7 @@ class PoolCall(Generic[R]):
         return [token_id for part in self.parts[index] for token_id in self.requests[part].prompt]
 
 
-class Pooler:
+class PoolCalls:
     def __init__(
         self,
         config: BatchConfig,
@@ -89,7 +88,11 @@ class Pooler:
         self._relay = door if isinstance(door, Relay) else None
 
     async def to_embed(
-        self, record: CallRecord, variant: Variant, inputs: Sequence[str] | Sequence[Sequence[int]], asked: PoolOptions
+        self,
+        record: CallRecord,
+        variant: ModelVariant,
+        inputs: Sequence[str] | Sequence[Sequence[int]],
+        asked: PoolOptions,
     ) -> PoolCall[vectors.Vector]:
         if (pooling := self._pooling).task != "embed":
             raise InvalidRequestError("This model scores pairs of texts, and makes no embeddings; rerank or score.")
@@ -111,15 +114,20 @@ class Pooler:
                 raise InvalidRequestError("prompt_name is for texts, and the input is token ids.", "prompt_name")
             return self._inputs.of_tokens(given, fit)
 
-        # OpenAI's vocabulary takes a second to load.
-        cost = size + len(prompt) * len(inputs) + INLINE_CHARACTERS * (not are_texts and not asked.token_vocabulary)
-        cost += INLINE_CHARACTERS * (asked.token_vocabulary == "cl100k_base")
+        # The first use of OpenAI's vocabulary, or of a template, is too slow for the event loop.
+        may_be_slow = pooling.uses_chat_template or not (are_texts or asked.token_vocabulary == "model")
+        cost = size + len(prompt) * len(inputs) + INLINE_CHARACTERS * may_be_slow
         finish = functools.partial(vectors.embedding, dimensions=dimensions, normalize=normalize)
         parts = [(index,) for index in range(len(inputs))]
         return await self._prepare(record, variant, asked, encode, cost, parts, finish, "input")
 
     async def to_score(
-        self, record: CallRecord, variant: Variant, queries: Sequence[str], documents: Sequence[str], asked: PoolOptions
+        self,
+        record: CallRecord,
+        variant: ModelVariant,
+        queries: Sequence[str],
+        documents: Sequence[str],
+        asked: PoolOptions,
     ) -> PoolCall[float]:
         """A model that embeds gives the cosine of the two vectors."""
         pooling, count, fit = self._pooling, len(documents), self._fit(asked)
@@ -129,7 +137,9 @@ class Pooler:
         most_each = asked.max_tokens_per_query, asked.max_tokens_per_doc
         for name, most in zip(("max_tokens_per_query", "max_tokens_per_doc"), most_each, strict=True):
             require(most >= 0, name, most, "at least 0")
-        cost = sum(map(len, documents)) + sum(map(len, queries)) * (count // len(queries))
+        # A query is tokenised once, and then at most a context of it is copied for each document.
+        cost = sum(map(len, (*queries, *documents))) + count * min(len(queries[0]), fit.most)
+        cost += INLINE_CHARACTERS * self._door.served().tokenizer.has_chat_template
         if pooling.task == "embed":
             self._check_count(count + len(queries), "queries and documents", "documents")
             of_query = _named_prompt(pooling, "query")
@@ -148,7 +158,6 @@ class Pooler:
         def encode_pairs() -> Iterator[PooledInput]:
             return self._inputs.of_pairs(queries, documents, fit, _named_prompt(pooling), most_each)
 
-        cost += INLINE_CHARACTERS * (not pooling.is_encoder)
         finish = functools.partial(vectors.score, activation=pooling.activation if asked.use_activation else "identity")
         parts = [(index,) for index in range(count)]
         return await self._prepare(record, variant, asked, encode_pairs, cost, parts, finish, "documents")
@@ -198,16 +207,14 @@ class Pooler:
 
     def _fit(self, asked: PoolOptions) -> Fit:
         most, kept, side = self._prompts.limits.max_model_len, asked.truncate_prompt_tokens, asked.truncation_side
-        require(
-            kept in (None, -1) or 1 <= cast(int, kept) <= most, "truncate_prompt_tokens", kept, f"-1, or 1 to {most}"
-        )
+        require(kept is None or kept == -1 or 1 <= kept <= most, "truncate_prompt_tokens", kept, f"-1, or 1 to {most}")
         require(side in (None, "", "left", "right"), "truncation_side", f"{side!r:.40}", "left or right")
         return Fit(kept if kept and kept > 0 else most, kept is not None, side == "left")
 
     async def _prepare(
         self,
         record: CallRecord,
-        variant: Variant,
+        variant: ModelVariant,
         asked: PoolOptions,
         encode: Callable[[], Iterable[PooledInput]],
         characters: int,
@@ -222,7 +229,7 @@ class Pooler:
             requests = new_pool_requests(
                 record.id, inputs, limits, record.tenant, *variant, asked.cache_salt, asked.priority
             )
-            terms = MaskTerms(None, False, list(itertools.repeat(False, len(requests))))
+            terms = MaskTerms(None, False, [False] * len(requests))
             parcels = self._relay.pack(requests, terms) if self._relay else ()
             return PoolCall(record, variant.id, requests, parcels, parts, finish)
 

@@ -9,7 +9,7 @@ from phalanx.formats.peft import Adapter
 _DIGEST_DIGITS = 16
 
 
-class Variant(NamedTuple):
+class ModelVariant(NamedTuple):
     weights_id: str
     """Of the base model alone."""
     adapter: Adapter | None = None

@@ -219,7 +219,7 @@ class PooledInputs:
 def _spans(encoding: Encoding) -> list[range]:
     """Where each of the texts is."""
     owners = encoding.sequence_ids
-    return [range(at := owners.index(text), at + owners.count(text)) for text in sorted(set(owners) - {None})]
+    return [range(at := owners.index(text), at + owners.count(text)) for text in (0, 1) if text in owners]
 
 
 def _added(encoding: Encoding) -> list[list[int]]:

@@ -17,7 +17,7 @@ from phalanx.scheduler.frontend.frontend import Call, Frontend
 from phalanx.scheduler.frontend.guidance import RenderedChat
 from phalanx.scheduler.frontend.output import Delta
 from phalanx.scheduler.frontend.pooler import best_first
-from phalanx.scheduler.frontend.variant import Variant, public_id
+from phalanx.scheduler.frontend.variant import ModelVariant, public_id
 from phalanx.scheduler.telemetry.call_log import CallRecord
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
@@ -114,7 +114,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             prompt_names=list(model.pooling.prompts) if model.pooling else (),
         )
 
-    async def _choose(self, message: Any) -> tuple[Frontend, Variant]:
+    async def _choose(self, message: Any) -> tuple[Frontend, ModelVariant]:
         try:
             frontend = await self._frontends.choose_when_ready(message.model, message.weights_id)
             return frontend, frontend.hold(message.model, message.weights_id)
@@ -128,7 +128,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         return recorded(self._frontends.call_log, f"/{SERVICE_NAME}/{method}", context, message)
 
 
-async def _prepare(frontend: Frontend, variant: Variant, record: CallRecord, message: pb.GenerateRequest) -> Call:
+async def _prepare(frontend: Frontend, variant: ModelVariant, record: CallRecord, message: pb.GenerateRequest) -> Call:
     sampling = await frontend.off_loop(
         sampling_size(message.sampling),
         lambda: frontend.sampling(read_sampling(message.sampling), message.sampling.model_defaults),

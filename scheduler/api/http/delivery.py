@@ -19,7 +19,7 @@ from phalanx.scheduler.api.http.records import record_of
 from phalanx.scheduler.frontend.call_stream import CallStream
 from phalanx.scheduler.frontend.frontend import Call, Frontend
 from phalanx.scheduler.frontend.output import Delta
-from phalanx.scheduler.frontend.variant import Variant
+from phalanx.scheduler.frontend.variant import ModelVariant
 
 _CHEAP = 2_000
 _PIECE_BYTES = 256 << 10
@@ -80,7 +80,7 @@ class Addressed(Protocol):
     request_id: str | None
 
 
-async def choose_to_run(frontends: Frontends, request: Request, body: Addressed) -> tuple[Frontend, Variant]:
+async def choose_to_run(frontends: Frontends, request: Request, body: Addressed) -> tuple[Frontend, ModelVariant]:
     """Names the call, waits for its model if need be, and holds the weights."""
     if not (record := record_of(request.scope)).has_header_id:
         record.rename(body.request_id)

@@ -35,7 +35,7 @@ from phalanx.scheduler.api.http.responses.reply import ResponsesReply
 from phalanx.scheduler.api.http.responses.request import NOTHING_IS_STORED, ResponsesRequest
 from phalanx.scheduler.api.http.responses.truncation import shorten
 from phalanx.scheduler.frontend.frontend import Call, Frontend
-from phalanx.scheduler.frontend.variant import Variant
+from phalanx.scheduler.frontend.variant import ModelVariant
 from phalanx.scheduler.text.conversation import Conversation
 
 
@@ -173,7 +173,7 @@ class _Routes:
 
 async def _prepare(
     frontend: Frontend,
-    variant: Variant,
+    variant: ModelVariant,
     request: Request,
     body: GenerationRequest | MessagesRequest,
     resumed: Sequence[int] = (),
@@ -186,7 +186,9 @@ async def _prepare(
         return await frontend.prepare(record, prompts, sampling, body.add_special_tokens, resumed, variant=variant)
 
 
-async def _prepare_shortened(frontend: Frontend, variant: Variant, request: Request, body: ResponsesRequest) -> Call:
+async def _prepare_shortened(
+    frontend: Frontend, variant: ModelVariant, request: Request, body: ResponsesRequest
+) -> Call:
     record, (_, placement, tokenizer) = record_of(request.scope), frontend.served()
 
     async def fits(chat: Conversation, most: int) -> bool:

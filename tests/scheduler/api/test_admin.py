@@ -25,6 +25,7 @@ def post(server, path, body=b""):
         connection.close()
 
 
+@pytest.mark.slow
 def test_a_call_runs_on_the_adapter_and_the_weights_that_it_names():
     door = MadeUpDoor()
     door.named = {"sql": Adapter("sql", "a" * 64, (), "/adapters/sql"), "law": Adapter("law", "b" * 64, ())}
@@ -87,6 +88,7 @@ def test_only_the_admin_key_changes_a_server(api_key):
     assert not door.admin.mock_calls
 
 
+@pytest.mark.slow
 def test_both_apis_ask_for_the_same_changes():
     door = MadeUpDoor()
     door.admin.update_weights.return_value, door.admin.is_sleeping.return_value = "newer", True

@@ -16,6 +16,8 @@ from phalanx.formats.sentence_model import Pooling
 from tests.scheduler.api.http.calls import COMPLETIONS, ask, begin, refusal, sdk
 from tests.scheduler.api.made_up_door import CONTEXT, MadeUpDoor, made_up, serve, tokenizer
 
+pytestmark = pytest.mark.slow
+
 EMBEDDINGS, RERANK, SCORE = "/v1/embeddings", "/v1/rerank", "/v1/score"
 TEXTS = ["one", "two words", "", "and three more"]
 EMBEDS = Pooling("embed", 8, is_encoder=True, normalize=True, prompts={"query": "query: "})

@@ -58,8 +58,7 @@ def test_texts_and_pairs_are_tokenised_and_cut_as_transformers_does(name, side):
         assert found == [by_transformers(name, text, **options)[0] for text in TEXTS]
         whole = [token_ids for token_ids, _ in inputs.of_texts(TEXTS, WIDE)]
         assert [token_ids for token_ids, _ in inputs.of_tokens(whole, fit)] == found
-        # If both texts are over the limit, tokenizers gives an odd token to the second, and not to the longer.
-        for query, document in itertools.product(TEXTS[:2] if most == 8 else TEXTS, TEXTS):
+        for query, document in itertools.product(TEXTS, TEXTS):
             ((token_ids, task),) = inputs.of_pairs([query], [document], fit, "", (0, 0))
             expected, types = by_transformers(name, query, document, **options)
             assert (token_ids, task.second_segment_start) == (expected, types.index(1) if 1 in types else 0)
@@ -102,6 +101,7 @@ def test_pooling_starts_after_a_prompt_that_is_left_out_or_at_the_last_token():
     assert first("", modes=("lasttoken",)) == 3
 
 
+@pytest.mark.slow
 def test_a_decoder_reads_its_texts_through_a_template_whose_end_is_never_cut(monkeypatch):
     tokenizer = tokenizer_of(REAL)
     assert tokenizer.decode(next(inputs_of(REAL, lower_case=True).of_texts(["Ab"], WIDE, "C "))[0]) == "c ab"

@@ -1,4 +1,4 @@
-"""The body of each route. These models check only types, because `Pooler` checks the ranges for every API."""
+"""The body of each route. These models check only types, because `PoolCalls` checks the ranges for every API."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, cast

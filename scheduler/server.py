@@ -51,6 +51,7 @@ async def run(
     add_roster_service(ports.grpc, flags, driver)
     gateways = FleetService(ReplicaParts(frontend, driver, driver.counters), ports.access.keys)
     gateways.add_to(ports.grpc)
+    driver.on_change = gateways.announce
     async with ports.serve(OneFrontend(frontend), driver.log.incidents):
         on_stop(lambda: driver.on_event(events.Stop()))
         ports.log_start(model=config.model.name, shards=config.device.tensor_parallel_size)

@@ -21,13 +21,21 @@ class Availability:
         self.hurry = False
         """A second stop signal has come, so the server waits for nothing."""
         self._config = config
+        self._refusal = ""
+        """Why even a group that serves takes no requests."""
         self._signalled_at = math.inf
         self._is_ready = self._is_stopping = False
 
     def serve(self) -> Iterator[Action]:
         self.has_timed_out = False
         if not self._is_stopping:
-            yield Refuse("")
+            yield Refuse(self._refusal)
+
+    def refuse(self, reason: str) -> Iterator[Action]:
+        """Holds through recoveries, until it is called with no reason."""
+        self._refusal = reason
+        if not self._is_stopping:
+            yield Refuse(reason)
 
     def set_ready(self, ready: bool) -> SetReady:
         self._is_ready = ready

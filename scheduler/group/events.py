@@ -1,8 +1,11 @@
 """What the lifecycle is told, and what it asks for. A shard is named by its index, which is never used again."""
 
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from phalanx.errors import PhalanxError
 from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import shard_pb2 as pb
 from phalanx.scheduler.group.device_limits import DeviceLimits
@@ -25,6 +28,8 @@ class Work(NamedTuple):
     """Whether it runs nothing but a harmless request of its own."""
     is_in_canary: bool = False
     """Whether a canary is the only step in flight."""
+    weights_in_use: Collection[str] = ()
+    """The ids that open requests and steps in flight name. It is filled in only while there are two."""
 
 
 @dataclass(frozen=True)
@@ -94,9 +99,31 @@ class CanaryRan:
 
     digests: list[bytes]
     times_s: list[float]
+    weights: int = 0
+    """The number of the set that it ran on."""
 
 
-Event = Tick | ModelFound | Heartbeat | Lost | Stop | CannotStart | Blamed | AddShard | DrainShard | CanaryRan
+@dataclass(frozen=True)
+class UpdateWeights:
+    model: Model
+    """The served model, with the new files."""
+
+
+@dataclass(frozen=True)
+class FallAsleep:
+    level: int = 1
+    mode: Literal["wait", "keep", "abort"] = "wait"
+    """Open requests finish first, pause until the server wakes, or fail."""
+
+
+@dataclass(frozen=True)
+class WakeUp:
+    """Only for a server that is asleep."""
+
+
+Order = UpdateWeights | FallAsleep | WakeUp
+"""Each gets one `Answer`, unless the server exits first. No other may be given before that."""
+Event = Tick | ModelFound | Heartbeat | Lost | Stop | CannotStart | Blamed | AddShard | DrainShard | CanaryRan | Order
 
 
 class MirrorPlan(NamedTuple):
@@ -124,6 +151,15 @@ class OpenEpoch:
     ranks: int
     num_states: int
     store_identity: bytes = b""
+
+
+@dataclass(frozen=True)
+class UseWeights:
+    """The server's sets of weights have changed. The engine and the driver both act on it."""
+
+    numbers: Mapping[str, int]
+    """The sets that steps may name, by id. The newest comes first."""
+    lacks_graphs: bool = False
 
 
 @dataclass(frozen=True)
@@ -163,7 +199,9 @@ class Refuse:
 @dataclass(frozen=True)
 class FailRequests:
     reason: str
-    arrived_before: float
+    arrived_before: float = math.inf
+    weights_id: str = ""
+    """If it is given, only the requests on these weights fail."""
 
 
 @dataclass(frozen=True)
@@ -203,10 +241,18 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """Ends an `Order`."""
+
+    result: str | PhalanxError
+    """After an update, the id of the weights."""
+
+
+@dataclass(frozen=True)
 class Exit:
     code: int
 
 
 EngineAction = OpenEpoch | Recall | RunCanary | Pause | Fence | Blame | Refuse | FailRequests
-IoAction = Connect | Disconnect | Send | SetReady | Note | Report | Exit
+IoAction = Connect | Disconnect | Send | SetReady | Note | Report | UseWeights | Answer | Exit
 Action = EngineAction | IoAction

@@ -15,6 +15,7 @@ from phalanx.scheduler.group.lineage import Lineage
 from phalanx.scheduler.group.members.roster import Roster
 from phalanx.scheduler.group.members.shard_view import ShardView
 from phalanx.scheduler.group.silent.canaries import Canaries, setup_of
+from phalanx.scheduler.group.weights.sets import WeightSets, WeightVersion
 from phalanx.scheduler.model import Model
 
 
@@ -29,6 +30,7 @@ class Formation:
         """The size of the cache in the group that joined last."""
         self.choices = KernelChoices(config.device)
         self.canaries = Canaries(config.recovery.check_interval_s)
+        self.weights = WeightSets(config.recovery.recovery_timeout_s)
         self._config = config
         self._roster = roster
         self._fallbacks = fallbacks
@@ -36,6 +38,8 @@ class Formation:
         self.held_key = held_key
         """Names the run's held weights. Empty if weights are not held."""
         self._fallbacks_sent = 0
+        self._slice = pb.Slice()
+        """Rank 0's, in the latest load."""
         self._usual: dict[int, CacheSize] = {}
         """For each size of group, the cache of the first group of that size."""
         self._weight_bytes = self._joined_size = 0
@@ -82,12 +86,25 @@ class Formation:
             return ""
         return f"it has {' or '.join(sorted(found))}, and the rank began with {wanted}, so open streams would change"
 
+    def describe(self, model: Model, version: WeightVersion, is_files_only: bool = False) -> pb.WeightSet:
+        source = version.source or model
+        identity = pb.Identity(weights_id=version.id, settings_digest=model.settings_digest, pin_key=source.pin_key)
+        found = pb.WeightSet(number=version.number, identity=identity, is_files_only=is_files_only)
+        if not version.id:
+            # A worker that has loaded nothing needs a whole slice to check new files.
+            found.files.CopyFrom(self._slice)
+        _point_at(found.files, placement.locate_weights(self._config.model, source, version.source is not None))
+        return found
+
+    def name_current_weights(self) -> None:
+        assert self.placement
+        self.placement = replace(self.placement, weights_id=self.weights.current.id)
+
     def verify(self, model: Model, shards: Sequence[ShardView], epoch: pb.Epoch, number: int = 0) -> Iterator[Action]:
         """Has shards check that their files still hold the group's weights. They answer only if given a `number`."""
-        assert self.placement
-        files, identity = placement.locate_weights(self._config.model, model), self.placement.identity(model)
+        newest = self.describe(model, self.weights.loaded[0])
         for shard in shards:
-            verify = pb.Verify(slice=files, identity=identity, number=number)
+            verify = pb.Verify(slice=newest.files, identity=newest.identity, number=number)
             # A group may be serving on the same cores.
             verify.slice.threads = max(shard.beat.worker.machine.cores // 4, 1)
             yield Send(shard.index, pb.ControlRequest(epoch=epoch, verify=verify))
@@ -99,7 +116,15 @@ class Formation:
         loads = placement.plan_loads(self._config, model, self.placement, placed, self._fallbacks.kernels)
         is_headless = len(members) <= self._headless_size
         weight_bytes = self._weight_bytes + (0 if is_headless else self._head_bytes)
+        in_memory = self.weights.loaded
+        newest = self.describe(model, in_memory[0])
+        others = [each for each in self.weights.all if each.id and each is not in_memory[0]]
         for member, load in zip(members, loads, strict=True):
+            if newest.number:
+                _point_at(load.slice, newest.files)
+            load.weights = newest.number
+            load.identity.CopyFrom(newest.identity)
+            load.other_sets.extend(self.describe(model, each, each not in in_memory) for each in others)
             if is_headless:
                 load.slice.ClearField("drafter")
             if self.choices.is_enabled(self.placement.device):
@@ -113,12 +138,14 @@ class Formation:
             load.self_check |= bool(load.slice.gpu) and len(members) not in self._usual
         return loads
 
-    def load(self, model: Model, epoch: pb.Epoch) -> Iterator[Action]:
+    def load(self, model: Model, epoch: pb.Epoch, is_waking: bool = False) -> Iterator[Action]:
         members = self._roster.members
         if not self.placement:
             self.placement = placement.place(self._config, model, members)
             yield from (notes.Misfit(message=warning) for warning in self.placement.warnings)
+        self.weights.choose()
         loads = self.plan(model, members, {})
+        self._slice = loads[0].slice
         for rank, member in enumerate(members):
             if reason := self.misfit(rank, member):
                 pin = ", or restart with a --cpu-arithmetic that all have" if self.placement.instruction_set else ""
@@ -128,6 +155,9 @@ class Formation:
         yield notes.Loading()
         for member, load in zip(members, loads, strict=True):
             member.gpu, member.slice = load.slice.gpu, load.slice
+            if is_waking:
+                # No dead worker holds the card, and a trainer may keep a part of it for good.
+                load.gpu_free_bytes = 0
             yield Send(member.index, pb.ControlRequest(epoch=epoch, load=load))
 
     def drop_head(self, epoch: pb.Epoch) -> notes.HeadDropped | None:
@@ -149,12 +179,14 @@ class Formation:
         assert self.placement
         return placement.head_crowds_cache(self._config, self.placement, statuses, len(statuses) in self._usual)
 
-    def join(self, epoch: pb.Epoch) -> Iterator[Action]:
+    def join(self, model: Model, epoch: pb.Epoch) -> Iterator[Action]:
         config, members = self._config, self._roster.members
         assert self.placement
         for member in members:
             self.trust_weights(member)
-        self.placement = placement.agree_on_weights(self.placement, members)
+        newest = self.weights.loaded[0]
+        newest.id = placement.agree_on_weights(replace(self.placement, weights_id=newest.id), members).weights_id
+        self.name_current_weights()
         self.placement = placement.limit_speculation(config.batch, self.placement, members)
         statuses, size = [member.beat.worker for member in members], len(members)
         self.choices.collect(members)
@@ -163,13 +195,17 @@ class Formation:
         kernels, self._kernels = self._kernels, [dict(tuning.choices) for tuning in tunings]
         if size not in self._usual or (size == self._joined_size and kernels != self._kernels):
             self._fallbacks.doubt_graphs()
-        if not self.placement.num_blocks:
+        if not self.placement.has_loaded:
+            self.placement = placement.fit_adapters(self.placement, model, statuses[0])
             self.placement = placement.size_cache(config, self.placement, members)
             self._usual[size] = CacheSize(self.placement.num_blocks, self.placement.num_states)
             yield from (notes.Misfit(message=warning) for warning in self.placement.warnings)
-        usual = self._usual.get(size) or placement.divide_cache(config, self.placement, Budget(statuses))
-        is_fixed = bool(config.device.num_gpu_blocks_override)
-        self.cache, self._usual[size] = _cache_that_fits(self.placement, members, usual, is_fixed), usual
+        if self.placement.is_encoder:
+            usual = self._usual[size] = self.cache
+        else:
+            usual = self._usual.get(size) or placement.divide_cache(config, self.placement, Budget(statuses))
+            is_fixed = bool(config.device.num_gpu_blocks_override)
+            self.cache, self._usual[size] = _cache_that_fits(self.placement, members, usual, is_fixed), usual
         if self.cache.blocks < usual.blocks:
             yield notes.CacheShrunk(kv_blocks=self.cache.blocks, before=usual.blocks)
         if self.cache.states < usual.states:
@@ -197,6 +233,12 @@ class Formation:
         for member, tuning in zip(members, tunings, strict=True):
             join.tuning.CopyFrom(tuning)
             yield Send(member.index, pb.ControlRequest(epoch=epoch, join=join))
+
+
+def _point_at(wanted: pb.Slice, files: pb.Slice) -> None:
+    """A merge alone would keep the hub commit of the earlier files."""
+    wanted.MergeFrom(files)
+    wanted.revision, wanted.folder = files.revision, files.folder
 
 
 def _ranks_near(shard: ShardView, *groups: Sequence[ShardView]) -> list[int]:

@@ -4,11 +4,11 @@ gathering -> loading -> joining -> serving
     ^            any of these -> tearing down -> stopped
     '--------------------------------'
 
-A planned change goes through the same states, once the serving group has paused.
+A planned change goes through the same states, once the serving group has paused. A sleep puts the state
+`sleeping` between a teardown and the next gathering.
 """
 
 import enum
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -33,6 +33,8 @@ from phalanx.scheduler.group.restarts import PROVEN_AFTER_STEPS, Restarts
 from phalanx.scheduler.group.silent.pace import Pace
 from phalanx.scheduler.group.teardown import Teardown
 from phalanx.scheduler.group.watchdog import Watchdog, find_partition
+from phalanx.scheduler.group.weights.sleeper import ASLEEP, Sleeper, Wakefulness
+from phalanx.scheduler.group.weights.updater import Updater
 from phalanx.scheduler.model import Model
 
 EXIT_CANNOT_START = 1
@@ -49,6 +51,7 @@ class State(enum.Enum):
     JOINING = enum.auto()
     SERVING = enum.auto()
     TEARING_DOWN = enum.auto()
+    SLEEPING = enum.auto()
     STOPPED = enum.auto()
 
 
@@ -76,6 +79,9 @@ class Lifecycle:
         self._formation = Formation(config, self.roster, self.fallbacks, self._lineage, held_key)
         self.choices = self._formation.choices
         self.resizer = Resizer(config.recovery, self.roster, self._formation, config.device.device != "cpu")
+        self.weights = self._formation.weights
+        self.updater = Updater(config.recovery, self.roster, self._formation)
+        self.sleeper = Sleeper(config.recovery, self.roster)
         self._paused_at: float | None = None
         self._ran_no_request = self._was_probing = self._failed_early = False
         self._work = Work(0, None, 0)
@@ -100,10 +106,21 @@ class Lifecycle:
         if self.state == State.STOPPED or (self._teardown and not self._goes_on(self._teardown)):
             return "stopping"
         if self.state == State.SERVING:
-            return "draining" if self._availability.is_draining else "serving"
-        if self.resizer.is_planned and not self.open_fault:
+            is_awake = self.sleeper.state == Wakefulness.AWAKE
+            return "draining" if self._availability.is_draining else "serving" if is_awake else "sleeping"
+        if self.sleeper.is_down or self.sleeper.is_waking:
+            return "sleeping" if self.sleeper.is_down else "waking"
+        if self._is_planned and not self.open_fault:
             return "changing"
         return "recovering" if self.has_served else "starting"
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._availability.is_draining or self.summary == "stopping"
+
+    @property
+    def _is_planned(self) -> bool:
+        return self.resizer.is_planned or self.updater.is_reloading
 
     @property
     def placement(self) -> Placement | None:
@@ -140,6 +157,8 @@ class Lifecycle:
             self._working_since = now
         if work.oldest_step is None or work.oldest_step != self._work.oldest_step:
             self._worked_until = now
+        if older := self.weights.older:
+            self.weights.observe(older.id in work.weights_in_use, work.is_in_canary, self.state == State.SLEEPING, now)
         self._work, actions = work, self._settle(event, now)
         # Each note gets its epoch as it is made, because one event can start a new epoch.
         return [replace(a, epoch=self.epoch.number) if isinstance(a, notes.Note) else a for a in actions]
@@ -188,20 +207,35 @@ class Lifecycle:
                 yield from self._report(guilty_id, True, now)
             case events.CanaryRan():
                 yield from self._judge_canary(event, now)
+            case events.UpdateWeights(model):
+                self.updater.begin(model, now)
+            case events.FallAsleep():
+                self.sleeper.begin(event, now)
+                yield from self._availability.refuse(ASLEEP)
+                if event.mode == "abort":
+                    yield events.FailRequests("The server was put to sleep before this request finished.")
+            case events.WakeUp():
+                self.sleeper.wake(now)
+                self._down_since = now
+                yield from self._gather(now, now)
 
     def _advance(self, now: float) -> Iterator[Action]:
         if self.state == State.STOPPED or self._awaits_blame:
             return
         yield from self._send_heartbeats(now)
-        yield from self.roster.check_standbys(self.epoch, now)
+        yield from self.roster.check_idle(self.roster.standbys, self.epoch, now)
         yield from self.resizer.retire()
         if self._teardown:
             yield from self._teardown.advance(now, self._availability.hurry)
         cause = self.last_fault or "a shard was told to stop"
         yield from self._availability.advance(self.summary, now - self._down_since, cause, now)
+        if self.summary == "recovering" and self._availability.has_timed_out:
+            yield from self.updater.give_up_waiting()
         if self._teardown:
             if self._teardown.done:
                 yield from self._judge(self._teardown, now)
+        elif self.state == State.SLEEPING and not self._is_replaced:
+            yield from self._sleep(now)
         elif self.state in (State.LOADING, State.JOINING) and (dropped := self._formation.drop_head(self.epoch)):
             yield dropped
             yield from self._fence(None, now, is_change=True)
@@ -226,10 +260,14 @@ class Lifecycle:
         def all_in(phase: pb.Phase) -> bool:
             return all(member.is_in(phase, self.epoch) for member in self.roster.members)
 
-        if self.state == State.GATHERING and now >= self._resume_at:
+        is_waking = self.sleeper.is_waking
+        if self.state != State.SERVING and self._is_sleepy and not self.resizer.is_planned:
+            self.sleeper.fall(now)
+            yield from self._fence(None, now, is_change=True)
+        elif self.state == State.GATHERING and now >= self._resume_at:
             yield from self.resizer.gather(self.epoch, now)
             if self.model and self.resizer.may_load and all_in(pb.PHASE_IDLE):
-                yield from formation.load(self.model, self.epoch)
+                yield from formation.load(self.model, self.epoch, is_waking)
                 self._enter(State.LOADING, now)
             else:
                 # A planned change needs no new worker, and starting one would only slow the change.
@@ -237,9 +275,9 @@ class Lifecycle:
                 yield from self.roster.start(wanted, self.epoch, now)
         elif self.state == State.LOADING and self.model and all_in(pb.PHASE_LOADED) and formation.is_loaded:
             if formation.must_reload:
-                yield from formation.load(self.model, self.epoch)
+                yield from formation.load(self.model, self.epoch, is_waking)
             else:
-                yield from formation.join(self.epoch)
+                yield from formation.join(self.model, self.epoch)
                 self._enter(State.JOINING, now)
         elif self.state == State.JOINING and self.model and self.placement and all_in(pb.PHASE_READY):
             yield from self._serve(self.model, self.placement, now)
@@ -248,6 +286,11 @@ class Lifecycle:
                 yield from self.roster.warm_standbys(self.model.model_type, self.epoch)
             if now - self._entered_at > _STANDBY_DELAY_S and not self._availability.is_draining:
                 yield from self.roster.start(self.roster.standbys, self.epoch, now)
+            newest = self.weights.loaded[0]
+            yield from self.updater.advance(self.model, self.epoch, False, now)
+            if self.weights.loaded[0] is not newest:
+                # The first canary of a set is the record that later ones are compared with.
+                self.pace.hurry(now)
             if self.pace.take_canary(now):
                 yield events.RunCanary()
             yield from self._change(self.model, now)
@@ -256,23 +299,43 @@ class Lifecycle:
 
     def _change(self, model: Model, now: float) -> Iterator[Action]:
         if self._paused_at is None:
-            yield from self.resizer.prepare(model, self.epoch, not self._availability.is_draining, now)
-            if self.resizer.is_prepared:
+            if not (must_end := self._is_sleepy or self.weights.must_reload):
+                yield from self.resizer.prepare(model, self.epoch, not self._availability.is_draining, now)
+            if must_end or self.resizer.is_prepared:
                 self._paused_at = now
                 yield events.Pause()
         elif self._work.has_paused or now - self._paused_at > self._config.step_timeout_s:
-            self.resizer.commit(now)
+            if self.resizer.is_prepared:
+                self.resizer.commit(now)
+            elif self._is_sleepy:
+                self.sleeper.fall(now)
+            else:
+                self.updater.is_reloading = True
             yield from self._fence(None, now, is_change=True)
+
+    @property
+    def _is_sleepy(self) -> bool:
+        return self.sleeper.is_due(self._work.open_requests) and not self._availability.is_draining
+
+    def _sleep(self, now: float) -> Iterator[Action]:
+        assert self.model
+        # Paused requests cannot finish, so a stop does not wait for them.
+        if self._availability.has_drained(0, now):
+            yield from self._fence(None, now)
+        else:
+            yield from self.sleeper.advance(self.epoch, now)
+            yield from self.updater.advance(self.model, self.epoch, True, now)
 
     def _serve(self, model: Model, placement: Placement, now: float) -> Iterator[Action]:
         self._enter(State.SERVING, now)
         (blocks, states), lacks_graphs = self._formation.cache, self.roster.members[0].beat.worker.lacks_graphs
-        was_planned, size, after_s = self.resizer.is_planned, len(self.roster.members), round(now - self._down_since, 2)
+        was_planned, size, after_s = self._is_planned, len(self.roster.members), round(now - self._down_since, 2)
         self._lineage.serve()
         self.choices.settle(self.roster.members)
         self.resizer.served()
         mirror, limits = self._lineage.plan, placement.limits
         identity = store_identity(self.roster.members) if self._config.kv_store else b""
+        yield from self.updater.served()
         yield events.OpenEpoch(
             self.epoch, blocks, limits, lacks_graphs, model.rope_switch, mirror, size, states, identity
         )
@@ -281,7 +344,10 @@ class Lifecycle:
         if self.pace.take_canary(now):
             yield events.RunCanary()
         yield from self._availability.serve()
-        if was_planned:
+        if has_woken := self.sleeper.is_waking:
+            yield from self._availability.refuse("")
+            yield from self.sleeper.woken(now)
+        elif was_planned:
             yield notes.Changed(after_s=after_s, shards=size, of=len(self.roster.seats))
         elif self.has_served:
             yield notes.Recovered(after_s=after_s, open_requests=self._work.open_requests)
@@ -302,7 +368,9 @@ class Lifecycle:
                     max_running_requests=self.max_seqs,
                 )
             yield note
-        yield self._availability.set_ready(not self._availability.is_draining)
+        yield self._availability.set_ready(self.summary == "serving")
+        if has_woken:
+            yield events.Answer("")
 
     # Watching a group
 
@@ -316,7 +384,7 @@ class Lifecycle:
 
     def _judge_canary(self, canary: events.CanaryRan, now: float) -> Iterator[Action]:
         members = self.roster.members
-        self._silent_fault = fault = self._formation.canaries.judge(canary.digests, members, now)
+        self._silent_fault = fault = self._formation.canaries.judge(canary.digests, members, now, canary.weights)
         if fault:
             self._lineage.drop(f"rank {fault.rank} computed wrongly")
             yield events.Recall()
@@ -364,14 +432,24 @@ class Lifecycle:
     # Ending a group
 
     def _fail(self, fault: Fault, now: float) -> Iterator[Action]:
-        """If the model does not fit a resized group, the change is undone, and does not count as a fault."""
-        resizer = self.resizer
-        is_unfit = resizer.is_too_small(fault) or (resizer.is_planned and fault.cause == Cause.MISCONFIGURED)
-        if is_unfit and not self._cannot_start:
+        """If the weights do not fit after a resize, an update or a sleep, that is undone, and is not a fault."""
+        resizer, weights = self.resizer, self.weights
+        is_forming = self.state in (State.LOADING, State.JOINING)
+        if fault.cause != Cause.MISCONFIGURED or self._cannot_start:
+            yield from self._fence(fault, now)
+            return
+        if is_forming and not resizer.is_planned and weights.load_less():
+            yield notes.Misfit(message=f"The group cannot load every set of weights that requests use: {fault}")
+        elif resizer.is_planned or resizer.is_too_small(fault):
             yield from resizer.give_up(fault, now)
-            yield from self._fence(None, now, is_change=True)
+        elif is_forming and weights.is_on_trial and weights.current in weights.loaded:
+            yield from self.updater.refuse(ConfigError(str(fault)))
+        elif self.sleeper.is_waking:
+            self.sleeper.fall(now, fault)
         else:
             yield from self._fence(fault, now)
+            return
+        yield from self._fence(None, now, is_change=True)
 
     def _fence(self, fault: Fault | None, now: float, is_change: bool = False) -> Iterator[Action]:
         work, self._paused_at, self._silent_fault = self._work, None, None
@@ -391,7 +469,7 @@ class Lifecycle:
         self._teardown = Teardown(self._config, self.roster, fault, old, self.epoch, repeated, timeout_s, is_change)
         self.last_fault = fault or self.last_fault
         self._enter(State.TEARING_DOWN, now)
-        if not (is_change and self.resizer.is_planned):
+        if not (is_change and self._is_planned):
             yield self._availability.set_ready(False)
         yield notes.Fenced(level="info" if fault and self.has_served else "debug")
         yield from self._teardown.abort(now)
@@ -428,7 +506,10 @@ class Lifecycle:
             yield from self._exit(0, "The server stopped before this request finished.")
             return
         self.last_fault = fault
-        is_explained = self._blames_kernel(fault)
+        # An update and a wake each limit their own tries.
+        is_explained = self._blames_kernel(fault) or self.updater.is_suspect(fault) or self.sleeper.is_waking
+        yield from self.updater.on_fault(fault)
+        self.sleeper.on_fault(fault, now)
         if fault.rank is not None and self._blames_gpu(fault):
             self.resizer.bar_gpu(fault.rank, now)
         if self.resizer.is_planned:
@@ -466,11 +547,14 @@ class Lifecycle:
 
     def _gather(self, resume_at: float, now: float) -> Iterator[Action]:
         self._resume_at = resume_at
-        self._enter(State.GATHERING, now)
+        self._enter(State.SLEEPING if self.sleeper.is_down else State.GATHERING, now)
         yield from self.resizer.reseat(self.epoch, now)
+        if self.sleeper.is_down:
+            self.weights.loaded, self.updater.is_reloading = [], False
+            yield from self._availability.refuse(ASLEEP)
 
     def _exit(self, code: int, reason: str) -> Iterator[Action]:
         self.state, self._teardown = State.STOPPED, None
         yield events.Refuse(reason)
-        yield events.FailRequests(reason, arrived_before=math.inf)
+        yield events.FailRequests(reason)
         yield events.Exit(code)

@@ -10,7 +10,7 @@ from phalanx.scheduler.group.events import MirrorPlan
 
 
 class _Cache(NamedTuple):
-    """All that a cache's contents depend on, beyond the weights, type and arithmetic that the placement fixes."""
+    """All that a cache's contents depend on, beyond the placement's type and arithmetic, and a block's own weights."""
 
     epoch: int
     mirror_ids: list[str]
@@ -40,7 +40,7 @@ class Lineage:
     ) -> Iterator[notes.Note]:
         """Sets `plan` and `numbered_as` for a group that is about to join."""
         self.plan, self.numbered_as, self._joined = MirrorPlan(), 0, None
-        if not self.key:
+        if not self.key or statuses[0].is_encoder:
             return
         mirrors = [status.mirror for status in statuses]
         if lacking := [rank for rank, mirror in enumerate(mirrors) if not mirror.id]:

@@ -207,6 +207,54 @@ class NoLongerSlow(Note):
     rank: int
 
 
+class Updated(Note):
+    event = "update"
+    message: str = "New requests get the new weights"
+    level: str = "info"
+    weights_id: str
+    after_s: float
+
+
+class UpdateRefused(Note):
+    event = "update_refused"
+    message: str = "The weights were not updated"
+    level: str = "warning"
+    reason: str
+
+
+class NoRoomToStage(Note):
+    event = "update_waits"
+    message: str = "Two sets of weights do not fit, so new requests wait until the open ones have finished"
+    level: str = "info"
+
+
+class WeightsFreed(Note):
+    event = "weights_freed"
+    message: str = "No request uses the older weights, so they are freed"
+    weights_id: str
+
+
+class FellAsleep(Note):
+    event = "sleep"
+    message: str = "Asleep"
+    level: str = "info"
+    after_s: float
+
+
+class SleepTrouble(Note):
+    """The server could not wake, or a shard has kept its memory."""
+
+    event = "sleep"
+    level: str = "warning"
+
+
+class Woke(Note):
+    event = "serve"
+    message: str = "Awake"
+    level: str = "info"
+    after_s: float
+
+
 class Draining(Note):
     event = "drain"
     message: str = "Stopping"

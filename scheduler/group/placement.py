@@ -11,6 +11,7 @@ from phalanx.scheduler.config import BatchConfig, Config, DeviceConfig, ModelCon
 from phalanx.scheduler.group.cache_size import Budget, CacheSize
 from phalanx.scheduler.group.device_limits import DeviceLimits, choose_limits, spare_tokens
 from phalanx.scheduler.group.members.shard_view import ShardView, assign_gpus
+from phalanx.scheduler.group.weights.adapter_fit import Matrices, check_fit, list_matrices
 from phalanx.scheduler.model import Model
 
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
@@ -37,7 +38,7 @@ class Placement:
     num_blocks: int = 0
     """The first group's KV cache, or 0 until it has loaded. A group of another size has another number of blocks."""
     weights_id: str = ""
-    """A digest of the first group's checkpoint, and of the model's settings."""
+    """A digest of the checkpoint that new calls get, and of the model's settings. An update changes it."""
     instruction_set: str = ""
     """The instruction set of every rank, if the ranks use the native CPU kernels."""
     arithmetic: tuple[str, ...] = ()
@@ -47,9 +48,19 @@ class Placement:
     cache_groups: CacheGroups = field(default_factory=CacheGroups)
     num_states: int = 0
     """The first group's recurrent states, or 0 if the model has no recurrent layers."""
+    is_encoder: bool = False
+    """Set once the first group has loaded. An encoder has no cache."""
+    adaptable: Matrices = field(default_factory=dict, repr=False)
+
+    @property
+    def has_loaded(self) -> bool:
+        """Whether the first group has."""
+        return bool(self.num_blocks or self.is_encoder)
 
     @property
     def max_model_len(self) -> int:
+        if self.is_encoder:
+            return self.positions
         return min(self.positions, self.cache_groups.longest_in(self.num_blocks))
 
     def identity(self, model: Model) -> pb.Identity:
@@ -76,12 +87,21 @@ def place(config: Config, model: Model, members: Sequence[ShardView]) -> Placeme
         reference_kernels = True
 
     dtype = _choose_dtype(flags.dtype, model, not on_gpu or all(machine.gpu_bfloat16 for machine in machines))
+    is_encoder = bool(model.pooling and model.pooling.is_encoder)
+    if is_encoder and flags.dtype == "auto" and not on_gpu:
+        # Stored vectors are compared with new ones for years, and an encoder is small enough for exact types.
+        dtype = "float32"
     cards = list(zip(machines, assign_gpus(members), strict=True))
     sizes = [machine.gpu_memory_bytes.get(gpu, 0) for machine, gpu in cards]
     instruction_set = "" if on_gpu or reference_kernels else _agree_on_instruction_set(flags, members, warnings)
     limits = choose_limits(config, min(sizes) if on_gpu else None)._replace(
-        spare_tokens=spare_tokens(config, on_gpu, instruction_set, dtype), pieces_each=16 if on_gpu else 1
+        spare_tokens=0 if model.pooling else spare_tokens(config, on_gpu, instruction_set, dtype),
+        pieces_each=16 if on_gpu else 1,
     )
+    if is_encoder:
+        # A step takes each prompt whole, and by default every rank gets a full share.
+        step_tokens = config.batch.max_num_batched_tokens or limits.max_step_tokens * len(members)
+        limits = limits._replace(max_step_tokens=max(step_tokens, positions))
     placement = Placement(
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
@@ -176,6 +196,7 @@ def plan_loads(
             image_settings=model.image_settings,
             fp8_cache=config.fp8_cache,
             drafter=_drafter(config.batch, model, placement),
+            lora=pb.LoraSlots(slots=model.lora_slots, max_rank=model.max_lora_rank) if model.lora_slots else None,
         )
         wanted.MergeFrom(locate_weights(config.model, model))
         load = pb.Load(
@@ -186,7 +207,7 @@ def plan_loads(
             kv_cache_bytes=flags.kv_cache_memory_bytes,
             gpu_memory_utilization=flags.gpu_memory_utilization,
             local_ranks=local_ranks,
-            self_check=not placement.num_blocks,
+            self_check=not placement.has_loaded,
             gpu_free_bytes=placement.gpu_free_bytes,
             abort_timeout_s=placement.limits.abort_timeout_s,
         )
@@ -210,7 +231,7 @@ def _drafter(flags: BatchConfig, model: Model, placement: Placement) -> pb.Draft
     )
 
 
-def locate_weights(flags: ModelConfig, model: Model) -> pb.Slice:
+def locate_weights(flags: ModelConfig, model: Model, is_update: bool = False) -> pb.Slice:
     """The fields of a slice that find its files."""
     drafter = None
     if own := model.drafter:
@@ -220,7 +241,9 @@ def locate_weights(flags: ModelConfig, model: Model) -> pb.Slice:
         revision=model.revision,
         folder=model.folder,
         config_json=model.config_json,
-        load_format=flags.load_format,
+        # Files that an update brings are real, whatever the server began with.
+        load_format="auto" if flags.load_format == "dummy" and is_update else flags.load_format,
+        pooling_json=model.pooling.to_json() if model.pooling else "",
         drafter=drafter,
     )
 
@@ -239,6 +262,14 @@ def agree_on_weights(placement: Placement, members: Sequence[ShardView]) -> Plac
     if len(holders) > 1:
         raise ConfigError(f"The shards hold different weights: {'; '.join(holders.values())}. Give all the same files.")
     return replace(placement, weights_id=next(iter(holders)))
+
+
+def fit_adapters(placement: Placement, model: Model, status: pb.WorkerStatus) -> Placement:
+    """Learns which matrices can take an adapter, and checks the adapters that the server starts with."""
+    matrices = list_matrices(status.adaptable)
+    for adapter in filter(None, (model.adapter, *model.first_adapters)):
+        check_fit(adapter, matrices)
+    return replace(placement, adaptable=matrices)
 
 
 def fixed_blocks(flags: DeviceConfig, groups: CacheGroups) -> int:
@@ -263,6 +294,8 @@ def divide_cache(config: Config, placement: Placement, budget: Budget) -> CacheS
 
 def size_cache(config: Config, placement: Placement, members: Sequence[ShardView]) -> Placement:
     """Every rank has the same number of blocks, so the rank with the least memory decides."""
+    if members[0].beat.worker.is_encoder:
+        return replace(placement, is_encoder=True, warnings=())
     groups = CacheGroups.of(members[0].beat.worker.cache_groups, placement.limits.max_step_tokens)
     placement, budget = replace(placement, cache_groups=groups), Budget([member.beat.worker for member in members])
     num_blocks, num_states = divide_cache(config, placement, budget)

@@ -14,6 +14,7 @@ from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.engine.store.store import KvStore
 from phalanx.scheduler.group import events, notes
 from phalanx.scheduler.group.lifecycle import Lifecycle, State
+from phalanx.scheduler.request import Request
 from phalanx.scheduler.runtime.stopwatch import Stopwatch
 from phalanx.scheduler.telemetry.crash_report import describe_steps
 
@@ -59,18 +60,26 @@ class Core:
         self._answered: Step | None = None
         self._store_problem = ""
 
+    def submit(self, request: Request, now: float) -> Sequence:
+        weights = self.lifecycle.weights
+        if weights.has_changed and request.weights_id not in ("", *(version.id for version in weights.usable)):
+            reason = f"The weights {request.weights_id}, which this call began on, have been replaced; send it again."
+            raise UnavailableError(self.engine.refusal or reason)
+        return self.engine.submit(request, now)
+
     def on_event(self, event: events.Event, now: float) -> None:
         engine = self.engine
         oldest_step = engine.in_flight[0].number if engine.in_flight else None
         is_probing = engine.probe is not None
         open_requests = engine.batcher.running_count + engine.queued - is_probing
         is_in_canary = len(engine.in_flight) == 1 and engine.in_flight[0].is_canary
+        in_use = engine.weights_in_use() if self.lifecycle.weights.older else ()
         work = events.Work(
-            open_requests, oldest_step, engine.fruitful_steps, engine.has_paused, is_probing, is_in_canary
+            open_requests, oldest_step, engine.fruitful_steps, engine.has_paused, is_probing, is_in_canary, in_use
         )
         for action in self.lifecycle.on(event, now, work):
             self._perform(action, now)
-        if isinstance(event, events.Tick) and self.lifecycle.summary in ("serving", "draining"):
+        if isinstance(event, events.Tick) and self.lifecycle.state == State.SERVING:
             engine.fail_too_long(now)
 
     def on_result(self, shard: int, result: pb.StepResponse) -> None:
@@ -133,7 +142,7 @@ class Core:
         if step.is_canary:
             results = [step.results[rank] for rank in sorted(step.results)]
             digests, times_s = [each.canary_digest for each in results], [each.canary_s for each in results]
-            self.on_event(events.CanaryRan(digests, times_s), now)
+            self.on_event(events.CanaryRan(digests, times_s, step.weights), now)
         elif step.has_damage:
             for rank, result in sorted(step.results.items()):
                 if pages := len(result.damaged_pages) + len(result.damaged_state_pages):
@@ -168,6 +177,9 @@ class Core:
                 assert model and placement
                 engine.rope_switch, engine.batcher.groups = rope_switch, placement.cache_groups
                 engine.max_model_len, engine.vocab_size = placement.max_model_len, model.vocab_size
+                engine.is_encoder, engine.pools = placement.is_encoder, model.pooling is not None
+                held = [member.beat.worker.adapter_digests for member in self.lifecycle.roster.members]
+                engine.adapters.open_epoch(model.lora_slots, held)
                 if mirror.kept_epoch:
                     engine.keep_cache(num_blocks, mirror.block_bytes, num_states, mirror.state_bytes)
                 else:
@@ -186,6 +198,11 @@ class Core:
                     engine.store.fetcher.shares_cores = placement.device == "cpu"
                 if self._stopwatch:
                     self._stopwatch.on_open(epoch.number, engine.kept_tokens, engine.lost_tokens, now)
+            case events.UseWeights(numbers, lacks_graphs):
+                if numbers:
+                    engine.set_weights(numbers, next(iter(numbers)))
+                engine.lacks_graphs |= lacks_graphs
+                self._io.perform(action)
             case events.Recall():
                 if engine.store:
                     engine.store.recall()
@@ -198,9 +215,9 @@ class Core:
                 self._abandoned = [step for step in engine.fence() if not step.is_canary]
             case events.Refuse(reason):
                 engine.refusal = reason
-            case events.FailRequests(reason, arrived_before):
+            case events.FailRequests(reason, arrived_before, weights_id):
                 for sequence in engine.sequences:
-                    if sequence.arrived_at < arrived_before:
+                    if sequence.arrived_at < arrived_before and weights_id in ("", sequence.request.weights_id):
                         engine.fail(sequence, UnavailableError(reason))
             case events.Blame(cause):
                 guilty, is_search = engine.blame(self._abandoned, cause, now)
@@ -214,7 +231,11 @@ class Core:
                 self._io.perform(action)
 
     def _start_stopwatch(self, now: float) -> None:
-        last = self._stopwatch
+        last, sleeper = self._stopwatch, self.lifecycle.sleeper
+        if sleeper.is_down or sleeper.is_waking:
+            # The operator decides how long a sleep lasts, so it is not timed as a pause.
+            self._stopwatch = None
+            return
         if not self.lifecycle.has_served or (last and not last.epoch):
             return
         if last:

@@ -8,6 +8,7 @@ from phalanx.scheduler.engine.engine import Pooled, Started, Token
 from phalanx.scheduler.group.placement import Placement
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Request
+from phalanx.scheduler.runtime.control import Control
 from phalanx.scheduler.telemetry.snapshot import Snapshot
 from phalanx.scheduler.text.conversation import Conversation
 from phalanx.scheduler.text.grammars.guides import Mask
@@ -67,6 +68,9 @@ class Intake(Protocol):
 
 class Door(Intake, Protocol):
     """Leads to this process's own engine."""
+
+    @property
+    def admin(self) -> Control: ...
 
     def weights_ids(self) -> Sequence[str]:
         """The weights that new calls get, and then any older ones that open calls still use."""

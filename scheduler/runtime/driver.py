@@ -20,8 +20,10 @@ from phalanx.scheduler.engine.engine import Started, Step, Yield
 from phalanx.scheduler.engine.sequence import Sequence
 from phalanx.scheduler.group import events
 from phalanx.scheduler.group.notes import Misfit, Note
+from phalanx.scheduler.group.weights.sets import WeightVersion
 from phalanx.scheduler.model import Model
 from phalanx.scheduler.request import Request
+from phalanx.scheduler.runtime.control import Control
 from phalanx.scheduler.runtime.core import MASK_WAIT_S, Core
 from phalanx.scheduler.runtime.door import Lease, Listener, Served
 from phalanx.scheduler.runtime.link import Endpoint, Link
@@ -42,17 +44,20 @@ MOST_ADDED_SHARDS = 8
 """The most shards that can be added after start-up. The scheduler reserves file descriptors for this many."""
 
 
-class _FirstLease:
-    def __init__(self, weights_id: str) -> None:
-        self.weights_id = weights_id
+class _VersionLease:
+    def __init__(self, version: WeightVersion) -> None:
+        self.weights_id = version.id
+        self._version: WeightVersion | None = version
+        version.leases += 1
 
     def release(self) -> None:
-        """The first weights are never freed."""
+        """The lifecycle notices at its next event."""
+        if self._version:
+            self._version.leases -= 1
+            self._version = None
 
 
 class Driver:
-    admin = None
-
     def __init__(
         self, config: Config, endpoints: Listed[Endpoint], set_ready: Callable[[bool], Awaitable[None]]
     ) -> None:
@@ -72,6 +77,10 @@ class Driver:
         )
         addresses = [endpoint.address for endpoint in endpoints]
         self._core = Core(config, run_id, addresses, self, run.mirror_key, run.held_key)
+        self.on_change: Callable[[], None] = lambda: None
+        """Called soon after the sets of weights, the adapters or the state of sleep have changed."""
+        self.admin = Control(config.model, self._core.lifecycle, self.on_event, self._announce)
+        self._pins = pins.PinHolder()
         self._tokenizer: Tokenizer | None = None
         self._endpoints = dict(enumerate(endpoints))
         self._most_shards = len(endpoints) + MOST_ADDED_SHARDS
@@ -107,6 +116,7 @@ class Driver:
             for task in self._tasks:
                 task.cancel()
             weights.let_go()
+            self._pins.keep_only([])
             self._crash_reports.wait(0.5)
 
     def on_event(self, event: events.Event) -> None:
@@ -115,10 +125,8 @@ class Driver:
 
     def on_model(self, model: Model, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        if model.pin_key and not any(endpoint.is_remote for endpoint in self._endpoints.values()):
-            self._spawn(pins.hold(model.pin_key))
-            if model.drafter:
-                self._spawn(pins.hold(pins.drafter_key(model.pin_key)))
+        self.admin.on_model(model, tokenizer)
+        self._hold_pins(model)
         self.on_event(events.ModelFound(model))
 
     def crash(self, error: BaseException) -> None:
@@ -134,18 +142,23 @@ class Driver:
         return Served(lifecycle.model, lifecycle.placement, self._tokenizer)
 
     def hold_weights(self, weights_id: str = "") -> Lease:
-        if weights_id not in ("", ours := self.served().placement.weights_id):
-            raise NotFoundError(f"The request needs the weights {weights_id[:64]}, not {ours}.", "weights_id")
-        return _FirstLease(ours)
+        self.served()
+        usable = self._core.lifecycle.weights.usable
+        if version := next((each for each in usable if weights_id in ("", each.id)), None):
+            return _VersionLease(version)
+        ours = ", ".join(self.weights_ids())
+        raise NotFoundError(
+            f"The request needs the weights {weights_id[:64]}, and this server has {ours}.", "weights_id"
+        )
 
     def weights_ids(self) -> Listed[str]:
-        return [placed.weights_id] if (placed := self._core.lifecycle.placement) and placed.weights_id else []
+        return [version.id for version in self._core.lifecycle.weights.usable if version.id]
 
     def adapters(self) -> Mapping[str, Adapter]:
-        return {}
+        return self.admin.adapters
 
     def submit(self, request: Request, listener: Listener) -> None:
-        sequence = self._sequences[request] = self._core.engine.submit(request, self._clock())
+        sequence = self._sequences[request] = self._core.submit(request, self._clock())
         self._listeners[sequence] = listener
         self._unstarted.add(sequence)
         self.pacer.after_arrival()
@@ -190,13 +203,15 @@ class Driver:
         if not (shard := lifecycle.roster.named(address)):
             known = ", ".join(shard.address for shard in lifecycle.roster.shards)
             raise InvalidRequestError(f"There is no shard {address[:100]}; the scheduler has {known}.")
+        if shard in lifecycle.roster.members and lifecycle.summary in ("sleeping", "waking"):
+            raise InvalidRequestError("The server is asleep; wake it before you drain a shard of its group.")
         if reason := lifecycle.resizer.why_not_drain(shard, lifecycle.epoch, self._clock()):
             raise InvalidRequestError(reason)
         self.on_event(events.DrainShard(address))
 
     def snapshot(self) -> Snapshot:
         group = read_group(self._core.lifecycle, self._clock())
-        return Snapshot(self.ready, group, read_load(self._core.engine), [*self.log.notes])
+        return Snapshot(self.ready, group, read_load(self._core.engine), [*self.log.notes], [*self.adapters()])
 
     # What the core asks for
 
@@ -217,7 +232,15 @@ class Driver:
                 self.log.note(action)
             case events.Report():
                 self.log.report(action, self._decode)
+            case events.UseWeights():
+                assert self._core.lifecycle.model
+                self._hold_pins(self._core.lifecycle.model)
+                self._announce()
+            case events.Answer(result):
+                self._announce()
+                self.admin.on_answer(result)
             case events.Exit(code):
+                self.admin.on_exit()
                 self._exit_code.set_result(code)
 
     def send_step(self, shards: Listed[int], step: pb.StepRequest, batch: Batch | None) -> None:
@@ -246,6 +269,16 @@ class Driver:
         if self._run_timer:
             self._run_timer.cancel()
         self._run_timer = asyncio.get_running_loop().call_later(run.hold_s, self._end_hold, run)
+
+    def _announce(self) -> None:
+        asyncio.get_running_loop().call_soon(self.on_change)
+
+    def _hold_pins(self, model: Model) -> None:
+        """A local shard's pins must outlive the shard, since a trainer may delete the files."""
+        if all(endpoint.is_remote for endpoint in self._endpoints.values()):
+            return
+        keys = [(version.source or model).pin_key for version in self._core.lifecycle.weights.all]
+        self._pins.keep_only([*keys, *map(pins.drafter_key, [model.pin_key, *keys] if model.drafter else ())])
 
     def _end_hold(self, run: Step) -> None:
         with self._changing():

@@ -43,6 +43,10 @@ def read_group(lifecycle: Lifecycle, now: float) -> GroupSnapshot:
         open_fault=lifecycle.open_fault,
         canaries_passed=lifecycle.canaries_passed,
         canary_age_s=None if passed_at is None else max(now - passed_at, 0),
+        weights_ids=[version.id for version in lifecycle.weights.usable if version.id],
+        update=lifecycle.updater.state,
+        sleep_level=lifecycle.sleeper.level,
+        lora_slots=lifecycle.model.lora_slots if lifecycle.model else 0,
     )
 
 
@@ -61,6 +65,7 @@ def read_load(engine: Engine) -> LoadSnapshot:
         engine.batcher.pool,
     )
     states, state_mirror = engine.batcher.states, engine.batcher.state_mirror
+    running_adapters, waiting_adapters = engine.adapter_names()
     return LoadSnapshot(
         running=len(running),
         waiting=len(waiting),
@@ -82,4 +87,7 @@ def read_load(engine: Engine) -> LoadSnapshot:
         acceptance=copy.deepcopy(engine.speculator.acceptance),
         is_drafting=engine.speculator.drafts.is_active,
         store=copy.copy(engine.store.counts) if engine.store else None,
+        running_adapters=running_adapters,
+        waiting_adapters=waiting_adapters,
+        adapter_loads=engine.adapters.loads,
     )

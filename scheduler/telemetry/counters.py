@@ -53,6 +53,7 @@ class Counters:
         """These are in `faults` too, except slow ranks and damaged mirror pages, which lose no group."""
         self.recovery_tokens = dict.fromkeys(("kept", "recomputed"), 0)
         self.last_phases_s = dict.fromkeys(PHASES, 0.0)
+        self.updates = dict.fromkeys(("ok", "refused"), 0)
         self.prompt_tokens = self.prefix_queries = self.prefix_hits = self.planned_changes = 0
 
         self.first_token_s = Histogram(_FIRST_TOKEN_S)

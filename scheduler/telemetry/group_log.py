@@ -47,6 +47,8 @@ class GroupLog:
             case notes.Slow() | notes.MirrorDamaged():
                 self._counters.silent_faults[Cause(note.cause)] += 1
                 self.incidents.append(Incident(note.event, time.monotonic(), {"epoch": note.epoch, "rank": note.rank}))
+            case notes.Updated() | notes.UpdateRefused():
+                self._counters.updates["ok" if isinstance(note, notes.Updated) else "refused"] += 1
             case notes.Resumed(planned=False):
                 self._counters.pause_s.observe(note.pause_s)
                 self._counters.last_phases_s = note.phases_s

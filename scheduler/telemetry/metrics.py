@@ -1,5 +1,6 @@
 """What a scheduler's /metrics says. It is imported by the first scrape, to spare a start."""
 
+import time
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
@@ -13,7 +14,7 @@ from phalanx.scheduler.telemetry.families import Families, Labels, process_text,
 from phalanx.scheduler.telemetry.snapshot import Snapshot
 from phalanx.scheduler.telemetry.usage import TenantUsage
 
-_STATES = ("starting", "serving", "recovering", "changing", "draining", "stopping")
+_STATES = ("starting", "serving", "recovering", "changing", "sleeping", "waking", "draining", "stopping")
 _STORE_COUNTERS = {
     "lookups": "Prefixes that were looked up in the KV store.",
     "written_pages": "Pages written to the KV store.",
@@ -48,7 +49,7 @@ class _SchedulerMetrics:
         placement = self._snapshot.group.placement
         yield from self._make.of_calls(self._counters)
         yield from self._make.of_completions(self._counters, placement.max_model_len if placement else 0)
-        for part in (self._load, self._group, self._pauses, self._checks, self._store):
+        for part in (self._load, self._group, self._weights, self._pauses, self._checks, self._store):
             yield from part()
 
     def _load(self) -> Iterator[Metric]:
@@ -107,6 +108,27 @@ class _SchedulerMetrics:
         spare = max(len(group.shards) + len(group.standbys) - group.full_size, 0)
         yield gauge("phalanx_standbys_ready", "Standbys that could take over now.", group.idle_standbys)
         yield gauge("phalanx_standbys_configured", "Shards beyond those of the full group.", spare)
+
+    def _weights(self) -> Iterator[Metric]:
+        group, load, gauge, counter = self._snapshot.group, self._snapshot.load, self._make.gauge, self._make.counter
+        levels: dict[Labels, float] = {
+            (("sleep_state", name),): level == group.sleep_level
+            for level, name in enumerate(("awake", "weights_offloaded", "discard_all"))
+        }
+        yield gauge("vllm:engine_sleep_state", "1 for awake, or for the level of a sleep.", levels)
+        updates: dict[Labels, float] = {(("outcome", outcome),): n for outcome, n in self._counters.updates.items()}
+        yield counter("phalanx_weight_updates", "Updates of the weights that reached the shards, by outcome.", updates)
+        yield gauge("phalanx_weight_sets", "Sets of weights that requests may use.", len(group.weights_ids))
+        yield gauge("phalanx_adapters", "Adapters that a request can name.", len(self._snapshot.adapters))
+        yield counter("phalanx_adapter_slot_fills", "Times that an adapter was sent to a slot.", load.adapter_loads)
+        if group.lora_slots:
+            adapters = (
+                ("max_lora", str(group.lora_slots)),
+                ("running_lora_adapters", ",".join(load.running_adapters)),
+                ("waiting_lora_adapters", ",".join(load.waiting_adapters)),
+            )
+            # Routers take the series with the latest time as the present one.
+            yield gauge("vllm:lora_requests_info", "The adapters in use, and the time.", {adapters: time.time()})
 
     def _pauses(self) -> Iterator[Metric]:
         counters, load, gauge = self._counters, self._snapshot.load, self._make.gauge

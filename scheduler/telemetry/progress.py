@@ -17,7 +17,7 @@ class ProgressLog:
         self._missing: dict[int, tuple[tuple[str, str], float]] = {}
 
     def update(self, state: str, ranks: Iterable[Mapping[str, Any]], now: float) -> None:
-        if state not in ("starting", "recovering", "changing"):
+        if state not in ("starting", "recovering", "changing", "waking"):
             self._logged.clear()
             return
         for rank, described in enumerate(ranks):

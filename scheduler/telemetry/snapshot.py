@@ -38,6 +38,10 @@ class LoadSnapshot:
     is_drafting: bool
     store: StoreCounts | None = None
     """None without a KV store."""
+    running_adapters: Sequence[str] = ()
+    waiting_adapters: Sequence[str] = ()
+    adapter_loads: int = 0
+    """How often an adapter has been sent to a slot."""
 
     @property
     def cache_usage(self) -> float:
@@ -66,6 +70,11 @@ class GroupSnapshot:
     canaries_passed: int
     canary_age_s: float | None
     """The time since a canary last passed, or None if none has."""
+    weights_ids: Sequence[str] = ()
+    """Those that new calls get, and then any that only open calls use."""
+    update: str | None = None
+    sleep_level: int = 0
+    lora_slots: int = 0
 
     @property
     def is_degraded(self) -> bool:
@@ -79,3 +88,4 @@ class Snapshot:
     load: LoadSnapshot
     notes: Sequence[tuple[str, Note]]
     """The latest, oldest first, each with its time."""
+    adapters: Sequence[str] = ()

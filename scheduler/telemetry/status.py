@@ -21,6 +21,9 @@ def describe(config: Config, snapshot: Snapshot) -> dict[str, Any]:
         "time": timestamp(),
         "model": config.model.name,
         "weights_id": group.placement and (group.placement.weights_id or None),
+        "older_weights_ids": [*group.weights_ids[1:]],
+        "update": group.update,
+        "adapters": [*snapshot.adapters],
         "version": __version__,
         "device": group.placement and group.placement.device,
         "dtype": group.placement and group.placement.dtype,
@@ -120,6 +123,15 @@ def _describe_timeline(timed: Iterable[tuple[str, notes.Note]], open_fault: Faul
                 timeline.append(entry | {"event": "mirror_damaged", "rank": note.rank, "pages": note.pages})
             case notes.NoLongerSlow():
                 timeline.append(entry | {"event": "no_longer_slow", "rank": note.rank})
+            case notes.Updated():
+                timeline.append(entry | {"event": "updated", "detail": note.weights_id, "after_s": note.after_s})
+            case notes.UpdateRefused():
+                # The reason names the operator's files, so only the log and the caller have it.
+                timeline.append(entry | {"event": "update_refused"})
+            case notes.FellAsleep():
+                timeline.append(entry | {"event": "asleep", "after_s": note.after_s})
+            case notes.Woke():
+                timeline.append(entry | {"event": "awake", "after_s": note.after_s})
             case notes.Draining():
                 timeline.append(entry | {"event": "draining"})
     if fence and open_fault:

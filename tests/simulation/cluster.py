@@ -81,6 +81,10 @@ class Cluster:
         self.hosts, self._by_address, self._is_one_machine = [], {}, one_machine or not remote
         self.broken_gpus = set()
         self.wrong_gpus = set()
+        self.folders = {}
+        """The id of the checkpoint in each folder that an update can name."""
+        self.unloadable = set()
+        """The ids that pass every check, and still fail a load."""
         self.kv_heads = 5
         """So that two ranks and three hold different ones."""
         for shard in lifecycle.roster.shards:
@@ -155,6 +159,8 @@ class Host:
         """In place of `max_blocks`. With 0, the weights do not fit."""
         self.weights_id = "weights"
         self.load_parts = 1
+        self.room_for_sets = 2
+        self.stage_s = 0.2
         self.compile_s = 0
         self.fails_check = False
         self.fastest = {}

@@ -58,14 +58,14 @@ def alone(request):
             return tokens[len(request.prompt) :]
 
 
-def make_request(name, prompt=(1, 2, 3), max_model_len=4096, tenant="", **sampling):
+def make_request(name, prompt=(1, 2, 3), max_model_len=4096, tenant="", weights_id="", **sampling):
     sampling = Sampling(**{"max_tokens": 8, "seed": 0, "ignore_eos": True} | sampling)
     return new_request(
-        str(name), list(prompt), sampling, Limits(max_model_len, VOCAB_SIZE, EOS_TOKEN_IDS), None, tenant
+        str(name), list(prompt), sampling, Limits(max_model_len, VOCAB_SIZE, EOS_TOKEN_IDS), None, tenant, weights_id
     )
 
 
-def random_request(rng, name, max_model_len, max_tokens, grammars=False, tenant=""):
+def random_request(rng, name, max_model_len, max_tokens, grammars=False, tenant="", weights_id=""):
     """Prompts are made of few distinct blocks, so they share prefixes, and equal blocks follow different ones."""
     prompt = [token for _ in range(rng.randrange(4)) for token in [rng.choice((1, 1, 1, 2))] * BLOCK_SIZE]
     prompt += rng.choices((1, 2, 3), k=rng.choice((0, 1, rng.randrange(BLOCK_SIZE))))
@@ -74,6 +74,7 @@ def random_request(rng, name, max_model_len, max_tokens, grammars=False, tenant=
         prompt[: max_model_len - 1] or [1],
         max_model_len,
         tenant,
+        weights_id,
         max_tokens=rng.randint(1, max_tokens),
         seed=rng.randrange(3),
         ignore_eos=rng.random() < 0.5,
@@ -138,7 +139,7 @@ class PagedModel:
         """For each sequence of that step and each cache group, the slots that it read, and how many of them are old."""
         self.contexts = []
         """The tokens that each sequence of that step found in the cache, with None before every window."""
-        self._cache, self._kind, self._windows = cache, kind, windows
+        self._cache, self.kind, self._windows = cache, kind, windows
         self._states = states
         self._histories = []
         self._tables = Tables(len(windows))
@@ -177,7 +178,7 @@ class PagedModel:
         self.written, self.used, self.contexts, entries, advances = [], [], [], [], []
         for index, (start, stop, table) in enumerate(list(chunks(step, self._tables, groups))):
             kind, new = (
-                (self._kind, step.rope_lens[4 * index : 4 * index + 4]),
+                (self.kind, step.rope_lens[4 * index : 4 * index + 4]),
                 list(itertools.islice(tokens, stop - start)),
             )
             found = [self._attend(new, start, table[g::groups], w, (g, kind)) for g, w in enumerate(self._windows)]

@@ -18,6 +18,7 @@ from tests.simulation.memory import Copier, is_tainted, tainted
 from tests.simulation.model import PagedModel, garbage
 from tests.simulation.runs import RunningModel
 from tests.simulation.states import STATE_BYTES, States
+from tests.simulation.weight_sets import Sets, without_files
 
 PAGE_BYTES = 64 << 20
 """So large that a restore takes several steps."""
@@ -86,6 +87,9 @@ class Worker(Process):
         self._host = service.host
         self._cluster = service.host.cluster
         self._slice = self._num_blocks = None
+        self.sets = Sets(self._host)
+        self._stage_number = 0
+        self.has_used_gpu = False
         self._group = None
         self._cache, self._mirror = {}, Mirror()
         self._model = self._copier = self._states = self.drafter = None
@@ -116,10 +120,19 @@ class Worker(Process):
         """Runs the step whose collective every rank has reached. `first` is rank 0, which has run it."""
         if self._computing:
             step, masks = self._computing
+            self._use_weights(step)
             self._result = self._model.step(step, masks)
             self._model.samples = first._model.samples
             assert max(self._model.written, default=0) < self._num_blocks * BLOCK_SIZE, "a step wrote past the cache"
             self._cluster.check_contexts(step, self._model.contexts)
+
+    def _use_weights(self, step):
+        """A slot that other weights wrote is as bad as a stale one."""
+        assert (found := self.sets.in_memory.get(step.weights)), "a step names weights that the rank lacks"
+        for chunk in self._cluster.batches[step.epoch.number, step.step]:
+            assert chunk.sequence.request.weights_id in ("", found), "a request ran on other weights than its own"
+        fallbacks = len(self._slice.fallbacks)
+        self._model.kind = fallbacks if found == self._host.weights_id else (fallbacks, found)
 
     def _is_wrong(self):
         return self.has_gone_wrong or self._host.is_wrong or self._slice.gpu in self._cluster.wrong_gpus
@@ -277,6 +290,10 @@ class Worker(Process):
         if (blocks := self._host.blocks_by_size.get(load.slice.size, self._host.max_blocks) - taken) <= 0:
             self._slice, kind = None, pb.Failure.KIND_OPTIONAL_HEAD if head_blocks else pb.Failure.KIND_CONFIG
             return self._fail(epoch, pb.Failure(kind=kind, message="There is no room."))
+        self.has_used_gpu |= bool(load.slice.gpu)
+        if problem := self.sets.load(load):
+            return self._fail(epoch, pb.Failure(kind=pb.Failure.KIND_CONFIG, message=problem))
+        weights_id, wanted = self.sets.in_memory[load.weights], without_files(load.slice)
         self._held = load.slice.rank, load.slice.size
         if load.distrusts_weights:
             self._cluster.seen["distrusted weights"] += 1
@@ -286,7 +303,7 @@ class Worker(Process):
             self._check_soon()
         if self._slice:
             self._slice.threads = load.slice.threads
-        if self._slice != load.slice:
+        if self._slice != wanted:
             for _ in range(self._host.load_parts):
                 yield 0.1
                 self.status.done += 1
@@ -295,11 +312,11 @@ class Worker(Process):
             if self._host.fails_check and not load.slice.fallbacks and not load.ahead:
                 self._update(epoch, phase=pb.PHASE_LOADED, failed_checks={"linear": "it is wrong"})
                 return
-            self._slice = load.slice
+            self._slice = wanted
         if load.tuning.may_time and (yield from self._choose(epoch, load.tuning)):
             return
         if load.ahead:
-            self._update(epoch, phase=pb.PHASE_IDLE, prepared=load.ahead, weights_id=self._host.weights_id)
+            self._update(epoch, phase=pb.PHASE_IDLE, prepared=load.ahead, weights_id=weights_id)
         elif epoch == self.status.epoch:
             self._group = self._cluster.group(epoch, load.slice.size)
             mirror = pb.MirrorStatus(id=self._host.memory.id, page_bytes=PAGE_BYTES, room_bytes=1000 * PAGE_BYTES)
@@ -314,7 +331,7 @@ class Worker(Process):
                 max_blocks=blocks * len(self._cluster.windows),
                 capacity_blocks=blocks * len(self._cluster.windows),
                 cache_groups=groups,
-                weights_id=self._host.weights_id,
+                weights_id=weights_id,
                 fallback_count=len(load.slice.fallbacks),
                 has_drafter=bool(self._cluster.talent and load.slice.HasField("drafter")),
                 head_blocks=head_blocks * len(self._cluster.windows),
@@ -340,9 +357,33 @@ class Worker(Process):
         return False
 
     def verify(self, epoch, verify):
-        problem = "" if self._host.weights_id == verify.identity.weights_id else "its files have changed"
+        is_same = verify.slice.folder or self._host.weights_id == verify.identity.weights_id
+        problem = "" if is_same else "its files have changed"
         if verify.number:
             self._update(epoch, verified=verify.number, files_problem=problem)
+
+    def stage(self, epoch, stage):
+        """New files take a while, during which steps go on."""
+
+        def finish():
+            if self._stage_number == stage.number and epoch == self.status.epoch:
+                if is_new and (kind := self._host.spring("stage")):
+                    return next(self._suffer(epoch, kind), None)
+                self.status.staged.CopyFrom(self.sets.stage(stage))
+                self._on_status()
+            return None
+
+        self._stage_number, is_new = stage.number, not all(each.identity.weights_id for each in stage.sets)
+        if is_new:
+            self.after(self.clock.rng.uniform(0.5, 1) * self._host.stage_s, finish)
+        else:
+            finish()
+
+    def sleep(self, epoch, held_key):
+        assert not self._group, "a rank was told to sleep in its group"
+        if not (yield from self._suffer(epoch, self._host.spring("sleep"))):
+            self._slice, self._cache, self._mirror, self.sets = None, {}, Mirror(), Sets(self._host)
+            self._update(epoch, is_asleep=True)
 
     def join(self, epoch, join):
         self._mirror.carry_on(epoch.number, join.kept_epoch)
@@ -403,6 +444,8 @@ class Worker(Process):
         """Its digest changes with all that a real one may change with."""
         own = self._slice
         setup = own.rank, own.size, sorted(own.fallbacks), self.machine.gpu_names.get(own.gpu), self._is_wrong()
+        assert (found := self.sets.in_memory.get(step.weights)), "a canary names weights that the rank lacks"
+        setup += (found,)
         digest = blake2b(repr(setup).encode(), digest_size=8).digest()
         self._cluster.seen["canaries"] += not own.rank
         self._mirror.after(step, [])

@@ -54,6 +54,7 @@ class World:
         self.wrong_tokens_at = []
         """When each step that a silent fault had spoiled delivered its tokens."""
         self.on_note = lambda note: None
+        self.on_answer = lambda result: None
         self._calls = {}
         self._links = {}
         self._masks_begun = set()
@@ -89,6 +90,19 @@ class World:
     def signal(self):
         self.on_event(events.Stop())
 
+    def ask(self, order):
+        """Returns the answer to an update, a sleep or a wake."""
+        answers = []
+        self.on_answer = answers.append
+        self.on_event(order)
+        self.run_until(lambda: answers)
+        return answers[0]
+
+    def new_weights(self, weights_id):
+        """Saves a checkpoint, and returns the order to serve it."""
+        self.cluster.folders[folder := f"/saved/{len(self.cluster.folders)}"] = weights_id
+        return events.UpdateWeights(replace(self._model, name=folder, folder=folder, pin_key=folder.encode()))
+
     def add_shard(self):
         host = self.cluster.add_host(f"host{len(self.hosts)}:1")
         self.on_event(events.AddShard(host.address))
@@ -112,7 +126,7 @@ class World:
         call = Call(request)
         self.calls.append(call)
         try:
-            call.sequence = self.engine.submit(request, self.clock.now)
+            call.sequence = self._core.submit(request, self.clock.now)
         except PhalanxError as error:
             self._end(call, error)
         else:
@@ -191,7 +205,8 @@ class World:
                     self._end(call, output.finish_reason)
             else:
                 is_too_long = not self.engine.batcher.can_hold(sequence)
-                assert is_too_long or not self.ready, "a request failed while the server was ready"
+                was_told = self.lifecycle.summary == "sleeping" or self.lifecycle.weights.has_changed
+                assert is_too_long or was_told or not self.ready, "a request failed while the server was ready"
                 self._end(call, output)
 
     def _mask(self, sequence, took_s):
@@ -239,6 +254,8 @@ class World:
                 self.ready = ready
             case Note():
                 self.on_note(action)
+            case events.Answer(result):
+                self.on_answer(result)
             case events.Exit(code):
                 self.exit_code = code
         self.log.append((self.clock.now, action))

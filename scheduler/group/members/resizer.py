@@ -44,6 +44,7 @@ class Change:
         self._loading: list[ShardView] = []
         self._verifying: list[ShardView] = []
         self._number = 0
+        self._weights_id = ""
         self._began_at = 0.0
 
     def begin(self, model: Model, epoch: pb.Epoch, number: int, now: float) -> Iterator[Action]:
@@ -54,7 +55,7 @@ class Change:
             for shard in self.gpus:
                 yield from self._roster.reject(shard, Fault(Cause.MISCONFIGURED, None, str(error)), epoch, now)
             return
-        self._number, self._began_at = number, now
+        self._number, self._began_at, self._weights_id = number, now, loads[0].identity.weights_id
         for shard, load in zip(members, loads, strict=True):
             # A newcomer that takes over a leaver's GPU must wait for its memory.
             if shard in self.gpus and load.slice.gpu not in busy:
@@ -70,12 +71,11 @@ class Change:
 
     def advance(self, epoch: pb.Epoch, now: float) -> Iterator[Action]:
         """Checks the newcomers' progress. Rejecting a newcomer at this stage does not pause the serving group."""
-        assert self._formation.placement
         late = [shard for shard in self._loading if shard.beat.worker.prepared != self._number]
         faults = {}
         if late and (stall := self._watchdog.find_late_rank(epoch, pb.PHASE_LOADED, late, now)):
             faults[late[0]] = Fault(stall.cause, None, stall.detail)
-        ours = self._formation.placement.weights_id
+        ours = self._weights_id
         for shard in self._loading:
             if shard not in late and (found := shard.beat.worker.weights_id) not in ("", ours):
                 detail = f"{shard.address} has the weights {found}, and the group has {ours}; give it the same files"

@@ -152,7 +152,8 @@ class Roster:
             self.holds.strike(standby, now)
         if self._complaints.get(standby) != fault.cause:
             self._complaints[standby] = fault.cause
-            yield notes.StandbyLost(message=f"A standby failed and will be replaced: {fault}")
+            who = "A sleeping shard" if standby in self.members else "A standby"
+            yield notes.StandbyLost(message=f"{who} failed and will be replaced: {fault}")
         yield from self.write_off(standby, epoch, now)
 
     def drop(self, shard: ShardView) -> Iterator[Action]:
@@ -165,9 +166,9 @@ class Roster:
         self.holds.strike(shard, now)
         yield from self.drop(shard)
 
-    def check_standbys(self, epoch: pb.Epoch, now: float) -> Iterator[Action]:
-        """Replaces the workers of faulty standbys. The group is not affected."""
-        for shard in self.standbys:
+    def check_idle(self, shards: Sequence[ShardView], epoch: pb.Epoch, now: float) -> Iterator[Action]:
+        """Replaces the faulty workers of shards that are in no group: standbys, and all shards during a sleep."""
+        for shard in shards:
             if shard.beat.stopping:
                 yield from self.dismiss(shard, now)
                 continue

@@ -9,7 +9,9 @@ from phalanx.scheduler.group.members.shard_view import ShardView
 
 
 def store_identity(members: Sequence[ShardView]) -> bytes:
-    """Names all that the layout and the bits of a loaded group's pages depend on, apart from the tokens.
+    """Names all that the layout and the bits of a loaded group's pages depend on, apart from the prefix key.
+
+    That key has the tokens, the weights and the adapter.
 
     A group with exact arithmetic leaves out its size. Any other says that it is not exact, so that a replica which
     promises the same bits never takes its pages.
@@ -21,7 +23,6 @@ def store_identity(members: Sequence[ShardView]) -> bytes:
     identity = {
         "phalanx": __version__,
         "libraries": sorted({_libraries(each.machine, bool(wanted.gpu)) for each in statuses}),
-        "weights": first.weights_id,
         "types": [wanted.dtype, wanted.quantization, wanted.fp8_cache],
         "model": [wanted.config_json, wanted.image_settings, first.uses_transformers],
         "kernels": [wanted.instruction_set, wanted.reference_kernels, sorted(wanted.fallbacks)],

@@ -16,12 +16,13 @@ _INTERVALS_TO_PROVE = 30
 
 
 class CanarySetup(NamedTuple):
-    """All that may change the bits of a rank's canary without a fault. The weights and their type never change."""
+    """All that may change the bits of a rank's canary without a fault. The type never changes."""
 
     rank: int
     size: int
     kernels: Hashable
     hardware: Hashable
+    weights: int = 0
 
 
 def setup_of(wanted: pb.Slice, status: pb.WorkerStatus, tuning: pb.Tuning) -> CanarySetup:
@@ -70,12 +71,15 @@ class Canaries:
         """One wrong result may be a passing upset, and two are not."""
         return {device for device, count in self._wrong_results.items() if count >= _WRONG_RESULTS_TO_BAR}
 
-    def judge(self, digests: Sequence[bytes], members: Sequence[ShardView], now: float) -> Fault | None:
+    def judge(
+        self, digests: Sequence[bytes], members: Sequence[ShardView], now: float, weights: int = 0
+    ) -> Fault | None:
         """A digest is empty if its rank cannot promise the same bits twice."""
         details: dict[int, str] = {}
-        for rank, (setup, digest, member) in enumerate(zip(self.setups, digests, members, strict=True)):
+        for rank, (joined, digest, member) in enumerate(zip(self.setups, digests, members, strict=True)):
             if not digest:
                 continue
+            setup = joined._replace(weights=weights)
             is_fresh = member.beat.worker.weights_origin == pb.WEIGHTS_ORIGIN_FILES
             proven_at = now if is_fresh else now + _INTERVALS_TO_PROVE * self._interval_s
             record = self._records.setdefault(setup, _Digest(digest, proven_at))
@@ -96,6 +100,10 @@ class Canaries:
         for setup, record in list(self._records.items()):
             if (setup.rank, setup.size) == (rank, size) and record.passed_at < record.proven_at:
                 del self._records[setup]
+
+    def forget(self, weights: int) -> None:
+        """That set of weights has been freed."""
+        self._records = {setup: record for setup, record in self._records.items() if setup.weights != weights}
 
     def pardon(self, devices: Collection[str]) -> None:
         for device in devices:

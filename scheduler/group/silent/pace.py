@@ -102,6 +102,11 @@ class Pace:
             self._canary_at = math.inf
         return is_due
 
+    def hurry(self, now: float) -> None:
+        """Brings the next canary forward, unless one is running or there are none."""
+        if self._canary_at < math.inf:
+            self._canary_at = now
+
     def on_step(self, compute_s: Sequence[float], tokens: int, took_s: float, now: float) -> None:
         """Brings the next canary forward if a rank seems slow, or, where ranks cannot tell, if all steps do."""
         self.sample_at = now + _SAMPLE_GAP_S
@@ -117,8 +122,8 @@ class Pace:
             if is_news := self._whole_steps.has_slow_steps:
                 self._whole_steps.steps.clear()
                 self.sample_at = now + _WATCH_GAP_S
-        if is_news and self._canary_at < math.inf:
-            self._canary_at = now
+        if is_news:
+            self.hurry(now)
 
     def on_canary(self, times: Sequence[float], now: float) -> Iterator[notes.Note]:
         if not all(times):

@@ -29,6 +29,8 @@ class Machine:
         self.id = f"mirror{next(self._ids)}"
         self.damaged_weights = set()
         """The held weights that no longer match their checksums, by rank and size."""
+        self.pins = {}
+        """The id of each pinned checkpoint, by its key."""
         self.rows = {}
         """By KV head and place."""
         self.shapes = {}

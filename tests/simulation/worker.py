@@ -132,7 +132,7 @@ class Worker(Process):
         for chunk in self._cluster.batches[step.epoch.number, step.step]:
             assert chunk.sequence.request.weights_id in ("", found), "a request ran on other weights than its own"
         fallbacks = len(self._slice.fallbacks)
-        self._model.kind = fallbacks if found == self._host.weights_id else (fallbacks, found)
+        self._model.kind = (fallbacks, found) if step.weights and found != "weights" else fallbacks
 
     def _is_wrong(self):
         return self.has_gone_wrong or self._host.is_wrong or self._slice.gpu in self._cluster.wrong_gpus

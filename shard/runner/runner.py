@@ -55,7 +55,7 @@ _SCORED_AT_ONCE = 64
 _NO_MASKS = pb.Masks()
 
 
-def use_own_stream(device: torch.device) -> None:
+def _use_own_stream(device: torch.device) -> None:
     """The default stream cannot be captured. With one stream for everything, nothing needs ordering.
 
     What this thread has queued on the default stream, such as the packing of weights, still comes first.
@@ -78,7 +78,7 @@ class Runner:
         number: int = 0,
     ) -> None:
         """`number` is what steps call this first set of weights."""
-        use_own_stream(ops.device)
+        _use_own_stream(ops.device)
         self.slice = wanted
         self.ops, self._is_on_cpu = ops, ops.device.type == "cpu"
         first = (
@@ -302,7 +302,7 @@ class Runner:
         """
         launched = Launched(step, self._group, next(self._stagings))
         launched.staging.reset()
-        if step.weights != self._number:
+        if step.weights != self._number and (step.weights in self.weights or _reads_weights(step)):
             self._use(step.weights)
         for part in step.adapter_parts:
             if not self.adapters:
@@ -319,7 +319,7 @@ class Runner:
                 self._capture_next(launched)
             if step.runs_canary and is_repeatable(self.ops):
                 launched.canary = self._launch_canary(launched.staging)
-            launched.lacks_graphs = self.lacks_graphs_for(step.weights)
+            launched.lacks_graphs = self.lacks_graphs_for(self._number)
             launched.staging.seal()
             return launched
         if pooler := self._in_use.pooler:
@@ -554,6 +554,11 @@ class Runner:
         assert self.cache
         adapters = step_adapters(self.adapters, inputs)
         return StepContext(self.ops, self._group, self.cache, inputs.layouts, self.states, inputs.states, {}, adapters)
+
+
+def _reads_weights(step: pb.StepRequest) -> bool:
+    """A step that only moves blocks or fills a slot may name any set."""
+    return bool(step.query_lens or step.runs_canary or step.captures_graph or step.images.pieces or step.images.begun)
 
 
 def _check_run(step: pb.StepRequest) -> None:

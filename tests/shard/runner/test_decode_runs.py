@@ -95,7 +95,7 @@ def test_two_ranks_give_the_bits_of_one_and_end_a_run_together(tiny, transport):
 def test_a_run_is_padded_for_a_graph_whose_check_may_fail_in_its_middle(tiny, monkeypatch, fails):
     history, new_ops = stand_in_for_graphs(monkeypatch), lambda: GraphSafeOps(torch.device("cpu"), torch.float32)
     if fails:
-        monkeypatch.setattr(Graphs, "_replay", lambda self, size: self._output[: size.tokens])
+        monkeypatch.setattr(Graphs, "_replay", lambda self, key: self._output[: key[0].tokens])
     expected = generate(joined(tiny, new_ops(), enforce_eager=True), SINGLE[:7], is_plain=True)
     assert generate(joined(tiny, new_ops()), [5, 2], is_plain=True) == expected
     assert (history.count("begin"), history.count("replay")) == (1, 0 if fails else 6)

@@ -94,6 +94,7 @@ def test_nothing_keeps_a_dropped_set_or_its_drafter(folders, dropped):
     finally:
         gc.enable()
     assert list(stream(runner, 1 - dropped, 0)) == kept
+    runner.launch(pb.StepRequest(weights=dropped)).wait()
     with pytest.raises(ValueError, match="does not have"):
         next(stream(runner, dropped, 0))
 

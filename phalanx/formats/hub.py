@@ -12,6 +12,7 @@ from phalanx.errors import ConfigError, first_line
 from phalanx.host.logs import log
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _LFS_POINTER = b"version https://git-lfs"
 _PATIENCE_S = 2
 """For a hub that is only asked whether a cached model has changed."""
@@ -99,6 +100,9 @@ def fetch(model: str, revision: str | None, name: str, progress: Progress = lamb
         not_found = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
         remembered = huggingface_hub.try_to_load_from_cache(model, name, revision=revision) is not None
         if name != CONFIG and (not_found or remembered or isinstance(cause, errors.OfflineModeIsEnabled)):
+            return None
+        # An adapter's repository has no config.json.
+        if not_found and fetch(model, revision, ADAPTER_CONFIG):
             return None
         reason = f"it is not a folder, {name} is not cached, and {_explain(cause, revision)}"
     except Exception as error:

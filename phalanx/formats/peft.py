@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from phalanx.errors import ConfigError, first_line
 from phalanx.formats import hub
 
-CONFIG = "adapter_config.json"
+CONFIG = hub.ADAPTER_CONFIG
 _WEIGHTS = "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}

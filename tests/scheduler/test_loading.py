@@ -25,16 +25,6 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("has_base", [True, False])
-def test_an_adapter_is_refused_by_the_names_of_its_files(folder, has_base):
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    (folder / "adapter_model.bin").write_text("Never read.")
-    if not has_base:
-        (folder / "config.json").unlink()
-    with pytest.raises(ConfigError, match=r"PEFT adapter \(adapter_config.json, adapter_model.bin\).*Merge it"):
-        load_model(ModelConfig(str(folder)))
-
-
 def test_a_link_is_resolved_once(folder, tmp_path):
     (link := tmp_path / "current").symlink_to(folder)
     model, _ = load_model(ModelConfig(str(link)))

@@ -9,13 +9,13 @@ import time
 import pytest
 from huggingface_hub import constants, hf_api
 
-from phalanx.errors import ConfigError
 from phalanx.formats.hub import fetch
 from phalanx.scheduler.config import ModelConfig
 from phalanx.scheduler.loading import load_model
 from phalanx.shard.weights.files import find_weights
 from tests.commands import shard_address
 from tests.models import save_tiny_llama
+from tests.scheduler.test_adapter_folders import save_adapter
 
 COMMIT = "1" * 40
 STATUSES = {"GatedRepo": 401, 403: 403, 429: 429, 503: 503}
@@ -149,14 +149,16 @@ def test_a_cache_with_only_another_format_gets_transformers_files(hub, cached, s
     assert [path.name for path in found] == sorted(path.name for path in hub.folder.glob("model-*"))
 
 
-def test_an_adapter_on_the_hub_is_refused(hub, cached):
-    (hub.folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    (hub.folder / "adapter_model.safetensors").write_text("Never read.")
-    with pytest.raises(ConfigError, match=r"PEFT adapter \(adapter_config.json, adapter_model.safetensors\)"):
-        load_model(ModelConfig("owner/model"))
+def test_an_adapter_on_the_hub_is_found_beside_its_base_or_alone(hub, cached, tiny):
+    save_adapter(hub.folder, base_model_name_or_path=str(tiny))
+    adapter = load_model(ModelConfig("owner/model"))[0].adapter
     hub.refusal = 503
-    with pytest.raises(ConfigError, match="PEFT adapter"):
-        load_model(ModelConfig("owner/model"))
+    assert adapter and load_model(ModelConfig("owner/model"))[0].adapter == adapter
+    hub.refusal = None
+    for folder in (hub.folder, cached):
+        (folder / "config.json").unlink()
+    model, _ = load_model(ModelConfig("owner/model"))
+    assert (model.name, model.adapter) == (str(tiny), adapter)
 
 
 def test_so_does_a_cached_tokenizer(hub, cached, tiny):

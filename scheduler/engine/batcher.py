@@ -460,7 +460,7 @@ class Batcher:
         if not self._uses_prefix_cache(sequence):
             return 0
         if sequence.request.task:
-            return sequence.pooled_to
+            return sequence.sums.stop
         return sequence.unscored.start if sequence.unscored else sequence.length - 1
 
     def _victim_for(self, sequence: Sequence, blocks: int) -> Sequence | None:

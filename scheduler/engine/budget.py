@@ -42,7 +42,7 @@ class StepBudget:
     def cost(self, sequence: Sequence) -> int | None:
         """The most bytes that a sequence adds, or None if they do not fit. A step's first sequence always fits."""
         request = sequence.request
-        cost = max(_VECTOR_BYTES, len(sequence.sums)) if request.task else request.shared.mask_bytes
+        cost = max(_VECTOR_BYTES, len(sequence.sums.data)) if request.task else request.shared.mask_bytes
         if (biases := sequence.biases_at(sequence.wanted)) and id(biases) not in self._biases:
             cost += len(biases.token_ids) + len(biases.values)
         has_table, has_tally = self._encoder.shards_hold(sequence)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence as Listed
+from typing import NamedTuple
 
 from phalanx.formats.rope_config import RopeSwitch
 from phalanx.protos import shard_pb2 as pb
@@ -13,8 +14,20 @@ _NEVER = 2**30 - 1
 """Longer than any sequence, and small enough for Python's fast comparison of integers."""
 
 
+class Sums(NamedTuple):
+    """How far a sequence has been pooled."""
+
+    stop: int
+    """The first position that is still to be added."""
+    data: bytes = b""
+    """What the ranks have made of the positions so far. Only they read it."""
+
+
 class Sequence:
-    """Prefill and decode are one thing here: computing the tokens from `scheduled` up to `wanted`."""
+    """Prefill and decode are one thing here: computing the tokens from `scheduled` up to `wanted`.
+
+    It must have fewer than 30 fields. From there on, CPython reads and writes all of them more slowly.
+    """
 
     def __init__(self, request: Request, number: int, arrived_at: float, rope_switch: RopeSwitch | None = None) -> None:
         self.request, self.arrived_at = request, arrived_at
@@ -30,8 +43,7 @@ class Sequence:
         self.finished = False
         self.scores: list[pb.Logprobs] = []
         """The log-probabilities of the prompt's tokens, from its second token on."""
-        self.sums, self.pooled_to = b"", request.task.first_position if request.task else 0
-        """If it pools: what the ranks have made of its positions so far, and the first position still to add."""
+        self.sums = Sums(request.task.first_position if request.task else 0)
 
         self.mask: bytes | None = None
         """The tokens that its grammar allows next, once they are known. An empty mask allows every token."""
@@ -165,7 +177,7 @@ class Sequence:
         """Notes that a step computes its tokens up to `stop`. Returns whether that step also samples a token."""
         self.scheduled = stop
         if self.request.task:
-            if stop > self.pooled_to:
+            if stop > self.sums.stop:
                 self.pending, self.is_behind = 1, False
             return False
         if stop < self.length + self.pending:
@@ -228,12 +240,12 @@ class Sequence:
             self.scores.clear()
 
     def commit_sums(self, sums: bytes, stop: int) -> None:
-        self.sums, self.pooled_to, self.pending = sums, stop, 0
+        self.sums, self.pending = Sums(stop, sums), 0
 
     def forget_sums(self) -> None:
         """Only for a sequence that holds no blocks, since the positions that it pools must be computed again."""
         if task := self.request.task:
-            self.sums, self.pooled_to = b"", task.first_position
+            self.sums = Sums(task.first_position)
 
     def take_back(self) -> None:
         """Forgets its samples in flight. Its last token will be computed again."""

@@ -16,12 +16,12 @@ def describe_pooling(step: pb.StepRequest, batch: Batch) -> None:
     """Adds an entry for each chunk that has positions to pool, and notes those chunks in the batch."""
     for index, chunk in enumerate(batch.chunks, len(batch.followers)):
         sequence = chunk.sequence
-        if (task := sequence.request.task) and chunk.stop > sequence.pooled_to:
+        if (task := sequence.request.task) and chunk.stop > sequence.sums.stop:
             batch.pooled.append(chunk)
             step.pooling.add(
                 sequence=index,
-                first_position=sequence.pooled_to,
-                sums=sequence.sums,
+                first_position=sequence.sums.stop,
+                sums=sequence.sums.data,
                 finishes=chunk.stop == sequence.length,
                 second_segment_start=task.second_segment_start,
             )

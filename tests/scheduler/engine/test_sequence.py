@@ -17,3 +17,8 @@ def test_only_a_sequences_own_methods_change_it():
     others = {name for _, name in written if not name.startswith("self.")}
     assert ("sequence.py", "self.scheduled") in written
     assert others <= {"engine.rope_switch", "cursor.cache", "job.number"}
+
+
+def test_a_sequence_has_few_enough_fields_for_quick_access():
+    """With 30, the engine's work for a large decode step takes twice as long."""
+    assert len(vars(Sequence(make_request(""), 1, 0))) < 30

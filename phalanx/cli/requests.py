@@ -46,7 +46,9 @@ class RequestFlags(AccessFlags):
 
 def add_request_flags(parser: argparse.ArgumentParser, kind: type[RequestFlags]) -> None:
     # It has no variable, because PHALANX_MODEL is the folder or hub name that a server loads.
-    parser.add_argument("--model", metavar="NAME", help="which model, if a gateway's replicas serve several")
+    parser.add_argument(
+        "--model", metavar="NAME", help="an adapter, or which model if a gateway's replicas serve several"
+    )
     add_flags(parser, kind)
 
 

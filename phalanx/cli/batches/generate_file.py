@@ -23,13 +23,14 @@ def run_file(source: str, form: str, target: str | None, connect: Callable[[], C
     entries = read_input(source, target, form)
     # Asking first makes a wrong address or key a single error, in place of an error for each line.
     with connect() as client:
-        model, defaults = client.model_info(timeout_s=timeout_s).model, {**options, "model": client.model}
-    records = PromptResults(entries, {**options, "chat": chat, "model": model})
+        info, defaults = client.model_info(timeout_s=timeout_s), {**options, "model": client.model}
+    records = PromptResults(entries, {**options, "chat": chat, "model": info.model})
+    adapters = {adapter.name for adapter in info.adapters}
 
     def request_of(index: int) -> pb.GenerateRequest | InvalidRequestError:
         _, entry = entries[index]
         try:
-            return entry if isinstance(entry, InvalidRequestError) else make_request(entry, defaults, chat)
+            return entry if isinstance(entry, InvalidRequestError) else make_request(entry, defaults, chat, adapters)
         except InvalidRequestError as error:
             return error
 

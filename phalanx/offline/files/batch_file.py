@@ -44,7 +44,7 @@ class BatchFile:
         response, error = None, None
         if isinstance(outcome, HttpResult):
             response = {"status_code": outcome.status, "request_id": outcome.request_id, "body": outcome.body}
-            self._weights.check(_weights_of(response))
+            self._weights.check(_weights_of(response), self._named_model(index))
         if failure := outcome.failure() if isinstance(outcome, HttpResult) else outcome:
             error = {"code": failure.code, "message": failure.message, "line": line}
             if failure.code == GONE:
@@ -73,8 +73,11 @@ class BatchFile:
             raise ForeignError(f"answers another request than the input's {name}, on line {self._entries[index][0]}")
         if found[2] != self._model:
             raise ForeignError("was made by another model")
-        self._weights.keep(_weights_of(record["response"]))
+        self._weights.keep(_weights_of(record["response"]), self._named_model(index))
         return index
+
+    def _named_model(self, index: int) -> str:
+        return "" if index in self.problems else str(self._entries[index][1]["body"].get("model") or "")
 
     def _digest(self, index: int) -> str:
         _, entry = self._entries[index]

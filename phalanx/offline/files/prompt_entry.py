@@ -1,7 +1,7 @@
 """Makes a request from one entry of a file of prompts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from phalanx.client.field_types import RULES, check_type
@@ -43,7 +43,18 @@ def own_fields(entry: Any) -> dict[str, Any]:
     return {name: value for name, value in entry.items() if name not in used}
 
 
-def make_request(entry: Any, defaults: Mapping[str, Any], chat: bool) -> pb.GenerateRequest:
+def model_of(entry: Any) -> str:
+    """The entry's own `model`, or ""."""
+    holders = [entry, *map(entry.get, _WRAPPERS)] if isinstance(entry, dict) else []
+    return next((str(each["model"]) for each in reversed(holders) if isinstance(each, dict) and each.get("model")), "")
+
+
+def make_request(
+    entry: Any, defaults: Mapping[str, Any], chat: bool, adapters: Collection[str] = ()
+) -> pb.GenerateRequest:
+    """An entry's `model` counts only if it is one of `adapters`, since a file may have been made for another server."""
+    if (model := model_of(entry)) in adapters:
+        defaults = {**defaults, "model": model}
     fields = _flatten(entry) if isinstance(entry, dict) else {"prompt": entry}
     if len(inputs := [name for name in _INPUTS if name in fields]) != 1:
         others = ", ".join(own_fields(entry))[:200]

@@ -11,7 +11,7 @@ from phalanx.client import Client
 from phalanx.errors import InvalidRequestError, PhalanxError
 from phalanx.offline.batches.grpc_transport import GrpcTransport
 from phalanx.offline.batches.run_loop import run_requests
-from phalanx.offline.files.prompt_entry import IDS, own_fields
+from phalanx.offline.files.prompt_entry import IDS, model_of, own_fields
 from phalanx.offline.files.prompt_file import Entry
 from phalanx.offline.files.results_file import ForeignError, Record, SameWeights, digest
 from phalanx.protos import inference_pb2 as pb
@@ -34,7 +34,7 @@ class PromptResults:
         fingerprint = {"fingerprint": f"{digest(self._entries[index][1], 16)}-{self._settings}"}
         if isinstance(outcome, PhalanxError):
             return self._label(index) | {"error": str(outcome)} | fingerprint
-        self._weights.check(outcome.weights_id)
+        self._weights.check(outcome.weights_id, model_of(self._entries[index][1]))
         first = {"text": "", **MessageToDict(outcome, preserving_proto_field_name=True)}
         for completion in (first, *first.get("others", ())):
             completion.setdefault("text", "")
@@ -70,7 +70,7 @@ class PromptResults:
             if digest({name: record[name] for name in _LABELS if name in record}, 16) != digest(self._label(index), 16):
                 raise other
             self._older_lengths[index] = record["usage"].get("prompt_tokens")
-        self._weights.keep(record.get("weights_id"))
+        self._weights.keep(record.get("weights_id"), model_of(self._entries[index][1]))
         return index
 
     def check_older(self, connect: Callable[[], Client], request_of: Callable[[int], Any]) -> None:

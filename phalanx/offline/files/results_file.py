@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Protocol
 
 from phalanx.errors import ConfigError
+from phalanx.scheduler.frontend.variant import base_id
 
 PENDING_SUFFIX = ".phalanx-pending"
 _PENDING_LINE = re.compile(rb"(\d+) ([^\0]+\n)")
@@ -40,20 +41,27 @@ class ForeignError(ConfigError):
 
 
 class SameWeights:
-    """Keeps the results of two models out of one file, even if the two models have the same name."""
+    """Keeps the results of two models out of one file, even if the two models have the same name.
+
+    Lines may name different adapters, so an adapter is compared only with that of the lines that name the same one.
+    """
 
     def __init__(self) -> None:
-        self._kept: set[str] = set()
+        self._bases: set[str] = set()
+        self._by_model: dict[str, set[str]] = {}
 
-    def keep(self, weights_id: object) -> None:
+    def keep(self, weights_id: object, model: str = "") -> None:
         # Earlier releases named weights by a sample of them, in 16 digits, which no server gives any more.
         if isinstance(weights_id, str) and len(weights_id) > 16:
-            self._kept.add(weights_id)
+            self._bases.add(base_id(weights_id))
+            self._by_model.setdefault(model, set()).add(weights_id)
 
-    def check(self, weights_id: object) -> None:
+    def check(self, weights_id: object, model: str = "") -> None:
         """Call this for each new result, before the result is written."""
-        if weights_id and self._kept and weights_id not in self._kept:
-            raise ForeignError(f"it was made with the weights {min(self._kept)}, and the server has {weights_id}")
+        found = str(weights_id)
+        for own, kept in ((base_id(found), self._bases), (found, self._by_model.get(model))):
+            if weights_id and kept and own not in kept:
+                raise ForeignError(f"it was made with the weights {min(kept)}, and the server has {own}")
 
 
 def digest(value: Any, digits: int) -> str:

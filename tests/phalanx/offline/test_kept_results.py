@@ -1,5 +1,7 @@
 """Which results of an earlier run a later one carries on from."""
 
+import functools
+
 import pytest
 
 from phalanx.errors import ConfigError
@@ -9,13 +11,15 @@ from phalanx.offline.files.results_file import open_results
 from phalanx.protos import inference_pb2 as pb
 
 
-def prompts():
-    records = prompt_results.PromptResults([(1, "a"), (2, "b")], {"model": "m"})
+def prompts(models=("", "")):
+    entries = [(n, {"prompt": "a", "model": model}) for n, model in enumerate(models, 1)]
+    records = prompt_results.PromptResults(entries, {"model": "m"})
     return prompt_results.START, records, lambda ours: pb.GenerateResponse(usage={"prompt_tokens": 1}, weights_id=ours)
 
 
-def batch():
-    lines = [(n, {"custom_id": str(n), "url": "/v1/completions", "body": {"prompt": "a"}}) for n in (1, 2)]
+def batch(models=("", "")):
+    bodies = enumerate(({"prompt": "a", "model": model} for model in models), 1)
+    lines = [(n, {"custom_id": str(n), "url": "/v1/completions", "body": body}) for n, body in bodies]
     return (
         batch_file.START,
         batch_file.BatchFile(lines, "m"),
@@ -38,6 +42,17 @@ def test_other_weights_under_the_same_name_are_refused(tmp_path, kind):
         run(kind, path, 1, "b" * 32)
     assert path.read_bytes() == before
     assert run(kind, path, 1, "a" * 32) == {0}
+
+
+@pytest.mark.parametrize("kind", [prompts, batch])
+def test_lines_may_name_other_adapters_but_no_adapter_or_base_may_change(tmp_path, kind):
+    kind, base = functools.partial(kind, ("x", "y", "x")), "a" * 32
+    run(kind, path := tmp_path / "results", 0, f"{base}+1")
+    for index, other in ((1, f"{'b' * 32}+2"), (2, f"{base}+2"), (2, base)):
+        with pytest.raises(ConfigError, match="made with the weights"):
+            run(kind, path, index, other)
+    assert run(kind, path, 1, f"{base}+2") == {0}
+    assert run(kind, path, 2, f"{base}+1") == {0, 1}
 
 
 @pytest.mark.parametrize("kind", [prompts, batch])

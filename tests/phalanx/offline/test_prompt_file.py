@@ -121,3 +121,16 @@ def test_priority_is_a_label_beside_a_prompt_and_a_setting_inside_a_wrapper():
     entry = {"prompt": "a", "priority": "high", "sampling": {"priority": 2}}
     assert make_request(entry, {}, chat=False) == generate_request("a", "", {"priority": 2})
     assert own_fields(entry) == {"priority": "high"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "model"),
+    [
+        ({"prompt": "a", "model": "tuned"}, "tuned"),
+        ({"body": {"prompt": "a", "model": "tuned"}}, "tuned"),
+        ({"prompt": "a", "model": "gpt-4o"}, "base"),
+        ("a", "base"),
+    ],
+)
+def test_a_line_can_name_an_adapter(entry, model):
+    assert make_request(entry, {"model": "base"}, False, {"tuned"}).model == model

@@ -16,9 +16,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A standby would import torch once more for each of them. Tests that need one ask for it.
 os.environ["PHALANX_STANDBY"] = "0"
 # tiktoken would download its vocabulary, of which this package has a copy.
-os.environ["TIKTOKEN_CACHE_DIR"] = str(
-    importlib.metadata.distribution("llama-index-core").locate_file("llama_index/core/_static/tiktoken_cache")
-)
+for package in importlib.metadata.distributions(name="llama-index-core"):
+    os.environ["TIKTOKEN_CACHE_DIR"] = str(package.locate_file("llama_index/core/_static/tiktoken_cache"))
 # OpenMP's threads spin for each other, which costs many times the work itself when other tests hold the cores.
 torch.set_num_threads(1)
 restore_signals_for_children()

@@ -141,7 +141,9 @@ class PrivateServer:
             with contextlib.suppress(Exception):
                 _logger.log(level, "%s", " ".join([message, *(f"{name}={value}" for name, value in fields.items())]))
         if fields.get("lifecycle") == "serve":
-            self.http_address, self.address, self._failure = fields["http"], fields["grpc"], ""
+            self._failure = ""
+            if not self.address:
+                self.http_address, self.address = fields["http"], fields["grpc"]
 
     def _ending(self) -> str:
         exit = self._child.exit() if self._child else "did not start"

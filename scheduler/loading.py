@@ -127,6 +127,24 @@ def load_adapter(name: str, path: str, model: Model, settings: ModelConfig) -> A
     return adapter
 
 
+def with_adapters(model: Model, settings: ModelConfig, own: Adapter | None) -> Model:
+    """Adds the room for adapters, `own` from `read_own_adapter`, and those of --lora-modules."""
+    if not (settings.enable_lora or own):
+        return model
+    if model.pooling and model.pooling.is_encoder:
+        raise ConfigError("An encoder takes no adapters. Merge the adapter with PEFT's merge_and_unload().")
+    rank = max(settings.max_lora_rank if settings.enable_lora else 0, own.rank if own else 0)
+    model = replace(
+        model, adapter=own, lora_slots=settings.max_loras if settings.enable_lora else 1, max_lora_rank=rank
+    )
+    adapters, size = [], own.size_bytes if own else 0
+    for name, path in settings.adapter_paths.items():
+        adapters.append(load_adapter(name, path, model, settings))
+        if (size := size + adapters[-1].size_bytes) > (limit := settings.lora_memory_bytes):
+            raise ConfigError(f"The adapters have over {limit:,} bytes in all; raise --lora-memory-bytes.")
+    return replace(model, first_adapters=tuple(adapters))
+
+
 def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
     """Fetches everything but the weights. It blocks, for seconds."""
     name, source, revision, folder, as_written, config, adapter = files = read_config(settings)
@@ -177,7 +195,7 @@ def load_model(settings: ModelConfig) -> tuple[Model, Tokenizer]:
         pin_key=b"" if settings.load_format == "dummy" else secrets.token_bytes(16),
         pooling=pooling,
     )
-    model = _with_adapters(model, settings, own_adapter)
+    model = with_adapters(model, settings, own_adapter)
     return replace(model, settings_digest=_digest_settings(model, settings, of_text)), tokenizer
 
 
@@ -279,23 +297,6 @@ def _read_base(settings: ModelConfig, source: str) -> ModelFiles:
         raise ConfigError(f"{settings.name!r} is an adapter, whose base {base!r} has an adapter of its own.")
     own = AdapterFiles(source, None if os.path.isdir(source) else path.parent.name)
     return files._replace(adapter=None if settings.load_format == "dummy" else own)
-
-
-def _with_adapters(model: Model, settings: ModelConfig, own: Adapter | None) -> Model:
-    if not (settings.enable_lora or own):
-        return model
-    if model.pooling and model.pooling.is_encoder:
-        raise ConfigError("An encoder takes no adapters. Merge the adapter with PEFT's merge_and_unload().")
-    rank = max(settings.max_lora_rank if settings.enable_lora else 0, own.rank if own else 0)
-    model = replace(
-        model, adapter=own, lora_slots=settings.max_loras if settings.enable_lora else 1, max_lora_rank=rank
-    )
-    adapters, size = [], own.size_bytes if own else 0
-    for name, path in settings.adapter_paths.items():
-        adapters.append(load_adapter(name, path, model, settings))
-        if (size := size + adapters[-1].size_bytes) > (limit := settings.lora_memory_bytes):
-            raise ConfigError(f"The adapters have over {limit:,} bytes in all; raise --lora-memory-bytes.")
-    return replace(model, first_adapters=tuple(adapters))
 
 
 def _token_ids(found: Any) -> set[int]:

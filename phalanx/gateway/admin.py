@@ -146,6 +146,7 @@ class FleetAdmin:
         subjects = {
             each: _SLEEP if kind == "sleep" else Subject(kind, had.model, name) for each, had in targets.items()
         }
+        log.info("Changing the replicas", change=method, replicas=len(targets))
         self._fleet.changes.under_way.update(subjects.values())
         try:
             outcomes = await self._call_all(list(targets), method, request)

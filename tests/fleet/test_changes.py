@@ -64,7 +64,7 @@ def test_a_group_that_is_killed_in_an_update_comes_back_with_every_change(deploy
         bodies = [ASKED | {"model": model, "cache_salt": salt, "stream": True} for model in MODELS for salt in "abc"]
         streams = [begin(server, COMPLETIONS, body).getresponse() for body in bodies]
         update = pool.submit(admin.update_weights, trained)
-        server.wait_for(lambda: server.log(lifecycle="update"), "the update to begin")
+        server.wait_for(lambda: server.log(change="UpdateWeights"), "the update to begin")
         killed.kill()
         for shard in shards:
             with contextlib.suppress(psutil.NoSuchProcess):

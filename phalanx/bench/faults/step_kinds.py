@@ -23,6 +23,9 @@ class StepKinds:
         if not step.query_lens:
             # A step that only encodes an image or copies to the mirror leaves the tables as they are.
             return {"step"}
+        if not windows:
+            # An encoder has no cache groups, and takes each prompt whole.
+            return {"step", "prefill"}
         added, last, kinds = iter(array("i", step.block_tables)), self._tables, {"step"}
         columns = (array("i", packed) for packed in (step.query_lens, step.context_lens, step.kept_tables))
         self._tables, begun, needed, groups = [], set[int](), set[int](), len(windows)

@@ -9,7 +9,7 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from phalanx.errors import InvalidRequestError, require
 from phalanx.formats.sentence_model import Pooling
@@ -24,7 +24,7 @@ from phalanx.scheduler.runtime.door import Intake, MaskTerms, Parcel, Relay
 from phalanx.scheduler.telemetry.call_log import CallRecord
 from phalanx.scheduler.telemetry.call_timing import RequestTiming
 from phalanx.scheduler.telemetry.counters import Counters
-from phalanx.scheduler.text.openai_tokens import TokenVocabulary, read_token_inputs
+from phalanx.scheduler.text.openai_tokens import OpenAiVocabulary, TokenVocabulary, may_be_openais, read_token_inputs
 from phalanx.scheduler.text.pooled_inputs import Fit, PooledInput, PooledInputs
 
 R = TypeVar("R")
@@ -86,6 +86,7 @@ class PoolCalls:
         self._config, self._door, self._prompts, self._admission = config, door, prompts, admission
         self._counters, self._off_loop = counters, off_loop
         self._relay = door if isinstance(door, Relay) else None
+        self._openais = OpenAiVocabulary()
 
     async def to_embed(
         self,
@@ -100,23 +101,27 @@ class PoolCalls:
         dimensions, fit, prompt = _dimensions(pooling, asked.dimensions), self._fit(asked), _prompt(pooling, asked)
         normalize = pooling.normalize if asked.normalize is None else asked.normalize
         are_texts, size = isinstance(inputs[0], str), sum(map(len, inputs))
+        openais = None
         if not are_texts:
             _check_total(size, "input")
+            may_be = functools.partial(may_be_openais, cast(Sequence[Sequence[int]], inputs))
+            if asked.token_vocabulary != "model" and await self._off_loop(size // 10, may_be):
+                openais = await self._openais.get()
 
         def encode() -> Iterator[PooledInput]:
             given: Any = inputs
             if not are_texts:
-                vocab_size = self._prompts.limits.vocab_size
-                given = read_token_inputs(list(map(list, given)), asked.token_vocabulary, self._inputs, vocab_size)
+                listed, vocab_size = list(map(list, given)), self._prompts.limits.vocab_size
+                given = read_token_inputs(listed, asked.token_vocabulary, openais, self._inputs, vocab_size)
             if isinstance(given[0], str):
                 return self._inputs.of_texts(given, fit, prompt, asked.add_special_tokens)
             if asked.prompt_name:
                 raise InvalidRequestError("prompt_name is for texts, and the input is token ids.", "prompt_name")
             return self._inputs.of_tokens(given, fit)
 
-        # The first use of OpenAI's vocabulary, or of a template, is too slow for the event loop.
-        may_be_slow = pooling.uses_chat_template or not (are_texts or asked.token_vocabulary == "model")
-        cost = size + len(prompt) * len(inputs) + INLINE_CHARACTERS * may_be_slow
+        # OpenAI's tokens become text, which is tokenised twice. A template is compiled at its first use.
+        cost = size * (10 if openais else 1) + len(prompt) * len(inputs)
+        cost += INLINE_CHARACTERS * pooling.uses_chat_template
         finish = functools.partial(vectors.embedding, dimensions=dimensions, normalize=normalize)
         parts = [(index,) for index in range(len(inputs))]
         return await self._prepare(record, variant, asked, encode, cost, parts, finish, "input")

@@ -1,4 +1,4 @@
-"""Builds a tokenizer from a file of tiktoken's, such as Kimi's, without the code that comes with it."""
+"""Builds Kimi's tokenizer from its tiktoken.model, without the code that comes with it."""
 
 import base64
 from collections.abc import Mapping
@@ -31,23 +31,18 @@ def is_kimi(settings: Mapping[str, Any]) -> bool:
     return "tokenization_kimi.TikTokenTokenizer" in str(settings.get("auto_map"))
 
 
-def from_ranks(vocabulary: dict[str, int], words: str, *before: pre_tokenizers.PreTokenizer) -> Tokenizer:
-    """The pattern `words` cuts text before any merge, and after the cuts of `before`."""
+def convert(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
+    vocabulary = _read(path)
     # tiktoken joins the two neighbours that make the token of the lowest rank, however they divide it.
     cuts = ((token[:cut], token[cut:]) for token in vocabulary for cut in range(1, len(token)))
     merges = [(left, right) for left, right in cuts if left in vocabulary and right in vocabulary]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    to_words = pre_tokenizers.Split(Regex(words), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*before, to_words, to_bytes])
+    to_runs = pre_tokenizers.Split(Regex(_LONG_RUNS), "merged_with_previous")
+    to_words = pre_tokenizers.Split(Regex(WORDS), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([to_runs, to_words, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
 
-
-def convert(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
-    """Kimi's tokenizer."""
-    vocabulary = read_ranks(path.read_bytes(), path)
-    tokenizer = from_ranks(vocabulary, WORDS, pre_tokenizers.Split(Regex(_LONG_RUNS), "merged_with_previous"))
     named = {int(token_id): token for token_id, token in (settings.get("added_tokens_decoder") or {}).items()}
     reserved = range(len(vocabulary), len(vocabulary) + _RESERVED)
     controls = [named.get(token_id, {"content": f"<|reserved_token_{token_id}|>"}) for token_id in reserved]
@@ -61,13 +56,13 @@ def convert(path: Path, settings: Mapping[str, Any]) -> Tokenizer:
     return tokenizer
 
 
-def read_ranks(contents: bytes, path: Path) -> dict[str, int]:
+def _read(path: Path) -> dict[str, int]:
     """Each token in the byte-level alphabet, in order of rank. A line has a token in base 64, and its rank."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     alphabet = bytes_to_unicode()
     try:
-        lines = (line.split() for line in contents.splitlines() if line.strip())
+        lines = (line.split() for line in path.read_bytes().splitlines() if line.strip())
         ranked = sorted((int(rank), base64.b64decode(token, validate=True)) for token, rank in lines)
     except ValueError:
         ranked = []

@@ -1,8 +1,10 @@
 """The tokens of what is embedded or scored, against transformers' own."""
 
+import asyncio
 import functools
 import importlib.metadata
 import itertools
+import threading
 
 import pytest
 import tiktoken
@@ -10,7 +12,7 @@ import tiktoken
 from phalanx.errors import InvalidRequestError
 from phalanx.formats.sentence_model import Pooling
 from phalanx.scheduler.model import Model
-from phalanx.scheduler.text.openai_tokens import read_token_inputs
+from phalanx.scheduler.text import openai_tokens
 from phalanx.scheduler.text.pooled_inputs import Fit, PooledInputs
 from phalanx.scheduler.text.tokenizer import Tokenizer
 from phalanx.scheduler.text.tokenizer_files import load_tokenizer
@@ -119,14 +121,30 @@ def test_a_decoder_reads_its_texts_through_a_template_whose_end_is_never_cut(mon
     assert tokenizer.decode(token_ids) == "<|im_start|>system:Be brief.<|im_end|><|im_start|>user:a<|im_end|>yes or no?"
 
 
-def test_without_openais_vocabulary_its_tokens_are_refused_and_the_models_are_taken(monkeypatch, tmp_path):
-    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path))
-    (tmp_path / "9b5ad71b2ce5302211f9c61530b329a4922fc6a4").write_text("YQ== 0\n")
-    read = functools.partial(read_token_inputs, own=inputs_of(BERT), vocab_size=30_522)
-    assert read([[101, 7592, 102]], None) == [[101, 7592, 102]]
-    assert read([[9906, 1917]], "model") == [[9906, 1917]]
-    with pytest.raises(InvalidRequestError, match=r"lacks that vocabulary.*check_embedding_ctx_length=False"):
-        read([[9906, 1917]], None)
+def test_a_vocabulary_that_hangs_or_fails_is_refused_and_asked_for_seldom(monkeypatch):
+    release, attempts = threading.Event(), []
+
+    def get_encoding(name):
+        attempts.append(name)
+        if release.wait(60) and len(attempts) == 1:
+            raise OSError("no route")
+        return "the encoding"
+
+    async def main():
+        vocabulary = openai_tokens.OpenAiVocabulary()
+        for patience_s, retry_s in ((0, 0), (0, 0), (60, 1e9), (60, 1e9)):
+            monkeypatch.setattr(openai_tokens, "_PATIENCE_S", patience_s)
+            monkeypatch.setattr(openai_tokens, "_RETRY_S", retry_s)
+            if patience_s:
+                release.set()
+            with pytest.raises(InvalidRequestError, match=r"TIKTOKEN_CACHE_DIR.*check_embedding_ctx_length=False"):
+                await vocabulary.get()
+        assert attempts == ["cl100k_base"]
+        monkeypatch.setattr(openai_tokens, "_RETRY_S", 0)
+        assert [await vocabulary.get(), await vocabulary.get(), len(attempts)] == ["the encoding", "the encoding", 2]
+
+    monkeypatch.setattr(tiktoken, "get_encoding", get_encoding)
+    asyncio.run(main())
 
 
 @pytest.mark.slow
@@ -134,15 +152,23 @@ def test_openais_tokens_become_their_text_unless_they_could_be_the_models(monkey
     # tiktoken would download the vocabulary, and llama-index-core ships it.
     cache = importlib.metadata.distribution("llama-index-core").locate_file("llama_index/core/_static/tiktoken_cache")
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(cache))
+    encoding = tiktoken.get_encoding("cl100k_base")
+
+    def read(inputs, vocabulary=None, name=BERT):
+        openais = encoding if openai_tokens.may_be_openais(inputs) else None
+        return openai_tokens.read_token_inputs(inputs, vocabulary, openais, inputs_of(name), 30_522)
+
     texts = [*filter(None, TEXTS), "It'S 12345 \r\n\n  def f():\n\treturn 1  \n ", "<|endoftext|> [SEP]"]
-    sent = list(map(tiktoken.get_encoding("cl100k_base").encode_ordinary, texts))
-    read = functools.partial(read_token_inputs, own=inputs_of(BERT), vocab_size=30_522)
-    assert read(sent, None) == texts
+    assert read(list(map(encoding.encode_ordinary, texts))) == texts
+    assert (read([[101, 7592, 102]]), read([[9906]], "model")) == ([[101, 7592, 102]], [[9906]])
+    never_first = {i for i in range(256) if not openai_tokens.may_be_openais([[i]])}
+    assert never_first == {i for i in range(256) if encoding.decode_single_token_bytes(i)[0] >> 6 == 2}
     # H and i are one token in any text.
     with pytest.raises(InvalidRequestError, match="neither"):
-        read([[39, 72]], None)
+        read([[39, 72]])
+    with pytest.raises(InvalidRequestError, match="too much text"):
+        read([encoding.encode_ordinary(" " * 128) * 2000])
     # A tokenizer that adds no special token leaves no sign in its ids.
-    read = functools.partial(read_token_inputs, own=inputs_of(REAL), vocab_size=49_152)
     with pytest.raises(InvalidRequestError, match="fit both"):
-        read([[9906, 1917]], None)
-    assert read([[9906, 1917]], "cl100k_base") == ["Hello world"]
+        read([[9906, 1917]], name=REAL)
+    assert read([[9906, 1917]], "cl100k_base", REAL) == ["Hello world"]

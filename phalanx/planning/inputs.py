@@ -15,7 +15,7 @@ from phalanx.errors import ConfigError
 from phalanx.formats import hub, rope_config
 from phalanx.scheduler.config import Config, ModelConfig
 from phalanx.scheduler.images.side_files import find_side
-from phalanx.scheduler.loading import read_config, read_drafter
+from phalanx.scheduler.loading import find_pooling, read_config, read_drafter, read_own_adapter, with_adapters
 from phalanx.scheduler.model import DraftModel, Model
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) ?(?:([mgt])(ib|i|b)?|b?)", re.IGNORECASE)
@@ -53,10 +53,13 @@ def read_model(settings: ModelConfig) -> Model:
             files = read_config(replace(settings, model=name))
             _refuse_absurd(files.as_written)
             side = find_side(files.as_written, settings, files.source, files.revision)
-            positions = rope_config.max_positions(files.config)
+            # No size depends on which tokens a reranker compares.
+            pooling = find_pooling(files, settings, lambda word: 0)
+            positions = (pooling and pooling.max_length) or rope_config.max_positions(files.config)
+            own_adapter = read_own_adapter(files, settings)
         except ConfigError as error:
             raise ConfigError(str(error).replace(str(Path(name, hub.CONFIG)), _config_file(settings.model))) from None
-    return Model(
+    model = Model(
         name=settings.model,
         revision=files.revision or "",
         folder="",
@@ -66,8 +69,11 @@ def read_model(settings: ModelConfig) -> Model:
         max_positions=positions,
         vocab_size=files.config["vocab_size"],
         eos_token_ids=frozenset(),
-        image_settings=json.dumps(side.settings) if side and settings.image_limit else "",
+        image_settings=json.dumps(side.settings) if side and settings.image_limit and not pooling else "",
+        pooling=pooling,
     )
+    # Slots have the same size whichever adapters they hold.
+    return with_adapters(model, replace(settings, lora_modules=()), own_adapter)
 
 
 def read_draft_model(config: Config) -> DraftModel | None:

@@ -12,6 +12,8 @@ class RankPlan:
     rope_bytes: int
     drafter_cache_bytes: int
     """The cache of a draft model or a prediction head."""
+    adapter_bytes: int
+    """The slots for LoRA adapters."""
     cache_bytes_per_token: int
     """Over all layers, for a token that is still inside every window."""
     cache_bytes_per_old_token: int
@@ -22,6 +24,8 @@ class RankPlan:
     """On a GPU, an estimate of the largest step, with CUDA graphs and NCCL's buffers."""
     cache_bytes: int | None
     """The room for the KV cache and the states, if it is known."""
+    fits_two_sets: bool | None
+    """Whether an update's weights fit beside the old ones, if the GPU's size is known."""
 
 
 @dataclass
@@ -33,6 +37,8 @@ class Plan:
     supported: bool = False
     native: bool = False
     """Whether Phalanx's own code runs the model, and not transformers'."""
+    task: str | None = None
+    """generate, embed or score"""
     fits: bool | None = None
     reason: str | None = None
     """Why `serve` would refuse it."""

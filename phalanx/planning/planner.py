@@ -68,6 +68,8 @@ class _Group:
         ranks = list(map(self._rank_plan, loads, footprints))
         if problem := next(filter(None, map(self._shortage, loads, footprints, ranks)), ""):
             return _Outcome(ranks, problem=problem)
+        if self._shape.encoder:
+            return _Outcome(ranks, replace(self.placed, is_encoder=True, warnings=()))
         if ranks[0].cache_bytes is None:
             return _Outcome(ranks)
         members = self._members(len(ranks))
@@ -120,24 +122,32 @@ class _Group:
     def _rank_plan(self, load: pb.Load, footprint: Footprint) -> RankPlan:
         wanted, cache, step = load.slice, footprint.cache, None
         room: int | None = load.kv_cache_bytes or None
+        is_replayable, fits_two_sets = not (self._shape.foreign_config or self._shape.encoder), None
         if wanted.gpu:
-            step = memory.forecast_step_bytes(footprint, wanted, not self._shape.foreign_config)
+            step = memory.forecast_step_bytes(footprint, wanted, is_replayable)
             if self._gpu_bytes and not room:
                 left = memory.forecast_gpu_room(load, self._gpu_bytes) - footprint.fixed_bytes - step
                 room = max(left - SPARE_BLOCKS * cache.block_bytes, 0)
         elif not room:
             room = memory.usual_cpu_cache_bytes(load.local_ranks, wanted.max_num_seqs * footprint.state_bytes)
+        room = 0 if self._shape.encoder else room
+        if self._gpu_bytes:
+            fixed = (self._config.device.num_gpu_blocks_override or 0) * cache.groups * cache.block_bytes
+            free = self._gpu_bytes - footprint.fixed_bytes - (step or 0) - (fixed or room or 0)
+            fits_two_sets = memory.forecast_second_set(footprint, wanted, is_replayable, free)
         return RankPlan(
             rank=wanted.rank,
             weight_bytes=footprint.weight_bytes,
             tower_bytes=footprint.tower_bytes,
             rope_bytes=footprint.rope_bytes,
             drafter_cache_bytes=footprint.lane_bytes,
+            adapter_bytes=footprint.adapter_bytes,
             cache_bytes_per_token=cache.groups * cache.block_bytes // BLOCK_SIZE,
             cache_bytes_per_old_token=cache.windows.count(0) * cache.block_bytes // BLOCK_SIZE,
             state_bytes_per_sequence=footprint.state_bytes,
             step_bytes=step,
             cache_bytes=room,
+            fits_two_sets=fits_two_sets,
         )
 
     def _shortage(self, load: pb.Load, footprint: Footprint, rank: RankPlan) -> str:
@@ -154,6 +164,7 @@ class _Group:
             return ""
         asked = f", the cache that was asked for {cache / 2**30:,.1f}" if cache else ""
         asked += f", the drafter's cache {footprint.lane_bytes / 2**30:,.1f}" if footprint.lane_bytes else ""
+        asked += f", the slots for adapters {footprint.adapter_bytes / 2**30:,.1f}" if footprint.adapter_bytes else ""
         return (
             f"The model does not fit: on rank {rank.rank} the weights take {footprint.loaded_bytes / 2**30:,.1f} GiB"
             f"{asked} and a step about {step / 2**30:,.1f}, of the {room / 2**30:,.1f} that it may use."
@@ -177,9 +188,9 @@ def _fill(plan: Plan, config: Config, chooses_size: bool) -> None:
     if size > MOST_SHARDS:
         raise ConfigError(f"--tensor-parallel-size is {size:,}, and a plan has at most {MOST_SHARDS} shards.")
     model = replace(read_model(config.model), drafter=read_draft_model(config))
-    plan.model_type = model.model_type
+    plan.model_type, plan.task = model.model_type, model.pooling.task if model.pooling else "generate"
     with explaining_wrong_kinds():
-        shape = models.describe(model.config_json, config.model.model_impl)
+        shape = models.describe(model.config_json, config.model.model_impl, pools=bool(model.pooling))
         read_scheme(json.loads(model.config_json), config.model.quantization or "")
     plan.supported, plan.native = True, not shape.foreign_config
     if shape.foreign_config and config.device.deterministic:
@@ -196,7 +207,8 @@ def _fill(plan: Plan, config: Config, chooses_size: bool) -> None:
     plan.warnings += group.placed.warnings
     if placed := outcome.placed:
         plan.max_model_len = length = placed.max_model_len
-        plan.cache_tokens = placed.num_blocks * length // max(placed.cache_groups.blocks_needed(length), 1)
+        if not placed.is_encoder:
+            plan.cache_tokens = placed.num_blocks * length // max(placed.cache_groups.blocks_needed(length), 1)
         plan.max_num_seqs = most_sequences(placed.limits.max_seqs, placed.num_states)
         plan.warnings += placed.warnings
     flags = config.device

@@ -6,14 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from phalanx.formats.sentence_model import Pooling
 from phalanx.kernels.ops import Weight
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.cache.spec import CachePlan
+from phalanx.shard.models.adapters.slots import slot_bytes
+from phalanx.shard.models.adapters.targets import AdapterTarget
 from phalanx.shard.models.architecture import Architecture
 from phalanx.shard.models.blocks import Sublayer
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.models.encoders.encoder import Encoder
 from phalanx.shard.models.foreign.decoder import ForeignDecoder
 from phalanx.shard.models.load import WeightReader
+from phalanx.shard.models.pooling.projections import read_projections
 from phalanx.shard.models.rope import Rope
 from phalanx.shard.models.rope_table import RopeTable
 from phalanx.shard.models.tower import Tower
@@ -40,7 +45,7 @@ _BYTES_PER_LOGIT = 12
 @dataclass(frozen=True)
 class Footprint:
     weight_bytes: int
-    """All that comes from the checkpoint: matrices, norms, routers, the image tower and the drafter."""
+    """All that comes from the checkpoint: matrices, norms, routers, the image tower, a pooler and the drafter."""
     tower_bytes: int
     rope_bytes: int
     cache: CachePlan
@@ -49,6 +54,8 @@ class Footprint:
     """An estimate of the largest step's activations and logits, which a load on a GPU measures."""
     lane_bytes: int = 0
     """The drafter's cache."""
+    adapter_bytes: int = 0
+    """The slots for LoRA adapters."""
 
     @property
     def loaded_bytes(self) -> int:
@@ -57,7 +64,7 @@ class Footprint:
     @property
     def fixed_bytes(self) -> int:
         """All that a GPU holds beside its steps and the model's cache."""
-        return self.loaded_bytes + self.lane_bytes
+        return self.loaded_bytes + self.lane_bytes + self.adapter_bytes
 
 
 class _Measured(NamedTuple):
@@ -66,6 +73,7 @@ class _Measured(NamedTuple):
     forms: list[Form | None]
     sublayers: list[Sublayer]
     size: int
+    targets: list[AdapterTarget]
 
 
 class _CountingReader(WeightReader):
@@ -97,15 +105,17 @@ class _CountingReader(WeightReader):
         def forms(modules: list[str]) -> list[Form | None]:
             return [matrices.forms.of(prefix + module) for module in modules]
 
+        targets = [] if self.slicer.targets is None else self.slicer.targets
         for other, earlier in self._measured:
             if other == spec and forms(earlier.modules) == earlier.forms:
                 self.repeated_bytes += earlier.size
+                targets += earlier.targets
                 return list(earlier.sublayers)
         matrices.names_read.clear()
-        sublayers = super().layer(index)
+        first_target, sublayers = len(targets), super().layer(index)
         modules = [name.removeprefix(prefix) for name in set(matrices.names_read)]
         size = held_bytes(sublayers, apart_from=[table.cos_sin for table in self.tables])
-        self._measured.append((spec, _Measured(modules, forms(modules), sublayers, size)))
+        self._measured.append((spec, _Measured(modules, forms(modules), sublayers, size, targets[first_target:])))
         return list(sublayers)
 
     def _noted_table(self, table_of: Callable[[Rope], RopeTable], rope: Rope) -> RopeTable:
@@ -136,6 +146,10 @@ class _CountingForeignDecoder(_CountingDecoder, ForeignDecoder):
     pass
 
 
+class _CountingEncoder(_CountingDecoder, Encoder):
+    pass
+
+
 class Sizer:
     """Measures slices that differ from `wanted` only in their rank and size."""
 
@@ -155,20 +169,22 @@ class Sizer:
 
     def _load(self, rank: int, size: int) -> Footprint:
         wanted, kind = self._wanted, _CountingForeignDecoder if self._model.foreign_config else _CountingDecoder
-        decoder = kind(
+        decoder = (_CountingEncoder if self._model.encoder else kind)(
             *(self._matrices, self._model, ImaginedCheckpoint(), self._ops, rank, size, wanted.max_model_len),
             scheme=self._scheme,
             max_step_tokens=wanted.max_num_batched_tokens,
             gathers=wanted.gathers,
             with_head=wanted.drafter.is_head,
+            with_adapters=bool(wanted.lora.slots),
         )
         footprint = Footprint(
-            weight_bytes=decoder.held_bytes + self._tower_bytes,
+            weight_bytes=decoder.held_bytes + self._tower_bytes + self._pooler_bytes,
             tower_bytes=self._tower_bytes,
             rope_bytes=decoder.rope_bytes,
             cache=decoder.cache_plan,
             state_bytes=sum(spec.held_bytes for spec in decoder.state_specs.values()),
             step_bytes=self._step_bytes(size),
+            adapter_bytes=wanted.lora.slots * slot_bytes(decoder.targets, self._ops.dtype, wanted.lora.max_rank),
         )
         if decoder.head:
             return replace(footprint, lane_bytes=lane_bytes(drafter_slice(wanted), decoder.head.cache_plan, 0))
@@ -190,9 +206,18 @@ class Sizer:
         side = open_side(self._wanted.config_json, self._wanted.image_settings)
         return held_bytes(Tower(side, ImaginedCheckpoint(), None, self._ops))
 
+    @functools.cached_property
+    def _pooler_bytes(self) -> int:
+        if not self._wanted.pooling_json:
+            return 0
+        pooling = Pooling.from_json(self._wanted.pooling_json)
+        return held_bytes(read_projections(pooling, self._model, ImaginedCheckpoint(), self._ops))
+
     def _step_bytes(self, size: int) -> int:
         """A layer's activations are freed before the next layer, so the widest MLP decides."""
         model, wanted = self._model, self._wanted
+        # An encoder's rank has whole matrices, and at worst all of a step's tokens.
+        size = 1 if model.encoder else size
         widest = 3 * 4 * model.hidden_size // size
         for mlp in {layer.mlp for layer in model.layers if layer.mlp}:
             # Each of a token's experts gives a whole hidden state, however the model is split.
@@ -200,4 +225,5 @@ class Sizer:
             widest = max(widest, choices * (3 * mlp.width // size + model.hidden_size))
         tokens = min(wanted.max_num_batched_tokens, wanted.max_num_seqs * wanted.max_model_len)
         activations = tokens * (_LIVE_HIDDEN_STATES * model.hidden_size + widest) * self._ops.activation_dtype.itemsize
-        return activations + min(most_samples(wanted), tokens) * model.embedding_rows * _BYTES_PER_LOGIT
+        samples = 0 if model.encoder else min(most_samples(wanted), tokens)
+        return activations + samples * model.embedding_rows * _BYTES_PER_LOGIT

@@ -82,7 +82,7 @@ def fits_second_set(runner: Runner, load: pb.Load) -> bool:
     needed = _STAGING_SHARE * runner.weight_bytes
     if runner.ops.device.type != "cuda":
         return needed <= available_memory() // max(load.local_ranks, 1)
-    graphs = _reserve_bytes(pb.Slice(size=1), runner.graph_sizes + runner.draft_sizes)
+    graphs = _graph_bytes(runner.slice, runner.graph_sizes + runner.draft_sizes)
     return bool(needed + graphs <= torch.cuda.mem_get_info(runner.ops.device)[0])
 
 
@@ -154,7 +154,7 @@ def _generous_bytes(model: Architecture, wanted: pb.Slice) -> int:
         values += hidden * (3 * neurons + 6 * hidden * bool(layer.mixer))
     # Such models have weights that their layers' specs do not show.
     factor = 12 if model.foreign_config or model.extension else 3 if wanted.image_settings else 1.25
-    return int(factor * values * getattr(torch, wanted.dtype).itemsize / wanted.size)
+    return int(factor * values * getattr(torch, wanted.dtype).itemsize / (1 if model.encoder else wanted.size))
 
 
 def check_room(device: torch.device, load: pb.Load) -> None:
@@ -178,7 +178,8 @@ def cache_bytes(runner: Runner, load: pb.Load) -> int:
     if runner.ops.device.type == "cuda":
         return gpu_cache_bytes(runner, load.gpu_memory_utilization)
     states = runner.slice.max_num_seqs * runner.state_bytes
-    return cpu_cache_bytes(runner.decoder.cache_plan.block_bytes, max(load.local_ranks, 1), states, runner.lane_bytes)
+    unfilled = runner.lane_bytes + runner.adapter_bytes
+    return cpu_cache_bytes(runner.decoder.cache_plan.block_bytes, max(load.local_ranks, 1), states, unfilled)
 
 
 def bytes_lost_to_head(runner: Runner, load: pb.Load, cache: int) -> int:
@@ -211,18 +212,18 @@ def spare_bytes(device: torch.device, load: pb.Load, cache: int, mirrored: int =
     return max(free + torch.cuda.memory_reserved(device) + held_bytes - int(total * load.gpu_memory_utilization), 0)
 
 
-def cpu_cache_bytes(block_bytes: int, local_ranks: int, states: int = 0, lanes: int = 0) -> int:
+def cpu_cache_bytes(block_bytes: int, local_ranks: int, states: int = 0, unfilled: int = 0) -> int:
     """A rank's share of half of what the weights leave. Steps, the scheduler and standbys need the other half.
 
     The usual cap is meant for keys and values alone, so it is raised by the bytes of this rank's `states`. A drafter's
-    `lanes` come out of the same share, up to half of it, since they too take memory only as they fill.
+    lanes and adapters' slots are `unfilled` as yet. They come out of the same share, up to half of it.
 
     A rank that finishes loading early sees memory that its neighbours are about to take. That is safe, because the
     group takes the smallest answer, the last rank sees all the weights, and no cache is made until it has answered.
     """
     left = available_memory()
     room = left // 2 // local_ranks
-    if (share := min(usual_cpu_cache_bytes(local_ranks, states), room - min(lanes, room // 2))) < block_bytes:
+    if (share := min(usual_cpu_cache_bytes(local_ranks, states), room - min(unfilled, room // 2))) < block_bytes:
         raise ShortageError(
             f"There is no room for a KV cache: the weights leave {left / 2**20:,.0f} MiB of the machine's or the "
             "container's memory; give it more, or use --quantization int8."
@@ -236,18 +237,29 @@ def usual_cpu_cache_bytes(local_ranks: int, states: int) -> int:
 
 
 def _reserve_bytes(limits: pb.Slice, sizes: Sequence[Size]) -> int:
-    # Graphs of as many tokens reuse each other's memory.
-    graphs = len({(size.path, size.tokens) for size in sizes})
-    return (_NCCL_BYTES + INBOX_BYTES) * (limits.size > 1) + _BYTES_PER_GRAPH * graphs
+    return (_NCCL_BYTES + INBOX_BYTES) * (limits.size > 1) + _graph_bytes(limits, sizes)
 
 
-def forecast_step_bytes(footprint: Footprint, wanted: pb.Slice, is_native: bool) -> int:
-    """Stands in for the profile of `gpu_cache_bytes`: the largest step, with graphs and NCCL's buffers."""
+def _graph_bytes(limits: pb.Slice, sizes: Sequence[Size]) -> int:
+    """Graphs of as many tokens reuse each other's memory. Steps with adapters have graphs of their own."""
+    return _BYTES_PER_GRAPH * len({(size.path, size.tokens) for size in sizes}) * (2 if limits.lora.slots else 1)
+
+
+def _usual_graph_sizes(footprint: Footprint, wanted: pb.Slice, is_replayable: bool) -> list[Size]:
     has_graphs = not (wanted.enforce_eager or wanted.reference_kernels)
-    sizes = graph_sizes(wanted, True) if has_graphs and is_native else []
-    if has_graphs and footprint.lane_bytes:
-        sizes += draft_sizes(drafter_slice(wanted), True)
-    return footprint.step_bytes + _reserve_bytes(wanted, sizes)
+    sizes = graph_sizes(wanted, True) if has_graphs and is_replayable else []
+    return sizes + (draft_sizes(drafter_slice(wanted), True) if has_graphs and footprint.lane_bytes else [])
+
+
+def forecast_step_bytes(footprint: Footprint, wanted: pb.Slice, is_replayable: bool) -> int:
+    """Stands in for the profile of `gpu_cache_bytes`: the largest step, with graphs and NCCL's buffers."""
+    return footprint.step_bytes + _reserve_bytes(wanted, _usual_graph_sizes(footprint, wanted, is_replayable))
+
+
+def forecast_second_set(footprint: Footprint, wanted: pb.Slice, is_replayable: bool, free: int) -> bool:
+    """Stands in for `fits_second_set`. `free` is what weights, steps and the cache leave of a GPU."""
+    graphs = _graph_bytes(wanted, _usual_graph_sizes(footprint, wanted, is_replayable))
+    return _STAGING_SHARE * footprint.weight_bytes + graphs <= free - _CONTEXT_BYTES
 
 
 def forecast_gpu_room(load: pb.Load, total: int) -> int:

@@ -10,6 +10,7 @@ _COLUMNS = {
     "tower_bytes": "of which tower",
     "rope_bytes": "RoPE tables",
     "drafter_cache_bytes": "Drafter's cache",
+    "adapter_bytes": "Adapters",
     "step_bytes": "Step (estimate)",
     "cache_bytes": "Room for cache",
     "cache_bytes_per_token": "Cache a token",
@@ -31,7 +32,7 @@ def describe_plan(plan: Plan) -> str:
 def _table(plan: Plan) -> Iterator[str]:
     """Neighbours that look the same share a line."""
     shown = [name for name in _COLUMNS if any(getattr(rank, name) for rank in plan.ranks)]
-    if plan.ranks[0].cache_bytes_per_old_token == plan.ranks[0].cache_bytes_per_token:
+    if 0 < plan.ranks[0].cache_bytes_per_old_token == plan.ranks[0].cache_bytes_per_token:
         shown.remove("cache_bytes_per_old_token")
     rows = [["Rank", *(_COLUMNS[name] for name in shown)]]
     for cells, alike in itertools.groupby(plan.ranks, lambda rank: [_size(getattr(rank, name)) for name in shown]):
@@ -47,6 +48,8 @@ def _findings(plan: Plan) -> Iterator[str]:
             f"The cache holds {plan.cache_tokens:,} tokens. A request may have {plan.max_model_len:,}, "
             f"and up to {plan.max_num_seqs:,} run at once."
         )
+    elif plan.max_model_len:
+        yield f"Each shard holds the whole encoder, and no cache. An input may have {plan.max_model_len:,} tokens."
     if (fewest := plan.min_shards) is not None:
         full = plan.min_shards_for_full_context
         context = "" if full == fewest else f", and {full} for its full context" if full else ", with a shorter context"
@@ -56,7 +59,12 @@ def _findings(plan: Plan) -> Iterator[str]:
         usual = f" It would need {_count(plan.min_shards_of_80g, 'GPU')} of 80G." if plan.min_shards_of_80g else ""
         yield f"No memory was checked; give --gpu-memory to see what fits on GPUs.{usual}"
     yield "Weights are held once: a worker and its replacement share them."
-    if plan.device == "cuda":
+    if plan.fits and plan.gpu_memory_bytes:
+        beside = all(rank.fits_two_sets for rank in plan.ranks)
+        yield (
+            "New weights fit beside the old." if beside else "An update of the weights waits for open requests to end."
+        )
+    if plan.device == "cuda" and plan.cache_tokens is not None:
         yield "A step's memory is an estimate. `serve` measures it as it loads, so its cache will differ a little."
     yield from (f"Warning: {warning}." for warning in plan.warnings)
 

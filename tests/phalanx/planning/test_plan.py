@@ -175,3 +175,24 @@ def test_a_default_head_that_does_not_fit_is_left_out_and_one_that_was_asked_for
     assert (code, plan["ranks"][0]["drafter_cache_bytes"]) == (0, 0) != (0, rank["drafter_cache_bytes"])
     assert "without the model's prediction head" in plan["warnings"][0]
     assert not run(config, f'{flags} {needed / GIB:.2f}GiB --speculative-config {{"method":"mtp"}}')[1]["fits"]
+
+
+def test_slots_for_adapters_and_a_second_set_of_weights_need_room(run):
+    def rank(flags=""):
+        return run(LLAMA_70B, f"--gpu-memory 80G -tp 8 --json {flags}")[1]["ranks"][0]
+
+    usual, adapted = rank(), rank("--enable-lora --max-loras 4 --max-lora-rank 64")
+    # A and B of q, k, v, o, gate, up and down. Each is split along one side, and whole along the other.
+    numbers = 64 * (7 * 8192 + 2 * 1024 + 2 * 128 + 3 * 3584)
+    assert adapted["adapter_bytes"] == pytest.approx(4 * 80 * 2 * numbers, rel=0.01) and not usual["adapter_bytes"]
+    assert usual["cache_bytes"] - adapted["cache_bytes"] >= adapted["adapter_bytes"]
+    assert not usual["fits_two_sets"] and rank("--gpu-memory-utilization 0.7")["fits_two_sets"]
+
+
+def test_every_rank_holds_a_whole_encoder_and_no_cache(run):
+    mini_lm = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 12}
+    config = mini_lm | {"model_type": "bert", "vocab_size": 30522, "max_position_embeddings": 512}
+    code, plan, _ = run(config, "--device cpu -tp 2 --json")
+    assert (code, plan["task"], plan["max_model_len"], plan["cache_tokens"]) == (0, "embed", 512, None)
+    assert [rank["weight_bytes"] for rank in plan["ranks"]] == [pytest.approx(4 * 22_565_376, rel=1e-3)] * 2
+    assert run(config, "--gpu-memory 24G --json")[1]["min_shards"] == 1

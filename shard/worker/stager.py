@@ -15,6 +15,7 @@ from typing import TypeVar
 import torch
 
 from phalanx.errors import PhalanxError, first_line
+from phalanx.host import pins
 from phalanx.host.logs import log
 from phalanx.kernels.ops import Ops
 from phalanx.protos import shard_pb2 as pb
@@ -90,6 +91,8 @@ class Stager:
 
     def _run(self, free_others: Callable[[], None]) -> _Work[None]:
         free_others()
+        if any(each.files.drafter.model for each in self._stage.sets):
+            yield from self._in_background(self._pass_on_draft_pin)
         for wanted in self._stage.sets:
             try:
                 yield from self._get(wanted)
@@ -98,7 +101,15 @@ class Stager:
                     raise
                 self._refuse(error)
         if self._runner and (self._answer.problem or self._answer.lacks_room):
-            memory.release(self._runner.ops.device)
+            memory.give_back()
+
+    def _pass_on_draft_pin(self) -> None:
+        """Each set has a copy of the draft model, whose own folder may be gone by now."""
+        keys = [pins.drafter_key(each.identity.pin_key) for each in self._stage.sets if each.identity.pin_key]
+        if pin := next(filter(None, map(pins.fetch, keys)), None):
+            with contextlib.closing(pin):
+                for key in keys:
+                    pins.offer(key, pin)
 
     def _get(self, wanted: pb.WeightSet) -> _Work[None]:
         runner, is_new, answer = self._runner, not wanted.identity.weights_id, self._answer
@@ -108,7 +119,9 @@ class Stager:
             return
         loads = bool(runner and not wanted.is_files_only)
         if not (is_new or loads):
-            yield from self._in_background(Source(wanted.files, wanted.identity, None, self._tick).prepare)
+            # A load would report what is wrong with these files, and it is no reason to refuse the new ones.
+            with contextlib.suppress(PhalanxError):
+                yield from self._in_background(Source(wanted.files, wanted.identity, None, self._tick).prepare)
             return
         # The neighbours have not begun to take their own room yet.
         has_room = bool(runner and memory.fits_second_set(runner, self._slices.last_load))

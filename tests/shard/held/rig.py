@@ -68,6 +68,10 @@ class LocalWorker:
         canary.launch(Group(0, runner.slice.size), Staging(runner.ops.device)).report(response)
         return response.canary_digest
 
+    def step_canary(self, number):
+        """In a group that has been joined."""
+        return self.runner.launch(pb.StepRequest(runs_canary=True, weights=number)).read().canary_digest
+
     def logits(self, number=0):
         """Of a prompt that is long enough to pass the tiny models' RoPE switches."""
         runner = self.runner

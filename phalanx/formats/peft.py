@@ -29,7 +29,7 @@ _WITHOUT_EFFECT = (
     *("base_model_name_or_path", "revision", "task_type", "peft_version", "auto_mapping", "inference_mode"),
     *("lora_dropout", "eva_config", "runtime_config", "megatron_core", "qalora_group_size"),
 )
-_NEUTRAL = (None, False, "", [], {})
+_NEUTRAL: tuple[Any, ...] = (None, False, "", [], {})
 _ALSO_NEUTRAL = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "mica", "nora")}
 """The other ways to initialise an adapter also rewrite the base model."""
 _MERGE = "Merge it with PEFT's merge_and_unload(), and serve the result."

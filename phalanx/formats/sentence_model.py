@@ -80,7 +80,8 @@ class Pooling:
     def from_json(cls, text: str) -> "Pooling":
         found = json.loads(text)
         found["dense"] = [DenseModule(**module) for module in found["dense"]]
-        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in found.items()})
+        found |= {name: tuple(value) for name, value in found.items() if isinstance(value, list)}
+        return cls(**found)
 
 
 @dataclass(frozen=True)

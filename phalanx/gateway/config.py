@@ -35,6 +35,8 @@ class FleetConfig:
     replica_tls_name: str | None = flag(None, "the name in the replicas' certificates (default: as in --replicas)")
     replica_timeout_s: float = flag(2, "a frozen or unreachable replica is detected within this", minimum=0.5)
     move_after_s: float = flag(2, "the time that a recovering replica keeps its streams while another is ready")
+    takes_upgrades: bool = True
+    """False with --data-parallel-size, where a group that starts with other weights has only found changed files."""
 
     def __post_init__(self) -> None:
         check_flags(self)

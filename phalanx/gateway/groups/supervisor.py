@@ -44,7 +44,7 @@ class Supervisor:
         flat = self._config.flat()
         calls = {field.name: flat[field.name] for field in fields(CallsConfig)}
         timeout_s = self._config.recovery.heartbeat_timeout_s
-        fleet = FleetConfig(replica_api_key=self._key, replica_timeout_s=timeout_s)
+        fleet = FleetConfig(replica_api_key=self._key, replica_timeout_s=timeout_s, takes_upgrades=False)
         return GatewayConfig(fleet, self._config.server, CallsConfig(**calls))
 
     def group_config(self, device: str) -> Config:

@@ -61,7 +61,7 @@ class Fleet:
         """`keys` are the gateway's own. `on_change` is called when `versions`, or a count of theirs, has changed."""
         self.versions: list[Version] = []
         """Oldest first."""
-        self.changes = FleetChanges()
+        self.changes = FleetChanges(config.fleet.takes_upgrades)
         self._config, self._counters, self._on_change, self._on_note = config, counters, on_change, on_note
         flags, calls = config.fleet, config.calls
         self._settings = LinkSettings(flags.replica_timeout_s, lambda: flags.replica_api_key or keys.first, flags.tls)
@@ -258,7 +258,8 @@ class Fleet:
                 self._spawn(self._load(replica, identity))
             return False
         replica.problem = ""
-        for weights_id in (*replica.offers.older_weights_ids, identity.weights_id):
+        older = replica.offers.older_weights_ids if replica.status.state == pb.STATE_READY else ()
+        for weights_id in (*older, identity.weights_id):
             if weights_id not in alike:
                 (own := copy.deepcopy(identity)).weights_id = weights_id
                 self._add_version(next(iter(alike.values())).door.text, own)

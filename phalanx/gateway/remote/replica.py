@@ -55,7 +55,7 @@ class LinkedReplica:
     async def refresh(self) -> Stock:
         """Waits for a status that the replica made after this call began."""
         if self.told.state:
-            self._answers[question := next(self._questions)] = answer = asyncio.Future()
+            self._answers[question := next(self._questions)] = answer = asyncio.Future[bool]()
             self.link.uploads.ask(question)
             if await answer and (stock := self.stock):
                 return stock

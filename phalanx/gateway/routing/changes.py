@@ -51,7 +51,8 @@ class FleetChange:
 class FleetChanges:
     """A change is forgotten once a replica that had it is changed from elsewhere, so gateways never undo each other."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_upgrades: bool) -> None:
+        self._takes_upgrades = takes_upgrades
         self.under_way: set[Subject] = set()
         """What this gateway is changing now."""
         self._changes: dict[Subject, FleetChange] = {}
@@ -84,7 +85,7 @@ class FleetChanges:
                 continue
             value, settled = subject.value_in(stock), change.settled.get(stock.run_id)
             is_upgrade = subject.kind == "weights" and (stock.model, stock.first_weights_id) not in self._replaced
-            if value == change.value or (settled is None and is_upgrade):
+            if value == change.value or (settled is None and is_upgrade and self._takes_upgrades):
                 change.settled[stock.run_id] = value
             elif settled is None:
                 missed.append(change)

@@ -170,7 +170,7 @@ class MadeUpFleet:
         gateway = FleetFrontends(config, ApiKeys(), lambda: gateway.versions.update())
         self._stack.push_async_callback(gateway.fleet.close)
         for work in (gateway.fleet.run(), gateway.admin.run()):
-            self._stack.push_async_callback(self._end, asyncio.create_task(work))
+            self._stack.push_async_callback(_end, asyncio.create_task(work))
         self.gateways.append(gateway)
         self._list()
         await until(lambda: gateway.ready_replicas == len(self.replicas))
@@ -191,11 +191,11 @@ class MadeUpFleet:
         for gateway in self.gateways:
             gateway.fleet.set_replicas({replica.address: "127.0.0.1" for replica in self.replicas})
 
-    @staticmethod
-    async def _end(task):
-        task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await task
+
+async def _end(task):
+    task.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
 
 
 def generate(gateway, model=None, weights_id=None, prepared=None):
@@ -221,7 +221,7 @@ def run(check, model, tokenizer, replicas=2, **flags):
         async with asyncio.timeout(120), contextlib.AsyncExitStack() as stack:
             fleet = MadeUpFleet(model, tokenizer, stack)
             stack.push_async_callback(lambda: asyncio.gather(*(replica.kill() for replica in fleet.replicas)))
-            stack.push_async_callback(fleet._end, asyncio.create_task(fleet.step()))
+            stack.push_async_callback(_end, asyncio.create_task(fleet.step()))
             for _ in range(replicas):
                 await fleet.add_replica()
             await check(fleet, await fleet.add_gateway(**flags))

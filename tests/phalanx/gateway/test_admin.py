@@ -135,6 +135,17 @@ def test_a_replica_that_joins_takes_no_calls_until_it_has_caught_up(served):
     run(check, *served, replicas=1)
 
 
+def test_a_group_that_finds_changed_files_is_no_upgrade(served):
+    async def check(fleet, gateway):
+        fleet.files["b"] = "second"
+        await gateway.admin.update_weights("b")
+        restarted = await fleet.add_replica(weights_id="overwritten")
+        await until(lambda: gateway.ready_replicas == 2)
+        assert restarted.weights_ids()[0] == "second"
+
+    run(check, *served, replicas=1, takes_upgrades=False)
+
+
 def test_gateways_do_not_undo_each_other(served):
     async def check(fleet, first):
         fleet.files |= {"b": "second", "c": "third"}

@@ -200,3 +200,16 @@ def test_a_stream_that_progresses_is_never_failed_or_held_however_often_its_repl
         ((_, address),) = only(Assign, actions)
         dispatcher.on_accepted(flight)
         flight.tokens += 4
+
+
+def test_no_wait_expires_while_the_fleet_sleeps_and_new_prompts_are_refused():
+    dispatcher = dispatcher_of("ab")
+    flight, address = start(dispatcher)
+    for each in "ab":
+        dispatcher.on_vitals(each, READY._replace(state=ReplicaState.SLEEPING), 1)
+    assert only(Hold, dispatcher.on_lost(address, "killed", 2))
+    assert not dispatcher.on_tick(1000)
+    (refusal,) = dispatcher.on_submit(new_flight(), 1000)
+    assert "asleep" in str(refusal.error)
+    other = "ab".replace(address, "")
+    assert only(Assign, dispatcher.on_vitals(other, READY, 1001)) == [Assign(flight, other)]

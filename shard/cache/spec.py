@@ -130,8 +130,8 @@ class CachePlan:
 
     @property
     def block_bytes(self) -> int:
-        """The size of a block on this rank."""
-        return BLOCK_SIZE * max(shape.slot_bytes for shape in self.shapes)
+        """The size of a block on this rank. It is 0 for an encoder, which has no groups."""
+        return BLOCK_SIZE * max((shape.slot_bytes for shape in self.shapes), default=0)
 
     @property
     def page_bytes(self) -> int:

@@ -5,9 +5,10 @@ import torch
 
 from phalanx.bench.faults.streams import Streams
 from phalanx.client import AdminClient
-from tests.gpu.serving import Model, calls, run, survive
+from tests.gpu.serving import REHEARSAL, Model, calls, run, survive
 
-pytestmark = pytest.mark.gpu
+# tests/updates covers on CPU shards all that a rehearsal would.
+pytestmark = [pytest.mark.gpu, *[pytest.mark.large] * REHEARSAL]
 
 KEY = "an-admin-key-for-tests"
 

@@ -80,7 +80,8 @@ def test_two_sets_serve_together_and_survive_their_worker_and_their_folder(tiny,
     assert worker.load(both).weights_origin == KEPT
     for origin in HELD, FILES:
         both.distrusts_weights = origin == FILES
-        assert (heir := LocalWorker()).load(both).weights_origin == origin
+        heir = LocalWorker()
+        assert heir.load(both).weights_origin == origin
         assert torch.equal(heir.logits(0), before) and torch.equal(heir.logits(1), after)
         heir.rank.sleep(pb.Epoch(), b"no holder")
 

@@ -159,7 +159,7 @@ def _new_rank(reporter: Reporter) -> "Rank":
             marks = {("token_id", token_id) for token_id in ints(step.token_ids).tolist()}
             reach(kinds - _IN_THE_LAST_LAYER, self.rank, marks | {("seed", seed) for seed in array("q", step.seeds)})
             model, places = self._runner.decoder.model, list[set[str]]()
-            last_mixer = max(model.mixers)
+            last_mixer = max(model.mixers, default=None)
             for index, layer in enumerate(model.layers):
                 places.append({f"layer-{index}"})
                 if index == last_mixer:

@@ -10,11 +10,8 @@ from phalanx.scheduler.api.admin import Admin
 from phalanx.scheduler.api.http.page.document import Role
 from phalanx.scheduler.config import ServerConfig
 from phalanx.scheduler.frontend.frontend import Frontend
-from phalanx.scheduler.frontend.variant import no_such_model, no_such_weights
 from phalanx.scheduler.telemetry.call_log import CallLog
 from phalanx.scheduler.telemetry.usage import TenantUsage
-
-__all__ = ["Frontends", "OneFrontend", "Workload", "no_such_model", "no_such_weights"]
 
 T = TypeVar("T")
 

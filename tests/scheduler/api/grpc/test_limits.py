@@ -74,7 +74,7 @@ def test_a_prompt_that_cannot_fit_is_refused_without_being_tokenised(served):
     [
         (["--chat-template", "{% if %}"], "--chat-template has an error on line 1"),
         (["--chat-template", "missing.jinja"], "missing.jinja: No such file"),
-        (["--enable-lora"], "there is no LoRA"),
+        (["--enable-prompt-adapter"], "use --enable-lora"),
         (["--api-key", ""], "--api-key must be"),
     ],
 )

@@ -20,7 +20,7 @@ _arrivals: deque[float] = deque()
 
 
 class InstantRank:
-    group = launched = headroom = scan = None
+    group = launched = headroom = scan = stager = None
     machine = pb.Machine(cores=1, native_cpu_kernels=True, instruction_sets=["portable"])
 
     def __init__(self, reporter: Reporter) -> None:

@@ -1,9 +1,9 @@
 """The two products of LoRA adapters: `shrink` multiplies by A, and `expand` by B. kernels/low_rank.py has the terms.
 
-Shapes: x is [T, K] and out is [T, N]. Between the kernels, float32 [spans, T, rows of A] has the sum over each span of K.
+Shapes: x is [T, K] and out is [T, N]. Between them, float32 [spans, T, rows of A] has the sum over each span of K.
     A program takes a tile of neighbouring tokens, once for each slot among them, so tokens need no sorting.
-Order: float32 sums over ascending tiles of a span, then over the spans, then over the rank. The default's spans depend on
-    K alone, so no bit depends on the batch, the slot or the highest rank.
+Order: float32 sums over ascending tiles of a span, then over the spans, then over the rank. The default's spans depend
+    on K alone, so no bit depends on the batch, the slot or the highest rank.
 Speed: in decode, launch latency and the reading of each adapter. In prefill, the bandwidth of out.
 """
 

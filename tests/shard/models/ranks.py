@@ -60,15 +60,22 @@ class Ranks:
             runner.leave()
             group.close()
 
-    def generate(self, prompts, max_tokens, fail_at=(), resumed=(), **sampling):
+    @property
+    def adaptable(self):
+        """What each rank reports."""
+        return [runner.adaptable for runner in self._runners]
+
+    def generate(self, prompts, max_tokens, fail_at=(), resumed=(), adapters=None, **sampling):
         """Each prompt's sequence, and the log-probabilities of its output.
 
-        Steps in `fail_at` end their epoch, and every rank loses its cache.
+        Steps in `fail_at` end their epoch, and every rank loses its cache. `adapters` has one, or None, for each prompt.
         """
         engine, steps = self.engine, 0
         sampling = Sampling(**{"max_tokens": max_tokens, "seed": 0, "temperature": 1, "logprobs": 20} | sampling)
         limits = Limits(MAX_LEN, self._runners[0].slice.vocab_size, frozenset())
-        requests = [resume(new_request("", prompt, sampling, limits), resumed, limits) for prompt in prompts]
+        pairs = zip(prompts, adapters or [None] * len(prompts), strict=True)
+        requests = [new_request("", prompt, sampling, limits, adapter=adapter) for prompt, adapter in pairs]
+        requests = [resume(request, resumed, limits) for request in requests]
         outputs = {engine.submit(request, 0): [] for request in requests}
         sent = []
         while engine.sequences or sent:
@@ -88,6 +95,7 @@ class Ranks:
     def _open_epoch(self):
         self._epoch += 1
         self.engine.open_epoch(pb.Epoch(run_id="run", number=self._epoch), self._shape[1], 6)
+        self.engine.adapters.open_epoch(self._runners[0].slice.lora.slots, [r.adapter_digests for r in self._runners])
         for runner in self._runners:
             for tensor in (*runner.cache.tensors, *(runner.states.tensors if runner.states else ())):
                 tensor.fill_(torch.nan)

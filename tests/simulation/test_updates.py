@@ -229,6 +229,5 @@ def test_no_stream_is_lost_or_changed_in_a_trainers_loop(share):
         except Exception as error:
             error.add_note(f"In schedule {seed}")
             raise
-    print(seen)
     at_least = {"two sets": 20, "update_waits": 10, "fault while staging": 20, "fault while sleeping": 20}
     assert too_rare(seen, at_least | {"fault while waking": 10}, share) == {}

@@ -39,7 +39,7 @@ class Updater:
         self._began_at: float | None = None
         """None unless an update awaits its answer."""
         self._switched_at = self._moved_at = 0.0
-        self._progress: Hashable = None
+        self._progress: object = None
         self._crashes = 0
         self._numbers = itertools.count(1)
         self._sent: dict[ShardView, tuple[Hashable, int]] = {}

@@ -109,6 +109,8 @@ class Control:
         async def wake() -> None:
             self._woken_tags |= tags
             if self._lifecycle.sleeper.level and self._woken_tags >= _WAKE_TAGS:
+                # If this fails, the next try names every tag again.
+                self._woken_tags = frozenset()
                 await self._ask(events.WakeUp())
 
         await self._in_turn(self._group_turn, wake)

@@ -143,10 +143,10 @@ class Driver:
 
     def hold_weights(self, weights_id: str = "") -> Lease:
         self.served()
-        usable = self._core.lifecycle.weights.usable
-        if version := next((each for each in usable if weights_id in ("", each.id)), None):
+        offered = self._core.lifecycle.updater.offered(self._clock())
+        if version := next((each for each in offered if weights_id in ("", each.id)), None):
             return _VersionLease(version)
-        ours = ", ".join(self.weights_ids())
+        ours = ", ".join(each.id for each in offered)
         raise NotFoundError(
             f"The request needs the weights {weights_id[:64]}, and this server has {ours}.", "weights_id"
         )

@@ -121,14 +121,14 @@ class _SchedulerMetrics:
         yield gauge("phalanx_weight_sets", "Sets of weights that requests may use.", len(group.weights_ids))
         yield gauge("phalanx_adapters", "Adapters that a request can name.", len(self._snapshot.adapters))
         yield counter("phalanx_adapter_slot_fills", "Times that an adapter was sent to a slot.", load.adapter_loads)
-        if group.lora_slots:
-            adapters = (
-                ("max_lora", str(group.lora_slots)),
-                ("running_lora_adapters", ",".join(load.running_adapters)),
-                ("waiting_lora_adapters", ",".join(load.waiting_adapters)),
-            )
-            # Routers take the series with the latest time as the present one.
-            yield gauge("vllm:lora_requests_info", "The adapters in use, and the time.", {adapters: time.time()})
+        adapters = (
+            ("max_lora", str(group.lora_slots)),
+            ("running_lora_adapters", ",".join(load.running_adapters)),
+            ("waiting_lora_adapters", ",".join(load.waiting_adapters)),
+        )
+        # Routers take the series with the latest time as the present one.
+        in_use: dict[Labels, float] = {adapters: time.time()} if group.lora_slots else {}
+        yield gauge("vllm:lora_requests_info", "The adapters in use, and the time.", in_use)
 
     def _pauses(self) -> Iterator[Metric]:
         counters, load, gauge = self._counters, self._snapshot.load, self._make.gauge

@@ -38,7 +38,10 @@ def _finish(world, *calls):
 
 
 def _cached(world, prompt=PROMPT, **settings):
-    return _finish(world, world.submit(make_request("a", prompt, **{"max_tokens": 2} | settings)))[0]
+    """The simulation's usual weights go unnamed."""
+    weights_id = world.lifecycle.placement.weights_id.removeprefix("weights")
+    request = make_request("a", prompt, weights_id=weights_id, **{"max_tokens": 2} | settings)
+    return _finish(world, world.submit(request))[0]
 
 
 def _filled(**options):

@@ -98,6 +98,15 @@ def test_a_lease_keeps_the_older_set_but_not_for_ever():
     assert _in_memory(world.run_for(2)) == [["second"]] * 2
 
 
+def test_new_calls_cannot_keep_the_older_set_from_an_update_for_ever():
+    _stream(world := _serving(recovery_timeout_s=1), 400)
+    world.ask(world.new_weights("second"))
+    offered = world.run_for(2).lifecycle.updater.offered
+    assert [each.id for each in offered(world.clock.now)] == ["second", "weights"]
+    world.on_event(world.new_weights("third"))
+    assert [each.id for each in offered(world.clock.now)] == ["second"]
+
+
 @pytest.mark.parametrize("loads", [True, False])
 def test_without_room_new_calls_wait_for_the_open_ones(loads):
     old, answers = _stream(world := _serving(room_for_sets=1)), []

@@ -54,6 +54,13 @@ class Updater:
             return "waiting" if self._began_at is not None else None
         return "loading" if self._sets.is_on_trial else None
 
+    def offered(self, now: float) -> list[WeightVersion]:
+        """The sets that a new call may name. Such calls must not hold up an update for ever by naming the older."""
+        sets = self._sets
+        is_in_the_way = self._waiting or sets.current not in sets.loaded
+        is_overdue = is_in_the_way and now - self._switched_at > self._config.recovery_timeout_s
+        return [sets.current] if is_overdue else sets.usable
+
     def begin(self, model: Model, now: float) -> None:
         self._waiting, self._began_at, self._crashes = model, now, 0
 

@@ -115,6 +115,8 @@ class Graphs(Eager):
             self._reset()
             if self.partner:
                 self.partner._reset()
+            # torch would free the old pools only when memory ran out, and it cannot do that during a capture.
+            torch.cuda.empty_cache()
 
     def _capture_and_check(self, key: _Key, inputs: Inputs, forward: Callable[[], Tensor], staging: Staging) -> Tensor:
         size = key[0]

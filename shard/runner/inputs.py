@@ -331,8 +331,8 @@ class InputBuffer:
         if adapter_slots:
             staging.write(array("i", adapter_slots + [-1] * rows), self._adapter_slots)
             adapters = self._adapter_slots.tensor[: len(token_ids)]
-        rest = size, self._state_layout, Variant(self._weights, adapters is not None), adapters
-        return Inputs(ids, self._layouts, sampled_rows, self._shape, written, tokens, *rest), layouts
+        kinds = size, self._state_layout, Variant(self._weights, adapters is not None), adapters
+        return Inputs(ids, self._layouts, sampled_rows, self._shape, written, tokens, *kinds), layouts
 
     def _rope_rows(self, positions: list[int], lengths: list[int], step: pb.StepRequest, staging: Staging) -> list[int]:
         """Each token's row of RoPE's table, which for most models is its position. `lengths` are the queries'."""

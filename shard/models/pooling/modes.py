@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx.kernels.ops import Ops
+from phalanx.kernels.ops import Ops, PoolMode
 from phalanx.shard.device.staging import Staging
 
+_FOLDS: dict[str, PoolMode] = {"max": "max", "weightedmean": "weighted"}
 _COUNTS = struct.Struct("<qq")
 """Running sums start with how many rows they hold, and the sum of those rows' weights in `weightedmean`."""
 
@@ -58,9 +59,7 @@ class RunningSums:
             elif mode == "lasttoken":
                 own[:, 0] = first_rows + np.maximum(lengths - 1, 0)
                 own[:, 1] = (lengths > 0) & [chunk.finishes for chunk in chunks]
-            ops.pool_rows(
-                hidden, staging.upload(own), totals, {"max": "max", "weightedmean": "weighted"}.get(mode, "sum")
-            )
+            ops.pool_rows(hidden, staging.upload(own), totals, _FOLDS.get(mode, "sum"))
         self._counts = counts + np.stack([lengths, lengths * (2 * positions + lengths + 1) // 2], 1)
 
     def vectors(self) -> Tensor:

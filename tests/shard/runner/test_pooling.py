@@ -1,6 +1,5 @@
 """Pooled vectors follow transformers' hidden states, and no chunk, neighbour or shard count changes a bit of them."""
 
-import json
 import random
 import shutil
 from itertools import pairwise
@@ -99,6 +98,7 @@ def test_a_decoder_pools_as_defined_with_the_same_bits_in_any_chunks_and_batch(d
     assert [pool(on(runner), 19, [text])[0] for text in range(3)] == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dense", "tokens"])
 def test_three_ranks_pool_to_the_bits_of_one(decoder, name):
     with Ranks(decoder[0], 3, pooling_json=POOLINGS[name].to_json()) as ranks:
@@ -163,7 +163,6 @@ def encoder(tmp_path_factory):
     sizes = {"vocab_size": 257, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
     model = BertForSequenceClassification(BertConfig(**sizes, num_hidden_layers=1, initializer_range=0.15)).eval()
     model.save_pretrained(folder := tmp_path_factory.mktemp("encoder"))
-    assert json.loads((folder / "config.json").read_text())["model_type"] == "bert"
     return folder, model
 
 

@@ -18,7 +18,7 @@ from phalanx.scheduler.engine.weights.adapter_fill import STEP_BYTES, AdapterFil
 
 
 @dataclass(eq=False)
-class _Slot:
+class _AdapterSlot:
     number: int
     digest: str = ""
     """Of the adapter that it holds or is being filled with."""
@@ -38,9 +38,9 @@ class AdapterCache:
         self.loads = 0
         """How many times an adapter has been sent to a slot."""
         self.parked_count = 0
-        self._slots: list[_Slot] = []
-        self._slot_of: dict[str, _Slot] = {}
-        self._fills: dict[_Slot, AdapterFill] = {}
+        self._slots: list[_AdapterSlot] = []
+        self._slot_of: dict[str, _AdapterSlot] = {}
+        self._fills: dict[_AdapterSlot, AdapterFill] = {}
         """The oldest first. Each of these slots has a user, whose request holds the adapter's bytes."""
         self._parked: dict[str, dict[Sequence, None]] = {}
         self._uses = itertools.count(1)
@@ -55,7 +55,7 @@ class AdapterCache:
 
     def open_epoch(self, slots: int, held: Listed[Listed[str]]) -> None:
         """`held` has each rank's digests, by slot. A slot that any rank lacks is filled again from its start."""
-        self._slots += map(_Slot, range(self.size, slots))
+        self._slots += map(_AdapterSlot, range(self.size, slots))
         for slot in list(self._slot_of.values()):
             is_held = all(slot.digest in digests[slot.number : slot.number + 1] for digests in held)
             if slot in self._fills or not is_held:
@@ -162,17 +162,17 @@ class AdapterCache:
             if max(slots, default=-1) >= 0:
                 step.adapter_slots = array("i", slots).tobytes()
 
-    def _admitted(self, slot: _Slot) -> list[Sequence]:
+    def _admitted(self, slot: _AdapterSlot) -> list[Sequence]:
         return [sequence for sequence in self._parked.get(slot.digest, ()) if self.admits(sequence)]
 
-    def _lose(self, slot: _Slot) -> None:
+    def _lose(self, slot: _AdapterSlot) -> None:
         """The ranks do not have the slot's adapter."""
         if slot.users and (adapter := next(iter(slot.users)).request.adapter):
             self._fills[slot] = AdapterFill(adapter, slot.number)
         else:
             self._empty(slot)
 
-    def _empty(self, slot: _Slot) -> None:
+    def _empty(self, slot: _AdapterSlot) -> None:
         self._slot_of.pop(slot.digest, None)
         self._fills.pop(slot, None)
         slot.digest, slot.is_closing, slot.used_at = "", False, 0

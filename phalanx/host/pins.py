@@ -13,7 +13,8 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Self
 
@@ -28,6 +29,9 @@ _MOST_FILES = 1024
 _SUBJECT = "weights"
 
 Stamp = tuple[int, ...]
+
+_offers: dict[bytes, Future[None]] = {}
+"""This process's, by key. A result ends the offer."""
 
 
 class Pin:
@@ -80,15 +84,25 @@ def offer(key: bytes, pin: Pin) -> bool:
     """Makes it this namespace's pin, unless there is one already. The caller may close `pin` afterwards."""
     if not (listener := Handover(_SUBJECT, key).claim()):
         return False
-    fds = list(map(os.dup, pin.fds))
+    fds, withdrawn = list(map(os.dup, pin.fds)), Future[None]()
+    _offers[key] = withdrawn
 
     async def hand_out() -> None:
-        with listener, contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(Handover(_SUBJECT, key).hand_out(listener, b"", fds), _OFFER_S)
+        with listener:
+            handing = asyncio.create_task(Handover(_SUBJECT, key).hand_out(listener, b"", fds))
+            await asyncio.wait([asyncio.wrap_future(withdrawn)], timeout=_OFFER_S)
+            handing.cancel()
+            await asyncio.wait([handing])
         close_all(fds)
 
     threading.Thread(target=asyncio.run, args=(hand_out(),), name="pin", daemon=True).start()
     return True
+
+
+def withdraw_others(keys: Collection[bytes]) -> None:
+    """Ends this process's other offers. A trainer's deleted checkpoints would otherwise pile up on its disk."""
+    for key in _offers.keys() - keys:
+        _offers.pop(key).set_result(None)
 
 
 class PinHolder:

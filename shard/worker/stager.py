@@ -91,8 +91,12 @@ class Stager:
 
     def _run(self, free_others: Callable[[], None]) -> _Work[None]:
         free_others()
+        keys = [each.identity.pin_key for each in self._stage.sets if each.identity.pin_key]
+        draft_keys = list(map(pins.drafter_key, keys))
+        pins.withdraw_others(keys + draft_keys)
         if any(each.files.drafter.model for each in self._stage.sets):
-            yield from self._in_background(self._pass_on_draft_pin)
+            # Each set has a copy of the draft model, whose own folder may be gone by now.
+            yield from self._in_background(lambda: _share_pin(draft_keys))
         for wanted in self._stage.sets:
             try:
                 yield from self._get(wanted)
@@ -102,14 +106,6 @@ class Stager:
                 self._refuse(error)
         if self._runner and (self._answer.problem or self._answer.lacks_room):
             memory.give_back()
-
-    def _pass_on_draft_pin(self) -> None:
-        """Each set has a copy of the draft model, whose own folder may be gone by now."""
-        keys = [pins.drafter_key(each.identity.pin_key) for each in self._stage.sets if each.identity.pin_key]
-        if pin := next(filter(None, map(pins.fetch, keys)), None):
-            with contextlib.closing(pin):
-                for key in keys:
-                    pins.offer(key, pin)
 
     def _get(self, wanted: pb.WeightSet) -> _Work[None]:
         runner, is_new, answer = self._runner, not wanted.identity.weights_id, self._answer
@@ -218,3 +214,11 @@ class Stager:
         if is_over and threading.current_thread() is self._background:
             raise _CalledOff
         self._reporter.update(self.epoch, urgent=False, staging_progress=self._reporter.status.staging_progress + 1)
+
+
+def _share_pin(keys: list[bytes]) -> None:
+    """Offers under every key the pin that any of them has."""
+    if pin := next(filter(None, map(pins.fetch, keys)), None):
+        with contextlib.closing(pin):
+            for key in keys:
+                pins.offer(key, pin)

@@ -6,10 +6,12 @@ import secrets
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from phalanx.bench.deployment import wait_for
 from phalanx.host import held_weights
 from phalanx.protos import shard_pb2 as pb
 from phalanx.shard.held.holding import set_name
@@ -126,6 +128,8 @@ def test_a_bad_checkpoint_is_refused_with_its_cause_and_leaves_nothing(
             os.truncate(folder / "model.safetensors", 50_000)
         answer = worker.stage(old, new_set(load, folder, number, is_files_only=is_files_only))
         assert cause in answer.problem and not answer.weights_id
+    worker.stage(old)
+    wait_for(lambda: not any(str(tmp_path) in each.path for each in psutil.Process().open_files()), "closed files", 20)
     assert mapped_chunks() <= chunks and torch.equal(worker.logits(), before)
 
 

@@ -2,17 +2,22 @@
 
 import importlib.metadata
 import random
+import shutil
 
 import httpx
 import numpy as np
 import pytest
 
+from phalanx.client import AdminClient
 from phalanx.errors import InvalidRequestError
+from phalanx.formats.hub import fetch
+from tests.shard.models.encoders.saved import save_encoder
 
 pytestmark = pytest.mark.slow
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 QUERY = "How many people live in Berlin?"
 TEXTS = [
     "Berlin had 3,520,031 registered inhabitants in an area of 891.82 square kilometres.",
@@ -91,9 +96,7 @@ def test_reranking(deployment, peers):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(
-    "model", [EMBEDDER, RERANKER, "intfloat/e5-small-v2", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"]
-)
+@pytest.mark.parametrize("model", [EMBEDDER, RERANKER, "intfloat/e5-small-v2", MULTILINGUAL])
 def test_one_and_two_shards_give_the_same_bits(deployment, peers, model):
     if model == RERANKER:
         call, expected = scores, peers.CrossEncoder(model, device="cpu").predict([(QUERY, text) for text in TEXTS])
@@ -109,3 +112,29 @@ def test_one_and_two_shards_give_the_same_bits(deployment, peers, model):
     (two := deployment.serve(model, "-tp", 2)).wait_serving()
     with two.client() as client:
         np.testing.assert_array_equal(check_bits(deployment, two, client, cut), found)
+
+
+@pytest.mark.large
+def test_an_xlm_roberta_reranker_behind_a_gateway_takes_new_weights_and_sleeps(deployment, peers, tmp_path):
+    def save(folder, spread):
+        """Random weights, with XLM-RoBERTa's real tokenizer."""
+        sizes = {"vocab_size": 250_002, "hidden_size": 16, "max_position_embeddings": 258, "type_vocab_size": 1}
+        save_encoder(folder, "XLMRobertaForSequenceClassification", num_labels=1, initializer_range=spread, **sizes)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(fetch(MULTILINGUAL, None, name), folder)
+        return peers.CrossEncoder(str(folder), device="cpu").predict([(QUERY, text) for text in TEXTS])
+
+    before, after = save(tmp_path / "before", 0.3), save(tmp_path / "after", 0.4)
+    assert np.abs(before - after).max() > 0.01
+    server = deployment.serve(tmp_path / "before", "--admin-key", key := "an-admin-key-for-this-test")
+    server.wait_serving()
+    gateway = deployment.gateway([server.address("grpc")])
+    gateway.wait_status(lambda status: status["state"] == "serving", "a replica")
+    with gateway.client() as client:
+        np.testing.assert_allclose(scores(client, TEXTS), before, atol=1e-5, rtol=0)
+    with server.client() as client, AdminClient(server.address("grpc"), admin_key=key) as admin:
+        admin.update_weights(tmp_path / "after")
+        np.testing.assert_allclose(found := scores(client, TEXTS), after, atol=1e-5, rtol=0)
+        admin.sleep()
+        admin.wake_up()
+        np.testing.assert_array_equal(scores(client, TEXTS), found)

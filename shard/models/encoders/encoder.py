@@ -1,5 +1,6 @@
 """An encoder, whole on every rank. It takes each sequence in one step, and keeps nothing between steps."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,9 @@ from phalanx.shard.models.decoder import Decoder
 from phalanx.shard.models.encoders.load import EncoderReader, EncoderWeights
 from phalanx.shard.models.load import WeightReader
 from phalanx.shard.weights.checkpoint import Checkpoint
+
+_MOST_CAPTURES = 128
+"""Lone queries have few lengths, so most of them find a capture."""
 
 
 class Encoder(Decoder):
@@ -48,6 +52,8 @@ class Encoder(Decoder):
 
     def _take(self, weights: EncoderWeights) -> None:
         self._weights = self._parts = weights
+        self._captures: dict[tuple[int, ...], tuple[Callable[[], Tensor], list[Tensor]]] = {}
+        """Each with the tensors that it reads. They keep the weights alive, so `Ops.replay` must not hold them."""
 
     def abridged(self) -> Decoder:
         """An encoder is small, so a trial can run all of it."""
@@ -69,19 +75,31 @@ class Encoder(Decoder):
 
         The result is valid until the ops next capture or replay.
         """
-        forward = partial(self._encode, token_ids, positions, token_types, query_starts, longest, rows)
-        # No two steps have one shape, but a capture reuses the memory of its activations. On a CPU, the page faults of
-        # fresh memory would take a quarter of the time.
-        return (self.ops.capture(forward) or forward)()
+        inputs = [token_ids, positions, token_types, query_starts, *([] if rows is None else [rows])]
+        shape = longest, *map(len, inputs)
+        # A capture pays even if it runs once, because it reuses the memory of its activations. On a CPU, the page
+        # faults of fresh memory would take a quarter of a large step's time.
+        if not (known := self._captures.pop(shape, None)):
+            own = [each.clone() for each in inputs] if token_ids.is_cpu else inputs
+            if not (replay := self.ops.capture(partial(self._encode, longest, *own))):
+                return self._encode(longest, *inputs)
+            known = replay, own
+        # Popped and put back, so that the first shape is the least recently used.
+        replay, own = self._captures[shape] = known
+        if len(self._captures) > _MOST_CAPTURES:
+            del self._captures[next(iter(self._captures))]
+        for kept, given in zip(own, inputs, strict=True):
+            kept.copy_(given)
+        return replay()
 
     def _encode(
         self,
+        longest: int,
         token_ids: Tensor,
         positions: Tensor,
         token_types: Tensor,
         query_starts: Tensor,
-        longest: int,
-        rows: Tensor | None,
+        rows: Tensor | None = None,
     ) -> Tensor:
         ops, weights, activate = self.ops, self._parts, Activation(*self.model.activation)
         x = ops.take_rows(weights.words, token_ids)

@@ -75,6 +75,13 @@ def test_no_bit_depends_on_the_batch_the_rank_or_the_rows_asked_for(bert, dtype,
     assert torch.equal(encode(other, INPUTS, first_rows=True), together[[0, 1, 1 + LONGEST]])
 
 
+def test_a_step_of_a_known_shape_replays_with_its_own_inputs(bert):
+    encoder = load_encoder(bert[0], CpuOps(torch.float32, 1))
+    forwards = encode(encoder, INPUTS).split(LENGTHS)
+    encoder.ops.capture = None
+    assert torch.equal(encode(encoder, INPUTS[::-1]), torch.cat(forwards[::-1]))
+
+
 def rewritten(source, folder, change):
     (folder / "config.json").write_text((source / "config.json").read_text())
     save_file(change(load_file(source / "model.safetensors")), folder / "model.safetensors")

@@ -1,6 +1,6 @@
 """Chunks on a GPU: allocations of the driver's virtual memory API, which lie outside torch's allocator.
 
-Only the compute thread makes, seals and unmaps chunks.
+Chunks are made, sealed and unmapped only on the compute thread, or while it waits for a turn of staging.
 """
 
 import contextlib

@@ -72,7 +72,7 @@ def release(device: torch.device) -> None:
 def give_back() -> None:
     """Returns to the system, and to a GPU's driver, all the memory that this process no longer uses."""
     gc.collect()
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         release(torch.device("cuda"))
     getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)(0)
 

@@ -3,7 +3,7 @@
 python -m benchmarks.embeddings
 
 The server is called over HTTP, by a client that shares its cores. sentence-transformers runs in this process, in
-float32, at whichever batch size is fastest. The two take turns, so that both meet the same noise.
+float32, at the fastest of a few batch sizes. The two take turns, so that both meet the same noise.
 """
 
 import argparse
@@ -95,8 +95,8 @@ def main() -> None:
     parser.add_argument("--embedder", default=EMBEDDER, help="empty for none")
     parser.add_argument("--reranker", default=RERANKER, help="empty for none")
     parser.add_argument("--dtype", default="float32", help="the server's")
-    parser.add_argument("--sentences", type=int, default=256)
-    parser.add_argument("--passages", type=int, default=48)
+    parser.add_argument("--sentences", type=int, default=128)
+    parser.add_argument("--passages", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     for model, call in ((arguments.embedder, embed), (arguments.reranker, rerank)):

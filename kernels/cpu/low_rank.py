@@ -7,6 +7,8 @@ from phalanx.kernels.cpu.sizes import PANEL_ROWS, dense_elements, padded
 from phalanx.kernels.cpu.stream import Arguments, Stream, check
 from phalanx.kernels.low_rank import LowRankBank, LowRankTerm, even
 
+_MOST_EARLY_TOKENS = 48
+"""A larger step multiplies by B inside the base product, since more of its tokens share each reading of B."""
 _ROW_SLACK = 48
 """The floats that the kernel may add to a row of its scratch, to round it up to an odd number of cache lines."""
 
@@ -35,4 +37,5 @@ def arguments(stream: Stream, term: LowRankTerm, dtype: torch.dtype, tokens: int
     sizes = len(bank.data), bank.data.stride(0), bank.scales.stride(0), even(bank.max_rank), columns, len(parts)
     a_rows = padded(len(parts) * even(bank.max_rank))
     scratch = stream.empty(tokens, columns + a_rows + 2 * _ROW_SLACK)
-    return torch.tensor([*addresses, *sizes, *parts]), term.slots, scratch
+    early = stream.empty(tokens, sum(map(padded, parts)) + PANEL_ROWS) if tokens <= _MOST_EARLY_TOKENS else None
+    return torch.tensor([*addresses, *sizes, *parts]), term.slots, scratch, early

@@ -20,7 +20,8 @@ def test_tokens_match_peft_and_depend_on_no_batch_or_recovery(deployment, tmp_pa
     flags = "--served-model-name", "base", "--enable-lora", "--lora-modules", *(f"{n}={tmp_path / n}" for n in SETTINGS)
     server = model.serve(deployment, "--dtype", dtype, "--deterministic", "--standby", 0, *flags)
     expected, asked = {}, []
-    for name, model.reference in (references | {"base": model.reference}).items():
+    for name, reference in (references | {"base": model.reference}).items():
+        model.reference = reference
         asked += (own := [(prompt, each | {"model": name}) for prompt, each in calls(120, lengths=(530, 600))])
         model.check(alone := [stream for call in own for stream in run(server, [call])], tolerance)
         expected |= {repr(stream.call): stream.content for stream in alone}

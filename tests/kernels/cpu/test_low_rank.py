@@ -19,6 +19,8 @@ def test_each_row_gets_its_own_adapter_with_the_bits_that_it_has_alone(ops, roun
     torch.testing.assert_close(
         out, expected_sum(adapters, SLOTS, x, base), rtol=0, atol=0.04 if rounds_inputs else 1e-4
     )
+    many = added(ops, bank, 3 * SLOTS, x.repeat(3, 1), base.repeat(3, 1))
+    assert torch.equal(many, out.repeat(3, 1))
     plain = [row for row, slot in enumerate(SLOTS) if slot < 0 or not any(RANKS[slot])]
     assert torch.equal(out[plain], base[plain])
     other = filled_bank(ops, adapters[::-1], shape, max_rank=33)
@@ -43,7 +45,7 @@ def test_fused_ops_give_the_same_bits(ops, parts, ranks):
     shape, fusion, rows = LowRankShape(256, parts), ops.fusion, sum(parts)
     bank = filled_bank(ops, random_adapters(shape, [ranks] * 4), shape)
     weight = ops.pack(torch.randn(rows, 256) / 16, torch.randn(rows))
-    for slots in (SLOTS, SLOTS[:1]):
+    for slots in (SLOTS, SLOTS[:1], 3 * SLOTS):
         term = LowRankTerm(bank, torch.tensor(slots, dtype=torch.int32))
         norm = torch.randn(len(slots), 256), torch.ones(256), 1e-5
         x, operand = ops.add_norm(None, *norm), fusion.add_norm(None, *norm)

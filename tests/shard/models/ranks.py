@@ -68,7 +68,7 @@ class Ranks:
     def generate(self, prompts, max_tokens, fail_at=(), resumed=(), adapters=None, **sampling):
         """Each prompt's sequence, and the log-probabilities of its output.
 
-        Steps in `fail_at` end their epoch, and every rank loses its cache. `adapters` has one, or None, for each prompt.
+        Steps in `fail_at` end their epoch, and every rank loses its cache. `adapters` has an entry for each prompt.
         """
         engine, steps = self.engine, 0
         sampling = Sampling(**{"max_tokens": max_tokens, "seed": 0, "temperature": 1, "logprobs": 20} | sampling)

@@ -23,12 +23,14 @@ PROMPTS = [prompt_of(29), prompt_of(5), prompt_of(9, 3)]
 USUAL = ("gpt2", "phi3-partial-longrope", "deepseek_v32", "qwen3_5")
 ALL = sorted((CASES | LATENT | SIGMOID_ROUTED | HYBRIDS).keys() - {"internlm2", "internlm2-biases"})
 NOT_ADAPTABLE = re.compile(r"lm_head|kv_b_proj|router|\.gate$|\.experts\.|\.shared_expert(\.|_gate)")
+REFUSED_BY_PEFT = ".mixer.out_proj"
 
 
 def save_on_every_matrix(model, folder):
     """With ranks that are odd, and that differ between the parts of one weight."""
     kinds = ("Linear", "Conv1D")
     names = [n for n, each in model.named_modules() if type(each).__name__ in kinds and not NOT_ADAPTABLE.search(n)]
+    names = [name for name in names if not name.endswith(REFUSED_BY_PEFT)]
     ranks = {"rank_pattern": {"k_proj": 3, "up_proj": 8}, "alpha_pattern": {"v_proj": 20}}
     return save_adapter(model, folder, target_modules=names, r=5, **ranks)
 

@@ -10,14 +10,13 @@ import statistics
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from phalanx.bench.deployment import Deployment
-from phalanx.client import Client
+from phalanx.bench.deployment import Deployment, Server
+from phalanx.bench.faults.streams import Call, Streams
 from phalanx.formats import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,22 +44,32 @@ def write_adapter(folder: Path, config: dict[str, int], rank: int, modules: Sequ
     (folder / hub.ADAPTER_CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
 
 
-def tokens_per_s(client: Client, models: Sequence[str], prompt_tokens: int, output_tokens: int) -> float:
-    """Of one request to each of `models`, all at once. No prompt is in the prefix cache."""
+def measure(server: Server, models: Sequence[str], prompt_tokens: int, lengths: Sequence[int]) -> tuple[float, float]:
+    """Sends a new prompt to each of `models` at once. Returns tokens a second in all, and while all were decoding."""
+    calls: list[Call] = [
+        (random.choices(range(100, 10_000), k=prompt_tokens), {"model": model, "max_tokens": n, "ignore_eos": True})
+        for model, n in zip(models, lengths, strict=True)
+    ]
+    started = time.time()
+    with Streams(server, calls) as streams:
+        if error := next((stream.error for stream in streams.finish() if stream.error), None):
+            raise error
+    times = [stream.times for stream in streams.all]
+    first, last = max(own[0] for own in times), min(own[-1] for own in times)
+    decoded = sum(first < moment <= last for own in times for moment in own)
+    return sum(lengths) / (max(own[-1] for own in times) - started), decoded / max(last - first, 1e-9)
 
-    def generate(model: str) -> int:
-        prompt = random.choices(range(100, 10_000), k=prompt_tokens)
-        return len(client.generate(prompt, model=model, max_tokens=output_tokens, ignore_eos=True).token_ids)
 
-    with ThreadPoolExecutor(len(models)) as threads:
-        started = time.perf_counter()
-        return sum(threads.map(generate, models)) / (time.perf_counter() - started)
+def describe(rates: Sequence[float], of_base: Sequence[float]) -> str:
+    shares = sorted(rate / base for rate, base in zip(rates, of_base, strict=True))
+    spread = f"{statistics.median(shares):.0%} ({shares[0]:.0%} to {shares[-1]:.0%})"
+    return f"{statistics.median(rates):7,.0f} tokens/s, {spread:<22}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
     parser.add_argument("--model", default=MODEL)
-    for flag, default in (("adapters", 8), ("batch", 16), ("prompt-tokens", 32), ("output-tokens", 64), ("rounds", 5)):
+    for flag, default in (("adapters", 8), ("batch", 16), ("prompt-tokens", 32), ("output-tokens", 128), ("rounds", 6)):
         parser.add_argument(f"--{flag}", type=int, default=default)
     options, flags = parser.parse_known_args()
     if not (config := hub.fetch(options.model, None, "config.json")):
@@ -76,18 +85,18 @@ def main() -> None:
                 flags.append(f"{name}={folder}/{name}")
         (server := deployment.serve(options.model, *flags)).wait_serving()
         batches = {kind: (own * options.batch)[: options.batch] for kind, own in ({_BASE: [_BASE]} | names).items()}
-        rates: dict[str, list[float]] = {kind: [] for kind in batches}
-        with server.client() as client:
-            for models in batches.values():
-                tokens_per_s(client, models, 2, 4)
-            # The kinds take turns, so that a busy machine slows them alike.
-            for _ in range(options.rounds):
-                for kind, models in batches.items():
-                    rates[kind].append(tokens_per_s(client, models, options.prompt_tokens, options.output_tokens))
+        # A shard prepares each size of batch when it first meets it, so these requests end one by one.
+        for models in batches.values():
+            measure(server, models, 2, range(2, 2 + options.batch))
+        rates: dict[str, list[tuple[float, float]]] = {kind: [] for kind in batches}
+        # The kinds take turns, so that a busy machine slows them alike.
+        for _ in range(options.rounds):
+            for kind in random.sample(list(batches), len(batches)):
+                lengths = [options.output_tokens] * options.batch
+                rates[kind].append(measure(server, batches[kind], options.prompt_tokens, lengths))
     for kind, own_rates in rates.items():
-        shares = sorted(rate / base for rate, base in zip(own_rates, rates[_BASE], strict=True))
-        spread = f"{statistics.median(shares):.0%} of the base ({shares[0]:.0%} to {shares[-1]:.0%})"
-        print(f"{kind:<15}{statistics.median(own_rates):7,.0f} tokens/s  {spread}")
+        whole, decoding = map(describe, zip(*own_rates, strict=True), zip(*rates[_BASE], strict=True))
+        print(f"{kind:<15}whole: {whole}decoding: {decoding}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from phalanx.kernels.checks.judge import Disagreement
 from phalanx.kernels.checks.subject import ExpertSpecimens, Specimen, Specimens, Subject
 from phalanx.kernels.cpu.ops import CpuOps
 from phalanx.kernels.latent import IndexerShape, LatentShape
+from phalanx.kernels.low_rank import LowRankShape
 from phalanx.kernels.recurrent import StateHeads
 from phalanx.kernels.tuned import TunedOps
 from phalanx.kernels.tuning import steps
@@ -37,6 +38,7 @@ def subject_of(ops):
         indexers=frozenset({IndexerShape(2, 16, 8, 24)}),
         delta_rules=recurrent,
         scans=recurrent,
+        low_ranks=frozenset({LowRankShape(64, (32, 16))}),
     )
 
 

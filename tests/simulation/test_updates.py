@@ -217,7 +217,8 @@ def _train(seed):
         if isinstance(answer, PhalanxError):
             assert wanted == DAMAGED or "still use older" in str(answer), answer
         else:
-            assert (expected := answer) == wanted
+            assert answer == wanted
+            expected = answer
             seen["two sets"] += len(world.lifecycle.weights.loaded) == 2 and bool(world.engine.sequences)
         world.cluster.folders[f"/saved/{len(world.cluster.folders) - 1}"] = None
         while sleeps and ask(events.WakeUp()):

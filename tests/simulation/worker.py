@@ -128,7 +128,8 @@ class Worker(Process):
 
     def _use_weights(self, step):
         """A slot that other weights wrote is as bad as a stale one."""
-        assert (found := self.sets.in_memory.get(step.weights)), "a step names weights that the rank lacks"
+        found = self.sets.in_memory.get(step.weights)
+        assert found, "a step names weights that the rank lacks"
         for chunk in self._cluster.batches[step.epoch.number, step.step]:
             assert chunk.sequence.request.weights_id in ("", found), "a request ran on other weights than its own"
         fallbacks = len(self._slice.fallbacks)
@@ -444,7 +445,8 @@ class Worker(Process):
         """Its digest changes with all that a real one may change with."""
         own = self._slice
         setup = own.rank, own.size, sorted(own.fallbacks), self.machine.gpu_names.get(own.gpu), self._is_wrong()
-        assert (found := self.sets.in_memory.get(step.weights)), "a canary names weights that the rank lacks"
+        found = self.sets.in_memory.get(step.weights)
+        assert found, "a canary names weights that the rank lacks"
         setup += (found,)
         digest = blake2b(repr(setup).encode(), digest_size=8).digest()
         self._cluster.seen["canaries"] += not own.rank

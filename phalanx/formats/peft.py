@@ -160,6 +160,9 @@ def _read_matrices(path: Path, max_bytes: int) -> Iterator[tuple[tuple[str, str]
 def _read_name(tensor: str) -> tuple[str, str]:
     if found := _TENSOR_NAME.fullmatch(tensor):
         return found[1], found[2] or found[3]
+    if ".base_layer." in tensor:
+        module = tensor.removeprefix("base_model.model.").partition(".base_layer.")[0]
+        raise ConfigError(f"it changes {module:.200}, which cannot take an adapter. {_MERGE}")
     raise ConfigError(
         f"its tensor {tensor:.200} is not a LoRA matrix. If that is an embedding which training did not change, save "
         f"the adapter with save_embedding_layers=False. If not: {_MERGE}"

@@ -12,7 +12,7 @@ from phalanx.errors import InvalidRequestError, NotFoundError, PhalanxError, Una
 from phalanx.gateway.config import GatewayConfig
 from phalanx.gateway.remote.fleet import Fleet
 from phalanx.gateway.remote.replica import LinkedReplica
-from phalanx.gateway.routing.changes import FleetChange, Stock, Subject
+from phalanx.gateway.routing.changes import ChangeSubject, FleetChange, Stock
 from phalanx.gateway.versions import Versions
 from phalanx.host.logs import log
 from phalanx.protos import inference_pb2 as pb
@@ -22,7 +22,7 @@ from phalanx.scheduler.frontend.variant import no_such_model
 T = TypeVar("T")
 Targets = dict[LinkedReplica, Stock]
 
-_SLEEP = Subject("sleep")
+_SLEEP = ChangeSubject("sleep")
 _POLL_S = 0.02
 _CATCH_UP_POLL_S = 0.1
 _FIRST_RETRY_S, _LAST_RETRY_S = 1, 60
@@ -144,7 +144,7 @@ class FleetAdmin:
             if isinstance(outcome, InvalidRequestError):
                 raise outcome
         subjects = {
-            each: _SLEEP if kind == "sleep" else Subject(kind, had.model, name) for each, had in targets.items()
+            each: _SLEEP if kind == "sleep" else ChangeSubject(kind, had.model, name) for each, had in targets.items()
         }
         log.info("Changing the replicas", change=method, replicas=len(targets))
         self._fleet.changes.under_way.update(subjects.values())

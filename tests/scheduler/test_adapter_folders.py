@@ -71,6 +71,7 @@ def test_the_digest_follows_the_maths_alone(load, tmp_path):
         ({"tensors": {f"{DOWN}.lora_B.weight": torch.full((96, 4), math.inf).bfloat16()}}, "NaN or infinite"),
         ({"tensors": {f"{DOWN}.lora_B.weight": torch.full((96, 4), math.nan)}}, "NaN or infinite"),
         ({"tensors": {"lm_head.weight": torch.zeros(2, 2)}}, "lm_head.weight is not a LoRA matrix"),
+        ({"tensors": {"lm_head.base_layer.weight": torch.zeros(2, 2)}}, "it changes lm_head, which cannot take"),
     ],
 )
 def test_what_cannot_be_applied_exactly_is_refused_by_name(load, tmp_path, changes, said):

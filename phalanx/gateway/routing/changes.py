@@ -23,7 +23,7 @@ class Stock(NamedTuple):
     is_asleep: bool
 
 
-class Subject(NamedTuple):
+class ChangeSubject(NamedTuple):
     """What a change is about. A later change with the same subject replaces an earlier one."""
 
     kind: str
@@ -40,9 +40,9 @@ class Subject(NamedTuple):
 
 @dataclass(eq=False)
 class FleetChange:
-    subject: Subject
+    subject: ChangeSubject
     value: str
-    """What `Subject.value_in` gives for a replica that has the change. Empty for a wake-up or an unload."""
+    """What `ChangeSubject.value_in` gives for a replica that has the change. Empty for a wake-up or an unload."""
     path: str = ""
     settled: dict[str, str] = field(default_factory=dict)
     """By run id: the value of each replica that needs no catching up."""
@@ -53,9 +53,9 @@ class FleetChanges:
 
     def __init__(self, takes_upgrades: bool) -> None:
         self._takes_upgrades = takes_upgrades
-        self.under_way: set[Subject] = set()
+        self.under_way: set[ChangeSubject] = set()
         """What this gateway is changing now."""
-        self._changes: dict[Subject, FleetChange] = {}
+        self._changes: dict[ChangeSubject, FleetChange] = {}
         self._replaced: dict[tuple[ModelKey, str], None] = {}
         """The weights that updates have replaced. A replica that starts with any others is an upgrade, and stays."""
 
@@ -74,7 +74,7 @@ class FleetChanges:
             del self._changes[subject]
 
     def has_unloaded(self, model: ModelKey, name: str) -> bool:
-        change = self._changes.get(Subject("adapter", model, name))
+        change = self._changes.get(ChangeSubject("adapter", model, name))
         return change is not None and not change.value
 
     def observe(self, stock: Stock) -> list[FleetChange]:

@@ -21,7 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ("What is the capital of France?", "What colour is the sky?", "Who wrote Hamlet?", "What do bees make?")
 ANSWERS_PER_QUESTION = 8
 MAX_TOKENS = 24
-LEARNING_RATE = 2e-5
+LEARNING_RATE = 1e-4
 
 
 class Rollout(NamedTuple):

@@ -49,6 +49,8 @@ def _render(status: dict[str, Any]) -> str:
         f"{requests['running']} running, {requests['waiting']} waiting; "
         f"{blocks['used']:,} of {blocks['total']:,} KV blocks in use{of_states}",
         *([f"Weights {status['weights_id']}"] if status.get("weights_id") else []),
+        *(f"Open requests still use the weights {older}" for older in status.get("older_weights_ids", ())),
+        *([f"Adapters: {', '.join(status['adapters'])}"] if status.get("adapters") else []),
         "",
         *render_shards(status),
     ]

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 ON_THE_MACHINE = {
     *("annotated-doc", "anyio", "click", "grpcio", "h11", "huggingface-hub", "jinja2", "numpy", "prometheus-client"),
     *("protobuf", "psutil", "safetensors", "tokenizers", "torch", "tqdm", "transformers"),
-    *("aiohttp", "pillow", "pyyaml", "xxhash"),
+    *("aiohttp", "pillow", "pyyaml", "regex", "xxhash"),
 }
 
 

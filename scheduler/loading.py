@@ -14,7 +14,7 @@ from phalanx.errors import ConfigError, InvalidRequestError
 from phalanx.formats import hub, peft, rope_config
 from phalanx.formats.peft import Adapter
 from phalanx.formats.quantization_config import with_quantization
-from phalanx.formats.sentence_model import Pooling, PoolingFlags, read_pooling
+from phalanx.formats.sentence_model import MODULES, Pooling, PoolingFlags, read_pooling
 from phalanx.formats.text_config import text_config
 from phalanx.host.encodings import decode_text
 from phalanx.protos import inference_pb2
@@ -94,7 +94,17 @@ def read_config(settings: ModelConfig) -> ModelFiles:
 
 def find_pooling(files: ModelFiles, settings: ModelConfig, token_id: Callable[[str], int | None]) -> Pooling | None:
     flags = PoolingFlags(settings.runner, settings.convert, settings.task, settings.json["pooler_config"])
-    return read_pooling(files.source, files.revision, files.config, flags, token_id)
+    source = files.source, files.revision
+    # sentence-transformers saves a fine-tune as an adapter, with modules and prompts that may differ from the base's.
+    if files.adapter and hub.fetch(*files.adapter, MODULES):
+        source = files.adapter
+    pooling = read_pooling(*source, files.config, flags, token_id)
+    if pooling and pooling.dense and source != (files.source, files.revision):
+        raise ConfigError(
+            f"{settings.name!r} is an adapter with Dense modules, which shards can read only from its base's folder. "
+            "Copy the base's config.json and weights into the adapter's folder."
+        )
+    return pooling
 
 
 def read_own_adapter(files: ModelFiles, settings: ModelConfig) -> Adapter | None:

@@ -17,8 +17,11 @@ _MODE_FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens",
 """The older spelling of each of `MODES`, after `pooling_mode_`."""
 _VLLM_MODES = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
 _TRANSFORMER_FILES = ("bert", "roberta", "camembert", "xlm-roberta")
-_TRANSFORMER_LACKS = ("processing_kwargs", "query_length", "document_length", "query_expansion")
-_OLDER_TRANSFORMER_LACKS = ("tokenizer_name_or_path", "model_args", "tokenizer_args", "config_args")
+_TRANSFORMER_LACKS = (
+    *("processing_kwargs", "query_length", "document_length", "query_expansion", "tokenizer_name_or_path"),
+    *("model_kwargs", "processor_kwargs", "config_kwargs", "model_args", "tokenizer_args", "config_args"),
+)
+_ENTRY_CLASSES = {"AutoModel", "AutoModelForSequenceClassification"}
 _VECTOR = "sentence_embedding"
 
 
@@ -54,6 +57,8 @@ class Pooling:
     `false_token_id` if there is one. Empty for neither."""
     true_token_id: int | None = None
     false_token_id: int | None = None
+    padding_token_id: int | None = None
+    """A decoder's classifier reads the last token that is not this one, as in transformers."""
     activation: str = "identity"
     """Of a score. One of `ACTIVATIONS`."""
     normalize: bool = False
@@ -115,14 +120,22 @@ def read_pooling(
     if wanted == "generate" and is_encoder:
         raise ConfigError(f"A {config['model_type']} model is an encoder, and cannot generate; use --runner pooling.")
     folder = _SentenceFolder(source, revision)
-    modules = [] if wanted == "generate" else folder.modules()
     has_classifier = "ForSequenceClassification" in str(config.get("architectures"))
-    if wanted == "generate" or (wanted == "auto" and not (modules or is_encoder or has_classifier)):
+    may_generate = wanted == "auto" and not (is_encoder or has_classifier)
+    modules = [] if wanted == "generate" or (may_generate and not folder.has_modules()) else folder.modules()
+    if wanted == "generate" or (may_generate and len(modules) < 2):
         if flags.pooler_config:
             raise ConfigError("--pooler-config is for a model that pools; add --runner pooling, or leave it out.")
         return None
     if not is_encoder and config.get("is_causal") is False:
         raise ConfigError("The model's config.json turns is_causal off, and Phalanx runs a decoder only causally.")
+    # Such code often makes a decoder attend both ways, with the same class name and the same tensors.
+    if modules and isinstance(code := config.get("auto_map"), dict) and not _ENTRY_CLASSES.isdisjoint(code):
+        raise ConfigError(
+            "The model's config.json has an auto_map, and so sentence-transformers runs the model's own code. If that "
+            f"code computes what transformers' {config.get('model_type')} does, add "
+            """--hf-overrides '{"auto_map": null}'. To generate text, add --runner generate."""
+        )
 
     width = _count(config.get("hidden_size", config.get("n_embd")), "config.json", "hidden_size")
     pooling = Pooling("embed", width, ("mean",) if is_encoder else ("lasttoken",), is_encoder)
@@ -144,6 +157,14 @@ class _SentenceFolder:
     def read(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         return hub.read_json(path) if (path := hub.fetch(self._source, self._revision, name)) else {}
+
+    def has_modules(self) -> bool:
+        """Other programs may write a file of that name too."""
+        path = hub.fetch(self._source, self._revision, MODULES)
+        try:
+            return bool(path and b"sentence_transformers." in path.read_bytes())
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
 
     def modules(self) -> list[tuple[str, str]]:
         """The class and the folder of each."""
@@ -175,10 +196,12 @@ def _follow(modules: list[tuple[str, str]], pooling: Pooling, folder: _SentenceF
             "Pooling, any Dense modules and Normalize, in that order, or else LogitScore."
         )
     for kind, path in modules:
+        settings = folder.read(file := f"{path}/config.json")
         if kind == "Normalize":
+            _check_ends(settings, file, _VECTOR)
             pooling = replace(pooling, normalize=True)
             continue
-        if not (settings := folder.read(file := f"{path}/config.json")):
+        if not settings:
             raise ConfigError(f"The model's {MODULES} has a {kind} module, and {file} is missing or empty.")
         if kind == "Pooling":
             modes, includes = _read_modes(settings, file), _switch(settings, "include_prompt", True, file)
@@ -212,9 +235,7 @@ def _read_dense(settings: Mapping[str, Any], path: str, width: int) -> DenseModu
     file = f"{path}/config.json"
     if (inputs := settings.get("in_features")) != width:
         raise ConfigError(f"The model's {file} has in_features {inputs!r:.40}, and the module before it gives {width}.")
-    ends = settings.get("module_input_name") or _VECTOR, settings.get("module_output_name") or _VECTOR
-    if ends not in ((_VECTOR, _VECTOR), (_VECTOR, "scores")):
-        raise ConfigError(f"The model's {file} has a module_input_name or module_output_name other than {_VECTOR}.")
+    _check_ends(settings, file, _VECTOR, "scores")
     return DenseModule(
         path,
         width,
@@ -223,6 +244,12 @@ def _read_dense(settings: Mapping[str, Any], path: str, width: int) -> DenseModu
         _read_activation(settings.get("activation_function", "torch.nn.Tanh"), file),
         _switch(settings, "use_residual", False, file),
     )
+
+
+def _check_ends(settings: Mapping[str, Any], file: str, *outputs: str) -> None:
+    takes, gives = (settings.get(f"module_{end}_name") or _VECTOR for end in ("input", "output"))
+    if takes != _VECTOR or gives not in outputs:
+        raise ConfigError(f"The model's {file} has a module_input_name or module_output_name other than {_VECTOR}.")
 
 
 def _read_activation(given: Any, file: str) -> str:
@@ -241,7 +268,8 @@ def _with_head(
         labels = len(named) if isinstance(named := config.get("id2label"), dict) else config.get("num_labels", 2)
         modes = ("cls",) if pooling.is_encoder else ("lasttoken",)
         width = _count(labels, "config.json", "num_labels")
-        return replace(pooling, task="score", head="classifier", modes=modes, width=width)
+        padding = None if pooling.is_encoder else config.get("pad_token_id")
+        return replace(pooling, task="score", head="classifier", modes=modes, width=width, padding_token_id=padding)
     if pooling.is_encoder:
         return pooling
     words = words or ["no", "yes"]
@@ -296,9 +324,15 @@ def _with_input_settings(
     for family in _TRANSFORMER_FILES if has_modules else ():
         if own := folder.read(file := f"sentence_{family}_config.json"):
             break
-    for name in (*_TRANSFORMER_LACKS, *_OLDER_TRANSFORMER_LACKS):
+    for name in _TRANSFORMER_LACKS:
         if own.get(name):
             raise ConfigError(f"The model's {file} sets {name}, which is not supported.")
+    kinds = kinds if isinstance(kinds := own.get("modality_config"), dict) else {}
+    output = "logits" if pooling.head else "last_hidden_state"
+    for kind in kinds.keys() & {"text", "message"}:
+        call = kinds[kind] if isinstance(kinds[kind], dict) else {}
+        if (call.get("method", "forward"), call.get("method_output_name", output)) != ("forward", output):
+            raise ConfigError(f"The model's {file} has a modality_config that takes another output than {output}.")
     limit = _positions(config)
     if (given := own.get("max_seq_length")) is not None:
         limit = min(limit, _count(given, file, "max_seq_length", 2))
@@ -310,7 +344,7 @@ def _with_input_settings(
         pooling,
         max_length=limit,
         lower_case=_switch(own, "do_lower_case", False, file),
-        uses_chat_template=isinstance(kinds := own.get("modality_config"), dict) and "message" in kinds,
+        uses_chat_template="message" in kinds,
     )
 
 

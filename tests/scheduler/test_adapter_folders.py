@@ -106,6 +106,21 @@ def test_an_adapter_beside_its_base_or_naming_it_is_part_of_the_model(tiny, tmp_
         load_model(ModelConfig(save_adapter(tmp_path / "lost", base_model_name_or_path="/nowhere")))
 
 
+def test_an_adapter_that_names_its_base_pools_as_its_own_folder_says(tiny, tmp_path):
+    def describe(**modules):
+        listed = [{"type": "sentence_transformers.models.Transformer", "path": ""}]
+        for kind, settings in modules.items():
+            (tmp_path / kind).mkdir(exist_ok=True)
+            (tmp_path / kind / "config.json").write_text(json.dumps(settings))
+            listed.append({"type": f"sentence_transformers.models.{kind}", "path": kind})
+        (tmp_path / "modules.json").write_text(json.dumps(listed))
+        return load_model(ModelConfig(save_adapter(tmp_path, base_model_name_or_path=str(tiny))))[0]
+
+    assert describe(Pooling={"pooling_mode": "max"}).pooling.modes == ("max",)
+    with pytest.raises(ConfigError, match="an adapter with Dense modules"):
+        describe(Pooling={"pooling_mode": "max"}, Dense={"in_features": 96, "out_features": 4})
+
+
 def test_lora_modules_takes_both_of_vllms_forms(tiny, tmp_path):
     path = save_adapter(tmp_path / "a=b")
     modules = f"one={path}", json.dumps({"name": "two", "path": path, "base_model_name": "m"})

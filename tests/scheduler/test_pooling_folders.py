@@ -11,6 +11,7 @@ BERT = {"model_type": "bert", "hidden_size": 8, "vocab_size": 50, "max_position_
 ROBERTA = BERT | {"model_type": "xlm-roberta", "max_position_embeddings": 514}
 LLAMA = BERT | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
 RERANKER = BERT | {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
+OWN_CODE = LLAMA | {"auto_map": {"AutoModel": "modeling_own.LlamaModel"}}
 MEAN = ("Pooling", {"pooling_mode": "mean"})
 WHOLE, OWN = "config_sentence_transformers.json", "sentence_bert_config.json"
 
@@ -40,8 +41,13 @@ def test_the_modules_are_followed_in_order(read):
     pooling = read(BERT, [("Pooling", flags), ("Dropout", {}), ("Dense", dense), ("Normalize", {})], files)
     assert pooling == Pooling(
         *("embed", 6, ("cls", "mean"), True, (DenseModule("3", 16, 6, False, "tanh", True),)),
-        normalize=True, dimensions=4, prompts={"query": "q: "}, default_prompt_name="query",
-        include_prompt=False, max_length=128, lower_case=True,
+        normalize=True,
+        dimensions=4,
+        prompts={"query": "q: "},
+        default_prompt_name="query",
+        include_prompt=False,
+        max_length=128,
+        lower_case=True,
     )
     assert Pooling.from_json(pooling.to_json()) == pooling
 
@@ -50,6 +56,10 @@ def test_the_modules_are_followed_in_order(read):
     ("config", "given", "expected"),
     [
         (LLAMA, {}, None),
+        (LLAMA, {"files": {"modules.json": {"of": "another program"}}}, None),
+        (LLAMA, {"files": {"modules.json": [{"type": "sentence_transformers.models.Transformer", "path": ""}]}}, None),
+        (OWN_CODE | {"auto_map": None}, {"modules": [MEAN]}, {"task": "embed"}),
+        (OWN_CODE, {"runner": "pooling"}, {"task": "embed"}),
         (LLAMA, {"modules": [MEAN], "runner": "generate"}, None),
         (LLAMA, {"modules": [MEAN]}, {"task": "embed", "modes": ("mean",), "is_encoder": False}),
         (LLAMA, {"runner": "pooling"}, {"task": "embed", "modes": ("lasttoken",), "normalize": False}),
@@ -64,6 +74,8 @@ def test_the_modules_are_followed_in_order(read):
         (BERT, {"files": {"tokenizer_config.json": {"model_max_length": 100}}}, {"max_length": 100}),
         (ROBERTA, {"files": {"tokenizer_config.json": {"model_max_length": 1e30}}}, {"max_length": 512}),
         (BERT, {"pooler_config": {"pooling_type": "CLS", "normalize": True}}, {"modes": ("cls",), "normalize": True}),
+        (RERANKER | {"pad_token_id": 2}, {}, {"padding_token_id": None}),
+        (RERANKER | {"pad_token_id": 2, "model_type": "llama"}, {}, {"padding_token_id": 2}),
         (RERANKER, {}, {"task": "score", "head": "classifier", "width": 1, "activation": "sigmoid"}),
         (RERANKER | {"sbert_ce_default_activation_function": "torch.nn.Identity"}, {}, {"activation": "identity"}),
         (RERANKER, {"pooler_config": {"use_activation": False}}, {"activation": "identity"}),
@@ -91,6 +103,14 @@ def test_files_and_flags(read, config, given, expected):
         (BERT, {"modules": [MEAN, ("Dense", {"in_features": 9})]}, "the module before it gives 8"),
         (BERT, {"modules": [MEAN], "files": {WHOLE: {"model_type": "SparseEncoder"}}}, "no single dense vector"),
         (BERT, {"modules": [MEAN], "files": {OWN: {"query_length": 32}}}, "sets query_length"),
+        (BERT, {"modules": [MEAN], "files": {OWN: {"config_kwargs": {"num_hidden_layers": 2}}}}, "sets config_kwargs"),
+        (
+            BERT,
+            {"modules": [MEAN], "files": {OWN: {"modality_config": {"text": {"method_output_name": "logits"}}}}},
+            "another output than last_hidden_state",
+        ),
+        (BERT, {"modules": [MEAN, ("Normalize", {"module_input_name": "token_embeddings"})]}, "module_input_name"),
+        (OWN_CODE, {"modules": [MEAN]}, "has an auto_map"),
         (BERT, {"files": {"modules.json": [{"type": "custom.Module", "path": ""}]}}, "the model's own code"),
         (BERT, {"files": {"modules.json": [{"type": "sentence_transformers.A", "path": "../a"}]}}, "leaves the model"),
         (BERT, {"files": {"modules.json": {"a": 1}}}, "must be a list of modules"),

@@ -154,14 +154,16 @@ class Warm(_message.Message):
     def __init__(self, model_type: _Optional[str] = ...) -> None: ...
 
 class Verify(_message.Message):
-    __slots__ = ("slice", "identity", "number")
+    __slots__ = ("slice", "identity", "number", "other_sets")
     SLICE_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
+    OTHER_SETS_FIELD_NUMBER: _ClassVar[int]
     slice: Slice
     identity: Identity
     number: int
-    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., number: _Optional[int] = ...) -> None: ...
+    other_sets: _containers.RepeatedCompositeFieldContainer[WeightSet]
+    def __init__(self, slice: _Optional[_Union[Slice, _Mapping]] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., number: _Optional[int] = ..., other_sets: _Optional[_Iterable[_Union[WeightSet, _Mapping]]] = ...) -> None: ...
 
 class Identity(_message.Message):
     __slots__ = ("weights_id", "settings_digest", "pin_key")

@@ -46,6 +46,7 @@ class Formation:
         """The total weights, without an optional head, and the number of ranks of the group that joined last."""
         self._head_bytes = self._headless_size = 0
         """The total weights of the optional prediction head. Groups of up to `_headless_size` do without it."""
+        self._joined_headless_size = 0
         self._kernels: list[dict[str, pb.Choice]] = []
         """Each rank's choices in that group. Graphs that record other kernels must be checked again."""
         self._distrusted: set[Hashable] = set()
@@ -102,11 +103,12 @@ class Formation:
 
     def verify(self, model: Model, shards: Sequence[ShardView], epoch: pb.Epoch, number: int = 0) -> Iterator[Action]:
         """Has shards check that their files still hold the group's weights. They answer only if given a `number`."""
-        newest = self.describe(model, self.weights.loaded[0])
+        newest, *others = sets = [self.describe(model, version) for version in self.weights.loaded]
         for shard in shards:
-            verify = pb.Verify(slice=newest.files, identity=newest.identity, number=number)
-            # A group may be serving on the same cores.
-            verify.slice.threads = max(shard.beat.worker.machine.cores // 4, 1)
+            for each in sets:
+                # A group may be serving on the same cores.
+                each.files.threads = max(shard.beat.worker.machine.cores // 4, 1)
+            verify = pb.Verify(slice=newest.files, identity=newest.identity, number=number, other_sets=others)
             yield Send(shard.index, pb.ControlRequest(epoch=epoch, verify=verify))
 
     def plan(self, model: Model, members: Sequence[ShardView], gpus: Mapping[ShardView, str]) -> list[pb.Load]:
@@ -175,6 +177,10 @@ class Formation:
         self._headless_size = len(members)
         return notes.HeadDropped(shards=len(members), reason=reason)
 
+    def restore_head(self) -> None:
+        """A wake that fails says nothing about the head, since a trainer may still have held the memory."""
+        self._headless_size = self._joined_headless_size
+
     def _crowding(self, statuses: Sequence[pb.WorkerStatus]) -> str:
         assert self.placement
         return placement.head_crowds_cache(self._config, self.placement, statuses, len(statuses) in self._usual)
@@ -212,6 +218,7 @@ class Formation:
             yield notes.StatesShrunk(states=self.cache.states, before=usual.states)
         self._head_bytes = (head_bytes := sum(status.head_bytes for status in statuses)) or self._head_bytes
         self._weight_bytes, self._joined_size = sum(status.weight_bytes for status in statuses) - head_bytes, size
+        self._joined_headless_size = self._headless_size
         yield from self._lineage.join(epoch.number, statuses, self._fallbacks.kernels, self.cache)
         yield notes.Joining()
         join = pb.Join(

@@ -551,6 +551,7 @@ class Lifecycle:
         yield from self.resizer.reseat(self.epoch, now)
         if self.sleeper.is_down:
             self.weights.loaded, self.updater.is_reloading = [], False
+            self._formation.restore_head()
             yield from self._availability.refuse(ASLEEP)
 
     def _exit(self, code: int, reason: str) -> Iterator[Action]:

@@ -99,7 +99,7 @@ class Control:
     async def sleep(self, level: int = 1, mode: Literal["wait", "keep", "abort"] = "wait") -> None:
         async def sleep() -> None:
             self._woken_tags = frozenset()
-            if not self._lifecycle.sleeper.level:
+            if not ((sleeper := self._lifecycle.sleeper).level and sleeper.has_freed_all):
                 # Every level frees the same memory here, and 0 would mean that the server is awake.
                 await self._ask(events.FallAsleep(max(level, 1), mode))
 

@@ -218,7 +218,8 @@ class ShardService:
     def _hold_pins(self, request: pb.ControlRequest) -> None:
         match request.WhichOneof("command"):
             case "verify":
-                self._pins.add(_pin_keys([pb.WeightSet(files=request.verify.slice, identity=request.verify.identity)]))
+                first = pb.WeightSet(files=request.verify.slice, identity=request.verify.identity)
+                self._pins.add(_pin_keys([first, *request.verify.other_sets]))
             case "load":
                 first = pb.WeightSet(files=request.load.slice, identity=request.load.identity)
                 self._pins.keep_only(_pin_keys([first, *request.load.other_sets]))

@@ -70,7 +70,8 @@ class Rank:
 
     def verify(self, epoch: pb.Epoch, verify: pb.Verify) -> None:
         """Checks the files on another thread, because that may read the whole checkpoint while this worker serves."""
-        wanted, provenance = verify.slice, self._slices.provenance(verify.identity.weights_id)
+        sets = [(verify.slice, verify.identity), *((each.files, each.identity) for each in verify.other_sets)]
+        provenances = [self._slices.provenance(identity.weights_id) for _, identity in sets]
 
         def check(source: Source, stamps: Sequence[Stamp]) -> None:
             source.verify(list(stamps)) if verify.number else source.prepare()
@@ -78,10 +79,11 @@ class Rank:
         def run() -> None:
             problem = ""
             try:
-                check(Source(wanted, verify.identity), provenance.stamps if provenance else ())
-                if has_draft_model(wanted):
-                    with naming_the_draft_model(wanted):
-                        check(DraftSource(wanted, verify.identity), provenance.draft_stamps if provenance else ())
+                for (wanted, identity), provenance in zip(sets, provenances, strict=True):
+                    check(Source(wanted, identity), provenance.stamps if provenance else ())
+                    if has_draft_model(wanted):
+                        with naming_the_draft_model(wanted):
+                            check(DraftSource(wanted, identity), provenance.draft_stamps if provenance else ())
             except Exception as error:
                 log.debug("Could not verify the weights", problem=(problem := first_line(error)))
             if verify.number:

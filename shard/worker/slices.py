@@ -113,7 +113,7 @@ class SliceLoader:
     def complete(self, load: pb.Load, runner: Runner, tuner: Tuner | None) -> None:
         """Ends each load. The runner then has just the sets that the load names."""
         self.last_load, loads = load, _loads(load)
-        if runner.weights.keys() - loads.keys():
+        if self._sets.keys() - loads.keys():
             self.keep_only(loads, runner, tuner)
         for number, own in loads.items():
             if number not in runner.weights:
@@ -133,8 +133,10 @@ class SliceLoader:
     def keep_only(self, numbers: Collection[int], runner: Runner, tuner: Tuner | None) -> None:
         """Frees the runner's other sets, held or not. It must keep one, and no step may be in flight."""
         load = self.last_load
-        for number in runner.weights.keys() - numbers:
-            runner.drop_weights(number)
+        for number in self._sets.keys() - numbers:
+            # A load that failed at its second set leaves that set's loader.
+            if number in runner.weights:
+                runner.drop_weights(number)
             loader, self._sets = self._sets[number], {n: each for n, each in self._sets.items() if n != number}
             loader.let_go()
             held_weights.drop_one(load.held_key, runner.slice.rank, loader.name)

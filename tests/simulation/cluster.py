@@ -83,6 +83,8 @@ class Cluster:
         self.wrong_gpus = set()
         self.folders = {}
         """The id of the checkpoint in each folder that an update can name."""
+        self.overwritten = set()
+        """The folders whose files have been written into, which spoils their pins too."""
         self.unloadable = set()
         """The ids that pass every check, and still fail a load."""
         self.kv_heads = 5

@@ -8,6 +8,7 @@ import pytest
 from phalanx.errors import ConfigError, PhalanxError, UnavailableError
 from phalanx.scheduler.group import events, notes
 from tests.simulation.cluster import TRAPS
+from tests.simulation.drafter import Talent
 from tests.simulation.model import alone, make_request, random_request
 from tests.simulation.shares import some_or_all, too_rare
 from tests.simulation.weight_sets import DAMAGED
@@ -63,6 +64,19 @@ def test_a_recovery_loads_both_sets_after_their_folders_are_gone():
     world.hosts[1].inject("lose_node")
     _finish(world, old, new)
     assert (len(world.reports), world.members) == (1, [world.hosts[0], world.hosts[2]])
+
+
+def test_a_planned_change_is_refused_while_a_stream_needs_files_that_were_overwritten():
+    world = _serving(min_shards=1, network={"remote": True})
+    world.ask(world.new_weights("second"))
+    old = _stream(world, 200)
+    world.cluster.overwritten.add("/saved/0")
+    world.ask(world.new_weights("third"))
+    assert not world.drain(world.hosts[1])
+    _finish(world, old)
+    assert "files have changed" in world.noted(notes.NotDrained)[0].message
+    assert not world.run_for(1).drain(world.hosts[1])
+    world.run_until(lambda: world.ready and _in_memory(world) == [["third"]])
 
 
 def test_a_bad_checkpoint_is_refused_and_the_same_one_changes_nothing():
@@ -161,6 +175,41 @@ def test_a_wake_that_fails_leaves_the_server_asleep_with_its_streams():
     world.hosts[1].defects.clear()
     assert world.ask(events.WakeUp()) == ""
     _finish(world, call)
+
+
+def test_a_wake_that_fails_does_not_cost_the_prediction_head():
+    world = World(0).use_drafter(Talent(blocks=2), "mtp")
+    for host in world.hosts:
+        host.max_blocks = 1000
+    world.serve().ask(events.FallAsleep())
+    world.hosts[1].blocks_by_size = {2: 0}
+    assert "sleeps on" in str(world.ask(events.WakeUp()))
+    world.hosts[1].blocks_by_size = {}
+    assert world.ask(events.WakeUp()) == ""
+    assert world.lifecycle.placement.limits.has_drafter
+
+
+def test_a_copy_of_overwritten_files_lets_the_server_wake():
+    (world := _serving()).ask(world.new_weights("second"))
+    call = _stream(world)
+    world.ask(events.FallAsleep(mode="keep"))
+    world.cluster.overwritten.add("/saved/0")
+    assert "sleeps on" in str(world.ask(events.WakeUp()))
+    assert world.ask(world.new_weights("second")) == "second"
+    assert world.ask(events.WakeUp()) == ""
+    _finish(world, call)
+
+
+def test_a_sleep_that_is_repeated_fails_until_the_memory_is_free():
+    world = _serving(start_timeout_s=5)
+    world.hosts[1].defects["sleep"] = "hang"
+    for _ in range(2):
+        assert "has not given back its memory" in str(world.ask(events.FallAsleep()))
+        assert not world.lifecycle.sleeper.has_freed_all
+    world.hosts[1].defects.clear()
+    world.hosts[1].inject("kill")
+    assert (world.ask(events.FallAsleep()), _in_memory(world)) == ("", [[], []])
+    assert world.ask(events.WakeUp()) == ""
 
 
 @pytest.mark.parametrize(("room_for_sets", "keeps_old"), [(2, True), (1, True), (2, False)])

@@ -358,8 +358,7 @@ class Worker(Process):
         return False
 
     def verify(self, epoch, verify):
-        is_same = verify.slice.folder or self._host.weights_id == verify.identity.weights_id
-        problem = "" if is_same else "its files have changed"
+        problem = "" if self.sets.can_read(verify) else "its files have changed"
         if verify.number:
             self._update(epoch, verified=verify.number, files_problem=problem)
 

@@ -62,7 +62,7 @@ class Change:
                 shard.gpu, shard.slice, load.ahead = load.slice.gpu, load.slice, number
                 self._loading.append(shard)
                 yield Send(shard.index, pb.ControlRequest(epoch=epoch, load=load))
-        if model.pin_key:
+        if model.pin_key or self._formation.weights.has_changed:
             # Some shards load only after the old group has dropped its slices, too late to undo. So they verify now.
             present = self._roster.members if len(self._roster.members) == len(members) else []
             kept = [new for old, new in zip(present, members, strict=False) if old is new]

@@ -66,8 +66,7 @@ class WeightSets:
         self._is_older_used = has_requests or is_leased
 
     def receive(self, source: Model) -> None:
-        # A shard has two places for held weights, and a number's parity picks one.
-        self._last_number += 1 + (self._last_number - self.current.number) % 2
+        self._last_number += 1
         self.incoming, self.has_changed = WeightVersion(self._last_number, source), True
 
     def switch(self, weights_id: str, is_loaded: bool, is_asleep: bool, now: float) -> None:
@@ -79,6 +78,11 @@ class WeightSets:
         self._plan = _OLDER_ALONE if self.is_on_trial else _BOTH
         if is_loaded:
             self.loaded = [self.current, *self.loaded]
+
+    def take_files(self) -> None:
+        """Gives `current` the files of `incoming`, which has the same weights. No rank may have `current` in memory."""
+        assert self.incoming
+        self.current.number, self.current.source, self.incoming = self.incoming.number, self.incoming.source, None
 
     def switch_back(self) -> None:
         assert self.older

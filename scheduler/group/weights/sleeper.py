@@ -34,7 +34,9 @@ class Sleeper:
     def __init__(self, config: RecoveryConfig, roster: Roster) -> None:
         self.state = Wakefulness.AWAKE
         self.level = 0
-        """The caller's, from when the memory is free until the server is ready again. Otherwise 0."""
+        """The caller's, from when a sleep is answered until the server is ready again. Otherwise 0."""
+        self.has_freed_all = False
+        """Whether every shard had given back its memory when the last sleep was answered."""
         self._config = config
         self._roster = roster
         self._order = FallAsleep()
@@ -58,7 +60,9 @@ class Sleeper:
         return self.state == Wakefulness.WAKING
 
     def begin(self, order: FallAsleep, now: float) -> None:
-        self.state, self._order, self._since = Wakefulness.DROWSY, order, now
+        """A server that is asleep already waits once more for the shards that were late."""
+        self.state = Wakefulness.FALLING if self.is_down else Wakefulness.DROWSY
+        self._order, self._since, self._failure = order, now, None
 
     def is_due(self, open_requests: int) -> bool:
         """Whether to end the group now."""
@@ -127,7 +131,7 @@ class Sleeper:
             return
         if late and not self._failure:
             self._failure = UnavailableError(f"The server is asleep, but {late[0]} has not given back its memory.")
-        self.state, self.level = Wakefulness.ASLEEP, self._order.level
+        self.state, self.level, self.has_freed_all = Wakefulness.ASLEEP, self._order.level, not late
         if self._failure:
             yield notes.SleepTrouble(message=str(self._failure))
         else:

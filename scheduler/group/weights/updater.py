@@ -159,7 +159,11 @@ class Updater:
     def _switch(self, weights_id: str, answers: list[pb.Staged], is_asleep: bool, now: float) -> Iterator[Action]:
         sets, self._switched_at = self._sets, now
         is_loaded = not (is_asleep or any(answer.lacks_room for answer in answers))
-        if weights_id == sets.current.id:
+        if weights_id == sets.current.id and is_asleep:
+            # Waking reads the files, and the earlier ones may have been overwritten.
+            self._formation.canaries.forget(sets.current.number)
+            sets.take_files()
+        elif weights_id == sets.current.id:
             sets.incoming = None
         else:
             sets.switch(weights_id, is_loaded, is_asleep, now)

@@ -148,6 +148,23 @@ def test_a_set_that_has_no_room_is_checked_and_pinned_for_a_later_load(tiny, tmp
     assert not is_held(load) and not torch.equal(worker.logits(1), before)
 
 
+def test_a_verify_finds_that_the_older_sets_files_were_overwritten(tiny, tmp_path, key):
+    load, worker, first = started(tiny, key)
+    older = new_set(load, folder := trained(tiny, tmp_path / "older"))
+    older.identity.weights_id = worker.stage(first, older).weights_id
+    status = worker.reporter.status
+
+    def verify(number):
+        order = pb.Verify(slice=load.slice, identity=load.identity, number=number, other_sets=[older])
+        worker.rank.verify(status.epoch, order)
+        wait_for(lambda: status.verified == number, "the answer", 60)
+        return status.files_problem
+
+    assert not verify(1)
+    shutil.copyfile(tiny / "model.safetensors", folder / "model.safetensors")
+    assert "has been written to" in verify(2)
+
+
 def test_a_sleeping_worker_holds_nothing_and_can_check_an_update(tiny, tmp_path, key):
     others = mapped_chunks()
     load, worker, old = started(tiny, key)

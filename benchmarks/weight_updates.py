@@ -62,7 +62,7 @@ def run(shards: int, updates: int, kill_in: int) -> tuple[list[float], list[Upda
         server = deployment.serve(MODEL, "-tp", shards, "--standby", 1)
         server.wait_serving(standbys=1)
         with server.client() as client, WatchedAdmin(server, key, kill_in) as admin:
-            return list(train(MODEL, client, admin, updates)), admin.updates
+            return list(train(MODEL, client, admin, updates, deployment.folder)), admin.updates
 
 
 def main() -> None:

@@ -8,8 +8,9 @@ The server samples the answers, this script takes a gradient step on them, and t
 
 import argparse
 import os
-import tempfile
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +64,7 @@ def loss_of(model: Any, rollouts: list[Rollout]) -> torch.Tensor:
     return -(advantages[:, None] * ratios * logprobs * is_token).sum() / len(rollouts)
 
 
-def train(name: str, client: Client, admin: AdminClient, updates: int, folder: str | None = None) -> Iterator[float]:
+def train(name: str, client: Client, admin: AdminClient, updates: int, folder: Path) -> Iterator[float]:
     """Yields the mean reward before each update, and after the last."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
@@ -76,10 +77,11 @@ def train(name: str, client: Client, admin: AdminClient, updates: int, folder: s
         for group in groups:
             loss_of(model, group).backward()
         optimizer.step()
-        # The server keeps the files open, so it can recover from a fault after they are deleted.
-        with tempfile.TemporaryDirectory(dir=folder) as checkpoint:
-            model.save_pretrained(checkpoint)
-            admin.update_weights(os.path.abspath(checkpoint))
+        model.save_pretrained(checkpoint := folder.absolute() / f"update-{update + 1}")
+        admin.update_weights(checkpoint)
+        # The newest checkpoint stays, for any shard or replica that restarts.
+        if update:
+            shutil.rmtree(folder / f"update-{update}")
 
 
 def main() -> None:
@@ -87,7 +89,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="the model that the server began with")
     parser.add_argument("--address", default=DEFAULT_ADDRESS, help="the server's gRPC port")
     parser.add_argument("--updates", type=int, default=10)
-    parser.add_argument("--checkpoints", metavar="FOLDER", help="where to save weights; the server must see it too")
+    parser.add_argument("--checkpoints", type=Path, default="checkpoints", help="a folder that the server sees too")
     arguments = parser.parse_args()
     if not (admin_key := os.environ.get("PHALANX_ADMIN_KEY")):
         parser.error("set PHALANX_ADMIN_KEY to the server's --admin-key")

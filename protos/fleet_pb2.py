@@ -24,19 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aphalanx/protos/fleet.proto\x12\x10phalanx.fleet.v1\"\x83\x02\n\x0bLinkRequest\x12&\n\x05hello\x18\x01 \x01(\x0b\x32\x17.phalanx.fleet.v1.Hello\x12\x0f\n\x07submits\x18\x02 \x03(\x0c\x12\x0c\n\x04part\x18\x03 \x01(\x0c\x12-\n\tpart_kind\x18\x04 \x01(\x0e\x32\x1a.phalanx.fleet.v1.PartKind\x12\x11\n\tcancelled\x18\x05 \x03(\x04\x12\x0f\n\x07stopped\x18\x06 \x03(\x04\x12\x0f\n\x07notices\x18\x07 \x03(\x0c\x12\x1c\n\x14released_weights_ids\x18\x08 \x03(\t\x12\x19\n\x11released_adapters\x18\t \x03(\t\x12\x10\n\x08question\x18\n \x01(\x04\"o\n\x05Hello\x12\x17\n\x0foldest_protocol\x18\x01 \x01(\r\x12\x17\n\x0fnewest_protocol\x18\x02 \x01(\r\x12\x1c\n\x14heartbeat_interval_s\x18\x03 \x01(\x01\x12\x16\n\x0ereads_holdings\x18\x04 \x01(\x08\"\xb8\x02\n\x06Submit\x12\x31\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x1c.phalanx.fleet.v1.Completion\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x14\n\x0ctenant_proof\x18\x05 \x01(\x0c\x12\x0e\n\x06prompt\x18\x06 \x01(\x0c\x12\x0f\n\x07max_len\x18\x07 \x01(\r\x12\x15\n\rsampling_json\x18\x08 \x01(\t\x12\x11\n\tplan_json\x18\t \x01(\t\x12\'\n\x06images\x18\n \x03(\x0b\x32\x17.phalanx.fleet.v1.Image\x12\x0f\n\x07\x61\x64\x61pter\x18\x0b \x01(\t\x12(\n\x04pool\x18\x0c \x01(\x0b\x32\x1a.phalanx.fleet.v1.PoolTask\"@\n\x08PoolTask\x12\x16\n\x0e\x66irst_position\x18\x01 \x01(\r\x12\x1c\n\x14second_segment_start\x18\x02 \x01(\r\";\n\nCompletion\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x0f\n\x07resumed\x18\x03 \x01(\x0c\"D\n\x05Image\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x04\x66ile\x18\x02 \x01(\x0cH\x00\x12\x12\n\x08\x64\x61ta_url\x18\x03 \x01(\tH\x00\x42\x08\n\x06source\"\x98\x03\n\x0cLinkResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.phalanx.fleet.v1.Status\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x03(\x04\x12\'\n\x06starts\x18\x03 \x03(\x0b\x32\x17.phalanx.fleet.v1.Start\x12(\n\x06scores\x18\x04 \x03(\x0b\x32\x18.phalanx.fleet.v1.Scores\x12\x0f\n\x07numbers\x18\x05 \x03(\x04\x12\x11\n\ttoken_ids\x18\x06 \x03(\x05\x12.\n\x07\x64\x65tails\x18\x07 \x03(\x0b\x32\x1d.phalanx.fleet.v1.TokenDetail\x12+\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x19.phalanx.fleet.v1.Failure\x12\x0f\n\x07notices\x18\t \x03(\x0c\x12)\n\x07vectors\x18\n \x03(\x0b\x32\x18.phalanx.fleet.v1.Vector\x12,\n\x08holdings\x18\x0b \x01(\x0b\x32\x1a.phalanx.fleet.v1.Holdings\x12\x0e\n\x06\x61nswer\x18\x0c \x01(\x04\"(\n\x06Vector\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x06values\x18\x02 \x01(\x0c\"q\n\x08Holdings\x12\x19\n\x11older_weights_ids\x18\x01 \x03(\t\x12\x30\n\x08\x61\x64\x61pters\x18\x02 \x03(\x0b\x32\x1e.phalanx.fleet.v1.NamedAdapter\x12\x18\n\x10retired_adapters\x18\x03 \x03(\t\":\n\x0cNamedAdapter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\"\xaf\x02\n\x06Status\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.phalanx.fleet.v1.State\x12,\n\x08identity\x18\x03 \x01(\x0b\x32\x1a.phalanx.fleet.v1.Identity\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\x16\n\x0ewaiting_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bused_tokens\x18\x07 \x01(\x04\x12\x14\n\x0ctotal_tokens\x18\x08 \x01(\x04\x12\x0e\n\x06shards\x18\t \x01(\r\x12\x0e\n\x06\x66\x61ults\x18\n \x01(\r\x12\x0f\n\x07\x63rashes\x18\x0b \x01(\r\x12\x0e\n\x06run_id\x18\x0c \x01(\t\x12\x17\n\x0fphalanx_version\x18\r \x01(\t\"\xbb\x01\n\x08Identity\x12\x14\n\x0cserved_names\x18\x01 \x03(\t\x12\x12\n\nweights_id\x18\x02 \x01(\t\x12\x12\n\narithmetic\x18\x03 \x01(\t\x12\x0f\n\x07text_id\x18\x04 \x01(\t\x12\x15\n\rmax_model_len\x18\x05 \x01(\r\x12\x10\n\x08max_seqs\x18\x06 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x18\n\x10\x66irst_weights_id\x18\t \x01(\t\"H\n\x05Start\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x18\n\x10looked_up_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"*\n\x06Scores\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08logprobs\x18\x02 \x03(\x0c\"W\n\x0bTokenDetail\x12\r\n\x05index\x18\x01 \x01(\r\x12\x15\n\x08logprobs\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\rfinish_reason\x18\x03 \x01(\tB\x0b\n\t_logprobs\"f\n\x07\x46\x61ilure\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.phalanx.fleet.v1.FailureKind\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\r\n\x05\x66ield\x18\x04 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\" \n\x10\x44\x65scribeResponse\x12\x0c\n\x04part\x18\x01 \x01(\x0c\"l\n\tModelText\x12\x12\n\nmodel_json\x18\x01 \x01(\t\x12\x12\n\nflags_json\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_json\x18\x03 \x01(\t\x12\x1f\n\x17tokenizer_settings_json\x18\x04 \x01(\t*f\n\x08PartKind\x12\x19\n\x15PART_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0ePART_KIND_MORE\x10\x01\x12\x12\n\x0ePART_KIND_LAST\x10\x02\x12\x17\n\x13PART_KIND_ABANDONED\x10\x03*\x81\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x14\n\x10STATE_RECOVERING\x10\x03\x12\x12\n\x0eSTATE_DRAINING\x10\x04\x12\x12\n\x0eSTATE_SLEEPING\x10\x05*\xbb\x01\n\x0b\x46\x61ilureKind\x12\x1c\n\x18\x46\x41ILURE_KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46\x41ILURE_KIND_INVALID\x10\x01\x12\x1c\n\x18\x46\x41ILURE_KIND_UNAVAILABLE\x10\x02\x12\x1b\n\x17\x46\x41ILURE_KIND_OVERLOADED\x10\x03\x12\x1c\n\x18\x46\x41ILURE_KIND_QUARANTINED\x10\x04\x12\x1b\n\x17\x46\x41ILURE_KIND_NOT_FINITE\x10\x05\x32\xae\x01\n\x0c\x46leetService\x12I\n\x04Link\x12\x1d.phalanx.fleet.v1.LinkRequest\x1a\x1e.phalanx.fleet.v1.LinkResponse(\x01\x30\x01\x12S\n\x08\x44\x65scribe\x12!.phalanx.fleet.v1.DescribeRequest\x1a\".phalanx.fleet.v1.DescribeResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aphalanx/protos/fleet.proto\x12\x10phalanx.fleet.v1\"\x83\x02\n\x0bLinkRequest\x12&\n\x05hello\x18\x01 \x01(\x0b\x32\x17.phalanx.fleet.v1.Hello\x12\x0f\n\x07submits\x18\x02 \x03(\x0c\x12\x0c\n\x04part\x18\x03 \x01(\x0c\x12-\n\tpart_kind\x18\x04 \x01(\x0e\x32\x1a.phalanx.fleet.v1.PartKind\x12\x11\n\tcancelled\x18\x05 \x03(\x04\x12\x0f\n\x07stopped\x18\x06 \x03(\x04\x12\x0f\n\x07notices\x18\x07 \x03(\x0c\x12\x1c\n\x14released_weights_ids\x18\x08 \x03(\t\x12\x19\n\x11released_adapters\x18\t \x03(\t\x12\x10\n\x08question\x18\n \x01(\x04\"o\n\x05Hello\x12\x17\n\x0foldest_protocol\x18\x01 \x01(\r\x12\x17\n\x0fnewest_protocol\x18\x02 \x01(\r\x12\x1c\n\x14heartbeat_interval_s\x18\x03 \x01(\x01\x12\x16\n\x0ereads_holdings\x18\x04 \x01(\x08\"\xb8\x02\n\x06Submit\x12\x31\n\x0b\x63ompletions\x18\x01 \x03(\x0b\x32\x1c.phalanx.fleet.v1.Completion\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nweights_id\x18\x03 \x01(\t\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x14\n\x0ctenant_proof\x18\x05 \x01(\x0c\x12\x0e\n\x06prompt\x18\x06 \x01(\x0c\x12\x0f\n\x07max_len\x18\x07 \x01(\r\x12\x15\n\rsampling_json\x18\x08 \x01(\t\x12\x11\n\tplan_json\x18\t \x01(\t\x12\'\n\x06images\x18\n \x03(\x0b\x32\x17.phalanx.fleet.v1.Image\x12\x0f\n\x07\x61\x64\x61pter\x18\x0b \x01(\t\x12(\n\x04pool\x18\x0c \x01(\x0b\x32\x1a.phalanx.fleet.v1.PoolTask\"@\n\x08PoolTask\x12\x16\n\x0e\x66irst_position\x18\x01 \x01(\r\x12\x1c\n\x14second_segment_start\x18\x02 \x01(\r\";\n\nCompletion\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x0f\n\x07resumed\x18\x03 \x01(\x0c\"D\n\x05Image\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x04\x66ile\x18\x02 \x01(\x0cH\x00\x12\x12\n\x08\x64\x61ta_url\x18\x03 \x01(\tH\x00\x42\x08\n\x06source\"\xc2\x03\n\x0cLinkResponse\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.phalanx.fleet.v1.Status\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x03(\x04\x12\'\n\x06starts\x18\x03 \x03(\x0b\x32\x17.phalanx.fleet.v1.Start\x12(\n\x06scores\x18\x04 \x03(\x0b\x32\x18.phalanx.fleet.v1.Scores\x12\x0f\n\x07numbers\x18\x05 \x03(\x04\x12\x11\n\ttoken_ids\x18\x06 \x03(\x05\x12.\n\x07\x64\x65tails\x18\x07 \x03(\x0b\x32\x1d.phalanx.fleet.v1.TokenDetail\x12+\n\x08\x66\x61ilures\x18\x08 \x03(\x0b\x32\x19.phalanx.fleet.v1.Failure\x12\x0f\n\x07notices\x18\t \x03(\x0c\x12)\n\x07vectors\x18\n \x03(\x0b\x32\x18.phalanx.fleet.v1.Vector\x12,\n\x08holdings\x18\x0b \x01(\x0b\x32\x1a.phalanx.fleet.v1.Holdings\x12\x0e\n\x06\x61nswer\x18\x0c \x01(\x04\x12(\n\x06record\x18\r \x01(\x0b\x32\x18.phalanx.fleet.v1.Record\"]\n\x06Record\x12&\n\x04made\x18\x01 \x03(\x0b\x32\x18.phalanx.fleet.v1.Change\x12+\n\tunder_way\x18\x02 \x03(\x0b\x32\x18.phalanx.fleet.v1.Change\"\xa9\x01\n\x06\x43hange\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12\x0f\n\x07text_id\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\r\n\x05stamp\x18\x05 \x01(\x04\x12\r\n\x05value\x18\x06 \x01(\t\x12\x0c\n\x04path\x18\x07 \x01(\t\x12\x1c\n\x14replaced_weights_ids\x18\x08 \x03(\t\x12\x12\n\nwoken_tags\x18\t \x03(\t\"z\n\x11MakeChangeRequest\x12(\n\x06\x63hange\x18\x01 \x01(\x0b\x32\x18.phalanx.fleet.v1.Change\x12\x12\n\nis_on_time\x18\x02 \x01(\x08\x12\x13\n\x0bsleep_level\x18\x03 \x01(\x05\x12\x12\n\nsleep_mode\x18\x04 \x01(\t\"\x14\n\x12MakeChangeResponse\"(\n\x06Vector\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x0e\n\x06values\x18\x02 \x01(\x0c\"q\n\x08Holdings\x12\x19\n\x11older_weights_ids\x18\x01 \x03(\t\x12\x30\n\x08\x61\x64\x61pters\x18\x02 \x03(\x0b\x32\x1e.phalanx.fleet.v1.NamedAdapter\x12\x18\n\x10retired_adapters\x18\x03 \x03(\t\",\n\x0cNamedAdapter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\"\xaf\x02\n\x06Status\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12&\n\x05state\x18\x02 \x01(\x0e\x32\x17.phalanx.fleet.v1.State\x12,\n\x08identity\x18\x03 \x01(\x0b\x32\x1a.phalanx.fleet.v1.Identity\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\x16\n\x0ewaiting_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bused_tokens\x18\x07 \x01(\x04\x12\x14\n\x0ctotal_tokens\x18\x08 \x01(\x04\x12\x0e\n\x06shards\x18\t \x01(\r\x12\x0e\n\x06\x66\x61ults\x18\n \x01(\r\x12\x0f\n\x07\x63rashes\x18\x0b \x01(\r\x12\x0e\n\x06run_id\x18\x0c \x01(\t\x12\x17\n\x0fphalanx_version\x18\r \x01(\t\"\xbb\x01\n\x08Identity\x12\x14\n\x0cserved_names\x18\x01 \x03(\t\x12\x12\n\nweights_id\x18\x02 \x01(\t\x12\x12\n\narithmetic\x18\x03 \x01(\t\x12\x0f\n\x07text_id\x18\x04 \x01(\t\x12\x15\n\rmax_model_len\x18\x05 \x01(\r\x12\x10\n\x08max_seqs\x18\x06 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x18\n\x10\x66irst_weights_id\x18\t \x01(\t\"H\n\x05Start\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x18\n\x10looked_up_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"*\n\x06Scores\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x10\n\x08logprobs\x18\x02 \x03(\x0c\"W\n\x0bTokenDetail\x12\r\n\x05index\x18\x01 \x01(\r\x12\x15\n\x08logprobs\x18\x02 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\rfinish_reason\x18\x03 \x01(\tB\x0b\n\t_logprobs\"f\n\x07\x46\x61ilure\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.phalanx.fleet.v1.FailureKind\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\r\n\x05\x66ield\x18\x04 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\" \n\x10\x44\x65scribeResponse\x12\x0c\n\x04part\x18\x01 \x01(\x0c\"l\n\tModelText\x12\x12\n\nmodel_json\x18\x01 \x01(\t\x12\x12\n\nflags_json\x18\x02 \x01(\t\x12\x16\n\x0etokenizer_json\x18\x03 \x01(\t\x12\x1f\n\x17tokenizer_settings_json\x18\x04 \x01(\t*f\n\x08PartKind\x12\x19\n\x15PART_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0ePART_KIND_MORE\x10\x01\x12\x12\n\x0ePART_KIND_LAST\x10\x02\x12\x17\n\x13PART_KIND_ABANDONED\x10\x03*\x81\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_STARTING\x10\x01\x12\x0f\n\x0bSTATE_READY\x10\x02\x12\x14\n\x10STATE_RECOVERING\x10\x03\x12\x12\n\x0eSTATE_DRAINING\x10\x04\x12\x12\n\x0eSTATE_SLEEPING\x10\x05*\xbb\x01\n\x0b\x46\x61ilureKind\x12\x1c\n\x18\x46\x41ILURE_KIND_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46\x41ILURE_KIND_INVALID\x10\x01\x12\x1c\n\x18\x46\x41ILURE_KIND_UNAVAILABLE\x10\x02\x12\x1b\n\x17\x46\x41ILURE_KIND_OVERLOADED\x10\x03\x12\x1c\n\x18\x46\x41ILURE_KIND_QUARANTINED\x10\x04\x12\x1b\n\x17\x46\x41ILURE_KIND_NOT_FINITE\x10\x05\x32\xae\x01\n\x0c\x46leetService\x12I\n\x04Link\x12\x1d.phalanx.fleet.v1.LinkRequest\x1a\x1e.phalanx.fleet.v1.LinkResponse(\x01\x30\x01\x12S\n\x08\x44\x65scribe\x12!.phalanx.fleet.v1.DescribeRequest\x1a\".phalanx.fleet.v1.DescribeResponse0\x01\x32h\n\rChangeService\x12W\n\nMakeChange\x12#.phalanx.fleet.v1.MakeChangeRequest\x1a$.phalanx.fleet.v1.MakeChangeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'phalanx.protos.fleet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_PARTKIND']._serialized_start=2533
-  _globals['_PARTKIND']._serialized_end=2635
-  _globals['_STATE']._serialized_start=2638
-  _globals['_STATE']._serialized_end=2767
-  _globals['_FAILUREKIND']._serialized_start=2770
-  _globals['_FAILUREKIND']._serialized_end=2957
+  _globals['_PARTKIND']._serialized_start=2974
+  _globals['_PARTKIND']._serialized_end=3076
+  _globals['_STATE']._serialized_start=3079
+  _globals['_STATE']._serialized_end=3208
+  _globals['_FAILUREKIND']._serialized_start=3211
+  _globals['_FAILUREKIND']._serialized_end=3398
   _globals['_LINKREQUEST']._serialized_start=49
   _globals['_LINKREQUEST']._serialized_end=308
   _globals['_HELLO']._serialized_start=310
@@ -50,31 +50,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IMAGE']._serialized_start=865
   _globals['_IMAGE']._serialized_end=933
   _globals['_LINKRESPONSE']._serialized_start=936
-  _globals['_LINKRESPONSE']._serialized_end=1344
-  _globals['_VECTOR']._serialized_start=1346
-  _globals['_VECTOR']._serialized_end=1386
-  _globals['_HOLDINGS']._serialized_start=1388
-  _globals['_HOLDINGS']._serialized_end=1501
-  _globals['_NAMEDADAPTER']._serialized_start=1503
-  _globals['_NAMEDADAPTER']._serialized_end=1561
-  _globals['_STATUS']._serialized_start=1564
-  _globals['_STATUS']._serialized_end=1867
-  _globals['_IDENTITY']._serialized_start=1870
-  _globals['_IDENTITY']._serialized_end=2057
-  _globals['_START']._serialized_start=2059
-  _globals['_START']._serialized_end=2131
-  _globals['_SCORES']._serialized_start=2133
-  _globals['_SCORES']._serialized_end=2175
-  _globals['_TOKENDETAIL']._serialized_start=2177
-  _globals['_TOKENDETAIL']._serialized_end=2264
-  _globals['_FAILURE']._serialized_start=2266
-  _globals['_FAILURE']._serialized_end=2368
-  _globals['_DESCRIBEREQUEST']._serialized_start=2370
-  _globals['_DESCRIBEREQUEST']._serialized_end=2387
-  _globals['_DESCRIBERESPONSE']._serialized_start=2389
-  _globals['_DESCRIBERESPONSE']._serialized_end=2421
-  _globals['_MODELTEXT']._serialized_start=2423
-  _globals['_MODELTEXT']._serialized_end=2531
-  _globals['_FLEETSERVICE']._serialized_start=2960
-  _globals['_FLEETSERVICE']._serialized_end=3134
+  _globals['_LINKRESPONSE']._serialized_end=1386
+  _globals['_RECORD']._serialized_start=1388
+  _globals['_RECORD']._serialized_end=1481
+  _globals['_CHANGE']._serialized_start=1484
+  _globals['_CHANGE']._serialized_end=1653
+  _globals['_MAKECHANGEREQUEST']._serialized_start=1655
+  _globals['_MAKECHANGEREQUEST']._serialized_end=1777
+  _globals['_MAKECHANGERESPONSE']._serialized_start=1779
+  _globals['_MAKECHANGERESPONSE']._serialized_end=1799
+  _globals['_VECTOR']._serialized_start=1801
+  _globals['_VECTOR']._serialized_end=1841
+  _globals['_HOLDINGS']._serialized_start=1843
+  _globals['_HOLDINGS']._serialized_end=1956
+  _globals['_NAMEDADAPTER']._serialized_start=1958
+  _globals['_NAMEDADAPTER']._serialized_end=2002
+  _globals['_STATUS']._serialized_start=2005
+  _globals['_STATUS']._serialized_end=2308
+  _globals['_IDENTITY']._serialized_start=2311
+  _globals['_IDENTITY']._serialized_end=2498
+  _globals['_START']._serialized_start=2500
+  _globals['_START']._serialized_end=2572
+  _globals['_SCORES']._serialized_start=2574
+  _globals['_SCORES']._serialized_end=2616
+  _globals['_TOKENDETAIL']._serialized_start=2618
+  _globals['_TOKENDETAIL']._serialized_end=2705
+  _globals['_FAILURE']._serialized_start=2707
+  _globals['_FAILURE']._serialized_end=2809
+  _globals['_DESCRIBEREQUEST']._serialized_start=2811
+  _globals['_DESCRIBEREQUEST']._serialized_end=2828
+  _globals['_DESCRIBERESPONSE']._serialized_start=2830
+  _globals['_DESCRIBERESPONSE']._serialized_end=2862
+  _globals['_MODELTEXT']._serialized_start=2864
+  _globals['_MODELTEXT']._serialized_end=2972
+  _globals['_FLEETSERVICE']._serialized_start=3401
+  _globals['_FLEETSERVICE']._serialized_end=3575
+  _globals['_CHANGESERVICE']._serialized_start=3577
+  _globals['_CHANGESERVICE']._serialized_end=3681
 # @@protoc_insertion_point(module_scope)

@@ -140,7 +140,7 @@ class Image(_message.Message):
     def __init__(self, start: _Optional[int] = ..., file: _Optional[bytes] = ..., data_url: _Optional[str] = ...) -> None: ...
 
 class LinkResponse(_message.Message):
-    __slots__ = ("status", "accepted", "starts", "scores", "numbers", "token_ids", "details", "failures", "notices", "vectors", "holdings", "answer")
+    __slots__ = ("status", "accepted", "starts", "scores", "numbers", "token_ids", "details", "failures", "notices", "vectors", "holdings", "answer", "record")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +153,7 @@ class LinkResponse(_message.Message):
     VECTORS_FIELD_NUMBER: _ClassVar[int]
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
     status: Status
     accepted: _containers.RepeatedScalarFieldContainer[int]
     starts: _containers.RepeatedCompositeFieldContainer[Start]
@@ -165,7 +166,54 @@ class LinkResponse(_message.Message):
     vectors: _containers.RepeatedCompositeFieldContainer[Vector]
     holdings: Holdings
     answer: int
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., accepted: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., numbers: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[TokenDetail, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., notices: _Optional[_Iterable[bytes]] = ..., vectors: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., answer: _Optional[int] = ...) -> None: ...
+    record: Record
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., accepted: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., numbers: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., details: _Optional[_Iterable[_Union[TokenDetail, _Mapping]]] = ..., failures: _Optional[_Iterable[_Union[Failure, _Mapping]]] = ..., notices: _Optional[_Iterable[bytes]] = ..., vectors: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., holdings: _Optional[_Union[Holdings, _Mapping]] = ..., answer: _Optional[int] = ..., record: _Optional[_Union[Record, _Mapping]] = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("made", "under_way")
+    MADE_FIELD_NUMBER: _ClassVar[int]
+    UNDER_WAY_FIELD_NUMBER: _ClassVar[int]
+    made: _containers.RepeatedCompositeFieldContainer[Change]
+    under_way: _containers.RepeatedCompositeFieldContainer[Change]
+    def __init__(self, made: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., under_way: _Optional[_Iterable[_Union[Change, _Mapping]]] = ...) -> None: ...
+
+class Change(_message.Message):
+    __slots__ = ("kind", "served_names", "text_id", "name", "stamp", "value", "path", "replaced_weights_ids", "woken_tags")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
+    TEXT_ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_WEIGHTS_IDS_FIELD_NUMBER: _ClassVar[int]
+    WOKEN_TAGS_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    served_names: _containers.RepeatedScalarFieldContainer[str]
+    text_id: str
+    name: str
+    stamp: int
+    value: str
+    path: str
+    replaced_weights_ids: _containers.RepeatedScalarFieldContainer[str]
+    woken_tags: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, kind: _Optional[str] = ..., served_names: _Optional[_Iterable[str]] = ..., text_id: _Optional[str] = ..., name: _Optional[str] = ..., stamp: _Optional[int] = ..., value: _Optional[str] = ..., path: _Optional[str] = ..., replaced_weights_ids: _Optional[_Iterable[str]] = ..., woken_tags: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class MakeChangeRequest(_message.Message):
+    __slots__ = ("change", "is_on_time", "sleep_level", "sleep_mode")
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    IS_ON_TIME_FIELD_NUMBER: _ClassVar[int]
+    SLEEP_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    SLEEP_MODE_FIELD_NUMBER: _ClassVar[int]
+    change: Change
+    is_on_time: bool
+    sleep_level: int
+    sleep_mode: str
+    def __init__(self, change: _Optional[_Union[Change, _Mapping]] = ..., is_on_time: bool = ..., sleep_level: _Optional[int] = ..., sleep_mode: _Optional[str] = ...) -> None: ...
+
+class MakeChangeResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Vector(_message.Message):
     __slots__ = ("number", "values")
@@ -186,14 +234,12 @@ class Holdings(_message.Message):
     def __init__(self, older_weights_ids: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[_Union[NamedAdapter, _Mapping]]] = ..., retired_adapters: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class NamedAdapter(_message.Message):
-    __slots__ = ("name", "digest", "path")
+    __slots__ = ("name", "digest")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
-    PATH_FIELD_NUMBER: _ClassVar[int]
     name: str
     digest: str
-    path: str
-    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("protocol", "state", "identity", "running", "waiting", "waiting_tokens", "used_tokens", "total_tokens", "shards", "faults", "crashes", "run_id", "phalanx_version")

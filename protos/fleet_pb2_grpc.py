@@ -147,3 +147,80 @@ class FleetService(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class ChangeServiceStub(object):
+    """How a gateway changes a replica. It exists only with --admin-key, and takes only that key.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.MakeChange = channel.unary_unary(
+                '/phalanx.fleet.v1.ChangeService/MakeChange',
+                request_serializer=phalanx_dot_protos_dot_fleet__pb2.MakeChangeRequest.SerializeToString,
+                response_deserializer=phalanx_dot_protos_dot_fleet__pb2.MakeChangeResponse.FromString,
+                _registered_method=True)
+
+
+class ChangeServiceServicer(object):
+    """How a gateway changes a replica. It exists only with --admin-key, and takes only that key.
+    """
+
+    def MakeChange(self, request, context):
+        """Makes the change and adds it to the Record, even if the caller leaves. It does nothing if the Record has a change
+        of the same thing with the same stamp or a later one. So a call that is repeated or late undoes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ChangeServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'MakeChange': grpc.unary_unary_rpc_method_handler(
+                    servicer.MakeChange,
+                    request_deserializer=phalanx_dot_protos_dot_fleet__pb2.MakeChangeRequest.FromString,
+                    response_serializer=phalanx_dot_protos_dot_fleet__pb2.MakeChangeResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'phalanx.fleet.v1.ChangeService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('phalanx.fleet.v1.ChangeService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class ChangeService(object):
+    """How a gateway changes a replica. It exists only with --admin-key, and takes only that key.
+    """
+
+    @staticmethod
+    def MakeChange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/phalanx.fleet.v1.ChangeService/MakeChange',
+            phalanx_dot_protos_dot_fleet__pb2.MakeChangeRequest.SerializeToString,
+            phalanx_dot_protos_dot_fleet__pb2.MakeChangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

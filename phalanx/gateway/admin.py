@@ -2,21 +2,25 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
+import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
 from phalanx.errors import InvalidRequestError, NotFoundError, PhalanxError, UnavailableError
 from phalanx.gateway.config import GatewayConfig
 from phalanx.gateway.remote.fleet import Fleet
 from phalanx.gateway.remote.replica import LinkedReplica
-from phalanx.gateway.routing.changes import ChangeSubject, FleetChange, Stock
+from phalanx.gateway.remote.replica_link import lacks_admin_key
+from phalanx.gateway.routing.changes import ASLEEP_VALUE, ChangeSubject, Stock
 from phalanx.gateway.versions import Versions
 from phalanx.host.logs import log
-from phalanx.protos import inference_pb2 as pb
+from phalanx.protos import fleet_pb2 as pb
 from phalanx.scheduler.api.admin import WAKE_TAGS, SleepMode
+from phalanx.scheduler.api.fleet.changes import KINDS, other_contents
 from phalanx.scheduler.frontend.variant import no_such_model
 
 T = TypeVar("T")
@@ -26,6 +30,7 @@ _SLEEP = ChangeSubject("sleep")
 _POLL_S = 0.02
 _CATCH_UP_POLL_S = 0.1
 _FIRST_RETRY_S, _LAST_RETRY_S = 1, 60
+_STAMP_SPREAD = 1 << 20
 
 
 def _despite_caller(method: Callable[..., Coroutine[Any, Any, T]]) -> Callable[..., Coroutine[Any, Any, T]]:
@@ -42,16 +47,15 @@ def _despite_caller(method: Callable[..., Coroutine[Any, Any, T]]) -> Callable[.
 
 
 class FleetAdmin:
-    """A gateway's `Admin`. It calls the replicas with its own --admin-key."""
+    """A gateway's `Admin`. A balancer may repeat a call on another gateway, so a repeat succeeds, to the same end."""
 
     def __init__(self, fleet: Fleet, versions: Versions, config: GatewayConfig) -> None:
         self.tasks: set[asyncio.Task[Any]] = set()
         self._fleet, self._versions = fleet, versions
-        self._key, self._is_one_model = config.server.admin_key or "", config.fleet.one_model
+        self._is_one_model = config.fleet.one_model
         # An update can wait long for open streams, so each kind of change has its own turn. Sleep goes first in a
         # catch-up, because a trainer may be waiting for the memory.
-        self._turns = {kind: asyncio.Lock() for kind in ("sleep", "weights", "adapter")}
-        self._woken = frozenset[str]()
+        self._turns = {kind: asyncio.Lock() for kind in KINDS}
 
     async def run(self) -> None:
         """Brings each replica up to date that has missed a change."""
@@ -64,42 +68,50 @@ class FleetAdmin:
     @_despite_caller
     async def load_adapter(self, name: str, path: str, replace: bool = False, model: str = "") -> None:
         async with self._turns["adapter"]:
+            await self._refresh()
             targets = self._of_model(model)
             for replica, stock in self._changeable().items():
                 if name in stock.model[0] or (name in stock.adapters and replica not in targets):
                     raise InvalidRequestError(f"Another model has the name {name!r}; choose another.", "lora_name")
-                if name in stock.adapters and not replace:
+                is_repeat = self._fleet.changes.get(ChangeSubject("adapter", stock.model, name)).path == path
+                if name in stock.adapters and not (replace or is_repeat):
                     raise InvalidRequestError(
                         f"An adapter named {name!r} is already loaded; set load_inplace to replace it.", "lora_name"
                     )
-            request = pb.LoadAdapterRequest(name=name, path=path, replace=True)
-            await self._change(targets, "adapter", "LoadAdapter", request, name, path)
+            await self._change("LoadAdapter", targets, pb.Change(kind="adapter", name=name, path=path))
 
     @_despite_caller
     async def unload_adapter(self, name: str) -> None:
         async with self._turns["adapter"]:
-            if not (targets := {each: stock for each, stock in self._changeable().items() if name in stock.adapters}):
+            await self._refresh()
+            replicas, latest = self._changeable(), self._fleet.changes.latest
+            models = {stock.model for stock in replicas.values() if name in stock.adapters}
+            models |= {each.model for each in latest if (each.kind, each.name) == ("adapter", name)}
+            if not (targets := {each: stock for each, stock in replicas.items() if stock.model in models}):
                 raise NotFoundError(f"No replica has an adapter named {name[:256]!r}.", "lora_name")
-            await self._change(targets, "adapter", "UnloadAdapter", pb.UnloadAdapterRequest(name=name), name)
+            await self._change("UnloadAdapter", targets, pb.Change(kind="adapter", name=name))
 
     @_despite_caller
     async def update_weights(self, path: str, model: str = "") -> str:
         async with self._turns["weights"]:
-            request = pb.UpdateWeightsRequest(model_path=path)
-            return await self._change(self._of_model(model), "weights", "UpdateWeights", request, path=path)
+            await self._refresh()
+            return await self._change("UpdateWeights", self._of_model(model), pb.Change(kind="weights", path=path))
 
     @_despite_caller
     async def sleep(self, level: int = 1, mode: SleepMode = "wait") -> None:
         async with self._turns["sleep"]:
             was_asleep = all(stock.is_asleep for stock in self._changeable().values())
+            _check_keys(self._changeable())
             with self._versions.falling_asleep():
                 if mode == "abort":
                     self._fleet.fail_all(UnavailableError("The server was put to sleep."))
                 # A replica that fell asleep before the others could not take over their streams.
                 while mode == "wait" and self._fleet.has_prompts and not was_asleep:  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_S)
-                self._woken = frozenset()
-                await self._change(self._changeable(), "sleep", "Sleep", pb.SleepRequest(level=level, mode=mode))
+                await self._refresh()
+                await self._change(
+                    "Sleep", self._changeable(), pb.Change(kind="sleep", value=ASLEEP_VALUE), level, mode
+                )
             awake = [
                 each for each in self._fleet.listed if each.told.state and not (each.stock and each.stock.is_asleep)
             ]
@@ -112,10 +124,15 @@ class FleetAdmin:
     @_despite_caller
     async def wake_up(self, tags: frozenset[str] = WAKE_TAGS) -> None:
         async with self._turns["sleep"]:
-            # A replica that has joined meanwhile has not heard the earlier tags.
-            self._woken |= tags
-            await self._change(self._changeable(), "sleep", "WakeUp", pb.WakeUpRequest(tags=sorted(self._woken)))
-            self._woken = frozenset() if self._woken >= WAKE_TAGS else self._woken
+            await self._refresh()
+            targets, latest = self._changeable(), self._fleet.changes.get(_SLEEP)
+            # The tags are in the record, since the next call may reach another gateway.
+            tags |= set(latest.woken_tags)
+            sleeps = (any if latest.value else all)(stock.is_asleep for stock in targets.values())
+            change = pb.Change(kind="sleep")
+            if sleeps and tags < WAKE_TAGS:
+                change = pb.Change(kind="sleep", value=ASLEEP_VALUE, woken_tags=sorted(tags))
+            await self._change("WakeUp", targets, change)
 
     async def is_sleeping(self) -> bool:
         return self._versions.is_asleep
@@ -135,35 +152,54 @@ class FleetAdmin:
             raise no_such_model(model, sorted(set.union(*names)))
         return found
 
-    async def _change(
-        self, targets: Targets, kind: str, method: str, request: Any, name: str = "", path: str = ""
-    ) -> str:
+    async def _refresh(self) -> None:
+        """Afterwards, this gateway knows of every change that another has finished."""
+        await asyncio.gather(*(each.refresh() for each in self._changeable()), return_exceptions=True)
+
+    def _new_stamp(self) -> int:
+        """Later than all that are known, whatever the gateways' clocks say, and unlike another gateway's next."""
+        known = [each.stamp for each in self._fleet.changes.latest.values()]
+        known += [stamp for replica in self._fleet.listed for stamp in replica.under_way.values()]
+        # The number after each stamp is kept for `_agree`.
+        return max([time.time_ns(), *known]) + 2 + secrets.randbelow(_STAMP_SPREAD)
+
+    async def _change(self, method: str, targets: Targets, change: pb.Change, level: int = 0, mode: str = "") -> str:
         """Returns the value that the change gave. A replica that is lost meanwhile gets the change when it is back."""
-        # A replica with another key is found before any has changed.
-        for outcome in (await self._call_all(list(targets), "IsSleeping", pb.IsSleepingRequest())).values():
-            if isinstance(outcome, InvalidRequestError):
-                raise outcome
-        subjects = {
-            each: _SLEEP if kind == "sleep" else ChangeSubject(kind, had.model, name) for each, had in targets.items()
-        }
+        _check_keys(targets)
+        change.stamp, subjects, calls = self._new_stamp(), {}, []
+        for replica, stock in targets.items():
+            request = pb.MakeChangeRequest(change=change, sleep_level=level, sleep_mode=mode)
+            if change.kind != "sleep":
+                request.change.served_names[:], request.change.text_id = stock.model
+            if change.kind == "weights":
+                replaced = self._fleet.changes.replaced_by_update(stock.model, targets.values())
+                request.change.replaced_weights_ids[:] = replaced
+            subject = subjects[replica] = ChangeSubject.of(request.change)
+            if subject not in replica.missed:
+                request.is_on_time = True
+                replica.asked.add(subject)
+            calls.append(_call(replica, request))
         log.info("Changing the replicas", change=method, replicas=len(targets))
-        self._fleet.changes.under_way.update(subjects.values())
         try:
-            outcomes = await self._call_all(list(targets), method, request)
+            outcomes = dict(zip(targets, await asyncio.gather(*calls), strict=True))
         finally:
-            self._fleet.changes.under_way.difference_update(subjects.values())
+            for replica, subject in subjects.items():
+                replica.asked.discard(subject)
+            self._fleet.screen_again()
+        if any(self._fleet.changes.get(subject).stamp > change.stamp for subject in subjects.values()):
+            # Not a 503, which a balancer would repeat, and so undo the later change.
+            raise InvalidRequestError("A later change, made through another gateway, has replaced this one.")
         errors = {each: outcome for each, outcome in outcomes.items() if isinstance(outcome, PhalanxError)}
         values = {each: subjects[each].value_in(now) for each, now in outcomes.items() if isinstance(now, Stock)}
         if not values:
             raise max(errors.values(), key=lambda error: isinstance(error, InvalidRequestError))
+        if not change.path:
+            values = dict.fromkeys(values, change.value)
         agreed = {
-            subject: Counter(value for each, value in values.items() if subjects[each] == subject).most_common(1)[0][0]
+            subject: self._agree(subject, [value for each, value in values.items() if subjects[each] == subject])
             for subject in {subjects[each] for each in values}
         }
-        for subject, value in agreed.items():
-            self._fleet.changes.record(FleetChange(subject, value, path), targets.values())
-        errors |= {each: _differs(path) for each, value in values.items() if path and value != agreed[subjects[each]]}
-        self._fleet.screen_again()
+        errors |= {each: other_contents(change.path) for each in values if values[each] != agreed[subjects[each]]}
         for replica, error in errors.items():
             log.warning(f"A replica has missed a change: {error}", replica=replica.address, change=method)
         for replica, error in errors.items():
@@ -174,34 +210,37 @@ class FleetAdmin:
                 )
         return next(iter(agreed.values()))
 
-    async def _call_all(
-        self, replicas: Sequence[LinkedReplica], method: str, request: Any
-    ) -> dict[LinkedReplica, Stock | PhalanxError]:
-        outcomes = await asyncio.gather(*(self._call(replica, method, request) for replica in replicas))
-        return dict(zip(replicas, outcomes, strict=True))
-
-    async def _call(self, replica: LinkedReplica, method: str, request: Any) -> Stock | PhalanxError:
-        try:
-            await replica.link.administer(method, request, self._key)
-            return await replica.refresh()
-        except PhalanxError as error:
-            return error
+    def _agree(self, subject: ChangeSubject, values: list[str]) -> str:
+        """If replicas found different contents at a path, the most common become a change of their own."""
+        (value, _), *others = Counter(values).most_common()
+        if others:
+            change = copy.deepcopy(self._fleet.changes.get(subject))
+            change.stamp, change.value = change.stamp + 1, value
+            self._fleet.changes.learn([change])
+            self._fleet.screen_again()
+        return value
 
     async def _keep_catching_up(self, kind: str) -> NoReturn:
-        retries: dict[tuple[str, FleetChange], tuple[float, float]] = {}
-        """By run id and change: when to try next, and how long that wait was."""
+        retries: dict[tuple[str, int], tuple[float, float]] = {}
+        """By run id and stamp: when to try next, and how long that wait was."""
 
-        def due() -> list[tuple[LinkedReplica, FleetChange]]:
+        def due() -> list[tuple[LinkedReplica, pb.Change]]:
             nonlocal retries
-            missed = [(r, each) for r in self._fleet.listed for each in r.missed if each.subject.kind == kind]
-            retries = {key: retries.get(key, (0, 0)) for key in ((r.told.run_id, each) for r, each in missed)}
-            # Each replica gets one change at a time.
-            return list({r: each for r, each in missed if retries[r.told.run_id, each][0] <= time.monotonic()}.items())
+            lacking = [
+                (replica, self._fleet.changes.get(each))
+                for replica in self._fleet.listed
+                for each in (*(replica.lacking if replica.stamps is not None else ()), *replica.missed)
+                if each.kind == kind
+            ]
+            retries = {key: retries.get(key, (0, 0)) for key in ((r.told.run_id, each.stamp) for r, each in lacking)}
+            # Each replica gets one change at a time, and first those that hold it back.
+            now = time.monotonic()
+            return list({r: each for r, each in lacking if retries[r.told.run_id, each.stamp][0] <= now}.items())
 
-        async def attempt(replica: LinkedReplica, change: FleetChange) -> None:
-            key = replica.told.run_id, change
+        async def attempt(replica: LinkedReplica, change: pb.Change) -> None:
+            key = replica.told.run_id, change.stamp
             wait_s = min(max(2 * retries.get(key, (0, 0))[1], _FIRST_RETRY_S), _LAST_RETRY_S)
-            is_worth_another = await self._catch_up(replica, change)
+            is_worth_another = await _catch_up(replica, change)
             retries[key] = time.monotonic() + wait_s if is_worth_another else float("inf"), wait_s
 
         while True:
@@ -210,38 +249,34 @@ class FleetAdmin:
                 async with self._turns[kind]:
                     await asyncio.gather(*(attempt(*each) for each in due()))
 
-    async def _catch_up(self, replica: LinkedReplica, change: FleetChange) -> bool:
-        """Returns whether another try could work, if this one has not."""
-        subject, fields = change.subject, {"replica": replica.address, "change": change.subject.kind}
-        outcome = await self._call(replica, *_repeat(change))
-        if isinstance(outcome, Stock) and subject.value_in(outcome) == change.value:
+
+def _check_keys(targets: Targets) -> None:
+    """A replica with another key is found before any has changed."""
+    for replica in targets:
+        if replica.stamps is None:
+            raise lacks_admin_key(replica.address)
+
+
+async def _call(replica: LinkedReplica, request: pb.MakeChangeRequest) -> Stock | PhalanxError:
+    try:
+        await replica.link.make_change(request)
+        return await replica.refresh()
+    except PhalanxError as error:
+        # A change that failed may have left a mark too.
+        with contextlib.suppress(UnavailableError):
+            await replica.refresh()
+        return error
+
+
+async def _catch_up(replica: LinkedReplica, change: pb.Change) -> bool:
+    """Returns whether another try could work, if this one has not."""
+    subject, fields = ChangeSubject.of(change), {"replica": replica.address, "change": change.kind}
+    was_behind = subject in replica.missed
+    if isinstance(error := await _call(replica, pb.MakeChangeRequest(change=change)), Stock):
+        if was_behind:
             log.info("A replica has caught up with a change", **fields)
-            return True
-        error = outcome if isinstance(outcome, PhalanxError) else _differs(change.path)
-        if subject.kind == "adapter" and isinstance(error, InvalidRequestError) and change.value:
-            # Calls find an adapter by its digest, so the replica can serve all the others.
-            with contextlib.suppress(PhalanxError):
-                await replica.link.administer("UnloadAdapter", pb.UnloadAdapterRequest(name=subject.name), self._key)
-            with contextlib.suppress(PhalanxError):
-                if subject.name not in (stock := await replica.refresh()).adapters:
-                    change.settled[stock.run_id] = ""
-        self._fleet.screen_again()
-        cost = "takes no calls" if change in replica.missed else f"lacks the adapter {subject.name!r}"
-        log.error(f"A replica cannot catch up with a change, and {cost}: {error}", **fields)
-        return not (isinstance(outcome, Stock) and change.path)
-
-
-def _differs(path: str) -> InvalidRequestError:
-    return InvalidRequestError(f"It finds other contents in {path!r} than the other replicas did.")
-
-
-def _repeat(change: FleetChange) -> tuple[str, Any]:
-    """The method and the request that make the change."""
-    kind, _, name = change.subject
-    if kind == "weights":
-        return "UpdateWeights", pb.UpdateWeightsRequest(model_path=change.path)
-    if kind == "sleep":
-        return ("Sleep", pb.SleepRequest(mode="keep")) if change.value else ("WakeUp", pb.WakeUpRequest())
-    if change.value:
-        return "LoadAdapter", pb.LoadAdapterRequest(name=name, path=change.path, replace=True)
-    return "UnloadAdapter", pb.UnloadAdapterRequest(name=name)
+        return True
+    is_lost_adapter = change.kind == "adapter" and replica.stock and subject not in replica.missed
+    cost = f"lacks the adapter {change.name!r}" if is_lost_adapter else "takes no calls"
+    log.error(f"A replica cannot catch up with a change, and {cost}: {error}", **fields)
+    return str(error) != str(other_contents(change.path))

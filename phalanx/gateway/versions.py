@@ -115,6 +115,8 @@ class Versions:
         if weights_id:
             versions += [version for version in self._fleet.versions if version.keepers and version not in versions]
         if model and not (versions := [each for each in versions if model in each.names or model in each.adapters]):
+            if any(replica.missed for replica in self._fleet.listed) and self._fleet.changes.has_loaded(model):
+                raise UnavailableError("No ready replica has that adapter yet; one is catching up.")
             raise self._unless_loading(no_such_model(model, self.names()))
         if weights_id:
             others = sorted({version.weights_id for version in versions})

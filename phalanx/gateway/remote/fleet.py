@@ -64,7 +64,9 @@ class Fleet:
         self.changes = FleetChanges(config.fleet.takes_upgrades)
         self._config, self._counters, self._on_change, self._on_note = config, counters, on_change, on_note
         flags, calls = config.fleet, config.calls
-        self._settings = LinkSettings(flags.replica_timeout_s, lambda: flags.replica_api_key or keys.first, flags.tls)
+        self._settings = LinkSettings(
+            flags.replica_timeout_s, lambda: flags.replica_api_key or keys.first, flags.tls, config.server.admin_key
+        )
         # With a key of their own the replicas have none of the callers' keys, and get nothing derived from those.
         self._proof_of: Callable[[str], bytes] = (lambda _: b"") if flags.replica_api_key else keys.proof_of
         self._seal = NoticeSeal(keys, flags.replica_api_key)
@@ -199,11 +201,12 @@ class Fleet:
             replica.holdings = holdings = copy.deepcopy(message.holdings)
             kept = *holdings.older_weights_ids, *holdings.retired_adapters
             replica.kept_since = {each: replica.kept_since.get(each, self._clock()) for each in kept}
-        if has_holdings or (before.state, before.shards, before.identity) != (
-            status.state,
-            status.shards,
-            status.identity,
-        ):
+        if has_record := message.HasField("record"):
+            replica.on_record(message.record)
+            if self.changes.learn(message.record.made):
+                self.screen_again()
+        is_same = (before.state, before.shards, before.identity) == (status.state, status.shards, status.identity)
+        if has_holdings or has_record or not is_same:
             self._take_stock(replica)
             self._recount()
             self._release_unused(replica)
@@ -211,7 +214,10 @@ class Fleet:
             self._report(replica)
 
     def _take_stock(self, replica: LinkedReplica) -> None:
-        replica.missed = self.changes.observe(stock) if (stock := replica.stock) else []
+        replica.lacking, replica.missed = [], []
+        if stock := replica.stock:
+            replica.lacking = self.changes.lacking(stock)
+            replica.missed = [each for each in replica.lacking if each.value_in(stock) != self.changes.get(each).value]
         self._report(replica)
 
     def _report(self, replica: LinkedReplica) -> None:

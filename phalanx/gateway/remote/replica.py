@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from phalanx.errors import UnavailableError
 from phalanx.gateway.remote.replica_link import ReplicaLink
 from phalanx.gateway.remote.replica_streams import ReplicaStreams
-from phalanx.gateway.routing.changes import FleetChange, Stock
+from phalanx.gateway.routing.changes import ChangeSubject, Stock
 from phalanx.protos import fleet_pb2 as pb
 
 _CHANGEABLE = (pb.STATE_READY, pb.STATE_RECOVERING, pb.STATE_SLEEPING)
@@ -27,8 +27,16 @@ class LinkedReplica:
     status: pb.Status = field(default_factory=pb.Status)
     offers: pb.Holdings = field(default_factory=pb.Holdings)
     """Both are what calls go by. One that is down, starting or catching up keeps the last identity that it had."""
-    missed: list[FleetChange] = field(default_factory=list)
-    """It takes no new calls until it has these."""
+    stamps: dict[ChangeSubject, int] | None = None
+    """Of the changes in its record. None if it shows no record, since it lacks this gateway's admin key."""
+    under_way: dict[ChangeSubject, int] = field(default_factory=dict)
+    """The stamps of the changes that it is making on time."""
+    asked: set[ChangeSubject] = field(default_factory=set)
+    """What this gateway is changing on it, on time. Another replica may be done before this one has said so."""
+    lacking: list[ChangeSubject] = field(default_factory=list)
+    """Those whose latest change is not in its record."""
+    missed: list[ChangeSubject] = field(default_factory=list)
+    """Those of `lacking` in which it differs from the fleet. It takes no new calls while it has any."""
     kept_since: dict[str, float] = field(default_factory=dict)
     """The older weights and adapters that it keeps for this gateway. Those released since have the time infinity."""
     problem: str = ""
@@ -44,13 +52,18 @@ class LinkedReplica:
         if told.state not in _CHANGEABLE or not told.HasField("identity"):
             return None
         return Stock(
-            told.run_id,
             (tuple(identity.served_names), identity.text_id),
             identity.first_weights_id,
             identity.weights_id,
             {adapter.name: adapter.digest for adapter in self.holdings.adapters},
             told.state == pb.STATE_SLEEPING,
+            self.stamps or {},
+            {*self.under_way, *self.asked},
         )
+
+    def on_record(self, record: pb.Record) -> None:
+        self.stamps = {ChangeSubject.of(each): each.stamp for each in record.made}
+        self.under_way = {ChangeSubject.of(each): each.stamp for each in record.under_way}
 
     async def refresh(self) -> Stock:
         """Waits for a status that the replica made after this call began."""
@@ -69,5 +82,6 @@ class LinkedReplica:
 
     def on_loss(self) -> None:
         self.told, self.holdings, self.status.state = pb.Status(), pb.Holdings(), pb.STATE_UNSPECIFIED
+        self.stamps, self.under_way, self.lacking = None, {}, []
         self.missed, self.kept_since, self.describe_after = [], {}, 0
         self.on_answer(max(self._answers, default=0))

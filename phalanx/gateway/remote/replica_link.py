@@ -13,8 +13,9 @@ from phalanx.errors import ConfigError, InvalidRequestError, NotFoundError, Unav
 from phalanx.gateway.remote.uploads import Uploads
 from phalanx.host.clock import WatchClock
 from phalanx.net.tls import Tls
-from phalanx.protos import CHANNEL_OPTIONS, FLEET_PROTOCOL, OLDEST_FLEET_PROTOCOL, fleet_pb2_grpc, inference_pb2_grpc
+from phalanx.protos import CHANNEL_OPTIONS, FLEET_PROTOCOL, OLDEST_FLEET_PROTOCOL, fleet_pb2_grpc
 from phalanx.protos import fleet_pb2 as pb
+from phalanx.scheduler.api.fleet.changes import ADMIN_HEADER
 from phalanx.scheduler.api.fleet.model_text import MAX_TEXT_BYTES
 from phalanx.scheduler.api.fleet.session import PATIENCE_S
 
@@ -45,6 +46,7 @@ class LinkSettings:
     key: Callable[[], str | None]
     """Read at each connection, since a key file can change."""
     tls: Tls | None = None
+    admin_key: str | None = None
 
 
 class Loss(NamedTuple):
@@ -54,6 +56,10 @@ class Loss(NamedTuple):
     is_blameless: bool = False
     """Whether it is known that the replica did not crash: it said goodbye, or it gave up on this gateway."""
     needs_operator: bool = False
+
+
+def lacks_admin_key(address: str) -> InvalidRequestError:
+    return InvalidRequestError(f"The replica {address} lacks this gateway's --admin-key.")
 
 
 class ReplicaLink:
@@ -74,7 +80,7 @@ class ReplicaLink:
         self._heard_at, self._paused_at, self._awake_at = 0.0, -math.inf, time.monotonic()
         self._is_up = False
         self._stub: fleet_pb2_grpc.FleetServiceStub | None = None
-        self._admin_stub: inference_pb2_grpc.AdminServiceStub | None = None
+        self._change_stub: fleet_pb2_grpc.ChangeServiceStub | None = None
 
     async def run(self) -> NoReturn:
         delay_s = _FIRST_RETRY_S
@@ -84,7 +90,7 @@ class ReplicaLink:
                 # A new channel finds a restarted replica at once, where an old one backs off for many seconds.
                 async with self._new_channel() as channel:
                     self._stub = fleet_pb2_grpc.FleetServiceStub(channel)
-                    self._admin_stub = inference_pb2_grpc.AdminServiceStub(channel)
+                    self._change_stub = fleet_pb2_grpc.ChangeServiceStub(channel)
                     self._lose(await self._converse(self._stub))
             except ConfigError as error:
                 self._lose(Loss(str(error), needs_operator=True))
@@ -106,15 +112,15 @@ class ReplicaLink:
             raise (ConfigError if is_lasting else UnavailableError)(str(error.details())) from None
         return bytes(packed)
 
-    async def administer(self, method: str, request: Any, admin_key: str) -> None:
-        """Calls a method of AdminService. The call ends with the link, so a frozen replica cannot hold it up."""
-        if not self._stub:
+    async def make_change(self, request: pb.MakeChangeRequest) -> None:
+        """The call ends with the link, so a frozen replica cannot hold it up."""
+        if not (self._stub and self._change_stub):
             raise UnavailableError("The link has ended.")
         try:
-            await getattr(self._admin_stub, method)(request, metadata=[("authorization", f"Bearer {admin_key}")])
+            await self._change_stub.MakeChange(request, metadata=self._admin_metadata("authorization"))
         except grpc.aio.AioRpcError as error:
             if error.code() in _LACKS_ADMIN_KEY:
-                raise InvalidRequestError(f"The replica {self._address} lacks this gateway's --admin-key.") from None
+                raise lacks_admin_key(self._address) from None
             raise _REFUSALS.get(error.code(), UnavailableError)(str(error.details())) from None
         except asyncio.CancelledError:
             # Closing a channel cancels its calls.
@@ -128,6 +134,9 @@ class ReplicaLink:
         if key and not (key.isascii() and key.isprintable()):
             raise ConfigError("The key for replicas must be printable ASCII.")
         return (("authorization", f"Bearer {key}"),) if key else ()
+
+    def _admin_metadata(self, header: str) -> Any:
+        return ((header, f"Bearer {key}"),) if (key := self._settings.admin_key) else ()
 
     def _new_channel(self) -> grpc.aio.Channel:
         target = f"dns:///{self._address}"
@@ -148,7 +157,7 @@ class ReplicaLink:
         self._on_loss(loss)
 
     async def _converse(self, stub: fleet_pb2_grpc.FleetServiceStub) -> Loss:
-        call, self._heard_at = stub.Link(metadata=self._metadata), self._now()
+        call, self._heard_at = stub.Link(metadata=self._metadata + self._admin_metadata(ADMIN_HEADER)), self._now()
         reading, watching = asyncio.create_task(self._read(call)), asyncio.create_task(self._watch())
         writing = asyncio.create_task(self._write(call))
         try:

@@ -72,5 +72,5 @@ def _choose_adapters(replicas: Sequence[LinkedReplica]) -> dict[str, Adapter]:
     for replica in replicas:
         weight = len(replicas) if replica.status.state == pb.STATE_READY else 1
         for each in replica.offers.adapters:
-            votes[Adapter(each.name, each.digest, (), each.path)] += weight
+            votes[Adapter(each.name, each.digest, ())] += weight
     return {each.name: each for each in sorted(votes, key=lambda each: (each.name, votes[each], each.digest))}

@@ -1,94 +1,97 @@
-"""The changes that were made through this gateway, for replicas that restart or join later. No I/O and no clock."""
+"""The fleet's latest changes, as the replicas' records give them, and which a replica lacks. No I/O and no clock."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-_MOST_UNLOADS = 1024
+from phalanx.protos import fleet_pb2 as pb
+from phalanx.scheduler.api.fleet.changes import without_old_unloads
+
+ASLEEP_VALUE = "asleep"
 _MOST_REPLACED = 1024
 
 ModelKey = tuple[tuple[str, ...], str]
 """A model's served names and its text id. Neither changes with an update."""
-
-
-class Stock(NamedTuple):
-    """What a replica has."""
-
-    run_id: str
-    model: ModelKey
-    first_weights_id: str
-    weights_id: str
-    adapters: Mapping[str, str]
-    """Digests, by name."""
-    is_asleep: bool
+EVERY_MODEL: ModelKey = (), ""
 
 
 class ChangeSubject(NamedTuple):
     """What a change is about. A later change with the same subject replaces an earlier one."""
 
     kind: str
-    """sleep, weights or adapter"""
-    model: ModelKey | None = None
-    """None for sleep, which is for every model."""
+    model: ModelKey = EVERY_MODEL
     name: str = ""
 
-    def value_in(self, stock: Stock) -> str:
+    @classmethod
+    def of(cls, change: pb.Change) -> "ChangeSubject":
+        return cls(change.kind, (tuple(change.served_names), change.text_id), change.name)
+
+    def value_in(self, stock: "Stock") -> str:
         if self.kind == "sleep":
-            return "asleep" * stock.is_asleep
+            return ASLEEP_VALUE * stock.is_asleep
         return stock.weights_id if self.kind == "weights" else stock.adapters.get(self.name, "")
 
 
-@dataclass(eq=False)
-class FleetChange:
-    subject: ChangeSubject
-    value: str
-    """What `ChangeSubject.value_in` gives for a replica that has the change. Empty for a wake-up or an unload."""
-    path: str = ""
-    settled: dict[str, str] = field(default_factory=dict)
-    """By run id: the value of each replica that needs no catching up."""
+class Stock(NamedTuple):
+    """What a replica has."""
+
+    model: ModelKey
+    first_weights_id: str
+    weights_id: str
+    adapters: Mapping[str, str]
+    """Digests, by name."""
+    is_asleep: bool
+    stamps: Mapping[ChangeSubject, int]
+    """Of the changes in its record."""
+    under_way: Collection[ChangeSubject]
 
 
 class FleetChanges:
-    """A change is forgotten once a replica that had it is changed from elsewhere, so gateways never undo each other."""
+    """It remembers a change after the replicas that had it are gone, and so can give it to their successors."""
 
     def __init__(self, takes_upgrades: bool) -> None:
+        self.latest: dict[ChangeSubject, pb.Change] = {}
         self._takes_upgrades = takes_upgrades
-        self.under_way: set[ChangeSubject] = set()
-        """What this gateway is changing now."""
-        self._changes: dict[ChangeSubject, FleetChange] = {}
-        self._replaced: dict[tuple[ModelKey, str], None] = {}
-        """The weights that updates have replaced. A replica that starts with any others is an upgrade, and stays."""
 
-    def record(self, change: FleetChange, before: Iterable[Stock] = ()) -> None:
-        """`before` is what the replicas had until then."""
-        self._changes.pop(change.subject, None)
-        self._changes[change.subject] = change
-        for stock in before if change.subject.kind == "weights" else ():
-            for weights_id in (stock.weights_id, stock.first_weights_id):
-                self._replaced.pop((stock.model, weights_id), None)
-                self._replaced[stock.model, weights_id] = None
-        while len(self._replaced) > _MOST_REPLACED:
-            del self._replaced[next(iter(self._replaced))]
-        unloads = [subject for subject, each in self._changes.items() if subject.kind == "adapter" and not each.value]
-        for subject in unloads[:-_MOST_UNLOADS]:
-            del self._changes[subject]
+    def learn(self, changes: Iterable[pb.Change]) -> bool:
+        """Returns whether any was news."""
+        by_subject = ((ChangeSubject.of(change), change) for change in changes)
+        if news := {subject: each for subject, each in by_subject if each.stamp > self.get(subject).stamp}:
+            # A part of a message would keep the whole message in memory.
+            self.latest = without_old_unloads(self.latest | copy.deepcopy(news))
+        return bool(news)
+
+    def get(self, subject: ChangeSubject) -> pb.Change:
+        """Its stamp is 0 if there has been none."""
+        return self.latest.get(subject) or pb.Change()
+
+    def has_loaded(self, name: str) -> bool:
+        return any(each.name == name and each.value for each in self.latest.values())
 
     def has_unloaded(self, model: ModelKey, name: str) -> bool:
-        change = self._changes.get(ChangeSubject("adapter", model, name))
+        change = self.latest.get(ChangeSubject("adapter", model, name))
         return change is not None and not change.value
 
-    def observe(self, stock: Stock) -> list[FleetChange]:
-        """Call it whenever a replica's stock changes. Returns the changes that the replica has missed."""
-        missed = []
-        for subject, change in list(self._changes.items()):
-            if subject.model not in (None, stock.model):
-                continue
-            value, settled = subject.value_in(stock), change.settled.get(stock.run_id)
-            is_upgrade = subject.kind == "weights" and (stock.model, stock.first_weights_id) not in self._replaced
-            if value == change.value or (settled is None and is_upgrade and self._takes_upgrades):
-                change.settled[stock.run_id] = value
-            elif settled is None:
-                missed.append(change)
-            elif value != settled and subject not in self.under_way:
-                del self._changes[subject]
-        return missed
+    def replaced_by_update(self, model: ModelKey, stocks: Collection[Stock]) -> list[str]:
+        """The weights that an update of these replicas and all earlier updates replace. The oldest drop out."""
+        earlier = self.get(ChangeSubject("weights", model))
+        own = [each for stock in stocks if stock.model == model for each in (stock.first_weights_id, stock.weights_id)]
+        newest_first = dict.fromkeys((*own, earlier.value, *earlier.replaced_weights_ids))
+        return list(filter(None, newest_first))[:_MOST_REPLACED]
+
+    def lacking(self, stock: Stock) -> list[ChangeSubject]:
+        """Those whose latest change is for this replica, and not in its record."""
+        return [
+            subject
+            for subject, change in self.latest.items()
+            if subject.model in (EVERY_MODEL, stock.model)
+            and stock.stamps.get(subject, 0) < change.stamp
+            and subject not in stock.under_way
+            and not self._is_upgrade(subject, stock)
+        ]
+
+    def _is_upgrade(self, subject: ChangeSubject, stock: Stock) -> bool:
+        if not self._takes_upgrades or subject.kind != "weights" or subject in stock.stamps:
+            return False
+        change = self.latest[subject]
+        return stock.first_weights_id not in (change.value, *change.replaced_weights_ids)

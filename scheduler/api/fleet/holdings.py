@@ -42,7 +42,7 @@ class LinkHoldings:
         if (state := (older, named, retired)) == self._told:
             return None
         self._told = state
-        listed = [pb.NamedAdapter(name=each.name, digest=each.digest, path=each.path) for each in named]
+        listed = [pb.NamedAdapter(name=each.name, digest=each.digest) for each in named]
         return pb.Holdings(older_weights_ids=older, adapters=listed, retired_adapters=retired)
 
     def adapter(self, digest: str) -> Adapter:

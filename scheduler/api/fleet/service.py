@@ -11,9 +11,10 @@ import grpc
 from phalanx import __version__
 from phalanx.errors import ConfigError, UnavailableError
 from phalanx.net import rpc
-from phalanx.net.api_keys import ApiKeys
+from phalanx.net.api_keys import AdminKey, ApiKeys
 from phalanx.protos import BLOCK_SIZE, fleet_pb2_grpc
 from phalanx.protos import fleet_pb2 as pb
+from phalanx.scheduler.api.fleet.changes import ChangeService
 from phalanx.scheduler.api.fleet.model_text import ModelText, write_text
 from phalanx.scheduler.api.fleet.relayed_call import ReplicaParts
 from phalanx.scheduler.api.fleet.session import GatewaySession
@@ -37,10 +38,14 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
         self._packed_text: asyncio.Future[bytes] | None = None
         self._status, self._status_at = pb.Status(), 0.0
         self._first_weights_id = ""
+        admin_key = parts.frontend.config.server.admin_key
+        self._changes = ChangeService(parts, AdminKey(admin_key), self.announce) if admin_key else None
 
     def add_to(self, server: rpc.Server) -> None:
         fleet_pb2_grpc.add_FleetServiceServicer_to_server(self, server.grpc)
         server.service_names.append(pb.DESCRIPTOR.services_by_name["FleetService"].full_name)
+        if self._changes:
+            self._changes.add_to(server)
 
     def announce(self) -> None:
         """Tells the gateways of a change of state, weights or adapters, without waiting for a heartbeat."""
@@ -61,7 +66,7 @@ class FleetService(fleet_pb2_grpc.FleetServiceServicer):
 
     async def Link(self, _: Any, context: rpc.Context) -> None:
         async with rpc.with_statuses(context):
-            session = GatewaySession(self._parts, self._keys, self._read_status, context, self._sessions)
+            session = GatewaySession(self._parts, self._keys, self._read_status, context, self._sessions, self._changes)
             self._sessions[session] = asyncio.Event()
             try:
                 await session.run()

@@ -16,6 +16,7 @@ from phalanx.net.api_keys import ApiKeys
 from phalanx.net.rpc import Context
 from phalanx.protos import FLEET_PROTOCOL, OLDEST_FLEET_PROTOCOL
 from phalanx.protos import fleet_pb2 as pb
+from phalanx.scheduler.api.fleet.changes import ChangeService
 from phalanx.scheduler.api.fleet.failures import write_failure
 from phalanx.scheduler.api.fleet.holdings import LinkHoldings
 from phalanx.scheduler.api.fleet.outbox import Outbox
@@ -44,11 +45,15 @@ class GatewaySession:
         status: Callable[[], pb.Status],
         context: Context,
         sessions: Iterable["GatewaySession"] = (),
+        changes: ChangeService | None = None,
     ) -> None:
         """`sessions` is a live view of all that the replica has."""
         self._sessions = sessions
         self._parts, self._keys, self._status, self._context = parts, keys, status, context
-        self._authorization = dict(context.invocation_metadata() or ()).get("authorization")
+        metadata = dict(context.invocation_metadata() or ())
+        self._authorization = metadata.get("authorization")
+        self._changes = changes if changes and changes.may_read(metadata) else None
+        self._told_record: pb.Record | None = None
         self._tenant = self._link_tenant()
         self._outbox = Outbox()
         self._calls: dict[int, RelayedCall] = {}
@@ -79,6 +84,9 @@ class GatewaySession:
             weights_id = status.identity.weights_id
             if self._holdings and weights_id and (news := self._holdings.news(weights_id)) is not None:
                 self._outbox.message.holdings.CopyFrom(news)
+            if self._changes and self._changes.record is not self._told_record:
+                self._told_record = self._changes.record
+                self._outbox.message.record.CopyFrom(self._told_record)
 
     def close(self) -> None:
         """Ends the link once the gateway has been told everything."""

@@ -165,7 +165,7 @@ class _Routes:
             "object": "model",
             "created": self._created,
             "owned_by": "phalanx",
-            "root": adapter.path if adapter else frontend.config.model.name,
+            "root": adapter.name if adapter else frontend.config.model.name,
             "parent": base if adapter else None,
             "max_model_len": frontend.served().placement.max_model_len,
         }

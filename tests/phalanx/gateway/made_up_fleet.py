@@ -14,12 +14,10 @@ from phalanx.formats.peft import Adapter
 from phalanx.gateway.config import GatewayConfig
 from phalanx.gateway.frontends import FleetFrontends
 from phalanx.net import rpc
-from phalanx.net.api_keys import AdminKey, ApiKeys
+from phalanx.net.api_keys import ApiKeys
 from phalanx.scheduler.api.admin import WAKE_TAGS
 from phalanx.scheduler.api.fleet.relayed_call import ReplicaParts
 from phalanx.scheduler.api.fleet.service import FleetService
-from phalanx.scheduler.api.frontends import OneFrontend
-from phalanx.scheduler.api.grpc.admin import add_admin_service
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Pooled, Started, Token
 from phalanx.scheduler.frontend.frontend import Frontend
@@ -48,12 +46,10 @@ class MadeUpReplica:
         self.may_update.set()
         self.open, self.pooled, self.leases = {}, [], Counter()
         self._model, self._tokenizer, self._current, self._run_id = model, tokenizer, weights_id, secrets.token_hex(4)
-        self._frontend = Frontend(Config.of("m"), self, None, counters := Counters())
+        self._frontend = Frontend(Config.of("m", admin_key=key), self, None, counters := Counters())
         self._server = rpc.Server("127.0.0.1", 0, "test", "--grpc-port", rpc.Rules(16))
         self._gateways = FleetService(ReplicaParts(self._frontend, self, counters), ApiKeys())
         self._gateways.add_to(self._server)
-        if key:
-            add_admin_service(self._server, OneFrontend(self._frontend), AdminKey(key))
         self.address = f"127.0.0.1:{self._server.port}"
 
     async def start(self):
@@ -150,7 +146,7 @@ class MadeUpReplica:
 
 class MadeUpFleet:
     def __init__(self, model, tokenizer, stack):
-        self.files, self.replicas, self.gateways = {}, [], []
+        self.files, self.replicas, self.gateways = {}, [], {}
         self._parts, self._stack = (model, tokenizer), stack
 
     async def add_replica(self, files=None, **options):
@@ -168,13 +164,16 @@ class MadeUpFleet:
     async def add_gateway(self, **flags):
         config = GatewayConfig.of(admin_key=KEY, replica_timeout_s=60, **flags)
         gateway = FleetFrontends(config, ApiKeys(), lambda: gateway.versions.update())
-        self._stack.push_async_callback(gateway.fleet.close)
+        self.gateways[gateway] = stack = await self._stack.enter_async_context(contextlib.AsyncExitStack())
+        stack.push_async_callback(gateway.fleet.close)
         for work in (gateway.fleet.run(), gateway.admin.run()):
-            self._stack.push_async_callback(_end, asyncio.create_task(work))
-        self.gateways.append(gateway)
+            stack.push_async_callback(_end, asyncio.create_task(work))
         self._list()
         await until(lambda: gateway.ready_replicas == len(self.replicas))
         return gateway
+
+    async def stop(self, gateway):
+        await self.gateways.pop(gateway).aclose()
 
     async def step(self):
         while True:

@@ -1,6 +1,7 @@
 """Adapters, updates, sleep and embeddings through the gateway of `--data-parallel-size`, on real groups."""
 
 import contextlib
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,7 @@ KEY = "admin-sesame"
 FLAGS = "-dp", 2, "--standby", 0, "--heartbeat-timeout", 60, "--step-timeout", 60, "--scheduler-timeout", 60
 ASKED = {"prompt": "abc", "max_tokens": 24, "ignore_eos": True, "seed": 1, "return_token_ids": True}
 MODELS = "base", "tune"
+PUBLIC_PATHS = "/v1/models", "/status"
 
 
 def outcome(chunks):
@@ -42,11 +44,16 @@ def wait_for_both(server):
     server.wait_status(lambda status: [each["state"] for each in status["replicas"]] == ["ready"] * 2, "both groups")
 
 
+def train(tiny, folder):
+    shutil.copytree(tiny, folder)
+    tensors = load_file(tiny / "model.safetensors")
+    save_file({name: tensor.flip(0) for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
 @pytest.mark.slow
 def test_a_group_that_is_killed_in_an_update_comes_back_with_every_change(deployment, tiny, tmp_path):
-    trained = shutil.copytree(tiny, tmp_path / "trained")
-    tensors = load_file(tiny / "model.safetensors")
-    save_file({name: tensor.flip(0) for name, tensor in tensors.items()}, trained / "model.safetensors")
+    trained = train(tiny, tmp_path / "trained")
     server = deployment.serve(tiny, *FLAGS, "--served-model-name", "base", "--enable-lora", "--admin-key", KEY)
     server.logged(event="Serving")
     with AdminClient(server.address("grpc"), admin_key=KEY) as admin, ThreadPoolExecutor() as pool:
@@ -83,6 +90,55 @@ def test_a_group_that_is_killed_in_an_update_comes_back_with_every_change(deploy
         admin.wake_up()
         kept.kill()
         assert outcomes(server) == before
+
+
+@pytest.mark.large
+def test_the_http_routes_change_a_fleet_through_either_of_two_gateways(deployment, tiny, tmp_path):
+    def change(server, path, body=b"", key=KEY):
+        with contextlib.closing(begin(server, path, body, {"authorization": f"Bearer {key}"})) as connection:
+            return (response := connection.getresponse()).status, response.read().decode()
+
+    def start_gateway():
+        gateway = deployment.gateway(addresses, "--admin-key", KEY, "--replica-timeout", 60)
+        gateway.logged(event="Serving")
+        return gateway
+
+    flags = *FLAGS[2:], "--served-model-name", "base", "--enable-lora", "--admin-key", KEY
+    replicas = [deployment.serve(tiny, *flags) for _ in range(2)]
+    addresses = [replica.address("grpc") for replica in replicas]
+    gateways = first, second = start_gateway(), start_gateway()
+    update = {"model_path": str(train(tiny, tmp_path / "trained"))}
+    adapter = {"lora_name": "tune", "lora_path": str(save_adapter(tmp_path / "adapter"))}
+    for gateway in gateways:
+        wait_for_both(gateway)
+    for server in (first, replicas[0]):
+        assert change(server, "/update_weights_from_disk", update, "wrong")[0] == 401
+        assert change(server, "/update_weights_from_disk", {"model_path": str(tmp_path / "none")})[0] == 400
+    assert [change(gateway, "/v1/load_lora_adapter", adapter)[0] for gateway in gateways] == [200] * 2
+    before = outcomes(first)
+    ((status, reply),) = {change(server, "/update_weights_from_disk", update) for server in (replicas[0], *gateways)}
+    after = outcomes(first)
+    assert (status, json.loads(reply)["weights_id"]) == (200, after["base"][1])
+    assert not set(map(str, before.values())) & set(map(str, after.values()))
+    assert str(tmp_path) not in str([ask(each, path) for each in (first, replicas[0]) for path in PUBLIC_PATHS])
+
+    for process in (*gateways, replicas[0]):
+        process.popen.terminate()
+        process.popen.wait()
+    restarted = deployment.serve(tiny, *flags, "--grpc-port", addresses[0].rpartition(":")[2])
+    gateways = first, second = start_gateway(), start_gateway()
+    assert outcomes(second) == after
+    for gateway in gateways:
+        wait_for_both(gateway)
+    assert outcomes(restarted) == after
+
+    assert [change(gateway, "/sleep")[0] for gateway in gateways] == [200] * 2
+    assert change(first, "/wake_up?tags=weights")[0] == 200
+    assert json.loads(change(second, "/is_sleeping", None)[1]) == {"is_sleeping": True}
+    assert change(second, "/wake_up?tags=kv_cache")[0] == 200
+    assert outcomes(second) == after
+    assert [change(each, "/v1/unload_lora_adapter", {"lora_name": "tune"})[0] for each in gateways] == [200] * 2
+    assert [card["id"] for card in ask(restarted, "/v1/models")[1]["data"]] == ["base"]
 
 
 @pytest.mark.large

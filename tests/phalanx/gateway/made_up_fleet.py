@@ -113,7 +113,7 @@ class MadeUpReplica:
     # Admin
 
     async def load_adapter(self, name, path, replace=False, model=""):
-        self.named = self.named | {name: Adapter(name, self._read(path), (), path)}
+        self.named = self.named | {name: Adapter(name, self._read(path), ())}
 
     async def unload_adapter(self, name):
         if name not in self.named:

@@ -28,6 +28,18 @@ def held_back(gateway):
     return [each.address for each in gateway.fleet.listed if each.missed]
 
 
+async def half_update(fleet, gateway):
+    """Returns an update that one of two replicas has made, and the other replica."""
+    quick, slow = fleet.replicas
+    for replica in (quick, slow):
+        replica.may_update.clear()
+    update = asyncio.create_task(gateway.admin.update_weights("/b"))
+    await until(lambda: all(replica.under_way for each in fleet.gateways for replica in each.fleet.listed))
+    quick.may_update.set()
+    await until(lambda: all(each.fleet.changes.latest for each in fleet.gateways))
+    return update, slow
+
+
 def test_a_change_outlasts_its_gateway_and_every_replica_that_made_it(served):
     async def check(fleet, first):
         fleet.files |= FILES
@@ -51,8 +63,8 @@ def test_a_change_outlasts_its_gateway_and_every_replica_that_made_it(served):
 
         await fleet.stop(second)
         upgraded, old = await fleet.add_replica(weights_id="upgrade"), await fleet.add_replica()
-        await fleet.add_gateway()
-        await until(lambda: old.named and upgraded.named)
+        third = await fleet.add_gateway()
+        await until(lambda: old.named and upgraded.named and third.ready_replicas == 3)
         assert [each.weights_ids()[0] for each in fleet.replicas] == ["second", "upgrade", "second"]
 
     run(check, *served, replicas=1)
@@ -69,7 +81,7 @@ def test_a_late_replay_undoes_nothing_even_if_the_later_gateway_has_a_slow_clock
             await second.admin.update_weights("/c")
             await second.admin.unload_adapter("tune")
         await fleet.add_replica()
-        await until(lambda: [len(each.stamps or ()) for each in first.fleet.listed] == [2, 2])
+        await until(lambda: first.fleet.listed[0].stamps == first.fleet.listed[1].stamps)
         await asyncio.gather(*(each.link.make_change(replay) for each in first.fleet.listed for replay in replays))
         assert [(each.weights_ids()[0], each.named) for each in fleet.replicas] == [("third", {})] * 2
 
@@ -80,9 +92,7 @@ def test_a_slow_replica_serves_during_an_update_and_finishes_it_without_the_gate
     async def check(fleet, first):
         fleet.files |= FILES
         second = await fleet.add_gateway()
-        (slow := fleet.replicas[1]).may_update.clear()
-        update = asyncio.create_task(first.admin.update_weights("/b"))
-        await until(lambda: second.fleet.changes.latest and any(each.under_way for each in second.fleet.listed))
+        update, slow = await half_update(fleet, first)
         assert held_back(first) == held_back(second) == []
         await fleet.stop(first)
         await asyncio.gather(update, return_exceptions=True)
@@ -97,9 +107,7 @@ def test_of_two_updates_at_once_the_later_stands(served):
     async def check(fleet, first):
         fleet.files |= FILES
         second = await fleet.add_gateway()
-        (slow := fleet.replicas[1]).may_update.clear()
-        earlier = asyncio.create_task(first.admin.update_weights("/b"))
-        await until(lambda: second.fleet.changes.latest)
+        earlier, slow = await half_update(fleet, first)
         later = asyncio.create_task(second.admin.update_weights("/c"))
         await until(lambda: [each.value for each in first.fleet.changes.latest.values()] == ["third"])
         slow.may_update.set()

@@ -31,7 +31,7 @@ def in_a_loop(test):
 
 def versions_of(*listed, **flags):
     listed = list(listed)
-    fleet = SimpleNamespace(versions=listed, forget=listed.remove, is_loading=False, now=0)
+    fleet = SimpleNamespace(versions=listed, forget=listed.remove, is_loading=False, listed=[], now=0)
     return Versions(fleet, GatewayConfig.of(**flags), lambda: fleet.now), fleet
 
 

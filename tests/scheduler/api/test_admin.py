@@ -28,7 +28,7 @@ def post(server, path, body=b""):
 @pytest.mark.slow
 def test_a_call_runs_on_the_adapter_and_the_weights_that_it_names():
     door = MadeUpDoor()
-    door.named = {"sql": Adapter("sql", "a" * 64, (), "/adapters/sql"), "law": Adapter("law", "b" * 64, ())}
+    door.named = {"sql": Adapter("sql", "a" * 64, ()), "law": Adapter("law", "b" * 64, ())}
 
     def check(server):
         def fingerprint(**fields):

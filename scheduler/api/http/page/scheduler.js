@@ -82,6 +82,14 @@ function wordsFor(entry) {
       return ["good", `Streams paused for ${duration(entry.pause_s)}`, pauseDetail(entry)];
     case "changed":
       return ["good", `Changed to ${entry.shards} of ${entry.of} shards in ${duration(after_s)}`];
+    case "updated":
+      return ["good", `Updated the weights in ${duration(after_s)}`, detail];
+    case "update_refused":
+      return ["bad", "An update was refused", "The log has the cause"];
+    case "asleep":
+      return ["plain", `Fell asleep in ${duration(after_s)}`];
+    case "awake":
+      return ["good", `Woke in ${duration(after_s)}`];
     case "shrunk":
       return ["bad", `Going on with ${entry.shards} of ${entry.of} shards`];
     case "shard_added":

@@ -3,7 +3,7 @@
 const TONES = {
   good: ["serving", "ready", "idle"],
   bad: ["exited", "lost", "unreachable", "stopping", "slow", "down"],
-  plain: ["locked"],
+  plain: ["locked", "sleeping"],
 };
 
 const byId = (id) => document.getElementById(id);

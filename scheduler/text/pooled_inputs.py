@@ -136,7 +136,11 @@ class PooledInputs:
         return opens and end >= len(self.opening) and token_ids[end:] == self.closing
 
     def _input(self, token_ids: Sequence[int], first_position: int = 0, second_start: int = 0) -> PooledInput:
-        last = max(0, len(token_ids) - 1)
+        end = len(token_ids)
+        # A decoder's classifier reads the last token that is not padding, and the later ones change nothing.
+        while end > 1 and token_ids[end - 1] == self._pooling.padding_token_id:
+            end -= 1
+        token_ids, last = token_ids[:end], max(0, end - 1)
         first_position = last if self._pooling.modes == ("lasttoken",) else min(first_position, last)
         return token_ids, Pool(first_position, second_start)
 

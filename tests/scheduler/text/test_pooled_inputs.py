@@ -172,3 +172,8 @@ def test_openais_tokens_become_their_text_unless_they_could_be_the_models(monkey
     with pytest.raises(InvalidRequestError, match="fit both"):
         read([[9906, 1917]], name=REAL)
     assert read([[9906, 1917]], "cl100k_base", REAL) == ["Hello world"]
+
+
+def test_a_decoders_classifier_reads_the_last_token_that_is_not_padding():
+    found = inputs_of(REAL, modes=("lasttoken",), padding_token_id=2).of_tokens([[5, 2, 6, 2, 2], [2, 2]], WIDE)
+    assert [(token_ids, pool.first_position) for token_ids, pool in found] == [([5, 2, 6], 2), ([2], 0)]

@@ -181,7 +181,8 @@ class Frontend:
         """Only a single prompt may be a conversation, have images, or be a rendered chat. `variant` is from `hold`."""
         if pooling := self.served().model.pooling:
             gives = "embeddings" if pooling.task == "embed" else "scores for reranking"
-            raise InvalidRequestError(f"This model gives {gives}, and generates no text.")
+            advice = "" if pooling.is_encoder else " To have it generate, serve it with --runner generate."
+            raise InvalidRequestError(f"This model gives {gives}, and generates no text.{advice}")
         held = variant or self.hold()
         limits, count, most = self.prompts.limits, len(prompts) * sampling.n, self.config.batch.max_queued_requests
         require(1 <= count <= most, "The number of prompts times n", count, f"from 1 to {most:,}")

@@ -62,8 +62,6 @@ class Adapter:
     """SHA-256 of the modules, in hex. It does not depend on the name or the path."""
     modules: tuple[AdapterModule, ...] = field(repr=False, compare=False)
     """Sorted by name. A gateway's copy of an adapter has none."""
-    path: str = field(default="", compare=False)
-    """The folder or the hub name that it was read from."""
 
     @cached_property
     def rank(self) -> int:
@@ -98,7 +96,7 @@ def read_adapter(name: str, path: str, source: str, revision: str | None, max_by
         digest.update(json.dumps([each.name, each.rank, each.scale, each.inputs, each.outputs, each.dtype]).encode())
         digest.update(each.a)
         digest.update(each.b)
-    return Adapter(name, digest.hexdigest(), modules, path)
+    return Adapter(name, digest.hexdigest(), modules)
 
 
 def read_base(config_path: Path) -> tuple[str, str | None]:

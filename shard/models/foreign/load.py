@@ -1,5 +1,6 @@
 """Builds transformers' model with no weights, and fills it with one rank's share."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -47,8 +48,13 @@ def build(model: Architecture, attention: modules.PagedAttention) -> Any:
     """The network's parameters are on the meta device. Buffers, such as RoPE's frequencies, are computed as usual."""
     from transformers import AttentionInterface, AutoModelForCausalLM
 
+    builder = threading.get_ident()
+
     def without_memory(_: nn.Module, __: str, parameter: nn.Parameter | None) -> Any:
-        return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+        # The hook is the whole process's, and an update builds on a thread of its own.
+        if threading.get_ident() != builder or parameter is None or parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.to("meta"), False)
 
     AttentionInterface.register(_ATTENTION, _attend)
     with register_module_parameter_registration_hook(without_memory):

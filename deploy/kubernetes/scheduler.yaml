@@ -62,6 +62,9 @@ spec:
             - {name: PHALANX_SHARD_SECRET_FILE, value: /run/phalanx/shard-secret}
             # A file, so that a key is revoked without a restart.
             - {name: PHALANX_API_KEY_FILE, value: /run/phalanx/api-key}
+            - name: PHALANX_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: phalanx, key: admin-key, optional: true}
             - {name: HOME, value: /tmp}
             - name: HF_TOKEN
               valueFrom:

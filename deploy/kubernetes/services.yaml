@@ -12,6 +12,20 @@ spec:
     - {name: http, port: 8000, targetPort: http, appProtocol: http}
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
 ---
+# For calls with the admin key. A sleeping server is not ready, so the Service above could not wake it.
+apiVersion: v1
+kind: Service
+metadata:
+  name: phalanx-admin
+spec:
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/name: "phalanx"
+    app.kubernetes.io/component: scheduler
+  ports:
+    - {name: http, port: 8000, targetPort: http, appProtocol: http}
+    - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+---
 # For gRPC clients that balance each call: the Service above balances only connections.
 apiVersion: v1
 kind: Service

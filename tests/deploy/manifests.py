@@ -27,6 +27,7 @@ SECRET = {
     "kv-store-secret": "for-the-stored-pages",
     "kv-store-password": "for-valkey",
     "kv-store-url": "redis://elsewhere:6379",
+    "admin-key": "for-the-trainer",
     "hf-token": "for-the-hub",
 }
 

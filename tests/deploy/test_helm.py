@@ -92,7 +92,7 @@ def cluster_with(secret, folder):
 def test_secrets_are_random_and_an_upgrade_keeps_them(tmp_path):
     [secret], [other] = (render(*settings).of_kind("Secret").values() for settings in ((), SCALED))
     data = {name: base64.b64decode(value).decode() for name, value in secret["data"].items()}
-    assert data.keys() == SECRET.keys() - {"hf-token", "kv-store-url"}
+    assert data.keys() == SECRET.keys() - {"admin-key", "hf-token", "kv-store-url"}
     assert len({*secret["data"].values(), *other["data"].values()}) == 2 * len(data)
     assert key_words(data["api-key"])[-2:] == ["monitoring:", data["monitoring-key"]]
     assert not render("existingSecret=mine").of_kind("Secret")

@@ -164,6 +164,9 @@ def test_clients_reach_the_gateways_and_those_reach_the_replicas(manifests, pars
     assert manifests.behind(front) == (gateways or schedulers)
     first = parse(manifests.behind(front)[0])
     assert first.config.server.api_key == (SECRET["api-key"],) and first.drain.drain_delay_s > 0
+    admin = f"{front}-admin"
+    assert manifests.behind(admin) == manifests.behind(front) and services[admin]["publishNotReadyAddresses"]
+    assert {parse(pod).config.server.admin_key for pod in gateways + schedulers} == {SECRET["admin-key"]}
     if gateways:
         [target] = first.config.fleet.targets
         name, port = split_address(target.removeprefix(DNS_PREFIX))

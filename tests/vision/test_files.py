@@ -54,6 +54,7 @@ def refused(server, url):
     return refusal(server, CHATS, {"messages": [{"role": "user", "content": [part]}]})
 
 
+@pytest.mark.slow
 def test_a_picture_is_the_same_however_it_is_saved(server):
     turned, exif = PICTURE.transpose(Image.Transpose.ROTATE_90), Image.Exif()
     exif[0x0112] = 6

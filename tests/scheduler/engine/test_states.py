@@ -44,6 +44,7 @@ def short_intervals(monkeypatch):
 
 
 @pytest.mark.usefixtures("short_intervals")
+@pytest.mark.slow
 def test_each_request_gets_the_tokens_that_it_would_alone_and_no_state_leaks():
     seen = run_trials(HybridTrial, 120)
     names = ("preemptions", "right guesses", "wrong guesses", "prefix hits", "cancels in flight", "steps sent ahead")

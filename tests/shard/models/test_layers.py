@@ -32,5 +32,5 @@ def test_a_layer_without_a_part_equals_one_whose_part_gives_zeros(tmp_path, monk
     expected, model = results(tmp_path), models.describe((tmp_path / "config.json").read_text())
     layers = list(model.layers)
     layers[layer] = replace(layers[layer], **{part: None})
-    monkeypatch.setattr(models, "describe", lambda *_: replace(model, layers=tuple(layers)))
+    monkeypatch.setattr(models, "describe", lambda *_, **__: replace(model, layers=tuple(layers)))
     assert results(tmp_path) == expected

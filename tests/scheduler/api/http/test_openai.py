@@ -374,6 +374,7 @@ def test_what_cannot_be_honoured_is_a_400_that_names_it(server, fields, cause):
             assert re.match(f"400 .*{cause}", refusal(server, path, routes[path] | fields | {"stream": stream}))
 
 
+@pytest.mark.slow
 def test_responses_match_the_schema_and_schemathesis_finds_no_500(server):
     document = ask(server, "/openapi.json")[1]
     statuses = set()

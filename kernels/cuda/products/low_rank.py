@@ -46,10 +46,11 @@ def offer(dtype: torch.dtype, architecture: int, deterministic: bool) -> list[Ca
 
     if not has_tensor_cores(dtype, architecture):
         return [candidate(default)]
-    large = default._replace(tokens=32, features=256)
+    # A tile of 32 tokens spills registers if it has more features, and from sm_100 if it has several spans.
+    large = default._replace(tokens=32)
     offered = [
         candidate(default),
-        replace(candidate(large), sizes=range(17, 2**62)),
+        *([replace(candidate(large), sizes=range(17, 2**62))] if architecture < 100 else []),
         replace(candidate(large._replace(spans=1)), sizes=range(129, 2**62)),
     ]
     return [each for each in offered if each.invariant or not deterministic]

@@ -15,7 +15,8 @@ low_rank = pytest.importorskip("phalanx.kernels.cuda.products.low_rank")
     ("architecture", "dtype", "count"),
     [
         pytest.param(90, torch.bfloat16, 1, marks=pytest.mark.slow),
-        *swept(*((each, torch.bfloat16, 3) for each in (80, 90, 100)), (75, torch.float16, 1), (90, torch.float32, 1)),
+        *swept((80, torch.bfloat16, 3), (90, torch.bfloat16, 3), (100, torch.bfloat16, 2)),
+        *swept((75, torch.float16, 1), (90, torch.float32, 1)),
     ],
 )
 def test_candidates_compile(monkeypatch, architecture, dtype, count):

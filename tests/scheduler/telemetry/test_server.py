@@ -149,7 +149,9 @@ def test_a_request_is_counted_logged_and_traced(server, collector, api):
     assert grown("vllm:prompt_tokens_total") == grown("vllm:prefix_cache_queries_total") == 80
     assert grown("vllm:prefix_cache_hits_total") == grown("vllm:gpu_prefix_cache_hits_total") == 32
     assert grown("vllm:generation_tokens_total") == 10
-    assert grown("vllm:iteration_tokens_total_sum") == 40 + 4 + 8 + 4
+    # The samples are random, so they may repeat a pair of tokens and set off a guess. A recovery repeats tokens too.
+    guessed, accepted = (grown(f"vllm:spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted"))
+    assert grown("vllm:iteration_tokens_total_sum") == 40 + 4 + 8 + 4 + guessed - accepted, server.complaints()
     assert grown("vllm:inter_token_latency_seconds_count") == grown("vllm:time_per_output_token_seconds_count") == 8
     assert [grown("vllm:request_generation_tokens_bucket", le=le) for le in ("2.0", "5.0", "+Inf")] == [0, 2, 2]
     phases = [grown(f"vllm:{name}_seconds_sum") for name in ("time_to_first_token", "inter_token_latency")]

@@ -30,7 +30,8 @@ class Update:
     failed: int
     changed: int
     """The streams whose tokens or log-probabilities differ from those of a run on the old weights with no update."""
-    killed: bool
+    recovered: bool
+    """Whether the group was lost before the call returned."""
 
 
 class WatchedAdmin(AdminClient):
@@ -46,12 +47,13 @@ class WatchedAdmin(AdminClient):
             if kills:
                 delay_s = min((update.seconds for update in self.updates), default=0) / 2
                 threading.Timer(delay_s, os.kill, (self._server.worker(-1), signal.SIGKILL)).start()
-            began = time.time()
+            epoch, began = self._server.status()["epoch"], time.time()
             weights_id = super().update_weights(model_path, timeout_s=timeout_s)
             seconds, outlasting = time.time() - began, sum(not stream.ended for stream in streams.all)
+            recovered = self._server.status()["epoch"] > epoch
             counts = judge(streams.finish())
         pause_s = max(stream.longest_pause_s(began) for stream in streams.all)
-        self.updates.append(Update(seconds, pause_s, outlasting, counts["failed"], counts.get("changed", 0), kills))
+        self.updates.append(Update(seconds, pause_s, outlasting, counts["failed"], counts.get("changed", 0), recovered))
         return weights_id
 
 
@@ -76,7 +78,7 @@ def main() -> None:
     for number, (reward, each) in enumerate(zip(rewards[1:], updates, strict=True), 1):
         counts = f"{each.outlasting:10}  {each.failed:6}  {each.changed:7}"
         print(
-            f"{number:6}  {reward:6.2f}  {each.seconds:7.2f}  {each.pause_s:5.2f}  {counts}{'  killed' * each.killed}"
+            f"{number:6}  {reward:6.2f}  {each.seconds:7.2f}  {each.pause_s:5.2f}  {counts}{'  recovered' * each.recovered}"
         )
 
 

@@ -1,7 +1,6 @@
 """Published encoders behind a server, against sentence-transformers."""
 
 import importlib.metadata
-import random
 import shutil
 
 import httpx
@@ -11,6 +10,7 @@ import pytest
 from phalanx.client import AdminClient
 from phalanx.errors import InvalidRequestError
 from phalanx.formats.hub import fetch
+from tests.serving.pooled import check_same_bits, vectors
 from tests.shard.models.encoders.saved import save_encoder
 
 pytestmark = pytest.mark.slow
@@ -36,25 +36,8 @@ def peers():
     return sentence_transformers
 
 
-def vectors(client, texts, **options):
-    return np.array([list(each.values) for each in client.embed(texts, **options).embeddings], np.float32)
-
-
 def scores(client, texts, **options):
     return np.array([each.score for each in client.score(QUERY, texts, **options).scores], np.float32)
-
-
-def check_bits(deployment, server, client, call):
-    """Alone, in a shuffled crowd of several steps, and with the last rank killed in one of those steps."""
-    alone = np.concatenate([call(client, [text]) for text in TEXTS])
-    order = random.Random(0).choices(range(len(TEXTS)), k=80)
-    crowd = [TEXTS[index] for index in order]
-    np.testing.assert_array_equal(call(client, crowd), alone[order])
-    kill = deployment.inject("kill", len(server.status()["shards"]) - 1)
-    np.testing.assert_array_equal(call(client, crowd), alone[order])
-    deployment.struck_at(kill)
-    assert not server.wait_serving(2)["fallbacks"]
-    return alone
 
 
 def test_embeddings_on_two_shards_with_the_usual_clients(deployment, peers, monkeypatch):
@@ -69,7 +52,7 @@ def test_embeddings_on_two_shards_with_the_usual_clients(deployment, peers, monk
     expected = peers.SentenceTransformer(EMBEDDER, device="cpu").encode([*TEXTS, TOO_LONG])
     server.wait_serving()
     with server.client() as client:
-        alone = check_bits(deployment, server, client, vectors)
+        alone = check_same_bits(TEXTS, 80, deployment, server, client, vectors)
         np.testing.assert_allclose(alone, expected[:-1], atol=1e-5, rtol=0)
         with pytest.raises(InvalidRequestError, match="256"):
             client.embed(TOO_LONG)
@@ -111,7 +94,7 @@ def test_one_and_two_shards_give_the_same_bits(deployment, peers, model):
         np.testing.assert_allclose(found := cut(client, TEXTS), expected, atol=1e-4, rtol=0)
     (two := deployment.serve(model, "-tp", 2)).wait_serving()
     with two.client() as client:
-        np.testing.assert_array_equal(check_bits(deployment, two, client, cut), found)
+        np.testing.assert_array_equal(check_same_bits(TEXTS, 80, deployment, two, client, cut), found)
 
 
 @pytest.mark.large

@@ -1,23 +1,18 @@
 """Decoders that give vectors and scores behind a server, against sentence-transformers."""
 
-import random
-
 import numpy as np
 import pytest
 import torch
 
 from phalanx.client import AdminClient
 from tests.models import save_tiny
+from tests.serving.pooled import check_same_bits, vectors
 
 pytestmark = pytest.mark.slow
 
 TEXTS = ["a", "Berlin is well known for its museums.", "Berlin is well known for its museums, and its lakes. " * 3]
 SHORT_STEPS = "--max-num-batched-tokens", 48, "--max-model-len", 256, "--dtype", "float32"
 """The last text takes four steps."""
-
-
-def vectors(client, texts):
-    return np.array([list(each.values) for each in client.embed(texts).embeddings], np.float32)
 
 
 def scores(client, texts):
@@ -43,19 +38,6 @@ def new_embedder(folder, modes):
     return SentenceTransformer(modules=modules, device="cpu", **prompts).float()
 
 
-def check_bits(deployment, server, client, call):
-    """Alone, in a crowd whose prompts are cut in other places, and with the last rank killed in that crowd."""
-    alone = np.concatenate([call(client, [text]) for text in TEXTS])
-    order = random.Random(0).choices(range(len(TEXTS)), k=20)
-    crowd = [TEXTS[index] for index in order]
-    np.testing.assert_array_equal(call(client, crowd), alone[order])
-    kill = deployment.inject("kill", len(server.status()["shards"]) - 1)
-    np.testing.assert_array_equal(call(client, crowd), alone[order])
-    deployment.struck_at(kill)
-    assert not server.wait_serving(2)["fallbacks"]
-    return alone
-
-
 @pytest.mark.parametrize(
     ("modes", "shards"),
     [
@@ -73,7 +55,9 @@ def test_embeddings_keep_their_bits_and_follow_an_update_of_a_dense_module(deplo
     peer.save(str(tmp_path / "new"), create_model_card=False)
     server.wait_serving()
     with server.client() as client, AdminClient(server.address("grpc"), admin_key="the-key-of-an-admin") as admin:
-        np.testing.assert_allclose(check_bits(deployment, server, client, vectors), old, atol=1e-5, rtol=0)
+        np.testing.assert_allclose(
+            check_same_bits(TEXTS, 20, deployment, server, client, vectors), old, atol=1e-5, rtol=0
+        )
         admin.update_weights(str(tmp_path / "new"))
         np.testing.assert_allclose(new := vectors(client, TEXTS), peer.encode(TEXTS), atol=1e-5, rtol=0)
         assert np.abs(new - old).max() > 0.01
@@ -98,4 +82,6 @@ def test_scores(deployment, tmp_path, head):
     expected = peer.predict([("Where?", text) for text in TEXTS])
     server.wait_serving()
     with server.client() as client:
-        np.testing.assert_allclose(check_bits(deployment, server, client, scores), expected, atol=1e-5, rtol=0)
+        np.testing.assert_allclose(
+            check_same_bits(TEXTS, 20, deployment, server, client, scores), expected, atol=1e-5, rtol=0
+        )

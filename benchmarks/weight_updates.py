@@ -76,10 +76,8 @@ def main() -> None:
     rewards, updates = run(arguments.shards, arguments.updates, arguments.kill_in)
     print(f"The first reward is {rewards[0]:.2f}.\nupdate  reward  seconds  pause  outlasting  failed  changed")
     for number, (reward, each) in enumerate(zip(rewards[1:], updates, strict=True), 1):
-        counts = f"{each.outlasting:10}  {each.failed:6}  {each.changed:7}"
-        print(
-            f"{number:6}  {reward:6.2f}  {each.seconds:7.2f}  {each.pause_s:5.2f}  {counts}{'  recovered' * each.recovered}"
-        )
+        counts = f"{each.outlasting:10}  {each.failed:6}  {each.changed:7}{'  recovered' * each.recovered}"
+        print(f"{number:6}  {reward:6.2f}  {each.seconds:7.2f}  {each.pause_s:5.2f}  {counts}")
 
 
 if __name__ == "__main__":

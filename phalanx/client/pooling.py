@@ -23,8 +23,7 @@ def embed_request(inputs: Inputs, options: Mapping[str, Any], model: str | None 
     lists = [listed] if isinstance(listed[0], numbers.Integral) else listed
     for index, token_ids in enumerate(lists):
         check_type(f"inputs[{index}]", token_ids, RULES["token_ids"])
-    token_inputs = [message_of(pb.TokenIds, token_ids=token_ids) for token_ids in lists]
-    return _request(pb.EmbedRequest, options, model, token_inputs=token_inputs)
+    return _request(pb.EmbedRequest, options, model, token_inputs=[{"token_ids": token_ids} for token_ids in lists])
 
 
 def score_request(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx.offline.calls import ServerCalls, as_server_path
-from phalanx.offline.refusals import BadArgumentError
+from phalanx.offline.prompts import one_for_each
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,7 @@ _Key = tuple[str, int, str]
 
 
 def list_adapters(given: Any, count: int) -> list[LoRARequest | None]:
-    listed = list(given) if isinstance(given, list | tuple) else [given] * count
-    if not all(each is None or isinstance(each, LoRARequest) for each in listed):
-        raise BadArgumentError("lora_request must be a phalanx.LoRARequest, or a list of them.")
-    if len(listed) != count:
-        raise BadArgumentError(f"There are {count:,} prompts and {len(listed):,} of lora_request.")
-    return listed
+    return one_for_each(given, count, "lora_request", LoRARequest, may_be_none=True)
 
 
 class LoadedAdapters:

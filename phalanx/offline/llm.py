@@ -32,11 +32,12 @@ from phalanx.offline.prompts import (
     check_conversation,
     list_conversations,
     list_prompts,
+    one_for_each,
     read_extras,
     read_images,
     read_prompt,
 )
-from phalanx.offline.refusals import ANY, BadArgumentError, as_bad_argument, refuse_others
+from phalanx.offline.refusals import ANY, as_bad_argument, refuse_others
 from phalanx.offline.settings import data_parallel_size, make_config, with_keywords
 from phalanx.protos import inference_pb2 as pb
 from phalanx.scheduler.request import Limits, new_request
@@ -229,12 +230,7 @@ class LLM:
 
     def _list_params(self, given: Any, count: int) -> list[SamplingParams]:
         given = self.get_default_sampling_params() if given is None else given
-        listed = list(given) if isinstance(given, list | tuple) else [given] * count
-        if not all(isinstance(params, SamplingParams) for params in listed):
-            raise BadArgumentError("sampling_params must be a phalanx.SamplingParams, or a list of them.")
-        if len(listed) != count:
-            raise BadArgumentError(f"There are {count:,} prompts and {len(listed):,} sampling_params.")
-        return listed
+        return one_for_each(given, count, "sampling_params", SamplingParams)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

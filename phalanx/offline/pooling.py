@@ -9,7 +9,7 @@ from phalanx.client.pooling import embed_request, score_request
 from phalanx.errors import InvalidRequestError, PhalanxError
 from phalanx.offline.calls import ServerCalls
 from phalanx.offline.outputs import EmbeddingOutput, EmbeddingRequestOutput, ScoringOutput, ScoringRequestOutput
-from phalanx.offline.prompts import list_prompts, read_images, read_prompt
+from phalanx.offline.prompts import list_prompts, one_for_each, read_images, read_prompt
 from phalanx.offline.refusals import BadArgumentError, as_bad_argument, refuse_others
 
 _PARCEL_INPUTS = 32
@@ -164,12 +164,7 @@ def _cut(params: PoolingParams, truncation: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _list_params(given: Any, count: int) -> list[PoolingParams]:
-    listed = list(given) if isinstance(given, list | tuple) else [PoolingParams() if given is None else given] * count
-    if not all(isinstance(params, PoolingParams) for params in listed):
-        raise BadArgumentError("pooling_params must be a phalanx.PoolingParams, or a list of them.")
-    if len(listed) != count:
-        raise BadArgumentError(f"There are {count:,} prompts and {len(listed):,} pooling_params.")
-    return listed
+    return one_for_each(PoolingParams() if given is None else given, count, "pooling_params", PoolingParams)
 
 
 def _texts(prompts: Any) -> list[str]:

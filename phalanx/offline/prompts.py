@@ -38,6 +38,16 @@ def list_prompts(prompts: Any) -> list[Any]:
     return [listed] if listed and isinstance(listed[0], numbers.Integral) else listed
 
 
+def one_for_each(given: Any, count: int, name: str, kind: type, may_be_none: bool = False) -> list[Any]:
+    """The argument `name` is one value for all the prompts, or a list with a value for each."""
+    listed = list(given) if isinstance(given, list | tuple) else [given] * count
+    if not all(isinstance(each, kind) or (may_be_none and each is None) for each in listed):
+        raise BadArgumentError(f"{name} must be a phalanx.{kind.__name__}, or a list of them.")
+    if len(listed) != count:
+        raise BadArgumentError(f"There are {count:,} prompts and {len(listed):,} {name}.")
+    return listed
+
+
 def list_conversations(messages: Any) -> list[Any]:
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
         raise BadArgumentError("messages must be a list of messages, or a list of such lists.")

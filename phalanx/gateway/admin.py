@@ -19,9 +19,9 @@ from phalanx.gateway.routing.changes import ASLEEP_VALUE, ChangeSubject, Stock
 from phalanx.gateway.versions import Versions
 from phalanx.host.logs import log
 from phalanx.protos import fleet_pb2 as pb
-from phalanx.scheduler.api.admin import WAKE_TAGS, SleepMode
 from phalanx.scheduler.api.fleet.changes import KINDS, other_contents
 from phalanx.scheduler.frontend.variant import no_such_model
+from phalanx.scheduler.group.events import WAKE_TAGS, SleepMode
 
 T = TypeVar("T")
 Targets = dict[LinkedReplica, Stock]

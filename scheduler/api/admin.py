@@ -2,14 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Literal, Protocol, cast, get_args
+from typing import Protocol, cast, get_args
 
 from phalanx.errors import ConfigError, InvalidRequestError, require
+from phalanx.scheduler.group.events import WAKE_TAGS, SleepMode
 
-SleepMode = Literal["wait", "keep", "abort"]
-"""What becomes of open requests: they finish first, pause until the server wakes, or end with an error."""
-
-WAKE_TAGS = frozenset({"weights", "kv_cache"})
 _LONGEST_TEXT = 4096
 
 

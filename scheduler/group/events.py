@@ -109,11 +109,16 @@ class UpdateWeights:
     """The served model, with the new files."""
 
 
+SleepMode = Literal["wait", "keep", "abort"]
+"""What becomes of open requests: they finish first, pause until the server wakes, or end with an error."""
+
+WAKE_TAGS = frozenset({"weights", "kv_cache"})
+
+
 @dataclass(frozen=True)
 class FallAsleep:
     level: int = 1
-    mode: Literal["wait", "keep", "abort"] = "wait"
-    """Open requests finish first, pause until the server wakes, or fail."""
+    mode: SleepMode = "wait"
 
 
 @dataclass(frozen=True)

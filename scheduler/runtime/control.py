@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace as replace_fields
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from phalanx.errors import ConfigError, InvalidRequestError, NotFoundError, PhalanxError, UnavailableError
 from phalanx.formats.peft import Adapter
@@ -19,7 +19,6 @@ from phalanx.scheduler.text.tokenizer import Tokenizer
 
 _T = TypeVar("_T")
 _MOST_ADAPTERS = 4096
-_WAKE_TAGS = frozenset({"weights", "kv_cache"})
 _STOPPING = "The server is stopping."
 
 
@@ -96,7 +95,7 @@ class Control:
 
         return await self._in_turn(self._group_turn, update)
 
-    async def sleep(self, level: int = 1, mode: Literal["wait", "keep", "abort"] = "wait") -> None:
+    async def sleep(self, level: int = 1, mode: events.SleepMode = "wait") -> None:
         async def sleep() -> None:
             self._woken_tags = frozenset()
             if not ((sleeper := self._lifecycle.sleeper).level and sleeper.has_freed_all):
@@ -105,10 +104,10 @@ class Control:
 
         await self._in_turn(self._group_turn, sleep)
 
-    async def wake_up(self, tags: frozenset[str] = _WAKE_TAGS) -> None:
+    async def wake_up(self, tags: frozenset[str] = events.WAKE_TAGS) -> None:
         async def wake() -> None:
             self._woken_tags |= tags
-            if self._lifecycle.sleeper.level and self._woken_tags >= _WAKE_TAGS:
+            if self._lifecycle.sleeper.level and self._woken_tags >= events.WAKE_TAGS:
                 # If this fails, the next try names every tag again.
                 self._woken_tags = frozenset()
                 await self._ask(events.WakeUp())

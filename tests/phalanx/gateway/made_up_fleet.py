@@ -15,12 +15,12 @@ from phalanx.gateway.config import GatewayConfig
 from phalanx.gateway.frontends import FleetFrontends
 from phalanx.net import rpc
 from phalanx.net.api_keys import ApiKeys
-from phalanx.scheduler.api.admin import WAKE_TAGS
 from phalanx.scheduler.api.fleet.relayed_call import ReplicaParts
 from phalanx.scheduler.api.fleet.service import FleetService
 from phalanx.scheduler.config import Config
 from phalanx.scheduler.engine.engine import Pooled, Started, Token
 from phalanx.scheduler.frontend.frontend import Frontend
+from phalanx.scheduler.group.events import WAKE_TAGS
 from phalanx.scheduler.runtime.door import Served
 from phalanx.scheduler.sampling import Sampling
 from phalanx.scheduler.telemetry.counters import Counters

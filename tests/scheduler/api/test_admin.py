@@ -9,8 +9,8 @@ from phalanx.client import AdminClient, Client
 from phalanx.errors import ConfigError, InvalidRequestError, UnauthenticatedError
 from phalanx.formats.peft import Adapter
 from phalanx.protos import inference_pb2, inference_pb2_grpc
-from phalanx.scheduler.api.admin import WAKE_TAGS
 from phalanx.scheduler.api.http.admin.routes import ADMIN_PATHS
+from phalanx.scheduler.group.events import WAKE_TAGS
 from tests.scheduler.api.http.calls import CHAT, CHATS, COMPLETIONS, ask, begin, refusal
 from tests.scheduler.api.made_up_door import MadeUpDoor, serve
 

@@ -170,11 +170,6 @@ class Runner:
         has_graphs = self.ops.graph_safe and not self.slice.enforce_eager
         return draft_sizes(self.proposer.limits, self.ops.graph_safe_prefill) if self.proposer and has_graphs else []
 
-    def load_draft_model(self, weights: Checkpoint | Manifest, specimens: Specimens | None = None) -> None:
-        """For a slice that names one, before its first join."""
-        self.newest.load_draft_model(weights, specimens)
-        self._start_proposer()
-
     def lacks_graphs_for(self, number: int) -> bool:
         return any(replays.next_missing(number) for replays, _ in self._replayers())
 

@@ -168,7 +168,7 @@ class Rank:
             mirror=mirror,
             cache_groups=[pb.CacheGroup(window=window, shape=shape) for window, shape in kinds],
             max_blocks=self._max_blocks,
-            block_bytes=plan.block_bytes if plan.groups else 0,
+            block_bytes=plan.block_bytes,
             state_bytes=self._runner.state_bytes,
             fallback_count=len(load.slice.fallbacks),
             capacity_blocks=self._capacity_blocks,

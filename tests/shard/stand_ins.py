@@ -15,6 +15,7 @@ from phalanx.protos import shard_pb2 as pb
 from phalanx.shard import models
 from phalanx.shard.device.self_check import check_kernels
 from phalanx.shard.models.decoder import Decoder
+from phalanx.shard.runner.loaded_weights import LoadedWeights
 from phalanx.shard.runner.runner import Runner
 from phalanx.shard.weights.checkpoint import Checkpoint
 
@@ -32,10 +33,10 @@ def new_runner(folder, ops, specimens=None, **limits):
     wanted = pb.Slice(**defaults | limits, config_json=(folder / "config.json").read_text())
     checkpoint = Checkpoint([folder / "model.safetensors"], lambda done, total: None)
     model = models.describe(wanted.config_json, wanted.model_impl, pools=bool(wanted.pooling_json))
-    runner = Runner(wanted, model, checkpoint, ops, specimens)
+    weights = LoadedWeights(wanted, model, checkpoint, ops, specimens)
     if wanted.drafter.folder:
-        runner.load_draft_model(Checkpoint([Path(wanted.drafter.folder, "model.safetensors")], lambda *_: None))
-    return runner
+        weights.load_draft_model(Checkpoint([Path(wanted.drafter.folder, "model.safetensors")], lambda *_: None))
+    return Runner(wanted, model, weights, ops)
 
 
 def self_check(folder, ops, **limits):
